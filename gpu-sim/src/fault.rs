@@ -1,0 +1,122 @@
+//! What can be wrong with a card. `docs/simulator.md` says how each behaves.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::model::Model;
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FaultyUnit {
+    Int,
+    Fp32,
+}
+
+/// A variant with no keys has braces, so that a stray key is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(tag = "kind", rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Kind {
+    StuckBit { at: f64, bit: u8, value: u8 },
+    CoupledBits { at: f64, victim: f64, bit: u8 },
+    AddressAlias { at: f64, victim: f64 },
+    DataLine { bit: u8, rate: f64 },
+    BadSm { sm: u32, unit: FaultyUnit, rate: f64 },
+    Miscompile { unit: FaultyUnit },
+    RunsHot { load_c: f64 },
+    FanStopped {},
+    FallsOffBus { after_s: f64 },
+    Hang {},
+    NvmlHang {},
+    Busy { share: f64, after_s: Option<f64> },
+    Desktop {},
+    DriverMismatch {},
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Fault {
+    pub kind: Kind,
+    pub above_c: Option<f64>,
+}
+
+impl Kind {
+    /// A fault that could never act would make a test pass for the wrong reason.
+    pub fn check(&self, model: &Model) -> Result<()> {
+        let share = |name: &str, value: f64| {
+            ensure!((0.0..=1.0).contains(&value), "`{name}` is a share, from 0 to 1, not {value}");
+            Ok(())
+        };
+        let in_word = |bit: u8| {
+            ensure!(bit < 64, "`bit` goes from 0 to 63, not {bit}");
+            Ok(())
+        };
+        match *self {
+            Self::StuckBit { at, bit, value } => {
+                ensure!(value < 2, "`value` is 0 or 1, not {value}");
+                share("at", at).and(in_word(bit))
+            }
+            Self::CoupledBits { at, victim, bit } => {
+                share("at", at).and(share("victim", victim)).and(in_word(bit))
+            }
+            Self::AddressAlias { at, victim } => share("at", at).and(share("victim", victim)),
+            Self::DataLine { bit, rate } => share("rate", rate).and(in_word(bit)),
+            Self::BadSm { sm, rate, .. } => {
+                ensure!(
+                    sm < model.sm_count,
+                    "the {} has SMs 0 to {}, not {sm}",
+                    model.name,
+                    model.sm_count - 1
+                );
+                share("rate", rate)
+            }
+            Self::Miscompile { unit } => {
+                ensure!(unit == FaultyUnit::Fp32, "`miscompile` acts on the unit \"fp32\" only");
+                Ok(())
+            }
+            Self::Busy { share: held, .. } => share("share", held),
+            Self::RunsHot { load_c: value } | Self::FallsOffBus { after_s: value } => {
+                ensure!(value.is_finite() && value >= 0.0, "{value} is neither a temperature nor a time");
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Fires on a given share of trials, without drawing a number for each.
+pub struct Chance {
+    rate: f64,
+    trials_left: u64,
+}
+
+impl Chance {
+    pub fn new(rate: f64, random: &mut fastrand::Rng) -> Self {
+        let gap = (1.0 - random.f64()).ln() / (-rate).ln_1p();
+        Self { rate, trials_left: if rate > 0.0 { gap as u64 } else { u64::MAX } }
+    }
+
+    pub fn fires(&mut self, random: &mut fastrand::Rng) -> bool {
+        let fires = self.trials_left == 0;
+        if fires {
+            *self = Self::new(self.rate, random);
+        } else {
+            self.trials_left -= 1;
+        }
+        fires
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chance_fires_at_its_rate() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut fired = |rate| {
+            let mut chance = Chance::new(rate, &mut random);
+            (0..1_000_000).filter(|_| chance.fires(&mut random)).count()
+        };
+        assert_eq!((fired(0.0), fired(1.0)), (0, 1_000_000));
+        assert!((1850..2150).contains(&fired(0.002)));
+    }
+}

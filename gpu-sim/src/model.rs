@@ -1,0 +1,102 @@
+//! The card models and driver versions that can be simulated.
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+const CARDS: &str = include_str!("../data/cards.csv");
+
+/// Driver branch, the CUDA version that it reports, and the newest PTX that it compiles.
+const BRANCHES: [(u32, u32, u32); 20] = [
+    (367, 8000, 50),
+    (384, 9000, 60),
+    (410, 10000, 63),
+    (418, 10010, 64),
+    (440, 10020, 65),
+    (450, 11000, 70),
+    (455, 11010, 71),
+    (460, 11020, 72),
+    (470, 11040, 74),
+    (510, 11060, 76),
+    (520, 11080, 78),
+    (525, 12000, 80),
+    (535, 12020, 82),
+    (550, 12040, 84),
+    (560, 12060, 85),
+    (565, 12070, 86),
+    (570, 12080, 87),
+    (575, 12090, 88),
+    (580, 13000, 90),
+    (595, 13020, 92),
+];
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Model {
+    #[serde(rename = "model")]
+    pub name: String,
+    compute_capability: f32,
+    pub sm_count: u32,
+    pub memory_mib: u64,
+    pub peak_gb_s: u32,
+    pub l2_kib: u64,
+    pub tdp_w: u32,
+    slowdown_c: Option<u32>,
+    shutdown_c: Option<u32>,
+}
+
+impl Model {
+    pub fn find(name: &str) -> Result<Self> {
+        let plain = |name: &str| name.trim().to_lowercase().trim_start_matches("nvidia ").to_owned();
+        let models: Vec<Self> =
+            csv::Reader::from_reader(CARDS.as_bytes()).deserialize().collect::<Result<_, _>>()?;
+        let nearest =
+            models.into_iter().min_by_key(|model| strsim::levenshtein(&plain(&model.name), &plain(name)));
+        let nearest = nearest.context("the table of cards is empty")?;
+        anyhow::ensure!(
+            plain(&nearest.name) == plain(name),
+            "no card model is called {name:?}; the nearest is {:?}",
+            nearest.name
+        );
+        Ok(nearest)
+    }
+
+    /// sm_61 is 61.
+    pub fn target(&self) -> u32 {
+        (self.compute_capability * 10.0).round() as u32
+    }
+
+    pub fn slowdown_c(&self) -> u32 {
+        self.slowdown_c.unwrap_or(93)
+    }
+
+    pub fn shutdown_c(&self) -> u32 {
+        self.shutdown_c.unwrap_or(96)
+    }
+
+    pub fn is_consumer(&self) -> bool {
+        self.name.contains("GeForce") || self.name.contains("TITAN")
+    }
+
+    /// It gives its thermal limits as offsets from a margin, not as temperatures.
+    pub fn uses_t_limit(&self) -> bool {
+        !self.is_consumer() && self.target() >= 89
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct DriverVersion {
+    pub text: String,
+    pub branch: u32,
+    pub cuda: u32,
+    pub ptx: u32,
+}
+
+impl DriverVersion {
+    pub fn parse(text: &str) -> Result<Self> {
+        let branch = text.split('.').next().and_then(|branch| branch.parse().ok());
+        let known =
+            branch.and_then(|branch| Some((branch, BRANCHES.iter().rfind(|known| known.0 <= branch)?)));
+        let (branch, &(_, cuda, ptx)) =
+            known.with_context(|| format!("{text:?} is not a driver version such as 550.54.15"))?;
+        Ok(Self { text: text.into(), branch, cuda, ptx })
+    }
+}

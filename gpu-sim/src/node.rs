@@ -1,0 +1,152 @@
+//! One simulated node, as every process on it finds it in the node's folder.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::fault::{Fault, Kind};
+use crate::model::{DriverVersion, Model};
+use crate::state::CardState;
+
+/// Names the folder of the node that a process is on.
+pub const NODE_VARIABLE: &str = "GPU_SIM_NODE";
+const SPEC_FILE: &str = "node.json";
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct NodeSpec {
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub driver: DriverVersion,
+    pub cards: Vec<CardSpec>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct CardSpec {
+    pub index: u32,
+    pub model: Model,
+    pub uuid: [u8; 16],
+    pub scale: u64,
+    pub faults: Vec<Fault>,
+}
+
+impl CardSpec {
+    pub fn uuid_text(&self) -> String {
+        let hex = format!("{:032x}", u128::from_be_bytes(self.uuid));
+        format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+    }
+
+    pub fn seed(&self) -> u64 {
+        u128::from_be_bytes(self.uuid) as u64
+    }
+
+    pub fn pci_bus(&self) -> u32 {
+        0x1a + 0x0e * self.index
+    }
+
+    /// The memory that CUDA sees.
+    pub fn scaled_bytes(&self) -> u64 {
+        (self.model.memory_mib << 20) / self.scale / 512 * 512
+    }
+
+    /// Half of all cards have a gap in their SM ids.
+    pub fn sm_id(&self, sm: u32) -> u32 {
+        sm + if self.seed() % 2 == 1 && sm >= self.model.sm_count * 3 / 4 { 2 } else { 0 }
+    }
+
+    /// The faults that act at this temperature.
+    pub fn acting(&self, temperature_c: f64) -> impl Iterator<Item = Kind> {
+        self.faults
+            .iter()
+            .filter(move |fault| fault.above_c.is_none_or(|above| temperature_c > above))
+            .map(|fault| fault.kind)
+    }
+
+    pub fn has(&self, kind: Kind) -> bool {
+        self.faults.iter().any(|fault| fault.kind == kind)
+    }
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub folder: PathBuf,
+    pub spec: NodeSpec,
+}
+
+impl Node {
+    pub fn create(folder: PathBuf, spec: NodeSpec) -> io::Result<Self> {
+        fs::create_dir_all(folder.join("sys/bus/pci/devices"))?;
+        fs::write(folder.join(SPEC_FILE), serde_json::to_vec(&spec)?)?;
+        let node = Self { folder, spec };
+        fs::write(node.kernel_log(), "")?;
+        for card in &node.spec.cards {
+            fs::write(node.state_file(card), serde_json::to_vec(&CardState::idle(fleet_proto::unix_ms()))?)?;
+            let (bus, class) =
+                (card.pci_bus(), if card.model.is_consumer() { "0x030000" } else { "0x030200" });
+            // Function 1 is the card's audio device, which has the same vendor and is no GPU.
+            for (function, class) in [(0, class), (1, "0x040300")] {
+                node.write_sysfs(
+                    &format!("devices/0000:{bus:02x}:00.{function}"),
+                    &[("vendor", "0x10de"), ("class", class)],
+                )?;
+            }
+            node.write_sysfs(
+                &format!("slots/{}", card.index + 1),
+                &[("address", &format!("0000:{bus:02x}:00"))],
+            )?;
+        }
+        Ok(node)
+    }
+
+    fn write_sysfs(&self, path: &str, files: &[(&str, &str)]) -> io::Result<()> {
+        let folder = self.sysfs().join("bus/pci").join(path);
+        fs::create_dir_all(&folder)?;
+        files.iter().try_for_each(|(name, text)| fs::write(folder.join(name), format!("{text}\n")))
+    }
+
+    pub fn of_this_process() -> Option<Self> {
+        let folder = PathBuf::from(std::env::var_os(NODE_VARIABLE)?);
+        let spec = serde_json::from_slice(&fs::read(folder.join(SPEC_FILE)).ok()?).ok()?;
+        Some(Self { folder, spec })
+    }
+
+    pub fn sysfs(&self) -> PathBuf {
+        self.folder.join("sys")
+    }
+
+    pub fn kernel_log(&self) -> PathBuf {
+        self.folder.join("kernel.log")
+    }
+
+    fn state_file(&self, card: &CardSpec) -> PathBuf {
+        self.folder.join(format!("gpu{}.json", card.index))
+    }
+
+    pub fn driver_mismatch(&self) -> bool {
+        self.spec.cards.iter().any(|card| card.has(Kind::DriverMismatch {}))
+    }
+
+    /// Brings a card's state up to now and changes it, under a lock that all processes share.
+    pub fn update(&self, card: &CardSpec, change: impl FnOnce(&mut CardState)) -> io::Result<CardState> {
+        let file = File::options().read(true).write(true).open(self.state_file(card))?;
+        file.lock()?;
+        let before = io::read_to_string(&file)?;
+        let mut state: CardState = serde_json::from_str(&before)?;
+        let (was_lost, xids_before) = (state.lost, state.xids.len());
+        state.advance(card, fleet_proto::unix_ms());
+        if state.lost && !was_lost {
+            state.xids.push((79, "GPU has fallen off the bus.".into()));
+        }
+        change(&mut state);
+        // One write that covers the old text, so that a process killed here leaves a whole state.
+        file.write_all_at(format!("{:1$}", serde_json::to_string(&state)?, before.len()).as_bytes(), 0)?;
+        for (code, text) in &state.xids[xids_before..] {
+            let line = format!("NVRM: Xid (PCI:0000:{:02x}:00): {code}, {text}\n", card.pci_bus());
+            File::options().append(true).open(self.kernel_log())?.write_all(line.as_bytes())?;
+        }
+        Ok(state)
+    }
+}

@@ -1,0 +1,134 @@
+//! What changes about a card: its heat, its load and who uses it. It follows the wall clock.
+
+use serde::{Deserialize, Serialize};
+
+use crate::fault::Kind;
+use crate::node::CardSpec;
+
+const IDLE_C: f64 = 35.0;
+const LOADED_C: f64 = 70.0;
+const HEATING_S: f64 = 1.0;
+const COOLING_S: f64 = 10.0;
+/// A card counts as loaded for this long after its last launch.
+const LOAD_TAIL_MS: u64 = 500;
+const STEP_MS: u64 = 10;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct CardState {
+    at_ms: u64,
+    loaded_until_ms: u64,
+    pub temperature_c: f64,
+    pub peak_c: f64,
+    /// All its time under load so far.
+    pub loaded_ms: u64,
+    pub lost: bool,
+    pub xids: Vec<(u32, String)>,
+    /// The real pid of each process with a context, and the scaled bytes that it holds.
+    pub clients: Vec<(u32, u64)>,
+}
+
+impl CardState {
+    pub(crate) fn idle(now_ms: u64) -> Self {
+        let (xids, clients) = (Vec::new(), Vec::new());
+        Self {
+            at_ms: now_ms,
+            loaded_until_ms: 0,
+            temperature_c: IDLE_C,
+            peak_c: IDLE_C,
+            loaded_ms: 0,
+            lost: false,
+            xids,
+            clients,
+        }
+    }
+
+    pub fn loaded(&self) -> bool {
+        self.loaded_until_ms > self.at_ms && !self.lost
+    }
+
+    pub(crate) fn load(&mut self) {
+        self.loaded_until_ms = self.at_ms + LOAD_TAIL_MS;
+    }
+
+    pub(crate) fn throttled(&self, card: &CardSpec) -> bool {
+        self.temperature_c.round() >= card.model.slowdown_c().into()
+    }
+
+    /// The share of memory that each simulated stranger holds by now.
+    pub(crate) fn strangers(&self, card: &CardSpec) -> Vec<f64> {
+        let arrived = |kind| match kind {
+            Kind::Busy { share, after_s } if self.loaded_ms as f64 >= 1000.0 * after_s.unwrap_or(0.0) => {
+                Some(share)
+            }
+            _ => None,
+        };
+        card.acting(self.temperature_c).filter_map(arrived).collect()
+    }
+
+    pub(crate) fn advance(&mut self, card: &CardSpec, now_ms: u64) {
+        while self.loaded() && self.at_ms < now_ms {
+            let step_ms = STEP_MS.min(now_ms.min(self.loaded_until_ms) - self.at_ms);
+            self.heat(card, step_ms as f64 / 1000.0);
+            self.at_ms += step_ms;
+            self.loaded_ms += step_ms;
+            self.peak_c = self.peak_c.max(self.temperature_c);
+            let due = |kind| matches!(kind, Kind::FallsOffBus { after_s } if self.loaded_ms as f64 >= 1000.0 * after_s);
+            self.lost = self.temperature_c >= card.model.shutdown_c().into()
+                || card.acting(self.temperature_c).any(due);
+        }
+        let idle_s = now_ms.saturating_sub(self.at_ms) as f64 / 1000.0;
+        self.temperature_c = IDLE_C + (self.temperature_c - IDLE_C) * (-idle_s / COOLING_S).exp();
+        self.at_ms = self.at_ms.max(now_ms);
+        self.clients.retain(|(pid, _)| std::path::Path::new(&format!("/proc/{pid}")).exists());
+    }
+
+    fn heat(&mut self, card: &CardSpec, seconds: f64) {
+        let mut settles_at = LOADED_C;
+        for kind in card.acting(self.temperature_c) {
+            match kind {
+                Kind::FanStopped {} => {
+                    self.temperature_c += seconds * if self.temperature_c < 85.0 { 20.0 } else { 2.0 };
+                    return;
+                }
+                Kind::RunsHot { load_c } => settles_at = load_c,
+                _ => {}
+            }
+        }
+        let constant = if settles_at > self.temperature_c { HEATING_S } else { COOLING_S };
+        let unthrottled = settles_at + (self.temperature_c - settles_at) * (-seconds / constant).exp();
+        self.temperature_c = unthrottled.min(card.model.slowdown_c().into());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Fleet;
+
+    /// The state at `then_ms`, after launches that went on until `load_ms`.
+    fn after(fault: &str, load_ms: u64, then_ms: u64) -> CardState {
+        let text = format!("[[node]]\nnames = 'n'\ngpus = ['TITAN Xp']\n[[fault]]\non = 'n'\n{fault}");
+        let card = &Fleet::parse(&text).unwrap().nodes[0].cards[0];
+        let mut state = CardState::idle(0);
+        for now_ms in (0..=load_ms).step_by(100) {
+            state.advance(card, now_ms);
+            state.load();
+        }
+        state.advance(card, then_ms);
+        state
+    }
+
+    #[test]
+    fn a_card_heats_in_a_second_and_cools_in_ten() {
+        assert_eq!(after("kind = 'desktop'", 500, 1000).temperature_c.round(), 57.0);
+        assert_eq!(after("kind = 'desktop'", 9500, 20_000).temperature_c.round(), 48.0);
+        assert_eq!(after("kind = 'runs-hot'\nload_c = 110", 9500, 10_000).peak_c, 93.0);
+    }
+
+    #[test]
+    fn a_fanless_card_is_lost_after_eight_seconds_of_load() {
+        let stopped_in_time = after("kind = 'fan-stopped'", 6000, 60_000);
+        assert_eq!((stopped_in_time.peak_c.round(), stopped_in_time.lost), (93.0, false));
+        assert!(after("kind = 'fan-stopped'", 7600, 60_000).lost);
+    }
+}

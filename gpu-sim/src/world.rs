@@ -1,0 +1,75 @@
+//! A fleet laid out in a private folder, which goes when this does.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use fleet_proto::ids;
+use tempfile::TempDir;
+
+use crate::node::{NODE_VARIABLE, Node};
+use crate::{CardState, Fleet, beside_this_program};
+
+/// Under every name that is looked for, or a real driver might win.
+const LIBRARY_NAMES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"];
+
+pub struct World {
+    folder: TempDir,
+    pub(crate) nodes: Vec<Node>,
+}
+
+impl World {
+    pub fn create(fleet: Fleet) -> Result<Self> {
+        let library = beside_this_program("libgpu_sim.so")?;
+        let folder = tempfile::Builder::new()
+            .prefix("gpu-sim-")
+            .tempdir()
+            .context("cannot make a temporary folder")?;
+        std::fs::create_dir(folder.path().join("lib"))?;
+        for name in LIBRARY_NAMES {
+            std::os::unix::fs::symlink(&library, folder.path().join("lib").join(name))?;
+        }
+        let create = |spec: crate::node::NodeSpec| {
+            Node::create(folder.path().join(format!("node-{}", spec.name)), spec)
+        };
+        let nodes = fleet.nodes.into_iter().map(create).collect::<Result<_, _>>()?;
+        Ok(Self { folder, nodes })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(crate) fn node(&self, name: &str) -> Result<&Node> {
+        self.nodes
+            .iter()
+            .find(|node| node.spec.name == name)
+            .with_context(|| format!("the fleet has no node {name:?}"))
+    }
+
+    /// A command that finds this node's cards, driver and sysfs.
+    pub fn command_on(&self, node: &str, program: impl AsRef<OsStr>) -> Result<Command> {
+        let (node, mut command) = (self.node(node)?, Command::new(program));
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let inherited = std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
+        command.env(
+            "LD_LIBRARY_PATH",
+            std::env::join_paths([self.folder().join("lib")].into_iter().chain(inherited))?,
+        );
+        command
+            .env(NODE_VARIABLE, &node.folder)
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .env_remove("FLEETCTL_COORDINATOR");
+        command.env("FLEETCTL_NODE", &node.spec.name).env("FLEETCTL_SYSFS", node.sysfs());
+        command.env("FLEETCTL_DATA_DIR", node.folder.join("data"));
+        Ok(command)
+    }
+
+    /// What has really happened to a card, whatever the product says of it.
+    pub fn card(&self, device: &str) -> Result<CardState> {
+        let node = self.node(ids::node_of(device))?;
+        let card = node.spec.cards.iter().find(|card| ids::gpu(&node.spec.name, card.index) == device);
+        Ok(node.update(card.with_context(|| format!("the fleet has no card {device:?}"))?, |_| {})?)
+    }
+}

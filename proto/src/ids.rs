@@ -1,0 +1,73 @@
+//! The names of nodes, devices and labels.
+
+pub const MAX_NAME_BYTES: usize = 253;
+pub const MAX_LABELS: usize = 64;
+
+pub fn gpu(node: &str, index: u32) -> String {
+    format!("{node}/gpu{index}")
+}
+
+pub fn host(node: &str) -> String {
+    format!("{node}/host")
+}
+
+pub fn node_of(device: &str) -> &str {
+    device.split_once('/').map_or(device, |(node, _)| node)
+}
+
+/// A node's name must survive a hostlist, a device id and a shell unquoted.
+pub fn check_node_name(name: &str) -> Result<(), String> {
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if plain && name.len() <= MAX_NAME_BYTES && !name.is_empty() && !name.starts_with('-') && name != "all" {
+        return Ok(());
+    }
+    Err(format!(
+        "{:?} cannot name a node: use up to {MAX_NAME_BYTES} letters, digits, '-', '_' and '.', \
+         with no leading '-', and not the word \"all\"",
+        crate::text::shorten(name, 80)
+    ))
+}
+
+/// A label must be writable in `--nodes`, where commas and spaces separate terms.
+pub fn check_label(key: &str, value: &str) -> Result<(), String> {
+    let plain = |text: &str| {
+        let awkward = |c: char| c.is_control() || c.is_whitespace() || ",=[]".contains(c);
+        !text.is_empty() && text.len() <= MAX_NAME_BYTES && !text.contains(awkward)
+    };
+    if plain(key) && plain(value) {
+        return Ok(());
+    }
+    Err(format!(
+        "{:?} is not a label: write KEY=VALUE, each up to {MAX_NAME_BYTES} bytes with no space, comma, \
+         '=' or bracket",
+        crate::text::shorten(&format!("{key}={value}"), 80)
+    ))
+}
+
+pub fn parse_label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').unwrap_or((text, ""));
+    check_label(key, value).map(|()| (key.to_owned(), value.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_would_break_a_hostlist_or_a_command_are_refused() {
+        for good in ["n01", "gpu-3.rack_1.example.com", "7"] {
+            assert_eq!(check_node_name(good), Ok(()));
+        }
+        for bad in ["", "all", "-rf", "a/b", "a,b", "n[1]", "a b", "$(x)", "\x1b[2J", &"n".repeat(254)] {
+            assert!(check_node_name(bad).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_label_needs_both_halves() {
+        assert_eq!(parse_label("example.com/rack=r1"), Ok(("example.com/rack".into(), "r1".into())));
+        for bad in ["rack", "rack=", "=r1", "rack=r 1", "a=b=c", "rack=r1,r2", "rack=\n"] {
+            assert!(parse_label(bad).is_err(), "{bad:?}");
+        }
+    }
+}

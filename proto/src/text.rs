@@ -1,0 +1,57 @@
+//! Wording shared by messages, findings and tables.
+
+/// Makes text from outside safe to print: control and direction characters become spaces.
+pub fn printable(text: &str) -> String {
+    text.replace(
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}'),
+        " ",
+    )
+}
+
+pub fn shorten(text: &str, most_chars: usize) -> String {
+    match text.char_indices().nth(most_chars) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// "1 node", "3 nodes".
+pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn bytes(bytes: u64) -> String {
+    let (unit, shift) = [("TiB", 40), ("GiB", 30), ("MiB", 20)]
+        .into_iter()
+        .find(|(_, shift)| bytes >> shift > 0)
+        .unwrap_or(("KiB", 10));
+    format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64)
+}
+
+/// "45s", "2m05s", "4h00m".
+pub fn duration(ms: u64) -> String {
+    match ms.saturating_add(500) / 1000 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_read_as_people_write_them() {
+        assert_eq!([duration(400), duration(59_600), duration(14_400_000)], ["0s", "1m00s", "4h00m"]);
+        assert_eq!([bytes(512), bytes(11 << 30)], ["0.5 KiB", "11.0 GiB"]);
+        assert_eq!([count(1, "node"), count(0, "node")], ["1 node", "0 nodes"]);
+        assert_eq!(shorten("ééé", 2), "éé...");
+    }
+
+    #[test]
+    fn escape_sequences_lose_their_escape() {
+        assert_eq!(printable("a\x1b[2J\r\n\u{9b}\u{202e}é"), "a [2J    é");
+    }
+}

@@ -1,0 +1,38 @@
+//! What runs on the silicon: the tests for GPUs and for the host, and the schedule that drives them.
+//! Internal to fleetctl. Everything here runs inside a worker process, which may be killed at any time.
+
+mod chain;
+pub mod gpu;
+pub mod host;
+mod march;
+mod pattern;
+mod product;
+mod round;
+mod schedule;
+
+use std::time::Duration;
+
+use fleet_proto::observation::Fact;
+use fleet_proto::{Ending, Stress, ending};
+
+/// The world outside the tests.
+pub trait Supervisor: Sync {
+    /// Time since the task began.
+    fn elapsed(&self) -> Duration;
+    /// Some work has just finished.
+    fn alive(&self);
+    fn observe(&self, fact: Fact);
+    /// The device's temperature that long ago, if it is known.
+    fn temperature(&self, ago: Duration) -> Option<i32>;
+}
+
+/// Runs a task on its device, to the end.
+pub fn run(stress: &Stress, seed: u64, supervisor: &dyn Supervisor) -> Ending {
+    let outcome = match &stress.gpu {
+        Some(card) => gpu::GpuRig::open(card, stress, seed, supervisor)
+            .and_then(|mut rig| schedule::run(&mut rig, stress, seed, supervisor)),
+        None => host::HostRig::open(stress, supervisor)
+            .and_then(|mut rig| schedule::run(&mut rig, stress, seed, supervisor)),
+    };
+    outcome.err().unwrap_or_else(|| Ending::new(ending::Kind::Completed, ""))
+}

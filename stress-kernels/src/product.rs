@@ -1,0 +1,174 @@
+//! The inputs of the matrix product, and its true checksums, worked out in integers alone.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::pattern::{derive, mix};
+
+pub const TILE: usize = 128;
+/// Inputs lie in -64..64, so sums of this many products stay within 2^24, where fp32 is exact.
+pub const MAX_DEPTH: usize = 4096;
+
+/// c[m][n] is the sum over k of a[k][m] * b[k][n]. The inputs lie tile by tile.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shape {
+    pub row_tiles: usize,
+    pub column_tiles: usize,
+    pub depth: usize,
+}
+
+impl Shape {
+    pub fn tiles(self) -> usize {
+        self.row_tiles * self.column_tiles
+    }
+
+    pub fn flops(self) -> u64 {
+        (2 * self.tiles() * TILE * TILE * self.depth) as u64
+    }
+}
+
+/// What the check makes of one tile of the output. `matmul.cu` has the same layout.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+pub struct TileSum {
+    pub checksum: u32,
+    /// Outputs that are not exactly an integer. The checksum would round their errors away.
+    pub fractions: u32,
+    pub sm: u32,
+    pub elements: u32,
+}
+
+impl TileSum {
+    /// The checksum and the count of fractions in one word, or all ones if outputs were left out.
+    pub fn answer(self) -> u64 {
+        let whole = self.elements as usize == TILE * TILE;
+        if whole { u64::from(self.fractions) << 32 | u64::from(self.checksum) } else { !0 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub shape: Shape,
+    pub a_seed: u64,
+    pub b_seed: u64,
+    pub row_seed: u64,
+    pub column_seed: u64,
+}
+
+fn quad(seed: u64, index: usize) -> [i32; 4] {
+    let bits = mix(seed.wrapping_add(index as u64));
+    [0, 16, 32, 48].map(|shift| (bits >> shift & 127) as i32 - 64)
+}
+
+/// Odd, so that no single wrong output can vanish modulo 2^32.
+fn weight(seed: u64, index: usize) -> u32 {
+    mix(seed.wrapping_add(index as u64)) as u32 | 1
+}
+
+fn weights(seed: u64, tiles: usize) -> Vec<u32> {
+    (0..tiles * TILE).map(|index| weight(seed, index)).collect()
+}
+
+pub fn matrix(seed: u64, elements: usize) -> Vec<f32> {
+    (0..elements / 4).flat_map(|index| quad(seed, index)).map(|value| value as f32).collect()
+}
+
+fn dot(left: impl IntoIterator<Item = u32>, right: &[u32]) -> u32 {
+    left.into_iter().zip(right).fold(0, |sum, (left, right)| sum.wrapping_add(left.wrapping_mul(*right)))
+}
+
+/// For each tile of a matrix, the weighted sum of each of its `depth` lines.
+fn weighted_lines(seed: u64, weights: &[u32], depth: usize) -> Vec<Vec<u32>> {
+    let line = |first: usize, weights: &[u32]| {
+        let quads = weights.chunks_exact(4).enumerate();
+        let sums =
+            quads.map(|(step, weights)| dot(quad(seed, first / 4 + step).map(|value| value as u32), weights));
+        sums.fold(0, u32::wrapping_add)
+    };
+    let tiles = weights.chunks_exact(TILE).enumerate();
+    tiles.map(|(tile, own)| (0..depth).map(|k| line((tile * depth + k) * TILE, own)).collect()).collect()
+}
+
+impl Product {
+    pub fn new(shape: Shape, seed: u64) -> Self {
+        let [a_seed, b_seed, row_seed, column_seed] = [1, 2, 3, 4].map(|purpose| derive(seed, purpose));
+        Self { shape, a_seed, b_seed, row_seed, column_seed }
+    }
+
+    /// The checksum of each tile, row by row. It costs far less than the product.
+    pub fn truth(&self) -> Vec<u32> {
+        let Shape { row_tiles, column_tiles, depth } = self.shape;
+        let rows = weighted_lines(self.a_seed, &weights(self.row_seed, row_tiles), depth);
+        let columns = weighted_lines(self.b_seed, &weights(self.column_seed, column_tiles), depth);
+        rows.iter().flat_map(|row| columns.iter().map(|column| dot(row.iter().copied(), column))).collect()
+    }
+
+    /// Spoils two neighbouring outputs in the smallest ways: one is off by 1, one by its last bit.
+    /// Returns what that adds to the answer of their tile.
+    pub fn plant(&self, outputs: &mut [f32], row: usize, column: usize) -> TileSum {
+        outputs[0] += 1.0;
+        outputs[1] = f32::from_bits(outputs[1].to_bits() ^ 1);
+        let checksum = weight(self.row_seed, row).wrapping_mul(weight(self.column_seed, column));
+        TileSum { checksum, fractions: 1, ..TileSum::default() }
+    }
+
+    /// The host's twin of `matmul_check`, for a product of one tile.
+    #[inline(always)]
+    pub fn sum_tile(&self, outputs: &[f32]) -> TileSum {
+        let (mut sum, columns) = (TileSum::default(), weights(self.column_seed, 1));
+        for (row, line) in outputs.chunks_exact(TILE).enumerate() {
+            let line_sum = dot(line.iter().map(|&value| value as i32 as u32), &columns);
+            sum.checksum = sum.checksum.wrapping_add(line_sum.wrapping_mul(weight(self.row_seed, row)));
+            sum.fractions +=
+                line.iter().filter(|&&value| (value as i32 as f32).to_bits() != value.to_bits()).count()
+                    as u32;
+            sum.elements += TILE as u32;
+        }
+        sum
+    }
+}
+
+/// Takes a planted error back out of a tile's sum. `None` if the check did not see all of it.
+pub fn without_planted(sum: TileSum, planted: TileSum, truth: u32) -> Option<TileSum> {
+    let fractions = sum.fractions.checked_sub(planted.fractions).filter(|_| sum.checksum != truth)?;
+    Some(TileSum { checksum: sum.checksum.wrapping_sub(planted.checksum), fractions, ..sum })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn multiplied(depth: usize) -> (Product, Vec<f32>) {
+        let product = Product::new(Shape { row_tiles: 1, column_tiles: 1, depth }, 9);
+        let (a, b) = (matrix(product.a_seed, depth * TILE), matrix(product.b_seed, depth * TILE));
+        let output = |at: usize| {
+            (0..depth).fold(0.0, |sum, k| sum + a[k * TILE + at / TILE] * b[k * TILE + at % TILE])
+        };
+        (product, (0..TILE * TILE).map(output).collect())
+    }
+
+    #[test]
+    fn the_deepest_product_is_exact() {
+        let (product, outputs) = multiplied(MAX_DEPTH);
+        assert_eq!(product.sum_tile(&outputs).answer(), u64::from(product.truth()[0]));
+    }
+
+    #[test]
+    fn every_flipped_bit_and_nan_is_seen() {
+        let (product, outputs) = multiplied(16);
+        let right = u64::from(product.truth()[0]);
+        for spoilt in (0..32).map(|bit| f32::from_bits(outputs[777].to_bits() ^ 1 << bit)).chain([f32::NAN]) {
+            let mut outputs = outputs.clone();
+            outputs[777] = spoilt;
+            assert_ne!(product.sum_tile(&outputs).answer(), right, "{spoilt}");
+        }
+    }
+
+    #[test]
+    fn a_planted_error_comes_out_again_only_if_it_was_seen() {
+        let (product, mut outputs) = multiplied(16);
+        let (clean, truth) = (product.sum_tile(&outputs), product.truth()[0]);
+        let planted = product.plant(&mut outputs[3 * TILE + 6..], 3, 6);
+        assert_eq!(without_planted(product.sum_tile(&outputs), planted, truth), Some(clean));
+        assert_eq!(without_planted(clean, planted, truth), None);
+    }
+}

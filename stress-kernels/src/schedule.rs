@@ -1,0 +1,243 @@
+//! Which test runs next, and when a device is done: heat first, then every test in turn while hot.
+
+use std::time::Duration;
+
+use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
+use fleet_proto::{Ending, Heated, Heating, Miscompares, Stress, Tally, Test, TestPlan};
+
+use crate::Supervisor;
+use crate::pattern::derive;
+use crate::round::{Rig, Round, unproven};
+
+/// Later failed rounds of a test are counted, and not described.
+const DESCRIBED_ROUNDS: u64 = 8;
+/// A rise of more than 1 C within this long is fast, however slowly a long suite lets a card level off.
+const FAST_WINDOW: Duration = Duration::from_secs(5);
+
+struct Slot {
+    plan: TestPlan,
+    tally: Tally,
+    spent: Duration,
+}
+
+struct Schedule<'a, R> {
+    rig: &'a mut R,
+    supervisor: &'a dyn Supervisor,
+    seed: u64,
+    slots: Vec<Slot>,
+    load_began: Duration,
+    /// A retest has its answer at the first error.
+    ends_at_error: bool,
+}
+
+pub fn run(
+    rig: &mut impl Rig,
+    stress: &Stress,
+    seed: u64,
+    supervisor: &dyn Supervisor,
+) -> Result<(), Ending> {
+    supervisor.observe(Fact::Coverage(rig.coverage()));
+    let slot = |plan: &TestPlan| Slot {
+        plan: *plan,
+        tally: Tally { test: plan.test, ..Tally::default() },
+        spent: Duration::ZERO,
+    };
+    let mut schedule = Schedule {
+        rig,
+        supervisor,
+        seed,
+        slots: stress.tests.iter().map(slot).collect(),
+        load_began: supervisor.elapsed(),
+        ends_at_error: stress.purpose() == Purpose::Retest,
+    };
+    let heating = stress.heating.unwrap_or_default();
+    schedule.heat(heating)?;
+    schedule.test(Duration::from_millis(stress.budget_ms), Duration::from_millis(heating.window_ms))
+}
+
+impl<R: Rig> Schedule<'_, R> {
+    fn heat(&mut self, heating: Heating) -> Result<(), Ending> {
+        let Some(heater) = self.slots.iter().position(|slot| slot.plan.test() == Test::Heat) else {
+            return Ok(());
+        };
+        let window = Duration::from_millis(heating.window_ms);
+        while !self.answered() {
+            self.round(heater)?;
+            let Some(temperature_c) = self.supervisor.temperature(Duration::ZERO) else { break };
+            let (levelled, after) = (!self.rising(window), self.supervisor.elapsed());
+            let out_of_time =
+                after.as_millis() >= heating.limit_ms.into() && !self.rising(window.min(FAST_WINDOW));
+            if levelled || out_of_time || heating.until_c.is_some_and(|until| temperature_c >= until) {
+                let after_ms = after.as_millis() as u64;
+                self.supervisor.observe(Fact::Heated(Heated { temperature_c, after_ms, levelled }));
+                break;
+            }
+        }
+        // From here on the heater shares the time evenly with the tests, and keeps the card hot.
+        self.slots[heater].spent = Duration::ZERO;
+        Ok(())
+    }
+
+    fn test(&mut self, budget: Duration, window: Duration) -> Result<(), Ending> {
+        while !self.answered() {
+            let go_on = self.supervisor.elapsed() < budget || self.rising(window.min(FAST_WINDOW));
+            let due = |slot: &Slot| go_on || slot.tally.rounds < slot.plan.min_rounds.into();
+            let slots = self.slots.iter().enumerate().filter(|(_, slot)| due(slot));
+            let Some((next, _)) = slots.min_by_key(|(_, slot)| slot.spent) else { break };
+            self.round(next)?;
+        }
+        Ok(())
+    }
+
+    fn answered(&self) -> bool {
+        self.ends_at_error && self.slots.iter().any(|slot| slot.tally.wrong > 0)
+    }
+
+    /// A card counts as rising until it has been under load for a whole window.
+    fn rising(&self, window: Duration) -> bool {
+        let Some(now) = self.supervisor.temperature(Duration::ZERO) else { return false };
+        self.supervisor.elapsed() < self.load_began + window
+            || self.supervisor.temperature(window).is_none_or(|before| now > before + 1)
+    }
+
+    fn round(&mut self, index: usize) -> Result<(), Ending> {
+        let slot = &mut self.slots[index];
+        let (test, number) = (slot.plan.test(), slot.plan.first_round.wrapping_add(slot.tally.rounds));
+        let began = self.supervisor.elapsed();
+        let Round { mut tally, samples } =
+            self.rig.round(test, derive(derive(self.seed, test as u64), number), number)?;
+        slot.spent += self.supervisor.elapsed().saturating_sub(began);
+
+        if tally.wrong == 0 && (tally.planted == 0 || tally.planted_caught < tally.planted) {
+            return Err(unproven(format!("the {test} test missed the error that was planted to prove it")));
+        }
+        (tally.rounds, tally.failed_rounds) = (1, u64::from(tally.wrong > 0));
+        slot.tally.add(&tally);
+        if tally.wrong > 0 && slot.tally.failed_rounds <= DESCRIBED_ROUNDS {
+            let temperature_c = self.supervisor.temperature(Duration::ZERO);
+            let found =
+                Miscompares { test: test.into(), round: number, temperature_c, total: tally.wrong, samples };
+            self.supervisor.observe(Fact::Miscompares(found));
+        }
+        self.supervisor.observe(Fact::Tally(slot.tally));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use fleet_proto::{Coverage, ending};
+
+    use super::*;
+
+    /// A device whose rounds take a second each, and whose temperature is a function of the seconds gone.
+    struct Bench {
+        temperature: fn(i32) -> i32,
+        wrong_in_round: Option<u64>,
+        blind: bool,
+        rounds: Mutex<Vec<(Test, u64)>>,
+        facts: Mutex<Vec<Fact>>,
+    }
+
+    impl Supervisor for Bench {
+        fn elapsed(&self) -> Duration {
+            Duration::from_secs(self.rounds.lock().unwrap().len() as u64)
+        }
+        fn alive(&self) {}
+        fn observe(&self, fact: Fact) {
+            self.facts.lock().unwrap().push(fact);
+        }
+        fn temperature(&self, ago: Duration) -> Option<i32> {
+            self.elapsed().checked_sub(ago).map(|then| (self.temperature)(then.as_secs() as i32))
+        }
+    }
+
+    impl Rig for &Bench {
+        fn coverage(&self) -> Coverage {
+            Coverage::default()
+        }
+        fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Round, Ending> {
+            self.rounds.lock().unwrap().push((test, seed));
+            let mut round = Round::default();
+            round.planted(!self.blind);
+            round.tally.wrong = u64::from(test == Test::March && self.wrong_in_round == Some(number));
+            Ok(round)
+        }
+    }
+
+    impl Bench {
+        fn new(temperature: fn(i32) -> i32) -> Self {
+            Self {
+                temperature,
+                wrong_in_round: None,
+                blind: false,
+                rounds: Mutex::default(),
+                facts: Mutex::default(),
+            }
+        }
+
+        fn run(&self, stress: &Stress) -> Result<Vec<(Test, u64)>, Ending> {
+            run(&mut &*self, stress, 7, self).map(|()| self.rounds.lock().unwrap().clone())
+        }
+    }
+
+    fn stress(budget_s: u64, tests: &[(Test, u32)]) -> Stress {
+        Stress {
+            tests: tests
+                .iter()
+                .map(|&(test, min_rounds)| TestPlan { test: test.into(), min_rounds, first_round: 0 })
+                .collect(),
+            budget_ms: budget_s * 1000,
+            heating: Some(Heating { window_ms: 2000, limit_ms: budget_s * 500, until_c: None }),
+            ..Stress::default()
+        }
+    }
+
+    fn count(rounds: &[(Test, u64)], test: Test) -> usize {
+        rounds.iter().filter(|round| round.0 == test).count()
+    }
+
+    #[test]
+    fn every_test_gets_its_rounds_whatever_the_budget() {
+        let rounds = Bench::new(|_| 60)
+            .run(&stress(0, &[(Test::Heat, 1), (Test::March, 6), (Test::Vote, 1)]))
+            .unwrap();
+        assert_eq!((count(&rounds, Test::March), count(&rounds, Test::Vote)), (6, 1));
+    }
+
+    #[test]
+    fn testing_starts_once_the_temperature_is_level() {
+        let bench = Bench::new(|second| (40 + 3 * second).min(70));
+        let rounds = bench.run(&stress(60, &[(Test::Heat, 1), (Test::March, 1)])).unwrap();
+        assert_eq!((count(&rounds[..12], Test::March), rounds.len()), (0, 60));
+        let heated = Fact::Heated(Heated { temperature_c: 70, after_ms: 12_000, levelled: true });
+        assert!(bench.facts.lock().unwrap().contains(&heated));
+    }
+
+    #[test]
+    fn a_card_that_is_still_heating_is_watched_past_its_budget() {
+        let rounds =
+            Bench::new(|second| (40 + 2 * second).min(80)).run(&stress(3, &[(Test::March, 1)])).unwrap();
+        assert_eq!(rounds.len(), 22);
+    }
+
+    #[test]
+    fn a_retest_replays_the_failed_seed_and_ends_at_its_answer() {
+        let faulty = || Bench { wrong_in_round: Some(4), ..Bench::new(|_| 60) };
+        let mut stress = stress(9, &[(Test::March, 1)]);
+        let first = faulty().run(&stress).unwrap();
+        stress.set_purpose(Purpose::Retest);
+        stress.tests[0].first_round = 4;
+        assert_eq!((first.len(), faulty().run(&stress).unwrap()), (9, vec![first[4]]));
+    }
+
+    #[test]
+    fn a_missed_planted_error_is_our_failure() {
+        let ending =
+            Bench { blind: true, ..Bench::new(|_| 60) }.run(&stress(9, &[(Test::Vote, 1)])).unwrap_err();
+        assert_eq!(ending.kind(), ending::Kind::ToolFailed);
+    }
+}
