@@ -1,1 +1,80 @@
-fn main() {}
+//! The one binary: client, coordinator, agent, and the agent's children.
+
+mod burn_in;
+mod cli;
+mod data_dir;
+mod embedded;
+mod follow;
+mod output;
+mod progress;
+mod queries;
+mod services;
+mod session;
+mod suite;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::cli::Verb;
+use crate::output::say;
+
+const COULD_NOT_RUN: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> =
+        std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into()).collect();
+    if let Some(status) = fleet_agent::child::run_if_asked(&arguments) {
+        return status;
+    }
+    let verb = Verb::parse();
+    // Only a standing coordinator has work for many threads, and an agent's node may have hundreds of cores.
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if !matches!(verb, Verb::Coordinator(_)) {
+        runtime.worker_threads(2);
+    }
+    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(verb));
+        // A thread that waits on stdin would hold up an orderly shutdown for ever.
+        runtime.shutdown_timeout(std::time::Duration::from_millis(100));
+        outcome
+    });
+    ExitCode::from(outcome.unwrap_or_else(|error| complain(&error)))
+}
+
+/// Returns the exit status.
+async fn dispatch(verb: Verb) -> Result<u8> {
+    match verb {
+        Verb::BurnIn(arguments) => burn_in::run(arguments).await,
+        Verb::Nodes { nodes, client } => queries::nodes(nodes, &client).await,
+        Verb::Runs { limit, client } => queries::runs(limit, &client).await,
+        Verb::Report { run, client } => queries::report(run, &client).await,
+        Verb::Watch { run, client } => queries::watch(run, &client).await,
+        Verb::Cancel { run, client } => queries::cancel(run, &client).await,
+        Verb::Coordinator(arguments) => services::coordinator(arguments).await,
+        Verb::Agent(arguments) => services::agent(arguments).await,
+        Verb::Background { data_dir } => embedded::background(&data_dir).await,
+    }
+}
+
+fn complain(error: &anyhow::Error) -> u8 {
+    let status = error.downcast_ref::<tonic::Status>();
+    let mut message = String::new();
+    // Some errors repeat their source's words.
+    for cause in error.chain() {
+        let text = cause
+            .downcast_ref::<tonic::Status>()
+            .map_or_else(|| cause.to_string(), |status| status.message().into());
+        if !message.contains(&text) {
+            message += &format!(": {text}");
+        }
+    }
+    say(&format!("fleetctl{message}"));
+    if status.is_some_and(|status| status.code() == tonic::Code::InvalidArgument) {
+        WRONG_USAGE
+    } else {
+        COULD_NOT_RUN
+    }
+}

@@ -155,12 +155,13 @@ impl<'a> Decoder<'a> {
                     self.input(Input::Parameter(index.ok_or(format!("no {width}-bit parameter {name}"))?));
                 self.compute(arithmetic(&format!("mov.b{width}")).ok_or_else(unknown)?, to, [slot; 3])?
             }
-            (["ld", space, modifiers @ .., _], [to, address]) => {
+            (["ld", space, modifiers @ .., kind], [to, address]) => {
                 let vector = match (*space, modifiers) {
                     ("global", ["cg" | "nc", vector @ ..]) => vector,
                     _ => modifiers,
                 };
-                Operation::Load(self.access(space, vector, width?, address, to, Self::register)?)
+                let register = if *kind == "u32" { Self::register_or_wider } else { Self::register };
+                Operation::Load(self.access(space, vector, width?, address, to, register)?)
             }
             (["st", space, vector @ .., _], [address, values]) => {
                 Operation::Store(self.access(space, vector, width?, address, values, Self::value)?)
@@ -242,6 +243,11 @@ impl<'a> Decoder<'a> {
         }
         let next = if width == PREDICATE { &mut self.kernel.flags } else { &mut self.kernel.slots };
         Ok(*self.registers.entry(name).or_insert_with(|| std::mem::replace(next, *next + 1)))
+    }
+
+    /// An unsigned load may zero-extend into a wider register.
+    fn register_or_wider(&mut self, name: &'a str, width: u32) -> Result<usize, String> {
+        self.register(name, width).or_else(|_| self.register(name, 64))
     }
 
     fn value(&mut self, text: &'a str, width: u32) -> Result<Slot, String> {

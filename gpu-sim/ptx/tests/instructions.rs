@@ -95,6 +95,7 @@ fn arithmetic_at_its_edges() {
         ("setp.eq.s64 %p1, 4294967296, 0; selp.b64 %rd1, 5, 6, %p1", 6),
         ("setp.ge.u32 %p1, 2, 2; setp.lt.u32 %p2, 2, 2; and.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3", 0),
         ("setp.le.u64 %p1, 2, 2; setp.ne.s32 %p2, 2, 2; or.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3", 1),
+        ("st.shared.u64 [slab], -1; ld.shared.u32 %rd1, [slab]", 0xFFFF_FFFF),
         ("mov.u32 %r1, %smid", 21),
         ("mov.u32 %r1, %ctaid.x", 1),
         ("mov.u32 %r1, %ctaid.y", 2),

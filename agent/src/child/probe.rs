@@ -1,0 +1,96 @@
+//! The children that talk to NVML. The agent abandons one that hangs.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use fleet_proto::probe_answer::Answer;
+use fleet_proto::{Driver, DriverProbe, Ending, ProbeAnswer, Reading, ending};
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+
+use super::{Pipe, nvml};
+use crate::guard;
+
+const READING_INTERVAL: Duration = Duration::from_millis(100);
+/// Listing processes is slow, so only every few readings have it.
+const READINGS_A_USAGE: u64 = 3;
+/// A process that has just ended, our own last worker above all, may be listed for a moment longer.
+const SETTLING: Duration = Duration::from_secs(2);
+/// A single failed query is not a failed card.
+const FAILURES_TOLERATED: u32 = 5;
+
+impl Pipe {
+    fn answer(&mut self, answer: Answer) -> io::Result<()> {
+        self.send(&ProbeAnswer { answer: Some(answer) })
+    }
+
+    /// Even a call that never returns must not keep this process beyond its agent.
+    fn die_when_closed(&self) -> io::Result<()> {
+        let mut watched = self.try_clone()?;
+        let watch = move || {
+            watched.receive::<()>().ok();
+            super::die()
+        };
+        std::thread::Builder::new().spawn(watch).map(drop)
+    }
+}
+
+pub fn driver(mut pipe: Pipe) -> io::Result<()> {
+    pipe.die_when_closed()?;
+    let working = Nvml::init().and_then(|nvml| {
+        let (version, cuda_version) =
+            (nvml.sys_driver_version()?, nvml.sys_cuda_driver_version().unwrap_or(0) as u32);
+        Ok((Driver { version, cuda_version, ..Driver::default() }, nvml.device_count()?))
+    });
+    let (mut driver, cards) = working.unwrap_or_else(|error| (nvml::unusable_driver(&error), 0));
+    driver.simulated = stress_kernels::gpu::driver_is_simulated();
+    pipe.answer(Answer::Driver(DriverProbe { driver: Some(driver), cards }))
+}
+
+/// Describes the card, and then reads it for as long as anyone listens.
+pub fn card(mut pipe: Pipe, card: &str) -> io::Result<()> {
+    pipe.die_when_closed()?;
+    let ending = match Nvml::init() {
+        Ok(nvml) => nvml::ending(&watch(&mut pipe, &nvml, card)),
+        Err(error) => {
+            let Driver { problem, remedy, .. } = nvml::unusable_driver(&error);
+            Ending::new(ending::Kind::Setup, problem).with_remedy(remedy)
+        }
+    };
+    pipe.answer(Answer::Ending(ending))
+}
+
+/// Returns only with the error that ended the readings.
+fn watch(pipe: &mut Pipe, nvml: &Nvml, card: &str) -> NvmlError {
+    let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
+    let (mut gpu, device) =
+        match nvml::open(nvml, card).and_then(|device| Ok((nvml::describe(&device)?, device))) {
+            Ok(found) => found,
+            Err(error) => return error,
+        };
+    let began = Instant::now();
+    let busy = loop {
+        match guard::busy(&gpu, &nvml::usage(&device)) {
+            Some(_) if began.elapsed() < SETTLING => std::thread::sleep(READING_INTERVAL),
+            settled => break settled,
+        }
+    };
+    gpu.obstacle = busy.or(gpu.obstacle);
+    send(Answer::Gpu(gpu));
+
+    let (mut readings, mut failures) = (0u64, 0);
+    loop {
+        match nvml::read(&device) {
+            Ok(reading) => {
+                let usage = readings.is_multiple_of(READINGS_A_USAGE).then(|| nvml::usage(&device));
+                send(Answer::Reading(Reading { usage, ..reading }));
+                (readings, failures) = (readings + 1, 0);
+            }
+            Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
+                return error;
+            }
+            Err(_) => failures += 1,
+        }
+        std::thread::sleep(READING_INTERVAL);
+    }
+}

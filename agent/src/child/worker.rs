@@ -1,0 +1,78 @@
+//! The child that loads one device for one task.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use fleet_proto::observation::Fact;
+use fleet_proto::{Observation, Reading, Task};
+use stress_kernels::Supervisor;
+
+use super::{Pipe, die};
+use crate::guard::STALE_TEMPERATURE;
+
+const ALIVE_INTERVAL: Duration = Duration::from_millis(250);
+/// Longer than any window in which a temperature has to level off.
+const HISTORY: Duration = Duration::from_secs(120);
+
+type Temperatures = Arc<Mutex<VecDeque<(Instant, i32)>>>;
+
+struct Agent {
+    began: Instant,
+    /// With the time of the last message.
+    pipe: Mutex<(Pipe, Instant)>,
+    temperatures: Temperatures,
+}
+
+impl Agent {
+    fn send(&self, fact: Option<Fact>) {
+        let (pipe, last_sent) = &mut *self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
+        if fact.is_some() || last_sent.elapsed() >= ALIVE_INTERVAL {
+            pipe.send(&Observation { fact, ..Observation::default() }).unwrap_or_else(|_| die());
+            *last_sent = Instant::now();
+        }
+    }
+}
+
+impl Supervisor for Agent {
+    fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    fn alive(&self) {
+        self.send(None);
+    }
+
+    fn observe(&self, fact: Fact) {
+        self.send(Some(fact));
+    }
+
+    fn temperature(&self, ago: Duration) -> Option<i32> {
+        let history = self.temperatures.lock().unwrap_or_else(PoisonError::into_inner);
+        history.iter().rev().find(|(at, _)| at.elapsed() >= ago).map(|&(_, celsius)| celsius)
+    }
+}
+
+pub fn run(mut pipe: Pipe) -> io::Result<()> {
+    let task: Task = pipe.receive()?;
+    let stress = task.stress().ok_or_else(|| io::Error::other("the task is not a test"))?;
+    let (temperatures, mut incoming) = (Temperatures::default(), pipe.try_clone()?);
+    // The worker's own guard, for when the agent is frozen or gone. The agent's is the quicker.
+    incoming
+        .0
+        .set_read_timeout(stress.gpu.as_ref().map(|_| STALE_TEMPERATURE + Duration::from_millis(500)))?;
+    let history = temperatures.clone();
+    std::thread::Builder::new().spawn(move || {
+        while let Ok(reading) = incoming.receive::<Reading>() {
+            let mut history = history.lock().unwrap_or_else(PoisonError::into_inner);
+            history.extend(reading.temperature_c.map(|celsius| (Instant::now(), celsius)));
+            history.pop_front_if(|(at, _)| at.elapsed() > HISTORY);
+        }
+        die()
+    })?;
+
+    let agent = Agent { began: Instant::now(), pipe: Mutex::new((pipe, Instant::now())), temperatures };
+    agent.observe(Fact::Ending(stress_kernels::run(stress, task.seed, &agent)));
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! Watches over one test: its worker, its card's temperature, and its progress.
+
+use std::time::Duration;
+
+use fleet_proto::ending::Kind;
+use fleet_proto::observation::Fact;
+use fleet_proto::probe_answer::Answer;
+use fleet_proto::{Ending, Gpu, Observation, ProbeAnswer, Reading, Stress, Task};
+use tokio::time::{Instant, interval, sleep_until, timeout};
+
+use crate::child::WORKER;
+use crate::process::Process;
+use crate::recorder::{self, Recorder};
+use crate::{guard, inventory};
+
+const STALL: Duration = Duration::from_secs(30);
+/// Until its first sign of life a worker starts CUDA and compiles, while its neighbours do the same.
+const FIRST_STALL: Duration = Duration::from_secs(120);
+/// After a crash, NVML gets this long to say that the card is gone.
+const LAST_WORD: Duration = Duration::from_millis(500);
+
+struct Monitor {
+    gpu: Gpu,
+    probe: Process,
+    stale_at: Instant,
+}
+
+impl Monitor {
+    async fn start(uuid: &str) -> Result<Self, Ending> {
+        let (gpu, probe) = inventory::watch_card(uuid).await?;
+        gpu.obstacle
+            .clone()
+            .map_or(Ok(Self { gpu, probe, stale_at: Instant::now() + guard::STALE_TEMPERATURE }), Err)
+    }
+
+    /// Safe to cancel.
+    async fn next(&mut self) -> Result<Reading, Ending> {
+        let answer = tokio::time::timeout_at(self.stale_at, self.probe.receive::<ProbeAnswer>()).await;
+        self.stale_at = Instant::now() + guard::STALE_TEMPERATURE;
+        match answer.map(|answer| answer?.answer) {
+            Ok(Some(Answer::Reading(reading))) => Ok(reading),
+            Ok(Some(Answer::Ending(ending))) => Err(ending),
+            Ok(_) => Err(Ending::new(
+                Kind::NoTelemetry,
+                "the process that reads the temperature died, so the load was stopped",
+            )),
+            Err(_) => Err(Ending::new(
+                Kind::NoTelemetry,
+                "NVML stopped giving the temperature, so the load was stopped",
+            )),
+        }
+    }
+}
+
+/// Lives outside the future that does the watching, so that a stop at any moment leaves it to be cleared up.
+#[derive(Default)]
+pub struct Supervision {
+    pub worker: Option<Process>,
+    pub recorder: Recorder,
+}
+
+impl Supervision {
+    /// Always ends with `Err`, which holds the ending, "completed" included.
+    pub async fn watch(
+        &mut self,
+        task: &Task,
+        stress: &Stress,
+        emit: &impl Fn(Fact),
+    ) -> Result<std::convert::Infallible, Ending> {
+        let uuid = stress.gpu.as_ref().map(|gpu| gpu.uuid.as_str());
+        let (mut monitor, mut task) = (None, task.clone());
+        if let Some(uuid) = uuid {
+            let monitor = monitor.insert(Monitor::start(uuid).await?);
+            let reading = monitor.next().await?;
+            self.recorder.reading(reading);
+            guard::must_stop(&monitor.gpu, &reading).map_or(Ok(()), Err)?;
+            // A desktop may have started since the survey.
+            task.work = Some(fleet_proto::task::Work::Stress(Stress {
+                gpu: Some(monitor.gpu.clone()),
+                ..stress.clone()
+            }));
+        }
+        let worker = self.worker.insert(Process::start(&[WORKER, task.device()], uuid.unwrap_or(""))?);
+        worker.send(&task).await;
+
+        let mut windows = interval(recorder::window_length(Duration::from_millis(stress.budget_ms)));
+        let mut stalled_at = Instant::now() + FIRST_STALL;
+        let ending = loop {
+            let reading = async {
+                match &mut monitor {
+                    Some(monitor) => monitor
+                        .next()
+                        .await
+                        .map(|reading| (guard::must_stop(&monitor.gpu, &reading), reading)),
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                // If the agent itself was held up, what has arrived meanwhile counts before any deadline does.
+                biased;
+                reading = reading => {
+                    let (stop, reading) = reading?;
+                    self.recorder.reading(reading);
+                    stop.map_or(Ok(()), Err)?;
+                    worker.send(&reading).await;
+                }
+                _ = windows.tick() => self.recorder.flush().into_iter().for_each(emit),
+                message = worker.receive::<Observation>() => {
+                    stalled_at = Instant::now() + STALL;
+                    match message.map(|message| message.fact) {
+                        Some(Some(Fact::Ending(ending))) => break ending,
+                        Some(Some(fact)) => self.recorder.fact(fact).into_iter().for_each(emit),
+                        Some(None) => {}
+                        None => break worker.post_mortem("worker").await,
+                    }
+                }
+                () = sleep_until(stalled_at) => break match uuid {
+                    Some(_) => Ending::new(Kind::Hung, format!("no kernel finished for {} s", STALL.as_secs())),
+                    // It runs below all other work, so on the host a stall says nothing of the hardware.
+                    None => Ending::new(Kind::Busy, format!("the host test got nowhere for {} s", STALL.as_secs())),
+                },
+            }
+        };
+
+        if let (Kind::Crashed, Some(monitor)) = (ending.kind(), &mut monitor) {
+            let last_word = async {
+                loop {
+                    match monitor.next().await {
+                        Ok(reading) => self.recorder.reading(reading),
+                        Err(ending) => break ending,
+                    }
+                }
+            };
+            timeout(LAST_WORD, last_word)
+                .await
+                .ok()
+                .filter(|ending| ending.kind() == Kind::CardLost)
+                .map_or(Ok(()), Err)?;
+        }
+        Err(ending)
+    }
+}

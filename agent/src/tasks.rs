@@ -1,0 +1,286 @@
+//! The one loop that owns a node's tasks and its outbox.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use fleet_proto::coordinator_message::Message as Order;
+use fleet_proto::ending::Kind;
+use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
+use fleet_proto::task::Work;
+use fleet_proto::{AgentMessage, Ending, Hello, Inventory, Observation, Stress, Task, agent_message, text};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, interval, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::link::{self, LinkEvent};
+use crate::outbox::Outbox;
+use crate::supervise::Supervision;
+use crate::{Config, inventory};
+
+/// Giving back a large host's memory takes a while. A worker that outlasts this is abandoned.
+const EXIT_DEADLINE: Duration = Duration::from_secs(30);
+/// How long a stopping agent tries to hand in its last events.
+const FAREWELL: Duration = Duration::from_secs(3);
+const REMEMBERED_TASKS: usize = 4096;
+
+enum Update {
+    Observed(Box<Observation>),
+    /// No process of this task is left.
+    Released(String),
+}
+
+struct Running {
+    task: Task,
+    stop: Option<oneshot::Sender<Ending>>,
+}
+
+struct Agent {
+    config: Config,
+    start_id: String,
+    inventory: Inventory,
+    outbox: Outbox,
+    stream: Option<mpsc::Sender<AgentMessage>>,
+    last_heard: Instant,
+    running: HashMap<String, Running>,
+    seen: VecDeque<String>,
+    held: watch::Sender<BTreeSet<String>>,
+    /// Unbounded, because each task thins its own observations and this loop never waits.
+    updates: mpsc::UnboundedSender<Update>,
+}
+
+/// Serves the coordinator until `shutdown`. No load outlives it.
+pub async fn run(config: Config, shutdown: CancellationToken) {
+    let Some(inventory) = shutdown.run_until_cancelled(inventory::take(&config)).await else { return };
+    match inventory.driver_problem() {
+        Some(driver) if inventory.pci_cards.is_empty() => {
+            tracing::info!("{} has no GPU: {}", config.node, driver.problem)
+        }
+        Some(driver) => tracing::warn!(
+            "the GPUs of {} cannot be tested: {}. {}",
+            config.node,
+            driver.problem,
+            driver.remedy
+        ),
+        None => tracing::info!("{} has {}", config.node, text::count(inventory.gpus.len(), "GPU")),
+    }
+    let ((link_sender, mut link_events), (updates, mut task_updates)) =
+        (mpsc::channel(64), mpsc::unbounded_channel());
+    let link = tokio::spawn(link::maintain(config.coordinator.clone(), link_sender));
+    let mut agent = Agent {
+        config,
+        start_id: format!("{:032x}", fastrand::u128(..)),
+        inventory,
+        outbox: Outbox::default(),
+        stream: None,
+        last_heard: Instant::now(),
+        running: HashMap::new(),
+        seen: VecDeque::new(),
+        held: watch::Sender::default(),
+        updates,
+    };
+    let (mut ticks, mut leaving_since) = (interval(Duration::from_millis(250)), None::<Instant>);
+    while leaving_since.is_none_or(|since| {
+        since.elapsed() < FAREWELL && !(agent.running.is_empty() && agent.outbox.is_empty())
+    }) {
+        tokio::select! {
+            () = shutdown.cancelled(), if leaving_since.is_none() => leaving_since = Some(Instant::now()),
+            Some(event) = link_events.recv() => agent.on_link(event),
+            Some(update) = task_updates.recv() => agent.on_update(update),
+            _ = ticks.tick() => {
+                let silence = agent.last_heard.elapsed();
+                let lapsed = Ending::new(Kind::Unreachable, "the agent lost the coordinator, and stopped the load");
+                agent.stop(&lapsed, |task| silence > Duration::from_millis(task.lease_ms));
+            }
+        }
+        if leaving_since.is_some() {
+            agent.stop(&Ending::new(Kind::Unreachable, "the agent was stopped"), |_| true);
+        }
+        if let Some(stream) = &agent.stream {
+            let wrap = |event: &fleet_proto::Event| AgentMessage {
+                message: Some(agent_message::Message::Event(event.clone())),
+            };
+            agent.outbox.pump(|event| stream.try_reserve().map(|room| room.send(wrap(event))).is_ok());
+        }
+    }
+    link.abort();
+}
+
+impl Agent {
+    fn on_link(&mut self, event: LinkEvent) {
+        match event {
+            LinkEvent::Opened(stream) => {
+                let hello = Hello {
+                    protocol: fleet_proto::PROTOCOL,
+                    start_id: self.start_id.clone(),
+                    capabilities: vec![fleet_proto::BURN_IN_CAPABILITY.into()],
+                    inventory: Some(self.inventory.clone()),
+                    running_tasks: self.running.keys().cloned().collect(),
+                };
+                stream.try_send(AgentMessage { message: Some(agent_message::Message::Hello(hello)) }).ok();
+                self.stream = Some(stream);
+                self.outbox.rewind();
+            }
+            LinkEvent::Received(order) => {
+                self.last_heard = Instant::now();
+                match order.message {
+                    Some(Order::Start(task)) => self.start(task),
+                    Some(Order::StopTask(id)) => self
+                        .stop(&Ending::new(Kind::Cancelled, "the run was cancelled"), |task| task.id == id),
+                    Some(Order::Acknowledged(sequence)) => self.outbox.acknowledge(sequence),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    fn on_update(&mut self, update: Update) {
+        let observation = match update {
+            Update::Observed(observation) => observation,
+            Update::Released(id) => {
+                self.running.remove(&id);
+                return self.publish_held();
+            }
+        };
+        match &observation.fact {
+            Some(Fact::Inventory(inventory)) => self.inventory = inventory.clone(),
+            Some(Fact::Ending(ending)) if !observation.device.is_empty() => {
+                tracing::info!(
+                    "{}: {}",
+                    observation.device,
+                    if ending.detail.is_empty() { "test completed" } else { &ending.detail }
+                );
+                if ending.kind() == Kind::Busy
+                    && observation.device != fleet_proto::ids::host(&self.config.node)
+                {
+                    let ending = Ending::new(
+                        Kind::Busy,
+                        "another card of its node came into use, so the test stopped",
+                    );
+                    self.stop(&ending, |task| task.stress().is_some_and(|stress| !stress.share_node));
+                }
+            }
+            _ => {}
+        }
+        self.outbox.push(&observation);
+    }
+
+    fn publish_held(&self) {
+        self.held
+            .send_replace(self.running.values().flat_map(|running| running.task.devices.clone()).collect());
+    }
+
+    fn stop(&mut self, ending: &Ending, which: impl Fn(&Task) -> bool) {
+        for stop in self
+            .running
+            .values_mut()
+            .filter(|running| which(&running.task))
+            .filter_map(|running| running.stop.take())
+        {
+            stop.send(ending.clone()).ok();
+        }
+    }
+
+    fn start(&mut self, task: Task) {
+        if self.seen.contains(&task.id) {
+            return;
+        }
+        self.seen.truncate(REMEMBERED_TASKS);
+        self.seen.push_front(task.id.clone());
+        if task.devices.iter().any(|device| self.held.borrow().contains(device)) {
+            let ending =
+                Ending::new(Kind::Busy, "another test, or a worker that would not die, still holds it");
+            return self.outbox.push(&observation(&task, Fact::Ending(ending)));
+        }
+        let (stop, stopped) = oneshot::channel();
+        self.running.insert(task.id.clone(), Running { task: task.clone(), stop: Some(stop) });
+        self.publish_held();
+        tokio::spawn(carry_out(
+            task,
+            self.config.clone(),
+            self.held.subscribe(),
+            stopped,
+            self.updates.clone(),
+        ));
+    }
+}
+
+fn observation(task: &Task, fact: Fact) -> Observation {
+    Observation {
+        task: task.id.clone(),
+        device: task.device().into(),
+        unix_ms: fleet_proto::unix_ms(),
+        fact: Some(fact),
+    }
+}
+
+async fn carry_out(
+    task: Task,
+    config: Config,
+    held: watch::Receiver<BTreeSet<String>>,
+    stopped: oneshot::Receiver<Ending>,
+    updates: mpsc::UnboundedSender<Update>,
+) {
+    let emit = |fact| drop(updates.send(Update::Observed(Box::new(observation(&task, fact)))));
+    let mut supervision = Supervision::default();
+    let work = async {
+        match &task.work {
+            Some(Work::Survey(_)) => {
+                emit(Fact::Inventory(inventory::take(&config).await));
+                Ending::new(Kind::Completed, "")
+            }
+            Some(Work::Stress(stress)) => match node_in_use(stress, &config, &held).await {
+                Some(busy) => busy,
+                None => supervision
+                    .watch(&task, stress, &emit)
+                    .await
+                    .map_or_else(|ending| ending, |never| match never {}),
+            },
+            None => Ending::new(Kind::ToolFailed, "this agent does not know the task; upgrade it"),
+        }
+    };
+    let overdue = format!("the task ran past its deadline of {}", text::duration(task.deadline_ms));
+    let ending = tokio::select! {
+        ending = work => ending,
+        ending = stopped => ending.unwrap_or_else(|_| Ending::new(Kind::Unreachable, "the agent was stopped")),
+        () = sleep(Duration::from_millis(task.deadline_ms)) => Ending::new(Kind::ToolFailed, overdue),
+    };
+
+    let mut survivor = None;
+    if let Some(mut worker) = supervision.worker {
+        survivor = timeout(EXIT_DEADLINE, worker.kill()).await.is_err().then_some(worker);
+    }
+    supervision.recorder.flush().into_iter().for_each(emit);
+    if matches!(ending.kind(), Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost) {
+        supervision.recorder.lead_up().into_iter().for_each(emit);
+    }
+    // The ending may bring a retest at once, so the device is released before it wherever it can be.
+    let release = || drop(updates.send(Update::Released(task.id.clone())));
+    match survivor {
+        None => {
+            release();
+            emit(Fact::Ending(ending));
+        }
+        Some(mut worker) => {
+            emit(Fact::Ending(ending));
+            worker.kill().await;
+            release();
+        }
+    }
+}
+
+/// A retest or a control comes long after the survey, so the node is looked over again.
+async fn node_in_use(
+    stress: &Stress,
+    config: &Config,
+    held: &watch::Receiver<BTreeSet<String>>,
+) -> Option<Ending> {
+    if stress.share_node || stress.purpose() == Purpose::First {
+        return None;
+    }
+    let mut inventory = inventory::take(config).await;
+    inventory.gpus.retain(|gpu| !held.borrow().contains(&fleet_proto::ids::gpu(&config.node, gpu.index)));
+    inventory
+        .busy_card()
+        .map(|gpu| Ending::new(Kind::Busy, format!("gpu{} of its node is in use", gpu.index)))
+}

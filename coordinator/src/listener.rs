@@ -1,0 +1,91 @@
+//! The socket that the coordinator listens on.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use fleet_proto::Address;
+use tokio::net::{TcpListener, UnixListener};
+use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::server::{Router, TcpIncoming};
+
+use crate::Error;
+
+pub struct Listener {
+    socket: Socket,
+    /// With the port that the system chose, if it was asked to.
+    pub address: Address,
+}
+
+enum Socket {
+    Tcp(TcpListener),
+    Unix(UnixListener, SocketFile),
+}
+
+struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        fs::remove_file(&self.0).ok();
+    }
+}
+
+impl Listener {
+    /// Whoever reaches the socket can load every node, so only `insecure` lets it face a network.
+    pub async fn bind(address: &Address, insecure: bool) -> Result<Self, Error> {
+        let bound = match address {
+            Address::Tcp(authority) => Self::bind_tcp(authority, insecure).await,
+            Address::Unix(path) => {
+                Self::bind_unix(path).map(|socket| Self { socket, address: address.clone() })
+            }
+        };
+        bound.map_err(|error| {
+            let reason = match error.kind() {
+                ErrorKind::AddrInUse => {
+                    "it is in use. Stop whatever holds it, or choose another with --listen".into()
+                }
+                _ => error.to_string(),
+            };
+            Error::Listen { address: address.clone(), reason }
+        })
+    }
+
+    async fn bind_tcp(authority: &str, insecure: bool) -> io::Result<Self> {
+        let addresses: Vec<_> = tokio::net::lookup_host(authority).await?.collect();
+        if !insecure && !addresses.iter().all(|address| address.ip().is_loopback()) {
+            return Err(io::Error::other(
+                "it is not a loopback address, and this version has no TLS, so anyone who reached it could load \
+                 every node. On a network that you trust, pass --insecure",
+            ));
+        }
+        let listener = TcpListener::bind(&addresses[..]).await?;
+        Ok(Self { address: Address::Tcp(listener.local_addr()?.to_string()), socket: Socket::Tcp(listener) })
+    }
+
+    fn bind_unix(path: &Path) -> io::Result<Socket> {
+        let is_socket = fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
+        let unanswered = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
+        if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(unanswered) {
+            fs::remove_file(path)?;
+        }
+        let socket = Socket::Unix(UnixListener::bind(path)?, SocketFile(path.into()));
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+        Ok(socket)
+    }
+
+    pub(crate) async fn serve(self, router: Router, shutdown: CancellationToken) -> Result<(), Error> {
+        let stop = shutdown.cancelled();
+        Ok(match self.socket {
+            Socket::Tcp(listener) => {
+                router
+                    .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop)
+                    .await
+            }
+            Socket::Unix(listener, _file) => {
+                router.serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop).await
+            }
+        }?)
+    }
+}

@@ -1,0 +1,111 @@
+//! Decides what a run does next, from its spec and its results so far. No I/O and no clock.
+//!
+//! A burn-in surveys each node, tests all its devices at once, and last retests each device in trouble.
+
+mod retest;
+
+use std::collections::BTreeSet;
+
+use fleet_diagnosis::{Evidence, Target};
+use fleet_proto::stress::Purpose;
+use fleet_proto::task::Work;
+use fleet_proto::{BurnInSpec, Heating, Stress, Survey, Task};
+
+const SECOND: u64 = 1000;
+pub const LEASE_MS: u64 = 30 * SECOND;
+const SURVEY_DEADLINE_MS: u64 = 120 * SECOND;
+/// Beyond twice the budget, for the rounds that a test gets whatever its budget.
+const DEADLINE_ALLOWANCE_MS: u64 = 3600 * SECOND;
+const LONGEST_HEATING_MS: u64 = 300 * SECOND;
+
+pub fn nodes_at_once(spec: &BurnInSpec) -> usize {
+    if spec.max_parallel == 0 { usize::MAX } else { spec.max_parallel as usize }
+}
+
+/// The nodes that have work, within `--max-parallel`.
+struct Load<'a> {
+    nodes: BTreeSet<&'a str>,
+    limit: usize,
+}
+
+impl<'a> Load<'a> {
+    fn admit(&mut self, node: &'a str) -> bool {
+        self.nodes.contains(node) || (self.nodes.len() < self.limit && self.nodes.insert(node))
+    }
+}
+
+/// The tasks to start now, without their ids. With none to start and none running, the run is done.
+pub fn next(spec: &BurnInSpec, evidence: &Evidence, online: &dyn Fn(&str) -> bool) -> Vec<Task> {
+    let working = evidence.nodes.values().filter(|node| node.open_attempts().next().is_some());
+    let mut load = Load { nodes: working.map(|node| node.name()).collect(), limit: nodes_at_once(spec) };
+    let reachable = || evidence.nodes.values().filter(|node| !node.never_joined() && online(node.name()));
+    let mut tasks = Vec::new();
+
+    for node in reachable()
+        .filter(|node| node.surveyed && node.attempts.len() == 1 && node.open_attempts().next().is_none())
+    {
+        let testable: Vec<_> =
+            node.targets(spec).into_iter().filter(|target| target.obstacle.is_none()).collect();
+        if !testable.is_empty() && load.admit(node.name()) {
+            tasks.extend(testable.iter().map(|target| task(spec, target, first_test(spec, target))));
+        }
+    }
+    // A survey comes just before its node's turn, so that it shows who is using the node then.
+    for node in reachable().filter(|node| node.attempts.is_empty() && load.admit(node.name())) {
+        let work = Some(Work::Survey(Survey {}));
+        tasks.push(Task {
+            node: node.name().into(),
+            deadline_ms: SURVEY_DEADLINE_MS,
+            lease_ms: LEASE_MS,
+            work,
+            ..Task::default()
+        });
+    }
+
+    // Only when all have been tested is it known which devices are sound enough to be controls.
+    let mut open = evidence.nodes.values().flat_map(|node| node.open_attempts());
+    if tasks.is_empty()
+        && open.all(|attempt| attempt.purpose().is_some_and(|purpose| purpose != Purpose::First))
+    {
+        let targets: Vec<_> = reachable().flat_map(|node| node.targets(spec)).collect();
+        return retest::next(spec, &targets, load);
+    }
+    tasks
+}
+
+fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {
+    let heating = Heating {
+        window_ms: (spec.duration_ms / 12).clamp(2 * SECOND, 30 * SECOND),
+        limit_ms: (spec.duration_ms / 2).min(LONGEST_HEATING_MS),
+        until_c: None,
+    };
+    Stress {
+        gpu: target.gpu.clone(),
+        tests: spec
+            .tests
+            .iter()
+            .filter(|plan| target.gpu.is_some() || plan.test().applies_to_host())
+            .copied()
+            .collect(),
+        budget_ms: spec.duration_ms,
+        heating: target.gpu.as_ref().map(|_| heating),
+        share_node: spec.share_node,
+        ..Stress::default()
+    }
+}
+
+/// Every device gets the run's own seed, so that their answers can be compared.
+fn task(spec: &BurnInSpec, target: &Target<'_>, stress: Stress) -> Task {
+    Task {
+        node: target.node.name().into(),
+        devices: vec![target.id.clone()],
+        seed: spec.seed,
+        deadline_ms: 2 * stress.budget_ms + DEADLINE_ALLOWANCE_MS,
+        lease_ms: LEASE_MS,
+        work: Some(Work::Stress(stress)),
+        ..Task::default()
+    }
+}
+
+#[cfg(test)]
+mod tests;

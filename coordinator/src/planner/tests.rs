@@ -1,0 +1,149 @@
+use fleet_proto::ending::Kind;
+use fleet_proto::observation::Fact;
+use fleet_proto::*;
+
+use super::*;
+
+struct World {
+    spec: BurnInSpec,
+    evidence: Evidence,
+    bad: Vec<&'static str>,
+    tasks: Vec<Task>,
+}
+
+impl World {
+    /// Each node is its name and its number of cards. One whose name starts with `busy` has gpu0 in use.
+    fn new(nodes: &[(&str, u32)], bad: &[&'static str]) -> Self {
+        let inventory = |&(name, cards): &(&str, u32)| {
+            let obstacle =
+                |index| (name.starts_with("busy") && index == 0).then(|| Ending::new(Kind::Busy, ""));
+            let gpus =
+                (0..cards).map(|index| Gpu { index, obstacle: obstacle(index), ..Gpu::default() }).collect();
+            Inventory { node: name.into(), host: Some(Host::default()), gpus, ..Inventory::default() }
+        };
+        let tests =
+            Test::ALL.map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 }).into();
+        let spec = BurnInSpec { gpus: true, tests, duration_ms: 900_000, seed: 9, ..BurnInSpec::default() };
+        Self {
+            spec,
+            evidence: Evidence::new(nodes.iter().map(inventory)),
+            bad: bad.into(),
+            tasks: Vec::new(),
+        }
+    }
+
+    fn plan(&mut self) -> Vec<Task> {
+        let mut tasks = next(&self.spec, &self.evidence, &|node| node != "offline");
+        for task in &mut tasks {
+            task.id = self.tasks.len().to_string();
+            self.tasks.push(task.clone());
+            self.evidence.add_task(task.clone());
+        }
+        tasks
+    }
+
+    fn finish(&mut self, task: &Task) {
+        let tally = |plan: &TestPlan| {
+            Fact::Tally(Tally {
+                test: plan.test,
+                rounds: 9,
+                checked: 1,
+                planted: 1,
+                planted_caught: 1,
+                ..Tally::default()
+            })
+        };
+        let mut facts = match task.stress() {
+            Some(stress) => stress.tests.iter().map(tally).collect(),
+            None => vec![Fact::Inventory(self.evidence.nodes[&task.node].inventory.clone())],
+        };
+        let errors = Miscompares {
+            test: Test::March.into(),
+            round: 5,
+            temperature_c: Some(83),
+            total: 1,
+            samples: Vec::new(),
+        };
+        facts.extend(self.bad.contains(&task.device()).then_some(Fact::Miscompares(errors)));
+        for fact in facts.into_iter().chain([Fact::Ending(Ending::new(Kind::Completed, ""))]) {
+            self.evidence.observe(
+                &task.node,
+                &Observation { task: task.id.clone(), fact: Some(fact), ..Observation::default() },
+            );
+        }
+    }
+
+    /// Each wave of tasks, as text, until there are none.
+    fn waves(&mut self) -> Vec<String> {
+        let name = |task: &Task| match task.stress().map(|stress| stress.purpose()) {
+            None => format!("?{}", task.node),
+            Some(Purpose::First) => task.device().into(),
+            Some(Purpose::Retest) => format!("retest:{}", task.device()),
+            Some(Purpose::Control) => format!("control:{}", task.device()),
+        };
+        let wave = || {
+            let tasks = self.plan();
+            tasks.iter().for_each(|task| self.finish(task));
+            (!tasks.is_empty()).then(|| tasks.iter().map(name).collect::<Vec<_>>().join(" "))
+        };
+        std::iter::from_fn(wave).collect()
+    }
+}
+
+#[test]
+fn a_retest_replays_the_failed_round_hot_beside_a_neighbour() {
+    let mut world = World::new(&[("a", 1), ("b", 2), ("offline", 1)], &["b/gpu1"]);
+    assert_eq!(world.waves(), ["?a ?b", "a/gpu0 b/gpu0 b/gpu1", "retest:b/gpu1 control:b/gpu0"]);
+    for task in &world.tasks[5..] {
+        let stress = task.stress().unwrap();
+        let tests: Vec<_> = stress.tests.iter().map(|plan| (plan.test(), plan.first_round)).collect();
+        assert_eq!(
+            (task.seed, tests, stress.heating.unwrap().until_c),
+            (9, vec![(Test::Heat, 0), (Test::March, 5)], Some(83))
+        );
+    }
+}
+
+#[test]
+fn a_busy_card_keeps_its_node_out_unless_it_is_shared() {
+    let mut world = World::new(&[("busy", 2)], &[]);
+    world.spec.host = true;
+    assert_eq!(world.waves(), ["?busy"]);
+    world.spec.share_node = true;
+    assert_eq!(world.waves(), ["busy/gpu1"]);
+}
+
+#[test]
+fn with_one_node_at_a_time_the_control_waits_its_turn() {
+    let mut world = World::new(&[("a", 1), ("b", 1)], &["a/gpu0"]);
+    world.spec.max_parallel = 1;
+    assert_eq!(world.waves(), ["?a", "a/gpu0", "?b", "b/gpu0", "retest:a/gpu0", "control:b/gpu0"]);
+}
+
+#[test]
+fn in_any_order_no_device_is_shared_no_limit_passed_and_every_suspect_gets_both_tasks() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let bad: Vec<_> = ["a/gpu0", "a/gpu1", "b/gpu0", "c/gpu1", "c/gpu2"]
+            .into_iter()
+            .filter(|_| random.bool())
+            .collect();
+        let (mut world, mut running) = (World::new(&[("a", 2), ("b", 1), ("c", 3)], &bad), Vec::new());
+        world.spec.max_parallel = random.u32(..4);
+        loop {
+            running.extend(world.plan());
+            let devices: Vec<_> = running.iter().flat_map(|task: &Task| &task.devices).collect();
+            assert_eq!(devices.iter().collect::<BTreeSet<_>>().len(), devices.len(), "seed {seed}");
+            assert!(
+                running.iter().map(|task| &task.node).collect::<BTreeSet<_>>().len()
+                    <= nodes_at_once(&world.spec),
+                "seed {seed}"
+            );
+            if running.is_empty() {
+                break;
+            }
+            world.finish(&running.swap_remove(random.usize(..running.len())));
+        }
+        assert_eq!(world.tasks.len(), 3 + 6 + 2 * bad.len(), "seed {seed}");
+    }
+}

@@ -1,0 +1,149 @@
+//! One task, with its observations folded to a summary.
+
+use std::collections::BTreeMap;
+
+use fleet_proto::ending::Kind;
+use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
+use fleet_proto::{
+    Coverage, Ending, Heated, Miscompare, Miscompares, Spread, Tally, Task, TelemetryWindow, Test,
+};
+
+/// More than any sound agent sends for one task.
+const MAX_ERROR_ROUNDS: usize = 64;
+
+/// What calls for a retest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    WrongResults,
+    Hung,
+    Crashed,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Attempt {
+    pub task: Task,
+    pub coverage: Option<Coverage>,
+    pub heated: Option<Heated>,
+    pub tallies: BTreeMap<Test, Tally>,
+    pub errors: Vec<Miscompares>,
+    /// All windows as one, and the newest alone.
+    pub telemetry: TelemetryWindow,
+    pub latest: TelemetryWindow,
+    pub ending: Option<Ending>,
+}
+
+impl Attempt {
+    pub(crate) fn observe(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Coverage(coverage) => self.coverage = Some(coverage.clone()),
+            Fact::Heated(heated) => self.heated = Some(*heated),
+            Fact::Tally(tally) => drop(self.tallies.insert(tally.test(), *tally)),
+            Fact::Miscompares(errors) if self.errors.len() < MAX_ERROR_ROUNDS => {
+                self.errors.push(errors.clone())
+            }
+            Fact::Telemetry(window) => {
+                (self.telemetry, self.latest) = (merged(&self.telemetry, window), *window)
+            }
+            Fact::Ending(ending) => self.ending = Some(ending.clone()),
+            Fact::Miscompares(_) | Fact::RawTelemetry(_) | Fact::Inventory(_) => {}
+        }
+    }
+
+    pub fn purpose(&self) -> Option<Purpose> {
+        self.task.stress().map(|stress| stress.purpose())
+    }
+
+    pub fn ended(&self, kind: Kind) -> Option<&Ending> {
+        self.ending.as_ref().filter(|ending| ending.kind() == kind)
+    }
+
+    pub fn total(&self) -> Tally {
+        let mut total = Tally::default();
+        self.tallies.values().for_each(|tally| total.add(tally));
+        // Errors are sent at once and tallies now and then, so a task that was cut off may have only the first.
+        total.wrong =
+            total.wrong.max(self.errors.iter().fold(0, |sum, errors| errors.total.saturating_add(sum)));
+        total.failed_rounds = total.failed_rounds.max(self.errors.len() as u64);
+        total.rounds = total.rounds.max(total.failed_rounds);
+        total
+    }
+
+    pub fn samples(&self) -> impl Iterator<Item = &Miscompare> {
+        self.errors.iter().flat_map(|errors| &errors.samples)
+    }
+
+    pub fn trouble(&self) -> Option<Trouble> {
+        match self.ending.as_ref().map(Ending::kind) {
+            Some(Kind::WrongEverywhere) => None,
+            _ if self.total().wrong > 0 => Some(Trouble::WrongResults),
+            Some(Kind::Hung) => Some(Trouble::Hung),
+            Some(Kind::Crashed) => Some(Trouble::Crashed),
+            _ => None,
+        }
+    }
+
+    /// Every test did its rounds, found nothing, and caught what was planted in it.
+    pub fn is_clean(&self) -> bool {
+        let proven = |plan: &fleet_proto::TestPlan| {
+            self.tallies.get(&plan.test()).is_some_and(|tally| {
+                tally.rounds >= plan.min_rounds.into()
+                    && tally.checked > 0
+                    && tally.planted > 0
+                    && tally.planted_caught == tally.planted
+            })
+        };
+        self.ended(Kind::Completed).is_some()
+            && self.trouble().is_none()
+            && self
+                .task
+                .stress()
+                .is_some_and(|stress| !stress.tests.is_empty() && stress.tests.iter().all(proven))
+    }
+}
+
+fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
+    let readings = all.readings.saturating_add(more.readings);
+    let spread = |field: fn(&TelemetryWindow) -> Option<Spread>| match (field(all), field(more)) {
+        (Some(old), Some(new)) => {
+            let mean = old.mean + (new.mean - old.mean) * more.readings as f32 / readings.max(1) as f32;
+            Some(Spread { min: old.min.min(new.min), mean, max: old.max.max(new.max) })
+        }
+        (old, new) => old.or(new),
+    };
+    TelemetryWindow {
+        start_unix_ms: if all.readings == 0 { more.start_unix_ms } else { all.start_unix_ms },
+        end_unix_ms: more.end_unix_ms,
+        readings,
+        temperature_c: spread(|window| window.temperature_c),
+        power_w: spread(|window| window.power_w),
+        sm_clock_mhz: spread(|window| window.sm_clock_mhz),
+        memory_clock_mhz: spread(|window| window.memory_clock_mhz),
+        fan_percent: spread(|window| window.fan_percent),
+        throttle_reasons: all
+            .throttle_reasons
+            .into_iter()
+            .chain(more.throttle_reasons)
+            .reduce(|all, more| all | more),
+        thermal_slowdown_readings: all
+            .thermal_slowdown_readings
+            .saturating_add(more.thermal_slowdown_readings),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_merge_by_their_number_of_readings() {
+        let window = |readings, min, mean, max| TelemetryWindow {
+            readings,
+            power_w: Some(Spread { min, mean, max }),
+            ..Default::default()
+        };
+        let windows = [window(10, 20.0, 100.0, 200.0), window(30, 90.0, 200.0, 250.0)];
+        let all = windows.iter().fold(TelemetryWindow::default(), |all, more| merged(&all, more));
+        assert_eq!(all, window(40, 20.0, 175.0, 250.0));
+    }
+}

@@ -1,0 +1,168 @@
+//! Puts the rules' findings together as the report of a burn-in.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, UNIX_EPOCH};
+
+use fleet_proto::stress::Purpose;
+use fleet_proto::{BurnInSpec, Run, Test, hostlist, ids, text};
+
+use crate::rules::{self, Case, Judgement};
+use crate::{
+    Cause, Confidence, DeviceKind, Evidence, Node, NodeEvidence, Report, RunSummary, SCHEMA, Scope, Target,
+    Verdict,
+};
+use crate::{codes, device};
+
+/// What no test covers yet, so that a pass is not read as more than it is.
+const UNCOVERED_ON_GPUS: [&str; 3] = [
+    "GPU units other than fp32: integer, fp64, special functions and tensor cores",
+    "PCIe, NVLink and copies between cards",
+    "memory retention, ECC counters and Xid messages",
+];
+/// The last second that RFC 3339 can write.
+const YEAR_9999_MS: u64 = 253_402_300_799_000;
+
+pub fn judge(run: &Run, evidence: &Evidence) -> Report {
+    let spec = &run.burn_in().cloned().unwrap_or_default();
+    let mut targets: Vec<_> = evidence.targets(spec).collect();
+    targets.sort_by(|left, right| hostlist::compare(left.node.name(), right.node.name()));
+    let case = Case::new(run, spec, evidence, &targets);
+
+    let mut judgements = rules::apply(&case);
+    if targets.is_empty() && run.is_over() {
+        let summary = format!("Nothing was tested: no GPU was found on {}.", run.nodes);
+        let finding = codes::NOTHING_TO_TEST.finding(
+            Confidence::Confirmed,
+            summary,
+            "Check --nodes, or test the hosts with --devices host.",
+        );
+        judgements.push(Judgement { finding, verdict: Verdict::Untested, devices: Vec::new() });
+    }
+    judgements.sort_by_key(|judged| (judged.finding.cause, judged.verdict, judged.finding.confidence));
+
+    // Backwards, so that a device's first finding is the one that stays.
+    let worst: BTreeMap<_, _> = judgements
+        .iter()
+        .rev()
+        .flat_map(|judged| judged.devices.iter().map(move |id| (id, judged)))
+        .collect();
+    let describe = |target: &Target<'_>| match worst.get(&target.id) {
+        Some(judged) => device::describe(target, judged.verdict, Some(judged.finding.code.clone())),
+        None => device::describe(target, Verdict::Pass, None),
+    };
+    let devices: Vec<_> = targets.iter().map(describe).collect();
+
+    let verdicts: BTreeMap<_, _> = devices
+        .chunk_by(|a, b| a.node == b.node)
+        .map(|own| (&*own[0].node, own.iter().map(|device| device.verdict).min()))
+        .collect();
+    let node = |node: &NodeEvidence| Node {
+        name: node.name().into(),
+        verdict: verdicts.get(node.name()).copied().flatten().unwrap_or(Verdict::Untested),
+        labels: node.inventory.labels.clone(),
+        driver: device::known(node.inventory.driver_version()),
+    };
+    let mut nodes: Vec<_> = evidence.nodes.values().map(node).collect();
+    nodes.sort_by(|left, right| hostlist::compare(&left.name, &right.name));
+
+    Report {
+        schema: SCHEMA,
+        simulated: evidence.nodes.values().any(|node| node.inventory.simulated()),
+        cause: judgements.first().map_or(Cause::None, |judged| judged.finding.cause),
+        run: run.into(),
+        scope: scope(run, spec),
+        not_tested: not_tested(spec, &targets),
+        notes: notes(spec, evidence, &targets),
+        findings: judgements.iter().map(|judged| judged.finding.clone()).collect(),
+        nodes,
+        devices,
+    }
+}
+
+pub fn timestamp(unix_ms: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_ms.min(YEAR_9999_MS)))
+        .to_string()
+}
+
+impl From<&Run> for RunSummary {
+    fn from(run: &Run) -> Self {
+        Self {
+            id: run.id,
+            kind: "burn-in".into(),
+            state: run.state().name().into(),
+            started: timestamp(run.started_unix_ms),
+            ended: run.ended_unix_ms.map(timestamp),
+            seconds: run.ended_unix_ms.map(|ended| ended.saturating_sub(run.started_unix_ms) as f64 / 1000.0),
+        }
+    }
+}
+
+fn scope(run: &Run, spec: &BurnInSpec) -> Scope {
+    let kinds = [(spec.gpus, DeviceKind::Gpu), (spec.host, DeviceKind::Host)];
+    Scope {
+        selection: spec.nodes.clone(),
+        hostlist: run.nodes.clone(),
+        devices: kinds.into_iter().filter_map(|(wanted, kind)| wanted.then_some(kind)).collect(),
+        suite: spec.suite.clone(),
+        tests: spec.tests.iter().map(|plan| plan.test().name().into()).collect(),
+        budget_seconds: spec.duration_ms as f64 / 1000.0,
+        seed: spec.seed,
+    }
+}
+
+fn not_tested(spec: &BurnInSpec, targets: &[Target<'_>]) -> Vec<String> {
+    let (cards, hosts): (Vec<_>, Vec<_>) = targets.iter().partition(|target| target.gpu.is_some());
+    let applies = |test: &Test| !cards.is_empty() || test.applies_to_host();
+    let left_out: Vec<_> = Test::ALL
+        .into_iter()
+        .filter(applies)
+        .filter(|&test| spec.tests.iter().all(|plan| plan.test() != test))
+        .map(Test::name)
+        .collect();
+    let mut lines = Vec::new();
+    lines.extend((!spec.gpus).then(|| "GPUs (left out by --devices)".into()));
+    lines.extend((!spec.host).then(|| "host memory and cores (left out by --devices)".into()));
+    lines.extend((!left_out.is_empty()).then(|| format!("{} (left out by --tests)", left_out.join(", "))));
+
+    let coverage = hosts.iter().filter_map(|host| host.attempt(Purpose::First)?.coverage.as_ref());
+    let (tested, total) =
+        coverage.fold((0.0, 0.0), |sum, it| (sum.0 + it.tested_bytes as f64, sum.1 + it.total_bytes as f64));
+    if tested < total {
+        let share = 100.0 * (1.0 - tested / total);
+        lines.push(format!("{share:.0}% of host memory (in use, kept free, or beyond the time budget)"));
+    }
+    lines.extend(UNCOVERED_ON_GPUS.iter().filter(|_| !cards.is_empty()).map(|&line| line.into()));
+    lines.push("traffic between nodes".into());
+    lines
+}
+
+fn notes(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>]) -> Vec<String> {
+    let nodes = |which: &dyn Fn(&NodeEvidence) -> bool| {
+        let names = evidence
+            .nodes
+            .values()
+            .filter(|node| spec.gpus && node.surveyed && which(node))
+            .map(NodeEvidence::name);
+        device::known(&hostlist::fold(names))
+    };
+    let cards = |which: &dyn Fn(&crate::Attempt) -> bool| {
+        let cards = targets
+            .iter()
+            .filter(|target| target.gpu.is_some() && target.attempt(Purpose::First).is_some_and(which));
+        let cards: Vec<_> = cards.collect();
+        let nodes = hostlist::fold(cards.iter().map(|card| ids::node_of(&card.id)));
+        (!cards.is_empty()).then(|| format!("{} of {nodes}", text::count(cards.len(), "card")))
+    };
+    [
+        nodes(&|node| node.inventory.gpus.is_empty() && node.inventory.pci_cards.is_empty()).map(|nodes| format!("No GPU was found on {nodes}.")),
+        nodes(&|node| !node.inventory.pci_problem.is_empty())
+            .map(|nodes| format!("The PCI bus of {nodes} cannot be read, so a card that the driver misses would go unnoticed.")),
+        cards(&|attempt| attempt.coverage.as_ref().is_some_and(|coverage| coverage.headroom_bytes > 0))
+            .map(|cards| format!("On {cards}, some memory was left free for the desktop, and not tested.")),
+        cards(&|attempt| attempt.heated.is_some_and(|heated| !heated.levelled))
+            .map(|cards| format!("On {cards}, the temperature was still rising when testing began. A longer --duration tests them hotter.")),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}

@@ -1,0 +1,131 @@
+//! A device's entry in the report.
+
+use fleet_proto::miscompare::Site;
+use fleet_proto::stress::Purpose;
+use fleet_proto::{Gpu, Tally};
+
+use crate::{
+    Attempt, Coverage, Device, DeviceKind, Role, Spread, Target, Telemetry, TestResult, Verdict, WrongValue,
+};
+
+/// The rest are in the store.
+const ERRORS_SHOWN_AN_ATTEMPT: usize = 16;
+const THROTTLE_REASONS: [(u64, &str); 9] = [
+    (0x1, "idle"),
+    (0x2, "application-clocks"),
+    (0x4, "power-cap"),
+    (0x8, "hardware-slowdown"),
+    (0x10, "sync-boost"),
+    (0x20, "software-thermal"),
+    (0x40, "hardware-thermal"),
+    (0x80, "power-brake"),
+    (0x100, "display-clock"),
+];
+
+pub fn known(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.into())
+}
+
+fn rounded(value: f64, places: i32) -> f64 {
+    (value * 10f64.powi(places)).round() / 10f64.powi(places)
+}
+
+pub fn role(attempt: &Attempt) -> Role {
+    match attempt.purpose() {
+        Some(Purpose::Retest) => Role::Retest,
+        Some(Purpose::Control) => Role::Control,
+        _ => Role::First,
+    }
+}
+
+pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
+    let (gpu, first) = (target.gpu.as_ref(), target.attempt(Purpose::First));
+    let field = |field: fn(&Gpu) -> &String| gpu.map(field).and_then(|text| known(text));
+    let host_mib = || target.node.inventory.host.as_ref().map_or(0, |host| host.memory_bytes >> 20);
+    let results = |attempt: &Attempt| {
+        attempt.tallies.values().map(|tally| result(tally, role(attempt))).collect::<Vec<_>>()
+    };
+    Device {
+        id: target.id.clone(),
+        node: target.node.name().into(),
+        kind: if gpu.is_some() { DeviceKind::Gpu } else { DeviceKind::Host },
+        verdict,
+        reason,
+        model: known(target.model()),
+        uuid: field(|gpu| &gpu.uuid),
+        pci_address: field(|gpu| &gpu.pci_address),
+        serial: field(|gpu| &gpu.serial),
+        slot: target.slot().map(Into::into),
+        arch: field(|gpu| &gpu.arch),
+        memory_mib: Some(gpu.map_or_else(host_mib, |gpu| gpu.memory_mib)).filter(|&mib| mib > 0),
+        coverage: first.and_then(|attempt| attempt.coverage.clone()).map(coverage),
+        tests: target.attempts().flat_map(results).collect(),
+        telemetry: first.filter(|attempt| attempt.telemetry.readings > 0).map(telemetry),
+        errors: target
+            .attempts()
+            .flat_map(|attempt| wrong_values(attempt).take(ERRORS_SHOWN_AN_ATTEMPT))
+            .collect(),
+    }
+}
+
+fn coverage(fact: fleet_proto::Coverage) -> Coverage {
+    let fleet_proto::Coverage { tested_bytes, free_bytes, total_bytes, headroom_bytes, units, code_path } =
+        fact;
+    Coverage { tested_bytes, free_bytes, total_bytes, headroom_bytes, units, code_path }
+}
+
+fn result(tally: &Tally, role: Role) -> TestResult {
+    let rate = |amount: u64| {
+        (amount > 0 && tally.busy_ns > 0).then(|| rounded(amount as f64 / tally.busy_ns as f64, 1))
+    };
+    TestResult {
+        name: tally.test().name().into(),
+        role,
+        rounds: tally.rounds,
+        failed_rounds: tally.failed_rounds,
+        checked: tally.checked,
+        wrong: tally.wrong,
+        planted: tally.planted,
+        planted_caught: tally.planted_caught,
+        seconds: rounded(tally.busy_ns as f64 / 1e9, 6),
+        gb_per_s: rate(tally.bytes_moved),
+        gflop_per_s: rate(tally.flops),
+    }
+}
+
+fn telemetry(attempt: &Attempt) -> Telemetry {
+    let window = &attempt.telemetry;
+    let spread = |spread: Option<fleet_proto::Spread>| {
+        let [min, mean, max] =
+            spread.map(|spread| [spread.min, spread.mean, spread.max])?.map(|value| rounded(value.into(), 1));
+        (min + mean + max).is_finite().then_some(Spread { min, mean, max })
+    };
+    let names = |bits: u64| {
+        THROTTLE_REASONS.iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| (*name).into()).collect()
+    };
+    Telemetry {
+        temperature_c: spread(window.temperature_c),
+        power_w: spread(window.power_w),
+        sm_clock_mhz: spread(window.sm_clock_mhz),
+        memory_clock_mhz: spread(window.memory_clock_mhz),
+        fan_percent: spread(window.fan_percent),
+        throttle_reasons: window.throttle_reasons.map(names),
+        heated_to_c: attempt.heated.map(|heated| heated.temperature_c),
+        levelled: attempt.heated.map(|heated| heated.levelled),
+    }
+}
+
+fn wrong_values(attempt: &Attempt) -> impl Iterator<Item = WrongValue> {
+    attempt.errors.iter().flat_map(move |errors| {
+        errors.samples.iter().map(move |sample| WrongValue {
+            test: errors.test().name().into(),
+            role: role(attempt),
+            round: errors.round,
+            offset: (sample.site() == Site::Memory).then_some(sample.offset),
+            expected: format!("{:#018x}", sample.expected),
+            got: format!("{:#018x}", sample.got),
+            unit: sample.unit,
+            temperature_c: errors.temperature_c,
+        })
+    })
+}

@@ -1,0 +1,194 @@
+//! All that is known about one run. The planner and the rules read the same fold.
+
+use std::collections::BTreeMap;
+
+use fleet_proto::ending::Kind;
+use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
+use fleet_proto::{BurnInSpec, Ending, Gpu, Inventory, Observation, Task, ids};
+
+use crate::Attempt;
+
+#[derive(Default)]
+pub struct Evidence {
+    pub nodes: BTreeMap<String, NodeEvidence>,
+}
+
+#[derive(Default)]
+pub struct NodeEvidence {
+    /// The survey's, or else the last one known. A node that never joined has only its name.
+    pub inventory: Inventory,
+    pub surveyed: bool,
+    pub attempts: Vec<Attempt>,
+}
+
+/// A device in a run's scope.
+pub struct Target<'a> {
+    pub id: String,
+    pub node: &'a NodeEvidence,
+    /// `None` for the host.
+    pub gpu: Option<Gpu>,
+    /// Why the survey ruled a test out.
+    pub obstacle: Option<Ending>,
+}
+
+impl Evidence {
+    pub fn new(inventories: impl IntoIterator<Item = Inventory>) -> Self {
+        let node = |inventory: Inventory| {
+            (inventory.node.clone(), NodeEvidence { inventory, ..NodeEvidence::default() })
+        };
+        Self { nodes: inventories.into_iter().map(node).collect() }
+    }
+
+    pub fn add_task(&mut self, task: Task) {
+        if let Some(node) = self.nodes.get_mut(&task.node) {
+            node.attempts.push(Attempt { task, ..Attempt::default() });
+        }
+    }
+
+    /// Returns the attempt that it belongs to. A node speaks only of its own tasks, and only until they end.
+    pub fn observe(&mut self, node: &str, observation: &Observation) -> Option<&Attempt> {
+        let (evidence, fact) = (self.nodes.get_mut(node)?, observation.fact.as_ref()?);
+        let attempt = evidence
+            .attempts
+            .iter_mut()
+            .find(|attempt| attempt.task.id == observation.task && attempt.ending.is_none())?;
+        if let Fact::Inventory(inventory) = fact {
+            (evidence.inventory, evidence.surveyed) =
+                (Inventory { node: node.into(), ..inventory.clone() }, true);
+        }
+        attempt.observe(fact);
+        Some(attempt)
+    }
+
+    pub fn targets<'a>(&'a self, spec: &'a BurnInSpec) -> impl Iterator<Item = Target<'a>> {
+        self.nodes.values().flat_map(|node| node.targets(spec))
+    }
+}
+
+impl NodeEvidence {
+    pub fn name(&self) -> &str {
+        &self.inventory.node
+    }
+
+    pub fn never_joined(&self) -> bool {
+        self.inventory.host.is_none()
+    }
+
+    pub fn open_attempts(&self) -> impl Iterator<Item = &Attempt> {
+        self.attempts.iter().filter(|attempt| attempt.ending.is_none())
+    }
+
+    pub fn targets(&self, spec: &BurnInSpec) -> Vec<Target<'_>> {
+        let inventory = &self.inventory;
+        let busy = inventory.busy_card().map(|gpu| {
+            let why = gpu.obstacle.as_ref().map_or("", |obstacle| &obstacle.detail);
+            Ending::new(Kind::Busy, format!("gpu{} is busy: {why}", gpu.index))
+        });
+        let target = |id, gpu, obstacle: Option<Ending>| Target {
+            id,
+            node: self,
+            gpu,
+            obstacle: obstacle.filter(|_| self.surveyed),
+        };
+
+        let mut targets = Vec::new();
+        for gpu in self.cards().into_iter().filter(|_| spec.gpus) {
+            let own = gpu.obstacle.clone();
+            let obstacle = if spec.share_node {
+                own
+            } else {
+                own.filter(|own| own.kind() != Kind::Busy).or(busy.clone())
+            };
+            targets.push(target(inventory.gpu_id(gpu.index), Some(gpu), obstacle));
+        }
+        // The host stands in for a node of which nothing is known. A busy card's job needs its host too.
+        if self.never_joined() || (spec.host && spec.tests.iter().any(|plan| plan.test().applies_to_host())) {
+            targets.push(target(ids::host(self.name()), None, busy));
+        }
+        targets
+    }
+
+    /// With no driver, the cards are those on the bus, numbered as the driver would.
+    fn cards(&self) -> Vec<Gpu> {
+        let Some(driver) = self.inventory.driver_problem() else { return self.inventory.gpus.clone() };
+        let obstacle = Ending::new(Kind::Setup, &driver.problem).with_remedy(&driver.remedy);
+        let card = |(index, card): (u32, &fleet_proto::PciCard)| Gpu {
+            index,
+            pci_address: card.address.clone(),
+            obstacle: Some(obstacle.clone()),
+            ..Gpu::default()
+        };
+        (0..).zip(&self.inventory.pci_cards).map(card).collect()
+    }
+}
+
+impl<'a> Target<'a> {
+    pub fn attempts(&self) -> impl Iterator<Item = &'a Attempt> {
+        self.node.attempts.iter().filter(|attempt| attempt.task.device() == self.id)
+    }
+
+    pub fn attempt(&self, purpose: Purpose) -> Option<&'a Attempt> {
+        self.attempts().find(|attempt| attempt.purpose() == Some(purpose))
+    }
+
+    pub fn ended(&self, kind: Kind) -> Option<&'a Ending> {
+        self.attempts().find_map(|attempt| attempt.ended(kind)).or(self.own_obstacle(kind))
+    }
+
+    fn own_obstacle(&self, kind: Kind) -> Option<&'a Ending> {
+        let index = self.gpu.as_ref().filter(|_| self.node.surveyed)?.index;
+        self.node
+            .inventory
+            .gpus
+            .iter()
+            .find(|gpu| gpu.index == index)?
+            .obstacle
+            .as_ref()
+            .filter(|obstacle| obstacle.kind() == kind)
+    }
+
+    /// The attempt that a retest replays.
+    pub fn first_trouble(&self) -> Option<&'a Attempt> {
+        self.attempts().find(|attempt| attempt.trouble().is_some())
+    }
+
+    /// Whether it can be loaded again, and anything be learnt from that.
+    pub fn fit_for_load(&self) -> bool {
+        [Kind::TooHot, Kind::CardLost, Kind::WrongEverywhere]
+            .into_iter()
+            .all(|kind| self.ended(kind).is_none())
+    }
+
+    /// It passed, and nothing has gone wrong on it since.
+    pub fn is_sound(&self) -> bool {
+        self.attempt(Purpose::First).is_some_and(Attempt::is_clean)
+            && self.first_trouble().is_none()
+            && self.fit_for_load()
+    }
+
+    pub fn model(&self) -> &str {
+        match &self.gpu {
+            Some(gpu) => &gpu.model,
+            None => self.node.inventory.host.as_ref().map_or("", |host| &host.cpu_model),
+        }
+    }
+
+    /// The software under the test: the driver for a card, the kernel for a host.
+    pub fn software(&self) -> &'a str {
+        match self.gpu {
+            Some(_) => self.node.inventory.driver_version(),
+            None => self.node.inventory.host.as_ref().map_or("", |host| &host.kernel),
+        }
+    }
+
+    pub fn slot(&self) -> Option<&'a str> {
+        let address = &self.gpu.as_ref()?.pci_address;
+        self.node
+            .inventory
+            .pci_cards
+            .iter()
+            .find(|card| card.address == *address && !card.slot.is_empty())
+            .map(|card| &*card.slot)
+    }
+}

@@ -1,0 +1,117 @@
+//! Runs the rules on a run written as text: one attempt between semicolons, its device and then what happened.
+//! All cards are of one model, and have one driver except on the node called `new`.
+
+use fleet_proto::ending::Kind;
+use fleet_proto::miscompare::Site;
+use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
+use fleet_proto::*;
+
+use crate::{Evidence, NodeEvidence, judge};
+
+const PLAN: TestPlan = TestPlan { test: Test::March as i32, min_rounds: 1, first_round: 0 };
+
+fn add(evidence: &mut Evidence, id: String, line: &str) {
+    let mut words = line.split_whitespace();
+    let device = words.next().unwrap();
+    let (name, part) = device.split_once('/').unwrap();
+    let driver = Driver { version: if name == "new" { "2" } else { "1" }.into(), ..Driver::default() };
+    let inventory = Inventory {
+        node: name.into(),
+        host: Some(Host::default()),
+        driver: Some(driver),
+        ..Inventory::default()
+    };
+    let node = evidence.nodes.entry(name.into()).or_insert(NodeEvidence {
+        inventory,
+        surveyed: true,
+        attempts: Vec::new(),
+    });
+    let gpu = part.strip_prefix("gpu").map(|index| Gpu { index: index.parse().unwrap(), ..Gpu::default() });
+    node.inventory.gpus.extend(gpu.clone().filter(|gpu| !node.inventory.gpus.contains(gpu)));
+
+    let mut stress = Stress { gpu, tests: vec![PLAN], ..Stress::default() };
+    let mut tally = Tally {
+        test: PLAN.test,
+        rounds: 1,
+        checked: 1000,
+        planted: 1,
+        planted_caught: 1,
+        ..Tally::default()
+    };
+    let mut coverage = Coverage { tested_bytes: 100, free_bytes: 100, units: 28, ..Coverage::default() };
+    let (mut samples, mut window, mut ending) = (Vec::new(), TelemetryWindow::default(), Kind::Completed);
+    for word in words {
+        let (word, argument) = word.split_once(':').unwrap_or((word, ""));
+        let number: u64 = argument.parse().unwrap_or(0);
+        let at_offset = |got| Miscompare { offset: number, got, unit: Some(0), ..Miscompare::default() };
+        match word {
+            "ok" => {}
+            "retest" => stress.set_purpose(Purpose::Retest),
+            "control" => (stress.purpose, stress.control_for) = (Purpose::Control.into(), argument.into()),
+            "bit" => samples.push(at_offset(1 << 17)),
+            "garbage" => samples.push(at_offset(0xF00D)),
+            "alias" => samples.push(Miscompare { data_of_offset: Some(4096), ..at_offset(0xF00D) }),
+            "sm" => samples.push(Miscompare {
+                site: Site::Compute.into(),
+                got: 3,
+                unit: Some(number as u32),
+                ..Miscompare::default()
+            }),
+            "blind" => tally.planted_caught = 0,
+            "idle" => tally.checked = 0,
+            "covered" => coverage.tested_bytes = number,
+            "slowed" => window.thermal_slowdown_readings = number as u32,
+            "unseen-neighbour" => node.inventory.pci_cards = vec![PciCard::default(); 2],
+            "cancelled" => ending = Kind::Cancelled,
+            "too-hot" => ending = Kind::TooHot,
+            "hung" => ending = Kind::Hung,
+            "crashed" => ending = Kind::Crashed,
+            "lost" => ending = Kind::CardLost,
+            "everywhere" => ending = Kind::WrongEverywhere,
+            _ => panic!("unknown word {word}"),
+        }
+    }
+    let errors = (!samples.is_empty()).then(|| {
+        Fact::Miscompares(Miscompares { total: samples.len() as u64, samples, ..Miscompares::default() })
+    });
+    let work = Some(task::Work::Stress(stress));
+    evidence.add_task(Task {
+        id: id.clone(),
+        node: name.into(),
+        devices: vec![device.into()],
+        work,
+        ..Task::default()
+    });
+    for fact in errors.into_iter().chain([
+        Fact::Coverage(coverage),
+        Fact::Tally(tally),
+        Fact::Telemetry(window),
+        Fact::Ending(Ending::new(ending, "")),
+    ]) {
+        evidence
+            .observe(name, &Observation { task: id.clone(), fact: Some(fact), ..Observation::default() })
+            .unwrap();
+    }
+}
+
+/// `findings` are codes with their culprits, in order. `verdicts` are those of the devices, in order.
+#[track_caller]
+pub fn check(log: &str, findings: &str, verdicts: &str) {
+    let mut evidence = Evidence::default();
+    log.split(';').enumerate().for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
+    let spec =
+        BurnInSpec { gpus: true, host: log.contains("/host"), tests: vec![PLAN], ..BurnInSpec::default() };
+    let report = judge(
+        &Run { spec: Some(spec.into()), state: run::State::Finished.into(), ..Run::default() },
+        &evidence,
+    );
+    let found = report.findings.iter().map(|finding| {
+        [std::slice::from_ref(&finding.code), &finding.devices, &finding.nodes].concat().join(" ")
+    });
+    let judged = report.devices.iter().map(|device| device.verdict.to_string());
+    assert_eq!(
+        (&*found.collect::<Vec<_>>().join("; "), &*judged.collect::<Vec<_>>().join(" ")),
+        (findings, verdicts)
+    );
+}

@@ -1,0 +1,205 @@
+//! The report. Its JSON is a public contract: fields may be added, and none changes its meaning.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub const SCHEMA: u32 = 1;
+
+/// An enum that is written, in JSON and in text, as one word. Earlier variants sort first.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+        pub enum $name {
+            $(#[serde(rename = $word)] $variant),*
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+                out.pad(match self { $(Self::$variant => $word),* })
+            }
+        }
+    };
+}
+
+words!(Cause { Hardware = "hardware", Code = "code", Capacity = "capacity", Environment = "environment", Undetermined = "undetermined", None = "none" });
+words!(Verdict { Fail = "fail", Suspect = "suspect", Untested = "untested", Pass = "pass" });
+words!(Confidence { Confirmed = "confirmed", Likely = "likely", Possible = "possible" });
+words!(Component { Memory = "memory", Compute = "compute", Cooling = "cooling", Device = "device", HostMemory = "host-memory", Cpu = "cpu", Driver = "driver" });
+words!(Action { Replace = "replace", Reseat = "reseat", Reboot = "reboot", FixCooling = "fix-cooling", FixSetup = "fix-setup", Retest = "retest" });
+words!(DeviceKind { Gpu = "gpu", Host = "host" });
+words!(
+    /// Why a test was run on a device.
+    Role { First = "first", Retest = "retest", Control = "control" }
+);
+
+impl Cause {
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::None => 0,
+            Self::Hardware => 10,
+            Self::Code => 11,
+            Self::Capacity => 12,
+            Self::Environment => 13,
+            Self::Undetermined => 14,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Report {
+    pub schema: u32,
+    pub simulated: bool,
+    pub cause: Cause,
+    pub run: RunSummary,
+    pub scope: Scope,
+    pub findings: Vec<Finding>,
+    pub nodes: Vec<Node>,
+    pub devices: Vec<Device>,
+    pub not_tested: Vec<String>,
+    /// Remarks that need no action.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RunSummary {
+    pub id: u64,
+    pub kind: String,
+    pub state: String,
+    /// RFC 3339, in UTC.
+    pub started: String,
+    pub ended: Option<String>,
+    pub seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Scope {
+    /// `--nodes`, as it was given.
+    pub selection: String,
+    /// What it came to, as a hostlist.
+    pub hostlist: String,
+    pub devices: Vec<DeviceKind>,
+    pub suite: String,
+    pub tests: Vec<String>,
+    pub budget_seconds: f64,
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Finding {
+    pub code: String,
+    pub cause: Cause,
+    pub component: Option<Component>,
+    pub confidence: Confidence,
+    pub follows: Vec<String>,
+    pub confounded_with: Vec<String>,
+    pub devices: Vec<String>,
+    pub nodes: Vec<String>,
+    pub jobs: Vec<String>,
+    pub summary: String,
+    pub evidence: Vec<Exhibit>,
+    pub action: Action,
+    pub next_step: String,
+    /// The command that runs the same test on the same data again.
+    pub replay: Option<String>,
+}
+
+/// One piece of a finding's evidence.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Exhibit {
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Node {
+    pub name: String,
+    /// The worst of its devices'.
+    pub verdict: Verdict,
+    pub labels: BTreeMap<String, String>,
+    pub driver: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Device {
+    pub id: String,
+    pub node: String,
+    pub kind: DeviceKind,
+    pub verdict: Verdict,
+    /// Why it did not pass: the code of its first finding.
+    pub reason: Option<String>,
+    pub model: Option<String>,
+    pub uuid: Option<String>,
+    pub pci_address: Option<String>,
+    pub serial: Option<String>,
+    pub slot: Option<String>,
+    pub arch: Option<String>,
+    pub memory_mib: Option<u64>,
+    pub coverage: Option<Coverage>,
+    pub tests: Vec<TestResult>,
+    pub telemetry: Option<Telemetry>,
+    pub errors: Vec<WrongValue>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Coverage {
+    pub tested_bytes: u64,
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+    pub headroom_bytes: u64,
+    /// SMs or cores.
+    pub units: u32,
+    pub code_path: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct TestResult {
+    pub name: String,
+    pub role: Role,
+    pub rounds: u64,
+    pub failed_rounds: u64,
+    pub checked: u64,
+    pub wrong: u64,
+    pub planted: u64,
+    pub planted_caught: u64,
+    /// By the device's own timers, as the rates are.
+    pub seconds: f64,
+    pub gb_per_s: Option<f64>,
+    pub gflop_per_s: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Spread {
+    pub min: f64,
+    pub mean: f64,
+    pub max: f64,
+}
+
+/// Over the device's first test. What the card does not report is null.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Telemetry {
+    pub temperature_c: Option<Spread>,
+    pub power_w: Option<Spread>,
+    pub sm_clock_mhz: Option<Spread>,
+    pub memory_clock_mhz: Option<Spread>,
+    pub fan_percent: Option<Spread>,
+    pub throttle_reasons: Option<Vec<String>>,
+    /// The temperature at which heating ended and testing began, and whether it was level by then.
+    pub heated_to_c: Option<i32>,
+    pub levelled: Option<bool>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct WrongValue {
+    pub test: String,
+    pub role: Role,
+    pub round: u64,
+    /// For memory: bytes from the start of the memory under test.
+    pub offset: Option<u64>,
+    /// In hexadecimal, because JSON numbers lose bits.
+    pub expected: String,
+    pub got: String,
+    pub unit: Option<u32>,
+    pub temperature_c: Option<i32>,
+}

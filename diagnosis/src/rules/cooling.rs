@@ -1,0 +1,68 @@
+//! A card that reaches its own thermal limit.
+
+use fleet_proto::ending::Kind;
+
+use super::{Judgement, whereabouts};
+use crate::{Confidence, Target, Verdict, codes};
+
+/// About a second. The flag can blink while clocks change.
+const LASTING_READINGS: u32 = 10;
+
+pub fn apply(target: &Target<'_>) -> Option<Judgement> {
+    let gpu = target.gpu.as_ref()?;
+    let slowed = target
+        .attempts()
+        .map(|attempt| &attempt.telemetry)
+        .find(|all| all.thermal_slowdown_readings >= LASTING_READINGS);
+    let (code, summary) = match (target.ended(Kind::TooHot), slowed) {
+        (Some(ending), _) => {
+            let shutdown =
+                gpu.shutdown_c.map(|celsius| format!("; it shuts down at {celsius} C")).unwrap_or_default();
+            (
+                codes::OVERHEATS,
+                format!(
+                    "The card reached its thermal limit, and {}{shutdown}. Its tests were cut short.",
+                    ending.detail
+                ),
+            )
+        }
+        (None, Some(all)) => {
+            let counts = format!("{} of {} readings", all.thermal_slowdown_readings, all.readings);
+            (codes::SLOWED_BY_HEAT, format!("The card slowed itself for heat in {counts}."))
+        }
+        (None, None) => return None,
+    };
+    let next_step = format!(
+        "Check the fans, airflow and heat sink of {} in {}, then test it again.",
+        whereabouts(target),
+        target.node.name()
+    );
+    let readings = target.attempts().filter_map(|attempt| {
+        let (all, heat) = (&attempt.telemetry, attempt.telemetry.temperature_c?);
+        let seconds = all.end_unix_ms.saturating_sub(all.start_unix_ms) as f64 / 1000.0;
+        let fan = all.fan_percent.map(|fan| {
+            format!("; the fan read up to {:.0}%, which is its intended speed and not its real one", fan.max)
+        });
+        Some(format!(
+            "from {:.0} C to {:.0} C within {seconds:.0} s{}",
+            heat.min,
+            heat.max,
+            fan.unwrap_or_default()
+        ))
+    });
+    let finding =
+        code.finding(Confidence::Confirmed, summary, next_step).on_device(&target.id).citing(readings);
+    Some(Judgement { finding, verdict: Verdict::Suspect, devices: vec![target.id.clone()] })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fixture::check;
+
+    #[test]
+    fn heat_makes_a_card_suspect_only_when_the_card_itself_says_so() {
+        check("a/gpu0 too-hot; a/gpu1 ok", "overheats a/gpu0", "suspect pass");
+        check("a/gpu0 slowed:40; a/gpu1 slowed:2", "slowed-by-heat a/gpu0", "suspect pass");
+        check("a/gpu0 bit:64 too-hot", "overheats a/gpu0; error-not-confirmed a/gpu0", "suspect");
+    }
+}

@@ -1,0 +1,189 @@
+//! One device's trouble: it fails only if that recurs in a new process while a control stays clean.
+
+use fleet_proto::ending::Kind;
+use fleet_proto::stress::Purpose;
+use fleet_proto::text;
+
+use super::symptom::{self, Symptom};
+use super::{Case, Judgement, account, whereabouts};
+use crate::{Component, Confidence, Finding, Target, Trouble, Verdict, codes};
+
+pub fn apply(case: &Case<'_>, target: &Target<'_>) -> Option<Judgement> {
+    let (finding, verdict) = match target.ended(Kind::CardLost) {
+        Some(_) => lost(target),
+        None => weigh(case, target)?,
+    };
+    let control = case.controls.get(&*target.id).map(|(control, attempt)| account(control, attempt));
+    let accounts = target.attempts().map(|attempt| account(target, attempt)).chain(control);
+    let mut finding =
+        Finding { replay: Some(case.replay(target)), ..finding.on_device(&target.id).citing(accounts) };
+    if verdict == Verdict::Untested {
+        finding.follows.clear();
+    }
+    Some(Judgement { finding, verdict, devices: vec![target.id.clone()] })
+}
+
+fn lost(target: &Target<'_>) -> (Finding, Verdict) {
+    let next_step = format!(
+        "Power {} off, reseat {} and its power cables, and test it again.",
+        target.node.name(),
+        whereabouts(target)
+    );
+    (
+        codes::DEVICE_LOST.finding(
+            Confidence::Confirmed,
+            "The driver reports that the card has fallen off the bus.",
+            next_step,
+        ),
+        Verdict::Fail,
+    )
+}
+
+fn weigh(case: &Case<'_>, target: &Target<'_>) -> Option<(Finding, Verdict)> {
+    let (first, retest) = (target.first_trouble()?.trouble()?, target.attempt(Purpose::Retest));
+    let wrong_values = target.attempts().any(|attempt| attempt.trouble() == Some(Trouble::WrongResults));
+    let stopped = |code, summary: &str| Symptom {
+        code,
+        component: Component::Device,
+        summary: summary.into(),
+        localised: false,
+    };
+    let symptom = match first {
+        _ if wrong_values => symptom::of(target),
+        Trouble::Hung => stopped(codes::DEVICE_HANGS, "Kernels hang on this card"),
+        _ => stopped(codes::DEVICE_CRASHES, "Kernels crash on this card"),
+    };
+    let recurred = retest.is_some_and(|retest| retest.trouble().is_some());
+    // A control under other software cannot tell the card from its driver.
+    let control = case
+        .controls
+        .get(&*target.id)
+        .filter(|(control, attempt)| attempt.is_clean() && control.software() == target.software());
+    let (Symptom { summary, .. }, node) = (&symptom, target.node.name());
+
+    if recurred && (control.is_some() || symptom.localised) {
+        return Some((
+            confirmed(case, target, &symptom, control.map(|(control, _)| *control), wrong_values),
+            Verdict::Fail,
+        ));
+    }
+    if recurred {
+        let summary = format!(
+            "{summary}, in a new process too. No sound device with the same software ran beside it, so the hardware cannot be told from the software."
+        );
+        let next_step = format!("Test {node} together with a sound node that has the same driver.");
+        return Some((
+            codes::FAILURE_UNEXPLAINED.finding(Confidence::Possible, summary, next_step),
+            Verdict::Untested,
+        ));
+    }
+    let outcome = if retest.is_some_and(|retest| retest.is_clean()) {
+        "a retest did not repeat it"
+    } else {
+        "no retest was completed"
+    };
+    let next_step = format!("Test {node} again with --suite soak before anything is replaced.");
+    if !wrong_values {
+        let summary = format!(
+            "A test {} once, and {outcome}. That alone says nothing of the card.",
+            if first == Trouble::Hung { "hung" } else { "crashed" }
+        );
+        return Some((
+            codes::FAILURE_UNEXPLAINED.finding(Confidence::Possible, summary, next_step),
+            Verdict::Untested,
+        ));
+    }
+    let finding = codes::ERROR_NOT_CONFIRMED.finding(
+        Confidence::Possible,
+        format!("{summary}, but {outcome}."),
+        next_step,
+    );
+    Some((Finding { component: Some(symptom.component), ..finding }, Verdict::Suspect))
+}
+
+fn confirmed(
+    case: &Case<'_>,
+    target: &Target<'_>,
+    symptom: &Symptom,
+    control: Option<&Target<'_>>,
+    wrong_values: bool,
+) -> Finding {
+    let (node, card) = (target.node.name(), whereabouts(target));
+    let next_step = match symptom.component {
+        Component::HostMemory => {
+            format!("Drain {node}, and find the module to replace with EDAC or a boot-time memory test.")
+        }
+        _ if target.gpu.is_none() => format!("Drain {node}, and have its processor replaced."),
+        _ if wrong_values => format!("Drain {node} and replace {card}."),
+        _ => format!("Drain and reboot {node}, then test it again. If this recurs, replace {card}."),
+    };
+    let controlled = match control {
+        Some(control) => format!("while {} stayed clean", control.id),
+        None => "while the rest of the device stayed clean".into(),
+    };
+    let peers = case.sound.get(target.model()).filter(|&&peers| peers > 0 && target.gpu.is_some());
+    let peers = peers.map(|&peers| format!(" {} of this model passed.", text::count(peers, "other card")));
+    let summary = format!(
+        "{}. It recurred in a new process, {controlled}.{}",
+        symptom.summary,
+        peers.unwrap_or_default()
+    );
+    // Our kernels might be wrong for one architecture alone.
+    let other_model = !symptom.localised && control.is_some_and(|control| control.model() != target.model());
+    let confidence = if other_model { Confidence::Likely } else { Confidence::Confirmed };
+    let confounded_with = ["arch", "model"].into_iter().filter(|_| other_model).map(Into::into).collect();
+    Finding {
+        component: Some(symptom.component),
+        confounded_with,
+        ..symptom.code.finding(confidence, summary, next_step)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fixture::check;
+
+    #[test]
+    fn one_error_makes_a_suspect_and_a_repeat_a_failure() {
+        check("a/gpu0 bit:64; a/gpu0 retest ok", "error-not-confirmed a/gpu0", "suspect");
+        check("a/gpu0 bit:64; a/gpu0 retest cancelled", "error-not-confirmed a/gpu0", "suspect");
+        check("a/gpu0 bit:64; a/gpu0 retest bit:64", "memory-stuck-bit a/gpu0", "fail");
+        check("a/host sm:1; a/host retest sm:1", "compute-bad-unit a/host", "fail");
+        check("a/gpu0 sm:1; a/gpu0 retest sm:7", "failure-unexplained a/gpu0", "untested");
+    }
+
+    #[test]
+    fn a_hang_or_a_crash_needs_a_clean_control_with_the_same_driver() {
+        check(
+            "a/gpu0 hung; a/gpu0 retest hung; b/gpu0 ok; b/gpu0 control:a/gpu0",
+            "device-hangs a/gpu0",
+            "fail pass",
+        );
+        check(
+            "a/gpu0 crashed; a/gpu0 retest crashed; b/gpu0 ok; b/gpu0 control:a/gpu0",
+            "device-crashes a/gpu0",
+            "fail pass",
+        );
+        check("a/gpu0 hung; a/gpu0 retest hung", "failure-unexplained a/gpu0", "untested");
+        check(
+            "a/gpu0 hung; a/gpu0 retest hung; new/gpu0 ok; new/gpu0 control:a/gpu0",
+            "failure-unexplained a/gpu0",
+            "untested pass",
+        );
+        check(
+            "a/gpu0 hung; a/gpu0 retest hung; b/gpu0 ok; b/gpu0 control:a/gpu0 cancelled",
+            "failure-unexplained a/gpu0",
+            "untested pass",
+        );
+        check(
+            "a/gpu0 crashed; a/gpu0 retest ok; b/gpu0 ok; b/gpu0 control:a/gpu0",
+            "failure-unexplained a/gpu0",
+            "untested pass",
+        );
+    }
+
+    #[test]
+    fn the_hardwares_own_word_needs_no_retest() {
+        check("a/gpu0 lost; a/gpu1 ok", "device-lost a/gpu0", "fail pass");
+    }
+}

@@ -1,0 +1,129 @@
+//! Reads the pattern in a device's wrong values.
+
+use std::collections::BTreeSet;
+
+use fleet_proto::miscompare::Site;
+use fleet_proto::{Miscompare, text};
+
+use crate::codes::{self, Code};
+use crate::{Component, Target};
+
+/// More addresses than this are not a bad cell or two.
+const FEW_CELLS: usize = 4;
+/// Memory is its own control while at least this many words are right for each wrong one.
+const RIGHT_WORDS_A_WRONG_ONE: u64 = 1000;
+
+pub struct Symptom {
+    pub code: Code,
+    pub component: Component,
+    pub summary: String,
+    /// The errors keep to a few addresses, one bit or a few units, so the rest of the device is their control.
+    pub localised: bool,
+}
+
+fn distinct<T: Ord>(samples: &[&Miscompare], key: impl Fn(&Miscompare) -> T) -> BTreeSet<T> {
+    samples.iter().map(|sample| key(sample)).collect()
+}
+
+pub fn of(target: &Target<'_>) -> Symptom {
+    let samples = target.attempts().flat_map(|attempt| attempt.samples());
+    let (memory, compute): (Vec<_>, Vec<_>) = samples.partition(|sample| sample.site() == Site::Memory);
+    // Memory errors at many addresses, all read by the one SM that also miscomputes, are that SM's.
+    let (readers, computers) =
+        (distinct(&memory, |sample| sample.unit), distinct(&compute, |sample| sample.unit));
+    let one_reader = readers.len() == 1
+        && readers == computers
+        && distinct(&memory, |sample| sample.offset).len() > FEW_CELLS;
+    if memory.is_empty() || one_reader { of_compute(target, &compute) } else { of_memory(target, &memory) }
+}
+
+fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
+    let (offsets, flips) =
+        (distinct(samples, |sample| sample.offset), distinct(samples, |sample| sample.expected ^ sample.got));
+    let one_bit = flips
+        .first()
+        .filter(|flip| flips.len() == 1 && flip.is_power_of_two())
+        .map(|flip| flip.trailing_zeros());
+    let values = distinct(samples, |sample| sample.got & !sample.expected != 0);
+    let alias = samples.iter().find_map(|sample| Some((sample.offset, sample.data_of_offset?)));
+    let (code, summary) = match (alias, one_bit, offsets.len()) {
+        (Some((offset, other)), ..) => (
+            codes::MEMORY_ADDRESS_ALIAS,
+            format!("Offset {offset:#x} returns what was written to offset {other:#x}"),
+        ),
+        (_, Some(bit), 1) if values.len() == 1 => (
+            codes::MEMORY_STUCK_BIT,
+            format!(
+                "Bit {bit} reads {} at one address (offset {:#x})",
+                samples[0].got >> bit & 1,
+                samples[0].offset
+            ),
+        ),
+        (_, Some(bit), many) if many > FEW_CELLS => {
+            (codes::MEMORY_DATA_LINE, format!("Bit {bit} is wrong at {many} or more addresses"))
+        }
+        (_, _, 1) => (
+            codes::MEMORY_ERRORS,
+            format!("Memory returns wrong data at one address (offset {:#x})", samples[0].offset),
+        ),
+        (_, _, many) => {
+            (codes::MEMORY_ERRORS, format!("Memory returns wrong data at {many} or more addresses"))
+        }
+    };
+    let rare = target
+        .attempts()
+        .map(|attempt| attempt.total())
+        .all(|total| total.wrong <= total.checked / RIGHT_WORDS_A_WRONG_ONE);
+    let component = if target.gpu.is_some() { Component::Memory } else { Component::HostMemory };
+    Symptom { code, component, summary, localised: rare || one_bit.is_some() || offsets.len() <= FEW_CELLS }
+}
+
+fn of_compute(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
+    let units: BTreeSet<u32> = samples.iter().filter_map(|sample| sample.unit).collect();
+    let all =
+        target.attempts().find_map(|attempt| attempt.coverage.as_ref()).map_or(0, |coverage| coverage.units)
+            as usize;
+    let (noun, component) =
+        if target.gpu.is_some() { ("SM", Component::Compute) } else { ("Core", Component::Cpu) };
+    // Rare errors on any unit also name few units, but not the same ones twice.
+    let named = samples.iter().filter(|sample| sample.unit.is_some()).count();
+    if units.is_empty() || units.len() > (all / 4).max(1) || all < 2 || (named > 1 && named < 2 * units.len())
+    {
+        let component = if units.is_empty() { Component::Device } else { component };
+        return Symptom {
+            code: codes::WRONG_RESULTS,
+            component,
+            summary: "It computes wrong fp32 results".into(),
+            localised: false,
+        };
+    }
+    let names = units.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
+    let (plural, verb) = if units.len() == 1 { ("", "computes") } else { ("s", "compute") };
+    let others = text::count(all - units.len(), "other");
+    let summary = format!("{noun}{plural} {names} {verb} wrong fp32 results, unlike the {others}");
+    Symptom { code: codes::COMPUTE_BAD_UNIT, component, summary, localised: true }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fixture::check;
+
+    #[test]
+    fn the_pattern_names_the_part() {
+        let twice = |errors: &str, code: &str| {
+            check(
+                &format!("a/gpu0 {errors}; a/gpu0 retest {errors}; a/gpu1 ok; a/gpu1 control:a/gpu0"),
+                &format!("{code} a/gpu0"),
+                "fail pass",
+            );
+        };
+        twice("bit:64", "memory-stuck-bit");
+        twice("alias:64", "memory-address-alias");
+        twice("bit:8 bit:16 bit:24 bit:32 bit:40", "memory-data-line");
+        twice("garbage:64", "memory-errors");
+        twice("sm:3", "compute-bad-unit");
+        twice("sm:1 sm:2 sm:3 sm:4 sm:5 sm:6 sm:7 sm:8", "wrong-results");
+        twice("bit:64 sm:3 sm:9", "memory-stuck-bit");
+        twice("sm:0 garbage:8 garbage:16 garbage:24 garbage:32 garbage:40", "compute-bad-unit");
+    }
+}

@@ -1,0 +1,215 @@
+//! Whatever no other rule has judged passes only with proof. Otherwise a finding says why there is none.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use fleet_proto::ending::Kind;
+use fleet_proto::stress::Purpose;
+use fleet_proto::{Ending, hostlist, run, text};
+
+use super::{Case, Judgement, sentence};
+use crate::codes::{self, Code};
+use crate::{Attempt, Confidence, Finding, NodeEvidence, Target, Verdict};
+
+const COVERED_PERCENT: u128 = 99;
+
+struct Reason {
+    code: Code,
+    detail: String,
+    remedy: String,
+}
+
+pub fn apply(case: &Case<'_>, judged: &HashSet<String>) -> Vec<Judgement> {
+    let mut groups: BTreeMap<(Code, String), Vec<(&Target<'_>, String)>> = BTreeMap::new();
+    for target in case.targets.iter().filter(|target| !judged.contains(&target.id)) {
+        if let Some(Reason { code, detail, remedy }) = reason(case, target) {
+            groups.entry((code, remedy)).or_default().push((target, detail));
+        }
+    }
+    let grouped = groups.into_iter().map(|((code, remedy), members)| judgement(code, &remedy, &members));
+    grouped.chain(case.evidence.nodes.values().filter_map(|node| without_targets(case, node))).collect()
+}
+
+fn reason(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
+    let Some(first) = target.attempt(Purpose::First) else {
+        return Some(
+            target
+                .obstacle
+                .as_ref()
+                .map_or_else(|| never_started(case, target.node), |why| of_ending(why, target.node)),
+        );
+    };
+    match &first.ending {
+        _ if first.is_clean() => uncovered(first),
+        Some(ending) => Some(of_ending(ending, target.node)),
+        None => Some(plain(codes::NOT_FINISHED, "the run is still going")),
+    }
+}
+
+fn plain(code: Code, detail: impl Into<String>) -> Reason {
+    Reason { code, detail: detail.into(), remedy: String::new() }
+}
+
+fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
+    let survey = node
+        .attempts
+        .first()
+        .and_then(|survey| survey.ending.as_ref())
+        .filter(|ending| ending.kind() != Kind::Completed);
+    match (survey, case.run.state()) {
+        _ if node.never_joined() => {
+            plain(codes::NODE_UNREACHABLE, "the node is expected, but no agent of that name has joined")
+        }
+        (Some(ending), _) => of_ending(ending, node),
+        (_, run::State::Finished) => plain(codes::NODE_UNREACHABLE, "the node is offline"),
+        (_, run::State::Cancelled) => plain(codes::CANCELLED, "the run was cancelled"),
+        _ => plain(codes::NOT_FINISHED, "the run is still going"),
+    }
+}
+
+fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
+    let code = match ending.kind() {
+        Kind::Completed => {
+            return plain(codes::TOOL_FAILED, "a test ended without proof that it did its work");
+        }
+        Kind::Cancelled => codes::CANCELLED,
+        Kind::Busy => codes::BUSY,
+        Kind::Setup
+            if node.inventory.driver_problem().is_some_and(|driver| driver.problem == ending.detail) =>
+        {
+            codes::DRIVER_UNUSABLE
+        }
+        Kind::Setup => codes::SETUP_PREVENTS_TEST,
+        Kind::NoTelemetry => codes::NO_TEMPERATURE,
+        Kind::Unreachable => codes::NODE_UNREACHABLE,
+        _ => codes::TOOL_FAILED,
+    };
+    Reason { code, detail: ending.detail.clone(), remedy: ending.remedy.clone() }
+}
+
+fn uncovered(attempt: &Attempt) -> Option<Reason> {
+    let stress = attempt.task.stress().filter(|stress| {
+        stress.gpu.is_some() && stress.tests.iter().any(|plan| plan.test().sweeps_memory())
+    })?;
+    let coverage = attempt.coverage.clone().unwrap_or_default();
+    let (tested, wanted) =
+        (coverage.tested_bytes, coverage.free_bytes.saturating_sub(coverage.headroom_bytes));
+    let short = tested == 0
+        || (stress.memory_bytes == 0 && 100 * u128::from(tested) < COVERED_PERCENT * u128::from(wanted));
+    short.then(|| {
+        plain(
+            codes::MEMORY_NOT_COVERED,
+            format!(
+                "only {} of the {} that are free could be taken",
+                text::bytes(tested),
+                text::bytes(wanted)
+            ),
+        )
+    })
+}
+
+fn usual_step(code: Code, nodes: &str) -> String {
+    match code {
+        codes::BUSY => {
+            format!("Test {nodes} again once idle, or pass --share-node to test only the idle cards.")
+        }
+        codes::NODE_UNREACHABLE => format!(
+            "Check that `fleetctl agent` runs on {nodes} and reaches the coordinator, then test again."
+        ),
+        codes::NOT_FINISHED => "Wait for the run with `fleetctl watch`.".into(),
+        codes::NO_TEMPERATURE => format!("Check `nvidia-smi` and dmesg on {nodes}, then test again."),
+        codes::TOOL_FAILED => format!(
+            "This says nothing of the hardware. Test {nodes} again; if it recurs, report a bug in fleetctl."
+        ),
+        _ => format!("Test {nodes} again."),
+    }
+}
+
+fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Judgement {
+    let devices: Vec<_> = members.iter().map(|(target, _)| target.id.clone()).collect();
+    let mut nodes: Vec<String> = members.iter().map(|(target, _)| target.node.name().into()).collect();
+    nodes.dedup();
+    let (folded, details) =
+        (hostlist::fold(&nodes), members.iter().map(|(_, detail)| &**detail).collect::<BTreeSet<_>>());
+    let what = format!(
+        "{} of {folded} {} not tested",
+        text::count(devices.len(), "device"),
+        if devices.len() == 1 { "was" } else { "were" }
+    );
+    let next_step = if remedy.is_empty() {
+        usual_step(code, &folded)
+    } else {
+        format!("{remedy} Then test {folded} again.")
+    };
+    let finding = match details.first() {
+        Some(only) if details.len() == 1 => {
+            code.finding(Confidence::Confirmed, format!("{what}. {}", sentence(only)), next_step)
+        }
+        _ => code
+            .finding(Confidence::Confirmed, format!("{what}."), next_step)
+            .citing(members.iter().map(|(target, detail)| format!("{}: {detail}", target.id))),
+    };
+    let finding = match code {
+        codes::BUSY | codes::NODE_UNREACHABLE | codes::DRIVER_UNUSABLE => Finding { nodes, ..finding },
+        codes::CANCELLED | codes::NOT_FINISHED => finding,
+        _ => Finding { devices: devices.clone(), ..finding },
+    };
+    Judgement { finding, verdict: Verdict::Untested, devices }
+}
+
+/// Cards that have no entry in the report, and so no verdict of their own.
+fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
+    let (inventory, name) = (&node.inventory, node.name());
+    let finding = if !node.surveyed && node.targets(case.spec).is_empty() {
+        let Reason { code, detail, .. } = never_started(case, node);
+        code.finding(
+            Confidence::Confirmed,
+            format!("{name} was not looked over for cards. {}", sentence(&detail)),
+            usual_step(code, name),
+        )
+    } else if case.spec.gpus
+        && node.surveyed
+        && inventory.driver_problem().is_none()
+        && inventory.pci_cards.len() > inventory.gpus.len()
+    {
+        let (on_bus, listed) = (text::count(inventory.pci_cards.len(), "NVIDIA card"), inventory.gpus.len());
+        let summary =
+            format!("The PCI bus shows {on_bus} and the driver lists {listed}, so not all were tested.");
+        let next_step = format!(
+            "If the agent on {name} is meant to see them all, check its container's devices, and dmesg for RmInitAdapter."
+        );
+        let unseen = inventory
+            .pci_cards
+            .iter()
+            .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci_address != card.address));
+        codes::CARD_UNSEEN
+            .finding(Confidence::Confirmed, summary, next_step)
+            .citing(unseen.map(|card| format!("not listed: {}", card.address)))
+    } else {
+        return None;
+    };
+    Some(Judgement {
+        finding: Finding { nodes: vec![name.into()], ..finding },
+        verdict: Verdict::Untested,
+        devices: Vec::new(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fixture::check;
+
+    #[test]
+    fn nothing_passes_without_proof() {
+        check("a/gpu0 ok", "", "pass");
+        check("a/gpu0 blind", "tool-failed a/gpu0", "untested");
+        check("a/gpu0 idle", "tool-failed a/gpu0", "untested");
+        check("a/gpu0 covered:98; a/gpu1 covered:99", "memory-not-covered a/gpu0", "untested pass");
+        check("a/gpu0 cancelled; b/gpu0 cancelled", "cancelled", "untested untested");
+        check("a/gpu0 ok; a/gpu0 control:b/gpu0 cancelled", "", "pass");
+    }
+
+    #[test]
+    fn a_card_that_the_driver_does_not_list_is_not_passed_over() {
+        check("a/gpu0 unseen-neighbour", "card-unseen a", "pass");
+    }
+}

@@ -1,0 +1,116 @@
+//! `fleetctl burn-in`.
+
+use std::io::{IsTerminal, Write};
+
+use anyhow::{Result, ensure};
+use fleet_proto::text::{count, duration};
+use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist};
+
+use crate::cli::{BurnIn, Devices, Format};
+use crate::follow::{self, Interrupts};
+use crate::output::{self, say};
+use crate::session::{Need, Session};
+
+pub async fn run(arguments: BurnIn) -> Result<u8> {
+    let need = if arguments.detach { Need::DetachedBurnIn } else { Need::BurnIn };
+    Session::with(&arguments.client, need, async |session| start(session, &arguments).await).await
+}
+
+fn spec(arguments: &BurnIn) -> BurnInSpec {
+    BurnInSpec {
+        nodes: arguments.nodes.join(","),
+        expect_nodes: arguments.expect_nodes.join(","),
+        gpus: arguments.devices.contains(&Devices::Gpu),
+        host: arguments.devices.contains(&Devices::Host),
+        suite: arguments.suite.name().into(),
+        tests: arguments.suite.tests(&arguments.tests),
+        duration_ms: arguments
+            .duration
+            .unwrap_or(arguments.suite.budget())
+            .as_millis()
+            .try_into()
+            .unwrap_or(u64::MAX),
+        // Small enough for every JSON reader to keep whole.
+        seed: arguments.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+        max_parallel: arguments.max_parallel.unwrap_or(0),
+        share_node: arguments.share_node,
+    }
+}
+
+async fn start(session: &mut Session, arguments: &BurnIn) -> Result<u8> {
+    let burn_in = spec(arguments);
+    let spec = Some(RunSpec::from(burn_in.clone()));
+    let preview = session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
+    plan(&burn_in, &preview).iter().for_each(|line| say(line));
+    let asks = preview.online_nodes.len() > 1 && !arguments.yes && std::io::stdin().is_terminal();
+    if asks {
+        ensure!(tokio::task::spawn_blocking(agreed).await??, "nothing was started");
+    }
+
+    // Caught before the run exists, so that no Ctrl-C can leave it running unwatched.
+    let interrupts = Interrupts::catch()?;
+    let run = session
+        .client
+        .start_run(StartRunRequest { spec, confirmed: asks.then_some(preview) })
+        .await?
+        .into_inner();
+    if !arguments.detach {
+        say(&format!("Run {} started. Ctrl-C stops it and keeps the results so far.", run.id));
+        return follow::to_report(session, run.id, arguments.client.format, Some(interrupts)).await;
+    }
+    say(&format!(
+        "Run {0} started. Follow it with `fleetctl watch {0}`, or stop it with `fleetctl cancel {0}`.",
+        run.id
+    ));
+    output::print(&match arguments.client.format {
+        Format::Text => format!("{}\n", run.id),
+        Format::Json => fleet_report::json(&fleet_report::lists::run_json(&run))?,
+    })?;
+    Ok(0)
+}
+
+fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
+    let (nodes, mut lines) = (hostlist::fold(&preview.online_nodes), Vec::new());
+    if !preview.unreachable_nodes.is_empty() {
+        lines.push(format!(
+            "Offline or absent, and so untested: {}.",
+            hostlist::fold(&preview.unreachable_nodes)
+        ));
+    }
+    if nodes.is_empty() {
+        return lines;
+    }
+    let (node_count, hosts) =
+        (count(preview.online_nodes.len(), "node"), count(preview.online_nodes.len(), "host"));
+    let devices = match (preview.gpus, spec.host) {
+        (0, true) if spec.gpus => format!("no usable GPU was found, so {hosts} only"),
+        (0, true) => hosts,
+        (0, false) => "no usable GPU was found".into(),
+        (gpus, true) => format!("{} and {hosts}", count(gpus, "GPU")),
+        (gpus, false) => count(gpus, "GPU"),
+    };
+    lines.push(format!("Burn-in of {node_count} ({nodes}): {devices}."));
+    if preview.gpus > 0 {
+        let unknown = Some(preview.gpus_of_unknown_power)
+            .filter(|&gpus| gpus > 0)
+            .map(|gpus| format!(" and {} of unknown power", count(gpus, "GPU")));
+        lines.push(format!(
+            "GPUs will draw up to {:.2} kW, not counting hosts{}.",
+            preview.peak_gpu_watts as f64 / 1000.0,
+            unknown.unwrap_or_default()
+        ));
+    }
+    let end = fleet_diagnosis::timestamp(fleet_proto::unix_ms() + preview.duration_ms);
+    lines.push(format!(
+        "It should take {}, and end at {end}. Retests add to that.",
+        duration(preview.duration_ms)
+    ));
+    lines
+}
+
+fn agreed() -> Result<bool> {
+    let mut answer = String::new();
+    write!(std::io::stderr(), "Start? [y/N] ")?;
+    std::io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+}

@@ -1,0 +1,201 @@
+//! The command line. Its verbs and flags are a public contract.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, ValueEnum};
+use fleet_proto::{Address, Selection, Test, ids};
+
+use crate::suite::Suite;
+
+const EXIT_STATUSES: &str =
+    "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 13 environment, 14 undetermined.";
+
+#[derive(Parser)]
+#[command(name = "fleetctl", version, about = "Tests GPU fleets, and tells hardware faults from code", after_help = EXIT_STATUSES)]
+pub enum Verb {
+    /// Load and check every device of some nodes, and give each a verdict
+    #[command(after_help = EXIT_STATUSES)]
+    BurnIn(BurnIn),
+    /// List the nodes and their GPUs
+    Nodes {
+        /// Only these: `all`, a hostlist or labels
+        #[arg(long, default_value = "all", value_parser = selection, value_name = "SELECTION")]
+        nodes: String,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// List the runs, newest first
+    Runs {
+        /// Show at most this many; 0 is all
+        #[arg(long, default_value_t = 20)]
+        limit: u32,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// Print a run's report, from its stored observations
+    Report {
+        /// A run's number, or `latest`
+        #[arg(default_value = "latest", value_parser = run_id)]
+        run: u64,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// Follow a run to its end, and print its report. Ctrl-C leaves it running
+    Watch {
+        /// A run's number, or `latest`
+        #[arg(default_value = "latest", value_parser = run_id)]
+        run: u64,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// Stop a run's load everywhere, and keep its results so far
+    Cancel {
+        /// A run's number, or `latest`
+        #[arg(value_parser = run_id)]
+        run: u64,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// Serve a fleet's agents and operators, and store their runs
+    Coordinator(Coordinator),
+    /// Serve a coordinator from this node
+    Agent(Agent),
+    /// Carries a detached run when no coordinator is configured
+    #[command(hide = true)]
+    Background { data_dir: PathBuf },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Devices {
+    #[value(alias = "gpus")]
+    Gpu,
+    Host,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Client {
+    /// HOST:PORT or unix:PATH. With none, a coordinator and an agent run inside this command
+    #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
+    pub coordinator: Option<Address>,
+    /// Where runs are stored when no coordinator is given [default: ~/.local/state/fleetctl/local/NODE]
+    #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// With `json`, stdout holds the JSON and nothing else
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct BurnIn {
+    /// `all`, a hostlist such as gpu[01-16,20], or labels such as rack=r1
+    #[arg(long, required = true, value_parser = selection, value_name = "SELECTION")]
+    pub nodes: Vec<String>,
+    /// Nodes that ought to exist. One that never joined is reported as untested
+    #[arg(long, value_parser = node_names, value_name = "HOSTLIST")]
+    pub expect_nodes: Vec<String>,
+    /// What to test on each node
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "gpu,host", ignore_case = true)]
+    pub devices: Vec<Devices>,
+    #[arg(long, value_enum, default_value = "quick", ignore_case = true)]
+    pub suite: Suite,
+    /// The time budget of each device, such as 90s or 2h, in place of the suite's
+    #[arg(long, value_parser = duration)]
+    pub duration: Option<Duration>,
+    /// Only these of heat, march, patterns, matmul and vote
+    #[arg(long, value_delimiter = ',')]
+    pub tests: Vec<Test>,
+    /// Decides all test data [default: a random one, which the report gives]
+    #[arg(long)]
+    pub seed: Option<u64>,
+    /// Load at most this many nodes at once
+    #[arg(long, value_name = "NODES", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_parallel: Option<u32>,
+    /// Test the idle cards of a node that has a busy one
+    #[arg(long)]
+    pub share_node: bool,
+    /// Print the run's number and return. `fleetctl watch` follows it
+    #[arg(long)]
+    pub detach: bool,
+    /// Do not ask before loading several nodes
+    #[arg(long, short)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+#[derive(Args)]
+pub struct Coordinator {
+    /// HOST:PORT or unix:PATH
+    #[arg(long, env = "FLEETCTL_LISTEN", default_value = "127.0.0.1:7411", value_name = "ADDR")]
+    pub listen: Address,
+    /// Where nodes and runs are stored [default: ~/.local/state/fleetctl/coordinator]
+    #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// Allow an address off loopback. There is no TLS and no login: whoever reaches it can load every node
+    #[arg(long)]
+    pub insecure: bool,
+    /// Stop when standard input closes, so as not to outlive the program that started it
+    #[arg(long)]
+    pub until_stdin_closes: bool,
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// HOST:PORT or unix:PATH
+    #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
+    pub coordinator: Address,
+    /// This node's name [default: the host name up to its first dot]
+    #[arg(long, env = NODE_VARIABLE)]
+    pub name: Option<String>,
+    /// KEY=VALUE, for --nodes to select by. Repeat it for more
+    #[arg(long = "label", env = "FLEETCTL_LABELS", value_delimiter = ',', value_parser = ids::parse_label, value_name = "LABEL")]
+    pub labels: Vec<(String, String)>,
+    /// Where the host's /sys is mounted
+    #[arg(long, env = SYSFS_VARIABLE, default_value = DEFAULT_SYSFS, value_name = "DIR")]
+    pub sysfs: PathBuf,
+    /// Stop when standard input closes, so as not to outlive the program that started it
+    #[arg(long)]
+    pub until_stdin_closes: bool,
+}
+
+/// The agent inside a command has no flags, and reads these too.
+pub const NODE_VARIABLE: &str = "FLEETCTL_NODE";
+pub const SYSFS_VARIABLE: &str = "FLEETCTL_SYSFS";
+pub const DEFAULT_SYSFS: &str = "/sys";
+
+fn selection(text: &str) -> Result<String, String> {
+    text.parse::<Selection>().map(|_| text.into())
+}
+
+fn node_names(text: &str) -> Result<String, String> {
+    if text.trim().parse::<u32>().is_ok() {
+        return Err(format!("it takes names and not a count, such as gpu[1-{}]", text.trim()));
+    }
+    Selection::parse_names(text).map(|_| text.into())
+}
+
+/// The API calls the newest run 0.
+fn run_id(text: &str) -> Result<u64, String> {
+    match text {
+        "latest" => Ok(0),
+        _ => text
+            .parse()
+            .ok()
+            .filter(|&id| id > 0)
+            .ok_or("give a number from `fleetctl runs`, or `latest`".into()),
+    }
+}
+
+/// In lower case, because humantime reads "10M" as ten months.
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(&text.to_lowercase())
+        .map_err(|_| "give a number with its unit, such as 90s, 15m or 2h".into())
+}

@@ -1,0 +1,72 @@
+//! The folder with the store. One coordinator uses it at a time, and leaves a note of who it is.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use fleet_proto::Address;
+
+const EMBEDDED: &str = "embedded ";
+const STANDING: &str = "standing ";
+
+pub enum Holder {
+    /// A burn-in, whose coordinator other commands may use.
+    BurnIn(Address),
+    Standing(Address),
+    /// A brief command, or one that is still starting.
+    Unknown,
+}
+
+pub struct DataDir {
+    pub path: PathBuf,
+    lock: File,
+}
+
+pub fn default_path(leaf: &str) -> Result<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = variable("XDG_STATE_HOME").or(variable("HOME").map(|home| home.join(".local/state")));
+    Ok(state
+        .context("HOME is not set, so there is no place for the store: pass --data-dir")?
+        .join("fleetctl")
+        .join(leaf))
+}
+
+impl DataDir {
+    /// The lock ends with this process, however that ends.
+    pub fn take(path: &Path) -> Result<Result<Self, Holder>> {
+        let take = || -> std::io::Result<_> {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let lock = File::options().read(true).append(true).create(true).open(path.join("lock"))?;
+            match lock.try_lock() {
+                Ok(()) => lock.set_len(0).map(|()| Ok(Self { path: path.into(), lock })),
+                Err(TryLockError::WouldBlock) => Ok(Err(holder(&std::io::read_to_string(lock)?))),
+                Err(TryLockError::Error(error)) => Err(error),
+            }
+        };
+        take().with_context(|| {
+            format!("cannot use the data directory {} (choose another with --data-dir)", path.display())
+        })
+    }
+
+    pub fn announce(&self, holder: &Holder) -> Result<()> {
+        self.lock.set_len(0)?;
+        let note = match holder {
+            Holder::BurnIn(address) => format!("{EMBEDDED}{address}"),
+            Holder::Standing(address) => format!("{STANDING}{address}"),
+            Holder::Unknown => String::new(),
+        };
+        (&self.lock)
+            .write_all(note.as_bytes())
+            .with_context(|| format!("cannot write in {}", self.path.display()))
+    }
+}
+
+fn holder(note: &str) -> Holder {
+    let address = |prefix| note.strip_prefix(prefix)?.parse().ok();
+    address(EMBEDDED)
+        .map(Holder::BurnIn)
+        .or(address(STANDING).map(Holder::Standing))
+        .unwrap_or(Holder::Unknown)
+}

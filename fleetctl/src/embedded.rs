@@ -1,0 +1,117 @@
+//! A coordinator, and an agent for this machine, inside the command. They talk gRPC like any others.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use fleet_coordinator::{Coordinator, Listener, Mode};
+use fleet_proto::Address;
+use tempfile::TempDir;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::cli::{DEFAULT_SYSFS, SYSFS_VARIABLE};
+use crate::data_dir::{DataDir, Holder};
+use crate::services::{node_name, stop_signal};
+use crate::session::Session;
+
+/// An agent gives up on NVML well within this.
+pub const JOIN_DEADLINE: Duration = Duration::from_secs(120);
+/// How long a background coordinator waits for the run that it was started for.
+const UNCLAIMED: Duration = Duration::from_secs(15);
+
+pub struct Embedded {
+    pub address: Address,
+    pub data_dir: DataDir,
+    agent: Option<JoinHandle<()>>,
+    stop_agent: CancellationToken,
+    coordinator: JoinHandle<Result<(), fleet_coordinator::Error>>,
+    stop_coordinator: CancellationToken,
+    _socket_folder: TempDir,
+}
+
+impl Embedded {
+    pub async fn start(data_dir: DataDir, with_agent: bool) -> Result<Self> {
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let folder = tempfile::Builder::new()
+            .prefix("fleetctl-")
+            .permissions(private)
+            .tempdir()
+            .context("cannot make a folder in TMPDIR")?;
+        let address = Address::Unix(folder.path().join("socket"));
+        let listener = Listener::bind(&address, false).await?;
+        let coordinator = Coordinator::open(&data_dir.path, Mode::Embedded)
+            .await
+            .with_context(|| format!("in {}", data_dir.path.display()))?;
+        let config = fleet_agent::Config {
+            node: node_name(None)?,
+            labels: Default::default(),
+            coordinator: address.clone(),
+            sysfs: std::env::var_os(SYSFS_VARIABLE).unwrap_or(DEFAULT_SYSFS.into()).into(),
+        };
+        let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
+        Ok(Self {
+            agent: with_agent.then(|| tokio::spawn(fleet_agent::run(config, stop_agent.clone()))),
+            coordinator: tokio::spawn(coordinator.serve(listener, stop_coordinator.clone())),
+            _socket_folder: folder,
+            stop_agent,
+            stop_coordinator,
+            address,
+            data_dir,
+        })
+    }
+
+    /// Gives the coordinator's error, if it stopped on one.
+    pub async fn stop(self) -> Result<()> {
+        self.data_dir.announce(&Holder::Unknown)?;
+        self.stop_agent.cancel();
+        if let Some(agent) = self.agent {
+            agent.await?;
+        }
+        self.stop_coordinator.cancel();
+        Ok(self.coordinator.await??)
+    }
+}
+
+/// Starts `background` in a process that outlives this one, and returns its address.
+pub async fn detach(data_dir: DataDir) -> Result<Address> {
+    let path = data_dir.path.clone();
+    drop(data_dir);
+    let (log, mut command) = (path.join("background.log"), Command::new(std::env::current_exe()?));
+    command
+        .arg("background")
+        .arg(&path)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(std::fs::File::create(&log)?);
+    let (mut child, began) =
+        (command.spawn().context("cannot start the background process")?, Instant::now());
+    while child.try_wait()?.is_none() && began.elapsed() < JOIN_DEADLINE {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        if let Err(Holder::BurnIn(address)) = DataDir::take(&path)? {
+            return Ok(address);
+        }
+    }
+    bail!("the background process did not start: {}", std::fs::read_to_string(log)?.trim())
+}
+
+/// Carries one detached run, and ends with it.
+pub async fn background(data_dir: &Path) -> Result<u8> {
+    rustix::process::setsid().context("cannot leave the terminal's session")?;
+    let (started_ms, stopped) = (fleet_proto::unix_ms(), stop_signal(false)?);
+    let mut session = Session::for_background(data_dir).await?;
+    let carry = async {
+        let began = Instant::now();
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            match session.runs(1).await?.pop().filter(|run| run.started_unix_ms >= started_ms) {
+                Some(run) if run.is_over() => return Ok(0),
+                None if began.elapsed() > UNCLAIMED => return Ok(0),
+                _ => {}
+            }
+        }
+    };
+    let outcome = stopped.run_until_cancelled(carry).await.unwrap_or(Ok(0));
+    session.close(outcome).await
+}

@@ -1,0 +1,61 @@
+//! The verbs that look at nodes and runs, and `cancel`.
+
+use anyhow::Result;
+use fleet_proto::run::State;
+use fleet_report::{Style, json, lists};
+
+use crate::cli::{Client, Format};
+use crate::session::{Need, Session};
+use crate::{follow, output};
+
+fn print(client: &Client, text: String, value: &serde_json::Value) -> Result<u8> {
+    output::print(&if client.format == Format::Json { json(value)? } else { text }).map(|()| 0)
+}
+
+pub async fn nodes(selection: String, client: &Client) -> Result<u8> {
+    Session::with(client, Need::Agent, async |session| {
+        let nodes = session.nodes(selection).await?;
+        print(client, lists::nodes_text(&nodes, Style::of_stdout()), &lists::nodes_json(&nodes))
+    })
+    .await
+}
+
+pub async fn runs(limit: u32, client: &Client) -> Result<u8> {
+    Session::with(client, Need::Store, async |session| {
+        let runs = session.runs(limit).await?;
+        print(
+            client,
+            lists::runs_text(&runs, Style::of_stdout()),
+            &runs.iter().map(lists::run_json).collect(),
+        )
+    })
+    .await
+}
+
+pub async fn report(run: u64, client: &Client) -> Result<u8> {
+    Session::with(client, Need::Store, async |session| {
+        follow::print_report(session, run, client.format).await
+    })
+    .await
+}
+
+pub async fn watch(run: u64, client: &Client) -> Result<u8> {
+    Session::with(client, Need::Store, async |session| {
+        follow::to_report(session, run, client.format, None).await
+    })
+    .await
+}
+
+/// Returns once the load has stopped.
+pub async fn cancel(mut id: u64, client: &Client) -> Result<u8> {
+    Session::with(client, Need::Store, async |session| {
+        let run = follow::until_over(session, &mut id, true, |_| {}).await?;
+        let what = if run.state() == State::Cancelled { "is cancelled" } else { "had already finished" };
+        print(
+            client,
+            format!("Run {id} {what}. `fleetctl report {id}` gives its results.\n"),
+            &lists::run_json(&run),
+        )
+    })
+    .await
+}

@@ -1,0 +1,175 @@
+//! A command's connection to its coordinator: a configured one, another command's, or its own.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use fleet_diagnosis::Report;
+use fleet_proto::control_client::ControlClient;
+use fleet_proto::{Address, ListNodesRequest, ListRunsRequest, Node, Run, RunRequest, root_cause};
+use tonic::transport::Channel;
+use tonic::{Response, Status, Streaming};
+
+use crate::cli::Client;
+use crate::data_dir::{self, DataDir, Holder};
+use crate::embedded::{self, Embedded};
+use crate::output::say;
+use crate::services::node_name;
+
+/// How long to wait for another command to let go of the data directory.
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(50);
+
+/// What a command needs when no coordinator is configured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Store,
+    Agent,
+    BurnIn,
+    DetachedBurnIn,
+}
+
+#[derive(Clone)]
+enum Place {
+    Configured(Address),
+    Local(PathBuf),
+}
+
+pub struct Session {
+    pub client: ControlClient<Channel>,
+    place: Place,
+    embedded: Option<Embedded>,
+}
+
+async fn connect(address: &Address) -> Result<ControlClient<Channel>> {
+    let unreachable = |error| {
+        anyhow!(
+            "cannot reach the coordinator at {address}: {}. Check that it runs, and --coordinator or FLEETCTL_COORDINATOR",
+            root_cause(&error)
+        )
+    };
+    address.connect().await.map(ControlClient::new).map_err(unreachable)
+}
+
+async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
+    let (mut stream, mut items) = (call?.into_inner(), Vec::new());
+    while let Some(item) = stream.message().await? {
+        items.push(item);
+    }
+    Ok(items)
+}
+
+impl Session {
+    /// Runs a verb, which gives the exit status, and closes the session whatever comes of it.
+    pub async fn with(
+        client: &Client,
+        need: Need,
+        verb: impl AsyncFnOnce(&mut Self) -> Result<u8>,
+    ) -> Result<u8> {
+        let place = match (&client.coordinator, &client.data_dir) {
+            (Some(address), _) => Place::Configured(address.clone()),
+            (None, Some(path)) => Place::Local(path.clone()),
+            // Homes are shared between the nodes of a cluster, and a store cannot be.
+            (None, None) => Place::Local(data_dir::default_path(&format!("local/{}", node_name(None)?))?),
+        };
+        if let Place::Local(path) = &place {
+            say(&format!(
+                "No coordinator is configured, so one runs here, for this machine alone. Its store is in {}.",
+                path.display()
+            ));
+        }
+        let mut session = Self::at(place, need).await?;
+        let outcome = verb(&mut session).await;
+        session.close(outcome).await
+    }
+
+    pub async fn for_background(data_dir: &Path) -> Result<Self> {
+        Self::at(Place::Local(data_dir.into()), Need::BurnIn).await
+    }
+
+    async fn at(place: Place, need: Need) -> Result<Self> {
+        let (began, path) = match &place {
+            Place::Configured(address) => {
+                return Ok(Self { client: connect(address).await?, place, embedded: None });
+            }
+            Place::Local(path) => (Instant::now(), path),
+        };
+        let address = loop {
+            match DataDir::take(path)? {
+                Ok(data_dir) if need == Need::DetachedBurnIn => break embedded::detach(data_dir).await?,
+                Ok(data_dir) => return Self::embed(data_dir, need).await,
+                Err(Holder::BurnIn(address)) if matches!(need, Need::Store | Need::Agent) => break address,
+                Err(Holder::Standing(address)) => {
+                    bail!("a coordinator is using {}: pass --coordinator {address}", path.display())
+                }
+                // A detached run lets go a moment after it ends.
+                Err(Holder::BurnIn(_)) if began.elapsed() > LOCK_PATIENCE / 5 => {
+                    bail!(
+                        "a burn-in is already running on this machine: follow it with `fleetctl watch`, or stop it with `fleetctl cancel latest`"
+                    )
+                }
+                Err(Holder::Unknown) if began.elapsed() > LOCK_PATIENCE => {
+                    bail!("another fleetctl is using {}: try again, or pass --data-dir", path.display())
+                }
+                Err(_) => tokio::time::sleep(POLL).await,
+            }
+        };
+        Ok(Self { client: connect(&address).await?, place, embedded: None })
+    }
+
+    async fn embed(data_dir: DataDir, need: Need) -> Result<Self> {
+        let (place, began) = (Place::Local(data_dir.path.clone()), Instant::now());
+        let embedded = Embedded::start(data_dir, need != Need::Store).await?;
+        let mut session = Self { client: connect(&embedded.address).await?, place, embedded: None };
+        while need != Need::Store && session.nodes("all".into()).await?.is_empty() {
+            anyhow::ensure!(
+                began.elapsed() < embedded::JOIN_DEADLINE,
+                "the agent for this machine did not start"
+            );
+            tokio::time::sleep(POLL).await;
+        }
+        if need == Need::BurnIn {
+            embedded.data_dir.announce(&Holder::BurnIn(embedded.address.clone()))?;
+        }
+        Ok(Self { embedded: Some(embedded), ..session })
+    }
+
+    pub fn is_embedded(&self) -> bool {
+        self.embedded.is_some()
+    }
+
+    /// After a restart of the coordinator, or the end of the command whose coordinator this one used.
+    pub async fn reconnect(&mut self) -> Result<()> {
+        *self = Self::at(self.place.clone(), Need::Store).await?;
+        Ok(())
+    }
+
+    /// Stops an embedded coordinator. If that had failed, its error is the one that explains `outcome`.
+    pub async fn close(self, outcome: Result<u8>) -> Result<u8> {
+        drop(self.client);
+        if let Some(embedded) = self.embedded {
+            embedded.stop().await?;
+        }
+        outcome
+    }
+
+    pub async fn nodes(&mut self, nodes: String) -> Result<Vec<Node>> {
+        all(self.client.list_nodes(ListNodesRequest { nodes }).await).await
+    }
+
+    pub async fn runs(&mut self, limit: u32) -> Result<Vec<Run>> {
+        all(self.client.list_runs(ListRunsRequest { limit }).await).await
+    }
+
+    /// The JSON is kept as it came, so that an older client drops none of a newer report's fields.
+    pub async fn report(&mut self, run: u64) -> Result<(Report, serde_json::Value)> {
+        let json: Vec<u8> = all(self.client.get_report(RunRequest { run }).await)
+            .await?
+            .into_iter()
+            .flat_map(|piece| piece.json)
+            .collect();
+        let read =
+            serde_json::from_slice(&json).and_then(|report| Ok((report, serde_json::from_slice(&json)?)));
+        read.context("this fleetctl cannot read the coordinator's report: use the coordinator's version")
+    }
+}

@@ -1,0 +1,119 @@
+//! The lists of nodes and of runs. Their JSON is a public contract, as the report's is.
+
+use std::collections::BTreeMap;
+
+use comfy_table::Color;
+use fleet_diagnosis::{RunSummary, timestamp};
+use fleet_proto::{Gpu, Inventory, Node, Run, hostlist, text};
+use serde_json::{Value, json};
+
+use crate::layout::{Style, counted_models};
+
+fn known(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn inventories(nodes: &[Node]) -> Vec<(&Node, &Inventory)> {
+    let mut nodes: Vec<_> = nodes.iter().filter_map(|node| Some((node, node.inventory.as_ref()?))).collect();
+    nodes.sort_by(|left, right| hostlist::compare(&left.1.node, &right.1.node));
+    nodes
+}
+
+/// With no card on the bus, a missing driver is no problem.
+fn problem(inventory: &Inventory) -> Option<&str> {
+    inventory.driver_problem().filter(|_| !inventory.pci_cards.is_empty()).map(|driver| &*driver.problem)
+}
+
+pub fn nodes_json(nodes: &[Node]) -> Value {
+    let describe = |(node, inventory): (&Node, &Inventory)| {
+        let gpu = |gpu: &Gpu| {
+            json!({
+                "id": inventory.gpu_id(gpu.index), "model": known(&gpu.model), "uuid": known(&gpu.uuid),
+                "pci_address": known(&gpu.pci_address), "serial": known(&gpu.serial), "arch": known(&gpu.arch),
+                "memory_mib": Some(gpu.memory_mib).filter(|&mib| mib > 0), "power_limit_w": gpu.power_limit_w,
+            })
+        };
+        let host = inventory.host.clone().unwrap_or_default();
+        json!({
+            "name": inventory.node, "online": node.online, "last_seen": timestamp(node.last_seen_unix_ms), "runs": node.runs,
+            "labels": inventory.labels, "agent_version": inventory.agent_version, "simulated": inventory.simulated(),
+            "driver": known(inventory.driver_version()), "driver_problem": problem(inventory),
+            "host": {"model": known(&host.cpu_model), "cores": host.cores, "memory_mib": host.memory_bytes >> 20, "kernel": host.kernel},
+            "gpus": inventory.gpus.iter().map(gpu).collect::<Value>(),
+        })
+    };
+    inventories(nodes).into_iter().map(describe).collect()
+}
+
+/// Nodes that are alike share a row.
+pub fn nodes_text(nodes: &[Node], style: Style) -> String {
+    let (mut groups, nodes): (BTreeMap<_, Vec<&str>>, _) = (BTreeMap::new(), inventories(nodes));
+    for (node, inventory) in &nodes {
+        let state = match node.runs.first() {
+            _ if !node.online => format!("offline since {}", timestamp(node.last_seen_unix_ms)),
+            Some(run) => format!("in run {run}"),
+            None => "online".into(),
+        };
+        let gpus = match inventory.gpus.len() {
+            0 if inventory.pci_cards.is_empty() => "none".into(),
+            0 => format!("{} on the PCI bus", inventory.pci_cards.len()),
+            _ => counted_models(inventory.gpus.iter().map(|gpu| &*gpu.model)),
+        };
+        let simulated = if inventory.simulated() { " (simulated)" } else { "" };
+        let driver = format!("{}{simulated}", problem(inventory).unwrap_or(inventory.driver_version()));
+        let labels = inventory
+            .labels
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect::<Vec<_>>()
+            .join(",");
+        groups.entry((node.online, [state, gpus, driver, labels])).or_default().push(&inventory.node);
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by(|left, right| hostlist::compare(left.1[0], right.1[0]));
+    let rows = groups.into_iter().map(|((online, [state, gpus, driver, labels]), names)| {
+        ([hostlist::fold(names), state, gpus, driver, labels], (!online).then_some(Color::Red))
+    });
+    match nodes.is_empty() {
+        true => "No node has joined. Start `fleetctl agent --coordinator ADDR` on each.\n".into(),
+        false => style.table(["NODES", "STATE", "GPUS", "DRIVER", "LABELS"], 1, rows),
+    }
+}
+
+pub fn run_json(run: &Run) -> Value {
+    let (mut value, spec) = (json!(RunSummary::from(run)), run.burn_in());
+    value["hostlist"] = json!(run.nodes);
+    value["suite"] = json!(spec.map(|spec| &spec.suite));
+    value["cause"] = json!(known(&run.cause));
+    value["simulated"] = json!(run.simulated);
+    value
+}
+
+pub fn runs_text(runs: &[Run], style: Style) -> String {
+    let row = |run: &Run| {
+        let took = run
+            .ended_unix_ms
+            .map(|ended| text::duration(ended.saturating_sub(run.started_unix_ms)))
+            .unwrap_or_default();
+        let suite = run.burn_in().map_or("", |spec| &spec.suite).to_owned()
+            + if run.simulated { " (simulated)" } else { "" };
+        let cells = [
+            run.id.to_string(),
+            timestamp(run.started_unix_ms),
+            took,
+            run.state().name().into(),
+            run.cause.clone(),
+            suite,
+            run.nodes.clone(),
+        ];
+        (cells, (run.cause == "hardware").then_some(Color::Red))
+    };
+    match runs.is_empty() {
+        true => "No run yet. Start one with `fleetctl burn-in --nodes all`.\n".into(),
+        false => style.table(
+            ["RUN", "STARTED", "TOOK", "STATE", "CAUSE", "SUITE", "NODES"],
+            4,
+            runs.iter().map(row),
+        ),
+    }
+}

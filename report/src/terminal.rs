@@ -1,0 +1,232 @@
+//! The report for a person: a table with like rows folded, and last what to do.
+
+use std::collections::BTreeMap;
+
+use comfy_table::Color;
+use fleet_diagnosis::{Cause, Device, DeviceKind, Finding, Report, Verdict};
+use fleet_proto::hostlist;
+use fleet_proto::text::{bytes, count, duration, printable};
+
+use crate::layout::{Style, counted_models, short_model};
+
+pub fn text(report: &Report, style: Style) -> String {
+    let (run, scope) = (&report.run, &report.scope);
+    let after = run
+        .seconds
+        .map(|seconds| format!(" after {}", duration((seconds * 1000.0) as u64)))
+        .unwrap_or_default();
+    let mut out =
+        style.bold(&style.paragraph(
+            "",
+            &format!("Run {}, {} of {}: {}{after}", run.id, run.kind, scope.hostlist, run.state),
+        ));
+    if report.simulated {
+        out += &style.paragraph("", "SIMULATED: these GPUs are gpu-sim's, and say nothing of real hardware.");
+    }
+    let (tests, budget) = (scope.tests.join(", "), duration((scope.budget_seconds * 1000.0) as u64));
+    out += &style
+        .paragraph("", &format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed));
+    if !report.devices.is_empty() {
+        out += "\n";
+        out += &style.table(
+            ["NODES", "DEVICES", "VERDICT", "MEMORY TESTED", "PEAK", "REASON"],
+            2,
+            rows(&report.devices),
+        );
+    }
+    out += "\n";
+    out.extend(report.notes.iter().map(|note| style.paragraph("", note)));
+    out += &style.paragraph("Not tested: ", &format!("{}.", report.not_tested.join("; ")));
+    out += "\n";
+    out += &style.bold(&style.paragraph("", &outcome(report)));
+    out.extend((1..).zip(&report.findings).map(|(number, found)| finding(number, found, style)));
+    out
+}
+
+/// Nodes on which everything had one outcome share a row. Any other device that did not pass has its own.
+fn rows(devices: &[Device]) -> Vec<([String; 6], Option<Color>)> {
+    let mut groups: BTreeMap<_, Vec<&Device>> = BTreeMap::new();
+    for node in devices.chunk_by(|left, right| left.node == right.node) {
+        let outcome = |device: &'_ Device| (device.verdict, device.reason.clone());
+        let uniform = node[0].verdict >= Verdict::Untested
+            && node.iter().all(|device| outcome(device) == outcome(&node[0]));
+        if uniform {
+            let models = node
+                .iter()
+                .filter(|device| device.kind == DeviceKind::Gpu)
+                .map(|gpu| gpu.model.as_deref().unwrap_or(""));
+            let host = node.iter().any(|device| device.kind == DeviceKind::Host).then(|| "host".to_owned());
+            let parts: Vec<_> = Some(counted_models(models))
+                .filter(|text| !text.is_empty())
+                .into_iter()
+                .chain(host)
+                .collect();
+            groups
+                .entry((outcome(&node[0]), true, String::new(), parts.join(", ")))
+                .or_default()
+                .extend(node);
+            continue;
+        }
+        let (passed, others): (Vec<_>, Vec<_>) =
+            node.iter().partition(|device| device.verdict == Verdict::Pass);
+        let part = |device: &Device| device.id.rsplit('/').next().unwrap_or("").to_owned();
+        for device in others {
+            let model = device
+                .model
+                .as_deref()
+                .filter(|_| device.kind == DeviceKind::Gpu)
+                .map(|model| format!(" ({})", short_model(model)));
+            groups.insert(
+                (outcome(device), false, device.node.clone(), part(device) + &model.unwrap_or_default()),
+                vec![device],
+            );
+        }
+        if !passed.is_empty() {
+            let parts = hostlist::fold(passed.iter().map(|device| part(device)));
+            groups.entry(((Verdict::Pass, None), false, String::new(), parts)).or_default().extend(passed);
+        }
+    }
+    let row = |(((verdict, reason), _, _, what), devices): (
+        ((Verdict, Option<String>), bool, String, String),
+        Vec<&Device>,
+    )| {
+        let hottest = devices
+            .iter()
+            .filter_map(|device| Some(device.telemetry.as_ref()?.temperature_c?.max))
+            .reduce(f64::max);
+        let colour = match verdict {
+            Verdict::Fail => Color::Red,
+            Verdict::Suspect | Verdict::Untested => Color::Yellow,
+            Verdict::Pass => Color::Green,
+        };
+        let (nodes, peak) = (
+            hostlist::fold(devices.iter().map(|device| &device.node)),
+            hottest.map(|celsius| format!("{celsius:.0} C")),
+        );
+        (
+            [
+                nodes,
+                what,
+                verdict.to_string(),
+                memory_tested(&devices),
+                peak.unwrap_or_default(),
+                reason.unwrap_or_default(),
+            ],
+            Some(colour),
+        )
+    };
+    groups.into_iter().map(row).collect()
+}
+
+/// The least that any of these devices had swept: a share of what was free for cards, and a size for hosts.
+fn memory_tested(devices: &[&Device]) -> String {
+    let swept = |kind| {
+        let swept = devices.iter().filter(move |device| {
+            device.kind == kind && device.tests.iter().any(|test| test.gb_per_s.is_some())
+        });
+        swept.filter_map(|device| device.coverage.as_ref())
+    };
+    let share = swept(DeviceKind::Gpu)
+        .map(|it| (1000.0 * it.tested_bytes as f64 / it.free_bytes.max(1) as f64).floor() / 10.0)
+        .reduce(f64::min);
+    let host = swept(DeviceKind::Host).map(|it| it.tested_bytes).min();
+    let parts = [
+        share.map(|percent| format!("{percent:.1}% of free")),
+        host.map(|least| format!("host {}", bytes(least))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn outcome(report: &Report) -> String {
+    let tally = |verdict| {
+        Some(report.devices.iter().filter(|device| device.verdict == verdict).count())
+            .filter(|&n| n > 0)
+            .map(|n| format!("{n} {verdict}"))
+    };
+    let tallies: Vec<_> = [Verdict::Fail, Verdict::Suspect, Verdict::Untested, Verdict::Pass]
+        .into_iter()
+        .filter_map(tally)
+        .collect();
+    let devices = count(report.devices.len(), "device");
+    match report.cause {
+        Cause::None => format!("No fault found: {devices} passed."),
+        cause if tallies.is_empty() => format!("Cause: {cause}."),
+        cause => format!("Cause: {cause}. Of {devices}: {}.", tallies.join(", ")),
+    }
+}
+
+fn finding(number: usize, finding: &Finding, style: Style) -> String {
+    let culprits = if finding.devices.len() > 4 {
+        count(finding.devices.len(), "device")
+    } else {
+        finding.devices.join(", ")
+    };
+    let culprits = Some(culprits + &hostlist::fold(&finding.nodes))
+        .filter(|text| !text.is_empty())
+        .map(|text| text + ": ");
+    let title = format!(
+        "{}{} ({}, {})",
+        culprits.unwrap_or_default(),
+        finding.code,
+        finding.cause,
+        finding.confidence
+    );
+    let mut out = format!("\n{}", style.bold(&style.paragraph(&format!("{number}. "), &title)));
+    out += &style.paragraph("   ", &finding.summary);
+    out.extend(finding.evidence.iter().map(|exhibit| style.paragraph("   - ", &exhibit.text)));
+    // Not wrapped, so that it can be pasted.
+    out.extend(finding.replay.iter().map(|command| format!("   Replay: {}\n", printable(command))));
+    out + &style.paragraph("   Next: ", &finding.next_step)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn report(model: &str) -> Report {
+        let device = |(node, gpu): (u32, u32)| {
+            let (verdict, reason) =
+                if (node, gpu) == (7, 1) { ("fail", Some("memory-stuck-bit")) } else { ("pass", None) };
+            json!({"id": format!("n{node:03}/gpu{gpu}"), "node": format!("n{node:03}"), "kind": "gpu", "verdict": verdict,
+                   "reason": reason, "model": model, "tests": [], "errors": []})
+        };
+        let devices: Vec<_> =
+            (1..=500).flat_map(|node| (0..4).map(move |gpu| (node, gpu))).map(device).collect();
+        serde_json::from_value(json!({
+            "schema": 1, "simulated": true, "cause": "hardware", "devices": devices, "nodes": [], "notes": [model], "not_tested": ["links"],
+            "run": {"id": 3, "kind": "burn-in", "state": "finished", "started": ""},
+            "scope": {"selection": "all", "hostlist": "n[001-500]", "devices": [], "suite": "quick", "tests": [], "budget_seconds": 60, "seed": 1},
+            "findings": [{"code": "memory-stuck-bit", "cause": "hardware", "confidence": "confirmed", "follows": [], "confounded_with": [],
+                          "devices": ["n007/gpu1"], "nodes": [], "jobs": [], "summary": model, "evidence": [{"text": model}],
+                          "action": "replace", "next_step": "Drain n007."}],
+        }))
+        .unwrap()
+    }
+
+    #[test]
+    fn five_hundred_nodes_fit_a_screen_that_ends_with_the_next_step() {
+        let out = text(&report("NVIDIA H200"), Style { width: 100, colour: false });
+        let lines: Vec<_> =
+            out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+        assert_eq!(
+            lines[5..8],
+            [
+                "n007 gpu1 (H200) fail memory-stuck-bit",
+                "n007 gpu[0,2-3] pass",
+                "n[001-006,008-500] 4 x H200 pass"
+            ]
+        );
+        assert!(
+            lines.len() < 24 && lines[1].starts_with("SIMULATED") && out.ends_with("Next: Drain n007.\n"),
+            "{out}"
+        );
+    }
+
+    #[test]
+    fn text_from_a_node_cannot_steer_the_terminal() {
+        let out = text(&report("x\x1b[2J\r\x07"), Style { width: 40, colour: false });
+        assert!(!out.contains(|c: char| c.is_control() && c != '\n'), "{out:?}");
+    }
+}

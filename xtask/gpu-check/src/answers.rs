@@ -1,0 +1,72 @@
+//! What the driver and NVML answer, refusals included, to hold the simulator against.
+#![allow(unsafe_code, reason = "the CUDA boundary")]
+
+use std::fmt::Debug;
+
+use cudarc::driver::sys;
+use fleet_agent::child::nvml;
+use nvml_wrapper::enum_wrappers::device::TemperatureThreshold;
+use nvml_wrapper::{Device, Nvml};
+use serde_json::{Map, Value, json};
+
+/// Past the last one of any driver so far.
+const ATTRIBUTES: std::ops::Range<u32> = 1..160;
+/// The offsets of T.Limit.
+const SIGNED_FIELDS: std::ops::RangeInclusive<u32> = 193..=196;
+
+fn shown(answer: impl Debug) -> Value {
+    format!("{answer:?}").into()
+}
+
+pub fn collect() -> Value {
+    let nvml = Nvml::init().map_or_else(shown, |nvml| {
+        let cards = (0..nvml.device_count().unwrap_or(0)).map(|index| nvml.device_by_index(index).map_or_else(shown, |device| card(&device)));
+        json!({"driver": shown(nvml.sys_driver_version()), "cuda": shown(nvml.sys_cuda_driver_version()), "cards": cards.collect::<Value>()})
+    });
+    json!({"simulated": stress_kernels::gpu::driver_is_simulated(), "nvml": nvml, "cuda": cuda()})
+}
+
+fn card(device: &Device<'_>) -> Value {
+    use TemperatureThreshold::{GpuMax, MemoryMax, Shutdown, Slowdown};
+    json!({
+        "as_the_agent_reads_it": [shown(nvml::describe(device)), shown(nvml::read(device)), shown(nvml::usage(device))],
+        "thresholds": ([Shutdown, Slowdown, GpuMax, MemoryMax].map(|which| shown((which, device.temperature_threshold(which))))),
+        "margin": nvml::margin(device),
+        "signed_fields": SIGNED_FIELDS.map(|id| (id.to_string(), json!(nvml::signed_field(device, id)))).collect::<Map<_, _>>(),
+        "memory_v2": shown(device.memory_info()),
+        "compute_processes_v3": shown(device.running_compute_processes()),
+        "serial": shown(device.serial()),
+        "fan": shown(device.fan_speed(0)),
+        "display_active": shown(device.is_display_active()),
+        "compute_mode": shown(device.compute_mode()),
+        "mig": shown(device.mig_mode()),
+        "ecc": shown(device.is_ecc_enabled()),
+        "pcie_width": shown((device.current_pcie_link_width(), device.max_pcie_link_width())),
+        "pcie_generation": shown((device.current_pcie_link_gen(), device.max_pcie_link_gen())),
+        "pcie_replays": shown(device.pcie_replay_counter()),
+    })
+}
+
+fn cuda() -> Value {
+    type GetAttribute = unsafe extern "C" fn(&mut i32, u32, i32) -> u32;
+    let mut count = 0;
+    // SAFETY: the library is there before it is called, and the signature is cuda.h's with the enums as numbers.
+    unsafe {
+        if !sys::is_culib_present() {
+            return "libcuda was not found".into();
+        }
+        let status = sys::cuInit(0) as u32;
+        sys::cuDeviceGetCount(&mut count);
+        let Ok(get) = sys::culib().get::<GetAttribute>("cuDeviceGetAttribute") else {
+            return json!({"init": status});
+        };
+        let attribute = |device, which: u32| {
+            let mut value = 0;
+            let error = get(&mut value, which, device);
+            (which.to_string(), if error == 0 { json!(value) } else { json!({"error": error}) })
+        };
+        let devices =
+            (0..count).map(|device| ATTRIBUTES.map(|which| attribute(device, which)).collect::<Map<_, _>>());
+        json!({"init": status, "attributes": devices.collect::<Value>()})
+    }
+}

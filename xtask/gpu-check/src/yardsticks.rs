@@ -1,0 +1,101 @@
+//! The card's own ceilings: a copy within its memory, and cuBLAS where that is installed.
+#![allow(unsafe_code, reason = "the CUDA boundary")]
+
+use std::ffi::c_void;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use fleet_proto::Ending;
+use libloading::Library;
+use serde_json::{Value, json};
+use stress_kernels::gpu::Card;
+
+const LARGEST_COPY_BYTES: u64 = 1 << 30;
+const SIDE: usize = 4096;
+const REPEATS: u32 = 30;
+const CUBLAS_NAMES: [&str; 5] = [
+    "libcublas.so.13",
+    "libcublas.so.12",
+    "libcublas.so.11",
+    "libcublas.so",
+    "/usr/local/cuda/lib64/libcublas.so",
+];
+
+type Create = unsafe extern "C" fn(*mut *mut c_void) -> u32;
+type Sgemm = unsafe extern "C" fn(
+    *mut c_void,
+    u32,
+    u32,
+    i32,
+    i32,
+    i32,
+    &f32,
+    u64,
+    i32,
+    u64,
+    i32,
+    &f32,
+    u64,
+    i32,
+) -> u32;
+
+fn failed(ending: Ending) -> anyhow::Error {
+    anyhow!(ending.detail)
+}
+
+pub fn measure(uuid: &str) -> Result<Value> {
+    let mut card = Card::open(uuid, || {}).map_err(failed)?;
+    let bytes = (card.free_and_total_bytes().map_err(failed)?.0 / 4).min(LARGEST_COPY_BYTES) / 512 * 512;
+    let (from, to) = (filled(&mut card, bytes as usize / 4)?, filled(&mut card, bytes as usize / 4)?);
+    // A copy reads and writes each byte, and the memory tests count both too.
+    let copy =
+        billions_a_second(&mut card, 2.0 * bytes as f64, |card| card.copy(to, from, bytes).map_err(failed))?;
+    Ok(match sgemm(&mut card) {
+        Ok(rate) => json!({"copy_gb_per_s": copy, "sgemm_gflop_per_s": rate}),
+        Err(problem) => json!({"copy_gb_per_s": copy, "cublas_problem": format!("{problem:#}")}),
+    })
+}
+
+/// Not zeros, which draw less power and so run faster.
+fn filled(card: &mut Card<'_>, floats: usize) -> Result<u64> {
+    let address =
+        card.allocate(4 * floats as u64).map_err(failed)?.context("the card has too little memory")?;
+    let values: Vec<f32> =
+        (0..floats as u32).map(|index| (index.wrapping_mul(0x9E37_79B1) >> 25) as f32 - 64.0).collect();
+    card.write(address, &values).map(|()| address).map_err(failed)
+}
+
+fn billions_a_second(
+    card: &mut Card<'_>,
+    amount: f64,
+    work: impl Fn(&mut Card<'_>) -> Result<()>,
+) -> Result<f64> {
+    let mut seconds = 0.0;
+    // The first pass brings the clocks up.
+    for _ in 0..2 {
+        card.start_timer().map_err(failed)?;
+        (0..REPEATS).try_for_each(|_| work(card))?;
+        seconds = card.stop_timer().map_err(failed)?.as_secs_f64();
+    }
+    Ok(amount * f64::from(REPEATS) / seconds / 1e9)
+}
+
+fn sgemm(card: &mut Card<'_>) -> Result<f64> {
+    let [a, b, c] = [filled(card, SIDE * SIDE)?, filled(card, SIDE * SIDE)?, filled(card, SIDE * SIDE)?];
+    let (mut handle, side) = (std::ptr::null_mut(), SIDE as i32);
+    // SAFETY: the signatures are those of cublas_api.h, the card's context is current, and each matrix is SIDE square.
+    unsafe {
+        let library = CUBLAS_NAMES
+            .into_iter()
+            .find_map(|name| Library::new(name).ok())
+            .context("it is not installed")?;
+        let library = std::mem::ManuallyDrop::new(library);
+        let status = library.get::<Create>("cublasCreate_v2")?(&mut handle);
+        ensure!(status == 0, "cublasCreate gave {status}");
+        let sgemm = library.get::<Sgemm>("cublasSgemm_v2")?;
+        billions_a_second(card, 2.0 * (SIDE as f64).powi(3), |_| {
+            let status = sgemm(handle, 0, 1, side, side, side, &1.0, a, side, b, side, &0.0, c, side);
+            ensure!(status == 0, "cublasSgemm gave {status}");
+            Ok(())
+        })
+    }
+}
