@@ -84,7 +84,7 @@ impl Supervision {
         worker.send(&task).await;
 
         let mut windows = interval(recorder::window_length(Duration::from_millis(stress.budget_ms)));
-        let mut stalled_at = Instant::now() + FIRST_STALL;
+        let (mut last_sign, mut patience) = (Instant::now(), FIRST_STALL);
         let ending = loop {
             let reading = async {
                 match &mut monitor {
@@ -106,7 +106,7 @@ impl Supervision {
                 }
                 _ = windows.tick() => self.recorder.flush().into_iter().for_each(emit),
                 message = worker.receive::<Observation>() => {
-                    stalled_at = Instant::now() + STALL;
+                    (last_sign, patience) = (Instant::now(), STALL);
                     match message.map(|message| message.fact) {
                         Some(Some(Fact::Ending(ending))) => break ending,
                         Some(Some(fact)) => self.recorder.fact(fact).into_iter().for_each(emit),
@@ -114,10 +114,10 @@ impl Supervision {
                         None => break worker.post_mortem("worker").await,
                     }
                 }
-                () = sleep_until(stalled_at) => break match uuid {
-                    Some(_) => Ending::new(Kind::Hung, format!("no kernel finished for {} s", STALL.as_secs())),
+                () = sleep_until(last_sign + patience) => break match uuid {
+                    Some(_) => Ending::new(Kind::Hung, format!("no kernel finished for {} s", patience.as_secs())),
                     // It runs below all other work, so on the host a stall says nothing of the hardware.
-                    None => Ending::new(Kind::Busy, format!("the host test got nowhere for {} s", STALL.as_secs())),
+                    None => Ending::new(Kind::Busy, format!("the host test got nowhere for {} s", patience.as_secs())),
                 },
             }
         };

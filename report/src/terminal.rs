@@ -43,79 +43,76 @@ pub fn text(report: &Report, style: Style) -> String {
     out
 }
 
-/// Nodes on which everything had one outcome share a row. Any other device that did not pass has its own.
-fn rows(devices: &[Device]) -> Vec<([String; 6], Option<Color>)> {
-    let mut groups: BTreeMap<_, Vec<&Device>> = BTreeMap::new();
+/// Devices with the same key share a row. Rows sort in the order of these fields.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RowKey<'a> {
+    verdict: Verdict,
+    reason: Option<&'a str>,
+    whole_nodes: bool,
+    /// Keeps a device that needs attention on a row of its own.
+    own_node: Option<&'a str>,
+    devices: String,
+}
+
+impl<'a> RowKey<'a> {
+    fn new(like: &'a Device, devices: String) -> Self {
+        Self {
+            verdict: like.verdict,
+            reason: like.reason.as_deref(),
+            whole_nodes: false,
+            own_node: None,
+            devices,
+        }
+    }
+}
+
+/// Nodes that wholly passed, or were wholly untested for one reason, fold into hostlists.
+fn rows(devices: &[Device]) -> impl Iterator<Item = ([String; 6], Option<Color>)> {
+    let mut groups: BTreeMap<RowKey<'_>, Vec<&Device>> = BTreeMap::new();
+    let part = |device: &Device| device.id.rsplit('/').next().unwrap_or("").to_owned();
     for node in devices.chunk_by(|left, right| left.node == right.node) {
-        let outcome = |device: &'_ Device| (device.verdict, device.reason.clone());
-        let uniform = node[0].verdict >= Verdict::Untested
-            && node.iter().all(|device| outcome(device) == outcome(&node[0]));
-        if uniform {
-            let models = node
-                .iter()
-                .filter(|device| device.kind == DeviceKind::Gpu)
-                .map(|gpu| gpu.model.as_deref().unwrap_or(""));
-            let host = node.iter().any(|device| device.kind == DeviceKind::Host).then(|| "host".to_owned());
-            let parts: Vec<_> = Some(counted_models(models))
-                .filter(|text| !text.is_empty())
-                .into_iter()
-                .chain(host)
-                .collect();
+        if node[0].verdict >= Verdict::Untested && node.iter().all(|device| device.reason == node[0].reason) {
             groups
-                .entry((outcome(&node[0]), true, String::new(), parts.join(", ")))
+                .entry(RowKey { whole_nodes: true, ..RowKey::new(&node[0], contents(node)) })
                 .or_default()
                 .extend(node);
             continue;
         }
         let (passed, others): (Vec<_>, Vec<_>) =
             node.iter().partition(|device| device.verdict == Verdict::Pass);
-        let part = |device: &Device| device.id.rsplit('/').next().unwrap_or("").to_owned();
         for device in others {
-            let model = device
-                .model
-                .as_deref()
-                .filter(|_| device.kind == DeviceKind::Gpu)
-                .map(|model| format!(" ({})", short_model(model)));
-            groups.insert(
-                (outcome(device), false, device.node.clone(), part(device) + &model.unwrap_or_default()),
-                vec![device],
-            );
+            let model = device.model.as_deref().filter(|_| device.kind == DeviceKind::Gpu);
+            let name =
+                part(device) + &model.map(|model| format!(" ({})", short_model(model))).unwrap_or_default();
+            groups.insert(RowKey { own_node: Some(&device.node), ..RowKey::new(device, name) }, vec![device]);
         }
-        if !passed.is_empty() {
+        if let Some(first) = passed.first() {
             let parts = hostlist::fold(passed.iter().map(|device| part(device)));
-            groups.entry(((Verdict::Pass, None), false, String::new(), parts)).or_default().extend(passed);
+            groups.entry(RowKey::new(first, parts)).or_default().extend(passed);
         }
     }
-    let row = |(((verdict, reason), _, _, what), devices): (
-        ((Verdict, Option<String>), bool, String, String),
-        Vec<&Device>,
-    )| {
-        let hottest = devices
-            .iter()
-            .filter_map(|device| Some(device.telemetry.as_ref()?.temperature_c?.max))
-            .reduce(f64::max);
-        let colour = match verdict {
-            Verdict::Fail => Color::Red,
-            Verdict::Suspect | Verdict::Untested => Color::Yellow,
-            Verdict::Pass => Color::Green,
-        };
-        let (nodes, peak) = (
-            hostlist::fold(devices.iter().map(|device| &device.node)),
-            hottest.map(|celsius| format!("{celsius:.0} C")),
-        );
-        (
-            [
-                nodes,
-                what,
-                verdict.to_string(),
-                memory_tested(&devices),
-                peak.unwrap_or_default(),
-                reason.unwrap_or_default(),
-            ],
-            Some(colour),
-        )
+    groups.into_iter().map(|(key, devices)| row(key, &devices))
+}
+
+/// "8 x H200, host".
+fn contents(node: &[Device]) -> String {
+    let (gpus, hosts): (Vec<_>, Vec<_>) = node.iter().partition(|device| device.kind == DeviceKind::Gpu);
+    let gpus =
+        (!gpus.is_empty()).then(|| counted_models(gpus.iter().map(|gpu| gpu.model.as_deref().unwrap_or(""))));
+    gpus.into_iter().chain(hosts.first().map(|_| "host".into())).collect::<Vec<_>>().join(", ")
+}
+
+fn row(key: RowKey<'_>, devices: &[&Device]) -> ([String; 6], Option<Color>) {
+    let peaks = devices.iter().filter_map(|device| Some(device.telemetry.as_ref()?.temperature_c?.max));
+    let peak = peaks.reduce(f64::max).map(|celsius| format!("{celsius:.0} C")).unwrap_or_default();
+    let colour = match key.verdict {
+        Verdict::Fail => Color::Red,
+        Verdict::Suspect | Verdict::Untested => Color::Yellow,
+        Verdict::Pass => Color::Green,
     };
-    groups.into_iter().map(row).collect()
+    let (nodes, reason) =
+        (hostlist::fold(devices.iter().map(|device| &device.node)), key.reason.unwrap_or(""));
+    ([nodes, key.devices, key.verdict.to_string(), memory_tested(devices), peak, reason.into()], Some(colour))
 }
 
 /// The least that any of these devices had swept: a share of what was free for cards, and a size for hosts.

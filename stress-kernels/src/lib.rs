@@ -22,7 +22,7 @@ pub trait Supervisor: Sync {
     /// Some work has just finished.
     fn alive(&self);
     fn observe(&self, fact: Fact);
-    /// The device's temperature that long ago, if it is known.
+    /// The device's temperature that long before its newest reading, if it is known.
     fn temperature(&self, ago: Duration) -> Option<i32>;
 }
 

@@ -21,16 +21,16 @@ type Temperatures = Arc<Mutex<VecDeque<(Instant, i32)>>>;
 struct Agent {
     began: Instant,
     /// With the time of the last message.
-    pipe: Mutex<(Pipe, Instant)>,
+    pipe: Mutex<(Pipe, Option<Instant>)>,
     temperatures: Temperatures,
 }
 
 impl Agent {
     fn send(&self, fact: Option<Fact>) {
         let (pipe, last_sent) = &mut *self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
-        if fact.is_some() || last_sent.elapsed() >= ALIVE_INTERVAL {
+        if fact.is_some() || last_sent.is_none_or(|sent| sent.elapsed() >= ALIVE_INTERVAL) {
             pipe.send(&Observation { fact, ..Observation::default() }).unwrap_or_else(|_| die());
-            *last_sent = Instant::now();
+            *last_sent = Some(Instant::now());
         }
     }
 }
@@ -50,7 +50,9 @@ impl Supervisor for Agent {
 
     fn temperature(&self, ago: Duration) -> Option<i32> {
         let history = self.temperatures.lock().unwrap_or_else(PoisonError::into_inner);
-        history.iter().rev().find(|(at, _)| at.elapsed() >= ago).map(|&(_, celsius)| celsius)
+        // Counted from the newest reading, or readings that stop would look like a temperature that is level.
+        let (newest, _) = history.back()?;
+        history.iter().rev().find(|(at, _)| *newest - *at >= ago).map(|&(_, celsius)| celsius)
     }
 }
 
@@ -72,7 +74,7 @@ pub fn run(mut pipe: Pipe) -> io::Result<()> {
         die()
     })?;
 
-    let agent = Agent { began: Instant::now(), pipe: Mutex::new((pipe, Instant::now())), temperatures };
+    let agent = Agent { began: Instant::now(), pipe: Mutex::new((pipe, None)), temperatures };
     agent.observe(Fact::Ending(stress_kernels::run(stress, task.seed, &agent)));
     Ok(())
 }

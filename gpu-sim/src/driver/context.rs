@@ -9,6 +9,7 @@ use ptx_interpreter::{Fault, Launch, Module, Problem};
 use super::Status;
 use super::memory::DeviceMemory;
 use super::silicon::Silicon;
+use crate::CardState;
 use crate::fault::Kind;
 use crate::node::{CardSpec, Node};
 
@@ -136,9 +137,8 @@ impl Context {
         let mut memory = self.settled_memory()?;
         let (address, held) = (memory.allocate(bytes).ok_or(OUT_OF_MEMORY)?, memory.held());
         let ours = |client: &&mut (u32, u64)| client.0 == std::process::id();
-        let note = |state: &mut crate::CardState| {
-            state.clients.iter_mut().filter(ours).for_each(|client| client.1 = held)
-        };
+        let note =
+            |state: &mut CardState| state.clients.iter_mut().filter(ours).for_each(|client| client.1 = held);
         self.node.update(&self.card, note).map(|_| address).map_err(|_| UNKNOWN)
     }
 
@@ -244,7 +244,8 @@ impl Context {
             let working = stream.completed < stream.submitted && stream.sticky_error.is_none();
             let loaded = std::mem::take(&mut stream.used) || working;
             drop(stream);
-            match self.node.update(&self.card, |state| loaded.then(|| state.load()).unwrap_or(())) {
+            match self.node.update(&self.card, if loaded { CardState::load } else { |_: &mut CardState| {} })
+            {
                 Ok(state) if !state.lost => lock(&self.stream).temperature_c = state.temperature_c,
                 _ => return self.ruin(LAUNCH_FAILED),
             }

@@ -107,7 +107,7 @@ impl Matmul {
         round.tally.checked = sums.iter().map(|sum| u64::from(sum.elements)).sum();
         round.tally.flops = self.shape.flops() * self.repeats as u64;
 
-        // With a wrong input, the SMs that multiplied it did nothing wrong.
+        // With a wrong input, the SMs that multiplied it did nothing wrong, and nor did the driver.
         let inputs_intact = wrong.is_empty() || inputs_intact(card, &product, &layout)?;
         for (sum, truth) in &wrong {
             let unit = Some(sum.sm).filter(|&sm| inputs_intact && sm != u32::MAX);
@@ -126,7 +126,7 @@ impl Matmul {
         let repeated =
             sums[..truth.len()].iter().zip(&sums[truth.len()..]).filter(|(a, b)| a.answer() == b.answer());
         // The planted tile may differ: an error planted on a wrong output need not come out again.
-        let steady = wrong.len() == sums.len() && repeated.count() + 1 >= truth.len();
+        let steady = inputs_intact && wrong.len() == sums.len() && repeated.count() + 1 >= truth.len();
         let in_compute = round.samples.iter().all(|sample| sample.site() == miscompare::Site::Compute);
         if steady && in_compute && truth.len() > 1 && sms.len() >= SMS_FOR_EVERYWHERE.min(self.sm_count) {
             return Err(wrong_everywhere(

@@ -54,7 +54,8 @@ impl<'a> GpuRig<'a> {
         let mut early = memory.self_check(seed)?;
         if let Some((matmul, vote)) = &mut compute {
             early.merge(vote.round(&mut memory, seed)?);
-            early.merge(matmul.round(&mut memory, seed)?);
+            let product = matmul.round(&mut memory, seed)?;
+            early.merge(vote.name_the_sm(product, &mut memory, seed)?);
         }
 
         let (still_free, total_bytes) = memory.card.free_and_total_bytes()?;
@@ -66,7 +67,8 @@ impl<'a> GpuRig<'a> {
         memory.calibrate()?;
         if let Some((matmul, vote)) = &mut compute {
             early.merge(vote.calibrate(&mut memory, seed)?);
-            early.merge(matmul.calibrate(&mut memory, seed)?);
+            let products = matmul.calibrate(&mut memory, seed)?;
+            early.merge(vote.name_the_sm(products, &mut memory, seed)?);
         }
         let (tested_bytes, units) = (8 * memory.arena.words(), memory.card.sm_count()?);
         let coverage = Coverage {
@@ -90,7 +92,9 @@ impl Rig for GpuRig<'_> {
         let memory = &mut self.memory;
         let mut round = match (test, &mut self.compute) {
             (Test::March | Test::Patterns, _) => memory.round(test, 0..memory.arena.words(), seed, number),
-            (Test::Heat | Test::Matmul, Some((matmul, _))) => matmul.round(memory, seed),
+            (Test::Heat | Test::Matmul, Some((matmul, vote))) => {
+                vote.name_the_sm(matmul.round(memory, seed)?, memory, seed)
+            }
             (Test::Vote, Some((_, vote))) => vote.round(memory, seed),
             _ => Err(unproven("this agent does not know one of the tests; upgrade it")),
         }?;

@@ -54,6 +54,24 @@ impl Vote {
         Ok(found)
     }
 
+    /// A tile of a product passes through three SMs: for its inputs, itself and its check.
+    /// A ballot passes through one, so after a wrong product the vote says which is at fault, if it can.
+    pub fn name_the_sm(
+        &mut self,
+        mut product: Round,
+        memory: &mut CardMemory<'_>,
+        seed: u64,
+    ) -> Result<Round, Ending> {
+        if product.samples.iter().any(|sample| sample.site() == miscompare::Site::Compute) {
+            let odd = self.round(memory, seed)?.samples;
+            if !odd.is_empty() {
+                product.samples.retain(|sample| sample.site() == miscompare::Site::Memory);
+                product.merge(Round { samples: odd, ..Round::default() });
+            }
+        }
+        Ok(product)
+    }
+
     /// Launches until every SM has voted.
     pub fn round(&mut self, memory: &mut CardMemory<'_>, seed: u64) -> Result<Round, Ending> {
         let blocks = self.sm_count.max(1) * BLOCKS_PER_SM;

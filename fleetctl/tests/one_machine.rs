@@ -1,0 +1,142 @@
+//! The binary on this machine's own memory and cores, with any real GPU hidden from it.
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+struct Machine(TempDir);
+
+impl Machine {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir_all(folder.path().join("bus/pci/devices")).unwrap();
+        // A library that cannot be loaded stands in front of any real one.
+        fs::write(folder.path().join("libnvidia-ml.so.1"), "").unwrap();
+        Self(folder)
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_fleetctl"));
+        command.env_clear().env("FLEETCTL_NODE", "box").args(arguments.split(' ')).stdin(Stdio::null());
+        command.envs(["HOME", "LD_LIBRARY_PATH", "FLEETCTL_SYSFS"].map(|name| (name, self.0.path())));
+        command
+    }
+
+    /// Checks the exit status and some words, and returns stdout.
+    #[track_caller]
+    fn expect(&self, arguments: &str, status: i32, words: &str) -> String {
+        let output = self.command(arguments).output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let all = format!("{stderr}{stdout}").split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(
+            output.status.code() == Some(status) && all.contains(words) && !all.contains("panicked"),
+            "{}\n{stderr}{stdout}",
+            output.status
+        );
+        stdout
+    }
+}
+
+#[test]
+fn with_no_gpu_the_host_is_tested_and_the_report_says_so() {
+    let machine = Machine::new();
+    machine.expect("burn-in --nodes all --duration 1s", 0, "No GPU was found on box.");
+    let report: Value =
+        serde_json::from_str(&machine.expect("report --format json", 0, "No coordinator is configured"))
+            .unwrap();
+    let host = &report["devices"][0];
+    assert_eq!([&report["cause"], &host["id"], &host["verdict"]], ["none", "box/host", "pass"]);
+    assert_eq!((report["simulated"].as_bool(), host["tests"].as_array().unwrap().len()), (Some(false), 4));
+    machine.expect("burn-in --nodes all --devices gpu", 13, "Nothing was tested");
+}
+
+#[test]
+fn a_card_with_no_driver_is_untested_for_its_environment() {
+    let machine = Machine::new();
+    let card = machine.0.path().join("bus/pci/devices/0000:65:00.0");
+    fs::create_dir(&card).unwrap();
+    fs::write(card.join("vendor"), "0x10de\n").unwrap();
+    fs::write(card.join("class"), "0x030200\n").unwrap();
+    machine.expect("burn-in --nodes all --devices gpu", 13, "Next: Install the NVIDIA driver.");
+    machine.expect("nodes", 0, "1 on the PCI bus no NVIDIA driver is installed");
+}
+
+#[test]
+fn a_run_detaches_with_no_coordinator_and_keeps_a_second_one_out() {
+    let machine = Machine::new();
+    assert_eq!(machine.expect("burn-in --nodes all --tests vote --detach", 0, "fleetctl watch 1"), "1\n");
+    machine.expect("burn-in --nodes all", 1, "already running");
+    machine.expect("runs", 0, "running");
+    machine.expect("cancel 1", 0, "Run 1 is cancelled");
+    machine.expect("burn-in --nodes all --tests vote --duration 2s --detach", 0, "fleetctl watch 2");
+    machine.expect("watch", 0, "No fault found");
+}
+
+#[test]
+fn a_coordinator_and_an_agent_meet_over_tcp() {
+    let machine = Machine::new();
+    let service = |arguments: &str| {
+        let mut child = machine
+            .command(arguments)
+            .arg("--until-stdin-closes")
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        (child, log)
+    };
+    let (coordinator, mut log) = service("coordinator --listen 127.0.0.1:0");
+    let line = log.next().unwrap();
+    let address = line.split([' ', ',']).find(|word| word.starts_with("127.")).unwrap();
+    let (agent, mut agent_log) =
+        service(&format!("agent --coordinator {address} --name far --label rack=r9"));
+    assert!(
+        agent_log.next().unwrap().contains("no NVIDIA driver")
+            && agent_log.any(|line| line.contains("joined"))
+    );
+    machine.expect(
+        &format!("burn-in --coordinator {address} --nodes rack=r9 --tests matmul --duration 1s"),
+        0,
+        "far host pass",
+    );
+    machine.expect("coordinator --listen 127.0.0.1:0", 1, "another fleetctl is using");
+    for mut child in [agent, coordinator] {
+        assert!(child.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn mistakes_get_their_cause_and_the_way_out() {
+    let (machine, taken) = (Machine::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let nowhere = machine.0.path().join("socket");
+    for (arguments, status, words) in [
+        (
+            &*format!("coordinator --listen {}", taken.local_addr().unwrap()),
+            1,
+            "it is in use. Stop whatever holds it, or choose another with --listen",
+        ),
+        ("coordinator --listen 0.0.0.0:0", 1, "pass --insecure"),
+        (
+            &format!("burn-in --nodes all --coordinator unix:{}", nowhere.display()),
+            1,
+            "cannot reach the coordinator",
+        ),
+        ("burn-in --nodes bax", 1, "The nearest names: box"),
+        ("burn-in --nodes all --duration 10", 2, "such as 90s"),
+        ("burn-in --nodes all --duration 100years", 2, "at most 30 days"),
+        ("burn-in --nodes all --tests marsh", 2, "the tests are heat, march"),
+        ("burn-in --nodes all --devices host --tests heat", 2, "applies to a host"),
+        ("burn-in --nodes all --expect-nodes 16", 2, "names and not a count"),
+        ("runs --data-dir /dev/null/store", 1, "choose another with --data-dir"),
+        ("report", 1, "there is no run yet"),
+        ("worker box/host", 1, "for the agent's own use"),
+    ] {
+        assert_eq!(machine.expect(arguments, status, words), "");
+    }
+}

@@ -1,0 +1,9 @@
+//! The real binary on simulated fleets, with real processes, sockets and a real store.
+//! These need the whole workspace built, as `cargo test --workspace` does.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod courtesy;
+mod faults;
+mod harness;
+mod operations;
+mod recovery;
