@@ -5,8 +5,11 @@ use std::time::Duration;
 use fleet_proto::ending::Kind;
 use fleet_proto::{Ending, Gpu, Reading, Usage, text};
 
-/// With no temperature for this long, the load stops.
-pub const STALE_TEMPERATURE: Duration = Duration::from_secs(3);
+/// The longest that any load goes on with no word from whoever watches it.
+pub const LONGEST_BLIND: Duration = Duration::from_secs(15);
+const SHORTEST_BLIND: Duration = Duration::from_secs(3);
+/// Faster than a card with no fan heats.
+const WORST_RISE_C_A_SECOND: i32 = 3;
 /// A card goes on heating for a moment after its load is stopped.
 const BELOW_SHUTDOWN_C: i32 = 3;
 /// For a card that states no limit. The lowest shutdown temperature known to us is 92 C.
@@ -31,10 +34,20 @@ pub fn busy(gpu: &Gpu, usage: &Usage) -> Option<Ending> {
     Some(Ending::new(Kind::Busy, detail))
 }
 
+fn limit(gpu: &Gpu) -> Option<i32> {
+    gpu.slowdown_c.into_iter().chain(gpu.shutdown_c.map(|shutdown| shutdown - BELOW_SHUTDOWN_C)).min()
+}
+
+/// How long a reading stays good. NVML pauses while a box's cards start up, and a cool card can wait that out.
+pub fn shelf_life(gpu: &Gpu, reading: &Reading) -> Duration {
+    let margin_c =
+        reading.temperature_c.map_or(0, |celsius| limit(gpu).unwrap_or(FALLBACK_C).saturating_sub(celsius));
+    Duration::from_secs((margin_c / WORST_RISE_C_A_SECOND).max(0) as u64).clamp(SHORTEST_BLIND, LONGEST_BLIND)
+}
+
 /// Whether the load on a card must stop. Its pids may be the host's, so our worker is known only by count.
 pub fn must_stop(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
-    let limit =
-        gpu.slowdown_c.into_iter().chain(gpu.shutdown_c.map(|shutdown| shutdown - BELOW_SHUTDOWN_C)).min();
+    let limit = limit(gpu);
     if let Some(celsius) = reading.temperature_c.filter(|&celsius| celsius >= limit.unwrap_or(FALLBACK_C)) {
         let ending = match limit {
             Some(_) => Ending::new(Kind::TooHot, format!("the guard stopped the load at {celsius} C")),
@@ -66,6 +79,14 @@ mod tests {
         assert_eq!(stops_at(Some(95), Some(96)), (93, Kind::TooHot));
         assert_eq!(stops_at(None, Some(96)), (93, Kind::TooHot));
         assert_eq!(stops_at(None, None), (89, Kind::NoTelemetry));
+    }
+
+    #[test]
+    fn the_hotter_the_card_the_sooner_a_reading_is_stale() {
+        let gpu = Gpu { slowdown_c: Some(93), ..Gpu::default() };
+        let seconds =
+            |celsius| shelf_life(&gpu, &Reading { temperature_c: celsius, ..Reading::default() }).as_secs();
+        assert_eq!([Some(35), Some(69), Some(88), Some(120), None].map(seconds), [15, 8, 3, 3, 3]);
     }
 
     #[test]

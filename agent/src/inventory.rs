@@ -24,8 +24,9 @@ pub async fn take(config: &Config) -> Inventory {
     let mut probes = JoinSet::new();
     for index in 0..cards.min(MAX_CARDS) {
         probes.spawn(async move {
-            let found = watch_card(&index.to_string()).await.map(|(gpu, _)| gpu);
-            Gpu { index, ..found.unwrap_or_else(|why| Gpu { obstacle: Some(why), ..Gpu::default() }) }
+            watch_card(index)
+                .await
+                .map_or_else(|why| Gpu { index, obstacle: Some(why), ..Gpu::default() }, |(gpu, _)| gpu)
         });
     }
     let mut gpus = probes.join_all().await;
@@ -73,9 +74,9 @@ async fn probe_driver() -> DriverProbe {
     DriverProbe { driver: Some(Driver { problem, remedy, ..Driver::default() }), cards: 0 }
 }
 
-/// Describes the card with this index or UUID. The process then sends readings.
-pub async fn watch_card(card: &str) -> Result<(Gpu, Process), Ending> {
-    match first_answer(&[PROBE, card]).await? {
+/// Describes a card. The process then sends readings.
+pub async fn watch_card(index: u32) -> Result<(Gpu, Process), Ending> {
+    match first_answer(&[PROBE, &index.to_string()]).await? {
         (Answer::Gpu(gpu), probe) => Ok((gpu, probe)),
         _ => Err(Ending::new(Kind::ToolFailed, "the NVML probe gave a wrong answer")),
     }

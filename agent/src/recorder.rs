@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use fleet_proto::observation::Fact;
-use fleet_proto::{RawTelemetry, Reading, Spread, THERMAL_SLOWDOWN, Tally, TelemetryWindow};
+use fleet_proto::{
+    IDLE, RawTelemetry, Reading, Spread, THERMAL_CAP, THERMAL_SLOWDOWN, Tally, TelemetryWindow,
+};
 
 /// About three seconds' worth.
 const RAW_READINGS: usize = 30;
@@ -55,6 +57,11 @@ impl Recorder {
     }
 }
 
+/// Some laptops show the cap while idle, when low clocks mean nothing.
+fn capped(reading: &Reading) -> bool {
+    reading.throttle_reasons.is_some_and(|reasons| reasons & (THERMAL_CAP | IDLE) == THERMAL_CAP)
+}
+
 fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
     let spread = |field: fn(&Reading) -> Option<f32>| {
         let values: Vec<f32> = readings.iter().filter_map(field).collect();
@@ -71,6 +78,10 @@ fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
         sm_clock_mhz: spread(|reading| Some(reading.sm_clock_mhz? as f32)),
         memory_clock_mhz: spread(|reading| Some(reading.memory_clock_mhz? as f32)),
         fan_percent: spread(|reading| Some(reading.fan_percent? as f32)),
+        thermal_cap_readings: readings.iter().filter(|reading| capped(reading)).count() as u32,
+        thermal_cap_sm_clock_mhz: spread(|reading| {
+            Some(reading.sm_clock_mhz.filter(|_| capped(reading))? as f32)
+        }),
         throttle_reasons: reasons().reduce(|all, more| all | more),
         thermal_slowdown_readings: reasons().filter(|reasons| reasons & THERMAL_SLOWDOWN != 0).count() as u32,
     })

@@ -26,19 +26,28 @@ struct Monitor {
 }
 
 impl Monitor {
-    async fn start(uuid: &str) -> Result<Self, Ending> {
-        let (gpu, probe) = inventory::watch_card(uuid).await?;
+    async fn start(wanted: &Gpu) -> Result<Self, Ending> {
+        let (gpu, probe) = inventory::watch_card(wanted.index).await?;
+        if gpu.uuid != wanted.uuid {
+            return Err(Ending::new(
+                Kind::ToolFailed,
+                "the driver has renumbered the cards since the run began",
+            ));
+        }
         gpu.obstacle
             .clone()
-            .map_or(Ok(Self { gpu, probe, stale_at: Instant::now() + guard::STALE_TEMPERATURE }), Err)
+            .map_or(Ok(Self { gpu, probe, stale_at: Instant::now() + guard::LONGEST_BLIND }), Err)
     }
 
     /// Safe to cancel.
     async fn next(&mut self) -> Result<Reading, Ending> {
         let answer = tokio::time::timeout_at(self.stale_at, self.probe.receive::<ProbeAnswer>()).await;
-        self.stale_at = Instant::now() + guard::STALE_TEMPERATURE;
+
         match answer.map(|answer| answer?.answer) {
-            Ok(Some(Answer::Reading(reading))) => Ok(reading),
+            Ok(Some(Answer::Reading(reading))) => {
+                self.stale_at = Instant::now() + guard::shelf_life(&self.gpu, &reading);
+                Ok(reading)
+            }
             Ok(Some(Answer::Ending(ending))) => Err(ending),
             Ok(_) => Err(Ending::new(
                 Kind::NoTelemetry,
@@ -69,8 +78,9 @@ impl Supervision {
     ) -> Result<std::convert::Infallible, Ending> {
         let uuid = stress.gpu.as_ref().map(|gpu| gpu.uuid.as_str());
         let (mut monitor, mut task) = (None, task.clone());
-        if let Some(uuid) = uuid {
-            let monitor = monitor.insert(Monitor::start(uuid).await?);
+        tokio::time::sleep(Duration::from_millis(stress.start_after_ms)).await;
+        if let Some(gpu) = &stress.gpu {
+            let monitor = monitor.insert(Monitor::start(gpu).await?);
             let reading = monitor.next().await?;
             self.recorder.reading(reading);
             guard::must_stop(&monitor.gpu, &reading).map_or(Ok(()), Err)?;
@@ -84,6 +94,7 @@ impl Supervision {
         worker.send(&task).await;
 
         let mut windows = interval(recorder::window_length(Duration::from_millis(stress.budget_ms)));
+        let mut heartbeats = interval(Duration::from_secs(1));
         let (mut last_sign, mut patience) = (Instant::now(), FIRST_STALL);
         let ending = loop {
             let reading = async {
@@ -104,6 +115,8 @@ impl Supervision {
                     stop.map_or(Ok(()), Err)?;
                     worker.send(&reading).await;
                 }
+                // A host has no readings, and its worker still has to know that it is watched.
+                _ = heartbeats.tick(), if uuid.is_none() => worker.send(&Reading::default()).await,
                 _ = windows.tick() => self.recorder.flush().into_iter().for_each(emit),
                 message = worker.receive::<Observation>() => {
                     (last_sign, patience) = (Instant::now(), STALL);
@@ -115,6 +128,7 @@ impl Supervision {
                     }
                 }
                 () = sleep_until(last_sign + patience) => break match uuid {
+                    _ if patience == FIRST_STALL => Ending::new(Kind::ToolFailed, format!("the worker did not get started in {} s", patience.as_secs())),
                     Some(_) => Ending::new(Kind::Hung, format!("no kernel finished for {} s", patience.as_secs())),
                     // It runs below all other work, so on the host a stall says nothing of the hardware.
                     None => Ending::new(Kind::Busy, format!("the host test got nowhere for {} s", patience.as_secs())),

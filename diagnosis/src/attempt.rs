@@ -102,19 +102,33 @@ impl Attempt {
     }
 }
 
+/// `share` is the part of all readings that `new` stands for.
+fn blended(old: Option<Spread>, new: Option<Spread>, share: f32) -> Option<Spread> {
+    let both = |(old, new): (Spread, Spread)| Spread {
+        min: old.min.min(new.min),
+        mean: old.mean + (new.mean - old.mean) * share,
+        max: old.max.max(new.max),
+    };
+    old.zip(new).map(both).or(old).or(new)
+}
+
 fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
     let readings = all.readings.saturating_add(more.readings);
-    let spread = |field: fn(&TelemetryWindow) -> Option<Spread>| match (field(all), field(more)) {
-        (Some(old), Some(new)) => {
-            let mean = old.mean + (new.mean - old.mean) * more.readings as f32 / readings.max(1) as f32;
-            Some(Spread { min: old.min.min(new.min), mean, max: old.max.max(new.max) })
-        }
-        (old, new) => old.or(new),
+    let thermal_cap_readings = all.thermal_cap_readings.saturating_add(more.thermal_cap_readings);
+    let share = |part: u32, whole: u32| part as f32 / whole.max(1) as f32;
+    let spread = |field: fn(&TelemetryWindow) -> Option<Spread>| {
+        blended(field(all), field(more), share(more.readings, readings))
     };
     TelemetryWindow {
         start_unix_ms: if all.readings == 0 { more.start_unix_ms } else { all.start_unix_ms },
         end_unix_ms: more.end_unix_ms,
         readings,
+        thermal_cap_readings,
+        thermal_cap_sm_clock_mhz: blended(
+            all.thermal_cap_sm_clock_mhz,
+            more.thermal_cap_sm_clock_mhz,
+            share(more.thermal_cap_readings, thermal_cap_readings),
+        ),
         temperature_c: spread(|window| window.temperature_c),
         power_w: spread(|window| window.power_w),
         sm_clock_mhz: spread(|window| window.sm_clock_mhz),

@@ -52,13 +52,15 @@ pub fn judge(run: &Run, evidence: &Evidence) -> Report {
     };
     let devices: Vec<_> = targets.iter().map(describe).collect();
 
-    let verdicts: BTreeMap<_, _> = devices
-        .chunk_by(|a, b| a.node == b.node)
-        .map(|own| (&*own[0].node, own.iter().map(|device| device.verdict).min()))
-        .collect();
+    let mut verdicts: BTreeMap<&str, Verdict> = BTreeMap::new();
+    let named =
+        judgements.iter().flat_map(|judged| judged.finding.nodes.iter().map(|node| (node, judged.verdict)));
+    for (node, verdict) in devices.iter().map(|device| (&device.node, device.verdict)).chain(named) {
+        verdicts.entry(node).and_modify(|worst| *worst = verdict.min(*worst)).or_insert(verdict);
+    }
     let node = |node: &NodeEvidence| Node {
         name: node.name().into(),
-        verdict: verdicts.get(node.name()).copied().flatten().unwrap_or(Verdict::Untested),
+        verdict: verdicts.get(node.name()).copied().unwrap_or(Verdict::Untested),
         labels: node.inventory.labels.clone(),
         driver: device::known(node.inventory.driver_version()),
     };
@@ -125,11 +127,14 @@ fn not_tested(spec: &BurnInSpec, targets: &[Target<'_>]) -> Vec<String> {
     lines.extend((!left_out.is_empty()).then(|| format!("{} (left out by --tests)", left_out.join(", "))));
 
     let coverage = hosts.iter().filter_map(|host| host.attempt(Purpose::First)?.coverage.as_ref());
-    let (tested, total) =
-        coverage.fold((0.0, 0.0), |sum, it| (sum.0 + it.tested_bytes as f64, sum.1 + it.total_bytes as f64));
+    let (tested, total) = coverage.fold((0, 0), |sum, it| {
+        (it.tested_bytes.saturating_add(sum.0), it.total_bytes.saturating_add(sum.1))
+    });
     if tested < total {
-        let share = 100.0 * (1.0 - tested / total);
-        lines.push(format!("{share:.0}% of host memory (in use, kept free, or beyond the time budget)"));
+        let (left, total) = (text::bytes(total - tested), text::bytes(total));
+        lines.push(format!(
+            "{left} of the {total} of host memory (in use, kept free, or beyond the time budget)"
+        ));
     }
     lines.extend(UNCOVERED_ON_GPUS.iter().filter(|_| !cards.is_empty()).map(|&line| line.into()));
     lines.push("traffic between nodes".into());
@@ -154,11 +159,13 @@ fn notes(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>]) -> Vec<
         (!cards.is_empty()).then(|| format!("{} of {nodes}", text::count(cards.len(), "card")))
     };
     [
-        nodes(&|node| node.inventory.gpus.is_empty() && node.inventory.pci_cards.is_empty()).map(|nodes| format!("No GPU was found on {nodes}.")),
+        nodes(&|node| node.inventory.gpus.is_empty() && node.inventory.pci_cards.is_empty() && node.blinding_driver().is_none()).map(|nodes| format!("No GPU was found on {nodes}.")),
         nodes(&|node| !node.inventory.pci_problem.is_empty())
             .map(|nodes| format!("The PCI bus of {nodes} cannot be read, so a card that the driver misses would go unnoticed.")),
         cards(&|attempt| attempt.coverage.as_ref().is_some_and(|coverage| coverage.headroom_bytes > 0))
             .map(|cards| format!("On {cards}, some memory was left free for the desktop, and not tested.")),
+        cards(&|attempt| attempt.telemetry.thermal_cap_readings > attempt.telemetry.readings / 2)
+            .map(|cards| format!("On {cards}, heat held the clocks down for most of the test.")),
         cards(&|attempt| attempt.heated.is_some_and(|heated| !heated.levelled))
             .map(|cards| format!("On {cards}, the temperature was still rising when testing began. A longer --duration tests them hotter.")),
     ]

@@ -75,6 +75,13 @@ impl NodeEvidence {
         self.inventory.host.is_none()
     }
 
+    /// An installed driver that does not work, where the bus cannot say whether there are cards.
+    pub(crate) fn blinding_driver(&self) -> Option<&fleet_proto::Driver> {
+        self.inventory
+            .driver_problem()
+            .filter(|driver| !driver.absent && !self.inventory.pci_problem.is_empty())
+    }
+
     pub fn open_attempts(&self) -> impl Iterator<Item = &Attempt> {
         self.attempts.iter().filter(|attempt| attempt.ending.is_none())
     }

@@ -62,6 +62,15 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
             "idle" => tally.checked = 0,
             "covered" => coverage.tested_bytes = number,
             "slowed" => window.thermal_slowdown_readings = number as u32,
+            "capped" => {
+                let clock = |mhz| Some(Spread { min: mhz, mean: mhz, max: mhz });
+                (window.sm_clock_mhz, window.thermal_cap_sm_clock_mhz, window.thermal_cap_readings) =
+                    (clock(1900.0), clock(number as f32), 100);
+            }
+            "blind-driver" => {
+                (node.inventory.driver, node.inventory.pci_problem) =
+                    (Some(Driver { problem: "hung".into(), ..Driver::default() }), "no sysfs".into())
+            }
             "unseen-neighbour" => node.inventory.pci_cards = vec![PciCard::default(); 2],
             "cancelled" => ending = Kind::Cancelled,
             "too-hot" => ending = Kind::TooHot,
@@ -97,7 +106,7 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
 
 /// `findings` are codes with their culprits, in order. `verdicts` are those of the devices, in order.
 #[track_caller]
-pub fn check(log: &str, findings: &str, verdicts: &str) {
+pub fn check(log: &str, findings: &str, verdicts: &str) -> crate::Report {
     let mut evidence = Evidence::default();
     log.split(';').enumerate().for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
     let spec =
@@ -114,4 +123,5 @@ pub fn check(log: &str, findings: &str, verdicts: &str) {
         (&*found.collect::<Vec<_>>().join("; "), &*judged.collect::<Vec<_>>().join(" ")),
         (findings, verdicts)
     );
+    report
 }

@@ -115,7 +115,7 @@ pub struct Exhibit {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Node {
     pub name: String,
-    /// The worst of its devices'.
+    /// The worst of its devices, and of the findings that name it.
     pub verdict: Verdict,
     pub labels: BTreeMap<String, String>,
     pub driver: Option<String>,

@@ -9,6 +9,9 @@ use crate::{ending, ids, run, run_spec, task};
 
 /// NVML's throttle reason for a slowdown that the hardware forces because of heat.
 pub const THERMAL_SLOWDOWN: u64 = 0x40;
+/// The driver holds the clocks down, to keep the core or the memory at its operating maximum.
+pub const THERMAL_CAP: u64 = 0x20;
+pub const IDLE: u64 = 0x1;
 
 /// The wall clock, in the unit of every `unix_ms` field.
 pub fn unix_ms() -> u64 {

@@ -14,7 +14,7 @@ mod generated {
 }
 
 pub use address::{Address, root_cause};
-pub use facts::{THERMAL_SLOWDOWN, unix_ms};
+pub use facts::{IDLE, THERMAL_CAP, THERMAL_SLOWDOWN, unix_ms};
 pub use generated::*;
 pub use selection::Selection;
 

@@ -1,7 +1,10 @@
 //! Tables and paragraphs for a terminal or a pipe.
 
-use comfy_table::{Attribute, Cell, Color, ContentArrangement, Table, presets};
+use comfy_table::{Attribute, Cell, Color, ColumnConstraint, ContentArrangement, Table, presets};
 use fleet_proto::text::printable;
+
+/// In a narrow terminal only columns wider than this wrap, so that codes and figures stay whole.
+const WIDEST_UNWRAPPED: u16 = 23;
 
 #[derive(Clone, Copy)]
 pub struct Style {
@@ -40,9 +43,13 @@ impl Style {
             };
             table.add_row(texts.iter().enumerate().map(cell));
         }
-        table.column_iter_mut().for_each(|column| {
+        let widths = table.column_max_content_widths();
+        for (column, width) in table.column_iter_mut().zip(widths) {
             column.set_padding((0, 2));
-        });
+            if width <= WIDEST_UNWRAPPED {
+                column.set_constraint(ColumnConstraint::ContentWidth);
+            }
+        }
         table.trim_fmt() + "\n"
     }
 

@@ -161,13 +161,12 @@ fn finding(number: usize, finding: &Finding, style: Style) -> String {
     let culprits = Some(culprits + &hostlist::fold(&finding.nodes))
         .filter(|text| !text.is_empty())
         .map(|text| text + ": ");
-    let title = format!(
-        "{}{} ({}, {})",
-        culprits.unwrap_or_default(),
-        finding.code,
-        finding.cause,
-        finding.confidence
-    );
+    let confidence = if finding.cause == Cause::Undetermined {
+        String::new()
+    } else {
+        format!(", {}", finding.confidence)
+    };
+    let title = format!("{}{} ({}{confidence})", culprits.unwrap_or_default(), finding.code, finding.cause);
     let mut out = format!("\n{}", style.bold(&style.paragraph(&format!("{number}. "), &title)));
     out += &style.paragraph("   ", &finding.summary);
     out.extend(finding.evidence.iter().map(|exhibit| style.paragraph("   - ", &exhibit.text)));
@@ -219,6 +218,12 @@ mod tests {
             lines.len() < 24 && lines[1].starts_with("SIMULATED") && out.ends_with("Next: Drain n007.\n"),
             "{out}"
         );
+    }
+
+    #[test]
+    fn a_narrow_terminal_breaks_no_finding_code() {
+        let out = text(&report("NVIDIA GeForce GTX 1080 Ti"), Style { width: 80, colour: false });
+        assert!(out.lines().all(|line| line.len() <= 80) && out.contains("  memory-stuck-bit\n"), "{out}");
     }
 
     #[test]

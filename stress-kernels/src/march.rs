@@ -105,14 +105,18 @@ pub fn run(memory: &mut impl Memory, plan: &[Sweep]) -> Result<Round, Ending> {
         round.tally.checked += sweep.expect.map_or(0, |_| words);
         round.tally.bytes_moved += 8 * words * [sweep.expect, sweep.write].iter().flatten().count() as u64;
     }
-    if ledger.words_done != words_asked {
-        return Err(unproven(format!("the memory test did {} of {words_asked} words", ledger.words_done)));
-    }
+    // The ledger lies in the memory under test. Where that is bad, its records are worth more than its counts.
+    ledger.samples.retain(|bad| bad.got != bad.expected);
+    ledger.wrong =
+        ledger.wrong.clamp(ledger.samples.len() as u64, round.tally.checked.max(ledger.samples.len() as u64));
 
     let planted = ledger.samples.iter().position(|bad| (bad.word, bad.got) == (planted_word, planted_value));
     // Among more errors than were recorded, the planted one is counted but cannot be told.
     let caught = planted.is_some() || ledger.wrong > ledger.samples.len() as u64;
     planted.map(|position| ledger.samples.remove(position));
+    if ledger.words_done != words_asked && ledger.samples.is_empty() {
+        return Err(unproven(format!("the memory test did {} of {words_asked} words", ledger.words_done)));
+    }
     round.planted(caught);
     round.tally.wrong = ledger.wrong.saturating_sub(caught.into());
     let describe = |bad: &BadWord| Miscompare {

@@ -12,8 +12,10 @@ use crate::round::{Rig, Round, unproven};
 
 /// Later failed rounds of a test are counted, and not described.
 const DESCRIBED_ROUNDS: u64 = 8;
-/// A rise of more than 1 C within this long is fast, however slowly a long suite lets a card level off.
-const FAST_WINDOW: Duration = Duration::from_secs(5);
+/// Past its time limit, heating goes on only while the temperature still rises within this long.
+const STEEP_WINDOW: Duration = Duration::from_secs(5);
+/// A card that takes less than this for each degree is heating fast, and is watched past its budget.
+const FAST_SECONDS_A_DEGREE: u64 = 5;
 
 struct Slot {
     plan: TestPlan,
@@ -65,9 +67,9 @@ impl<R: Rig> Schedule<'_, R> {
         while !self.answered() {
             self.round(heater)?;
             let Some(temperature_c) = self.supervisor.temperature(Duration::ZERO) else { break };
-            let (levelled, after) = (!self.rising(window), self.supervisor.elapsed());
+            let (levelled, after) = (!self.rising(window, 1), self.supervisor.elapsed());
             let out_of_time =
-                after.as_millis() >= heating.limit_ms.into() && !self.rising(window.min(FAST_WINDOW));
+                after.as_millis() >= heating.limit_ms.into() && !self.rising(window.min(STEEP_WINDOW), 1);
             if levelled || out_of_time || heating.until_c.is_some_and(|until| temperature_c >= until) {
                 let after_ms = after.as_millis() as u64;
                 self.supervisor.observe(Fact::Heated(Heated { temperature_c, after_ms, levelled }));
@@ -81,7 +83,8 @@ impl<R: Rig> Schedule<'_, R> {
 
     fn test(&mut self, budget: Duration, window: Duration) -> Result<(), Ending> {
         while !self.answered() {
-            let go_on = self.supervisor.elapsed() < budget || self.rising(window.min(FAST_WINDOW));
+            let go_on = self.supervisor.elapsed() < budget
+                || self.rising(window, (window.as_secs() / FAST_SECONDS_A_DEGREE).max(1) as i32);
             let due = |slot: &Slot| go_on || slot.tally.rounds < slot.plan.min_rounds.into();
             let slots = self.slots.iter().enumerate().filter(|(_, slot)| due(slot));
             let Some((next, _)) = slots.min_by_key(|(_, slot)| slot.spent) else { break };
@@ -95,10 +98,10 @@ impl<R: Rig> Schedule<'_, R> {
     }
 
     /// A card counts as rising until it has been under load for a whole window.
-    fn rising(&self, window: Duration) -> bool {
+    fn rising(&self, window: Duration, by_more_than_c: i32) -> bool {
         let Some(now) = self.supervisor.temperature(Duration::ZERO) else { return false };
         self.supervisor.elapsed() < self.load_began + window
-            || self.supervisor.temperature(window).is_none_or(|before| now > before + 1)
+            || self.supervisor.temperature(window).is_none_or(|before| now > before + by_more_than_c)
     }
 
     fn round(&mut self, index: usize) -> Result<(), Ending> {
@@ -222,6 +225,24 @@ mod tests {
         let rounds =
             Bench::new(|second| (40 + 2 * second).min(80)).run(&stress(3, &[(Test::March, 1)])).unwrap();
         assert_eq!(rounds.len(), 22);
+    }
+
+    #[test]
+    fn a_heavy_heat_sink_that_creeps_upward_is_neither_level_nor_let_go() {
+        let (bench, mut stress) = (
+            Bench::new(|second| (50 + second / 3).min(85)),
+            stress(60, &[(Test::Heat, 1), (Test::March, 1)]),
+        );
+        stress.heating = Some(Heating { window_ms: 15_000, limit_ms: 30_000, until_c: None });
+        assert!(bench.run(&stress).unwrap().len() > 105);
+        assert!(
+            bench
+                .facts
+                .lock()
+                .unwrap()
+                .iter()
+                .any(|fact| matches!(fact, Fact::Heated(heated) if !heated.levelled))
+        );
     }
 
     #[test]

@@ -21,7 +21,9 @@ pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
     let outcome = match arguments {
         [role, _device] if role == WORKER => Pipe::open().and_then(worker::run),
         [role] if role == PROBE => Pipe::open().and_then(probe::driver),
-        [role, card] if role == PROBE => Pipe::open().and_then(|pipe| probe::card(pipe, card)),
+        [role, index] if role == PROBE => {
+            Pipe::open().and_then(|pipe| probe::card(pipe, index.parse().map_err(io::Error::other)?))
+        }
         _ => return None,
     };
     Some(outcome.map_or_else(

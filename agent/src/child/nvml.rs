@@ -3,14 +3,17 @@
 
 use fleet_proto::ending::Kind;
 use fleet_proto::{Driver, Ending, Gpu, Reading, Usage};
+use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor, TemperatureThreshold};
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{self as raw, field_id};
 
 /// Anything else is an offset or a placeholder, not a limit in degrees.
 const PLAUSIBLE_LIMITS_C: std::ops::RangeInclusive<i32> = 60..=130;
 const MAX_PROCESSES: usize = 1024;
+/// A process that computes and draws, and holds more than this, is a job and no part of a desktop.
+const LARGEST_DESKTOP_PROCESS: u64 = 1 << 30;
+const MEMORY_NOT_KNOWN: u64 = !0;
 
 type ListProcesses = unsafe extern "C" fn(raw::nvmlDevice_t, *mut u32, *mut raw::nvmlProcessInfo_v1_t) -> u32;
 
@@ -32,7 +35,8 @@ pub fn unusable_driver(error: &NvmlError) -> Driver {
             (format!("NVML does not start: {other}"), "Check that `nvidia-smi` works where the agent runs.")
         }
     };
-    Driver { problem, remedy: remedy.into(), ..Driver::default() }
+    let absent = matches!(error, NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound);
+    Driver { problem, remedy: remedy.into(), absent, ..Driver::default() }
 }
 
 pub fn ending(error: &NvmlError) -> Ending {
@@ -95,27 +99,31 @@ pub fn read(device: &Device<'_>) -> Result<Reading, NvmlError> {
 
 pub fn usage(device: &Device<'_>) -> Usage {
     let library = device.nvml().lib();
-    let computing = pids(device, library.nvmlDeviceGetComputeRunningProcesses.as_ref().ok());
-    let drawing = pids(device, library.nvmlDeviceGetGraphicsRunningProcesses.as_ref().ok());
+    let computing = processes(device, library.nvmlDeviceGetComputeRunningProcesses.as_ref().ok());
+    let drawing = processes(device, library.nvmlDeviceGetGraphicsRunningProcesses.as_ref().ok());
     // Browsers and compositors are in both lists, and belong to the desktop.
-    let only_computing = |pids: Vec<u32>| {
-        pids.iter().filter(|pid| !drawing.iter().flatten().any(|other| other == *pid)).count() as u32
+    let of_desktop = |process: &raw::nvmlProcessInfo_v1_t| {
+        let small =
+            process.usedGpuMemory <= LARGEST_DESKTOP_PROCESS || process.usedGpuMemory == MEMORY_NOT_KNOWN;
+        small && drawing.iter().flatten().any(|other| other.pid == process.pid)
     };
     Usage {
-        compute_processes: computing.map(only_computing),
-        graphics_processes: drawing.as_ref().map(|pids| pids.len() as u32),
+        compute_processes: computing
+            .map(|all| all.iter().filter(|process| !of_desktop(process)).count() as u32),
+        graphics_processes: drawing.as_ref().map(|all| all.len() as u32),
         used_mib: memory(device).map(|memory| memory.used >> 20),
         utilization_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
     }
 }
 
 /// Uses the first version of the call. Driver 470 lacks the third, and 535 changed the size of its entries.
-fn pids(device: &Device<'_>, list: Option<&ListProcesses>) -> Option<Vec<u32>> {
+fn processes(device: &Device<'_>, list: Option<&ListProcesses>) -> Option<Vec<raw::nvmlProcessInfo_v1_t>> {
     let mut entries = vec![raw::nvmlProcessInfo_v1_t { pid: 0, usedGpuMemory: 0 }; MAX_PROCESSES];
     let mut count = MAX_PROCESSES as u32;
     // SAFETY: the handle is live, and the buffer holds `count` entries.
     let status = unsafe { list?(device.handle(), &mut count, entries.as_mut_ptr()) };
-    (status == 0).then(|| entries.iter().take(count as usize).map(|entry| entry.pid).collect())
+    entries.truncate(count as usize);
+    (status == 0).then_some(entries)
 }
 
 /// The wrapper uses a version of this call that driver 470 lacks.
@@ -159,9 +167,4 @@ pub fn signed_field(device: &Device<'_>, id: u32) -> Option<i32> {
         let mut field = raw::nvmlFieldValue_t { fieldId: id, ..std::mem::zeroed() };
         (get(device.handle(), 1, &mut field) == 0 && field.nvmlReturn == 0).then_some(field.value.siVal)
     }
-}
-
-/// `card` is an index or a UUID.
-pub fn open<'a>(nvml: &'a Nvml, card: &str) -> Result<Device<'a>, NvmlError> {
-    card.parse().map_or_else(|_| nvml.device_by_uuid(card), |index| nvml.device_by_index(index))
 }

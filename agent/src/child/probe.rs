@@ -48,10 +48,11 @@ pub fn driver(mut pipe: Pipe) -> io::Result<()> {
 }
 
 /// Describes the card, and then reads it for as long as anyone listens.
-pub fn card(mut pipe: Pipe, card: &str) -> io::Result<()> {
+/// Not by UUID: that look-up answers "lost" when any card of the box is.
+pub fn card(mut pipe: Pipe, index: u32) -> io::Result<()> {
     pipe.die_when_closed()?;
     let ending = match Nvml::init() {
-        Ok(nvml) => nvml::ending(&watch(&mut pipe, &nvml, card)),
+        Ok(nvml) => nvml::ending(&watch(&mut pipe, &nvml, index)),
         Err(error) => {
             let Driver { problem, remedy, .. } = nvml::unusable_driver(&error);
             Ending::new(ending::Kind::Setup, problem).with_remedy(remedy)
@@ -61,10 +62,10 @@ pub fn card(mut pipe: Pipe, card: &str) -> io::Result<()> {
 }
 
 /// Returns only with the error that ended the readings.
-fn watch(pipe: &mut Pipe, nvml: &Nvml, card: &str) -> NvmlError {
+fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
     let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
     let (mut gpu, device) =
-        match nvml::open(nvml, card).and_then(|device| Ok((nvml::describe(&device)?, device))) {
+        match nvml.device_by_index(index).and_then(|device| Ok((nvml::describe(&device)?, device))) {
             Ok(found) => found,
             Err(error) => return error,
         };
@@ -75,7 +76,7 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, card: &str) -> NvmlError {
             settled => break settled,
         }
     };
-    gpu.obstacle = busy.or(gpu.obstacle);
+    (gpu.index, gpu.obstacle) = (index, busy.or(gpu.obstacle));
     send(Answer::Gpu(gpu));
 
     let (mut readings, mut failures) = (0u64, 0);

@@ -10,8 +10,9 @@ use fleet_proto::{Observation, Reading, Task};
 use stress_kernels::Supervisor;
 
 use super::{Pipe, die};
-use crate::guard::STALE_TEMPERATURE;
+use crate::guard;
 
+const AGENTS_HEAD_START: Duration = Duration::from_millis(500);
 const ALIVE_INTERVAL: Duration = Duration::from_millis(250);
 /// Longer than any window in which a temperature has to level off.
 const HISTORY: Duration = Duration::from_secs(120);
@@ -60,13 +61,16 @@ pub fn run(mut pipe: Pipe) -> io::Result<()> {
     let task: Task = pipe.receive()?;
     let stress = task.stress().ok_or_else(|| io::Error::other("the task is not a test"))?;
     let (temperatures, mut incoming) = (Temperatures::default(), pipe.try_clone()?);
+    let (history, gpu) = (temperatures.clone(), stress.gpu.clone());
     // The worker's own guard, for when the agent is frozen or gone. The agent's is the quicker.
-    incoming
-        .0
-        .set_read_timeout(stress.gpu.as_ref().map(|_| STALE_TEMPERATURE + Duration::from_millis(500)))?;
-    let history = temperatures.clone();
     std::thread::Builder::new().spawn(move || {
-        while let Ok(reading) = incoming.receive::<Reading>() {
+        let mut patience = guard::LONGEST_BLIND;
+        while let Ok(reading) = incoming
+            .0
+            .set_read_timeout(Some(patience + AGENTS_HEAD_START))
+            .and_then(|()| incoming.receive::<Reading>())
+        {
+            patience = gpu.as_ref().map_or(patience, |gpu| guard::shelf_life(gpu, &reading));
             let mut history = history.lock().unwrap_or_else(PoisonError::into_inner);
             history.extend(reading.temperature_c.map(|celsius| (Instant::now(), celsius)));
             history.pop_front_if(|(at, _)| at.elapsed() > HISTORY);

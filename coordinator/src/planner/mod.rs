@@ -16,6 +16,7 @@ pub const LEASE_MS: u64 = 30 * SECOND;
 const SURVEY_DEADLINE_MS: u64 = 120 * SECOND;
 /// Beyond twice the budget, for the rounds that a test gets whatever its budget.
 const DEADLINE_ALLOWANCE_MS: u64 = 3600 * SECOND;
+const STAGGER_MS: u64 = 500;
 const LONGEST_HEATING_MS: u64 = 300 * SECOND;
 
 pub fn nodes_at_once(spec: &BurnInSpec) -> usize {
@@ -47,7 +48,10 @@ pub fn next(spec: &BurnInSpec, evidence: &Evidence, online: &dyn Fn(&str) -> boo
         let testable: Vec<_> =
             node.targets(spec).into_iter().filter(|target| target.obstacle.is_none()).collect();
         if !testable.is_empty() && load.admit(node.name()) {
-            tasks.extend(testable.iter().map(|target| task(spec, target, first_test(spec, target))));
+            let first = |(turn, target): (u64, _)| {
+                task(spec, target, Stress { start_after_ms: turn * STAGGER_MS, ..first_test(spec, target) })
+            };
+            tasks.extend((0..).zip(&testable).map(first));
         }
     }
     // A survey comes just before its node's turn, so that it shows who is using the node then.
@@ -75,7 +79,7 @@ pub fn next(spec: &BurnInSpec, evidence: &Evidence, online: &dyn Fn(&str) -> boo
 
 fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {
     let heating = Heating {
-        window_ms: (spec.duration_ms / 12).clamp(2 * SECOND, 30 * SECOND),
+        window_ms: (spec.duration_ms / 4).clamp(2 * SECOND, 30 * SECOND),
         limit_ms: (spec.duration_ms / 2).min(LONGEST_HEATING_MS),
         until_c: None,
     };

@@ -90,6 +90,7 @@ fn replay(trouble: &Attempt) -> Option<Stress> {
             .filter(|_| first.gpu.is_none())
             .map_or(0, |coverage| coverage.tested_bytes),
         control_for: String::new(),
+        start_after_ms: 0,
         ..first.clone()
     })
 }

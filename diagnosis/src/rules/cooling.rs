@@ -1,5 +1,6 @@
 //! A card that reaches its own thermal limit.
 
+use fleet_proto::TelemetryWindow;
 use fleet_proto::ending::Kind;
 
 use super::{Judgement, whereabouts};
@@ -8,12 +9,26 @@ use crate::{Confidence, Target, Verdict, codes};
 /// About a second. The flag can blink while clocks change.
 const LASTING_READINGS: u32 = 10;
 
+/// A sound GeForce sits at its thermal cap too, but at well over half its top clock.
+fn slowed(all: &TelemetryWindow) -> Option<String> {
+    if all.thermal_slowdown_readings >= LASTING_READINGS {
+        return Some(format!(
+            "The card slowed itself for heat in {} of {} readings.",
+            all.thermal_slowdown_readings, all.readings
+        ));
+    }
+    let (capped_mhz, top_mhz) = (all.thermal_cap_sm_clock_mhz?.mean, all.sm_clock_mhz?.max);
+    (all.thermal_cap_readings >= LASTING_READINGS && capped_mhz < top_mhz / 2.0).then(|| {
+        format!(
+            "Heat held the card to {capped_mhz:.0} of its {top_mhz:.0} MHz, in {} of {} readings.",
+            all.thermal_cap_readings, all.readings
+        )
+    })
+}
+
 pub fn apply(target: &Target<'_>) -> Option<Judgement> {
     let gpu = target.gpu.as_ref()?;
-    let slowed = target
-        .attempts()
-        .map(|attempt| &attempt.telemetry)
-        .find(|all| all.thermal_slowdown_readings >= LASTING_READINGS);
+    let slowed = target.attempts().find_map(|attempt| slowed(&attempt.telemetry));
     let (code, summary) = match (target.ended(Kind::TooHot), slowed) {
         (Some(ending), _) => {
             let shutdown =
@@ -26,10 +41,7 @@ pub fn apply(target: &Target<'_>) -> Option<Judgement> {
                 ),
             )
         }
-        (None, Some(all)) => {
-            let counts = format!("{} of {} readings", all.thermal_slowdown_readings, all.readings);
-            (codes::SLOWED_BY_HEAT, format!("The card slowed itself for heat in {counts}."))
-        }
+        (None, Some(summary)) => (codes::SLOWED_BY_HEAT, summary),
         (None, None) => return None,
     };
     let next_step = format!(
@@ -63,6 +75,7 @@ mod tests {
     fn heat_makes_a_card_suspect_only_when_the_card_itself_says_so() {
         check("a/gpu0 too-hot; a/gpu1 ok", "overheats a/gpu0", "suspect pass");
         check("a/gpu0 slowed:40; a/gpu1 slowed:2", "slowed-by-heat a/gpu0", "suspect pass");
+        check("a/gpu0 capped:600; a/gpu1 capped:1500", "slowed-by-heat a/gpu0", "suspect pass");
         check("a/gpu0 bit:64 too-hot", "overheats a/gpu0; error-not-confirmed a/gpu0", "suspect");
     }
 }

@@ -128,10 +128,16 @@ fn confirmed(
         symptom.summary,
         peers.unwrap_or_default()
     );
-    // Our kernels might be wrong for one architecture alone.
-    let other_model = !symptom.localised && control.is_some_and(|control| control.model() != target.model());
-    let confidence = if other_model { Confidence::Likely } else { Confidence::Confirmed };
-    let confounded_with = ["arch", "model"].into_iter().filter(|_| other_model).map(Into::into).collect();
+    // With no pattern to tie it to the card, it may follow whatever else the control did not share.
+    let differences = |control: &Target<'_>| {
+        let other_model = control.model() != target.model();
+        [("node", control.node.name() != node), ("arch", other_model), ("model", other_model)]
+    };
+    let rivals = control.filter(|_| !symptom.localised).into_iter().flat_map(differences);
+    let confounded_with: Vec<_> =
+        rivals.filter(|(_, differs)| *differs).map(|(factor, _)| factor.into()).collect();
+    let confidence = if confounded_with.is_empty() { Confidence::Confirmed } else { Confidence::Likely };
+
     Finding {
         component: Some(symptom.component),
         confounded_with,
@@ -180,6 +186,16 @@ mod tests {
             "failure-unexplained a/gpu0",
             "untested pass",
         );
+    }
+
+    #[test]
+    fn a_control_on_another_node_leaves_the_node_in_question() {
+        let hang = |control: &str| {
+            let log = format!("a/gpu0 hung; a/gpu0 retest hung; {control} ok; {control} control:a/gpu0");
+            let finding = check(&log, "device-hangs a/gpu0", "fail pass").findings.remove(0);
+            format!("{} {:?}", finding.confidence, finding.confounded_with)
+        };
+        assert_eq!([hang("a/gpu1"), hang("b/gpu0")], ["confirmed []", "likely [\"node\"]"]);
     }
 
     #[test]

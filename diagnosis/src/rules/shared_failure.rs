@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::ending::Kind;
+use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{hostlist, text};
+use fleet_proto::{Miscompare, hostlist, text};
 
 use super::{Case, Judgement, account, sentence, symptom};
 use crate::codes::{self, Code};
-use crate::{Confidence, Finding, Target, Verdict};
+use crate::{Attempt, Confidence, Finding, Target, Verdict};
 
-/// When this many alike all fail and none passes, even different errors are more likely ours than theirs.
+/// When this many alike all fail and none passes, errors that wander are more likely ours than theirs.
 const TOO_MANY_FOR_CHANCE: usize = 4;
 
 type Group<'a> = Vec<&'a Target<'a>>;
@@ -40,7 +41,8 @@ pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
     };
     let mut explained = BTreeSet::new();
     for group in grouped(decided(), |target| (target.gpu.is_some(), target.software(), target.model())) {
-        let alike = group.len() >= TOO_MANY_FOR_CHANCE
+        let alike = (group.len() >= TOO_MANY_FOR_CHANCE
+            && !group.iter().all(|target| recurs_in_place(target)))
             || same_wrong_value(&group)
             || !group.iter().any(|target| localised(target));
         if all_fail(&group) && alike {
@@ -80,6 +82,16 @@ fn all_fail(group: &Group<'_>) -> bool {
 
 fn localised(target: &Target<'_>) -> bool {
     symptom::of(target).localised
+}
+
+/// Its retest went wrong at the very address or unit that its first test did.
+fn recurs_in_place(target: &Target<'_>) -> bool {
+    let places = |attempt: Option<&Attempt>| -> BTreeSet<_> {
+        let place =
+            |sample: &Miscompare| (sample.offset, sample.unit.filter(|_| sample.site() == Site::Compute));
+        attempt.into_iter().flat_map(Attempt::samples).map(place).collect()
+    };
+    localised(target) && !places(target.first_trouble()).is_disjoint(&places(target.attempt(Purpose::Retest)))
 }
 
 /// Separate faults do not flip the same bits in the same place.
@@ -165,6 +177,18 @@ mod tests {
     fn two_cards_with_their_own_faults_both_fail() {
         let log = "a/gpu0 bit:8; a/gpu0 retest bit:8; a/gpu1 sm:4; a/gpu1 retest sm:4";
         check(log, "memory-stuck-bit a/gpu0; compute-bad-unit a/gpu1", "fail fail");
+    }
+
+    #[test]
+    fn a_rerun_of_only_the_bad_cards_fails_them_again() {
+        let log = [0, 1, 2, 3]
+            .map(|card| format!("a/gpu{card} bit:{card}; a/gpu{card} retest bit:{card}"))
+            .join("; ");
+        check(
+            &log,
+            &[0, 1, 2, 3].map(|card| format!("memory-stuck-bit a/gpu{card}")).join("; "),
+            "fail fail fail fail",
+        );
     }
 
     #[test]

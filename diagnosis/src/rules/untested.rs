@@ -166,6 +166,12 @@ fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
             format!("{name} was not looked over for cards. {}", sentence(&detail)),
             usual_step(code, name),
         )
+    } else if let Some(driver) = node.blinding_driver().filter(|_| case.spec.gpus && node.surveyed) {
+        let summary = format!(
+            "{} The PCI bus cannot be read either, so any cards are untested.",
+            sentence(&driver.problem)
+        );
+        codes::DRIVER_UNUSABLE.finding(Confidence::Confirmed, summary, &driver.remedy)
     } else if case.spec.gpus
         && node.surveyed
         && inventory.driver_problem().is_none()
@@ -210,6 +216,8 @@ mod tests {
 
     #[test]
     fn a_card_that_the_driver_does_not_list_is_not_passed_over() {
-        check("a/gpu0 unseen-neighbour", "card-unseen a", "pass");
+        let report = check("a/gpu0 unseen-neighbour", "card-unseen a", "pass");
+        assert_eq!(report.nodes[0].verdict, crate::Verdict::Untested);
+        check("a/host blind-driver", "driver-unusable a", "pass");
     }
 }

@@ -131,7 +131,9 @@ export! {
         // SAFETY: a pointer that is not null is a C string.
         let uuid = (!uuid.is_null()).then(|| unsafe { CStr::from_ptr(uuid) }).ok_or(INVALID_ARGUMENT)?;
         let index = node()?.spec.cards.iter().position(|card| card.uuid_text().as_bytes() == uuid.to_bytes()).ok_or(NOT_FOUND)?;
-        card(index + 1).and_then(|_| give(handle, index + 1))
+        // The search touches every card, so any that is lost or hung spoils it.
+        (1..=node()?.spec.cards.len()).try_for_each(|handle| card(handle).map(drop))?;
+        give(handle, index + 1)
     }
 
     fn nvmlDeviceGetName(handle: usize, name: *mut u8, room: u32) {

@@ -49,6 +49,8 @@ fn memory_faults_are_told_apart() {
     for (kind, keys, code) in [
         ("address-alias", "at = 0.2, victim = 0.8", "fail memory-address-alias"),
         ("data-line", "bit = 31, rate = 0.0001", "fail memory-data-line"),
+        // This one damages the test's own counters too.
+        ("data-line", "bit = 3, rate = 0.1", "fail memory-data-line"),
     ] {
         burn_in(&cluster(&[PAIR, &fault("n1/gpu1", kind, keys)])).expect(10, &["pass", code]);
     }

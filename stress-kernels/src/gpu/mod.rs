@@ -9,7 +9,8 @@ mod vote;
 
 use std::time::Duration;
 
-use fleet_proto::{Coverage, Ending, Gpu, Stress, Test, ending};
+use fleet_proto::observation::Fact;
+use fleet_proto::{Coverage, Ending, Gpu, Miscompares, Stress, Test, ending};
 
 pub use self::card::{Card, Kernel, driver_is_simulated};
 use self::matmul::Matmul;
@@ -44,6 +45,30 @@ impl<'a> GpuRig<'a> {
         seed: u64,
         supervisor: &'a dyn Supervisor,
     ) -> Result<Self, Ending> {
+        let mut early = Round::default();
+        let rig = Self::set_up(gpu, stress, seed, supervisor, &mut early);
+        if rig.is_err() && early.tally.wrong > 0 {
+            let (test, temperature_c) =
+                (stress.tests.first().map_or(0, |plan| plan.test), supervisor.temperature(Duration::ZERO));
+            let (total, samples) = (early.tally.wrong, std::mem::take(&mut early.samples));
+            supervisor.observe(Fact::Miscompares(Miscompares {
+                test,
+                round: 0,
+                temperature_c,
+                total,
+                samples,
+            }));
+        }
+        rig.map(|rig| Self { early, ..rig })
+    }
+
+    fn set_up(
+        gpu: &Gpu,
+        stress: &Stress,
+        seed: u64,
+        supervisor: &'a dyn Supervisor,
+        early: &mut Round,
+    ) -> Result<Self, Ending> {
         let card = Card::open(&gpu.uuid, || supervisor.alive())?;
         let computes = stress.tests.iter().any(|plan| !plan.test().sweeps_memory());
         let mut compute = if computes { Some((Matmul::load(&card)?, Vote::load(&card)?)) } else { None };
@@ -51,7 +76,7 @@ impl<'a> GpuRig<'a> {
 
         // Modules load lazily and fail on a full card, so every kernel runs once before the rest is taken.
         memory.arena.grow(&memory.card, FIRST_CHUNK_BYTES)?;
-        let mut early = memory.self_check(seed)?;
+        early.merge(memory.self_check(seed)?);
         if let Some((matmul, vote)) = &mut compute {
             early.merge(vote.round(&mut memory, seed)?);
             let product = matmul.round(&mut memory, seed)?;
@@ -79,7 +104,7 @@ impl<'a> GpuRig<'a> {
             units,
             code_path: "ptx".into(),
         };
-        Ok(Self { memory, compute, coverage, early })
+        Ok(Self { memory, compute, coverage, early: Round::default() })
     }
 }
 
