@@ -4,25 +4,28 @@
 pub mod child;
 mod guard;
 mod inventory;
+mod kernel_log;
 mod link;
 mod outbox;
 mod process;
 mod recorder;
 mod supervise;
 mod tasks;
+mod watch;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use fleet_proto::Address;
-
-pub use tasks::run;
+pub use tasks::{Lifetime, run};
+pub use watch::look_back;
 
 #[derive(Clone)]
 pub struct Config {
     pub node: String,
     pub labels: BTreeMap<String, String>,
-    pub coordinator: Address,
+
     /// Where the host's `/sys` is mounted.
     pub sysfs: PathBuf,
+    /// `/dev/kmsg`, or a file that it is copied to.
+    pub kernel_log: PathBuf,
 }

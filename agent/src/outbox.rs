@@ -6,7 +6,7 @@ use fleet_proto::observation::Fact;
 use fleet_proto::{Event, Observation};
 use prost::Message;
 
-/// Past this many, telemetry is dropped. Results never are: leases end the tasks that make them.
+/// Past this many, telemetry and the watch's news are dropped. Results never are: leases end the tasks that make them.
 const TELEMETRY_BOUND: usize = 50_000;
 
 #[derive(Default)]
@@ -19,7 +19,9 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn push(&mut self, observation: &Observation) {
-        if self.events.len() < TELEMETRY_BOUND || !matches!(observation.fact, Some(Fact::Telemetry(_))) {
+        if self.events.len() < TELEMETRY_BOUND
+            || !(observation.task.is_empty() || matches!(observation.fact, Some(Fact::Telemetry(_))))
+        {
             self.last_sequence += 1;
             self.events
                 .push_back(Event { sequence: self.last_sequence, observation: observation.encode_to_vec() });

@@ -8,7 +8,9 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
-use fleet_proto::{AgentMessage, Ending, Hello, Inventory, Observation, Stress, Task, agent_message, text};
+use fleet_proto::{
+    Address, AgentMessage, Ending, Hello, Inventory, Observation, Stress, Task, agent_message, text,
+};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -23,6 +25,13 @@ const EXIT_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a stopping agent tries to hand in its last events.
 const FAREWELL: Duration = Duration::from_secs(3);
 const REMEMBERED_TASKS: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    /// It also keeps the constant watch.
+    Standing,
+    OneCommand,
+}
 
 enum Update {
     Observed(Box<Observation>),
@@ -50,7 +59,7 @@ struct Agent {
 }
 
 /// Serves the coordinator until `shutdown`. No load outlives it.
-pub async fn run(config: Config, shutdown: CancellationToken) {
+pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutdown: CancellationToken) {
     let Some(inventory) = shutdown.run_until_cancelled(inventory::take(&config)).await else { return };
     match inventory.driver_problem() {
         Some(driver) if inventory.pci_cards.is_empty() => {
@@ -66,7 +75,9 @@ pub async fn run(config: Config, shutdown: CancellationToken) {
     }
     let ((link_sender, mut link_events), (updates, mut task_updates)) =
         (mpsc::channel(64), mpsc::unbounded_channel());
-    let link = tokio::spawn(link::maintain(config.coordinator.clone(), link_sender));
+    let link = tokio::spawn(link::maintain(coordinator, link_sender));
+    let (seen, mut watched) = mpsc::channel(64);
+    let _watch = (lifetime == Lifetime::Standing).then(|| crate::watch::start(&config, &inventory, seen));
     let mut agent = Agent {
         config,
         start_id: format!("{:032x}", fastrand::u128(..)),
@@ -87,6 +98,7 @@ pub async fn run(config: Config, shutdown: CancellationToken) {
             () = shutdown.cancelled(), if leaving_since.is_none() => leaving_since = Some(Instant::now()),
             Some(event) = link_events.recv() => agent.on_link(event),
             Some(update) = task_updates.recv() => agent.on_update(update),
+            Some(observation) = watched.recv() => agent.outbox.push(&observation),
             _ = ticks.tick() => {
                 let silence = agent.last_heard.elapsed();
                 let lapsed = Ending::new(Kind::Unreachable, "the agent lost the coordinator, and stopped the load");

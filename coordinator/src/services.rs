@@ -18,6 +18,7 @@ use crate::store::{self, Store};
 
 const HELLO_DEADLINE: Duration = Duration::from_secs(10);
 const ORDERS_QUEUED: usize = 1024;
+const HISTORY_PIECE: usize = 512;
 const REPORT_PIECE_BYTES: usize = 256 << 10;
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -109,6 +110,37 @@ impl Control for Services {
     type ListRunsStream = Items<Run>;
     type WatchRunStream = Items<Progress>;
     type GetReportStream = Items<ReportPiece>;
+    type GetHistoryStream = ReceiverStream<Result<NodeHistory, Status>>;
+
+    async fn get_history(&self, call: Call<HistoryRequest>) -> Answer<Self::GetHistoryStream> {
+        let HistoryRequest { nodes, period_ms } = call.into_inner();
+        let nodes = self.ask(|reply| Request::Nodes(nodes, reply)).await?;
+        let (store, since_ms, (pieces, stream)) =
+            (self.store.clone(), unix_ms().saturating_sub(period_ms), mpsc::channel(4));
+        tokio::spawn(async move {
+            for Node { inventory, online, last_seen_unix_ms, .. } in nodes {
+                let observations =
+                    match store.history(inventory.as_ref().map_or("", |it| &it.node), since_ms).await {
+                        Ok(observations) => observations,
+                        Err(error) => return pieces.send(Err(error.into())).await,
+                    };
+                for part in
+                    observations.chunks(HISTORY_PIECE).chain(observations.is_empty().then_some(&[][..]))
+                {
+                    pieces
+                        .send(Ok(NodeHistory {
+                            inventory: inventory.clone(),
+                            online,
+                            last_seen_unix_ms,
+                            observations: part.into(),
+                        }))
+                        .await?;
+                }
+            }
+            Ok(())
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
 
     async fn list_nodes(&self, call: Call<ListNodesRequest>) -> Answer<Items<Node>> {
         self.ask(|reply| Request::Nodes(call.into_inner().nodes, reply)).await.map(items)

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use fleet_diagnosis::Evidence;
+use fleet_proto::observation::Fact;
 use fleet_proto::{Inventory, Observation, Run, Task};
 use prost::Message;
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
@@ -31,7 +32,11 @@ const MIGRATIONS: [&str; 1] = ["
         task_id TEXT, kind TEXT NOT NULL, received_ms BIGINT NOT NULL, observation BLOB NOT NULL,
         UNIQUE (node, source, sequence));
     CREATE INDEX events_of_task ON events (task_id, id);
+    CREATE INDEX events_of_watch ON events (node, kind, received_ms) WHERE task_id IS NULL;
 "];
+
+/// For one node: more than a week of a box of 16 cards.
+const MAX_HISTORY: i64 = 50_000;
 
 #[derive(Clone)]
 pub struct Store {
@@ -63,7 +68,9 @@ pub struct StoredRun {
 /// Lets old telemetry be found and pruned without decoding every event.
 fn kind(observation: &Observation) -> &'static str {
     match observation.fact {
-        Some(fleet_proto::observation::Fact::Telemetry(_)) => "telemetry",
+        Some(Fact::Telemetry(_)) => "telemetry",
+        Some(Fact::Holders(_)) => "holders",
+        Some(Fact::Boot(_)) => "boot",
         _ => "result",
     }
 }
@@ -216,6 +223,31 @@ impl Store {
         Ok(fresh)
     }
 
+    /// The newest of what a node's watch has seen since then, oldest first, after the boots and holders from before.
+    pub async fn history(&self, node: &str, since_ms: u64) -> Result<Vec<Observation>> {
+        let rows: Vec<Vec<u8>> = query_scalar(
+            "SELECT observation FROM events WHERE node = $1 AND task_id IS NULL AND (received_ms >= $2
+                 OR id IN (SELECT id FROM events WHERE node = $1 AND task_id IS NULL AND kind = 'boot' AND received_ms < $2 ORDER BY id DESC LIMIT 1)
+                 OR id IN (SELECT id FROM events WHERE node = $1 AND task_id IS NULL AND kind = 'holders' AND received_ms < $2 ORDER BY id DESC LIMIT 64))
+             ORDER BY id DESC LIMIT $3",
+        )
+        .bind(node)
+        .bind(since_ms as i64)
+        .bind(MAX_HISTORY)
+        .fetch_all(&self.pool)
+        .await?;
+        Ok(rows.iter().rev().filter_map(|bytes| Observation::decode(&**bytes).ok()).collect())
+    }
+
+    /// Drops the watch's temperatures and holders from before then. Its clues and boots stay.
+    pub async fn prune_watch(&self, before_ms: u64) -> Result<()> {
+        let prune = query(
+            "DELETE FROM events WHERE task_id IS NULL AND kind IN ('telemetry', 'holders') AND received_ms < $1",
+        );
+        prune.bind(before_ms as i64).execute(&self.pool).await?;
+        Ok(())
+    }
+
     /// Rebuilds a run's state. Events are folded as they are read, so memory does not grow with its length.
     pub async fn load(&self, run: Run) -> Result<StoredRun> {
         let (mut transaction, id) = (self.pool.begin().await?, run.id as i64);
@@ -255,7 +287,6 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
-    use fleet_proto::observation::Fact;
     use fleet_proto::{Tally, Test};
 
     use super::*;
@@ -291,6 +322,30 @@ mod tests {
         let kept: Vec<u8> =
             query_scalar("SELECT observation FROM events WHERE id = 1").fetch_one(&store.pool).await.unwrap();
         assert_eq!(kept, event("n1", 1, 1).bytes);
+    }
+
+    #[tokio::test]
+    async fn history_reaches_back_for_the_last_boot_and_pruning_spares_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("db")).await.unwrap();
+        let facts = [
+            Fact::Boot(Default::default()),
+            Fact::Telemetry(Default::default()),
+            Fact::Clue(Default::default()),
+        ];
+        let watched = |(sequence, fact): (u64, Fact)| {
+            let observation = Observation { fact: Some(fact), ..Observation::default() };
+            Event { bytes: observation.encode_to_vec(), observation, ..event("n1", sequence, 0) }
+        };
+        store
+            .append(&(1..).zip(facts).map(watched).chain([event("n1", 9, 1)]).collect::<Vec<_>>())
+            .await
+            .unwrap();
+        let (later, count) =
+            (fleet_proto::unix_ms() + 1000, async |since| store.history("n1", since).await.unwrap().len());
+        assert_eq!((count(0).await, count(later).await), (3, 1));
+        store.prune_watch(later).await.unwrap();
+        assert_eq!(count(0).await, 2);
     }
 
     #[tokio::test]

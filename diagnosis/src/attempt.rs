@@ -46,7 +46,7 @@ impl Attempt {
                 (self.telemetry, self.latest) = (merged(&self.telemetry, window), *window)
             }
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
-            Fact::Miscompares(_) | Fact::RawTelemetry(_) | Fact::Inventory(_) => {}
+            _ => {}
         }
     }
 

@@ -89,11 +89,11 @@ impl Finding {
     pub(crate) fn citing(mut self, lines: impl IntoIterator<Item = String>) -> Self {
         const MOST: usize = 20;
         let mut lines = lines.into_iter();
-        self.evidence.extend(lines.by_ref().take(MOST).map(|text| Exhibit { text }));
+        self.evidence.extend(lines.by_ref().take(MOST).map(|text| Exhibit { text, ..Exhibit::default() }));
         self.evidence.extend(
             Some(lines.count())
                 .filter(|&more| more > 0)
-                .map(|more| Exhibit { text: format!("and {more} more") }),
+                .map(|more| Exhibit { text: format!("and {more} more"), ..Exhibit::default() }),
         );
         self
     }

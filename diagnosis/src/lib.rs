@@ -6,12 +6,16 @@ mod burn_in;
 mod codes;
 mod device;
 mod evidence;
+mod explain;
 #[cfg(test)]
 mod fixture;
 mod report;
 mod rules;
+mod triage;
 
 pub use attempt::{Attempt, Trouble};
 pub use burn_in::{judge, timestamp};
 pub use evidence::{Evidence, NodeEvidence, Target};
+pub use explain::{Explanation, explain, finding_codes};
 pub use report::*;
+pub use triage::{Meaning, Meanings, Weight, triage};

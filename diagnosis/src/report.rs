@@ -27,8 +27,8 @@ macro_rules! words {
 words!(Cause { Hardware = "hardware", Code = "code", Capacity = "capacity", Environment = "environment", Undetermined = "undetermined", None = "none" });
 words!(Verdict { Fail = "fail", Suspect = "suspect", Untested = "untested", Pass = "pass" });
 words!(Confidence { Confirmed = "confirmed", Likely = "likely", Possible = "possible" });
-words!(Component { Memory = "memory", Compute = "compute", Cooling = "cooling", Device = "device", HostMemory = "host-memory", Cpu = "cpu", Driver = "driver" });
-words!(Action { Replace = "replace", Reseat = "reseat", Reboot = "reboot", FixCooling = "fix-cooling", FixSetup = "fix-setup", Retest = "retest" });
+words!(Component { Memory = "memory", Compute = "compute", Cooling = "cooling", Power = "power", Pcie = "pcie", Interconnect = "interconnect", Network = "network", Device = "device", HostMemory = "host-memory", Cpu = "cpu", Driver = "driver" });
+words!(Action { Replace = "replace", Reseat = "reseat", Reboot = "reboot", ResetGpu = "reset-gpu", Diagnose = "diagnose", CheckPower = "check-power", FixCode = "fix-code", UseLessMemory = "use-less-memory", RaiseLimit = "raise-limit", FixCooling = "fix-cooling", FixSetup = "fix-setup", Retest = "retest" });
 words!(DeviceKind { Gpu = "gpu", Host = "host" });
 words!(
     /// Why a test was run on a device.
@@ -53,8 +53,14 @@ pub struct Report {
     pub schema: u32,
     pub simulated: bool,
     pub cause: Cause,
-    pub run: RunSummary,
-    pub scope: Scope,
+    /// Both are null for triage, which starts no run.
+    pub run: Option<RunSummary>,
+    pub scope: Option<Scope>,
+    /// The logs and nodes that triage read.
+    #[serde(default)]
+    pub sources: Vec<Source>,
+    /// A hostlist of the nodes to keep jobs off.
+    pub exclude: Option<String>,
     pub findings: Vec<Finding>,
     pub nodes: Vec<Node>,
     pub devices: Vec<Device>,
@@ -107,9 +113,22 @@ pub struct Finding {
 }
 
 /// One piece of a finding's evidence.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Exhibit {
     pub text: String,
+    /// Where a quoted line stands, how often it was repeated, and its time if its zone is known.
+    pub file: Option<String>,
+    pub line: Option<u64>,
+    pub count: Option<u64>,
+    pub time: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Source {
+    pub name: String,
+    pub lines: u64,
+    /// Why some or all of it was not read.
+    pub problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -8,8 +8,7 @@ use fleet_proto::{Address, Selection, Test, ids};
 
 use crate::suite::Suite;
 
-const EXIT_STATUSES: &str =
-    "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 13 environment, 14 undetermined.";
+const EXIT_STATUSES: &str = "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 11 code, 12 capacity, 13 environment, 14 undetermined.";
 
 #[derive(Parser)]
 #[command(name = "fleetctl", version, about = "Tests GPU fleets, and tells hardware faults from code", after_help = EXIT_STATUSES)]
@@ -17,6 +16,11 @@ pub enum Verb {
     /// Load and check every device of some nodes, and give each a verdict
     #[command(after_help = EXIT_STATUSES)]
     BurnIn(BurnIn),
+    /// Say from a failed job's logs what caused it, and what to do
+    #[command(after_help = EXIT_STATUSES)]
+    Triage(Triage),
+    /// Say what an Xid, a CUDA error or a finding code means
+    Explain(Explain),
     /// List the nodes and their GPUs
     Nodes {
         /// Only these: `all`, a hostlist or labels
@@ -132,6 +136,41 @@ pub struct BurnIn {
 }
 
 #[derive(Args)]
+pub struct Triage {
+    /// Logs, or folders of them, plain or compressed. With none, or `-`, standard input
+    pub files: Vec<PathBuf>,
+    /// Also read what these nodes' agents have seen: `all`, a hostlist or labels
+    #[arg(long, value_parser = selection, value_name = "SELECTION")]
+    pub nodes: Option<String>,
+    /// How far back to look on the nodes
+    #[arg(long, default_value = "2h", value_parser = duration, requires = "nodes")]
+    pub since: Duration,
+    /// A TOML file of your own signatures. Repeat it for more
+    #[arg(long, value_name = "FILE")]
+    pub rules: Vec<PathBuf>,
+    /// For --nodes: HOST:PORT or unix:PATH. With none, this machine is read
+    #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
+    pub coordinator: Option<Address>,
+    /// Where this machine's kernel log is, when it is the one that is read
+    #[arg(long, env = "FLEETCTL_KERNEL_LOG", default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
+    pub kernel_log: PathBuf,
+    /// With `json`, stdout holds the JSON and nothing else
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// Such as `xid 79`, `700`, `cudaErrorIllegalAddress` or `card-lost`. With none, every finding code
+    pub what: Vec<String>,
+    /// A TOML file of your own findings. Repeat it for more
+    #[arg(long, value_name = "FILE")]
+    pub rules: Vec<PathBuf>,
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Args)]
 pub struct Coordinator {
     /// HOST:PORT or unix:PATH
     #[arg(long, env = "FLEETCTL_LISTEN", default_value = "127.0.0.1:7411", value_name = "ADDR")]
@@ -161,6 +200,9 @@ pub struct Agent {
     /// Where the host's /sys is mounted
     #[arg(long, env = SYSFS_VARIABLE, default_value = DEFAULT_SYSFS, value_name = "DIR")]
     pub sysfs: PathBuf,
+    /// The host's kernel log: the device, or a file that it is copied to
+    #[arg(long, env = "FLEETCTL_KERNEL_LOG", default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
+    pub kernel_log: PathBuf,
     /// Stop when standard input closes, so as not to outlive the program that started it
     #[arg(long)]
     pub until_stdin_closes: bool,
@@ -170,6 +212,7 @@ pub struct Agent {
 pub const NODE_VARIABLE: &str = "FLEETCTL_NODE";
 pub const SYSFS_VARIABLE: &str = "FLEETCTL_SYSFS";
 pub const DEFAULT_SYSFS: &str = "/sys";
+pub const DEFAULT_KERNEL_LOG: &str = "/dev/kmsg";
 
 fn selection(text: &str) -> Result<String, String> {
     text.parse::<Selection>().map(|_| text.into())

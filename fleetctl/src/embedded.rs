@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{DEFAULT_SYSFS, SYSFS_VARIABLE};
+use crate::cli::{DEFAULT_KERNEL_LOG, DEFAULT_SYSFS, SYSFS_VARIABLE};
 use crate::data_dir::{DataDir, Holder};
 use crate::services::{node_name, stop_signal};
 use crate::session::Session;
@@ -47,12 +47,19 @@ impl Embedded {
         let config = fleet_agent::Config {
             node: node_name(None)?,
             labels: Default::default(),
-            coordinator: address.clone(),
+            kernel_log: DEFAULT_KERNEL_LOG.into(),
             sysfs: std::env::var_os(SYSFS_VARIABLE).unwrap_or(DEFAULT_SYSFS.into()).into(),
         };
         let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
         Ok(Self {
-            agent: with_agent.then(|| tokio::spawn(fleet_agent::run(config, stop_agent.clone()))),
+            agent: with_agent.then(|| {
+                tokio::spawn(fleet_agent::run(
+                    config,
+                    address.clone(),
+                    fleet_agent::Lifetime::OneCommand,
+                    stop_agent.clone(),
+                ))
+            }),
             coordinator: tokio::spawn(coordinator.serve(listener, stop_coordinator.clone())),
             _socket_folder: folder,
             stop_agent,

@@ -8,9 +8,11 @@ mod follow;
 mod output;
 mod progress;
 mod queries;
+mod rules;
 mod services;
 mod session;
 mod suite;
+mod triage;
 
 use std::process::ExitCode;
 
@@ -48,6 +50,8 @@ fn main() -> ExitCode {
 async fn dispatch(verb: Verb) -> Result<u8> {
     match verb {
         Verb::BurnIn(arguments) => burn_in::run(arguments).await,
+        Verb::Triage(arguments) => triage::run(arguments).await,
+        Verb::Explain(arguments) => triage::explain(arguments),
         Verb::Nodes { nodes, client } => queries::nodes(nodes, &client).await,
         Verb::Runs { limit, client } => queries::runs(limit, &client).await,
         Verb::Report { run, client } => queries::report(run, &client).await,

@@ -62,14 +62,15 @@ pub async fn coordinator(arguments: cli::Coordinator) -> Result<u8> {
 
 pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     log_to_stderr();
-    let cli::Agent { coordinator, name, labels, sysfs, until_stdin_closes } = arguments;
+    let cli::Agent { coordinator, name, labels, sysfs, kernel_log, until_stdin_closes } = arguments;
     ensure!(labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
     let config = fleet_agent::Config {
         node: node_name(name)?,
         labels: labels.into_iter().collect(),
-        coordinator,
         sysfs,
+        kernel_log,
     };
-    fleet_agent::run(config, stop_signal(until_stdin_closes)?).await;
+    fleet_agent::run(config, coordinator, fleet_agent::Lifetime::Standing, stop_signal(until_stdin_closes)?)
+        .await;
     Ok(0)
 }

@@ -41,7 +41,7 @@ pub struct Session {
     embedded: Option<Embedded>,
 }
 
-async fn connect(address: &Address) -> Result<ControlClient<Channel>> {
+pub async fn connect(address: &Address) -> Result<ControlClient<Channel>> {
     let unreachable = |error| {
         anyhow!(
             "cannot reach the coordinator at {address}: {}. Check that it runs, and --coordinator or FLEETCTL_COORDINATOR",
@@ -51,7 +51,7 @@ async fn connect(address: &Address) -> Result<ControlClient<Channel>> {
     address.connect().await.map(ControlClient::new).map_err(unreachable)
 }
 
-async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
+pub async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
     let (mut stream, mut items) = (call?.into_inner(), Vec::new());
     while let Some(item) = stream.message().await? {
         items.push(item);

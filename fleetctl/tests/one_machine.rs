@@ -24,7 +24,14 @@ impl Machine {
         let mut command = Command::new(env!("CARGO_BIN_EXE_fleetctl"));
         command.env_clear().env("FLEETCTL_NODE", "box").args(arguments.split(' ')).stdin(Stdio::null());
         command.envs(["HOME", "LD_LIBRARY_PATH", "FLEETCTL_SYSFS"].map(|name| (name, self.0.path())));
+        command.current_dir(self.0.path());
         command
+    }
+
+    fn write(&self, name: &str, text: &str) -> std::path::PathBuf {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, text)).unwrap();
+        path
     }
 
     /// Checks the exit status and some words, and returns stdout.
@@ -139,4 +146,52 @@ fn mistakes_get_their_cause_and_the_way_out() {
     ] {
         assert_eq!(machine.expect(arguments, status, words), "");
     }
+}
+
+#[test]
+fn triage_reads_folders_and_standard_input_and_keeps_the_terminal_safe() {
+    let machine = Machine::new();
+    let crash = machine.write("job/rank1/err", "ok\n\x1b]0;title\x07CUDA error: out of memory \u{9b}2J\n");
+    machine.write("job/empty", "");
+    let out = machine.expect("triage job", 12, "job/rank1/err:2:");
+    assert!(
+        out.contains("job/empty: it is empty") && !out.contains(|c: char| c.is_control() && c != '\n'),
+        "{out:?}"
+    );
+    let piped = machine.command("triage").stdin(fs::File::open(crash).unwrap()).output().unwrap();
+    assert_eq!(piped.status.code(), Some(12));
+    machine.expect("triage job/empty", 14, "it is empty");
+    machine.expect("triage nowhere", 1, "cannot find nowhere");
+}
+
+#[test]
+fn operators_add_rules_and_their_mistakes_are_named() {
+    let machine = Machine::new();
+    machine.write("log", "lic: no seats left\n");
+    let signature = "[[signature]]\ncode = 'no-seat'\npattern = 'no seats'\nexample = 'no seats left'\n";
+    let finding = "[[finding]]\ncode = 'no-seat'\ncause = 'capacity'\naction = 'raise-limit'\n\
+                   summary = 'No licence is free.'\nnext_step = 'Wait.'\n";
+    machine.expect("triage log", 0, "No failure found");
+    for (rules, status, words) in [
+        (format!("{signature}{finding}"), 12, "No licence is free."),
+        (signature.into(), 1, "Add a [[finding]] for it"),
+        (signature.replace("'no seats'", "'(no'") + finding, 1, "is not a regex"),
+        (signature.replace("'no seats'", "'seats$'") + finding, 1, "does not match its own example"),
+        (finding.replace("no-seat", "card-lost"), 1, "is taken"),
+        (finding.replace("cause", "couse"), 1, "line 3"),
+    ] {
+        machine.write("rules.toml", &rules);
+        machine.expect("triage log --rules rules.toml", status, words);
+    }
+}
+
+#[test]
+fn explain_takes_xids_cuda_errors_and_finding_codes() {
+    let machine = Machine::new();
+    machine.expect("explain xid 79", 0, "fallen off the bus");
+    machine.expect("explain 77", 0, "cudaErrorIllegalAddress");
+    machine.expect("explain CUDA_ERROR_LAUNCH_FAILED", 0, "Only a new process");
+    machine.expect("explain memory-stuck-bit", 0, "One bit at one address");
+    machine.expect("explain card-lots", 1, "The nearest is card-lost");
+    machine.expect("explain xid 9999", 1, "unknown, and not harmless");
 }

@@ -145,7 +145,12 @@ impl Node {
         file.write_all_at(format!("{:1$}", serde_json::to_string(&state)?, before.len()).as_bytes(), 0)?;
         for (code, text) in &state.xids[xids_before..] {
             let line = format!("NVRM: Xid (PCI:0000:{:02x}:00): {code}, {text}\n", card.pci_bus());
-            File::options().append(true).open(self.kernel_log())?.write_all(line.as_bytes())?;
+            // A test may have taken the log away.
+            File::options()
+                .append(true)
+                .open(self.kernel_log())
+                .and_then(|mut log| log.write_all(line.as_bytes()))
+                .ok();
         }
         Ok(state)
     }

@@ -62,14 +62,24 @@ impl World {
             .env_remove("CUDA_VISIBLE_DEVICES")
             .env_remove("FLEETCTL_COORDINATOR");
         command.env("FLEETCTL_NODE", &node.spec.name).env("FLEETCTL_SYSFS", node.sysfs());
-        command.env("FLEETCTL_DATA_DIR", node.folder.join("data"));
+        command
+            .env("FLEETCTL_DATA_DIR", node.folder.join("data"))
+            .env("FLEETCTL_KERNEL_LOG", node.kernel_log());
         Ok(command)
+    }
+
+    pub fn kernel_log(&self, node: &str) -> Result<std::path::PathBuf> {
+        Ok(self.node(node)?.kernel_log())
     }
 
     /// What has really happened to a card, whatever the product says of it.
     pub fn card(&self, device: &str) -> Result<CardState> {
+        self.change(device, |_| {})
+    }
+
+    pub fn change(&self, device: &str, change: impl FnOnce(&mut CardState)) -> Result<CardState> {
         let node = self.node(ids::node_of(device))?;
         let card = node.spec.cards.iter().find(|card| ids::gpu(&node.spec.name, card.index) == device);
-        Ok(node.update(card.with_context(|| format!("the fleet has no card {device:?}"))?, |_| {})?)
+        Ok(node.update(card.with_context(|| format!("the fleet has no card {device:?}"))?, change)?)
     }
 }

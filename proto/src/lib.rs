@@ -5,7 +5,9 @@ mod address;
 mod facts;
 pub mod hostlist;
 pub mod ids;
+mod moment;
 mod selection;
+pub mod tables;
 pub mod text;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
-use fleet_diagnosis::{RunSummary, timestamp};
+use fleet_diagnosis::{Explanation, RunSummary, timestamp};
 use fleet_proto::{Gpu, Inventory, Node, Run, hostlist, text};
 use serde_json::{Value, json};
 
@@ -116,4 +116,31 @@ pub fn runs_text(runs: &[Run], style: Style) -> String {
             runs.iter().map(row),
         ),
     }
+}
+
+pub fn explanations_text(explanations: &[Explanation], style: Style) -> String {
+    let one = |it: &Explanation| {
+        let kind = match &*it.kind {
+            "finding" => String::new(),
+            "xid" => "Xid ".into(),
+            "runtime-legacy" => "Before CUDA 10.1, runtime error ".into(),
+            "runtime" | "driver" => format!("CUDA {} error ", it.kind),
+            library => format!("{library} error "),
+        };
+        let title = format!(
+            "{kind}{}{}",
+            it.code,
+            it.name.as_ref().map(|name| format!(": {name}")).unwrap_or_default()
+        );
+        let action = it.action.as_ref().map(|action| format!(" Action: {action}.")).unwrap_or_default();
+        let cause = format!(
+            "{}: {}.{action}",
+            if it.kind == "finding" { "Cause" } else { "Usual cause" },
+            it.usual_cause
+        );
+        let lines = [&cause, &it.text]
+            .map(|line| if line.is_empty() { String::new() } else { style.paragraph("  ", line) });
+        style.bold(&style.paragraph("", &title)) + &lines.concat()
+    };
+    explanations.iter().map(one).collect::<Vec<_>>().join("\n")
 }

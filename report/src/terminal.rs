@@ -3,29 +3,54 @@
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
-use fleet_diagnosis::{Cause, Device, DeviceKind, Finding, Report, Verdict};
+use fleet_diagnosis::{Cause, Device, DeviceKind, Exhibit, Finding, Report, Verdict};
 use fleet_proto::hostlist;
 use fleet_proto::text::{bytes, count, duration, printable};
 
 use crate::layout::{Style, counted_models, short_model};
 
-pub fn text(report: &Report, style: Style) -> String {
-    let (run, scope) = (&report.run, &report.scope);
+/// What was judged: a title, and lines below it.
+fn heading(report: &Report) -> (String, Vec<String>) {
+    let (Some(run), Some(scope)) = (&report.run, &report.scope) else {
+        let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
+        let skipped = report
+            .sources
+            .iter()
+            .filter_map(|source| Some(format!("{}: {}.", source.name, source.problem.as_ref()?)));
+        return (
+            format!("Triage of {}, {}", count(report.sources.len(), "log"), count(lines, "line")),
+            skipped.take(5).collect(),
+        );
+    };
     let after = run
         .seconds
         .map(|seconds| format!(" after {}", duration((seconds * 1000.0) as u64)))
         .unwrap_or_default();
-    let mut out =
-        style.bold(&style.paragraph(
-            "",
-            &format!("Run {}, {} of {}: {}{after}", run.id, run.kind, scope.hostlist, run.state),
-        ));
+    let (tests, budget) = (scope.tests.join(", "), duration((scope.budget_seconds * 1000.0) as u64));
+    (
+        format!("Run {}, {} of {}: {}{after}", run.id, run.kind, scope.hostlist, run.state),
+        vec![format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed)],
+    )
+}
+
+fn exhibit(exhibit: &Exhibit) -> String {
+    let Some(file) = &exhibit.file else { return exhibit.text.clone() };
+    let place = match (exhibit.line, &exhibit.time) {
+        (Some(line), _) => format!("{file}:{line}"),
+        (None, Some(time)) => format!("{file}, {time}"),
+        (None, None) => file.clone(),
+    };
+    let repeats = exhibit.count.filter(|&count| count > 1).map(|count| format!(" ({count} times)"));
+    format!("{place}{}: {}", repeats.unwrap_or_default(), exhibit.text)
+}
+
+pub fn text(report: &Report, style: Style) -> String {
+    let (title, details) = heading(report);
+    let mut out = style.bold(&style.paragraph("", &title));
     if report.simulated {
         out += &style.paragraph("", "SIMULATED: these GPUs are gpu-sim's, and say nothing of real hardware.");
     }
-    let (tests, budget) = (scope.tests.join(", "), duration((scope.budget_seconds * 1000.0) as u64));
-    out += &style
-        .paragraph("", &format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed));
+    out.extend(details.iter().map(|line| style.paragraph("", line)));
     if !report.devices.is_empty() {
         out += "\n";
         out += &style.table(
@@ -40,6 +65,13 @@ pub fn text(report: &Report, style: Style) -> String {
     out += "\n";
     out += &style.bold(&style.paragraph("", &outcome(report)));
     out.extend((1..).zip(&report.findings).map(|(number, found)| finding(number, found, style)));
+    out.extend(
+        report
+            .exclude
+            .iter()
+            .filter(|_| report.run.is_none())
+            .map(|nodes| format!("\nExclude: {}\n", printable(nodes))),
+    );
     out
 }
 
@@ -146,6 +178,7 @@ fn outcome(report: &Report) -> String {
         .collect();
     let devices = count(report.devices.len(), "device");
     match report.cause {
+        Cause::None if report.run.is_none() => "No failure found in these logs.".into(),
         Cause::None => format!("No fault found: {devices} passed."),
         cause if tallies.is_empty() => format!("Cause: {cause}."),
         cause => format!("Cause: {cause}. Of {devices}: {}.", tallies.join(", ")),
@@ -169,7 +202,7 @@ fn finding(number: usize, finding: &Finding, style: Style) -> String {
     let title = format!("{}{} ({}{confidence})", culprits.unwrap_or_default(), finding.code, finding.cause);
     let mut out = format!("\n{}", style.bold(&style.paragraph(&format!("{number}. "), &title)));
     out += &style.paragraph("   ", &finding.summary);
-    out.extend(finding.evidence.iter().map(|exhibit| style.paragraph("   - ", &exhibit.text)));
+    out.extend(finding.evidence.iter().map(|it| style.paragraph("   - ", &exhibit(it))));
     // Not wrapped, so that it can be pasted.
     out.extend(finding.replay.iter().map(|command| format!("   Replay: {}\n", printable(command))));
     out + &style.paragraph("   Next: ", &finding.next_step)

@@ -1,5 +1,6 @@
 //! Project chores, run as `cargo xtask`.
 
+mod bench_triage;
 mod cuda_tools;
 mod machine_code;
 mod nvrtc;
@@ -23,12 +24,22 @@ enum Chore {
     },
     /// Pack the check for a machine that has a GPU and no Rust
     GpuCheck,
+    /// Measure fleetctl beside a peer
+    #[command(subcommand)]
+    Bench(Bench),
+}
+
+#[derive(clap::Subcommand)]
+enum Bench {
+    /// Triage of 1 GiB of log, beside ripgrep, which must be installed
+    Triage,
 }
 
 fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Ptx { check } => ptx::regenerate(check),
         Chore::GpuCheck => pack::gpu_check(),
+        Chore::Bench(Bench::Triage) => bench_triage::run(),
     }
 }
 
@@ -39,6 +50,16 @@ fn workspace_root() -> PathBuf {
 
 fn target_dir() -> PathBuf {
     workspace_root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+fn build_release(programs: &[&str]) -> Result<()> {
+    let mut build = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    build.current_dir(workspace_root()).args(["build", "--release", "--locked"]);
+    ensure!(
+        build.args(programs.iter().map(|name| format!("--bin={name}"))).status()?.success(),
+        "the build failed"
+    );
+    Ok(())
 }
 
 /// Runs a command to its end, and returns stdout followed by stderr.

@@ -9,10 +9,7 @@ const SIZE_LIMIT_MIB: f64 = 60.0;
 const PROGRAMS: [&str; 2] = ["fleetctl", "gpu-check"];
 
 pub fn gpu_check() -> Result<()> {
-    let mut build = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    build.current_dir(crate::workspace_root()).args(["build", "--release", "--locked"]);
-    ensure!(build.args(PROGRAMS.map(|name| format!("--bin={name}"))).status()?.success(), "the build failed");
-
+    crate::build_release(&PROGRAMS)?;
     let target = crate::target_dir();
     let folder = target.join("gpu-check");
     fs::create_dir_all(&folder)?;

@@ -14,6 +14,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 pub(crate) const WORKER: &str = "worker";
 pub(crate) const PROBE: &str = "probe";
+pub(crate) const WATCH: &str = "watch-card";
 pub(crate) const MAX_FRAME_BYTES: usize = 1 << 20;
 
 /// Plays the role that the arguments name, if they name one.
@@ -21,9 +22,8 @@ pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
     let outcome = match arguments {
         [role, _device] if role == WORKER => Pipe::open().and_then(worker::run),
         [role] if role == PROBE => Pipe::open().and_then(probe::driver),
-        [role, index] if role == PROBE => {
-            Pipe::open().and_then(|pipe| probe::card(pipe, index.parse().map_err(io::Error::other)?))
-        }
+        [role, index] if role == PROBE || role == WATCH => Pipe::open()
+            .and_then(|pipe| probe::card(pipe, index.parse().map_err(io::Error::other)?, role == WATCH)),
         _ => return None,
     };
     Some(outcome.map_or_else(

@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "the NVML boundary")]
 
 use fleet_proto::ending::Kind;
-use fleet_proto::{Driver, Ending, Gpu, Reading, Usage};
+use fleet_proto::{Driver, Ending, Gpu, Holders, Reading, Usage};
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor, TemperatureThreshold};
 use nvml_wrapper::error::NvmlError;
@@ -114,6 +114,14 @@ pub fn usage(device: &Device<'_>) -> Usage {
         used_mib: memory(device).map(|memory| memory.used >> 20),
         utilization_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
     }
+}
+
+pub fn holders(device: &Device<'_>) -> Holders {
+    let computing = processes(device, device.nvml().lib().nvmlDeviceGetComputeRunningProcesses.as_ref().ok());
+    let named = |process: &raw::nvmlProcessInfo_v1_t| {
+        (process.pid, device.nvml().sys_process_name(process.pid, 256).unwrap_or_default())
+    };
+    Holders { processes: computing.iter().flatten().map(named).collect() }
 }
 
 /// Uses the first version of the call. Driver 470 lacks the third, and 535 changed the size of its entries.

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use fleet_proto::probe_answer::Answer;
 use fleet_proto::{Driver, DriverProbe, Ending, ProbeAnswer, Reading, ending};
 use nvml_wrapper::Nvml;
+use nvml_wrapper::bitmasks::event::EventTypes;
+use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 
 use super::{Pipe, nvml};
@@ -18,6 +20,7 @@ const READINGS_A_USAGE: u64 = 3;
 const SETTLING: Duration = Duration::from_secs(2);
 /// A single failed query is not a failed card.
 const FAILURES_TOLERATED: u32 = 5;
+const STANDING_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Pipe {
     fn answer(&mut self, answer: Answer) -> io::Result<()> {
@@ -49,9 +52,12 @@ pub fn driver(mut pipe: Pipe) -> io::Result<()> {
 
 /// Describes the card, and then reads it for as long as anyone listens.
 /// Not by UUID: that look-up answers "lost" when any card of the box is.
-pub fn card(mut pipe: Pipe, index: u32) -> io::Result<()> {
+pub fn card(mut pipe: Pipe, index: u32, standing: bool) -> io::Result<()> {
     pipe.die_when_closed()?;
     let ending = match Nvml::init() {
+        Ok(nvml) if standing => {
+            nvml::ending(&stand_watch(&mut pipe, &nvml, index).unwrap_or_else(|error| error))
+        }
         Ok(nvml) => nvml::ending(&watch(&mut pipe, &nvml, index)),
         Err(error) => {
             let Driver { problem, remedy, .. } = nvml::unusable_driver(&error);
@@ -93,5 +99,40 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
             Err(_) => failures += 1,
         }
         std::thread::sleep(READING_INTERVAL);
+    }
+}
+
+/// The constant watch's slow readings, the card's holders whenever they change, and its Xids.
+fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, NvmlError> {
+    let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
+    let (device, mut holders, mut failures) = (nvml.device_by_index(index)?, None, 0);
+    let events = nvml
+        .create_event_set()
+        .ok()
+        .and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
+    loop {
+        match nvml::read(&device) {
+            Ok(reading) => {
+                failures = 0;
+                send(Answer::Reading(reading));
+            }
+            Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
+                return Ok(error);
+            }
+            Err(_) => failures += 1,
+        }
+        let now = nvml::holders(&device);
+        if holders.replace(now.clone()).as_ref() != Some(&now) {
+            send(Answer::Holders(now));
+        }
+        let (began, wait_ms) = (Instant::now(), STANDING_INTERVAL.as_millis() as u32);
+        let mut pause = STANDING_INTERVAL;
+        if let Some(XidError::Value(number)) =
+            events.as_ref().and_then(|set| set.wait(wait_ms).ok()?.event_data)
+        {
+            send(Answer::Xid(number as u32));
+            pause = READING_INTERVAL;
+        }
+        std::thread::sleep(pause.saturating_sub(began.elapsed()));
     }
 }

@@ -30,6 +30,8 @@ use crate::{Error, Mode, planner, scope};
 const QUEUE: usize = 4096;
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_A_HEARTBEAT: u64 = 4;
+const TICKS_A_PRUNING: u64 = 1200;
+const WATCH_KEPT_MS: u64 = 7 * 24 * 3600 * 1000;
 /// By then an agent that lost its stream has stopped its load by itself.
 const GIVE_UP: Duration = Duration::from_millis(planner::LEASE_MS + 10_000);
 
@@ -115,6 +117,9 @@ impl Executor {
                 _ = ticks.tick() => {
                     tick_count += 1;
                     self.tick(tick_count.is_multiple_of(TICKS_A_HEARTBEAT));
+                    if tick_count.is_multiple_of(TICKS_A_PRUNING) {
+                        self.store.prune_watch(unix_ms().saturating_sub(WATCH_KEPT_MS)).await?;
+                    }
                 }
             }
             for request in requests.drain(..) {

@@ -2,6 +2,7 @@
 
 mod context;
 mod cuda;
+mod events;
 mod memory;
 mod nvml;
 mod silicon;

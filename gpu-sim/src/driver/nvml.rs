@@ -15,8 +15,8 @@ use crate::fault::Kind;
 use crate::node::{CardSpec, Node};
 
 const UNINITIALIZED: u32 = 1;
-const INVALID_ARGUMENT: u32 = 2;
-const NOT_SUPPORTED: u32 = 3;
+pub const INVALID_ARGUMENT: u32 = 2;
+pub const NOT_SUPPORTED: u32 = 3;
 const NOT_FOUND: u32 = 6;
 const INSUFFICIENT_SIZE: u32 = 7;
 const DRIVER_NOT_LOADED: u32 = 9;
@@ -39,7 +39,7 @@ fn node() -> Status<&'static Node> {
     NODE.as_ref().filter(|_| INITIALISED.load(Ordering::Relaxed)).ok_or(UNINITIALIZED)
 }
 
-fn card(handle: usize) -> Status<(&'static CardSpec, CardState)> {
+pub fn card(handle: usize) -> Status<(&'static CardSpec, CardState)> {
     let node = node()?;
     let card = node.spec.cards.get(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?;
     let state = node.update(card, |_| {}).map_err(|_| UNKNOWN)?;
@@ -49,7 +49,7 @@ fn card(handle: usize) -> Status<(&'static CardSpec, CardState)> {
     if state.lost { Err(GPU_IS_LOST) } else { Ok((card, state)) }
 }
 
-fn give<T>(out: Out<'_, T>, value: T) -> Status {
+pub fn give<T>(out: Out<'_, T>, value: T) -> Status {
     out.map(|out| out.write(value)).map(drop).ok_or(INVALID_ARGUMENT)
 }
 

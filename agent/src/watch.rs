@@ -1,0 +1,175 @@
+//! The constant watch: the kernel log, and each card's temperature and holders. It puts no load on anything.
+
+use std::time::{Duration, Instant};
+
+use fleet_logs::Signatures;
+use fleet_proto::ending::Kind;
+use fleet_proto::observation::Fact;
+use fleet_proto::probe_answer::Answer;
+use fleet_proto::{
+    Boot, Clue, Ending, Gpu, Inventory, Moment, NodeHistory, Observation, ProbeAnswer, unix_ms,
+};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{interval, sleep, timeout};
+
+use crate::child::WATCH;
+use crate::kernel_log::{self, KernelLog};
+use crate::process::Process;
+use crate::recorder::Recorder;
+use crate::{Config, inventory};
+
+const LOG_INTERVAL: Duration = Duration::from_millis(500);
+/// 80,000 cards give under 300 windows a second. A clue from the kernel closes a window early.
+const WINDOW: Duration = Duration::from_secs(300);
+const SILENCE: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(300);
+/// A flood of Xids says no more than its start does. Past this many clues a minute, the rest are dropped.
+const CLUES_A_MINUTE: usize = 300;
+const MINUTE: Duration = Duration::from_secs(60);
+
+fn observed(device: &str, fact: Fact) -> Observation {
+    Observation { task: String::new(), device: device.into(), unix_ms: unix_ms(), fact: Some(fact) }
+}
+
+fn boot(inventory: &Inventory) -> Observation {
+    observed("", Fact::Boot(Boot { id: inventory.boot_id.clone(), unix_ms: kernel_log::boot_unix_ms() }))
+}
+
+/// The watch ends when the returned set is dropped.
+pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> JoinSet<()> {
+    let (mut watchers, (alarm, alarms)) = (JoinSet::new(), watch::channel(()));
+    seen.try_send(boot(inventory)).ok();
+    for gpu in &inventory.gpus {
+        let watch = CardWatch {
+            gpu: gpu.clone(),
+            device: inventory.gpu_id(gpu.index),
+            tells_xids: !inventory.kernel_log_problem.is_empty(),
+            last_xid: None,
+            recorder: Recorder::default(),
+            alarms: alarms.clone(),
+            seen: seen.clone(),
+        };
+        watchers.spawn(watch.run());
+    }
+    let path = config.kernel_log.clone();
+    let follow = move || -> Result<(), String> {
+        let signatures = Signatures::new(Vec::new())?;
+        let mut log = KernelLog::open(&path, &signatures).map_err(|_| kernel_log::problem(&path))?;
+        let (mut minute, mut sent) = (Instant::now(), 0);
+        while !seen.is_closed() {
+            let clues = log.look().map_err(|error| error.to_string())?;
+            if minute.elapsed() > MINUTE {
+                (minute, sent) = (Instant::now(), 0);
+            }
+            for clue in clues.into_iter().take(CLUES_A_MINUTE - sent) {
+                sent += 1;
+                alarm.send_replace(());
+                seen.blocking_send(observed("", Fact::Clue(clue))).ok();
+            }
+            std::thread::sleep(LOG_INTERVAL);
+        }
+        Ok(())
+    };
+    let thread = std::thread::Builder::new()
+        .spawn(move || follow().inspect_err(|why| tracing::warn!("the kernel log is not watched: {why}")));
+    thread.inspect_err(|error| tracing::warn!("the kernel log is not watched: {error}")).ok();
+    watchers
+}
+
+struct CardWatch {
+    gpu: Gpu,
+    device: String,
+    /// NVML gives only an Xid's number, so it is asked only where the kernel log cannot be read.
+    tells_xids: bool,
+    last_xid: Option<(u32, Instant)>,
+    recorder: Recorder,
+    alarms: watch::Receiver<()>,
+    seen: mpsc::Sender<Observation>,
+}
+
+impl CardWatch {
+    async fn run(mut self) {
+        loop {
+            let ending = match Process::start(&[WATCH, &self.gpu.index.to_string()], "") {
+                Ok(probe) => self.follow(probe).await,
+                Err(ending) => ending,
+            };
+            let of_card =
+                matches!(ending.kind(), Kind::CardLost | Kind::NoTelemetry).then_some(Fact::Ending(ending));
+            for fact in self.recorder.flush().into_iter().chain(of_card) {
+                self.seen.send(observed(&self.device, fact)).await.ok();
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn follow(&mut self, mut probe: Process) -> Ending {
+        let (mut windows, mut was_slowed) = (interval(WINDOW), 0);
+        loop {
+            let facts = tokio::select! {
+                _ = windows.tick() => self.recorder.flush(),
+                Ok(()) = self.alarms.changed() => self.recorder.flush(),
+                answer = timeout(SILENCE, probe.receive::<ProbeAnswer>()) => match answer.map(|answer| answer?.answer) {
+                    Ok(Some(Answer::Reading(reading))) => {
+                        self.recorder.reading(reading);
+                        let slowed = reading.throttle_reasons.is_some_and(|reasons| reasons & fleet_proto::THERMAL_SLOWDOWN != 0);
+                        was_slowed = if slowed { was_slowed + 1 } else { 0 };
+                        // An overheating card must not wait for its window: it may take the node down first.
+                        if was_slowed == 3u64 { self.recorder.flush() } else { Vec::new() }
+                    }
+                    Ok(Some(Answer::Holders(holders))) => vec![Fact::Holders(holders)],
+                    Ok(Some(Answer::Xid(number))) => self.xid(number),
+                    Ok(Some(Answer::Ending(ending))) => return ending,
+                    Ok(_) => return probe.post_mortem("NVML probe").await,
+                    Err(_) => return Ending::new(Kind::NoTelemetry, format!("NVML did not answer for {} s", SILENCE.as_secs())),
+                },
+            };
+            for fact in facts {
+                self.seen.send(observed(&self.device, fact)).await.ok();
+            }
+        }
+    }
+
+    fn xid(&mut self, number: u32) -> Vec<Fact> {
+        if !self.tells_xids || self.last_xid.is_some_and(|(last, at)| last == number && at.elapsed() < MINUTE)
+        {
+            return Vec::new();
+        }
+        self.last_xid = Some((number, Instant::now()));
+        let at = Some(Moment::utc(unix_ms()));
+        let clue = Clue {
+            code: "xid".into(),
+            about_node: true,
+            text: format!("NVML reported Xid {number}"),
+            count: 1,
+            at,
+            last_at: at,
+            pci_address: self.gpu.pci_address.clone(),
+            values: [("number".into(), number.to_string())].into(),
+            ..Clue::default()
+        };
+        self.recorder.flush().into_iter().chain([Fact::Clue(clue)]).collect()
+    }
+}
+
+/// What this machine can tell with no agent: the kernel's buffer, and the cards as they are now.
+pub async fn look_back(config: &Config, signatures: &Signatures) -> NodeHistory {
+    let (mut inventory, mut observations) = (inventory::take(config).await, Vec::new());
+    let mut read = || -> std::io::Result<()> {
+        let mut log = KernelLog::open(&config.kernel_log, signatures)?;
+        while !log.caught_up() {
+            observations.extend(log.look()?.into_iter().map(|clue| observed("", Fact::Clue(clue))));
+        }
+        Ok(())
+    };
+    if let (Err(error), true) = (read(), inventory.kernel_log_problem.is_empty()) {
+        inventory.kernel_log_problem = format!("{} cannot be read: {error}", config.kernel_log.display());
+    }
+    for gpu in &inventory.gpus {
+        let sick =
+            gpu.obstacle.clone().filter(|why| matches!(why.kind(), Kind::CardLost | Kind::NoTelemetry));
+        observations.extend(sick.map(|why| observed(&inventory.gpu_id(gpu.index), Fact::Ending(why))));
+    }
+    NodeHistory { inventory: Some(inventory), online: true, last_seen_unix_ms: unix_ms(), observations }
+}

@@ -1,0 +1,187 @@
+//! What triage concludes, from the text of the logs to the findings.
+#![allow(clippy::unwrap_used)]
+
+use std::sync::LazyLock;
+
+use fleet_diagnosis::{Cause, Meanings, Report};
+use fleet_logs::Signatures;
+
+static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
+static MEANINGS: LazyLock<Meanings> = LazyLock::new(|| Meanings::new(Vec::new()).unwrap());
+
+const ILLEGAL: &str =
+    "2026-03-04 10:15:02 RuntimeError: CUDA error: an illegal memory access was encountered\n";
+const TIMEOUT: &str =
+    "[rank0]:[E304 10:25:02.1 ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout\n";
+const PROGRESS: &str = "step 7 loss 1.9\nstep 8 loss 1.8\nstep 9 loss 1.7\n";
+
+fn triage(files: &[&str]) -> Report {
+    let read = |(number, text): (usize, &&str)| {
+        fleet_logs::read(&format!("f{number}"), text.as_bytes(), &SIGNATURES)
+    };
+    fleet_diagnosis::triage(&MEANINGS, files.iter().enumerate().map(read).collect(), &[], 0)
+}
+
+/// `wanted` lists the findings, each as its code and its culprits.
+#[track_caller]
+fn check(files: &[&str], wanted: &str) -> Report {
+    let report = triage(files);
+    let told = |it: &fleet_diagnosis::Finding| {
+        [std::slice::from_ref(&it.code), &it.devices[..], &it.nodes].concat().join(" ")
+    };
+    assert_eq!(report.findings.iter().map(told).collect::<Vec<_>>().join("; "), wanted);
+    report
+}
+
+fn xid(time: &str, bus: &str, number: u32, program: &str) -> String {
+    format!(
+        "2026-03-{time} n7 kernel: NVRM: Xid (PCI:0000:{bus}:00): {number}, pid=41, name={program}, Ch 08\n"
+    )
+}
+
+#[test]
+fn every_signature_has_a_meaning_and_every_meaning_an_entry_in_the_manual() {
+    assert!(SIGNATURES.specs().all(|spec| MEANINGS.knows(&spec.code)));
+    let manual = include_str!("../../docs/log-findings.md");
+    for meaning in MEANINGS.all() {
+        let row =
+            format!("| `{}` | {} | {} | {} |", meaning.code, meaning.cause, meaning.action, meaning.summary);
+        assert!(manual.contains(&row), "docs/log-findings.md lacks this row:\n{row}");
+    }
+}
+
+#[test]
+fn an_xid_alone_blames_the_hardware_only_where_the_table_does() {
+    for known in fleet_proto::tables::XIDS.iter() {
+        let cause = triage(&[&xid("04T10:00:00Z", "3b", known.code, "job")]).cause;
+        assert!(cause != Cause::Hardware || known.usual_cause == "hardware", "Xid {}", known.code);
+        assert!(
+            cause != Cause::None || known.usual_cause == "info" || known.action == "none",
+            "Xid {}",
+            known.code
+        );
+        assert_ne!(cause, Cause::Code, "Xid {}", known.code);
+    }
+    check(&[&xid("04T10:00:00Z", "3b", 999, "job")], "xid-unexplained n7/0000:3b:00.0");
+    check(&["NVRM: Xid (PCI:0000:3b:00): 149, NETIR_LINK_EVT Nonfatal XC0\n"], "");
+    check(&["NVRM: Xid (PCI:0000:3b:00): 145, RLW_REMAP Fatal XC1\n"], "nvlink-failed 0000:3b:00.0");
+}
+
+#[test]
+fn an_illegal_access_at_a_random_step_needs_an_experiment_unless_the_card_says_it_overheated() {
+    let job = format!("{PROGRESS}{ILLEGAL}");
+    let report = check(&[&job], "gpu-fault");
+    assert!(report.cause == Cause::Undetermined && report.findings[0].next_step.contains("fleetctl "));
+    let smi = "GPU 00000000:01:00.0\n  Clocks Throttle Reasons\n    HW Thermal Slowdown   : Active\n";
+    check(&[&job, smi], "card-overheated 0000:01:00.0");
+}
+
+#[test]
+fn an_old_toolkit_is_named_and_no_more_is_claimed() {
+    let job = "I dso_loader.cc:1] successfully opened CUDA library libcublas.so.9.0 locally\n\
+               name: GeForce RTX 2080 major: 7 minor: 5\n\
+               E cuda_event.cc:48] Error polling for event status: CUDA_ERROR_LAUNCH_FAILED\n";
+    let report = check(&[job], "gpu-fault; toolkit-older-than-card");
+    assert_eq!(report.cause, Cause::Undetermined);
+    assert!(report.findings[1].summary.contains("CUDA 9.0, and the card needs 10.0"));
+}
+
+#[test]
+fn a_driver_older_than_the_toolkit_explains_a_job_that_sees_no_gpu() {
+    let smi = "| NVIDIA-SMI 470.82   Driver Version: 470.82   CUDA Version: 11.4 |\n";
+    check(
+        &["torch 2.3.0+cu121\nRuntimeError: No CUDA GPUs are available\n", smi],
+        "driver-older-than-toolkit; no-gpu-visible",
+    );
+}
+
+#[test]
+fn error_77_on_several_cards_is_left_to_an_experiment() {
+    let job = |card: &str| format!("using {card}\ncuda runtime error (77) at sort.cu:31\n");
+    check(&[&job("GeForce GTX 1080 Ti"), &job("TITAN Xp")], "gpu-fault");
+}
+
+#[test]
+fn out_of_memory_comes_before_the_assertion_and_names_the_card() {
+    let job = "GPU 2: CUDA Error: out of memory\ndarknet: ./src/cuda.c:36: check_error: Assertion `0' failed.\nAborted\n";
+    assert_eq!(check(&[job], "gpu-out-of-memory gpu2").cause, Cause::Capacity);
+}
+
+#[test]
+fn a_loss_that_went_bad_comes_before_the_crash_and_alone_decides_nothing() {
+    let bad =
+        "step 3 loss 2.1\nutil.py:9: RuntimeWarning: invalid value encountered in log\nstep 4 Loss: inf\n";
+    let report = check(&[&format!("{bad}{ILLEGAL}")], "numbers-went-bad-first");
+    assert_eq!((report.cause, report.findings[0].evidence[0].line), (Cause::Code, Some(2)));
+    assert_eq!(check(&[bad], "loss-not-finite").cause, Cause::Undetermined);
+    check(&[&format!("{bad}{PROGRESS}{ILLEGAL}")], "gpu-fault");
+}
+
+#[test]
+fn one_ranks_trouble_explains_everyones_timeout() {
+    check(&[TIMEOUT], "collective-timeout");
+    check(&[TIMEOUT, "[rank5]: KeyError: 'mask'\n"], "program-error");
+    let lost = check(&[TIMEOUT, &xid("04T10:15:00Z", "3b", 79, "job")], "card-lost n7/0000:3b:00.0");
+    assert_eq!(lost.exclude.as_deref(), Some("n7"));
+}
+
+#[test]
+fn an_xid_from_another_day_or_another_card_is_set_aside() {
+    let (now, old) = (xid("04T10:15:01Z", "3b", 48, "job"), xid("01T07:40:00Z", "3b", 48, "job"));
+    check(&[ILLEGAL, &now], "ecc-uncorrected n7/0000:3b:00.0");
+    assert!(check(&[ILLEGAL, &old], "gpu-fault").notes[0].contains("another time"));
+    let elsewhere = format!("running on device 0, pci bus id: 0000:af:00.0\n{ILLEGAL}");
+    assert!(check(&[&elsewhere, &now], "gpu-fault").notes[0].contains("did not use"));
+}
+
+#[test]
+fn faults_follow_the_card_or_the_program() {
+    let log = |faults: [(&str, &str); 3]| {
+        faults.map(|(bus, program)| xid("04T10:00:00Z", bus, 31, program)).concat()
+    };
+    check(&[&log([("3b", "blender"), ("3b", "namd"), ("3b", "python")])], "xid-follows-card n7/0000:3b:00.0");
+    check(&[&log([("3b", "solver"), ("5e", "solver"), ("af", "solver")])], "xid-follows-program");
+    assert_eq!(triage(&[&log([("3b", "solver"); 3])]).cause, Cause::Undetermined);
+}
+
+#[test]
+fn each_memory_gets_its_own_advice() {
+    check(&["RuntimeError: CUDA out of memory. Tried to allocate 1 GiB\n"], "gpu-out-of-memory");
+    check(&["Killed\nslurmstepd: error: Detected 2 oom-kill event(s) in step 4.0\n"], "host-out-of-memory");
+    check(
+        &["RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error.\n"],
+        "shared-memory-full",
+    );
+}
+
+#[test]
+fn a_run_that_went_on_is_sound_and_an_unknown_failure_is_not() {
+    check(&[&format!("ERROR: could not reach the dashboard, retrying\n{PROGRESS}")], "");
+    check(&[&format!("{PROGRESS}eval errors: 0\nUserWarning: failed to pin a buffer\n")], "");
+    check(&[&format!("{PROGRESS}solver: FATAL: the mesh is inside out\n")], "unknown-failure");
+}
+
+#[test]
+fn a_sanitizer_decides_what_a_crash_cannot_and_a_test_that_fails_every_card_is_doubted() {
+    check(&[ILLEGAL, "========= Invalid __global__ write of size 4 bytes\n"], "bad-access-traced");
+    check(&["GPU 0: OK\nGPU 1: FAULTY\n"], "stress-test-failed gpu1");
+    check(&["GPU 0: FAULTY\nGPU 1: FAULTY\n"], "stress-test-failed-everywhere");
+}
+
+#[test]
+fn no_mixture_of_examples_breaks_the_report() {
+    let examples: Vec<_> = SIGNATURES.specs().map(|spec| &*spec.example).collect();
+    let times =
+        ["", "2026-03-04T10:15:02Z ", "Feb 29 23:59:59 n1 kernel: ", "[ 12.000000] ", "2099-12-31 00:00:00 "];
+    for seed in 0..std::env::var("FUZZ_ROUNDS").map_or(500, |rounds| rounds.parse().unwrap()) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut line =
+            |_| format!("{}{}\n", random.choice(times).unwrap(), random.choice(&examples).unwrap());
+        let files: [String; 3] = std::array::from_fn(|_| (0..3).map(&mut line).collect());
+        let report = triage(&files.each_ref().map(String::as_str));
+        assert!(
+            report.findings.iter().all(|it| !it.evidence.is_empty() && !it.next_step.contains("NODE ")),
+            "seed {seed}"
+        );
+    }
+}

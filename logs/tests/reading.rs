@@ -1,0 +1,180 @@
+//! Logs as they really come, and files that are no logs.
+#![allow(clippy::unwrap_used)]
+
+use std::io::{Read, Write};
+use std::sync::LazyLock;
+
+use fleet_logs::{Scanner, Signatures, read};
+use fleet_proto::Log;
+use fleet_proto::log::Problem;
+use fleet_proto::tables::CUDA_ERRORS;
+
+static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
+const CRASH: &str = "step 1 loss 0.5\nRuntimeError: CUDA error: uncorrectable ECC error encountered\nbye\n";
+
+fn scan(bytes: impl AsRef<[u8]>) -> Log {
+    read("log", bytes.as_ref(), &SIGNATURES)
+}
+
+/// Each clue as its line, its code, and its CUDA error if it has one.
+fn clues(bytes: impl AsRef<[u8]>) -> Vec<String> {
+    let name = |clue: &fleet_proto::Clue| clue.values.get("name").cloned().unwrap_or(clue.code.clone());
+    scan(bytes).clues.iter().map(|clue| format!("{} {}", clue.line, name(clue))).collect()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packer.write_all(bytes).unwrap();
+    packer.finish().unwrap()
+}
+
+#[test]
+fn every_signature_wins_on_its_own_example() {
+    for spec in SIGNATURES.specs() {
+        let codes: Vec<_> = scan(&spec.example).clues.into_iter().map(|clue| clue.code).collect();
+        match &*spec.code {
+            "harmless" => assert!(codes.iter().all(|code| code == "context"), "{}: {codes:?}", spec.example),
+            _ => assert!(codes.contains(&spec.code), "{}: {codes:?}", spec.example),
+        }
+    }
+}
+
+#[test]
+fn every_cuda_error_is_known_by_its_name_and_by_its_message() {
+    let known = |line: String| {
+        let found = scan(&line).clues;
+        assert!(found.iter().any(|clue| !["unknown-failure", "context"].contains(&&*clue.code)), "{line}");
+    };
+    for error in CUDA_ERRORS.iter().filter(|error| error.name != "ncclInProgress") {
+        known(format!("the call gave {}", error.name));
+        if error.api.starts_with("runtime") && !error.message.is_empty() {
+            known(format!("CUDA error: {}", error.message));
+        }
+    }
+    assert_eq!(clues("Cuda failure 77"), ["1 cudaErrorIllegalAddress"]);
+}
+
+#[test]
+fn encodings_and_compression_change_nothing() {
+    let utf16 = |order: fn(u16) -> [u8; 2], bom: &str| -> Vec<u8> {
+        format!("{bom}{CRASH}").encode_utf16().flat_map(order).collect()
+    };
+    let forms = [
+        CRASH.into(),
+        CRASH.replace('\n', "\r\n").into(),
+        format!("\u{feff}{CRASH}").into(),
+        [b"caf\xe9 \xff ", CRASH.as_bytes()].concat(),
+        [&[0; 3000], CRASH.as_bytes()].concat(),
+        utf16(u16::to_le_bytes, "\u{feff}"),
+        utf16(u16::to_be_bytes, "\u{feff}"),
+        utf16(u16::to_le_bytes, ""),
+        gzip(CRASH.as_bytes()),
+        [gzip(&CRASH.as_bytes()[..30]), gzip(&CRASH.as_bytes()[30..])].concat(),
+        zstd::encode_all(&*gzip(&utf16(u16::to_le_bytes, "\u{feff}")), 3).unwrap(),
+    ];
+    for (number, bytes) in forms.iter().enumerate() {
+        assert_eq!(clues(bytes), ["2 cudaErrorECCUncorrectable"], "form {number}");
+    }
+}
+
+#[test]
+fn what_launchers_and_terminals_do_to_a_line_is_undone() {
+    for line in [
+        "[pod/train-0/main] 2026-01-02T03:04:05Z [rank3]: CUDA error: uncorrectable ECC error encountered",
+        r#"{"log":"Traceback:\n  f()\nCUDA error: uncorrectable ECC error encountered\n","stream":"stderr"}"#,
+        "\x1b[31mCUDA error: \x1b[1muncorrectable ECC\x1b[0m error encountered",
+        " 10%|#   | 1/10\r 20%|##  | 2/10\rCUDA error: uncorrectable ECC error encountered",
+        "RuntimeError: CUDA error: uncorrectable E\nCC error encountered",
+        "3: RuntimeError: CUDA error: uncorrectable\n3: ECC error encountered",
+    ] {
+        assert!(clues(line).contains(&"1 cudaErrorECCUncorrectable".into()), "{line:?}: {:?}", clues(line));
+    }
+}
+
+#[test]
+fn a_counter_belongs_to_its_own_card_and_zero_is_no_clue() {
+    let card = |bus: u32, errors: u32| {
+        format!(
+            "GPU 00000000:{bus}:00.0\n    ECC Errors\n        Volatile\n            DRAM Uncorrectable    : {errors}\n"
+        )
+    };
+    let found = scan(card(17, 0) + &card(65, 3) + &card(82, 0)).clues;
+    let found: Vec<_> = found.iter().map(|clue| (clue.line, &*clue.code, &*clue.pci_address)).collect();
+    assert_eq!(found, [(8, "ecc-uncorrected", "0000:65:00.0")]);
+}
+
+#[test]
+fn repeats_fold_and_variety_is_bounded() {
+    let same = scan("NVRM: Xid (PCI:0000:01:00): 13, pid=5, name=a, x\n".repeat(500)).clues;
+    assert_eq!((same.len(), same[0].count, same[0].last_line), (1, 500, 500));
+    let varied: String =
+        (0..3000).map(|pid| format!("NVRM: Xid (PCI:0000:01:00): 13, pid={pid}, x\n")).collect();
+    let varied = scan(varied).clues;
+    assert_eq!((varied.len(), varied.iter().map(|clue| clue.count).sum()), (64, 3000u64));
+}
+
+#[test]
+fn what_is_no_log_is_refused_without_reading_it_all() {
+    let problem = |log: Log| (log.problem(), log.detail);
+    assert_eq!(problem(scan(" \n")), (Problem::NotText, "it is empty".into()));
+    assert_eq!(scan((0..=255).cycle().take(9000).collect::<Vec<u8>>()).problem(), Problem::NotText);
+    let endless_line = problem(read("log", std::io::repeat(b'a'), &SIGNATURES));
+    assert!(endless_line.0 == Problem::Unreadable && endless_line.1.contains("a line of over 32 MiB"));
+    let bomb = zstd::encode_all(std::io::repeat(b'\n').take(1 << 20), 1).unwrap().repeat(100_000);
+    assert!(scan(bomb).detail.contains("unpacks to over 500 times"));
+    assert!(scan(gzip(&gzip(&gzip(&gzip(b"x"))))).detail.contains("compressed more than 3 times"));
+}
+
+#[test]
+fn a_damaged_archive_keeps_what_came_before_the_damage() {
+    let packed = gzip(CRASH.as_bytes());
+    let log = scan(&packed[..packed.len() - 6]);
+    assert_eq!((log.problem(), log.clues.len()), (Problem::Unreadable, 1));
+}
+
+/// Examples spliced together and damaged.
+fn mangled(random: &mut fastrand::Rng) -> Vec<u8> {
+    const PIECES: [&str; 12] = [
+        "\n",
+        "\r",
+        "\x1b[",
+        "\\n",
+        "é",
+        "\0",
+        "99999999999999999999",
+        "><",
+        "2026-02-30 25:61:61",
+        "\u{202e}",
+        "[ 1.000000]",
+        "Dec 31 23:59:59 ",
+    ];
+    let examples: Vec<_> = SIGNATURES.specs().map(|spec| &*spec.example).collect();
+    let mut bytes =
+        (0..8).map(|_| *random.choice(&examples).unwrap()).collect::<Vec<_>>().join("\n").into_bytes();
+    for _ in 0..random.usize(..12) {
+        let at = random.usize(..bytes.len());
+        match random.u8(..3) {
+            0 => bytes[at] = random.u8(..),
+            1 => drop(bytes.splice(at..at, random.choice(PIECES).unwrap().bytes())),
+            _ => drop(bytes.drain(at..bytes.len().min(at + 6))),
+        }
+    }
+    bytes
+}
+
+#[test]
+fn damaged_logs_give_printable_clues_wherever_the_reads_end() {
+    let rounds = std::env::var("FUZZ_ROUNDS").map_or(500, |rounds| rounds.parse().unwrap());
+    for seed in 0..rounds {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let bytes = mangled(&mut random);
+        let [whole, pieces] = [bytes.len(), random.usize(1..40)].map(|size| {
+            let mut scanner = Scanner::new(&SIGNATURES);
+            bytes.chunks(size).for_each(|piece| scanner.feed(piece));
+            scanner.finish().clues
+        });
+        assert_eq!(whole, pieces, "seed {seed}");
+        let mut texts = whole.iter().flat_map(|clue| clue.values.values().chain([&clue.text, &clue.program]));
+        assert!(texts.all(|text| !text.contains(char::is_control)), "seed {seed}");
+    }
+}
