@@ -137,7 +137,10 @@ fn an_xid_from_another_day_or_another_card_is_set_aside() {
 #[test]
 fn faults_follow_the_card_or_the_program() {
     let log = |faults: [(&str, &str); 3]| {
-        faults.map(|(bus, program)| xid("04T10:00:00Z", bus, 31, program)).concat()
+        (1..)
+            .zip(faults)
+            .map(|(day, (bus, program))| xid(&format!("0{day}T10:00:00Z"), bus, 31, program))
+            .collect::<String>()
     };
     check(&[&log([("3b", "blender"), ("3b", "namd"), ("3b", "python")])], "xid-follows-card n7/0000:3b:00.0");
     check(&[&log([("3b", "solver"), ("5e", "solver"), ("af", "solver")])], "xid-follows-program");
@@ -184,4 +187,42 @@ fn no_mixture_of_examples_breaks_the_report() {
             "seed {seed}"
         );
     }
+}
+
+#[test]
+fn news_that_only_looks_like_the_cause_blames_no_card() {
+    let later = "2026-03-07T08:00:00Z n7 kernel: NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.\n";
+    check(&[ILLEGAL, later], "gpu-fault");
+    check(&[&(xid("01T03:10:00Z", "3b", 94, "old") + ILLEGAL)], "gpu-fault");
+    let kernel = xid("04T10:01:00Z", "af", 94, "other") + &xid("04T10:15:01Z", "3b", 31, "job");
+    assert_eq!(
+        triage(&["CUDA error: an illegal memory access was encountered\n", &kernel]).cause,
+        Cause::Undetermined
+    );
+    assert_eq!(triage(&["ModuleNotFoundError: No module named 'x'\n", &kernel]).cause, Cause::Environment);
+    check(&["mce: [Hardware Error]: CPU 2: Machine Check: 0 Bank 9: cc00004000010090\n"], "");
+    let suite = ["test_a", "test_b", "test_c"].map(|name| xid("04T10:00:00Z", "3b", 13, name)).concat();
+    assert_eq!(triage(&[&suite]).cause, Cause::Undetermined);
+}
+
+#[test]
+fn each_error_is_survived_or_not_by_itself() {
+    let raised = |error: &str| {
+        format!("Traceback (most recent call last):\n  File \"a.py\", line 1\n    f()\n{error}\n")
+    };
+    check(&[&format!("{}{PROGRESS}Job finished\n", raised("RuntimeError: bad blob"))], "unknown-failure");
+    check(&[&format!("WARNING: CUDA out of memory, skipping a batch\n{PROGRESS}{ILLEGAL}")], "gpu-fault");
+    check(&["step 1 loss nan\nepoch 2 lr 0.1\nepoch 3 lr 0.1\nepoch 4 lr 0.1\n"], "loss-not-finite");
+    check(
+        &[&format!("{PROGRESS}Exception ignored in: <function __del__>\n{}", raised("TypeError: gone"))],
+        "",
+    );
+    check(
+        &[&(raised("KeyError: 'cached'") + &raised("RuntimeError: CUDA out of memory."))],
+        "gpu-out-of-memory",
+    );
+    check(
+        &[&format!("{TIMEOUT}*** JOB 1 ON n1 CANCELLED AT 2026-03-04T12:00:00 DUE TO TIME LIMIT ***\n")],
+        "collective-timeout",
+    );
 }

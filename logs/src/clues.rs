@@ -16,7 +16,7 @@ pub struct Clues {
 }
 
 fn same_source(left: &Clue, right: &Clue) -> bool {
-    let key = |clue: &'_ Clue| (clue.gpu, clue.pid, clue.rank);
+    let key = |clue: &'_ Clue| (clue.gpu, clue.pid, clue.rank, clue.raised);
     key(left) == key(right)
         && (&left.node, &left.pci_address, &left.program, &left.values)
             == (&right.node, &right.pci_address, &right.program, &right.values)

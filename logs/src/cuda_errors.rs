@@ -37,7 +37,7 @@ impl CudaErrors {
     pub fn search_patterns() -> Vec<String> {
         let starts =
             with_messages().filter_map(|error| error.message.get(..DISTINCTIVE_BYTES)).map(regex::escape);
-        let mut patterns: Vec<_> = starts.chain([NAMES.into(), r"gpuAssert|CudaCheck".into()]).collect();
+        let mut patterns: Vec<_> = starts.chain([NAMES.into(), r"gpuAssert|CudaCheck|\bcode=[1-9]".into()]).collect();
         patterns.sort();
         patterns.dedup();
         patterns

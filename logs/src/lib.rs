@@ -3,12 +3,14 @@
 
 mod clues;
 mod cuda_errors;
+mod headway;
 mod input;
 mod line;
 mod scanner;
 mod signatures;
 mod smi;
 mod time;
+mod traceback;
 
 pub use input::read;
 pub use scanner::Scanner;

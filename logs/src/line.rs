@@ -33,16 +33,20 @@ pub fn continuation(line: &str) -> &str {
         .map_or(0, |prefix| prefix.end())..]
 }
 
+fn first_group<'a>(regex: &regex::Regex, line: &'a str) -> Option<&'a str> {
+    regex.captures(line)?.iter().skip(1).flatten().next().map(|group| group.as_str())
+}
+
+pub fn rank(line: &str) -> Option<u32> {
+    let prefix =
+        fixed_regex!(r"(?i-u)\[(?:rank ?|default)(\d{1,7})\]|^\s*(\d{1,6}): |^\[\d+,(\d{1,7})\]<std");
+    first_group(prefix, line)?.parse().ok()
+}
+
 /// Fills in who wrote the line, where its prefix says.
 pub fn attribute(line: &str, clue: &mut Clue) {
-    let first = |regex: &regex::Regex| {
-        regex
-            .captures(line)
-            .and_then(|found| found.iter().skip(1).flatten().next().map(|group| group.as_str()))
-    };
-    clue.rank =
-        first(fixed_regex!(r"(?i-u)\[(?:rank ?|default)(\d{1,7})\]|^\s*(\d{1,6}): |^\[\d+,(\d{1,7})\]<std"))
-            .and_then(|rank| rank.parse().ok());
+    let first = |regex| first_group(regex, line);
+    clue.rank = rank(line);
     if clue.node.is_empty() {
         let hosts = fixed_regex!(
             r"(?-u)\d\d:\d\d:\d\d[!-~]* ([A-Za-z][\w.-]*) [\w.-]+(?:\[\d+\])?: |([A-Za-z][\w.-]*):\d+:\d+ \[\d+\] |srun: error: ([\w.-]+): task|slurmstepd-([\w.-]+):| ON ([\w.-]+) CANCELLED"

@@ -4,9 +4,11 @@ use fleet_proto::{Clue, Log, Moment, text};
 use memchr::{memchr_iter, memchr2, memrchr2};
 
 use crate::clues::Clues;
+use crate::headway::{self, Progress};
 use crate::signatures::{CONTEXT, HARMLESS, Signature};
 use crate::smi::Smi;
-use crate::{Signatures, fixed_regex, line, time};
+use crate::traceback::Traceback;
+use crate::{Signatures, line, time};
 
 /// Of a longer line, this much on each side of a hit is looked at.
 const REACH: usize = 8 << 10;
@@ -14,6 +16,8 @@ const REACH: usize = 8 << 10;
 const LONGEST_HELD: usize = 1 << 20;
 /// How much is kept of what came before: for the last time stamp, and for how the log ends.
 const TAIL: usize = 8 << 10;
+/// How much of what came before a clue is searched for progress and for a traceback.
+const LEAD_UP: usize = 1500;
 const QUOTED_CHARS: usize = 400;
 
 pub struct Scanner<'a> {
@@ -29,12 +33,24 @@ pub struct Scanner<'a> {
     half: Option<(u64, String)>,
     clues: Clues,
     clues_seen: u64,
+    progress: Progress,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(signatures: &'a Signatures) -> Self {
-        let (held, tail, smi, clues) = Default::default();
-        Self { signatures, held, tail, line: 1, first_at: None, smi, half: None, clues, clues_seen: 0 }
+        let (held, tail, smi, clues, progress) = Default::default();
+        Self {
+            signatures,
+            held,
+            tail,
+            line: 1,
+            first_at: None,
+            smi,
+            half: None,
+            clues,
+            clues_seen: 0,
+            progress,
+        }
     }
 
     /// The bytes may end anywhere.
@@ -57,29 +73,23 @@ impl<'a> Scanner<'a> {
     pub fn finish(mut self) -> Log {
         let cut_off = std::mem::take(&mut self.held);
         self.scan(&cut_off);
-        let tail = String::from_utf8_lossy(&self.tail);
-        let numbered = || (1..=self.line).rev().zip(tail.rsplit('\n'));
-        let progress = fixed_regex!(
-            r"(?i-u)loss\w*[[:punct:] ]{1,4}\d|\b(?:epoch|step|iter\w*|batch)[ :=\[]+\d|\d avg\b|(?:tokens?|samples|images|it)/s|^\s*\d+\s+\d+\s+float\s"
-        );
-        let finished = fixed_regex!(
-            r"(?i-u)(?:training|run|job|test|evaluation)s? (?:\w+ )?(?:completed?|finished|passed)|(?:completed|finished) successfully|all done|\bdone[.!]?\s*$|Avg bus bandwidth|Result = PASS|exit (?:code|status):? 0\b"
-        );
+        self.progress.note(&self.tail, self.line);
         Log {
-            lines: self.line - u64::from(cut_off.is_empty()),
+            lines: self.line - u64::from(self.tail.last().is_none_or(|&byte| byte == b'\n')),
             first_at: self.first_at,
             last_at: last_time(&self.tail),
-            progress_lines: numbered()
-                .filter(|(_, line)| progress.is_match(line))
-                .map(|(number, _)| number)
-                .collect(),
-            finished_line: numbered().find(|(_, line)| finished.is_match(line)).map(|(number, _)| number),
+            headway: self.progress.into_lines(),
+            finished_line: headway::finished_line(&self.tail, self.line),
             clues: self.clues.take(),
             ..Log::default()
         }
     }
 
     fn scan(&mut self, text: &[u8]) {
+        // PowerShell appends UTF-16 to any file, and text from a web page has no-break spaces.
+        let odd = memchr2(0, 0xa0, text)
+            .map(|_| String::from_utf8_lossy(text).replace('\0', "").replace('\u{a0}', " "));
+        let text = odd.as_ref().map_or(text, String::as_bytes);
         if self.tail.len() < TAIL && self.first_at.is_none() {
             self.first_at =
                 String::from_utf8_lossy(&text[..text.len().min(TAIL)]).lines().find_map(time::in_line);
@@ -130,6 +140,13 @@ impl<'a> Scanner<'a> {
                 self.half = Some((self.line, line.trim_end_matches([' ', '|', '│']).into()));
             }
             for mut clue in found {
+                let of_job = !clue.about_node && clue.code != CONTEXT;
+                let lead_up = if of_job { lead_up(&self.tail, before) } else { Vec::new() };
+                let traceback = Traceback::at_end_of(&lead_up);
+                if of_job && (traceback == Traceback::Ignored || line.contains("Exception ignored in")) {
+                    continue;
+                }
+                clue.raised = of_job && (traceback == Traceback::Raised || line.contains("Traceback (most"));
                 line::attribute(&whole, &mut clue);
                 if clue.about_node && clue.pci_address.is_empty() && self.smi.is_open() {
                     clue.pci_address.clone_from(&self.smi.pci_address);
@@ -137,6 +154,7 @@ impl<'a> Scanner<'a> {
                 self.clues_seen += 1;
                 (clue.line, clue.column, clue.at) = (number, self.clues_seen, time::in_line(&whole));
                 self.clues.add(clue, |clue| {
+                    self.progress.note(&lead_up, self.line);
                     let words: Vec<_> = quoted.split_whitespace().collect();
                     clue.text = text::printable(&text::shorten(&words.join(" "), QUOTED_CHARS));
                     // A traceback has no time of its own, and a card's counters stand far below their report's.
@@ -168,6 +186,11 @@ impl<'a> Scanner<'a> {
         clues.extend(known.or_else(|| first(true)).filter(|clue| clue.code != HARMLESS));
         (clues, told)
     }
+}
+
+fn lead_up(tail: &[u8], before: &[u8]) -> Vec<u8> {
+    let from_tail = LEAD_UP.saturating_sub(before.len());
+    [&tail[tail.len().saturating_sub(from_tail)..], &before[before.len().saturating_sub(LEAD_UP)..]].concat()
 }
 
 fn clue_of(signature: &Signature, line: &str) -> Option<Clue> {

@@ -26,9 +26,12 @@ fn by_calendar(line: &str) -> Option<Moment> {
         r"(?x-u)
         (?: (?P<year>20\d\d)[-/](?P<month>\d\d)[-/](?P<day>\d\d)[\ T_]          # ISO
           | \b(?P<name>[A-Za-z]{3})[a-z]*\.?\ +(?P<named_day>\d\d?)\            # syslog, ctime
+          | \b(?P<us_month>[01]\d)/(?P<us_day>[0-3]\d)/(?P<us_year>20\d\d)\     # Hugging Face
+          | \b(?P<early_day>\d\d?)\ (?P<late_name>[A-Za-z]{3})\ (?P<mid_year>20\d\d)\  # date
           | (?:\b[IWEF]|\b)(?P<short_month>[01]\d)[-/]?(?P<short_day>[0-3]\d)\  # glog, vLLM
         )
         (?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)(?:[.,](?P<milli>\d{3})\d*)?
+        (?: \ (?P<half>[AP])M\b )?
         (?: (?P<utc>Z\b|\ UTC) | \ ?(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)\b )?
         (?: \ (?P<late_year>20\d\d)\b )?"
     )
@@ -37,12 +40,19 @@ fn by_calendar(line: &str) -> Option<Moment> {
         |names: &[&str]| names.iter().find_map(|name| found.name(name)?.as_str().parse::<i16>().ok());
     let named = || {
         MONTHS.iter().position(|month| {
-            found.name("name").is_some_and(|name| name.as_str().eq_ignore_ascii_case(month))
+            found
+                .name("name")
+                .or(found.name("late_name"))
+                .is_some_and(|name| name.as_str().eq_ignore_ascii_case(month))
         })
     };
-    let month = number(&["month", "short_month"]).or_else(|| Some(named()? as i16 + 1))?;
-    let (year, day) = (number(&["year", "late_year"]), number(&["day", "named_day", "short_day"])?);
+    let month = number(&["month", "short_month", "us_month"]).or_else(|| Some(named()? as i16 + 1))?;
+    let (year, day) = (
+        number(&["year", "late_year", "us_year", "mid_year"]),
+        number(&["day", "named_day", "short_day", "us_day", "early_day"])?,
+    );
     let [hour, minute, second] = ["hour", "minute", "second"].map(|name| number(&[name]).unwrap_or(0) as i8);
+    let hour = found.name("half").map_or(hour, |half| hour % 12 + if half.as_str() == "P" { 12 } else { 0 });
     let civil =
         DateTime::new(year.unwrap_or(Moment::STAND_IN_YEAR), month as i8, day as i8, hour, minute, second, 0)
             .ok()?;
@@ -78,6 +88,8 @@ mod tests {
             "kern  :warn  : 2025-03-04T11:15:02,000789+01:00 x",
             "Mar 04 10:15:02 node7 kernel: x",
             "[rank1]:[E0304 10:15:02.000123 x",
+            "03/04/2025 10:15:02 - INFO - x",
+            "Tue 04 Mar 2025 10:15:02 AM UTC",
             "ERROR 03-04 10:15:02 engine.py:1] x",
             r#"{"__REALTIME_TIMESTAMP":"1741083302000123"}"#,
         ] {

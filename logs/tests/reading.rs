@@ -68,6 +68,8 @@ fn encodings_and_compression_change_nothing() {
         utf16(u16::to_le_bytes, "\u{feff}"),
         utf16(u16::to_be_bytes, "\u{feff}"),
         utf16(u16::to_le_bytes, ""),
+        CRASH.replace(' ', "\u{a0}").into(),
+        [&[b'.'; 5000], &utf16(u16::to_le_bytes, "")[..]].concat(),
         gzip(CRASH.as_bytes()),
         [gzip(&CRASH.as_bytes()[..30]), gzip(&CRASH.as_bytes()[30..])].concat(),
         zstd::encode_all(&*gzip(&utf16(u16::to_le_bytes, "\u{feff}")), 3).unwrap(),

@@ -87,6 +87,11 @@ impl<'a> Context<'a> {
             [domain, bus, device] => {
                 Some(format!("{:04x}:{bus}:{device}.0", u32::from_str_radix(domain, 16).ok()?).to_lowercase())
             }
+            // NCCL packs domain, bus, device and function into one number.
+            [packed] if packed.len() >= 4 && !packed.starts_with("GPU-") => {
+                let id = u64::from_str_radix(packed, 16).ok()?;
+                Some(format!("{:04x}:{:02x}:{:02x}.0", id >> 20, id >> 12 & 0xff, id >> 4 & 0xff))
+            }
             _ => self.addresses.get(&("", name.into())).map(|address| (*address).into()),
         };
         let names = self.values("job_cards").flat_map(|(list, _)| list.split(',').map(str::trim));

@@ -75,9 +75,12 @@ impl Meanings {
             finding.into_iter().map(|meaning| (meaning.code.clone(), meaning)).collect();
         for meaning in own {
             let code = meaning.code.clone();
-            if fleet_proto::ids::check_node_name(&code).is_err() || meaning.cause == Cause::None {
+            if fleet_proto::ids::check_node_name(&code).is_err()
+                || meaning.cause == Cause::None
+                || meaning.summary.is_empty()
+            {
                 return Err(format!(
-                    "{:?} needs a code of one plain word, and a cause other than none",
+                    "{:?} needs a code of one plain word, a summary, and a cause other than none",
                     text::shorten(&code, 60)
                 ));
             }

@@ -20,6 +20,16 @@ use self::write_up::{WriteUp, quoting};
 use crate::{Cause, Confidence, Finding, Report, SCHEMA, Source};
 
 const MOST_NOTES: usize = 12;
+/// An exception and the one that its handler raised stand within this many lines.
+const CHAINED_LINES: u64 = 40;
+/// Faults of set-up that no broken card gives.
+const PLAINLY_SETUP: [&str; 5] = [
+    "file-or-module-missing",
+    "library-missing",
+    "library-version-mismatch",
+    "toolkit-older-than-card",
+    "driver-older-than-toolkit",
+];
 /// Clocks differ, and a driver logs a fault a moment after the job meets it.
 const CLOCK_SLACK_MS: i64 = 60_000;
 
@@ -102,9 +112,23 @@ fn first_failure<'i, 'a>(failures: &[&'i Item<'a>]) -> Option<&'i Item<'a>> {
         first(&|item| item.meaning.role == Weight::Cause && item.meaning.late).or(first(&Item::is_hardware))
     };
     match (telling, first(&|item| item.meaning.yields)) {
+        // A handler that fails in its turn gives the better reason.
+        (Some(plain), _) if plain.is("program-error") => {
+            let chained = |item: &Item<'a>| {
+                (item.clue.raised && item.meaning.role == Weight::Cause && item.meaning.cause != Cause::Code)
+                    && (item.same_log(plain) && item.clue.rank == plain.clue.rank)
+                    && (plain.clue.line..plain.clue.line + CHAINED_LINES).contains(&item.clue.line)
+            };
+            first(&chained).or(Some(plain))
+        }
         (Some(cause), _) if cause.meaning.role == Weight::Cause => Some(cause),
         (Some(symptom), Some(weaker)) if weaker.precedes(symptom) => late().or(Some(weaker)),
         (Some(symptom), _) => late().or(Some(symptom)),
+        // A job that hung or went bad runs on until its time is up.
+        (None, Some(limit)) if limit.is("time-limit") => first(&|item| {
+            (item.is("collective-timeout") || item.is("loss-not-finite")) && item.precedes(limit)
+        })
+        .or(Some(limit)),
         (None, Some(weaker)) => Some(weaker),
         (None, None) => failures
             .iter()
@@ -127,10 +151,12 @@ impl<'a> Case<'a> {
             .collect();
         let mut failures = Vec::new();
         for of_log in all.chunk_by(|left, right| left.same_log(right)) {
-            match relevance::got_over(of_log) {
-                true => self.note(of_log[0], "the run went on soundly after this error."),
-                false => failures.extend(of_log),
+            let (survived, others): (Vec<&Item<'a>>, Vec<&Item<'a>>) =
+                of_log.iter().partition(|item| relevance::got_over(item, of_log));
+            if let Some(first) = survived.first() {
+                self.note(first, "the run went on soundly after this error.");
             }
+            failures.extend(others);
         }
         failures
     }
@@ -141,8 +167,9 @@ impl<'a> Case<'a> {
             items.iter().filter(|item| item.clue.about_node && item.meaning.role != Weight::Remark).collect();
         if let Some(stop) = items.iter().find(|item| item.is("interrupted")) {
             let its_echo = |item: &Item<'_>| {
-                item.meaning.role == Weight::Aftermath
-                    || (item.meaning.role == Weight::Vague && stop.precedes(item))
+                item.is("channel-cleanup")
+                    || item.clue.text.contains("Traceback (most")
+                    || (item.meaning.role >= Weight::Vague && !item.precedes(stop))
             };
             of_job.retain(|item| !its_echo(item));
             of_nodes.retain(|item| !its_echo(item));
@@ -161,8 +188,8 @@ impl<'a> Case<'a> {
             .filter_map(|rule| rule(self.meanings, items))
             .collect();
         if let Some(failure) = failure {
-            let cards = self.write_up.context.job_cards();
-            let unrelated = |item: &Item<'_>| relevance::unrelated(item, failure, cards.as_ref());
+            let scene = relevance::Scene::new(failure, &of_nodes, self.write_up.context.job_cards());
+            let unrelated = |item: &Item<'_>| scene.unrelated(item);
             for (item, why) in of_nodes
                 .iter()
                 .filter_map(|item| Some((item, unrelated(item)?)))
@@ -207,12 +234,18 @@ impl<'a> Case<'a> {
         let self_explaining = failure.filter(|item| {
             item.meaning.role == Weight::Cause
                 && !item.meaning.yields
-                && matches!(item.meaning.cause, Cause::Code | Cause::Capacity)
+                && (matches!(item.meaning.cause, Cause::Code | Cause::Capacity)
+                    || PLAINLY_SETUP.contains(&&*item.meaning.code))
         });
         let explains_job = |item: &Item<'a>| {
-            self_explaining.is_none_or(|own| match item.same_log(own) {
-                true => item.precedes(own),
-                false => item.ms_after(own).is_some_and(|after| after.abs() <= CLOCK_SLACK_MS),
+            self_explaining.is_none_or(|own| {
+                let just_then = item.ms_after(own).map(|after| after.abs() <= CLOCK_SLACK_MS);
+                let in_time = match item.same_log(own) {
+                    true => item.precedes(own) && just_then != Some(false),
+                    false => just_then == Some(true),
+                };
+                // A repair that waits for a reset has harmed nothing yet.
+                in_time && !item.is("memory-repair-pending")
             })
         };
         let is_failure = |item: &Item<'a>| failure.is_some_and(|failure| std::ptr::eq(failure, item));
@@ -220,8 +253,12 @@ impl<'a> Case<'a> {
         let standing = |item: &Item<'a>| match item.meaning.role {
             Weight::Cause if item.is_hardware() && (is_failure(item) || explains_job(item)) => 0,
             Weight::Cause if is_failure(item) && self_explaining.is_some() => 1,
-            // A wrong set-up elsewhere on the node does not make a kernel fault.
-            Weight::Cause if faulted && item.meaning.cause == Cause::Environment && !item.meaning.lasting => {
+            // A wrong set-up or a shortage elsewhere on the node does not make a kernel fault.
+            Weight::Cause
+                if faulted
+                    && matches!(item.meaning.cause, Cause::Environment | Cause::Capacity)
+                    && !item.meaning.lasting =>
+            {
                 5
             }
             Weight::Cause if is_failure(item) && item.meaning.yields => 3,

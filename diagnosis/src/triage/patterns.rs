@@ -9,6 +9,10 @@ use super::meanings::{KERNEL_FAULT_XIDS, Meanings, Weight, xid_of};
 /// Two buggy programs can share a card by chance.
 const PROGRAMS_THAT_BLAME_A_CARD: usize = 3;
 
+/// A suite of tests that share one bug faults within this long.
+const ONE_SITTING_MS: i64 = 5 * 60 * 1000;
+const PYTHON_NAMES: [&str; 6] = ["python", "pt_", "ray::", "VLLM::", "sglang::", "ipykernel"];
+
 /// A conclusion, and the clues that it rests on.
 pub type Derived<'a> = (Item<'a>, Vec<Item<'a>>);
 
@@ -26,7 +30,7 @@ pub fn what_xids_follow<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<D
     for fault in faults.iter().filter(|fault| !fault.clue.program.is_empty()) {
         // python3.11 and pt_main_thread may be one program, or any number.
         let name = &*fault.clue.program;
-        let program = if name.starts_with("python") || name.starts_with("pt_") { "python" } else { name };
+        let program = if PYTHON_NAMES.iter().any(|start| name.starts_with(start)) { "python" } else { name };
         programs.entry(fault.card()).or_default().insert(program);
         cards.entry(program).or_default().insert(fault.card());
     }
@@ -34,11 +38,10 @@ pub fn what_xids_follow<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<D
     let suspects: Vec<_> =
         programs.keys().filter(|card| own_programs(*card) >= PROGRAMS_THAT_BLAME_A_CARD).collect();
     if let [suspect] = suspects[..] {
-        return conclude(
-            meanings,
-            "xid-follows-card",
-            faults.into_iter().filter(|fault| fault.card() == *suspect).collect(),
-        );
+        let own: Vec<_> = faults.into_iter().filter(|fault| fault.card() == *suspect).collect();
+        let spread =
+            own.iter().any(|fault| fault.ms_after(own[0]).is_none_or(|gap| gap.abs() > ONE_SITTING_MS));
+        return conclude(meanings, "xid-follows-card", own).filter(|_| spread);
     }
     // One broken card or link makes a job's other ranks fault too.
     let one_program = cards.len() == 1 && programs.len() > 1 && !items.iter().any(Item::is_hardware);
@@ -66,10 +69,7 @@ pub fn bad_numbers_first<'a>(
     items: &[Item<'a>],
     crash: &Item<'a>,
 ) -> Option<Derived<'a>> {
-    let recovered = |loss: &Item<'_>| {
-        loss.log.progress_lines.iter().filter(|&&at| loss.clue.last_line < at && at < crash.clue.line).count()
-            >= 3
-    };
+    let recovered = |loss: &Item<'_>| super::relevance::got_over(loss, &[]);
     let before = |item: &&Item<'a>| item.same_log(crash) && item.precedes(crash);
     let loss = items
         .iter()
