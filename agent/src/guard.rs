@@ -45,22 +45,25 @@ pub fn shelf_life(gpu: &Gpu, reading: &Reading) -> Duration {
     Duration::from_secs((margin_c / WORST_RISE_C_A_SECOND).max(0) as u64).clamp(SHORTEST_BLIND, LONGEST_BLIND)
 }
 
-/// Whether the load on a card must stop. Its pids may be the host's, so our worker is known only by count.
-pub fn must_stop(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
+pub fn too_hot(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
     let limit = limit(gpu);
-    if let Some(celsius) = reading.temperature_c.filter(|&celsius| celsius >= limit.unwrap_or(FALLBACK_C)) {
-        let ending = match limit {
-            Some(_) => Ending::new(Kind::TooHot, format!("the guard stopped the load at {celsius} C")),
-            None => Ending::new(
-                Kind::NoTelemetry,
-                format!("the card states no thermal limit, so the load was stopped at {celsius} C"),
-            ),
-        };
-        return Some(Ending { temperature_c: Some(celsius), ..ending });
-    }
+    let celsius = reading.temperature_c.filter(|&celsius| celsius >= limit.unwrap_or(FALLBACK_C))?;
+    let ending = match limit {
+        Some(_) => Ending::new(Kind::TooHot, format!("the guard stopped the load at {celsius} C")),
+        None => Ending::new(
+            Kind::NoTelemetry,
+            format!("the card states no thermal limit, so the load was stopped at {celsius} C"),
+        ),
+    };
+    Some(Ending { temperature_c: Some(celsius), ..ending })
+}
+
+/// Whether our own test of a card must stop. Its pids may be the host's, so our worker is known only by count.
+pub fn must_stop(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
     let strangers =
         reading.usage.and_then(|usage| usage.compute_processes).is_some_and(|processes| processes > 1);
-    strangers.then(|| Ending::new(Kind::Busy, "another process began to use it, so the test gave it up"))
+    let given_up = || Ending::new(Kind::Busy, "another process began to use it, so the test gave it up");
+    too_hot(gpu, reading).or(strangers.then(given_up))
 }
 
 #[cfg(test)]

@@ -47,6 +47,7 @@ pub async fn take(config: &Config) -> Inventory {
         gpus,
         pci_cards,
         pci_problem,
+        job_user: config.jobs.user_name(),
         kernel_log_problem: crate::kernel_log::problem(&config.kernel_log),
     }
 }

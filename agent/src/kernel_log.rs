@@ -1,7 +1,7 @@
 //! Follows the kernel's log, or a file that it is copied to.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -56,6 +56,13 @@ impl<'a> KernelLog<'a> {
             caught_up: false,
             scanner: Scanner::new(signatures),
         })
+    }
+
+    /// For what is logged from now on.
+    pub fn open_at_end(path: &Path, signatures: &'a Signatures) -> io::Result<Self> {
+        let mut log = Self::open(path, signatures)?;
+        (log.read, log.caught_up) = (log.file.seek(SeekFrom::End(0))?, true);
+        Ok(log)
     }
 
     pub fn caught_up(&self) -> bool {

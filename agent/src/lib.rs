@@ -2,22 +2,29 @@
 //! Internal to fleetctl. It calls neither CUDA nor NVML itself, because a sick card hangs its callers.
 
 pub mod child;
+mod family;
 mod guard;
 mod inventory;
+mod jobs;
 mod kernel_log;
 mod link;
+mod local;
 mod outbox;
 mod process;
 mod recorder;
 mod supervise;
 mod tasks;
+mod transcript;
+mod trial;
 mod watch;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub use jobs::{Jobs, own_user_name};
+pub use local::{Recording, look_back};
 pub use tasks::{Lifetime, run};
-pub use watch::look_back;
+pub use transcript::{Stream, Transcript};
 
 #[derive(Clone)]
 pub struct Config {
@@ -28,4 +35,5 @@ pub struct Config {
     pub sysfs: PathBuf,
     /// `/dev/kmsg`, or a file that it is copied to.
     pub kernel_log: PathBuf,
+    pub jobs: Jobs,
 }

@@ -25,6 +25,16 @@ pub struct Process {
     child: Child,
     pipe: FramedRead<UnixStream, LengthDelimitedCodec>,
     stderr: JoinHandle<Vec<u8>>,
+    /// It has processes of its own to end first.
+    ends_by_itself: bool,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if !self.ends_by_itself {
+            self.child.start_kill().ok();
+        }
+    }
 }
 
 async fn tail(stderr: Option<ChildStderr>) -> Vec<u8> {
@@ -48,24 +58,40 @@ impl Process {
                 .args(arguments)
                 .env("CUDA_VISIBLE_DEVICES", visible_card)
                 .env("RUST_BACKTRACE", "0");
+            // The agent's settings may hold secrets, and no child needs any.
+            for (name, _) in
+                std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLEETCTL_"))
+            {
+                command.env_remove(name);
+            }
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped());
             // In a group of its own, so that Ctrl-C reaches it as a cancel and not as a crash.
-            let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
+            let mut child = command.process_group(0).spawn()?;
             let pipe = LengthDelimitedCodec::builder()
                 .max_frame_length(MAX_FRAME_BYTES)
                 .new_read(UnixStream::from_std(ours)?);
-            Ok(Self { stderr: tokio::spawn(tail(child.stderr.take())), child, pipe })
+            Ok(Self { stderr: tokio::spawn(tail(child.stderr.take())), child, pipe, ends_by_itself: false })
         };
         start().map_err(|error| {
             Ending::new(ending::Kind::ToolFailed, format!("cannot start a child process: {error}"))
         })
     }
 
+    /// It is then asked to end, by the closing of its pipe, and never killed.
+    pub fn ending_by_itself(mut self) -> Self {
+        self.ends_by_itself = true;
+        self
+    }
+
     /// A child that does not read cannot hold the agent up. Its silence is noticed elsewhere.
     pub async fn send(&mut self, message: &impl Message) {
+        timeout(Duration::from_millis(20), self.send_large(message)).await.ok();
+    }
+
+    pub async fn send_large(&mut self, message: &impl Message) {
         let body = message.encode_to_vec();
         let frame = [&(body.len() as u32).to_be_bytes(), &body[..]].concat();
-        timeout(Duration::from_millis(20), self.pipe.get_mut().write_all(&frame)).await.ok();
+        self.pipe.get_mut().write_all(&frame).await.ok();
     }
 
     /// `None` once the child has closed its end, or written nonsense. Safe to cancel.
@@ -89,6 +115,9 @@ impl Process {
 
     /// Kills it, and waits. On a hung card that may take for ever.
     pub async fn kill(&mut self) {
-        self.child.kill().await.ok();
+        let asked =
+            if self.ends_by_itself { self.pipe.get_mut().shutdown().await } else { self.child.start_kill() };
+        asked.ok();
+        self.child.wait().await.ok();
     }
 }

@@ -78,6 +78,7 @@ fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
         sm_clock_mhz: spread(|reading| Some(reading.sm_clock_mhz? as f32)),
         memory_clock_mhz: spread(|reading| Some(reading.memory_clock_mhz? as f32)),
         fan_percent: spread(|reading| Some(reading.fan_percent? as f32)),
+        used_mib: spread(|reading| Some(reading.usage?.used_mib? as f32)),
         thermal_cap_readings: readings.iter().filter(|reading| capped(reading)).count() as u32,
         thermal_cap_sm_clock_mhz: spread(|reading| {
             Some(reading.sm_clock_mhz.filter(|_| capped(reading))? as f32)

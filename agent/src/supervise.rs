@@ -17,16 +17,16 @@ const STALL: Duration = Duration::from_secs(30);
 /// Until its first sign of life a worker starts CUDA and compiles, while its neighbours do the same.
 const FIRST_STALL: Duration = Duration::from_secs(120);
 /// After a crash, NVML gets this long to say that the card is gone.
-const LAST_WORD: Duration = Duration::from_millis(500);
+pub const LAST_WORD: Duration = Duration::from_millis(500);
 
-struct Monitor {
-    gpu: Gpu,
+pub struct Monitor {
+    pub gpu: Gpu,
     probe: Process,
     stale_at: Instant,
 }
 
 impl Monitor {
-    async fn start(wanted: &Gpu) -> Result<Self, Ending> {
+    pub async fn start(wanted: &Gpu) -> Result<Self, Ending> {
         let (gpu, probe) = inventory::watch_card(wanted.index).await?;
         if gpu.uuid != wanted.uuid {
             return Err(Ending::new(
@@ -40,7 +40,7 @@ impl Monitor {
     }
 
     /// Safe to cancel.
-    async fn next(&mut self) -> Result<Reading, Ending> {
+    pub async fn next(&mut self) -> Result<Reading, Ending> {
         let answer = tokio::time::timeout_at(self.stale_at, self.probe.receive::<ProbeAnswer>()).await;
 
         match answer.map(|answer| answer?.answer) {

@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::link::{self, LinkEvent};
 use crate::outbox::Outbox;
 use crate::supervise::Supervision;
+
 use crate::{Config, inventory};
 
 /// Giving back a large host's memory takes a while. A worker that outlasts this is abandoned.
@@ -248,6 +249,10 @@ async fn carry_out(
                     .await
                     .map_or_else(|ending| ending, |never| match never {}),
             },
+            Some(Work::Trial(trial)) => crate::trial::run(&mut supervision, &task, trial, &config, &emit)
+                .await
+                .err()
+                .unwrap_or(Ending::new(Kind::Completed, "")),
             None => Ending::new(Kind::ToolFailed, "this agent does not know the task; upgrade it"),
         }
     };

@@ -6,18 +6,16 @@ use fleet_logs::Signatures;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{
-    Boot, Clue, Ending, Gpu, Inventory, Moment, NodeHistory, Observation, ProbeAnswer, unix_ms,
-};
+use fleet_proto::{Boot, Clue, Ending, Gpu, Inventory, Moment, Observation, ProbeAnswer, unix_ms};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};
 
+use crate::Config;
 use crate::child::WATCH;
 use crate::kernel_log::{self, KernelLog};
 use crate::process::Process;
 use crate::recorder::Recorder;
-use crate::{Config, inventory};
 
 const LOG_INTERVAL: Duration = Duration::from_millis(500);
 /// 80,000 cards give under 300 windows a second. A clue from the kernel closes a window early.
@@ -28,7 +26,7 @@ const RETRY: Duration = Duration::from_secs(300);
 const CLUES_A_MINUTE: usize = 300;
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn observed(device: &str, fact: Fact) -> Observation {
+pub fn observed(device: &str, fact: Fact) -> Observation {
     Observation { task: String::new(), device: device.into(), unix_ms: unix_ms(), fact: Some(fact) }
 }
 
@@ -36,10 +34,15 @@ fn boot(inventory: &Inventory) -> Observation {
     observed("", Fact::Boot(Boot { id: inventory.boot_id.clone(), unix_ms: kernel_log::boot_unix_ms() }))
 }
 
-/// The watch ends when the returned set is dropped.
-pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> JoinSet<()> {
+/// It ends when this is dropped.
+pub struct Watch {
+    _cards: JoinSet<()>,
+    /// Closes each card's window.
+    pub alarm: watch::Sender<()>,
+}
+
+pub fn cards(inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
     let (mut watchers, (alarm, alarms)) = (JoinSet::new(), watch::channel(()));
-    seen.try_send(boot(inventory)).ok();
     for gpu in &inventory.gpus {
         let watch = CardWatch {
             gpu: gpu.clone(),
@@ -52,7 +55,13 @@ pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observat
         };
         watchers.spawn(watch.run());
     }
-    let path = config.kernel_log.clone();
+    Watch { _cards: watchers, alarm }
+}
+
+pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> Watch {
+    seen.try_send(boot(inventory)).ok();
+    let watch = cards(inventory, &seen);
+    let (path, alarm) = (config.kernel_log.clone(), watch.alarm.clone());
     let follow = move || -> Result<(), String> {
         let signatures = Signatures::new(Vec::new())?;
         let mut log = KernelLog::open(&path, &signatures).map_err(|_| kernel_log::problem(&path))?;
@@ -74,7 +83,7 @@ pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observat
     let thread = std::thread::Builder::new()
         .spawn(move || follow().inspect_err(|why| tracing::warn!("the kernel log is not watched: {why}")));
     thread.inspect_err(|error| tracing::warn!("the kernel log is not watched: {error}")).ok();
-    watchers
+    watch
 }
 
 struct CardWatch {
@@ -151,25 +160,4 @@ impl CardWatch {
         };
         self.recorder.flush().into_iter().chain([Fact::Clue(clue)]).collect()
     }
-}
-
-/// What this machine can tell with no agent: the kernel's buffer, and the cards as they are now.
-pub async fn look_back(config: &Config, signatures: &Signatures) -> NodeHistory {
-    let (mut inventory, mut observations) = (inventory::take(config).await, Vec::new());
-    let mut read = || -> std::io::Result<()> {
-        let mut log = KernelLog::open(&config.kernel_log, signatures)?;
-        while !log.caught_up() {
-            observations.extend(log.look()?.into_iter().map(|clue| observed("", Fact::Clue(clue))));
-        }
-        Ok(())
-    };
-    if let (Err(error), true) = (read(), inventory.kernel_log_problem.is_empty()) {
-        inventory.kernel_log_problem = format!("{} cannot be read: {error}", config.kernel_log.display());
-    }
-    for gpu in &inventory.gpus {
-        let sick =
-            gpu.obstacle.clone().filter(|why| matches!(why.kind(), Kind::CardLost | Kind::NoTelemetry));
-        observations.extend(sick.map(|why| observed(&inventory.gpu_id(gpu.index), Fact::Ending(why))));
-    }
-    NodeHistory { inventory: Some(inventory), online: true, last_seen_unix_ms: unix_ms(), observations }
 }

@@ -2,6 +2,7 @@
 //! Internal to fleetctl.
 
 mod executor;
+mod job_scope;
 mod listener;
 mod planner;
 mod scope;

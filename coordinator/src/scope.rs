@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use fleet_proto::{BurnInSpec, Inventory, RunPreview, RunSpec, Selection, Test, hostlist, text};
 use tonic::Status;
 
-const MAX_DURATION_MS: u64 = 30 * 24 * 3600 * 1000;
+pub const MAX_DURATION_MS: u64 = 30 * 24 * 3600 * 1000;
 const MAX_MIN_ROUNDS: u32 = 1000;
 /// Suggestions are worked out for this many unknown names.
 const NAMES_EXPLAINED: usize = 3;
 
 pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
-    let spec = spec
-        .and_then(RunSpec::burn_in)
-        .ok_or_else(|| Status::invalid_argument("this coordinator knows only burn-in runs"))?;
+    let spec = spec.and_then(RunSpec::burn_in).ok_or_else(|| {
+        Status::invalid_argument("this coordinator does not know that kind of run; upgrade it")
+    })?;
     let tests: BTreeSet<_> = spec.tests.iter().map(|plan| plan.test()).collect();
     let problem = match () {
         () if !spec.gpus && !spec.host => "no kind of device was chosen",

@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::time::Duration;
 
+use fleet_diagnosis::{Lives, Sheet};
 use fleet_proto::agent_message::Message as FromAgent;
 use fleet_proto::agents_server::Agents;
 use fleet_proto::control_server::Control;
@@ -11,6 +12,7 @@ use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tokio_stream::{Stream, StreamExt};
+use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request as Call, Response, Status, Streaming};
 
 use crate::executor::{Reply, Request};
@@ -18,6 +20,7 @@ use crate::store::{self, Store};
 
 const HELLO_DEADLINE: Duration = Duration::from_secs(10);
 const ORDERS_QUEUED: usize = 1024;
+const MAX_FACTORS: usize = 128;
 const HISTORY_PIECE: usize = 512;
 const REPORT_PIECE_BYTES: usize = 256 << 10;
 
@@ -38,6 +41,16 @@ impl From<crate::Error> for Status {
 
 fn items<T: Send + 'static>(items: Vec<T>) -> Response<Items<T>> {
     Response::new(Box::pin(tokio_stream::iter(items).map(Ok)))
+}
+
+/// Works a report out on a thread of its own, and gives its JSON.
+async fn in_pieces<T: serde::Serialize>(
+    make: impl FnOnce() -> T + Send + 'static,
+) -> Answer<Items<ReportPiece>> {
+    let json =
+        tokio::task::spawn_blocking(move || serde_json::to_vec(&make())).await.ok().and_then(Result::ok);
+    let json = json.ok_or_else(|| Status::internal("the report could not be made"))?;
+    Ok(items(json.chunks(REPORT_PIECE_BYTES).map(|piece| ReportPiece { json: piece.into() }).collect()))
 }
 
 impl Services {
@@ -110,6 +123,8 @@ impl Control for Services {
     type ListRunsStream = Items<Run>;
     type WatchRunStream = Items<Progress>;
     type GetReportStream = Items<ReportPiece>;
+    type AnalyzeStream = Items<ReportPiece>;
+    type GetCardLifeStream = Items<ReportPiece>;
     type GetHistoryStream = ReceiverStream<Result<NodeHistory, Status>>;
 
     async fn get_history(&self, call: Call<HistoryRequest>) -> Answer<Self::GetHistoryStream> {
@@ -151,7 +166,70 @@ impl Control for Services {
     }
 
     async fn start_run(&self, call: Call<StartRunRequest>) -> Answer<Run> {
-        self.ask(|reply| Request::Start(Box::new(call.into_inner()), reply)).await.map(Response::new)
+        let peer = call.extensions().get::<UdsConnectInfo>().and_then(|peer| peer.peer_cred);
+        let mut request = call.into_inner();
+        request.user = text::printable(&text::shorten(&request.user, 64))
+            + &peer.map(|it| format!(" (uid {})", it.uid())).unwrap_or_default();
+        self.ask(|reply| Request::Start(Box::new(request), reply)).await.map(Response::new)
+    }
+
+    async fn add_outcomes(&self, call: Call<AddOutcomesRequest>) -> Answer<AddedOutcomes> {
+        let outcomes = call.into_inner().outcomes;
+        let whole = |it: &Outcome| {
+            !it.id.is_empty()
+                && !it.cards.is_empty()
+                && it.cards.iter().all(|card| card.factors.len() <= MAX_FACTORS)
+        };
+        if !outcomes.iter().all(whole) {
+            return Err(Status::invalid_argument(format!(
+                "an outcome needs an id and a node, and has up to {MAX_FACTORS} factors"
+            )));
+        }
+        self.ask(|reply| Request::AddOutcomes(outcomes, reply))
+            .await
+            .map(|added| Response::new(AddedOutcomes { added }))
+    }
+
+    async fn analyze(&self, call: Call<AnalyzeRequest>) -> Answer<Items<ReportPiece>> {
+        let (ignored, mut sheet) = (call.into_inner().ignore, Sheet::default());
+        let add = |mut outcome: Outcome| {
+            outcome.cards.iter_mut().for_each(|card| card.factors.retain(|name, _| !ignored.contains(name)));
+            sheet.add(&outcome);
+        };
+        self.store.each_outcome(add).await?;
+        let (events, nodes) = (self.store.card_events().await?, self.store.nodes().await?);
+        let simulated = nodes.iter().any(|(node, _)| node.simulated());
+        in_pieces(move || fleet_diagnosis::Report {
+            simulated,
+            ..fleet_diagnosis::analyze("the store", sheet, &events)
+        })
+        .await
+    }
+
+    async fn get_card_life(&self, call: Call<CardLifeRequest>) -> Answer<Items<ReportPiece>> {
+        let (name, mut events, mut outcomes) =
+            (call.into_inner().card, self.store.card_events().await?, Vec::new());
+        let uuid = match Lives::new(&events).find(&name)[..] {
+            [only] => only.to_owned(),
+            [] => {
+                return Err(Status::not_found(format!(
+                    "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
+                )));
+            }
+            ref several => {
+                return Err(Status::invalid_argument(format!(
+                    "{name} fits {} cards: give more of it",
+                    several.len()
+                )));
+            }
+        };
+        events.retain(|event| event.uuid == uuid);
+        self.store
+            .each_outcome(|it| {
+                outcomes.extend(Some(it).filter(|it| it.cards.iter().any(|card| card.uuid == uuid)))
+            })
+            .await?;
+        in_pieces(move || fleet_diagnosis::life_of(&events, &outcomes)).await
     }
 
     async fn list_runs(&self, call: Call<ListRunsRequest>) -> Answer<Items<Run>> {
@@ -177,14 +255,6 @@ impl Control for Services {
 
     async fn get_report(&self, call: Call<RunRequest>) -> Answer<Items<ReportPiece>> {
         let stored = self.store.load(self.find(call.into_inner().run).await?).await?;
-        let report = tokio::task::spawn_blocking(move || {
-            serde_json::to_vec(&fleet_diagnosis::judge(&stored.run, &stored.evidence))
-        });
-        let json = report
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| Status::internal("the report could not be made"))?;
-        Ok(items(json.chunks(REPORT_PIECE_BYTES).map(|piece| ReportPiece { json: piece.into() }).collect()))
+        in_pieces(move || fleet_diagnosis::judge(&stored.run, &stored.evidence)).await
     }
 }

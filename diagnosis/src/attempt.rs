@@ -6,8 +6,10 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
-    Coverage, Ending, Heated, Miscompare, Miscompares, Spread, Tally, Task, TelemetryWindow, Test,
+    Coverage, Ending, Heated, JobEnd, Miscompare, Miscompares, Spread, Tally, Task, TelemetryWindow, Test,
 };
+
+use crate::triage::Failure;
 
 /// More than any sound agent sends for one task.
 const MAX_ERROR_ROUNDS: usize = 64;
@@ -31,6 +33,8 @@ pub struct Attempt {
     pub telemetry: TelemetryWindow,
     pub latest: TelemetryWindow,
     pub ending: Option<Ending>,
+    /// Of a trial: how its job ended, and what its logs say of that.
+    pub job: Option<(JobEnd, Failure)>,
 }
 
 impl Attempt {
@@ -46,12 +50,27 @@ impl Attempt {
                 (self.telemetry, self.latest) = (merged(&self.telemetry, window), *window)
             }
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
+            Fact::JobEnd(end) => {
+                self.job = Some((JobEnd { logs: Vec::new(), ..end.clone() }, Failure::of(end)))
+            }
             _ => {}
         }
     }
 
     pub fn purpose(&self) -> Option<Purpose> {
         self.task.stress().map(|stress| stress.purpose())
+    }
+
+    /// How a trial's job ended, in a few words.
+    pub fn trial_news(&self) -> Option<String> {
+        let (end, failure) = self.job.as_ref()?;
+        let how = match &failure.finding {
+            _ if !end.not_started.is_empty() => end.not_started.clone(),
+            _ if end.timed_out => "reached its time limit".into(),
+            _ if end.exit_status == Some(0) => "passed".into(),
+            finding => format!("failed ({})", finding.as_ref().map_or("unknown-failure", |it| &it.code)),
+        };
+        Some(format!("trial {} {how}", self.task.trial()?.number))
     }
 
     pub fn ended(&self, kind: Kind) -> Option<&Ending> {
@@ -134,6 +153,7 @@ fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
         sm_clock_mhz: spread(|window| window.sm_clock_mhz),
         memory_clock_mhz: spread(|window| window.memory_clock_mhz),
         fan_percent: spread(|window| window.fan_percent),
+        used_mib: spread(|window| window.used_mib),
         throttle_reasons: all
             .throttle_reasons
             .into_iter()

@@ -8,8 +8,7 @@ use fleet_proto::{BurnInSpec, Run, Test, hostlist, ids, text};
 
 use crate::rules::{self, Case, Judgement};
 use crate::{
-    Cause, Confidence, DeviceKind, Evidence, Node, NodeEvidence, Report, RunSummary, SCHEMA, Scope, Target,
-    Verdict,
+    Confidence, DeviceKind, Evidence, Node, NodeEvidence, Report, RunSummary, Scope, Target, Verb, Verdict,
 };
 use crate::{codes, device};
 
@@ -23,6 +22,18 @@ const UNCOVERED_ON_GPUS: [&str; 3] = [
 const YEAR_9999_MS: u64 = 253_402_300_799_000;
 
 pub fn judge(run: &Run, evidence: &Evidence) -> Report {
+    let report = match run.reproduce() {
+        Some(spec) => crate::Experiment::new(spec, evidence).report(run),
+        None => burn_in(run, evidence),
+    };
+    Report {
+        run: Some(run.into()),
+        simulated: evidence.nodes.values().any(|node| node.inventory.simulated()),
+        ..report
+    }
+}
+
+fn burn_in(run: &Run, evidence: &Evidence) -> Report {
     let spec = &run.burn_in().cloned().unwrap_or_default();
     let mut targets: Vec<_> = evidence.targets(spec).collect();
     targets.sort_by(|left, right| hostlist::compare(left.node.name(), right.node.name()));
@@ -68,20 +79,16 @@ pub fn judge(run: &Run, evidence: &Evidence) -> Report {
     nodes.sort_by(|left, right| hostlist::compare(&left.name, &right.name));
 
     Report {
-        schema: SCHEMA,
-        simulated: evidence.nodes.values().any(|node| node.inventory.simulated()),
-        cause: judgements.first().map_or(Cause::None, |judged| judged.finding.cause),
-        run: Some(run.into()),
         scope: Some(scope(run, spec)),
-        sources: Vec::new(),
+
         exclude: device::known(&hostlist::fold(
             nodes.iter().filter(|node| node.verdict <= Verdict::Suspect).map(|node| &node.name),
         )),
         not_tested: not_tested(spec, &targets),
         notes: notes(spec, evidence, &targets),
-        findings: judgements.iter().map(|judged| judged.finding.clone()).collect(),
         nodes,
         devices,
+        ..Report::new(Verb::BurnIn, judgements.iter().map(|judged| judged.finding.clone()).collect())
     }
 }
 
@@ -94,7 +101,8 @@ impl From<&Run> for RunSummary {
     fn from(run: &Run) -> Self {
         Self {
             id: run.id,
-            kind: "burn-in".into(),
+            kind: if run.reproduce().is_some() { Verb::Reproduce } else { Verb::BurnIn },
+            started_by: device::known(&run.started_by),
             state: run.state().name().into(),
             started: timestamp(run.started_unix_ms),
             ended: run.ended_unix_ms.map(timestamp),

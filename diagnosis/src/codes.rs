@@ -51,6 +51,19 @@ codes! {
     NO_TEMPERATURE = "no-temperature", Undetermined, , Retest;
     MEMORY_NOT_COVERED = "memory-not-covered", Undetermined, , Retest;
     TOOL_FAILED = "tool-failed", Undetermined, , Retest;
+    FAILURES_FOLLOW_CARD = "failures-follow-card", Hardware, Device, Diagnose;
+    FAILS_WHEN_HOT = "fails-when-hot", Hardware, Cooling, FixCooling;
+    FAILURES_FOLLOW_NODE = "failures-follow-node", Hardware, , Diagnose;
+    FAULT_ON_RECORD = "fault-on-record", Hardware, Device, Retest;
+    FAILURES_FOLLOW_JOB = "failures-follow-job", Code, , FixCode;
+    JOB_OUT_OF_MEMORY = "job-out-of-memory", Capacity, , UseLessMemory;
+    FAILURES_FOLLOW_SETUP = "failures-follow-setup", Environment, , FixSetup;
+    JOB_CANNOT_RUN = "job-cannot-run", Environment, , FixSetup;
+    FACTORS_CONFOUNDED = "factors-confounded", Undetermined, , Retest;
+    NO_CONTROL = "no-control", Undetermined, , Retest;
+    NOT_REPRODUCED = "not-reproduced", Undetermined, , Retest;
+    TOO_FEW_RUNS = "too-few-runs", Undetermined, , Retest;
+    OUTPUTS_DIFFER = "outputs-differ", Undetermined, , Retest;
 }
 
 impl Code {
@@ -81,6 +94,12 @@ impl Code {
 }
 
 impl Finding {
+    /// The nodes that it names, or whose cards it does.
+    pub(crate) fn places(&self) -> impl Iterator<Item = &str> {
+        let cards = self.devices.iter().filter_map(|id| Some(id.split_once('/')?.0));
+        cards.chain(self.nodes.iter().map(String::as_str))
+    }
+
     pub(crate) fn on_device(self, id: &str) -> Self {
         Self { devices: vec![id.into()], follows: vec!["device".into()], ..self }
     }

@@ -93,7 +93,7 @@ fn result(tally: &Tally, role: Role) -> TestResult {
     }
 }
 
-fn telemetry(attempt: &Attempt) -> Telemetry {
+pub fn telemetry(attempt: &Attempt) -> Telemetry {
     let window = &attempt.telemetry;
     let spread = |spread: Option<fleet_proto::Spread>| {
         let [min, mean, max] =
@@ -109,6 +109,7 @@ fn telemetry(attempt: &Attempt) -> Telemetry {
         sm_clock_mhz: spread(window.sm_clock_mhz),
         memory_clock_mhz: spread(window.memory_clock_mhz),
         fan_percent: spread(window.fan_percent),
+        used_mib: spread(window.used_mib),
         throttle_reasons: window.throttle_reasons.map(names),
         heated_to_c: attempt.heated.map(|heated| heated.temperature_c),
         levelled: attempt.heated.map(|heated| heated.levelled),

@@ -1,21 +1,31 @@
 //! Observations in, findings out. Internal to fleetctl.
 //! It has no I/O, no clock and no async, so a better rule can judge an old run.
 
+mod analysis;
 mod attempt;
+mod attribution;
 mod burn_in;
 mod codes;
 mod device;
 mod evidence;
+mod experiment;
 mod explain;
 #[cfg(test)]
 mod fixture;
+mod life;
+mod recording;
 mod report;
 mod rules;
 mod triage;
 
+pub use analysis::analyze;
 pub use attempt::{Attempt, Trouble};
+pub use attribution::Sheet;
 pub use burn_in::{judge, timestamp};
 pub use evidence::{Evidence, NodeEvidence, Target};
+pub use experiment::{Experiment, Placement};
 pub use explain::{Explanation, explain, finding_codes};
+pub use life::{CardLife, LifeEvent, Lives, event_of_clue, events_of_run, life_of, sightings};
+pub use recording::{Recorded, judge_recording};
 pub use report::*;
-pub use triage::{Meaning, Meanings, Weight, triage};
+pub use triage::{Meaning, Meanings, Weight, result_of, triage};

@@ -29,6 +29,8 @@ words!(Verdict { Fail = "fail", Suspect = "suspect", Untested = "untested", Pass
 words!(Confidence { Confirmed = "confirmed", Likely = "likely", Possible = "possible" });
 words!(Component { Memory = "memory", Compute = "compute", Cooling = "cooling", Power = "power", Pcie = "pcie", Interconnect = "interconnect", Network = "network", Device = "device", HostMemory = "host-memory", Cpu = "cpu", Driver = "driver" });
 words!(Action { Replace = "replace", Reseat = "reseat", Reboot = "reboot", ResetGpu = "reset-gpu", Diagnose = "diagnose", CheckPower = "check-power", FixCode = "fix-code", UseLessMemory = "use-less-memory", RaiseLimit = "raise-limit", FixCooling = "fix-cooling", FixSetup = "fix-setup", Retest = "retest" });
+words!(Verb { BurnIn = "burn-in", Triage = "triage", Reproduce = "reproduce", Analyze = "analyze", Record = "record" });
+words!(TrialOutcome { Pass = "pass", Fail = "fail", NoEvidence = "no-evidence" });
 words!(DeviceKind { Gpu = "gpu", Host = "host" });
 words!(
     /// Why a test was run on a device.
@@ -51,10 +53,13 @@ impl Cause {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Report {
     pub schema: u32,
+    /// The verb that gave it.
+    pub kind: Verb,
     pub simulated: bool,
     pub cause: Cause,
-    /// Both are null for triage, which starts no run.
+    /// Null where no run was started.
     pub run: Option<RunSummary>,
+    /// Of a burn-in.
     pub scope: Option<Scope>,
     /// The logs and nodes that triage read.
     #[serde(default)]
@@ -64,16 +69,93 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub nodes: Vec<Node>,
     pub devices: Vec<Device>,
+    /// Of `reproduce` and `record`.
+    pub job: Option<Job>,
+    #[serde(default)]
+    pub trials: Vec<Trial>,
+    /// Of `reproduce` and `analyze`.
+    #[serde(default)]
+    pub rates: Vec<Rate>,
     pub not_tested: Vec<String>,
     /// Remarks that need no action.
     pub notes: Vec<String>,
 }
 
+impl Report {
+    /// With the cause of its first finding, and nothing else yet.
+    pub(crate) fn new(kind: Verb, findings: Vec<Finding>) -> Self {
+        let (sources, nodes, devices, trials, rates, not_tested, notes) = Default::default();
+        let (run, scope, exclude, job, simulated) = Default::default();
+        let cause = findings.first().map_or(Cause::None, |finding| finding.cause);
+        Self {
+            schema: SCHEMA,
+            kind,
+            simulated,
+            cause,
+            run,
+            scope,
+            sources,
+            exclude,
+            findings,
+            nodes,
+            devices,
+            job,
+            trials,
+            rates,
+            not_tested,
+            notes,
+        }
+    }
+
+    /// Excludes the nodes of the hardware that its findings blame.
+    pub(crate) fn excluding_culprits(self) -> Self {
+        let blamed = self.findings.iter().filter(|finding| finding.cause == Cause::Hardware);
+        let nodes = fleet_proto::hostlist::fold(blamed.flat_map(Finding::places));
+        Self { exclude: crate::device::known(&nodes), ..self }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Job {
+    pub name: String,
+    pub command: Vec<String>,
+    pub directory: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Trial {
+    pub number: u32,
+    pub devices: Vec<String>,
+    pub varied: BTreeMap<String, String>,
+    pub heated: bool,
+    pub sanitized: bool,
+    pub outcome: TrialOutcome,
+    /// Why it failed, as a finding's code, or why it is no evidence.
+    pub reason: Option<String>,
+    pub exit_status: Option<i32>,
+    pub signal: Option<i32>,
+    pub seconds: Option<f64>,
+    pub peak_c: Option<f32>,
+    pub output: String,
+}
+
+/// How often the runs with one value of a factor failed, with the 95% interval of that share.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Rate {
+    pub factor: String,
+    pub value: String,
+    pub runs: u32,
+    pub failed: u32,
+    pub low: f64,
+    pub high: f64,
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct RunSummary {
     pub id: u64,
-    pub kind: String,
+    pub kind: Verb,
     pub state: String,
+    pub started_by: Option<String>,
     /// RFC 3339, in UTC.
     pub started: String,
     pub ended: Option<String>,
@@ -203,6 +285,7 @@ pub struct Telemetry {
     pub sm_clock_mhz: Option<Spread>,
     pub memory_clock_mhz: Option<Spread>,
     pub fan_percent: Option<Spread>,
+    pub used_mib: Option<Spread>,
     pub throttle_reasons: Option<Vec<String>>,
     /// The temperature at which heating ended and testing began, and whether it was level by then.
     pub heated_to_c: Option<i32>,

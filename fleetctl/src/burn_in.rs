@@ -1,18 +1,16 @@
 //! `fleetctl burn-in`.
 
-use std::io::{IsTerminal, Write};
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fleet_proto::text::{count, duration};
 use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist};
 
-use crate::cli::{BurnIn, Devices, Format};
-use crate::follow::{self, Interrupts};
-use crate::output::{self, say};
+use crate::cli::{BurnIn, Devices};
+use crate::launch::Launch;
+use crate::output::say;
 use crate::session::{Need, Session};
 
 pub async fn run(arguments: BurnIn) -> Result<u8> {
-    let need = if arguments.detach { Need::DetachedBurnIn } else { Need::BurnIn };
+    let need = if arguments.detach { Need::DetachedRun } else { Need::Run };
     Session::with(&arguments.client, need, async |session| start(session, &arguments).await).await
 }
 
@@ -42,31 +40,12 @@ async fn start(session: &mut Session, arguments: &BurnIn) -> Result<u8> {
     let spec = Some(RunSpec::from(burn_in.clone()));
     let preview = session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
     plan(&burn_in, &preview).iter().for_each(|line| say(line));
-    let asks = preview.online_nodes.len() > 1 && !arguments.yes && std::io::stdin().is_terminal();
-    if asks {
-        ensure!(tokio::task::spawn_blocking(agreed).await??, "nothing was started");
-    }
-
-    // Caught before the run exists, so that no Ctrl-C can leave it running unwatched.
-    let interrupts = Interrupts::catch()?;
-    let run = session
-        .client
-        .start_run(StartRunRequest { spec, confirmed: asks.then_some(preview) })
-        .await?
-        .into_inner();
-    if !arguments.detach {
-        say(&format!("Run {} started. Ctrl-C stops it and keeps the results so far.", run.id));
-        return follow::to_report(session, run.id, arguments.client.format, Some(interrupts)).await;
-    }
-    say(&format!(
-        "Run {0} started. Follow it with `fleetctl watch {0}`, or stop it with `fleetctl cancel {0}`.",
-        run.id
-    ));
-    output::print(&match arguments.client.format {
-        Format::Text => format!("{}\n", run.id),
-        Format::Json => fleet_report::json(&fleet_report::lists::run_json(&run))?,
-    })?;
-    Ok(0)
+    let launch = Launch {
+        ask: preview.online_nodes.len() > 1 && !arguments.yes,
+        detach: arguments.detach,
+        format: arguments.client.format,
+    };
+    launch.start(session, StartRunRequest { spec, ..StartRunRequest::default() }, preview).await
 }
 
 fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
@@ -106,11 +85,4 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
         duration(preview.duration_ms)
     ));
     lines
-}
-
-fn agreed() -> Result<bool> {
-    let mut answer = String::new();
-    write!(std::io::stderr(), "Start? [y/N] ")?;
-    std::io::stdin().read_line(&mut answer)?;
-    Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
 }

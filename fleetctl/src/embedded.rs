@@ -11,9 +11,8 @@ use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{DEFAULT_KERNEL_LOG, DEFAULT_SYSFS, SYSFS_VARIABLE};
 use crate::data_dir::{DataDir, Holder};
-use crate::services::{node_name, stop_signal};
+use crate::services::{stop_signal, this_machine};
 use crate::session::Session;
 
 /// An agent gives up on NVML well within this.
@@ -44,12 +43,7 @@ impl Embedded {
         let coordinator = Coordinator::open(&data_dir.path, Mode::Embedded)
             .await
             .with_context(|| format!("in {}", data_dir.path.display()))?;
-        let config = fleet_agent::Config {
-            node: node_name(None)?,
-            labels: Default::default(),
-            kernel_log: DEFAULT_KERNEL_LOG.into(),
-            sysfs: std::env::var_os(SYSFS_VARIABLE).unwrap_or(DEFAULT_SYSFS.into()).into(),
-        };
+        let config = this_machine()?;
         let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
         Ok(Self {
             agent: with_agent.then(|| {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use fleet_proto::{Progress, Run, RunRequest};
-use fleet_report::Style;
+
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::{Code, Status};
 
@@ -117,9 +117,5 @@ pub async fn print_report(session: &mut Session, id: u64, format: Format) -> Res
         Err(_) if !session.is_embedded() && session.reconnect().await.is_ok() => session.report(id).await?,
         outcome => outcome?,
     };
-    output::print(&match format {
-        Format::Text => fleet_report::text(&report, Style::of_stdout()),
-        Format::Json => fleet_report::json(&json)?,
-    })?;
-    Ok(report.cause.exit_status())
+    output::report(&report, &json, format)
 }

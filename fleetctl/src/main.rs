@@ -1,17 +1,22 @@
 //! The one binary: client, coordinator, agent, and the agent's children.
 
+mod analyze;
 mod burn_in;
 mod cli;
 mod data_dir;
 mod embedded;
 mod follow;
+mod launch;
 mod output;
 mod progress;
 mod queries;
+mod record;
+mod reproduce;
 mod rules;
 mod services;
 mod session;
 mod suite;
+mod tee;
 mod triage;
 
 use std::process::ExitCode;
@@ -51,6 +56,10 @@ async fn dispatch(verb: Verb) -> Result<u8> {
     match verb {
         Verb::BurnIn(arguments) => burn_in::run(arguments).await,
         Verb::Triage(arguments) => triage::run(arguments).await,
+        Verb::Reproduce(arguments) => reproduce::run(arguments).await,
+        Verb::Record(arguments) => record::run(arguments).await,
+        Verb::Analyze(arguments) => analyze::run(arguments).await,
+        Verb::History { card, client } => queries::history(card, &client).await,
         Verb::Explain(arguments) => triage::explain(arguments),
         Verb::Nodes { nodes, client } => queries::nodes(nodes, &client).await,
         Verb::Runs { limit, client } => queries::runs(limit, &client).await,

@@ -65,9 +65,13 @@ impl Display {
         lines.extend((hidden > 0).then(|| format!("  and {hidden} more")));
         let rows: String =
             lines.iter().map(|line| format!("\n{}", console::truncate_str(line, width.into(), ""))).collect();
+        let (done, whole) = match progress.run.as_ref().and_then(fleet_proto::Run::reproduce) {
+            Some(spec) => (progress.trials_done.into(), spec.max_trials.into()),
+            None => (progress.elapsed_ms, progress.elapsed_ms + progress.remaining_ms),
+        };
         self.bar.update(|state| {
-            state.set_len((progress.elapsed_ms + progress.remaining_ms).max(1));
-            state.set_pos(progress.elapsed_ms);
+            state.set_len(whole.max(1));
+            state.set_pos(done);
         });
         self.bar.set_message(status(progress) + &rows);
     }
@@ -80,6 +84,14 @@ impl Drop for Display {
 }
 
 fn status(progress: &Progress) -> String {
+    if let Some(spec) = progress.run.as_ref().and_then(fleet_proto::Run::reproduce) {
+        return format!(
+            "{} gone; {} of at most {}",
+            duration(progress.elapsed_ms),
+            progress.trials_done,
+            count(spec.max_trials, "trial")
+        );
+    }
     let left = match progress.remaining_ms {
         _ if progress.run.as_ref().is_some_and(|run| run.state() == run::State::Cancelling) => {
             "stopping".into()
@@ -103,6 +115,6 @@ fn row(device: &DeviceProgress, name_width: usize) -> String {
         "  {:name_width$}  {:8}  {temperature:>5}  {power:>6}  {:>12}  {errors}",
         device.device,
         device.activity,
-        count(device.rounds, "round")
+        if device.activity == "trial" { String::new() } else { count(device.rounds, "round") }
     )
 }

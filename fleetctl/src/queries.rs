@@ -1,11 +1,12 @@
 //! The verbs that look at nodes and runs, and `cancel`.
 
 use anyhow::Result;
+use fleet_proto::CardLifeRequest;
 use fleet_proto::run::State;
 use fleet_report::{Style, json, lists};
 
 use crate::cli::{Client, Format};
-use crate::session::{Need, Session};
+use crate::session::{self, Need, Session};
 use crate::{follow, output};
 
 fn print(client: &Client, text: String, value: &serde_json::Value) -> Result<u8> {
@@ -56,6 +57,15 @@ pub async fn cancel(mut id: u64, client: &Client) -> Result<u8> {
             format!("Run {id} {what}. `fleetctl report {id}` gives its results.\n"),
             &lists::run_json(&run),
         )
+    })
+    .await
+}
+
+pub async fn history(card: String, client: &Client) -> Result<u8> {
+    Session::with(client, Need::Store, async |session| {
+        let (life, value) =
+            session::joined(session.client.get_card_life(CardLifeRequest { card }).await).await?;
+        print(client, fleet_report::life_text(&life, Style::of_stdout()), &value)
     })
     .await
 }

@@ -1,8 +1,9 @@
 //! `fleetctl coordinator` and `fleetctl agent`.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use fleet_agent::Jobs;
 use fleet_coordinator::{Coordinator, Listener, Mode};
-use fleet_proto::ids;
+use fleet_proto::{Address, ids};
 use tokio_util::sync::CancellationToken;
 
 use crate::cli;
@@ -44,6 +45,18 @@ pub fn node_name(given: Option<String>) -> Result<String> {
     Ok(name)
 }
 
+/// For a command that needs no standing agent. It runs the caller's job as the caller.
+pub fn this_machine() -> Result<fleet_agent::Config> {
+    let path = |variable, default: &str| std::env::var_os(variable).unwrap_or(default.into()).into();
+    Ok(fleet_agent::Config {
+        node: node_name(None)?,
+        labels: Default::default(),
+        sysfs: path(cli::SYSFS_VARIABLE, cli::DEFAULT_SYSFS),
+        kernel_log: path(cli::KERNEL_LOG_VARIABLE, cli::DEFAULT_KERNEL_LOG),
+        jobs: Jobs::AsItself,
+    })
+}
+
 pub async fn coordinator(arguments: cli::Coordinator) -> Result<u8> {
     log_to_stderr();
     let stopped = stop_signal(arguments.until_stdin_closes)?;
@@ -62,13 +75,23 @@ pub async fn coordinator(arguments: cli::Coordinator) -> Result<u8> {
 
 pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     log_to_stderr();
-    let cli::Agent { coordinator, name, labels, sysfs, kernel_log, until_stdin_closes } = arguments;
+    let cli::Agent { coordinator, name, labels, sysfs, kernel_log, allow_jobs, job_user, until_stdin_closes } =
+        arguments;
+    ensure!(
+        !allow_jobs || matches!(coordinator, Address::Unix(_)),
+        "--allow-jobs needs a coordinator on a Unix socket: over TCP, with no TLS, anyone could send commands. SSH can forward such a socket"
+    );
     ensure!(labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
     let config = fleet_agent::Config {
         node: node_name(name)?,
         labels: labels.into_iter().collect(),
         sysfs,
         kernel_log,
+        jobs: if allow_jobs {
+            Jobs::allowed(job_user.as_deref()).map_err(anyhow::Error::msg)?
+        } else {
+            Jobs::Refused
+        },
     };
     fleet_agent::run(config, coordinator, fleet_agent::Lifetime::Standing, stop_signal(until_stdin_closes)?)
         .await;

@@ -6,7 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use fleet_diagnosis::Report;
 use fleet_proto::control_client::ControlClient;
-use fleet_proto::{Address, ListNodesRequest, ListRunsRequest, Node, Run, RunRequest, root_cause};
+use fleet_proto::{
+    Address, ListNodesRequest, ListRunsRequest, Node, ReportPiece, Run, RunRequest, root_cause,
+};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
@@ -25,8 +29,8 @@ const POLL: Duration = Duration::from_millis(50);
 pub enum Need {
     Store,
     Agent,
-    BurnIn,
-    DetachedBurnIn,
+    Run,
+    DetachedRun,
 }
 
 #[derive(Clone)]
@@ -72,7 +76,7 @@ impl Session {
             // Homes are shared between the nodes of a cluster, and a store cannot be.
             (None, None) => Place::Local(data_dir::default_path(&format!("local/{}", node_name(None)?))?),
         };
-        if let Place::Local(path) = &place {
+        if let (Place::Local(path), true) = (&place, need != Need::Store) {
             say(&format!(
                 "No coordinator is configured, so one runs here, for this machine alone. Its store is in {}.",
                 path.display()
@@ -84,7 +88,7 @@ impl Session {
     }
 
     pub async fn for_background(data_dir: &Path) -> Result<Self> {
-        Self::at(Place::Local(data_dir.into()), Need::BurnIn).await
+        Self::at(Place::Local(data_dir.into()), Need::Run).await
     }
 
     async fn at(place: Place, need: Need) -> Result<Self> {
@@ -96,7 +100,7 @@ impl Session {
         };
         let address = loop {
             match DataDir::take(path)? {
-                Ok(data_dir) if need == Need::DetachedBurnIn => break embedded::detach(data_dir).await?,
+                Ok(data_dir) if need == Need::DetachedRun => break embedded::detach(data_dir).await?,
                 Ok(data_dir) => return Self::embed(data_dir, need).await,
                 Err(Holder::BurnIn(address)) if matches!(need, Need::Store | Need::Agent) => break address,
                 Err(Holder::Standing(address)) => {
@@ -105,7 +109,7 @@ impl Session {
                 // A detached run lets go a moment after it ends.
                 Err(Holder::BurnIn(_)) if began.elapsed() > LOCK_PATIENCE / 5 => {
                     bail!(
-                        "a burn-in is already running on this machine: follow it with `fleetctl watch`, or stop it with `fleetctl cancel latest`"
+                        "a burn-in or an experiment is already running on this machine: follow it with `fleetctl watch`, or stop it with `fleetctl cancel latest`"
                     )
                 }
                 Err(Holder::Unknown) if began.elapsed() > LOCK_PATIENCE => {
@@ -128,7 +132,7 @@ impl Session {
             );
             tokio::time::sleep(POLL).await;
         }
-        if need == Need::BurnIn {
+        if need == Need::Run {
             embedded.data_dir.announce(&Holder::BurnIn(embedded.address.clone()))?;
         }
         Ok(Self { embedded: Some(embedded), ..session })
@@ -161,15 +165,16 @@ impl Session {
         all(self.client.list_runs(ListRunsRequest { limit }).await).await
     }
 
-    /// The JSON is kept as it came, so that an older client drops none of a newer report's fields.
-    pub async fn report(&mut self, run: u64) -> Result<(Report, serde_json::Value)> {
-        let json: Vec<u8> = all(self.client.get_report(RunRequest { run }).await)
-            .await?
-            .into_iter()
-            .flat_map(|piece| piece.json)
-            .collect();
-        let read =
-            serde_json::from_slice(&json).and_then(|report| Ok((report, serde_json::from_slice(&json)?)));
-        read.context("this fleetctl cannot read the coordinator's report: use the coordinator's version")
+    pub async fn report(&mut self, run: u64) -> Result<(Report, Value)> {
+        joined(self.client.get_report(RunRequest { run }).await).await
     }
+}
+
+/// The JSON is kept as it came too, so that an older client drops none of a newer coordinator's fields.
+pub async fn joined<T: DeserializeOwned>(
+    call: Result<Response<Streaming<ReportPiece>>, Status>,
+) -> Result<(T, Value)> {
+    let json: Vec<u8> = all(call).await?.into_iter().flat_map(|piece| piece.json).collect();
+    let read = serde_json::from_slice(&json).and_then(|report| Ok((report, serde_json::from_slice(&json)?)));
+    read.context("this fleetctl cannot read the coordinator's report: use the coordinator's version")
 }

@@ -11,8 +11,8 @@ use fleet_proto::{HistoryRequest, Log, NodeHistory, Selection, tables};
 use fleet_report::Style;
 use tonic::Status;
 
-use crate::cli::{DEFAULT_SYSFS, Explain, Format, SYSFS_VARIABLE, Triage};
-use crate::services::node_name;
+use crate::cli::{Explain, Format, Triage};
+use crate::services::this_machine;
 use crate::{output, rules, session};
 
 const MAX_FILES: usize = 20_000;
@@ -40,11 +40,7 @@ pub async fn run(arguments: Triage) -> Result<u8> {
         None => Vec::new(),
     };
     let report = fleet_diagnosis::triage(&meanings, read_all(&paths, &signatures)?, &histories, since_ms);
-    output::print(&match arguments.format {
-        Format::Text => fleet_report::text(&report, Style::of_stdout()),
-        Format::Json => fleet_report::json(&report)?,
-    })?;
-    Ok(report.cause.exit_status())
+    output::report(&report, &report, arguments.format)
 }
 
 async fn histories(
@@ -53,23 +49,18 @@ async fn histories(
     signatures: &Signatures,
 ) -> Result<Vec<NodeHistory>> {
     let Some(address) = &arguments.coordinator else {
-        let node = node_name(None)?;
+        let config = fleet_agent::Config { kernel_log: arguments.kernel_log.clone(), ..this_machine()? };
+        let node = &config.node;
         let selected = request
             .nodes
             .parse::<Selection>()
-            .is_ok_and(|selection| selection.admits(&node, &Default::default()));
+            .is_ok_and(|selection| selection.admits(node, &Default::default()));
         ensure!(
             selected,
             "no coordinator is configured, so the only node is this one, {node}: pass --coordinator, or --nodes all"
         );
         output::say("No coordinator is configured, so only this machine is read.");
-        let sysfs = std::env::var_os(SYSFS_VARIABLE).unwrap_or(DEFAULT_SYSFS.into()).into();
-        let config = fleet_agent::Config {
-            node,
-            labels: Default::default(),
-            sysfs,
-            kernel_log: arguments.kernel_log.clone(),
-        };
+
         return Ok(vec![fleet_agent::look_back(&config, signatures).await]);
     };
     let mut whole: Vec<NodeHistory> = Vec::new();

@@ -53,9 +53,7 @@ impl Machine {
 fn with_no_gpu_the_host_is_tested_and_the_report_says_so() {
     let machine = Machine::new();
     machine.expect("burn-in --nodes all --duration 1s", 0, "No GPU was found on box.");
-    let report: Value =
-        serde_json::from_str(&machine.expect("report --format json", 0, "No coordinator is configured"))
-            .unwrap();
+    let report: Value = serde_json::from_str(&machine.expect("report --format json", 0, "box/host")).unwrap();
     let host = &report["devices"][0];
     assert_eq!([&report["cause"], &host["id"], &host["verdict"]], ["none", "box/host", "pass"]);
     assert_eq!((report["simulated"].as_bool(), host["tests"].as_array().unwrap().len()), (Some(false), 4));
@@ -194,4 +192,32 @@ fn explain_takes_xids_cuda_errors_and_finding_codes() {
     machine.expect("explain memory-stuck-bit", 0, "One bit at one address");
     machine.expect("explain card-lots", 1, "The nearest is card-lost");
     machine.expect("explain xid 9999", 1, "unknown, and not harmless");
+}
+
+#[test]
+fn a_table_is_judged_as_a_file_and_from_the_store_where_it_counts_once() {
+    let machine = Machine::new();
+    let rows = "a,n1,0,fail\n".repeat(12) + &"a,n1,1,pass\na,n2,0,pass\n".repeat(40);
+    machine.write("jobs.csv", &format!("job,node,gpu,outcome\n{rows}"));
+    machine.expect("analyze", 14, "No run passed or failed");
+    machine.expect("analyze jobs.csv", 10, "n1/gpu0: failures-follow-card");
+    machine.expect("analyze --import jobs.csv", 0, "Stored 92 runs");
+    machine.expect("analyze --import jobs.csv", 0, "Stored 0 runs; 92 had been");
+    machine.expect("analyze", 10, "12 of 12 runs failed, and 0 of 80 others");
+}
+
+#[test]
+fn jobs_are_refused_over_tcp_and_where_there_is_no_card() {
+    let machine = Machine::new();
+    machine.expect("agent --coordinator 127.0.0.1:1 --allow-jobs", 1, "needs a coordinator on a Unix socket");
+    machine.expect(
+        "agent --coordinator unix:socket --allow-jobs --job-user no-such-user",
+        1,
+        "there is no user",
+    );
+    if rustix::process::geteuid().is_root() {
+        machine.expect("agent --coordinator unix:socket --allow-jobs", 1, "say with --job-user");
+    }
+    machine.expect("reproduce -- true", 1, "no node of box has 1 GPU");
+    machine.expect("reproduce --vary BATCH=2 -- true", 2, "two or more values");
 }

@@ -201,6 +201,7 @@ fn news_that_only_looks_like_the_cause_blames_no_card() {
     );
     assert_eq!(triage(&["ModuleNotFoundError: No module named 'x'\n", &kernel]).cause, Cause::Environment);
     check(&["mce: [Hardware Error]: CPU 2: Machine Check: 0 Bank 9: cc00004000010090\n"], "");
+    check(&["the CUDA worker ended, exit code=214\n"], "unknown-failure");
     let suite = ["test_a", "test_b", "test_c"].map(|name| xid("04T10:00:00Z", "3b", 13, name)).concat();
     assert_eq!(triage(&[&suite]).cause, Cause::Undetermined);
 }

@@ -96,6 +96,8 @@ impl Cluster {
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
         let (node, mut command) = (self.world.node(name)?, self.world.command_on(name, &self.fleetctl)?);
         command.args(["agent", "--coordinator", &self.address()]).env_remove("FLEETCTL_LABELS");
+        let caller = nix::unistd::User::from_uid(nix::unistd::Uid::effective())?;
+        command.arg("--allow-jobs").args(caller.map(|user| format!("--job-user={}", user.name)));
         command.args(node.spec.labels.iter().map(|(key, value)| format!("--label={key}={value}")));
         self.agents.insert(name.into(), Service::start(command, node.folder.join("agent.log"))?);
         Ok(())
@@ -134,7 +136,8 @@ impl Cluster {
     /// A client of this cluster.
     pub fn fleetctl(&self) -> Command {
         let mut command = Command::new(&self.fleetctl);
-        command.env("FLEETCTL_COORDINATOR", self.address());
+        // Its jobs get its environment, and find their node by the cards that they are given.
+        command.env("FLEETCTL_COORDINATOR", self.address()).envs(self.world.environment());
         command
     }
 }

@@ -63,7 +63,7 @@ impl Kind {
                 ensure!(
                     sm < model.sm_count,
                     "the {} has SMs 0 to {}, not {sm}",
-                    model.name,
+                    model.name(),
                     model.sm_count - 1
                 );
                 share("rate", rate)

@@ -1,9 +1,8 @@
 //! The card models and driver versions that can be simulated.
 
 use anyhow::{Context, Result};
+use fleet_proto::tables::{CARDS, CardModel};
 use serde::{Deserialize, Serialize};
-
-const CARDS: &str = include_str!("../data/cards.csv");
 
 /// Driver branch, the CUDA version that it reports, and the newest PTX that it compiles.
 const BRANCHES: [(u32, u32, u32); 20] = [
@@ -30,38 +29,31 @@ const BRANCHES: [(u32, u32, u32); 20] = [
 ];
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Model {
-    #[serde(rename = "model")]
-    pub name: String,
-    compute_capability: f32,
-    pub sm_count: u32,
-    pub memory_mib: u64,
-    pub peak_gb_s: u32,
-    pub l2_kib: u64,
-    pub tdp_w: u32,
-    slowdown_c: Option<u32>,
-    shutdown_c: Option<u32>,
+pub struct Model(CardModel);
+
+impl std::ops::Deref for Model {
+    type Target = CardModel;
+
+    fn deref(&self) -> &CardModel {
+        &self.0
+    }
 }
 
 impl Model {
     pub fn find(name: &str) -> Result<Self> {
         let plain = |name: &str| name.trim().to_lowercase().trim_start_matches("nvidia ").to_owned();
-        let models: Vec<Self> =
-            csv::Reader::from_reader(CARDS.as_bytes()).deserialize().collect::<Result<_, _>>()?;
-        let nearest =
-            models.into_iter().min_by_key(|model| strsim::levenshtein(&plain(&model.name), &plain(name)));
+        let nearest = CARDS.iter().min_by_key(|card| strsim::levenshtein(&plain(&card.model), &plain(name)));
         let nearest = nearest.context("the table of cards is empty")?;
         anyhow::ensure!(
-            plain(&nearest.name) == plain(name),
+            plain(&nearest.model) == plain(name),
             "no card model is called {name:?}; the nearest is {:?}",
-            nearest.name
+            nearest.model
         );
-        Ok(nearest)
+        Ok(Self(nearest.clone()))
     }
 
-    /// sm_61 is 61.
-    pub fn target(&self) -> u32 {
-        (self.compute_capability * 10.0).round() as u32
+    pub fn name(&self) -> &str {
+        &self.0.model
     }
 
     pub fn slowdown_c(&self) -> u32 {
@@ -73,7 +65,7 @@ impl Model {
     }
 
     pub fn is_consumer(&self) -> bool {
-        self.name.contains("GeForce") || self.name.contains("TITAN")
+        self.name().contains("GeForce") || self.name().contains("TITAN")
     }
 
     /// It gives its thermal limits as offsets from a margin, not as temperatures.

@@ -14,6 +14,8 @@ use crate::state::CardState;
 
 /// Names the folder of the node that a process is on.
 pub const NODE_VARIABLE: &str = "GPU_SIM_NODE";
+/// Names the folder of all nodes, for a process that has been given only some cards' UUIDs.
+pub const FLEET_VARIABLE: &str = "GPU_SIM_FLEET";
 const SPEC_FILE: &str = "node.json";
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -108,9 +110,20 @@ impl Node {
     }
 
     pub fn of_this_process() -> Option<Self> {
-        let folder = PathBuf::from(std::env::var_os(NODE_VARIABLE)?);
-        let spec = serde_json::from_slice(&fs::read(folder.join(SPEC_FILE)).ok()?).ok()?;
-        Some(Self { folder, spec })
+        let read = |folder: PathBuf| {
+            Some(Self { spec: serde_json::from_slice(&fs::read(folder.join(SPEC_FILE)).ok()?).ok()?, folder })
+        };
+        if let Some(folder) = std::env::var_os(NODE_VARIABLE) {
+            return read(folder.into());
+        }
+        let (folders, visible) = (
+            fs::read_dir(std::env::var_os(FLEET_VARIABLE)?).ok()?,
+            std::env::var("CUDA_VISIBLE_DEVICES").ok()?,
+        );
+        folders
+            .flatten()
+            .filter_map(|entry| read(entry.path()))
+            .find(|node| node.spec.cards.iter().any(|card| visible.contains(&card.uuid_text())))
     }
 
     pub fn sysfs(&self) -> PathBuf {

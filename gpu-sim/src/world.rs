@@ -1,6 +1,6 @@
 //! A fleet laid out in a private folder, which goes when this does.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Command;
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use fleet_proto::ids;
 use tempfile::TempDir;
 
-use crate::node::{NODE_VARIABLE, Node};
+use crate::node::{FLEET_VARIABLE, NODE_VARIABLE, Node};
 use crate::{CardState, Fleet, beside_this_program};
 
 /// Under every name that is looked for, or a real driver might win.
@@ -48,15 +48,22 @@ impl World {
             .with_context(|| format!("the fleet has no node {name:?}"))
     }
 
+    /// What a program needs to find the simulated driver.
+    pub(crate) fn environment(&self) -> [(&str, OsString); 2] {
+        let mut libraries = self.folder().join("lib").into_os_string();
+        libraries.extend(
+            std::env::var_os("LD_LIBRARY_PATH")
+                .iter()
+                .filter(|it| !it.is_empty())
+                .flat_map(|it| [OsStr::new(":"), it]),
+        );
+        [("LD_LIBRARY_PATH", libraries), (FLEET_VARIABLE, self.folder().into())]
+    }
+
     /// A command that finds this node's cards, driver and sysfs.
     pub fn command_on(&self, node: &str, program: impl AsRef<OsStr>) -> Result<Command> {
         let (node, mut command) = (self.node(node)?, Command::new(program));
-        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let inherited = std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
-        command.env(
-            "LD_LIBRARY_PATH",
-            std::env::join_paths([self.folder().join("lib")].into_iter().chain(inherited))?,
-        );
+        command.envs(self.environment());
         command
             .env(NODE_VARIABLE, &node.folder)
             .env_remove("CUDA_VISIBLE_DEVICES")

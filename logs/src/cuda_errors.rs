@@ -37,7 +37,8 @@ impl CudaErrors {
     pub fn search_patterns() -> Vec<String> {
         let starts =
             with_messages().filter_map(|error| error.message.get(..DISTINCTIVE_BYTES)).map(regex::escape);
-        let mut patterns: Vec<_> = starts.chain([NAMES.into(), r"gpuAssert|CudaCheck|\bcode=[1-9]".into()]).collect();
+        let mut patterns: Vec<_> =
+            starts.chain([NAMES.into(), r"gpuAssert|CudaCheck|\bcode=[1-9]".into()]).collect();
         patterns.sort();
         patterns.dedup();
         patterns
@@ -52,7 +53,9 @@ impl CudaErrors {
         let mut messages = self.messages.find_iter(line).map(|found| self.errors[found.pattern()]);
         let by_message = || messages.find(|error| about_cuda || error.message.len() >= DISTINCTIVE_BYTES);
         let found = inner.first().copied().or_else(by_message).or(outer.first().copied());
-        found.map(|error| &*error.name).or_else(|| by_number(line).filter(|_| about_cuda))
+        found
+            .map(|error| &*error.name)
+            .or_else(|| by_number(line).filter(|_| about_cuda && !line.contains("exit")))
     }
 }
 

@@ -20,7 +20,7 @@ const MAX_LINE_BYTES: u64 = 32 << 20;
 /// 32 MiB: enough for every level of zstd but `--ultra` and `--long`.
 const MAX_ZSTD_WINDOW_LOG: u32 = 25;
 
-type Stream<'a> = Box<dyn Read + 'a>;
+pub type Stream<'a> = Box<dyn Read + 'a>;
 
 struct Counted<'a, R>(R, &'a Cell<u64>);
 
@@ -49,7 +49,8 @@ pub fn read(name: &str, raw: impl Read, signatures: &Signatures) -> Log {
     Log { name: name.into(), problem: problem.into(), detail, ..log }
 }
 
-fn text_of(mut stream: Stream<'_>) -> io::Result<Option<Stream<'_>>> {
+/// Unpacks and decodes. `None` if it is not text.
+pub fn text_of(mut stream: Stream<'_>) -> io::Result<Option<Stream<'_>>> {
     for _ in 0..=MAX_LAYERS {
         let mut head = Vec::new();
         // A damaged stream fails again after its head, which is then already read.

@@ -12,7 +12,7 @@ mod smi;
 mod time;
 mod traceback;
 
-pub use input::read;
+pub use input::{read, text_of};
 pub use scanner::Scanner;
 pub use signatures::{SignatureSpec, Signatures};
 

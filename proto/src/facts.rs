@@ -4,7 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::{BurnInSpec, Ending, Inventory, Run, RunSpec, Stress, Tally, Task, Test};
+use crate::{
+    BurnInSpec, Ending, Inventory, Job, ReproduceSpec, Run, RunSpec, Stress, Tally, Task, Test, Trial,
+};
 use crate::{ending, ids, run, run_spec, task};
 
 /// NVML's throttle reason for a slowdown that the hardware forces because of heat.
@@ -92,15 +94,58 @@ impl Task {
         }
     }
 
+    pub fn trial(&self) -> Option<&Trial> {
+        match &self.work {
+            Some(task::Work::Trial(trial)) => Some(trial),
+            _ => None,
+        }
+    }
+
     /// The first device that it holds, or nothing for a survey.
     pub fn device(&self) -> &str {
         self.devices.first().map_or("", String::as_str)
     }
 }
 
+impl Job {
+    /// The program, and for an interpreter or a launcher its script too.
+    pub fn name(&self) -> String {
+        let base = |word: &String| word.rsplit('/').next().unwrap_or("").to_owned();
+        let program = self.command.first().map(base).unwrap_or_default();
+        let launches = ["python", "torchrun", "deepspeed", "accelerate", "mpirun", "srun", "julia"]
+            .iter()
+            .any(|name| program.starts_with(name));
+        let is_script = |word: &&String| word.ends_with(".py") || word.ends_with(".sh");
+        let (arguments, is_shell) = (self.command.iter().skip(1), ["sh", "bash"].contains(&&*program));
+        let script =
+            arguments.clone().find(is_script).or(arguments.clone().find(|word| !word.starts_with('-')));
+        let name = script
+            .filter(|_| launches || is_shell)
+            .map_or(program.clone(), |script| format!("{program} {}", base(script)));
+        crate::text::shorten(&name, 80)
+    }
+}
+
 impl RunSpec {
     pub fn burn_in(&self) -> Option<&BurnInSpec> {
-        self.kind.as_ref().map(|run_spec::Kind::BurnIn(spec)| spec)
+        match &self.kind {
+            Some(run_spec::Kind::BurnIn(spec)) => Some(spec),
+            _ => None,
+        }
+    }
+
+    pub fn reproduce(&self) -> Option<&ReproduceSpec> {
+        match &self.kind {
+            Some(run_spec::Kind::Reproduce(spec)) => Some(spec),
+            _ => None,
+        }
+    }
+}
+
+impl BurnInSpec {
+    /// Whether it has every test of the quick suite.
+    pub fn is_whole_suite(&self) -> bool {
+        Test::ALL.into_iter().all(|test| self.tests.iter().any(|plan| plan.test() == test))
     }
 }
 
@@ -113,6 +158,10 @@ impl From<BurnInSpec> for RunSpec {
 impl Run {
     pub fn burn_in(&self) -> Option<&BurnInSpec> {
         self.spec.as_ref().and_then(RunSpec::burn_in)
+    }
+
+    pub fn reproduce(&self) -> Option<&ReproduceSpec> {
+        self.spec.as_ref().and_then(RunSpec::reproduce)
     }
 
     pub fn is_over(&self) -> bool {
@@ -135,6 +184,34 @@ impl run::State {
 impl Inventory {
     pub fn gpu_id(&self, index: u32) -> String {
         ids::gpu(&self.node, index)
+    }
+
+    /// A card of this node as an outcome holds it, or with `None` the node alone.
+    pub fn outcome_card(&self, gpu: Option<&crate::Gpu>) -> crate::outcome::Card {
+        let of_card = gpu.map(|gpu| {
+            [
+                ("arch", gpu.arch.clone()),
+                ("memory_mib", gpu.memory_mib.to_string()),
+                ("model", gpu.model.clone()),
+            ]
+        });
+        let own = of_card.into_iter().flatten().chain([("driver", self.driver_version().into())]);
+        let labels = self
+            .labels
+            .clone()
+            .into_iter()
+            .filter(|(key, _)| !["job", "node", "device", "uuid"].contains(&&**key));
+        crate::outcome::Card {
+            node: self.node.clone(),
+            device: gpu.map(|gpu| self.gpu_id(gpu.index)).unwrap_or_default(),
+            uuid: gpu.map(|gpu| gpu.uuid.clone()).unwrap_or_default(),
+            factors: labels.chain(own.map(|(name, value)| (name.into(), value))).collect(),
+        }
+    }
+
+    /// Whether `name` is this card's id or UUID, or its node's name.
+    pub fn is_called(&self, gpu: &crate::Gpu, name: &str) -> bool {
+        name == self.node || name == self.gpu_id(gpu.index) || name.eq_ignore_ascii_case(&gpu.uuid)
     }
 
     pub fn driver_version(&self) -> &str {

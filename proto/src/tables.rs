@@ -1,4 +1,4 @@
-//! NVIDIA's Xids and CUDA errors. Names and numbers are fact; causes, actions and notes are judgements.
+//! NVIDIA's Xids, CUDA errors and card models. Names and numbers are fact; causes, actions and notes are judgements.
 
 use std::sync::LazyLock;
 
@@ -27,6 +27,45 @@ pub struct CudaError {
     pub note: String,
 }
 
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct CardModel {
+    pub model: String,
+    compute_capability: f32,
+    pub sm_count: u32,
+    pub memory_mib: u64,
+    pub peak_gb_s: u32,
+    pub l2_kib: u64,
+    pub tdp_w: u32,
+    pub slowdown_c: Option<u32>,
+    pub shutdown_c: Option<u32>,
+}
+
+impl CardModel {
+    /// sm_61 is 61.
+    pub fn target(&self) -> u32 {
+        (self.compute_capability * 10.0).round() as u32
+    }
+
+    pub fn arch(&self) -> String {
+        format!("sm_{}", self.target())
+    }
+
+    pub fn generation(&self) -> &'static str {
+        match self.target() {
+            ..50 => "Kepler",
+            50..60 => "Maxwell",
+            60..70 => "Pascal",
+            70..75 => "Volta",
+            75..80 => "Turing",
+            80..89 => "Ampere",
+            89 => "Ada",
+            90..100 => "Hopper",
+            100.. => "Blackwell",
+        }
+    }
+}
+
+pub static CARDS: LazyLock<Vec<CardModel>> = LazyLock::new(|| rows(include_str!("../data/cards.csv")));
 pub static XIDS: LazyLock<Vec<Xid>> = LazyLock::new(|| rows(include_str!("../data/xid.csv")));
 pub static CUDA_ERRORS: LazyLock<Vec<CudaError>> =
     LazyLock::new(|| rows(include_str!("../data/cuda-errors.csv")));

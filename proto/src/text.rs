@@ -15,6 +15,17 @@ pub fn shorten(text: &str, most_chars: usize) -> String {
     }
 }
 
+/// As it could be typed in a shell.
+pub fn command_line(words: &[String]) -> String {
+    let quoted = |word: &String| match !word.is_empty()
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c))
+    {
+        true => word.clone(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
 /// "1 node", "3 nodes".
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);

@@ -1,10 +1,12 @@
 //! Views of the report and of the coordinator's lists. Internal to fleetctl.
 //! Text from nodes is made printable here, so that it cannot steer a terminal.
 
+mod jobs;
 mod layout;
 pub mod lists;
 mod terminal;
 
+pub use jobs::life_text;
 pub use layout::Style;
 pub use terminal::text;
 

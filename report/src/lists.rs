@@ -36,7 +36,7 @@ pub fn nodes_json(nodes: &[Node]) -> Value {
         let host = inventory.host.clone().unwrap_or_default();
         json!({
             "name": inventory.node, "online": node.online, "last_seen": timestamp(node.last_seen_unix_ms), "runs": node.runs,
-            "labels": inventory.labels, "agent_version": inventory.agent_version, "simulated": inventory.simulated(),
+            "labels": inventory.labels, "agent_version": inventory.agent_version, "job_user": known(&inventory.job_user), "simulated": inventory.simulated(),
             "driver": known(inventory.driver_version()), "driver_problem": problem(inventory),
             "host": {"model": known(&host.cpu_model), "cores": host.cores, "memory_mib": host.memory_bytes >> 20, "kernel": host.kernel},
             "gpus": inventory.gpus.iter().map(gpu).collect::<Value>(),
@@ -95,7 +95,9 @@ pub fn runs_text(runs: &[Run], style: Style) -> String {
             .ended_unix_ms
             .map(|ended| text::duration(ended.saturating_sub(run.started_unix_ms)))
             .unwrap_or_default();
-        let suite = run.burn_in().map_or("", |spec| &spec.suite).to_owned()
+        let job =
+            run.reproduce().and_then(|spec| spec.job.as_ref()).map(|job| format!("reproduce {}", job.name()));
+        let suite = job.or(run.burn_in().map(|spec| format!("burn-in {}", spec.suite))).unwrap_or_default()
             + if run.simulated { " (simulated)" } else { "" };
         let cells = [
             run.id.to_string(),
@@ -111,7 +113,7 @@ pub fn runs_text(runs: &[Run], style: Style) -> String {
     match runs.is_empty() {
         true => "No run yet. Start one with `fleetctl burn-in --nodes all`.\n".into(),
         false => style.table(
-            ["RUN", "STARTED", "TOOK", "STATE", "CAUSE", "SUITE", "NODES"],
+            ["RUN", "STARTED", "TOOK", "STATE", "CAUSE", "WHAT", "NODES"],
             4,
             runs.iter().map(row),
         ),

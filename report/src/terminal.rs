@@ -3,34 +3,43 @@
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
-use fleet_diagnosis::{Cause, Device, DeviceKind, Exhibit, Finding, Report, Verdict};
+use fleet_diagnosis::{Cause, Device, DeviceKind, Exhibit, Finding, Report, Verb, Verdict};
 use fleet_proto::hostlist;
-use fleet_proto::text::{bytes, count, duration, printable};
+use fleet_proto::text::{bytes, command_line, count, duration, printable};
 
+use crate::jobs;
 use crate::layout::{Style, counted_models, short_model};
 
 /// What was judged: a title, and lines below it.
 fn heading(report: &Report) -> (String, Vec<String>) {
-    let (Some(run), Some(scope)) = (&report.run, &report.scope) else {
-        let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
-        let skipped = report
-            .sources
-            .iter()
-            .filter_map(|source| Some(format!("{}: {}.", source.name, source.problem.as_ref()?)));
-        return (
-            format!("Triage of {}, {}", count(report.sources.len(), "log"), count(lines, "line")),
-            skipped.take(5).collect(),
-        );
+    let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
+    let title = match (&report.run, report.kind) {
+        (Some(run), _) => {
+            let after = run.seconds.map(|seconds| format!(" after {}", duration((seconds * 1000.0) as u64)));
+            let what = report.scope.as_ref().map_or_else(
+                || format!("with {}", count(report.trials.len(), "trial")),
+                |scope| format!("of {}", scope.hostlist),
+            );
+            format!("Run {}, {} {what}: {}{}", run.id, run.kind, run.state, after.unwrap_or_default())
+        }
+        (None, Verb::Analyze) => format!(
+            "Analysis of {}, {}",
+            report.sources.first().map_or("", |it| &it.name),
+            count(lines, "row")
+        ),
+        (None, Verb::Record) => "Recorded by fleetctl".into(),
+        (None, _) => format!("Triage of {}, {}", count(report.sources.len(), "log"), count(lines, "line")),
     };
-    let after = run
-        .seconds
-        .map(|seconds| format!(" after {}", duration((seconds * 1000.0) as u64)))
-        .unwrap_or_default();
-    let (tests, budget) = (scope.tests.join(", "), duration((scope.budget_seconds * 1000.0) as u64));
-    (
-        format!("Run {}, {} of {}: {}{after}", run.id, run.kind, scope.hostlist, run.state),
-        vec![format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed)],
-    )
+    let suite = report.scope.iter().map(|scope| {
+        let (tests, budget) = (scope.tests.join(", "), duration((scope.budget_seconds * 1000.0) as u64));
+        format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed)
+    });
+    let job = report.job.iter().map(|job| format!("Job: {}", command_line(&job.command)));
+    let skipped = report
+        .sources
+        .iter()
+        .filter_map(|source| Some(format!("{}: {}.", source.name, source.problem.as_ref()?)));
+    (title, suite.chain(job).chain(skipped.take(5)).collect())
 }
 
 fn exhibit(exhibit: &Exhibit) -> String {
@@ -51,7 +60,11 @@ pub fn text(report: &Report, style: Style) -> String {
         out += &style.paragraph("", "SIMULATED: these GPUs are gpu-sim's, and say nothing of real hardware.");
     }
     out.extend(details.iter().map(|line| style.paragraph("", line)));
-    if !report.devices.is_empty() {
+    if !report.rates.is_empty() {
+        out += &format!("\n{}", jobs::rates(&report.rates, style));
+    } else if report.kind == Verb::Record && !report.devices.is_empty() {
+        out += &format!("\n{}", jobs::watched(&report.devices, style));
+    } else if !report.devices.is_empty() {
         out += "\n";
         out += &style.table(
             ["NODES", "DEVICES", "VERDICT", "MEMORY TESTED", "PEAK", "REASON"],
@@ -69,7 +82,7 @@ pub fn text(report: &Report, style: Style) -> String {
         report
             .exclude
             .iter()
-            .filter(|_| report.run.is_none())
+            .filter(|_| report.kind != Verb::BurnIn)
             .map(|nodes| format!("\nExclude: {}\n", printable(nodes))),
     );
     out
@@ -178,9 +191,10 @@ fn outcome(report: &Report) -> String {
         .collect();
     let devices = count(report.devices.len(), "device");
     match report.cause {
-        Cause::None if report.run.is_none() => "No failure found in these logs.".into(),
+        Cause::None if report.kind == Verb::Analyze => "The failures follow nothing in particular.".into(),
+        Cause::None if report.kind != Verb::BurnIn => "No failure found in these logs.".into(),
         Cause::None => format!("No fault found: {devices} passed."),
-        cause if tallies.is_empty() => format!("Cause: {cause}."),
+        cause if tallies.is_empty() || report.kind != Verb::BurnIn => format!("Cause: {cause}."),
         cause => format!("Cause: {cause}. Of {devices}: {}.", tallies.join(", ")),
     }
 }
@@ -224,7 +238,7 @@ mod tests {
         let devices: Vec<_> =
             (1..=500).flat_map(|node| (0..4).map(move |gpu| (node, gpu))).map(device).collect();
         serde_json::from_value(json!({
-            "schema": 1, "simulated": true, "cause": "hardware", "devices": devices, "nodes": [], "notes": [model], "not_tested": ["links"],
+            "schema": 1, "kind": "burn-in", "simulated": true, "cause": "hardware", "devices": devices, "nodes": [], "notes": [model], "not_tested": ["links"],
             "run": {"id": 3, "kind": "burn-in", "state": "finished", "started": ""},
             "scope": {"selection": "all", "hostlist": "n[001-500]", "devices": [], "suite": "quick", "tests": [], "budget_seconds": 60, "seed": 1},
             "findings": [{"code": "memory-stuck-bit", "cause": "hardware", "confidence": "confirmed", "follows": [], "confounded_with": [],

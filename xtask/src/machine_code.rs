@@ -27,7 +27,7 @@ fn needs(kernel: &str) -> Result<&'static [Need]> {
         "matmul_product" => &[("LDG", WIDE, 2), ("LDS", WIDE, 32), ("FFMA", &[], 512)],
         "matmul_check" => &[("LDG", WIDE, 1), ("STG", WIDE, 1), ("F2I", &[], 4), ("ISETP", &[], 4)],
         "vote_fp32" => &[("FFMA", &[], 1), ("FMUL", &[], 1), ("FADD", &[], 1)],
-        "matmul_inputs" => &[],
+        "matmul_inputs" | "squares" | "squares_unguarded" | "fill" => &[],
         _ => bail!("say in xtask/src/machine_code.rs what the loop of {kernel} must hold"),
     })
 }

@@ -1,5 +1,6 @@
 //! Project chores, run as `cargo xtask`.
 
+mod bench_attribution;
 mod bench_triage;
 mod cuda_tools;
 mod machine_code;
@@ -33,12 +34,15 @@ enum Chore {
 enum Bench {
     /// Triage of 1 GiB of log, beside ripgrep, which must be installed
     Triage,
+    /// False alarms, power and speed of the engine behind `analyze` and `reproduce`
+    Attribution,
 }
 
 fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Ptx { check } => ptx::regenerate(check),
         Chore::GpuCheck => pack::gpu_check(),
+        Chore::Bench(Bench::Attribution) => bench_attribution::run(),
         Chore::Bench(Bench::Triage) => bench_triage::run(),
     }
 }

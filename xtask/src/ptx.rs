@@ -1,4 +1,4 @@
-//! Compiles `stress-kernels/cuda` to the PTX that ships.
+//! Compiles the CUDA sources to the PTX that ships.
 
 use std::fs;
 
@@ -8,7 +8,12 @@ use crate::cuda_tools::CudaTools;
 use crate::machine_code;
 use crate::nvrtc::Nvrtc;
 
-const MODULES: [&str; 3] = ["matmul", "memory", "vote"];
+const MODULES: [(&str, &str); 4] = [
+    ("stress-kernels", "matmul"),
+    ("stress-kernels", "memory"),
+    ("stress-kernels", "vote"),
+    ("examples", "examples"),
+];
 /// NVRTC stamps its own version, which driver 470 refuses. ptxas checks the features against this one.
 const COMPILER_STAMP: &str = "\n.version 7.8\n";
 const SHIPPED_STAMP: &str = "\n.version 6.0\n";
@@ -16,11 +21,11 @@ const SHIPPED_STAMP: &str = "\n.version 6.0\n";
 pub fn regenerate(check_only: bool) -> Result<()> {
     let tools = CudaTools::install()?;
     let nvrtc = Nvrtc::load(&tools.nvrtc_folder)?;
-    let kernels = crate::workspace_root().join("stress-kernels");
-    let sources = kernels.join("cuda");
-    let options =
-        ["--gpu-architecture=compute_50".to_owned(), format!("--include-path={}", sources.display())];
-    for module in MODULES {
+    for (folder, module) in MODULES {
+        let kernels = crate::workspace_root().join(folder);
+        let sources = kernels.join("cuda");
+        let options =
+            ["--gpu-architecture=compute_50".to_owned(), format!("--include-path={}", sources.display())];
         let name = format!("{module}.cu");
         let ptx = nvrtc.compile(&name, &fs::read_to_string(sources.join(&name))?, &options)?;
         ensure!(ptx.contains(COMPILER_STAMP), "NVRTC did not stamp {name} with{COMPILER_STAMP}");

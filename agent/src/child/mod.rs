@@ -1,5 +1,6 @@
 //! What runs in the agent's children. Each is this binary again, with a socket to the agent as its stdin.
 
+mod keeper;
 pub mod nvml;
 mod probe;
 mod worker;
@@ -15,12 +16,14 @@ use rustix::process::{Signal, getpid, kill_process};
 pub(crate) const WORKER: &str = "worker";
 pub(crate) const PROBE: &str = "probe";
 pub(crate) const WATCH: &str = "watch-card";
-pub(crate) const MAX_FRAME_BYTES: usize = 1 << 20;
+pub(crate) const KEEPER: &str = "keep-job";
+pub(crate) const MAX_FRAME_BYTES: usize = 2 << 20;
 
 /// Plays the role that the arguments name, if they name one.
 pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
     let outcome = match arguments {
         [role, _device] if role == WORKER => Pipe::open().and_then(worker::run),
+        [role] if role == KEEPER => Pipe::open().and_then(keeper::run),
         [role] if role == PROBE => Pipe::open().and_then(probe::driver),
         [role, index] if role == PROBE || role == WATCH => Pipe::open()
             .and_then(|pipe| probe::card(pipe, index.parse().map_err(io::Error::other)?, role == WATCH)),

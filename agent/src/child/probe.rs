@@ -114,7 +114,7 @@ fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, Nv
         match nvml::read(&device) {
             Ok(reading) => {
                 failures = 0;
-                send(Answer::Reading(reading));
+                send(Answer::Reading(Reading { usage: Some(nvml::usage(&device)), ..reading }));
             }
             Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
                 return Ok(error);

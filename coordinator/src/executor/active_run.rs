@@ -4,9 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use fleet_diagnosis::{Attempt, Evidence};
+use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
+use fleet_proto::task::Work;
 use fleet_proto::{BurnInSpec, DeviceProgress, Notice, Observation, Progress, Run, Task, text};
 use tokio::sync::watch;
 
@@ -18,7 +20,10 @@ const DEVICES_SHOWN: usize = 16;
 
 pub struct ActiveRun {
     pub run: Run,
+    /// Empty unless it is a burn-in.
     pub spec: BurnInSpec,
+    /// What a job's trials are given. It is never stored.
+    pub environment: Vec<Vec<u8>>,
     pub evidence: Evidence,
     /// For every task: the agent start that it went to, and when by a clock that does not jump.
     pub issued: HashMap<String, (String, Instant)>,
@@ -41,6 +46,7 @@ impl ActiveRun {
             issued: issues.into_iter().map(issued).collect(),
             progress: watch::Sender::new(Progress { run: Some(run.clone()), ..Progress::default() }),
             notices: VecDeque::new(),
+            environment: Vec::new(),
             stale: true,
             waiting_until,
             run,
@@ -50,6 +56,26 @@ impl ActiveRun {
 
     pub fn open_attempts(&self) -> impl Iterator<Item = &Attempt> {
         self.evidence.nodes.values().flat_map(|node| node.open_attempts())
+    }
+
+    /// As it is sent.
+    pub fn order(&self, task: &Task) -> Order {
+        let mut task = task.clone();
+        if let Some(Work::Trial(trial)) = &mut task.work {
+            trial.environment.clone_from(&self.environment);
+        }
+        Order::Start(task)
+    }
+
+    pub fn plan(&self, online: &dyn Fn(&str) -> bool) -> Vec<Task> {
+        match self.run.reproduce() {
+            Some(spec) => planner::trials::next(spec, &self.evidence, online, self.elapsed_ms()),
+            None => planner::next(&self.spec, &self.evidence, online),
+        }
+    }
+
+    fn elapsed_ms(&self) -> u64 {
+        fleet_proto::unix_ms().saturating_sub(self.run.started_unix_ms)
     }
 
     pub fn add_task(&mut self, task: Task, agent_start_id: String, now: Instant) {
@@ -68,7 +94,8 @@ impl ActiveRun {
 
     pub fn observe(&mut self, node: &str, observation: &Observation) {
         let Some(attempt) = self.evidence.observe(node, observation) else { return };
-        let subject = if attempt.task.devices.is_empty() { node } else { attempt.task.device() };
+        let subject =
+            if attempt.task.devices.is_empty() { node.into() } else { attempt.task.devices.join(",") };
         let news = match &observation.fact {
             Some(Fact::Miscompares(errors)) if attempt.errors.len() == 1 => {
                 let heat = errors.temperature_c.map(|celsius| format!(" at {celsius} C")).unwrap_or_default();
@@ -81,6 +108,7 @@ impl ActiveRun {
             Some(Fact::Ending(ending)) if ![Kind::Completed, Kind::Cancelled].contains(&ending.kind()) => {
                 Some(ending.detail.clone())
             }
+            Some(Fact::JobEnd(_)) => attempt.trial_news(),
             Some(Fact::Inventory(inventory)) => {
                 inventory.busy_card().map(|gpu| format!("gpu{} is busy", gpu.index))
             }
@@ -116,8 +144,11 @@ impl ActiveRun {
             .count();
         let waves = queued.div_ceil(planner::nodes_at_once(&self.spec)) as u64;
 
-        let mut running: Vec<_> =
-            self.open_attempts().filter(|attempt| attempt.purpose().is_some()).map(device_progress).collect();
+        let mut running: Vec<_> = self
+            .open_attempts()
+            .filter(|attempt| !attempt.task.devices.is_empty())
+            .map(device_progress)
+            .collect();
         let devices_running = running.len() as u32;
         running.sort_by_key(|device| device.wrong == 0);
         running.truncate(DEVICES_SHOWN);
@@ -130,7 +161,14 @@ impl ActiveRun {
         }
         self.progress.send_replace(Progress {
             run: Some(self.run.clone()),
-            elapsed_ms: fleet_proto::unix_ms().saturating_sub(self.run.started_unix_ms),
+            elapsed_ms: self.elapsed_ms(),
+            trials_done: self
+                .evidence
+                .nodes
+                .values()
+                .flat_map(|node| &node.attempts)
+                .filter(|it| it.task.trial().is_some() && it.ending.is_some())
+                .count() as u32,
             remaining_ms: self.open_attempts().map(left_ms).max().unwrap_or(0)
                 + waves * self.spec.duration_ms,
             devices,
@@ -148,6 +186,7 @@ fn device_progress(attempt: &Attempt) -> DeviceProgress {
         .stress()
         .is_some_and(|stress| stress.tests.iter().any(|plan| plan.test() == fleet_proto::Test::Heat));
     let activity = match attempt.purpose() {
+        None => "trial",
         Some(Purpose::Retest) => "retest",
         Some(Purpose::Control) => "control",
         _ if attempt.coverage.is_none() => "starting",

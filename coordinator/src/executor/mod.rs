@@ -7,14 +7,14 @@ mod registry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use fleet_diagnosis::Evidence;
+use fleet_diagnosis::{Evidence, Experiment};
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::run::State;
 use fleet_proto::{
-    Ending, Hello, Inventory, Node, Observation, Progress, Run, RunPreview, RunSpec, StartRunRequest, Task,
-    hostlist, unix_ms,
+    Ending, Hello, Inventory, Node, Observation, Outcome, Progress, Run, RunPreview, RunSpec,
+    StartRunRequest, Task, hostlist, unix_ms,
 };
 use prost::Message;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -24,7 +24,7 @@ use self::active_run::ActiveRun;
 use self::registry::Registry;
 pub use self::registry::Stream;
 use crate::store::{Event, Issue, Store, StoredRun};
-use crate::{Error, Mode, planner, scope};
+use crate::{Error, Mode, job_scope, planner, scope};
 
 /// When this many requests wait, their senders do too.
 const QUEUE: usize = 4096;
@@ -47,6 +47,7 @@ pub enum Request {
     Nodes(String, Reply<Vec<Node>>),
     Preview(Option<RunSpec>, Reply<RunPreview>),
     Start(Box<StartRunRequest>, Reply<Run>),
+    AddOutcomes(Vec<Outcome>, Reply<u64>),
     /// These two answer `None` for a run that is over.
     Cancel(u64, Reply<Option<Run>>),
     Watch(u64, Reply<Option<watch::Receiver<Progress>>>),
@@ -90,6 +91,10 @@ impl Executor {
         }
         for run in executor.store.unfinished_runs().await? {
             let mut active = ActiveRun::new(executor.store.load(run).await?, Some(now + GIVE_UP));
+            if active.run.reproduce().is_some() {
+                active.run.set_state(State::Cancelling);
+                active.run.ending_note = "The coordinator restarted, and a job's environment is never stored, so the trials ended there.".into();
+            }
             if mode == Mode::Embedded {
                 active.run.set_state(State::Cancelling);
                 let interrupted = |attempt: &fleet_diagnosis::Attempt| {
@@ -142,6 +147,9 @@ impl Executor {
                 drop(reply.send(self.preview(spec.as_ref()).map(|(preview, _)| preview)))
             }
             Request::Start(request, reply) => drop(reply.send(self.start(*request).await?)),
+            Request::AddOutcomes(outcomes, reply) => {
+                drop(reply.send(Ok(self.store.add_outcomes(&outcomes).await?)))
+            }
             Request::Cancel(id, reply) => drop(reply.send(Ok(self.cancel(id).await?))),
             Request::Watch(id, reply) => {
                 drop(reply.send(Ok(self.runs.get(&id).map(|active| active.progress.subscribe()))))
@@ -170,8 +178,14 @@ impl Executor {
                     continue;
                 }
                 unwanted.remove(&task.id);
-                self.registry.send(name, Order::Start(task.clone()), now);
-                if active.run.state() == State::Cancelling {
+                let cancelling = active.run.state() == State::Cancelling;
+                // Sent again, a job that never arrived would start with no environment, only to be stopped.
+                if cancelling && task.trial().is_some() && !hello.running_tasks.contains(&task.id) {
+                    self.uncommitted.push(lost(task, Kind::Cancelled, "the run was cancelled"));
+                    continue;
+                }
+                self.registry.send(name, active.order(task), now);
+                if cancelling {
                     self.registry.send(name, Order::StopTask(task.id.clone()), now);
                 }
             }
@@ -212,8 +226,18 @@ impl Executor {
     }
 
     fn preview(&self, spec: Option<&RunSpec>) -> Result<(RunPreview, Vec<Inventory>), Status> {
+        let online = |name: &str| self.registry.online(name);
+        if let Some(spec) = spec.and_then(RunSpec::reproduce) {
+            let nodes = job_scope::check(spec, &[]).and_then(|()| self.some_nodes(&spec.nodes, ""))?;
+            return Ok((job_scope::preview(spec, &nodes, online)?, nodes));
+        }
         let spec = scope::checked(spec)?;
-        let nodes = self.resolve(&spec.nodes, &spec.expect_nodes)?;
+        let nodes = self.some_nodes(&spec.nodes, &spec.expect_nodes)?;
+        Ok((scope::preview(spec, &nodes, online), nodes))
+    }
+
+    fn some_nodes(&self, nodes: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
+        let nodes = self.resolve(nodes, expect_nodes)?;
         if nodes.is_empty() {
             let why = if self.registry.nodes.is_empty() {
                 "no agent has joined: start `fleetctl agent` on each node"
@@ -222,14 +246,18 @@ impl Executor {
             };
             return Err(Status::not_found(why));
         }
-        Ok((scope::preview(spec, &nodes, |name| self.registry.online(name)), nodes))
+        Ok(nodes)
     }
 
     async fn start(
         &mut self,
-        StartRunRequest { spec, confirmed }: StartRunRequest,
+        StartRunRequest { spec, confirmed, environment, user }: StartRunRequest,
     ) -> Result<Result<Run, Status>, Error> {
-        let (preview, nodes) = match self.preview(spec.as_ref()) {
+        let job_fits = spec
+            .as_ref()
+            .and_then(RunSpec::reproduce)
+            .map_or(Ok(()), |spec| job_scope::check(spec, &environment));
+        let (preview, nodes) = match job_fits.and_then(|()| self.preview(spec.as_ref())) {
             Ok(found) => found,
             Err(refusal) => return Ok(Err(refusal)),
         };
@@ -247,14 +275,15 @@ impl Executor {
             spec,
             state: State::Running.into(),
             started_unix_ms: unix_ms(),
+            started_by: user,
             nodes: hostlist::fold(nodes.iter().map(|node| &node.node)),
             simulated: nodes.iter().any(Inventory::simulated),
             ..Run::default()
         };
         let run = self.store.create_run(run, &nodes).await?;
-        tracing::info!("run {} started on {}", run.id, run.nodes);
+        tracing::info!("run {} started on {} by {}", run.id, run.nodes, run.started_by);
         let stored = StoredRun { run: run.clone(), evidence: Evidence::new(nodes), issues: HashMap::new() };
-        self.runs.insert(run.id, ActiveRun::new(stored, None));
+        self.runs.entry(run.id).or_insert(ActiveRun::new(stored, None)).environment = environment;
         Ok(Ok(run))
     }
 
@@ -306,6 +335,14 @@ impl Executor {
         let changed = self.registry.take_changed(unix_ms());
         if !changed.is_empty() {
             self.store.save_nodes(&changed).await?;
+            self.store
+                .add_card_events(
+                    &changed
+                        .iter()
+                        .flat_map(|(node, _)| fleet_diagnosis::sightings(node, unix_ms()))
+                        .collect::<Vec<_>>(),
+                )
+                .await?;
         }
         for active in self.runs.values_mut().filter(|active| active.stale) {
             advance(active, &mut self.registry, &self.store).await?;
@@ -319,6 +356,16 @@ impl Executor {
         if events.is_empty() {
             return Ok(());
         }
+        // Before the events, whose commit lets their agent forget them.
+        let of_card = |event: &Event| match &event.observation.fact {
+            Some(Fact::Clue(clue)) => fleet_diagnosis::event_of_clue(
+                &self.registry.nodes.get(&event.node)?.inventory,
+                clue,
+                unix_ms(),
+            ),
+            _ => None,
+        };
+        self.store.add_card_events(&events.iter().filter_map(of_card).collect::<Vec<_>>()).await?;
         let mut last = HashMap::new();
         for (event, is_new) in events.iter().zip(self.store.append(&events).await?) {
             last.insert((&event.node, &event.source), event.sequence);
@@ -350,11 +397,7 @@ async fn advance(active: &mut ActiveRun, registry: &mut Registry, store: &Store)
     }
     (active.stale, active.waiting_until) = (false, None);
 
-    let planned = if cancelled {
-        Vec::new()
-    } else {
-        planner::next(&active.spec, &active.evidence, &|name| registry.online(name))
-    };
+    let planned = if cancelled { Vec::new() } else { active.plan(&|name| registry.online(name)) };
     let issue = |(number, task): (usize, Task)| {
         // The run's start time keeps ids apart for an agent that outlives a store.
         let id = format!("{}-{:x}-{number}", active.run.id, active.run.started_unix_ms);
@@ -367,14 +410,25 @@ async fn advance(active: &mut ActiveRun, registry: &mut Registry, store: &Store)
         store.add_tasks(active.issued.len(), &tasks).await?;
     }
     for (task, issue) in tasks {
-        registry.send(&task.node, Order::Start(task.clone()), now);
+        registry.send(&task.node, active.order(&task), now);
         active.add_task(task, issue.agent_start_id, now);
     }
 
     if active.open_attempts().next().is_none() {
         active.run.set_state(if cancelled { State::Cancelled } else { State::Finished });
         active.run.ended_unix_ms = Some(unix_ms());
-        active.run.cause = fleet_diagnosis::judge(&active.run, &active.evidence).cause.to_string();
+        let report = fleet_diagnosis::judge(&active.run, &active.evidence);
+        active.run.cause = report.cause.to_string();
+        store
+            .add_card_events(&fleet_diagnosis::events_of_run(&active.run, &active.evidence, &report))
+            .await?;
+        let mut trials = active
+            .run
+            .reproduce()
+            .map(|spec| Experiment::new(spec, &active.evidence).outcomes())
+            .unwrap_or_default();
+        trials.iter_mut().for_each(|outcome| outcome.unix_ms = active.run.started_unix_ms);
+        store.add_outcomes(&trials).await?;
         store.update_run(&active.run).await?;
         tracing::info!(
             "run {} {}, with cause {}",

@@ -3,10 +3,11 @@
 //! A burn-in surveys each node, tests all its devices at once, and last retests each device in trouble.
 
 mod retest;
+pub mod trials;
 
 use std::collections::BTreeSet;
 
-use fleet_diagnosis::{Evidence, Target};
+use fleet_diagnosis::{Evidence, NodeEvidence, Target};
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
 use fleet_proto::{BurnInSpec, Heating, Stress, Survey, Task};
@@ -56,14 +57,7 @@ pub fn next(spec: &BurnInSpec, evidence: &Evidence, online: &dyn Fn(&str) -> boo
     }
     // A survey comes just before its node's turn, so that it shows who is using the node then.
     for node in reachable().filter(|node| node.attempts.is_empty() && load.admit(node.name())) {
-        let work = Some(Work::Survey(Survey {}));
-        tasks.push(Task {
-            node: node.name().into(),
-            deadline_ms: SURVEY_DEADLINE_MS,
-            lease_ms: LEASE_MS,
-            work,
-            ..Task::default()
-        });
+        tasks.push(survey(node));
     }
 
     // Only when all have been tested is it known which devices are sound enough to be controls.
@@ -75,6 +69,17 @@ pub fn next(spec: &BurnInSpec, evidence: &Evidence, online: &dyn Fn(&str) -> boo
         return retest::next(spec, &targets, load);
     }
     tasks
+}
+
+fn survey(node: &NodeEvidence) -> Task {
+    let work = Some(Work::Survey(Survey {}));
+    Task {
+        node: node.name().into(),
+        deadline_ms: SURVEY_DEADLINE_MS,
+        lease_ms: LEASE_MS,
+        work,
+        ..Task::default()
+    }
 }
 
 fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {

@@ -56,6 +56,7 @@ struct File {
     finding: Vec<Meaning>,
 }
 
+#[derive(Default)]
 pub struct Meanings(BTreeMap<String, Meaning>);
 
 /// The Xids of a faulting kernel, which decide nothing alone whatever their usual cause.
@@ -68,6 +69,12 @@ pub fn xid_of(clue: &Clue) -> Option<u32> {
 }
 
 impl Meanings {
+    pub fn built_in() -> &'static Self {
+        static ALL: std::sync::LazyLock<Meanings> =
+            std::sync::LazyLock::new(|| Meanings::new(Vec::new()).unwrap_or_default());
+        &ALL
+    }
+
     pub fn new(own: Vec<Meaning>) -> Result<Self, String> {
         let File { finding } = toml::from_str(include_str!("../../data/log-findings.toml"))
             .map_err(|error| error.to_string())?;
@@ -105,7 +112,7 @@ impl Meanings {
         INDIRECT.contains(&code) || self.0.contains_key(code)
     }
 
-    pub(super) fn of(&self, clue: &Clue) -> Option<Meaning> {
+    pub(crate) fn of(&self, clue: &Clue) -> Option<Meaning> {
         let mut meaning = match &*clue.code {
             "context" => return None,
             "xid" => self.of_xid(xid_of(clue)?, clue.values.get("severity"))?,

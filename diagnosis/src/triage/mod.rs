@@ -4,6 +4,7 @@ mod context;
 mod history;
 mod item;
 mod meanings;
+mod outcome;
 mod patterns;
 mod relevance;
 mod write_up;
@@ -11,13 +12,14 @@ mod write_up;
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::log::Problem;
-use fleet_proto::{Log, NodeHistory, hostlist, ids, text};
+use fleet_proto::{Log, NodeHistory, hostlist, text};
 
 use self::context::{Context, version};
 use self::item::{Item, earliest};
 pub use self::meanings::{Meaning, Meanings, Weight};
+pub use self::outcome::{Failure, result_of};
 use self::write_up::{WriteUp, quoting};
-use crate::{Cause, Confidence, Finding, Report, SCHEMA, Source};
+use crate::{Cause, Confidence, Finding, Report, Source, Verb};
 
 const MOST_NOTES: usize = 12;
 /// An exception and the one that its handler raised stand within this many lines.
@@ -54,20 +56,11 @@ pub fn triage(meanings: &Meanings, mut logs: Vec<Log>, histories: &[NodeHistory]
 
     let culprits =
         findings.iter().filter(|finding| matches!(finding.cause, Cause::Hardware | Cause::Undetermined));
-    let on_nodes = |finding: &Finding| {
-        finding
-            .devices
-            .iter()
-            .filter(|id| id.contains('/'))
-            .map(|id| ids::node_of(id).to_owned())
-            .chain(finding.nodes.clone())
-            .collect::<Vec<_>>()
-    };
     // A fault in a kernel is most often the job's, and would follow it to any node.
     let exclude = hostlist::fold(
         culprits
             .filter(|finding| finding.code != "gpu-fault" && finding.code != "channel-cleanup")
-            .flat_map(on_nodes),
+            .flat_map(Finding::places),
     );
     let more = case.notes.len().saturating_sub(MOST_NOTES);
     case.notes.truncate(MOST_NOTES);
@@ -78,21 +71,17 @@ pub fn triage(meanings: &Meanings, mut logs: Vec<Log>, histories: &[NodeHistory]
         problem: crate::device::known(&log.detail),
     };
     Report {
-        schema: SCHEMA,
         simulated: histories
             .iter()
             .flat_map(|history| &history.inventory)
             .any(|inventory| inventory.simulated()),
-        cause: findings.first().map_or(Cause::None, |finding| finding.cause),
-        run: None,
-        scope: None,
+
         sources: logs.iter().map(source).collect(),
         exclude: crate::device::known(&exclude),
-        findings,
-        nodes: Vec::new(),
-        devices: Vec::new(),
+
         not_tested: vec!["the hardware itself: triage reads logs, and puts no load on anything".into()],
         notes: case.notes,
+        ..Report::new(Verb::Triage, findings)
     }
 }
 

@@ -137,7 +137,7 @@ export! {
     }
 
     fn nvmlDeviceGetName(handle: usize, name: *mut u8, room: u32) {
-        give_text(name, room, &card(handle)?.0.model.name)
+        give_text(name, room, card(handle)?.0.model.name())
     }
 
     fn nvmlDeviceGetUUID(handle: usize, uuid: *mut u8, room: u32) {

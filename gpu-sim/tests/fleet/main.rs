@@ -5,6 +5,7 @@
 mod courtesy;
 mod faults;
 mod harness;
+mod jobs;
 mod operations;
 mod recovery;
 mod triage;

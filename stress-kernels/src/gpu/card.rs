@@ -57,13 +57,26 @@ pub struct Card<'a> {
 impl<'a> Card<'a> {
     /// Makes the card's context current on this thread. `on_progress` is called as work finishes.
     pub fn open(uuid: &str, on_progress: impl Fn() + 'a) -> Result<Self, Ending> {
+        Self::open_chosen(|| find(uuid), on_progress)
+    }
+
+    /// The first card that CUDA shows, as an ordinary program takes it.
+    pub fn open_first() -> Result<Self, Ending> {
+        let mut device = 0;
+        Self::open_chosen(|| call!(cuDeviceGet(&mut device, 0)).map(|()| device), || {})
+    }
+
+    fn open_chosen(
+        choose: impl FnOnce() -> Result<sys::CUdevice, Ending>,
+        on_progress: impl Fn() + 'a,
+    ) -> Result<Self, Ending> {
         // SAFETY: it only tries to load the library. Without this check cudarc panics.
         if !unsafe { sys::is_culib_present() } {
             return Err(Ending::new(ending::Kind::Setup, "the CUDA driver library, libcuda.so.1, was not found")
                 .with_remedy("Install the driver's compute libraries. In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility."));
         }
         call!(cuInit(0))?;
-        let device = find(uuid)?;
+        let device = choose()?;
         let mut context = std::ptr::null_mut();
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         call!(cuCtxSetCurrent(context))?;
@@ -111,14 +124,19 @@ impl<'a> Card<'a> {
         Ok(kernels)
     }
 
-    /// Straight from the driver, never from a pool. `None` when it does not fit.
-    pub fn allocate(&self, bytes: u64) -> Result<Option<u64>, Ending> {
+    /// Straight from the driver, never from a pool.
+    pub fn must_allocate(&self, bytes: u64) -> Result<u64, Ending> {
         let mut address = 0;
         let outcome = call!(cuMemAlloc_v2(&mut address, bytes as usize));
         (self.on_progress)();
-        match outcome {
+        outcome.map(|()| address)
+    }
+
+    /// `None` when it does not fit.
+    pub fn allocate(&self, bytes: u64) -> Result<Option<u64>, Ending> {
+        match self.must_allocate(bytes) {
             Err(error) if error.cuda_error == Some(OUT_OF_MEMORY) => Ok(None),
-            other => other.map(|()| Some(address)),
+            other => other.map(Some),
         }
     }
 

@@ -1,6 +1,8 @@
 //! All SQL. Facts are kept as the protobuf bytes that came in; columns exist only to find them.
 //! Apart from the word BLOB, it is SQL that PostgreSQL takes too.
 
+mod record;
+
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -33,6 +35,12 @@ const MIGRATIONS: [&str; 1] = ["
         UNIQUE (node, source, sequence));
     CREATE INDEX events_of_task ON events (task_id, id);
     CREATE INDEX events_of_watch ON events (node, kind, received_ms) WHERE task_id IS NULL;
+    CREATE TABLE outcomes (id TEXT PRIMARY KEY, number BIGINT NOT NULL UNIQUE, outcome BLOB NOT NULL);
+    CREATE TABLE card_events (
+        number BIGINT PRIMARY KEY, uuid TEXT NOT NULL, kind BIGINT NOT NULL, device TEXT NOT NULL,
+        at_ms BIGINT NOT NULL, run_id BIGINT NOT NULL, said TEXT NOT NULL, event BLOB NOT NULL);
+    CREATE INDEX card_events_of_card ON card_events (uuid, kind, at_ms);
+    CREATE INDEX card_events_of_slot ON card_events (device, kind, at_ms);
 "];
 
 /// For one node: more than a week of a box of 16 cards.

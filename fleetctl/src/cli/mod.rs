@@ -1,11 +1,14 @@
 //! The command line. Its verbs and flags are a public contract.
 
+mod jobs;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
 use fleet_proto::{Address, Selection, Test, ids};
 
+pub use self::jobs::{Analyze, Record, Reproduce};
 use crate::suite::Suite;
 
 const EXIT_STATUSES: &str = "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 11 code, 12 capacity, 13 environment, 14 undetermined.";
@@ -19,6 +22,22 @@ pub enum Verb {
     /// Say from a failed job's logs what caused it, and what to do
     #[command(after_help = EXIT_STATUSES)]
     Triage(Triage),
+    /// Run a failing job on a suspect and on controls, and find what its failure follows
+    #[command(after_help = EXIT_STATUSES)]
+    Reproduce(Reproduce),
+    /// Run a job, watch its machine meanwhile, and explain it if it dies. The exit status is the job's
+    Record(Record),
+    /// Find what the failures of many past jobs follow
+    #[command(after_help = EXIT_STATUSES)]
+    Analyze(Analyze),
+    /// Show one card's life: its slots, burn-ins, Xids and failed jobs
+    History {
+        /// A UUID or its start, a serial, or an id such as n01/gpu0
+        #[arg(value_name = "DEVICE")]
+        card: String,
+        #[command(flatten)]
+        client: Client,
+    },
     /// Say what an Xid, a CUDA error or a finding code means
     Explain(Explain),
     /// List the nodes and their GPUs
@@ -152,7 +171,7 @@ pub struct Triage {
     #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
     pub coordinator: Option<Address>,
     /// Where this machine's kernel log is, when it is the one that is read
-    #[arg(long, env = "FLEETCTL_KERNEL_LOG", default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
+    #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
     pub kernel_log: PathBuf,
     /// With `json`, stdout holds the JSON and nothing else
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
@@ -201,8 +220,14 @@ pub struct Agent {
     #[arg(long, env = SYSFS_VARIABLE, default_value = DEFAULT_SYSFS, value_name = "DIR")]
     pub sysfs: PathBuf,
     /// The host's kernel log: the device, or a file that it is copied to
-    #[arg(long, env = "FLEETCTL_KERNEL_LOG", default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
+    #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
     pub kernel_log: PathBuf,
+    /// Run the commands that `fleetctl reproduce` sends. The coordinator must be on a Unix socket
+    #[arg(long, env = "FLEETCTL_ALLOW_JOBS")]
+    pub allow_jobs: bool,
+    /// The account that runs them. An agent that is root needs this
+    #[arg(long, env = "FLEETCTL_JOB_USER", requires = "allow_jobs", value_name = "NAME")]
+    pub job_user: Option<String>,
     /// Stop when standard input closes, so as not to outlive the program that started it
     #[arg(long)]
     pub until_stdin_closes: bool,
@@ -211,6 +236,7 @@ pub struct Agent {
 /// The agent inside a command has no flags, and reads these too.
 pub const NODE_VARIABLE: &str = "FLEETCTL_NODE";
 pub const SYSFS_VARIABLE: &str = "FLEETCTL_SYSFS";
+pub const KERNEL_LOG_VARIABLE: &str = "FLEETCTL_KERNEL_LOG";
 pub const DEFAULT_SYSFS: &str = "/sys";
 pub const DEFAULT_KERNEL_LOG: &str = "/dev/kmsg";
 

@@ -1,0 +1,85 @@
+//! What the failures of many past jobs follow.
+
+use fleet_proto::outcome::Result as RunResult;
+use fleet_proto::{CardEvent, Outcome, outcome, text};
+
+use crate::attribution::{self, Count, Explanation, Kind, Looks, Sheet, Table, counted};
+use crate::life::Lives;
+use crate::{Cause, Confidence, Finding, Report, Source, Verb, codes};
+
+/// `events` are the cards' own records, oldest first. `source` names the outcomes.
+pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
+    let (lives, lines) = (Lives::new(events), sheet.rows() as u64);
+    // These say where each card is now, and which others have been in its slot.
+    for event in events.iter().filter(|event| event.gpu.is_some()) {
+        let node = fleet_proto::ids::node_of(&event.device).into();
+        let card = outcome::Card {
+            node,
+            device: event.device.clone(),
+            uuid: event.uuid.clone(),
+            ..Default::default()
+        };
+        sheet.add(&Outcome { cards: vec![card], ..Outcome::default() });
+    }
+    let (given, table) =
+        (sheet.runs() - events.iter().filter(|event| event.gpu.is_some()).count(), Table::new(sheet));
+    let faulty = lives.open_faults();
+    let suspects: Vec<_> = table.axes[Sheet::DEVICE]
+        .marks
+        .clone()
+        .filter(|&mark| faulty.contains_key(table.label(mark)))
+        .collect();
+
+    // Every card adds its own small risk, so larger runs fail more in a sound fleet too.
+    let is_size = |it: &Explanation| {
+        it.rule.0[0].axis(&table).kind == Kind::Gpus && it.failure == RunResult::Fail && !table.has_one_job()
+    };
+    let (sizes, explanations): (Vec<_>, Vec<_>) =
+        attribution::explain(&table, Looks::Once, &suspects).into_iter().partition(is_size);
+    let mut findings: Vec<_> =
+        explanations.iter().map(|it| lives.backing(attribution::finding(&table, it))).collect();
+    let named = |id: &str, findings: &[Finding]| {
+        findings.iter().any(|it| it.cause == Cause::Hardware && it.devices.iter().any(|own| own == id))
+    };
+    let unnamed: Vec<_> = faulty.iter().filter(|(id, _)| !named(id, &findings)).collect();
+    findings.extend(unnamed.into_iter().map(|(id, fault)| {
+        let summary =
+            format!("It has a fault on record ({}), and has not passed a burn-in since.", fault.code);
+        let next_step = format!("`fleetctl history {id}` gives its life. Mend it, and run a burn-in.");
+        lives.backing(codes::FAULT_ON_RECORD.finding(Confidence::Likely, summary, next_step).on_device(id))
+    }));
+
+    let counted_results = table.results.iter().filter(|&&result| result != RunResult::NoEvidence);
+    let all: Count = counted_results.map(|&result| Count::of_one(result != RunResult::Pass)).sum();
+    if all.runs == 0 {
+        let next_step =
+            "Give a table of finished jobs, or store some with `analyze --import` or `fleetctl record`.";
+        findings.push(codes::TOO_FEW_RUNS.finding(
+            Confidence::Possible,
+            "No run passed or failed.",
+            next_step,
+        ));
+    }
+    findings.sort_by_key(|finding| (finding.cause, finding.confidence));
+
+    let mut notes = vec![format!("Of all runs, {}.", counted(all))];
+    let left_out = given - all.runs as usize;
+    notes.extend(
+        (left_out > 0)
+            .then(|| format!("Left out as cancelled or unfinished: {}.", text::count(left_out, "run"))),
+    );
+    notes.extend(sizes.iter().map(|it| {
+        format!("With {}, {}: more cards are more to go wrong.", it.rule.describe(&table), counted(it.inside))
+    }));
+    if findings.is_empty() && all.failed > 0 {
+        notes.push("Nothing in the table explains those failures. A card or a job with few runs can still hide among them.".into());
+    }
+    let report = Report {
+        sources: vec![Source { name: source.into(), lines, problem: None }],
+        rates: attribution::rates(&table),
+        not_tested: vec!["the hardware itself: these are past runs, and no experiment".into()],
+        notes,
+        ..Report::new(Verb::Analyze, findings)
+    };
+    report.excluding_culprits()
+}
