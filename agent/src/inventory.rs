@@ -1,22 +1,22 @@
 //! What this node has.
 
-use std::collections::HashMap;
-use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
 
 use fleet_proto::ending::Kind;
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{Driver, DriverProbe, Ending, Gpu, Host, Inventory, PciCard, ProbeAnswer};
+use fleet_proto::{Driver, DriverProbe, Ending, Gpu, Host, Inventory, ProbeAnswer};
 use stress_kernels::host::MemoryLimits;
 use tokio::task::JoinSet;
 
-use crate::Config;
-use crate::child::PROBE;
+use crate::child::{PROBE, VISIBLE};
 use crate::process::Process;
+use crate::sysfs::{self, read_line};
+use crate::{Config, journal};
 
 /// Without persistence mode, the first call starts the driver on every card of the box.
 const DEADLINE: Duration = Duration::from_secs(45);
+/// Once one card has answered the driver is up, so a card that hangs holds up the rest no longer than this.
+const AFTER_A_NEIGHBOUR: Duration = Duration::from_secs(10);
 const MAX_CARDS: u32 = 256;
 
 pub async fn take(config: &Config) -> Inventory {
@@ -29,9 +29,19 @@ pub async fn take(config: &Config) -> Inventory {
                 .map_or_else(|why| Gpu { index, obstacle: Some(why), ..Gpu::default() }, |(gpu, _)| gpu)
         });
     }
-    let mut gpus = probes.join_all().await;
-    gpus.sort_by_key(|gpu| gpu.index);
-    let (pci_cards, pci_problem) = match pci_cards(&config.sysfs) {
+    let unanswered =
+        Ending::new(Kind::NoTelemetry, "NVML did not answer for this card, as it did for its neighbours");
+    let mut gpus: Vec<_> = (0..cards.min(MAX_CARDS))
+        .map(|index| Gpu { index, obstacle: Some(unanswered.clone()), ..Gpu::default() })
+        .collect();
+    let mut patience = 2 * DEADLINE;
+    while let Ok(Some(Ok(gpu))) = tokio::time::timeout(patience, probes.join_next()).await {
+        let index = gpu.index as usize;
+        (gpus[index], patience) = (gpu, AFTER_A_NEIGHBOUR);
+    }
+    let restricted_by = restrict(&mut gpus).await;
+    let boot_id = read_line("/proc/sys/kernel/random/boot_id");
+    let (pci_cards, pci_problem) = match sysfs::pci_cards(&config.sysfs) {
         Ok(cards) => (cards, String::new()),
         Err(error) => {
             (Vec::new(), format!("{}/bus/pci/devices cannot be read: {error}", config.sysfs.display()))
@@ -41,7 +51,10 @@ pub async fn take(config: &Config) -> Inventory {
         node: config.node.clone(),
         labels: config.labels.clone(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
-        boot_id: read_line("/proc/sys/kernel/random/boot_id"),
+        collapse: journal::collapse(&config.state_dir, &boot_id),
+        boot_id,
+        ports: sysfs::ports(&config.sysfs),
+        restricted_by,
         host: Some(host()),
         driver,
         gpus,
@@ -52,8 +65,26 @@ pub async fn take(config: &Config) -> Inventory {
     }
 }
 
-async fn first_answer(arguments: &[&str]) -> Result<(Answer, Process), Ending> {
-    let mut probe = Process::start(arguments, "")?;
+/// Leaves out the cards that are not the agent's, and names what says so.
+async fn restrict(gpus: &mut Vec<Gpu>) -> String {
+    const OF_CUDA: &str = "CUDA_VISIBLE_DEVICES";
+    if let Some(list) = std::env::var(OF_CUDA).ok().filter(|_| !gpus.is_empty()) {
+        // If CUDA does not start, the tests will say why.
+        if let Ok((Answer::Visible(visible), _)) = first_answer(&[VISIBLE], &list).await {
+            gpus.retain(|gpu| visible.uuids.contains(&gpu.uuid));
+            return OF_CUDA.into();
+        }
+    }
+    let restricts = |name: &&str| std::env::var(name).is_ok_and(|cards| cards != "all");
+    ["NVIDIA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]
+        .into_iter()
+        .find(restricts)
+        .unwrap_or("")
+        .into()
+}
+
+async fn first_answer(arguments: &[&str], visible_cards: &str) -> Result<(Answer, Process), Ending> {
+    let mut probe = Process::start(arguments, visible_cards)?;
     match tokio::time::timeout(DEADLINE, probe.receive::<ProbeAnswer>()).await.map(|answer| answer?.answer) {
         Ok(Some(Answer::Ending(ending))) => Err(ending),
         Ok(Some(answer)) => Ok((answer, probe)),
@@ -66,7 +97,7 @@ async fn first_answer(arguments: &[&str]) -> Result<(Answer, Process), Ending> {
 }
 
 async fn probe_driver() -> DriverProbe {
-    let problem = match first_answer(&[PROBE]).await {
+    let problem = match first_answer(&[PROBE], "").await {
         Ok((Answer::Driver(found), _)) => return found,
         Ok(_) => "the NVML probe gave a wrong answer".into(),
         Err(ending) => ending.detail,
@@ -78,14 +109,10 @@ async fn probe_driver() -> DriverProbe {
 
 /// Describes a card. The process then sends readings.
 pub async fn watch_card(index: u32) -> Result<(Gpu, Process), Ending> {
-    match first_answer(&[PROBE, &index.to_string()]).await? {
+    match first_answer(&[PROBE, &index.to_string()], "").await? {
         (Answer::Gpu(gpu), probe) => Ok((gpu, probe)),
         _ => Err(Ending::new(Kind::ToolFailed, "the NVML probe gave a wrong answer")),
     }
-}
-
-fn read_line(path: impl AsRef<Path>) -> String {
-    fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
 fn host() -> Host {
@@ -98,29 +125,4 @@ fn host() -> Host {
         memory_bytes: MemoryLimits::of_this_process().total().unwrap_or(0),
         kernel: read_line("/proc/sys/kernel/osrelease"),
     }
-}
-
-fn pci_cards(sysfs: &Path) -> io::Result<Vec<PciCard>> {
-    let name = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-    let slots = fs::read_dir(sysfs.join("bus/pci/slots")).into_iter().flatten().flatten();
-    let slots: HashMap<_, _> =
-        slots.map(|slot| (read_line(slot.path().join("address")), name(&slot))).collect();
-    let mut cards = Vec::new();
-    for device in fs::read_dir(sysfs.join("bus/pci/devices"))? {
-        let device = device?;
-        let (path, address) = (device.path(), name(&device));
-        let is_gpu =
-            ["0x0300", "0x0302"].iter().any(|class| read_line(path.join("class")).starts_with(class));
-        // A virtual function is a share of a card that is already counted.
-        if is_gpu && read_line(path.join("vendor")) == "0x10de" && !path.join("physfn").exists() {
-            let slot = address
-                .split_once('.')
-                .and_then(|(device, _)| slots.get(device))
-                .cloned()
-                .unwrap_or_default();
-            cards.push(PciCard { address, slot });
-        }
-    }
-    cards.sort_by(|left, right| left.address.cmp(&right.address));
-    Ok(cards)
 }

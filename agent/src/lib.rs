@@ -6,6 +6,7 @@ mod family;
 mod guard;
 mod inventory;
 mod jobs;
+mod journal;
 mod kernel_log;
 mod link;
 mod local;
@@ -13,6 +14,7 @@ mod outbox;
 mod process;
 mod recorder;
 mod supervise;
+mod sysfs;
 mod tasks;
 mod transcript;
 mod trial;
@@ -36,4 +38,6 @@ pub struct Config {
     /// `/dev/kmsg`, or a file that it is copied to.
     pub kernel_log: PathBuf,
     pub jobs: Jobs,
+    /// For what must outlast a restart of the node.
+    pub state_dir: PathBuf,
 }

@@ -46,8 +46,8 @@ async fn tail(stderr: Option<ChildStderr>) -> Vec<u8> {
 }
 
 impl Process {
-    /// `visible_card` is the only card that CUDA shows it. The process is killed when this is dropped.
-    pub fn start(arguments: &[&str], visible_card: &str) -> Result<Self, Ending> {
+    /// `visible_cards` are the only ones that CUDA shows it. The process is killed when this is dropped.
+    pub fn start(arguments: &[&str], visible_cards: &str) -> Result<Self, Ending> {
         let start = || -> io::Result<Self> {
             let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
             ours.set_nonblocking(true)?;
@@ -56,7 +56,7 @@ impl Process {
             command
                 .arg0("fleetctl")
                 .args(arguments)
-                .env("CUDA_VISIBLE_DEVICES", visible_card)
+                .env("CUDA_VISIBLE_DEVICES", visible_cards)
                 .env("RUST_BACKTRACE", "0");
             // The agent's settings may hold secrets, and no child needs any.
             for (name, _) in

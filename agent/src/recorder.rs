@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fleet_proto::observation::Fact;
 use fleet_proto::{
-    IDLE, RawTelemetry, Reading, Spread, THERMAL_CAP, THERMAL_SLOWDOWN, Tally, TelemetryWindow,
+    IDLE, POWER_BRAKE, RawTelemetry, Reading, Spread, THERMAL_CAP, THERMAL_SLOWDOWN, Tally, TelemetryWindow,
 };
 
 /// About three seconds' worth.
@@ -78,6 +78,7 @@ fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
         sm_clock_mhz: spread(|reading| Some(reading.sm_clock_mhz? as f32)),
         memory_clock_mhz: spread(|reading| Some(reading.memory_clock_mhz? as f32)),
         fan_percent: spread(|reading| Some(reading.fan_percent? as f32)),
+        power_brake_readings: reasons().filter(|reasons| reasons & POWER_BRAKE != 0).count() as u32,
         used_mib: spread(|reading| Some(reading.usage?.used_mib? as f32)),
         thermal_cap_readings: readings.iter().filter(|reading| capped(reading)).count() as u32,
         thermal_cap_sm_clock_mhz: spread(|reading| {

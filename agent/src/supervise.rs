@@ -1,14 +1,16 @@
 //! Watches over one test: its worker, its card's temperature, and its progress.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{Ending, Gpu, Observation, ProbeAnswer, Reading, Stress, Task};
+use fleet_proto::{Ending, Gpu, Health, Observation, ProbeAnswer, Reading, Stress, Task};
 use tokio::time::{Instant, interval, sleep_until, timeout};
 
 use crate::child::WORKER;
+use crate::journal::Journal;
 use crate::process::Process;
 use crate::recorder::{self, Recorder};
 use crate::{guard, inventory};
@@ -16,13 +18,15 @@ use crate::{guard, inventory};
 const STALL: Duration = Duration::from_secs(30);
 /// Until its first sign of life a worker starts CUDA and compiles, while its neighbours do the same.
 const FIRST_STALL: Duration = Duration::from_secs(120);
-/// After a crash, NVML gets this long to say that the card is gone.
-pub const LAST_WORD: Duration = Duration::from_millis(500);
+/// After a test, NVML and the kernel get this long to say what they have seen.
+pub const LAST_WORD: Duration = Duration::from_millis(700);
 
 pub struct Monitor {
     pub gpu: Gpu,
     probe: Process,
     stale_at: Instant,
+    /// The newest that has not been passed on.
+    health: Option<Health>,
 }
 
 impl Monitor {
@@ -34,16 +38,24 @@ impl Monitor {
                 "the driver has renumbered the cards since the run began",
             ));
         }
-        gpu.obstacle
-            .clone()
-            .map_or(Ok(Self { gpu, probe, stale_at: Instant::now() + guard::LONGEST_BLIND }), Err)
+        gpu.obstacle.clone().map_or(
+            Ok(Self { gpu, probe, health: None, stale_at: Instant::now() + guard::LONGEST_BLIND }),
+            Err,
+        )
     }
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Reading, Ending> {
-        let answer = tokio::time::timeout_at(self.stale_at, self.probe.receive::<ProbeAnswer>()).await;
-
-        match answer.map(|answer| answer?.answer) {
+        let answer = loop {
+            match tokio::time::timeout_at(self.stale_at, self.probe.receive::<ProbeAnswer>())
+                .await
+                .map(|answer| answer?.answer)
+            {
+                Ok(Some(Answer::Health(health))) => self.health = Some(health),
+                other => break other,
+            }
+        };
+        match answer {
             Ok(Some(Answer::Reading(reading))) => {
                 self.stale_at = Instant::now() + guard::shelf_life(&self.gpu, &reading);
                 Ok(reading)
@@ -66,6 +78,8 @@ impl Monitor {
 pub struct Supervision {
     pub worker: Option<Process>,
     pub recorder: Recorder,
+    /// Where the load is to be noted.
+    pub journal: Option<Arc<Journal>>,
 }
 
 impl Supervision {
@@ -76,14 +90,29 @@ impl Supervision {
         stress: &Stress,
         emit: &impl Fn(Fact),
     ) -> Result<std::convert::Infallible, Ending> {
-        let uuid = stress.gpu.as_ref().map(|gpu| gpu.uuid.as_str());
+        let uuids =
+            stress.gpu.iter().chain(&stress.peer).map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(",");
+        let uuid = Some(&*uuids).filter(|uuids| !uuids.is_empty());
+        let (journal, run, device) = (self.journal.clone(), task.run, task.device().to_owned());
+        // Not waited for, so that a slow disk never holds up the guard.
+        let note = |reading: &Reading| {
+            let (journal, device, watts) = (journal.clone(), device.clone(), reading.power_w.unwrap_or(0));
+            journal.map(|journal| tokio::spawn(async move { journal.note(run, &device, Some(watts)).await }))
+        };
         let (mut monitor, mut task) = (None, task.clone());
         tokio::time::sleep(Duration::from_millis(stress.start_after_ms)).await;
+        if let Some(peer) = &stress.peer {
+            Monitor::start(peer).await?;
+        }
         if let Some(gpu) = &stress.gpu {
             let monitor = monitor.insert(Monitor::start(gpu).await?);
             let reading = monitor.next().await?;
             self.recorder.reading(reading);
             guard::must_stop(&monitor.gpu, &reading).map_or(Ok(()), Err)?;
+            monitor.gpu.health.map(Fact::Health).into_iter().for_each(emit);
+            if let Some(on_disk) = note(&reading) {
+                timeout(guard::LONGEST_BLIND / 8, on_disk).await.ok();
+            }
             // A desktop may have started since the survey.
             task.work = Some(fleet_proto::task::Work::Stress(Stress {
                 gpu: Some(monitor.gpu.clone()),
@@ -113,11 +142,16 @@ impl Supervision {
                     let (stop, reading) = reading?;
                     self.recorder.reading(reading);
                     stop.map_or(Ok(()), Err)?;
+                    // Only some readings have the usage.
+                    reading.usage.map(|_| note(&reading));
                     worker.send(&reading).await;
                 }
                 // A host has no readings, and its worker still has to know that it is watched.
                 _ = heartbeats.tick(), if uuid.is_none() => worker.send(&Reading::default()).await,
-                _ = windows.tick() => self.recorder.flush().into_iter().for_each(emit),
+                _ = windows.tick() => {
+                    let health = monitor.as_mut().and_then(|monitor| monitor.health.take());
+                    self.recorder.flush().into_iter().chain(health.map(Fact::Health)).for_each(emit)
+                }
                 message = worker.receive::<Observation>() => {
                     (last_sign, patience) = (Instant::now(), STALL);
                     match message.map(|message| message.fact) {
@@ -136,20 +170,25 @@ impl Supervision {
             }
         };
 
-        if let (Kind::Crashed, Some(monitor)) = (ending.kind(), &mut monitor) {
+        if let Some(monitor) = &mut monitor {
+            monitor.health.take().map(Fact::Health).into_iter().for_each(emit);
             let last_word = async {
                 loop {
                     match monitor.next().await {
-                        Ok(reading) => self.recorder.reading(reading),
+                        // An idle card's readings would blur those of the test, and a crash's belong to it.
+                        Ok(reading) if ending.kind() == Kind::Crashed => self.recorder.reading(reading),
+                        Ok(_) => {}
                         Err(ending) => break ending,
                     }
                 }
             };
-            timeout(LAST_WORD, last_word)
-                .await
-                .ok()
-                .filter(|ending| ending.kind() == Kind::CardLost)
-                .map_or(Ok(()), Err)?;
+            let lost =
+                timeout(LAST_WORD, last_word).await.ok().filter(|ending| ending.kind() == Kind::CardLost);
+            // Its link has gone idle by now.
+            let counters =
+                monitor.health.map(|health| Health { pcie_width: None, pcie_generation: None, ..health });
+            counters.map(Fact::Health).into_iter().for_each(emit);
+            lost.map_or(Ok(()), Err)?;
         }
         Err(ending)
     }

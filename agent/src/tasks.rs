@@ -1,6 +1,7 @@
 //! The one loop that owns a node's tasks and its outbox.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fleet_proto::coordinator_message::Message as Order;
@@ -9,7 +10,8 @@ use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
 use fleet_proto::{
-    Address, AgentMessage, Ending, Hello, Inventory, Observation, Stress, Task, agent_message, text,
+    Address, AgentMessage, Clue, Ending, Hello, Inventory, Observation, Ports, Stress, Task, agent_message,
+    text,
 };
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, interval, sleep, timeout};
@@ -19,7 +21,8 @@ use crate::link::{self, LinkEvent};
 use crate::outbox::Outbox;
 use crate::supervise::Supervision;
 
-use crate::{Config, inventory};
+use crate::journal::Journal;
+use crate::{Config, inventory, sysfs};
 
 /// Giving back a large host's memory takes a while. A worker that outlasts this is abandoned.
 const EXIT_DEADLINE: Duration = Duration::from_secs(30);
@@ -42,11 +45,15 @@ enum Update {
 
 struct Running {
     task: Task,
+    began_unix_ms: u64,
     stop: Option<oneshot::Sender<Ending>>,
 }
 
 struct Agent {
     config: Config,
+    journal: Arc<Journal>,
+    /// By PCI address, the kernel's word on cards that it could not start or has lost.
+    failures: HashMap<String, String>,
     start_id: String,
     inventory: Inventory,
     outbox: Outbox,
@@ -78,8 +85,15 @@ pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutd
         (mpsc::channel(64), mpsc::unbounded_channel());
     let link = tokio::spawn(link::maintain(coordinator, link_sender));
     let (seen, mut watched) = mpsc::channel(64);
-    let _watch = (lifetime == Lifetime::Standing).then(|| crate::watch::start(&config, &inventory, seen));
+    let watched_cards = inventory.gpus.iter().filter(|_| lifetime == Lifetime::Standing).cloned().collect();
+    let _watch = crate::watch::start(&config, &Inventory { gpus: watched_cards, ..inventory.clone() }, seen);
+    inventory
+        .collapse
+        .iter()
+        .for_each(|load| tracing::warn!("in run {}, {} {}", load.run, config.node, load.account()));
     let mut agent = Agent {
+        journal: Arc::new(Journal::new(&config.state_dir, &inventory.boot_id)),
+        failures: HashMap::new(),
         config,
         start_id: format!("{:032x}", fastrand::u128(..)),
         inventory,
@@ -99,7 +113,14 @@ pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutd
             () = shutdown.cancelled(), if leaving_since.is_none() => leaving_since = Some(Instant::now()),
             Some(event) = link_events.recv() => agent.on_link(event),
             Some(update) = task_updates.recv() => agent.on_update(update),
-            Some(observation) = watched.recv() => agent.outbox.push(&observation),
+            Some(observation) = watched.recv() => {
+                if let Some(Fact::Clue(clue)) = &observation.fact {
+                    agent.on_clue(clue);
+                }
+                if lifetime == Lifetime::Standing {
+                    agent.outbox.push(&observation);
+                }
+            }
             _ = ticks.tick() => {
                 let silence = agent.last_heard.elapsed();
                 let lapsed = Ending::new(Kind::Unreachable, "the agent lost the coordinator, and stopped the load");
@@ -147,16 +168,38 @@ impl Agent {
         }
     }
 
+    /// A line of the kernel's belongs to the test of its card, or of the host, if it is no older than that.
+    fn on_clue(&mut self, clue: &Clue) {
+        if ["card-did-not-start", "card-lost"].contains(&&*clue.code) {
+            self.failures.insert(clue.pci_address.clone(), clue.text.clone());
+        }
+        let at_ms = clue.at.filter(|at| at.zone_known).and_then(|at| at.unix_ms).unwrap_or(0);
+        for Running { task, .. } in
+            self.running.values().filter(|running| at_ms >= running.began_unix_ms as i64)
+        {
+            if task.stress().is_some_and(|stress| {
+                stress.gpu.as_ref().map_or("", |gpu| &gpu.pci_address) == clue.pci_address
+            }) {
+                self.outbox.push(&observation(task, Fact::Clue(clue.clone())));
+            }
+        }
+    }
+
     fn on_update(&mut self, update: Update) {
-        let observation = match update {
+        let mut observation = match update {
             Update::Observed(observation) => observation,
             Update::Released(id) => {
                 self.running.remove(&id);
                 return self.publish_held();
             }
         };
-        match &observation.fact {
-            Some(Fact::Inventory(inventory)) => self.inventory = inventory.clone(),
+        match &mut observation.fact {
+            Some(Fact::Inventory(inventory)) => {
+                for card in &mut inventory.pci_cards {
+                    card.failure = self.failures.get(&card.address).cloned().unwrap_or_default();
+                }
+                self.inventory = inventory.clone();
+            }
             Some(Fact::Ending(ending)) if !observation.device.is_empty() => {
                 tracing::info!(
                     "{}: {}",
@@ -206,11 +249,15 @@ impl Agent {
             return self.outbox.push(&observation(&task, Fact::Ending(ending)));
         }
         let (stop, stopped) = oneshot::channel();
-        self.running.insert(task.id.clone(), Running { task: task.clone(), stop: Some(stop) });
+        self.running.insert(
+            task.id.clone(),
+            Running { task: task.clone(), began_unix_ms: fleet_proto::unix_ms(), stop: Some(stop) },
+        );
         self.publish_held();
         tokio::spawn(carry_out(
             task,
             self.config.clone(),
+            self.journal.clone(),
             self.held.subscribe(),
             stopped,
             self.updates.clone(),
@@ -230,12 +277,19 @@ fn observation(task: &Task, fact: Fact) -> Observation {
 async fn carry_out(
     task: Task,
     config: Config,
+    journal: Arc<Journal>,
     held: watch::Receiver<BTreeSet<String>>,
     stopped: oneshot::Receiver<Ending>,
     updates: mpsc::UnboundedSender<Update>,
 ) {
     let emit = |fact| drop(updates.send(Update::Observed(Box::new(observation(&task, fact)))));
-    let mut supervision = Supervision::default();
+    let mut supervision = Supervision { journal: Some(journal.clone()), ..Supervision::default() };
+    let host_health = || {
+        task.stress()
+            .filter(|stress| stress.gpu.is_none())
+            .map(|_| Fact::Health(sysfs::host_health(&config.sysfs)))
+    };
+    host_health().into_iter().for_each(emit);
     let work = async {
         match &task.work {
             Some(Work::Survey(_)) => {
@@ -267,7 +321,13 @@ async fn carry_out(
     if let Some(mut worker) = supervision.worker {
         survivor = timeout(EXIT_DEADLINE, worker.kill()).await.is_err().then_some(worker);
     }
-    supervision.recorder.flush().into_iter().for_each(emit);
+    journal.note(task.run, task.device(), None).await;
+    let ports = task
+        .stress()
+        .map(|_| sysfs::ports(&config.sysfs))
+        .filter(|ports| !ports.is_empty())
+        .map(|ports| Fact::Ports(Ports { ports }));
+    supervision.recorder.flush().into_iter().chain(host_health()).chain(ports).for_each(emit);
     if matches!(ending.kind(), Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost) {
         supervision.recorder.lead_up().into_iter().for_each(emit);
     }

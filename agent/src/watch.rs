@@ -17,7 +17,7 @@ use crate::kernel_log::{self, KernelLog};
 use crate::process::Process;
 use crate::recorder::Recorder;
 
-const LOG_INTERVAL: Duration = Duration::from_millis(500);
+const LOG_INTERVAL: Duration = Duration::from_millis(250);
 /// 80,000 cards give under 300 windows a second. A clue from the kernel closes a window early.
 const WINDOW: Duration = Duration::from_secs(300);
 const SILENCE: Duration = Duration::from_secs(60);
@@ -58,6 +58,7 @@ pub fn cards(inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
     Watch { _cards: watchers, alarm }
 }
 
+/// The kernel's log, and the cards of `inventory`.
 pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> Watch {
     seen.try_send(boot(inventory)).ok();
     let watch = cards(inventory, &seen);

@@ -29,6 +29,9 @@ pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
         () if spec.tests.iter().any(|plan| !(1..=MAX_MIN_ROUNDS).contains(&plan.min_rounds)) => {
             "a test needs from 1 to 1000 rounds"
         }
+        () if spec.thresholds.is_some_and(|it| it.hold_ms > MAX_DURATION_MS / 30) => {
+            "the retention test holds for at most a day"
+        }
         () if spec.duration_ms > MAX_DURATION_MS => "a burn-in lasts at most 30 days",
         () if fleet_proto::ids::check_node_name(&spec.suite).is_err() => "a suite's name is one plain word",
         () => return Ok(spec),
@@ -104,7 +107,11 @@ fn hint(what: &str, unknown: &[&String], known: &BTreeSet<&str>) -> String {
 pub fn preview(spec: &BurnInSpec, nodes: &[Inventory], online: impl Fn(&str) -> bool) -> RunPreview {
     let (reachable, unreachable): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| online(&node.node));
     let limits = |node: &Inventory| {
-        node.gpus.iter().filter(|_| spec.gpus).map(|gpu| gpu.power_limit_w).collect::<Vec<_>>()
+        node.gpus
+            .iter()
+            .filter(|gpu| spec.gpus && spec.takes(&node.gpu_id(gpu.index), &gpu.uuid))
+            .map(|gpu| gpu.power_limit_w)
+            .collect::<Vec<_>>()
     };
     let mut watts: Vec<u64> =
         reachable.iter().map(|node| limits(node).into_iter().flatten().map(u64::from).sum()).collect();
@@ -115,6 +122,17 @@ pub fn preview(spec: &BurnInSpec, nodes: &[Inventory], online: impl Fn(&str) -> 
         gpus: all.clone().count() as u32,
         gpus_of_unknown_power: all.filter(Option::is_none).count() as u32,
         peak_gpu_watts: watts.iter().rev().take(at_once).sum(),
+        warnings: reachable
+            .iter()
+            .filter_map(|node| {
+                Some(format!(
+                    "When it was last under load, {} {}.",
+                    node.node,
+                    node.collapse.as_ref()?.account()
+                ))
+            })
+            .take(20)
+            .collect(),
         duration_ms: reachable.len().div_ceil(at_once) as u64 * spec.duration_ms,
         online_nodes: reachable.iter().map(|node| node.node.clone()).collect(),
         unreachable_nodes: unreachable.iter().map(|node| node.node.clone()).collect(),

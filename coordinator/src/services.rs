@@ -209,12 +209,20 @@ impl Control for Services {
     async fn get_card_life(&self, call: Call<CardLifeRequest>) -> Answer<Items<ReportPiece>> {
         let (name, mut events, mut outcomes) =
             (call.into_inner().card, self.store.card_events().await?, Vec::new());
+        let is_named = |card: &outcome::Card| !name.is_empty() && (card.device == name || card.uuid == name);
         let uuid = match Lives::new(&events).find(&name)[..] {
             [only] => only.to_owned(),
             [] => {
-                return Err(Status::not_found(format!(
-                    "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
-                )));
+                self.store
+                    .each_outcome(|it| outcomes.extend(Some(it).filter(|it| it.cards.iter().any(is_named))))
+                    .await?;
+                let card = outcomes.iter().flat_map(|it| &it.cards).rfind(|card| is_named(card)).cloned();
+                let card = card.ok_or_else(|| {
+                    Status::not_found(format!(
+                        "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
+                    ))
+                })?;
+                return in_pieces(move || fleet_diagnosis::life_in_outcomes(&card, &outcomes)).await;
             }
             ref several => {
                 return Err(Status::invalid_argument(format!(

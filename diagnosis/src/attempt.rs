@@ -6,7 +6,8 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
-    Coverage, Ending, Heated, JobEnd, Miscompare, Miscompares, Spread, Tally, Task, TelemetryWindow, Test,
+    Clue, Coverage, Ending, Health, Heated, JobEnd, Miscompare, Miscompares, Port, Spread, Tally, Task,
+    TelemetryWindow, Test,
 };
 
 use crate::triage::Failure;
@@ -32,6 +33,12 @@ pub struct Attempt {
     /// All windows as one, and the newest alone.
     pub telemetry: TelemetryWindow,
     pub latest: TelemetryWindow,
+    /// Before the load, and since.
+    pub health_before: Option<Health>,
+    pub health: Health,
+    pub ports: Vec<Port>,
+    /// What the kernel logged of the device meanwhile.
+    pub clues: Vec<Clue>,
     pub ending: Option<Ending>,
     /// Of a trial: how its job ended, and what its logs say of that.
     pub job: Option<(JobEnd, Failure)>,
@@ -49,6 +56,20 @@ impl Attempt {
             Fact::Telemetry(window) => {
                 (self.telemetry, self.latest) = (merged(&self.telemetry, window), *window)
             }
+            Fact::Health(health) if self.health_before.is_none() => {
+                (self.health_before, self.health) =
+                    (Some(*health), Health { pcie_width: None, pcie_generation: None, ..*health })
+            }
+            Fact::Health(health) => {
+                let (width, generation) = (self.health.pcie_width, self.health.pcie_generation);
+                self.health = Health {
+                    pcie_width: health.pcie_width.or(width),
+                    pcie_generation: health.pcie_generation.max(generation),
+                    ..*health
+                };
+            }
+            Fact::Ports(now) => self.ports.clone_from(&now.ports),
+            Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => self.clues.push(clue.clone()),
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
             Fact::JobEnd(end) => {
                 self.job = Some((JobEnd { logs: Vec::new(), ..end.clone() }, Failure::of(end)))
@@ -71,6 +92,15 @@ impl Attempt {
             finding => format!("failed ({})", finding.as_ref().map_or("unknown-failure", |it| &it.code)),
         };
         Some(format!("trial {} {how}", self.task.trial()?.number))
+    }
+
+    pub fn is_of_link(&self) -> bool {
+        self.task.stress().is_some_and(|stress| stress.peer.is_some())
+    }
+
+    /// How far a counter rose during it. One that went down was reset.
+    pub fn rise(&self, counter: fn(&Health) -> Option<u64>) -> Option<u64> {
+        Some(counter(&self.health)?.saturating_sub(counter(self.health_before.as_ref()?)?))
     }
 
     pub fn ended(&self, kind: Kind) -> Option<&Ending> {
@@ -159,6 +189,7 @@ fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
             .into_iter()
             .chain(more.throttle_reasons)
             .reduce(|all, more| all | more),
+        power_brake_readings: all.power_brake_readings.saturating_add(more.power_brake_readings),
         thermal_slowdown_readings: all
             .thermal_slowdown_readings
             .saturating_add(more.thermal_slowdown_readings),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Run, Test, hostlist, ids, text};
+use fleet_proto::{BurnInSpec, Inventory, Run, Test, hostlist, ids, text};
 
 use crate::rules::{self, Case, Judgement};
 use crate::{
@@ -13,11 +13,8 @@ use crate::{
 use crate::{codes, device};
 
 /// What no test covers yet, so that a pass is not read as more than it is.
-const UNCOVERED_ON_GPUS: [&str; 3] = [
-    "GPU units other than fp32: integer, fp64, special functions and tensor cores",
-    "PCIe, NVLink and copies between cards",
-    "memory retention, ECC counters and Xid messages",
-];
+const UNCOVERED_ON_GPUS: &str =
+    "tensor cores in fp8, fp4 and fp64, texture and ray-tracing units, and video engines";
 /// The last second that RFC 3339 can write.
 const YEAR_9999_MS: u64 = 253_402_300_799_000;
 
@@ -39,7 +36,7 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
     targets.sort_by(|left, right| hostlist::compare(left.node.name(), right.node.name()));
     let case = Case::new(run, spec, evidence, &targets);
 
-    let mut judgements = rules::apply(&case);
+    let (mut judgements, remarks) = rules::apply(&case);
     if targets.is_empty() && run.is_over() {
         let summary = format!("Nothing was tested: no GPU was found on {}.", run.nodes);
         let finding = codes::NOTHING_TO_TEST.finding(
@@ -84,8 +81,15 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
         exclude: device::known(&hostlist::fold(
             nodes.iter().filter(|node| node.verdict <= Verdict::Suspect).map(|node| &node.name),
         )),
-        not_tested: not_tested(spec, &targets),
-        notes: notes(spec, evidence, &targets),
+        not_tested: withheld(evidence).chain(not_tested(spec, &targets)).collect(),
+        links: evidence
+            .nodes
+            .values()
+            .flat_map(|node| &node.attempts)
+            .filter(|it| it.is_of_link() && it.purpose() == Some(Purpose::First))
+            .map(device::link)
+            .collect(),
+        notes: [notes(spec, evidence, &targets), remarks].concat(),
         nodes,
         devices,
         ..Report::new(Verb::BurnIn, judgements.iter().map(|judged| judged.finding.clone()).collect())
@@ -124,19 +128,42 @@ fn scope(run: &Run, spec: &BurnInSpec) -> Scope {
     }
 }
 
+fn withheld(evidence: &Evidence) -> impl Iterator<Item = String> {
+    let mut nodes = BTreeMap::<_, Vec<_>>::new();
+    for Inventory { node, restricted_by, gpus, pci_cards, .. } in
+        evidence.nodes.values().map(|node| &node.inventory)
+    {
+        if !restricted_by.is_empty() && pci_cards.len() > gpus.len() {
+            nodes.entry((pci_cards.len() - gpus.len(), restricted_by)).or_default().push(node);
+        }
+    }
+    nodes.into_iter().map(|((cards, by), nodes)| {
+        format!(
+            "{} of {}, which {by} keeps from the agent",
+            text::count(cards, "card"),
+            hostlist::fold(nodes)
+        )
+    })
+}
+
 fn not_tested(spec: &BurnInSpec, targets: &[Target<'_>]) -> Vec<String> {
     let (cards, hosts): (Vec<_>, Vec<_>) = targets.iter().partition(|target| target.gpu.is_some());
     let applies = |test: &Test| !cards.is_empty() || test.applies_to_host();
-    let left_out: Vec<_> = Test::ALL
-        .into_iter()
+    let left_out: Vec<_> = Test::all()
         .filter(applies)
         .filter(|&test| spec.tests.iter().all(|plan| plan.test() != test))
         .map(Test::name)
         .collect();
     let mut lines = Vec::new();
+    lines.extend(
+        (!spec.only.is_empty())
+            .then(|| "the other devices of these nodes (left out by --only or --retest)".into()),
+    );
     lines.extend((!spec.gpus).then(|| "GPUs (left out by --devices)".into()));
     lines.extend((!spec.host).then(|| "host memory and cores (left out by --devices)".into()));
-    lines.extend((!left_out.is_empty()).then(|| format!("{} (left out by --tests)", left_out.join(", "))));
+    lines.extend(
+        (!left_out.is_empty()).then(|| format!("{} (left out by the suite or --tests)", left_out.join(", "))),
+    );
 
     let coverage = hosts.iter().filter_map(|host| host.attempt(Purpose::First)?.coverage.as_ref());
     let (tested, total) = coverage.fold((0, 0), |sum, it| {
@@ -148,7 +175,7 @@ fn not_tested(spec: &BurnInSpec, targets: &[Target<'_>]) -> Vec<String> {
             "{left} of the {total} of host memory (in use, kept free, or beyond the time budget)"
         ));
     }
-    lines.extend(UNCOVERED_ON_GPUS.iter().filter(|_| !cards.is_empty()).map(|&line| line.into()));
+    lines.extend((!cards.is_empty()).then(|| UNCOVERED_ON_GPUS.into()));
     lines.push("traffic between nodes".into());
     lines
 }
@@ -174,6 +201,12 @@ fn notes(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>]) -> Vec<
         nodes(&|node| node.inventory.gpus.is_empty() && node.inventory.pci_cards.is_empty() && node.blinding_driver().is_none()).map(|nodes| format!("No GPU was found on {nodes}.")),
         nodes(&|node| !node.inventory.pci_problem.is_empty())
             .map(|nodes| format!("The PCI bus of {nodes} cannot be read, so a card that the driver misses would go unnoticed.")),
+        nodes(&|node| !node.inventory.kernel_log_problem.is_empty() && !node.inventory.gpus.is_empty())
+            .map(|nodes| format!("The kernel log of {nodes} cannot be read, so its Xid and AER lines were not checked.")),
+        cards(&|attempt| attempt.rise(|health| health.ecc_corrected).is_some_and(|rise| rise > 0))
+            .map(|cards| format!("On {cards}, ECC corrected some errors.")),
+        cards(&|attempt| attempt.task.stress().and_then(|it| it.gpu.as_ref()).is_some_and(|gpu| gpu.power_limit_w.is_some() && gpu.power_limit_w < gpu.default_power_limit_w))
+            .map(|cards| format!("On {cards}, the power limit is below its default, so they ran slower and cooler than they can.")),
         cards(&|attempt| attempt.coverage.as_ref().is_some_and(|coverage| coverage.headroom_bytes > 0))
             .map(|cards| format!("On {cards}, some memory was left free for the desktop, and not tested.")),
         cards(&|attempt| attempt.telemetry.thermal_cap_readings > attempt.telemetry.readings / 2)

@@ -5,7 +5,8 @@ use fleet_proto::stress::Purpose;
 use fleet_proto::{Gpu, Tally};
 
 use crate::{
-    Attempt, Coverage, Device, DeviceKind, Role, Spread, Target, Telemetry, TestResult, Verdict, WrongValue,
+    Attempt, Coverage, Device, DeviceKind, Health, LinkResult, Role, Spread, Target, Telemetry, TestResult,
+    Verdict, WrongValue,
 };
 
 /// The rest are in the store.
@@ -34,6 +35,7 @@ pub fn role(attempt: &Attempt) -> Role {
     match attempt.purpose() {
         Some(Purpose::Retest) => Role::Retest,
         Some(Purpose::Control) => Role::Control,
+        Some(Purpose::Together) => Role::Together,
         _ => Role::First,
     }
 }
@@ -61,11 +63,57 @@ pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -
         coverage: first.and_then(|attempt| attempt.coverage.clone()).map(coverage),
         tests: target.attempts().flat_map(results).collect(),
         telemetry: first.filter(|attempt| attempt.telemetry.readings > 0).map(telemetry),
+        health: first.map(health),
         errors: target
             .attempts()
             .flat_map(|attempt| wrong_values(attempt).take(ERRORS_SHOWN_AN_ATTEMPT))
             .collect(),
     }
+}
+
+fn health(attempt: &Attempt) -> Health {
+    let fleet_proto::Health {
+        retired_pages,
+        remapped_rows,
+        remap_failed,
+        pcie_width,
+        pcie_generation,
+        nvlinks_active,
+        ..
+    } = attempt.health;
+    let counters: [fn(&fleet_proto::Health) -> _; 4] =
+        [|it| it.ecc_corrected, |it| it.ecc_uncorrected, |it| it.pcie_replays, |it| it.nvlink_errors];
+    let [ecc_corrected, ecc_uncorrected, pcie_replays, nvlink_errors] =
+        counters.map(|counter| attempt.rise(counter));
+    Health {
+        ecc_corrected,
+        ecc_uncorrected,
+        pcie_replays,
+        nvlink_errors,
+        retired_pages,
+        remapped_rows,
+        remap_failed,
+        pcie_width,
+        pcie_generation,
+        nvlinks_active,
+    }
+}
+
+pub fn link(attempt: &Attempt) -> LinkResult {
+    let (TestResult { checked, wrong, gb_per_s, .. }, devices) =
+        (result(&attempt.total(), Role::First), attempt.task.devices.clone());
+    LinkResult {
+        devices,
+        direct: attempt.coverage.as_ref().map(|it| it.code_path == "direct"),
+        checked,
+        wrong,
+        gb_per_s,
+    }
+}
+
+pub fn clock_lost_percent(window: &fleet_proto::TelemetryWindow) -> Option<f64> {
+    let (held, top) = (window.thermal_cap_sm_clock_mhz?.mean, window.sm_clock_mhz?.max);
+    Some(rounded(f64::from(100.0 * (1.0 - held / top)), 1)).filter(|percent| percent.is_finite())
 }
 
 fn coverage(fact: fleet_proto::Coverage) -> Coverage {
@@ -112,6 +160,7 @@ pub fn telemetry(attempt: &Attempt) -> Telemetry {
         used_mib: spread(window.used_mib),
         throttle_reasons: window.throttle_reasons.map(names),
         heated_to_c: attempt.heated.map(|heated| heated.temperature_c),
+        clock_lost_to_heat_percent: clock_lost_percent(window),
         levelled: attempt.heated.map(|heated| heated.levelled),
     }
 }
@@ -126,6 +175,7 @@ fn wrong_values(attempt: &Attempt) -> impl Iterator<Item = WrongValue> {
             expected: format!("{:#018x}", sample.expected),
             got: format!("{:#018x}", sample.got),
             unit: sample.unit,
+            part: (sample.part != 0).then(|| sample.part().unit().into()),
             temperature_c: errors.temperature_c,
         })
     })

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Ending, Gpu, Inventory, Observation, Task, ids};
+use fleet_proto::{BurnInSpec, Ending, Gpu, Health, Inventory, Observation, PciCard, Task, ids};
 
 use crate::Attempt;
 
@@ -30,6 +30,12 @@ pub struct Target<'a> {
     pub gpu: Option<Gpu>,
     /// Why the survey ruled a test out.
     pub obstacle: Option<Ending>,
+}
+
+/// The link between two cards, with its first test and any retest.
+pub struct Link<'t, 'a> {
+    pub ends: [&'t Target<'a>; 2],
+    pub attempts: Vec<&'a Attempt>,
 }
 
 impl Evidence {
@@ -82,6 +88,34 @@ impl NodeEvidence {
             .filter(|driver| !driver.absent && !self.inventory.pci_problem.is_empty())
     }
 
+    /// Its load may be what took it away, so it gets no more.
+    pub fn went_away(&self) -> bool {
+        self.attempts
+            .iter()
+            .any(|attempt| attempt.ended(Kind::WentDown).or(attempt.ended(Kind::Unreachable)).is_some())
+    }
+
+    /// Those between its cards that passed their first test. `targets` are its own.
+    pub fn links<'t, 'a>(&'a self, targets: &'t [Target<'a>]) -> Vec<Link<'t, 'a>> {
+        let cards: Vec<_> = targets
+            .iter()
+            .filter(|it| it.gpu.is_some() && it.attempt(Purpose::First).is_some_and(Attempt::is_clean))
+            .collect();
+        let link = |ends: [&'t Target<'a>; 2]| {
+            let attempts = self
+                .attempts
+                .iter()
+                .filter(|it| it.is_of_link() && it.task.devices.iter().eq(ends.map(|end| &end.id)))
+                .collect();
+            Link { ends, attempts }
+        };
+        (0..cards.len())
+            .flat_map(|first| {
+                cards[first + 1..].iter().map(|&second| link([cards[first], second])).collect::<Vec<_>>()
+            })
+            .collect()
+    }
+
     pub fn open_attempts(&self) -> impl Iterator<Item = &Attempt> {
         self.attempts.iter().filter(|attempt| attempt.ending.is_none())
     }
@@ -113,6 +147,7 @@ impl NodeEvidence {
         if self.never_joined() || (spec.host && spec.tests.iter().any(|plan| plan.test().applies_to_host())) {
             targets.push(target(ids::host(self.name()), None, busy));
         }
+        targets.retain(|it| spec.takes(&it.id, it.gpu.as_ref().map_or("", |gpu| &gpu.uuid)));
         targets
     }
 
@@ -132,7 +167,7 @@ impl NodeEvidence {
 
 impl<'a> Target<'a> {
     pub fn attempts(&self) -> impl Iterator<Item = &'a Attempt> {
-        self.node.attempts.iter().filter(|attempt| attempt.task.device() == self.id)
+        self.node.attempts.iter().filter(|attempt| attempt.task.device() == self.id && !attempt.is_of_link())
     }
 
     pub fn attempt(&self, purpose: Purpose) -> Option<&'a Attempt> {
@@ -157,14 +192,16 @@ impl<'a> Target<'a> {
 
     /// The attempt that a retest replays.
     pub fn first_trouble(&self) -> Option<&'a Attempt> {
-        self.attempts().find(|attempt| attempt.trouble().is_some())
+        self.attempts()
+            .find(|attempt| attempt.trouble().is_some() && attempt.purpose() != Some(Purpose::Together))
     }
 
     /// Whether it can be loaded again, and anything be learnt from that.
     pub fn fit_for_load(&self) -> bool {
-        [Kind::TooHot, Kind::CardLost, Kind::WrongEverywhere]
-            .into_iter()
-            .all(|kind| self.ended(kind).is_none())
+        self.attempts().all(|attempt| attempt.rise(|health| health.ecc_uncorrected).unwrap_or(0) == 0)
+            && [Kind::TooHot, Kind::CardLost, Kind::WrongEverywhere]
+                .into_iter()
+                .all(|kind| self.ended(kind).is_none())
     }
 
     /// It passed, and nothing has gone wrong on it since.
@@ -189,13 +226,23 @@ impl<'a> Target<'a> {
         }
     }
 
-    pub fn slot(&self) -> Option<&'a str> {
+    /// The newest that it has said of itself.
+    pub fn health(&self) -> Health {
+        let tested = self.attempt(Purpose::First).filter(|attempt| attempt.health_before.is_some());
+        let at_rest = self.gpu.as_ref().and_then(|gpu| gpu.health).map(|it| Health {
+            pcie_width: None,
+            pcie_generation: None,
+            ..it
+        });
+        tested.map(|attempt| attempt.health).or(at_rest).unwrap_or_default()
+    }
+
+    pub fn pci_card(&self) -> Option<&'a PciCard> {
         let address = &self.gpu.as_ref()?.pci_address;
-        self.node
-            .inventory
-            .pci_cards
-            .iter()
-            .find(|card| card.address == *address && !card.slot.is_empty())
-            .map(|card| &*card.slot)
+        self.node.inventory.pci_cards.iter().find(|card| card.address == *address)
+    }
+
+    pub fn slot(&self) -> Option<&'a str> {
+        self.pci_card().map(|card| &*card.slot).filter(|slot| !slot.is_empty())
     }
 }

@@ -3,10 +3,7 @@
 use fleet_proto::tables::{self, CUDA_ERRORS};
 use serde::Serialize;
 
-use crate::Meanings;
-
-/// The manual's table of the burn-in's codes is their only description.
-const BURN_IN_MANUAL: &str = include_str!("../../docs/findings.md");
+use crate::{Meanings, codes};
 
 #[derive(Debug, Serialize)]
 pub struct Explanation {
@@ -29,12 +26,9 @@ pub fn finding_codes(meanings: &Meanings) -> Vec<Explanation> {
         action: Some(action),
         text,
     };
-    let row = |line: &str| match line.split('|').map(str::trim).collect::<Vec<_>>()[..] {
-        [_, code, cause, action, text, _] if code.starts_with('`') => {
-            Some(finding(code.trim_matches('`'), cause.into(), action.into(), text.into()))
-        }
-        _ => None,
-    };
+    let own = codes::ALL.iter().map(|(code, meaning)| {
+        finding(code.id, code.cause.to_string(), code.action.to_string(), meaning.trim().into())
+    });
     let of_logs = meanings.all().map(|it| {
         finding(
             &it.code,
@@ -43,7 +37,7 @@ pub fn finding_codes(meanings: &Meanings) -> Vec<Explanation> {
             format!("{} {}", it.summary, it.next_step),
         )
     });
-    BURN_IN_MANUAL.lines().filter_map(row).chain(of_logs).collect()
+    own.chain(of_logs).collect()
 }
 
 /// A bare number can be an Xid or an error of any API, and then all are given.

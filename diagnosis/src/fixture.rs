@@ -41,6 +41,7 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
     };
     let mut coverage = Coverage { tested_bytes: 100, free_bytes: 100, units: 28, ..Coverage::default() };
     let (mut samples, mut window, mut ending) = (Vec::new(), TelemetryWindow::default(), Kind::Completed);
+    let mut extra = Vec::new();
     for word in words {
         let (word, argument) = word.split_once(':').unwrap_or((word, ""));
         let number: u64 = argument.parse().unwrap_or(0);
@@ -58,6 +59,21 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
                 unit: Some(number as u32),
                 ..Miscompare::default()
             }),
+            "together" => stress.set_purpose(Purpose::Together),
+            "speed" => (tally.bytes_moved, tally.busy_ns) = (number, 1),
+            "corrected" => extra.extend(
+                [70, 70 + number]
+                    .map(|count| Fact::Health(Health { ecc_corrected: Some(count), ..Health::default() })),
+            ),
+            "uncorrected" => extra.extend(
+                [2, 2 + number]
+                    .map(|count| Fact::Health(Health { ecc_uncorrected: Some(count), ..Health::default() })),
+            ),
+            "xid" => extra.push(Fact::Clue(Clue {
+                code: "xid".into(),
+                values: [("number".into(), argument.into())].into(),
+                ..Clue::default()
+            })),
             "blind" => tally.planted_caught = 0,
             "idle" => tally.checked = 0,
             "covered" => coverage.tested_bytes = number,
@@ -92,7 +108,7 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
         work,
         ..Task::default()
     });
-    for fact in errors.into_iter().chain([
+    for fact in errors.into_iter().chain(extra).chain([
         Fact::Coverage(coverage),
         Fact::Tally(tally),
         Fact::Telemetry(window),

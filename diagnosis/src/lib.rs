@@ -25,7 +25,16 @@ pub use burn_in::{judge, timestamp};
 pub use evidence::{Evidence, NodeEvidence, Target};
 pub use experiment::{Experiment, Placement};
 pub use explain::{Explanation, explain, finding_codes};
-pub use life::{CardLife, LifeEvent, Lives, event_of_clue, events_of_run, life_of, sightings};
+pub use life::{
+    CardLife, LifeEvent, Lives, event_of_clue, events_of_run, life_in_outcomes, life_of, sightings,
+};
 pub use recording::{Recorded, judge_recording};
 pub use report::*;
-pub use triage::{Meaning, Meanings, Weight, result_of, triage};
+pub use rules::expectation_names;
+
+/// Whether a finding comes of a comparison with other cards or nodes.
+pub fn needs_peers(code: &str) -> bool {
+    codes::NEED_PEERS.iter().any(|it| it.id == code)
+}
+
+pub use triage::{Meaning, Meanings, Weight, result_of, result_of_status, triage};

@@ -179,6 +179,13 @@ impl<'a> Lives<'a> {
     }
 }
 
+/// The life of a card that no agent has seen, and only tables of outcomes name.
+pub fn life_in_outcomes(card: &fleet_proto::outcome::Card, outcomes: &[Outcome]) -> Option<CardLife> {
+    let model = card.factors.get("model").cloned().unwrap_or_default();
+    let gpu = Some(fleet_proto::Gpu { uuid: card.uuid.clone(), model, ..Default::default() });
+    life_of(&[CardEvent { device: card.device.clone(), gpu, ..CardEvent::default() }], outcomes)
+}
+
 /// `events` are one card's, oldest first, and `outcomes` those of the jobs that ran on it.
 pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
     let last_seen = events.iter().rfind(|event| event.gpu.is_some())?;
@@ -197,7 +204,8 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
                 );
                 "fault"
             }
-            _ => "xid",
+            Kind::Xid => "xid",
+            Kind::Unspecified => continue,
         };
         let (run, code, time) =
             (Some(event.run).filter(|&run| run > 0), known(&event.code), timestamp(event.unix_ms));
@@ -219,7 +227,9 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
             device: outcome
                 .cards
                 .iter()
-                .find(|card| card.uuid == gpu.uuid)
+                .find(|card| {
+                    if gpu.uuid.is_empty() { card.device == last_seen.device } else { card.uuid == gpu.uuid }
+                })
                 .map(|card| card.device.clone())
                 .unwrap_or_default(),
             run: None,

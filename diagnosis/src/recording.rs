@@ -9,6 +9,8 @@ use crate::{
     Attempt, Cause, Confidence, Meanings, NodeEvidence, Report, Target, Verb, Verdict, device, triage,
 };
 
+const SIGPIPE: i32 = 13;
+
 pub struct Recorded {
     pub job: Job,
     pub name: String,
@@ -46,7 +48,7 @@ pub fn judge_recording(mut recorded: Recorded) -> (Report, Outcome) {
         attempt
     };
 
-    let passed = end.exit_status == Some(0);
+    let (passed, stopped) = (end.exit_status == Some(0), stopped || end.signal == Some(SIGPIPE));
     let mut report =
         triage(Meanings::built_in(), end.logs.clone(), std::slice::from_ref(&history), started_unix_ms);
     // A log that could not be read is told below. It does not make a job that passed a failure.
@@ -68,7 +70,7 @@ pub fn judge_recording(mut recorded: Recorded) -> (Report, Outcome) {
         .for_each(|it| it.next_step = it.next_step.replace("--nodes NODE", "--nodes all"));
     report.notes.insert(0, format!("The job {how} after {}.", text::duration(end.ms)));
 
-    let failure = Failure::shown_by(report.findings.first().cloned(), end.exit_status);
+    let failure = Failure::shown_by(report.findings.first().cloned(), Some(end.shell_status()));
     let result = if passed {
         RunResult::Pass
     } else if stopped {

@@ -34,7 +34,7 @@ words!(TrialOutcome { Pass = "pass", Fail = "fail", NoEvidence = "no-evidence" }
 words!(DeviceKind { Gpu = "gpu", Host = "host" });
 words!(
     /// Why a test was run on a device.
-    Role { First = "first", Retest = "retest", Control = "control" }
+    Role { First = "first", Retest = "retest", Control = "control", Together = "together" }
 );
 
 impl Cause {
@@ -69,6 +69,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub nodes: Vec<Node>,
     pub devices: Vec<Device>,
+    #[serde(default)]
+    pub links: Vec<LinkResult>,
     /// Of `reproduce` and `record`.
     pub job: Option<Job>,
     #[serde(default)]
@@ -84,7 +86,7 @@ pub struct Report {
 impl Report {
     /// With the cause of its first finding, and nothing else yet.
     pub(crate) fn new(kind: Verb, findings: Vec<Finding>) -> Self {
-        let (sources, nodes, devices, trials, rates, not_tested, notes) = Default::default();
+        let (sources, nodes, devices, links, trials, rates, not_tested, notes) = Default::default();
         let (run, scope, exclude, job, simulated) = Default::default();
         let cause = findings.first().map_or(Cause::None, |finding| finding.cause);
         Self {
@@ -99,6 +101,7 @@ impl Report {
             findings,
             nodes,
             devices,
+            links,
             job,
             trials,
             rates,
@@ -240,7 +243,34 @@ pub struct Device {
     pub coverage: Option<Coverage>,
     pub tests: Vec<TestResult>,
     pub telemetry: Option<Telemetry>,
+    pub health: Option<Health>,
     pub errors: Vec<WrongValue>,
+}
+
+/// What a device said of itself over its first test. What it does not report is null.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Health {
+    /// These four are rises during the test.
+    pub ecc_corrected: Option<u64>,
+    pub ecc_uncorrected: Option<u64>,
+    pub pcie_replays: Option<u64>,
+    pub nvlink_errors: Option<u64>,
+    pub retired_pages: Option<u64>,
+    pub remapped_rows: Option<u64>,
+    pub remap_failed: Option<bool>,
+    pub pcie_width: Option<u32>,
+    pub pcie_generation: Option<u32>,
+    pub nvlinks_active: Option<u32>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct LinkResult {
+    pub devices: Vec<String>,
+    /// Otherwise the copies went through the host.
+    pub direct: Option<bool>,
+    pub checked: u64,
+    pub wrong: u64,
+    pub gb_per_s: Option<f64>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -290,6 +320,8 @@ pub struct Telemetry {
     /// The temperature at which heating ended and testing began, and whether it was level by then.
     pub heated_to_c: Option<i32>,
     pub levelled: Option<bool>,
+    /// How far below its top clock heat held it, while it did.
+    pub clock_lost_to_heat_percent: Option<f64>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -303,5 +335,7 @@ pub struct WrongValue {
     pub expected: String,
     pub got: String,
     pub unit: Option<u32>,
+    /// The part of that SM, where a vote named it.
+    pub part: Option<String>,
     pub temperature_c: Option<i32>,
 }

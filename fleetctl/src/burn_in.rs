@@ -4,39 +4,49 @@ use anyhow::Result;
 use fleet_proto::text::{count, duration};
 use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist};
 
-use crate::cli::{BurnIn, Devices};
+use crate::cli::{self, BurnIn, Devices};
 use crate::launch::Launch;
 use crate::output::say;
+use crate::retest;
 use crate::session::{Need, Session};
+use crate::suite::Suite;
 
 pub async fn run(arguments: BurnIn) -> Result<u8> {
+    let suite = Suite::find(&arguments.suite)
+        .map_err(|error| tonic::Status::invalid_argument(format!("{error:#}")))?;
     let need = if arguments.detach { Need::DetachedRun } else { Need::Run };
-    Session::with(&arguments.client, need, async |session| start(session, &arguments).await).await
+    Session::with(&arguments.client, need, async |session| start(session, &arguments, &suite).await).await
 }
 
-fn spec(arguments: &BurnIn) -> BurnInSpec {
-    BurnInSpec {
-        nodes: arguments.nodes.join(","),
-        expect_nodes: arguments.expect_nodes.join(","),
-        gpus: arguments.devices.contains(&Devices::Gpu),
-        host: arguments.devices.contains(&Devices::Host),
-        suite: arguments.suite.name().into(),
-        tests: arguments.suite.tests(&arguments.tests),
-        duration_ms: arguments
-            .duration
-            .unwrap_or(arguments.suite.budget())
-            .as_millis()
-            .try_into()
-            .unwrap_or(u64::MAX),
-        // Small enough for every JSON reader to keep whole.
-        seed: arguments.seed.unwrap_or_else(|| fastrand::u32(..).into()),
-        max_parallel: arguments.max_parallel.unwrap_or(0),
+async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Result<BurnInSpec> {
+    let base = match arguments.retest {
+        Some(run) => retest::spec(session, run, &arguments.only).await?,
+        None => BurnInSpec {
+            nodes: if arguments.nodes.is_empty() {
+                retest::nodes_of(&arguments.only).unwrap_or("all".into())
+            } else {
+                arguments.nodes.join(",")
+            },
+            expect_nodes: arguments.expect_nodes.join(","),
+            only: arguments.only.clone(),
+            gpus: arguments.devices.contains(&Devices::Gpu),
+            host: arguments.devices.contains(&Devices::Host),
+            // Small enough for every JSON reader to keep whole.
+            seed: fastrand::u32(..).into(),
+            ..suite.spec(&arguments.tests)
+        },
+    };
+    Ok(BurnInSpec {
+        duration_ms: arguments.duration.map_or(base.duration_ms, cli::milliseconds),
+        seed: arguments.seed.unwrap_or(base.seed),
+        max_parallel: arguments.max_parallel.unwrap_or(base.max_parallel),
         share_node: arguments.share_node,
-    }
+        ..base
+    })
 }
 
-async fn start(session: &mut Session, arguments: &BurnIn) -> Result<u8> {
-    let burn_in = spec(arguments);
+async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Result<u8> {
+    let burn_in = spec(session, arguments, suite).await?;
     let spec = Some(RunSpec::from(burn_in.clone()));
     let preview = session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
     plan(&burn_in, &preview).iter().for_each(|line| say(line));
@@ -49,7 +59,7 @@ async fn start(session: &mut Session, arguments: &BurnIn) -> Result<u8> {
 }
 
 fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
-    let (nodes, mut lines) = (hostlist::fold(&preview.online_nodes), Vec::new());
+    let (nodes, mut lines) = (hostlist::fold(&preview.online_nodes), preview.warnings.clone());
     if !preview.unreachable_nodes.is_empty() {
         lines.push(format!(
             "Offline or absent, and so untested: {}.",
@@ -61,7 +71,10 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
     }
     let (node_count, hosts) =
         (count(preview.online_nodes.len(), "node"), count(preview.online_nodes.len(), "host"));
-    let devices = match (preview.gpus, spec.host) {
+    let devices = match (
+        preview.gpus,
+        spec.host && preview.online_nodes.iter().any(|node| spec.takes(&fleet_proto::ids::host(node), "")),
+    ) {
         (0, true) if spec.gpus => format!("no usable GPU was found, so {hosts} only"),
         (0, true) => hosts,
         (0, false) => "no usable GPU was found".into(),

@@ -12,11 +12,13 @@ mod progress;
 mod queries;
 mod record;
 mod reproduce;
+mod retest;
 mod rules;
 mod services;
 mod session;
 mod suite;
 mod tee;
+mod toml_file;
 mod triage;
 
 use std::process::ExitCode;
@@ -62,6 +64,7 @@ async fn dispatch(verb: Verb) -> Result<u8> {
         Verb::History { card, client } => queries::history(card, &client).await,
         Verb::Explain(arguments) => triage::explain(arguments),
         Verb::Nodes { nodes, client } => queries::nodes(nodes, &client).await,
+        Verb::Suites { name, format } => suite::show(name.as_deref(), format),
         Verb::Runs { limit, client } => queries::runs(limit, &client).await,
         Verb::Report { run, client } => queries::report(run, &client).await,
         Verb::Watch { run, client } => queries::watch(run, &client).await,

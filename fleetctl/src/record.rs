@@ -42,11 +42,8 @@ pub async fn run(arguments: Record) -> Result<u8> {
         (Recording::start(&services::this_machine()?, &signatures).await, fleet_proto::unix_ms());
 
     let (signals, (copies, printed)) = (relay_signals()?, mpsc::channel(64));
-    let spawned = Command::new(&job.command[0])
-        .args(&job.command[1..])
-        .stdout(tee::start(std::io::stdout(), Stream::Out, copies.clone())?)
-        .stderr(tee::start(std::io::stderr(), Stream::Err, copies)?)
-        .spawn();
+    let (tees, [stdout, stderr]) = tee::both(copies)?;
+    let spawned = Command::new(&job.command[0]).args(&job.command[1..]).stdout(stdout).stderr(stderr).spawn();
     let child = match spawned {
         Ok(child) => child,
         Err(error) => {
@@ -58,8 +55,9 @@ pub async fn run(arguments: Record) -> Result<u8> {
         ended = follow(child, signals, printed, Transcript::new(&signatures)) => ended?,
         () = recording.keep_up() => anyhow::bail!("the recording ended"),
     };
-    let status = end.exit_status.or(end.signal.map(|signal| 128 + signal)).unwrap_or(1) as u8;
+    let status = end.shell_status() as u8;
 
+    tees.into_iter().for_each(tee::Tee::hand_over);
     let ((history, cards), name) =
         (recording.finish().await, arguments.name.clone().unwrap_or_else(|| job.name()));
     let (report, outcome) = fleet_diagnosis::judge_recording(Recorded {

@@ -20,9 +20,7 @@ pub fn job_here(command: &[String]) -> Result<Job> {
 }
 
 pub async fn run(arguments: Reproduce) -> Result<u8> {
-    let ms = |limit: Option<Duration>| {
-        limit.map_or(0, |limit| limit.as_millis().try_into().unwrap_or(u64::MAX).max(1))
-    };
+    let ms = |limit: Option<Duration>| limit.map_or(0, |limit| crate::cli::milliseconds(limit).max(1));
     let reproduce = ReproduceSpec {
         nodes: arguments.nodes.join(","),
         job: Some(job_here(&arguments.command)?),

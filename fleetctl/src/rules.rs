@@ -1,6 +1,5 @@
 //! The signatures and their meanings: those built in, and an operator's from `--rules`.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -8,7 +7,7 @@ use fleet_diagnosis::{Meaning, Meanings};
 use fleet_logs::SignatureSpec;
 use serde::Deserialize;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use crate::toml_file::{self, nearest};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,17 +19,7 @@ struct RulesFile {
 }
 
 fn read(path: &Path) -> Result<RulesFile> {
-    let mut text = String::new();
-    std::fs::File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_string(&mut text)
-        .context("it must be a UTF-8 text file")?;
-    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 MiB");
-    let line_of = |error: &toml::de::Error| {
-        text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1
-    };
-    let file: RulesFile =
-        toml::from_str(&text).map_err(|error| anyhow!("line {}: {}", line_of(&error), error.message()))?;
+    let file: RulesFile = toml_file::parse(&toml_file::text(path)?)?;
     ensure!(
         !file.signature.is_empty() || !file.finding.is_empty(),
         "it has no [[signature]] and no [[finding]]"
@@ -54,9 +43,4 @@ pub fn load(paths: &[PathBuf]) -> Result<(Vec<SignatureSpec>, Meanings)> {
         );
     }
     Ok((all.signature, meanings))
-}
-
-pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
-    let word = fleet_proto::text::shorten(word, 80).to_lowercase();
-    known.min_by_key(|other| strsim::levenshtein(&word, &other.to_lowercase())).unwrap_or("")
 }

@@ -45,11 +45,20 @@ pub fn node_name(given: Option<String>) -> Result<String> {
     Ok(name)
 }
 
+/// A service may have no home.
+fn state_dir(given: Option<std::path::PathBuf>, node: &str) -> std::path::PathBuf {
+    given
+        .or_else(|| data_dir::default_path(&format!("agent/{node}")).ok())
+        .unwrap_or("/var/lib/fleetctl/agent".into())
+}
+
 /// For a command that needs no standing agent. It runs the caller's job as the caller.
 pub fn this_machine() -> Result<fleet_agent::Config> {
     let path = |variable, default: &str| std::env::var_os(variable).unwrap_or(default.into()).into();
+    let node = node_name(None)?;
     Ok(fleet_agent::Config {
-        node: node_name(None)?,
+        state_dir: state_dir(std::env::var_os(cli::STATE_VARIABLE).map(Into::into), &node),
+        node,
         labels: Default::default(),
         sysfs: path(cli::SYSFS_VARIABLE, cli::DEFAULT_SYSFS),
         kernel_log: path(cli::KERNEL_LOG_VARIABLE, cli::DEFAULT_KERNEL_LOG),
@@ -75,15 +84,26 @@ pub async fn coordinator(arguments: cli::Coordinator) -> Result<u8> {
 
 pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     log_to_stderr();
-    let cli::Agent { coordinator, name, labels, sysfs, kernel_log, allow_jobs, job_user, until_stdin_closes } =
-        arguments;
+    let cli::Agent {
+        coordinator,
+        name,
+        labels,
+        sysfs,
+        kernel_log,
+        allow_jobs,
+        job_user,
+        state_dir: given,
+        until_stdin_closes,
+    } = arguments;
     ensure!(
         !allow_jobs || matches!(coordinator, Address::Unix(_)),
         "--allow-jobs needs a coordinator on a Unix socket: over TCP, with no TLS, anyone could send commands. SSH can forward such a socket"
     );
     ensure!(labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
+    let node = node_name(name)?;
     let config = fleet_agent::Config {
-        node: node_name(name)?,
+        state_dir: state_dir(given, &node),
+        node,
         labels: labels.into_iter().collect(),
         sysfs,
         kernel_log,

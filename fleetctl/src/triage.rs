@@ -31,7 +31,7 @@ pub async fn run(arguments: Triage) -> Result<u8> {
         }
         paths.push("-".into());
     }
-    let period_ms = arguments.since.as_millis().try_into().unwrap_or(u64::MAX);
+    let period_ms = crate::cli::milliseconds(arguments.since);
     let since_ms = fleet_proto::unix_ms().saturating_sub(period_ms);
     let histories = match &arguments.nodes {
         Some(nodes) => {
@@ -151,7 +151,7 @@ pub fn explain(arguments: Explain) -> Result<u8> {
             .chain(tables::CUDA_ERRORS.iter().map(|error| &*error.name));
         bail!(
             "{query:?} is no Xid, CUDA error or finding code. The nearest is {}",
-            rules::nearest(&query, names)
+            crate::toml_file::nearest(&query, names)
         );
     }
     let found = if query.is_empty() { codes } else { found };

@@ -204,6 +204,7 @@ fn a_table_is_judged_as_a_file_and_from_the_store_where_it_counts_once() {
     machine.expect("analyze --import jobs.csv", 0, "Stored 92 runs");
     machine.expect("analyze --import jobs.csv", 0, "Stored 0 runs; 92 had been");
     machine.expect("analyze", 10, "12 of 12 runs failed, and 0 of 80 others");
+    machine.expect("history n1/gpu0", 0, "12 of 12 jobs on it failed");
 }
 
 #[test]

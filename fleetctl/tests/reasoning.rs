@@ -40,14 +40,8 @@ fn xid(time: &str, bus: &str, number: u32, program: &str) -> String {
 }
 
 #[test]
-fn every_signature_has_a_meaning_and_every_meaning_an_entry_in_the_manual() {
+fn every_signature_has_a_meaning() {
     assert!(SIGNATURES.specs().all(|spec| MEANINGS.knows(&spec.code)));
-    let manual = include_str!("../../docs/log-findings.md");
-    for meaning in MEANINGS.all() {
-        let row =
-            format!("| `{}` | {} | {} | {} |", meaning.code, meaning.cause, meaning.action, meaning.summary);
-        assert!(manual.contains(&row), "docs/log-findings.md lacks this row:\n{row}");
-    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What can be wrong with a card. `docs/simulator.md` says how each behaves.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
@@ -10,26 +10,113 @@ use crate::model::Model;
 pub enum FaultyUnit {
     Int,
     Fp32,
+    Fp64,
+    Special,
+    Tensor,
+    Shared,
 }
 
 /// A variant with no keys has braces, so that a stray key is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(tag = "kind", rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Kind {
-    StuckBit { at: f64, bit: u8, value: u8 },
-    CoupledBits { at: f64, victim: f64, bit: u8 },
-    AddressAlias { at: f64, victim: f64 },
-    DataLine { bit: u8, rate: f64 },
-    BadSm { sm: u32, unit: FaultyUnit, rate: f64 },
-    Miscompile { unit: FaultyUnit },
-    RunsHot { load_c: f64 },
+    StuckBit {
+        at: f64,
+        bit: u8,
+        value: u8,
+    },
+    CoupledBits {
+        at: f64,
+        victim: f64,
+        bit: u8,
+    },
+    AddressAlias {
+        at: f64,
+        victim: f64,
+    },
+    DataLine {
+        bit: u8,
+        rate: f64,
+    },
+    BadSm {
+        sm: u32,
+        unit: FaultyUnit,
+        rate: f64,
+    },
+    Miscompile {
+        unit: FaultyUnit,
+    },
+    RunsHot {
+        load_c: f64,
+    },
     FanStopped {},
-    FallsOffBus { after_s: f64 },
+    FallsOffBus {
+        after_s: f64,
+    },
     Hang {},
     NvmlHang {},
-    Busy { share: f64, after_s: Option<f64> },
+    Busy {
+        share: f64,
+        after_s: Option<f64>,
+    },
     Desktop {},
     DriverMismatch {},
+    WeakCell {
+        at: f64,
+        bit: u8,
+        hold_ms: u64,
+    },
+    AddressLine {
+        bit: u8,
+    },
+    EccCorrected {
+        rate: f64,
+    },
+    EccUncorrected {
+        at: f64,
+    },
+    RemapFailed {},
+    RetiredPages {
+        pages: u64,
+    },
+    Slow {
+        speed: f64,
+    },
+    Missing {},
+    NarrowLink {
+        width: u32,
+    },
+    PcieReplays {
+        a_second: f64,
+    },
+    /// A file names the peer by its id. This is its index.
+    CopyCorruption {
+        rate: f64,
+        peer: Option<u32>,
+    },
+    NvlinkDown {},
+    NvlinkErrors {
+        a_second: f64,
+    },
+    WeakPsu {
+        cards: usize,
+    },
+    // Set-ups, on sound cards.
+    PowerCap {
+        watts: u32,
+    },
+    TemperatureTarget {
+        celsius: f64,
+    },
+    WiredLanes {
+        width: u32,
+    },
+    FabricManagerDown {},
+    DevicesLost {},
+    Iommu {},
+    Withheld {},
+    Mig {},
+    ExclusiveMode {},
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -58,6 +145,35 @@ impl Kind {
                 share("at", at).and(share("victim", victim)).and(in_word(bit))
             }
             Self::AddressAlias { at, victim } => share("at", at).and(share("victim", victim)),
+            Self::WeakCell { at, bit, .. } => share("at", at).and(in_word(bit)),
+            Self::AddressLine { bit } => {
+                ensure!((3..40).contains(&bit), "`bit` of an address goes from 3 to 39, not {bit}");
+                Ok(())
+            }
+            Self::EccCorrected { rate: value } | Self::EccUncorrected { at: value } => {
+                ensure!(!model.is_consumer(), "the {} has no ECC", model.name());
+                share("rate or at", value)
+            }
+            Self::RemapFailed {} if model.is_consumer() || model.target() < 80 => {
+                bail!("the {} remaps no rows", model.name())
+            }
+            Self::RetiredPages { .. } if model.is_consumer() || model.target() >= 80 => {
+                bail!("the {} retires no pages", model.name())
+            }
+            Self::NvlinkDown {} | Self::NvlinkErrors { .. } if model.nvlinks() == 0 => {
+                bail!("the {} has no NVLink", model.name())
+            }
+            Self::BadSm { unit: FaultyUnit::Tensor, .. } if model.target() < 70 => {
+                bail!("the {} has no tensor cores", model.name())
+            }
+            Self::NarrowLink { width } | Self::WiredLanes { width } if ![1, 2, 4, 8, 16].contains(&width) => {
+                bail!("no link has {width} lanes")
+            }
+            Self::Slow { speed: 0.0 } | Self::PowerCap { watts: 0 } => {
+                bail!("that would stop the card altogether")
+            }
+            Self::Slow { speed } => share("speed", speed),
+            Self::CopyCorruption { rate, .. } => share("rate", rate),
             Self::DataLine { bit, rate } => share("rate", rate).and(in_word(bit)),
             Self::BadSm { sm, rate, .. } => {
                 ensure!(

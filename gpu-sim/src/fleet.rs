@@ -40,6 +40,11 @@ struct NodeGroup {
     driver: Option<String>,
     #[serde(default)]
     labels: BTreeMap<String, String>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    /// Each port's rate in Gbit/s, or 0 for one that is down.
+    #[serde(default)]
+    infiniband: Vec<u32>,
 }
 
 pub struct Fleet {
@@ -86,7 +91,14 @@ impl Fleet {
                     faults: Vec::new(),
                 };
                 let cards = (0..).zip(&models).map(card).collect();
-                nodes.push(NodeSpec { name, labels: group.labels.clone(), driver: driver.clone(), cards });
+                nodes.push(NodeSpec {
+                    name,
+                    labels: group.labels.clone(),
+                    driver: driver.clone(),
+                    cards,
+                    env: group.env.clone(),
+                    infiniband: group.infiniband.clone(),
+                });
             }
         }
         ensure!(!nodes.is_empty(), "it has no [[node]]");
@@ -100,6 +112,12 @@ impl Fleet {
 fn plant(nodes: &mut [NodeSpec], mut table: toml::Table) -> Result<()> {
     let on: String = table.remove("on").context("`on` is missing")?.try_into()?;
     let above_c = table.remove("above_c").map(toml::Value::try_into).transpose()?;
+    if let Some(peer) = table.get_mut("peer") {
+        let on_same_node = peer
+            .as_str()
+            .and_then(|id| id.strip_prefix(ids::node_of(&on))?.strip_prefix("/gpu")?.parse::<u32>().ok());
+        *peer = on_same_node.context("`peer` must be another card of the same node")?.into();
+    }
     let kind: Kind = table.try_into()?;
     for target in hostlist::expand(&on)? {
         let node = nodes.iter_mut().find(|node| node.name == ids::node_of(&target));

@@ -68,6 +68,15 @@ impl Model {
         self.name().contains("GeForce") || self.name().contains("TITAN")
     }
 
+    pub fn nvlinks(&self) -> u32 {
+        match self.target() {
+            _ if !["SXM", "HBM3", "H200", "B200"].iter().any(|mark| self.name().contains(mark)) => 0,
+            ..80 => 6,
+            80..90 => 12,
+            _ => 18,
+        }
+    }
+
     /// It gives its thermal limits as offsets from a margin, not as temperatures.
     pub fn uses_t_limit(&self) -> bool {
         !self.is_consumer() && self.target() >= 89

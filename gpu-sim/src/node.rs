@@ -16,6 +16,8 @@ use crate::state::CardState;
 pub const NODE_VARIABLE: &str = "GPU_SIM_NODE";
 /// Names the folder of all nodes, for a process that has been given only some cards' UUIDs.
 pub const FLEET_VARIABLE: &str = "GPU_SIM_FLEET";
+/// Of a card that holds its temperature target: below its boost, and above its base clock.
+pub const TARGET_SPEED: f64 = 0.85;
 const SPEC_FILE: &str = "node.json";
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -24,6 +26,8 @@ pub struct NodeSpec {
     pub labels: BTreeMap<String, String>,
     pub driver: DriverVersion,
     pub cards: Vec<CardSpec>,
+    pub env: BTreeMap<String, String>,
+    pub infiniband: Vec<u32>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -67,6 +71,36 @@ impl CardSpec {
             .map(|fault| fault.kind)
     }
 
+    pub fn find<T>(&self, pick: impl Fn(Kind) -> Option<T>) -> Option<T> {
+        self.faults.iter().find_map(|fault| pick(fault.kind))
+    }
+
+    pub fn wired_lanes(&self) -> u32 {
+        self.find(|it| if let Kind::WiredLanes { width } = it { Some(width) } else { None }).unwrap_or(16)
+    }
+
+    /// Under load.
+    pub fn lanes(&self) -> u32 {
+        self.find(|it| if let Kind::NarrowLink { width } = it { Some(width) } else { None })
+            .unwrap_or(self.wired_lanes())
+    }
+
+    pub fn power_limit_w(&self) -> u32 {
+        self.find(|it| if let Kind::PowerCap { watts } = it { Some(watts) } else { None })
+            .unwrap_or(self.model.tdp_w)
+    }
+
+    /// As a share of its full speed.
+    pub fn speed(&self, temperature_c: f64) -> f64 {
+        let share = |kind| match kind {
+            Kind::Slow { speed } => speed,
+            Kind::PowerCap { watts } => (f64::from(watts) / f64::from(self.model.tdp_w)).min(1.0).sqrt(),
+            Kind::TemperatureTarget { .. } => TARGET_SPEED,
+            _ => 1.0,
+        };
+        self.acting(temperature_c).map(share).product()
+    }
+
     pub fn has(&self, kind: Kind) -> bool {
         self.faults.iter().any(|fault| fault.kind == kind)
     }
@@ -99,6 +133,27 @@ impl Node {
                 &format!("slots/{}", card.index + 1),
                 &[("address", &format!("0000:{bus:02x}:00"))],
             )?;
+            if !card.has(Kind::Missing {}) {
+                std::os::unix::fs::symlink(
+                    "../../drivers/nvidia",
+                    node.sysfs().join(format!("bus/pci/devices/0000:{bus:02x}:00.0/driver")),
+                )?;
+            }
+        }
+        for (adapter, &rate) in node.spec.infiniband.iter().enumerate() {
+            let (port, state) = (
+                format!("../../class/infiniband/mlx5_{adapter}/ports/1"),
+                if rate > 0 { "4: ACTIVE" } else { "1: DOWN" },
+            );
+            node.write_sysfs(
+                &port,
+                &[
+                    ("state", state),
+                    ("rate", &format!("{} Gb/sec (4X)", rate.max(10))),
+                    ("link_layer", "InfiniBand"),
+                ],
+            )?;
+            node.write_sysfs(&format!("{port}/counters"), &[("symbol_error", "3"), ("link_downed", "1")])?;
         }
         Ok(node)
     }
@@ -138,8 +193,40 @@ impl Node {
         self.folder.join(format!("gpu{}.json", card.index))
     }
 
-    pub fn driver_mismatch(&self) -> bool {
-        self.spec.cards.iter().any(|card| card.has(Kind::DriverMismatch {}))
+    pub fn has(&self, kind: Kind) -> bool {
+        self.spec.cards.iter().any(|card| card.has(kind))
+    }
+
+    /// The cards that the driver shows, in NVML's order.
+    pub fn shown(&self) -> impl DoubleEndedIterator<Item = &CardSpec> {
+        self.spec.cards.iter().filter(|card| !card.has(Kind::Missing {}) && !card.has(Kind::Withheld {}))
+    }
+
+    /// Each time that too many cards come to be loaded at once, the next of them has its launch fail.
+    pub fn strain_supply(&self) -> io::Result<()> {
+        let most =
+            self.spec.cards[0].find(|it| if let Kind::WeakPsu { cards } = it { Some(cards) } else { None });
+        let Some(too_many) = most else { return Ok(()) };
+        let file = File::options().read(true).append(true).create(true).open(self.folder.join("supply"))?;
+        file.lock()?;
+        let states = self
+            .spec
+            .cards
+            .iter()
+            .map(|card| Ok((card, self.update(card, |_| {})?)))
+            .collect::<io::Result<Vec<_>>>()?;
+        let loaded: Vec<_> = states.iter().filter(|(_, state)| state.loaded()).collect();
+        // A byte for each change, so the length's parity says whether it is overloaded now.
+        let changes = file.metadata()?.len() as usize;
+        if (loaded.len() >= too_many) != (changes % 2 == 1) {
+            (&file).write_all(b".")?;
+            if let Some((card, _)) =
+                loaded.iter().cycle().nth(changes / 2).filter(|_| loaded.len() >= too_many)
+            {
+                self.update(card, CardState::brown_out)?;
+            }
+        }
+        Ok(())
     }
 
     /// Brings a card's state up to now and changes it, under a lock that all processes share.

@@ -13,7 +13,7 @@ const COOLING_S: f64 = 10.0;
 const LOAD_TAIL_MS: u64 = 500;
 const STEP_MS: u64 = 10;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct CardState {
     at_ms: u64,
     loaded_until_ms: u64,
@@ -25,21 +25,16 @@ pub struct CardState {
     pub xids: Vec<(u32, String)>,
     /// The real pid of each process with a context, and the scaled bytes that it holds.
     pub clients: Vec<(u32, u64)>,
+    pub ecc_corrected: u64,
+    pub ecc_uncorrected: u64,
+    /// How often its supply has failed it, and until when it shows the power brake.
+    pub brown_outs: u32,
+    braked_until_ms: u64,
 }
 
 impl CardState {
     pub(crate) fn idle(now_ms: u64) -> Self {
-        let (xids, clients) = (Vec::new(), Vec::new());
-        Self {
-            at_ms: now_ms,
-            loaded_until_ms: 0,
-            temperature_c: IDLE_C,
-            peak_c: IDLE_C,
-            loaded_ms: 0,
-            lost: false,
-            xids,
-            clients,
-        }
+        Self { at_ms: now_ms, temperature_c: IDLE_C, peak_c: IDLE_C, ..Self::default() }
     }
 
     pub fn loaded(&self) -> bool {
@@ -48,6 +43,25 @@ impl CardState {
 
     pub(crate) fn load(&mut self) {
         self.loaded_until_ms = self.at_ms + LOAD_TAIL_MS;
+    }
+
+    pub(crate) fn brown_out(&mut self) {
+        (self.brown_outs, self.braked_until_ms) = (self.brown_outs + 1, self.at_ms + 2 * LOAD_TAIL_MS);
+    }
+
+    pub(crate) fn braked(&self) -> bool {
+        self.at_ms < self.braked_until_ms
+    }
+
+    /// The driver holds its clocks down to keep it at a target.
+    pub(crate) fn at_target(&self, card: &CardSpec) -> bool {
+        self.loaded()
+            && card
+                .find(|it| {
+                    matches!(it, Kind::TemperatureTarget { celsius } if self.temperature_c > celsius - 2.0)
+                        .then_some(())
+                })
+                .is_some()
     }
 
     pub(crate) fn throttled(&self, card: &CardSpec) -> bool {
@@ -90,7 +104,7 @@ impl CardState {
                     self.temperature_c += seconds * if self.temperature_c < 85.0 { 20.0 } else { 2.0 };
                     return;
                 }
-                Kind::RunsHot { load_c } => settles_at = load_c,
+                Kind::RunsHot { load_c } | Kind::TemperatureTarget { celsius: load_c } => settles_at = load_c,
                 _ => {}
             }
         }

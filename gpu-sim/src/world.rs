@@ -72,7 +72,15 @@ impl World {
         command
             .env("FLEETCTL_DATA_DIR", node.folder.join("data"))
             .env("FLEETCTL_KERNEL_LOG", node.kernel_log());
+        command
+            .env("FLEETCTL_STATE_DIR", node.folder.join("state"))
+            .env_remove("NVIDIA_VISIBLE_DEVICES")
+            .envs(&node.spec.env);
         Ok(command)
+    }
+
+    pub fn folder_of(&self, node: &str) -> Result<&Path> {
+        Ok(&self.node(node)?.folder)
     }
 
     pub fn kernel_log(&self, node: &str) -> Result<std::path::PathBuf> {

@@ -41,11 +41,17 @@ pub fn column_name(text: &str) -> String {
 pub fn result(text: &str) -> Option<RunResult> {
     let word = text.split([' ', '+']).next().unwrap_or("");
     let named = RESULTS.iter().find(|(_, words)| words.iter().any(|known| known.eq_ignore_ascii_case(word)));
-    let by_status = || {
-        let parts: Option<Vec<i64>> = whole(text).split(':').map(|part| part.parse().ok()).collect();
-        Some(if parts?.iter().all(|&part| part == 0) { RunResult::Pass } else { RunResult::Fail })
-    };
-    named.map(|it| it.0).or_else(by_status)
+    named.map(|it| it.0).or_else(|| Some(if status(text)? == 0 { RunResult::Pass } else { RunResult::Fail }))
+}
+
+/// As a shell would give it. Slurm writes STATUS:SIGNAL, and Python a signal as a negative status.
+pub fn status(text: &str) -> Option<i32> {
+    let (status, signal) = text.split_once(':').unwrap_or((whole(text), "0"));
+    Some(match (status.parse::<i32>().ok()?, signal.parse::<u8>().ok()?) {
+        (_, signal @ 1..) => 128 + i32::from(signal),
+        (status @ -64..0, _) => 128 - status,
+        (status, _) => status,
+    })
 }
 
 pub fn known(text: &str) -> &str {

@@ -1,14 +1,15 @@
 //! What each column of a table is.
 
 /// The earlier a name, the better its claim.
-const NAMES: [(Role, &[&str]); 9] = [
+const NAMES: [(Role, &[&str]); 10] = [
     (Role::Job, &["job", "job_name", "jobname"]),
     (Role::Node, &["node", "nodelist", "nodes", "host", "hostname"]),
     (Role::Outcome, &["outcome", "state", "status", "result", "exit_code", "exitcode", "exit_status"]),
     (Role::Run, &["run", "run_id", "jobid", "job_id", "jobidraw"]),
     (Role::Gpu, &["gpu", "gpu_index", "gpu_id", "device"]),
     (Role::Uuid, &["uuid", "gpu_uuid"]),
-    (Role::Error, &["error", "message"]),
+    (Role::Error, &["error", "message", "error_message", "error_msg", "error_text", "stderr"]),
+    (Role::Exit, &["exit_code", "exitcode", "exit_status"]),
     (Role::Gpus, &["gpus"]),
     (Role::Resources, &["alloctres", "reqtres"]),
 ];
@@ -44,6 +45,7 @@ pub enum Role {
     Gpu,
     Uuid,
     Error,
+    Exit,
     Gpus,
     /// Slurm's TRES, which hold the number of GPUs.
     Resources,

@@ -112,13 +112,16 @@ fn separated(text: impl BufRead, separator: u8, header_line: u64, rows: &mut Row
             line()
         );
         let lossy;
-        let cells: Vec<_> = match std::str::from_utf8(all) {
-            Ok(all) => (0..record.len())
+        let cells: Vec<_> = match std::str::from_utf8(all).ok().filter(|all| all.is_ascii()) {
+            Some(all) => (0..record.len())
                 .map(|cell| record.range(cell).and_then(|range| all.get(range)).unwrap_or("").trim())
                 .collect(),
-            Err(_) => {
-                lossy = csv::StringRecord::from_byte_record_lossy(record.clone());
-                lossy.iter().map(str::trim).collect()
+            None => {
+                lossy = record
+                    .iter()
+                    .map(|cell| String::from_utf8_lossy(cell).replace('\u{a0}', " "))
+                    .collect::<Vec<_>>();
+                lossy.iter().map(|cell| cell.trim()).collect()
             }
         };
         rows.row(&cells).with_context(line)?;

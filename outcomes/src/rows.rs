@@ -83,7 +83,7 @@ impl<'a> Rows<'a> {
 
     pub fn row(&mut self, cells: &[&str]) -> Result<()> {
         let of = |role| self.columns.of(role).and_then(|index| cells.get(index).copied()).unwrap_or("");
-        let [job, node, outcome, run, gpus, uuid, error, size, resources] = [
+        let [job, node, outcome, run, gpus, uuid, error, exit, size, resources] = [
             Role::Job,
             Role::Node,
             Role::Outcome,
@@ -91,6 +91,7 @@ impl<'a> Rows<'a> {
             Role::Gpu,
             Role::Uuid,
             Role::Error,
+            Role::Exit,
             Role::Gpus,
             Role::Resources,
         ]
@@ -120,8 +121,17 @@ impl<'a> Rows<'a> {
         })?;
         ensure!(!job.is_empty() && !node.is_empty(), "its job or its node is empty");
         let error = text::shorten(if result == RunResult::Fail { error } else { "" }, ERROR_CHARS);
-        let (result, run) =
-            (if error.is_empty() { result } else { self.kind_of(&error) }, self.run(run, job));
+        let result = match cells::status(outcome).or(cells::status(exit)).filter(|&status| status != 0) {
+            _ if !error.is_empty() => self.kind_of(&error),
+            Some(status) if result == RunResult::Fail => fleet_diagnosis::result_of_status(status),
+            _ => result,
+        };
+        // The tasks of an array share their input and their bugs, so those on one node count once.
+        let array = run
+            .split_once('_')
+            .filter(|_| self.is_sacct)
+            .map(|(array, _)| format!("{array} {node} {}", result as i32));
+        let run = self.run(array.as_deref().unwrap_or(run), job);
         let of_slurm = resources.split(',').find_map(|part| part.strip_prefix("gres/gpu="));
         self.sizes[run as usize].1 = of_slurm.unwrap_or(cells::whole(size)).parse().ok();
 

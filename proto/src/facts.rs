@@ -1,7 +1,5 @@
 //! Small conveniences on the generated types.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::{
@@ -13,49 +11,12 @@ use crate::{ending, ids, run, run_spec, task};
 pub const THERMAL_SLOWDOWN: u64 = 0x40;
 /// The driver holds the clocks down, to keep the core or the memory at its operating maximum.
 pub const THERMAL_CAP: u64 = 0x20;
+pub const POWER_BRAKE: u64 = 0x80;
 pub const IDLE: u64 = 0x1;
 
 /// The wall clock, in the unit of every `unix_ms` field.
 pub fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
-}
-
-impl Test {
-    pub const ALL: [Self; 5] = [Self::Heat, Self::March, Self::Patterns, Self::Matmul, Self::Vote];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Unspecified => "unknown",
-            Self::Heat => "heat",
-            Self::March => "march",
-            Self::Patterns => "patterns",
-            Self::Matmul => "matmul",
-            Self::Vote => "vote",
-        }
-    }
-
-    pub fn sweeps_memory(self) -> bool {
-        matches!(self, Self::March | Self::Patterns)
-    }
-
-    pub fn applies_to_host(self) -> bool {
-        self != Self::Heat
-    }
-}
-
-impl fmt::Display for Test {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(self.name())
-    }
-}
-
-impl FromStr for Test {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|test| test.name().eq_ignore_ascii_case(name.trim()));
-        found.ok_or_else(|| format!("the tests are {}", Self::ALL.map(Self::name).join(", ")))
-    }
 }
 
 impl Tally {
@@ -72,6 +33,31 @@ impl Tally {
             (&mut self.busy_ns, other.busy_ns),
         ] {
             *total = total.saturating_add(more);
+        }
+    }
+}
+
+impl crate::Thresholds {
+    pub const USUAL: Self =
+        Self { slower_percent: 12, hotter_c: 0, corrected_errors: 100, pcie_replays: 100, hold_ms: 0 };
+}
+
+impl crate::Load {
+    /// "went down when the third card joined, at 780 W".
+    pub fn account(&self) -> String {
+        const JOINING_MS: u64 = 10_000;
+        let ordinals = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"];
+        let ordinal = ordinals
+            .get(self.cards.wrapping_sub(1) as usize)
+            .map_or(format!("{}th", self.cards), |&it| it.into());
+        match self.unix_ms.saturating_sub(self.last_joined_unix_ms) {
+            ..JOINING_MS => format!("went down when the {ordinal} card joined, at {} W", self.watts),
+            ms => format!(
+                "went down after {} with {} loaded, at {} W",
+                crate::text::duration(ms),
+                crate::text::count(self.cards, "card"),
+                self.watts
+            ),
         }
     }
 }
@@ -126,6 +112,13 @@ impl Job {
     }
 }
 
+impl crate::JobEnd {
+    pub fn shell_status(&self) -> i32 {
+        let not_started = (!self.not_started.is_empty()).then_some(127);
+        not_started.or(self.exit_status).or(self.signal.map(|signal| 128 + signal)).unwrap_or(1)
+    }
+}
+
 impl RunSpec {
     pub fn burn_in(&self) -> Option<&BurnInSpec> {
         match &self.kind {
@@ -143,9 +136,20 @@ impl RunSpec {
 }
 
 impl BurnInSpec {
+    /// Whether `only` admits a device.
+    pub fn takes(&self, id: &str, uuid: &str) -> bool {
+        self.only.is_empty()
+            || self
+                .only
+                .iter()
+                .any(|name| name == id || name == ids::node_of(id) || name.eq_ignore_ascii_case(uuid))
+    }
+
     /// Whether it has every test of the quick suite.
     pub fn is_whole_suite(&self) -> bool {
-        Test::ALL.into_iter().all(|test| self.tests.iter().any(|plan| plan.test() == test))
+        Test::all()
+            .filter(|&test| test != Test::Retention)
+            .all(|test| self.tests.iter().any(|plan| plan.test() == test))
     }
 }
 

@@ -8,6 +8,7 @@ pub mod ids;
 mod moment;
 mod selection;
 pub mod tables;
+mod test_kinds;
 pub mod text;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
@@ -16,7 +17,7 @@ mod generated {
 }
 
 pub use address::{Address, root_cause};
-pub use facts::{IDLE, THERMAL_CAP, THERMAL_SLOWDOWN, unix_ms};
+pub use facts::{IDLE, POWER_BRAKE, THERMAL_CAP, THERMAL_SLOWDOWN, unix_ms};
 pub use generated::*;
 pub use selection::Selection;
 

@@ -31,7 +31,10 @@ fn heading(report: &Report) -> (String, Vec<String>) {
         (None, _) => format!("Triage of {}, {}", count(report.sources.len(), "log"), count(lines, "line")),
     };
     let suite = report.scope.iter().map(|scope| {
-        let (tests, budget) = (scope.tests.join(", "), duration((scope.budget_seconds * 1000.0) as u64));
+        let (tests, budget) = (
+            if scope.tests.len() > 6 { count(scope.tests.len(), "test") } else { scope.tests.join(", ") },
+            duration((scope.budget_seconds * 1000.0) as u64),
+        );
         format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed)
     });
     let job = report.job.iter().map(|job| format!("Job: {}", command_line(&job.command)));
@@ -73,6 +76,7 @@ pub fn text(report: &Report, style: Style) -> String {
         );
     }
     out += "\n";
+    out.extend(links(report).map(|line| style.paragraph("", &line)));
     out.extend(report.notes.iter().map(|note| style.paragraph("", note)));
     out += &style.paragraph("Not tested: ", &format!("{}.", report.not_tested.join("; ")));
     out += "\n";
@@ -86,6 +90,16 @@ pub fn text(report: &Report, style: Style) -> String {
             .map(|nodes| format!("\nExclude: {}\n", printable(nodes))),
     );
     out
+}
+
+fn links(report: &Report) -> Option<String> {
+    let speeds = || report.links.iter().filter_map(|link| link.gb_per_s);
+    let (least, most) = (speeds().reduce(f64::min)?, speeds().reduce(f64::max)?);
+    let direct = report.links.iter().filter(|link| link.direct == Some(true)).count();
+    Some(format!(
+        "Between cards: {}, {direct} of them direct, at {least:.0} to {most:.0} GB/s.",
+        count(report.links.len(), "link")
+    ))
 }
 
 /// Devices with the same key share a row. Rows sort in the order of these fields.
@@ -164,7 +178,11 @@ fn row(key: RowKey<'_>, devices: &[&Device]) -> ([String; 6], Option<Color>) {
 fn memory_tested(devices: &[&Device]) -> String {
     let swept = |kind| {
         let swept = devices.iter().filter(move |device| {
-            device.kind == kind && device.tests.iter().any(|test| test.gb_per_s.is_some())
+            device.kind == kind
+                && device
+                    .tests
+                    .iter()
+                    .any(|test| test.name.parse().is_ok_and(fleet_proto::Test::sweeps_memory))
         });
         swept.filter_map(|device| device.coverage.as_ref())
     };

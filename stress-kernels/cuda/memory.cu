@@ -43,9 +43,9 @@ INLINE void note(Ledger* ledger, u32& wrong, u64 word, u64 expected, u64 got) {
     record->sm = sm_id();
 }
 
-// A word holds (scramble(its number + seed) & noise) ^ background.
+// A word holds scramble(its number + seed, spread) ^ background. A spread of 0 leaves the background alone.
 template <bool CHECK, bool WRITE>
-INLINE void sweep(Vector* span, u32 vectors, u32 descending, u64 first_word, u64 seed, u64 noise,
+INLINE void sweep(Vector* span, u32 vectors, u32 descending, u64 first_word, u64 seed, u64 spread,
                   u64 expected_background, u64 next_background, Ledger* ledger) {
     __shared__ u32 block_done;
     if (threadIdx.x == 0) block_done = 0;
@@ -68,7 +68,7 @@ INLINE void sweep(Vector* span, u32 vectors, u32 descending, u64 first_word, u64
         for (u32 i = 0; i < IN_FLIGHT; i++) {
             if (place[i] >= vectors) continue;
             u64 word = first_word + 2ull * place[i];
-            u64 low = scramble(word + seed) & noise, high = scramble(word + seed + 1) & noise;
+            u64 low = scramble(word + seed, spread), high = scramble(word + seed + 1, spread);
             u64 want_low = low ^ expected_background, want_high = high ^ expected_background;
             if (CHECK && ((got[i].low ^ want_low) | (got[i].high ^ want_high))) {
                 note(ledger, wrong, word, want_low, got[i].low);
@@ -88,9 +88,9 @@ INLINE void sweep(Vector* span, u32 vectors, u32 descending, u64 first_word, u64
 
 #define SWEEP(name, check, write)                                                                        \
     extern "C" __global__ void __launch_bounds__(THREADS)                                                \
-    name(Vector* span, u32 vectors, u32 descending, u64 first_word, u64 seed, u64 noise,                 \
+    name(Vector* span, u32 vectors, u32 descending, u64 first_word, u64 seed, u64 spread,                \
          u64 expected_background, u64 next_background, Ledger* ledger) {                                 \
-        sweep<check, write>(span, vectors, descending, first_word, seed, noise, expected_background,     \
+        sweep<check, write>(span, vectors, descending, first_word, seed, spread, expected_background,    \
                             next_background, ledger);                                                    \
     }
 

@@ -1,48 +1,145 @@
-// Every warp does the same full-entropy fp32 work in registers, and hands in a digest of every result.
-#include "common.cuh"
-
-// The launcher, gpu/vote.rs, holds the same layout.
-struct __align__(16) Ballot {
-    u32 digest, steps, sm_before, sm_after;
-};
-
-// Twin: `Lanes` in chain.rs.
-struct Lane {
-    float x, y, z;
-    u32 digest;
-};
+// The votes of every unit but the tensor cores. Their twins are in chain.rs and truth.rs.
+#include "ballot.cuh"
 
 // Keeps the sign and the mantissa, so that no result overflows or is denormal.
 INLINE float near_one(u32 bits) {
     return __uint_as_float((bits & 0x807FFFFF) | 0x3F800000);
 }
 
-INLINE u32 absorb(u32 digest, u32 bits) {
-    return ((digest << 13) | (digest >> 19)) * 0x9E3779B1 + bits;
+INLINE double near_one(u64 bits) {
+    return __longlong_as_double((bits & 0x800FFFFFFFFFFFFFull) | 0x3FF0000000000000ull);
 }
 
-INLINE void step(Lane& lane, u32 flip) {
-    u32 fused = __float_as_uint(__fmaf_rn(lane.x, lane.y, lane.z)) ^ flip;
-    u32 product = __float_as_uint(__fmul_rn(lane.y, lane.z));
-    u32 sum = __float_as_uint(__fadd_rn(lane.z, lane.x));
-    lane.digest = absorb(absorb(absorb(lane.digest, fused), product), sum);
-    lane.x = near_one(fused);
-    lane.y = near_one(product ^ lane.digest);
-    lane.z = near_one(lane.digest);
+INLINE u32 absorb(u32 digest, u64 bits) {
+    return absorb(absorb(digest, (u32)bits), (u32)(bits >> 32));
 }
 
-// One result of `planted_warp` has its lowest bit flipped, to prove that the vote would see it.
-extern "C" __global__ void vote_fp32(Ballot* ballots, u64 seed, u32 steps, u32 planted_warp) {
-    u32 sm_before = sm_id();
-    u32 warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane_id = threadIdx.x % 32;
-    u64 first = mix(seed + lane_id), second = mix(first);
-    Lane lane = {near_one((u32)first), near_one((u32)(first >> 32)), near_one((u32)second), (u32)(second >> 32)};
-
-    step(lane, warp == planted_warp && lane_id == 0);
-    u32 done = 1;
+INLINE u32 fp32(u64 first, u32 steps, u32 flip, u32& done, u32*) {
+    u64 second = mix(first);
+    float x = near_one((u32)first), y = near_one((u32)(first >> 32)), z = near_one((u32)second);
+    u32 digest = (u32)(second >> 32);
 #pragma unroll 1
-    for (; done < steps; done++) step(lane, 0);
-
-    Ballot ballot = {warp_sum(lane.digest), done, sm_before, sm_id()};
-    if (lane_id == 0) ballots[warp] = ballot;
+    for (; done < steps; done++, flip = 0) {
+        u32 fused = __float_as_uint(__fmaf_rn(x, y, z)) ^ flip;
+        u32 product = __float_as_uint(__fmul_rn(y, z)), sum = __float_as_uint(__fadd_rn(z, x));
+        digest = absorb(absorb(absorb(digest, fused), product), sum);
+        x = near_one(fused), y = near_one(product ^ digest), z = near_one(digest);
+    }
+    return digest;
 }
+
+INLINE u32 fp64(u64 first, u32 steps, u32 flip, u32& done, u32*) {
+    double x = near_one(first), y = near_one(mix(first)), z = near_one(mix(~first));
+    u32 digest = 0;
+#pragma unroll 1
+    for (; done < steps; done++, flip = 0) {
+        u64 fused = (u64)__double_as_longlong(__fma_rn(x, y, z)) ^ flip;
+        u64 product = __double_as_longlong(__dmul_rn(y, z)), sum = __double_as_longlong(__dadd_rn(z, x));
+        digest = absorb(absorb(absorb(digest, fused), product), sum);
+        x = near_one(fused), y = near_one(scramble(product)), z = near_one(scramble(sum + digest));
+    }
+    return digest;
+}
+
+INLINE u32 integers(u64 first, u32 steps, u32 flip, u32& done, u32*) {
+    u32 x = (u32)first, y = (u32)(first >> 32), digest = 0;
+#pragma unroll 1
+    for (; done < steps; done++, flip = 0) {
+        u64 wide = ((u64)x * y) ^ flip;
+        u32 shifted = (x << (y & 31)) | (y >> (x & 31)), counted = __popc(x ^ y) + min(x, y);
+        digest = absorb(absorb(absorb(digest, wide), shifted), counted);
+        x = digest + (u32)(wide >> 32), y = (y - shifted) ^ counted ^ digest;
+    }
+    return digest;
+}
+
+#define APPROXIMATE(name, operation)                          \
+    INLINE float name(float x) {                              \
+        float y;                                              \
+        asm(operation ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); \
+        return y;                                             \
+    }
+APPROXIMATE(reciprocal, "rcp")
+APPROXIMATE(inverse_root, "rsqrt")
+APPROXIMATE(power_of_two, "ex2")
+APPROXIMATE(logarithm, "lg2")
+APPROXIMATE(sine, "sin")
+APPROXIMATE(cosine, "cos")
+
+// The bits of these results are not specified, so the SMs' majority judges them. The truth bounds them:
+// a step counts only if four identities hold to within 2^-13, which is over 50 times what the manual allows.
+INLINE u32 special(u64 first, u32 steps, u32 flip, u32& done, u32*) {
+    u32 digest = (u32)first, untrue = 0;
+#pragma unroll 1
+    for (; done < steps; done++, flip = 0) {
+        float x = near_one(digest & 0x7FFFFFFF);
+        float over = reciprocal(x), root = inverse_root(x), power = power_of_two(x);
+        float back = logarithm(power), s = sine(x), c = cosine(x);
+        float errors[4] = {__fmaf_rn(over, x, -1.0f), __fmaf_rn(__fmul_rn(root, root), x, -1.0f),
+                           __fmaf_rn(x, -1.0f, back), __fmaf_rn(s, s, __fmaf_rn(c, c, -1.0f))};
+        float results[6] = {over, root, power, back, s, c};
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) untrue |= (__float_as_uint(errors[i]) & 0x7FFFFFFF) > 0x39000000;
+#pragma unroll
+        for (u32 i = 0; i < 6; i++) digest = absorb(digest, __float_as_uint(results[i]) ^ (i == 0 ? flip : 0));
+    }
+    done -= warp_sum(untrue) != 0;
+    return digest;
+}
+
+// A block takes all 48 KiB that it may have. Each lane reads what its neighbour wrote, the other way up each pass.
+#define ROWS 24
+INLINE u32 shared_memory(u64 first, u32 steps, u32 flip, u32& done, u32*) {
+    __shared__ uint4 cells[ROWS][THREADS];
+    u32 digest = 0;
+#pragma unroll 1
+    for (; done < steps; done++) {
+        u32 turn = 0 - (done & 1);
+#pragma unroll 1
+        for (u32 row = 0; row < ROWS; row++) {
+            u64 low = scramble(first + done / 2 * ROWS + row), high = scramble(low);
+            cells[row][threadIdx.x] =
+                make_uint4((u32)low ^ turn, (u32)(low >> 32) ^ turn, (u32)high ^ turn, (u32)(high >> 32) ^ turn);
+        }
+        __syncthreads();
+#pragma unroll 1
+        for (u32 row = 0; row < ROWS; row++, flip = 0) {
+            uint4 got = cells[row][threadIdx.x ^ 1];
+            digest = absorb(absorb(absorb(absorb(digest, got.x ^ flip), got.y), got.z), got.w);
+        }
+        __syncthreads();
+    }
+    return digest;
+}
+
+// A warp's lanes meet on its own cells, in shared memory and in its ballot, which starts as zeros.
+// The operations commute, so their order does not matter.
+INLINE u32 atomics(u64 first, u32 steps, u32 flip, u32& done, u32* global) {
+    __shared__ u32 cells[THREADS / 32][4];
+    u32* shared = cells[threadIdx.x / 32];
+    if (threadIdx.x % 32 < 4) shared[threadIdx.x % 32] = 0;
+    __syncthreads();
+    u32 tickets = 0;
+#pragma unroll 1
+    for (; done < steps; done++, flip = 0) {
+        u64 bits = scramble(first + done);
+        tickets += atomicAdd(shared, 1) + atomicAdd(global, 1);
+        atomicAdd(shared + 1, (u32)bits), atomicAdd(global + 1, (u32)bits ^ flip);
+        atomicXor(shared + 2, (u32)(bits >> 32)), atomicXor(global + 2, (u32)(bits >> 32));
+        atomicMax(shared + 3, (u32)bits), atomicMax(global + 3, (u32)bits);
+    }
+    __syncthreads();
+    u32 digest = 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) digest = absorb(absorb(digest, atomicXor(shared + i, 0)), atomicXor(global + i, 0));
+    __syncthreads();
+    // An odd number of lanes hand the cells in, or the warp's sum would lose their top bits.
+    return tickets + (threadIdx.x % 32 < 31 ? digest : 0);
+}
+
+VOTE(vote_fp32, fp32)
+VOTE(vote_fp64, fp64)
+VOTE(vote_int, integers)
+VOTE(vote_special, special)
+VOTE(vote_shared, shared_memory)
+VOTE(vote_atomics, atomics)

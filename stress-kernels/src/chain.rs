@@ -18,7 +18,7 @@ fn near_one(bits: u32) -> f32 {
 }
 
 #[inline(always)]
-fn absorb(digest: u32, bits: u32) -> u32 {
+pub fn absorb(digest: u32, bits: u32) -> u32 {
     digest.rotate_left(13).wrapping_mul(0x9E37_79B1).wrapping_add(bits)
 }
 

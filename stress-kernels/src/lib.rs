@@ -9,6 +9,8 @@ mod pattern;
 mod product;
 mod round;
 mod schedule;
+mod tensor;
+mod truth;
 
 use std::time::Duration;
 
@@ -28,10 +30,12 @@ pub trait Supervisor: Sync {
 
 /// Runs a task on its device, to the end.
 pub fn run(stress: &Stress, seed: u64, supervisor: &dyn Supervisor) -> Ending {
-    let outcome = match &stress.gpu {
-        Some(card) => gpu::GpuRig::open(card, stress, seed, supervisor)
+    let outcome = match (&stress.gpu, &stress.peer) {
+        (Some(card), Some(peer)) => gpu::PeerRig::open([card, peer], supervisor)
             .and_then(|mut rig| schedule::run(&mut rig, stress, seed, supervisor)),
-        None => host::HostRig::open(stress, supervisor)
+        (Some(card), None) => gpu::GpuRig::open(card, stress, seed, supervisor)
+            .and_then(|mut rig| schedule::run(&mut rig, stress, seed, supervisor)),
+        (None, _) => host::HostRig::open(stress, supervisor)
             .and_then(|mut rig| schedule::run(&mut rig, stress, seed, supervisor)),
     };
     outcome.err().unwrap_or_else(|| Ending::new(ending::Kind::Completed, ""))

@@ -56,17 +56,29 @@ pub trait Memory {
 
 /// The sweeps of one round. The first only writes.
 pub fn plan(test: Test, words: Range<u64>, cache_bytes: u64, seed: u64, number: u64) -> Vec<Sweep> {
-    let pattern = Pattern { seed, noise: if test == Test::March { !0 } else { 0 } };
+    let pattern = match test {
+        Test::Patterns | Test::Walking => Pattern::PLAIN,
+        Test::Address => Pattern::ADDRESSES,
+        _ => Pattern::hashed(seed),
+    };
     let sweep =
         |descending, expect, write| Sweep { words: words.clone(), descending, pattern, expect, write };
     if test != Test::March {
-        let background = BACKGROUNDS[(number % BACKGROUNDS.len() as u64) as usize];
-        let (data, complement) = (Some(background), Some(!background));
-        return vec![
-            sweep(false, None, data),
-            sweep(false, data, complement),
-            sweep(false, complement, None),
-        ];
+        let regions = match test {
+            Test::Patterns => {
+                vec![(words.clone(), BACKGROUNDS[(number % BACKGROUNDS.len() as u64) as usize])]
+            }
+            Test::Walking => walk(&words, number),
+            _ => vec![(words.clone(), 0)],
+        };
+        let pass = |expect: Option<u64>, write: Option<u64>| {
+            let over = move |flip: Option<u64>, background: u64| flip.map(|flip| flip ^ background);
+            regions.iter().map(move |(words, data)| Sweep {
+                words: words.clone(),
+                ..sweep(false, over(expect, *data), over(write, *data))
+            })
+        };
+        return pass(None, Some(0)).chain(pass(Some(0), Some(!0))).chain(pass(Some(!0), None)).collect();
     }
     let (zero, one) = (Some(0), Some(!0));
     let far_words = (cache_bytes * EVICTION_FACTOR / 8).next_multiple_of(64);
@@ -83,10 +95,21 @@ pub fn plan(test: Test, words: Range<u64>, cache_bytes: u64, seed: u64, number: 
     ]
 }
 
+/// 64 regions with one bit each, so that every round tries every data line, and 64 rounds every cell's.
+fn walk(words: &Range<u64>, number: u64) -> Vec<(Range<u64>, u64)> {
+    let length = (words.end - words.start).div_ceil(64).next_multiple_of(64);
+    let starts = (0..).zip(words.clone().step_by(length as usize));
+    starts
+        .map(|(region, start)| {
+            (start..words.end.min(start + length), 1 << (number.wrapping_add(region) % 64))
+        })
+        .collect()
+}
+
 /// Carries out a plan, with one error planted after its first sweep.
-pub fn run(memory: &mut impl Memory, plan: &[Sweep]) -> Result<Round, Ending> {
+pub fn run(memory: &mut impl Memory, plan: &[Sweep], seed: u64) -> Result<Round, Ending> {
     let Some((fill, rest)) = plan.split_first() else { return Ok(Round::default()) };
-    let mut random = fastrand::Rng::with_seed(derive(fill.pattern.seed, 0));
+    let mut random = fastrand::Rng::with_seed(derive(seed, 0));
     let planted_word = random.u64(fill.words.clone());
     let planted_value = fill.pattern.word(planted_word) ^ fill.write.unwrap_or(0) ^ (1 << random.u32(..64));
 
@@ -130,6 +153,7 @@ pub fn run(memory: &mut impl Memory, plan: &[Sweep]) -> Result<Round, Ending> {
             .origin(bad.got, fill.words.end)
             .filter(|&word| word != bad.word)
             .map(|word| word * 8),
+        ..Miscompare::default()
     };
     round.samples = ledger.samples.iter().take(MAX_SAMPLES).map(describe).collect();
     Ok(round)
@@ -181,12 +205,12 @@ mod tests {
     fn round(test: Test, seed: u64, checks: bool, after_write: impl Fn(&mut [u64], usize, u64)) -> Round {
         let mut model =
             Model { cells: vec![7; WORDS as usize], ledger: Ledger::default(), after_write, checks };
-        run(&mut model, &plan(test, 0..WORDS, 0, seed, seed)).unwrap()
+        run(&mut model, &plan(test, 0..WORDS, 0, seed, seed), seed).unwrap()
     }
 
     #[test]
     fn sound_memory_shows_only_the_planted_error() {
-        for test in [Test::March, Test::Patterns] {
+        for test in Test::all().filter(|test| test.sweeps_memory()) {
             let tally = round(test, 3, true, |_, _, _| {}).tally;
             assert_eq!((tally.wrong, tally.planted, tally.planted_caught), (0, 1, 1));
         }
@@ -222,6 +246,14 @@ mod tests {
             }
         });
         assert_eq!((found.samples[0].offset, found.samples[0].data_of_offset), (160, Some(560)));
+    }
+
+    #[test]
+    fn one_round_walks_a_bit_over_every_data_line() {
+        let sweeps = plan(Test::Walking, 0..1 << 20, 0, 1, 70);
+        let fills = || sweeps.iter().filter(|sweep| sweep.expect.is_none());
+        assert_eq!(fills().fold(0, |lines, sweep| lines | sweep.write.unwrap()), !0);
+        assert_eq!(fills().map(|sweep| sweep.words.end - sweep.words.start).sum::<u64>(), 1 << 20);
     }
 
     #[test]

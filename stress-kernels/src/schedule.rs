@@ -58,6 +58,15 @@ pub fn run(
     schedule.test(Duration::from_millis(stress.budget_ms), Duration::from_millis(heating.window_ms))
 }
 
+/// The heater keeps the card hot through the light tests, and the march finds the most.
+fn share(test: Test) -> u32 {
+    match test {
+        Test::Heat => 6,
+        Test::March => 3,
+        _ => 1,
+    }
+}
+
 impl<R: Rig> Schedule<'_, R> {
     fn heat(&mut self, heating: Heating) -> Result<(), Ending> {
         let Some(heater) = self.slots.iter().position(|slot| slot.plan.test() == Test::Heat) else {
@@ -76,7 +85,7 @@ impl<R: Rig> Schedule<'_, R> {
                 break;
             }
         }
-        // From here on the heater shares the time evenly with the tests, and keeps the card hot.
+        // From here on the heater shares the time with the tests.
         self.slots[heater].spent = Duration::ZERO;
         Ok(())
     }
@@ -87,7 +96,9 @@ impl<R: Rig> Schedule<'_, R> {
                 || self.rising(window, (window.as_secs() / FAST_SECONDS_A_DEGREE).max(1) as i32);
             let due = |slot: &Slot| go_on || slot.tally.rounds < slot.plan.min_rounds.into();
             let slots = self.slots.iter().enumerate().filter(|(_, slot)| due(slot));
-            let Some((next, _)) = slots.min_by_key(|(_, slot)| slot.spent) else { break };
+            let Some((next, _)) = slots.min_by_key(|(_, slot)| slot.spent / share(slot.plan.test())) else {
+                break;
+            };
             self.round(next)?;
         }
         Ok(())

@@ -27,14 +27,27 @@ fn needs(kernel: &str) -> Result<&'static [Need]> {
         "matmul_product" => &[("LDG", WIDE, 2), ("LDS", WIDE, 32), ("FFMA", &[], 512)],
         "matmul_check" => &[("LDG", WIDE, 1), ("STG", WIDE, 1), ("F2I", &[], 4), ("ISETP", &[], 4)],
         "vote_fp32" => &[("FFMA", &[], 1), ("FMUL", &[], 1), ("FADD", &[], 1)],
+        "vote_fp64" => &[("DFMA", &[], 1), ("DMUL", &[], 1), ("DADD", &[], 1)],
+        "vote_int" => &[("IMAD", &[], 2), ("POPC", &[], 1), ("SHF", &[], 2)],
+        "vote_special" => &[("MUFU", &[], 6)],
+        "vote_shared" => &[("STS", WIDE, 1), ("LDS", WIDE, 1)],
+        "vote_atomics" => &[("ATOMS", &[], 4), ("ATOMG", &[], 1)],
+        "tensor_fp16" | "tensor_bf16" | "tensor_tf32" => &[("HMMA", &[], 8)],
+        "tensor_int8" => &[("IMMA", &[], 8)],
         "matmul_inputs" | "squares" | "squares_unguarded" | "fill" => &[],
         _ => bail!("say in xtask/src/machine_code.rs what the loop of {kernel} must hold"),
     })
 }
 
-pub fn inspect(tools: &CudaTools, ptx: &Path) -> Result<()> {
+pub fn inspect(tools: &CudaTools, ptx: &Path, oldest: u32) -> Result<()> {
+    // Volta's and Turing's tensor modules are for those cards alone.
+    let targets = if [70, 75].contains(&oldest) {
+        vec![oldest]
+    } else {
+        TARGETS.into_iter().filter(|&it| it >= oldest).collect()
+    };
     let cubin = crate::target_dir().join("inspected.cubin");
-    for target in TARGETS {
+    for &target in &targets {
         let mut ptxas = Command::new(&tools.ptxas);
         ptxas.args(["--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"]);
         crate::output_of(ptxas.arg(format!("--gpu-name=sm_{target}")).arg("-o").arg(&cubin).arg(ptx))?;
@@ -43,7 +56,7 @@ pub fn inspect(tools: &CudaTools, ptx: &Path) -> Result<()> {
             check_listing(&listing).with_context(|| format!("{} for sm_{target}", ptx.display()))?;
         }
     }
-    println!("{}: assembles with no spills for {TARGETS:?}, and its loops are intact", ptx.display());
+    println!("{}: assembles with no spills for {targets:?}, and its loops are intact", ptx.display());
     Ok(())
 }
 

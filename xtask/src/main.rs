@@ -3,6 +3,7 @@
 mod bench_attribution;
 mod bench_triage;
 mod cuda_tools;
+mod findings_page;
 mod machine_code;
 mod nvrtc;
 mod pack;
@@ -25,6 +26,8 @@ enum Chore {
     },
     /// Pack the check for a machine that has a GPU and no Rust
     GpuCheck,
+    /// Write the manual's page of finding codes
+    Findings,
     /// Measure fleetctl beside a peer
     #[command(subcommand)]
     Bench(Bench),
@@ -41,6 +44,7 @@ enum Bench {
 fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Ptx { check } => ptx::regenerate(check),
+        Chore::Findings => findings_page::write(),
         Chore::GpuCheck => pack::gpu_check(),
         Chore::Bench(Bench::Attribution) => bench_attribution::run(),
         Chore::Bench(Bench::Triage) => bench_triage::run(),

@@ -8,28 +8,31 @@ use crate::cuda_tools::CudaTools;
 use crate::machine_code;
 use crate::nvrtc::Nvrtc;
 
-const MODULES: [(&str, &str); 4] = [
-    ("stress-kernels", "matmul"),
-    ("stress-kernels", "memory"),
-    ("stress-kernels", "vote"),
-    ("examples", "examples"),
+/// Each module's folder, name, oldest card, and the oldest PTX version that has its instructions.
+const MODULES: [(&str, &str, u32, &str); 7] = [
+    ("stress-kernels", "matmul", 50, "6.0"),
+    ("stress-kernels", "memory", 50, "6.0"),
+    ("stress-kernels", "vote", 50, "6.0"),
+    ("stress-kernels", "tensor_volta", 70, "6.4"),
+    ("stress-kernels", "tensor_turing", 75, "6.5"),
+    ("stress-kernels", "tensor_ampere", 80, "7.0"),
+    ("examples", "examples", 50, "6.0"),
 ];
-/// NVRTC stamps its own version, which driver 470 refuses. ptxas checks the features against this one.
+/// NVRTC stamps its own version, which driver 470 refuses. ptxas checks the features against the lower one.
 const COMPILER_STAMP: &str = "\n.version 7.8\n";
-const SHIPPED_STAMP: &str = "\n.version 6.0\n";
 
 pub fn regenerate(check_only: bool) -> Result<()> {
     let tools = CudaTools::install()?;
     let nvrtc = Nvrtc::load(&tools.nvrtc_folder)?;
-    for (folder, module) in MODULES {
+    for (folder, module, target, version) in MODULES {
         let kernels = crate::workspace_root().join(folder);
         let sources = kernels.join("cuda");
         let options =
-            ["--gpu-architecture=compute_50".to_owned(), format!("--include-path={}", sources.display())];
+            [format!("--gpu-architecture=compute_{target}"), format!("--include-path={}", sources.display())];
         let name = format!("{module}.cu");
         let ptx = nvrtc.compile(&name, &fs::read_to_string(sources.join(&name))?, &options)?;
         ensure!(ptx.contains(COMPILER_STAMP), "NVRTC did not stamp {name} with{COMPILER_STAMP}");
-        let ptx = format!("{}\n", ptx.replace(COMPILER_STAMP, SHIPPED_STAMP).trim_end());
+        let ptx = format!("{}\n", ptx.replace(COMPILER_STAMP, &format!("\n.version {version}\n")).trim_end());
         let path = kernels.join(format!("ptx/{module}.ptx"));
         if check_only {
             let current = fs::read_to_string(&path).is_ok_and(|committed| committed == ptx);
@@ -37,7 +40,7 @@ pub fn regenerate(check_only: bool) -> Result<()> {
         } else {
             fs::write(&path, ptx)?;
         }
-        machine_code::inspect(&tools, &path)?;
+        machine_code::inspect(&tools, &path, target)?;
     }
     Ok(())
 }

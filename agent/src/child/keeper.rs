@@ -40,8 +40,10 @@ pub fn run(mut pipe: Pipe) -> io::Result<()> {
     if !user.is_empty() {
         become_user(&user)?;
     }
-    // The job can then read neither this process's memory nor its environment, and its orphans come here.
+    // The job can then read neither this process's memory nor its environment nor the files that the agent
+    // inherited, and its orphans come here.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    close_fds::set_fds_cloexec(3, &[]);
     set_child_subreaper(Some(getpid()))?;
     let folder = tempfile::Builder::new().prefix("fleetctl-trial-").tempdir()?;
 

@@ -1,5 +1,6 @@
 //! What runs in the agent's children. Each is this binary again, with a socket to the agent as its stdin.
 
+mod health;
 mod keeper;
 pub mod nvml;
 mod probe;
@@ -15,6 +16,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 pub(crate) const WORKER: &str = "worker";
 pub(crate) const PROBE: &str = "probe";
+pub(crate) const VISIBLE: &str = "visible-cards";
 pub(crate) const WATCH: &str = "watch-card";
 pub(crate) const KEEPER: &str = "keep-job";
 pub(crate) const MAX_FRAME_BYTES: usize = 2 << 20;
@@ -23,6 +25,7 @@ pub(crate) const MAX_FRAME_BYTES: usize = 2 << 20;
 pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
     let outcome = match arguments {
         [role, _device] if role == WORKER => Pipe::open().and_then(worker::run),
+        [role] if role == VISIBLE => Pipe::open().and_then(probe::visible),
         [role] if role == KEEPER => Pipe::open().and_then(keeper::run),
         [role] if role == PROBE => Pipe::open().and_then(probe::driver),
         [role, index] if role == PROBE || role == WATCH => Pipe::open()

@@ -4,7 +4,7 @@
 use fleet_proto::ending::Kind;
 use fleet_proto::{Driver, Ending, Gpu, Holders, Reading, Usage};
 use nvml_wrapper::Device;
-use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor, TemperatureThreshold};
+use nvml_wrapper::enum_wrappers::device::{Clock, ComputeMode, TemperatureSensor, TemperatureThreshold};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::{self as raw, field_id};
 
@@ -31,6 +31,10 @@ pub fn unusable_driver(error: &NvmlError) -> Driver {
             "the driver's libraries and its kernel module differ in version".into(),
             "Reboot the node, which finishes the driver upgrade.",
         ),
+        NvmlError::Unknown | NvmlError::NoPermission => (
+            format!("NVML may not open the cards ({error})"),
+            "In a container, restart it: a reload of systemd can take its devices away. Elsewhere, check /dev/nvidia*.",
+        ),
         other => {
             (format!("NVML does not start: {other}"), "Check that `nvidia-smi` works where the agent runs.")
         }
@@ -53,6 +57,10 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
     let partitioned = device.mig_mode().is_ok_and(|mode| mode.current != 0).then(|| {
         Ending::new(Kind::Setup, "MIG is on, and fleetctl tests only whole cards")
             .with_remedy("Turn MIG off with `nvidia-smi -mig 0`.")
+    });
+    let prohibited = matches!(device.compute_mode(), Ok(ComputeMode::Prohibited)).then(|| {
+        Ending::new(Kind::Setup, "its compute mode is Prohibited")
+            .with_remedy("Allow work with `nvidia-smi -c DEFAULT`.")
     });
     Ok(Gpu {
         index: 0,
@@ -79,7 +87,13 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
         ),
         desktop: device.is_display_active().unwrap_or(false)
             || usage(device).graphics_processes.unwrap_or(0) > 0,
-        obstacle: partitioned,
+        obstacle: partitioned.or(prohibited),
+        health: Some(super::health::read(device)),
+        ecc: device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled),
+        default_power_limit_w: device
+            .power_management_limit_default()
+            .ok()
+            .map(|milliwatts| milliwatts / 1000),
     })
 }
 

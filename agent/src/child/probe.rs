@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{Driver, DriverProbe, Ending, ProbeAnswer, Reading, ending};
+use fleet_proto::{Driver, DriverProbe, Ending, ProbeAnswer, Reading, VisibleCards, ending};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enums::event::XidError;
@@ -16,6 +16,7 @@ use crate::guard;
 const READING_INTERVAL: Duration = Duration::from_millis(100);
 /// Listing processes is slow, so only every few readings have it.
 const READINGS_A_USAGE: u64 = 3;
+const READINGS_A_HEALTH: u64 = 4;
 /// A process that has just ended, our own last worker above all, may be listed for a moment longer.
 const SETTLING: Duration = Duration::from_secs(2);
 /// A single failed query is not a failed card.
@@ -48,6 +49,14 @@ pub fn driver(mut pipe: Pipe) -> io::Result<()> {
     let (mut driver, cards) = working.unwrap_or_else(|error| (nvml::unusable_driver(&error), 0));
     driver.simulated = stress_kernels::gpu::driver_is_simulated();
     pipe.answer(Answer::Driver(DriverProbe { driver: Some(driver), cards }))
+}
+
+pub fn visible(mut pipe: Pipe) -> io::Result<()> {
+    pipe.die_when_closed()?;
+    pipe.answer(
+        stress_kernels::gpu::visible_uuids()
+            .map_or_else(Answer::Ending, |uuids| Answer::Visible(VisibleCards { uuids })),
+    )
 }
 
 /// Describes the card, and then reads it for as long as anyone listens.
@@ -91,6 +100,9 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
             Ok(reading) => {
                 let usage = readings.is_multiple_of(READINGS_A_USAGE).then(|| nvml::usage(&device));
                 send(Answer::Reading(Reading { usage, ..reading }));
+                if readings.is_multiple_of(READINGS_A_HEALTH) {
+                    send(Answer::Health(super::health::read(&device)));
+                }
                 (readings, failures) = (readings + 1, 0);
             }
             Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {

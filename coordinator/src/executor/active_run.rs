@@ -86,6 +86,9 @@ impl ActiveRun {
             Some(stress) if stress.purpose() == Purpose::Control => {
                 self.notice(format!("{}: control for {}", task.device(), stress.control_for))
             }
+            Some(stress) if stress.purpose() == Purpose::Together => {
+                self.notice(format!("{}: again, with its node's other cards", task.device()))
+            }
             _ => {}
         }
         self.issued.insert(task.id.clone(), (agent_start_id, now));
@@ -189,6 +192,8 @@ fn device_progress(attempt: &Attempt) -> DeviceProgress {
         None => "trial",
         Some(Purpose::Retest) => "retest",
         Some(Purpose::Control) => "control",
+        Some(Purpose::Together) => "together",
+        _ if attempt.is_of_link() => "link",
         _ if attempt.coverage.is_none() => "starting",
         _ if heats && attempt.heated.is_none() => "heating",
         _ => "testing",

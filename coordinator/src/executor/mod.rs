@@ -170,11 +170,17 @@ impl Executor {
             for task in node.open_attempts().map(|attempt| &attempt.task) {
                 // A new agent is never given the old one's load: that load may be what took the node down.
                 if active.issued.get(&task.id).is_none_or(|(start_id, _)| *start_id != hello.start_id) {
-                    self.uncommitted.push(lost(
-                        task,
-                        Kind::Unreachable,
-                        "the agent or its node restarted during the test",
-                    ));
+                    let collapse = hello
+                        .inventory
+                        .as_ref()
+                        .and_then(|it| it.collapse.as_ref())
+                        .filter(|load| load.run == task.run);
+                    self.uncommitted.push(match collapse {
+                        Some(load) => lost(task, Kind::WentDown, &load.account()),
+                        None => {
+                            lost(task, Kind::Unreachable, "the agent or its node restarted during the test")
+                        }
+                    });
                     continue;
                 }
                 unwanted.remove(&task.id);

@@ -4,20 +4,21 @@ use std::collections::{BTreeSet, HashMap};
 
 use fleet_diagnosis::{Attempt, Target};
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Heating, Stress, Task, Test, TestPlan};
+use fleet_proto::{BurnInSpec, Heating, Miscompares, Stress, Task, Test, TestPlan};
 
 use super::{Load, SECOND, task};
 
 /// After heating. A retest ends sooner at its first error.
 const LONGEST_RETEST_MS: u64 = 120 * SECOND;
+/// For the load before to have died away.
+const SETTLING_MS: u64 = 600;
 const RETEST_ROUNDS: u32 = 3;
 
 pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -> Vec<Task> {
     let stresses =
         || targets.iter().flat_map(|target| target.attempts()).filter_map(|attempt| attempt.task.stress());
     let controlled: BTreeSet<&str> = stresses().map(|stress| &*stress.control_for).collect();
-    let working = |target: &&Target<'_>| target.attempts().any(|attempt| attempt.ending.is_none());
-    let mut held: BTreeSet<&str> = targets.iter().filter(working).map(|target| &*target.id).collect();
+
     // A card that was busy as a control has an owner by now.
     let usable = |target: &&Target<'_>| {
         target.is_sound() && target.attempts().all(|attempt| attempt.ending.is_none() || attempt.is_clean())
@@ -27,7 +28,7 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -
         sound.entry((target.gpu.is_some(), target.software())).or_default().push(target);
     }
 
-    let mut tasks = Vec::new();
+    let (mut tasks, loaded) = (Vec::new(), load.nodes.clone());
     for suspect in targets.iter().filter(|target| target.fit_for_load()) {
         let Some(stress) =
             suspect.first_trouble().filter(|trouble| trouble.ending.is_some()).and_then(replay)
@@ -36,32 +37,78 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -
         };
         let node = suspect.node.name();
         if suspect.attempt(Purpose::Retest).is_none() {
-            // Alone on its node but for its control, so that what recurs is its own.
+            // Alone on its node, so that what recurs is its own and not its supply's.
             if load.nodes.contains(node) || !load.admit(node) {
                 continue;
             }
             tasks.push(task(spec, suspect, Stress { purpose: Purpose::Retest.into(), ..stress.clone() }));
         }
+        let node_is_loaded =
+            |name: &str, tasks: &[Task]| tasks.iter().any(|task| task.node == name) || loaded.contains(name);
         if controlled.contains(&*suspect.id) {
             continue;
         }
         let likeness = |other: &Target<'_>| (other.model() != suspect.model(), other.node.name() != node);
         let candidates =
             sound.get(&(suspect.gpu.is_some(), suspect.software())).map_or(&[][..], Vec::as_slice);
-        let free = candidates.iter().filter(|other| !held.contains(&*other.id));
-        if let Some(control) =
-            free.min_by_key(|other| likeness(other)).filter(|control| load.admit(control.node.name()))
+        let best = candidates.iter().map(|other| likeness(other)).min();
+        let free = |other: &&&Target<'_>| {
+            Some(likeness(other)) == best && !node_is_loaded(other.node.name(), &tasks)
+        };
+        if let Some(control) = candidates.iter().find(free).filter(|control| load.admit(control.node.name()))
         {
-            held.insert(&control.id);
-            let (purpose, control_for) = (Purpose::Control.into(), suspect.id.clone());
+            let (purpose, control_for, mut tests) =
+                (Purpose::Control.into(), suspect.id.clone(), stress.tests.clone());
+            tests.retain(|plan| control.gpu.as_ref().is_none_or(|gpu| plan.test().applies_to(gpu)));
             tasks.push(task(
                 spec,
                 control,
-                Stress { purpose, control_for, gpu: control.gpu.clone(), ..stress },
+                Stress { purpose, control_for, gpu: control.gpu.clone(), tests, ..stress },
             ));
         }
     }
+    if tasks.is_empty() && loaded.is_empty() {
+        let nodes = targets.chunk_by(|left, right| left.node.name() == right.node.name());
+        tasks.extend(
+            nodes.map(|node| together(spec, node)).filter(|all| !all.is_empty()).take(load.limit).flatten(),
+        );
+    }
     tasks
+}
+
+/// A card that failed in company and passed alone gets its company again, once.
+fn together(spec: &BurnInSpec, node: &[Target<'_>]) -> Vec<Task> {
+    let cards: Vec<_> = node
+        .iter()
+        .filter(|it| it.gpu.is_some() && it.fit_for_load())
+        .filter_map(|it| Some((it, it.attempt(Purpose::First)?.task.stress()?)))
+        .collect();
+    let passed_alone =
+        cards.iter().any(|(card, _)| card.attempt(Purpose::Retest).is_some_and(Attempt::is_clean));
+    if cards.len() < 2
+        || !passed_alone
+        || cards.iter().any(|(card, _)| card.attempt(Purpose::Together).is_some())
+    {
+        return Vec::new();
+    }
+    let again = |(card, first): &(&Target<'_>, &Stress)| {
+        let start_after_ms = SETTLING_MS + first.start_after_ms;
+        task(
+            spec,
+            card,
+            Stress {
+                purpose: Purpose::Together.into(),
+                budget_ms: shortened(first),
+                start_after_ms,
+                ..(*first).clone()
+            },
+        )
+    };
+    cards.iter().map(again).collect()
+}
+
+fn shortened(first: &Stress) -> u64 {
+    first.budget_ms.min(first.heating.map_or(0, |heating| heating.limit_ms) + LONGEST_RETEST_MS)
 }
 
 /// After wrong results, only the tests that gave them. After a hang or a crash, all of them.
@@ -69,8 +116,12 @@ fn replay(trouble: &Attempt) -> Option<Stress> {
     let first = trouble.task.stress()?;
     let replayed = |plan: &TestPlan| {
         let failed = trouble.errors.iter().find(|errors| errors.test == plan.test);
-        let again =
-            failed.map(|errors| TestPlan { first_round: errors.round, min_rounds: RETEST_ROUNDS, ..*plan });
+        let by_vote = |errors: &&Miscompares| errors.samples.iter().any(|sample| sample.part == plan.test);
+        let again = failed.or(trouble.errors.iter().find(by_vote)).map(|errors| TestPlan {
+            first_round: errors.round,
+            min_rounds: RETEST_ROUNDS,
+            ..*plan
+        });
         again.or((trouble.errors.is_empty() || plan.test() == Test::Heat).then_some(*plan))
     };
     let mut tests: Vec<_> = first.tests.iter().filter_map(replayed).collect();
@@ -82,7 +133,7 @@ fn replay(trouble: &Attempt) -> Option<Stress> {
     Some(Stress {
         tests,
         heating,
-        budget_ms: first.budget_ms.min(heating.map_or(0, |heating| heating.limit_ms) + LONGEST_RETEST_MS),
+        budget_ms: shortened(first),
         // A host takes as much as time allows, and has to take no less this time.
         memory_bytes: trouble
             .coverage
@@ -90,7 +141,7 @@ fn replay(trouble: &Attempt) -> Option<Stress> {
             .filter(|_| first.gpu.is_none())
             .map_or(0, |coverage| coverage.tested_bytes),
         control_for: String::new(),
-        start_after_ms: 0,
+        start_after_ms: SETTLING_MS,
         ..first.clone()
     })
 }

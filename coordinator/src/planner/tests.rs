@@ -21,8 +21,9 @@ impl World {
                 (0..cards).map(|index| Gpu { index, obstacle: obstacle(index), ..Gpu::default() }).collect();
             Inventory { node: name.into(), host: Some(Host::default()), gpus, ..Inventory::default() }
         };
-        let tests =
-            Test::ALL.map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 }).into();
+        let tests = [Test::Heat, Test::March, Test::Vote]
+            .map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 })
+            .into();
         let spec = BurnInSpec { gpus: true, tests, duration_ms: 900_000, seed: 9, ..BurnInSpec::default() };
         Self {
             spec,
@@ -77,7 +78,8 @@ impl World {
     fn waves(&mut self) -> Vec<String> {
         let name = |task: &Task| match task.stress().map(|stress| stress.purpose()) {
             None => format!("?{}", task.node),
-            Some(Purpose::First) => task.device().into(),
+            Some(Purpose::First) => task.devices.join("-"),
+            Some(Purpose::Together) => format!("together:{}", task.device()),
             Some(Purpose::Retest) => format!("retest:{}", task.device()),
             Some(Purpose::Control) => format!("control:{}", task.device()),
         };
@@ -93,7 +95,7 @@ impl World {
 #[test]
 fn a_retest_replays_the_failed_round_hot_beside_a_neighbour() {
     let mut world = World::new(&[("a", 1), ("b", 2), ("offline", 1)], &["b/gpu1"]);
-    assert_eq!(world.waves(), ["?a ?b", "a/gpu0 b/gpu0 b/gpu1", "retest:b/gpu1 control:b/gpu0"]);
+    assert_eq!(world.waves(), ["?a ?b", "a/gpu0 b/gpu0 b/gpu1", "retest:b/gpu1", "control:b/gpu0"]);
     for task in &world.tasks[5..] {
         let stress = task.stress().unwrap();
         let tests: Vec<_> = stress.tests.iter().map(|plan| (plan.test(), plan.first_round)).collect();
@@ -111,6 +113,14 @@ fn a_busy_card_keeps_its_node_out_unless_it_is_shared() {
     assert_eq!(world.waves(), ["?busy"]);
     world.spec.share_node = true;
     assert_eq!(world.waves(), ["busy/gpu1"]);
+}
+
+#[test]
+fn every_two_cards_that_passed_get_a_test_of_their_link() {
+    let mut world = World::new(&[("a", 5)], &["a/gpu4"]);
+    world.spec.tests.push(TestPlan { test: Test::Peer.into(), min_rounds: 1, first_round: 0 });
+    let waves = world.waves().join("; ").replace("a/gpu", "");
+    assert_eq!(waves, "?a; 0 1 2 3 4; 0-1 2-3; 0-2 1-3; 0-3 1-2; retest:4; control:0");
 }
 
 #[test]

@@ -254,8 +254,9 @@ impl<'a> Search<'a> {
             };
             let ((within, beyond), their_own) = (given(inside, theirs), given(theirs, inside));
             let rival_matters = their_own.0 + their_own.1 >= TOLD_APART;
-            // Out of all the cards that the rival covers, one is bound to look worst.
+            // Out of all the cards that the rival covers, one is bound to look worst, unless it was named beforehand.
             let needed = match is_hardware && (rival_matters || !rival.blames_hardware(table)) {
+                true if rule.0[0].0.iter().all(|mark| self.suspects.contains(mark)) => PROVEN,
                 true => {
                     PROVEN + (f64::from(pooled(theirs).runs) / f64::from(pooled(inside).runs)).ln().max(0.0)
                 }

@@ -6,6 +6,8 @@ use fleet_proto::outcome::{Card, Result as RunResult};
 use fleet_proto::{Outcome, ids};
 use foldhash::{HashMap, HashMapExt};
 
+/// The factor of a card's place in its box.
+pub const SLOT: &str = "slot";
 pub const ABSENT: u32 = u32::MAX;
 
 #[derive(Default)]
@@ -122,6 +124,25 @@ impl Sheet {
                 self.set(column, text);
             }
         }
+    }
+
+    pub(super) fn result_of_row(&self, row: usize) -> RunResult {
+        self.results[self.run_of_row[row] as usize]
+    }
+
+    /// The same slot failing in every box is one fault of their design, and not many bad cards.
+    pub(crate) fn add_slots(&mut self) {
+        const FEWEST_NODES: usize = 4;
+        let (devices, mut slots) =
+            (&self.columns[Self::DEVICE], Column { name: SLOT.into(), ..Column::default() });
+        let slot_of = |device: &String| device.rsplit('/').next().unwrap_or("").to_owned();
+        let mut nodes = HashMap::<_, usize>::new();
+        devices.values.iter().for_each(|device| *nodes.entry(slot_of(device)).or_default() += 1);
+        for (value, slot) in devices.values.iter().map(slot_of).enumerate() {
+            slots.set(value, if nodes[&slot] >= FEWEST_NODES { &slot } else { "" });
+        }
+        slots.cells = devices.cells.iter().map(|&device| slots.cell(device as usize)).collect();
+        self.columns.extend(Some(slots).filter(|_| self.columns.iter().all(|column| column.name != SLOT)));
     }
 
     /// The rows in the order of their runs.

@@ -1,10 +1,11 @@
 //! Outcomes laid out for counting. A run is a list of marks, and a mark is one value of one factor.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use fleet_proto::outcome::Result as RunResult;
 
-use super::sheet::{ABSENT, Column, Sheet};
+use super::sheet::{ABSENT, Column, SLOT, Sheet};
 
 /// The factor of a variable that an experiment varies is this and then its name.
 pub const VARIED: &str = "env:";
@@ -48,6 +49,8 @@ pub struct Table {
     /// Of each mark.
     pub labels: Vec<String>,
     pub results: Vec<RunResult>,
+    /// The columns that were left out because failures seem to decide them.
+    pub effects: BTreeSet<String>,
     /// Each run's marks, in order, and where they start.
     marks: Vec<u32>,
     starts: Vec<usize>,
@@ -58,6 +61,27 @@ struct Projection<'a> {
     column: &'a Column,
     marks: Vec<u32>,
     ordered: bool,
+}
+
+impl Projection<'_> {
+    /// It tells nearly every failure from every pass, and changes from run to run on a node, as an error code does.
+    fn records_the_result(&self, sheet: &Sheet) -> bool {
+        let (nodes, first) = (&sheet.columns[Sheet::NODE], self.marks.iter().copied().min().unwrap_or(0));
+        let (mut counts, mut last_on_node, mut changes) =
+            (vec![[0u32; 2]; self.marks.len() + 1], vec![None; nodes.values.len()], 0);
+        for row in (0..sheet.rows()).filter(|&row| sheet.result_of_row(row) != RunResult::NoEvidence) {
+            let level =
+                self.marks.get(self.column.cell(row) as usize).map_or(0, |mark| (mark - first) as usize + 1);
+            counts[level][usize::from(sheet.result_of_row(row) != RunResult::Pass)] += 1;
+            let last = last_on_node.get_mut(nodes.cell(row) as usize).and_then(|last| last.replace(level));
+            changes += usize::from(last.is_some_and(|last| last != level));
+        }
+        let (failures, mixed) =
+            counts.iter().fold((0, 0), |sum, [passed, failed]| (sum.0 + failed, sum.1 + passed.min(failed)));
+        changes > nodes.values.len()
+            && 4 * mixed < failures
+            && ![SLOT, "driver"].contains(&&*self.column.name)
+    }
 }
 
 fn kind_of(name: &str) -> Kind {
@@ -95,6 +119,7 @@ impl Table {
             axes: Vec::new(),
             labels: Vec::new(),
             results: Vec::new(),
+            effects: BTreeSet::new(),
             marks: Vec::new(),
             starts: vec![0],
         };
@@ -112,7 +137,12 @@ impl Table {
             };
             for &order in orders {
                 let marks = table.add_axis(column, kind, order, numbers.as_deref().unwrap_or(&[]));
-                projections.push(Projection { column, marks, ordered: order != Order::None });
+                let projection = Projection { column, marks, ordered: order != Order::None };
+                if kind == Kind::Label && projection.records_the_result(&sheet) {
+                    table.effects.insert(column.name.clone());
+                } else {
+                    projections.push(projection);
+                }
             }
         }
         table.add_runs(&sheet, &projections);

@@ -19,6 +19,11 @@ const SURE: f64 = 0.95;
 const FAILURES_ANYWHERE: u32 = 5;
 const PLACES_ANYWHERE: usize = 3;
 
+/// When the trials run out, this belief will do, after this many failures.
+const FAIRLY_SURE: (f64, u32) = (0.5, 15);
+const LEADING: f64 = 0.5;
+const LOOSE_END: f64 = 0.3;
+
 /// One account of the failures, and how well it has done.
 struct Belief {
     /// `None` is that they follow nothing.
@@ -120,11 +125,14 @@ impl<'a> Experiment<'a> {
         if explained.peek().is_some() {
             let mut disputes =
                 explained.flat_map(|it| it.confounded.iter().map(move |rival| (&it.rule, rival)));
-            return disputes
-                .find_map(|(rule, rival)| self.part(failure, rule, rival, open))
-                .unwrap_or_default();
+            let parting = disputes.find_map(|(rule, rival)| self.part(failure, rule, rival, open));
+            return parting.unwrap_or_else(|| self.loose_ends(failure, open));
         }
         let beliefs = self.beliefs(failure);
+        let leader = beliefs.iter().find(|it| it.weight > LEADING).and_then(|it| it.rule.as_ref());
+        if let Some(rule) = leader.filter(|rule| rule.blames_hardware(&self.table)) {
+            return self.by_turns(failure, rule, open);
+        }
         let mut ranked = open.to_vec();
         if beliefs[0].weight < SURE {
             let gain = |run: u32| {
@@ -155,6 +163,33 @@ impl<'a> Experiment<'a> {
             ranked.sort_by_cached_key(|&run| (self.tries(run) + failed_on_node(run), !self.is_suspect(run)));
         }
         ranked
+    }
+
+    /// The rule's placements and the controls that are most like them, in turn.
+    fn by_turns(&self, failure: RunResult, rule: &Rule, open: &[u32]) -> Vec<u32> {
+        let (table, last) = (&self.table, self.trials.len().saturating_sub(1) as u32);
+        let culprit =
+            table.runs().find(|&run| rule.holds(table, run)).map_or(&[][..], |run| table.marks_of(run));
+        let unlike = |run: u32| table.marks_of(run).iter().filter(|mark| !culprit.contains(mark)).count();
+        // A control that has failed may be a second culprit, and no control.
+        let failures = |run: u32| self.count(failure, |other| self.same_placement(other, run)).failed;
+        let mut ranked = open.to_vec();
+        ranked.sort_by_cached_key(|&run| match rule.holds(table, run) {
+            true => (rule.holds(table, last), 0, self.tries(run)),
+            false => (!rule.holds(table, last), unlike(run) + failures(run) as usize / 2, self.tries(run)),
+        });
+        ranked
+    }
+
+    /// Where it has also failed, often enough that there may be a second cause.
+    fn loose_ends(&self, failure: RunResult, open: &[u32]) -> Vec<u32> {
+        let loose = |&run: &u32| {
+            let own = self.count(failure, |other| self.same_placement(other, run));
+            own.rate() > LOOSE_END
+                && own.runs < CLEAN_ON_A_SUSPECT
+                && !self.explanations.iter().any(|it| it.rule.holds(&self.table, run))
+        };
+        open.iter().copied().filter(loose).collect()
     }
 
     /// Placements where one holds and the other does not, or their like where both agree, whichever has had fewer trials.
@@ -224,6 +259,7 @@ impl<'a> Experiment<'a> {
     }
 
     pub(super) fn fails_anywhere(&self, failure: RunResult) -> bool {
-        self.is_spread(failure) && self.beliefs(failure)[0].weight >= SURE
+        let (belief, failures) = (self.beliefs(failure)[0].weight, self.count(failure, |_| true).failed);
+        self.is_spread(failure) && (belief >= SURE || (belief >= FAIRLY_SURE.0 && failures >= FAIRLY_SURE.1))
     }
 }

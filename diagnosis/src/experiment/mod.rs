@@ -25,6 +25,20 @@ pub struct Experiment<'a> {
     explanations: Vec<Explanation>,
 }
 
+/// A job that spoils its own checkpoint fails everywhere from then on, and so on whatever is tried last.
+/// Hardware is blamed only if controls passed between its failures.
+fn outlasts_its_controls(Explanation { rule, failure, inside, .. }: &Explanation, table: &Table) -> bool {
+    const CONTROLS_BETWEEN: u32 = 4;
+    let result = |run: u32| table.results[run as usize];
+    let mut failures = table.runs().filter(|&run| result(run) == *failure && rule.holds(table, run));
+    let meanwhile = failures.next().unwrap_or(0)..failures.next_back().unwrap_or(0);
+    let controls = meanwhile
+        .filter(|&run| !rule.holds(table, run) && [RunResult::Pass, *failure].contains(&result(run)));
+    let between: Count = controls.map(|run| Count::of_one(result(run) == *failure)).sum();
+    between.runs - between.failed >= CONTROLS_BETWEEN
+        && attribution::LEAST_RATIO * between.rate() <= inside.rate()
+}
+
 impl<'a> Experiment<'a> {
     pub fn new(spec: &'a ReproduceSpec, evidence: &'a Evidence) -> Self {
         let first = Self::of(spec, evidence, trials::done(spec, evidence), placement::all(spec, evidence));
@@ -70,7 +84,8 @@ impl<'a> Experiment<'a> {
         };
         let hardware = table.axes[Sheet::NODE].marks.start..table.identities().end;
         let suspects: Vec<_> = hardware.filter(|&mark| named(table.label(mark))).collect();
-        let explanations = attribution::explain(&table, Looks::Repeated, &suspects);
+        let mut explanations = attribution::explain(&table, Looks::Repeated, &suspects);
+        explanations.retain(|it| !it.rule.blames_hardware(&table) || outlasts_its_controls(it, &table));
         Self { spec, evidence, trials, placements, table, suspects, explanations }
     }
 

@@ -78,7 +78,10 @@ fn compare_outputs(trials: &mut [Done<'_>]) {
         for trial in trials {
             match ranked[..] {
                 [.., (second, _), (most, right)] if most > second && trial.answer() != right => {
-                    (trial.result, trial.reason) = (RunResult::Fail, WRONG_OUTPUT.into())
+                    // Two broken cards do not agree on a wrong answer. Two with other software do.
+                    let shared = ranked.iter().any(|&(cards, answer)| cards > 1 && answer == trial.answer());
+                    (trial.result, trial.reason) =
+                        (if shared { RunResult::ProgramError } else { RunResult::Fail }, WRONG_OUTPUT.into())
                 }
                 [.., (second, _), (most, _)] => trial.unmatched = most == second,
                 _ => {}

@@ -85,8 +85,22 @@ impl Experiment<'_> {
         let mut finding = attribution::finding(&self.table, explanation);
         let cards = self.failed_on(explanation.failure, Kind::Device).len();
         match finding.cause {
-            Cause::Hardware if !finding.devices.is_empty() && explanation.elsewhere.failed == 0 => {
+            Cause::Hardware
+                if !finding.devices.is_empty()
+                    && explanation.elsewhere.failed == 0
+                    && finding.confounded_with.is_empty() =>
+            {
                 finding.confidence = Confidence::Confirmed
+            }
+            Cause::Hardware
+                if finding.devices.is_empty()
+                    && self
+                        .trials
+                        .iter()
+                        .all(|it| it.result != RunResult::Fail || it.reason == "unknown-failure") =>
+            {
+                finding.confidence = Confidence::Possible;
+                finding.summary += " Its output shows no fault of a GPU, so the node's set-up is as likely.";
             }
             Cause::Code if cards > 1 => {
                 finding.summary += &format!(" It failed on {cards} different cards, which clears them.")
@@ -165,8 +179,7 @@ impl Experiment<'_> {
             return codes::OUTPUTS_DIFFER.finding(Confidence::Possible, summary, next_step);
         }
         if all.runs == 0 {
-            let next_step =
-                "See above why no card could be used. --share-node uses the idle cards of a busy node.";
+            let next_step = "Unless it was stopped, mend what kept the trials from running. --share-node uses the idle cards of a busy node.";
             return codes::TOO_FEW_RUNS
                 .finding(Confidence::Possible, "No trial gave any evidence.", next_step)
                 .citing(errors(self.trials.iter()));
@@ -204,7 +217,7 @@ impl Experiment<'_> {
         let cards = (!untried.is_empty()).then(|| format!("{}, on which no trial ran", listed(untried)));
         nodes
             .chain(cards)
-            .chain(["anything but this job: a burn-in tests the cards themselves".into()])
+            .chain(["the cards themselves: a few trials that pass clear none, and a burn-in can".into()])
             .collect()
     }
 

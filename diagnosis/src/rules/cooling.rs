@@ -55,10 +55,13 @@ pub fn apply(target: &Target<'_>) -> Option<Judgement> {
         let fan = all.fan_percent.map(|fan| {
             format!("; the fan read up to {:.0}%, which is its intended speed and not its real one", fan.max)
         });
+        let lost = crate::device::clock_lost_percent(all)
+            .map(|percent| format!(", which cost {percent:.0}% of its clock"));
         Some(format!(
-            "from {:.0} C to {:.0} C within {seconds:.0} s{}",
+            "from {:.0} C to {:.0} C within {seconds:.0} s{}{}",
             heat.min,
             heat.max,
+            lost.unwrap_or_default(),
             fan.unwrap_or_default()
         ))
     });

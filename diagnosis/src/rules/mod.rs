@@ -1,6 +1,12 @@
 //! The rules. Blaming a sound device is the worst error, and passing an untested one the second.
 
 mod cooling;
+mod expectations;
+mod health;
+mod links;
+mod network;
+mod peers;
+mod power;
 mod recurrence;
 mod shared_failure;
 mod symptom;
@@ -8,9 +14,10 @@ mod untested;
 
 use std::collections::{HashMap, HashSet};
 
-use fleet_proto::{BurnInSpec, Run, Test, text};
+use fleet_proto::{BurnInSpec, Run, Test, Thresholds, text};
 
-use crate::{Attempt, Evidence, Finding, Target, Verdict};
+pub use self::expectations::expectation_names;
+use crate::{Attempt, Cause, Evidence, Finding, NodeEvidence, Target, Verdict};
 
 /// A finding, and the verdict that it gives to some devices, which need not be its culprits.
 pub struct Judgement {
@@ -49,35 +56,93 @@ impl<'a> Case<'a> {
     }
 
     /// Only names that the coordinator has checked go into it, so it is safe to paste.
-    fn replay(&self, target: &Target<'_>) -> String {
+    fn replay(&self, devices: &[String], needs_peers: bool) -> String {
+        let only = devices.join(",");
+        if needs_peers || self.spec.own_suite {
+            return format!("fleetctl burn-in --retest {} --only {only}", self.run.id);
+        }
         let tests: Vec<_> = self.spec.tests.iter().map(|plan| plan.test()).map(Test::name).collect();
-        let (node, devices) = (target.node.name(), if target.gpu.is_some() { "gpu" } else { "host" });
+        let tests =
+            if self.spec.is_whole_suite() { String::new() } else { format!(" --tests {}", tests.join(",")) };
         let duration = humantime::format_duration(std::time::Duration::from_millis(self.spec.duration_ms))
             .to_string()
             .replace(' ', "");
-        let (suite, seed) = (&self.spec.suite, self.spec.seed);
         format!(
-            "fleetctl burn-in --nodes {node} --devices {devices} --suite {suite} --tests {} --duration {duration} --seed {seed}",
-            tests.join(",")
+            "fleetctl burn-in --only {only} --suite {}{tests} --duration {duration} --seed {}",
+            self.spec.suite, self.spec.seed
         )
+    }
+
+    fn thresholds(&self) -> Thresholds {
+        self.spec.thresholds.unwrap_or(Thresholds::USUAL)
+    }
+
+    /// Each node that has a device in scope, with those devices.
+    fn nodes(&self) -> impl Iterator<Item = (&'a NodeEvidence, &'a [Target<'a>])> {
+        self.targets
+            .chunk_by(|left, right| left.node.name() == right.node.name())
+            .map(|targets| (targets[0].node, targets))
     }
 }
 
-pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
+impl Judgement {
+    fn of_device(target: &Target<'_>, finding: Finding, verdict: Verdict) -> Self {
+        Self { finding: finding.on_device(&target.id), verdict, devices: vec![target.id.clone()] }
+    }
+
+    /// `devices` get the verdict too.
+    fn of_node(node: &NodeEvidence, finding: Finding, verdict: Verdict, devices: Vec<String>) -> Self {
+        Self {
+            finding: Finding { nodes: vec![node.name().into()], follows: vec!["node".into()], ..finding },
+            verdict,
+            devices,
+        }
+    }
+}
+
+/// With the remarks that need no action.
+pub fn apply(case: &Case<'_>) -> (Vec<Judgement>, Vec<String>) {
     let judged = |judgements: &[Judgement]| {
         judgements.iter().flat_map(|judged| judged.devices.clone()).collect::<HashSet<_>>()
     };
-    // One shared cause is a better explanation than several bad cards, so it goes first.
-    let mut judgements = shared_failure::apply(case);
+    // The hardware's own word needs no other, and one shared cause is a better explanation than several bad cards.
+    let (mut judgements, mut notes) = (shared_failure::apply(case), Vec::new());
+    judgements.extend(case.nodes().flat_map(|(node, targets)| power::apply(node, targets)));
     let explained = judged(&judgements);
     for target in case.targets {
-        judgements.extend(cooling::apply(target));
-        if !explained.contains(&target.id) {
-            judgements.extend(recurrence::apply(case, target));
-        }
+        let own_word = health::apply(case, target);
+        let is_explained =
+            explained.contains(&target.id) || own_word.iter().any(|it| it.verdict == Verdict::Fail);
+        judgements.extend(own_word.into_iter().chain(cooling::apply(target)));
+        judgements.extend(recurrence::apply(case, target).filter(|_| !is_explained));
     }
-    judgements.extend(untested::apply(case, &judged(&judgements)));
+    judgements.extend(case.nodes().flat_map(|(node, targets)| links::apply(node, targets)));
+    judgements.extend(peers::apply(case, &judged(&judgements), &mut notes));
     judgements
+        .extend(network::apply(case, &mut notes).into_iter().chain(expectations::apply(case, &mut notes)));
+    judgements.extend(untested::apply(case, &judged(&judgements)));
+    for Judgement { finding, .. } in
+        judgements.iter_mut().filter(|it| it.finding.cause == Cause::Hardware && it.finding.replay.is_none())
+    {
+        finding.replay = Some(
+            case.replay(&[&finding.devices[..], &finding.nodes].concat(), crate::needs_peers(&finding.code)),
+        );
+    }
+    (judgements, notes)
+}
+
+/// The middle one, or the greater of two.
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+/// What more than half of them are, if there are at least three.
+fn majority<T: Ord + Clone>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort();
+    let middle = values.get(values.len() / 2).filter(|_| values.len() >= 3)?;
+    Some(middle.clone()).filter(|middle| 2 * values.iter().filter(|it| *it == middle).count() > values.len())
 }
 
 /// How to find a card in its box.

@@ -16,11 +16,26 @@ pub fn apply(case: &Case<'_>, target: &Target<'_>) -> Option<Judgement> {
     let control = case.controls.get(&*target.id).map(|(control, attempt)| account(control, attempt));
     let accounts = target.attempts().map(|attempt| account(target, attempt)).chain(control);
     let mut finding =
-        Finding { replay: Some(case.replay(target)), ..finding.on_device(&target.id).citing(accounts) };
+        Finding {
+            replay: Some(case.replay(
+                std::slice::from_ref(&target.id),
+                verdict == Verdict::Untested || !wrong_values(target),
+            )),
+            ..finding.on_device(&target.id).citing(accounts)
+        };
     if verdict == Verdict::Untested {
         finding.follows.clear();
     }
     Some(Judgement { finding, verdict, devices: vec![target.id.clone()] })
+}
+
+fn wrong_values(target: &Target<'_>) -> bool {
+    target.attempts().any(|attempt| attempt.trouble() == Some(Trouble::WrongResults))
+}
+
+/// An SM makes the addresses and decodes the instructions that these errors are about.
+fn faulted_in_an_sm(target: &Target<'_>) -> bool {
+    target.ended(Kind::Crashed).is_some_and(|ending| matches!(ending.cuda_error, Some(700 | 714..=718)))
 }
 
 fn lost(target: &Target<'_>) -> (Finding, Verdict) {
@@ -41,10 +56,10 @@ fn lost(target: &Target<'_>) -> (Finding, Verdict) {
 
 fn weigh(case: &Case<'_>, target: &Target<'_>) -> Option<(Finding, Verdict)> {
     let (first, retest) = (target.first_trouble()?.trouble()?, target.attempt(Purpose::Retest));
-    let wrong_values = target.attempts().any(|attempt| attempt.trouble() == Some(Trouble::WrongResults));
+    let wrong_values = wrong_values(target);
     let stopped = |code, summary: &str| Symptom {
         code,
-        component: Component::Device,
+        component: if faulted_in_an_sm(target) { Component::Compute } else { Component::Device },
         summary: summary.into(),
         localised: false,
     };
@@ -53,7 +68,8 @@ fn weigh(case: &Case<'_>, target: &Target<'_>) -> Option<(Finding, Verdict)> {
         Trouble::Hung => stopped(codes::DEVICE_HANGS, "Kernels hang on this card"),
         _ => stopped(codes::DEVICE_CRASHES, "Kernels crash on this card"),
     };
-    let recurred = retest.is_some_and(|retest| retest.trouble().is_some());
+    let recurred =
+        retest.into_iter().chain(target.attempt(Purpose::Together)).any(|again| again.trouble().is_some());
     // A control under other software cannot tell the card from its driver.
     let control = case
         .controls
@@ -113,6 +129,9 @@ fn confirmed(
         Component::HostMemory => {
             format!("Drain {node}, and find the module to replace with EDAC or a boot-time memory test.")
         }
+        Component::Pcie => {
+            format!("Drain {node}, and reseat {card} and its riser. If this recurs, try it in another slot.")
+        }
         _ if target.gpu.is_none() => format!("Drain {node}, and have its processor replaced."),
         _ if wrong_values => format!("Drain {node} and replace {card}."),
         _ => format!("Drain and reboot {node}, then test it again. If this recurs, replace {card}."),
@@ -121,11 +140,18 @@ fn confirmed(
         Some(control) => format!("while {} stayed clean", control.id),
         None => "while the rest of the device stayed clean".into(),
     };
+    let coolest = target.attempts().flat_map(|it| &it.errors).filter_map(|errors| errors.temperature_c).min();
+    let started_c = target
+        .attempt(Purpose::First)
+        .and_then(|first| first.telemetry.temperature_c)
+        .map(|heat| heat.min as i32);
+    let onset_c = coolest.filter(|&celsius| started_c.is_some_and(|start| celsius > start + 20));
     let peers = case.sound.get(target.model()).filter(|&&peers| peers > 0 && target.gpu.is_some());
     let peers = peers.map(|&peers| format!(" {} of this model passed.", text::count(peers, "other card")));
     let summary = format!(
-        "{}. It recurred in a new process, {controlled}.{}",
+        "{}.{} It recurred in a new process, {controlled}.{}",
         symptom.summary,
+        onset_c.map(|celsius| format!(" The first errors came at {celsius} C.")).unwrap_or_default(),
         peers.unwrap_or_default()
     );
     // With no pattern to tie it to the card, it may follow whatever else the control did not share.

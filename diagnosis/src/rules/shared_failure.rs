@@ -45,7 +45,11 @@ pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
             && !group.iter().all(|target| recurs_in_place(target)))
             || same_wrong_value(&group)
             || !group.iter().any(|target| localised(target));
-        if all_fail(&group) && alike {
+        let passes_alone =
+            |target: &&Target<'_>| target.attempt(Purpose::Retest).is_some_and(Attempt::is_clean);
+        let in_company =
+            |target: &&Target<'_>| target.attempt(Purpose::Together).is_some_and(|it| it.trouble().is_some());
+        if all_fail(&group) && alike && !(group.iter().all(passes_alone) && group.iter().any(in_company)) {
             judgements.push(on_software(
                 codes::SAME_FAILURE_EVERYWHERE,
                 &group,
@@ -85,13 +89,16 @@ fn localised(target: &Target<'_>) -> bool {
 }
 
 /// Its retest went wrong at the very address or unit that its first test did.
-fn recurs_in_place(target: &Target<'_>) -> bool {
+pub fn recurs_in_place(target: &Target<'_>) -> bool {
     let places = |attempt: Option<&Attempt>| -> BTreeSet<_> {
         let place =
             |sample: &Miscompare| (sample.offset, sample.unit.filter(|_| sample.site() == Site::Compute));
         attempt.into_iter().flat_map(Attempt::samples).map(place).collect()
     };
-    localised(target) && !places(target.first_trouble()).is_disjoint(&places(target.attempt(Purpose::Retest)))
+    localised(target)
+        && !places(target.first_trouble()).is_disjoint(
+            &(&places(target.attempt(Purpose::Retest)) | &places(target.attempt(Purpose::Together))),
+        )
 }
 
 /// Separate faults do not flip the same bits in the same place.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use fleet_proto::miscompare::Site;
-use fleet_proto::{Miscompare, text};
+use fleet_proto::{Miscompare, Test, text};
 
 use crate::codes::{self, Code};
 use crate::{Component, Target};
@@ -27,7 +27,25 @@ fn distinct<T: Ord>(samples: &[&Miscompare], key: impl Fn(&Miscompare) -> T) -> 
 
 pub fn of(target: &Target<'_>) -> Symptom {
     let samples = target.attempts().flat_map(|attempt| attempt.samples());
-    let (memory, compute): (Vec<_>, Vec<_>) = samples.partition(|sample| sample.site() == Site::Memory);
+    let (of_link, others): (Vec<&Miscompare>, Vec<&Miscompare>) =
+        samples.partition(|sample| sample.site() == Site::Link);
+    if !of_link.is_empty() {
+        let summary =
+            "Copies between the host and the card arrive damaged, while its own memory is sound".into();
+        return Symptom {
+            code: codes::PCIE_DAMAGES_COPIES,
+            component: Component::Pcie,
+            summary,
+            localised: true,
+        };
+    }
+    let (memory, compute): (Vec<&Miscompare>, Vec<&Miscompare>) =
+        others.into_iter().partition(|sample| sample.site() == Site::Memory);
+    // An SM that gets integers wrong gets the addresses and the data of every other test wrong too.
+    let integers: Vec<_> = compute.iter().copied().filter(|sample| sample.part() == Test::Int).collect();
+    if let Some(symptom) = Some(of_compute(target, &integers)).filter(|it| it.localised) {
+        return symptom;
+    }
     // Memory errors at many addresses, all read by the one SM that also miscomputes, are that SM's.
     let (readers, computers) =
         (distinct(&memory, |sample| sample.unit), distinct(&compute, |sample| sample.unit));
@@ -46,7 +64,32 @@ fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
         .map(|flip| flip.trailing_zeros());
     let values = distinct(samples, |sample| sample.got & !sample.expected != 0);
     let alias = samples.iter().find_map(|sample| Some((sample.offset, sample.data_of_offset?)));
+    let aliased: Vec<_> = samples.iter().copied().filter(|sample| sample.data_of_offset.is_some()).collect();
+    // Offsets count from the memory under test, and not from the card's, so a line shows as a distance.
+    let distances =
+        distinct(&aliased, |sample| sample.data_of_offset.map_or(0, |other| other.abs_diff(sample.offset)));
+    let line = distances.first().filter(|it| {
+        distances.len() == 1
+            && it.is_power_of_two()
+            && distinct(&aliased, |sample| sample.offset).len() > FEW_CELLS
+    });
+    let failed_tests = target.attempts().flat_map(|attempt| &attempt.errors).map(|errors| errors.test());
+    let only_after_a_wait = failed_tests.collect::<BTreeSet<_>>() == [Test::Retention].into();
     let (code, summary) = match (alias, one_bit, offsets.len()) {
+        _ if line.is_some() => (
+            codes::MEMORY_ADDRESS_LINE,
+            format!(
+                "Addresses that differ in bit {} reach the same words",
+                line.map_or(0, |it| it.trailing_zeros())
+            ),
+        ),
+        (_, Some(bit), 1) if only_after_a_wait => (
+            codes::MEMORY_WEAK_CELL,
+            format!(
+                "Bit {bit} at one address (offset {:#x}) loses its value when it is left alone",
+                samples[0].offset
+            ),
+        ),
         (Some((offset, other)), ..) => (
             codes::MEMORY_ADDRESS_ALIAS,
             format!("Offset {offset:#x} returns what was written to offset {other:#x}"),
@@ -75,16 +118,25 @@ fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
         .map(|attempt| attempt.total())
         .all(|total| total.wrong <= total.checked / RIGHT_WORDS_A_WRONG_ONE);
     let component = if target.gpu.is_some() { Component::Memory } else { Component::HostMemory };
-    Symptom { code, component, summary, localised: rare || one_bit.is_some() || offsets.len() <= FEW_CELLS }
+    Symptom {
+        code,
+        component,
+        summary,
+        localised: rare || line.is_some() || one_bit.is_some() || offsets.len() <= FEW_CELLS,
+    }
 }
 
 fn of_compute(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
+    // A product passes through several SMs and a ballot through one, so a vote's word is the surer.
+    let voted: Vec<_> = samples.iter().copied().filter(|sample| sample.part() != Test::Unspecified).collect();
+    let samples = if voted.is_empty() { samples } else { &voted };
     let units: BTreeSet<u32> = samples.iter().filter_map(|sample| sample.unit).collect();
     let all =
         target.attempts().find_map(|attempt| attempt.coverage.as_ref()).map_or(0, |coverage| coverage.units)
             as usize;
     let (noun, component) =
         if target.gpu.is_some() { ("SM", Component::Compute) } else { ("Core", Component::Cpu) };
+    let parts = distinct(samples, |sample| sample.part().unit()).into_iter().collect::<Vec<_>>().join(", ");
     // Rare errors on any unit also name few units, but not the same ones twice.
     let named = samples.iter().filter(|sample| sample.unit.is_some()).count();
     if units.is_empty() || units.len() > (all / 4).max(1) || all < 2 || (named > 1 && named < 2 * units.len())
@@ -93,14 +145,14 @@ fn of_compute(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
         return Symptom {
             code: codes::WRONG_RESULTS,
             component,
-            summary: "It computes wrong fp32 results".into(),
+            summary: format!("It computes wrong {parts} results"),
             localised: false,
         };
     }
     let names = units.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
     let (plural, verb) = if units.len() == 1 { ("", "computes") } else { ("s", "compute") };
     let others = text::count(all - units.len(), "other");
-    let summary = format!("{noun}{plural} {names} {verb} wrong fp32 results, unlike the {others}");
+    let summary = format!("{noun}{plural} {names} {verb} wrong {parts} results, unlike the {others}");
     Symptom { code: codes::COMPUTE_BAD_UNIT, component, summary, localised: true }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use fleet_proto::ending::Kind;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{Ending, hostlist, run, text};
+use fleet_proto::{Ending, PciCard, hostlist, run, text};
 
 use super::{Case, Judgement, sentence};
 use crate::codes::{self, Code};
@@ -39,10 +39,29 @@ fn reason(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
         );
     };
     match &first.ending {
-        _ if first.is_clean() => uncovered(first),
+        _ if first.is_clean() => uncovered(first).or_else(|| link_untested(case, target)),
         Some(ending) => Some(of_ending(ending, target.node)),
         None => Some(plain(codes::NOT_FINISHED, "the run is still going")),
     }
+}
+
+fn link_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
+    case.spec.tests.iter().find(|plan| plan.test() == fleet_proto::Test::Peer)?;
+    let (node, own) = (target.node, target.node.targets(case.spec));
+    let links = node.links(&own);
+    let unproven = links.iter().find(|link| {
+        link.ends.iter().any(|end| end.id == target.id)
+            && link.attempts.iter().all(|it| !it.is_clean() && it.total().wrong == 0)
+    })?;
+    let reason = unproven
+        .attempts
+        .first()
+        .and_then(|it| it.ending.as_ref())
+        .map_or_else(|| never_started(case, node), |why| of_ending(why, node));
+    Some(Reason {
+        detail: format!("its links to other cards were not all tested: {}", reason.detail),
+        ..reason
+    })
 }
 
 fn plain(code: Code, detail: impl Into<String>) -> Reason {
@@ -80,7 +99,7 @@ fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
         }
         Kind::Setup => codes::SETUP_PREVENTS_TEST,
         Kind::NoTelemetry => codes::NO_TEMPERATURE,
-        Kind::Unreachable => codes::NODE_UNREACHABLE,
+        Kind::Unreachable | Kind::WentDown => codes::NODE_UNREACHABLE,
         _ => codes::TOOL_FAILED,
     };
     Reason { code, detail: ending.detail.clone(), remedy: ending.remedy.clone() }
@@ -149,6 +168,11 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
             .citing(members.iter().map(|(target, detail)| format!("{}: {detail}", target.id))),
     };
     let finding = match code {
+        codes::SETUP_PREVENTS_TEST
+            if members.iter().all(|(target, _)| target.attempt(Purpose::First).is_some()) =>
+        {
+            Finding { nodes, ..finding }
+        }
         codes::BUSY | codes::NODE_UNREACHABLE | codes::DRIVER_UNUSABLE => Finding { nodes, ..finding },
         codes::CANCELLED | codes::NOT_FINISHED => finding,
         _ => Finding { devices: devices.clone(), ..finding },
@@ -177,24 +201,59 @@ fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
         && inventory.driver_problem().is_none()
         && inventory.pci_cards.len() > inventory.gpus.len()
     {
-        let (on_bus, listed) = (text::count(inventory.pci_cards.len(), "NVIDIA card"), inventory.gpus.len());
-        let summary =
-            format!("The PCI bus shows {on_bus} and the driver lists {listed}, so not all were tested.");
-        let next_step = format!(
-            "If the agent on {name} is meant to see them all, check its container's devices, and dmesg for RmInitAdapter."
-        );
-        let unseen = inventory
-            .pci_cards
-            .iter()
-            .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci_address != card.address));
-        codes::CARD_UNSEEN
-            .finding(Confidence::Confirmed, summary, next_step)
-            .citing(unseen.map(|card| format!("not listed: {}", card.address)))
+        return unlisted(node);
     } else {
         return None;
     };
     Some(Judgement {
         finding: Finding { nodes: vec![name.into()], ..finding },
+        verdict: Verdict::Untested,
+        devices: Vec::new(),
+    })
+}
+
+/// Cards on the bus that the driver does not show: broken, kept from the agent, or it is not known which.
+fn unlisted(node: &NodeEvidence) -> Option<Judgement> {
+    let (inventory, name) = (&node.inventory, node.name());
+    let unseen: Vec<_> = inventory
+        .pci_cards
+        .iter()
+        .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci_address != card.address))
+        .collect();
+    // Where none has a driver, sysfs may be a container's part of it.
+    let others_are_bound = inventory.pci_cards.iter().any(|card| card.driver == "nvidia");
+    let broken: Vec<_> = unseen
+        .iter()
+        .filter(|card| !card.failure.is_empty() || (card.driver.is_empty() && others_are_bound))
+        .collect();
+    let summary = format!(
+        "The PCI bus shows {} and the driver lists {}.",
+        text::count(inventory.pci_cards.len(), "NVIDIA card"),
+        inventory.gpus.len()
+    );
+    let line = |card: &PciCard| {
+        let holder = if card.driver.is_empty() { "no driver" } else { &card.driver };
+        format!("not listed: {}, held by {holder}. {}", card.address, card.failure)
+    };
+    if !broken.is_empty() {
+        let next_step = format!(
+            "Power {name} off, and reseat the card at {} and its power cables. If it stays missing, try it in another slot.",
+            broken[0].address
+        );
+        let finding = codes::CARD_MISSING
+            .finding(Confidence::Likely, summary, next_step)
+            .citing(broken.iter().map(|card| line(card)));
+        return Some(Judgement::of_node(node, finding, Verdict::Fail, Vec::new()));
+    }
+    let next_step = format!(
+        "If the agent on {name} is meant to see them all, check its container's devices, and dmesg for RmInitAdapter."
+    );
+    let finding = codes::CARD_UNSEEN
+        .finding(Confidence::Confirmed, summary, next_step)
+        .citing(unseen.iter().map(|card| line(card)));
+    let finding = Finding { nodes: vec![name.into()], ..finding };
+    inventory.restricted_by.is_empty().then_some(Judgement {
+        finding,
         verdict: Verdict::Untested,
         devices: Vec::new(),
     })

@@ -6,9 +6,6 @@ use fleet_proto::{JobEnd, Log};
 use super::{Meanings, triage};
 use crate::{Cause, Finding};
 
-/// A shell's statuses for a command that it could not run or find.
-const NOT_RUN: [i32; 2] = [126, 127];
-
 #[derive(Clone, Debug)]
 pub struct Failure {
     /// If the job failed.
@@ -28,6 +25,18 @@ fn kind_of(finding: Option<&Finding>) -> RunResult {
     }
 }
 
+/// Of a job that ended with this status and no message.
+pub fn result_of_status(status: i32) -> RunResult {
+    match status {
+        0 => RunResult::Pass,
+        // A shell could not run the command, or not find it.
+        126 | 127 => RunResult::Setup,
+        // Someone sent SIGHUP, INT, KILL or TERM, or closed its pipe.
+        129 | 130 | 137 | 141 | 143 => RunResult::NoEvidence,
+        _ => RunResult::Fail,
+    }
+}
+
 /// Of a job that failed with this log.
 pub fn result_of(log: Log) -> RunResult {
     Failure::in_logs(vec![log]).result
@@ -42,14 +51,17 @@ impl Failure {
         )
     }
 
-    pub fn shown_by(finding: Option<Finding>, exit_status: Option<i32>) -> Self {
-        let not_run = exit_status.is_some_and(|status| NOT_RUN.contains(&status));
-        Self { result: if not_run { RunResult::Setup } else { kind_of(finding.as_ref()) }, finding }
+    /// `status` is as a shell gives it.
+    pub fn shown_by(finding: Option<Finding>, status: Option<i32>) -> Self {
+        let said_nothing = finding
+            .as_ref()
+            .is_none_or(|it| ["unknown-failure", "process-killed", "peer-went-away"].contains(&&*it.code));
+        let by_status = status.filter(|&status| said_nothing && status != 0).map(result_of_status);
+        Self { result: by_status.unwrap_or(kind_of(finding.as_ref())), finding }
     }
 
     pub fn of(end: &JobEnd) -> Self {
-        let exit_status = if end.not_started.is_empty() { end.exit_status } else { Some(NOT_RUN[1]) };
-        Self::shown_by(Self::in_logs(end.logs.clone()).finding, exit_status)
+        Self::shown_by(Self::in_logs(end.logs.clone()).finding, Some(end.shell_status()))
     }
 
     /// The line that shows it.

@@ -9,7 +9,6 @@ use clap::{Args, Parser, ValueEnum};
 use fleet_proto::{Address, Selection, Test, ids};
 
 pub use self::jobs::{Analyze, Record, Reproduce};
-use crate::suite::Suite;
 
 const EXIT_STATUSES: &str = "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 11 code, 12 capacity, 13 environment, 14 undetermined.";
 
@@ -47,6 +46,13 @@ pub enum Verb {
         nodes: String,
         #[command(flatten)]
         client: Client,
+    },
+    /// List the suites of tests, or print one
+    Suites {
+        /// A suite that ships, or a file to check
+        name: Option<String>,
+        #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+        format: Format,
     },
     /// List the runs, newest first
     Runs {
@@ -119,20 +125,27 @@ pub struct Client {
 #[derive(Args)]
 pub struct BurnIn {
     /// `all`, a hostlist such as gpu[01-16,20], or labels such as rack=r1
-    #[arg(long, required = true, value_parser = selection, value_name = "SELECTION")]
+    #[arg(long, required_unless_present_any = ["only", "retest"], value_parser = selection, value_name = "SELECTION")]
     pub nodes: Vec<String>,
+    /// Only these devices: ids such as n02/gpu1, UUIDs, or whole nodes
+    #[arg(long, value_delimiter = ',', value_name = "DEVICE")]
+    pub only: Vec<String>,
+    /// Repeat whatever did not pass in this run, or `latest`, with its suite and seed
+    #[arg(long, value_parser = run_id, conflicts_with_all = ["nodes", "expect_nodes", "suite", "tests", "devices"], value_name = "RUN")]
+    pub retest: Option<u64>,
     /// Nodes that ought to exist. One that never joined is reported as untested
     #[arg(long, value_parser = node_names, value_name = "HOSTLIST")]
     pub expect_nodes: Vec<String>,
     /// What to test on each node
     #[arg(long, value_enum, value_delimiter = ',', default_value = "gpu,host", ignore_case = true)]
     pub devices: Vec<Devices>,
-    #[arg(long, value_enum, default_value = "quick", ignore_case = true)]
-    pub suite: Suite,
+    /// quick, standard, soak, acceptance, or a TOML file. `fleetctl suites` shows them
+    #[arg(long, default_value = "quick")]
+    pub suite: String,
     /// The time budget of each device, such as 90s or 2h, in place of the suite's
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
-    /// Only these of heat, march, patterns, matmul and vote
+    /// Only these tests, such as heat,march,tensor-bf16
     #[arg(long, value_delimiter = ',')]
     pub tests: Vec<Test>,
     /// Decides all test data [default: a random one, which the report gives]
@@ -222,6 +235,9 @@ pub struct Agent {
     /// The host's kernel log: the device, or a file that it is copied to
     #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
     pub kernel_log: PathBuf,
+    /// For what must outlast a restart of the node [default: ~/.local/state/fleetctl/agent/NODE]
+    #[arg(long, env = STATE_VARIABLE, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
     /// Run the commands that `fleetctl reproduce` sends. The coordinator must be on a Unix socket
     #[arg(long, env = "FLEETCTL_ALLOW_JOBS")]
     pub allow_jobs: bool,
@@ -237,6 +253,7 @@ pub struct Agent {
 pub const NODE_VARIABLE: &str = "FLEETCTL_NODE";
 pub const SYSFS_VARIABLE: &str = "FLEETCTL_SYSFS";
 pub const KERNEL_LOG_VARIABLE: &str = "FLEETCTL_KERNEL_LOG";
+pub const STATE_VARIABLE: &str = "FLEETCTL_STATE_DIR";
 pub const DEFAULT_SYSFS: &str = "/sys";
 pub const DEFAULT_KERNEL_LOG: &str = "/dev/kmsg";
 
@@ -263,8 +280,12 @@ fn run_id(text: &str) -> Result<u64, String> {
     }
 }
 
+pub fn milliseconds(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
 /// In lower case, because humantime reads "10M" as ten months.
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(&text.to_lowercase())
         .map_err(|_| "give a number with its unit, such as 90s, 15m or 2h".into())
 }

@@ -64,6 +64,12 @@ fn bits(value: f32) -> u64 {
     if value.is_nan() { CANONICAL_NAN } else { value.to_bits().into() }
 }
 
+/// The manual allows an approximate result some error, so nothing may count on the last bit.
+#[inline(always)]
+fn roughly(value: f32) -> u64 {
+    if value.is_normal() { bits(value) ^ 1 } else { bits(value) }
+}
+
 pub struct Arithmetic {
     pub function: Lanewise,
     pub unit: Option<Unit>,
@@ -77,6 +83,8 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
     const I64: Option<Unit> = Some(Unit::Int { bits: 64 });
     const F32: Option<Unit> = Some(Unit::Fp32 { fused: false });
     const FMA: Option<Unit> = Some(Unit::Fp32 { fused: true });
+    const F64: Option<Unit> = Some(Unit::Fp64);
+    const SFU: Option<Unit> = Some(Unit::Special);
     macro_rules! table {
         ($($names:pat => $unit:ident $widths:tt |$a:tt, $b:tt, $c:tt| $result:expr,)*) => {
             match opcode {
@@ -117,6 +125,19 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
         "xor.b32" => I32 [32, 32, 32] |a, b, _| a ^ b,
         "xor.b64" => I64 [64, 64, 64] |a, b, _| a ^ b,
         "not.b32" => I32 [32, 32] |a, _, _| low(!a),
+        "not.b64" => I64 [64, 64] |a, _, _| !a,
+        "neg.s32" => I32 [32, 32] |a, _, _| low(a.wrapping_neg()),
+        "min.u32" => I32 [32, 32, 32] |a, b, _| a.min(b),
+        "popc.b32" => I32 [32, 32] |a, _, _| a.count_ones().into(),
+        "add.rn.f64" => F64 [64, 64, 64] |a, b, _| (f64::from_bits(a) + f64::from_bits(b)).to_bits(),
+        "mul.rn.f64" => F64 [64, 64, 64] |a, b, _| (f64::from_bits(a) * f64::from_bits(b)).to_bits(),
+        "fma.rn.f64" => F64 [64, 64, 64, 64] |a, b, c| f64::from_bits(a).mul_add(f64::from_bits(b), f64::from_bits(c)).to_bits(),
+        "rcp.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).recip()),
+        "rsqrt.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).sqrt().recip()),
+        "ex2.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).exp2()),
+        "lg2.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).log2()),
+        "sin.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).sin()),
+        "cos.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).cos()),
         "shl.b32" => I32 [32, 32, 32] |a, b, _| if b < 32 { low(a << b) } else { 0 },
         "shl.b64" => I64 [64, 64, 32] |a, b, _| if b < 64 { a << b } else { 0 },
         "shr.u32" => I32 [32, 32, 32] |a, b, _| if b < 32 { a >> b } else { 0 },

@@ -6,12 +6,15 @@ use crate::arithmetic::{Arithmetic, arithmetic, comparison};
 use crate::parse::{ParseError, at};
 use crate::program::{Access, Flag, Input, Instruction, Kernel, Operation, Slot};
 
+use crate::tensor::Mma;
+
 const PREDICATE: u32 = 1;
 const SHUFFLE_SYNC_SINCE: u32 = 60;
 
 pub struct Decoder<'a> {
     pub kernel: Kernel,
     version: u32,
+    target: u32,
     /// For each prefix, how many registers there are and how wide.
     declared: HashMap<&'a str, (usize, u32)>,
     registers: HashMap<&'a str, usize>,
@@ -59,10 +62,11 @@ fn width_of(kind: &str) -> Option<u32> {
 }
 
 impl<'a> Decoder<'a> {
-    pub fn new(name: &str, version: u32) -> Self {
+    pub fn new(name: &str, version: u32, target: u32) -> Self {
         Self {
             kernel: Kernel { name: name.into(), ..Kernel::default() },
             version,
+            target,
             declared: HashMap::new(),
             registers: HashMap::new(),
             inputs: HashMap::new(),
@@ -166,10 +170,16 @@ impl<'a> Decoder<'a> {
             (["st", space, vector @ .., _], [address, values]) => {
                 Operation::Store(self.access(space, vector, width?, address, values, Self::value)?)
             }
-            (["atom", space, "add", "u32" | "u64"], [to, address, value]) => {
+            (["atom", space, name, kind], [to, address, value]) => {
+                let function = match (*name, *kind) {
+                    ("add", "u32" | "u64") => u64::wrapping_add,
+                    ("max", "u32") => u64::max,
+                    ("xor", "b32") => std::ops::BitXor::bitxor,
+                    _ => return Err(unknown()),
+                };
                 let width = width?;
                 let access = self.access(space, &[], width, address, value, Self::value)?;
-                Operation::AtomicAdd { to: self.register(to, width)?, access }
+                Operation::Atomic { function, to: self.register(to, width)?, access }
             }
             (["shfl", "sync", ..], _) if self.version < SHUFFLE_SYNC_SINCE => {
                 return Err("shfl.sync needs PTX 6.0".into());
@@ -179,6 +189,26 @@ impl<'a> Decoder<'a> {
                 value: self.value(value, 32)?,
                 distance: self.value(distance, 32)?,
             },
+            (["mma", "sync", "aligned", name @ ..], [_, _, _, _]) => {
+                let (mut mma, target, version) = Mma::named(&name.join(".")).ok_or_else(unknown)?;
+                if self.target < target || self.version < version {
+                    return Err(format!(
+                        "{opcode} needs sm_{target} and PTX {}.{}",
+                        version / 10,
+                        version % 10
+                    ));
+                }
+                for (operand, size) in mma.sizes().into_iter().enumerate() {
+                    let names = self::operands(operands[operand].trim_matches(['{', '}']));
+                    if names.len() != size {
+                        return Err(unknown());
+                    }
+                    for (index, name) in names.into_iter().enumerate() {
+                        mma.registers[operand][index] = self.register(name, 32)?;
+                    }
+                }
+                Operation::Mma(Box::new(mma))
+            }
             (["bra"] | ["bra", "uni"], [label]) => {
                 Operation::Branch(*self.labels.get(label).ok_or(format!("no label {label}"))?)
             }

@@ -8,6 +8,7 @@ mod decode;
 mod machine;
 mod parse;
 mod program;
+mod tensor;
 
 pub use machine::{Device, Effort, Fault, Launch, Machine, Problem};
 pub use parse::ParseError;

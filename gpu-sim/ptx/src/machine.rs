@@ -221,28 +221,38 @@ impl Warp {
                     std::array::from_fn(|lane| slots[from[(!flags[flag] >> lane & 1) as usize]][lane]);
                 write_masked(&mut slots[to], &chosen, mask);
             }
-            Operation::Load(ref access) => sized!(load, access),
+            Operation::Load(ref access) => {
+                sized!(load, access);
+                for &slot in access.values[..access.elements].iter().filter(|_| access.shared) {
+                    memory.device.distort(Unit::Shared, &mut slots[slot], mask);
+                }
+            }
             Operation::Store(ref access) => sized!(store, access),
-            Operation::AtomicAdd { to, ref access } => {
+            Operation::Atomic { function, to, ref access } => {
                 for lane in lanes(mask) {
                     let (address, mut old) = (slots[access.base][lane].wrapping_add(access.offset), [0; 8]);
                     memory
                         .read(access.shared, address, &mut old[..access.element_bytes])
                         .map_err(|problem| (lane, problem))?;
-                    let new =
-                        u64::from_le_bytes(old).wrapping_add(slots[access.values[0]][lane]).to_le_bytes();
+                    let new = function(u64::from_le_bytes(old), slots[access.values[0]][lane]).to_le_bytes();
                     memory
                         .write(access.shared, address, &new[..access.element_bytes])
                         .map_err(|problem| (lane, problem))?;
                     slots[to][lane] = u64::from_le_bytes(old);
                 }
             }
-            Operation::Butterfly { .. } if mask != !0 => {
+            Operation::Butterfly { .. } | Operation::Mma(_) if mask != !0 => {
                 return Err((mask.trailing_zeros() as usize, Problem::Diverged));
             }
             Operation::Butterfly { to, value, distance } => {
                 slots[to] =
                     std::array::from_fn(|lane| slots[value][lane ^ (slots[distance][lane] as usize & 31)]);
+            }
+            Operation::Mma(ref mma) => {
+                mma.apply(slots);
+                for &slot in &mma.registers[0][..mma.sizes()[0]] {
+                    memory.device.distort(Unit::Tensor, &mut slots[slot], mask);
+                }
             }
             // The caller has dealt with these.
             Operation::Branch(_) | Operation::Barrier | Operation::Return => {}

@@ -40,7 +40,7 @@ fn type_bytes(name: &str) -> Result<usize, String> {
     match name {
         ".b8" => Ok(1),
         ".b32" | ".u32" | ".s32" | ".f32" => Ok(4),
-        ".b64" | ".u64" | ".s64" => Ok(8),
+        ".b64" | ".u64" | ".s64" | ".f64" => Ok(8),
         _ => Err(format!("unknown type {name}")),
     }
 }
@@ -72,7 +72,7 @@ impl Module {
         while let Some((line, text)) = lines.next() {
             let name = text.strip_prefix(".visible .entry ").and_then(|rest| rest.strip_suffix('('));
             let name = at(line, name.ok_or(format!("unknown directive {text:?}")))?;
-            kernels.push(kernel(name, version, line, &mut lines)?);
+            kernels.push(kernel(name, [version, target], line, &mut lines)?);
         }
         Ok(Self { version, target, kernels })
     }
@@ -80,11 +80,11 @@ impl Module {
 
 fn kernel<'a>(
     name: &str,
-    version: u32,
+    [version, target]: [u32; 2],
     start: usize,
     lines: &mut impl Iterator<Item = Line<'a>>,
 ) -> Result<Kernel, ParseError> {
-    let (mut decoder, mut statements) = (Decoder::new(name, version), Vec::new());
+    let (mut decoder, mut statements) = (Decoder::new(name, version, target), Vec::new());
     for (line, text) in lines {
         if text == "}" {
             return decoder.finish(&statements);

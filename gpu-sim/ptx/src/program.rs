@@ -2,6 +2,8 @@
 
 use crate::arithmetic::{Comparison, Lanewise};
 
+use crate::tensor::Mma;
+
 pub type Lanes = [u64; 32];
 pub type Slot = usize;
 /// A predicate register: one bit a lane.
@@ -42,8 +44,17 @@ pub enum Input {
 /// The part of an SM that produced a result.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unit {
-    Int { bits: u32 },
-    Fp32 { fused: bool },
+    Int {
+        bits: u32,
+    },
+    Fp32 {
+        fused: bool,
+    },
+    Fp64,
+    Special,
+    Tensor,
+    /// What a load from shared memory gives.
+    Shared,
 }
 
 pub struct Instruction {
@@ -87,7 +98,9 @@ pub enum Operation {
     },
     Load(Access),
     Store(Access),
-    AtomicAdd {
+    Mma(Box<Mma>),
+    Atomic {
+        function: fn(u64, u64) -> u64,
         to: Slot,
         access: Access,
     },
@@ -104,6 +117,6 @@ pub enum Operation {
 
 impl Operation {
     pub fn needs_whole_warp(&self) -> bool {
-        matches!(self, Self::Barrier | Self::Butterfly { .. })
+        matches!(self, Self::Barrier | Self::Butterfly { .. } | Self::Mma(_))
     }
 }

@@ -64,6 +64,20 @@ fn arithmetic_at_its_edges() {
         ("or.b64 %rd1, -4, -6", !1),
         ("xor.b64 %rd1, -4, 6", !5),
         ("not.b32 %r1, 1", 0xFFFF_FFFE),
+        ("not.b64 %rd1, 1", !1),
+        ("neg.s32 %r1, 2", 0xFFFF_FFFE),
+        ("min.u32 %r1, -1, 7", 7),
+        ("popc.b32 %r1, -2", 31),
+        // 1.5 + 2, 1.5 * 2, and (1 + 2^-52)^2 - 1 less 2^-51, whose 2^-104 only a fused step keeps.
+        ("add.rn.f64 %rd1, 0x3FF8000000000000, 0x4000000000000000", 0x400C << 48),
+        ("mul.rn.f64 %rd1, 0x3FF8000000000000, 0x4000000000000000", 0x4008 << 48),
+        ("fma.rn.f64 %rd1, 0x3FF0000000000001, 0x3FF0000000000001, 0xBFF0000000000002", 0x3970 << 48),
+        ("rcp.approx.ftz.f32 %r1, 0f40800000", 0x3E80_0001),
+        ("rsqrt.approx.ftz.f32 %r1, 0f40800000", 0x3F00_0001),
+        ("ex2.approx.ftz.f32 %r1, 0f40800000", 0x4180_0001),
+        ("lg2.approx.ftz.f32 %r1, 0f40800000", 0x4000_0001),
+        ("sin.approx.ftz.f32 %r1, 0f00000000", 0),
+        ("cos.approx.ftz.f32 %r1, 0f00000000", 0x3F80_0001),
         ("shl.b32 %r1, 3, 31", 0x8000_0000),
         ("shl.b32 %r1, 3, 32", 0),
         ("shl.b64 %rd1, 3, 63", 1 << 63),
@@ -190,5 +204,57 @@ proptest! {
         if let Err(error) = Module::parse(&text) {
             prop_assert!(error.line <= text.lines().count());
         }
+    }
+}
+
+/// One element of A is 3 and one of B is 5, at the same depth. The manual's figures say where their product lands.
+#[test]
+fn a_tensor_product_lands_where_the_manual_says() {
+    let (f16, bf16, tf32) =
+        ([0x4200_0000u32, 0x4500_0000], [0x4040_0000, 0x40A0_0000], [0x4040_0000, 0x40A0_0000]);
+    // The instruction, its numbers of outputs and of A's and B's registers, A's and B's lane and register, and D's.
+    for (name, sizes, values, a, b, d) in [
+        // Row 9 and column 3, at depths 13, 13, 6, 27 and 5.
+        ("m16n8k16.row.col.f32.f16.f16.f32", [4, 4, 2], f16, (6, 3), (14, 1), (5, 3)),
+        ("m16n8k16.row.col.f32.bf16.bf16.f32", [4, 4, 2], bf16, (6, 3), (14, 1), (5, 3)),
+        ("m16n8k8.row.col.f32.tf32.tf32.f32", [4, 4, 2], tf32, (6, 3), (14, 1), (5, 3)),
+        ("m16n8k32.row.col.s32.s8.s8.s32", [4, 4, 2], [3 << 24, 5 << 24], (6, 3), (14, 1), (5, 3)),
+        ("m16n8k8.row.col.f32.f16.f16.f32", [4, 2, 1], f16, (6, 1), (14, 0), (5, 3)),
+        // Row 1 and column 3; then row 6 and column 5 of the second product.
+        ("m8n8k16.row.col.s32.s8.s8.s32", [2, 1, 1], [3, 5], (6, 0), (14, 0), (5, 1)),
+        ("m8n8k4.row.col.f32.f16.f16.f32", [8, 2, 2], f16, (22, 1), (21, 1), (20, 7)),
+    ] {
+        let list = |first: usize, count: usize| {
+            format!(
+                "{{{}}}",
+                (first..first + count).map(|it| format!("%r{it}")).collect::<Vec<_>>().join(",")
+            )
+        };
+        let zeros: String = (1..24).map(|register| format!("mov.u32 %r{register}, 0; ")).collect();
+        let put = |(lane, register): (u32, usize), first: usize, value: u32| {
+            format!("setp.eq.s32 %p1, %r0, {lane}; @%p1 mov.u32 %r{}, {value}; ", first + register)
+        };
+        let (outputs, inputs) = (list(1, sizes[0]), put(a, 10, values[0]) + &put(b, 20, values[1]));
+        let body = format!(
+            "{zeros}{inputs}mma.sync.aligned.{name} {outputs}, {}, {}, {outputs}; st.global.u32 [%rd0], %r{};",
+            list(10, sizes[1]),
+            list(20, sizes[2]),
+            1 + d.1
+        );
+        let text = source(&body).replace("%r<8>", "%r<24>");
+        assert!(Module::parse(&text).is_err(), "sm_50 has no {name}");
+        let module = Module::parse(&text.replace("6.0", "7.0").replace("sm_50", "sm_80")).unwrap();
+        let (launch, mut memory) = (
+            Launch { kernel: &module.kernels[0], grid: [1; 3], block: [32, 1, 1], parameters: &[0] },
+            Flat(vec![0; 256]),
+        );
+        Machine::default().run_block(&launch, 0, 0, &mut memory).unwrap();
+        let mut wanted = [0; 32];
+        wanted[d.0] = if name.contains("s8") { 15 } else { 15f32.to_bits().into() };
+        assert_eq!(
+            memory.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect::<Vec<_>>(),
+            wanted,
+            "{name}"
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! A CUDA context. Work is queued, runs later on another thread, and fails at some later call.
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -8,13 +9,15 @@ use ptx_interpreter::{Fault, Launch, Module, Problem};
 
 use super::Status;
 use super::memory::DeviceMemory;
-use super::silicon::Silicon;
+use super::silicon::{Ecc, Silicon};
 use crate::CardState;
 use crate::fault::Kind;
 use crate::node::{CardSpec, Node};
 
 pub const INVALID_VALUE: u32 = 1;
 pub const OUT_OF_MEMORY: u32 = 2;
+pub const DEVICE_UNAVAILABLE: u32 = 46;
+pub const ECC_UNCORRECTABLE: u32 = 214;
 pub const NO_BINARY_FOR_GPU: u32 = 209;
 pub const INVALID_PTX: u32 = 218;
 pub const UNSUPPORTED_PTX_VERSION: u32 = 222;
@@ -36,9 +39,21 @@ const MAX_SHARED_BYTES: usize = 48 << 10;
 const MAX_BLOCKS: u64 = 1 << 28;
 
 enum Work {
-    Launch { module: Arc<Module>, kernel: usize, grid: [u32; 3], block: [u32; 3], parameters: Vec<u64> },
-    Copy { to: u64, from: u64, bytes: usize },
+    Launch {
+        module: Arc<Module>,
+        kernel: usize,
+        grid: [u32; 3],
+        block: [u32; 3],
+        parameters: Vec<u64>,
+    },
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: usize,
+    },
     Record(usize),
+    /// The modelled seconds of a copy that the caller has made.
+    Spent(f64),
 }
 
 #[derive(Default)]
@@ -61,26 +76,33 @@ struct Stream {
     temperature_c: f64,
     /// Work was queued since the last heartbeat.
     used: bool,
+    /// A kernel is running.
+    launching: bool,
 }
 
 pub struct Context {
     node: Node,
-    card: CardSpec,
+    pub card: CardSpec,
+    pub random: Mutex<fastrand::Rng>,
+    /// A bit for each card whose memory it may reach.
+    pub reaches: AtomicU32,
     memory: Mutex<DeviceMemory>,
     stream: Mutex<Stream>,
     changed: Condvar,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn require(condition: bool, error: u32) -> Status {
+pub fn require(condition: bool, error: u32) -> Status {
     if condition { Ok(()) } else { Err(error) }
 }
 
 impl Context {
     pub fn create(node: &Node, card: &CardSpec) -> Status<Arc<Self>> {
+        let others = node.update(card, |_| {}).map_err(|_| UNKNOWN)?.clients;
+        require(others.is_empty() || !card.has(Kind::ExclusiveMode {}), DEVICE_UNAVAILABLE)?;
         let state =
             node.update(card, |state| state.clients.push((std::process::id(), 0))).map_err(|_| UNKNOWN)?;
         require(!state.lost, UNKNOWN)?;
@@ -91,6 +113,8 @@ impl Context {
         let context = Arc::new(Self {
             node: node.clone(),
             card: card.clone(),
+            random: fastrand::Rng::with_seed(card.seed() ^ u64::from(std::process::id())).into(),
+            reaches: 0.into(),
             memory: memory.into(),
             stream: stream.into(),
             changed: Condvar::new(),
@@ -98,7 +122,7 @@ impl Context {
         let (executor, heart, silicon) =
             (context.clone(), context.clone(), Silicon::new(card.clone(), state.loaded_ms));
         std::thread::Builder::new().spawn(move || executor.execute(silicon)).map_err(|_| UNKNOWN)?;
-        std::thread::Builder::new().spawn(move || heart.beat()).map_err(|_| UNKNOWN)?;
+        std::thread::Builder::new().spawn(move || heart.beat(state.brown_outs)).map_err(|_| UNKNOWN)?;
         Ok(context)
     }
 
@@ -110,7 +134,7 @@ impl Context {
 
     fn submit(&self, work: Work) -> Status<u64> {
         let mut stream = self.stream()?;
-        stream.used |= !matches!(work, Work::Record(_));
+        stream.used |= !matches!(work, Work::Record(_) | Work::Spent(_));
         stream.queue.push_back(work);
         stream.submitted += 1;
         self.changed.notify_all();
@@ -208,6 +232,14 @@ impl Context {
         self.submit(Work::Copy { to, from, bytes }).map(drop)
     }
 
+    pub fn spend(&self, seconds: f64) -> Status {
+        self.submit(Work::Spent(seconds)).map(drop)
+    }
+
+    pub fn temperature_c(&self) -> Status<f64> {
+        Ok(self.stream()?.temperature_c)
+    }
+
     pub fn create_event(&self) -> Status<usize> {
         let mut stream = self.stream()?;
         stream.events.push(Event::default());
@@ -238,17 +270,20 @@ impl Context {
         self.changed.notify_all();
     }
 
-    fn beat(&self) {
+    fn beat(&self, brown_outs: u32) {
         loop {
             let mut stream = lock(&self.stream);
-            let working = stream.completed < stream.submitted && stream.sticky_error.is_none();
+            let working = stream.launching && stream.sticky_error.is_none();
             let loaded = std::mem::take(&mut stream.used) || working;
             drop(stream);
             match self.node.update(&self.card, if loaded { CardState::load } else { |_: &mut CardState| {} })
             {
-                Ok(state) if !state.lost => lock(&self.stream).temperature_c = state.temperature_c,
+                Ok(state) if !state.lost && state.brown_outs == brown_outs => {
+                    lock(&self.stream).temperature_c = state.temperature_c
+                }
                 _ => return self.ruin(LAUNCH_FAILED),
             }
+            self.node.strain_supply().ok();
             std::thread::sleep(HEARTBEAT);
         }
     }
@@ -278,19 +313,35 @@ impl Context {
             Work::Record(event) => {
                 self.stream().map(|mut stream| stream.events[event].at_s = Some(clock_s)).map(|()| 0.0)
             }
+            Work::Spent(seconds) => Ok(seconds),
             Work::Copy { to, from, bytes } => {
                 let (mut memory, mut buffer) = (lock(&self.memory), vec![0; bytes]);
                 require(memory.read(from, &mut buffer) && memory.write(to, &buffer), ILLEGAL_ADDRESS)?;
                 Ok(silicon.moving_s(2 * bytes as u64))
             }
             Work::Launch { module, kernel, grid, block, parameters } => {
-                let temperature = || self.stream().ok().map(|stream| stream.temperature_c);
+                self.stream()?.launching = true;
+                let temperature = || self.temperature_c().ok();
                 if self.card.acting(temperature().unwrap_or(0.0)).any(|fault| fault == Kind::Hang {}) {
                     super::block_for_ever();
                 }
                 let launch = Launch { kernel: &module.kernels[kernel], grid, block, parameters: &parameters };
                 let outcome = silicon.run(&launch, &mut lock(&self.memory), temperature);
-                outcome.map_err(|fault| self.raise(&launch.kernel.name, &fault))
+                lock(&self.stream).launching = false;
+                let Ecc { corrected, uncorrected } = std::mem::take(&mut silicon.ecc);
+                if corrected > 0 || uncorrected {
+                    let note = |state: &mut CardState| {
+                        state.ecc_corrected += corrected;
+                        state.ecc_uncorrected += u64::from(uncorrected);
+                        state.xids.extend(uncorrected.then(|| {
+                            (48, "An uncorrectable double bit error (DBE) has been detected.".into())
+                        }));
+                    };
+                    self.node.update(&self.card, note).map_err(|_| UNKNOWN)?;
+                }
+                outcome.map_err(|fault| {
+                    if uncorrected { ECC_UNCORRECTABLE } else { self.raise(&launch.kernel.name, &fault) }
+                })
             }
         }
     }

@@ -14,6 +14,7 @@ const NOT_INITIALIZED: u32 = 3;
 const NO_DEVICE: u32 = 100;
 const INVALID_DEVICE: u32 = 101;
 const INVALID_CONTEXT: u32 = 201;
+const SYSTEM_NOT_READY: u32 = 802;
 const SYSTEM_DRIVER_MISMATCH: u32 = 803;
 
 struct Visible {
@@ -30,7 +31,7 @@ thread_local! {
 
 /// CUDA's order is not NVML's. The list in the variable ends at its first entry that names no card.
 fn visible(node: &'static Node, variable: Option<&str>) -> Vec<Visible> {
-    let all: Vec<_> = node.spec.cards.iter().rev().collect();
+    let all: Vec<_> = node.shown().rev().filter(|card| !card.has(Kind::Mig {})).collect();
     let named = |entry: &str| match entry.parse::<usize>() {
         Ok(ordinal) => all.get(ordinal).copied(),
         Err(_) => {
@@ -45,12 +46,20 @@ fn device(ordinal: i32) -> Status<&'static Visible> {
     VISIBLE.get().ok_or(NOT_INITIALIZED)?.get(ordinal as usize).ok_or(INVALID_DEVICE)
 }
 
-fn current() -> Status<Arc<Context>> {
+pub fn retained(handle: usize) -> Status<Arc<Context>> {
+    device(index(handle)? as i32)?.context.get().cloned().ok_or(INVALID_CONTEXT)?
+}
+
+pub fn card_at(ordinal: i32) -> Status<&'static CardSpec> {
+    Ok(device(ordinal)?.card)
+}
+
+pub fn current() -> Status<Arc<Context>> {
     VISIBLE.get().ok_or(NOT_INITIALIZED)?;
     CURRENT.with_borrow(Clone::clone).ok_or(INVALID_CONTEXT)
 }
 
-fn give<T>(out: Out<'_, T>, value: T) -> Status {
+pub fn give<T>(out: Out<'_, T>, value: T) -> Status {
     out.map(|out| out.write(value)).map(drop).ok_or(INVALID_VALUE)
 }
 
@@ -105,6 +114,9 @@ fn error_name(error: u32) -> Status<&'static CStr> {
         MISALIGNED_ADDRESS => c"CUDA_ERROR_MISALIGNED_ADDRESS",
         LAUNCH_FAILED => c"CUDA_ERROR_LAUNCH_FAILED",
         SYSTEM_DRIVER_MISMATCH => c"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+        SYSTEM_NOT_READY => c"CUDA_ERROR_SYSTEM_NOT_READY",
+        DEVICE_UNAVAILABLE => c"CUDA_ERROR_DEVICE_UNAVAILABLE",
+        ECC_UNCORRECTABLE => c"CUDA_ERROR_ECC_UNCORRECTABLE",
         UNKNOWN => c"CUDA_ERROR_UNKNOWN",
         _ => return Err(INVALID_VALUE),
     })
@@ -122,7 +134,9 @@ export! {
         let cards = visible(node, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref());
         match () {
             () if flags != 0 => Err(INVALID_VALUE),
-            () if node.driver_mismatch() => Err(SYSTEM_DRIVER_MISMATCH),
+            () if node.has(Kind::DriverMismatch {}) => Err(SYSTEM_DRIVER_MISMATCH),
+            () if node.has(Kind::FabricManagerDown {}) => Err(SYSTEM_NOT_READY),
+            () if node.has(Kind::DevicesLost {}) => Err(NO_DEVICE),
             () if cards.is_empty() => Err(NO_DEVICE),
             () => VISIBLE.set(cards).or(Ok(())),
         }
@@ -155,8 +169,7 @@ export! {
     }
 
     fn cuCtxSetCurrent(handle: usize) {
-        let retained = |index: usize| device(index as i32)?.context.get().cloned().ok_or(INVALID_CONTEXT)?;
-        CURRENT.set(index(handle).ok().map(retained).transpose()?);
+        CURRENT.set((handle != 0).then(|| retained(handle)).transpose()?);
         Ok(())
     }
 
@@ -172,13 +185,13 @@ export! {
     fn cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) {
         // SAFETY: the caller's buffer holds that many bytes.
         let from = (!from.is_null()).then(|| unsafe { std::slice::from_raw_parts(from, bytes) }).ok_or(INVALID_VALUE)?;
-        current()?.settled_memory()?.write(to, from).then_some(()).ok_or(INVALID_VALUE)
+        super::link::from_host(&*current()?, to, from)
     }
 
     fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) {
         // SAFETY: the caller's buffer holds that many bytes.
         let to = (!to.is_null()).then(|| unsafe { std::slice::from_raw_parts_mut(to, bytes) }).ok_or(INVALID_VALUE)?;
-        current()?.settled_memory()?.read(from, to).then_some(()).ok_or(INVALID_VALUE)
+        super::link::to_host(&*current()?, to, from)
     }
 
     fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize) {

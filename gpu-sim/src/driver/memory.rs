@@ -1,7 +1,9 @@
 //! A card's memory as one process sees it, with its faults.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
 use memmap2::MmapMut;
 
@@ -19,6 +21,11 @@ pub struct DeviceMemory {
     /// The faults that act just now, and the words that they touch.
     faults: Vec<Kind>,
     faulty_words: Vec<usize>,
+    /// The word with an uncorrectable error, and the address bits that are stuck at 0.
+    poisoned: Option<usize>,
+    dead_lines: usize,
+    /// When each weak cell was last written.
+    written: HashMap<usize, Instant>,
     random: fastrand::Rng,
 }
 
@@ -33,6 +40,9 @@ impl DeviceMemory {
             first_free,
             faults: Vec::new(),
             faulty_words: Vec::new(),
+            poisoned: None,
+            dead_lines: 0,
+            written: HashMap::new(),
             random,
         })
     }
@@ -56,11 +66,27 @@ impl DeviceMemory {
     pub fn set_faults(&mut self, faults: impl Iterator<Item = Kind>) {
         self.faults = faults.collect();
         let places = self.faults.iter().flat_map(|fault| match *fault {
-            Kind::StuckBit { at, .. } | Kind::CoupledBits { at, .. } => Some(at),
+            Kind::StuckBit { at, .. } | Kind::CoupledBits { at, .. } | Kind::WeakCell { at, .. } => Some(at),
             Kind::AddressAlias { victim, .. } => Some(victim),
             _ => None,
         });
         self.faulty_words = places.map(|share| self.word_at(share)).collect();
+        (self.poisoned, self.dead_lines) = (None, 0);
+        for fault in &self.faults {
+            match *fault {
+                Kind::EccUncorrected { at } => self.poisoned = Some(self.word_at(at)),
+                Kind::AddressLine { bit } => self.dead_lines |= 1 << bit,
+                _ => {}
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_poisoned(&self, address: u64, bytes: usize) -> bool {
+        self.poisoned.is_some_and(|word| {
+            self.translate(address, bytes)
+                .is_some_and(|cells| cells.start < 8 * word + 8 && 8 * word < cells.end)
+        })
     }
 
     fn word_at(&self, share: f64) -> usize {
@@ -83,7 +109,8 @@ impl DeviceMemory {
 
     #[inline(always)]
     fn is_sound(&self, cells: &Range<usize>) -> bool {
-        self.faulty_words.iter().all(|word| 8 * word + 8 <= cells.start || cells.end <= 8 * word)
+        self.dead_lines == 0
+            && self.faulty_words.iter().all(|word| 8 * word + 8 <= cells.start || cells.end <= 8 * word)
     }
 
     #[inline(always)]
@@ -109,7 +136,7 @@ impl DeviceMemory {
     }
 
     fn reached(&self, cell: usize) -> usize {
-        self.faults.iter().fold(cell, |cell, fault| match *fault {
+        self.faults.iter().fold(cell & !self.dead_lines, |cell, fault| match *fault {
             Kind::AddressAlias { at, victim } if cell / 8 == self.word_at(victim) => {
                 8 * self.word_at(at) + cell % 8
             }
@@ -125,6 +152,18 @@ impl DeviceMemory {
                 (stuck, mask) if stuck == cell => byte & !mask | (mask * value),
                 _ => byte,
             },
+            Kind::WeakCell { at, bit, hold_ms } => match self.bit_at(at, bit) {
+                (weak, mask)
+                    if weak == cell
+                        && self
+                            .written
+                            .get(&cell)
+                            .is_some_and(|at| at.elapsed().as_millis() > hold_ms.into()) =>
+                {
+                    byte & !mask
+                }
+                _ => byte,
+            },
             _ => byte,
         })
     }
@@ -134,6 +173,10 @@ impl DeviceMemory {
         let cell = self.reached(cell);
         let risen = !std::mem::replace(&mut self.cells[cell], byte) & byte;
         for index in 0..self.faults.len() {
+            if matches!(self.faults[index], Kind::WeakCell { at, bit, .. } if self.bit_at(at, bit).0 == cell)
+            {
+                self.written.insert(cell, Instant::now());
+            }
             if let Kind::CoupledBits { at, victim, bit } = self.faults[index] {
                 let ((aggressor, mask), (victim, _)) = (self.bit_at(at, bit), self.bit_at(victim, bit));
                 self.cells[victim] ^= if aggressor == cell { risen & mask } else { 0 };

@@ -3,6 +3,8 @@
 mod context;
 mod cuda;
 mod events;
+mod health;
+mod link;
 mod memory;
 mod nvml;
 mod silicon;

@@ -12,7 +12,7 @@ use nvml_wrapper_sys::bindings::{
 use super::{NODE, Out, Status, export};
 use crate::CardState;
 use crate::fault::Kind;
-use crate::node::{CardSpec, Node};
+use crate::node::{CardSpec, Node, TARGET_SPEED};
 
 const UNINITIALIZED: u32 = 1;
 pub const INVALID_ARGUMENT: u32 = 2;
@@ -41,7 +41,7 @@ fn node() -> Status<&'static Node> {
 
 pub fn card(handle: usize) -> Status<(&'static CardSpec, CardState)> {
     let node = node()?;
-    let card = node.spec.cards.get(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?;
+    let card = node.shown().nth(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?;
     let state = node.update(card, |_| {}).map_err(|_| UNKNOWN)?;
     if card.acting(state.temperature_c).any(|fault| fault == Kind::NvmlHang {}) {
         super::block_for_ever();
@@ -78,7 +78,7 @@ fn give_pids(count: Option<&mut u32>, to: *mut nvmlProcessInfo_v1_t, pids: Vec<u
     )
 }
 
-fn only_if(supported: bool) -> Status {
+pub fn only_if(supported: bool) -> Status {
     if supported { Ok(()) } else { Err(NOT_SUPPORTED) }
 }
 
@@ -100,8 +100,10 @@ fn c_array<const N: usize>(text: &str) -> [c_char; N] {
 
 export! {
     fn nvmlInit_v2() {
-        if NODE.as_ref().ok_or(DRIVER_NOT_LOADED)?.driver_mismatch() {
-            return Err(VERSION_MISMATCH);
+        match NODE.as_ref().ok_or(DRIVER_NOT_LOADED)? {
+            node if node.has(Kind::DriverMismatch {}) => return Err(VERSION_MISMATCH),
+            node if node.has(Kind::DevicesLost {}) => return Err(UNKNOWN),
+            _ => {}
         }
         INITIALISED.store(true, Ordering::Relaxed);
         Ok(())
@@ -120,7 +122,7 @@ export! {
     }
 
     fn nvmlDeviceGetCount_v2(count: Out<'_, u32>) {
-        give(count, node()?.spec.cards.len() as u32)
+        give(count, node()?.shown().count() as u32)
     }
 
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: Out<'_, usize>) {
@@ -130,9 +132,9 @@ export! {
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: Out<'_, usize>) {
         // SAFETY: a pointer that is not null is a C string.
         let uuid = (!uuid.is_null()).then(|| unsafe { CStr::from_ptr(uuid) }).ok_or(INVALID_ARGUMENT)?;
-        let index = node()?.spec.cards.iter().position(|card| card.uuid_text().as_bytes() == uuid.to_bytes()).ok_or(NOT_FOUND)?;
+        let index = node()?.shown().position(|card| card.uuid_text().as_bytes() == uuid.to_bytes()).ok_or(NOT_FOUND)?;
         // The search touches every card, so any that is lost or hung spoils it.
-        (1..=node()?.spec.cards.len()).try_for_each(|handle| card(handle).map(drop))?;
+        (1..=node()?.shown().count()).try_for_each(|handle| card(handle).map(drop))?;
         give(handle, index + 1)
     }
 
@@ -197,7 +199,8 @@ export! {
 
     fn nvmlDeviceGetMigMode(handle: usize, current: Out<'_, u32>, pending: Out<'_, u32>) {
         only_if([80, 90, 100].contains(&card(handle)?.0.model.target()))?;
-        give(current, 0).and(give(pending, 0))
+        let on = card(handle)?.0.has(Kind::Mig {}).into();
+        give(current, on).and(give(pending, on))
     }
 
     fn nvmlDeviceGetTemperature(handle: usize, sensor: u32, celsius: Out<'_, u32>) {
@@ -221,8 +224,9 @@ export! {
     }
 
     fn nvmlDeviceGetFieldValues(handle: usize, count: i32, fields: *mut nvmlFieldValue_t) {
+        const UNSIGNED_LONG_LONG: u32 = 3;
         const SIGNED_INT: u32 = 5;
-        let (card, _) = card(handle)?;
+        let (card, state) = card(handle)?;
         // SAFETY: the caller gives that many initialised fields.
         let fields = (count > 0 && !fields.is_null()).then(|| unsafe { std::slice::from_raw_parts_mut(fields, count as usize) });
         for field in fields.ok_or(INVALID_ARGUMENT)? {
@@ -232,6 +236,9 @@ export! {
                 _ => None,
             };
             field.nvmlReturn = NOT_SUPPORTED;
+            if let Some(count) = super::health::counter(card, &state, field.fieldId) {
+                (field.nvmlReturn, field.valueType, field.value.ullVal) = (0, UNSIGNED_LONG_LONG, count);
+            }
             if let Some(limit) = limit.filter(|_| card.model.uses_t_limit()) {
                 (field.nvmlReturn, field.valueType, field.value.siVal) = (0, SIGNED_INT, maximum_c(card) as i32 - limit as i32);
             }
@@ -240,7 +247,7 @@ export! {
     }
 
     fn nvmlDeviceGetEnforcedPowerLimit(handle: usize, milliwatts: Out<'_, u32>) {
-        give(milliwatts, 1000 * card(handle)?.0.model.tdp_w)
+        give(milliwatts, 1000 * card(handle)?.0.power_limit_w())
     }
 
     fn nvmlDeviceGetPowerUsage(handle: usize, milliwatts: Out<'_, u32>) {
@@ -248,12 +255,12 @@ export! {
         // Maxwell laptop parts have no power sensor.
         only_if(card.model.target() > 50)?;
         let per_mille = if !working(card, &state) { 60 } else if state.throttled(card) { 600 } else { 970 };
-        give(milliwatts, per_mille * card.model.tdp_w)
+        give(milliwatts, per_mille * card.power_limit_w())
     }
 
     fn nvmlDeviceGetClockInfo(handle: usize, clock: u32, megahertz: Out<'_, u32>) {
         let (card, state) = card(handle)?;
-        let core = if !working(card, &state) { 210 } else if state.throttled(card) { 750 } else { 1500 };
+        let core = if !working(card, &state) { 210 } else if state.throttled(card) { 750 } else if state.at_target(card) { (1500.0 * TARGET_SPEED) as u32 } else { 1500 };
         give(megahertz, *[core, core, 5000].get(clock as usize).ok_or(INVALID_ARGUMENT)?)
     }
 
@@ -266,6 +273,7 @@ export! {
     fn nvmlDeviceGetCurrentClocksThrottleReasons(handle: usize, reasons: Out<'_, u64>) {
         let (card, state) = card(handle)?;
         let (idle, power_cap, slowed_by_heat) = (0x1, 0x4, 0x68);
-        give(reasons, if state.throttled(card) { slowed_by_heat } else if working(card, &state) { power_cap } else { idle })
+        let own = if state.throttled(card) { slowed_by_heat } else if working(card, &state) { power_cap } else { idle };
+        give(reasons, own | if state.braked() { 0x88 } else { 0 } | if state.at_target(card) { 0x20 } else { 0 })
     }
 }

@@ -6,12 +6,21 @@ use super::memory::DeviceMemory;
 use crate::fault::{Chance, FaultyUnit, Kind};
 use crate::node::CardSpec;
 
+/// At full size. It shrinks with the memory, or it would be all of a launch's time.
 const LAUNCH_OVERHEAD_S: f64 = 2e-6;
 /// Four schedulers at 1.5 GHz.
 const WARP_INSTRUCTIONS_AN_SM_SECOND: f64 = 6e9;
 const TOP_MANTISSA_BIT: u64 = 1 << 22;
 
+/// Since the last launch.
+#[derive(Default)]
+pub struct Ecc {
+    pub corrected: u64,
+    pub uncorrected: bool,
+}
+
 pub struct Silicon {
+    pub ecc: Ecc,
     card: CardSpec,
     machine: Machine,
     random: fastrand::Rng,
@@ -25,13 +34,15 @@ struct Sm<'a> {
     bad_units: Vec<(FaultyUnit, Chance)>,
     bad_lines: Vec<(u8, Chance)>,
     miscompiled: bool,
+    corrections: Option<Chance>,
+    ecc: &'a mut Ecc,
 }
 
 impl Silicon {
     /// Each process gets its own chances, or a retest would repeat even a rare error exactly.
     pub fn new(card: CardSpec, contexts_before: u64) -> Self {
         let random = fastrand::Rng::with_seed(card.seed().wrapping_add(contexts_before));
-        Self { card, machine: Machine::default(), random, next_sm: 0 }
+        Self { ecc: Ecc::default(), card, machine: Machine::default(), random, next_sm: 0 }
     }
 
     /// Returns the modelled time in seconds. `temperature` is `None` once the card is lost.
@@ -55,6 +66,8 @@ impl Silicon {
                 bad_units: Vec::new(),
                 bad_lines: Vec::new(),
                 miscompiled: false,
+                corrections: None,
+                ecc: &mut self.ecc,
             };
             for fault in self.card.acting(temperature_c) {
                 match fault {
@@ -62,6 +75,7 @@ impl Silicon {
                         sm.bad_units.push((unit, Chance::new(rate, sm.random)))
                     }
                     Kind::DataLine { bit, rate } => sm.bad_lines.push((bit, Chance::new(rate, sm.random))),
+                    Kind::EccCorrected { rate } => sm.corrections = Some(Chance::new(rate, sm.random)),
                     Kind::Miscompile { .. } => sm.miscompiled = true,
                     _ => {}
                 }
@@ -71,7 +85,9 @@ impl Silicon {
         let Effort { warp_instructions, global_bytes } = self.machine.effort;
         let computing =
             warp_instructions as f64 / (WARP_INSTRUCTIONS_AN_SM_SECOND * f64::from(self.card.model.sm_count));
-        Ok(LAUNCH_OVERHEAD_S + computing.max(self.moving_s(global_bytes)))
+        let at_full_speed =
+            LAUNCH_OVERHEAD_S / self.card.scale as f64 + computing.max(self.moving_s(global_bytes));
+        Ok(at_full_speed / self.card.speed(temperature().unwrap_or(0.0)))
     }
 
     pub fn moving_s(&self, bytes: u64) -> f64 {
@@ -91,7 +107,11 @@ impl Device for Sm<'_> {
                 *byte ^= 1 << (*bit % 8);
             }
         }
-        in_bounds
+        if let Some(chance) = &mut self.corrections {
+            self.ecc.corrected += u64::from(chance.fires(self.random));
+        }
+        self.ecc.uncorrected |= self.memory.is_poisoned(address, into.len());
+        in_bounds && !self.ecc.uncorrected
     }
 
     #[inline(always)]
@@ -112,6 +132,10 @@ impl Sm<'_> {
         let (kind, bits) = match unit {
             Unit::Int { bits } => (FaultyUnit::Int, bits),
             Unit::Fp32 { .. } => (FaultyUnit::Fp32, 32),
+            Unit::Fp64 => (FaultyUnit::Fp64, 64),
+            Unit::Special => (FaultyUnit::Special, 32),
+            Unit::Tensor => (FaultyUnit::Tensor, 32),
+            Unit::Shared => (FaultyUnit::Shared, 32),
         };
         for (_, result) in results.iter_mut().enumerate().filter(|(lane, _)| mask >> lane & 1 == 1) {
             if self.miscompiled && unit == (Unit::Fp32 { fused: true }) {

@@ -47,6 +47,7 @@ pub struct Kernel(sys::CUfunction);
 
 pub struct Card<'a> {
     device: sys::CUdevice,
+    context: sys::CUcontext,
     /// One event behind each launch in flight.
     queue: Vec<sys::CUevent>,
     launches: usize,
@@ -70,12 +71,7 @@ impl<'a> Card<'a> {
         choose: impl FnOnce() -> Result<sys::CUdevice, Ending>,
         on_progress: impl Fn() + 'a,
     ) -> Result<Self, Ending> {
-        // SAFETY: it only tries to load the library. Without this check cudarc panics.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Ending::new(ending::Kind::Setup, "the CUDA driver library, libcuda.so.1, was not found")
-                .with_remedy("Install the driver's compute libraries. In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility."));
-        }
-        call!(cuInit(0))?;
+        initialise()?;
         let device = choose()?;
         let mut context = std::ptr::null_mut();
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
@@ -88,6 +84,7 @@ impl<'a> Card<'a> {
         let queue = (0..QUEUE_DEPTH).map(|_| event()).collect::<Result<_, _>>()?;
         Ok(Self {
             device,
+            context,
             queue,
             launches: 0,
             timer: [event()?, event()?],
@@ -98,6 +95,40 @@ impl<'a> Card<'a> {
     fn attribute(&self, attribute: Attribute) -> Result<u32, Ending> {
         let mut value = 0;
         call!(cuDeviceGetAttribute(&mut value, attribute, self.device)).map(|()| value.max(0) as u32)
+    }
+
+    /// For a process with two cards. Every other call acts on the one that is current.
+    pub fn make_current(&self) -> Result<(), Ending> {
+        call!(cuCtxSetCurrent(self.context))
+    }
+
+    /// Lets this card reach the other's memory, if it can. Otherwise copies go through the host.
+    pub fn reach(&self, other: &Card<'_>) -> Result<bool, Ending> {
+        let mut can = 0;
+        call!(cuDeviceCanAccessPeer(&mut can, self.device, other.device))?;
+        self.make_current()?;
+        Ok(can == 1 && call!(cuCtxEnablePeerAccess(other.context, 0)).is_ok())
+    }
+
+    pub fn copy_to(&mut self, other: &Card<'_>, to: u64, from: u64, bytes: u64) -> Result<(), Ending> {
+        call!(cuMemcpyPeer(to, other.context, from, self.context, bytes as usize))
+    }
+
+    /// Host memory that the card copies to and from at its link's full speed.
+    pub fn pinned_words(&self, bytes: u64) -> Result<&'static mut [u64], Ending> {
+        let (mut start, words) = (std::ptr::null_mut(), bytes as usize / 8);
+        call!(cuMemHostAlloc(&mut start, 8 * words, 0))?;
+        // SAFETY: the driver gave that many bytes, aligned to a page, and they are never freed.
+        unsafe {
+            start.cast::<u64>().write_bytes(0, words);
+            Ok(std::slice::from_raw_parts_mut(start.cast(), words))
+        }
+    }
+
+    /// sm_86 is 86.
+    pub fn target(&self) -> Result<u32, Ending> {
+        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(10 * major + self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 
     pub fn sm_count(&self) -> Result<u32, Ending> {
@@ -179,9 +210,13 @@ impl<'a> Card<'a> {
     }
 
     pub fn read<T: Pod>(&mut self, address: u64, count: usize) -> Result<Vec<T>, Ending> {
-        self.finish()?;
         let mut values = vec![T::zeroed(); count];
-        call!(cuMemcpyDtoH_v2(values.as_mut_ptr().cast(), address, count * size_of::<T>())).map(|()| values)
+        self.read_into(address, &mut values).map(|()| values)
+    }
+
+    pub fn read_into<T: Pod>(&mut self, address: u64, values: &mut [T]) -> Result<(), Ending> {
+        self.finish()?;
+        call!(cuMemcpyDtoH_v2(values.as_mut_ptr().cast(), address, size_of_val(values)))
     }
 
     /// Queues a copy within the card.
@@ -195,8 +230,17 @@ impl<'a> Card<'a> {
 
     /// Waits for the work since `start_timer`, and gives its time by the card's own clock.
     pub fn stop_timer(&mut self) -> Result<Duration, Ending> {
+        self.mark_time()?;
+        self.marked_time()
+    }
+
+    /// Stops the timer without waiting, for a host that has work of its own meanwhile.
+    pub fn mark_time(&mut self) -> Result<(), Ending> {
+        call!(cuEventRecord(self.timer[1], std::ptr::null_mut()))
+    }
+
+    pub fn marked_time(&mut self) -> Result<Duration, Ending> {
         let ([start, end], mut milliseconds) = (self.timer, 0.0);
-        call!(cuEventRecord(end, std::ptr::null_mut()))?;
         self.finish()?;
         self.wait_for(end)?;
         call!(cuEventElapsedTime(&mut milliseconds, start, end))?;
@@ -204,18 +248,45 @@ impl<'a> Card<'a> {
     }
 }
 
-/// CUDA and NVML number cards differently, so only the UUID says which is which.
-fn find(uuid: &str) -> Result<sys::CUdevice, Ending> {
-    let (wanted, mut count) = (uuid.trim_start_matches("GPU-").replace('-', ""), 0);
+fn initialise() -> Result<(), Ending> {
+    // SAFETY: it only tries to load the library. Without this check cudarc panics.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Ending::new(ending::Kind::Setup, "the CUDA driver library, libcuda.so.1, was not found")
+            .with_remedy("Install the driver's compute libraries. In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility."));
+    }
+    call!(cuInit(0))
+}
+
+/// Each with its UUID as NVML writes it.
+fn devices() -> Result<Vec<(sys::CUdevice, String)>, Ending> {
+    let mut count = 0;
     call!(cuDeviceGetCount(&mut count))?;
-    for ordinal in 0..count {
+    let describe = |ordinal| {
         let (mut device, mut found) = (0, sys::CUuuid { bytes: [0; 16] });
         call!(cuDeviceGet(&mut device, ordinal))?;
         call!(cuDeviceGetUuid(&mut found, device))?;
-        if found.bytes.map(|byte| format!("{byte:02x}")).concat() == wanted {
-            return Ok(device);
-        }
+        let hex = found.bytes.map(|byte| format!("{byte:02x}")).concat();
+        Ok((
+            device,
+            format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-")),
+        ))
+    };
+    (0..count).map(describe).collect()
+}
+
+/// The cards that `CUDA_VISIBLE_DEVICES` leaves. Only CUDA knows which its numbers mean.
+pub fn visible_uuids() -> Result<Vec<String>, Ending> {
+    const NO_DEVICE: u32 = 100;
+    match initialise() {
+        Err(error) if error.cuda_error == Some(NO_DEVICE) => Ok(Vec::new()),
+        started => Ok(started.and_then(|()| devices())?.into_iter().map(|it| it.1).collect()),
     }
-    Err(Ending::new(ending::Kind::Setup, "NVML lists the card, but CUDA does not")
-        .with_remedy("Check that the agent may open the card's /dev/nvidia* file."))
+}
+
+/// CUDA and NVML number cards differently, so only the UUID says which is which.
+fn find(uuid: &str) -> Result<sys::CUdevice, Ending> {
+    devices()?.into_iter().find(|it| it.1 == uuid).map(|it| it.0).ok_or_else(|| {
+        Ending::new(ending::Kind::Setup, "NVML lists the card, but CUDA does not")
+            .with_remedy("Check that the agent may open the card's /dev/nvidia* file.")
+    })
 }

@@ -62,7 +62,7 @@ impl<'a> CardMemory<'a> {
 
     /// Has the host read back what the writing kernels wrote, then runs one tiny round.
     pub fn self_check(&mut self, seed: u64) -> Result<Round, Ending> {
-        let (span, pattern) = (self.arena.borrow(4096, seed)?, Pattern { seed, noise: !0 });
+        let (span, pattern) = (self.arena.borrow(4096, seed)?, Pattern::hashed(seed));
         for (expect, background) in [(None, 0), (Some(0), !0)] {
             self.sweep(&Sweep {
                 words: span.range(),
@@ -84,7 +84,7 @@ impl<'a> CardMemory<'a> {
     pub fn calibrate(&mut self) -> Result<(), Ending> {
         while 2 * self.longest_span_words <= self.arena.words() / FEWEST_SPANS {
             self.span_words = self.longest_span_words;
-            let (began, pattern) = (Instant::now(), Pattern { seed: 0, noise: !0 });
+            let (began, pattern) = (Instant::now(), Pattern::hashed(0));
             self.sweep(&Sweep {
                 words: 0..self.span_words,
                 descending: false,
@@ -102,11 +102,24 @@ impl<'a> CardMemory<'a> {
     }
 
     pub fn round(&mut self, test: Test, words: Range<u64>, seed: u64, number: u64) -> Result<Round, Ending> {
+        self.round_with_holds(test, words, seed, number, &|_| Ok(()))
+    }
+
+    /// `hold` comes before each sweep that checks.
+    pub fn round_with_holds(
+        &mut self,
+        test: Test,
+        words: Range<u64>,
+        seed: u64,
+        number: u64,
+        hold: Hold<'_>,
+    ) -> Result<Round, Ending> {
         // Other boundaries each round, so that two cells do not always share a launch.
         let longest = self.longest_span_words / ALIGNMENT_WORDS;
         self.span_words = fastrand::Rng::with_seed(seed).u64(longest / 2..=longest) * ALIGNMENT_WORDS;
         self.card.start_timer()?;
-        let mut round = march::run(self, &march::plan(test, words, self.l2_bytes, seed, number))?;
+        let plan = march::plan(test, words, self.l2_bytes, seed, number);
+        let mut round = march::run(&mut Sweeper(self, hold), &plan, seed)?;
         round.tally.busy_ns = self.card.stop_timer()?.as_nanos() as u64;
         Ok(round)
     }
@@ -128,7 +141,31 @@ impl<'a> CardMemory<'a> {
     }
 }
 
-impl Memory for CardMemory<'_> {
+type Hold<'a> = &'a dyn Fn(&mut Card<'_>) -> Result<(), Ending>;
+
+struct Sweeper<'a, 'c>(&'a mut CardMemory<'c>, Hold<'a>);
+
+impl Memory for Sweeper<'_, '_> {
+    fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
+        sweep.expect.map_or(Ok(()), |_| self.1(&mut self.0.card))?;
+        self.0.sweep(sweep)
+    }
+
+    fn poke(&mut self, word: u64, value: u64) -> Result<(), Ending> {
+        let Self(memory, _) = self;
+        memory
+            .arena
+            .spans(&(word..word + 1), 1)
+            .iter()
+            .try_for_each(|span| memory.card.write(span.address, &[value]))
+    }
+
+    fn take_ledger(&mut self) -> Result<Ledger, Ending> {
+        self.0.take_ledger()
+    }
+}
+
+impl CardMemory<'_> {
     fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
         let [write, check, both] = self.kernels;
         let kernel = match (sweep.expect, sweep.write) {
@@ -147,7 +184,7 @@ impl Memory for CardMemory<'_> {
                 sweep.descending.into(),
                 span.first_word,
                 sweep.pattern.seed,
-                sweep.pattern.noise,
+                sweep.pattern.spread,
                 sweep.expect.unwrap_or(0),
                 sweep.write.unwrap_or(0),
                 self.ledger,
@@ -155,13 +192,6 @@ impl Memory for CardMemory<'_> {
             self.card.launch(kernel, [span.words.div_ceil(BLOCK_WORDS) as usize, 1], THREADS, &parameters)?;
         }
         Ok(())
-    }
-
-    fn poke(&mut self, word: u64, value: u64) -> Result<(), Ending> {
-        self.arena
-            .spans(&(word..word + 1), 1)
-            .iter()
-            .try_for_each(|span| self.card.write(span.address, &[value]))
     }
 
     fn take_ledger(&mut self) -> Result<Ledger, Ending> {

@@ -118,7 +118,6 @@ mod avx2 {
     use std::arch::x86_64::*;
 
     use super::{LINE, OnError, Product, Sweep, TileSum, chain};
-    use crate::pattern::SPREAD;
 
     #[target_feature(enable = "avx2,fma")]
     pub fn digest(seed: u64, steps: u32, planted: bool) -> u32 {
@@ -155,22 +154,19 @@ mod avx2 {
         on_error: OnError<'_>,
     ) -> u64 {
         let all = |value: u64| _mm256_set1_epi64x(value as i64);
-        let (noise, expect, write) =
-            (all(sweep.pattern.noise), all(sweep.expect.unwrap_or(0)), all(sweep.write.unwrap_or(0)));
+        let (expect, write) = (all(sweep.expect.unwrap_or(0)), all(sweep.write.unwrap_or(0)));
         let (mut index, step) =
             if sweep.descending { (lines.len().wrapping_sub(1), usize::MAX) } else { (0, 1) };
         let word_of = |line: usize| first_word.wrapping_add(line.wrapping_mul(LINE) as u64);
         let start = word_of(index).wrapping_add(sweep.pattern.seed);
         let spreads: [u64; LINE] =
-            std::array::from_fn(|lane| start.wrapping_add(lane as u64).wrapping_mul(SPREAD));
+            std::array::from_fn(|lane| start.wrapping_add(lane as u64).wrapping_mul(sweep.pattern.spread));
         let mut spreads: [__m256i; 2] = bytemuck::cast(spreads);
-        let stride = all((step.wrapping_mul(LINE) as u64).wrapping_mul(SPREAD));
+        let stride = all((step.wrapping_mul(LINE) as u64).wrapping_mul(sweep.pattern.spread));
 
         let mut done = 0;
         while let Some(line) = lines.get_mut(index) {
-            let data = spreads.map(|spread| {
-                _mm256_and_si256(_mm256_xor_si256(spread, _mm256_srli_epi64::<32>(spread)), noise)
-            });
+            let data = spreads.map(|spread| _mm256_xor_si256(spread, _mm256_srli_epi64::<32>(spread)));
             if CHECK {
                 let (got, expected) = (*line, data.map(|data| _mm256_xor_si256(data, expect)));
                 let wrong = _mm256_or_si256(
@@ -219,7 +215,7 @@ mod tests {
             for descending in [false, true] {
                 let mut map = memmap2::MmapMut::map_anon(4096).unwrap();
                 let words: &mut [u64] = bytemuck::cast_slice_mut(&mut map);
-                let (pattern, first) = (Pattern { seed: u64::MAX - 70, noise: !0 }, 1 << 33);
+                let (pattern, first) = (Pattern::hashed(u64::MAX - 70), 1 << 33);
                 let sweep = |words: &mut [u64], expect, write| {
                     let (sweep, mut found) =
                         (Sweep { words: 0..0, descending, pattern, expect, write }, Vec::new());

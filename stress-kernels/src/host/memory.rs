@@ -145,6 +145,7 @@ impl<'a> HostMemory<'a> {
                 march::run(
                     &mut Sweeper { region, code, pressure, supervisor, ledger: Ledger::default() },
                     &plan,
+                    seed,
                 )
             })?;
         rounds.into_iter().collect()

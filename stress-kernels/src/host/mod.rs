@@ -55,7 +55,7 @@ impl Rig for HostRig<'_> {
         self.memory.iter().try_for_each(|memory| memory.pressure.check())?;
         let began = Instant::now();
         let parts = match (test, &mut self.memory) {
-            (Test::March | Test::Patterns, Some(memory)) => memory.round(test, seed, number),
+            (_, Some(memory)) if test.sweeps_memory() => memory.round(test, seed, number),
             (Test::Matmul, _) => compute::matmul(&self.cores, self.code, seed),
             (Test::Vote, _) => compute::vote(&self.cores, self.code, seed),
             _ => Err(unproven("this agent does not know one of the tests; upgrade it")),

@@ -35,17 +35,19 @@ impl Supervisor for Counter {
 }
 
 pub fn run_each_once(uuid: String) -> Result<()> {
-    let tests = [Test::March, Test::Patterns, Test::Matmul, Test::Vote].map(|test| TestPlan {
-        test: test.into(),
-        min_rounds: 1,
-        first_round: 0,
-    });
-    let stress = Stress {
-        gpu: Some(Gpu { uuid, ..Gpu::default() }),
-        tests: tests.into(),
-        memory_bytes: MEMORY_BYTES,
-        ..Stress::default()
+    let gpu = Gpu {
+        arch: format!(
+            "sm_{}",
+            stress_kernels::gpu::Card::open(&uuid, || {})
+                .and_then(|card| card.target())
+                .map_err(|it| anyhow::anyhow!(it.detail))?
+        ),
+        uuid,
+        ..Gpu::default()
     };
+    let tests = Test::all().filter(|&test| test != Test::Heat && test.applies_to(&gpu));
+    let tests = tests.map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 }).collect();
+    let stress = Stress { gpu: Some(gpu), tests, memory_bytes: MEMORY_BYTES, ..Stress::default() };
     let counter = Counter { began: Instant::now(), wrong: AtomicU64::new(0) };
     let ending = stress_kernels::run(&stress, 1, &counter);
     ensure!(ending.kind() == ending::Kind::Completed, "{}", ending.detail);

@@ -139,3 +139,35 @@ fn a_lone_card_shows_heat_and_nothing_else() {
         "fails-when-hot device+temp_c n1/gpu0",
     );
 }
+
+#[test]
+fn a_job_that_goes_bad_everywhere_at_some_trial_blames_no_hardware() {
+    for onset in [4, 9, 14, 20, 25] {
+        let done = std::cell::Cell::new(0);
+        let report =
+            experiment(1, &spec(Some(SUSPECT)), [4, 2], |_| f64::from(done.replace(done.get() + 1) >= onset));
+        assert_eq!(blamed(&report), [""; 0], "from trial {onset}");
+    }
+}
+
+#[test]
+fn what_only_looks_like_a_cause_is_none() {
+    let (header, sound) = ("job,node,gpu,outcome", [(99, "a,n#,0,pass"), (99, "a,n#,1,pass")]);
+    assert_eq!(
+        told(&rows(header, &[sound[0], sound[1], (30, "a,n1,0,127")])),
+        "job-cannot-run device n1/gpu0"
+    );
+    assert_eq!(told(&rows(header, &[sound[0], sound[1], (30, "a,n1,0,143")])), "");
+    assert_eq!(
+        told(&rows(header, &[[(20, "a,n#,0,pass"), (20, "a,n#,1,fail")]; 12].concat())),
+        "failures-follow-setup slot"
+    );
+    assert_eq!(
+        told(&rows("job,node,outcome,error", &[(50, "a,n#,fail,CUDA out of memory")])),
+        "job-out-of-memory job"
+    );
+    let with_xids = [[(1, "a,n1,0,fail,31"), (4, "a,n#,1,pass,"), (1, "a,n2,0,pass,")]; 20].concat();
+    assert_eq!(told(&rows("job,node,gpu,outcome,xid", &with_xids)), "failures-follow-card device n1/gpu0");
+    let array = [(200, "#|a|n1|COMPLETED"), (200, "1#|a|n2|COMPLETED"), (40, "9000_#|a|n1|FAILED")];
+    assert_eq!(told(&rows("JobID|JobName|NodeList|State", &array)), "");
+}

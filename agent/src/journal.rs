@@ -1,0 +1,72 @@
+//! Keeps the node's load on disk. A weak supply just switches the box off, and leaves no other trace.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use fleet_proto::{Load, unix_ms};
+use prost::Message;
+use tokio::sync::Mutex;
+
+const FILE: &str = "load";
+/// The file is written again when the draw has changed by this much, or this long has passed.
+const STEP_WATTS: u32 = 25;
+const STALE_MS: u64 = 5000;
+
+/// The load of an earlier boot, which therefore never ended.
+pub fn collapse(state_dir: &Path, boot_id: &str) -> Option<Load> {
+    Load::decode(&*fs::read(state_dir.join(FILE)).ok()?)
+        .ok()
+        .filter(|load| load.cards > 0 && load.boot_id != boot_id)
+}
+
+pub struct Journal {
+    folder: PathBuf,
+    /// What is on disk, and the watts of each card.
+    state: Mutex<(Load, BTreeMap<String, u32>)>,
+}
+
+fn write(folder: &Path, load: &Load) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&load.encode_to_vec()).and_then(|()| file.as_file().sync_all())?;
+    file.persist(folder.join(FILE))?;
+    File::open(folder)?.sync_all()
+}
+
+impl Journal {
+    pub fn new(folder: &Path, boot_id: &str) -> Self {
+        Self {
+            folder: folder.into(),
+            state: Mutex::new((Load { boot_id: boot_id.into(), ..Load::default() }, BTreeMap::new())),
+        }
+    }
+
+    /// Notes a card's draw, or with `None` the end of its load. It returns once that is on disk.
+    pub async fn note(&self, run: u64, device: &str, watts: Option<u32>) {
+        let (load, cards) = &mut *self.state.lock().await;
+        match watts {
+            Some(watts) => cards.insert(device.into(), watts),
+            None => cards.remove(device),
+        };
+        let (now, count, total) = (unix_ms(), cards.len() as u32, cards.values().sum::<u32>());
+        if count == load.cards
+            && (count == 0 || (total.abs_diff(load.watts) < STEP_WATTS && now < load.unix_ms + STALE_MS))
+        {
+            return;
+        }
+        let last_joined_unix_ms = if count > load.cards { now } else { load.last_joined_unix_ms };
+        let is_first = load.unix_ms == 0;
+        *load = Load { run, unix_ms: now, cards: count, watts: total, last_joined_unix_ms, ..load.clone() };
+        let (folder, load) = (self.folder.clone(), load.clone());
+        if let (Ok(Err(error)), true) =
+            (tokio::task::spawn_blocking(move || write(&folder, &load)).await, is_first)
+        {
+            tracing::warn!(
+                "cannot write in {}: {error}. If the node goes down, it will not be known under what load",
+                self.folder.display()
+            );
+        }
+    }
+}
