@@ -53,7 +53,7 @@ codes! {
     NODE_FAILS_EVERY_CARD = "node-fails-every-card", Hardware, , Reboot;
     /// One bit is right when it is read at once, and wrong after a wait.
     MEMORY_WEAK_CELL = "memory-weak-cell", Hardware, Memory, Replace;
-    /// Many addresses return the data of another, always the same power of two away.
+    /// Many addresses return the data of another, most of them the same power of two away.
     MEMORY_ADDRESS_LINE = "memory-address-line", Hardware, Memory, Replace;
     /// A row remap has failed, or 60 pages are retired. Either meets NVIDIA's criterion for replacement.
     MEMORY_BEYOND_REPAIR = "memory-beyond-repair", Hardware, Memory, Replace;

@@ -60,6 +60,8 @@ pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -
         slot: target.slot().map(Into::into),
         arch: field(|gpu| &gpu.arch),
         memory_mib: Some(gpu.map_or_else(host_mib, |gpu| gpu.memory_mib)).filter(|&mib| mib > 0),
+        vbios: gpu.and_then(|gpu| known(&gpu.vbios)),
+        power_limit_w: gpu.and_then(|gpu| gpu.power_limit_w),
         coverage: first.and_then(|attempt| attempt.coverage.clone()).map(coverage),
         tests: target.attempts().flat_map(results).collect(),
         telemetry: first.filter(|attempt| attempt.telemetry.readings > 0).map(telemetry),

@@ -240,6 +240,8 @@ pub struct Device {
     pub slot: Option<String>,
     pub arch: Option<String>,
     pub memory_mib: Option<u64>,
+    pub vbios: Option<String>,
+    pub power_limit_w: Option<u32>,
     pub coverage: Option<Coverage>,
     pub tests: Vec<TestResult>,
     pub telemetry: Option<Telemetry>,

@@ -56,7 +56,7 @@ fn with_no_gpu_the_host_is_tested_and_the_report_says_so() {
     let report: Value = serde_json::from_str(&machine.expect("report --format json", 0, "box/host")).unwrap();
     let host = &report["devices"][0];
     assert_eq!([&report["cause"], &host["id"], &host["verdict"]], ["none", "box/host", "pass"]);
-    assert_eq!((report["simulated"].as_bool(), host["tests"].as_array().unwrap().len()), (Some(false), 4));
+    assert_eq!((report["simulated"].as_bool(), host["tests"].as_array().unwrap().len()), (Some(false), 7));
     machine.expect("burn-in --nodes all --devices gpu", 13, "Nothing was tested");
 }
 
@@ -135,7 +135,7 @@ fn mistakes_get_their_cause_and_the_way_out() {
         ("burn-in --nodes bax", 1, "The nearest names: box"),
         ("burn-in --nodes all --duration 10", 2, "such as 90s"),
         ("burn-in --nodes all --duration 100years", 2, "at most 30 days"),
-        ("burn-in --nodes all --tests marsh", 2, "the tests are heat, march"),
+        ("burn-in --nodes all --tests marsh", 2, "the tests are heat, copy, march"),
         ("burn-in --nodes all --devices host --tests heat", 2, "applies to a host"),
         ("burn-in --nodes all --expect-nodes 16", 2, "names and not a count"),
         ("runs --data-dir /dev/null/store", 1, "choose another with --data-dir"),

@@ -122,11 +122,15 @@ impl Node {
             fs::write(node.state_file(card), serde_json::to_vec(&CardState::idle(fleet_proto::unix_ms()))?)?;
             let (bus, class) =
                 (card.pci_bus(), if card.model.is_consumer() { "0x030000" } else { "0x030200" });
+            let port = format!("../../devices/pci0000:00/0000:00:{:02x}.0", card.index + 1);
+            node.write_sysfs(&port, &[("max_link_width", &card.wired_lanes().to_string())])?;
             // Function 1 is the card's audio device, which has the same vendor and is no GPU.
             for (function, class) in [(0, class), (1, "0x040300")] {
-                node.write_sysfs(
-                    &format!("devices/0000:{bus:02x}:00.{function}"),
-                    &[("vendor", "0x10de"), ("class", class)],
+                let address = format!("0000:{bus:02x}:00.{function}");
+                node.write_sysfs(&format!("{port}/{address}"), &[("vendor", "0x10de"), ("class", class)])?;
+                std::os::unix::fs::symlink(
+                    format!("../{port}/{address}"),
+                    node.sysfs().join("bus/pci/devices").join(address),
                 )?;
             }
             node.write_sysfs(
@@ -135,7 +139,7 @@ impl Node {
             )?;
             if !card.has(Kind::Missing {}) {
                 std::os::unix::fs::symlink(
-                    "../../drivers/nvidia",
+                    "../../../../bus/pci/drivers/nvidia",
                     node.sysfs().join(format!("bus/pci/devices/0000:{bus:02x}:00.0/driver")),
                 )?;
             }

@@ -96,8 +96,9 @@ fn links(report: &Report) -> Option<String> {
     let speeds = || report.links.iter().filter_map(|link| link.gb_per_s);
     let (least, most) = (speeds().reduce(f64::min)?, speeds().reduce(f64::max)?);
     let direct = report.links.iter().filter(|link| link.direct == Some(true)).count();
+    let range = if least.round() == most.round() { String::new() } else { format!("{least:.0} to ") };
     Some(format!(
-        "Between cards: {}, {direct} of them direct, at {least:.0} to {most:.0} GB/s.",
+        "Between cards: {}, {direct} direct, at {range}{most:.0} GB/s.",
         count(report.links.len(), "link")
     ))
 }

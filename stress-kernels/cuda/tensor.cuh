@@ -34,7 +34,7 @@ INLINE u32 tensor(u64 first, u32 steps, u32 flip, u32& done, u32*) {
 
 #define TENSOR_VOTE(name, outputs, keep, set, ...)                                                       \
     struct name##_shape {                                                                                \
-        static const u32 OUTPUTS = outputs;                                                              \
+        enum { OUTPUTS = outputs };                                                                      \
         static INLINE void multiply(const u32* a, const u32* b, u32* c) { asm volatile(__VA_ARGS__); }   \
     };                                                                                                   \
     VOTE(name, (tensor<name##_shape, keep, set>))

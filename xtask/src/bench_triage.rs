@@ -76,7 +76,7 @@ fn measure(command: &mut Command, status: i32) -> Result<(f64, f64)> {
 }
 
 pub fn run() -> Result<()> {
-    crate::build_release(&["fleetctl"])?;
+    crate::build_release()?;
     let folder = crate::target_dir().join("bench");
     let (large, small, patterns) =
         (folder.join("large.log"), folder.join("small.log"), folder.join("patterns"));

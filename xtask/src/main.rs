@@ -1,6 +1,8 @@
 //! Project chores, run as `cargo xtask`.
 
 mod bench_attribution;
+mod bench_detection;
+mod bench_host;
 mod bench_triage;
 mod cuda_tools;
 mod findings_page;
@@ -31,6 +33,9 @@ enum Chore {
     /// Measure fleetctl beside a peer
     #[command(subcommand)]
     Bench(Bench),
+    /// The peer in `bench detection`
+    #[command(hide = true)]
+    Baseline { uuid: Option<String> },
 }
 
 #[derive(clap::Subcommand)]
@@ -39,6 +44,14 @@ enum Bench {
     Triage,
     /// False alarms, power and speed of the engine behind `analyze` and `reproduce`
     Attribution,
+    /// Planted faults found and sound cards blamed, on the simulator. It goes on where it was stopped
+    Detection {
+        /// Start again, with the current code
+        #[arg(long)]
+        fresh: bool,
+    },
+    /// The host's memory test, beside stressapptest, which must be installed
+    Host,
 }
 
 fn main() -> Result<()> {
@@ -47,6 +60,9 @@ fn main() -> Result<()> {
         Chore::Findings => findings_page::write(),
         Chore::GpuCheck => pack::gpu_check(),
         Chore::Bench(Bench::Attribution) => bench_attribution::run(),
+        Chore::Bench(Bench::Detection { fresh }) => bench_detection::run(fresh),
+        Chore::Baseline { uuid } => bench_detection::baseline::run(uuid.as_deref()),
+        Chore::Bench(Bench::Host) => bench_host::run(),
         Chore::Bench(Bench::Triage) => bench_triage::run(),
     }
 }
@@ -60,14 +76,20 @@ fn target_dir() -> PathBuf {
     workspace_root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
-fn build_release(programs: &[&str]) -> Result<()> {
+/// The whole workspace: a part of it would get other features, and be built anew.
+fn build_release() -> Result<()> {
     let mut build = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    build.current_dir(workspace_root()).args(["build", "--release", "--locked"]);
-    ensure!(
-        build.args(programs.iter().map(|name| format!("--bin={name}"))).status()?.success(),
-        "the build failed"
-    );
+    build.current_dir(workspace_root()).args(["build", "--release", "--locked", "--workspace"]);
+    ensure!(build.status()?.success(), "the build failed");
     Ok(())
+}
+
+/// For a benchmark that does some of the work itself.
+fn again_in_release() -> Result<()> {
+    build_release()?;
+    let status =
+        Command::new(target_dir().join("release/xtask")).args(std::env::args_os().skip(1)).status()?;
+    std::process::exit(status.code().unwrap_or(1))
 }
 
 /// Runs a command to its end, and returns stdout followed by stderr.

@@ -9,7 +9,7 @@ const SIZE_LIMIT_MIB: f64 = 60.0;
 const PROGRAMS: [&str; 2] = ["fleetctl", "gpu-check"];
 
 pub fn gpu_check() -> Result<()> {
-    crate::build_release(&PROGRAMS)?;
+    crate::build_release()?;
     let target = crate::target_dir();
     let folder = target.join("gpu-check");
     fs::create_dir_all(&folder)?;

@@ -66,13 +66,11 @@ fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
     let alias = samples.iter().find_map(|sample| Some((sample.offset, sample.data_of_offset?)));
     let aliased: Vec<_> = samples.iter().copied().filter(|sample| sample.data_of_offset.is_some()).collect();
     // Offsets count from the memory under test, and not from the card's, so a line shows as a distance.
-    let distances =
-        distinct(&aliased, |sample| sample.data_of_offset.map_or(0, |other| other.abs_diff(sample.offset)));
-    let line = distances.first().filter(|it| {
-        distances.len() == 1
-            && it.is_power_of_two()
-            && distinct(&aliased, |sample| sample.offset).len() > FEW_CELLS
-    });
+    // Where one allocation meets the next, the distance is another.
+    let distance =
+        |sample: &&Miscompare| sample.data_of_offset.map_or(0, |other| other.abs_diff(sample.offset));
+    let line = super::majority(aliased.iter().map(distance))
+        .filter(|it| it.is_power_of_two() && distinct(&aliased, |sample| sample.offset).len() > FEW_CELLS);
     let failed_tests = target.attempts().flat_map(|attempt| &attempt.errors).map(|errors| errors.test());
     let only_after_a_wait = failed_tests.collect::<BTreeSet<_>>() == [Test::Retention].into();
     let (code, summary) = match (alias, one_bit, offsets.len()) {

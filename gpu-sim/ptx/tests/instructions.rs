@@ -258,3 +258,13 @@ fn a_tensor_product_lands_where_the_manual_says() {
         );
     }
 }
+
+#[test]
+fn every_module_that_ships_is_understood() {
+    let files: Vec<_> =
+        std::fs::read_dir("../../stress-kernels/ptx").unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        assert_eq!(Module::parse(&std::fs::read_to_string(&file).unwrap()).err(), None, "{}", file.display());
+    }
+}

@@ -10,7 +10,7 @@ fn sound_cards_pass_with_proof_from_maxwell_on_driver_470_to_hopper() {
         "[[node]]\nnames = 'young'\ngpus = ['H100 80GB HBM3', 'GeForce RTX 2080 Ti']\n",
     ]));
     assert_eq!(outcome.expect(0, &["pass"; 3]).json["simulated"], true);
-    for card in outcome.json["devices"].as_array().unwrap() {
+    for (card, applying) in outcome.json["devices"].as_array().unwrap().iter().zip([14, 18, 16]) {
         let [tested, free] =
             ["tested_bytes", "free_bytes"].map(|key| card["coverage"][key].as_f64().unwrap());
         assert!(
@@ -18,7 +18,7 @@ fn sound_cards_pass_with_proof_from_maxwell_on_driver_470_to_hopper() {
             "{card:#}"
         );
         let tests = card["tests"].as_array().unwrap();
-        assert_eq!(tests.len(), 5);
+        assert_eq!(tests.len(), applying);
         assert!(
             tests.iter().all(|test| test["planted"] != 0 && test["planted"] == test["planted_caught"]),
             "{card:#}"
@@ -49,6 +49,7 @@ fn memory_faults_are_told_apart() {
     for (kind, keys, code) in [
         ("address-alias", "at = 0.2, victim = 0.8", "fail memory-address-alias"),
         ("data-line", "bit = 31, rate = 0.0001", "fail memory-data-line"),
+        ("address-line", "bit = 12", "fail memory-address-line"),
         // This one damages the test's own counters too.
         ("data-line", "bit = 3, rate = 0.1", "fail memory-data-line"),
     ] {
@@ -76,6 +77,29 @@ fn a_bad_sm_is_named() {
         .expect(10, &["pass", "fail compute-bad-unit"])
         .says("SM 10 computes")
         .says("n1/gpu0 stayed clean");
+}
+
+#[test]
+fn the_bad_unit_of_an_sm_is_named_on_every_generation_of_tensor_core() {
+    for (model, unit, test, words) in [
+        ("TITAN Xp", "fp64", "fp64", "wrong fp64"),
+        ("TITAN Xp", "special", "special", "wrong special"),
+        ("TITAN Xp", "shared", "shared,atomics", "wrong shared"),
+        ("TITAN V", "tensor", "tensor-fp16", "wrong tensor"),
+        ("GeForce RTX 2080", "tensor", "tensor-int8", "wrong tensor"),
+        ("GeForce RTX 3060", "tensor", "tensor-bf16,tensor-tf32", "wrong tensor"),
+    ] {
+        let node = format!("[[node]]\nnames = 'n1'\ngpus = ['{model}']\n");
+        let cluster =
+            cluster(&[&node, &fault("n1", "bad-sm", &format!("sm = 3, unit = '{unit}', rate = 0.002"))]);
+        burn_in_with(&cluster, test).expect(10, &["fail compute-bad-unit"]).says("SM 3 computes").says(words);
+    }
+}
+
+#[test]
+fn a_cell_that_leaks_is_found_by_the_retention_test() {
+    let cluster = cluster(&[PAIR, &fault("n1/gpu1", "weak-cell", "at = 0.3, bit = 7, hold_ms = 700")]);
+    burn_in_with(&cluster, "retention").expect(10, &["pass", "fail memory-weak-cell"]);
 }
 
 #[test]

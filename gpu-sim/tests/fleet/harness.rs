@@ -43,6 +43,10 @@ pub fn burn_in(cluster: &Cluster) -> Outcome {
     Outcome::of(start_burn_in(cluster, "--nodes all --duration 1s"))
 }
 
+pub fn burn_in_with(cluster: &Cluster, tests: &str) -> Outcome {
+    Outcome::of(start_burn_in(cluster, &format!("--nodes all --duration 1s --tests {tests}")))
+}
+
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();

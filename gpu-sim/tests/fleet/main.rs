@@ -5,7 +5,10 @@
 mod courtesy;
 mod faults;
 mod harness;
+mod health;
 mod jobs;
 mod operations;
 mod recovery;
+mod setups;
+mod suites;
 mod triage;

@@ -23,10 +23,7 @@ fn nodes_are_chosen_by_hostlist_or_label_and_a_typo_starts_nothing() {
     run(&cluster, "runs").says("No run yet");
 
     let outcome = Outcome::of(start_burn_in(&cluster, "--nodes rack=r2 --duration 1s --tests patterns"));
-    outcome
-        .expect(0, &["pass"])
-        .says("heat, march, matmul, vote (left out by --tests)")
-        .says("host memory and cores (left out");
+    outcome.expect(0, &["pass"]).says("heat, copy, march, address,").says("host memory and cores (left out");
     assert_eq!(
         (outcome.json["scope"]["hostlist"].as_str(), cluster.world.card("gpu09/gpu0").unwrap().loaded_ms),
         (Some("gpu11"), 0)
@@ -130,7 +127,7 @@ fn gpu_check_measures_and_believes_a_sanitizer_only_with_its_summary() {
     outcome
         .expect(1, &[])
         .says("SIMULATED")
-        .says("% of a copy's")
+        .says(" of a copy;")
         .says("ok   compute-sanitizer's memcheck")
         .says("FAIL compute-sanitizer's synccheck");
     assert_eq!(outcome.stdout.matches("FAIL ").count(), 1, "{}", outcome.stdout);

@@ -20,7 +20,17 @@ const BRIEF_STEP: Duration = Duration::from_secs(40);
 const GRACE: Duration = Duration::from_secs(5);
 const SANITIZER_TOOLS: [&str; 4] = ["memcheck", "racecheck", "initcheck", "synccheck"];
 const SANITIZERS: [&str; 2] = ["compute-sanitizer", "/usr/local/cuda/bin/compute-sanitizer"];
-const MEMORY_GOAL_PERCENT: f64 = 90.0;
+/// A test, its yardstick with its key, and the percentage of that which it has to reach.
+const YARDSTICKS: [(&str, &str, &str, f64); 7] = [
+    ("march", "a copy", "copy_gb_per_s", 90.0),
+    ("patterns", "a copy", "copy_gb_per_s", 90.0),
+    ("address", "a copy", "copy_gb_per_s", 90.0),
+    ("walking", "a copy", "copy_gb_per_s", 90.0),
+    ("random", "a copy", "copy_gb_per_s", 90.0),
+    ("matmul", "cuBLAS", "sgemm_gflop_per_s", 0.0),
+    ("tensor-fp16", "cuBLAS", "fp16_gflop_per_s", 60.0),
+];
+const POWER_GOAL_PERCENT: f64 = 95.0;
 
 struct Check<'a> {
     out: &'a Path,
@@ -76,6 +86,11 @@ impl Check<'_> {
     fn judge(&mut self, good: bool, claim: &str) -> Result<()> {
         self.passed &= good;
         self.say(&format!("{} {claim}", if good { "ok  " } else { "FAIL" }))
+    }
+
+    /// A model's figure neither meets a goal nor misses it.
+    fn goal(&mut self, simulated: bool, met: bool, claim: &str) -> Result<()> {
+        if simulated { self.say(&format!("     {claim}")) } else { self.judge(met, claim) }
     }
 
     /// Keeps stdout in the file `name`, and stderr beside it.
@@ -140,6 +155,14 @@ impl Check<'_> {
                 heat.max, power.mean, power.max
             ))?;
         }
+        if let Some((power, limit)) =
+            card.telemetry.as_ref().and_then(|all| all.power_w).zip(card.power_limit_w)
+        {
+            let percent = 100.0 * power.max / f64::from(limit);
+            let claim =
+                format!("it reached {percent:.0}% of its {limit} W; the goal is {POWER_GOAL_PERCENT}%");
+            self.goal(simulated, percent >= POWER_GOAL_PERCENT, &claim)?;
+        }
         let mut yardsticks = Value::Null;
         if let Some(uuid) = uuid {
             let ran = self.run(
@@ -153,24 +176,23 @@ impl Check<'_> {
             self.judge(ran.succeeded, &format!("copy bandwidth was measured{}", cublas.unwrap_or_default()))?;
         }
         for test in card.tests.iter().filter(|test| test.role == Role::First) {
-            let (rate, unit, yardstick, key) = match test.gb_per_s {
-                Some(rate) => (rate, "GB/s", "a copy's", "copy_gb_per_s"),
-                None => (test.gflop_per_s.unwrap_or(0.0), "GFLOP/s", "cuBLAS's", "sgemm_gflop_per_s"),
-            };
-            let share = yardsticks[key].as_f64().map(|ceiling| (100.0 * rate / ceiling, ceiling));
-            let beside = share
-                .map(|(percent, ceiling)| format!(", {percent:.0}% of {yardstick} {ceiling:.0}"))
-                .unwrap_or_default();
-            let proof = format!("caught {} of {} planted errors", test.planted_caught, test.planted);
-            self.judge(
-                test.planted > 0 && test.planted_caught == test.planted,
-                &format!("{:8} {proof}; {rate:.0} {unit}{beside}", test.name),
-            )?;
-            if let Some((percent, _)) = share.filter(|_| test.name == "march" && !simulated) {
-                self.judge(
-                    percent >= MEMORY_GOAL_PERCENT,
-                    &format!("the march moves at least {MEMORY_GOAL_PERCENT}% of the copy bandwidth"),
-                )?;
+            let rate =
+                test.gb_per_s.map(|rate| (rate, "GB/s")).or(test.gflop_per_s.map(|rate| (rate, "GFLOP/s")));
+            let speed = rate.map(|(rate, unit)| format!("; {rate:.0} {unit}")).unwrap_or_default();
+            let proof = format!(
+                "{:11} caught {} of {} planted errors{speed}",
+                test.name, test.planted_caught, test.planted
+            );
+            self.judge(test.planted > 0 && test.planted_caught == test.planted, &proof)?;
+            for (_, name, key, goal) in YARDSTICKS.iter().filter(|it| it.0 == test.name) {
+                if let Some(((rate, _), ceiling)) = rate.zip(yardsticks[key].as_f64()) {
+                    let percent = 100.0 * rate / ceiling;
+                    let claim = format!(
+                        "{:11} that is {percent:.0}% of the {ceiling:.0} of {name}; the goal is {goal}%",
+                        ""
+                    );
+                    self.goal(simulated, percent >= *goal, &claim)?;
+                }
             }
         }
         uuid.map_or(Ok(()), |uuid| self.sanitize(&name, uuid))

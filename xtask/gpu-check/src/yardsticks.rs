@@ -38,6 +38,12 @@ type Sgemm = unsafe extern "C" fn(
     i32,
 ) -> u32;
 
+/// Each matrix is its address, its type and its stride. Last come the type to compute in and the algorithm.
+#[rustfmt::skip]
+type GemmEx = unsafe extern "C" fn(*mut c_void, u32, u32, i32, i32, i32, &f32, u64, u32, i32, u64, u32, i32, &f32, u64, u32, i32, u32, i32) -> u32;
+const CUDA_R_16F: u32 = 2;
+const CUBLAS_COMPUTE_32F: u32 = 68;
+
 fn failed(ending: Ending) -> anyhow::Error {
     anyhow!(ending.detail)
 }
@@ -49,8 +55,10 @@ pub fn measure(uuid: &str) -> Result<Value> {
     // A copy reads and writes each byte, and the memory tests count both too.
     let copy =
         billions_a_second(&mut card, 2.0 * bytes as f64, |card| card.copy(to, from, bytes).map_err(failed))?;
-    Ok(match sgemm(&mut card) {
-        Ok(rate) => json!({"copy_gb_per_s": copy, "sgemm_gflop_per_s": rate}),
+    Ok(match cublas(&mut card) {
+        Ok((fp32, fp16)) => {
+            json!({"copy_gb_per_s": copy, "sgemm_gflop_per_s": fp32, "fp16_gflop_per_s": fp16})
+        }
         Err(problem) => json!({"copy_gb_per_s": copy, "cublas_problem": format!("{problem:#}")}),
     })
 }
@@ -59,8 +67,9 @@ pub fn measure(uuid: &str) -> Result<Value> {
 fn filled(card: &mut Card<'_>, floats: usize) -> Result<u64> {
     let address =
         card.allocate(4 * floats as u64).map_err(failed)?.context("the card has too little memory")?;
-    let values: Vec<f32> =
-        (0..floats as u32).map(|index| (index.wrapping_mul(0x9E37_79B1) >> 25) as f32 - 64.0).collect();
+    // Each word is an ordinary number, as one fp32 and as two fp16.
+    let values: Vec<u32> =
+        (0..floats as u32).map(|index| index.wrapping_mul(0x9E37_79B1) & 0x83FF_83FF | 0x3C00_3C00).collect();
     card.write(address, &values).map(|()| address).map_err(failed)
 }
 
@@ -79,7 +88,8 @@ fn billions_a_second(
     Ok(amount * f64::from(REPEATS) / seconds / 1e9)
 }
 
-fn sgemm(card: &mut Card<'_>) -> Result<f64> {
+/// In fp32, and in fp16 where the card has that.
+fn cublas(card: &mut Card<'_>) -> Result<(f64, Option<f64>)> {
     let [a, b, c] = [filled(card, SIDE * SIDE)?, filled(card, SIDE * SIDE)?, filled(card, SIDE * SIDE)?];
     let (mut handle, side) = (std::ptr::null_mut(), SIDE as i32);
     // SAFETY: the signatures are those of cublas_api.h, the card's context is current, and each matrix is SIDE square.
@@ -92,10 +102,19 @@ fn sgemm(card: &mut Card<'_>) -> Result<f64> {
         let status = library.get::<Create>("cublasCreate_v2")?(&mut handle);
         ensure!(status == 0, "cublasCreate gave {status}");
         let sgemm = library.get::<Sgemm>("cublasSgemm_v2")?;
-        billions_a_second(card, 2.0 * (SIDE as f64).powi(3), |_| {
+        let (gemm, flops, half) =
+            (library.get::<GemmEx>("cublasGemmEx")?, 2.0 * (SIDE as f64).powi(3), CUDA_R_16F);
+        let fp32 = billions_a_second(card, flops, |_| {
             let status = sgemm(handle, 0, 1, side, side, side, &1.0, a, side, b, side, &0.0, c, side);
             ensure!(status == 0, "cublasSgemm gave {status}");
             Ok(())
-        })
+        })?;
+        let fp16 = billions_a_second(card, flops, |_| {
+            #[rustfmt::skip]
+            let status = gemm(handle, 1, 0, side, side, side, &1.0, a, half, side, b, half, side, &0.0, c, half, side, CUBLAS_COMPUTE_32F, -1);
+            ensure!(status == 0, "cublasGemmEx gave {status}");
+            Ok(())
+        });
+        Ok((fp32, fp16.ok()))
     }
 }

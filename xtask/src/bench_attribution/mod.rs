@@ -177,7 +177,7 @@ fn speed(signatures: &Signatures) -> Result<()> {
 
 pub fn run() -> Result<()> {
     if cfg!(debug_assertions) {
-        crate::build_release(&["xtask"])?;
+        crate::build_release()?;
         let status = Command::new(crate::target_dir().join("release/xtask"))
             .args(["bench", "attribution"])
             .status()?;

@@ -1,0 +1,55 @@
+//! Suites as files, acceptance, and running again what did not pass.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn a_mistake_in_a_suite_names_its_line_and_the_nearest_right_word() {
+    let cluster = cluster(&[PAIR]);
+    let file = cluster.world.folder().join("own.toml");
+    for (rest, message) in [
+        (
+            "[thresholds]\nslower_precent = 5",
+            "line 3: \"slower_precent\" is unknown; the nearest is slower_percent",
+        ),
+        ("tests = ['marsh']", "line 2: \"marsh\" is no test; the nearest is march"),
+        ("[expect]\n\nvbois = '1'", "line 4: \"vbois\" is unknown; the nearest is vbios"),
+    ] {
+        std::fs::write(&file, format!("\u{feff}duration = '1s'\n{rest}").replace('\n', "\r\n")).unwrap();
+        assert_ne!(run(&cluster, &format!("suites {}", file.display())).says(message).status, 0);
+    }
+    run(&cluster, "suites").says("acceptance");
+}
+
+#[test]
+fn acceptance_holds_nodes_to_the_majority_or_to_what_is_stated() {
+    let odd = "[[node]]\nnames = 'n3'\ngpus = ['TITAN Xp']\ndriver = '535.161.08'\n";
+    let cluster = cluster(&[TWO_NODES, odd]);
+    let outcome =
+        Outcome::of(start_burn_in(&cluster, "--nodes all --suite acceptance --duration 1s --tests copy"));
+    assert_eq!((outcome.status, &outcome.json["findings"][0]["nodes"]), (13, &json!(["n3"])));
+    outcome.says("driver is 535.161.08, where most have 550.54.15");
+
+    let file = cluster.world.folder().join("order.toml");
+    std::fs::write(&file, "duration = '1s'\ntests = ['march']\n[expect]\ngpus = 2\nmemory_gb_per_s = 9000")
+        .unwrap();
+    Outcome::of(start_burn_in(&cluster, &format!("--nodes n1 --suite {}", file.display())))
+        .expect(10, &["suspect below-spec"])
+        .says("gpus is 1, where the suite asks for 2");
+}
+
+#[test]
+fn a_finding_is_replayed_on_its_one_card_and_a_retest_takes_only_what_did_not_pass() {
+    let cluster = cluster(&[PAIR, &fault("n1/gpu1", "stuck-bit", "at = 0.5, bit = 1, value = 1")]);
+    let first = burn_in_with(&cluster, "march");
+    let replay = first.json["findings"][0]["replay"].as_str().unwrap().strip_prefix("fleetctl ").unwrap();
+    for command in [replay, "burn-in --retest 1"] {
+        let again = run(&cluster, &format!("{command} --format json"));
+        again.expect(10, &["fail memory-stuck-bit"]);
+        assert_eq!(
+            again.json["devices"][0]["errors"][0]["offset"],
+            first.json["devices"][1]["errors"][0]["offset"]
+        );
+    }
+}
