@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use fleet_proto::{Coverage, Ending, Stress, Test, ending, text};
@@ -110,13 +110,17 @@ impl<'a> HostMemory<'a> {
         let share = (most as usize).checked_div(threads).ok_or_else(too_little)? / PIECE_BYTES * PIECE_BYTES;
         let until = supervisor.elapsed() + Duration::from_millis(stress.budget_ms) / BUDGET_SHARE_FOR_TAKING;
         let spread = (0..threads).map(|thread| (cores.ids[thread * cores.ids.len() / threads], ()));
+        // A round lasts as long as its largest region, so a thread that is behind at the end catches up.
+        let largest = AtomicU64::new(0);
         let taken = cores::together(spread, |core, ()| {
             let mut map = reserve(share).ok_or_else(too_little)?;
             let mut bytes = 0;
             for piece in map.chunks_exact_mut(PIECE_BYTES) {
-                if bytes * threads as u64 >= least && supervisor.elapsed() >= until {
+                let is_enough = bytes * threads as u64 >= least && supervisor.elapsed() >= until;
+                if is_enough && bytes >= largest.load(Ordering::Relaxed) {
                     break;
                 }
+                largest.fetch_max(bytes + PIECE_BYTES as u64, Ordering::Relaxed);
                 pressure.check()?;
                 piece.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
                 bytes += PIECE_BYTES as u64;
