@@ -1,10 +1,10 @@
 //! Keeps the node's load on disk. A weak supply just switches the box off, and leaves no other trace.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use fleet_proto::tls::write_private;
 use fleet_proto::{Load, unix_ms};
 use prost::Message;
 use tokio::sync::Mutex;
@@ -25,14 +25,6 @@ pub struct Journal {
     folder: PathBuf,
     /// What is on disk, and the watts of each card.
     state: Mutex<(Load, BTreeMap<String, u32>)>,
-}
-
-fn write(folder: &Path, load: &Load) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&load.encode_to_vec()).and_then(|()| file.as_file().sync_all())?;
-    file.persist(folder.join(FILE))?;
-    File::open(folder)?.sync_all()
 }
 
 impl Journal {
@@ -60,9 +52,11 @@ impl Journal {
         let is_first = load.unix_ms == 0;
         *load = Load { run, unix_ms: now, cards: count, watts: total, last_joined_unix_ms, ..load.clone() };
         let (folder, load) = (self.folder.clone(), load.clone());
-        if let (Ok(Err(error)), true) =
-            (tokio::task::spawn_blocking(move || write(&folder, &load)).await, is_first)
-        {
+        if let (Ok(Err(error)), true) = (
+            tokio::task::spawn_blocking(move || write_private(&folder.join(FILE), &load.encode_to_vec()))
+                .await,
+            is_first,
+        ) {
             tracing::warn!(
                 "cannot write in {}: {error}. If the node goes down, it will not be known under what load",
                 self.folder.display()

@@ -9,16 +9,14 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
-use fleet_proto::{
-    Address, AgentMessage, Clue, Ending, Hello, Inventory, Observation, Ports, Stress, Task, agent_message,
-    text,
-};
+use fleet_proto::{AgentMessage, Clue, Ending, Inventory, Observation, Ports, Stress, Task, text};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::link::{self, LinkEvent};
+use crate::link::{self, Dial, LinkEvent};
 use crate::outbox::Outbox;
+use crate::spool::Spool;
 use crate::supervise::Supervision;
 
 use crate::journal::Journal;
@@ -54,7 +52,6 @@ struct Agent {
     journal: Arc<Journal>,
     /// By PCI address, the kernel's word on cards that it could not start or has lost.
     failures: HashMap<String, String>,
-    start_id: String,
     inventory: Inventory,
     outbox: Outbox,
     stream: Option<mpsc::Sender<AgentMessage>>,
@@ -66,9 +63,16 @@ struct Agent {
     updates: mpsc::UnboundedSender<Update>,
 }
 
-/// Serves the coordinator until `shutdown`. No load outlives it.
-pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutdown: CancellationToken) {
-    let Some(inventory) = shutdown.run_until_cancelled(inventory::take(&config)).await else { return };
+/// Serves the coordinator until `shutdown`, or until it is turned away for good. No load outlives it.
+pub async fn run(
+    config: Config,
+    dial: Dial,
+    lifetime: Lifetime,
+    shutdown: CancellationToken,
+) -> Result<(), String> {
+    let (spool, spooled) =
+        (lifetime == Lifetime::Standing).then(|| Spool::open(&config.state_dir)).transpose()?.unzip();
+    let Some(inventory) = shutdown.run_until_cancelled(inventory::take(&config)).await else { return Ok(()) };
     match inventory.driver_problem() {
         Some(driver) if inventory.pci_cards.is_empty() => {
             tracing::info!("{} has no GPU: {}", config.node, driver.problem)
@@ -83,7 +87,7 @@ pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutd
     }
     let ((link_sender, mut link_events), (updates, mut task_updates)) =
         (mpsc::channel(64), mpsc::unbounded_channel());
-    let link = tokio::spawn(link::maintain(coordinator, link_sender));
+    let (mut link, mut outcome) = (tokio::spawn(link::maintain(dial, link_sender)), Ok(()));
     let (seen, mut watched) = mpsc::channel(64);
     let watched_cards = inventory.gpus.iter().filter(|_| lifetime == Lifetime::Standing).cloned().collect();
     let _watch = crate::watch::start(&config, &Inventory { gpus: watched_cards, ..inventory.clone() }, seen);
@@ -95,9 +99,8 @@ pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutd
         journal: Arc::new(Journal::new(&config.state_dir, &inventory.boot_id)),
         failures: HashMap::new(),
         config,
-        start_id: format!("{:032x}", fastrand::u128(..)),
         inventory,
-        outbox: Outbox::default(),
+        outbox: Outbox::new(format!("{:032x}", fastrand::u128(..)), &spooled.unwrap_or_default()),
         stream: None,
         last_heard: Instant::now(),
         running: HashMap::new(),
@@ -111,6 +114,10 @@ pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutd
     }) {
         tokio::select! {
             () = shutdown.cancelled(), if leaving_since.is_none() => leaving_since = Some(Instant::now()),
+            refusal = &mut link, if outcome.is_ok() => {
+                outcome = Err(refusal.unwrap_or_else(|error| error.to_string()));
+                leaving_since.get_or_insert_with(Instant::now);
+            }
             Some(event) = link_events.recv() => agent.on_link(event),
             Some(update) = task_updates.recv() => agent.on_update(update),
             Some(observation) = watched.recv() => {
@@ -125,35 +132,30 @@ pub async fn run(config: Config, coordinator: Address, lifetime: Lifetime, shutd
                 let silence = agent.last_heard.elapsed();
                 let lapsed = Ending::new(Kind::Unreachable, "the agent lost the coordinator, and stopped the load");
                 agent.stop(&lapsed, |task| silence > Duration::from_millis(task.lease_ms));
+                spool.iter().for_each(|spool| spool.catch_up(&mut agent.outbox));
             }
         }
         if leaving_since.is_some() {
             agent.stop(&Ending::new(Kind::Unreachable, "the agent was stopped"), |_| true);
         }
         if let Some(stream) = &agent.stream {
-            let wrap = |event: &fleet_proto::Event| AgentMessage {
-                message: Some(agent_message::Message::Event(event.clone())),
-            };
-            agent.outbox.pump(|event| stream.try_reserve().map(|room| room.send(wrap(event))).is_ok());
+            agent.outbox.pump(|event| stream.try_reserve().map(|room| room.send(event())).is_ok());
         }
     }
     link.abort();
+    if let Some(spool) = spool {
+        timeout(FAREWELL, spool.close(&mut agent.outbox)).await.ok();
+    }
+    outcome
 }
 
 impl Agent {
     fn on_link(&mut self, event: LinkEvent) {
         match event {
             LinkEvent::Opened(stream) => {
-                let hello = Hello {
-                    protocol: fleet_proto::PROTOCOL,
-                    start_id: self.start_id.clone(),
-                    capabilities: vec![fleet_proto::BURN_IN_CAPABILITY.into()],
-                    inventory: Some(self.inventory.clone()),
-                    running_tasks: self.running.keys().cloned().collect(),
-                };
-                stream.try_send(AgentMessage { message: Some(agent_message::Message::Hello(hello)) }).ok();
+                let hello = self.outbox.hello(self.inventory.clone(), self.running.keys().cloned().collect());
+                stream.try_send(hello).ok();
                 self.stream = Some(stream);
-                self.outbox.rewind();
             }
             LinkEvent::Received(order) => {
                 self.last_heard = Instant::now();
@@ -162,7 +164,7 @@ impl Agent {
                     Some(Order::StopTask(id)) => self
                         .stop(&Ending::new(Kind::Cancelled, "the run was cancelled"), |task| task.id == id),
                     Some(Order::Acknowledged(sequence)) => self.outbox.acknowledge(sequence),
-                    None => {}
+                    Some(Order::Renew(_)) | None => {}
                 }
             }
         }

@@ -1,42 +1,74 @@
-//! The coordinator: a pure planner, an executor that owns all live state, the store and the gRPC services.
+//! The coordinator: a pure planner, an executor that owns all live state, the store, access and the gRPC services.
 //! Internal to fleetctl.
 
-mod executor;
+mod access;
+pub mod executor;
 mod job_scope;
 mod listener;
 mod planner;
+mod reports;
 mod scope;
 mod services;
 mod store;
 
-use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use fleet_proto::Address;
-use fleet_proto::agents_server::AgentsServer;
-use fleet_proto::control_server::ControlServer;
+use fleet_proto::{Address, Invitation, Limit};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use self::access::Access;
 use self::executor::Executor;
 pub use self::listener::Listener;
 use self::services::Services;
-use self::store::Store;
+pub use self::store::{Database, Store};
 
 /// How long open calls may take to finish once the coordinator is told to stop.
 const DRAIN: Duration = Duration::from_secs(2);
+/// It checks this often that it is still the active one, and stops when it cannot learn that in time.
+const CONFIRMING: Duration = Duration::from_secs(2);
+const UNCONFIRMED: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot listen on {address}: {reason}")]
     Listen { address: Address, reason: String },
-    #[error("the store failed: {0}. Check the free space and the permissions of the data directory")]
+    #[error("the store failed: {0}. Check its free space, and that it can be reached and written")]
     Store(#[from] sqlx::Error),
+    #[error("the database does not answer")]
+    StoreSilent,
+    #[error("another coordinator has taken over")]
+    Superseded,
     #[error("the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir")]
     Damaged(#[from] prost::DecodeError),
-    #[error("the store has schema {0}, which a newer fleetctl wrote. Upgrade, or choose another --data-dir")]
+    #[error("the store has schema {0}, which a newer fleetctl wrote. Upgrade, or choose another store")]
     NewerStore(i64),
+    #[error("cannot use the CA: {0}")]
+    Authority(String),
+    #[error("cannot use the CA: {0}")]
+    Certificate(#[from] rcgen::Error),
+    #[error("run {0} could not be judged, which is a bug in fleetctl")]
+    Judging(u64),
     #[error("the gRPC server failed: {0}")]
     Server(#[from] tonic::transport::Error),
+    #[error("the gRPC server failed: {0}")]
+    Reflection(#[from] tonic_reflection::server::Error),
+}
+
+impl Error {
+    /// Whether waiting for a shared database may mend it. A wrong password, database or URL stays wrong.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Store(sqlx::Error::Database(error)) => !error
+                .code()
+                .is_some_and(|code| ["28", "3D", "42"].iter().any(|class| code.starts_with(class))),
+            Self::Store(sqlx::Error::Configuration(_) | sqlx::Error::Tls(_)) => false,
+            other => matches!(other, Self::Store(_) | Self::StoreSilent | Self::Superseded),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,35 +79,116 @@ pub enum Mode {
     Embedded,
 }
 
+#[derive(Clone)]
+pub struct Settings {
+    pub database: Database,
+    pub mode: Mode,
+    /// Whether it will listen with TLS, and so needs a CA.
+    pub tls: bool,
+    /// A key and a certificate as PEM, in place of a CA of its own.
+    pub site_authority: Option<String>,
+    /// Of an agent's certificate.
+    pub certificate_lifetime_ms: u64,
+    /// For all runs together.
+    pub limits: Vec<Limit>,
+    pub keep_telemetry_ms: u64,
+    pub keep_runs_ms: Option<u64>,
+}
+
+impl Settings {
+    /// With no TLS and no limits, and nothing ever deleted.
+    pub fn plain(database: Database, mode: Mode) -> Self {
+        let (site_authority, limits, keep_runs_ms) = Default::default();
+        Self {
+            database,
+            mode,
+            tls: false,
+            site_authority,
+            certificate_lifetime_ms: 0,
+            limits,
+            keep_telemetry_ms: u64::MAX,
+            keep_runs_ms,
+        }
+    }
+}
+
 pub struct Coordinator {
     executor: Executor,
+    access: Arc<Access>,
     store: Store,
+    /// Ends when this is no longer the active coordinator.
+    confirming: JoinSet<Error>,
+}
+
+async fn confirm(store: Store, is_shared: bool) -> Error {
+    if !is_shared {
+        return std::future::pending().await;
+    }
+    loop {
+        match timeout(UNCONFIRMED, async { store.write().await?.commit().await }).await {
+            Ok(Ok(())) => tokio::time::sleep(CONFIRMING).await,
+            Ok(Err(error)) => return error,
+            Err(_) => return Error::StoreSilent,
+        }
+    }
 }
 
 impl Coordinator {
-    /// The caller makes sure that no other coordinator uses `data_dir`.
-    pub async fn open(data_dir: &Path, mode: Mode) -> Result<Self, Error> {
-        let store = Store::open(&data_dir.join("fleet.db")).await?;
-        Ok(Self { executor: Executor::restore(store.clone(), mode).await?, store })
+    /// Returns once it is the active one. For SQLite, the caller makes sure that no other uses the file.
+    pub async fn open(settings: &Settings) -> Result<Self, Error> {
+        let (store, mut confirming) = (Store::open(&settings.database).await?, JoinSet::new());
+        confirming.spawn(confirm(store.clone(), matches!(settings.database, Database::Postgres(_))));
+        let access = Arc::new(Access::restore(store.clone(), settings).await?);
+        let executor = Executor::restore(store.clone(), settings, Instant::now()).await?;
+        if settings.mode == Mode::Standing {
+            let (mut writer, version) = (store.write().await?, env!("CARGO_PKG_VERSION"));
+            let limits: String = settings.limits.iter().map(|limit| format!("; at most {limit}")).collect();
+            writer
+                .audit(
+                    "coordinator",
+                    "activate",
+                    &format!("epoch {}, version {version}{limits}", store.epoch),
+                )
+                .await?;
+            writer.commit().await?;
+        }
+        Ok(Self { executor, access, store, confirming })
     }
 
-    pub async fn serve(self, listener: Listener, shutdown: CancellationToken) -> Result<(), Error> {
-        let (requests, inbox) = executor::channel();
-        let services = Services { executor: requests, store: self.store.clone() };
-        let router = tonic::transport::Server::builder()
-            .http2_keepalive_interval(Some(Address::PING_INTERVAL))
-            .http2_keepalive_timeout(Some(Address::PING_TIMEOUT))
-            .add_service(AgentsServer::new(services.clone()))
-            .add_service(ControlServer::new(services));
-        let mut server = tokio::spawn(listener.serve(router, shutdown.clone()));
+    /// A token for agents, if none has ever been given out.
+    pub async fn first_invitation(&self) -> Result<Option<Invitation>, tonic::Status> {
+        self.access.first_invitation().await
+    }
+
+    /// Newcomers are sent to the first of the listeners.
+    pub async fn serve(mut self, listeners: Vec<Listener>, shutdown: CancellationToken) -> Result<(), Error> {
+        let ((queues, inbox), stop, mut servers) =
+            (executor::queues(), shutdown.child_token(), JoinSet::new());
+        let (room, mut public) = (Arc::new(Semaphore::new(services::BYTES_WAITING)), None);
+        for listener in listeners {
+            let services = Services {
+                queues: queues.clone(),
+                store: self.store.clone(),
+                access: self.access.clone(),
+                reports: self.executor.reports.clone(),
+                room: room.clone(),
+                address: listener.address.clone(),
+                public_address: public.get_or_insert(listener.address.clone()).clone(),
+            };
+            servers.spawn(listener.serve(services.router().await?, stop.clone()));
+        }
         let outcome = tokio::select! {
-            outcome = self.executor.run(inbox) => outcome,
+            biased;
             () = shutdown.cancelled() => Ok(()),
+            outcome = self.executor.run(inbox) => outcome,
+            Some(Ok(error)) = self.confirming.join_next() => Err(error),
+            Some(Ok(outcome)) = servers.join_next() => outcome,
         };
-        shutdown.cancel();
-        let served = tokio::time::timeout(DRAIN, &mut server).await;
-        server.abort();
-        self.store.close().await;
-        outcome.and(served.ok().and_then(Result::ok).unwrap_or(Ok(())))
+        stop.cancel();
+        self.confirming.abort_all();
+        timeout(DRAIN, async { while servers.join_next().await.is_some() {} }).await.ok();
+        servers.shutdown().await;
+        timeout(DRAIN, self.store.close()).await.ok();
+        outcome
     }
 }

@@ -1,4 +1,4 @@
-//! The socket that the coordinator listens on.
+//! A socket that the coordinator listens on.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -6,12 +6,15 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use fleet_proto::Address;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::server::{Router, TcpIncoming};
 
 use crate::Error;
+
+/// A whole fleet may dial at once.
+const BACKLOG: u32 = 4096;
 
 pub struct Listener {
     socket: Socket,
@@ -33,10 +36,10 @@ impl Drop for SocketFile {
 }
 
 impl Listener {
-    /// Whoever reaches the socket can load every node, so only `insecure` lets it face a network.
-    pub async fn bind(address: &Address, insecure: bool) -> Result<Self, Error> {
+    pub async fn bind(address: &Address) -> Result<Self, Error> {
         let bound = match address {
-            Address::Tcp(authority) => Self::bind_tcp(authority, insecure).await,
+            Address::Tls(authority) => Self::bind_tcp(authority, Address::Tls).await,
+            Address::Plain(authority) => Self::bind_tcp(authority, Address::Plain).await,
             Address::Unix(path) => {
                 Self::bind_unix(path).map(|socket| Self { socket, address: address.clone() })
             }
@@ -52,16 +55,15 @@ impl Listener {
         })
     }
 
-    async fn bind_tcp(authority: &str, insecure: bool) -> io::Result<Self> {
-        let addresses: Vec<_> = tokio::net::lookup_host(authority).await?.collect();
-        if !insecure && !addresses.iter().all(|address| address.ip().is_loopback()) {
-            return Err(io::Error::other(
-                "it is not a loopback address, and this version has no TLS, so anyone who reached it could load \
-                 every node. On a network that you trust, pass --insecure",
-            ));
+    async fn bind_tcp(authority: &str, kind: fn(String) -> Address) -> io::Result<Self> {
+        let mut outcome = Err(io::Error::other("its name has no address"));
+        for address in tokio::net::lookup_host(authority).await? {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            outcome = outcome.or_else(|_| socket.bind(address).and_then(|()| socket.listen(BACKLOG)));
         }
-        let listener = TcpListener::bind(&addresses[..]).await?;
-        Ok(Self { address: Address::Tcp(listener.local_addr()?.to_string()), socket: Socket::Tcp(listener) })
+        let listener = outcome?;
+        Ok(Self { address: kind(listener.local_addr()?.to_string()), socket: Socket::Tcp(listener) })
     }
 
     fn bind_unix(path: &Path) -> io::Result<Socket> {

@@ -1,11 +1,14 @@
 //! Checks what an operator asked for, and works out which nodes that is and what it would draw. Pure.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_proto::{BurnInSpec, Inventory, RunPreview, RunSpec, Selection, Test, hostlist, text};
+use fleet_proto::{BurnInSpec, Inventory, Limit, RunPreview, RunSpec, Selection, Test, hostlist, text};
 use tonic::Status;
 
+use crate::planner::gate;
+
 pub const MAX_DURATION_MS: u64 = 30 * 24 * 3600 * 1000;
+const MAX_LIMITS: usize = 16;
 const MAX_MIN_ROUNDS: u32 = 1000;
 /// Suggestions are worked out for this many unknown names.
 const NAMES_EXPLAINED: usize = 3;
@@ -32,6 +35,8 @@ pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
         () if spec.thresholds.is_some_and(|it| it.hold_ms > MAX_DURATION_MS / 30) => {
             "the retention test holds for at most a day"
         }
+        () if spec.stagger_ms > MAX_DURATION_MS / 30 => "--stagger is at most a day",
+        () if spec.limits.len() > MAX_LIMITS => "a run has at most 16 limits",
         () if spec.duration_ms > MAX_DURATION_MS => "a burn-in lasts at most 30 days",
         () if fleet_proto::ids::check_node_name(&spec.suite).is_err() => "a suite's name is one plain word",
         () => return Ok(spec),
@@ -104,24 +109,56 @@ fn hint(what: &str, unknown: &[&String], known: &BTreeSet<&str>) -> String {
     }
 }
 
-pub fn preview(spec: &BurnInSpec, nodes: &[Inventory], online: impl Fn(&str) -> bool) -> RunPreview {
+/// `site` are the coordinator's own limits.
+pub fn preview(
+    spec: &BurnInSpec,
+    site: &[Limit],
+    nodes: &[Inventory],
+    online: impl Fn(&str) -> bool,
+) -> Result<RunPreview, Status> {
     let (reachable, unreachable): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| online(&node.node));
-    let limits = |node: &Inventory| {
-        node.gpus
-            .iter()
-            .filter(|gpu| spec.gpus && spec.takes(&node.gpu_id(gpu.index), &gpu.uuid))
-            .map(|gpu| gpu.power_limit_w)
-            .collect::<Vec<_>>()
+    let limits: Vec<_> = gate::own_limits(spec).chain(site.iter().cloned()).collect();
+    let (mut peak_gpu_watts, mut waves) =
+        (reachable.iter().map(|node| gate::watts(spec, node)).sum::<u64>(), 1);
+    for limit in &limits {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for node in &reachable {
+            let watts = gate::watts(spec, node);
+            if limit.watts > 0 && watts > limit.watts {
+                return Err(Status::failed_precondition(format!(
+                    "the cards of {} may draw {watts} W, past the limit of {limit}: raise it, or choose cards with --only",
+                    node.node
+                )));
+            }
+            groups.entry(gate::group(limit, node)).or_default().push(watts);
+        }
+        // At worst, the hungriest nodes run together.
+        let mut peak = 0;
+        for watts in groups.values_mut() {
+            watts.sort_unstable_by(|left, right| right.cmp(left));
+            let (most_nodes, most_watts) = gate::ceilings(limit);
+            peak += watts.iter().take(most_nodes as usize).sum::<u64>().min(most_watts);
+            waves = waves
+                .max((watts.len() as u64).div_ceil((most_watts / watts[0].max(1)).min(most_nodes.into())));
+        }
+        peak_gpu_watts = peak_gpu_watts.min(peak);
+    }
+    let is_known = |limit: &&Limit| {
+        limit.label.is_empty() || nodes.iter().any(|node| node.labels.contains_key(&limit.label))
     };
-    let mut watts: Vec<u64> =
-        reachable.iter().map(|node| limits(node).into_iter().flatten().map(u64::from).sum()).collect();
-    watts.sort_unstable();
-    let (at_once, all) =
-        (crate::planner::nodes_at_once(spec), reachable.iter().flat_map(|node| limits(node)));
-    RunPreview {
+    if let Some(limit) = spec.limits.iter().find(|limit| !is_known(limit)) {
+        return Err(Status::not_found(format!(
+            "none of these nodes has the label {}; `fleetctl nodes` lists theirs",
+            limit.label
+        )));
+    }
+    let all = reachable.iter().flat_map(|node| gate::cards(spec, node));
+    let staggered_ms = (reachable.len() as u64).saturating_sub(1) * spec.stagger_ms + spec.duration_ms;
+    Ok(RunPreview {
         gpus: all.clone().count() as u32,
-        gpus_of_unknown_power: all.filter(Option::is_none).count() as u32,
-        peak_gpu_watts: watts.iter().rev().take(at_once).sum(),
+        gpus_of_unknown_power: all.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
+        peak_gpu_watts,
+        limits,
         warnings: reachable
             .iter()
             .filter_map(|node| {
@@ -133,10 +170,10 @@ pub fn preview(spec: &BurnInSpec, nodes: &[Inventory], online: impl Fn(&str) -> 
             })
             .take(20)
             .collect(),
-        duration_ms: reachable.len().div_ceil(at_once) as u64 * spec.duration_ms,
+        duration_ms: staggered_ms.max(waves * spec.duration_ms),
         online_nodes: reachable.iter().map(|node| node.node.clone()).collect(),
         unreachable_nodes: unreachable.iter().map(|node| node.node.clone()).collect(),
-    }
+    })
 }
 
 #[cfg(test)]
@@ -181,7 +218,7 @@ mod tests {
     #[test]
     fn the_preview_assumes_the_hungriest_nodes_run_together() {
         let spec = BurnInSpec { gpus: true, max_parallel: 2, duration_ms: 1000, ..BurnInSpec::default() };
-        let preview = preview(&spec, &fleet(), |name| name.starts_with("gpu"));
+        let preview = preview(&spec, &[], &fleet(), |name| name.starts_with("gpu")).unwrap();
         assert_eq!(
             (preview.peak_gpu_watts, preview.duration_ms, preview.gpus, preview.unreachable_nodes.len()),
             (2000, 2000, 6, 1)

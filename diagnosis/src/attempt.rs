@@ -41,7 +41,7 @@ pub struct Attempt {
     pub clues: Vec<Clue>,
     pub ending: Option<Ending>,
     /// Of a trial: how its job ended, and what its logs say of that.
-    pub job: Option<(JobEnd, Failure)>,
+    pub job: Option<Box<(JobEnd, Failure)>>,
 }
 
 impl Attempt {
@@ -72,7 +72,7 @@ impl Attempt {
             Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => self.clues.push(clue.clone()),
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
             Fact::JobEnd(end) => {
-                self.job = Some((JobEnd { logs: Vec::new(), ..end.clone() }, Failure::of(end)))
+                self.job = Some(Box::new((JobEnd { logs: Vec::new(), ..end.clone() }, Failure::of(end))))
             }
             _ => {}
         }
@@ -84,7 +84,7 @@ impl Attempt {
 
     /// How a trial's job ended, in a few words.
     pub fn trial_news(&self) -> Option<String> {
-        let (end, failure) = self.job.as_ref()?;
+        let (end, failure) = self.job.as_deref()?;
         let how = match &failure.finding {
             _ if !end.not_started.is_empty() => end.not_started.clone(),
             _ if end.timed_out => "reached its time limit".into(),

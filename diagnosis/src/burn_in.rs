@@ -82,18 +82,19 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
             nodes.iter().filter(|node| node.verdict <= Verdict::Suspect).map(|node| &node.name),
         )),
         not_tested: withheld(evidence).chain(not_tested(spec, &targets)).collect(),
-        links: evidence
-            .nodes
-            .values()
-            .flat_map(|node| &node.attempts)
-            .filter(|it| it.is_of_link() && it.purpose() == Some(Purpose::First))
-            .map(device::link)
-            .collect(),
+        links: evidence.nodes.values().flat_map(links).collect(),
         notes: [notes(spec, evidence, &targets), remarks].concat(),
         nodes,
         devices,
         ..Report::new(Verb::BurnIn, judgements.iter().map(|judged| judged.finding.clone()).collect())
     }
+}
+
+fn links(node: &NodeEvidence) -> Vec<crate::LinkResult> {
+    let whole = node.attempts.iter().filter(|it| it.is_of_link() && it.purpose() == Some(Purpose::First));
+    let mut links: Vec<_> = whole.map(device::link).chain(node.plain_links.iter().cloned()).collect();
+    links.sort_by(|left, right| left.devices.cmp(&right.devices));
+    links
 }
 
 pub fn timestamp(unix_ms: u64) -> String {

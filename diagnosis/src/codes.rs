@@ -118,6 +118,11 @@ codes! {
     BUSY = "busy", Undetermined, , Retest;
     /// The node is offline, never joined, restarted, or went silent during its test.
     NODE_UNREACHABLE = "node-unreachable", Undetermined, , Retest;
+    /// The node fell silent under load, while others stayed in touch. It may have hung or lost power, or lost its own
+    /// link. If it restarts, its next run says under what load it went down.
+    NODE_WENT_SILENT = "node-went-silent", Undetermined, , Diagnose;
+    /// Several nodes fell silent at once, which points at their network or their power feed, and at none of them.
+    NODES_CUT_OFF = "nodes-cut-off", Environment, Network, FixSetup;
     /// The run was cancelled before the device's tests were done.
     CANCELLED = "cancelled", Undetermined, , Retest;
     /// The run is still going.

@@ -7,7 +7,7 @@ use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, Ending, Gpu, Health, Inventory, Observation, PciCard, Task, ids};
 
-use crate::Attempt;
+use crate::{Attempt, LinkResult};
 
 #[derive(Default)]
 pub struct Evidence {
@@ -20,6 +20,8 @@ pub struct NodeEvidence {
     pub inventory: Inventory,
     pub surveyed: bool,
     pub attempts: Vec<Attempt>,
+    /// Tests of links with nothing to tell but their speed. Kept whole, they would be most of a run's memory.
+    pub plain_links: Vec<LinkResult>,
 }
 
 /// A device in a run's scope.
@@ -38,6 +40,22 @@ pub struct Link<'t, 'a> {
     pub attempts: Vec<&'a Attempt>,
 }
 
+fn is_plain_link(attempt: &Attempt, ports: &[fleet_proto::Port]) -> bool {
+    let counters: [fn(&Health) -> Option<u64>; 5] = [
+        |it| it.ecc_corrected,
+        |it| it.ecc_uncorrected,
+        |it| it.pcie_replays,
+        |it| it.nvlink_errors,
+        |it| it.nvlink_crc_errors,
+    ];
+    attempt.is_of_link()
+        && attempt.purpose() == Some(Purpose::First)
+        && attempt.is_clean()
+        && attempt.clues.is_empty()
+        && (attempt.ports.is_empty() || attempt.ports == ports)
+        && counters.into_iter().all(|counter| attempt.rise(counter).unwrap_or(0) == 0)
+}
+
 impl Evidence {
     pub fn new(inventories: impl IntoIterator<Item = Inventory>) -> Self {
         let node = |inventory: Inventory| {
@@ -48,6 +66,8 @@ impl Evidence {
 
     pub fn add_task(&mut self, task: Task) {
         if let Some(node) = self.nodes.get_mut(&task.node) {
+            let plain = node.attempts.extract_if(.., |attempt| is_plain_link(attempt, &node.inventory.ports));
+            node.plain_links.extend(plain.map(|attempt| crate::device::link(&attempt)));
             node.attempts.push(Attempt { task, ..Attempt::default() });
         }
     }
@@ -90,12 +110,14 @@ impl NodeEvidence {
 
     /// Its load may be what took it away, so it gets no more.
     pub fn went_away(&self) -> bool {
-        self.attempts
-            .iter()
-            .any(|attempt| attempt.ended(Kind::WentDown).or(attempt.ended(Kind::Unreachable)).is_some())
+        self.attempts.iter().any(|attempt| {
+            [Kind::WentDown, Kind::Unreachable, Kind::Silent]
+                .into_iter()
+                .any(|kind| attempt.ended(kind).is_some())
+        })
     }
 
-    /// Those between its cards that passed their first test. `targets` are its own.
+    /// Those between its cards that passed their first test, but for the plain ones. `targets` are its own.
     pub fn links<'t, 'a>(&'a self, targets: &'t [Target<'a>]) -> Vec<Link<'t, 'a>> {
         let cards: Vec<_> = targets
             .iter()
@@ -109,11 +131,24 @@ impl NodeEvidence {
                 .collect();
             Link { ends, attempts }
         };
+        let is_open = |ends: &[&Target<'_>; 2]| {
+            self.plain_links.iter().all(|it| it.devices.iter().ne(ends.map(|end| &end.id)))
+        };
         (0..cards.len())
             .flat_map(|first| {
-                cards[first + 1..].iter().map(|&second| link([cards[first], second])).collect::<Vec<_>>()
+                cards[first + 1..]
+                    .iter()
+                    .map(|&second| [cards[first], second])
+                    .filter(is_open)
+                    .map(link)
+                    .collect::<Vec<_>>()
             })
             .collect()
+    }
+
+    /// The newest attempts are the likeliest to be open.
+    pub fn is_working(&self) -> bool {
+        self.attempts.iter().rev().any(|attempt| attempt.ending.is_none())
     }
 
     pub fn open_attempts(&self) -> impl Iterator<Item = &Attempt> {

@@ -25,7 +25,7 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
     let node = evidence.nodes.entry(name.into()).or_insert(NodeEvidence {
         inventory,
         surveyed: true,
-        attempts: Vec::new(),
+        ..NodeEvidence::default()
     });
     let gpu = part.strip_prefix("gpu").map(|index| Gpu { index: index.parse().unwrap(), ..Gpu::default() });
     node.inventory.gpus.extend(gpu.clone().filter(|gpu| !node.inventory.gpus.contains(gpu)));

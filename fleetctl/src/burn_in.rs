@@ -1,8 +1,10 @@
 //! `fleetctl burn-in`.
 
 use anyhow::Result;
-use fleet_proto::text::{count, duration};
+use fleet_proto::text::{count, duration, printable};
 use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist};
+
+use serde_json::json;
 
 use crate::cli::{self, BurnIn, Devices};
 use crate::launch::Launch;
@@ -14,7 +16,11 @@ use crate::suite::Suite;
 pub async fn run(arguments: BurnIn) -> Result<u8> {
     let suite = Suite::find(&arguments.suite)
         .map_err(|error| tonic::Status::invalid_argument(format!("{error:#}")))?;
-    let need = if arguments.detach { Need::DetachedRun } else { Need::Run };
+    let need = match (arguments.detach, arguments.dry_run) {
+        (true, _) => Need::DetachedRun,
+        (_, true) => Need::Agent,
+        _ => Need::Run,
+    };
     Session::with(&arguments.client, need, async |session| start(session, &arguments, &suite).await).await
 }
 
@@ -41,6 +47,8 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
         seed: arguments.seed.unwrap_or(base.seed),
         max_parallel: arguments.max_parallel.unwrap_or(base.max_parallel),
         share_node: arguments.share_node,
+        stagger_ms: cli::milliseconds(arguments.stagger),
+        limits: Some(arguments.limits.all()).filter(|given| !given.is_empty()).unwrap_or(base.limits.clone()),
         ..base
     })
 }
@@ -49,6 +57,9 @@ async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resu
     let burn_in = spec(session, arguments, suite).await?;
     let spec = Some(RunSpec::from(burn_in.clone()));
     let preview = session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
+    if arguments.dry_run {
+        return dry_run(&burn_in, &preview, &arguments.client);
+    }
     plan(&burn_in, &preview).iter().for_each(|line| say(line));
     let launch = Launch {
         ask: preview.online_nodes.len() > 1 && !arguments.yes,
@@ -56,6 +67,27 @@ async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resu
         format: arguments.client.format,
     };
     launch.start(session, StartRunRequest { spec, ..StartRunRequest::default() }, preview).await
+}
+
+fn dry_run(spec: &BurnInSpec, preview: &RunPreview, client: &cli::Client) -> Result<u8> {
+    let tests: Vec<_> = spec.tests.iter().map(|plan| plan.test().name()).collect();
+    let suite =
+        format!("Suite {}, {} a device: {}.", spec.suite, duration(spec.duration_ms), tests.join(", "));
+    let lines = plan(spec, preview).into_iter().chain([suite, "Nothing was started.".into()]);
+    let limit = |it: &fleet_proto::Limit| {
+        json!({
+            "label": Some(&it.label).filter(|label| !label.is_empty()),
+            "nodes": Some(it.nodes).filter(|&nodes| nodes > 0),
+            "kw": Some(it.watts as f64 / 1000.0).filter(|&kw| kw > 0.0),
+        })
+    };
+    let value = json!({
+        "hostlist": hostlist::fold(&preview.online_nodes), "unreachable": hostlist::fold(&preview.unreachable_nodes),
+        "gpus": preview.gpus, "suite": spec.suite, "tests": tests, "peak_gpu_kw": preview.peak_gpu_watts as f64 / 1000.0,
+        "seconds": preview.duration_ms as f64 / 1000.0, "stagger_seconds": spec.stagger_ms as f64 / 1000.0,
+        "limits": preview.limits.iter().map(limit).collect::<Vec<_>>(), "warnings": preview.warnings,
+    });
+    crate::queries::print(client, lines.map(|line| printable(&line) + "\n").collect(), &value)
 }
 
 fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
@@ -85,12 +117,21 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
     if preview.gpus > 0 {
         let unknown = Some(preview.gpus_of_unknown_power)
             .filter(|&gpus| gpus > 0)
-            .map(|gpus| format!(" and {} of unknown power", count(gpus, "GPU")));
+            .map(|gpus| format!(", and guessing at {} of unknown power", count(gpus, "GPU")));
         lines.push(format!(
             "GPUs will draw up to {:.2} kW, not counting hosts{}.",
             preview.peak_gpu_watts as f64 / 1000.0,
             unknown.unwrap_or_default()
         ));
+    }
+    if preview.online_nodes.len() > 1 {
+        let limits: Vec<_> = preview.limits.iter().map(ToString::to_string).collect();
+        let limits = if limits.is_empty() {
+            "no limit on how many run at once".into()
+        } else {
+            format!("at most {}", limits.join(", and "))
+        };
+        lines.push(format!("Nodes start {} ms apart, with {limits}.", spec.stagger_ms));
     }
     let end = fleet_diagnosis::timestamp(fleet_proto::unix_ms() + preview.duration_ms);
     lines.push(format!(

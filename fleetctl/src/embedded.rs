@@ -5,14 +5,14 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use fleet_coordinator::{Coordinator, Listener, Mode};
+use fleet_coordinator::{Coordinator, Database, Listener, Mode, Settings};
 use fleet_proto::Address;
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::data_dir::{DataDir, Holder};
-use crate::services::{stop_signal, this_machine};
+use crate::services::{dial, stop_signal, this_machine};
 use crate::session::Session;
 
 /// An agent gives up on NVML well within this.
@@ -23,7 +23,7 @@ const UNCLAIMED: Duration = Duration::from_secs(15);
 pub struct Embedded {
     pub address: Address,
     pub data_dir: DataDir,
-    agent: Option<JoinHandle<()>>,
+    agent: Option<JoinHandle<Result<(), String>>>,
     stop_agent: CancellationToken,
     coordinator: JoinHandle<Result<(), fleet_coordinator::Error>>,
     stop_coordinator: CancellationToken,
@@ -39,22 +39,23 @@ impl Embedded {
             .tempdir()
             .context("cannot make a folder in TMPDIR")?;
         let address = Address::Unix(folder.path().join("socket"));
-        let listener = Listener::bind(&address, false).await?;
-        let coordinator = Coordinator::open(&data_dir.path, Mode::Embedded)
-            .await
-            .with_context(|| format!("in {}", data_dir.path.display()))?;
+        let listener = Listener::bind(&address).await?;
+        let coordinator =
+            Coordinator::open(&Settings::plain(Database::in_folder(&data_dir.path), Mode::Embedded))
+                .await
+                .with_context(|| format!("in {}", data_dir.path.display()))?;
         let config = this_machine()?;
         let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
         Ok(Self {
             agent: with_agent.then(|| {
                 tokio::spawn(fleet_agent::run(
-                    config,
-                    address.clone(),
+                    config.clone(),
+                    dial(&config, address.clone().into()),
                     fleet_agent::Lifetime::OneCommand,
                     stop_agent.clone(),
                 ))
             }),
-            coordinator: tokio::spawn(coordinator.serve(listener, stop_coordinator.clone())),
+            coordinator: tokio::spawn(coordinator.serve(vec![listener], stop_coordinator.clone())),
             _socket_folder: folder,
             stop_agent,
             stop_coordinator,
@@ -68,7 +69,7 @@ impl Embedded {
         self.data_dir.announce(&Holder::Unknown)?;
         self.stop_agent.cancel();
         if let Some(agent) = self.agent {
-            agent.await?;
+            agent.await?.map_err(anyhow::Error::msg)?;
         }
         self.stop_coordinator.cancel();
         Ok(self.coordinator.await??)

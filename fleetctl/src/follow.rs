@@ -13,7 +13,7 @@ use crate::output;
 use crate::progress::Display;
 use crate::session::Session;
 
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);
+const RECONNECT_PATIENCE: Duration = Duration::from_secs(120);
 /// One key press can arrive twice: from the terminal, and from a wrapper that passes signals on.
 const SAME_PRESS: Duration = Duration::from_secs(1);
 
@@ -60,7 +60,11 @@ pub async fn until_over(
         };
         match watch.await {
             Ok(run) => return Ok(run),
-            Err(status) if status.code() == Code::NotFound || session.is_embedded() => {
+            Err(status)
+                if [Code::NotFound, Code::Unauthenticated, Code::PermissionDenied]
+                    .contains(&status.code())
+                    || session.is_embedded() =>
+            {
                 return Err(status.into());
             }
             Err(_) if last_heard.elapsed() > RECONNECT_PATIENCE => {

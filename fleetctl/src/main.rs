@@ -1,8 +1,11 @@
 //! The one binary: client, coordinator, agent, and the agent's children.
 
+mod access;
 mod analyze;
 mod burn_in;
 mod cli;
+mod config;
+mod coordinator;
 mod data_dir;
 mod embedded;
 mod follow;
@@ -11,6 +14,7 @@ mod output;
 mod progress;
 mod queries;
 mod record;
+mod remote;
 mod reproduce;
 mod retest;
 mod rules;
@@ -24,7 +28,6 @@ mod triage;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 
 use crate::cli::Verb;
 use crate::output::say;
@@ -38,7 +41,10 @@ fn main() -> ExitCode {
     if let Some(status) = fleet_agent::child::run_if_asked(&arguments) {
         return status;
     }
-    let verb = Verb::parse();
+    let verb = match config::parse_arguments() {
+        Ok(verb) => verb,
+        Err(error) => return complain(&error).max(WRONG_USAGE).into(),
+    };
     // Only a standing coordinator has work for many threads, and an agent's node may have hundreds of cores.
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if !matches!(verb, Verb::Coordinator(_)) {
@@ -69,7 +75,14 @@ async fn dispatch(verb: Verb) -> Result<u8> {
         Verb::Report { run, client } => queries::report(run, &client).await,
         Verb::Watch { run, client } => queries::watch(run, &client).await,
         Verb::Cancel { run, client } => queries::cancel(run, &client).await,
-        Verb::Coordinator(arguments) => services::coordinator(arguments).await,
+        Verb::Coordinator(arguments) => coordinator::run(arguments).await,
+        Verb::Backup { file, data_dir } => coordinator::back_up(&file, data_dir).await,
+        Verb::Token(arguments) => access::token(arguments).await,
+        Verb::Login { remote, joining } => access::login(remote, joining).await,
+        Verb::Access(client) => access::list(&client).await,
+        Verb::Revoke(arguments) => access::revoke(arguments).await,
+        Verb::Audit { limit, client } => access::audit(limit, &client).await,
+        Verb::Forget { nodes, client } => access::forget(nodes, &client).await,
         Verb::Agent(arguments) => services::agent(arguments).await,
         Verb::Background { data_dir } => embedded::background(&data_dir).await,
     }
@@ -87,7 +100,12 @@ fn complain(error: &anyhow::Error) -> u8 {
             message += &format!(": {text}");
         }
     }
-    say(&format!("fleetctl{message}"));
+    // A service's last words are a line of its log.
+    if tracing::dispatcher::has_been_set() {
+        tracing::error!("{}", fleet_proto::text::printable(message.trim_start_matches(": ")));
+    } else {
+        say(&format!("fleetctl{message}"));
+    }
     if status.is_some_and(|status| status.code() == tonic::Code::InvalidArgument) {
         WRONG_USAGE
     } else {

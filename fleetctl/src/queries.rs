@@ -9,7 +9,7 @@ use crate::cli::{Client, Format};
 use crate::session::{self, Need, Session};
 use crate::{follow, output};
 
-fn print(client: &Client, text: String, value: &serde_json::Value) -> Result<u8> {
+pub fn print(client: &Client, text: String, value: &impl serde::Serialize) -> Result<u8> {
     output::print(&if client.format == Format::Json { json(value)? } else { text }).map(|()| 0)
 }
 
@@ -27,7 +27,7 @@ pub async fn runs(limit: u32, client: &Client) -> Result<u8> {
         print(
             client,
             lists::runs_text(&runs, Style::of_stdout()),
-            &runs.iter().map(lists::run_json).collect(),
+            &runs.iter().map(lists::run_json).collect::<Vec<_>>(),
         )
     })
     .await

@@ -1,21 +1,34 @@
-//! `fleetctl coordinator` and `fleetctl agent`.
+//! `fleetctl agent`, and what it shares with the coordinator.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use fleet_agent::Jobs;
-use fleet_coordinator::{Coordinator, Listener, Mode};
-use fleet_proto::{Address, ids};
+use fleet_agent::link::Dial;
+use fleet_proto::{Address, Addresses, ids};
 use tokio_util::sync::CancellationToken;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
-use crate::cli;
-use crate::data_dir::{self, DataDir, Holder};
 use crate::follow::Interrupts;
+use crate::{access, cli, data_dir};
 
-fn log_to_stderr() {
-    tracing_subscriber::fmt()
+pub fn log_to_stderr(service: &cli::Service) {
+    let level = match service.log_level {
+        cli::Level::Error => Level::ERROR,
+        cli::Level::Warn => Level::WARN,
+        cli::Level::Info => Level::INFO,
+    };
+    let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    let lines = if service.log_format == cli::Format::Json {
+        lines.json().flatten_event(true).boxed()
+    } else {
+        lines.boxed()
+    };
+    // Only our own: libraries may log statements and addresses, and with them secrets.
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("fleet", level)).init();
 }
 
 /// Cancelled by Ctrl-C and SIGTERM, and if asked by the end of standard input.
@@ -66,54 +79,52 @@ pub fn this_machine() -> Result<fleet_agent::Config> {
     })
 }
 
-pub async fn coordinator(arguments: cli::Coordinator) -> Result<u8> {
-    log_to_stderr();
-    let stopped = stop_signal(arguments.until_stdin_closes)?;
-    let listener = Listener::bind(&arguments.listen, arguments.insecure).await?;
-    let path = arguments.data_dir.map_or_else(|| data_dir::default_path("coordinator"), Ok)?;
-    let Ok(data_dir) = DataDir::take(&path)? else {
-        bail!("another fleetctl is using {}: stop it, or pass another --data-dir", path.display())
-    };
-    let coordinator =
-        Coordinator::open(&path, Mode::Standing).await.with_context(|| format!("in {}", path.display()))?;
-    data_dir.announce(&Holder::Standing(listener.address.clone()))?;
-    tracing::info!("listening on {}, with the store in {}", listener.address, path.display());
-    coordinator.serve(listener, stopped).await?;
-    Ok(0)
+pub fn dial(config: &fleet_agent::Config, addresses: Addresses) -> Dial {
+    Dial {
+        addresses,
+        node: config.node.clone(),
+        credentials: config.state_dir.join("credentials.pem"),
+        invitation: None,
+    }
+}
+
+fn jobs(arguments: &cli::Agent) -> Result<Jobs> {
+    let (kind, user) = (arguments.coordinator.0.first(), arguments.job_user.as_deref());
+    if !arguments.allow_jobs {
+        return user.map_or(Ok(Jobs::Refused), |_| bail!("--job-user needs --allow-jobs"));
+    }
+    ensure!(
+        !matches!(kind, Some(Address::Plain(_))),
+        "--allow-jobs needs TLS or a Unix socket: with neither, anyone could send commands"
+    );
+    let jobs = Jobs::allowed(user).map_err(anyhow::Error::msg)?;
+    if let (Jobs::AsItself, Some(Address::Tls(_))) = (&jobs, kind) {
+        ensure!(
+            user.is_some(),
+            "a job under the agent's own account could read the node's key. Name another with --job-user, or this one to accept that"
+        );
+        tracing::warn!("jobs run under the agent's own account, and can read this node's key");
+    }
+    Ok(jobs)
 }
 
 pub async fn agent(arguments: cli::Agent) -> Result<u8> {
-    log_to_stderr();
-    let cli::Agent {
-        coordinator,
-        name,
-        labels,
-        sysfs,
-        kernel_log,
-        allow_jobs,
-        job_user,
-        state_dir: given,
-        until_stdin_closes,
-    } = arguments;
-    ensure!(
-        !allow_jobs || matches!(coordinator, Address::Unix(_)),
-        "--allow-jobs needs a coordinator on a Unix socket: over TCP, with no TLS, anyone could send commands. SSH can forward such a socket"
-    );
-    ensure!(labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
-    let node = node_name(name)?;
+    log_to_stderr(&arguments.service);
+    let (jobs, node) = (jobs(&arguments)?, node_name(arguments.name)?);
+    ensure!(arguments.labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
     let config = fleet_agent::Config {
-        state_dir: state_dir(given, &node),
+        state_dir: state_dir(arguments.state_dir, &node),
+        labels: arguments.labels.into_iter().collect(),
+        sysfs: arguments.sysfs,
+        kernel_log: arguments.kernel_log,
         node,
-        labels: labels.into_iter().collect(),
-        sysfs,
-        kernel_log,
-        jobs: if allow_jobs {
-            Jobs::allowed(job_user.as_deref()).map_err(anyhow::Error::msg)?
-        } else {
-            Jobs::Refused
-        },
+        jobs,
     };
-    fleet_agent::run(config, coordinator, fleet_agent::Lifetime::Standing, stop_signal(until_stdin_closes)?)
-        .await;
-    Ok(0)
+    let dial =
+        Dial { invitation: access::invitation(&arguments.joining)?, ..dial(&config, arguments.coordinator) };
+    let stopped = stop_signal(arguments.service.until_stdin_closes)?;
+    fleet_agent::run(config, dial, fleet_agent::Lifetime::Standing, stopped)
+        .await
+        .map(|()| 0)
+        .map_err(anyhow::Error::msg)
 }

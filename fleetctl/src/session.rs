@@ -3,18 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use fleet_diagnosis::Report;
 use fleet_proto::control_client::ControlClient;
-use fleet_proto::{
-    Address, ListNodesRequest, ListRunsRequest, Node, ReportPiece, Run, RunRequest, root_cause,
-};
+use fleet_proto::{ListNodesRequest, ListRunsRequest, Node, ReportPiece, Run, RunRequest};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
-use crate::cli::Client;
+use crate::cli::{Client, Remote};
 use crate::data_dir::{self, DataDir, Holder};
 use crate::embedded::{self, Embedded};
 use crate::output::say;
@@ -35,7 +33,7 @@ pub enum Need {
 
 #[derive(Clone)]
 enum Place {
-    Configured(Address),
+    Configured(Remote),
     Local(PathBuf),
 }
 
@@ -45,14 +43,8 @@ pub struct Session {
     embedded: Option<Embedded>,
 }
 
-pub async fn connect(address: &Address) -> Result<ControlClient<Channel>> {
-    let unreachable = |error| {
-        anyhow!(
-            "cannot reach the coordinator at {address}: {}. Check that it runs, and --coordinator or FLEETCTL_COORDINATOR",
-            root_cause(&error)
-        )
-    };
-    address.connect().await.map(ControlClient::new).map_err(unreachable)
+pub async fn connect(remote: &Remote) -> Result<ControlClient<Channel>> {
+    crate::remote::connect(remote).await.map(ControlClient::new)
 }
 
 pub async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
@@ -70,8 +62,8 @@ impl Session {
         need: Need,
         verb: impl AsyncFnOnce(&mut Self) -> Result<u8>,
     ) -> Result<u8> {
-        let place = match (&client.coordinator, &client.data_dir) {
-            (Some(address), _) => Place::Configured(address.clone()),
+        let place = match (&client.remote.coordinator, &client.data_dir) {
+            (Some(_), _) => Place::Configured(client.remote.clone()),
             (None, Some(path)) => Place::Local(path.clone()),
             // Homes are shared between the nodes of a cluster, and a store cannot be.
             (None, None) => Place::Local(data_dir::default_path(&format!("local/{}", node_name(None)?))?),
@@ -93,8 +85,8 @@ impl Session {
 
     async fn at(place: Place, need: Need) -> Result<Self> {
         let (began, path) = match &place {
-            Place::Configured(address) => {
-                return Ok(Self { client: connect(address).await?, place, embedded: None });
+            Place::Configured(remote) => {
+                return Ok(Self { client: connect(remote).await?, place, embedded: None });
             }
             Place::Local(path) => (Instant::now(), path),
         };
@@ -118,13 +110,14 @@ impl Session {
                 Err(_) => tokio::time::sleep(POLL).await,
             }
         };
-        Ok(Self { client: connect(&address).await?, place, embedded: None })
+        Ok(Self { client: connect(&address.into()).await?, place, embedded: None })
     }
 
     async fn embed(data_dir: DataDir, need: Need) -> Result<Self> {
         let (place, began) = (Place::Local(data_dir.path.clone()), Instant::now());
         let embedded = Embedded::start(data_dir, need != Need::Store).await?;
-        let mut session = Self { client: connect(&embedded.address).await?, place, embedded: None };
+        let mut session =
+            Self { client: connect(&embedded.address.clone().into()).await?, place, embedded: None };
         while need != Need::Store && session.nodes("all".into()).await?.is_empty() {
             anyhow::ensure!(
                 began.elapsed() < embedded::JOIN_DEADLINE,
@@ -165,16 +158,24 @@ impl Session {
         all(self.client.list_runs(ListRunsRequest { limit }).await).await
     }
 
-    pub async fn report(&mut self, run: u64) -> Result<(Report, Value)> {
+    pub async fn report(&mut self, run: u64) -> Result<(Report, Json)> {
         joined(self.client.get_report(RunRequest { run }).await).await
     }
 }
 
-/// The JSON is kept as it came too, so that an older client drops none of a newer coordinator's fields.
+/// As it came, so that an older client drops none of a newer coordinator's fields.
+pub struct Json(Vec<u8>);
+
+impl serde::Serialize for Json {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        serde_transcode::transcode(&mut serde_json::Deserializer::from_slice(&self.0), out)
+    }
+}
+
 pub async fn joined<T: DeserializeOwned>(
     call: Result<Response<Streaming<ReportPiece>>, Status>,
-) -> Result<(T, Value)> {
+) -> Result<(T, Json)> {
     let json: Vec<u8> = all(call).await?.into_iter().flat_map(|piece| piece.json).collect();
-    let read = serde_json::from_slice(&json).and_then(|report| Ok((report, serde_json::from_slice(&json)?)));
+    let read = serde_json::from_slice(&json).map(|report| (report, Json(json)));
     read.context("this fleetctl cannot read the coordinator's report: use the coordinator's version")
 }

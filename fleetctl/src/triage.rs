@@ -48,7 +48,7 @@ async fn histories(
     request: HistoryRequest,
     signatures: &Signatures,
 ) -> Result<Vec<NodeHistory>> {
-    let Some(address) = &arguments.coordinator else {
+    if arguments.remote.coordinator.is_none() {
         let config = fleet_agent::Config { kernel_log: arguments.kernel_log.clone(), ..this_machine()? };
         let node = &config.node;
         let selected = request
@@ -62,9 +62,9 @@ async fn histories(
         output::say("No coordinator is configured, so only this machine is read.");
 
         return Ok(vec![fleet_agent::look_back(&config, signatures).await]);
-    };
+    }
     let mut whole: Vec<NodeHistory> = Vec::new();
-    for piece in session::all(session::connect(address).await?.get_history(request).await).await? {
+    for piece in session::all(session::connect(&arguments.remote).await?.get_history(request).await).await? {
         match whole.last_mut().filter(|last| last.inventory == piece.inventory) {
             Some(last) => last.observations.extend(piece.observations),
             None => whole.push(piece),

@@ -8,32 +8,45 @@ use std::time::Duration;
 
 use tonic::transport::{Channel, Endpoint};
 
+use crate::tls::Tls;
+
 const DEFAULT_PORT: u16 = 7411;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     Unix(PathBuf),
-    /// `HOST:PORT`.
-    Tcp(String),
+    /// `HOST:PORT`, with mutual TLS.
+    Tls(String),
+    /// The same with none, written `http://HOST:PORT`.
+    Plain(String),
 }
 
-impl Address {
-    /// Both ends ping this often, and drop a peer that does not answer within the timeout.
-    pub const PING_INTERVAL: Duration = Duration::from_secs(5);
-    pub const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// A coordinator and those that stand by for it, between commas. Only the active one listens.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Addresses(pub Vec<Address>);
 
-    pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
-        let uri = match self {
-            Self::Unix(path) => format!("unix:{}", path.display()),
-            Self::Tcp(authority) => format!("http://{authority}"),
+impl Address {
+    /// Both ends ping a connection that has been idle this long, and drop a peer that does not answer in time.
+    pub const PING_INTERVAL: Duration = Duration::from_secs(15);
+    pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+    /// `tls` is needed for an address with TLS, and not used for any other.
+    pub async fn connect(&self, tls: Option<&Tls>) -> Result<Channel, String> {
+        let endpoint = match self {
+            Self::Unix(_) | Self::Plain(_) => Endpoint::from_shared(self.to_string()),
+            Self::Tls(authority) => {
+                let tls = tls.ok_or("there is no certificate for it")?;
+                Endpoint::from_shared(format!("https://{authority}"))
+                    .and_then(|endpoint| tls.secure(endpoint))
+            }
         };
-        Endpoint::from_shared(uri)?
+        let endpoint = endpoint
+            .map_err(|error| root_cause(&error))?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(Self::PING_INTERVAL)
-            .keep_alive_timeout(Self::PING_TIMEOUT)
-            .connect()
-            .await
+            .keep_alive_timeout(Self::PING_TIMEOUT);
+        endpoint.connect().await.map_err(|error| root_cause(&error))
     }
 }
 
@@ -46,10 +59,11 @@ impl FromStr for Address {
             let path = path.strip_prefix("//").unwrap_or(path);
             return if path.is_empty() { Err(wrong()) } else { Ok(Self::Unix(path.into())) };
         }
-        if text.starts_with("https://") {
-            return Err(format!("this version has no TLS: {}", wrong()));
-        }
-        let authority = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/');
+        let (kind, authority): (fn(String) -> Self, _) = match text.strip_prefix("http://") {
+            Some(rest) => (Self::Plain, rest),
+            None => (Self::Tls, text.strip_prefix("https://").unwrap_or(text)),
+        };
+        let authority = authority.trim_end_matches('/');
         let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
             Some((host, port)) => (host, port.parse::<u16>().map_err(|_| wrong())?),
             None => (authority, DEFAULT_PORT),
@@ -59,7 +73,7 @@ impl FromStr for Address {
             Some(address) => address.parse::<std::net::Ipv6Addr>().is_ok(),
             None => !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)),
         };
-        if valid { Ok(Self::Tcp(format!("{host}:{port}"))) } else { Err(wrong()) }
+        if valid { Ok(kind(format!("{host}:{port}"))) } else { Err(wrong()) }
     }
 }
 
@@ -67,8 +81,33 @@ impl fmt::Display for Address {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix(path) => write!(out, "unix:{}", path.display()),
-            Self::Tcp(authority) => out.write_str(authority),
+            Self::Tls(authority) => out.write_str(authority),
+            Self::Plain(authority) => write!(out, "http://{authority}"),
         }
+    }
+}
+
+impl From<Address> for Addresses {
+    fn from(address: Address) -> Self {
+        Self(vec![address])
+    }
+}
+
+impl FromStr for Addresses {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts =
+            if text.starts_with("unix:") { vec![text] } else { text.split(',').map(str::trim).collect() };
+        let all = parts.into_iter().map(str::parse).collect::<Result<Vec<Address>, _>>()?;
+        let alike = all.iter().all(|it| std::mem::discriminant(it) == std::mem::discriminant(&all[0]));
+        alike.then_some(Self(all)).ok_or("all addresses must be of one kind".into())
+    }
+}
+
+impl fmt::Display for Addresses {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
     }
 }
 
@@ -86,16 +125,17 @@ mod tests {
         for (text, meant) in [
             ("head:9", "head:9"),
             ("head", "head:7411"),
-            ("http://head:9/", "head:9"),
+            ("http://head:9/", "http://head:9"),
+            ("https://a, b:9", "a:7411,b:9"),
             ("[::1]", "[::1]:7411"),
             ("[::1]:9", "[::1]:9"),
             ("unix:///run/f.sock", "unix:/run/f.sock"),
             ("unix:f.sock", "unix:f.sock"),
         ] {
-            assert_eq!(text.parse::<Address>().unwrap().to_string(), meant);
+            assert_eq!(text.parse::<Addresses>().unwrap().to_string(), meant);
         }
-        for text in ["", ":9", "head:port", "head:99999", "unix:", "https://head", "::1", "a b:9"] {
-            assert!(text.parse::<Address>().is_err(), "{text:?}");
+        for text in ["", ":9", "head:port", "head:99999", "unix:", "a,http://b", "::1", "a b:9"] {
+            assert!(text.parse::<Addresses>().is_err(), "{text:?}");
         }
     }
 }

@@ -42,6 +42,28 @@ impl crate::Thresholds {
         Self { slower_percent: 12, hotter_c: 0, corrected_errors: 100, pcie_replays: 100, hold_ms: 0 };
 }
 
+impl crate::Role {
+    pub fn name(self) -> String {
+        self.as_str_name().trim_start_matches("ROLE_").to_lowercase()
+    }
+}
+
+impl std::fmt::Display for crate::Grant {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let name = if self.name.is_empty() { "of any name" } else { &self.name };
+        write!(out, "{} {name}{}", self.role().name(), if self.jobs { ", with jobs" } else { "" })
+    }
+}
+
+impl std::fmt::Display for crate::Limit {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let nodes = (self.nodes > 0).then(|| crate::text::count(self.nodes, "node"));
+        let power = (self.watts > 0).then(|| format!("{} kW", self.watts as f64 / 1000.0));
+        let scope = if self.label.is_empty() { "in all".into() } else { format!("for each {}", self.label) };
+        write!(out, "{} {scope}", nodes.into_iter().chain(power).collect::<Vec<_>>().join(" and "))
+    }
+}
+
 impl crate::Load {
     /// "went down when the third card joined, at 780 W".
     pub fn account(&self) -> String {

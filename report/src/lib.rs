@@ -1,6 +1,7 @@
 //! Views of the report and of the coordinator's lists. Internal to fleetctl.
 //! Text from nodes is made printable here, so that it cannot steer a terminal.
 
+pub mod access;
 mod jobs;
 mod layout;
 pub mod lists;

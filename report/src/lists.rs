@@ -35,7 +35,7 @@ pub fn nodes_json(nodes: &[Node]) -> Value {
         };
         let host = inventory.host.clone().unwrap_or_default();
         json!({
-            "name": inventory.node, "online": node.online, "last_seen": timestamp(node.last_seen_unix_ms), "runs": node.runs,
+            "name": inventory.node, "online": node.online, "last_seen": timestamp(node.last_seen_unix_ms), "runs": node.runs, "has_twin": node.has_twin,
             "labels": inventory.labels, "agent_version": inventory.agent_version, "job_user": known(&inventory.job_user), "simulated": inventory.simulated(),
             "driver": known(inventory.driver_version()), "driver_problem": problem(inventory),
             "host": {"model": known(&host.cpu_model), "cores": host.cores, "memory_mib": host.memory_bytes >> 20, "kernel": host.kernel},
@@ -51,6 +51,7 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
     for (node, inventory) in &nodes {
         let state = match node.runs.first() {
             _ if !node.online => format!("offline since {}", timestamp(node.last_seen_unix_ms)),
+            _ if node.has_twin => "two agents have this name".into(),
             Some(run) => format!("in run {run}"),
             None => "online".into(),
         };
@@ -75,7 +76,7 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
         ([hostlist::fold(names), state, gpus, driver, labels], (!online).then_some(Color::Red))
     });
     match nodes.is_empty() {
-        true => "No node has joined. Start `fleetctl agent --coordinator ADDR` on each.\n".into(),
+        true => "No node has joined. `fleetctl token` gives the command to run on each.\n".into(),
         false => style.table(["NODES", "STATE", "GPUS", "DRIVER", "LABELS"], 1, rows),
     }
 }

@@ -2,14 +2,18 @@
 
 mod bench_attribution;
 mod bench_detection;
+mod bench_fleet;
 mod bench_host;
 mod bench_triage;
 mod cuda_tools;
+mod fake_node;
 mod findings_page;
 mod machine_code;
 mod nvrtc;
 mod pack;
 mod ptx;
+#[cfg(test)]
+mod schedules;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -33,6 +37,9 @@ enum Chore {
     /// Measure fleetctl beside a peer
     #[command(subcommand)]
     Bench(Bench),
+    /// The load in `bench fleet`
+    #[command(hide = true)]
+    Generator { first: usize, count: usize, folder: PathBuf },
     /// The peer in `bench detection`
     #[command(hide = true)]
     Baseline { uuid: Option<String> },
@@ -50,6 +57,8 @@ enum Bench {
         #[arg(long)]
         fresh: bool,
     },
+    /// The coordinator under 1,000 and 10,000 nodes
+    Fleet,
     /// The host's memory test, beside stressapptest, which must be installed
     Host,
 }
@@ -62,6 +71,8 @@ fn main() -> Result<()> {
         Chore::Bench(Bench::Attribution) => bench_attribution::run(),
         Chore::Bench(Bench::Detection { fresh }) => bench_detection::run(fresh),
         Chore::Baseline { uuid } => bench_detection::baseline::run(uuid.as_deref()),
+        Chore::Bench(Bench::Fleet) => bench_fleet::run(),
+        Chore::Generator { first, count, folder } => bench_fleet::generator::run(first, count, &folder),
         Chore::Bench(Bench::Host) => bench_host::run(),
         Chore::Bench(Bench::Triage) => bench_triage::run(),
     }

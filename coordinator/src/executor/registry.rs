@@ -4,18 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{CoordinatorMessage, Hello, Inventory, ids};
+use fleet_proto::{CardEvent, Clue, Hello, Inventory, ids, unix_ms};
 use tokio::sync::mpsc;
 use tonic::Status;
 
-pub type Stream = mpsc::Sender<Result<CoordinatorMessage, Status>>;
+/// Boxed, because a queue sets room aside, and there is one for every node.
+pub type Stream = mpsc::Sender<Box<Order>>;
 
 const MAX_START_ID_BYTES: usize = 128;
+const MAX_HELLO_BYTES: usize = 256 << 10;
+/// A refused agent tries again sooner than this.
+const TWIN_MEMORY: Duration = Duration::from_secs(30);
 
 struct Session {
     number: u64,
     stream: Stream,
     acknowledged: u64,
+    /// The last sequence of what earlier agents left.
+    backlog: u64,
+    /// When another agent last asked for its name.
+    twin_seen: Option<Instant>,
 }
 
 pub struct Node {
@@ -25,6 +33,9 @@ pub struct Node {
     last_seen_ms: u64,
     session: Option<Session>,
     left: Instant,
+    left_silently: bool,
+    /// How far its clock is ahead.
+    skew_ms: i64,
 }
 
 impl Node {
@@ -36,8 +47,33 @@ impl Node {
         if self.online() { now_ms } else { self.last_seen_ms }
     }
 
-    pub fn away(&self, now: Instant) -> Duration {
-        if self.online() { Duration::ZERO } else { now - self.left }
+    pub fn away(&self, now: Instant) -> Option<Duration> {
+        (!self.online()).then(|| now - self.left)
+    }
+
+    pub fn fell_silent(&self) -> Option<Instant> {
+        self.left_silently.then_some(self.left)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.acknowledged < session.backlog)
+    }
+
+    pub fn has_twin(&self, now: Instant) -> bool {
+        self.session
+            .as_ref()
+            .and_then(|session| session.twin_seen)
+            .is_some_and(|seen| now - seen < TWIN_MEMORY)
+    }
+
+    /// By the coordinator's clock, since a card's faults and passes are weighed in the order of their times.
+    pub fn card_event(&self, clue: &Clue) -> Option<CardEvent> {
+        let event = fleet_diagnosis::event_of_clue(
+            &self.inventory,
+            clue,
+            unix_ms().saturating_add_signed(self.skew_ms),
+        )?;
+        Some(CardEvent { unix_ms: event.unix_ms.saturating_sub_signed(self.skew_ms), ..event })
     }
 }
 
@@ -47,6 +83,8 @@ pub struct Registry {
     sessions: u64,
     /// Nodes whose row in the store is out of date.
     changed: BTreeSet<String>,
+    /// Of cards, still to be stored.
+    pub sightings: Vec<CardEvent>,
 }
 
 pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
@@ -55,9 +93,13 @@ pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
     if hello.protocol != fleet_proto::PROTOCOL
         || !hello.capabilities.iter().any(|it| it == fleet_proto::BURN_IN_CAPABILITY)
     {
-        let ours = env!("CARGO_PKG_VERSION");
+        let (ours, theirs) =
+            (env!("CARGO_PKG_VERSION"), fleet_proto::text::shorten(&inventory.agent_version, 40));
+        let older = if hello.protocol > fleet_proto::PROTOCOL { "coordinator" } else { "agent" };
         return Err(Status::failed_precondition(format!(
-            "this agent cannot work with coordinator {ours}: run one version on both"
+            "agent {theirs} speaks protocol {}, and coordinator {ours} protocol {}: upgrade the {older}",
+            hello.protocol,
+            fleet_proto::PROTOCOL
         )));
     }
     if !(1..=MAX_START_ID_BYTES).contains(&hello.start_id.len()) || inventory.labels.len() > ids::MAX_LABELS {
@@ -65,6 +107,13 @@ pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
             "a hello needs a start id, and may have {} labels",
             ids::MAX_LABELS
         )));
+    }
+    if prost::Message::encoded_len(hello) > MAX_HELLO_BYTES
+        || !hello.start_id.bytes().all(|it| it.is_ascii_alphanumeric())
+    {
+        return Err(Status::invalid_argument(
+            "a hello has up to 256 KiB, and its start id only letters and digits",
+        ));
     }
     let labels = inventory.labels.iter().try_for_each(|(key, value)| ids::check_label(key, value));
     labels.and(ids::check_node_name(&inventory.node)).map(|()| inventory).map_err(Status::invalid_argument)
@@ -74,7 +123,15 @@ impl Registry {
     pub fn remember(&mut self, inventory: Inventory, last_seen_ms: u64, now: Instant) {
         self.nodes.insert(
             inventory.node.clone(),
-            Node { inventory, start_id: String::new(), last_seen_ms, session: None, left: now },
+            Node {
+                inventory,
+                start_id: String::new(),
+                last_seen_ms,
+                session: None,
+                left: now,
+                left_silently: false,
+                skew_ms: 0,
+            },
         );
     }
 
@@ -86,37 +143,85 @@ impl Registry {
     pub fn join(&mut self, hello: &Hello, stream: Stream, now: Instant) -> Result<u64, Status> {
         let inventory = check(hello)?.clone();
         let name = inventory.node.clone();
-        if self.nodes.get(&name).is_some_and(|node| node.online() && node.start_id != hello.start_id) {
+        if let Some(other) = self
+            .nodes
+            .get_mut(&name)
+            .filter(|it| it.start_id != hello.start_id)
+            .and_then(|it| it.session.as_mut())
+        {
+            if other.twin_seen.replace(now).is_none() {
+                tracing::warn!(node = name, "a second agent has asked for this name");
+            }
             return Err(Status::already_exists(format!(
                 "another agent is connected as {name}: give each its own --name"
             )));
         }
         self.sessions += 1;
-        let session = Some(Session { number: self.sessions, stream, acknowledged: 0 });
+        let session = Some(Session {
+            number: self.sessions,
+            stream,
+            acknowledged: 0,
+            backlog: hello.backlog,
+            twin_seen: None,
+        });
+        let skew_ms = if hello.unix_ms == 0 { 0 } else { hello.unix_ms.wrapping_sub(unix_ms()) as i64 };
+        self.sight(&inventory);
         self.nodes.insert(
             name.clone(),
-            Node { inventory, start_id: hello.start_id.clone(), last_seen_ms: 0, session, left: now },
+            Node {
+                inventory,
+                start_id: hello.start_id.clone(),
+                last_seen_ms: 0,
+                session,
+                left: now,
+                left_silently: false,
+                skew_ms,
+            },
         );
         self.changed.insert(name);
         Ok(self.sessions)
     }
 
-    pub fn leave(&mut self, name: &str, number: u64, now: Instant, now_ms: u64) {
+    /// Notes the cards that were not where they are now.
+    fn sight(&mut self, fresh: &Inventory) {
+        let before = self
+            .nodes
+            .get(&fresh.node)
+            .filter(|node| !node.start_id.is_empty())
+            .map_or(&[][..], |node| &node.inventory.gpus);
+        let is_known = |gpu: &fleet_proto::Gpu| {
+            before
+                .iter()
+                .any(|it| (it.index, &it.uuid, &it.pci_address) == (gpu.index, &gpu.uuid, &gpu.pci_address))
+        };
+        self.sightings.extend(
+            fleet_diagnosis::sightings(fresh, unix_ms()).filter(|it| !it.gpu.as_ref().is_some_and(is_known)),
+        );
+    }
+
+    pub fn leave(&mut self, name: &str, number: u64, silent: bool, now: Instant) {
         if let Some(node) = self
             .nodes
             .get_mut(name)
             .filter(|node| node.session.as_ref().is_some_and(|session| session.number == number))
         {
-            tracing::info!("{name} left");
-            (node.session, node.left, node.last_seen_ms) = (None, now, now_ms);
+            tracing::info!(node = name, "{}", if silent { "went silent" } else { "left" });
+            (node.session, node.left, node.last_seen_ms, node.left_silently) = (None, now, unix_ms(), silent);
             self.changed.insert(name.into());
         }
     }
 
     /// A survey renews what the hello said of the hardware. The name and labels stay as they were checked.
-    pub fn refresh(&mut self, name: &str, fresh: &Inventory) {
-        if let Some(Node { inventory, .. }) = self.nodes.get_mut(name).filter(|_| fresh.host.is_some()) {
-            *inventory = Inventory { node: name.into(), labels: inventory.labels.clone(), ..fresh.clone() };
+    pub fn refresh(&mut self, name: &str, start_id: &str, fresh: &Inventory) {
+        let Some(node) =
+            self.nodes.get(name).filter(|node| node.start_id == start_id && fresh.host.is_some())
+        else {
+            return;
+        };
+        let fresh = Inventory { node: name.into(), labels: node.inventory.labels.clone(), ..fresh.clone() };
+        if fresh != node.inventory && prost::Message::encoded_len(&fresh) <= MAX_HELLO_BYTES {
+            self.sight(&fresh);
+            self.nodes.entry(name.into()).and_modify(|node| node.inventory = fresh);
             self.changed.insert(name.into());
         }
     }
@@ -133,11 +238,11 @@ impl Registry {
     /// An agent that has let its queue fill loses its stream, and is sent everything again when it returns.
     pub fn send(&mut self, name: &str, order: Order, now: Instant) {
         let Some(node) = self.nodes.get_mut(name) else { return };
-        let message = Ok(CoordinatorMessage { message: Some(order) });
+
         if node.session.as_ref().is_some_and(|session| {
-            matches!(session.stream.try_send(message), Err(mpsc::error::TrySendError::Full(_)))
+            matches!(session.stream.try_send(Box::new(order)), Err(mpsc::error::TrySendError::Full(_)))
         }) {
-            (node.session, node.left) = (None, now);
+            (node.session, node.left, node.last_seen_ms) = (None, now, unix_ms());
         }
     }
 
@@ -148,7 +253,7 @@ impl Registry {
             .filter(|node| node.start_id == start_id)
             .and_then(|node| node.session.as_mut())
         {
-            session.acknowledged = sequence;
+            session.acknowledged = sequence.max(session.acknowledged);
             self.send(name, Order::Acknowledged(sequence), now);
         }
     }
@@ -180,8 +285,25 @@ mod tests {
             start_id: start_id.into(),
             capabilities,
             inventory,
-            running_tasks: Vec::new(),
+            ..Hello::default()
         }
+    }
+
+    #[test]
+    fn a_fault_is_dated_by_the_coordinators_clock() {
+        let (mut registry, week_ms) = (Registry::default(), 7 * 24 * 3_600_000);
+        let mut hello = Hello { unix_ms: unix_ms() - week_ms, ..hello("n1", "a") };
+        let gpu = fleet_proto::Gpu { uuid: "GPU-1".into(), ..Default::default() };
+        hello.inventory.as_mut().unwrap().gpus.push(gpu);
+        registry.join(&hello, mpsc::channel(1).0, Instant::now()).unwrap();
+        let at = Some(fleet_proto::Moment { unix_ms: Some(hello.unix_ms as i64), ..Default::default() });
+        let clue = Clue {
+            code: "xid".into(),
+            values: [("number".into(), "79".into())].into(),
+            at,
+            ..Clue::default()
+        };
+        assert!(registry.nodes["n1"].card_event(&clue).unwrap().unix_ms.abs_diff(unix_ms()) < 60_000);
     }
 
     #[test]
@@ -192,7 +314,8 @@ mod tests {
         assert_eq!(join(hello("n1", "b")), Err(Code::AlreadyExists));
         assert_eq!(join(hello("n 2", "b")), Err(Code::InvalidArgument));
         assert_eq!(join(Hello { protocol: 99, ..hello("n2", "b") }), Err(Code::FailedPrecondition));
-        registry.leave("n1", 1, now, 0);
+        assert!(registry.nodes["n1"].has_twin(now));
+        registry.leave("n1", 1, false, now);
         registry.heartbeat(now);
         assert!(registry.online("n1"));
         registry.heartbeat(now);

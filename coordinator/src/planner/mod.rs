@@ -3,16 +3,19 @@
 //! A burn-in surveys each node, tests all its devices at once, then the links between its cards, and last
 //! retests each device in trouble.
 
+pub mod gate;
 mod links;
 mod retest;
 pub mod trials;
 
 use std::collections::BTreeSet;
 
-use fleet_diagnosis::{Evidence, NodeEvidence, Target};
+use fleet_diagnosis::{Attempt, Evidence, NodeEvidence, Target};
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
-use fleet_proto::{BurnInSpec, Heating, Stress, Survey, Task, Test, TestPlan};
+use fleet_proto::{BurnInSpec, Heating, Inventory, Limit, Stress, Survey, Task, Test, TestPlan};
+
+use self::gate::Gate;
 
 const SECOND: u64 = 1000;
 pub const LEASE_MS: u64 = 30 * SECOND;
@@ -24,72 +27,100 @@ const STAGGER_MS: u64 = 500;
 const HOLD_MS: std::ops::RangeInclusive<u64> = SECOND..=120 * SECOND;
 const LONGEST_HEATING_MS: u64 = 300 * SECOND;
 
-pub fn nodes_at_once(spec: &BurnInSpec) -> usize {
-    if spec.max_parallel == 0 { usize::MAX } else { spec.max_parallel as usize }
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Online,
+    /// It has just lost its stream, and is worth waiting for.
+    Expected,
+    Gone,
 }
 
-/// The nodes that have work, within `--max-parallel`.
-struct Load<'a> {
-    nodes: BTreeSet<&'a str>,
-    limit: usize,
+/// What lies outside a run.
+pub struct Surroundings<'a> {
+    pub presence: &'a dyn Fn(&str) -> Presence,
+    /// The coordinator's own, which hold for all runs together.
+    pub limits: &'a [Limit],
+    /// The nodes that other runs are loading, with their watts.
+    pub others: &'a [(&'a Inventory, u64)],
+    /// How many nodes the stagger lets start now.
+    pub starts: usize,
 }
 
-impl<'a> Load<'a> {
-    fn admit(&mut self, node: &'a str) -> bool {
-        self.nodes.contains(node) || (self.nodes.len() < self.limit && self.nodes.insert(node))
-    }
+#[derive(Default)]
+pub struct Plan {
+    /// To start now. They have no ids yet.
+    pub tasks: Vec<Task>,
+    /// There is more, which waits for something other than a result.
+    pub waiting: bool,
 }
 
-/// The tasks to start now, without their ids. With none to start and none running, the run is done.
-pub fn next(spec: &BurnInSpec, evidence: &Evidence, online: &dyn Fn(&str) -> bool) -> Vec<Task> {
-    let working = evidence.nodes.values().filter(|node| node.open_attempts().next().is_some());
-    let mut load = Load { nodes: working.map(|node| node.name()).collect(), limit: nodes_at_once(spec) };
-    let reachable = || {
-        evidence
-            .nodes
-            .values()
-            .filter(|node| !node.never_joined() && !node.went_away() && online(node.name()))
-    };
-    let mut tasks = Vec::new();
-
-    for node in reachable()
-        .filter(|node| node.surveyed && node.attempts.len() == 1 && node.open_attempts().next().is_none())
-    {
-        let testable: Vec<_> =
-            node.targets(spec).into_iter().filter(|target| target.obstacle.is_none()).collect();
-        if !testable.is_empty() && load.admit(node.name()) {
-            let first = |(turn, target): (u64, _)| {
-                task(spec, target, Stress { start_after_ms: turn * STAGGER_MS, ..first_test(spec, target) })
-            };
-            tasks.extend((0..).zip(&testable).map(first));
+/// With no task to start or running, and nothing waiting, the run is done.
+///
+/// `unsettled` spares it a look at every node each time. It begins as all of them, the caller adds a node when one of
+/// its tasks ends, and this takes out those for which there is nothing to do.
+pub fn next(
+    spec: &BurnInSpec,
+    evidence: &Evidence,
+    unsettled: &mut BTreeSet<String>,
+    around: &Surroundings<'_>,
+) -> Plan {
+    let (mut gate, mut tasks, mut queue) = (Gate::new(spec, evidence, around), Vec::new(), Vec::new());
+    let mut expected = false;
+    unsettled.retain(|name| {
+        let Some(node) = evidence.nodes.get(name).filter(|it| !it.never_joined() && !it.went_away()) else {
+            return false;
+        };
+        match (around.presence)(name) {
+            Presence::Online if node.attempts.is_empty() => queue.push(node),
+            Presence::Online => {
+                let own = own_tasks(spec, node);
+                if own.is_empty() || gate.admit(node) {
+                    tasks.extend(own);
+                    return false;
+                }
+            }
+            away => expected |= away == Presence::Expected,
         }
-    }
-    let is_tested = |node: &&NodeEvidence| {
-        node.attempts.len() > 1 && node.open_attempts().all(|attempt| attempt.is_of_link())
-    };
-    for node in reachable().filter(is_tested) {
-        tasks.extend(
-            Some(links::next(spec, node))
-                .filter(|links| !links.is_empty() && load.admit(node.name()))
-                .unwrap_or_default(),
-        );
-    }
+        true
+    });
     // A survey comes just before its node's turn, so that it shows who is using the node then.
-    for node in reachable().filter(|node| node.attempts.is_empty() && load.admit(node.name())) {
-        tasks.push(survey(node));
-    }
+    let mut queue = queue.into_iter();
+    tasks.extend(queue.by_ref().filter(|node| gate.admit(node)).take(around.starts).map(survey));
+    let waiting = expected || gate.is_holding_back || queue.next().is_some();
 
     // Only when all have been tested is it known which devices are sound enough to be controls.
     let mut open = evidence.nodes.values().flat_map(|node| node.open_attempts());
-    if tasks.is_empty()
-        && open.all(|attempt| {
-            !attempt.is_of_link() && attempt.purpose().is_some_and(|purpose| purpose != Purpose::First)
-        })
-    {
-        let targets: Vec<_> = reachable().flat_map(|node| node.targets(spec)).collect();
-        return retest::next(spec, &targets, load);
+    let is_again =
+        |it: &Attempt| !it.is_of_link() && it.purpose().is_some_and(|purpose| purpose != Purpose::First);
+    if waiting || !tasks.is_empty() || !open.all(is_again) {
+        return Plan { tasks, waiting };
     }
-    tasks
+    if evidence.nodes.values().flat_map(|node| &node.attempts).all(|attempt| attempt.trouble().is_none()) {
+        return Plan::default();
+    }
+    let with = |presence| {
+        let nodes = evidence.nodes.values().filter(|node| !node.never_joined() && !node.went_away());
+        nodes.filter(move |node| (around.presence)(node.name()) == presence)
+    };
+    if with(Presence::Expected).next().is_some() {
+        return Plan { tasks, waiting: true };
+    }
+    let targets: Vec<_> = with(Presence::Online).flat_map(|node| node.targets(spec)).collect();
+    Plan { tasks: retest::next(spec, &targets, &mut gate), waiting: gate.is_holding_back }
+}
+
+/// After its survey, the test of each of its devices, and after those, of its links.
+fn own_tasks(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
+    if !node.surveyed || !node.open_attempts().all(Attempt::is_of_link) {
+        return Vec::new();
+    }
+    if node.attempts.len() > 1 {
+        return links::next(spec, node);
+    }
+    let first = |(turn, target): (u64, Target<'_>)| {
+        task(spec, &target, Stress { start_after_ms: turn * STAGGER_MS, ..first_test(spec, &target) })
+    };
+    (0..).zip(node.targets(spec).into_iter().filter(|target| target.obstacle.is_none())).map(first).collect()
 }
 
 fn survey(node: &NodeEvidence) -> Task {

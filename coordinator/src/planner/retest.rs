@@ -6,7 +6,7 @@ use fleet_diagnosis::{Attempt, Target};
 use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, Heating, Miscompares, Stress, Task, Test, TestPlan};
 
-use super::{Load, SECOND, task};
+use super::{Gate, SECOND, task};
 
 /// After heating. A retest ends sooner at its first error.
 const LONGEST_RETEST_MS: u64 = 120 * SECOND;
@@ -14,7 +14,7 @@ const LONGEST_RETEST_MS: u64 = 120 * SECOND;
 const SETTLING_MS: u64 = 600;
 const RETEST_ROUNDS: u32 = 3;
 
-pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -> Vec<Task> {
+pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) -> Vec<Task> {
     let stresses =
         || targets.iter().flat_map(|target| target.attempts()).filter_map(|attempt| attempt.task.stress());
     let controlled: BTreeSet<&str> = stresses().map(|stress| &*stress.control_for).collect();
@@ -28,7 +28,7 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -
         sound.entry((target.gpu.is_some(), target.software())).or_default().push(target);
     }
 
-    let (mut tasks, loaded) = (Vec::new(), load.nodes.clone());
+    let (mut tasks, loaded) = (Vec::new(), !load.nodes.is_empty());
     for suspect in targets.iter().filter(|target| target.fit_for_load()) {
         let Some(stress) =
             suspect.first_trouble().filter(|trouble| trouble.ending.is_some()).and_then(replay)
@@ -38,13 +38,12 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -
         let node = suspect.node.name();
         if suspect.attempt(Purpose::Retest).is_none() {
             // Alone on its node, so that what recurs is its own and not its supply's.
-            if load.nodes.contains(node) || !load.admit(node) {
+            if load.nodes.contains(node) || !load.admit(suspect.node) {
                 continue;
             }
             tasks.push(task(spec, suspect, Stress { purpose: Purpose::Retest.into(), ..stress.clone() }));
         }
-        let node_is_loaded =
-            |name: &str, tasks: &[Task]| tasks.iter().any(|task| task.node == name) || loaded.contains(name);
+
         if controlled.contains(&*suspect.id) {
             continue;
         }
@@ -52,11 +51,9 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -
         let candidates =
             sound.get(&(suspect.gpu.is_some(), suspect.software())).map_or(&[][..], Vec::as_slice);
         let best = candidates.iter().map(|other| likeness(other)).min();
-        let free = |other: &&&Target<'_>| {
-            Some(likeness(other)) == best && !node_is_loaded(other.node.name(), &tasks)
-        };
-        if let Some(control) = candidates.iter().find(free).filter(|control| load.admit(control.node.name()))
-        {
+        let free =
+            |other: &&&Target<'_>| Some(likeness(other)) == best && !load.nodes.contains(other.node.name());
+        if let Some(control) = candidates.iter().find(free).filter(|control| load.admit(control.node)) {
             let (purpose, control_for, mut tests) =
                 (Purpose::Control.into(), suspect.id.clone(), stress.tests.clone());
             tests.retain(|plan| control.gpu.as_ref().is_none_or(|gpu| plan.test().applies_to(gpu)));
@@ -67,10 +64,14 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], mut load: Load<'a>) -
             ));
         }
     }
-    if tasks.is_empty() && loaded.is_empty() {
+    if tasks.is_empty() && !loaded && !load.is_holding_back {
         let nodes = targets.chunk_by(|left, right| left.node.name() == right.node.name());
         tasks.extend(
-            nodes.map(|node| together(spec, node)).filter(|all| !all.is_empty()).take(load.limit).flatten(),
+            nodes
+                .flat_map(|node| {
+                    Some(together(spec, node)).filter(|all| !all.is_empty() && load.admit(node[0].node))
+                })
+                .flatten(),
         );
     }
     tasks

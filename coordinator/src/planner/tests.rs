@@ -9,6 +9,8 @@ struct World {
     evidence: Evidence,
     bad: Vec<&'static str>,
     tasks: Vec<Task>,
+    unsettled: BTreeSet<String>,
+    starts: usize,
 }
 
 impl World {
@@ -17,9 +19,16 @@ impl World {
         let inventory = |&(name, cards): &(&str, u32)| {
             let obstacle =
                 |index| (name.starts_with("busy") && index == 0).then(|| Ending::new(Kind::Busy, ""));
-            let gpus =
-                (0..cards).map(|index| Gpu { index, obstacle: obstacle(index), ..Gpu::default() }).collect();
-            Inventory { node: name.into(), host: Some(Host::default()), gpus, ..Inventory::default() }
+            let gpus = (0..cards)
+                .map(|index| Gpu {
+                    index,
+                    power_limit_w: Some(100),
+                    obstacle: obstacle(index),
+                    ..Gpu::default()
+                })
+                .collect();
+            let labels = [("rack".into(), name[..1].into())].into();
+            Inventory { node: name.into(), labels, host: Some(Host::default()), gpus, ..Inventory::default() }
         };
         let tests = [Test::Heat, Test::March, Test::Vote]
             .map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 })
@@ -30,11 +39,15 @@ impl World {
             evidence: Evidence::new(nodes.iter().map(inventory)),
             bad: bad.into(),
             tasks: Vec::new(),
+            unsettled: nodes.iter().map(|it| it.0.into()).collect(),
+            starts: usize::MAX,
         }
     }
 
     fn plan(&mut self) -> Vec<Task> {
-        let mut tasks = next(&self.spec, &self.evidence, &|node| node != "offline");
+        let presence = &|node: &str| if node == "offline" { Presence::Gone } else { Presence::Online };
+        let around = Surroundings { presence, limits: &[], others: &[], starts: self.starts };
+        let mut tasks = next(&self.spec, &self.evidence, &mut self.unsettled, &around).tasks;
         for task in &mut tasks {
             task.id = self.tasks.len().to_string();
             self.tasks.push(task.clone());
@@ -44,6 +57,7 @@ impl World {
     }
 
     fn finish(&mut self, task: &Task) {
+        self.unsettled.insert(task.node.clone());
         let tally = |plan: &TestPlan| {
             Fact::Tally(Tally {
                 test: plan.test,
@@ -111,7 +125,7 @@ fn a_busy_card_keeps_its_node_out_unless_it_is_shared() {
     let mut world = World::new(&[("busy", 2)], &[]);
     world.spec.host = true;
     assert_eq!(world.waves(), ["?busy"]);
-    world.spec.share_node = true;
+    (world.spec.share_node, world.unsettled) = (true, ["busy".into()].into());
     assert_eq!(world.waves(), ["busy/gpu1"]);
 }
 
@@ -131,6 +145,43 @@ fn with_one_node_at_a_time_the_control_waits_its_turn() {
 }
 
 #[test]
+fn starts_keep_to_the_stagger_and_to_the_limits_of_racks_and_of_power() {
+    let surveys = |limits: &[Limit], starts| {
+        let mut world = World::new(&[("a1", 2), ("a2", 2), ("a3", 1), ("b1", 2)], &[]);
+        (world.spec.limits, world.starts) = (limits.into(), starts);
+        let waves = world
+            .waves()
+            .into_iter()
+            .map(|wave| wave.split(' ').filter(|it| it.contains('?')).collect::<String>());
+        waves.filter(|wave| !wave.is_empty()).collect::<Vec<_>>().join(" ")
+    };
+    let limit = |label: &str, nodes, watts| Limit { label: label.into(), nodes, watts };
+    assert_eq!(surveys(&[], 3), "?a1?a2?a3 ?b1");
+    assert_eq!(surveys(&[limit("rack", 1, 0)], 9), "?a1?b1 ?a2 ?a3");
+    assert_eq!(surveys(&[limit("rack", 0, 300)], 9), "?a1?a3?b1 ?a2");
+    assert_eq!(surveys(&[limit("", 0, 400)], 9), "?a1?a2 ?a3?b1");
+    assert_eq!(
+        surveys(&[limit("row", 3, 0)], 9),
+        "?a1?a2?a3 ?b1",
+        "nodes that lack the label count as one row"
+    );
+}
+
+#[test]
+fn a_run_waits_for_power_that_another_is_using_and_for_a_node_that_is_expected_back() {
+    let (mut world, other) = (World::new(&[("a", 2)], &[]), Inventory::default());
+    let limits = &[Limit { watts: 500, ..Limit::default() }];
+    let mut plan = |presence: Presence, watts| {
+        let around = Surroundings { presence: &|_| presence, limits, others: &[(&other, watts)], starts: 9 };
+        let plan = next(&world.spec, &world.evidence, &mut world.unsettled, &around);
+        (plan.tasks.len(), plan.waiting)
+    };
+    assert_eq!(plan(Presence::Online, 400), (0, true));
+    assert_eq!((plan(Presence::Expected, 0), plan(Presence::Gone, 0)), ((0, true), (0, false)));
+    assert_eq!(plan(Presence::Online, 300), (1, false));
+}
+
+#[test]
 fn in_any_order_no_device_is_shared_no_limit_passed_and_every_suspect_gets_both_tasks() {
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -146,7 +197,7 @@ fn in_any_order_no_device_is_shared_no_limit_passed_and_every_suspect_gets_both_
             assert_eq!(devices.iter().collect::<BTreeSet<_>>().len(), devices.len(), "seed {seed}");
             assert!(
                 running.iter().map(|task| &task.node).collect::<BTreeSet<_>>().len()
-                    <= nodes_at_once(&world.spec),
+                    <= if world.spec.max_parallel == 0 { 3 } else { world.spec.max_parallel as usize },
                 "seed {seed}"
             );
             if running.is_empty() {

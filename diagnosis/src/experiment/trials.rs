@@ -29,7 +29,7 @@ pub fn done<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Done<'a>> {
         .flat_map(|node| node.attempts.iter().map(move |attempt| (&node.inventory, attempt)));
     let read = |(node, attempt): (_, &'a Attempt)| {
         let (trial, ending) = (attempt.task.trial()?, attempt.ending.as_ref()?);
-        let (result, reason) = match &attempt.job {
+        let (result, reason) = match attempt.job.as_deref() {
             _ if ending.kind() == Kind::CardLost => (RunResult::Fail, "card-lost".into()),
             None => (RunResult::NoEvidence, ending.detail.clone()),
             Some((end, _)) if trial.sanitize && !end.not_started.is_empty() => {
@@ -92,19 +92,19 @@ fn compare_outputs(trials: &mut [Done<'_>]) {
 
 impl<'a> Done<'a> {
     fn answer(&self) -> &'a [u8] {
-        self.attempt.job.as_ref().map_or(&[], |(end, _)| &end.stdout_sha256)
+        self.attempt.job.as_deref().map_or(&[], |(end, _)| &end.stdout_sha256)
     }
 
     /// What its logs say.
     pub fn finding(&self) -> Option<&'a Finding> {
-        self.attempt.job.as_ref()?.1.finding.as_ref()
+        self.attempt.job.as_deref()?.1.finding.as_ref()
     }
 
     pub fn error(&self) -> &str {
         let line = self
             .attempt
             .job
-            .as_ref()
+            .as_deref()
             .filter(|_| self.reason != WRONG_OUTPUT)
             .map_or("", |(_, failure)| failure.error());
         if line.is_empty() { &self.reason } else { line }
@@ -115,7 +115,7 @@ impl<'a> Done<'a> {
     }
 
     pub fn describe(&self) -> Trial {
-        let end = self.attempt.job.as_ref().map(|(end, _)| end);
+        let end = self.attempt.job.as_deref().map(|(end, _)| end);
         Trial {
             number: self.number,
             devices: self.placement.devices(),

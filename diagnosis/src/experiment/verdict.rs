@@ -226,7 +226,7 @@ impl Experiment<'_> {
         if let Some(trial) = self.trials.iter().find(|trial| {
             trial.placement.sanitize && trial.finding().is_none_or(|it| it.code != "bad-access-traced")
         }) {
-            let ran = trial.attempt.job.as_ref().is_some_and(|(end, _)| end.not_started.is_empty());
+            let ran = trial.attempt.job.as_deref().is_some_and(|(end, _)| end.not_started.is_empty());
             let what = if ran { "traced no bad access" } else { &trial.reason };
             notes.push(format!("The sanitizer, in trial {}: {what}.", trial.number));
         }

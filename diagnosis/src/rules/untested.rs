@@ -99,7 +99,9 @@ fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
         }
         Kind::Setup => codes::SETUP_PREVENTS_TEST,
         Kind::NoTelemetry => codes::NO_TEMPERATURE,
-        Kind::Unreachable | Kind::WentDown => codes::NODE_UNREACHABLE,
+        Kind::Silent if ending.others_silent > 0 => codes::NODES_CUT_OFF,
+        Kind::Silent if ending.others_in_touch > 0 => codes::NODE_WENT_SILENT,
+        Kind::Unreachable | Kind::WentDown | Kind::Silent => codes::NODE_UNREACHABLE,
         _ => codes::TOOL_FAILED,
     };
     Reason { code, detail: ending.detail.clone(), remedy: ending.remedy.clone() }
@@ -134,6 +136,12 @@ fn usual_step(code: Code, nodes: &str) -> String {
         codes::NODE_UNREACHABLE => format!(
             "Check that `fleetctl agent` runs on {nodes} and reaches the coordinator, then test again."
         ),
+        codes::NODE_WENT_SILENT => {
+            format!("Look at the console and the BMC's event log of {nodes} before loading it again.")
+        }
+        codes::NODES_CUT_OFF => {
+            format!("Check the switches and breakers that {nodes} share, then test again.")
+        }
         codes::NOT_FINISHED => "Wait for the run with `fleetctl watch`.".into(),
         codes::NO_TEMPERATURE => format!("Check `nvidia-smi` and dmesg on {nodes}, then test again."),
         codes::TOOL_FAILED => format!(
@@ -173,7 +181,11 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
         {
             Finding { nodes, ..finding }
         }
-        codes::BUSY | codes::NODE_UNREACHABLE | codes::DRIVER_UNUSABLE => Finding { nodes, ..finding },
+        codes::BUSY
+        | codes::NODE_UNREACHABLE
+        | codes::NODE_WENT_SILENT
+        | codes::NODES_CUT_OFF
+        | codes::DRIVER_UNUSABLE => Finding { nodes, ..finding },
         codes::CANCELLED | codes::NOT_FINISHED => finding,
         _ => Finding { devices: devices.clone(), ..finding },
     };

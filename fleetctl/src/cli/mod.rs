@@ -1,14 +1,18 @@
 //! The command line. Its verbs and flags are a public contract.
 
+mod access;
 mod jobs;
+mod services;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
-use fleet_proto::{Address, Selection, Test, ids};
+use fleet_proto::{Addresses, Selection, Test};
 
+pub use self::access::{Revoke, Role, Token};
 pub use self::jobs::{Analyze, Record, Reproduce};
+pub use self::services::{Agent, Coordinator, Joining, Level, Limits, Service};
 
 const EXIT_STATUSES: &str = "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 11 code, 12 capacity, 13 environment, 14 undetermined.";
 
@@ -90,6 +94,42 @@ pub enum Verb {
     Coordinator(Coordinator),
     /// Serve a coordinator from this node
     Agent(Agent),
+    /// Make a token, and print the command that joins a node or logs a person in with it
+    Token(Token),
+    /// Trade a token for your own certificate
+    Login {
+        #[command(flatten)]
+        remote: Remote,
+        #[command(flatten)]
+        joining: Joining,
+    },
+    /// List the tokens and the certificates
+    Access(Client),
+    /// Revoke a token, or the certificates of nodes or of a user, at once
+    Revoke(Revoke),
+    /// List who changed what
+    Audit {
+        /// Show the newest so many; 0 is all
+        #[arg(long, default_value_t = 50)]
+        limit: u32,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// Drop retired nodes, so that `--nodes all` no longer expects them
+    Forget {
+        #[arg(value_parser = node_names, value_name = "HOSTLIST")]
+        nodes: String,
+        #[command(flatten)]
+        client: Client,
+    },
+    /// Copy a coordinator's SQLite store, while it runs or not
+    Backup {
+        /// A new file
+        file: PathBuf,
+        /// The coordinator's [default: ~/.local/state/fleetctl/coordinator]
+        #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
+        data_dir: Option<PathBuf>,
+    },
     /// Carries a detached run when no coordinator is configured
     #[command(hide = true)]
     Background { data_dir: PathBuf },
@@ -108,12 +148,21 @@ pub enum Devices {
     Host,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Common options")]
-pub struct Client {
-    /// HOST:PORT or unix:PATH. With none, a coordinator and an agent run inside this command
+pub struct Remote {
+    /// HOST:PORT, several between commas, or unix:PATH. With none, this machine alone
     #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
-    pub coordinator: Option<Address>,
+    pub coordinator: Option<Addresses>,
+    /// Your key and certificate [default: where `fleetctl login` put them]
+    #[arg(long, env = "FLEETCTL_CREDENTIALS", value_name = "FILE")]
+    pub credentials: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Client {
+    #[command(flatten)]
+    pub remote: Remote,
     /// Where runs are stored when no coordinator is given [default: ~/.local/state/fleetctl/local/NODE]
     #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
@@ -154,6 +203,12 @@ pub struct BurnIn {
     /// Load at most this many nodes at once
     #[arg(long, value_name = "NODES", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_parallel: Option<u32>,
+    /// The time between the starts of two nodes
+    #[arg(long, default_value = "50ms", value_parser = duration, value_name = "DURATION")]
+    pub stagger: Duration,
+    /// Print the plan, and start nothing
+    #[arg(long, conflicts_with = "detach")]
+    pub dry_run: bool,
     /// Test the idle cards of a node that has a busy one
     #[arg(long)]
     pub share_node: bool,
@@ -163,6 +218,8 @@ pub struct BurnIn {
     /// Do not ask before loading several nodes
     #[arg(long, short)]
     pub yes: bool,
+    #[command(flatten)]
+    pub limits: Limits,
     #[command(flatten)]
     pub client: Client,
 }
@@ -180,9 +237,8 @@ pub struct Triage {
     /// A TOML file of your own signatures. Repeat it for more
     #[arg(long, value_name = "FILE")]
     pub rules: Vec<PathBuf>,
-    /// For --nodes: HOST:PORT or unix:PATH. With none, this machine is read
-    #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
-    pub coordinator: Option<Address>,
+    #[command(flatten)]
+    pub remote: Remote,
     /// Where this machine's kernel log is, when it is the one that is read
     #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
     pub kernel_log: PathBuf,
@@ -200,53 +256,6 @@ pub struct Explain {
     pub rules: Vec<PathBuf>,
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     pub format: Format,
-}
-
-#[derive(Args)]
-pub struct Coordinator {
-    /// HOST:PORT or unix:PATH
-    #[arg(long, env = "FLEETCTL_LISTEN", default_value = "127.0.0.1:7411", value_name = "ADDR")]
-    pub listen: Address,
-    /// Where nodes and runs are stored [default: ~/.local/state/fleetctl/coordinator]
-    #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
-    pub data_dir: Option<PathBuf>,
-    /// Allow an address off loopback. There is no TLS and no login: whoever reaches it can load every node
-    #[arg(long)]
-    pub insecure: bool,
-    /// Stop when standard input closes, so as not to outlive the program that started it
-    #[arg(long)]
-    pub until_stdin_closes: bool,
-}
-
-#[derive(Args)]
-pub struct Agent {
-    /// HOST:PORT or unix:PATH
-    #[arg(long, env = "FLEETCTL_COORDINATOR", value_name = "ADDR")]
-    pub coordinator: Address,
-    /// This node's name [default: the host name up to its first dot]
-    #[arg(long, env = NODE_VARIABLE)]
-    pub name: Option<String>,
-    /// KEY=VALUE, for --nodes to select by. Repeat it for more
-    #[arg(long = "label", env = "FLEETCTL_LABELS", value_delimiter = ',', value_parser = ids::parse_label, value_name = "LABEL")]
-    pub labels: Vec<(String, String)>,
-    /// Where the host's /sys is mounted
-    #[arg(long, env = SYSFS_VARIABLE, default_value = DEFAULT_SYSFS, value_name = "DIR")]
-    pub sysfs: PathBuf,
-    /// The host's kernel log: the device, or a file that it is copied to
-    #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
-    pub kernel_log: PathBuf,
-    /// For what must outlast a restart of the node [default: ~/.local/state/fleetctl/agent/NODE]
-    #[arg(long, env = STATE_VARIABLE, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
-    /// Run the commands that `fleetctl reproduce` sends. The coordinator must be on a Unix socket
-    #[arg(long, env = "FLEETCTL_ALLOW_JOBS")]
-    pub allow_jobs: bool,
-    /// The account that runs them. An agent that is root needs this
-    #[arg(long, env = "FLEETCTL_JOB_USER", requires = "allow_jobs", value_name = "NAME")]
-    pub job_user: Option<String>,
-    /// Stop when standard input closes, so as not to outlive the program that started it
-    #[arg(long)]
-    pub until_stdin_closes: bool,
 }
 
 /// The agent inside a command has no flags, and reads these too.

@@ -6,6 +6,7 @@ mod courtesy;
 mod faults;
 mod harness;
 mod health;
+mod hosts;
 mod jobs;
 mod operations;
 mod recovery;

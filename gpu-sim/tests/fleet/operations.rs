@@ -59,6 +59,30 @@ fn max_parallel_loads_one_node_after_the_other() {
 }
 
 #[test]
+fn a_cap_in_kilowatts_holds_and_a_dry_run_shows_it() {
+    let (cluster, options) =
+        (cluster(&[RACKS]), "--nodes gpu[09-11] --duration 1s --tests vote --max-kw-per rack=0.3");
+    let plan = Outcome::of(start_burn_in(&cluster, &format!("{options} --dry-run"))).json;
+    assert_eq!((plan["peak_gpu_kw"].as_f64(), plan["seconds"].as_f64()), (Some(0.55), Some(2.0)));
+    run(&cluster, "burn-in --nodes all --max-kw 0.2").expect(1, &[]).says("may draw 250 W, past the limit");
+    run(&cluster, "runs").says("No run yet");
+
+    let mut child = start_burn_in(&cluster, options);
+    eventually("the run ends", || {
+        assert!(
+            ["gpu10/gpu0", "gpu09/gpu0"].iter().any(|card| cluster
+                .world
+                .card(card)
+                .unwrap()
+                .clients
+                .is_empty())
+        );
+        child.try_wait().unwrap().is_some()
+    });
+    Outcome::of(child).expect(0, &["pass"; 3]).says("at most 0.3 kW for each rack");
+}
+
+#[test]
 fn ctrl_c_stops_the_load_everywhere_and_keeps_what_was_found() {
     let cluster = cluster(&[TWO_NODES, &fault("n1", "bad-sm", "sm = 3, unit = 'fp32', rate = 0.01")]);
     let child = start_burn_in(&cluster, "--nodes all --duration 1h --tests vote");

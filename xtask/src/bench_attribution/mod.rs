@@ -6,7 +6,6 @@ mod tests;
 mod trials;
 
 use std::collections::HashMap;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 use fleet_diagnosis::{Cause, Report, Sheet};
@@ -177,12 +176,7 @@ fn speed(signatures: &Signatures) -> Result<()> {
 
 pub fn run() -> Result<()> {
     if cfg!(debug_assertions) {
-        crate::build_release()?;
-        let status = Command::new(crate::target_dir().join("release/xtask"))
-            .args(["bench", "attribution"])
-            .status()?;
-        ensure!(status.success(), "the benchmark failed");
-        return Ok(());
+        return crate::again_in_release();
     }
     let signatures = Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?;
     [false_alarms(&signatures), power(&signatures), trials_needed(), speed(&signatures)].into_iter().collect()

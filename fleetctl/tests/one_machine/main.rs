@@ -1,8 +1,11 @@
 //! The binary on this machine's own memory and cores, with any real GPU hidden from it.
 #![allow(clippy::unwrap_used)]
 
+mod guards;
+mod site;
+mod standing;
+
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
@@ -83,40 +86,6 @@ fn a_run_detaches_with_no_coordinator_and_keeps_a_second_one_out() {
 }
 
 #[test]
-fn a_coordinator_and_an_agent_meet_over_tcp() {
-    let machine = Machine::new();
-    let service = |arguments: &str| {
-        let mut child = machine
-            .command(arguments)
-            .arg("--until-stdin-closes")
-            .stdin(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-        (child, log)
-    };
-    let (coordinator, mut log) = service("coordinator --listen 127.0.0.1:0");
-    let line = log.next().unwrap();
-    let address = line.split([' ', ',']).find(|word| word.starts_with("127.")).unwrap();
-    let (agent, mut agent_log) =
-        service(&format!("agent --coordinator {address} --name far --label rack=r9"));
-    assert!(
-        agent_log.next().unwrap().contains("no NVIDIA driver")
-            && agent_log.any(|line| line.contains("joined"))
-    );
-    machine.expect(
-        &format!("burn-in --coordinator {address} --nodes rack=r9 --tests matmul --duration 1s"),
-        0,
-        "far host pass",
-    );
-    machine.expect("coordinator --listen 127.0.0.1:0", 1, "another fleetctl is using");
-    for mut child in [agent, coordinator] {
-        assert!(child.wait().unwrap().success());
-    }
-}
-
-#[test]
 fn mistakes_get_their_cause_and_the_way_out() {
     let (machine, taken) = (Machine::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let nowhere = machine.0.path().join("socket");
@@ -126,7 +95,14 @@ fn mistakes_get_their_cause_and_the_way_out() {
             1,
             "it is in use. Stop whatever holds it, or choose another with --listen",
         ),
-        ("coordinator --listen 0.0.0.0:0", 1, "pass --insecure"),
+        ("coordinator --listen http://127.0.0.1:0", 1, "pass --insecure"),
+        (
+            "coordinator --listen 127.0.0.1:0 --database postgres://me:secret@localhost/fleet",
+            1,
+            "put it in PGPASSWORD",
+        ),
+        ("burn-in --nodes all --max-kw-per rack", 2, "KEY=VALUE"),
+        ("burn-in --nodes all --max-parallel-per rack=2", 1, "none of these nodes has the label rack"),
         (
             &format!("burn-in --nodes all --coordinator unix:{}", nowhere.display()),
             1,
@@ -208,9 +184,9 @@ fn a_table_is_judged_as_a_file_and_from_the_store_where_it_counts_once() {
 }
 
 #[test]
-fn jobs_are_refused_over_tcp_and_where_there_is_no_card() {
+fn jobs_are_refused_without_tls_and_where_there_is_no_card() {
     let machine = Machine::new();
-    machine.expect("agent --coordinator 127.0.0.1:1 --allow-jobs", 1, "needs a coordinator on a Unix socket");
+    machine.expect("agent --coordinator http://127.0.0.1:1 --allow-jobs", 1, "needs TLS or a Unix socket");
     machine.expect(
         "agent --coordinator unix:socket --allow-jobs --job-user no-such-user",
         1,

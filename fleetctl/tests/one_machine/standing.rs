@@ -1,0 +1,184 @@
+//! Looking after a standing coordinator and its agents.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use fleet_proto::tls::{Pin, Tls};
+use tokio_stream::StreamExt;
+use tonic_reflection::pb::v1 as reflection;
+
+use crate::Machine;
+use crate::site::*;
+
+const DATA: &str = ".local/state/fleetctl/coordinator";
+
+#[test]
+fn the_first_start_gives_a_join_command_and_the_certificate_is_renewed() {
+    let mut site = Site::on(Machine::new(), "--certificate-lifetime 6s --log-format json");
+    let file = site.machine.0.path().join(DATA).join("join-command");
+    let command = fs::read_to_string(&file).unwrap();
+    let (token, arguments) =
+        command.trim().strip_prefix("FLEETCTL_TOKEN=").unwrap().split_once(" fleetctl ").unwrap();
+    assert!(
+        fs::metadata(file).unwrap().permissions().mode() & 0o77 == 0
+            && !site.coordinator.log().contains(token)
+    );
+
+    let mut agent = Service::start(&site.machine, &format!("{arguments} --state-dir state"), token);
+    let operator = site.user("op", "--role operator");
+    agent.says("joined");
+    site.machine.expect(
+        &format!("burn-in --nodes all --tests vote --duration 8s {operator}"),
+        0,
+        "box host pass",
+    );
+    agent.says("renewed this node's certificate");
+    agent.stop();
+
+    eventually("the certificate expires", || site.tls("state/credentials.pem").has_expired());
+    let expired = Service::start(&site.machine, &format!("{arguments} --state-dir state"), "");
+    expired.says("certificate has expired");
+    drop(expired);
+    Service::start(&site.machine, &format!("{arguments} --state-dir state"), token).says("joined");
+    site.coordinator.stop();
+    assert!(
+        site.coordinator
+            .log()
+            .lines()
+            .all(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string())
+    );
+}
+
+#[test]
+fn a_cloned_agent_is_noticed_and_a_retired_node_forgotten() {
+    let site = Site::new();
+    let (token, viewer) = (site.token(""), site.user("vi", "--role viewer"));
+    let mut agent = site.agent("n1", "n1", &token);
+    agent.says("joined");
+    site.agent("n1", "n1", &token).says("another agent is using it");
+    site.machine.write("clone/credentials.pem", &site.tls("n1/credentials.pem").identity.unwrap());
+    site.agent("n1", "clone", &token).says("another agent is connected as n1");
+    site.machine.expect(&format!("nodes {viewer}"), 0, "two agents have this name");
+
+    site.machine.expect("forget n1", 1, "n1 is online");
+    agent.stop();
+    site.coordinator.says("left");
+    site.machine.expect("forget n[1-2]", 1, "no node is called n2");
+    site.machine.expect("forget n1", 0, "Forgot 1 node");
+    site.machine.expect(&format!("nodes {viewer}"), 0, "No node has joined");
+    site.agent("n1", "successor", &token).says("joined");
+}
+
+#[test]
+fn a_backup_restores_runs_and_the_ca_so_that_agents_come_back_by_themselves() {
+    let mut site = Site::new();
+    let (agent, operator) = (site.agent("n1", "n1", &site.token("")), site.user("op", "--role operator"));
+    agent.says("joined");
+    let burn_in = format!("burn-in --nodes all --tests vote --duration 1s --format json {operator}");
+    let report = site.machine.expect(&burn_in, 0, "");
+    site.machine.expect("backup saved.db", 0, "keep it private");
+    site.machine.expect("backup saved.db", 1, "choose a new name");
+    site.coordinator.stop();
+
+    fs::rename(site.machine.0.path().join("saved.db"), site.machine.write("new/fleet.db", "")).unwrap();
+    let restored =
+        Service::start(&site.machine, &format!("coordinator --listen {} --data-dir new", site.address), "");
+    restored.says("joined");
+    assert_eq!(site.machine.expect(&format!("report 1 --format json {operator}"), 0, ""), report);
+    site.machine.expect(&burn_in, 0, "Run 2 started");
+}
+
+#[tokio::test]
+async fn a_sites_own_ca_is_used_and_what_else_it_signed_opens_nothing() {
+    let (machine, key, mut params) =
+        (Machine::new(), rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    machine.write("ca.key", &key.serialize_pem().replace('\n', "\r\n"));
+    machine.write("leaf.pem", &params.self_signed(&key).unwrap().pem());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    params.distinguished_name.push(rcgen::DnType::CommonName, "the site");
+    let (ca, stranger) =
+        (rcgen::CertifiedIssuer::self_signed(params, key).unwrap(), rcgen::KeyPair::generate().unwrap());
+    machine.write("ca.pem", &ca.pem());
+    machine.write("other.key", &stranger.serialize_pem());
+    machine.expect("coordinator --listen 127.0.0.1:0 --ca-cert leaf.pem --ca-key ca.key", 1, "is not a CA's");
+    machine.expect(
+        "coordinator --listen 127.0.0.1:0 --ca-cert ca.pem --ca-key other.key",
+        1,
+        "not that of the certificate",
+    );
+
+    let site = Site::on(machine, "--ca-cert ca.pem --ca-key ca.key");
+    assert_eq!(site.token("")["ca_pin"], Pin::of(ca.der()).to_string());
+    site.machine.expect(&format!("runs {}", site.user("vi", "--role viewer")), 0, "No run yet");
+    let signed = rcgen::CertificateParams::default().signed_by(&stranger, &ca).unwrap();
+    site.machine.write("stranger", &(stranger.serialize_pem() + &signed.pem() + &ca.pem()));
+    site.machine.expect(
+        &format!("runs {}", site.as_holder_of("stranger")),
+        1,
+        "does not know this certificate",
+    );
+
+    let channel = site.channel(&Tls { identity: None, pin: Pin::of(ca.der()) }).await;
+    let health = tonic_health::pb::HealthCheckRequest { service: "fleetctl.v1.Control".into() };
+    let health =
+        tonic_health::pb::health_client::HealthClient::new(channel.clone()).check(health).await.unwrap();
+    assert_eq!(health.get_ref().status().as_str_name(), "SERVING");
+    let message_request =
+        Some(reflection::server_reflection_request::MessageRequest::ListServices(String::new()));
+    let question =
+        tokio_stream::once(reflection::ServerReflectionRequest { message_request, ..Default::default() });
+    let answers = reflection::server_reflection_client::ServerReflectionClient::new(channel)
+        .server_reflection_info(question)
+        .await;
+    assert!(format!("{:?}", answers.unwrap().into_inner().next().await).contains("fleetctl.v1.Access"));
+}
+
+#[test]
+fn flags_beat_variables_and_variables_the_config_file() {
+    let machine = Machine::new();
+    let file = "\u{feff}[coordinator]\nlisten = 'unix:socket'\nmax_kw = 7.5\nmax-parallel-per = { rack = 2 }\n\
+                [agent]\ncoordinator = 'unix:socket'\nlabel = ['rack=r1']\n[client]\ncoordinator = 'unix:socket'\n";
+    machine.write("fleet.toml", &file.replace('\n', "\r\n"));
+    let _coordinator = Service::start(&machine, "coordinator --config fleet.toml", "");
+    let agent = Service::start(&machine, "agent --config=fleet.toml", "");
+    agent.says("joined");
+    let plan = machine.expect("burn-in --nodes rack=r1 --dry-run --format json --config fleet.toml", 0, "");
+    let limits = serde_json::from_str::<serde_json::Value>(&plan).unwrap()["limits"].to_string();
+    assert_eq!(limits, r#"[{"label":"rack","nodes":2,"kw":null},{"label":null,"nodes":null,"kw":7.5}]"#);
+    let runs = |arguments| {
+        machine
+            .command(arguments)
+            .env("FLEETCTL_CONFIG", "fleet.toml")
+            .env("FLEETCTL_COORDINATOR", "unix:nowhere")
+            .output()
+    };
+    assert_eq!(
+        [runs("runs"), runs("runs --coordinator unix:socket")].map(|it| it.unwrap().status.code()),
+        [Some(1), Some(0)]
+    );
+
+    for (text, words) in [
+        ("[coordinator]\n\nmax_kilowatts = 3", "line 3: \"max_kilowatts\" is unknown; the nearest is max-k"),
+        ("[coordinator]\nkeep-runs = 30", "line 2: keep-runs: give a number with its unit"),
+        ("[cordinator]", "the nearest is coordinator"),
+    ] {
+        machine.write("wrong.toml", text);
+        machine.expect("coordinator --listen 127.0.0.1:0 --config wrong.toml", 2, words);
+    }
+}
+
+#[test]
+fn without_tls_runs_work_and_jobs_do_not() {
+    let site = Site::on(Machine::new(), "--insecure");
+    let (machine, address) = (&site.machine, &site.address);
+    let agent =
+        Service::start(machine, &format!("agent --coordinator {address} --name far --label rack=r9"), "");
+    agent.says("no NVIDIA driver").says("joined");
+    machine.expect(
+        &format!("burn-in --coordinator {address} --nodes rack=r9 --tests matmul --duration 1s"),
+        0,
+        "far host pass",
+    );
+    machine.expect(&format!("agent --coordinator {address} --allow-jobs"), 1, "needs TLS or a Unix socket");
+    machine.expect("coordinator --listen 127.0.0.1:0", 1, "another fleetctl is using");
+}

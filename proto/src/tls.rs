@@ -1,0 +1,186 @@
+//! A client's side of mutual TLS: whom it trusts, and the file with its key and certificate.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, str::FromStr};
+
+use rcgen::{CertificateParams, KeyPair};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tonic::transport::{ClientTlsConfig, Endpoint, Identity};
+
+/// The name in every coordinator's certificate. The CA tells fleets apart, so any address may lead to it.
+pub const SERVER_NAME: &str = "coordinator.fleetctl";
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn sha256(bytes: &[u8]) -> Vec<u8> {
+    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().into()
+}
+
+/// Names a CA by the digest of its certificate.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pin(String);
+
+impl Pin {
+    pub fn of(certificate: &[u8]) -> Self {
+        Self(hex(&sha256(certificate)))
+    }
+}
+
+impl FromStr for Pin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let digits = text.trim().to_lowercase().trim_start_matches("sha256:").replace(':', "");
+        let valid = digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+        valid.then_some(Self(digits)).ok_or("a pin is sha256: and 64 hexadecimal digits".into())
+    }
+}
+
+impl fmt::Display for Pin {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "sha256:{}", self.0)
+    }
+}
+
+#[allow(deprecated, reason = "for its lack of a post-quantum key exchange, which docs/security.md states")]
+fn algorithms() -> WebPkiSupportedAlgorithms {
+    rustls::crypto::ring::default_provider().signature_verification_algorithms
+}
+
+/// A coordinator sends its CA with its own certificate, so the pin is all that a newcomer needs.
+impl ServerCertVerifier for Pin {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        others: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let unknown = || rustls::Error::General(format!("its CA is not the one with the pin {self}"));
+        let (own, mut roots) = (ParsedCertificate::try_from(own)?, RootCertStore::empty());
+        roots.add(others.iter().find(|it| Self::of(it) == *self).ok_or_else(unknown)?.clone())?;
+        rustls::client::verify_server_cert_signed_by_trust_anchor(&own, &roots, &[], now, algorithms().all)?;
+        rustls::client::verify_server_name(&own, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        rustls::crypto::verify_tls12_signature(message, certificate, signature, &algorithms())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &algorithms())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        algorithms().supported_schemes()
+    }
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    pub pin: Pin,
+    /// A key, its certificate and the CA's, as PEM. Without it, a client can only enrol.
+    pub identity: Option<String>,
+}
+
+impl Tls {
+    /// `None` if the text has no certificate yet.
+    pub fn of(pem: String) -> Option<Self> {
+        let authority = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().skip(1).last()?;
+        Some(Self { pin: Pin::of(&authority), identity: Some(pem) })
+    }
+
+    pub fn read(path: &Path) -> io::Result<Option<Self>> {
+        read(path).map(Self::of)
+    }
+
+    /// By this machine's clock.
+    pub fn has_expired(&self) -> bool {
+        let expired = |pem: &String| {
+            let own = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
+            let end = x509_parser::parse_x509_certificate(&own).ok()?.1.validity().not_after.timestamp();
+            Some(end <= (crate::unix_ms() / 1000) as i64)
+        };
+        self.identity.as_ref().and_then(expired).unwrap_or(false)
+    }
+
+    pub(crate) fn secure(&self, endpoint: Endpoint) -> Result<Endpoint, tonic::transport::Error> {
+        let config = ClientTlsConfig::new().domain_name(SERVER_NAME);
+        let config =
+            self.identity.iter().fold(config, |config, pem| config.identity(Identity::from_pem(pem, pem)));
+        endpoint.tls_config_with_verifier(config, Arc::new(self.pin.clone()))
+    }
+}
+
+/// Empty if there is no such file.
+fn read(path: &Path) -> io::Result<String> {
+    match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        file => io::read_to_string(file?.take(MAX_FILE_BYTES)),
+    }
+}
+
+/// Replaces a file as a whole, durably, with one that only its owner can read.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
+    file.persist(path)?;
+    fs::File::open(folder)?.sync_all()
+}
+
+/// A private key, which never leaves its machine.
+pub struct Key(KeyPair);
+
+impl Key {
+    pub fn generate() -> io::Result<Self> {
+        KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map(Self).map_err(io::Error::other)
+    }
+
+    /// A new one is saved before it is used, so that a crash while joining does not lock its owner out.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        match read(path)? {
+            pem if pem.is_empty() => Self::generate()
+                .and_then(|key| write_private(path, key.0.serialize_pem().as_bytes()).map(|()| key)),
+            pem => KeyPair::from_pem(&pem)
+                .map(Self)
+                .map_err(|_| io::Error::other("it does not begin with a key")),
+        }
+    }
+
+    pub fn signing_request(&self) -> io::Result<Vec<u8>> {
+        let request = CertificateParams::default().serialize_request(&self.0).map_err(io::Error::other)?;
+        Ok(request.der().to_vec())
+    }
+
+    pub fn save_with(&self, certificates: &str, path: &Path) -> io::Result<Tls> {
+        let pem = self.0.serialize_pem() + certificates;
+        let tls =
+            Tls::of(pem.clone()).ok_or_else(|| io::Error::other("the coordinator gave no certificate"))?;
+        write_private(path, pem.as_bytes()).map(|()| tls)
+    }
+}

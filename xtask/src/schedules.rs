@@ -1,0 +1,364 @@
+//! The agent's outbox against the coordinator's executor and store, on a simulated network, disk and clock.
+//! It is here because neither of the two may depend on the other.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use fleet_agent::outbox::{Outbox, SpoolWrite};
+use fleet_coordinator::executor::{Executor, Incoming, Request};
+use fleet_coordinator::{Database, Mode, Settings, Store};
+use fleet_diagnosis::{Cause, Report, Verdict};
+use fleet_proto::agent_message::Message as Said;
+use fleet_proto::coordinator_message::Message as Order;
+use fleet_proto::*;
+use prost::Message;
+use sqlx::Connection;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::fake_node;
+
+const BAD: &str = "n00000/gpu0";
+
+struct Wire {
+    start_id: String,
+    session: u64,
+    up: VecDeque<Event>,
+    down: mpsc::Receiver<Box<Order>>,
+}
+
+struct Node {
+    inventory: Inventory,
+    outbox: Outbox,
+    spool: Vec<u8>,
+    wire: Option<Wire>,
+    /// Events of closed streams that are still on their way.
+    strays: VecDeque<(String, Event)>,
+    tasks: BTreeSet<String>,
+    unsaid: VecDeque<Observation>,
+    /// The marks of this start's events, by sequence, and how many of them are safe from a crash.
+    marks: Vec<u64>,
+    safe: usize,
+    backlog: u64,
+}
+
+struct World {
+    settings: Settings,
+    store: Store,
+    executor: Executor,
+    nodes: Vec<Node>,
+    now: Instant,
+    /// Every observation has its own mark for a time, so no node's clock is anywhere near the coordinator's.
+    last_mark: u64,
+    /// Marks that a crash was allowed to take.
+    excused: BTreeSet<u64>,
+    started: BTreeSet<String>,
+    _folder: tempfile::TempDir,
+}
+
+impl World {
+    async fn with_a_run(nodes: usize) -> Self {
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let (settings, now) =
+            (Settings::plain(Database::in_folder(folder.path()), Mode::Standing), Instant::now());
+        let store = Store::open(&settings.database).await.unwrap();
+        let node = |number| Node {
+            inventory: fake_node::inventory(number, 1),
+            outbox: Outbox::new("first".into(), &[]),
+            spool: Vec::new(),
+            wire: None,
+            strays: VecDeque::new(),
+            tasks: BTreeSet::new(),
+            unsaid: VecDeque::new(),
+            marks: Vec::new(),
+            safe: 0,
+            backlog: 0,
+        };
+        let (executor, nodes) =
+            (Executor::restore(store.clone(), &settings, now).await.unwrap(), (0..nodes).map(node).collect());
+        let mut world = Self {
+            settings,
+            store,
+            executor,
+            nodes,
+            now,
+            last_mark: 0,
+            excused: BTreeSet::new(),
+            started: BTreeSet::new(),
+            _folder: folder,
+        };
+        for node in 0..world.nodes.len() {
+            world.connect(node).await;
+        }
+        let tests = vec![TestPlan { test: Test::March.into(), min_rounds: 1, first_round: 0 }];
+        let spec = BurnInSpec {
+            nodes: "all".into(),
+            suite: "own".into(),
+            gpus: true,
+            tests,
+            ..BurnInSpec::default()
+        };
+        world
+            .step(vec![Request::Start(
+                Box::new(StartRunRequest { spec: Some(spec.into()), ..Default::default() }),
+                oneshot::channel().0,
+            )])
+            .await;
+        world
+    }
+
+    async fn step(&mut self, requests: Vec<Request>) {
+        self.executor.step(requests, self.now).await.unwrap();
+    }
+
+    async fn wait(&mut self, milliseconds: u64) {
+        self.now += Duration::from_millis(milliseconds);
+        self.step(Vec::new()).await;
+    }
+
+    async fn connect(&mut self, number: usize) {
+        let node = &mut self.nodes[number];
+        if node.wire.is_some() {
+            return;
+        }
+        let Some(Said::Hello(hello)) = node.outbox.hello(node.inventory.clone(), Vec::new()).message else {
+            panic!("no hello")
+        };
+        let (start_id, (orders, down), (reply, session)) =
+            (hello.start_id.clone(), mpsc::channel(4096), oneshot::channel());
+        node.backlog = node.backlog.max(hello.backlog);
+        self.step(vec![Request::Join(Box::new(hello), orders, reply)]).await;
+        self.nodes[number].wire =
+            Some(Wire { start_id, session: session.await.unwrap().unwrap(), up: VecDeque::new(), down });
+    }
+
+    /// `kept` of the events on their way still arrive, some time.
+    async fn cut(&mut self, number: usize, kept: usize, silent: bool) {
+        let node = &mut self.nodes[number];
+        let Some(wire) = node.wire.take() else { return };
+        node.strays.extend(wire.up.into_iter().take(kept).map(|event| (wire.start_id.clone(), event)));
+        let node = node.inventory.node.clone();
+        self.step(vec![Request::Leave { node, session: wire.session, silent }]).await;
+    }
+
+    fn work(&mut self, number: usize, most: usize) {
+        let node = &mut self.nodes[number];
+        for observation in node.unsaid.drain(..most.min(node.unsaid.len())) {
+            self.last_mark += 1;
+            node.marks.push(self.last_mark);
+            node.outbox.push(&Observation { unix_ms: self.last_mark, ..observation });
+        }
+        if let Some(wire) = &mut node.wire {
+            let mut take = |said| {
+                if let Some(Said::Event(event)) = said {
+                    wire.up.push_back(event)
+                }
+            };
+            node.outbox.pump(|message| (take(message().message), true).1);
+        }
+    }
+
+    /// With `torn`, only that many bytes of an append reach the disk.
+    fn write_spool(&mut self, number: usize, torn: Option<usize>) {
+        let node = &mut self.nodes[number];
+        match (node.outbox.spool_write(), torn) {
+            (Some(SpoolWrite::Append(bytes)), _) => {
+                node.spool.extend(bytes.into_iter().take(torn.unwrap_or(usize::MAX)))
+            }
+            (Some(SpoolWrite::Replace(bytes)), None) => node.spool = bytes,
+            _ => {}
+        }
+        node.safe = if torn.is_none() { node.marks.len() } else { node.safe };
+    }
+
+    async fn deliver(&mut self, number: usize, most: usize, strays: bool) {
+        let node = &mut self.nodes[number];
+        let events: Vec<_> = match &mut node.wire {
+            Some(wire) if !strays => {
+                wire.up.drain(..most.min(wire.up.len())).map(|it| (wire.start_id.clone(), it)).collect()
+            }
+            _ => node.strays.drain(..most.min(node.strays.len())).collect(),
+        };
+        let request = |(start_id, event): (String, _)| {
+            Request::Event(Box::new(Incoming::new(&node.inventory.node, &start_id, event)))
+        };
+        let requests = events.into_iter().map(request).collect();
+        self.step(requests).await;
+    }
+
+    fn hear(&mut self, number: usize, most: usize) {
+        let node = &mut self.nodes[number];
+        for order in std::iter::from_fn(|| node.wire.as_mut()?.down.try_recv().ok()).take(most) {
+            match *order {
+                Order::Acknowledged(sequence) => {
+                    node.outbox.acknowledge(sequence);
+                    node.safe = node.safe.max(sequence.saturating_sub(node.backlog) as usize);
+                }
+                Order::Start(task) if node.tasks.insert(task.id.clone()) => {
+                    assert!(
+                        self.started.insert(task.id.clone()),
+                        "a new agent was given its forerunner's task"
+                    );
+                    node.unsaid.extend(fake_node::observations(&node.inventory, &task, BAD));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn crash_agent(&mut self, number: usize, random: &mut Rng) {
+        self.write_spool(number, Some(random.usize(..300)));
+        self.cut(number, random.usize(..4), false).await;
+        let node = &mut self.nodes[number];
+        self.excused.extend(node.marks.drain(..).skip(node.safe));
+        node.outbox = Outbox::new(random.u64(..).to_string(), &node.spool);
+        (node.safe, node.backlog, node.tasks, node.unsaid) = Default::default();
+    }
+
+    async fn crash_coordinator(&mut self) {
+        self.nodes.iter_mut().for_each(|node| (node.wire, node.strays) = Default::default());
+        self.executor = Executor::restore(self.store.clone(), &self.settings, self.now).await.unwrap();
+    }
+
+    /// With no more faults, for those nodes, until the run is over and they have nothing left to say.
+    async fn calm(&mut self, nodes: std::ops::Range<usize>) -> Report {
+        for _ in 0..200 {
+            for node in nodes.clone() {
+                self.connect(node).await;
+                self.hear(node, usize::MAX);
+                self.work(node, usize::MAX);
+                self.deliver(node, usize::MAX, false).await;
+                self.hear(node, usize::MAX);
+            }
+            self.wait(2000).await;
+            let run = self.store.run(1).await.unwrap().unwrap();
+            if run.is_over()
+                && self.nodes[nodes.clone()]
+                    .iter()
+                    .all(|node| node.outbox.is_empty() && node.unsaid.is_empty())
+            {
+                let stored = self.store.load(run).await.unwrap();
+                let report = fleet_diagnosis::judge(&stored.run, &stored.evidence);
+                assert_eq!(
+                    report.cause.to_string(),
+                    stored.run.cause,
+                    "the store tells another story than the executor's memory"
+                );
+                return report;
+            }
+        }
+        panic!("the run never ended");
+    }
+
+    async fn stored_marks(&self) -> Vec<u64> {
+        let Database::Sqlite(path) = &self.settings.database else { panic!("it is SQLite") };
+        let mut connection = sqlx::SqliteConnection::connect(path.to_str().unwrap()).await.unwrap();
+        let rows = sqlx::query_scalar::<_, Vec<u8>>(
+            "SELECT observation FROM events WHERE source NOT LIKE 'coordinator/%'",
+        );
+        rows.fetch_all(&mut connection)
+            .await
+            .unwrap()
+            .iter()
+            .map(|it| Observation::decode(&**it).unwrap().unix_ms)
+            .collect()
+    }
+}
+
+/// Gives the verdict on the bad card.
+async fn schedule(seed: u64) -> Verdict {
+    let (mut random, mut world) = (Rng::with_seed(seed), World::with_a_run(2).await);
+    for _ in 0..random.usize(40..160) {
+        let (node, most) = (random.usize(..2), random.usize(1..5));
+        match random.u8(..100) {
+            0..20 => world.hear(node, most),
+            20..42 => world.work(node, most),
+            42..57 => world.deliver(node, most, false).await,
+            57..60 => world.deliver(node, most, true).await,
+            60..70 => world.write_spool(node, None),
+            70..83 => world.connect(node).await,
+            83..91 => world.wait(if random.u8(..20) == 0 { 50_000 } else { 500 }).await,
+            91..96 => world.cut(node, most, random.bool()).await,
+            96..98 => world.crash_agent(node, &mut random).await,
+            _ => world.crash_coordinator().await,
+        }
+    }
+    let (report, marks) = (world.calm(0..2).await, world.stored_marks().await);
+    let distinct: BTreeSet<_> = marks.iter().copied().collect();
+    assert_eq!(distinct.len(), marks.len(), "seed {seed} stored an event twice");
+    let lost = (1..=world.last_mark).find(|mark| !distinct.contains(mark) && !world.excused.contains(mark));
+    assert_eq!(lost, None, "seed {seed} lost an event");
+    let verdicts = [0, 1].map(|card| report.devices[card].verdict);
+    assert!(
+        verdicts[0] != Verdict::Pass && [Verdict::Pass, Verdict::Untested].contains(&verdicts[1]),
+        "seed {seed}: {verdicts:?}"
+    );
+    world.store.close().await;
+    verdicts[0]
+}
+
+#[tokio::test]
+async fn no_schedule_of_crashes_drops_and_resends_loses_or_repeats_an_event() {
+    let mut verdicts = BTreeSet::new();
+    for seed in 0..1000 {
+        verdicts.insert(schedule(seed).await);
+    }
+    assert_eq!(
+        verdicts,
+        [Verdict::Fail, Verdict::Suspect, Verdict::Untested].into(),
+        "the schedules are too mild or too harsh"
+    );
+}
+
+/// Every node has been sent its card's test.
+async fn under_load(nodes: usize) -> World {
+    let mut world = World::with_a_run(nodes).await;
+    for node in 0..nodes {
+        world.hear(node, usize::MAX);
+        world.work(node, usize::MAX);
+        world.deliver(node, usize::MAX, false).await;
+    }
+    world.wait(2000).await;
+    (0..nodes).for_each(|node| world.hear(node, usize::MAX));
+    world
+}
+
+#[tokio::test]
+async fn a_node_that_falls_silent_is_told_from_a_network_that_fails_and_from_an_agent_that_dies() {
+    for (gone, silent, code, cause) in [
+        (1, true, "node-went-silent", Cause::Undetermined),
+        (3, true, "nodes-cut-off", Cause::Environment),
+        (1, false, "node-unreachable", Cause::Undetermined),
+    ] {
+        let mut world = under_load(3).await;
+        for node in 0..gone {
+            world.cut(node, 0, silent).await;
+        }
+        let findings = world.calm(gone..3).await.findings;
+        assert_eq!(
+            (findings.len(), &*findings[0].code, findings[0].cause, findings[0].nodes.len()),
+            (1, code, cause, gone)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_reboot_under_load_is_evidence_and_a_spool_outlives_its_agent() {
+    let (mut world, mut random) = (under_load(3).await, Rng::with_seed(1));
+    world.work(1, usize::MAX);
+    world.write_spool(1, None);
+    for node in [0, 1] {
+        world.nodes[node].wire.as_mut().unwrap().up.clear();
+        world.crash_agent(node, &mut random).await;
+        world.nodes[node].inventory.boot_id = "another".into();
+    }
+    let report = world.calm(0..3).await;
+    assert_eq!(
+        (&*report.findings[0].code, &report.findings[0].nodes[..]),
+        ("node-went-down", &["n00000".to_owned()][..])
+    );
+    assert_eq!(
+        report.devices.iter().map(|it| it.verdict).collect::<Vec<_>>(),
+        [Verdict::Untested, Verdict::Pass, Verdict::Pass]
+    );
+}
