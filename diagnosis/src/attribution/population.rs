@@ -5,7 +5,7 @@ use std::cell::RefCell;
 
 use fleet_proto::outcome::Result as RunResult;
 
-use super::rule::Rule;
+use super::rule::{Rule, Term};
 use super::stats::Count;
 use super::table::{Order, Table};
 
@@ -150,6 +150,13 @@ impl<'a> Population<'a> {
             }
             _ => self.count_runs(self.runs(rule)),
         }
+    }
+
+    /// How many runs of a tally have the term, unless one run could be counted twice.
+    pub fn within(&self, tally: &[(u32, Counts)], term: &Term) -> Option<Counts> {
+        let of_mark = |mark: &u32| Some(tally[tally.binary_search_by_key(mark, |entry| entry.0).ok()?].1);
+        (term.0.len() == 1 || term.axis(self.table).order != Order::None)
+            .then(|| term.0.iter().filter_map(of_mark).fold(Counts::default(), plus))
     }
 
     /// The marks that these runs have, in order, each with its counts among them.

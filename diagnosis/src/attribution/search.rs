@@ -221,12 +221,34 @@ impl<'a> Search<'a> {
         terms
     }
 
+    /// A run on many cards fails more often, and is likelier to have a hot card, a given slot or a given driver among
+    /// them. So such a rule has to hold among runs of one size too.
+    fn only_marks_large_runs(&self, rule: &Rule, tally: &[(u32, Counts)]) -> bool {
+        let of_cards = matches!(rule.0[0].axis(self.table).kind, Kind::Card | Kind::Heat | Kind::Label);
+        let Some(sizes) = self.table.axes.iter().find(|axis| of_cards && axis.kind == Kind::Gpus) else {
+            return false;
+        };
+        let (mut observed, mut expected) = (0.0, 0.0);
+        for &(size, inside) in on_axis(tally, sizes) {
+            let outside = pooled(minus(self.population.by_mark[size as usize], inside));
+            if outside.runs > 0 {
+                observed += failed(inside);
+                expected += f64::from(pooled(inside).runs) * outside.rate();
+            }
+        }
+        observed < super::LEAST_RATIO * expected
+    }
+
     /// `None` if a rival explains what the rule does not, and leaves it too little of its own.
     fn scrutinise(&self, rule: Rule) -> Option<Explanation> {
         let (table, population, runs) = (self.table, &self.population, self.population.runs(&rule));
         let (inside, total, is_hardware) =
             (population.count(&rule), population.total, rule.blames_hardware(table));
-        let terms = self.rival_terms(&population.tally(&runs), failed(inside), !is_hardware);
+        let tally = population.tally(&runs);
+        if self.only_marks_large_runs(&rule, &tally) {
+            return None;
+        }
+        let terms = self.rival_terms(&tally, failed(inside), !is_hardware);
         let own_axis = |term: &Term| {
             let same_factor = |own: &Term| own.axis(table).name == term.axis(table).name;
             !term.axis(table).is_identity() && rule.0.iter().any(same_factor)
@@ -240,12 +262,28 @@ impl<'a> Search<'a> {
                 .map(|term| Rule(vec![term.clone()])),
         );
         let (mut confounded, mut ruled_out, mut next) = (Vec::new(), Vec::new(), 0);
+        // For a rival's first term: the tallies of all its runs, and of those that it shares with the rule.
+        let mut tallies = BTreeMap::<Vec<u32>, [Vec<(u32, Counts)>; 2]>::new();
+        let shared =
+            |other: &Rule| runs.iter().copied().filter(|&run| other.holds(table, run)).collect::<Vec<_>>();
         while let Some(rival) = rivals.get(next).cloned() {
             next += 1;
-            let (theirs, both) = (
-                population.count(&rival),
-                population.count_runs(runs.iter().copied().filter(|&run| rival.holds(table, run))),
-            );
+            let [theirs, both] = match &rival.0[..] {
+                [only] => [None, population.within(&tally, only)],
+                [first, second] => {
+                    let alone = Rule(vec![first.clone()]);
+                    let of_first =
+                        || [population.runs(&alone), shared(&alone)].map(|runs| population.tally(&runs));
+                    tallies
+                        .entry(first.0.clone())
+                        .or_insert_with(of_first)
+                        .each_ref()
+                        .map(|it| population.within(it, second))
+                }
+                _ => [None; 2],
+            };
+            let theirs = theirs.unwrap_or_else(|| population.count(&rival));
+            let both = both.unwrap_or_else(|| population.count_runs(shared(&rival)));
             if rival == rule || theirs == total {
                 continue;
             }

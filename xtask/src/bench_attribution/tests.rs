@@ -20,6 +20,15 @@ fn told(report: &Report) -> String {
 }
 
 #[test]
+fn what_large_runs_are_merely_likelier_to_have_is_no_cause() {
+    let of = |planted| {
+        told(&analyse(&table(1, planted, Shape { nodes: 200, rows: 40_000, gangs: true, ..SMALL })))
+    };
+    assert_eq!(of(Planted::Nothing), "");
+    assert!(of(Planted::BadDriver).starts_with("failures-follow-setup driver"));
+}
+
+#[test]
 fn each_planted_cause_is_found_and_nothing_else() {
     use Planted::*;
     for planted in
