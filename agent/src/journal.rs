@@ -29,6 +29,10 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(folder: &Path, boot_id: &str) -> Self {
+        // A load of this boot ended with its agent. Left there, it would make the next reboot look like a collapse.
+        if collapse(folder, boot_id).is_none() {
+            fs::remove_file(folder.join(FILE)).ok();
+        }
         Self {
             folder: folder.into(),
             state: Mutex::new((Load { boot_id: boot_id.into(), ..Load::default() }, BTreeMap::new())),
@@ -62,5 +66,20 @@ impl Journal {
                 self.folder.display()
             );
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_load_that_ended_with_its_agent_is_no_collapse() {
+        let folder = tempfile::tempdir().unwrap();
+        Journal::new(folder.path(), "first").note(1, "n1/gpu0", Some(300)).await;
+        Journal::new(folder.path(), "second");
+        assert!(collapse(folder.path(), "second").is_some());
+        Journal::new(folder.path(), "first");
+        assert!(collapse(folder.path(), "second").is_none());
     }
 }

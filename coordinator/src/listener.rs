@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use fleet_proto::Address;
-use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::server::{Router, TcpIncoming};
@@ -72,9 +72,11 @@ impl Listener {
         if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(unanswered) {
             fs::remove_file(path)?;
         }
-        let socket = Socket::Unix(UnixListener::bind(path)?, SocketFile(path.into()));
+        // No one can connect before it listens, and by then it is private.
+        let socket = UnixSocket::new_stream()?;
+        let file = socket.bind(path).map(|()| SocketFile(path.into()))?;
         fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
-        Ok(socket)
+        Ok(Socket::Unix(socket.listen(BACKLOG)?, file))
     }
 
     pub(crate) async fn serve(self, router: Router, shutdown: CancellationToken) -> Result<(), Error> {

@@ -79,7 +79,9 @@ impl Evidence {
             .attempts
             .iter_mut()
             .find(|attempt| attempt.task.id == observation.task && attempt.ending.is_none())?;
-        if let Fact::Inventory(inventory) = fact {
+        if let Fact::Inventory(inventory) = fact
+            && !inventory.has_too_many_cards()
+        {
             (evidence.inventory, evidence.surveyed) =
                 (Inventory { node: node.into(), ..inventory.clone() }, true);
         }

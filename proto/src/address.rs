@@ -38,7 +38,7 @@ impl Address {
             Self::Tls(authority) => {
                 let tls = tls.ok_or("there is no certificate for it")?;
                 Endpoint::from_shared(format!("https://{authority}"))
-                    .and_then(|endpoint| tls.secure(endpoint))
+                    .and_then(|endpoint| tls.secure(endpoint, CONNECT_TIMEOUT))
             }
         };
         let endpoint = endpoint
@@ -137,5 +137,14 @@ mod tests {
         for text in ["", ":9", "head:port", "head:99999", "unix:", "a,http://b", "::1", "a b:9"] {
             assert!(text.parse::<Addresses>().is_err(), "{text:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_frozen_coordinator_is_given_up() {
+        let frozen = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let tls = Tls { pin: crate::tls::Pin::of(b""), identity: None };
+        let address = Address::Tls(frozen.local_addr().unwrap().to_string());
+        let outcome = tokio::time::timeout(6 * CONNECT_TIMEOUT, address.connect(Some(&tls))).await;
+        assert!(outcome.unwrap().unwrap_err().contains("timeout"));
     }
 }

@@ -141,7 +141,18 @@ impl crate::JobEnd {
     }
 }
 
+fn folded(name: &str) -> impl Iterator<Item = u8> {
+    name.bytes().map(|byte| byte.to_ascii_lowercase())
+}
+
 impl RunSpec {
+    pub fn sort(&mut self) {
+        if let Some(run_spec::Kind::BurnIn(spec)) = &mut self.kind {
+            spec.only.sort_by(|left, right| folded(left).cmp(folded(right)).then(left.cmp(right)));
+            spec.only.dedup();
+        }
+    }
+
     pub fn burn_in(&self) -> Option<&BurnInSpec> {
         match &self.kind {
             Some(run_spec::Kind::BurnIn(spec)) => Some(spec),
@@ -158,13 +169,16 @@ impl RunSpec {
 }
 
 impl BurnInSpec {
-    /// Whether `only` admits a device.
+    /// Whether `only`, which [`RunSpec::sort`] has put in order, admits a device.
     pub fn takes(&self, id: &str, uuid: &str) -> bool {
+        let alike = |name: &str| {
+            let from = self.only.partition_point(|it| folded(it).lt(folded(name)));
+            let to = self.only.partition_point(|it| folded(it).le(folded(name)));
+            self.only.get(from..to).unwrap_or_default()
+        };
         self.only.is_empty()
-            || self
-                .only
-                .iter()
-                .any(|name| name == id || name == ids::node_of(id) || name.eq_ignore_ascii_case(uuid))
+            || !alike(uuid).is_empty()
+            || [id, ids::node_of(id)].into_iter().any(|name| alike(name).iter().any(|it| it == name))
     }
 
     /// Whether it has every test of the quick suite.
@@ -240,6 +254,10 @@ impl Inventory {
         name == self.node || name == self.gpu_id(gpu.index) || name.eq_ignore_ascii_case(&gpu.uuid)
     }
 
+    pub fn has_too_many_cards(&self) -> bool {
+        self.gpus.len().max(self.pci_cards.len()) > ids::MAX_CARDS
+    }
+
     pub fn driver_version(&self) -> &str {
         self.driver.as_ref().map_or("", |driver| &driver.version)
     }
@@ -255,5 +273,24 @@ impl Inventory {
     /// The first card that someone else is using.
     pub fn busy_card(&self) -> Option<&crate::Gpu> {
         self.gpus.iter().find(|gpu| gpu.obstacle.as_ref().is_some_and(|why| why.kind() == ending::Kind::Busy))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_is_searched_by_id_node_and_uuid_of_any_case() {
+        let only = ["n3", "gpu-AB", "N2/gpu0", "n1/gpu1", "Zed"].map(String::from).into();
+        let mut spec = RunSpec::from(BurnInSpec { only, ..BurnInSpec::default() });
+        spec.sort();
+        let takes = |(id, uuid)| spec.burn_in().unwrap().takes(id, uuid);
+        assert!(
+            [("n3/host", ""), ("n9/gpu0", "GPU-ab"), ("n1/gpu1", "x"), ("Zed/gpu0", "x")]
+                .into_iter()
+                .all(takes)
+        );
+        assert!(![("n2/gpu0", "x"), ("n1/gpu0", "GPU-a"), ("n1/host", "")].into_iter().any(takes));
     }
 }

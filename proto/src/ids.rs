@@ -2,6 +2,8 @@
 
 pub const MAX_NAME_BYTES: usize = 253;
 pub const MAX_LABELS: usize = 64;
+/// On one node. The work of planning grows with the square of it.
+pub const MAX_CARDS: usize = 128;
 
 pub fn gpu(node: &str, index: u32) -> String {
     format!("{node}/gpu{index}")

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, str::FromStr};
 
 use rcgen::{CertificateParams, KeyPair};
@@ -127,8 +128,12 @@ impl Tls {
         self.identity.as_ref().and_then(expired).unwrap_or(false)
     }
 
-    pub(crate) fn secure(&self, endpoint: Endpoint) -> Result<Endpoint, tonic::transport::Error> {
-        let config = ClientTlsConfig::new().domain_name(SERVER_NAME);
+    pub(crate) fn secure(
+        &self,
+        endpoint: Endpoint,
+        handshake: Duration,
+    ) -> Result<Endpoint, tonic::transport::Error> {
+        let config = ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(handshake);
         let config =
             self.identity.iter().fold(config, |config, pem| config.identity(Identity::from_pem(pem, pem)));
         endpoint.tls_config_with_verifier(config, Arc::new(self.pin.clone()))

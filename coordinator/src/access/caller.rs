@@ -65,7 +65,7 @@ impl Caller {
         self.unless(|grant| grant.jobs, "running a job takes a token made with --jobs")
     }
 
-    pub fn as_node(self, node: &str) -> Result<Self, Status> {
+    pub fn speaking_for(self, node: &str) -> Result<Self, Status> {
         let what = format!("only its own agent speaks for {}", fleet_proto::text::shorten(node, 80));
         self.unless(|grant| grant.role() == Role::Agent && grant.name == node, &what)
     }

@@ -77,8 +77,9 @@ impl Executor {
         let nodes = || self.registry.nodes.values();
         let about_then = |other: Instant| other.max(since) - other.min(since) <= AT_ONCE;
         let others_silent =
-            nodes().filter(|node| node.fell_silent().is_some_and(about_then)).count() as u32 - 1;
-        let others_in_touch = nodes().filter(|node| node.online()).count() as u32;
+            nodes().filter(|node| node.last_silence.is_some_and(about_then)).count().saturating_sub(1) as u32;
+        let others_in_touch =
+            nodes().filter(|node| node.online() && !node.last_silence.is_some_and(about_then)).count() as u32;
         let detail = match (others_silent, others_in_touch) {
             (0, 0) => "the node went silent during the test",
             (0, _) => "the node went silent during the test, while others stayed in touch",
@@ -91,13 +92,15 @@ impl Executor {
     pub(super) fn close_overdue(&mut self, now: Instant) {
         // Counting the others takes a look at every node, and all that are given up in one tick fell silent together.
         let (mut silence, mut late) = (None, Vec::new());
+        self.unwatched.retain(|_, since| now - *since <= GIVE_UP);
         for active in self.runs.values() {
             // A cancel does not wait for a node that is away: its lease stops the load there.
             let cancelling = active.run.state() == State::Cancelling;
             for (id, task) in &active.open {
                 let node = self.registry.nodes.get(&task.node);
                 let ending = match node.map_or(Some(Duration::MAX), |node| node.away(now)) {
-                    Some(_) if cancelling => {
+                    Some(away) if cancelling => {
+                        self.unwatched.extend(now.checked_sub(away).map(|since| (task.node.clone(), since)));
                         Ending::new(Kind::Unreachable, "the node was out of touch when the run was cancelled")
                     }
                     Some(away) if away > GIVE_UP => match node.and_then(|node| node.fell_silent()) {

@@ -9,7 +9,7 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
-use fleet_proto::{BurnInSpec, Ending, Notice, Observation, Progress, Run, Task, text};
+use fleet_proto::{BurnInSpec, Ending, Notice, Observation, Progress, Run, Selection, Task, text};
 use prost::Message;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -59,6 +59,9 @@ pub struct ActiveRun {
     pub task_count: usize,
     /// The planner's list of nodes to look at.
     pub unsettled: BTreeSet<String>,
+    /// Nodes on which a task has ended since the planner last looked. No other run gets their power meanwhile.
+    pub between_tasks: BTreeSet<String>,
+    pub offline_at_start: BTreeSet<String>,
     /// The planner may have something new to say.
     pub stale: bool,
     /// When this coordinator took it up.
@@ -84,6 +87,8 @@ impl ActiveRun {
             spec: run.burn_in().cloned().unwrap_or_default(),
             open: tasks.filter_map(open).collect(),
             unsettled: evidence.nodes.keys().cloned().collect(),
+            between_tasks: BTreeSet::new(),
+            offline_at_start: Selection::parse_names(&run.offline_nodes).unwrap_or_default(),
             counts: Counts::of(&evidence),
             progress: watch::Sender::new(Progress { run: Some(run.clone()), ..Progress::default() }),
             notices: VecDeque::new(),
@@ -157,6 +162,7 @@ impl ActiveRun {
         if ended {
             self.open.remove(&observation.task);
             self.unsettled.insert(node.into());
+            self.between_tasks.insert(node.into());
             self.counts.outdate(node);
             self.stale = true;
         }

@@ -56,6 +56,7 @@ impl Executor {
 
     fn plan(&self, active: &mut ActiveRun, now: Instant) -> Plan {
         let presence = |name: &str| match self.registry.nodes.get(name).map(|node| node.away(now)) {
+            _ if active.offline_at_start.contains(name) => Presence::Gone,
             Some(None) => Presence::Online,
             Some(Some(away)) if away <= GIVE_UP && away <= now - active.since => Presence::Expected,
             _ => Presence::Gone,
@@ -67,15 +68,22 @@ impl Executor {
                 waiting: false,
             };
         }
-        let mut others = Vec::new();
+        let every_card = fleet_proto::BurnInSpec { gpus: true, ..Default::default() };
+        let unwatched = self
+            .unwatched
+            .keys()
+            .filter_map(|name| self.registry.nodes.get(name))
+            .filter(|node| !node.online());
+        let mut others: Vec<_> =
+            unwatched.map(|node| (&node.inventory, gate::watts(&every_card, &node.inventory))).collect();
         for other in self.runs.values().filter(|_| !self.settings.limits.is_empty()) {
-            let spec = other
-                .run
-                .burn_in()
-                .cloned()
-                .unwrap_or(fleet_proto::BurnInSpec { gpus: true, ..Default::default() });
-            let working = other.evidence.nodes.values().filter(|node| node.is_working());
-            others.extend(working.map(|node| (&node.inventory, gate::watts(&spec, &node.inventory))));
+            let spec = other.run.burn_in().unwrap_or(&every_card);
+            let working = other
+                .evidence
+                .nodes
+                .values()
+                .filter(|node| node.is_working() || other.between_tasks.contains(node.name()));
+            others.extend(working.map(|node| (&node.inventory, gate::watts(spec, &node.inventory))));
         }
         // Starts that were missed are made up only a little, or a delay would end in a surge.
         let stagger = Duration::from_millis(active.spec.stagger_ms);
@@ -97,6 +105,7 @@ impl Executor {
         let began = Instant::now();
         let plan =
             if active.run.state() == State::Cancelling { Plan::default() } else { self.plan(active, now) };
+        active.between_tasks.clear();
         (active.stale, active.rests_until) = (plan.waiting, now + REST * began.elapsed());
 
         let issue = |(number, task): (usize, Task)| {

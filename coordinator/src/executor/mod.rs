@@ -77,8 +77,8 @@ impl Incoming {
         // What cannot be decoded is still stored, under no task, so that it is acknowledged and not sent for ever.
         let observation = Observation::decode(&*sent.observation).unwrap_or_default();
         let (source, sequence) = match sent.earlier_start_id {
-            earlier if earlier.is_empty() => (start_id.into(), sent.sequence),
-            earlier => (earlier, sent.earlier_sequence),
+            earlier if registry::is_start_id(&earlier) => (earlier, sent.earlier_sequence),
+            _ => (start_id.into(), sent.sequence),
         };
         let event = Event { node: node.into(), source, sequence, bytes: sent.observation, observation };
         Self { event, receipt: (start_id.into(), sent.sequence), credit: Vec::new() }
@@ -109,6 +109,8 @@ pub struct Executor {
     credit: Vec<OwnedSemaphorePermit>,
     /// Nodes that are still handing in what their earlier agents left.
     catching_up: BTreeSet<String>,
+    /// Nodes that a cancel did not reach, and since when. They may draw power until their leases run out.
+    unwatched: BTreeMap<String, Instant>,
     unpruned: VecDeque<String>,
     next_tick: Instant,
     next_heartbeat: Instant,
@@ -127,6 +129,7 @@ impl Executor {
             receipts: HashMap::new(),
             credit: Vec::new(),
             catching_up: BTreeSet::new(),
+            unwatched: BTreeMap::new(),
             unpruned: VecDeque::new(),
             next_tick: now + TICK,
             next_heartbeat: now,
@@ -204,7 +207,10 @@ impl Executor {
             Request::Join(hello, stream, reply) => drop(reply.send(self.join(&hello, stream, now))),
             Request::Leave { node, session, silent } => self.registry.leave(&node, session, silent, now),
             Request::Nodes(selection, reply) => drop(reply.send(self.nodes(&selection, now))),
-            Request::Preview(spec, reply) => drop(reply.send(self.preview(spec.as_ref()).map(|it| it.0))),
+            Request::Preview(mut spec, reply) => {
+                spec.iter_mut().for_each(RunSpec::sort);
+                drop(reply.send(self.preview(spec.as_ref()).map(|it| it.0)))
+            }
             Request::Start(request, reply) => drop(reply.send(self.start(*request, now).await?)),
             Request::Forget(nodes, enrolled, reply) => drop(reply.send(self.forget(&nodes, &enrolled))),
             Request::Cancel { run, actor, reply } => {

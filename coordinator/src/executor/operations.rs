@@ -99,9 +99,10 @@ impl Executor {
 
     pub(super) async fn start(
         &mut self,
-        request: StartRunRequest,
+        mut request: StartRunRequest,
         now: Instant,
     ) -> Result<Result<Run, Status>, Error> {
+        request.spec.iter_mut().for_each(RunSpec::sort);
         let nodes = match self.check_start(&request) {
             Ok(nodes) => nodes,
             Err(refusal) => return Ok(Err(refusal)),
@@ -113,6 +114,9 @@ impl Executor {
             started_by: request.user,
             nodes: hostlist::fold(nodes.iter().map(|node| &node.node)),
             simulated: nodes.iter().any(Inventory::simulated),
+            offline_nodes: hostlist::fold(
+                nodes.iter().map(|node| &node.node).filter(|name| !self.registry.online(name)),
+            ),
             ..Run::default()
         };
         let job = run

@@ -34,6 +34,8 @@ pub struct Node {
     session: Option<Session>,
     left: Instant,
     left_silently: bool,
+    /// It outlasts a return, since the nodes behind a mended switch come back one by one.
+    pub last_silence: Option<Instant>,
     /// How far its clock is ahead.
     skew_ms: i64,
 }
@@ -87,6 +89,10 @@ pub struct Registry {
     pub sightings: Vec<CardEvent>,
 }
 
+pub fn is_start_id(text: &str) -> bool {
+    (1..=MAX_START_ID_BYTES).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_alphanumeric())
+}
+
 pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
     let inventory = hello.inventory.as_ref().filter(|inventory| inventory.host.is_some());
     let inventory = inventory.ok_or_else(|| Status::invalid_argument("the hello has no inventory"))?;
@@ -102,17 +108,16 @@ pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
             fleet_proto::PROTOCOL
         )));
     }
-    if !(1..=MAX_START_ID_BYTES).contains(&hello.start_id.len()) || inventory.labels.len() > ids::MAX_LABELS {
+    if inventory.has_too_many_cards() || inventory.labels.len() > ids::MAX_LABELS {
         return Err(Status::invalid_argument(format!(
-            "a hello needs a start id, and may have {} labels",
+            "a node may have {} cards and {} labels",
+            ids::MAX_CARDS,
             ids::MAX_LABELS
         )));
     }
-    if prost::Message::encoded_len(hello) > MAX_HELLO_BYTES
-        || !hello.start_id.bytes().all(|it| it.is_ascii_alphanumeric())
-    {
+    if prost::Message::encoded_len(hello) > MAX_HELLO_BYTES || !is_start_id(&hello.start_id) {
         return Err(Status::invalid_argument(
-            "a hello has up to 256 KiB, and its start id only letters and digits",
+            "a hello has up to 256 KiB, and a start id of up to 128 letters and digits",
         ));
     }
     let labels = inventory.labels.iter().try_for_each(|(key, value)| ids::check_label(key, value));
@@ -130,6 +135,7 @@ impl Registry {
                 session: None,
                 left: now,
                 left_silently: false,
+                last_silence: None,
                 skew_ms: 0,
             },
         );
@@ -166,6 +172,7 @@ impl Registry {
         });
         let skew_ms = if hello.unix_ms == 0 { 0 } else { hello.unix_ms.wrapping_sub(unix_ms()) as i64 };
         self.sight(&inventory);
+        let last_silence = self.nodes.get(&name).and_then(|node| node.last_silence);
         self.nodes.insert(
             name.clone(),
             Node {
@@ -175,6 +182,7 @@ impl Registry {
                 session,
                 left: now,
                 left_silently: false,
+                last_silence,
                 skew_ms,
             },
         );
@@ -207,6 +215,7 @@ impl Registry {
         {
             tracing::info!(node = name, "{}", if silent { "went silent" } else { "left" });
             (node.session, node.left, node.last_seen_ms, node.left_silently) = (None, now, unix_ms(), silent);
+            node.last_silence = node.fell_silent().or(node.last_silence);
             self.changed.insert(name.into());
         }
     }
@@ -219,7 +228,10 @@ impl Registry {
             return;
         };
         let fresh = Inventory { node: name.into(), labels: node.inventory.labels.clone(), ..fresh.clone() };
-        if fresh != node.inventory && prost::Message::encoded_len(&fresh) <= MAX_HELLO_BYTES {
+        if fresh != node.inventory
+            && !fresh.has_too_many_cards()
+            && prost::Message::encoded_len(&fresh) <= MAX_HELLO_BYTES
+        {
             self.sight(&fresh);
             self.nodes.entry(name.into()).and_modify(|node| node.inventory = fresh);
             self.changed.insert(name.into());
@@ -314,6 +326,9 @@ mod tests {
         assert_eq!(join(hello("n1", "b")), Err(Code::AlreadyExists));
         assert_eq!(join(hello("n 2", "b")), Err(Code::InvalidArgument));
         assert_eq!(join(Hello { protocol: 99, ..hello("n2", "b") }), Err(Code::FailedPrecondition));
+        let mut crowded = hello("n2", "b");
+        crowded.inventory.as_mut().unwrap().gpus.resize(ids::MAX_CARDS + 1, Default::default());
+        assert_eq!(join(crowded), Err(Code::InvalidArgument));
         assert!(registry.nodes["n1"].has_twin(now));
         registry.leave("n1", 1, false, now);
         registry.heartbeat(now);

@@ -88,7 +88,8 @@ impl Agents for Services {
             .map_err(|_| Status::deadline_exceeded("no hello came"))??;
         let (node, start_id) =
             (hello.inventory.as_ref().map(|it| it.node.clone()).unwrap_or_default(), hello.start_id.clone());
-        let (caller, services, answered) = (caller.as_node(&node)?, self.clone(), CancellationToken::new());
+        let (caller, services, answered) =
+            (caller.speaking_for(&node)?, self.clone(), CancellationToken::new());
         let ((orders, outgoing), (answer, joined), (complain, mut complaint)) =
             (mpsc::channel(ORDERS_QUEUED), oneshot::channel(), oneshot::channel());
         let (answering, lapse) = (answered.clone().drop_guard(), caller.clone().lapse());

@@ -9,9 +9,11 @@ mod runs;
 mod tests;
 mod writer;
 
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use prost::Message;
 use sqlx::any::AnyPoolOptions;
@@ -86,6 +88,18 @@ fn decoded<T: Message + Default>(rows: Vec<Vec<u8>>) -> Result<Vec<T>> {
     rows.iter().map(|bytes| Ok(T::decode(&**bytes)?)).collect()
 }
 
+/// It holds the CA's key. SQLite gives its log files the mode of the main one.
+fn make_private(path: &Path) -> io::Result<()> {
+    match fs::File::options().write(true).create_new(true).mode(0o600).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            // A volume may belong to another account, and be shared by its group.
+            fs::set_permissions(path, fs::Permissions::from_mode(0o600)).ok();
+            Ok(())
+        }
+        created => created.map(drop),
+    }
+}
+
 async fn take_lock(connection: &mut AnyConnection) -> Result<()> {
     raw_sql(DEAD_SESSIONS).execute(&mut *connection).await?;
     let mut told = false;
@@ -126,6 +140,9 @@ impl Store {
     /// On PostgreSQL it waits until no other coordinator is active. On SQLite, the caller sees to that.
     pub async fn open(database: &Database) -> Result<Self> {
         let (url, is_shared) = (database.url("rwc")?, matches!(database, Database::Postgres(_)));
+        if let Database::Sqlite(path) = database {
+            make_private(path).map_err(sqlx::Error::Io)?;
+        }
         let mut connection = AnyConnection::connect(&url).await?;
         if is_shared {
             take_lock(&mut connection).await?;

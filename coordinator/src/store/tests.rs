@@ -224,3 +224,13 @@ async fn a_full_disk_is_a_clear_error_and_spoils_nothing() {
     assert_eq!(count(&store, "events").await, 100 * batches as i64);
     assert_eq!(store.append(&batch(batches)).await.unwrap(), [true; 100]);
 }
+
+#[tokio::test]
+async fn only_its_owner_can_read_a_store_in_an_open_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(&Database::in_folder(folder.path())).await.unwrap();
+    create_run(&store, None).await;
+    let modes =
+        fs::read_dir(&folder).unwrap().map(|it| it.unwrap().metadata().unwrap().permissions().mode() & 0o777);
+    assert_eq!(modes.collect::<Vec<_>>(), [0o600; 3]);
+}

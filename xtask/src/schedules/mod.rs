@@ -1,6 +1,8 @@
 //! The agent's outbox against the coordinator's executor and store, on a simulated network, disk and clock.
 //! It is here because neither of the two may depend on the other.
 
+mod scenes;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -8,7 +10,7 @@ use fastrand::Rng;
 use fleet_agent::outbox::{Outbox, SpoolWrite};
 use fleet_coordinator::executor::{Executor, Incoming, Request};
 use fleet_coordinator::{Database, Mode, Settings, Store};
-use fleet_diagnosis::{Cause, Report, Verdict};
+use fleet_diagnosis::{Report, Verdict};
 use fleet_proto::agent_message::Message as Said;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::*;
@@ -53,14 +55,17 @@ struct World {
     /// Marks that a crash was allowed to take.
     excused: BTreeSet<u64>,
     started: BTreeSet<String>,
+    stagger_ms: u64,
     _folder: tempfile::TempDir,
 }
 
 impl World {
-    async fn with_a_run(nodes: usize) -> Self {
+    async fn new(nodes: usize, limits: Vec<Limit>) -> Self {
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        let (settings, now) =
-            (Settings::plain(Database::in_folder(folder.path()), Mode::Standing), Instant::now());
+        let (settings, now) = (
+            Settings { limits, ..Settings::plain(Database::in_folder(folder.path()), Mode::Standing) },
+            Instant::now(),
+        );
         let store = Store::open(&settings.database).await.unwrap();
         let node = |number| Node {
             inventory: fake_node::inventory(number, 1),
@@ -85,26 +90,36 @@ impl World {
             last_mark: 0,
             excused: BTreeSet::new(),
             started: BTreeSet::new(),
+            stagger_ms: 0,
             _folder: folder,
         };
         for node in 0..world.nodes.len() {
             world.connect(node).await;
         }
+        world
+    }
+
+    async fn with_a_run(nodes: usize) -> Self {
+        let mut world = Self::new(nodes, Vec::new()).await;
+        world.start("all").await;
+        world
+    }
+
+    async fn start(&mut self, nodes: &str) {
         let tests = vec![TestPlan { test: Test::March.into(), min_rounds: 1, first_round: 0 }];
         let spec = BurnInSpec {
-            nodes: "all".into(),
+            nodes: nodes.into(),
+            stagger_ms: self.stagger_ms,
             suite: "own".into(),
             gpus: true,
             tests,
             ..BurnInSpec::default()
         };
-        world
-            .step(vec![Request::Start(
-                Box::new(StartRunRequest { spec: Some(spec.into()), ..Default::default() }),
-                oneshot::channel().0,
-            )])
-            .await;
-        world
+        self.step(vec![Request::Start(
+            Box::new(StartRunRequest { spec: Some(spec.into()), ..Default::default() }),
+            oneshot::channel().0,
+        )])
+        .await;
     }
 
     async fn step(&mut self, requests: Vec<Request>) {
@@ -307,58 +322,5 @@ async fn no_schedule_of_crashes_drops_and_resends_loses_or_repeats_an_event() {
         verdicts,
         [Verdict::Fail, Verdict::Suspect, Verdict::Untested].into(),
         "the schedules are too mild or too harsh"
-    );
-}
-
-/// Every node has been sent its card's test.
-async fn under_load(nodes: usize) -> World {
-    let mut world = World::with_a_run(nodes).await;
-    for node in 0..nodes {
-        world.hear(node, usize::MAX);
-        world.work(node, usize::MAX);
-        world.deliver(node, usize::MAX, false).await;
-    }
-    world.wait(2000).await;
-    (0..nodes).for_each(|node| world.hear(node, usize::MAX));
-    world
-}
-
-#[tokio::test]
-async fn a_node_that_falls_silent_is_told_from_a_network_that_fails_and_from_an_agent_that_dies() {
-    for (gone, silent, code, cause) in [
-        (1, true, "node-went-silent", Cause::Undetermined),
-        (3, true, "nodes-cut-off", Cause::Environment),
-        (1, false, "node-unreachable", Cause::Undetermined),
-    ] {
-        let mut world = under_load(3).await;
-        for node in 0..gone {
-            world.cut(node, 0, silent).await;
-        }
-        let findings = world.calm(gone..3).await.findings;
-        assert_eq!(
-            (findings.len(), &*findings[0].code, findings[0].cause, findings[0].nodes.len()),
-            (1, code, cause, gone)
-        );
-    }
-}
-
-#[tokio::test]
-async fn a_reboot_under_load_is_evidence_and_a_spool_outlives_its_agent() {
-    let (mut world, mut random) = (under_load(3).await, Rng::with_seed(1));
-    world.work(1, usize::MAX);
-    world.write_spool(1, None);
-    for node in [0, 1] {
-        world.nodes[node].wire.as_mut().unwrap().up.clear();
-        world.crash_agent(node, &mut random).await;
-        world.nodes[node].inventory.boot_id = "another".into();
-    }
-    let report = world.calm(0..3).await;
-    assert_eq!(
-        (&*report.findings[0].code, &report.findings[0].nodes[..]),
-        ("node-went-down", &["n00000".to_owned()][..])
-    );
-    assert_eq!(
-        report.devices.iter().map(|it| it.verdict).collect::<Vec<_>>(),
-        [Verdict::Untested, Verdict::Pass, Verdict::Pass]
     );
 }
