@@ -3,6 +3,7 @@
 
 mod access;
 pub mod executor;
+mod fleet;
 mod job_scope;
 mod listener;
 mod planner;
@@ -10,6 +11,8 @@ mod reports;
 mod scope;
 mod services;
 mod store;
+mod web;
+mod webhook;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +28,8 @@ use self::executor::Executor;
 pub use self::listener::Listener;
 use self::services::Services;
 pub use self::store::{Database, Store};
+pub use self::web::{Web, WebSettings};
+pub use self::webhook::Webhook;
 
 /// How long open calls may take to finish once the coordinator is told to stop.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -44,6 +49,10 @@ pub enum Error {
     Superseded,
     #[error("the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir")]
     Damaged(#[from] prost::DecodeError),
+    #[error("the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir")]
+    DamagedJson(#[from] serde_json::Error),
+    #[error("cannot serve the pages: {0}")]
+    Web(String),
     #[error("the store has schema {0}, which a newer fleetctl wrote. Upgrade, or choose another store")]
     NewerStore(i64),
     #[error("cannot use the CA: {0}")]
@@ -93,6 +102,7 @@ pub struct Settings {
     pub limits: Vec<Limit>,
     pub keep_telemetry_ms: u64,
     pub keep_runs_ms: Option<u64>,
+    pub webhook: Option<Webhook>,
 }
 
 impl Settings {
@@ -108,6 +118,7 @@ impl Settings {
             limits,
             keep_telemetry_ms: u64::MAX,
             keep_runs_ms,
+            webhook: None,
         }
     }
 }
@@ -116,6 +127,7 @@ pub struct Coordinator {
     executor: Executor,
     access: Arc<Access>,
     store: Store,
+    webhook: Option<Webhook>,
     /// Ends when this is no longer the active coordinator.
     confirming: JoinSet<Error>,
 }
@@ -152,7 +164,7 @@ impl Coordinator {
                 .await?;
             writer.commit().await?;
         }
-        Ok(Self { executor, access, store, confirming })
+        Ok(Self { executor, access, store, confirming, webhook: settings.webhook.clone() })
     }
 
     /// A token for agents, if none has ever been given out.
@@ -160,8 +172,18 @@ impl Coordinator {
         self.access.first_invitation().await
     }
 
+    /// As PEM.
+    pub fn authority_certificate(&self) -> Option<&str> {
+        self.access.authority.as_ref().map(|it| &*it.certificate)
+    }
+
     /// Newcomers are sent to the first of the listeners.
-    pub async fn serve(mut self, listeners: Vec<Listener>, shutdown: CancellationToken) -> Result<(), Error> {
+    pub async fn serve(
+        mut self,
+        listeners: Vec<Listener>,
+        mut web: Option<Web>,
+        shutdown: CancellationToken,
+    ) -> Result<(), Error> {
         let ((queues, inbox), stop, mut servers) =
             (executor::queues(), shutdown.child_token(), JoinSet::new());
         let (room, mut public) = (Arc::new(Semaphore::new(services::BYTES_WAITING)), None);
@@ -171,11 +193,19 @@ impl Coordinator {
                 store: self.store.clone(),
                 access: self.access.clone(),
                 reports: self.executor.reports.clone(),
+                fleet: self.executor.fleet.clone(),
                 room: room.clone(),
                 address: listener.address.clone(),
                 public_address: public.get_or_insert(listener.address.clone()).clone(),
             };
+            if let Some(web) = web.take() {
+                servers.spawn(web.serve(services.clone(), stop.clone()));
+            }
             servers.spawn(listener.serve(services.router().await?, stop.clone()));
+        }
+        if let Some(webhook) = self.webhook {
+            let delivering = stop.clone().run_until_cancelled_owned(webhook.deliver(self.store.clone()));
+            servers.spawn(async { delivering.await.unwrap_or(Ok(())) });
         }
         let outcome = tokio::select! {
             biased;

@@ -23,6 +23,10 @@ pub fn pack(report: &impl Serialize) -> io::Result<Packed> {
     Ok(out.into_inner().map_err(|error| error.into_error())?.finish()?.into())
 }
 
+pub fn unpack<T: serde::de::DeserializeOwned>(packed: &Packed) -> io::Result<T> {
+    Ok(serde_json::from_reader(io::BufReader::new(zstd::Decoder::with_buffer(&packed[..])?))?)
+}
+
 pub fn pieces(report: Packed) -> io::Result<impl Iterator<Item = Result<ReportPiece, Status>>> {
     let mut reader = zstd::Decoder::with_buffer(Cursor::new(report))?;
     Ok(std::iter::from_fn(move || {
@@ -48,8 +52,15 @@ impl Turn {
         self,
         make: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Packed, Status> {
+        self.work(|| pack(&make())).await
+    }
+
+    pub async fn work<T: Send + 'static>(
+        self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Status> {
         let Self(held) = self;
-        let made = tokio::task::spawn_blocking(move || (pack(&make()), held).0).await;
+        let made = tokio::task::spawn_blocking(move || (work(), held).0).await;
         made.ok().and_then(Result::ok).ok_or_else(|| Status::internal("the report could not be made"))
     }
 }

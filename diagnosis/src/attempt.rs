@@ -10,6 +10,7 @@ use fleet_proto::{
     TelemetryWindow, Test,
 };
 
+use crate::trace::Trace;
 use crate::triage::Failure;
 
 /// More than any sound agent sends for one task.
@@ -33,6 +34,7 @@ pub struct Attempt {
     /// All windows as one, and the newest alone.
     pub telemetry: TelemetryWindow,
     pub latest: TelemetryWindow,
+    pub trace: Trace,
     /// Before the load, and since.
     pub health_before: Option<Health>,
     pub health: Health,
@@ -45,7 +47,8 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub(crate) fn observe(&mut self, fact: &Fact) {
+    pub(crate) fn observe(&mut self, fact: &Fact, unix_ms: u64) {
+        self.trace.observe(fact, unix_ms);
         match fact {
             Fact::Coverage(coverage) => self.coverage = Some(coverage.clone()),
             Fact::Heated(heated) => self.heated = Some(*heated),

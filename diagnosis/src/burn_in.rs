@@ -15,6 +15,7 @@ use crate::{codes, device};
 /// What no test covers yet, so that a pass is not read as more than it is.
 const UNCOVERED_ON_GPUS: &str =
     "tensor cores in fp8, fp4 and fp64, texture and ray-tracing units, and video engines";
+pub const OTHER_DEVICES: &str = "the other devices of these nodes (left out by --only or --retest)";
 /// The last second that RFC 3339 can write.
 const YEAR_9999_MS: u64 = 253_402_300_799_000;
 
@@ -156,10 +157,7 @@ fn not_tested(spec: &BurnInSpec, targets: &[Target<'_>]) -> Vec<String> {
         .map(Test::name)
         .collect();
     let mut lines = Vec::new();
-    lines.extend(
-        (!spec.only.is_empty())
-            .then(|| "the other devices of these nodes (left out by --only or --retest)".into()),
-    );
+    lines.extend((!spec.only.is_empty()).then(|| OTHER_DEVICES.into()));
     lines.extend((!spec.gpus).then(|| "GPUs (left out by --devices)".into()));
     lines.extend((!spec.host).then(|| "host memory and cores (left out by --devices)".into()));
     lines.extend(

@@ -125,6 +125,8 @@ codes! {
     NODES_CUT_OFF = "nodes-cut-off", Environment, Network, FixSetup;
     /// The run was cancelled before the device's tests were done.
     CANCELLED = "cancelled", Undetermined, , Retest;
+    /// No burn-in has tested the device. Only the fleet's state has this.
+    NEVER_TESTED = "never-tested", Undetermined, , Retest;
     /// The run is still going.
     NOT_FINISHED = "not-finished", Undetermined, , Retest;
     /// NVML gave no temperature, or the card reached 89 C and states no limit, so the load was not safe.
@@ -187,13 +189,14 @@ impl Code {
             action: self.action,
             next_step: next_step.into(),
             replay: None,
+            open: None,
         }
     }
 }
 
 impl Finding {
     /// The nodes that it names, or whose cards it does.
-    pub(crate) fn places(&self) -> impl Iterator<Item = &str> {
+    pub fn places(&self) -> impl Iterator<Item = &str> {
         let cards = self.devices.iter().filter_map(|id| Some(id.split_once('/')?.0));
         cards.chain(self.nodes.iter().map(String::as_str))
     }

@@ -70,6 +70,11 @@ pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -
             .attempts()
             .flat_map(|attempt| wrong_values(attempt).take(ERRORS_SHOWN_AN_ATTEMPT))
             .collect(),
+        control_for: target
+            .attempts()
+            .filter_map(|attempt| known(&attempt.task.stress()?.control_for))
+            .collect(),
+        tested: None,
     }
 }
 
@@ -164,6 +169,7 @@ pub fn telemetry(attempt: &Attempt) -> Telemetry {
         heated_to_c: attempt.heated.map(|heated| heated.temperature_c),
         clock_lost_to_heat_percent: clock_lost_percent(window),
         levelled: attempt.heated.map(|heated| heated.levelled),
+        series: attempt.trace.series(),
     }
 }
 

@@ -85,7 +85,7 @@ impl Evidence {
             (evidence.inventory, evidence.surveyed) =
                 (Inventory { node: node.into(), ..inventory.clone() }, true);
         }
-        attempt.observe(fact);
+        attempt.observe(fact, observation.unix_ms);
         Some(attempt)
     }
 

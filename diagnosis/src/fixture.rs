@@ -120,17 +120,25 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
     }
 }
 
+pub fn evidence(log: &str) -> Evidence {
+    let mut evidence = Evidence::default();
+    log.split(';').enumerate().for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
+    evidence
+}
+
+pub fn report(log: &str) -> crate::Report {
+    let spec =
+        BurnInSpec { gpus: true, host: log.contains("/host"), tests: vec![PLAN], ..BurnInSpec::default() };
+    judge(
+        &Run { spec: Some(spec.into()), state: run::State::Finished.into(), ..Run::default() },
+        &evidence(log),
+    )
+}
+
 /// `findings` are codes with their culprits, in order. `verdicts` are those of the devices, in order.
 #[track_caller]
 pub fn check(log: &str, findings: &str, verdicts: &str) -> crate::Report {
-    let mut evidence = Evidence::default();
-    log.split(';').enumerate().for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
-    let spec =
-        BurnInSpec { gpus: true, host: log.contains("/host"), tests: vec![PLAN], ..BurnInSpec::default() };
-    let report = judge(
-        &Run { spec: Some(spec.into()), state: run::State::Finished.into(), ..Run::default() },
-        &evidence,
-    );
+    let report = report(log);
     let found = report.findings.iter().map(|finding| {
         [std::slice::from_ref(&finding.code), &finding.devices, &finding.nodes].concat().join(" ")
     });

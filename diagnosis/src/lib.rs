@@ -7,24 +7,29 @@ mod attribution;
 mod burn_in;
 mod codes;
 mod device;
+mod diff;
 mod evidence;
 mod experiment;
 mod explain;
 #[cfg(test)]
 mod fixture;
+mod ledger;
 mod life;
 mod recording;
 mod report;
 mod rules;
+mod trace;
 mod triage;
 
 pub use analysis::analyze;
 pub use attempt::{Attempt, Trouble};
 pub use attribution::Sheet;
 pub use burn_in::{judge, timestamp};
+pub use diff::{Change, Diff, diff};
 pub use evidence::{Evidence, NodeEvidence, Target};
 pub use experiment::{Experiment, Placement};
 pub use explain::{Explanation, explain, finding_codes};
+pub use ledger::{Changes, Ledger, Standing, Word, word_of_fault, words_of_run};
 pub use life::{
     CardLife, LifeEvent, Lives, event_of_clue, events_of_run, life_in_outcomes, life_of, sightings,
 };

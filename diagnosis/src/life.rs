@@ -22,6 +22,8 @@ pub struct CardLife {
     pub model: Option<String>,
     /// Where it was last seen.
     pub device: String,
+    #[serde(default)]
+    pub simulated: bool,
     pub incidents: u32,
     pub repeat_offender: bool,
     pub jobs: u32,
@@ -243,6 +245,7 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
         serial: known(&gpu.serial),
         model: known(&gpu.model),
         device: last_seen.device.clone(),
+        simulated: false,
         incidents,
         repeat_offender: incidents > 1,
         jobs: jobs.count() as u32,

@@ -44,7 +44,7 @@ pub fn judge_recording(mut recorded: Recorded) -> (Report, Outcome) {
     let watched = |gpu: &Gpu| {
         let mut attempt = Attempt::default();
         let own = history.observations.iter().filter(|it| it.device == inventory.gpu_id(gpu.index));
-        own.filter_map(|it| it.fact.as_ref()).for_each(|fact| attempt.observe(fact));
+        own.for_each(|it| it.fact.iter().for_each(|fact| attempt.observe(fact, it.unix_ms)));
         attempt
     };
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const SCHEMA: u32 = 1;
@@ -11,7 +12,7 @@ pub const SCHEMA: u32 = 1;
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
         pub enum $name {
             $(#[serde(rename = $word)] $variant),*
         }
@@ -29,7 +30,7 @@ words!(Verdict { Fail = "fail", Suspect = "suspect", Untested = "untested", Pass
 words!(Confidence { Confirmed = "confirmed", Likely = "likely", Possible = "possible" });
 words!(Component { Memory = "memory", Compute = "compute", Cooling = "cooling", Power = "power", Pcie = "pcie", Interconnect = "interconnect", Network = "network", Device = "device", HostMemory = "host-memory", Cpu = "cpu", Driver = "driver" });
 words!(Action { Replace = "replace", Reseat = "reseat", Reboot = "reboot", ResetGpu = "reset-gpu", Diagnose = "diagnose", CheckPower = "check-power", FixCode = "fix-code", UseLessMemory = "use-less-memory", RaiseLimit = "raise-limit", FixCooling = "fix-cooling", FixSetup = "fix-setup", Retest = "retest" });
-words!(Verb { BurnIn = "burn-in", Triage = "triage", Reproduce = "reproduce", Analyze = "analyze", Record = "record" });
+words!(Verb { BurnIn = "burn-in", Triage = "triage", Reproduce = "reproduce", Analyze = "analyze", Record = "record", Fleet = "fleet" });
 words!(TrialOutcome { Pass = "pass", Fail = "fail", NoEvidence = "no-evidence" });
 words!(DeviceKind { Gpu = "gpu", Host = "host" });
 words!(
@@ -50,7 +51,7 @@ impl Cause {
     }
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
     /// The verb that gave it.
@@ -67,6 +68,9 @@ pub struct Report {
     /// A hostlist of the nodes to keep jobs off.
     pub exclude: Option<String>,
     pub findings: Vec<Finding>,
+    /// Of the fleet's state: the findings that `fleetctl ack` has silenced. They decide neither cause nor `exclude`.
+    #[serde(default)]
+    pub acknowledged: Vec<Finding>,
     pub nodes: Vec<Node>,
     pub devices: Vec<Device>,
     #[serde(default)]
@@ -99,6 +103,7 @@ impl Report {
             sources,
             exclude,
             findings,
+            acknowledged: Vec::new(),
             nodes,
             devices,
             links,
@@ -118,14 +123,14 @@ impl Report {
     }
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Job {
     pub name: String,
     pub command: Vec<String>,
     pub directory: String,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Trial {
     pub number: u32,
     pub devices: Vec<String>,
@@ -143,7 +148,7 @@ pub struct Trial {
 }
 
 /// How often the runs with one value of a factor failed, with the 95% interval of that share.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Rate {
     pub factor: String,
     pub value: String,
@@ -153,7 +158,7 @@ pub struct Rate {
     pub high: f64,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct RunSummary {
     pub id: u64,
     pub kind: Verb,
@@ -165,7 +170,7 @@ pub struct RunSummary {
     pub seconds: Option<f64>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Scope {
     /// `--nodes`, as it was given.
     pub selection: String,
@@ -178,7 +183,7 @@ pub struct Scope {
     pub seed: u64,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Finding {
     pub code: String,
     pub cause: Cause,
@@ -195,10 +200,42 @@ pub struct Finding {
     pub next_step: String,
     /// The command that runs the same test on the same data again.
     pub replay: Option<String>,
+    /// Of the fleet's state.
+    pub open: Option<Open>,
+}
+
+/// A finding that no retest has cleared yet.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct Open {
+    /// It stays the same for as long as the finding is open.
+    pub id: String,
+    pub since: String,
+    /// The last run that showed it. Null for one that an agent saw outside any run.
+    pub run: Option<u64>,
+    /// A command whose passing clears it.
+    pub retest: Option<String>,
+    pub acknowledgement: Option<Acknowledgement>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
+pub struct Acknowledgement {
+    pub by: String,
+    pub reason: String,
+    pub until: String,
+}
+
+/// The last burn-in that tested a device.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct Tested {
+    pub run: u64,
+    pub time: String,
+    pub suite: String,
+    /// It had every test of the quick suite.
+    pub every_test: bool,
 }
 
 /// One piece of a finding's evidence.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 pub struct Exhibit {
     pub text: String,
     /// Where a quoted line stands, how often it was repeated, and its time if its zone is known.
@@ -208,7 +245,7 @@ pub struct Exhibit {
     pub time: Option<String>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Source {
     pub name: String,
     pub lines: u64,
@@ -216,7 +253,7 @@ pub struct Source {
     pub problem: Option<String>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Node {
     pub name: String,
     /// The worst of its devices, and of the findings that name it.
@@ -225,7 +262,7 @@ pub struct Node {
     pub driver: Option<String>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Device {
     pub id: String,
     pub node: String,
@@ -247,10 +284,15 @@ pub struct Device {
     pub telemetry: Option<Telemetry>,
     pub health: Option<Health>,
     pub errors: Vec<WrongValue>,
+    /// The devices whose retests it was the control of.
+    #[serde(default)]
+    pub control_for: Vec<String>,
+    /// Of the fleet's state.
+    pub tested: Option<Tested>,
 }
 
 /// What a device said of itself over its first test. What it does not report is null.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Health {
     /// These four are rises during the test.
     pub ecc_corrected: Option<u64>,
@@ -265,7 +307,7 @@ pub struct Health {
     pub nvlinks_active: Option<u32>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct LinkResult {
     pub devices: Vec<String>,
     /// Otherwise the copies went through the host.
@@ -275,7 +317,7 @@ pub struct LinkResult {
     pub gb_per_s: Option<f64>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Coverage {
     pub tested_bytes: u64,
     pub free_bytes: u64,
@@ -286,7 +328,7 @@ pub struct Coverage {
     pub code_path: String,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct TestResult {
     pub name: String,
     pub role: Role,
@@ -302,7 +344,7 @@ pub struct TestResult {
     pub gflop_per_s: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Spread {
     pub min: f64,
     pub mean: f64,
@@ -310,7 +352,7 @@ pub struct Spread {
 }
 
 /// Over the device's first test. What the card does not report is null.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Telemetry {
     pub temperature_c: Option<Spread>,
     pub power_w: Option<Spread>,
@@ -324,9 +366,23 @@ pub struct Telemetry {
     pub levelled: Option<bool>,
     /// How far below its top clock heat held it, while it did.
     pub clock_lost_to_heat_percent: Option<f64>,
+    #[serde(default)]
+    pub series: Series,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+/// Up to 40 steps. Each has the time of its end, its highest temperature, and its mean power and clock.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+pub struct Series {
+    /// From the first reading.
+    pub seconds: Vec<f32>,
+    pub temperature_c: Vec<Option<u16>>,
+    pub power_w: Vec<Option<u16>>,
+    pub sm_clock_mhz: Vec<Option<u16>>,
+    /// The times of wrong values, Xids, and a bad end.
+    pub errors_at: Vec<f32>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct WrongValue {
     pub test: String,
     pub role: Role,
@@ -340,4 +396,24 @@ pub struct WrongValue {
     /// The part of that SM, where a vote named it.
     pub part: Option<String>,
     pub temperature_c: Option<i32>,
+}
+
+impl Report {
+    /// Whether its devices' verdicts come of tests.
+    pub fn has_verdicts(&self) -> bool {
+        matches!(self.kind, Verb::BurnIn | Verb::Fleet)
+    }
+}
+
+impl Device {
+    /// "slot 3, PCI 0000:65:00.0, serial 1234".
+    pub fn whereabouts(&self) -> String {
+        let parts = [("slot", &self.slot), ("PCI", &self.pci_address), ("serial", &self.serial)];
+        let known = parts.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value.as_ref()?)));
+        known.collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn peak_c(&self) -> Option<f64> {
+        Some(self.telemetry.as_ref()?.temperature_c?.max)
+    }
 }

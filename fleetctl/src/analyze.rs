@@ -11,18 +11,20 @@ use prost::Message;
 
 use crate::cli::{Analyze, Format};
 use crate::output;
+use crate::outputs::Outputs;
 use crate::session::{self, Need, Session};
 
 /// Small enough that a batch holds up no agent for long.
 const BATCH_BYTES: usize = 256 << 10;
 
-pub async fn run(Analyze { files, import, ignore, client }: Analyze) -> Result<u8> {
+pub async fn run(Analyze { files, import, ignore, client, views }: Analyze) -> Result<u8> {
+    let outputs = Outputs::open(&views)?;
     let ignore: Vec<_> = ignore.iter().map(|name| fleet_outcomes::column_name(name)).collect();
     if files.is_empty() {
         return Session::with(&client, Need::Store, async |session| {
             let (report, json) =
                 session::joined(session.client.analyze(AnalyzeRequest { ignore }).await).await?;
-            output::report(&report, &json, client.format)
+            outputs.report(&report, &json)
         })
         .await;
     }
@@ -40,13 +42,18 @@ pub async fn run(Analyze { files, import, ignore, client }: Analyze) -> Result<u
     }
     if import {
         return Session::with(&client, Need::Store, async |session| {
-            store(session, &mut outcomes, client.format).await
+            store(session, &mut outcomes, views.plain()).await
         })
         .await;
     }
-    let names: Vec<_> = files.iter().map(|path| path.display().to_string()).collect();
+    let names: Vec<_> = files
+        .iter()
+        .map(
+            |path| if path.as_os_str() == "-" { "standard input".into() } else { path.display().to_string() },
+        )
+        .collect();
     let report = fleet_diagnosis::analyze(&names.join(", "), outcomes.into_sheet(), &[]);
-    output::report(&report, &report, client.format)
+    outputs.report(&report, &report)
 }
 
 async fn store(session: &mut Session, outcomes: &mut Outcomes<'_>, format: Format) -> Result<u8> {

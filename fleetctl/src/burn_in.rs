@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::cli::{self, BurnIn, Devices};
 use crate::launch::Launch;
 use crate::output::say;
+use crate::outputs::Outputs;
 use crate::retest;
 use crate::session::{Need, Session};
 use crate::suite::Suite;
@@ -16,12 +17,14 @@ use crate::suite::Suite;
 pub async fn run(arguments: BurnIn) -> Result<u8> {
     let suite = Suite::find(&arguments.suite)
         .map_err(|error| tonic::Status::invalid_argument(format!("{error:#}")))?;
+    let outputs = Outputs::open(&arguments.views)?;
     let need = match (arguments.detach, arguments.dry_run) {
         (true, _) => Need::DetachedRun,
         (_, true) => Need::Agent,
         _ => Need::Run,
     };
-    Session::with(&arguments.client, need, async |session| start(session, &arguments, &suite).await).await
+    Session::with(&arguments.client, need, async |session| start(session, &arguments, &suite, outputs).await)
+        .await
 }
 
 async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Result<BurnInSpec> {
@@ -53,23 +56,24 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
     })
 }
 
-async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Result<u8> {
+async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite, outputs: Outputs) -> Result<u8> {
     let burn_in = spec(session, arguments, suite).await?;
     let spec = Some(RunSpec::from(burn_in.clone()));
     let preview = session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
     if arguments.dry_run {
-        return dry_run(&burn_in, &preview, &arguments.client);
+        return dry_run(&burn_in, &preview, arguments.views.plain());
     }
     plan(&burn_in, &preview).iter().for_each(|line| say(line));
     let launch = Launch {
         ask: preview.online_nodes.len() > 1 && !arguments.yes,
         detach: arguments.detach,
-        format: arguments.client.format,
+        format: arguments.views.plain(),
+        outputs,
     };
     launch.start(session, StartRunRequest { spec, ..StartRunRequest::default() }, preview).await
 }
 
-fn dry_run(spec: &BurnInSpec, preview: &RunPreview, client: &cli::Client) -> Result<u8> {
+fn dry_run(spec: &BurnInSpec, preview: &RunPreview, format: cli::Format) -> Result<u8> {
     let tests: Vec<_> = spec.tests.iter().map(|plan| plan.test().name()).collect();
     let suite =
         format!("Suite {}, {} a device: {}.", spec.suite, duration(spec.duration_ms), tests.join(", "));
@@ -87,7 +91,7 @@ fn dry_run(spec: &BurnInSpec, preview: &RunPreview, client: &cli::Client) -> Res
         "seconds": preview.duration_ms as f64 / 1000.0, "stagger_seconds": spec.stagger_ms as f64 / 1000.0,
         "limits": preview.limits.iter().map(limit).collect::<Vec<_>>(), "warnings": preview.warnings,
     });
-    crate::queries::print(client, lines.map(|line| printable(&line) + "\n").collect(), &value)
+    crate::queries::print_as(format, lines.map(|line| printable(&line) + "\n").collect(), &value)
 }
 
 fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {

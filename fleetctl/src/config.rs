@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches};
 use toml::{Spanned, Value};
 
-use crate::cli::Verb;
+use crate::cli::{Verb, with_examples};
 use crate::toml_file::{self, line_at, nearest};
 
 const DEFAULT_FILE: &str = "/etc/fleetctl/config.toml";
@@ -103,9 +103,12 @@ fn given_path(arguments: &[OsString]) -> Option<PathBuf> {
     std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(Into::into)
 }
 
-/// Exits on wrong usage, as clap does.
-pub fn parse_arguments() -> Result<Verb> {
-    let arguments: Vec<_> = std::env::args_os().collect();
+fn reads_it(verb: &Command) -> bool {
+    SERVICES.contains(&verb.get_name()) || verb.get_arguments().any(|it| it.get_id() == "coordinator")
+}
+
+/// The whole command line, before any file is read.
+pub fn command() -> Command {
     let help = format!("A TOML file of defaults for these flags [default: {DEFAULT_FILE}]");
     let flag = Arg::new("config")
         .long("config")
@@ -113,12 +116,13 @@ pub fn parse_arguments() -> Result<Verb> {
         .value_name("FILE")
         .help(help)
         .help_heading("Common options");
-    let reads_it = |verb: &Command| {
-        SERVICES.contains(&verb.get_name()) || verb.get_arguments().any(|it| it.get_id() == "coordinator")
-    };
-    let mut command =
-        Verb::command().mut_subcommands(|verb| if reads_it(&verb) { verb.arg(flag.clone()) } else { verb });
+    Verb::command()
+        .mut_subcommands(|verb| with_examples(if reads_it(&verb) { verb.arg(flag.clone()) } else { verb }))
+}
 
+/// Exits on wrong usage, as clap does.
+pub fn parse_arguments() -> Result<Verb> {
+    let (arguments, mut command) = (std::env::args_os().collect::<Vec<_>>(), command());
     let name = arguments
         .get(1)
         .and_then(|it| it.to_str())

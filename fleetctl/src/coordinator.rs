@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use fleet_coordinator::{Coordinator, Database, Listener, Mode, Settings};
+use fleet_coordinator::{Coordinator, Database, Listener, Mode, Settings, Web, WebSettings};
 use fleet_proto::{Address, Invitation, tls};
 use tokio_util::sync::CancellationToken;
 
@@ -28,13 +28,13 @@ fn database(url: Option<String>, data_dir: &Path) -> Result<Database> {
     Ok(Database::Postgres(url))
 }
 
-fn site_authority(arguments: &cli::Coordinator) -> Result<Option<String>> {
+fn key_pair(flag: &str, certificate: &Option<PathBuf>, key: &Option<PathBuf>) -> Result<Option<String>> {
     let read =
         |path: &PathBuf| toml_file::text(path).with_context(|| format!("cannot read {}", path.display()));
-    match (&arguments.ca_cert, &arguments.ca_key) {
+    match (certificate, key) {
         (Some(certificate), Some(key)) => Ok(Some(read(certificate)? + "\n" + &read(key)?)),
         (None, None) => Ok(None),
-        _ => bail!("--ca-cert and --ca-key go together"),
+        _ => bail!("--{flag}-cert and --{flag}-key go together"),
     }
 }
 
@@ -56,6 +56,7 @@ fn invite(invitation: &Invitation, data_dir: &Path) -> Result<()> {
 async fn term(
     settings: &Settings,
     addresses: &[Address],
+    web: Option<&WebSettings>,
     data_dir: &Path,
     stopped: &CancellationToken,
 ) -> Result<()> {
@@ -67,12 +68,21 @@ async fn term(
     for address in addresses {
         listeners.push(Listener::bind(address).await?);
     }
+    let web = match web {
+        Some(settings) => Some(Web::bind(settings, &coordinator).await?),
+        None => None,
+    };
+    web.iter().for_each(|web| tracing::info!("the pages are at {}", web.url));
+    if let Some(certificate) = coordinator.authority_certificate() {
+        std::fs::write(data_dir.join("ca.pem"), certificate)
+            .with_context(|| format!("cannot write in {}", data_dir.display()))?;
+    }
     let (public, own) = (&listeners[0].address, &listeners[listeners.len() - 1].address);
     if let Some(invitation) = coordinator.first_invitation().await? {
         invite(&Invitation { address: public.to_string(), ..invitation }, data_dir)?;
     }
     tracing::info!("listening on {public} for the fleet. On this machine: export FLEETCTL_COORDINATOR={own}");
-    Ok(coordinator.serve(listeners, stopped.clone()).await?)
+    Ok(coordinator.serve(listeners, web, stopped.clone()).await?)
 }
 
 pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
@@ -93,13 +103,23 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
     );
     let settings = Settings {
         tls: matches!(listen, Address::Tls(_)),
-        site_authority: site_authority(&arguments)?,
+        site_authority: key_pair("ca", &arguments.ca_cert, &arguments.ca_key)?,
+        webhook: arguments
+            .webhook
+            .as_deref()
+            .filter(|url| !url.is_empty())
+            .map(str::parse)
+            .transpose()
+            .map_err(tonic::Status::invalid_argument)?,
         certificate_lifetime_ms: cli::milliseconds(arguments.certificate_lifetime),
         limits: arguments.limits.all(),
         keep_telemetry_ms: cli::milliseconds(arguments.keep_telemetry),
         keep_runs_ms: arguments.keep_runs.map(cli::milliseconds),
         ..Settings::plain(database, Mode::Standing)
     };
+    let identity = key_pair("web", &arguments.web_cert, &arguments.web_key)?;
+    let host_name = rustix::system::uname().nodename().to_string_lossy().into();
+    let web = arguments.web.clone().map(|listen| WebSettings { listen, host_name, identity });
     let Ok(data_dir) = DataDir::take(&path)? else {
         bail!("another fleetctl is using {}: stop it, or pass another --data-dir", path.display())
     };
@@ -117,7 +137,7 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
     let (is_shared, mut told) = (matches!(settings.database, Database::Postgres(_)), String::new());
     while !stopped.is_cancelled() {
         let (began, outcome) =
-            (std::time::Instant::now(), term(&settings, &addresses, &path, &stopped).await);
+            (std::time::Instant::now(), term(&settings, &addresses, web.as_ref(), &path, &stopped).await);
         match outcome {
             Err(error)
                 if is_shared && error.downcast_ref().is_some_and(fleet_coordinator::Error::may_pass) =>

@@ -55,7 +55,7 @@ impl Embedded {
                     stop_agent.clone(),
                 ))
             }),
-            coordinator: tokio::spawn(coordinator.serve(vec![listener], stop_coordinator.clone())),
+            coordinator: tokio::spawn(coordinator.serve(vec![listener], None, stop_coordinator.clone())),
             _socket_folder: folder,
             stop_agent,
             stop_coordinator,

@@ -8,8 +8,7 @@ use fleet_proto::{Progress, Run, RunRequest};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::{Code, Status};
 
-use crate::cli::Format;
-use crate::output;
+use crate::outputs::Outputs;
 use crate::progress::Display;
 use crate::session::Session;
 
@@ -84,15 +83,17 @@ pub async fn until_over(
 pub async fn to_report(
     session: &mut Session,
     mut id: u64,
-    format: Format,
+    mut outputs: Outputs,
     interrupts: Option<Interrupts>,
 ) -> Result<u8> {
     let mut display = Display::new();
     match interrupts {
-        None => drop(until_over(session, &mut id, false, |progress| display.show(progress)).await?),
+        None => {
+            drop(until_over(session, &mut id, false, |progress| display.show(progress, &mut outputs)).await?)
+        }
         Some(mut interrupts) => {
             let interrupted = tokio::select! {
-                outcome = until_over(session, &mut id, false, |progress| display.show(progress)) => outcome.map(|_| false)?,
+                outcome = until_over(session, &mut id, false, |progress| display.show(progress, &mut outputs)) => outcome.map(|_| false)?,
                 () = interrupts.next() => true,
             };
             if interrupted {
@@ -105,21 +106,21 @@ pub async fn to_report(
                     }
                 };
                 tokio::select! {
-                    outcome = until_over(session, &mut id, true, |progress| display.show(progress)) => drop(outcome?),
+                    outcome = until_over(session, &mut id, true, |progress| display.show(progress, &mut outputs)) => drop(outcome?),
                     () = again => bail!("left before run {run} had stopped; `fleetctl report {run}` gives its results"),
                 }
             }
         }
     }
     drop(display);
-    print_report(session, id, format).await
+    print_report(session, id, outputs).await
 }
 
 /// Returns the exit status of the report's cause.
-pub async fn print_report(session: &mut Session, id: u64, format: Format) -> Result<u8> {
+pub async fn print_report(session: &mut Session, id: u64, outputs: Outputs) -> Result<u8> {
     let (report, json) = match session.report(id).await {
         Err(_) if !session.is_embedded() && session.reconnect().await.is_ok() => session.report(id).await?,
         outcome => outcome?,
     };
-    output::report(&report, &json, format)
+    outputs.report(&report, &json)
 }

@@ -8,13 +8,16 @@ use fleet_proto::{RunPreview, StartRunRequest};
 use crate::cli::Format;
 use crate::follow::{self, Interrupts};
 use crate::output::{self, say};
+use crate::outputs::Outputs;
 use crate::session::Session;
 
 pub struct Launch {
     /// If there is a terminal to ask on.
     pub ask: bool,
     pub detach: bool,
+    /// Of the run's number, if it is detached.
     pub format: Format,
+    pub outputs: Outputs,
 }
 
 impl Launch {
@@ -42,7 +45,7 @@ impl Launch {
             .into_inner();
         if !self.detach {
             say(&format!("Run {} started. Ctrl-C stops it and keeps the results so far.", run.id));
-            return follow::to_report(session, run.id, self.format, Some(interrupts)).await;
+            return follow::to_report(session, run.id, self.outputs, Some(interrupts)).await;
         }
         say(&format!(
             "Run {0} started. Follow it with `fleetctl watch {0}`, or stop it with `fleetctl cancel {0}`.",

@@ -2,6 +2,7 @@
 
 mod access;
 mod analyze;
+mod bundle;
 mod burn_in;
 mod cli;
 mod config;
@@ -11,10 +12,13 @@ mod embedded;
 mod follow;
 mod launch;
 mod output;
+mod outputs;
 mod progress;
 mod queries;
 mod record;
+mod reference;
 mod remote;
+mod reports;
 mod reproduce;
 mod retest;
 mod rules;
@@ -72,8 +76,14 @@ async fn dispatch(verb: Verb) -> Result<u8> {
         Verb::Nodes { nodes, client } => queries::nodes(nodes, &client).await,
         Verb::Suites { name, format } => suite::show(name.as_deref(), format),
         Verb::Runs { limit, client } => queries::runs(limit, &client).await,
-        Verb::Report { run, client } => queries::report(run, &client).await,
-        Verb::Watch { run, client } => queries::watch(run, &client).await,
+        Verb::Report(arguments) => reports::report(arguments).await,
+        Verb::Diff(arguments) => reports::diff(arguments).await,
+        Verb::Ack(arguments) => reports::acknowledge(arguments).await,
+        Verb::Bundle(arguments) => bundle::run(arguments).await,
+        Verb::Schema => reference::schema(),
+        Verb::Completions { shell } => reference::completions(shell),
+        Verb::Man { folder } => reference::man(&folder),
+        Verb::Watch { run, client, views } => queries::watch(run, &client, &views).await,
         Verb::Cancel { run, client } => queries::cancel(run, &client).await,
         Verb::Coordinator(arguments) => coordinator::run(arguments).await,
         Verb::Backup { file, data_dir } => coordinator::back_up(&file, data_dir).await,

@@ -7,6 +7,7 @@ use fleet_proto::{DeviceProgress, Progress, run};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::output::say;
+use crate::outputs::Outputs;
 
 /// Lines in a pipe start this far apart, and spread out as a run grows long.
 const FIRST_LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -33,15 +34,13 @@ impl Display {
         self.bar.suspend(|| say(text));
     }
 
-    pub fn show(&mut self, progress: &Progress) {
+    pub fn show(&mut self, progress: &Progress, outputs: &mut Outputs) {
         // Numbers start again when the coordinator does.
         let newest = progress.notices.last().map_or(0, |notice| notice.number);
         let seen = if newest < self.last_notice { 0 } else { self.last_notice };
-        progress
-            .notices
-            .iter()
-            .filter(|notice| notice.number > seen)
-            .for_each(|notice| self.line(&notice.text));
+        let news = &progress.notices[progress.notices.partition_point(|notice| notice.number <= seen)..];
+        news.iter().for_each(|notice| self.line(&notice.text));
+        self.bar.suspend(|| outputs.progress(progress, news));
         self.last_notice = newest;
         if progress.run.as_ref().is_none_or(fleet_proto::Run::is_over) {
             return;

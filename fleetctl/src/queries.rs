@@ -5,12 +5,17 @@ use fleet_proto::CardLifeRequest;
 use fleet_proto::run::State;
 use fleet_report::{Style, json, lists};
 
-use crate::cli::{Client, Format};
+use crate::cli::{Client, Connection, Format, Views};
+use crate::outputs::Outputs;
 use crate::session::{self, Need, Session};
 use crate::{follow, output};
 
 pub fn print(client: &Client, text: String, value: &impl serde::Serialize) -> Result<u8> {
-    output::print(&if client.format == Format::Json { json(value)? } else { text }).map(|()| 0)
+    print_as(client.format, text, value)
+}
+
+pub fn print_as(format: Format, text: String, value: &impl serde::Serialize) -> Result<u8> {
+    output::print(&if format == Format::Json { json(value)? } else { text }).map(|()| 0)
 }
 
 pub async fn nodes(selection: String, client: &Client) -> Result<u8> {
@@ -33,18 +38,10 @@ pub async fn runs(limit: u32, client: &Client) -> Result<u8> {
     .await
 }
 
-pub async fn report(run: u64, client: &Client) -> Result<u8> {
-    Session::with(client, Need::Store, async |session| {
-        follow::print_report(session, run, client.format).await
-    })
-    .await
-}
-
-pub async fn watch(run: u64, client: &Client) -> Result<u8> {
-    Session::with(client, Need::Store, async |session| {
-        follow::to_report(session, run, client.format, None).await
-    })
-    .await
+pub async fn watch(run: u64, client: &Connection, views: &Views) -> Result<u8> {
+    let outputs = Outputs::open(views)?;
+    Session::with(client, Need::Store, async |session| follow::to_report(session, run, outputs, None).await)
+        .await
 }
 
 /// Returns once the load has stopped.

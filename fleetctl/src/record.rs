@@ -18,8 +18,9 @@ use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::cli::{Format, Record};
+use crate::cli::{Record, View};
 use crate::output::say;
+use crate::outputs::{self, Outputs};
 use crate::session::{Need, Session};
 use crate::{reproduce, services, tee};
 
@@ -33,11 +34,7 @@ const STORE_DEADLINE: Duration = Duration::from_secs(30);
 pub async fn run(arguments: Record) -> Result<u8> {
     let (job, signatures) =
         (reproduce::job_here(&arguments.command)?, Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?);
-    let create = |path| {
-        std::fs::File::create(path)
-            .with_context(|| format!("cannot write {}", std::path::Path::display(path)))
-    };
-    let report_file = arguments.output.as_deref().map(create).transpose()?;
+    let outputs = Outputs::open(&arguments.views)?;
     let (mut recording, started_unix_ms) =
         (Recording::start(&services::this_machine()?, &signatures).await, fleet_proto::unix_ms());
 
@@ -69,7 +66,7 @@ pub async fn run(arguments: Record) -> Result<u8> {
         history,
         cards,
     });
-    let told = tell(&report, arguments.client.format, report_file).context("cannot write the report");
+    let told = tell(&report, outputs);
     let stored = timeout(STORE_DEADLINE, store(&arguments, outcome))
         .await
         .map_err(Into::into)
@@ -130,13 +127,15 @@ async fn follow(
     Ok((transcript.finish("the job's output", end), stopped || !signals.is_empty()))
 }
 
-fn tell(report: &Report, format: Format, file: Option<std::fs::File>) -> Result<()> {
-    let text = || fleet_report::text(report, Style { width: 100, colour: false });
-    let chosen = if format == Format::Json { fleet_report::json(report)? } else { text() };
+/// Standard output is the job's, so a failure is told on standard error.
+fn tell(report: &Report, mut outputs: Outputs) -> Result<()> {
+    let view = if outputs.has_files() { View::Text } else { outputs.stdout };
+    let written = outputs.write_files(report, report);
     if report.cause != Cause::None {
-        write!(std::io::stderr(), "\n{}", if file.is_some() { text() } else { chosen.clone() })?;
+        let shown = outputs::render(view, report, report, Style { width: 100, colour: false })?;
+        std::io::stderr().write_all(&[b"\n", &shown[..]].concat())?;
     }
-    Ok(file.map_or(Ok(()), |mut file| file.write_all(chosen.as_bytes()))?)
+    written
 }
 
 async fn store(arguments: &Record, outcome: Outcome) -> Result<()> {

@@ -12,6 +12,7 @@ use fleet_proto::{
 use crate::cli::Reproduce;
 use crate::launch::Launch;
 use crate::output::say;
+use crate::outputs::Outputs;
 use crate::session::{Need, Session};
 
 pub fn job_here(command: &[String]) -> Result<Job> {
@@ -42,7 +43,12 @@ pub async fn run(arguments: Reproduce) -> Result<u8> {
     let variables = std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"FLEETCTL_"));
     let environment =
         variables.map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()).collect();
-    let launch = Launch { ask: !arguments.yes, detach: arguments.detach, format: arguments.client.format };
+    let launch = Launch {
+        ask: !arguments.yes,
+        detach: arguments.detach,
+        format: arguments.views.plain(),
+        outputs: Outputs::open(&arguments.views)?,
+    };
     Session::with(
         &arguments.client,
         if arguments.detach { Need::DetachedRun } else { Need::Run },

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
-use crate::cli::{Client, Remote};
+use crate::cli::{Connection, Remote};
 use crate::data_dir::{self, DataDir, Holder};
 use crate::embedded::{self, Embedded};
 use crate::output::say;
@@ -58,7 +58,7 @@ pub async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<
 impl Session {
     /// Runs a verb, which gives the exit status, and closes the session whatever comes of it.
     pub async fn with(
-        client: &Client,
+        client: &Connection,
         need: Need,
         verb: impl AsyncFnOnce(&mut Self) -> Result<u8>,
     ) -> Result<u8> {
@@ -158,13 +158,17 @@ impl Session {
         all(self.client.list_runs(ListRunsRequest { limit }).await).await
     }
 
+    pub async fn fleet(&mut self, nodes: String) -> Result<(Report, Json)> {
+        joined(self.client.get_fleet(ListNodesRequest { nodes }).await).await
+    }
+
     pub async fn report(&mut self, run: u64) -> Result<(Report, Json)> {
         joined(self.client.get_report(RunRequest { run }).await).await
     }
 }
 
 /// As it came, so that an older client drops none of a newer coordinator's fields.
-pub struct Json(Vec<u8>);
+pub struct Json(pub Vec<u8>);
 
 impl serde::Serialize for Json {
     fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {

@@ -12,6 +12,7 @@ use fleet_report::Style;
 use tonic::Status;
 
 use crate::cli::{Explain, Format, Triage};
+use crate::outputs::Outputs;
 use crate::services::this_machine;
 use crate::{output, rules, session};
 
@@ -22,6 +23,7 @@ const MANY_CLUES: usize = 20_000;
 const FEW_CLUES: usize = 4;
 
 pub async fn run(arguments: Triage) -> Result<u8> {
+    let outputs = Outputs::open(&arguments.views)?;
     let (own, meanings) = rules::load(&arguments.rules)?;
     let signatures = Signatures::new(own).map_err(|why| anyhow!("--rules: {why}"))?;
     let mut paths = arguments.files.clone();
@@ -40,7 +42,7 @@ pub async fn run(arguments: Triage) -> Result<u8> {
         None => Vec::new(),
     };
     let report = fleet_diagnosis::triage(&meanings, read_all(&paths, &signatures)?, &histories, since_ms);
-    output::report(&report, &report, arguments.format)
+    outputs.report(&report, &report)
 }
 
 async fn histories(

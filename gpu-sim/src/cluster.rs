@@ -60,6 +60,8 @@ pub struct Cluster {
     agents: BTreeMap<String, Service>,
     coordinator: Option<Service>,
     fleetctl: PathBuf,
+    /// For its next start.
+    pub coordinator_environment: Vec<(&'static str, String)>,
     pub world: World,
 }
 
@@ -69,6 +71,7 @@ impl Cluster {
         let mut cluster = Self {
             agents: BTreeMap::new(),
             coordinator: None,
+            coordinator_environment: Vec::new(),
             fleetctl: beside_this_program("fleetctl")?,
             world,
         };
@@ -88,7 +91,8 @@ impl Cluster {
         let mut command = Command::new(&self.fleetctl);
         command
             .args(["coordinator", "--listen", &self.address(), "--data-dir"])
-            .arg(self.world.folder().join("store"));
+            .arg(self.world.folder().join("store"))
+            .envs(self.coordinator_environment.clone());
         self.coordinator = Some(Service::start(command, self.world.folder().join("coordinator.log"))?);
         Ok(())
     }

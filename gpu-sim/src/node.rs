@@ -18,7 +18,7 @@ pub const NODE_VARIABLE: &str = "GPU_SIM_NODE";
 pub const FLEET_VARIABLE: &str = "GPU_SIM_FLEET";
 /// Of a card that holds its temperature target: below its boost, and above its base clock.
 pub const TARGET_SPEED: f64 = 0.85;
-const SPEC_FILE: &str = "node.json";
+pub const SPEC_FILE: &str = "node.json";
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct NodeSpec {

@@ -83,6 +83,13 @@ impl World {
         Ok(&self.node(node)?.folder)
     }
 
+    /// Takes a node's faults away, for the processes that start from now on.
+    pub fn mend(&self, node: &str) -> Result<()> {
+        let mut node = self.node(node)?.clone();
+        node.spec.cards.iter_mut().for_each(|card| card.faults.clear());
+        Ok(std::fs::write(node.folder.join(crate::node::SPEC_FILE), serde_json::to_vec(&node.spec)?)?)
+    }
+
     pub fn kernel_log(&self, node: &str) -> Result<std::path::PathBuf> {
         Ok(self.node(node)?.kernel_log())
     }

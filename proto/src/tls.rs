@@ -56,8 +56,12 @@ impl fmt::Display for Pin {
 }
 
 #[allow(deprecated, reason = "for its lack of a post-quantum key exchange, which docs/security.md states")]
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 fn algorithms() -> WebPkiSupportedAlgorithms {
-    rustls::crypto::ring::default_provider().signature_verification_algorithms
+    provider().signature_verification_algorithms
 }
 
 /// A coordinator sends its CA with its own certificate, so the pin is all that a newcomer needs.

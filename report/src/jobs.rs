@@ -54,6 +54,16 @@ pub(crate) fn watched(devices: &[Device], style: Style) -> String {
     )
 }
 
+pub(crate) fn life_summary(life: &CardLife) -> String {
+    let offender = if life.repeat_offender { "REPEAT OFFENDER: " } else { "" };
+    format!(
+        "{offender}{} of hardware. {} of {} on it failed.",
+        count(life.incidents, "incident"),
+        life.failed_jobs,
+        count(life.jobs, "job")
+    )
+}
+
 pub fn life_text(life: &CardLife, style: Style) -> String {
     let serial = life.serial.as_ref().map(|serial| format!(", serial {serial}")).unwrap_or_default();
     let title = format!(
@@ -70,13 +80,13 @@ pub fn life_text(life: &CardLife, style: Style) -> String {
             (event.kind == "fault").then_some(Color::Red),
         )
     };
-    let offender = if life.repeat_offender { "REPEAT OFFENDER: " } else { "" };
-    let summary = format!(
-        "{offender}{} of hardware. {} of {} on it failed.",
-        count(life.incidents, "incident"),
-        life.failed_jobs,
-        count(life.jobs, "job")
-    );
+    let summary = life_summary(life);
     let table = style.table(["TIME", "DEVICE", "EVENT", "RUN", "WHAT"], 2, life.events.iter().map(row));
-    format!("{}\n{table}\n{}", style.bold(&style.paragraph("", &title)), style.paragraph("", &summary))
+    let simulated =
+        if life.simulated { style.paragraph("", crate::wording::SIMULATED) } else { String::new() };
+    format!(
+        "{}{simulated}\n{table}\n{}",
+        style.bold(&style.paragraph("", &title)),
+        style.paragraph("", &summary)
+    )
 }

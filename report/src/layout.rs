@@ -5,6 +5,7 @@ use fleet_proto::text::printable;
 
 /// In a narrow terminal only columns wider than this wrap, so that codes and figures stay whole.
 const WIDEST_UNWRAPPED: u16 = 23;
+const NARROWEST_WRAPPED: u16 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Style {
@@ -15,7 +16,7 @@ pub struct Style {
 impl Style {
     /// A pipe gets no colour, and lines wide enough that a table row stays whole.
     pub fn of_stdout() -> Self {
-        let width = console::Term::stdout().size_checked().map_or(200, |(_, columns)| columns.max(40));
+        let width = console::Term::stdout().size_checked().map_or(200, |(_, columns)| columns.max(30));
         Self { width, colour: console::colors_enabled() }
     }
 
@@ -36,7 +37,8 @@ impl Style {
             table.enforce_styling().style_text_only();
         }
         table.set_header(header.map(|title| Cell::new(title).add_attribute(Attribute::Bold)));
-        for (texts, colour) in rows {
+        let rows: Vec<_> = rows.into_iter().collect();
+        for &(ref texts, colour) in &rows {
             let cell = |(column, text): (usize, &String)| match colour.filter(|_| column == coloured) {
                 Some(colour) => Cell::new(printable(text)).fg(colour),
                 None => Cell::new(printable(text)),
@@ -44,6 +46,10 @@ impl Style {
             table.add_row(texts.iter().enumerate().map(cell));
         }
         let widths = table.column_max_content_widths();
+        let least = |&width: &u16| if width <= WIDEST_UNWRAPPED { width + 2 } else { NARROWEST_WRAPPED + 2 };
+        if widths.iter().map(least).sum::<u16>() > self.width {
+            return rows.iter().map(|(texts, _)| self.record(&header, texts)).collect();
+        }
         for (column, width) in table.column_iter_mut().zip(widths) {
             column.set_padding((0, 2));
             if width <= WIDEST_UNWRAPPED {
@@ -51,6 +57,15 @@ impl Style {
             }
         }
         table.trim_fmt() + "\n"
+    }
+
+    /// A row, where the window is too narrow for a table.
+    fn record(self, header: &[&str], texts: &[String]) -> String {
+        let cells = header.iter().zip(texts).filter(|(_, text)| !text.is_empty());
+        let line = |(number, (title, text)): (usize, (&&str, _))| {
+            self.paragraph(if number == 0 { "" } else { "  " }, &format!("{}: {text}", title.to_lowercase()))
+        };
+        cells.enumerate().map(line).collect()
     }
 
     /// Lines after the first are indented as far as `lead` is long. Words stay whole, so hostlists can be copied.

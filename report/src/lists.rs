@@ -90,23 +90,26 @@ pub fn run_json(run: &Run) -> Value {
     value
 }
 
+pub(crate) fn what(run: &Run) -> String {
+    let job =
+        run.reproduce().and_then(|spec| spec.job.as_ref()).map(|job| format!("reproduce {}", job.name()));
+    job.or(run.burn_in().map(|spec| format!("burn-in {}", spec.suite))).unwrap_or_default()
+        + if run.simulated { " (simulated)" } else { "" }
+}
+
 pub fn runs_text(runs: &[Run], style: Style) -> String {
     let row = |run: &Run| {
         let took = run
             .ended_unix_ms
             .map(|ended| text::duration(ended.saturating_sub(run.started_unix_ms)))
             .unwrap_or_default();
-        let job =
-            run.reproduce().and_then(|spec| spec.job.as_ref()).map(|job| format!("reproduce {}", job.name()));
-        let suite = job.or(run.burn_in().map(|spec| format!("burn-in {}", spec.suite))).unwrap_or_default()
-            + if run.simulated { " (simulated)" } else { "" };
         let cells = [
             run.id.to_string(),
             timestamp(run.started_unix_ms),
             took,
             run.state().name().into(),
             run.cause.clone(),
-            suite,
+            what(run),
             run.nodes.clone(),
         ];
         (cells, (run.cause == "hardware").then_some(Color::Red))

@@ -3,70 +3,28 @@
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
-use fleet_diagnosis::{Cause, Device, DeviceKind, Exhibit, Finding, Report, Verb, Verdict};
+use fleet_diagnosis::{Device, DeviceKind, Finding, Report, Verb, Verdict};
 use fleet_proto::hostlist;
-use fleet_proto::text::{bytes, command_line, count, duration, printable};
+use fleet_proto::text::{bytes, count, printable};
 
 use crate::jobs;
 use crate::layout::{Style, counted_models, short_model};
-
-/// What was judged: a title, and lines below it.
-fn heading(report: &Report) -> (String, Vec<String>) {
-    let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
-    let title = match (&report.run, report.kind) {
-        (Some(run), _) => {
-            let after = run.seconds.map(|seconds| format!(" after {}", duration((seconds * 1000.0) as u64)));
-            let what = report.scope.as_ref().map_or_else(
-                || format!("with {}", count(report.trials.len(), "trial")),
-                |scope| format!("of {}", scope.hostlist),
-            );
-            format!("Run {}, {} {what}: {}{}", run.id, run.kind, run.state, after.unwrap_or_default())
-        }
-        (None, Verb::Analyze) => format!(
-            "Analysis of {}, {}",
-            report.sources.first().map_or("", |it| &it.name),
-            count(lines, "row")
-        ),
-        (None, Verb::Record) => "Recorded by fleetctl".into(),
-        (None, _) => format!("Triage of {}, {}", count(report.sources.len(), "log"), count(lines, "line")),
-    };
-    let suite = report.scope.iter().map(|scope| {
-        let (tests, budget) = (
-            if scope.tests.len() > 6 { count(scope.tests.len(), "test") } else { scope.tests.join(", ") },
-            duration((scope.budget_seconds * 1000.0) as u64),
-        );
-        format!("Suite {} ({tests}), {budget} a device, seed {}", scope.suite, scope.seed)
-    });
-    let job = report.job.iter().map(|job| format!("Job: {}", command_line(&job.command)));
-    let skipped = report
-        .sources
-        .iter()
-        .filter_map(|source| Some(format!("{}: {}.", source.name, source.problem.as_ref()?)));
-    (title, suite.chain(job).chain(skipped.take(5)).collect())
-}
-
-fn exhibit(exhibit: &Exhibit) -> String {
-    let Some(file) = &exhibit.file else { return exhibit.text.clone() };
-    let place = match (exhibit.line, &exhibit.time) {
-        (Some(line), _) => format!("{file}:{line}"),
-        (None, Some(time)) => format!("{file}, {time}"),
-        (None, None) => file.clone(),
-    };
-    let repeats = exhibit.count.filter(|&count| count > 1).map(|count| format!(" ({count} times)"));
-    format!("{place}{}: {}", repeats.unwrap_or_default(), exhibit.text)
-}
+use crate::wording::{self, SIMULATED, exhibit, heading, outcome};
 
 pub fn text(report: &Report, style: Style) -> String {
     let (title, details) = heading(report);
     let mut out = style.bold(&style.paragraph("", &title));
     if report.simulated {
-        out += &style.paragraph("", "SIMULATED: these GPUs are gpu-sim's, and say nothing of real hardware.");
+        out += &style.paragraph("", SIMULATED);
     }
     out.extend(details.iter().map(|line| style.paragraph("", line)));
     if !report.rates.is_empty() {
         out += &format!("\n{}", jobs::rates(&report.rates, style));
     } else if report.kind == Verb::Record && !report.devices.is_empty() {
         out += &format!("\n{}", jobs::watched(&report.devices, style));
+    } else if report.kind == Verb::Fleet && !report.devices.is_empty() {
+        let header = ["DEVICE", "MODEL", "SERIAL OR UUID", "VERDICT", "LAST TESTED", "REASON"];
+        out += &format!("\n{}", style.table(header, 3, report.devices.iter().map(signed_off)));
     } else if !report.devices.is_empty() {
         out += "\n";
         out += &style.table(
@@ -82,6 +40,12 @@ pub fn text(report: &Report, style: Style) -> String {
     out += "\n";
     out += &style.bold(&style.paragraph("", &outcome(report)));
     out.extend((1..).zip(&report.findings).map(|(number, found)| finding(number, found, style)));
+    if !report.acknowledged.is_empty() {
+        out += &format!("\n{}\n", style.bold("Silenced:"));
+        let line =
+            |it: &Finding| format!("{}. {}", wording::title(it), wording::standing(it).unwrap_or_default());
+        out.extend(report.acknowledged.iter().map(|it| style.paragraph("- ", &line(it))));
+    }
     out.extend(
         report
             .exclude
@@ -90,6 +54,26 @@ pub fn text(report: &Report, style: Style) -> String {
             .map(|nodes| format!("\nExclude: {}\n", printable(nodes))),
     );
     out
+}
+
+fn signed_off(device: &Device) -> ([String; 6], Option<Color>) {
+    let model = device.model.as_deref().map_or("", short_model).into();
+    let name = device.serial.clone().or(device.uuid.clone()).unwrap_or_default();
+    let tested =
+        device.tested.as_ref().map(|it| format!("{}, run {}", it.time.get(..10).unwrap_or(""), it.run));
+    let (tested, reason) = (tested.unwrap_or("never".into()), device.reason.clone().unwrap_or_default());
+    (
+        [device.id.clone(), model, name, device.verdict.to_string(), tested, reason],
+        Some(colour(device.verdict)),
+    )
+}
+
+fn colour(verdict: Verdict) -> Color {
+    match verdict {
+        Verdict::Fail => Color::Red,
+        Verdict::Suspect | Verdict::Untested => Color::Yellow,
+        Verdict::Pass => Color::Green,
+    }
 }
 
 fn links(report: &Report) -> Option<String> {
@@ -163,13 +147,9 @@ fn contents(node: &[Device]) -> String {
 }
 
 fn row(key: RowKey<'_>, devices: &[&Device]) -> ([String; 6], Option<Color>) {
-    let peaks = devices.iter().filter_map(|device| Some(device.telemetry.as_ref()?.temperature_c?.max));
+    let peaks = devices.iter().filter_map(|device| device.peak_c());
     let peak = peaks.reduce(f64::max).map(|celsius| format!("{celsius:.0} C")).unwrap_or_default();
-    let colour = match key.verdict {
-        Verdict::Fail => Color::Red,
-        Verdict::Suspect | Verdict::Untested => Color::Yellow,
-        Verdict::Pass => Color::Green,
-    };
+    let colour = colour(key.verdict);
     let (nodes, reason) =
         (hostlist::fold(devices.iter().map(|device| &device.node)), key.reason.unwrap_or(""));
     ([nodes, key.devices, key.verdict.to_string(), memory_tested(devices), peak, reason.into()], Some(colour))
@@ -198,46 +178,16 @@ fn memory_tested(devices: &[&Device]) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn outcome(report: &Report) -> String {
-    let tally = |verdict| {
-        Some(report.devices.iter().filter(|device| device.verdict == verdict).count())
-            .filter(|&n| n > 0)
-            .map(|n| format!("{n} {verdict}"))
-    };
-    let tallies: Vec<_> = [Verdict::Fail, Verdict::Suspect, Verdict::Untested, Verdict::Pass]
-        .into_iter()
-        .filter_map(tally)
-        .collect();
-    let devices = count(report.devices.len(), "device");
-    match report.cause {
-        Cause::None if report.kind == Verb::Analyze => "The failures follow nothing in particular.".into(),
-        Cause::None if report.kind != Verb::BurnIn => "No failure found in these logs.".into(),
-        Cause::None => format!("No fault found: {devices} passed."),
-        cause if tallies.is_empty() || report.kind != Verb::BurnIn => format!("Cause: {cause}."),
-        cause => format!("Cause: {cause}. Of {devices}: {}.", tallies.join(", ")),
-    }
-}
-
 fn finding(number: usize, finding: &Finding, style: Style) -> String {
-    let culprits = if finding.devices.len() > 4 {
-        count(finding.devices.len(), "device")
-    } else {
-        finding.devices.join(", ")
-    };
-    let culprits = Some(culprits + &hostlist::fold(&finding.nodes))
-        .filter(|text| !text.is_empty())
-        .map(|text| text + ": ");
-    let confidence = if finding.cause == Cause::Undetermined {
-        String::new()
-    } else {
-        format!(", {}", finding.confidence)
-    };
-    let title = format!("{}{} ({}{confidence})", culprits.unwrap_or_default(), finding.code, finding.cause);
+    let title = wording::title(finding);
     let mut out = format!("\n{}", style.bold(&style.paragraph(&format!("{number}. "), &title)));
     out += &style.paragraph("   ", &finding.summary);
     out.extend(finding.evidence.iter().map(|it| style.paragraph("   - ", &exhibit(it))));
     // Not wrapped, so that it can be pasted.
-    out.extend(finding.replay.iter().map(|command| format!("   Replay: {}\n", printable(command))));
+    out.extend(
+        wording::commands(finding).map(|(label, command)| format!("   {label}: {}\n", printable(command))),
+    );
+    out.extend(wording::standing(finding).map(|line| style.paragraph("   ", &line)));
     out + &style.paragraph("   Next: ", &finding.next_step)
 }
 
@@ -290,6 +240,11 @@ mod tests {
     fn a_narrow_terminal_breaks_no_finding_code() {
         let out = text(&report("NVIDIA GeForce GTX 1080 Ti"), Style { width: 80, colour: false });
         assert!(out.lines().all(|line| line.len() <= 80) && out.contains("  memory-stuck-bit\n"), "{out}");
+        let out = text(&report("NVIDIA GeForce GTX 1080 Ti"), Style { width: 40, colour: false });
+        assert!(
+            out.lines().all(|line| line.len() <= 40) && out.contains("  reason: memory-stuck-bit\n"),
+            "{out}"
+        );
     }
 
     #[test]

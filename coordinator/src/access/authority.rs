@@ -19,7 +19,7 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     /// As PEM.
-    certificate: String,
+    pub certificate: String,
     pub pin: Pin,
 }
 
@@ -105,6 +105,19 @@ impl Authority {
             .client_ca_root(Certificate::from_pem(&self.certificate))
             .client_auth_optional(true)
             .timeout(HANDSHAKE_DEADLINE))
+    }
+
+    /// A new key and its chain, as PEM, for the web pages under those names.
+    pub fn web_identity(&self, names: Vec<String>) -> Result<String, Error> {
+        const DAY: Duration = Duration::from_secs(24 * 3600);
+        let (key, mut params) = (new_key()?, named(SERVER_NAME));
+        params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        // Some browsers refuse one that lasts over 825 days.
+        params.not_before =
+            rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(fleet_proto::unix_ms()) - DAY;
+        params.not_after = params.not_before + 820 * DAY;
+        Ok(key.serialize_pem() + &params.signed_by(&key, &self.issuer)?.pem() + &self.certificate)
     }
 
     /// The new certificate and the CA's. It is for a client alone, whatever the request asked for.

@@ -1,6 +1,5 @@
 //! Trading a token for a certificate, and renewing one.
 
-use fleet_proto::tls::sha256;
 use fleet_proto::{Credential, EnrolRequest, Enrolment, Grant, Role, Token, ids, unix_ms};
 use tonic::Status;
 
@@ -19,9 +18,7 @@ impl Known {
         key_id: &str,
         now_ms: u64,
     ) -> Result<(Grant, Token, Vec<Credential>), Status> {
-        let (id, secret) = request.token.trim().split_once('.').unwrap_or_default();
-        // Digests are compared, so the time that this takes says nothing of the secret.
-        let token = self.tokens.get(id).filter(|token| token.secret_sha256 == sha256(secret.as_bytes()));
+        let token = self.token(&request.token);
         let refuse = |why: &str| {
             Status::unauthenticated(format!("this token {why}: `fleetctl token` makes a new one"))
         };

@@ -43,7 +43,17 @@ fn owner(grant: Grant) -> (bool, String) {
     (grant.role() == Role::Agent, grant.name)
 }
 
+fn is_usable(token: &Token) -> bool {
+    !token.revoked && token.uses_left != Some(0) && token.expires_unix_ms > unix_ms()
+}
+
 impl Known {
+    /// Digests are compared, so the time that this takes says nothing of the secret.
+    fn token(&self, whole: &str) -> Option<&Token> {
+        let (id, secret) = whole.trim().split_once('.')?;
+        self.tokens.get(id).filter(|token| token.secret_sha256 == sha256(secret.as_bytes()))
+    }
+
     fn put(&mut self, credential: Credential) {
         self.keys.entry(owner(grant(&credential))).or_default().insert(credential.key_id.clone());
         let (known, streams) = self.credentials.entry(credential.key_id.clone()).or_default();
@@ -117,8 +127,22 @@ impl Access {
 
     /// By its certificate, for a call that came over TLS.
     pub fn holder<T>(&self, call: &tonic::Request<T>) -> Result<Caller, Status> {
-        let key_id = call.peer_certs().and_then(|chain| authority::key_id(chain.first()?));
-        let key_id = key_id
+        self.holder_of(call.peer_certs().as_ref().and_then(|chain| chain.first()))
+    }
+
+    /// A viewer's token that could still be traded for a certificate. Browsers and Prometheus give it as a password.
+    pub fn is_viewers_token(&self, secret: &str) -> bool {
+        let is_viewers =
+            |token: &Token| token.grant.as_ref().is_some_and(|grant| grant.role() == Role::Viewer);
+        self.known().token(secret).is_some_and(|token| is_usable(token) && is_viewers(token))
+    }
+
+    pub fn holder_of(
+        &self,
+        certificate: Option<&rustls::pki_types::CertificateDer<'_>>,
+    ) -> Result<Caller, Status> {
+        let key_id = certificate
+            .and_then(authority::key_id)
             .ok_or_else(|| Status::unauthenticated("that takes a certificate: ask an admin for a token"))?;
         match self.known().credentials.get(&key_id).cloned() {
             None => Err(Status::unauthenticated(
@@ -213,10 +237,7 @@ impl Access {
     /// The tokens that can still be used, without their digests, and all credentials.
     pub fn list(&self) -> (Vec<Token>, Vec<Credential>) {
         let known = self.known();
-        let usable = known
-            .tokens
-            .values()
-            .filter(|it| !it.revoked && it.uses_left != Some(0) && it.expires_unix_ms > unix_ms());
+        let usable = known.tokens.values().filter(|it| is_usable(it));
         let tokens = usable.map(|token| Token { secret_sha256: Vec::new(), ..token.clone() }).collect();
         (tokens, known.credentials.values().map(|it| it.0.clone()).collect())
     }

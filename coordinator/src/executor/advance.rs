@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fleet_diagnosis::{Evidence, Experiment};
+use fleet_diagnosis::{Evidence, Experiment, Word};
 use fleet_proto::run::State;
 use fleet_proto::{CardEvent, Outcome, Run, Task, unix_ms};
 
@@ -21,6 +21,7 @@ pub struct Judged {
     run: Run,
     card_events: Vec<CardEvent>,
     trials: Vec<Outcome>,
+    words: Vec<Word>,
     report: Option<Packed>,
 }
 
@@ -33,8 +34,9 @@ fn judge(mut run: Run, evidence: Evidence) -> Judged {
         run.reproduce().map(|spec| Experiment::new(spec, &evidence).outcomes()).unwrap_or_default();
     trials.iter_mut().for_each(|outcome| outcome.unix_ms = run.started_unix_ms);
     let card_events = fleet_diagnosis::events_of_run(&run, &evidence, &report);
+    let words = fleet_diagnosis::words_of_run(&run, &evidence, &report);
     drop(evidence);
-    Judged { card_events, trials, report: reports::pack(&report).ok(), run }
+    Judged { words, card_events, trials, report: reports::pack(&report).ok(), run }
 }
 
 impl Executor {
@@ -139,13 +141,11 @@ impl Executor {
     async fn finish(
         &mut self,
         active: ActiveRun,
-        Judged { run, card_events, trials, report }: Judged,
+        Judged { run, card_events, trials, words, report }: Judged,
     ) -> Result<(), Error> {
         self.store.add_card_events(&card_events).await?;
         self.store.add_outcomes(&trials, None).await?;
-        let mut writer = self.store.write().await?;
-        writer.update_run(&run).await?;
-        writer.commit().await?;
+        self.fleet.take_in(words, Some(&run), run.simulated).await?;
         tracing::info!(run = run.id, cause = run.cause, "{}", run.state().name());
         report.into_iter().for_each(|report| self.reports.keep(run.id, report));
         active.publish_end(run);

@@ -25,6 +25,7 @@ use tonic::Status;
 use self::active_run::ActiveRun;
 use self::registry::Registry;
 pub use self::registry::Stream;
+use crate::fleet::Fleet;
 use crate::reports::Reports;
 use crate::store::{Event, Store};
 use crate::{Error, Mode, Settings, planner};
@@ -101,6 +102,7 @@ pub struct Executor {
     store: Store,
     settings: Settings,
     pub(crate) reports: Arc<Reports>,
+    pub(crate) fleet: Fleet,
     registry: Registry,
     runs: BTreeMap<u64, ActiveRun>,
     uncommitted: Vec<Event>,
@@ -120,6 +122,7 @@ pub struct Executor {
 impl Executor {
     pub async fn restore(store: Store, settings: &Settings, now: Instant) -> Result<Self, Error> {
         let mut executor = Self {
+            fleet: Fleet::restore(store.clone(), settings.webhook.is_some()).await?,
             store,
             settings: settings.clone(),
             reports: Arc::default(),
@@ -252,17 +255,33 @@ impl Executor {
         Ok(())
     }
 
+    async fn note_clues(&self, events: &[Event]) -> Result<(), Error> {
+        let (mut of_cards, mut words, mut simulated) = (Vec::new(), Vec::new(), false);
+        for Event { node, observation, .. } in events {
+            let (Some(Fact::Clue(clue)), Some(node)) = (&observation.fact, self.registry.nodes.get(node))
+            else {
+                continue;
+            };
+            let Some(event) = node.card_event(clue) else { continue };
+            // What a test saw is left to its own verdict.
+            words.extend(
+                fleet_diagnosis::word_of_fault(&node.inventory, &event)
+                    .filter(|_| observation.task.is_empty()),
+            );
+            simulated |= node.inventory.simulated();
+            of_cards.push(event);
+        }
+        self.store.add_card_events(&of_cards).await?;
+        if words.is_empty() { Ok(()) } else { self.fleet.take_in(words, None, simulated).await }
+    }
+
     async fn commit(&mut self, now: Instant) -> Result<(), Error> {
         let events = std::mem::take(&mut self.uncommitted);
         if events.is_empty() {
             return Ok(());
         }
         // Before the events, whose commit lets their agent forget them.
-        let of_card = |event: &Event| match &event.observation.fact {
-            Some(Fact::Clue(clue)) => self.registry.nodes.get(&event.node)?.card_event(clue),
-            _ => None,
-        };
-        self.store.add_card_events(&events.iter().filter_map(of_card).collect::<Vec<_>>()).await?;
+        self.note_clues(&events).await?;
         for (event, _) in events.iter().zip(self.store.append(&events).await?).filter(|(_, is_new)| *is_new) {
             if let Some(Fact::Inventory(inventory)) = &event.observation.fact {
                 self.registry.refresh(&event.node, &event.source, inventory);

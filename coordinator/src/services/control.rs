@@ -1,6 +1,6 @@
 //! The service for operators. It checks and passes on requests, and reads what is past from the store.
 
-use fleet_diagnosis::{Lives, Sheet};
+use fleet_diagnosis::Sheet;
 use fleet_proto::control_server::Control;
 use fleet_proto::*;
 use tokio::sync::mpsc;
@@ -21,23 +21,14 @@ fn in_pieces(caller: &Caller, report: Packed) -> Answer<Items<ReportPiece>> {
     Ok(Response::new(caller.guard(tokio_stream::iter(reports::pieces(report)?))))
 }
 
-impl Services {
-    async fn find(&self, id: u64) -> Result<Run, Status> {
-        let newest = self.store.runs(1).await?.pop();
-        let newest = newest
-            .ok_or_else(|| Status::not_found("there is no run yet: start one with `fleetctl burn-in`"))?;
-        let missing =
-            format!("there is no run {id}: the newest is {}, and `fleetctl runs` lists them", newest.id);
-        if id == 0 { Ok(newest) } else { self.store.run(id).await?.ok_or_else(|| Status::not_found(missing)) }
-    }
-}
-
 #[tonic::async_trait]
 impl Control for Services {
     type ListNodesStream = Items<Node>;
     type ListRunsStream = Items<Run>;
     type WatchRunStream = Items<Progress>;
     type GetReportStream = Items<ReportPiece>;
+    type GetFleetStream = Items<ReportPiece>;
+    type AcknowledgeStream = Items<AcknowledgedFinding>;
     type AnalyzeStream = Items<ReportPiece>;
     type GetCardLifeStream = Items<ReportPiece>;
     type GetHistoryStream = Items<NodeHistory>;
@@ -115,6 +106,7 @@ impl Control for Services {
         to_the_end(async move {
             let enrolled = nodes.iter().filter(|name| services.access.knows_node(name)).cloned().collect();
             services.ask(|reply| Request::Forget(nodes.clone(), enrolled, reply)).await?;
+            services.fleet.forget(&nodes).await?;
             services.access.forget(&caller.name(""), &nodes).await?;
             Ok(ForgottenNodes { nodes: nodes.len() as u32 })
         })
@@ -141,41 +133,25 @@ impl Control for Services {
 
     async fn get_card_life(&self, call: Call<CardLifeRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        let turn = self.reports.turn().await;
-        let (name, mut events, mut outcomes) =
-            (call.into_inner().card, self.store.card_events().await?, Vec::new());
-        let is_named = |card: &outcome::Card| !name.is_empty() && (card.device == name || card.uuid == name);
-        let uuid = match Lives::new(&events).find(&name)[..] {
-            [only] => only.to_owned(),
-            [] => {
-                self.store
-                    .each_outcome(|it| outcomes.extend(Some(it).filter(|it| it.cards.iter().any(is_named))))
-                    .await?;
-                let card = outcomes.iter().flat_map(|it| &it.cards).rfind(|card| is_named(card)).cloned();
-                let card = card.ok_or_else(|| {
-                    Status::not_found(format!(
-                        "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
-                    ))
-                })?;
-                return in_pieces(
-                    &caller,
-                    turn.make(move || fleet_diagnosis::life_in_outcomes(&card, &outcomes)).await?,
-                );
-            }
-            ref several => {
-                return Err(Status::invalid_argument(format!(
-                    "{name} fits {} cards: give more of it",
-                    several.len()
-                )));
-            }
+        in_pieces(&caller, self.card_life(call.into_inner().card).await?)
+    }
+
+    async fn get_fleet(&self, call: Call<ListNodesRequest>) -> Answer<Items<ReportPiece>> {
+        let caller = self.caller(&call)?.with_role(Role::Viewer)?;
+        in_pieces(&caller, self.fleet_view(&call.into_inner().nodes, |report| reports::pack(&report)).await?)
+    }
+
+    async fn acknowledge(&self, call: Call<AcknowledgeRequest>) -> Answer<Items<AcknowledgedFinding>> {
+        let (caller, fleet) = (self.caller(&call)?.with_role(Role::Operator)?, self.fleet.clone());
+        let actor = caller.name(&call.get_ref().user);
+        let findings =
+            to_the_end(async move { fleet.acknowledge(&actor, call.get_ref()).await }).await?.into_inner();
+        let describe = |it: &fleet_diagnosis::Finding| AcknowledgedFinding {
+            id: it.open.as_ref().map(|open| open.id.clone()).unwrap_or_default(),
+            code: it.code.clone(),
+            title: fleet_report::title(it),
         };
-        events.retain(|event| event.uuid == uuid);
-        self.store
-            .each_outcome(|it| {
-                outcomes.extend(Some(it).filter(|it| it.cards.iter().any(|card| card.uuid == uuid)))
-            })
-            .await?;
-        in_pieces(&caller, turn.make(move || fleet_diagnosis::life_of(&events, &outcomes)).await?)
+        Ok(items(&caller, findings.iter().map(describe).collect()))
     }
 
     async fn list_runs(&self, call: Call<ListRunsRequest>) -> Answer<Items<Run>> {
@@ -208,12 +184,6 @@ impl Control for Services {
 
     async fn get_report(&self, call: Call<RunRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        let run = self.find(call.into_inner().run).await?;
-        if let Some(kept) = self.reports.kept(run.id) {
-            return in_pieces(&caller, kept);
-        }
-        let turn = self.reports.turn().await;
-        let stored = self.store.load(run).await?;
-        in_pieces(&caller, turn.make(move || fleet_diagnosis::judge(&stored.run, &stored.evidence)).await?)
+        in_pieces(&caller, self.run_report(self.find(call.into_inner().run).await?).await?)
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod control;
+mod views;
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ pub use self::agents::BYTES_WAITING;
 use crate::Error;
 use crate::access::{Access, Caller, Items};
 use crate::executor::{Queues, Reply, Request};
+use crate::fleet::Fleet;
 use crate::reports::Reports;
 use crate::store::Store;
 
@@ -39,6 +41,7 @@ pub struct Services {
     pub store: Store,
     pub access: Arc<Access>,
     pub reports: Arc<Reports>,
+    pub fleet: Fleet,
     /// Room for events between their arrival and their commit, in bytes.
     pub room: Arc<Semaphore>,
     /// Where this copy listens, which decides how its callers are known.
@@ -80,7 +83,7 @@ impl Services {
         }
     }
 
-    async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Status> {
+    pub async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
         self.queues.operators.send(request(reply)).await.ok();
         answer.await.map_err(|_| stopping())?

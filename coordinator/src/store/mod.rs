@@ -5,6 +5,7 @@ mod access;
 mod events;
 mod record;
 mod runs;
+mod standings;
 #[cfg(test)]
 mod tests;
 mod writer;

@@ -68,6 +68,11 @@ impl Store {
         rows.into_iter().map(|(bytes, seen)| Ok((Inventory::decode(&*bytes)?, seen as u64))).collect()
     }
 
+    pub async fn node(&self, name: &str) -> Result<Option<Inventory>> {
+        let row = query_scalar("SELECT inventory FROM nodes WHERE name = $1").bind(name.replace('\0', " "));
+        Ok(decoded(row.fetch_all(&self.pool).await?)?.pop())
+    }
+
     /// Newest first.
     pub async fn runs(&self, limit: u32) -> Result<Vec<Run>> {
         let newest = query_scalar("SELECT run FROM runs ORDER BY id DESC LIMIT $1").bind(i64::from(limit));

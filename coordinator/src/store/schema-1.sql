@@ -24,6 +24,9 @@ CREATE TABLE card_events (
 CREATE INDEX card_events_of_card ON card_events (uuid, kind, number);
 CREATE INDEX card_events_of_slot ON card_events (device, kind, number);
 
+CREATE TABLE standings (subject_sha256 TEXT PRIMARY KEY, standing BLOB NOT NULL);
+CREATE TABLE webhooks (number BIGINT PRIMARY KEY, queued_ms BIGINT NOT NULL, message BLOB NOT NULL);
+
 CREATE TABLE authority (pem TEXT NOT NULL);
 CREATE TABLE tokens (id TEXT PRIMARY KEY, token BLOB NOT NULL);
 CREATE TABLE credentials (key_id TEXT PRIMARY KEY, credential BLOB NOT NULL);

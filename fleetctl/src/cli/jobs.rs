@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use fleet_proto::reproduce_spec::Variable;
 
-use super::{Client, duration, selection};
+use super::{Connection, Views, duration, selection};
 
 #[derive(Args)]
 pub struct Reproduce {
@@ -50,13 +50,15 @@ pub struct Reproduce {
     #[arg(long)]
     pub share_node: bool,
     /// Print the run's number and return. `fleetctl watch` follows it
-    #[arg(long)]
+    #[arg(long, conflicts_with = "output")]
     pub detach: bool,
     /// Do not ask before running the job
     #[arg(long, short)]
     pub yes: bool,
     #[command(flatten)]
-    pub client: Client,
+    pub client: Connection,
+    #[command(flatten)]
+    pub views: Views,
     /// The job. It gets this directory and environment, and no shell
     #[arg(last = true, required = true)]
     pub command: Vec<String>,
@@ -67,11 +69,10 @@ pub struct Record {
     /// What `analyze` calls the job [default: its program and script]
     #[arg(long)]
     pub name: Option<String>,
-    /// Write the report here, in --format. It goes to stderr too if the job fails
-    #[arg(long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
     #[command(flatten)]
-    pub client: Client,
+    pub client: Connection,
+    #[command(flatten)]
+    pub views: Views,
     #[arg(last = true, required = true)]
     pub command: Vec<String>,
 }
@@ -81,13 +82,15 @@ pub struct Analyze {
     /// CSV, TSV, JSON lines or `sacct --parsable2`; `-` is standard input. With none, the stored outcomes
     pub files: Vec<PathBuf>,
     /// Put the tables in the store, and judge nothing. A run that is there already counts once
-    #[arg(long, requires = "files")]
+    #[arg(long, requires = "files", conflicts_with = "output")]
     pub import: bool,
     /// Columns to leave out
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     pub ignore: Vec<String>,
     #[command(flatten)]
-    pub client: Client,
+    pub client: Connection,
+    #[command(flatten)]
+    pub views: Views,
 }
 
 fn variable(text: &str) -> Result<Variable, String> {

@@ -1,7 +1,9 @@
 //! The command line. Its verbs and flags are a public contract.
 
 mod access;
+mod examples;
 mod jobs;
+mod reports;
 mod services;
 
 use std::path::PathBuf;
@@ -11,7 +13,9 @@ use clap::{Args, Parser, ValueEnum};
 use fleet_proto::{Addresses, Selection, Test};
 
 pub use self::access::{Revoke, Role, Token};
+pub use self::examples::with_examples;
 pub use self::jobs::{Analyze, Record, Reproduce};
+pub use self::reports::{Ack, Bundle, Diff, Report, View, Views};
 pub use self::services::{Agent, Coordinator, Joining, Level, Limits, Service};
 
 const EXIT_STATUSES: &str = "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 11 code, 12 capacity, 13 environment, 14 undetermined.";
@@ -66,21 +70,23 @@ pub enum Verb {
         #[command(flatten)]
         client: Client,
     },
-    /// Print a run's report, from its stored observations
-    Report {
-        /// A run's number, or `latest`
-        #[arg(default_value = "latest", value_parser = run_id)]
-        run: u64,
-        #[command(flatten)]
-        client: Client,
-    },
+    /// Print a run's report, or with --latest the state of every card
+    Report(Report),
+    /// Say what broke, what was mended and what slowed between two burn-ins
+    Diff(Diff),
+    /// Silence an open finding, with a reason and an end date
+    Ack(Ack),
+    /// Pack the evidence against one card, for a return request
+    Bundle(Bundle),
     /// Follow a run to its end, and print its report. Ctrl-C leaves it running
     Watch {
         /// A run's number, or `latest`
         #[arg(default_value = "latest", value_parser = run_id)]
         run: u64,
         #[command(flatten)]
-        client: Client,
+        client: Connection,
+        #[command(flatten)]
+        views: Views,
     },
     /// Stop a run's load everywhere, and keep its results so far
     Cancel {
@@ -130,6 +136,12 @@ pub enum Verb {
         #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
         data_dir: Option<PathBuf>,
     },
+    /// Print the report's JSON Schema
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
     /// Carries a detached run when no coordinator is configured
     #[command(hide = true)]
     Background { data_dir: PathBuf },
@@ -160,15 +172,29 @@ pub struct Remote {
 }
 
 #[derive(Args)]
-pub struct Client {
+pub struct Connection {
     #[command(flatten)]
     pub remote: Remote,
     /// Where runs are stored when no coordinator is given [default: ~/.local/state/fleetctl/local/NODE]
     #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Client {
+    #[command(flatten)]
+    pub connection: Connection,
     /// With `json`, stdout holds the JSON and nothing else
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     pub format: Format,
+}
+
+impl std::ops::Deref for Client {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
 }
 
 #[derive(Args)]
@@ -207,13 +233,13 @@ pub struct BurnIn {
     #[arg(long, default_value = "50ms", value_parser = duration, value_name = "DURATION")]
     pub stagger: Duration,
     /// Print the plan, and start nothing
-    #[arg(long, conflicts_with = "detach")]
+    #[arg(long, conflicts_with_all = ["detach", "output"])]
     pub dry_run: bool,
     /// Test the idle cards of a node that has a busy one
     #[arg(long)]
     pub share_node: bool,
     /// Print the run's number and return. `fleetctl watch` follows it
-    #[arg(long)]
+    #[arg(long, conflicts_with = "output")]
     pub detach: bool,
     /// Do not ask before loading several nodes
     #[arg(long, short)]
@@ -221,7 +247,9 @@ pub struct BurnIn {
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
-    pub client: Client,
+    pub client: Connection,
+    #[command(flatten)]
+    pub views: Views,
 }
 
 #[derive(Args)]
@@ -242,9 +270,8 @@ pub struct Triage {
     /// Where this machine's kernel log is, when it is the one that is read
     #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
     pub kernel_log: PathBuf,
-    /// With `json`, stdout holds the JSON and nothing else
-    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
-    pub format: Format,
+    #[command(flatten)]
+    pub views: Views,
 }
 
 #[derive(Args)]

@@ -102,6 +102,18 @@ pub struct Coordinator {
     /// Delete runs that ended longer ago than this [default: never]
     #[arg(long, env = "FLEETCTL_KEEP_RUNS", value_parser = duration, value_name = "DURATION")]
     pub keep_runs: Option<Duration>,
+    /// Serve the read-only pages and /metrics on HOST:PORT. Off loopback they have TLS, and need a viewer's token
+    #[arg(long, env = "FLEETCTL_WEB", value_name = "ADDR")]
+    pub web: Option<String>,
+    /// Their certificate, as PEM [default: one that the fleet's CA signs]
+    #[arg(long, env = "FLEETCTL_WEB_CERT", value_name = "FILE")]
+    pub web_cert: Option<PathBuf>,
+    /// Its key, as PEM
+    #[arg(long, env = "FLEETCTL_WEB_KEY", value_name = "FILE")]
+    pub web_key: Option<PathBuf>,
+    /// Post new findings here. A chat tool's URL is a secret, so prefer the variable or the config file
+    #[arg(long, env = "FLEETCTL_WEBHOOK", hide_env_values = true, value_name = "URL")]
+    pub webhook: Option<String>,
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]

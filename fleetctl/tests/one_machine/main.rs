@@ -2,6 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod guards;
+mod outputs;
+mod pages;
 mod site;
 mod standing;
 

@@ -11,5 +11,6 @@ mod jobs;
 mod operations;
 mod recovery;
 mod setups;
+mod state;
 mod suites;
 mod triage;

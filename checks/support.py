@@ -1,0 +1,52 @@
+"""What the checks share. They run the built binaries against other people's programs."""
+
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(os.environ.get("FLEET_BIN", ROOT / "target/debug")).resolve()
+FLEETCTL = BIN / "fleetctl"
+GPU_SIM = BIN / "gpu-sim"
+Word = str | Path
+
+
+def run(*command: Word, status: int | None = 0, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    """Checks the exit status, and gives standard output followed by standard error."""
+    whole = {**os.environ, **(env or {})}
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=whole, timeout=900, check=False)
+    assert status in (None, done.returncode), f"{command} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+    return done.stdout + done.stderr
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def eventually(what: str, holds: Callable[[], object], seconds: float = 90) -> None:
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, f"it never came to be that {what}"
+        time.sleep(0.3)
+
+
+@contextmanager
+def service(log: Path, *command: Word, env: Mapping[str, str] | None = None) -> Iterator[None]:
+    with log.open("a") as file:
+        whole = {**os.environ, **(env or {})}
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=whole)
+    try:
+        yield
+    finally:
+        child.terminate()
+        try:
+            child.wait(20)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()

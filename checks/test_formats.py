@@ -1,0 +1,93 @@
+"""Each machine format, read by a program that really consumes it."""
+
+import csv
+import json
+import re
+import subprocess
+import urllib.request
+
+import jsonschema
+import junitparser
+import pytest
+from markdown_it import MarkdownIt
+
+from conftest import HOSTILE
+from support import ROOT, run
+
+NAMES = ["sound", "faulty", "latest", "analyze", "triage", "hostile"]
+MONITORING = ROOT / "deploy/monitoring"
+
+
+def load(reports, name):
+    return json.loads((reports / f"{name}.json").read_text())
+
+
+def check_metrics(text):
+    done = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False)
+    # 3 is a remark on style. dcgm-exporter's own label `modelName` draws this one.
+    remarks = [line for line in done.stderr.splitlines() if "not 'camelCase'" not in line]
+    assert done.returncode in (0, 3)
+    assert remarks == []
+    assert set(re.findall(r"[{,](\w*[a-z][A-Z]\w*)=", text)) <= {"modelName"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_json_fits_the_published_schema(reports, name):
+    schema, report = json.loads((ROOT / "docs/report.schema.json").read_text()), load(reports, name)
+    jsonschema.validate({"scope": None, **report}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"scope": None, **report, "cause": "gremlins"}, schema)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_junit_fails_once_for_each_finding(reports, name):
+    suites = junitparser.JUnitXml.fromfile(str(reports / f"{name}.xml"))
+    failed = [case for suite in suites for case in suite if not case.is_passed]
+    assert len(failed) == suites.failures == len(load(reports, name)["findings"])
+    assert ("simulated" in suites.name) == load(reports, name)["simulated"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_promtool_reads_the_textfile(reports, name):
+    check_metrics((reports / f"{name}.prom").read_text())
+
+
+def test_promtool_accepts_the_endpoint_the_rules_and_the_dashboard(site, tmp_path):
+    with urllib.request.urlopen(f"{site.url}/metrics") as answer:
+        text = answer.read().decode()
+    check_metrics(text)
+    assert re.search(r'gpu_verdict{Hostname="n02",.*gpu="0",UUID="GPU-.*pci_bus_id="00000000:1A.*"fail"} 1', text)
+    run("promtool", "check", "rules", MONITORING / "alerts.yml")
+    run("promtool", "test", "rules", MONITORING / "alerts.test.yml")
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    queries = [{"record": f"panel{it['id']}", "expr": it["targets"][0]["expr"]} for it in panels]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": queries}]}))
+    run("promtool", "check", "rules", tmp_path / "rules.yml")
+    used = set(re.findall(r"fleetctl_\w+", json.dumps(queries) + (MONITORING / "alerts.yml").read_text()))
+    assert used <= set(re.findall(r"^fleetctl_\w+", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_csv_has_a_row_a_device_and_no_formula(reports, name):
+    with (reports / f"{name}.csv").open(newline="") as file:
+        rows, report = list(csv.DictReader(file, strict=True)), load(reports, name)
+    assert len(rows) == len(report["devices"] or report["findings"])
+    assert not any(cell.lstrip().startswith(("=", "+", "-", "@")) for row in rows for cell in row.values())
+
+
+def test_markdown_makes_no_markup_of_hostile_text(reports):
+    def tags(name):
+        html = MarkdownIt("gfm-like").render((reports / f"{name}.md").read_text())
+        assert "@all" not in re.sub(r"<code>.*?</code>", "", html)
+        return [tag for tag in re.findall(r"<(\w+)", html.split("Failure rates")[0].split("Scope")[0]) if tag != "code"]
+
+    assert tags("hostile")[:-1] == tags("faulty")[:-1]
+
+
+def test_events_run_from_the_start_to_the_result(reports):
+    events = [json.loads(line) for line in (reports / "faulty.jsonl").read_text().splitlines()]
+    kinds = list(dict.fromkeys(event["event"] for event in events))
+    assert kinds == ["start", "progress", "notice", "device", "finding", "result"]
+    assert events[-1]["result"]["exit_status"] == 10
+    hostile = [json.loads(line) for line in (reports / "hostile.jsonl").read_text().splitlines()]
+    assert hostile[0]["device"]["node"] == HOSTILE + "n01"

@@ -1,0 +1,131 @@
+"""The report and the served pages, in Chromium. With FLEET_PICTURES set to a folder, it keeps screenshots there."""
+
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from conftest import grown
+from support import FLEETCTL, run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser, site):
+    """A test fails on any console error, and on any request but for the page itself."""
+    page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
+    own = (site.folder.as_uri(), site.url, "data:")
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("dialog", lambda dialog: problems.append(dialog.message))
+    page.on("request", lambda it: (it.url.startswith(own) and it.is_navigation_request()) or problems.append(it.url))
+    yield page
+    page.close()
+    assert problems == []
+
+
+def show(page, url):
+    page.goto(url)
+    page.wait_for_selector("body[data-ready]", timeout=90_000)
+
+
+def picture(page, name, whole=True):
+    if folder := os.environ.get("FLEET_PICTURES"):
+        page.screenshot(path=f"{folder}/{name}.png", full_page=whole)
+
+
+def test_a_sound_fleet_asks_for_nothing(page, reports):
+    show(page, (reports / "sound.html").as_uri())
+    expect(page.locator(".outcome")).to_contain_text("No fault found")
+    expect(page.locator("#actions")).to_have_count(0)
+    picture(page, "sound")
+
+
+def test_a_faulty_fleet_says_what_to_pull_and_shows_where_the_errors_fell(page, reports):
+    show(page, (reports / "faulty.html").as_uri())
+    picture(page, "faulty")
+    expect(page.locator("#actions tbody tr").first).to_contain_text("rack r1, slot 1, PCI 0000:1a:00.0")
+    expect(page.locator("#map .fail")).to_have_text(["X", "X"])
+    expect(page.locator("#cards")).to_contain_text("Where in the tested memory: 1 address")
+    page.click("#map a[title^='n03/gpu1']")
+    card = page.locator("dialog")
+    expect(card).to_contain_text("SMs that computed a wrong value: 5")
+    expect(card).to_contain_text("SIMULATED")
+    expect(card.locator(".band")).to_have_count(3)
+    assert card.locator("path.error").count() >= 3
+    picture(page, "card", whole=False)
+    page.keyboard.press("Escape")
+    page.fill("#search", "RACK=r2")
+    expect(page.locator(".node:visible")).to_have_count(1)
+    page.uncheck("input[value=pass]")
+    expect(page.locator("#matches")).to_have_text("1 of 6 devices")
+
+
+def test_it_prints_and_fits_a_phone(page, reports):
+    show(page, (reports / "faulty.html").as_uri())
+    pdf = page.pdf(format="A4", margin={"top": "1cm", "left": "1cm", "right": "1cm", "bottom": "1cm"})
+    assert 1 <= pdf.count(b"/Type /Page\n") <= 3
+    if folder := os.environ.get("FLEET_PICTURES"):
+        with open(f"{folder}/faulty.pdf", "wb") as file:
+            file.write(pdf)
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_rates_have_their_intervals(page, reports):
+    show(page, (reports / "analyze.html").as_uri())
+    expect(page.locator("#rates article").first).to_contain_text("which the failures follow")
+    expect(page.locator("#rates .interval").first).to_be_visible()
+    picture(page, "rates")
+
+
+def test_hostile_text_stays_text(page, reports):
+    show(page, (reports / "hostile.html").as_uri())
+    page.locator("#map .fail").first.click()
+    expect(page.locator("dialog")).to_contain_text("<img src=//x.invalid/a onerror=alert(1)></script>")
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+
+
+def test_ten_thousand_cards_stay_small_and_start_with_what_to_pull(page, reports):
+    source, file = reports / "large.json", reports / "large.html"
+    source.write_text(json.dumps(grown(json.loads((reports / "faulty.json").read_text()), 1250, 200)))
+    run(FLEETCTL, "report", "--from", source, "-o", file, status=10)
+    print(f"{file.stat().st_size / 2**20:.1f} MiB")
+    assert file.stat().st_size < 15 << 20
+    show(page, file.as_uri())
+    expect(page.locator("#actions tbody tr")).to_have_count(7)
+    expect(page.locator("#actions tbody tr").last).to_be_in_viewport()
+    picture(page, "large-first-screen", whole=False)
+    page.locator("#filters").evaluate("it => it.scrollIntoView()")
+    picture(page, "large-map", whole=False)
+    page.fill("#search", "gpu1207/gpu3")
+    expect(page.locator("#matches")).to_have_text("1 of 10000 devices")
+
+
+def test_the_served_pages_lead_from_the_fleet_to_a_cards_life_and_its_run(page, site):
+    show(page, site.url)
+    picture(page, "served-fleet")
+    page.click("#actions >> text=n02/gpu0")
+    page.click("dialog >> text=History")
+    expect(page.locator("tbody tr").first).to_contain_text("memory-stuck-bit")
+    expect(page.locator("#simulated")).to_be_visible()
+    picture(page, "served-life")
+    page.click("text=Run 2")
+    expect(page.locator("dialog")).to_contain_text("Temperature, C")
+
+
+def test_a_live_run_becomes_its_report(page, site):
+    site.fleetctl("burn-in", "--nodes", "n01", "--devices", "gpu", "--duration", "10m", "--detach")
+    page.goto(f"{site.url}/runs")
+    page.click("text=Run 3")
+    expect(page.locator("tbody")).to_contain_text("n01/gpu1", timeout=30_000)
+    picture(page, "served-live")
+    site.fleetctl("cancel", "3")
+    expect(page.locator(".outcome")).to_contain_text("2 untested", timeout=30_000)

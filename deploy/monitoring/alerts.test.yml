@@ -1,0 +1,27 @@
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: fleetctl_finding{Hostname="n02", gpu="1", code="memory-stuck-bit", cause="hardware", action="replace", acknowledged="false"}
+        values: 1x30
+      - series: fleetctl_finding{Hostname="n03", gpu="0", code="pcie-narrow", cause="hardware", action="reseat", acknowledged="true"}
+        values: 1x30
+      - series: fleetctl_report_timestamp_seconds
+        values: 0x100
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: FleetctlHardwareFault
+        exp_alerts:
+          - exp_labels:
+              { severity: critical, Hostname: n02, gpu: "1", code: memory-stuck-bit, cause: hardware, action: replace, acknowledged: "false" }
+            exp_annotations:
+              summary: "n02/gpu1: memory-stuck-bit"
+              description: "The action is replace. `fleetctl report --latest` has the evidence."
+      - eval_time: 30m
+        alertname: FleetctlSilent
+      - eval_time: 90m
+        alertname: FleetctlSilent
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "No fresh figures come from fleetctl, so its other alerts cannot fire"

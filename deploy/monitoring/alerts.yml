@@ -1,0 +1,51 @@
+groups:
+  - name: fleetctl
+    rules:
+      - alert: FleetctlHardwareFault
+        expr: fleetctl_finding{cause="hardware", acknowledged="false", action!="retest"}
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}: {{ $labels.code }}"
+          description: "The action is {{ $labels.action }}. `fleetctl report --latest` has the evidence."
+      - alert: FleetctlRetestNeeded
+        expr: fleetctl_finding{cause="hardware", acknowledged="false", action="retest"}
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}: {{ $labels.code }}"
+          description: "One error that did not recur. Test again before you return anything."
+      - alert: FleetctlCannotTest
+        expr: count by (code) (fleetctl_finding{cause!="hardware", acknowledged="false"})
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Some of the fleet is untested or wrongly set up: {{ $labels.code }}"
+      - alert: FleetctlTestsAreOld
+        expr: count(time() - fleetctl_gpu_tested_timestamp_seconds > 90 * 86400)
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $value }} cards have had no burn-in for 90 days"
+      - alert: FleetctlAgentsOffline
+        expr: count(fleetctl_node_online == 0)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} agents are offline. `fleetctl nodes` lists them"
+      - alert: FleetctlWebhookStuck
+        expr: fleetctl_webhooks_waiting > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The webhook takes no messages. The coordinator's log says why"
+      - alert: FleetctlSilent
+        expr: absent(time() - fleetctl_report_timestamp_seconds < 3600)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No fresh figures come from fleetctl, so its other alerts cannot fire"

@@ -1,0 +1,161 @@
+//! The ledger as a report, with a row for each card where it is now.
+
+use std::collections::{HashMap, HashSet};
+
+use fleet_proto::text::count;
+use fleet_proto::{BurnInSpec, Inventory, Test, TestPlan, hostlist, ids};
+
+use super::{Fault, Ledger, joined, subject_of, subject_of_node};
+use crate::device::{describe, known};
+use crate::{
+    Confidence, Device, DeviceKind, Finding, Node, NodeEvidence, Report, Verb, Verdict, codes, timestamp,
+};
+
+/// A node's cards and its host, with no results.
+pub(super) fn devices(inventory: &Inventory) -> Vec<Device> {
+    let tests = vec![TestPlan { test: Test::March.into(), ..TestPlan::default() }];
+    let spec = BurnInSpec { gpus: true, host: true, tests, ..BurnInSpec::default() };
+    let node = NodeEvidence { inventory: inventory.clone(), ..NodeEvidence::default() };
+    node.targets(&spec).iter().map(|target| describe(target, Verdict::Untested, None)).collect()
+}
+
+/// A device, and the subjects whose standing is its own.
+type Row = (Device, Vec<String>);
+
+impl Ledger {
+    /// For each node. A faulty card that the driver no longer lists keeps a row until another takes its place.
+    pub(super) fn rows(&self, nodes: &[Inventory]) -> Vec<Vec<Row>> {
+        let present: HashSet<_> = nodes.iter().flat_map(|node| &node.gpus).map(|gpu| &*gpu.uuid).collect();
+        let mut missing = HashMap::<_, Vec<_>>::new();
+        for (subject, standing) in &self.0 {
+            let is_missing =
+                |card: &&Device| card.uuid.as_ref().is_some_and(|uuid| !present.contains(&**uuid));
+            if let Some(card) = standing.card.as_deref().filter(is_missing) {
+                missing.entry(ids::node_of(&standing.place)).or_default().push((subject, card));
+            }
+        }
+        let of_node = |node: &Inventory| {
+            let mut rows: Vec<Row> = devices(node)
+                .into_iter()
+                .map(|it| (subject_of(&it), it))
+                .map(|(subject, it)| (it, vec![subject]))
+                .collect();
+            // Many sites test only their cards.
+            let has_cards = rows.len() > 1;
+            rows.retain(|(it, subjects)| {
+                it.kind == DeviceKind::Gpu || !has_cards || self.0.contains_key(&subjects[0])
+            });
+            for &(subject, card) in missing.get(&*node.node).into_iter().flatten() {
+                match rows
+                    .iter_mut()
+                    .find(|row| row.0.kind == DeviceKind::Gpu && row.0.pci_address == card.pci_address)
+                {
+                    Some((tenant, subjects)) => {
+                        subjects.extend(tenant.uuid.is_none().then(|| subject.clone()))
+                    }
+                    None => {
+                        let place =
+                            card.pci_address.as_ref().or(card.uuid.as_ref()).map_or("", String::as_str);
+                        rows.push((
+                            Device { id: format!("{}/{place}", node.node), ..card.clone() },
+                            vec![subject.clone()],
+                        ));
+                    }
+                }
+            }
+            rows
+        };
+        nodes.iter().map(of_node).collect()
+    }
+
+    /// With their culprits as they are called now, and no acknowledgement that is over.
+    fn faults(&self, subject: &str, place: &str, now: &str) -> Vec<Fault> {
+        let mut faults = self.0.get(subject).map(|it| it.faults.clone()).unwrap_or_default();
+        for Fault { finding, .. } in &mut faults {
+            finding.devices.fill(place.into());
+            finding
+                .open
+                .iter_mut()
+                .for_each(|open| drop(open.acknowledgement.take_if(|it| *it.until <= *now)));
+        }
+        faults
+    }
+
+    /// `nodes` are all that the fleet has, and `is_wanted` says which of them to tell of.
+    pub fn report(&self, nodes: &[Inventory], is_wanted: impl Fn(&Inventory) -> bool, now_ms: u64) -> Report {
+        let (now, mut all, mut devices, mut summaries) =
+            (timestamp(now_ms), Vec::new(), Vec::new(), Vec::new());
+        let mut nodes: Vec<_> = nodes.iter().zip(self.rows(nodes)).filter(|it| is_wanted(it.0)).collect();
+        nodes.sort_by(|left, right| hostlist::compare(&left.0.node, &right.0.node));
+        let (simulated, mut excluded) = (nodes.iter().any(|it| it.0.simulated()), Vec::new());
+        for (node, rows) in nodes {
+            let (mut faults, mut verdict) =
+                (self.faults(&subject_of_node(&node.node), &node.node, &now), Verdict::Pass);
+            for (mut device, subjects) in rows {
+                let own: Vec<_> = subjects.iter().flat_map(|it| self.faults(it, &device.id, &now)).collect();
+                let worst = own.iter().min_by_key(|fault| fault.verdict);
+                device.tested = subjects.iter().find_map(|it| self.0.get(it)?.tested.clone());
+                (device.verdict, device.reason) = match (worst, &device.tested) {
+                    (Some(fault), _) => (fault.verdict, Some(fault.finding.code.clone())),
+                    (None, Some(_)) => (Verdict::Pass, None),
+                    (None, None) => (Verdict::Untested, Some(codes::NEVER_TESTED.id.into())),
+                };
+                verdict = verdict.min(device.verdict);
+                faults.extend(own);
+                devices.push(device);
+            }
+            let is_grave = |fault: &Fault| fault.verdict <= Verdict::Suspect && !is_silenced(&fault.finding);
+            excluded.extend(faults.iter().any(is_grave).then_some(&node.node));
+            summaries.push(Node {
+                name: node.node.clone(),
+                verdict: faults.iter().map(|fault| fault.verdict).fold(verdict, Verdict::min),
+                labels: node.labels.clone(),
+                driver: known(node.driver_version()),
+            });
+            all.extend(faults);
+        }
+        let (acknowledged, mut findings): (Vec<_>, Vec<_>) = joined(all).into_iter().partition(is_silenced);
+        findings.extend(never_tested(&devices, summaries.is_empty()));
+        Report {
+            simulated,
+            exclude: known(&hostlist::fold(excluded)),
+            acknowledged,
+            not_tested: not_tested(&devices),
+            notes: vec![format!(
+                "This is the state at {now}. A finding stays until a retest as thorough as its own test passes."
+            )],
+            nodes: summaries,
+            devices,
+            ..Report::new(Verb::Fleet, findings)
+        }
+    }
+}
+
+fn is_silenced(finding: &Finding) -> bool {
+    finding.open.as_ref().is_some_and(|open| open.acknowledgement.is_some())
+}
+
+fn some_of<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> Option<(String, String)> {
+    let nodes = known(&hostlist::fold(devices.clone().map(|it| &it.node)))?;
+    Some((count(devices.count(), "device"), nodes))
+}
+
+fn never_tested(devices: &[Device], has_no_node: bool) -> Option<Finding> {
+    if has_no_node {
+        let next_step = "Run `fleetctl burn-in --nodes all`.";
+        return Some(codes::NEVER_TESTED.finding(Confidence::Confirmed, "No node is known yet.", next_step));
+    }
+    let (some, nodes) =
+        some_of(devices.iter().filter(|it| it.reason.as_deref() == Some(codes::NEVER_TESTED.id)))?;
+    Some(codes::NEVER_TESTED.finding(
+        Confidence::Confirmed,
+        format!("No burn-in has tested {some} of {nodes}."),
+        format!("Run `fleetctl burn-in --nodes '{nodes}'`."),
+    ))
+}
+
+fn not_tested(devices: &[Device]) -> Vec<String> {
+    let partly = devices.iter().filter(|it| it.tested.as_ref().is_some_and(|tested| !tested.every_test));
+    let partly = some_of(partly).map(|(some, nodes)| format!("what --tests left out, on {some} of {nodes}"));
+    partly.into_iter().chain(["whatever each run's own report lists".into()]).collect()
+}

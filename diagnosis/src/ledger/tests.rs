@@ -1,0 +1,135 @@
+use fleet_proto::*;
+
+use super::{Ledger, word_of_fault, words_of_run};
+use crate::{Acknowledgement, Evidence, Report, fixture, judge, timestamp};
+
+const BAD: &str = "n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest bit:8; n1/gpu1 control:n1/gpu0";
+const SOUND: &str = "n1/gpu0 ok; n1/gpu1 ok";
+const DAY_MS: u64 = 86_400_000;
+
+#[derive(Default)]
+struct Site {
+    ledger: Ledger,
+    nodes: Vec<Inventory>,
+    runs: u64,
+    /// Of the cards of every node, by index.
+    uuids: Vec<&'static str>,
+}
+
+impl Site {
+    fn new() -> Self {
+        Self { uuids: vec!["GPU-a", "GPU-b"], ..Self::default() }
+    }
+
+    fn evidence(&mut self, log: &str) -> Evidence {
+        let mut evidence = fixture::evidence(log);
+        for gpu in evidence.nodes.values_mut().flat_map(|node| &mut node.inventory.gpus) {
+            (gpu.uuid, gpu.pci_address) =
+                (self.uuids[gpu.index as usize].into(), format!("0000:0{}:00.0", gpu.index));
+        }
+        self.nodes = evidence.nodes.values().map(|node| node.inventory.clone()).collect();
+        evidence
+    }
+
+    /// Gives the codes that are news.
+    fn run(&mut self, log: &str, tests: &[Test], duration_ms: u64) -> Vec<String> {
+        self.runs += 1;
+        let tests = tests.iter().map(|&test| TestPlan { test: test.into(), ..TestPlan::default() }).collect();
+        let spec = BurnInSpec { gpus: true, tests, duration_ms, ..BurnInSpec::default() };
+        let (spec, state, ended_unix_ms) =
+            (Some(spec.into()), run::State::Finished.into(), Some(self.runs * DAY_MS));
+        let (run, evidence) =
+            (Run { id: self.runs, spec, state, ended_unix_ms, ..Run::default() }, self.evidence(log));
+        let changes = self.ledger.take_in(words_of_run(&run, &evidence, &judge(&run, &evidence)));
+        changes.findings.into_iter().map(|finding| finding.code).collect()
+    }
+
+    fn usual(&mut self, log: &str) -> Vec<String> {
+        self.run(log, &[Test::March], 1000)
+    }
+
+    fn report(&self, day: u64) -> Report {
+        self.ledger.report(&self.nodes, |_| true, day * DAY_MS)
+    }
+
+    fn rows(&self) -> String {
+        let rows = self.report(0).devices.into_iter().map(|it| format!("{} {}", it.id, it.verdict));
+        rows.collect::<Vec<_>>().join(", ")
+    }
+}
+
+#[test]
+fn only_a_pass_as_thorough_as_the_failing_test_clears_a_finding() {
+    let mut site = Site::new();
+    assert_eq!(site.usual(BAD), ["memory-stuck-bit"]);
+    let id = |site: &Site| site.report(0).findings[0].open.clone().unwrap().id;
+    let first = id(&site);
+    assert_eq!((site.usual(BAD), id(&site)), (Vec::new(), first));
+    site.run(SOUND, &[Test::Matmul], 1000);
+    site.run(SOUND, &[Test::March], 999);
+    site.usual("n1/gpu0 cancelled; n1/gpu1 cancelled");
+    site.usual("n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest");
+    assert_eq!(site.rows(), "n1/gpu0 fail, n1/gpu1 pass");
+    site.run(SOUND, &[Test::Matmul, Test::March], 2000);
+    assert_eq!((&*site.rows(), site.report(0).findings.len()), ("n1/gpu0 pass, n1/gpu1 pass", 0));
+}
+
+#[test]
+fn a_card_is_untested_until_a_test_ends_and_again_after_unexplained_trouble() {
+    let mut site = Site::new();
+    site.evidence(SOUND);
+    assert_eq!(site.report(0).findings[0].code, "never-tested");
+    assert_eq!(site.usual("n1/gpu0 cancelled; n1/gpu1 ok").len(), 0);
+    assert_eq!(site.report(0).findings.iter().map(|it| &it.code).collect::<Vec<_>>(), ["cancelled"]);
+    site.usual("n1/gpu0 ok; n1/gpu1 hung; n1/gpu1 retest");
+    assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 untested");
+}
+
+#[test]
+fn a_finding_follows_its_card_outlasts_its_loss_and_leaves_with_it() {
+    let mut site = Site::new();
+    site.usual(BAD);
+    site.uuids.reverse();
+    site.evidence(SOUND);
+    assert_eq!(site.report(0).findings[0].devices, ["n1/gpu1"]);
+    site.uuids.reverse();
+    site.evidence("n1/gpu1 ok");
+    assert_eq!(site.rows(), "n1/gpu1 pass, n1/0000:00:00.0 fail");
+    site.uuids[0] = "GPU-new";
+    site.evidence(SOUND);
+    assert_eq!(site.rows(), "n1/gpu0 untested, n1/gpu1 pass");
+}
+
+#[test]
+fn an_acknowledgement_silences_one_finding_until_its_date() {
+    let mut site = Site::new();
+    site.usual("n1/gpu0 slowed:50; n1/gpu1 ok");
+    let until =
+        Some(Acknowledgement { by: "ann".into(), reason: "known".into(), until: timestamp(9 * DAY_MS) });
+    let mut found =
+        |name, code| site.ledger.acknowledge(&site.nodes, name, code, until.clone()).findings.len();
+    assert_eq!([found("n1/gpu1", ""), found("n1", "overheats"), found("gpu-A", "")], [0, 0, 1]);
+    site.usual("n1/gpu0 slowed:50; n1/gpu1 ok");
+    let counts =
+        |report: Report| (report.findings.len(), report.acknowledged.len(), report.exclude.is_some());
+    assert_eq!([counts(site.report(8)), counts(site.report(9))], [(0, 1, false), (1, 0, true)]);
+    assert_eq!(site.usual(BAD), ["memory-stuck-bit"]);
+    assert_eq!(counts(site.report(8)), (1, 0, true));
+}
+
+#[test]
+fn a_logged_fault_counts_once_and_only_if_no_test_came_after_it() {
+    let mut site = Site::new();
+    site.usual(SOUND);
+    let mut news = |unix_ms| {
+        let (device, code, kind) = ("n1/gpu0".into(), "card-lost".into(), card_event::Kind::Fault.into());
+        let word =
+            word_of_fault(&site.nodes[0], &CardEvent { device, code, kind, unix_ms, ..CardEvent::default() });
+        site.ledger.take_in(vec![word.unwrap()]).findings.len()
+    };
+    assert_eq!([DAY_MS / 2, DAY_MS + 5000, DAY_MS + 6000].map(&mut news), [0, 1, 0]);
+    site.usual(SOUND);
+    assert_eq!(site.rows(), "n1/gpu0 suspect, n1/gpu1 pass");
+    site.run(SOUND, &Test::all().filter(|&test| test != Test::Peer).collect::<Vec<_>>(), 1000);
+    assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
+}

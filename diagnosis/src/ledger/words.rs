@@ -1,0 +1,247 @@
+//! What a run, or a line of a kernel's log, has to say of each subject.
+
+use std::collections::{HashMap, HashSet};
+
+use fleet_proto::text::command_line;
+use fleet_proto::tls::{hex, sha256};
+use fleet_proto::{BurnInSpec, CardEvent, Inventory, Run, Test, ids};
+
+use super::{Fault, Rigour, is_mere_absence, state, subject_of, subject_of_node};
+use crate::{
+    Cause, Confidence, Device, DeviceKind, Evidence, Finding, Meanings, Open, Report, Tested, TrialOutcome,
+    Verdict, codes, timestamp,
+};
+
+/// What the rules need for a comparison.
+const ENOUGH_PEERS: usize = 4;
+/// A job that failed in half of its trials would pass this many once in 1,000 times.
+const CLEAN_TRIALS: usize = 10;
+const OF_THE_SUITE: [codes::Code; 3] =
+    [codes::DIFFERS_FROM_SPEC, codes::BELOW_SPEC, codes::HOTTER_THAN_PEERS];
+
+pub struct Word {
+    pub(super) subject: String,
+    pub(super) place: String,
+    /// `None` adds faults, and settles none.
+    pub(super) verdict: Option<Verdict>,
+    pub(super) rigour: Rigour,
+    pub(super) faults: Vec<Fault>,
+    pub(super) tested: Option<Tested>,
+    pub(super) card: Option<Box<Device>>,
+    /// The time of a kernel's line.
+    pub(super) logged: Option<String>,
+}
+
+impl Word {
+    fn of_node(name: &str, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
+        let (subject, place) = (subject_of_node(name), name.into());
+        Self { subject, place, verdict, rigour, faults, tested: None, card: None, logged: None }
+    }
+
+    fn of_device(device: &Device, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
+        let (tests, errors, coverage, telemetry, health, control_for) = Default::default();
+        let card = (!faults.is_empty()).then(|| {
+            Box::new(Device { tests, errors, coverage, telemetry, health, control_for, ..device.clone() })
+        });
+        Self { subject: subject_of(device), card, ..Self::of_node(&device.id, verdict, rigour, faults) }
+    }
+}
+
+fn open(seed: &str, unix_ms: u64, run: Option<u64>, retest: Option<String>) -> Option<Open> {
+    let id = hex(&sha256(format!("{unix_ms} {run:?} {seed}").as_bytes())[..6]);
+    Some(Open { id, since: timestamp(unix_ms), run, retest, acknowledgement: None })
+}
+
+/// A run's findings with no culprits, and for each name, the numbers of those that blame it.
+struct Index<'a> {
+    bare: Vec<Finding>,
+    blaming: HashMap<&'a str, Vec<usize>>,
+    first_with_code: HashMap<&'a str, usize>,
+}
+
+impl<'a> Index<'a> {
+    fn new(run: &Run, report: &'a Report) -> Self {
+        let mut index = Self { bare: Vec::new(), blaming: HashMap::new(), first_with_code: HashMap::new() };
+        for (number, finding) in report.findings.iter().enumerate() {
+            let culprits = || finding.devices.iter().chain(&finding.nodes);
+            culprits().for_each(|name| index.blaming.entry(name).or_default().push(number));
+            index.first_with_code.entry(&finding.code).or_insert(number);
+            let retest = match (&report.job, culprits().count()) {
+                (Some(job), _) => {
+                    let suspects = culprits().cloned().collect::<Vec<_>>().join(",");
+                    format!("fleetctl reproduce --suspect {suspects} -- {}", command_line(&job.command))
+                }
+                (None, 1 | 2) => {
+                    let only = culprits().cloned().collect::<Vec<_>>().join(",");
+                    format!("fleetctl burn-in --retest {} --only {only}", run.id)
+                }
+                (None, _) => format!("fleetctl burn-in --retest {}", run.id),
+            };
+            let (ended_ms, seed) = (run.ended_unix_ms.unwrap_or(run.started_unix_ms), number.to_string());
+            let open = open(&seed, ended_ms, Some(run.id), Some(retest));
+            index.bare.push(Finding { devices: Vec::new(), nodes: Vec::new(), open, ..finding.clone() });
+        }
+        index
+    }
+
+    fn blaming(&self, name: &str) -> impl Iterator<Item = Finding> {
+        let name = name.to_owned();
+        let numbers = self.blaming.get(&*name).into_iter().flatten();
+        numbers.map(move |&number| match name.contains('/') {
+            true => Finding { devices: vec![name.clone()], ..self.bare[number].clone() },
+            false => Finding { nodes: vec![name.clone()], ..self.bare[number].clone() },
+        })
+    }
+
+    /// A device may have its verdict from a finding that blames its node, or no one.
+    fn about(&self, device: &Device) -> Vec<Finding> {
+        let mut findings: Vec<_> = self.blaming(&device.id).collect();
+        if let Some(code) = device.reason.as_ref().filter(|code| findings.iter().all(|it| it.code != **code))
+        {
+            let of_no_one = || self.first_with_code.get(&**code).map(|&number| self.bare[number].clone());
+            findings.extend(self.blaming(&device.node).find(|it| it.code == *code).or_else(of_no_one));
+        }
+        findings
+    }
+}
+
+pub fn words_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Word> {
+    let index = Index::new(run, report);
+    match run.burn_in() {
+        Some(spec) => of_burn_in(run, spec, report, &index),
+        None => of_trials(evidence, report, &index),
+    }
+}
+
+/// What it takes to clear a finding that a test of that rigour gave.
+fn fault(finding: Finding, verdict: Verdict, given: &Rigour, failed_tests: Vec<String>) -> Fault {
+    let mut needs = Rigour {
+        suite: given.suite.clone().filter(|_| OF_THE_SUITE.iter().any(|code| code.id == finding.code)),
+        peers: if crate::needs_peers(&finding.code) { given.peers.min(ENOUGH_PEERS) } else { 0 },
+        neighbours: if finding.code == codes::LINK_DAMAGES_COPIES.id { 2 } else { 0 },
+        whole_node: given.whole_node && !finding.nodes.is_empty() && !is_mere_absence(&finding),
+        ..Rigour::default()
+    };
+    if finding.cause == Cause::Hardware {
+        let shown = |test: &&String| match failed_tests.is_empty() {
+            true => *test != Test::Retention.name(),
+            false => failed_tests.contains(test),
+        };
+        (needs.tests, needs.budget_seconds) =
+            (given.tests.iter().filter(shown).cloned().collect(), given.budget_seconds);
+    }
+    let verdict = if finding.cause == Cause::Hardware {
+        verdict.min(Verdict::Suspect)
+    } else {
+        verdict.max(Verdict::Suspect)
+    };
+    Fault { finding, verdict, needs }
+}
+
+fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) -> Vec<Word> {
+    let time = timestamp(run.ended_unix_ms.unwrap_or(run.started_unix_ms));
+    let tested = Tested { run: run.id, time, suite: spec.suite.clone(), every_test: spec.is_whole_suite() };
+    let was_loaded = |device: &&Device| device.kind == DeviceKind::Gpu && device.verdict != Verdict::Untested;
+    let mut of_model = HashMap::<_, usize>::new();
+    report.devices.iter().filter(was_loaded).for_each(|it| *of_model.entry(&it.model).or_default() += 1);
+    let only: HashSet<_> = spec.only.iter().collect();
+    let mut by_node: HashMap<_, _> =
+        report.devices.chunk_by(|left, right| left.node == right.node).map(|it| (&it[0].node, it)).collect();
+
+    let mut words = Vec::new();
+    for node in &report.nodes {
+        let devices = by_node.remove(&node.name).unwrap_or_default();
+        let peers = |device: &Device| of_model.get(&device.model).copied().unwrap_or(0);
+        let given = Rigour {
+            tests: spec.tests.iter().map(|plan| plan.test().name().into()).collect(),
+            budget_seconds: spec.duration_ms as f64 / 1000.0,
+            suite: Some(spec.suite.clone()),
+            peers: devices.iter().map(peers).max().unwrap_or(0),
+            neighbours: devices.iter().filter(was_loaded).count(),
+            whole_node: spec.gpus && (only.is_empty() || only.contains(&node.name)),
+            job: None,
+        };
+        for device in devices {
+            let failed = || {
+                device
+                    .tests
+                    .iter()
+                    .filter(|it| it.wrong > 0 && given.tests.contains(&it.name))
+                    .map(|it| it.name.clone())
+                    .collect()
+            };
+            let faults =
+                index.about(device).into_iter().map(|it| fault(it, device.verdict, &given, failed()));
+            let faults = faults.collect();
+            // Only a card that it loaded counts among its peers.
+            let given = Rigour { peers: peers(device), ..given.clone() };
+            let tested = Some(tested.clone()).filter(|_| device.verdict != Verdict::Untested);
+            words.push(Word { tested, ..Word::of_device(device, Some(device.verdict), given, faults) });
+        }
+        let faults = index.blaming(&node.name).filter(|it| !is_mere_absence(it));
+        let faults = faults.map(|it| fault(it, node.verdict, &given, Vec::new())).collect();
+        let was_tested = !devices.is_empty() && devices.iter().all(|it| it.verdict != Verdict::Untested);
+        words.push(Word::of_node(&node.name, was_tested.then_some(Verdict::Pass), given, faults));
+    }
+    words
+}
+
+fn of_trials(evidence: &Evidence, report: &Report, index: &Index<'_>) -> Vec<Word> {
+    let rigour = Rigour { job: report.job.as_ref().map(|job| job.name.clone()), ..Rigour::default() };
+    let (mut passes, mut failed) = (HashMap::<_, usize>::new(), HashSet::new());
+    for trial in &report.trials {
+        let node = trial.devices.first().map(|id| ids::node_of(id));
+        for name in trial.devices.iter().map(String::as_str).chain(node) {
+            *passes.entry(name).or_default() += usize::from(trial.outcome == TrialOutcome::Pass);
+            failed.extend(Some(name).filter(|_| trial.outcome == TrialOutcome::Fail));
+        }
+    }
+    let verdict = |name: &str| {
+        (passes.get(name) >= Some(&CLEAN_TRIALS) && !failed.contains(name)).then_some(Verdict::Pass)
+    };
+    let faults = |name: &str| {
+        let fault = |finding: Finding| {
+            let is_sure = finding.confidence == Confidence::Confirmed;
+            Fault {
+                verdict: if is_sure { Verdict::Fail } else { Verdict::Suspect },
+                needs: rigour.clone(),
+                finding,
+            }
+        };
+        index.blaming(name).filter(|it| it.cause == Cause::Hardware).map(fault).collect()
+    };
+    let mut words = Vec::new();
+    for (name, node) in evidence.nodes.iter().filter(|(name, _)| {
+        passes.contains_key(name.as_str()) || index.blaming.keys().any(|it| ids::node_of(it) == *name)
+    }) {
+        words.push(Word::of_node(name, verdict(name), rigour.clone(), faults(name)));
+        let of_card =
+            |card: &Device| Word::of_device(card, verdict(&card.id), rigour.clone(), faults(&card.id));
+        words.extend(state::devices(&node.inventory).iter().map(of_card));
+    }
+    words
+}
+
+/// Of a fault that a node's driver has logged. No test has confirmed it, so the card is only suspect.
+pub fn word_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<Word> {
+    let meaning = Meanings::built_in()
+        .get(&event.code)
+        .filter(|_| event.kind() == fleet_proto::card_event::Kind::Fault)?;
+    let card = state::devices(inventory).into_iter().find(|it| it.id == event.device)?;
+    let retest = Some(format!("fleetctl burn-in --only {}", card.id));
+    let finding = Finding {
+        next_step: meaning.next_step.replace("NODE", &card.node),
+        open: open(&format!("{} {}", event.uuid, event.code), event.unix_ms, None, retest),
+        ..meaning.finding(Confidence::Confirmed).on_device(&card.id).citing([event.text.clone()])
+    };
+    let tests = Test::all()
+        .filter(|test| ![Test::Retention, Test::Peer].contains(test))
+        .map(|test| test.name().into())
+        .collect();
+    let faults =
+        vec![Fault { finding, verdict: Verdict::Suspect, needs: Rigour { tests, ..Rigour::default() } }];
+    Some(Word {
+        logged: Some(timestamp(event.unix_ms)),
+        ..Word::of_device(&card, None, Rigour::default(), faults)
+    })
+}

@@ -1,0 +1,65 @@
+//! The examples at the end of each verb's help and man page.
+
+use clap::Command;
+
+const EXAMPLES: &str = "\
+burn-in --nodes all
+burn-in --nodes 'gpu[01-16]' --suite standard -o report.html -o results.xml
+burn-in --retest latest
+triage job.log dmesg.txt
+triage --nodes 'gpu[01-08]' --since 2h job.log
+reproduce --suspect n02/gpu1 -- python train.py
+record -o report.html -- python train.py
+analyze outcomes.csv -o rates.html
+history n02/gpu1
+explain xid 79
+nodes --nodes rack=r1
+suites standard
+runs --limit 5
+report 12 -o report.html
+report --latest -o delivery.csv
+report --latest --format hostlist
+diff 11 12
+ack n02/gpu1 --reason 'ticket 4711' --until 14d
+ack n02/gpu1 --undo
+bundle n02/gpu1 --bug-report nvidia-bug-report.log.gz
+watch --format jsonl
+cancel latest
+coordinator --web 127.0.0.1:7412 --max-kw-per rack=30
+agent --coordinator head --label rack=r1
+token --role operator --name ann
+login --coordinator head --token-file token.txt
+access --format json
+revoke --user ann
+audit --limit 10
+forget 'gpu[01-04]'
+backup fleet-backup.db
+schema
+completions bash
+man /usr/local/share/man/man1";
+
+pub fn with_examples(verb: Command) -> Command {
+    let own = EXAMPLES.lines().filter(|line| line.split(' ').next() == Some(verb.get_name()));
+    let lines: String = own.map(|line| format!("  fleetctl {line}\n")).collect();
+    let rest = verb.get_after_help().map(|text| format!("\n{text}")).unwrap_or_default();
+    verb.after_help(format!("Examples:\n{lines}{rest}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use super::*;
+    use crate::cli::Verb;
+
+    #[test]
+    fn every_verb_has_an_example_and_every_example_parses() {
+        for line in EXAMPLES.lines() {
+            let line = format!("fleetctl {}", line.replace("ticket ", "").replace('\'', ""));
+            Verb::try_parse_from(line.split(' ')).map(drop).unwrap();
+        }
+        for verb in Verb::command().get_subcommands().filter(|verb| !verb.is_hide_set()) {
+            assert!(EXAMPLES.lines().any(|line| line.starts_with(verb.get_name())), "{}", verb.get_name());
+        }
+    }
+}
