@@ -1,5 +1,6 @@
 """What the checks share. They run the built binaries against other people's programs."""
 
+import json
 import os
 import socket
 import subprocess
@@ -12,6 +13,9 @@ ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("FLEET_BIN", ROOT / "target/debug")).resolve()
 FLEETCTL = BIN / "fleetctl"
 GPU_SIM = BIN / "gpu-sim"
+TWO_NODES = ROOT / "checks/two-nodes.toml"
+BRIEFLY = ["--devices", "gpu", "--tests", "march", "--duration", "1s"]
+FOUND = {"n01/gpu0": "pass", "n01/gpu1": "pass", "n02/gpu0": "fail memory-stuck-bit", "n02/gpu1": "pass"}
 Word = str | Path
 
 
@@ -50,3 +54,16 @@ def service(log: Path, *command: Word, env: Mapping[str, str] | None = None) -> 
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
+
+
+def verdicts(report: Path) -> dict[str, str]:
+    """Of each device, with its reason if it has one."""
+    devices = json.loads(report.read_text())["devices"]
+    return {it["id"]: f"{it['verdict']} {it['reason'] or ''}".strip() for it in devices}
+
+
+def mended(folder: Path) -> Path:
+    """TWO_NODES, without its fault."""
+    path = folder / "mended.toml"
+    path.write_text(TWO_NODES.read_text().split("[[fault]]")[0])
+    return path

@@ -83,6 +83,11 @@ async fn restrict(gpus: &mut Vec<Gpu>) -> String {
         .into()
 }
 
+/// Why CUDA does not start on these cards, if it does not. It loads none of them.
+pub async fn cuda_problem(gpus: &[Gpu]) -> Option<Ending> {
+    first_answer(&[VISIBLE], &gpus.iter().map(|gpu| &*gpu.uuid).collect::<Vec<_>>().join(",")).await.err()
+}
+
 async fn first_answer(arguments: &[&str], visible_cards: &str) -> Result<(Answer, Process), Ending> {
     let mut probe = Process::start(arguments, visible_cards)?;
     match tokio::time::timeout(DEADLINE, probe.receive::<ProbeAnswer>()).await.map(|answer| answer?.answer) {

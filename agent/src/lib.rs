@@ -1,6 +1,8 @@
 //! The process on each node: it takes inventory, and supervises the workers that load the devices.
 //! Internal to fleetctl. It calls neither CUDA nor NVML itself, because a sick card hangs its callers.
 
+mod card_lock;
+mod carry_out;
 pub mod child;
 mod family;
 mod guard;
@@ -14,6 +16,7 @@ pub mod outbox;
 mod process;
 mod recorder;
 mod spool;
+pub mod status;
 mod supervise;
 mod sysfs;
 mod tasks;
@@ -24,6 +27,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub use inventory::{cuda_problem, take as take_inventory};
 pub use jobs::{Jobs, own_user_name};
 pub use local::{Recording, look_back};
 pub use tasks::{Lifetime, run};
@@ -41,4 +45,7 @@ pub struct Config {
     pub jobs: Jobs,
     /// For what must outlast a restart of the node.
     pub state_dir: PathBuf,
+    /// A standing agent's.
+    pub status_file: PathBuf,
+    pub lock_dir: PathBuf,
 }

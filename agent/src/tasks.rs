@@ -7,25 +7,22 @@ use std::time::Duration;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
-use fleet_proto::stress::Purpose;
-use fleet_proto::task::Work;
-use fleet_proto::{AgentMessage, Clue, Ending, Inventory, Observation, Ports, Stress, Task, text};
+use fleet_proto::{AgentMessage, AgentStatus, Clue, Ending, Inventory, NodeVerdict, Task, text};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, interval, sleep, timeout};
+use tokio::time::{Instant, interval, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::carry_out::{Update, carry_out, observation};
+use crate::journal::Journal;
 use crate::link::{self, Dial, LinkEvent};
 use crate::outbox::Outbox;
 use crate::spool::Spool;
-use crate::supervise::Supervision;
+use crate::{Config, card_lock, inventory, status};
 
-use crate::journal::Journal;
-use crate::{Config, inventory, sysfs};
-
-/// Giving back a large host's memory takes a while. A worker that outlasts this is abandoned.
-const EXIT_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a stopping agent tries to hand in its last events.
 const FAREWELL: Duration = Duration::from_secs(3);
+/// For the probes that have been killed to close their cards.
+const LETTING_GO: Duration = Duration::from_secs(1);
 const REMEMBERED_TASKS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,12 +30,6 @@ pub enum Lifetime {
     /// It also keeps the constant watch.
     Standing,
     OneCommand,
-}
-
-enum Update {
-    Observed(Box<Observation>),
-    /// No process of this task is left.
-    Released(String),
 }
 
 struct Running {
@@ -56,6 +47,9 @@ struct Agent {
     outbox: Outbox,
     stream: Option<mpsc::Sender<AgentMessage>>,
     last_heard: Instant,
+    verdict: Option<NodeVerdict>,
+    /// Since when it has been leaving the cards alone.
+    let_go: Option<Instant>,
     running: HashMap<String, Running>,
     seen: VecDeque<String>,
     held: watch::Sender<BTreeSet<String>>,
@@ -90,7 +84,8 @@ pub async fn run(
     let (mut link, mut outcome) = (tokio::spawn(link::maintain(dial, link_sender)), Ok(()));
     let (seen, mut watched) = mpsc::channel(64);
     let watched_cards = inventory.gpus.iter().filter(|_| lifetime == Lifetime::Standing).cloned().collect();
-    let _watch = crate::watch::start(&config, &Inventory { gpus: watched_cards, ..inventory.clone() }, seen);
+    let mut card_watch =
+        crate::watch::start(&config, &Inventory { gpus: watched_cards, ..inventory.clone() }, seen.clone());
     inventory
         .collapse
         .iter()
@@ -98,6 +93,8 @@ pub async fn run(
     let mut agent = Agent {
         journal: Arc::new(Journal::new(&config.state_dir, &inventory.boot_id)),
         failures: HashMap::new(),
+        verdict: status::read(&config.status_file).ok().and_then(|earlier| earlier.verdict),
+        let_go: None,
         config,
         inventory,
         outbox: Outbox::new(format!("{:032x}", fastrand::u128(..)), &spooled.unwrap_or_default()),
@@ -108,6 +105,18 @@ pub async fn run(
         held: watch::Sender::default(),
         updates,
     };
+    let told = watch::Sender::new(agent.status(false));
+    let mut is_asked_to_let_go = None;
+    if lifetime == Lifetime::Standing {
+        let Config { status_file, state_dir, lock_dir, .. } = &agent.config;
+        is_asked_to_let_go = Some(status::keep(status_file.clone(), state_dir, told.subscribe()));
+        if let (Err(error), false) = (card_lock::prepare(lock_dir), agent.inventory.gpus.is_empty()) {
+            tracing::warn!(
+                "cannot make {}, so no lock is shared with other agents of this node: {error}",
+                lock_dir.display()
+            );
+        }
+    }
     let (mut ticks, mut leaving_since) = (interval(Duration::from_millis(250)), None::<Instant>);
     while leaving_since.is_none_or(|since| {
         since.elapsed() < FAREWELL && !(agent.running.is_empty() && agent.outbox.is_empty())
@@ -133,6 +142,19 @@ pub async fn run(
                 let lapsed = Ending::new(Kind::Unreachable, "the agent lost the coordinator, and stopped the load");
                 agent.stop(&lapsed, |task| silence > Duration::from_millis(task.lease_ms));
                 spool.iter().for_each(|spool| spool.catch_up(&mut agent.outbox));
+                match (is_asked_to_let_go.as_ref().is_some_and(|it| *it.borrow()), agent.let_go) {
+                    (true, None) => {
+                        card_watch.let_go();
+                        agent.let_go = Some(Instant::now());
+                        agent.stop(&let_go(), |_| true);
+                    }
+                    (false, Some(_)) => {
+                        card_watch.take_up(&agent.inventory, &seen);
+                        agent.let_go = None;
+                    }
+                    _ => {}
+                }
+                told.send_replace(agent.status(silence < fleet_proto::SILENCE));
             }
         }
         if leaving_since.is_some() {
@@ -149,7 +171,26 @@ pub async fn run(
     outcome
 }
 
+fn let_go() -> Ending {
+    Ending::new(Kind::Busy, "the agent has been told to let go of its cards")
+        .with_remedy("`fleetctl let-go --resume` on the node ends that.")
+}
+
 impl Agent {
+    fn status(&self, has_heard_lately: bool) -> AgentStatus {
+        AgentStatus {
+            unix_ms: fleet_proto::unix_ms(),
+            verdict: self.verdict.clone(),
+            connected: has_heard_lately && self.stream.as_ref().is_some_and(|stream| !stream.is_closed()),
+            has_let_go: self.running.is_empty()
+                && self.let_go.is_some_and(|since| since.elapsed() > LETTING_GO),
+            state_dir: std::path::absolute(&self.config.state_dir)
+                .unwrap_or_default()
+                .into_os_string()
+                .into_encoded_bytes(),
+        }
+    }
+
     fn on_link(&mut self, event: LinkEvent) {
         match event {
             LinkEvent::Opened(stream) => {
@@ -164,6 +205,7 @@ impl Agent {
                     Some(Order::StopTask(id)) => self
                         .stop(&Ending::new(Kind::Cancelled, "the run was cancelled"), |task| task.id == id),
                     Some(Order::Acknowledged(sequence)) => self.outbox.acknowledge(sequence),
+                    Some(Order::Verdict(verdict)) => self.verdict = Some(verdict),
                     Some(Order::Renew(_)) | None => {}
                 }
             }
@@ -245,6 +287,9 @@ impl Agent {
         }
         self.seen.truncate(REMEMBERED_TASKS);
         self.seen.push_front(task.id.clone());
+        if self.let_go.is_some() {
+            return self.outbox.push(&observation(&task, Fact::Ending(let_go())));
+        }
         if task.devices.iter().any(|device| self.held.borrow().contains(device)) {
             let ending =
                 Ending::new(Kind::Busy, "another test, or a worker that would not die, still holds it");
@@ -265,101 +310,4 @@ impl Agent {
             self.updates.clone(),
         ));
     }
-}
-
-fn observation(task: &Task, fact: Fact) -> Observation {
-    Observation {
-        task: task.id.clone(),
-        device: task.device().into(),
-        unix_ms: fleet_proto::unix_ms(),
-        fact: Some(fact),
-    }
-}
-
-async fn carry_out(
-    task: Task,
-    config: Config,
-    journal: Arc<Journal>,
-    held: watch::Receiver<BTreeSet<String>>,
-    stopped: oneshot::Receiver<Ending>,
-    updates: mpsc::UnboundedSender<Update>,
-) {
-    let emit = |fact| drop(updates.send(Update::Observed(Box::new(observation(&task, fact)))));
-    let mut supervision = Supervision { journal: Some(journal.clone()), ..Supervision::default() };
-    let host_health = || {
-        task.stress()
-            .filter(|stress| stress.gpu.is_none())
-            .map(|_| Fact::Health(sysfs::host_health(&config.sysfs)))
-    };
-    host_health().into_iter().for_each(emit);
-    let work = async {
-        match &task.work {
-            Some(Work::Survey(_)) => {
-                emit(Fact::Inventory(inventory::take(&config).await));
-                Ending::new(Kind::Completed, "")
-            }
-            Some(Work::Stress(stress)) => match node_in_use(stress, &config, &held).await {
-                Some(busy) => busy,
-                None => supervision
-                    .watch(&task, stress, &emit)
-                    .await
-                    .map_or_else(|ending| ending, |never| match never {}),
-            },
-            Some(Work::Trial(trial)) => crate::trial::run(&mut supervision, &task, trial, &config, &emit)
-                .await
-                .err()
-                .unwrap_or(Ending::new(Kind::Completed, "")),
-            None => Ending::new(Kind::ToolFailed, "this agent does not know the task; upgrade it"),
-        }
-    };
-    let overdue = format!("the task ran past its deadline of {}", text::duration(task.deadline_ms));
-    let ending = tokio::select! {
-        ending = work => ending,
-        ending = stopped => ending.unwrap_or_else(|_| Ending::new(Kind::Unreachable, "the agent was stopped")),
-        () = sleep(Duration::from_millis(task.deadline_ms)) => Ending::new(Kind::ToolFailed, overdue),
-    };
-
-    let mut survivor = None;
-    if let Some(mut worker) = supervision.worker {
-        survivor = timeout(EXIT_DEADLINE, worker.kill()).await.is_err().then_some(worker);
-    }
-    journal.note(task.run, task.device(), None).await;
-    let ports = task
-        .stress()
-        .map(|_| sysfs::ports(&config.sysfs))
-        .filter(|ports| !ports.is_empty())
-        .map(|ports| Fact::Ports(Ports { ports }));
-    supervision.recorder.flush().into_iter().chain(host_health()).chain(ports).for_each(emit);
-    if matches!(ending.kind(), Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost) {
-        supervision.recorder.lead_up().into_iter().for_each(emit);
-    }
-    // The ending may bring a retest at once, so the device is released before it wherever it can be.
-    let release = || drop(updates.send(Update::Released(task.id.clone())));
-    match survivor {
-        None => {
-            release();
-            emit(Fact::Ending(ending));
-        }
-        Some(mut worker) => {
-            emit(Fact::Ending(ending));
-            worker.kill().await;
-            release();
-        }
-    }
-}
-
-/// A retest or a control comes long after the survey, so the node is looked over again.
-async fn node_in_use(
-    stress: &Stress,
-    config: &Config,
-    held: &watch::Receiver<BTreeSet<String>>,
-) -> Option<Ending> {
-    if stress.share_node || stress.purpose() == Purpose::First {
-        return None;
-    }
-    let mut inventory = inventory::take(config).await;
-    inventory.gpus.retain(|gpu| !held.borrow().contains(&fleet_proto::ids::gpu(&config.node, gpu.index)));
-    inventory
-        .busy_card()
-        .map(|gpu| Ending::new(Kind::Busy, format!("gpu{} of its node is in use", gpu.index)))
 }

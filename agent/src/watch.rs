@@ -36,26 +36,37 @@ fn boot(inventory: &Inventory) -> Observation {
 
 /// It ends when this is dropped.
 pub struct Watch {
-    _cards: JoinSet<()>,
+    watchers: JoinSet<()>,
     /// Closes each card's window.
     pub alarm: watch::Sender<()>,
 }
 
 pub fn cards(inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
-    let (mut watchers, (alarm, alarms)) = (JoinSet::new(), watch::channel(()));
-    for gpu in &inventory.gpus {
-        let watch = CardWatch {
-            gpu: gpu.clone(),
-            device: inventory.gpu_id(gpu.index),
-            tells_xids: !inventory.kernel_log_problem.is_empty(),
-            last_xid: None,
-            recorder: Recorder::default(),
-            alarms: alarms.clone(),
-            seen: seen.clone(),
-        };
-        watchers.spawn(watch.run());
+    let mut watch = Watch { watchers: JoinSet::new(), alarm: watch::Sender::default() };
+    watch.take_up(inventory, seen);
+    watch
+}
+
+impl Watch {
+    /// A card cannot be reset while any process has it open. The kernel's log is still followed.
+    pub fn let_go(&mut self) {
+        self.watchers = JoinSet::new();
     }
-    Watch { _cards: watchers, alarm }
+
+    pub fn take_up(&mut self, inventory: &Inventory, seen: &mpsc::Sender<Observation>) {
+        for gpu in &inventory.gpus {
+            let watch = CardWatch {
+                gpu: gpu.clone(),
+                device: inventory.gpu_id(gpu.index),
+                tells_xids: !inventory.kernel_log_problem.is_empty(),
+                last_xid: None,
+                recorder: Recorder::default(),
+                alarms: self.alarm.subscribe(),
+                seen: seen.clone(),
+            };
+            self.watchers.spawn(watch.run());
+        }
+    }
 }
 
 /// The kernel's log, and the cards of `inventory`.

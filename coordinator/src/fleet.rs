@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fleet_diagnosis::{Acknowledgement, Finding, Ledger, Word};
-use fleet_proto::{AcknowledgeRequest, Run, text, unix_ms};
+use fleet_proto::{AcknowledgeRequest, NodeVerdict, Run, text, unix_ms};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tonic::Status;
 
@@ -19,20 +20,51 @@ pub struct Fleet {
     ledger: Arc<Mutex<Ledger>>,
     store: Store,
     has_webhook: bool,
+    /// Since the verdicts were last asked for: a change in the ledger, and one in some node's cards.
+    news: Arc<[AtomicBool; 2]>,
 }
 
 impl Fleet {
     pub async fn restore(store: Store, has_webhook: bool) -> Result<Self, Error> {
-        Ok(Self { ledger: Arc::new(Mutex::new(Ledger::new(store.standings().await?))), store, has_webhook })
+        Ok(Self {
+            ledger: Arc::new(Mutex::new(Ledger::new(store.standings().await?))),
+            store,
+            has_webhook,
+            news: Arc::default(),
+        })
     }
 
     pub async fn ledger(&self) -> OwnedMutexGuard<Ledger> {
         self.ledger.clone().lock_owned().await
     }
 
+    async fn ledger_to_change(&self) -> OwnedMutexGuard<Ledger> {
+        let ledger = self.ledger().await;
+        self.news[0].store(true, Ordering::SeqCst);
+        ledger
+    }
+
+    pub fn note_new_hardware(&self) {
+        self.news[1].store(true, Ordering::SeqCst);
+    }
+
+    /// Whether the ledger has changed since it was last asked, or with `or_hardware`, any node's cards.
+    pub fn take_news(&self, or_hardware: bool) -> bool {
+        self.news[0].swap(false, Ordering::SeqCst)
+            | (or_hardware && self.news[1].swap(false, Ordering::SeqCst))
+    }
+
+    pub async fn verdicts(&self) -> Result<Vec<NodeVerdict>, Error> {
+        let nodes: Vec<_> = self.store.nodes().await?.into_iter().map(|it| it.0).collect();
+        let ledger = self.ledger().await;
+        tokio::task::spawn_blocking(move || ledger.verdicts(&nodes, unix_ms()))
+            .await
+            .map_err(|_| Error::Steward)
+    }
+
     /// A run ends in the transaction that stores its verdicts and queues its news, so a crash repeats neither.
     pub async fn take_in(&self, words: Vec<Word>, ended: Option<&Run>, simulated: bool) -> Result<(), Error> {
-        let mut ledger = self.ledger().await;
+        let mut ledger = self.ledger_to_change().await;
         let (changes, mut writer) = (ledger.take_in(words), self.store.write().await?);
         writer.save_standings(&changes.standings).await?;
         if self.has_webhook && !changes.findings.is_empty() {
@@ -72,7 +104,7 @@ impl Fleet {
             until,
         });
         let nodes: Vec<_> = self.store.nodes().await?.into_iter().map(|it| it.0).collect();
-        let mut ledger = self.ledger().await;
+        let mut ledger = self.ledger_to_change().await;
         let (changes, what) = (
             ledger.acknowledge(&nodes, name, code, silence),
             text::shorten(format!("{name} {code}").trim(), 200),
@@ -95,7 +127,7 @@ impl Fleet {
     }
 
     pub async fn forget(&self, nodes: &BTreeSet<String>) -> Result<(), Error> {
-        let mut ledger = self.ledger().await;
+        let mut ledger = self.ledger_to_change().await;
         let ((gone, changed), mut writer) = (ledger.forget(nodes), self.store.write().await?);
         for subject in &gone {
             writer.delete_standing(subject).await?;

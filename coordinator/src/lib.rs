@@ -10,6 +10,7 @@ mod planner;
 mod reports;
 mod scope;
 mod services;
+mod steward;
 mod store;
 mod web;
 mod webhook;
@@ -27,6 +28,7 @@ use self::access::Access;
 use self::executor::Executor;
 pub use self::listener::Listener;
 use self::services::Services;
+pub use self::steward::Quarantine;
 pub use self::store::{Database, Store};
 pub use self::web::{Web, WebSettings};
 pub use self::webhook::Webhook;
@@ -61,6 +63,8 @@ pub enum Error {
     Certificate(#[from] rcgen::Error),
     #[error("run {0} could not be judged, which is a bug in fleetctl")]
     Judging(u64),
+    #[error("the fleet's state could not be acted on, which is a bug in fleetctl")]
+    Steward,
     #[error("the gRPC server failed: {0}")]
     Server(#[from] tonic::transport::Error),
     #[error("the gRPC server failed: {0}")]
@@ -103,6 +107,9 @@ pub struct Settings {
     pub keep_telemetry_ms: u64,
     pub keep_runs_ms: Option<u64>,
     pub webhook: Option<Webhook>,
+    /// With one, a node is loaded only while it is held.
+    pub scheduler: Option<Arc<dyn fleet_scheduler::Scheduler>>,
+    pub quarantine: Option<Quarantine>,
 }
 
 impl Settings {
@@ -119,6 +126,8 @@ impl Settings {
             keep_telemetry_ms: u64::MAX,
             keep_runs_ms,
             webhook: None,
+            scheduler: None,
+            quarantine: None,
         }
     }
 }
@@ -127,7 +136,7 @@ pub struct Coordinator {
     executor: Executor,
     access: Arc<Access>,
     store: Store,
-    webhook: Option<Webhook>,
+    settings: Settings,
     /// Ends when this is no longer the active coordinator.
     confirming: JoinSet<Error>,
 }
@@ -164,12 +173,17 @@ impl Coordinator {
                 .await?;
             writer.commit().await?;
         }
-        Ok(Self { executor, access, store, confirming, webhook: settings.webhook.clone() })
+        Ok(Self { executor, access, store, confirming, settings: settings.clone() })
     }
 
     /// A token for agents, if none has ever been given out.
     pub async fn first_invitation(&self) -> Result<Option<Invitation>, tonic::Status> {
         self.access.first_invitation().await
+    }
+
+    /// A token for that many agents that last as long as one command. Those of earlier commands are forgotten.
+    pub async fn invite_guests(&self, count: u32) -> Result<Invitation, tonic::Status> {
+        self.access.invite_guests(count).await
     }
 
     /// As PEM.
@@ -196,6 +210,7 @@ impl Coordinator {
                 fleet: self.executor.fleet.clone(),
                 room: room.clone(),
                 address: listener.address.clone(),
+                only_for: listener.only_for.clone(),
                 public_address: public.get_or_insert(listener.address.clone()).clone(),
             };
             if let Some(web) = web.take() {
@@ -203,7 +218,19 @@ impl Coordinator {
             }
             servers.spawn(listener.serve(services.router().await?, stop.clone()));
         }
-        if let Some(webhook) = self.webhook {
+        if self.settings.mode == Mode::Standing {
+            let steward = steward::Steward {
+                fleet: self.executor.fleet.clone(),
+                store: self.store.clone(),
+                executor: queues.operators.clone(),
+                wishes: self.executor.holds.wishes.subscribe(),
+                scheduler: self.settings.scheduler,
+                quarantine: self.settings.quarantine,
+            };
+            let stewarding = stop.clone().run_until_cancelled_owned(steward.run());
+            servers.spawn(async { stewarding.await.unwrap_or(Ok(())) });
+        }
+        if let Some(webhook) = self.settings.webhook {
             let delivering = stop.clone().run_until_cancelled_owned(webhook.deliver(self.store.clone()));
             servers.spawn(async { delivering.await.unwrap_or(Ok(())) });
         }

@@ -20,6 +20,8 @@ pub struct Listener {
     socket: Socket,
     /// With the port that the system chose, if it was asked to.
     pub address: Address,
+    /// The one node whose agent is at the other end, and whose rights alone a caller has.
+    pub only_for: Option<String>,
 }
 
 enum Socket {
@@ -41,7 +43,7 @@ impl Listener {
             Address::Tls(authority) => Self::bind_tcp(authority, Address::Tls).await,
             Address::Plain(authority) => Self::bind_tcp(authority, Address::Plain).await,
             Address::Unix(path) => {
-                Self::bind_unix(path).map(|socket| Self { socket, address: address.clone() })
+                Self::bind_unix(path).map(|socket| Self { socket, address: address.clone(), only_for: None })
             }
         };
         bound.map_err(|error| {
@@ -63,7 +65,11 @@ impl Listener {
             outcome = outcome.or_else(|_| socket.bind(address).and_then(|()| socket.listen(BACKLOG)));
         }
         let listener = outcome?;
-        Ok(Self { address: kind(listener.local_addr()?.to_string()), socket: Socket::Tcp(listener) })
+        Ok(Self {
+            address: kind(listener.local_addr()?.to_string()),
+            socket: Socket::Tcp(listener),
+            only_for: None,
+        })
     }
 
     fn bind_unix(path: &Path) -> io::Result<Socket> {

@@ -23,6 +23,9 @@ const TOKEN_VARIABLE: &str = "FLEETCTL_TOKEN";
 
 /// A token is never an argument, since every user of a machine can read those.
 pub fn invitation(joining: &Joining) -> Result<Option<(String, Pin)>> {
+    if let Some(folder) = &joining.invitation {
+        return Ok(crate::invites::read(folder));
+    }
     let token = match &joining.token_file {
         Some(path) => Some(
             toml_file::text(path).with_context(|| format!("cannot read the token in {}", path.display()))?,
@@ -95,6 +98,7 @@ pub async fn token(cli::Token { role, name, jobs, ttl, uses, client }: cli::Toke
 }
 
 pub async fn login(remote: Remote, joining: Joining) -> Result<u8> {
+    tokio::time::timeout(crate::invites::PATIENCE, crate::invites::arrival(&joining)).await.ok();
     let (token, pin) = invitation(&joining)?
         .context("set FLEETCTL_TOKEN to a token from `fleetctl token`, or pass --token-file")?;
     let addresses = remote.coordinator.as_ref().context("say with --coordinator where to log in")?;

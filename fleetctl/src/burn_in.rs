@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fleet_proto::text::{count, duration, printable};
-use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist};
+use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, StartRunRequest, hostlist, run_spec};
 
 use serde_json::json;
 
@@ -23,8 +23,10 @@ pub async fn run(arguments: BurnIn) -> Result<u8> {
         (_, true) => Need::Agent,
         _ => Need::Run,
     };
-    Session::with(&arguments.client, need, async |session| start(session, &arguments, &suite, outputs).await)
-        .await
+    Session::reaching(&arguments.client, &arguments.reach, need, async |session| {
+        start(session, &arguments, &suite, outputs).await
+    })
+    .await
 }
 
 async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Result<BurnInSpec> {
@@ -32,7 +34,7 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
         Some(run) => retest::spec(session, run, &arguments.only).await?,
         None => BurnInSpec {
             nodes: if arguments.nodes.is_empty() {
-                retest::nodes_of(&arguments.only).unwrap_or("all".into())
+                retest::nodes_of(&arguments.only).filter(|nodes| !nodes.is_empty()).unwrap_or("all".into())
             } else {
                 arguments.nodes.join(",")
             },
@@ -57,8 +59,11 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
 }
 
 async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite, outputs: Outputs) -> Result<u8> {
-    let burn_in = spec(session, arguments, suite).await?;
-    let spec = Some(RunSpec::from(burn_in.clone()));
+    let mut spec = arguments
+        .reach
+        .spec(run_spec::Kind::BurnIn(spec(session, arguments, suite).await?), &arguments.client)?;
+    spec.sort();
+    let (burn_in, spec) = (spec.burn_in().cloned().unwrap_or_default(), Some(spec));
     let preview = session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
     if arguments.dry_run {
         return dry_run(&burn_in, &preview, arguments.views.plain());

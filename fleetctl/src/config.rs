@@ -14,6 +14,8 @@ use crate::toml_file::{self, line_at, nearest};
 const DEFAULT_FILE: &str = "/etc/fleetctl/config.toml";
 const VARIABLE: &str = "FLEETCTL_CONFIG";
 const SERVICES: [&str; 2] = ["coordinator", "agent"];
+/// These take from its section the keys that they have.
+const BESIDE_THE_AGENT: [&str; 3] = ["health", "doctor", "let-go"];
 /// For every other verb that has them.
 const CLIENT_KEYS: [&str; 2] = ["coordinator", "credentials"];
 
@@ -38,11 +40,11 @@ fn words(value: &Value) -> Vec<String> {
     }
 }
 
-fn with_defaults(mut verb: Command, section: &Section, text: &str) -> Result<Command> {
-    let is_service = SERVICES.contains(&verb.get_name());
+/// With `is_flags` any flag of the verb may be a key, and otherwise only a client's.
+fn with_defaults(mut verb: Command, section: &Section, is_flags: bool, text: &str) -> Result<Command> {
     for (key, value) in section {
         let (name, line) = (key.get_ref().replace('_', "-"), line_at(text, key.span().start));
-        let known: Vec<_> = if is_service {
+        let known: Vec<_> = if is_flags {
             verb.get_arguments().filter_map(Arg::get_long).collect()
         } else {
             CLIENT_KEYS.into()
@@ -81,12 +83,20 @@ fn configured(command: Command, name: &str, path: &Path) -> Result<Command> {
     let Some(verb) = command.find_subcommand(name).cloned() else { return Ok(command) };
     let text = toml_file::text(path)?;
     let file: File = toml_file::parse(&text)?;
-    let section = match name {
-        "coordinator" => &file.coordinator,
-        "agent" => &file.agent,
-        _ => &file.client,
+    let own_part = |section: &Section| -> Section {
+        let has =
+            |key: &str| verb.get_arguments().any(|flag| flag.get_long() == Some(&key.replace('_', "-")));
+        section.clone().into_iter().filter(|(key, _)| has(key.get_ref())).collect()
     };
-    let verb = with_defaults(verb, section, &text)?;
+    let (section, is_flags) = match name {
+        "coordinator" => (file.coordinator.clone(), true),
+        "agent" => (file.agent.clone(), true),
+        _ if BESIDE_THE_AGENT.contains(&name) => {
+            (own_part(&file.client).into_iter().chain(own_part(&file.agent)).collect(), true)
+        }
+        _ => (file.client.clone(), false),
+    };
+    let verb = with_defaults(verb, &section, is_flags, &text)?;
     Ok(command.mut_subcommand(name, |_| verb))
 }
 
@@ -104,7 +114,8 @@ fn given_path(arguments: &[OsString]) -> Option<PathBuf> {
 }
 
 fn reads_it(verb: &Command) -> bool {
-    SERVICES.contains(&verb.get_name()) || verb.get_arguments().any(|it| it.get_id() == "coordinator")
+    SERVICES.iter().chain(&BESIDE_THE_AGENT).any(|name| *name == verb.get_name())
+        || verb.get_arguments().any(|it| it.get_id() == "coordinator")
 }
 
 /// The whole command line, before any file is read.
@@ -120,7 +131,6 @@ pub fn command() -> Command {
         .mut_subcommands(|verb| with_examples(if reads_it(&verb) { verb.arg(flag.clone()) } else { verb }))
 }
 
-/// Exits on wrong usage, as clap does.
 pub fn parse_arguments() -> Result<Verb> {
     let (arguments, mut command) = (std::env::args_os().collect::<Vec<_>>(), command());
     let name = arguments
@@ -133,5 +143,5 @@ pub fn parse_arguments() -> Result<Verb> {
         command = configured(command, name, &path)
             .with_context(|| format!("cannot use the config file {}", path.display()))?;
     }
-    Ok(Verb::from_arg_matches(&command.get_matches_from(&arguments))?)
+    Ok(Verb::from_arg_matches(&command.try_get_matches_from(&arguments)?)?)
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use fleet_coordinator::{Coordinator, Database, Listener, Mode, Settings, Web, WebSettings};
+use fleet_coordinator::{Coordinator, Database, Listener, Mode, Quarantine, Settings, Web, WebSettings};
 use fleet_proto::{Address, Invitation, tls};
 use tokio_util::sync::CancellationToken;
 
+use crate::cli::QuarantineMode;
 use crate::data_dir::{self, DataDir, Holder};
 use crate::services::{log_to_stderr, stop_signal};
 use crate::{access, cli, output, toml_file};
@@ -57,6 +58,7 @@ async fn term(
     settings: &Settings,
     addresses: &[Address],
     web: Option<&WebSettings>,
+    arguments: &cli::Coordinator,
     data_dir: &Path,
     stopped: &CancellationToken,
 ) -> Result<()> {
@@ -78,7 +80,17 @@ async fn term(
             .with_context(|| format!("cannot write in {}", data_dir.display()))?;
     }
     let (public, own) = (&listeners[0].address, &listeners[listeners.len() - 1].address);
-    if let Some(invitation) = coordinator.first_invitation().await? {
+    let mut inviting = tokio::task::JoinSet::new();
+    for invite in &arguments.invite {
+        inviting.spawn(crate::invites::keep_fresh(
+            invite.clone(),
+            own.clone(),
+            arguments.scheduling.kubernetes_account.clone(),
+        ));
+    }
+    if inviting.is_empty()
+        && let Some(invitation) = coordinator.first_invitation().await?
+    {
         invite(&Invitation { address: public.to_string(), ..invitation }, data_dir)?;
     }
     tracing::info!("listening on {public} for the fleet. On this machine: export FLEETCTL_COORDINATOR={own}");
@@ -101,7 +113,19 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
         arguments.certificate_lifetime >= Duration::from_secs(5),
         "--certificate-lifetime is at least 5s"
     );
+    ensure!(
+        arguments.invite.is_empty() || matches!(listen, Address::Tls(_)),
+        "--invite needs a --listen with TLS"
+    );
+    let (scheduler, mode) = (crate::quarantine::scheduler(&arguments.scheduling)?, arguments.quarantine);
+    ensure!(mode == QuarantineMode::Off || scheduler.is_some(), "--quarantine needs --scheduler");
+    let quarantine = Quarantine {
+        most_percent: arguments.scheduling.max_quarantined,
+        dry_run: mode == QuarantineMode::DryRun,
+    };
     let settings = Settings {
+        scheduler,
+        quarantine: Some(quarantine).filter(|_| mode != QuarantineMode::Off),
         tls: matches!(listen, Address::Tls(_)),
         site_authority: key_pair("ca", &arguments.ca_cert, &arguments.ca_key)?,
         webhook: arguments
@@ -136,8 +160,10 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
     .ok();
     let (is_shared, mut told) = (matches!(settings.database, Database::Postgres(_)), String::new());
     while !stopped.is_cancelled() {
-        let (began, outcome) =
-            (std::time::Instant::now(), term(&settings, &addresses, web.as_ref(), &path, &stopped).await);
+        let (began, outcome) = (
+            std::time::Instant::now(),
+            term(&settings, &addresses, web.as_ref(), &arguments, &path, &stopped).await,
+        );
         match outcome {
             Err(error)
                 if is_shared && error.downcast_ref().is_some_and(fleet_coordinator::Error::may_pass) =>

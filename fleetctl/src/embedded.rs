@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use crate::crew::{Crew, Launched};
 use crate::data_dir::{DataDir, Holder};
 use crate::services::{dial, stop_signal, this_machine};
 use crate::session::Session;
@@ -20,9 +21,12 @@ pub const JOIN_DEADLINE: Duration = Duration::from_secs(120);
 /// How long a background coordinator waits for the run that it was started for.
 const UNCLAIMED: Duration = Duration::from_secs(15);
 
+const GUESTS_LIFETIME_MS: u64 = 90 * 24 * 3600 * 1000;
+
 pub struct Embedded {
     pub address: Address,
     pub data_dir: DataDir,
+    pub launched: Option<Launched>,
     agent: Option<JoinHandle<Result<(), String>>>,
     stop_agent: CancellationToken,
     coordinator: JoinHandle<Result<(), fleet_coordinator::Error>>,
@@ -31,7 +35,7 @@ pub struct Embedded {
 }
 
 impl Embedded {
-    pub async fn start(data_dir: DataDir, with_agent: bool) -> Result<Self> {
+    pub async fn start(data_dir: DataDir, with_agent: bool, crew: Option<&Crew>) -> Result<Self> {
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let folder = tempfile::Builder::new()
             .prefix("fleetctl-")
@@ -39,12 +43,19 @@ impl Embedded {
             .tempdir()
             .context("cannot make a folder in TMPDIR")?;
         let address = Address::Unix(folder.path().join("socket"));
-        let listener = Listener::bind(&address).await?;
+        let mut listeners = vec![Listener::bind(&address).await?];
+        let settings = Settings {
+            tls: crew.is_some_and(Crew::needs_tls),
+            certificate_lifetime_ms: GUESTS_LIFETIME_MS,
+            ..Settings::plain(Database::in_folder(&data_dir.path), Mode::Embedded)
+        };
         let coordinator =
-            Coordinator::open(&Settings::plain(Database::in_folder(&data_dir.path), Mode::Embedded))
-                .await
-                .with_context(|| format!("in {}", data_dir.path.display()))?;
+            Coordinator::open(&settings).await.with_context(|| format!("in {}", data_dir.path.display()))?;
         let config = this_machine()?;
+        let launched = match crew {
+            Some(crew) => Some(crew.launch(&coordinator, folder.path(), &mut listeners).await?),
+            None => None,
+        };
         let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
         Ok(Self {
             agent: with_agent.then(|| {
@@ -55,8 +66,9 @@ impl Embedded {
                     stop_agent.clone(),
                 ))
             }),
-            coordinator: tokio::spawn(coordinator.serve(vec![listener], None, stop_coordinator.clone())),
+            coordinator: tokio::spawn(coordinator.serve(listeners, None, stop_coordinator.clone())),
             _socket_folder: folder,
+            launched,
             stop_agent,
             stop_coordinator,
             address,
@@ -68,6 +80,9 @@ impl Embedded {
     pub async fn stop(self) -> Result<()> {
         self.data_dir.announce(&Holder::Unknown)?;
         self.stop_agent.cancel();
+        if let Some(launched) = self.launched {
+            launched.dismiss().await;
+        }
         if let Some(agent) = self.agent {
             agent.await?.map_err(anyhow::Error::msg)?;
         }

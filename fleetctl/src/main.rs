@@ -7,13 +7,19 @@ mod burn_in;
 mod cli;
 mod config;
 mod coordinator;
+mod crew;
 mod data_dir;
+mod doctor;
 mod embedded;
+mod epilog;
 mod follow;
+mod health;
+mod invites;
 mod launch;
 mod output;
 mod outputs;
 mod progress;
+mod quarantine;
 mod queries;
 mod record;
 mod reference;
@@ -47,7 +53,19 @@ fn main() -> ExitCode {
     }
     let verb = match config::parse_arguments() {
         Ok(verb) => verb,
-        Err(error) => return complain(&error).max(WRONG_USAGE).into(),
+        Err(error) => {
+            let status = match error.downcast_ref::<clap::Error>() {
+                Some(usage) => (usage.print().ok(), usage.exit_code() as u8).1,
+                None => complain(&error).max(WRONG_USAGE),
+            };
+            // To Nagios a 2 is a dead card, and to Slurm any failure of an epilog is a sick node.
+            return match arguments.first().map(String::as_str) {
+                Some("health") if status != 0 => health::NOT_KNOWN,
+                Some("epilog") => 0,
+                _ => status,
+            }
+            .into();
+        }
     };
     // Only a standing coordinator has work for many threads, and an agent's node may have hundreds of cores.
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
@@ -94,6 +112,12 @@ async fn dispatch(verb: Verb) -> Result<u8> {
         Verb::Audit { limit, client } => access::audit(limit, &client).await,
         Verb::Forget { nodes, client } => access::forget(nodes, &client).await,
         Verb::Agent(arguments) => services::agent(arguments).await,
+        Verb::Health(arguments) => Ok(health::answer(&arguments)),
+        Verb::LetGo(arguments) => health::let_go(&arguments).await,
+        Verb::Doctor(arguments) => doctor::run(arguments).await,
+        Verb::Quarantine(arguments) => quarantine::run(arguments).await,
+        Verb::Epilog(connection) => Ok(epilog::run(&connection).await),
+        Verb::TemporaryAgent(arguments) => crew::agent::run(arguments).await,
         Verb::Background { data_dir } => embedded::background(&data_dir).await,
     }
 }

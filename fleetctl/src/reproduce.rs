@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fleet_proto::text::{command_line, count, duration};
-use fleet_proto::{
-    Job, PreviewRunRequest, ReproduceSpec, RunPreview, RunSpec, StartRunRequest, hostlist, run_spec,
-};
+use fleet_proto::{Job, PreviewRunRequest, ReproduceSpec, RunPreview, StartRunRequest, hostlist, run_spec};
 
 use crate::cli::Reproduce;
 use crate::launch::Launch;
@@ -38,7 +36,7 @@ pub async fn run(arguments: Reproduce) -> Result<u8> {
         parallel: arguments.parallel,
         share_node: arguments.share_node,
     };
-    let spec = Some(RunSpec { kind: Some(run_spec::Kind::Reproduce(reproduce.clone())) });
+    let spec = Some(arguments.reach.spec(run_spec::Kind::Reproduce(reproduce.clone()), &arguments.client)?);
     // fleetctl's own settings are not the job's.
     let variables = std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"FLEETCTL_"));
     let environment =
@@ -49,8 +47,9 @@ pub async fn run(arguments: Reproduce) -> Result<u8> {
         format: arguments.views.plain(),
         outputs: Outputs::open(&arguments.views)?,
     };
-    Session::with(
+    Session::reaching(
         &arguments.client,
+        &arguments.reach,
         if arguments.detach { Need::DetachedRun } else { Need::Run },
         async |session| {
             let preview =

@@ -1,5 +1,7 @@
 //! `fleetctl agent`, and what it shares with the coordinator.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, anyhow, bail, ensure};
 use fleet_agent::Jobs;
 use fleet_agent::link::Dial;
@@ -48,35 +50,69 @@ pub fn stop_signal(on_end_of_stdin: bool) -> Result<CancellationToken> {
     Ok(token)
 }
 
+/// Where a container may be given its host's /etc/hostname.
+const HOSTS_NAME: &str = "/etc/host-hostname";
+
 /// The short host name is what Slurm calls a node by default.
 pub fn node_name(given: Option<String>) -> Result<String> {
-    let host_name =
-        || rustix::system::uname().nodename().to_string_lossy().split('.').next().unwrap_or("").to_owned();
-    let name = given.or_else(|| std::env::var(cli::NODE_VARIABLE).ok()).unwrap_or_else(host_name);
+    let host_name = || {
+        let whole = std::fs::read_to_string(HOSTS_NAME)
+            .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into());
+        whole.trim().split('.').next().unwrap_or("").to_owned()
+    };
+    let set =
+        || [cli::NODE_VARIABLE, "SLURMD_NODENAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    let name = given.or_else(set).unwrap_or_else(host_name);
     ids::check_node_name(&name)
         .map_err(|why| anyhow!("{why}. Set the name with {}, or an agent's --name", cli::NODE_VARIABLE))?;
     Ok(name)
 }
 
 /// A service may have no home.
-fn state_dir(given: Option<std::path::PathBuf>, node: &str) -> std::path::PathBuf {
+fn state_dir(given: Option<PathBuf>, node: &str) -> PathBuf {
     given
         .or_else(|| data_dir::default_path(&format!("agent/{node}")).ok())
         .unwrap_or("/var/lib/fleetctl/agent".into())
 }
 
-/// For a command that needs no standing agent. It runs the caller's job as the caller.
-pub fn this_machine() -> Result<fleet_agent::Config> {
-    let path = |variable, default: &str| std::env::var_os(variable).unwrap_or(default.into()).into();
-    let node = node_name(None)?;
+/// The node's name, the agent's state folder, and its status file.
+pub fn places(own: &cli::OwnAgent) -> Result<(String, PathBuf, PathBuf)> {
+    let node = node_name(own.name.clone())?;
+    let state_dir = state_dir(own.state_dir.clone(), &node);
+    let status_file = own.status_file.clone().unwrap_or(state_dir.join("status"));
+    Ok((node, state_dir, status_file))
+}
+
+/// It runs the caller's job as the caller.
+pub fn agent_config(own: &cli::OwnAgent, paths: cli::NodePaths) -> Result<fleet_agent::Config> {
+    let ((node, state_dir, status_file), cli::NodePaths { sysfs, kernel_log, lock_dir }) =
+        (places(own)?, paths);
     Ok(fleet_agent::Config {
-        state_dir: state_dir(std::env::var_os(cli::STATE_VARIABLE).map(Into::into), &node),
         node,
         labels: Default::default(),
+        sysfs,
+        kernel_log,
+        jobs: Jobs::AsItself,
+        state_dir,
+        status_file,
+        lock_dir,
+    })
+}
+
+/// For a command that needs no standing agent.
+pub fn this_machine() -> Result<fleet_agent::Config> {
+    this_machine_as(None)
+}
+
+pub fn this_machine_as(name: Option<String>) -> Result<fleet_agent::Config> {
+    let path = |variable, default: &str| std::env::var_os(variable).unwrap_or(default.into()).into();
+    let paths = cli::NodePaths {
         sysfs: path(cli::SYSFS_VARIABLE, cli::DEFAULT_SYSFS),
         kernel_log: path(cli::KERNEL_LOG_VARIABLE, cli::DEFAULT_KERNEL_LOG),
-        jobs: Jobs::AsItself,
-    })
+        lock_dir: path(cli::LOCK_VARIABLE, cli::DEFAULT_LOCK_DIR),
+    };
+    let state_dir = std::env::var_os(cli::STATE_VARIABLE).map(Into::into);
+    agent_config(&cli::OwnAgent { name, state_dir, status_file: None }, paths)
 }
 
 pub fn dial(config: &fleet_agent::Config, addresses: Addresses) -> Dial {
@@ -110,19 +146,18 @@ fn jobs(arguments: &cli::Agent) -> Result<Jobs> {
 
 pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     log_to_stderr(&arguments.service);
-    let (jobs, node) = (jobs(&arguments)?, node_name(arguments.name)?);
+    let jobs = jobs(&arguments)?;
     ensure!(arguments.labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
-    let config = fleet_agent::Config {
-        state_dir: state_dir(arguments.state_dir, &node),
-        labels: arguments.labels.into_iter().collect(),
-        sysfs: arguments.sysfs,
-        kernel_log: arguments.kernel_log,
-        node,
-        jobs,
-    };
-    let dial =
-        Dial { invitation: access::invitation(&arguments.joining)?, ..dial(&config, arguments.coordinator) };
-    let stopped = stop_signal(arguments.service.until_stdin_closes)?;
+    let labels = arguments.labels.into_iter().collect();
+    let config = fleet_agent::Config { labels, jobs, ..agent_config(&arguments.own, arguments.paths)? };
+    let (mut dial, stopped) =
+        (dial(&config, arguments.coordinator), stop_signal(arguments.service.until_stdin_closes)?);
+    if fleet_proto::tls::Tls::read(&dial.credentials).ok().flatten().is_none()
+        && stopped.run_until_cancelled(crate::invites::arrival(&arguments.joining)).await.is_none()
+    {
+        return Ok(0);
+    }
+    dial.invitation = access::invitation(&arguments.joining)?;
     fleet_agent::run(config, dial, fleet_agent::Lifetime::Standing, stopped)
         .await
         .map(|()| 0)

@@ -12,7 +12,8 @@ use serde::de::DeserializeOwned;
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
-use crate::cli::{Connection, Remote};
+use crate::cli::{Connection, Reach, Remote};
+use crate::crew::Crew;
 use crate::data_dir::{self, DataDir, Holder};
 use crate::embedded::{self, Embedded};
 use crate::output::say;
@@ -55,6 +56,11 @@ pub async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<
     Ok(items)
 }
 
+/// Homes are shared between the nodes of a cluster, and a store cannot be.
+fn local_path(client: &Connection) -> Result<PathBuf> {
+    client.data_dir.clone().map_or_else(|| data_dir::default_path(&format!("local/{}", node_name(None)?)), Ok)
+}
+
 impl Session {
     /// Runs a verb, which gives the exit status, and closes the session whatever comes of it.
     pub async fn with(
@@ -62,11 +68,9 @@ impl Session {
         need: Need,
         verb: impl AsyncFnOnce(&mut Self) -> Result<u8>,
     ) -> Result<u8> {
-        let place = match (&client.remote.coordinator, &client.data_dir) {
-            (Some(_), _) => Place::Configured(client.remote.clone()),
-            (None, Some(path)) => Place::Local(path.clone()),
-            // Homes are shared between the nodes of a cluster, and a store cannot be.
-            (None, None) => Place::Local(data_dir::default_path(&format!("local/{}", node_name(None)?))?),
+        let place = match client.remote.coordinator {
+            Some(_) => Place::Configured(client.remote.clone()),
+            None => Place::Local(local_path(client)?),
         };
         if let (Place::Local(path), true) = (&place, need != Need::Store) {
             say(&format!(
@@ -77,6 +81,49 @@ impl Session {
         let mut session = Self::at(place, need).await?;
         let outcome = verb(&mut session).await;
         session.close(outcome).await
+    }
+
+    /// For a verb that starts a run, which may need temporary agents.
+    pub async fn reaching(
+        client: &Connection,
+        reach: &Reach,
+        need: Need,
+        verb: impl AsyncFnOnce(&mut Self) -> Result<u8>,
+    ) -> Result<u8> {
+        let Some(crew) = reach.crew(client)? else { return Self::with(client, need, verb).await };
+        anyhow::ensure!(
+            need != Need::DetachedRun,
+            "temporary agents end with this command, so it cannot --detach"
+        );
+        let path = local_path(client)?;
+        let Ok(data_dir) = DataDir::take(&path)? else {
+            bail!("another fleetctl is using {}: wait for it, or pass another --data-dir", path.display())
+        };
+        let embedded = Embedded::start(data_dir, false, Some(&crew)).await?;
+        embedded.data_dir.announce(&Holder::BurnIn(embedded.address.clone()))?;
+        let client = connect(&embedded.address.clone().into()).await?;
+        let mut session = Self { client, place: Place::Local(path), embedded: Some(embedded) };
+        let outcome = async {
+            session.wait_for(&crew).await?;
+            verb(&mut session).await
+        }
+        .await;
+        session.close(outcome).await
+    }
+
+    /// Until each agent has joined or failed, or none has for a long time.
+    async fn wait_for(&mut self, crew: &Crew) -> Result<()> {
+        let (mut awaited, mut last_news) = (crew.nodes.clone(), Instant::now());
+        while !awaited.is_empty() && last_news.elapsed() < embedded::JOIN_DEADLINE {
+            tokio::time::sleep(4 * POLL).await;
+            let joined =
+                self.nodes("all".into()).await?.into_iter().filter_map(|node| Some(node.inventory?.node));
+            let lost = std::iter::from_fn(|| self.embedded.as_mut()?.launched.as_mut()?.lost.try_recv().ok());
+            if joined.chain(lost).filter(|name| awaited.remove(name)).count() > 0 {
+                last_news = Instant::now();
+            }
+        }
+        Ok(())
     }
 
     pub async fn for_background(data_dir: &Path) -> Result<Self> {
@@ -115,7 +162,7 @@ impl Session {
 
     async fn embed(data_dir: DataDir, need: Need) -> Result<Self> {
         let (place, began) = (Place::Local(data_dir.path.clone()), Instant::now());
-        let embedded = Embedded::start(data_dir, need != Need::Store).await?;
+        let embedded = Embedded::start(data_dir, need != Need::Store, None).await?;
         let mut session =
             Self { client: connect(&embedded.address.clone().into()).await?, place, embedded: None };
         while need != Need::Store && session.nodes("all".into()).await?.is_empty() {

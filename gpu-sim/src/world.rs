@@ -74,6 +74,7 @@ impl World {
             .env("FLEETCTL_KERNEL_LOG", node.kernel_log());
         command
             .env("FLEETCTL_STATE_DIR", node.folder.join("state"))
+            .env("FLEETCTL_LOCK_DIR", node.folder.join("locks"))
             .env_remove("NVIDIA_VISIBLE_DEVICES")
             .envs(&node.spec.env);
         Ok(command)

@@ -191,7 +191,7 @@ impl BurnInSpec {
 
 impl From<BurnInSpec> for RunSpec {
     fn from(spec: BurnInSpec) -> Self {
-        Self { kind: Some(run_spec::Kind::BurnIn(spec)) }
+        Self { kind: Some(run_spec::Kind::BurnIn(spec)), ..Self::default() }
     }
 }
 

@@ -5,6 +5,7 @@ pub mod access;
 mod blame;
 pub mod bundle;
 pub mod chat;
+pub mod checks;
 mod diff;
 pub mod events;
 pub mod html;

@@ -6,6 +6,7 @@ mod bench_fleet;
 mod bench_host;
 mod bench_triage;
 mod cuda_tools;
+mod dist;
 mod fake_node;
 mod findings_page;
 mod machine_code;
@@ -32,6 +33,15 @@ enum Chore {
     },
     /// Pack the check for a machine that has a GPU and no Rust
     GpuCheck,
+    /// Build a Debian package and a tarball, for glibc 2.17 and later
+    Dist {
+        /// Pack this binary, and build none
+        #[arg(long)]
+        binary: Option<PathBuf>,
+        /// [default: target/dist]
+        #[arg(long)]
+        out: Option<PathBuf>,
+    },
     /// Write the manual's page of finding codes
     Findings,
     /// Measure fleetctl beside a peer
@@ -66,6 +76,7 @@ enum Bench {
 fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Ptx { check } => ptx::regenerate(check),
+        Chore::Dist { binary, out } => dist::run(binary, out),
         Chore::Findings => findings_page::write(),
         Chore::GpuCheck => pack::gpu_check(),
         Chore::Bench(Bench::Attribution) => bench_attribution::run(),

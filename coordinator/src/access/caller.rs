@@ -33,6 +33,17 @@ pub fn grant(credential: &Credential) -> Grant {
 }
 
 impl Caller {
+    /// The agent at the far end of a tunnel that was dug to its node.
+    pub fn tunnelled(node: &str) -> Self {
+        let grant = Some(Grant { role: Role::Agent.into(), name: node.into(), jobs: false });
+        let issued_unix_ms = fleet_proto::unix_ms();
+        let expires_unix_ms = issued_unix_ms + 4 * crate::scope::MAX_DURATION_MS;
+        Self::Holder(
+            Credential { grant, issued_unix_ms, expires_unix_ms, ..Credential::default() },
+            CancellationToken::new(),
+        )
+    }
+
     /// `claimed` is their own word, which counts only where there is no better.
     pub fn name(&self, claimed: &str) -> String {
         let claimed = fleet_proto::text::printable(&fleet_proto::text::shorten(claimed, 64));

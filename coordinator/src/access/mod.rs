@@ -21,6 +21,7 @@ use crate::store::Store;
 use crate::{Error, Settings};
 
 const DAY_MS: u64 = 24 * 3600 * 1000;
+const GUESTS_MS: u64 = 10 * 60 * 1000;
 const LONGEST_LIFE_MS: u64 = 3650 * DAY_MS;
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {
@@ -168,6 +169,18 @@ impl Access {
         self.invite("coordinator", Grant { role: Role::Agent.into(), ..Grant::default() }, DAY_MS, None)
             .await
             .map(Some)
+    }
+
+    pub async fn invite_guests(&self, count: u32) -> Result<Invitation, Status> {
+        // Only from memory, so that a standing coordinator's store loses nothing if it is used for this.
+        *self.known() = Known::default();
+        self.invite(
+            "coordinator",
+            Grant { role: Role::Agent.into(), ..Grant::default() },
+            GUESTS_MS,
+            Some(count),
+        )
+        .await
     }
 
     pub async fn invite(

@@ -37,7 +37,9 @@ impl Executor {
                     continue;
                 }
                 unwanted.remove(&task.id);
-                self.registry.send(name, active.order(task), now);
+                if self.holds.secure(name, &active.run) {
+                    self.registry.send(name, active.order(task), now);
+                }
                 if cancelling {
                     self.registry.send(name, Order::StopTask(task.id.clone()), now);
                 }
@@ -102,6 +104,9 @@ impl Executor {
                     Some(away) if cancelling => {
                         self.unwatched.extend(now.checked_sub(away).map(|since| (task.node.clone(), since)));
                         Ending::new(Kind::Unreachable, "the node was out of touch when the run was cancelled")
+                    }
+                    None if cancelling && !self.holds.allow(&task.node) => {
+                        Ending::new(Kind::Cancelled, "the run was cancelled")
                     }
                     Some(away) if away > GIVE_UP => match node.and_then(|node| node.fell_silent()) {
                         Some(since) if !task.device.is_empty() => {

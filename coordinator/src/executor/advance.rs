@@ -124,7 +124,9 @@ impl Executor {
             self.store.add_tasks(active.task_count, &tasks).await?;
         }
         for (task, issue) in tasks {
-            self.registry.send(&task.node, active.order(&task), now);
+            if self.holds.secure(&task.node, &active.run) {
+                self.registry.send(&task.node, active.order(&task), now);
+            }
             active.add_task(task, issue.agent_start_id, now);
         }
         if plan.waiting || !active.open.is_empty() {
@@ -146,6 +148,8 @@ impl Executor {
         self.store.add_card_events(&card_events).await?;
         self.store.add_outcomes(&trials, None).await?;
         self.fleet.take_in(words, Some(&run), run.simulated).await?;
+        // Now, so that the next run asks for these nodes on its own terms.
+        self.give_up_spare_holds();
         tracing::info!(run = run.id, cause = run.cause, "{}", run.state().name());
         report.into_iter().for_each(|report| self.reports.keep(run.id, report));
         active.publish_end(run);

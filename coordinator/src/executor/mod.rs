@@ -4,6 +4,7 @@
 mod absence;
 mod active_run;
 mod advance;
+mod holds;
 mod operations;
 mod progress;
 mod registry;
@@ -23,6 +24,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tonic::Status;
 
 use self::active_run::ActiveRun;
+use self::holds::Holds;
 use self::registry::Registry;
 pub use self::registry::Stream;
 use crate::fleet::Fleet;
@@ -51,8 +53,10 @@ pub enum Request {
         silent: bool,
     },
     Event(Box<Incoming>),
+    Holds(Vec<fleet_scheduler::holding::Answer>),
+    Verdicts(Vec<fleet_proto::NodeVerdict>),
     Nodes(String, Reply<Vec<Node>>),
-    Preview(Option<RunSpec>, Reply<RunPreview>),
+    Preview(Option<Box<RunSpec>>, Reply<RunPreview>),
     Start(Box<StartRunRequest>, Reply<Run>),
     /// The nodes, and those of them that have a certificate.
     Forget(BTreeSet<String>, BTreeSet<String>, Reply<()>),
@@ -103,6 +107,7 @@ pub struct Executor {
     settings: Settings,
     pub(crate) reports: Arc<Reports>,
     pub(crate) fleet: Fleet,
+    pub(crate) holds: Holds,
     registry: Registry,
     runs: BTreeMap<u64, ActiveRun>,
     uncommitted: Vec<Event>,
@@ -126,6 +131,7 @@ impl Executor {
             store,
             settings: settings.clone(),
             reports: Arc::default(),
+            holds: Holds::new(settings.scheduler.is_some()),
             registry: Registry::default(),
             runs: BTreeMap::new(),
             uncommitted: Vec::new(),
@@ -157,6 +163,9 @@ impl Executor {
                 executor
                     .uncommitted
                     .extend(active.open.iter().map(|(id, task)| task.closed(id, why.clone())));
+            }
+            for task in active.open.values() {
+                executor.holds.secure(&task.node, &active.run);
             }
             executor.runs.insert(active.run.id, active);
         }
@@ -193,6 +202,9 @@ impl Executor {
         if !changed.is_empty() {
             self.store.save_nodes(&changed).await?;
         }
+        if std::mem::take(&mut self.registry.has_new_hardware) {
+            self.fleet.note_new_hardware();
+        }
         self.store.add_card_events(&std::mem::take(&mut self.registry.sightings)).await?;
         self.advance_runs(now).await
     }
@@ -209,10 +221,14 @@ impl Executor {
             }
             Request::Join(hello, stream, reply) => drop(reply.send(self.join(&hello, stream, now))),
             Request::Leave { node, session, silent } => self.registry.leave(&node, session, silent, now),
+            Request::Holds(answers) => self.take_answers(answers, now),
+            Request::Verdicts(verdicts) => {
+                verdicts.into_iter().for_each(|it| self.registry.tell_verdict(it, now))
+            }
             Request::Nodes(selection, reply) => drop(reply.send(self.nodes(&selection, now))),
             Request::Preview(mut spec, reply) => {
-                spec.iter_mut().for_each(RunSpec::sort);
-                drop(reply.send(self.preview(spec.as_ref()).map(|it| it.0)))
+                spec.iter_mut().for_each(|spec| spec.sort());
+                drop(reply.send(self.preview(spec.as_deref()).map(|it| it.0)))
             }
             Request::Start(request, reply) => drop(reply.send(self.start(*request, now).await?)),
             Request::Forget(nodes, enrolled, reply) => drop(reply.send(self.forget(&nodes, &enrolled))),
@@ -233,6 +249,7 @@ impl Executor {
             self.registry.heartbeat(now);
         }
         self.close_overdue(now);
+        self.give_up_spare_holds();
         for active in
             self.runs.values_mut().filter(|it| it.progress.receiver_count() > 0 && it.judging.is_none())
         {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{CardEvent, Clue, Hello, Inventory, ids, unix_ms};
+use fleet_proto::{CardEvent, Clue, Hello, Inventory, NodeVerdict, ids, unix_ms};
 use tokio::sync::mpsc;
 use tonic::Status;
 
@@ -87,6 +87,8 @@ pub struct Registry {
     changed: BTreeSet<String>,
     /// Of cards, still to be stored.
     pub sightings: Vec<CardEvent>,
+    pub has_new_hardware: bool,
+    verdicts: BTreeMap<String, NodeVerdict>,
 }
 
 pub fn is_start_id(text: &str) -> bool {
@@ -186,6 +188,9 @@ impl Registry {
                 skew_ms,
             },
         );
+        if let Some(verdict) = self.verdicts.get(&name) {
+            self.send(&name, Order::Verdict(verdict.clone()), now);
+        }
         self.changed.insert(name);
         Ok(self.sessions)
     }
@@ -202,6 +207,9 @@ impl Registry {
                 .iter()
                 .any(|it| (it.index, &it.uuid, &it.pci_address) == (gpu.index, &gpu.uuid, &gpu.pci_address))
         };
+        self.has_new_hardware |= !self.nodes.contains_key(&fresh.node)
+            || before.len() != fresh.gpus.len()
+            || !fresh.gpus.iter().all(is_known);
         self.sightings.extend(
             fleet_diagnosis::sightings(fresh, unix_ms()).filter(|it| !it.gpu.as_ref().is_some_and(is_known)),
         );
@@ -267,6 +275,12 @@ impl Registry {
         {
             session.acknowledged = sequence.max(session.acknowledged);
             self.send(name, Order::Acknowledged(sequence), now);
+        }
+    }
+
+    pub fn tell_verdict(&mut self, verdict: NodeVerdict, now: Instant) {
+        if self.verdicts.insert(verdict.node.clone(), verdict.clone()).as_ref() != Some(&verdict) {
+            self.send(&verdict.node.clone(), Order::Verdict(verdict), now);
         }
     }
 

@@ -7,7 +7,7 @@ use fleet_proto::*;
 use tonic::{Request as Call, Status};
 
 use super::{Answer, Services, items, to_the_end};
-use crate::access::{Items, Revocation};
+use crate::access::{Caller, Items, Revocation};
 
 #[tonic::async_trait]
 impl Access for Services {
@@ -27,6 +27,16 @@ impl Access for Services {
     async fn renew(&self, call: Call<RenewRequest>) -> Answer<Enrolment> {
         let (caller, access) = (self.caller(&call)?, self.access.clone());
         to_the_end(async move { access.renew(&caller, &call.get_ref().signing_request).await }).await
+    }
+
+    async fn greet(&self, call: Call<GreetRequest>) -> Answer<Greeting> {
+        let credential =
+            if let Caller::Holder(credential, _) = self.caller(&call)? { Some(credential) } else { None };
+        Ok(tonic::Response::new(Greeting {
+            credential,
+            unix_ms: unix_ms(),
+            version: env!("CARGO_PKG_VERSION").into(),
+        }))
     }
 
     async fn create_token(&self, call: Call<CreateTokenRequest>) -> Answer<Invitation> {

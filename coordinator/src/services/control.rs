@@ -27,6 +27,7 @@ impl Control for Services {
     type ListRunsStream = Items<Run>;
     type WatchRunStream = Items<Progress>;
     type GetReportStream = Items<ReportPiece>;
+    type ListVerdictsStream = Items<NodeVerdict>;
     type GetFleetStream = Items<ReportPiece>;
     type AcknowledgeStream = Items<AcknowledgedFinding>;
     type AnalyzeStream = Items<ReportPiece>;
@@ -71,7 +72,9 @@ impl Control for Services {
 
     async fn preview_run(&self, call: Call<PreviewRunRequest>) -> Answer<RunPreview> {
         self.caller(&call)?.with_role(Role::Viewer)?;
-        self.ask(|reply| Request::Preview(call.into_inner().spec, reply)).await.map(Response::new)
+        self.ask(|reply| Request::Preview(call.into_inner().spec.map(Box::new), reply))
+            .await
+            .map(Response::new)
     }
 
     async fn start_run(&self, call: Call<StartRunRequest>) -> Answer<Run> {
@@ -139,6 +142,11 @@ impl Control for Services {
     async fn get_fleet(&self, call: Call<ListNodesRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         in_pieces(&caller, self.fleet_view(&call.into_inner().nodes, |report| reports::pack(&report)).await?)
+    }
+
+    async fn list_verdicts(&self, call: Call<ListVerdictsRequest>) -> Answer<Items<NodeVerdict>> {
+        let (caller, _turn) = (self.caller(&call)?.with_role(Role::Viewer)?, self.reports.turn().await);
+        Ok(items(&caller, self.fleet.verdicts().await?))
     }
 
     async fn acknowledge(&self, call: Call<AcknowledgeRequest>) -> Answer<Items<AcknowledgedFinding>> {

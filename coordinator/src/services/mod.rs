@@ -46,6 +46,7 @@ pub struct Services {
     pub room: Arc<Semaphore>,
     /// Where this copy listens, which decides how its callers are known.
     pub address: Address,
+    pub only_for: Option<String>,
     /// Where newcomers are sent.
     pub public_address: Address,
 }
@@ -76,6 +77,9 @@ async fn to_the_end<T: Send + 'static>(
 
 impl Services {
     fn caller<T>(&self, call: &Call<T>) -> Result<Caller, Status> {
+        if let Some(node) = &self.only_for {
+            return Ok(Caller::tunnelled(node));
+        }
         match self.address {
             Address::Unix(_) => Ok(Access::owner(call)),
             Address::Plain(_) => Ok(Caller::Anyone),

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use fleet_proto::text::count;
-use fleet_proto::{BurnInSpec, Inventory, Test, TestPlan, hostlist, ids};
+use fleet_proto::{BurnInSpec, Inventory, NodeVerdict, Test, TestPlan, hostlist, ids};
 
 use super::{Fault, Ledger, joined, subject_of, subject_of_node};
 use crate::device::{describe, known};
 use crate::{
-    Confidence, Device, DeviceKind, Finding, Node, NodeEvidence, Report, Verb, Verdict, codes, timestamp,
+    Cause, Confidence, Device, DeviceKind, Finding, Node, NodeEvidence, Report, Verb, Verdict, codes,
+    timestamp,
 };
 
 /// A node's cards and its host, with no results.
@@ -79,6 +80,53 @@ impl Ledger {
                 .for_each(|open| drop(open.acknowledgement.take_if(|it| *it.until <= *now)));
         }
         faults
+    }
+
+    pub fn verdicts(&self, nodes: &[Inventory], now_ms: u64) -> Vec<NodeVerdict> {
+        let now = timestamp(now_ms);
+        let of_node = |(node, rows): (&Inventory, Vec<Row>)| {
+            let of_itself = self
+                .faults(&subject_of_node(&node.node), &node.node, &now)
+                .into_iter()
+                .map(|it| (it, "node"));
+            let (mut faults, mut untested): (Vec<_>, _) = (of_itself.collect(), 0);
+            for (device, subjects) in &rows {
+                let part = device.id.rsplit('/').next().unwrap_or("");
+                faults.extend(
+                    subjects.iter().flat_map(|it| self.faults(it, &device.id, &now)).map(|it| (it, part)),
+                );
+                let is_known = |it: &String| {
+                    self.0.get(it).is_some_and(|it| it.tested.is_some() || !it.faults.is_empty())
+                };
+                untested += usize::from(!subjects.iter().any(is_known));
+            }
+            let sound = faults.is_empty() && untested == 0;
+            faults.retain(|it| !is_silenced(&it.0.finding));
+            let condemns = |Fault { finding, verdict, .. }: &Fault| {
+                (*verdict, finding.cause, finding.confidence)
+                    == (Verdict::Fail, Cause::Hardware, Confidence::Confirmed)
+            };
+            faults.sort_by_key(|it| (!condemns(&it.0), it.0.verdict));
+            let (verdict, summary) = match (faults.first(), untested) {
+                (Some((worst, part)), _) => {
+                    let more = (faults.len() > 1).then(|| format!(", and {} more", faults.len() - 1));
+                    (worst.verdict, format!("{part} {}{}", worst.finding.code, more.unwrap_or_default()))
+                }
+                (None, 0) if sound => (Verdict::Pass, format!("{} passed", count(rows.len(), "device"))),
+                (None, 0) => (Verdict::Pass, "its findings are silenced".into()),
+                (None, _) => (Verdict::Untested, format!("{} never tested", count(untested, "device"))),
+            };
+            let (condemned, simulated) = (faults.iter().any(|it| condemns(&it.0)), node.simulated());
+            NodeVerdict {
+                node: node.node.clone(),
+                verdict: verdict.to_string(),
+                summary,
+                condemned,
+                sound,
+                simulated,
+            }
+        };
+        nodes.iter().zip(self.rows(nodes)).map(of_node).collect()
     }
 
     /// `nodes` are all that the fleet has, and `is_wanted` says which of them to tell of.

@@ -133,3 +133,18 @@ fn a_logged_fault_counts_once_and_only_if_no_test_came_after_it() {
     site.run(SOUND, &Test::all().filter(|&test| test != Test::Peer).collect::<Vec<_>>(), 1000);
     assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
 }
+
+#[test]
+fn only_a_confirmed_failure_of_hardware_condemns_a_node() {
+    for (log, expected) in [
+        (BAD, ("fail", true, false)),
+        (SOUND, ("pass", false, true)),
+        ("n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest", ("suspect", false, false)),
+        ("n1/gpu0 everywhere; n1/gpu1 ok", ("untested", false, false)),
+    ] {
+        let mut site = Site::new();
+        site.usual(log);
+        let found = site.ledger.verdicts(&site.nodes, 0).remove(0);
+        assert_eq!((&*found.verdict, found.condemned, found.sound), expected, "{log}");
+    }
+}

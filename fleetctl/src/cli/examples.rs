@@ -6,6 +6,7 @@ const EXAMPLES: &str = "\
 burn-in --nodes all
 burn-in --nodes 'gpu[01-16]' --suite standard -o report.html -o results.xml
 burn-in --retest latest
+burn-in --ssh 'lab[1-4]'
 triage job.log dmesg.txt
 triage --nodes 'gpu[01-08]' --since 2h job.log
 reproduce --suspect n02/gpu1 -- python train.py
@@ -27,6 +28,11 @@ watch --format jsonl
 cancel latest
 coordinator --web 127.0.0.1:7412 --max-kw-per rack=30
 agent --coordinator head --label rack=r1
+health --for npd
+doctor
+let-go --for 5m
+quarantine --scheduler slurm --dry-run
+epilog
 token --role operator --name ann
 login --coordinator head --token-file token.txt
 access --format json

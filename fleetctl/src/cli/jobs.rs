@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use fleet_proto::reproduce_spec::Variable;
 
-use super::{Connection, Views, duration, selection};
+use super::{Connection, Reach, Views, duration, selection};
 
 #[derive(Args)]
 pub struct Reproduce {
@@ -55,6 +55,8 @@ pub struct Reproduce {
     /// Do not ask before running the job
     #[arg(long, short)]
     pub yes: bool,
+    #[command(flatten)]
+    pub reach: Reach,
     #[command(flatten)]
     pub client: Connection,
     #[command(flatten)]

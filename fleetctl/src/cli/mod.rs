@@ -5,6 +5,7 @@ mod examples;
 mod jobs;
 mod reports;
 mod services;
+mod sites;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +18,7 @@ pub use self::examples::with_examples;
 pub use self::jobs::{Analyze, Record, Reproduce};
 pub use self::reports::{Ack, Bundle, Diff, Report, View, Views};
 pub use self::services::{Agent, Coordinator, Joining, Level, Limits, Service};
+pub use self::sites::*;
 
 const EXIT_STATUSES: &str = "Exit status: 0 no fault, 1 could not run, 2 wrong usage, 10 hardware, 11 code, 12 capacity, 13 environment, 14 undetermined.";
 
@@ -100,6 +102,16 @@ pub enum Verb {
     Coordinator(Coordinator),
     /// Serve a coordinator from this node
     Agent(Agent),
+    /// Give this node's last verdict at once, for Slurm, node-problem-detector or Nagios
+    Health(Health),
+    /// Check this machine's driver, permissions, clock and way to the coordinator
+    Doctor(Doctor),
+    /// Have this node's agent close its cards, so that they can be reset
+    LetGo(LetGo),
+    /// Drain or taint the nodes with a confirmed failure, and return those that have passed since
+    Quarantine(Quarantine),
+    /// Store a Slurm job's outcome for `analyze`. It is for EpilogSlurmctld, and always exits with 0
+    Epilog(Connection),
     /// Make a token, and print the command that joins a node or logs a person in with it
     Token(Token),
     /// Trade a token for your own certificate
@@ -142,6 +154,9 @@ pub enum Verb {
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
     Man { folder: PathBuf },
+    /// What --ssh and --srun start
+    #[command(hide = true)]
+    TemporaryAgent(TemporaryAgent),
     /// Carries a detached run when no coordinator is configured
     #[command(hide = true)]
     Background { data_dir: PathBuf },
@@ -200,7 +215,7 @@ impl std::ops::Deref for Client {
 #[derive(Args)]
 pub struct BurnIn {
     /// `all`, a hostlist such as gpu[01-16,20], or labels such as rack=r1
-    #[arg(long, required_unless_present_any = ["only", "retest"], value_parser = selection, value_name = "SELECTION")]
+    #[arg(long, required_unless_present_any = ["only", "retest", "ssh", "srun"], value_parser = selection, value_name = "SELECTION")]
     pub nodes: Vec<String>,
     /// Only these devices: ids such as n02/gpu1, UUIDs, or whole nodes
     #[arg(long, value_delimiter = ',', value_name = "DEVICE")]
@@ -247,6 +262,8 @@ pub struct BurnIn {
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
+    pub reach: Reach,
+    #[command(flatten)]
     pub client: Connection,
     #[command(flatten)]
     pub views: Views,
@@ -290,6 +307,8 @@ pub const NODE_VARIABLE: &str = "FLEETCTL_NODE";
 pub const SYSFS_VARIABLE: &str = "FLEETCTL_SYSFS";
 pub const KERNEL_LOG_VARIABLE: &str = "FLEETCTL_KERNEL_LOG";
 pub const STATE_VARIABLE: &str = "FLEETCTL_STATE_DIR";
+pub const LOCK_VARIABLE: &str = "FLEETCTL_LOCK_DIR";
+pub const DEFAULT_LOCK_DIR: &str = "/run/lock/fleetctl";
 pub const DEFAULT_SYSFS: &str = "/sys";
 pub const DEFAULT_KERNEL_LOG: &str = "/dev/kmsg";
 

@@ -114,6 +114,14 @@ pub struct Coordinator {
     /// Post new findings here. A chat tool's URL is a secret, so prefer the variable or the config file
     #[arg(long, env = "FLEETCTL_WEBHOOK", hide_env_values = true, value_name = "URL")]
     pub webhook: Option<String>,
+    /// Keep a fresh token for agents or for an operator in a folder, or in a Kubernetes secret:NAME
+    #[arg(long, env = "FLEETCTL_INVITE", value_delimiter = ',', value_parser = invite, value_name = "ROLE=PLACE")]
+    pub invite: Vec<Invite>,
+    /// With --scheduler: take out nodes with a confirmed failure, and return them after a passing retest
+    #[arg(long, env = "FLEETCTL_QUARANTINE", value_enum, default_value = "off", num_args = 0..=1, default_missing_value = "on", ignore_case = true, value_name = "MODE")]
+    pub quarantine: QuarantineMode,
+    #[command(flatten)]
+    pub scheduling: Scheduling,
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
@@ -128,6 +136,9 @@ pub struct Joining {
     /// A file with the token [default: the variable FLEETCTL_TOKEN]
     #[arg(long, env = "FLEETCTL_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+    /// A folder with both, which the coordinator's --invite fills. It is waited for
+    #[arg(long, env = "FLEETCTL_INVITATION", value_name = "DIR")]
+    pub invitation: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -137,21 +148,13 @@ pub struct Agent {
     pub coordinator: Addresses,
     #[command(flatten)]
     pub joining: Joining,
-    /// This node's name [default: the host name up to its first dot]
-    #[arg(long, env = NODE_VARIABLE)]
-    pub name: Option<String>,
+    #[command(flatten)]
+    pub own: OwnAgent,
     /// KEY=VALUE, for --nodes to select by. Repeat it for more
     #[arg(long = "label", env = "FLEETCTL_LABELS", value_delimiter = ',', value_parser = ids::parse_label, value_name = "LABEL")]
     pub labels: Vec<(String, String)>,
-    /// Where the host's /sys is mounted
-    #[arg(long, env = SYSFS_VARIABLE, default_value = DEFAULT_SYSFS, value_name = "DIR")]
-    pub sysfs: PathBuf,
-    /// The host's kernel log: the device, or a file that it is copied to
-    #[arg(long, env = KERNEL_LOG_VARIABLE, default_value = DEFAULT_KERNEL_LOG, value_name = "FILE")]
-    pub kernel_log: PathBuf,
-    /// For its certificate, and results that wait to be sent [default: ~/.local/state/fleetctl/agent/NODE]
-    #[arg(long, env = STATE_VARIABLE, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub paths: NodePaths,
     /// Run the commands that `fleetctl reproduce` sends
     #[arg(long, env = "FLEETCTL_ALLOW_JOBS")]
     pub allow_jobs: bool,

@@ -168,7 +168,7 @@ fn each_role_does_its_part_and_no_more_and_every_change_is_on_record() {
             ..ReproduceSpec::default()
         };
         let request = StartRunRequest {
-            spec: Some(RunSpec { kind: Some(run_spec::Kind::Reproduce(spec)) }),
+            spec: Some(RunSpec { kind: Some(run_spec::Kind::Reproduce(spec)), ..Default::default() }),
             ..Default::default()
         };
         let start =

@@ -8,6 +8,7 @@ mod harness;
 mod health;
 mod hosts;
 mod jobs;
+mod on_the_node;
 mod operations;
 mod recovery;
 mod setups;

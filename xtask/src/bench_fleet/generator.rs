@@ -49,7 +49,8 @@ async fn serve(number: usize, dial: Dial, mut reconnect: watch::Receiver<()>) ->
                     },
                 },
                 () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {
-                    due.extract_if(.., |(at, _), _| *at <= Instant::now()).for_each(|(_, it)| outbox.push(&it));
+                    let now = Instant::now();
+                    due.extract_if(.., |(at, _), _| *at <= now).for_each(|(_, it)| outbox.push(&it));
                 }
             }
             if let Some(stream) = &stream {

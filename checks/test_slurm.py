@@ -1,0 +1,198 @@
+"""Real Slurm daemons on loopback, with two nodes whose cards are simulated."""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support import (
+    BRIEFLY,
+    FLEETCTL,
+    FOUND,
+    GPU_SIM,
+    ROOT,
+    TWO_NODES,
+    eventually,
+    free_port,
+    mended,
+    run,
+    service,
+    verdicts,
+)
+
+CONFIG = """
+ClusterName=check
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+CommunicationParameters=NoCtldInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+ReturnToService=2
+PrologSlurmctld={folder}/epilog
+EpilogSlurmctld={folder}/epilog
+GresTypes=gpu
+NodeName=n01 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 Gres=gpu:2
+NodeName=n02 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Gres=gpu:2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with ExitStack() as stack:
+        # munged wants a socket that everyone can reach.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
+        folder.chmod(0o755)
+        log, env = folder / "log", {"SLURM_CONF": f"{folder}/slurm.conf", "HOME": str(folder)}
+        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=[free_port() for _ in range(3)]))
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        (folder / "key").write_bytes(os.urandom(64))
+        (folder / "key").chmod(0o600)
+        # The scripts look for fleetctl beside themselves, and this one stands in for a config file.
+        settings = f"SLURM_CONF={folder}/slurm.conf FLEETCTL_COORDINATOR=unix:{folder}/socket TMPDIR={folder}"
+        script(folder / "fleetctl", f'{settings} FLEETCTL_STATE_DIR={folder}/$SLURMD_NODENAME exec {FLEETCTL} "$@"')
+        script(folder / "on-node", f'exec {GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"')
+        for name in ("epilog", "health-check"):
+            shutil.copy(ROOT / "deploy/slurm" / name, folder)
+        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
+        stack.enter_context(service(log, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files))
+        eventually("munged listens", (folder / "munge").exists)
+        stack.enter_context(service(log, "slurmctld", "-D", env=env))
+        for name in ("n01", "n02"):
+            stack.enter_context(service(log, "slurmd", "-D", "-N", name, env=env))
+
+        def call(*command, status=0):
+            return run(*command, status=status, env=env)
+
+        def states():
+            return call("sinfo", "-hN", "-o", "%T %E", status=None).splitlines()
+
+        try:
+            eventually("the nodes are idle", lambda: states() == ["idle none"] * 2, 40)
+            yield SimpleNamespace(folder=folder, env=env, call=call, states=states)
+        finally:
+            print(log.read_text()[-5000:])
+            call("scancel", "--user=root", status=None)
+
+
+@contextmanager
+def fleet(slurm, description, *options):
+    log, address = slurm.folder / "fleet.log", f"unix:{slurm.folder}/socket"
+    log.write_text("")
+    eventually("the nodes have no job", lambda: not slurm.call("squeue", "-h"))
+    with ExitStack() as stack:
+        coordinator = ["coordinator", "--listen", address, "--data-dir", slurm.folder / "store", "--scheduler", "slurm"]
+        stack.enter_context(service(log, FLEETCTL, *coordinator, *options, env=slurm.env))
+        for name in ("n01", "n02"):
+            agent = [FLEETCTL, "agent", "--coordinator", address, "--state-dir", slurm.folder / name]
+            stack.enter_context(service(log, GPU_SIM, "exec", description, name, "--", *agent))
+        eventually("the agents have joined", lambda: log.read_text().count(" joined node=") >= 2)
+        yield lambda *words, status=0: slurm.call(slurm.folder / "fleetctl", *words, status=status)
+
+
+def test_in_an_allocation_all_is_its_nodes_with_no_standing_service(slurm):
+    report = slurm.folder / "allocation.json"
+    burn_in = [
+        FLEETCTL,
+        "burn-in",
+        "--nodes",
+        "all",
+        *BRIEFLY,
+        "--remote-binary",
+        slurm.folder / "on-node",
+        "-o",
+        report,
+    ]
+    slurm.call("salloc", "--nodes=2", "--gres=gpu:2", *burn_in, status=10)
+    assert verdicts(report) == FOUND
+    slurm.call("salloc", "--nodelist=n01", "--gres=gpu:2", *burn_in)
+    assert list(verdicts(report)) == ["n01/gpu0", "n01/gpu1"]
+
+
+def test_load_runs_only_on_a_node_that_it_holds(slurm, tmp_path):
+    report = tmp_path / "report.json"
+    burn_in = ["burn-in", "--nodes", "all", *BRIEFLY, "-o", report]
+    with fleet(slurm, mended(tmp_path)) as fleetctl:
+        job = slurm.call("sbatch", "--parsable", "-o/dev/null", "-wn01", "--gres=gpu:1", "--wrap=sleep 300").strip()
+        slurm.call("scontrol", "update", "NodeName=n02", "State=DRAIN", "Reason=new fans")
+        eventually("the job runs", lambda: slurm.call("squeue", "-ht", "R"))
+        said = " ".join(fleetctl(*burn_in, status=14).split())
+        assert set(verdicts(report).values()) == {"untested busy"}
+        assert f"given the node to job {job}" in said and "someone else has drained the node: new fans" in said
+        fleetctl(*burn_in, "--on-drained", status=14)
+        assert (verdicts(report)["n02/gpu0"], slurm.states()[1]) == ("pass", "drained new fans")
+        slurm.call("scancel", job)
+        slurm.call("scontrol", "update", "NodeName=n02", "State=UNDRAIN")
+        eventually("the nodes are idle", lambda: slurm.states() == ["idle none"] * 2)
+
+        slurm.call("salloc", "-wn02", "--gres=gpu:2", slurm.folder / "fleetctl", *burn_in)
+        assert verdicts(report) == {"n02/gpu0": "pass", "n02/gpu1": "pass"}
+        eventually("the nodes are idle", lambda: slurm.states() == ["idle none"] * 2)
+
+        fleetctl("burn-in", "--nodes", "n01", "--devices", "gpu", "--duration", "10m", "--detach")
+        eventually("a card is loaded", lambda: "worker n01/gpu" in run("ps", "-eo", "args"))
+        assert slurm.states() == ["drained fleetctl hold: under test", "idle none"]
+        slurm.call("scontrol", "update", "NodeName=n01", "State=RESUME")
+        assert "someone gave the node back" in fleetctl("watch", status=14)
+
+
+def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(slurm, tmp_path):
+    quarantine, out = ["quarantine", "--scheduler", "slurm"], "drained fleetctl quarantine: "
+    with fleet(slurm, TWO_NODES) as fleetctl:
+        fleetctl("burn-in", "--nodes", "all", *BRIEFLY, status=10)
+        eventually("the holds are over", lambda: slurm.states() == ["idle none"] * 2)
+        assert "1 of 2 nodes would be out" in fleetctl(*quarantine, status=14)
+        assert "Would take out n02: gpu0 memory-stuck-bit" in fleetctl(*quarantine, "--max-quarantined=50", "--dry-run")
+        assert slurm.states() == ["idle none"] * 2
+
+        def check(name):
+            slurm.call("env", f"SLURMD_NODENAME={name}", slurm.folder / "health-check")
+
+        eventually(
+            "the health check drains", lambda: (check("n01"), check("n02"), slurm.states()[1].startswith(out))[2]
+        )
+        assert slurm.states()[0] == "idle none"
+        slurm.call("scontrol", "update", "NodeName=n02", "State=DRAIN", "Reason=mine now")
+        check("n02")
+        assert "Left alone n02" in fleetctl(*quarantine, "--max-quarantined=50")
+        assert slurm.states()[1] == "drained mine now"
+        slurm.call("scontrol", "update", "NodeName=n02", "State=UNDRAIN")
+    with fleet(slurm, mended(tmp_path), "--quarantine", "--max-quarantined=50") as fleetctl:
+        eventually("it is out", lambda: slurm.states() == ["idle none", f"{out}gpu0 memory-stuck-bit"])
+        fleetctl("burn-in", "--nodes", "n02", *BRIEFLY)
+        eventually("it is back", lambda: slurm.states() == ["idle none"] * 2)
+        assert "end-quarantine" in fleetctl("audit")
+
+
+def test_the_epilog_stores_what_analyze_weighs(slurm, tmp_path):
+    with fleet(slurm, mended(tmp_path)) as fleetctl:
+
+        def rates():
+            fleetctl("analyze", "-o", tmp_path / "report.json", status=None)
+            found = json.loads((tmp_path / "report.json").read_text())["rates"]
+            return {it["value"]: (it["failed"], it["runs"]) for it in found}
+
+        for name, command in [("stopped", "scancel $SLURM_JOB_ID; sleep 60"), ("good", "true"), ("bad", "exit 3")]:
+            slurm.call("sbatch", "-o/dev/null", "-wn01", "--gres=gpu:2", f"--job-name={name}", f"--wrap={command}")
+        eventually("they are stored", lambda: {"good", "bad"} <= set(rates()), 40)
+        found = rates()
+        assert (found["good"], found["bad"], found.get("stopped"), found["n01/gpu1"][0]) == ((0, 1), (1, 1), None, 1)

@@ -1,0 +1,136 @@
+//! Acts on the fleet's state: it tells each agent its node's verdict, and has the scheduler hold and quarantine nodes.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fleet_proto::NodeVerdict;
+use fleet_scheduler::holding::{Holder, Wishes};
+use fleet_scheduler::{Scheduler, quarantine};
+use tokio::sync::{mpsc, watch};
+
+use crate::Error;
+use crate::executor::Request;
+use crate::fleet::Fleet;
+use crate::store::Store;
+
+const PULSE: Duration = Duration::from_millis(500);
+/// Between two looks at the scheduler, while nodes are held and while none is.
+const WHILE_HOLDING: Duration = Duration::from_secs(2);
+const AT_REST: Duration = Duration::from_secs(30);
+/// A silence may have ended.
+const VERDICTS_LAST: Duration = Duration::from_secs(300);
+/// News of hardware comes in floods as a fleet joins, so it may take only this part of the time.
+const NEW_HARDWARE_SHARE: u32 = 30;
+
+#[derive(Clone, Copy)]
+pub struct Quarantine {
+    pub most_percent: u8,
+    pub dry_run: bool,
+}
+
+pub struct Steward {
+    pub fleet: Fleet,
+    pub store: Store,
+    pub executor: mpsc::Sender<Request>,
+    pub wishes: watch::Receiver<Wishes>,
+    pub scheduler: Option<Arc<dyn Scheduler>>,
+    pub quarantine: Option<Quarantine>,
+}
+
+#[derive(Default)]
+struct Round {
+    holder: Holder,
+    /// What it logged last time, and so does not repeat.
+    warnings: BTreeSet<String>,
+}
+
+impl Round {
+    /// Gives each step that was taken, as an action and its detail.
+    fn quarantine(
+        scheduler: &dyn Scheduler,
+        rule: Quarantine,
+        verdicts: &[NodeVerdict],
+        wishes: &Wishes,
+        warnings: &mut Vec<String>,
+    ) -> Vec<(&'static str, String)> {
+        let plan = quarantine::plan(scheduler, verdicts, rule.most_percent, |node| wishes.contains_key(node));
+        let plan = plan.map_err(|why| warnings.push(why)).unwrap_or_default();
+        warnings.extend(plan.stopped.iter().map(|why| format!("quarantine has stopped: {why}")));
+        let mut taken = Vec::new();
+        for (step, mark) in plan.steps() {
+            let (action, detail) = (
+                if mark.is_some() { "quarantine" } else { "end-quarantine" },
+                format!("{}: {}", step.node, step.reason),
+            );
+            match if rule.dry_run {
+                Err(format!("a dry run, or it would {action} {detail}"))
+            } else {
+                step.take(scheduler, mark)
+            } {
+                Ok(()) => taken.push((action, detail)),
+                Err(why) => warnings.push(why),
+            }
+        }
+        taken
+    }
+}
+
+impl Steward {
+    /// A failed node is quarantined before its hold is given up, so no job comes between.
+    async fn consult(
+        &self,
+        scheduler: Arc<dyn Scheduler>,
+        mut round: Round,
+        verdicts: Arc<[NodeVerdict]>,
+        wishes: Wishes,
+    ) -> Result<Round, Error> {
+        let rule = self.quarantine;
+        let work = move || {
+            let mut warnings = Vec::new();
+            let taken =
+                rule.map(|rule| Round::quarantine(&*scheduler, rule, &verdicts, &wishes, &mut warnings));
+            let own = verdicts.iter().map(|it| it.node.clone()).collect();
+            let (answers, trouble) = round.holder.pass(&*scheduler, &wishes, &own);
+            let warnings: BTreeSet<_> = warnings.into_iter().chain(trouble).collect();
+            warnings
+                .difference(&round.warnings)
+                .for_each(|it| tracing::warn!("{}", fleet_proto::text::printable(it)));
+            (Round { warnings, ..round }, answers, taken.unwrap_or_default())
+        };
+        let (round, answers, taken) = tokio::task::spawn_blocking(work).await.map_err(|_| Error::Steward)?;
+        self.executor.send(Request::Holds(answers)).await.ok();
+        for (action, detail) in taken {
+            tracing::info!("{action} {detail}");
+            let mut writer = self.store.write().await?;
+            writer.audit("coordinator", action, &detail).await?;
+            writer.commit().await?;
+        }
+        Ok(round)
+    }
+
+    /// Ends only when the store fails.
+    pub async fn run(mut self) -> Result<(), Error> {
+        let (mut round, mut verdicts) = (Round::default(), Arc::<[NodeVerdict]>::default());
+        let [mut next_verdicts, mut next_hardware, mut next_look] = [Instant::now(); 3];
+        loop {
+            // The wishes first: a run's verdicts are in the ledger before it gives its nodes up.
+            let mut has_news = self.wishes.has_changed().unwrap_or(false);
+            let (wishes, now) = (self.wishes.borrow_and_update().clone(), Instant::now());
+            if self.fleet.take_news(now >= next_hardware) || now >= next_verdicts {
+                (verdicts, has_news) = (self.fleet.verdicts().await?.into(), true);
+                (next_verdicts, next_hardware) =
+                    (now + VERDICTS_LAST, now + NEW_HARDWARE_SHARE * now.elapsed());
+                self.executor.send(Request::Verdicts(verdicts.to_vec())).await.ok();
+            }
+            if let Some(scheduler) = self.scheduler.clone().filter(|_| has_news || now >= next_look) {
+                let pause = if wishes.is_empty() { AT_REST } else { WHILE_HOLDING };
+                round = self.consult(scheduler, round, verdicts.clone(), wishes).await?;
+                next_look = Instant::now() + pause;
+                // A slow scheduler is asked less often.
+                tokio::time::sleep(now.elapsed()).await;
+            }
+            tokio::time::sleep(PULSE).await;
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! One job step with an agent on each node. They join over TLS, with a token that only the step's environment holds.
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+use fleet_coordinator::{Coordinator, Listener};
+use fleet_proto::{Address, Selection};
+use tokio::process::Command;
+use tokio::task::JoinSet;
+
+use super::{Carrier, Crew, relay_complaints, see_off};
+
+pub struct Allocation {
+    pub id: String,
+    pub nodes: BTreeSet<String>,
+    /// This process has the one node that it is to test: the only one, or its own among a step's many tasks.
+    pub is_here: bool,
+}
+
+impl Allocation {
+    pub fn of_this_process() -> Result<Option<Self>> {
+        let variable = |name| std::env::var(name).ok().filter(|it| !it.is_empty());
+        let (Some(id), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else {
+            return Ok(None);
+        };
+        let mut nodes =
+            Selection::parse_names(&list).map_err(anyhow::Error::msg).context("SLURM_JOB_NODELIST")?;
+        let is_one_of_many = variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1");
+        let own = variable("SLURMD_NODENAME")
+            .filter(|own| nodes.contains(own) && (nodes.len() == 1 || is_one_of_many));
+        own.iter().for_each(|own| nodes = [own.clone()].into());
+        Ok(Some(Self { id, nodes, is_here: own.is_some() }))
+    }
+}
+
+pub async fn launch(
+    crew: &Crew,
+    carrier: Carrier,
+    coordinator: &Coordinator,
+    listeners: &mut Vec<Listener>,
+    carriers: &mut JoinSet<()>,
+) -> Result<()> {
+    let (listener, count) = (Listener::bind(&Address::Tls("0.0.0.0:0".into())).await?, crew.nodes.len());
+    let (address, invitation) =
+        (listener.address.to_string(), coordinator.invite_guests(count as u32).await?);
+    listeners.push(listener);
+    let mut command = Command::new("srun");
+    command.args([
+        format!("--nodes={count}"),
+        format!("--ntasks={count}"),
+        format!("--nodelist={}", fleet_proto::hostlist::fold(&crew.nodes)),
+    ]);
+    // Each agent gets all that the job has of its node, and outlasts the others.
+    command.args("--ntasks-per-node=1 --overlap --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --input=all --export=ALL --mpi=none --job-name=fleetctl".split(' '));
+    command.arg(crew.binary.clone().map_or_else(std::env::current_exe, |path| Ok(path.into()))?);
+    command.args([
+        "temporary-agent",
+        "--port",
+        address.rsplit(':').next().unwrap_or(""),
+        "--ca-pin",
+        &invitation.ca_pin,
+    ]);
+    for name in [
+        "FLEETCTL_NODE",
+        "FLEETCTL_TOKEN_FILE",
+        "FLEETCTL_INVITATION",
+        "SLURM_GPUS_PER_TASK",
+        "SLURM_TRES_PER_TASK",
+        "SLURM_TRES_BIND",
+        "SLURM_GPU_BIND",
+    ] {
+        command.env_remove(name);
+    }
+    command
+        .env("FLEETCTL_TOKEN", invitation.token)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped());
+    let (mut child, nodes) =
+        (command.process_group(0).spawn().context("cannot start srun")?, crew.nodes.clone());
+    tokio::spawn(relay_complaints("srun".into(), child.stderr.take()));
+    carriers.spawn(async move {
+        let stdin = child.stdin.take();
+        carrier.stop.run_until_cancelled(child.wait()).await;
+        drop(stdin);
+        see_off(child).await;
+        nodes.into_iter().for_each(|node| drop(carrier.lost.send(node)));
+    });
+    Ok(())
+}
