@@ -49,6 +49,7 @@ services:
     volumes:
       - agent:/var/lib/fleetctl
       - invitation:/var/lib/fleetctl-invitation:ro
+      - /run/lock/fleetctl:/run/lock/fleetctl
       - /etc/hostname:/etc/host-hostname:ro
 
   n01:

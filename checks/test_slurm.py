@@ -126,6 +126,7 @@ def test_in_an_allocation_all_is_its_nodes_with_no_standing_service(slurm):
     assert verdicts(report) == FOUND
     slurm.call("salloc", "--nodelist=n01", "--gres=gpu:2", *burn_in)
     assert list(verdicts(report)) == ["n01/gpu0", "n01/gpu1"]
+    assert "was given no GPU" in " ".join(slurm.call("salloc", "--nodelist=n01", *burn_in, status=13).split())
 
 
 def test_load_runs_only_on_a_node_that_it_holds(slurm, tmp_path):
@@ -164,13 +165,24 @@ def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(
         assert "Would take out n02: gpu0 memory-stuck-bit" in fleetctl(*quarantine, "--max-quarantined=50", "--dry-run")
         assert slurm.states() == ["idle none"] * 2
 
-        def check(name):
-            slurm.call("env", f"SLURMD_NODENAME={name}", slurm.folder / "health-check")
+        def check(name, most=50):
+            settings = [f"SLURMD_NODENAME={name}", "FLEETCTL_SPREAD=1", f"FLEETCTL_MAX_QUARANTINED={most}"]
+            slurm.call("env", *settings, slurm.folder / "health-check")
 
         eventually(
             "the health check drains", lambda: (check("n01"), check("n02"), slurm.states()[1].startswith(out))[2]
         )
         assert slurm.states()[0] == "idle none"
+        fleetctl("ack", "n02", "--reason=known", "--until=1d")
+        health = ["env", "SLURMD_NODENAME=n02", slurm.folder / "fleetctl", "health"]
+        eventually("it is silenced", lambda: "silenced" in slurm.call(*health, status=None))
+        check("n02")
+        assert slurm.states()[1].startswith(out)
+        fleetctl("ack", "n02", "--undo")
+        eventually("it is open", lambda: "CRITICAL" in slurm.call(*health, status=None))
+        slurm.call("scontrol", "update", "NodeName=n02", "State=UNDRAIN")
+        check("n02", most=49)
+        assert slurm.states()[1].endswith("none")
         slurm.call("scontrol", "update", "NodeName=n02", "State=DRAIN", "Reason=mine now")
         check("n02")
         assert "Left alone n02" in fleetctl(*quarantine, "--max-quarantined=50")

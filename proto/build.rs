@@ -7,6 +7,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     compiler.include_source_info(true).include_imports(true).open_files(files)?;
     let descriptors = std::path::Path::new(&std::env::var("OUT_DIR")?).join("descriptors");
     std::fs::write(descriptors, compiler.encode_file_descriptor_set())?;
-    tonic_prost_build::configure().btree_map(".").compile_fds(compiler.file_descriptor_set())?;
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .codec_path("crate::codec::Frugal")
+        .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

@@ -17,7 +17,7 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 /// Only a standing agent makes the folder, so that a passing one leaves nothing behind.
 pub fn prepare(folder: &Path) -> io::Result<()> {
     if folder.is_dir() {
-        return Ok(());
+        return Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?);
     }
     fs::create_dir_all(folder).and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o1777)))
 }

@@ -17,7 +17,7 @@ use crate::{Config, journal};
 const DEADLINE: Duration = Duration::from_secs(45);
 /// Once one card has answered the driver is up, so a card that hangs holds up the rest no longer than this.
 const AFTER_A_NEIGHBOUR: Duration = Duration::from_secs(10);
-const MAX_CARDS: u32 = 256;
+const MAX_CARDS: u32 = fleet_proto::ids::MAX_CARDS as u32;
 
 pub async fn take(config: &Config) -> Inventory {
     let DriverProbe { driver, cards } = probe_driver().await;
@@ -75,7 +75,16 @@ async fn restrict(gpus: &mut Vec<Gpu>) -> String {
             return OF_CUDA.into();
         }
     }
-    let restricts = |name: &&str| std::env::var(name).is_ok_and(|cards| cards != "all");
+    let is_set = |name: &str| std::env::var_os(name).is_some();
+    if is_set("SLURM_JOB_ID") && ![OF_CUDA, "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"].into_iter().any(is_set) {
+        let theirs = Ending::new(Kind::Setup, "this Slurm job was given no GPU, so the cards may be other jobs'")
+            .with_remedy("Ask for them with --gres, or where Slurm does not hand them out, name them in CUDA_VISIBLE_DEVICES.");
+        gpus.iter_mut().for_each(|gpu| gpu.obstacle = gpu.obstacle.take().or(Some(theirs.clone())));
+    }
+    // Where CDI brings the cards, the runtime sets its own variable to void.
+    let restricts = |name: &&str| {
+        std::env::var(name).is_ok_and(|cards| cards != "all" && (cards != "void" || gpus.is_empty()))
+    };
     ["NVIDIA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]
         .into_iter()
         .find(restricts)

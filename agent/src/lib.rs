@@ -30,6 +30,7 @@ use std::path::PathBuf;
 pub use inventory::{cuda_problem, take as take_inventory};
 pub use jobs::{Jobs, own_user_name};
 pub use local::{Recording, look_back};
+pub use process::KERNEL_CACHE;
 pub use tasks::{Lifetime, run};
 pub use transcript::{Stream, Transcript};
 

@@ -3,7 +3,9 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use fleet_proto::{Ending, ending, text};
@@ -20,6 +22,9 @@ use crate::child::MAX_FRAME_BYTES;
 
 const STDERR_TAIL_BYTES: usize = 400;
 const BRIEF: Duration = Duration::from_secs(1);
+
+/// Where the driver keeps the kernels that it compiles, in place of the account's home.
+pub static KERNEL_CACHE: OnceLock<PathBuf> = OnceLock::new();
 
 pub struct Process {
     child: Child,
@@ -57,7 +62,8 @@ impl Process {
                 .arg0("fleetctl")
                 .args(arguments)
                 .env("CUDA_VISIBLE_DEVICES", visible_cards)
-                .env("RUST_BACKTRACE", "0");
+                .env("RUST_BACKTRACE", "0")
+                .envs(KERNEL_CACHE.get().map(|folder| ("CUDA_CACHE_PATH", folder)));
             // The agent's settings may hold secrets, and no child needs any.
             for (name, _) in
                 std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLEETCTL_"))

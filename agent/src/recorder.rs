@@ -21,6 +21,8 @@ pub struct Recorder {
     window: Vec<Reading>,
     recent: VecDeque<Reading>,
     tallies: BTreeMap<i32, Tally>,
+    /// The test whose tally was sent last.
+    turn: i32,
 }
 
 impl Recorder {
@@ -50,7 +52,17 @@ impl Recorder {
             .then(|| Fact::RawTelemetry(RawTelemetry { readings: self.recent.drain(..).collect() }))
     }
 
-    /// Closes the window.
+    /// Closes a window of a task that goes on. Each tally replaces the one before, so they take turns: all of them in
+    /// every window would be most of a fleet's events.
+    pub fn next_window(&mut self) -> Vec<Fact> {
+        let next =
+            self.tallies.range(self.turn.saturating_add(1)..).chain(&self.tallies).next().map(|it| *it.0);
+        self.turn = next.unwrap_or(0);
+        let tally = self.tallies.remove(&self.turn).map(Fact::Tally);
+        summarise(&std::mem::take(&mut self.window)).map(Fact::Telemetry).into_iter().chain(tally).collect()
+    }
+
+    /// Closes the window, and gives all that waits.
     pub fn flush(&mut self) -> Vec<Fact> {
         let tallies = std::mem::take(&mut self.tallies).into_values().map(Fact::Tally);
         summarise(&std::mem::take(&mut self.window)).map(Fact::Telemetry).into_iter().chain(tallies).collect()
@@ -115,5 +127,16 @@ mod tests {
             recorder.fact(Fact::Miscompares(Default::default()))[..],
             [Fact::RawTelemetry(_), Fact::Miscompares(_)]
         ));
+    }
+
+    #[test]
+    fn tallies_take_turns_and_the_end_brings_the_rest() {
+        let mut recorder = Recorder::default();
+        let sent = [(); 4].map(|()| {
+            (1..=3).for_each(|test| drop(recorder.fact(Fact::Tally(Tally { test, ..Tally::default() }))));
+            let [Fact::Tally(tally)] = recorder.next_window()[..] else { panic!() };
+            tally.test
+        });
+        assert_eq!((sent, recorder.flush().len()), ([1, 2, 3, 1], 2));
     }
 }

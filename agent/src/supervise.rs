@@ -150,7 +150,7 @@ impl Supervision {
                 _ = heartbeats.tick(), if uuid.is_none() => worker.send(&Reading::default()).await,
                 _ = windows.tick() => {
                     let health = monitor.as_mut().and_then(|monitor| monitor.health.take());
-                    self.recorder.flush().into_iter().chain(health.map(Fact::Health)).for_each(emit)
+                    self.recorder.next_window().into_iter().chain(health.map(Fact::Health)).for_each(emit)
                 }
                 message = worker.receive::<Observation>() => {
                     (last_sign, patience) = (Instant::now(), STALL);

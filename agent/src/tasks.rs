@@ -112,7 +112,7 @@ pub async fn run(
         is_asked_to_let_go = Some(status::keep(status_file.clone(), state_dir, told.subscribe()));
         if let (Err(error), false) = (card_lock::prepare(lock_dir), agent.inventory.gpus.is_empty()) {
             tracing::warn!(
-                "cannot make {}, so no lock is shared with other agents of this node: {error}",
+                "cannot write in {}, so no lock is shared with other agents of this node: {error}",
                 lock_dir.display()
             );
         }

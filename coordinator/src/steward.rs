@@ -46,15 +46,16 @@ struct Round {
 }
 
 impl Round {
-    /// Gives each step that was taken, as an action and its detail.
+    /// Gives each step that was taken, as an action and its detail, and whether the scheduler failed it.
     fn quarantine(
         scheduler: &dyn Scheduler,
         rule: Quarantine,
         verdicts: &[NodeVerdict],
         wishes: &Wishes,
         warnings: &mut Vec<String>,
-    ) -> Vec<(&'static str, String)> {
+    ) -> (Vec<(&'static str, String)>, bool) {
         let plan = quarantine::plan(scheduler, verdicts, rule.most_percent, |node| wishes.contains_key(node));
+        let mut has_failed = plan.is_err();
         let plan = plan.map_err(|why| warnings.push(why)).unwrap_or_default();
         warnings.extend(plan.stopped.iter().map(|why| format!("quarantine has stopped: {why}")));
         let mut taken = Vec::new();
@@ -69,10 +70,13 @@ impl Round {
                 step.take(scheduler, mark)
             } {
                 Ok(()) => taken.push((action, detail)),
-                Err(why) => warnings.push(why),
+                Err(why) => {
+                    has_failed |= !rule.dry_run;
+                    warnings.push(why);
+                }
             }
         }
-        taken
+        (taken, has_failed)
     }
 }
 
@@ -90,13 +94,16 @@ impl Steward {
             let mut warnings = Vec::new();
             let taken =
                 rule.map(|rule| Round::quarantine(&*scheduler, rule, &verdicts, &wishes, &mut warnings));
-            let own = verdicts.iter().map(|it| it.node.clone()).collect();
+            // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
+            let is_unsure = taken.as_ref().is_some_and(|it| it.1);
+            let own =
+                verdicts.iter().filter(|it| !(is_unsure && it.condemned)).map(|it| it.node.clone()).collect();
             let (answers, trouble) = round.holder.pass(&*scheduler, &wishes, &own);
             let warnings: BTreeSet<_> = warnings.into_iter().chain(trouble).collect();
             warnings
                 .difference(&round.warnings)
                 .for_each(|it| tracing::warn!("{}", fleet_proto::text::printable(it)));
-            (Round { warnings, ..round }, answers, taken.unwrap_or_default())
+            (Round { warnings, ..round }, answers, taken.unwrap_or_default().0)
         };
         let (round, answers, taken) = tokio::task::spawn_blocking(work).await.map_err(|_| Error::Steward)?;
         self.executor.send(Request::Holds(answers)).await.ok();

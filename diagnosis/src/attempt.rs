@@ -1,7 +1,5 @@
 //! One task, with its observations folded to a summary.
 
-use std::collections::BTreeMap;
-
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
@@ -29,7 +27,8 @@ pub struct Attempt {
     pub task: Task,
     pub coverage: Option<Coverage>,
     pub heated: Option<Heated>,
-    pub tallies: BTreeMap<Test, Tally>,
+    /// In the order of their tests. A map would take twice the room, which at 80,000 cards is 100 MiB.
+    pub tallies: Vec<Tally>,
     pub errors: Vec<Miscompares>,
     /// All windows as one, and the newest alone.
     pub telemetry: TelemetryWindow,
@@ -52,7 +51,14 @@ impl Attempt {
         match fact {
             Fact::Coverage(coverage) => self.coverage = Some(coverage.clone()),
             Fact::Heated(heated) => self.heated = Some(*heated),
-            Fact::Tally(tally) => drop(self.tallies.insert(tally.test(), *tally)),
+            Fact::Tally(tally) => match self.tallies.binary_search_by_key(&tally.test(), Tally::test) {
+                Ok(index) => self.tallies[index] = *tally,
+                Err(index) => {
+                    let planned = self.task.stress().map_or(0, |stress| stress.tests.len());
+                    self.tallies.reserve_exact(planned.saturating_sub(self.tallies.len()));
+                    self.tallies.insert(index, *tally);
+                }
+            },
             Fact::Miscompares(errors) if self.errors.len() < MAX_ERROR_ROUNDS => {
                 self.errors.push(errors.clone())
             }
@@ -79,6 +85,10 @@ impl Attempt {
             }
             _ => {}
         }
+    }
+
+    pub fn tally(&self, test: Test) -> Option<&Tally> {
+        self.tallies.iter().find(|tally| tally.test() == test)
     }
 
     pub fn purpose(&self) -> Option<Purpose> {
@@ -112,7 +122,7 @@ impl Attempt {
 
     pub fn total(&self) -> Tally {
         let mut total = Tally::default();
-        self.tallies.values().for_each(|tally| total.add(tally));
+        self.tallies.iter().for_each(|tally| total.add(tally));
         // Errors are sent at once and tallies now and then, so a task that was cut off may have only the first.
         total.wrong =
             total.wrong.max(self.errors.iter().fold(0, |sum, errors| errors.total.saturating_add(sum)));
@@ -138,7 +148,7 @@ impl Attempt {
     /// Every test did its rounds, found nothing, and caught what was planted in it.
     pub fn is_clean(&self) -> bool {
         let proven = |plan: &fleet_proto::TestPlan| {
-            self.tallies.get(&plan.test()).is_some_and(|tally| {
+            self.tally(plan.test()).is_some_and(|tally| {
                 tally.rounds >= plan.min_rounds.into()
                     && tally.checked > 0
                     && tally.planted > 0

@@ -45,7 +45,7 @@ pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -
     let field = |field: fn(&Gpu) -> &String| gpu.map(field).and_then(|text| known(text));
     let host_mib = || target.node.inventory.host.as_ref().map_or(0, |host| host.memory_bytes >> 20);
     let results = |attempt: &Attempt| {
-        attempt.tallies.values().map(|tally| result(tally, role(attempt))).collect::<Vec<_>>()
+        attempt.tallies.iter().map(|tally| result(tally, role(attempt))).collect::<Vec<_>>()
     };
     Device {
         id: target.id.clone(),
@@ -63,7 +63,7 @@ pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -
         vbios: gpu.and_then(|gpu| known(&gpu.vbios)),
         power_limit_w: gpu.and_then(|gpu| gpu.power_limit_w),
         coverage: first.and_then(|attempt| attempt.coverage.clone()).map(coverage),
-        tests: target.attempts().flat_map(results).collect(),
+        tests: target.attempts().map(results).collect::<Vec<_>>().concat(),
         telemetry: first.filter(|attempt| attempt.telemetry.readings > 0).map(telemetry),
         health: first.map(health),
         errors: target

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use fleet_proto::hostlist;
 use serde::Serialize;
 
+use crate::ledger::ENOUGH_PEERS;
 use crate::{Cause, Device, Finding, Report, Role, RunSummary, Verdict};
 
 /// A shorter round of computing or copying is mostly its launch.
@@ -84,6 +85,21 @@ fn change(before: Option<&Device>, after: Option<&Device>, text: String) -> Opti
     })
 }
 
+/// How many cards were loaded, by their node and by their model.
+fn loaded(report: &Report) -> HashMap<&str, usize> {
+    let mut counts = HashMap::new();
+    for card in report
+        .devices
+        .iter()
+        .filter(|it| it.kind == crate::DeviceKind::Gpu && it.verdict != Verdict::Untested)
+    {
+        [&card.node, card.model.as_deref().unwrap_or("")]
+            .into_iter()
+            .for_each(|name| *counts.entry(name).or_default() += 1);
+    }
+    counts
+}
+
 /// By name, the first finding that blames it.
 fn blame(report: &Report) -> HashMap<&str, &Finding> {
     let named = report
@@ -112,6 +128,10 @@ pub fn diff(before: &Report, after: &Report, slower_percent: f64) -> Diff {
             .or(blamed[run].get(&*it.node))
             .map(|it| it.summary.clone())
             .unwrap_or_default()
+    };
+    let loaded = [before, after].map(loaded);
+    let has_fewer = |name: &str, enough: usize| {
+        loaded[1].get(name).copied().unwrap_or(0) < loaded[0].get(name).copied().unwrap_or(0).min(enough)
     };
     for now in &after.devices {
         let in_its_place = by_id.get(&now.id).copied();
@@ -148,6 +168,12 @@ pub fn diff(before: &Report, after: &Report, slower_percent: f64) -> Diff {
                 Some(&mut diff.not_retested),
                 format!("It failed the {} test, which was not run again.", test.name),
             ),
+            (Verdict::Fail | Verdict::Suspect, ..)
+                if then.and_then(|it| it.reason.as_deref()).is_some_and(crate::needs_peers)
+                    && has_fewer(now.model.as_deref().unwrap_or(""), ENOUGH_PEERS) =>
+            {
+                (Some(&mut diff.not_retested), "It had too few peers to be compared with.".into())
+            }
             (Verdict::Fail | Verdict::Suspect, ..) => {
                 (Some(&mut diff.mended), then.map(|it| summary(0, it)).unwrap_or_default())
             }
@@ -162,17 +188,31 @@ pub fn diff(before: &Report, after: &Report, slower_percent: f64) -> Diff {
     let is_partial = after.not_tested.iter().any(|it| it == crate::burn_in::OTHER_DEVICES);
     let in_scope: BTreeSet<_> =
         after.devices.iter().filter(|_| !is_partial).map(|it| (&it.node, it.kind)).collect();
+    let taken: BTreeSet<_> = after.devices.iter().map(|it| (&it.node, &it.pci_address)).collect();
     for gone in before.devices.iter().filter(|it| !matched.contains(&it.id)) {
         match in_scope.contains(&(&gone.node, gone.kind)) {
+            true if !taken.contains(&(&gone.node, &gone.pci_address)) => diff.not_retested.extend(change(
+                Some(gone),
+                None,
+                "It is gone, and its place is empty.".into(),
+            )),
             true => diff.changed.extend(change(Some(gone), None, "no longer in its node".into())),
             false => diff.left_out += 1,
         }
     }
-    nodes(&mut diff, before, after, &blamed);
+    nodes(&mut diff, before, after, &blamed, |name| {
+        is_partial && has_fewer(name, usize::MAX) || has_fewer(name, 1)
+    });
     diff
 }
 
-fn nodes(diff: &mut Diff, before: &Report, after: &Report, blamed: &[HashMap<&str, &Finding>; 2]) {
+fn nodes(
+    diff: &mut Diff,
+    before: &Report,
+    after: &Report,
+    blamed: &[HashMap<&str, &Finding>; 2],
+    is_partly_tested: impl Fn(&str) -> bool,
+) {
     let earlier: HashMap<_, _> = before.nodes.iter().map(|node| (&node.name, node)).collect();
     let mut drivers = BTreeMap::<_, Vec<_>>::new();
     for now in &after.nodes {
@@ -188,7 +228,9 @@ fn nodes(diff: &mut Diff, before: &Report, after: &Report, blamed: &[HashMap<&st
             (None, None) => continue,
             (None, Some(new)) => (&mut diff.broke, new),
             (Some(_), Some(new)) => (&mut diff.still_unwell, new),
-            (Some(old), None) if now.verdict == Verdict::Untested => (&mut diff.not_retested, old),
+            (Some(old), None) if now.verdict == Verdict::Untested || is_partly_tested(&now.name) => {
+                (&mut diff.not_retested, old)
+            }
             (Some(old), None) => (&mut diff.mended, old),
         };
         let (id, code, text) = (now.name.clone(), Some(finding.code.clone()), finding.summary.clone());
@@ -227,5 +269,9 @@ mod tests {
         assert_eq!((found.unchanged, found.left_out, found.cause()), (1, 1, Cause::Hardware));
         assert_eq!(found.slowed[0].text, "march 20% slower, from 100 to 80 GB/s");
         assert_eq!(diff(&after, &after, 10.0).cause(), Cause::None);
+
+        let straggling = report("a/gpu0 speed:50; b/gpu0 speed:100; c/gpu0 speed:100; d/gpu0 speed:100");
+        let alone = diff(&straggling, &report("a/gpu0 speed:50"), 10.0);
+        assert_eq!((alone.mended.len(), alone.not_retested.len()), (0, 1));
     }
 }

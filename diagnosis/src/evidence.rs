@@ -69,6 +69,10 @@ impl Evidence {
             let plain = node.attempts.extract_if(.., |attempt| is_plain_link(attempt, &node.inventory.ports));
             node.plain_links.extend(plain.map(|attempt| crate::device::link(&attempt)));
             node.attempts.push(Attempt { task, ..Attempt::default() });
+            // An attempt is large, and a fleet has many nodes with few each.
+            if node.attempts.len() < 16 {
+                node.attempts.shrink_to_fit();
+            }
         }
     }
 

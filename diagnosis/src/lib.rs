@@ -42,4 +42,9 @@ pub fn needs_peers(code: &str) -> bool {
     codes::NEED_PEERS.iter().any(|it| it.id == code)
 }
 
+/// Whether it comes of what most nodes have.
+pub fn needs_majority(code: &str) -> bool {
+    [codes::DIFFERS_FROM_SPEC.id, codes::INFINIBAND_PORT.id].contains(&code)
+}
+
 pub use triage::{Meaning, Meanings, Weight, result_of, result_of_status, triage};

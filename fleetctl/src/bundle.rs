@@ -87,11 +87,18 @@ async fn evidence(
     let own =
         |report: &Report| report.devices.iter().find(|it| it.uuid.as_ref() == Some(&life.uuid)).cloned();
     let state = session.fleet("all".into()).await?.0;
-    let (now, blamed) = (own(&state), life.events.iter().rfind(|it| it.kind == "fault"));
-    let is_cleared = now.as_ref().is_some_and(|it| it.verdict == fleet_diagnosis::Verdict::Pass);
-    let in_a_run =
-        life.events.iter().rfind(|it| it.kind == "fault" && it.run.is_some()).and_then(|it| it.run);
-    let tested = now.as_ref().and_then(|it| it.tested.as_ref()).map(|it| it.run).filter(|_| blamed.is_none());
+    let now = own(&state);
+    let open = state.findings.iter().chain(&state.acknowledged);
+    let mut open: Vec<_> = open
+        .filter(|it| it.cause == Cause::Hardware && now.iter().any(|now| it.devices.contains(&now.id)))
+        .cloned()
+        .collect();
+    open.sort_by_key(|it| (it.action, it.confidence));
+    let in_a_run = match open.first() {
+        Some(gravest) => gravest.open.as_ref().and_then(|it| it.run),
+        None => life.events.iter().rfind(|it| it.kind == "fault" && it.run.is_some()).and_then(|it| it.run),
+    };
+    let tested = now.as_ref().and_then(|it| it.tested.as_ref()).map(|it| it.run).filter(|_| open.is_empty());
     let report = match run.or(in_a_run).or(tested) {
         Some(id) => match session.report(id).await {
             // Old runs may have been deleted, and their open findings never are.
@@ -110,13 +117,17 @@ async fn evidence(
     // An experiment's report has no devices, and calls the card what it was called then.
     let then =
         life.events.iter().rfind(|it| it.run.is_some() && it.run == report.run.as_ref().map(|run| run.id));
+    let is_in_fleet = now.is_some();
     let in_trials = now
         .filter(|_| report.devices.is_empty())
         .map(|now| Device { id: then.map_or(now.id.clone(), |it| it.device.clone()), ..now });
     let card = own(&report)
         .or(in_trials)
         .with_context(|| format!("{} was not in that run; `fleetctl history` lists its runs", life.device))?;
-    Ok((cut_down(report, &card), card, is_cleared))
+    let report = cut_down(report, &card);
+    let is_cleared =
+        is_in_fleet && report.findings.iter().all(|then| open.iter().all(|it| it.code != then.code));
+    Ok((report, card, is_cleared))
 }
 
 async fn bundle(session: &mut Session, arguments: &Bundle) -> Result<u8> {

@@ -33,6 +33,16 @@ pub fn default_path(leaf: &str) -> Result<PathBuf> {
         .join(leaf))
 }
 
+/// It goes when it is dropped.
+pub fn private_folder() -> Result<tempfile::TempDir> {
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    tempfile::Builder::new()
+        .prefix("fleetctl-")
+        .permissions(private)
+        .tempdir()
+        .context("cannot make a folder in TMPDIR")
+}
+
 impl DataDir {
     /// The lock ends with this process, however that ends.
     pub fn take(path: &Path) -> Result<Result<Self, Holder>> {

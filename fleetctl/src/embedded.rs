@@ -36,12 +36,7 @@ pub struct Embedded {
 
 impl Embedded {
     pub async fn start(data_dir: DataDir, with_agent: bool, crew: Option<&Crew>) -> Result<Self> {
-        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let folder = tempfile::Builder::new()
-            .prefix("fleetctl-")
-            .permissions(private)
-            .tempdir()
-            .context("cannot make a folder in TMPDIR")?;
+        let folder = crate::data_dir::private_folder()?;
         let address = Address::Unix(folder.path().join("socket"));
         let mut listeners = vec![Listener::bind(&address).await?];
         let settings = Settings {

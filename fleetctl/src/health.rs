@@ -58,7 +58,7 @@ fn has_live_coordinator() -> bool {
 
 pub fn answer(Health { asker, agent, format }: &Health) -> u8 {
     let status = read(agent);
-    let NodeVerdict { verdict, summary, condemned, simulated, .. } = verdict(&status);
+    let NodeVerdict { verdict, summary, condemned, sound, simulated, .. } = verdict(&status);
     let rank =
         ["pass", "suspect", "fail"].iter().position(|it| *it == verdict).map_or(NOT_KNOWN, |it| it as u8);
     let summary = printable(&summary).replace('|', "/") + if simulated { " (simulated)" } else { "" };
@@ -73,7 +73,7 @@ pub fn answer(Health { asker, agent, format }: &Health) -> u8 {
         }
         Asker::Container => (1, "no agent or coordinator is alive here".into()),
     };
-    let value = json!({"verdict": verdict, "summary": summary, "confirmed_failure": condemned, "simulated": simulated});
+    let value = json!({"verdict": verdict, "summary": summary, "confirmed_failure": condemned, "sound": sound, "simulated": simulated});
     queries::print_as(*format, line + "\n", &value).ok();
     exit_status
 }

@@ -32,6 +32,16 @@ pub async fn arrival(joining: &Joining) {
     }
 }
 
+/// Returns when the folder tells of another CA than the one that the agent trusts, as after a new store.
+pub async fn new_fleet(joining: &Joining, trusted: Option<Pin>) {
+    let Some((folder, trusted)) = joining.invitation.as_ref().zip(trusted) else {
+        return std::future::pending().await;
+    };
+    while read(folder).is_none_or(|(_, pin)| pin == trusted) {
+        sleep(RETRY).await;
+    }
+}
+
 fn publish(place: &str, account: &Path, [token, pin]: [&str; 2]) -> Result<()> {
     let entries = [(FILES[1], pin), (FILES[0], token)];
     match place.strip_prefix("secret:") {

@@ -42,6 +42,10 @@ use anyhow::Result;
 use crate::cli::Verb;
 use crate::output::say;
 
+/// glibc's keeps what each thread has freed to that thread, which costs a coordinator of 10,000 nodes hundreds of MiB.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const COULD_NOT_RUN: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 

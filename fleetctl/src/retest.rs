@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use fleet_diagnosis::{Device, Verdict};
+use fleet_diagnosis::{Device, DeviceKind, Verdict};
 use fleet_proto::{BurnInSpec, ids};
 
 use crate::session::Session;
@@ -40,10 +40,11 @@ pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<Bu
         let about = |it: &&fleet_diagnosis::Finding| {
             it.devices.contains(&device.id) || it.nodes.contains(&device.node)
         };
-        report.findings.iter().filter(about).any(|it| {
-            it.replay.as_ref().is_some_and(|command| command.contains("--retest"))
-                || it.code == "differs-from-spec"
-        })
+        report
+            .findings
+            .iter()
+            .filter(about)
+            .any(|it| it.replay.as_ref().is_some_and(|command| command.contains("--retest")))
     };
     let mut company = BTreeSet::new();
     for device in own.iter().filter(needs_company) {
@@ -54,6 +55,24 @@ pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<Bu
             .collect();
         peers.sort_by_key(|it| (!company.contains(&it.id), it.node != device.node));
         company.extend(peers.iter().take(PEERS).map(|it| it.id.clone()).collect::<Vec<_>>());
+    }
+    // What most nodes have is judged by whole nodes, of which the sound have to be the most.
+    let of_majority = report.findings.iter().filter(|it| fleet_diagnosis::needs_majority(&it.code));
+    let odd: BTreeSet<_> =
+        of_majority.flat_map(|it| it.places()).filter(|name| own.iter().any(|it| it.node == *name)).collect();
+    let models: BTreeSet<_> = own
+        .iter()
+        .filter(|it| odd.contains(&*it.node) && it.kind == DeviceKind::Gpu)
+        .map(|it| &it.model)
+        .collect();
+    for model in models {
+        let alike: BTreeSet<_> =
+            report.devices.iter().filter(|it| it.model == *model).map(|it| &it.node).collect();
+        let sound = report
+            .nodes
+            .iter()
+            .filter(|it| it.verdict == Verdict::Pass && alike.contains(&it.name) && !odd.contains(&*it.name));
+        company.extend(sound.take(odd.len() + 1).map(|it| it.name.clone()));
     }
     chosen.extend(company);
     let only: Vec<_> = chosen.into_iter().collect();

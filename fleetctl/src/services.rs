@@ -12,7 +12,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::follow::Interrupts;
-use crate::{access, cli, data_dir};
+use crate::{access, cli, data_dir, invites};
 
 pub fn log_to_stderr(service: &cli::Service) {
     let level = match service.log_level {
@@ -152,14 +152,30 @@ pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     let config = fleet_agent::Config { labels, jobs, ..agent_config(&arguments.own, arguments.paths)? };
     let (mut dial, stopped) =
         (dial(&config, arguments.coordinator), stop_signal(arguments.service.until_stdin_closes)?);
-    if fleet_proto::tls::Tls::read(&dial.credentials).ok().flatten().is_none()
-        && stopped.run_until_cancelled(crate::invites::arrival(&arguments.joining)).await.is_none()
-    {
-        return Ok(0);
+    while !stopped.is_cancelled() {
+        let own_pin = fleet_proto::tls::Tls::read(&dial.credentials).ok().flatten().map(|tls| tls.pin);
+        if own_pin.is_none()
+            && stopped.run_until_cancelled(invites::arrival(&arguments.joining)).await.is_none()
+        {
+            break;
+        }
+        dial.invitation = access::invitation(&arguments.joining)?;
+        let (trusted, this_fleet) =
+            (dial.invitation.clone().map(|it| it.1).or(own_pin), stopped.child_token());
+        let serving = fleet_agent::run(
+            config.clone(),
+            dial.clone(),
+            fleet_agent::Lifetime::Standing,
+            this_fleet.clone(),
+        );
+        let watching = async {
+            invites::new_fleet(&arguments.joining, trusted).await;
+            tracing::warn!("the invitation is to a new fleet, which this node now joins");
+            this_fleet.cancel();
+            std::future::pending().await
+        };
+        tokio::select! { outcome = serving => outcome, never = watching => never }
+            .map_err(anyhow::Error::msg)?;
     }
-    dial.invitation = access::invitation(&arguments.joining)?;
-    fleet_agent::run(config, dial, fleet_agent::Lifetime::Standing, stopped)
-        .await
-        .map(|()| 0)
-        .map_err(anyhow::Error::msg)
+    Ok(0)
 }

@@ -99,7 +99,10 @@ impl Cluster {
 
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
         let (node, mut command) = (self.world.node(name)?, self.world.command_on(name, &self.fleetctl)?);
-        command.args(["agent", "--coordinator", &self.address()]).env_remove("FLEETCTL_LABELS");
+        command
+            .args(["agent", "--coordinator", &self.address()])
+            .env_remove("FLEETCTL_LABELS")
+            .env_remove("SLURM_JOB_ID");
         let caller = nix::unistd::User::from_uid(nix::unistd::Uid::effective())?;
         command.arg("--allow-jobs").args(caller.map(|user| format!("--job-user={}", user.name)));
         command.args(node.spec.labels.iter().map(|(key, value)| format!("--label={key}={value}")));
@@ -141,7 +144,10 @@ impl Cluster {
     pub fn fleetctl(&self) -> Command {
         let mut command = Command::new(&self.fleetctl);
         // Its jobs get its environment, and find their node by the cards that they are given.
-        command.env("FLEETCTL_COORDINATOR", self.address()).envs(self.world.environment());
+        command
+            .env("FLEETCTL_COORDINATOR", self.address())
+            .env_remove("SLURM_JOB_ID")
+            .envs(self.world.environment());
         command
     }
 }

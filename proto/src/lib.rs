@@ -2,6 +2,7 @@
 //! are public, and this crate's Rust API is not.
 
 mod address;
+mod codec;
 mod facts;
 pub mod hostlist;
 pub mod ids;

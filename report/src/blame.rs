@@ -4,6 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use fleet_diagnosis::{Device, Finding, Report};
 
+/// For a finding's words where each of its devices repeats them, and they may list all the others.
+pub fn brief(text: &str) -> String {
+    fleet_proto::text::shorten(text, 1000)
+}
+
 pub struct Blame<'a> {
     /// By a culprit's name and a code. The first with each code is also under no name.
     findings: HashMap<(&'a str, &'a str), &'a Finding>,

@@ -41,7 +41,7 @@ impl Dossier<'_> {
         let replaces = |it: &fleet_diagnosis::Finding| it.action == fleet_diagnosis::Action::Replace;
         match () {
             () if self.report.findings.is_empty() => Some("fleetctl has no finding against this card."),
-            () if self.is_cleared => Some("The card has passed a retest since, and has no open finding."),
+            () if self.is_cleared => Some("A retest has cleared these findings since."),
             () if !self.report.findings.iter().any(replaces) => {
                 Some("No finding calls for a replacement yet. Take each finding's next step first.")
             }

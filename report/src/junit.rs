@@ -7,7 +7,7 @@ use fleet_proto::text::printable;
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
-use crate::blame::Blame;
+use crate::blame::{Blame, brief};
 use crate::wording;
 
 struct Case<'a> {
@@ -21,7 +21,7 @@ struct Case<'a> {
 
 /// XML 1.0 has no way to write these.
 fn allowed(text: &str) -> String {
-    printable(text).replace(['\u{fffe}', '\u{ffff}'], " ")
+    printable(&brief(text)).replace(['\u{fffe}', '\u{ffff}'], " ")
 }
 
 fn unless_silenced(flaw: &'static str, finding: Option<&Finding>) -> Option<&'static str> {
@@ -75,8 +75,12 @@ fn write_case(out: &mut Writer<Vec<u8>>, suite: &str, case: &Case<'_>) -> io::Re
     let mut lines = case.details.clone();
     if let Some(finding) = case.finding {
         lines.extend(finding.evidence.iter().map(wording::exhibit));
-        lines.extend(wording::commands(finding).map(|(label, command)| format!("{label}: {command}")));
-        lines.extend(wording::standing(finding).into_iter().chain([format!("Next: {}", finding.next_step)]));
+        lines.extend(
+            wording::commands(finding).map(|(label, command)| format!("{label}: {}", brief(command))),
+        );
+        lines.extend(
+            wording::standing(finding).into_iter().chain([format!("Next: {}", brief(&finding.next_step))]),
+        );
     }
     let text = lines.iter().map(|line| allowed(line)).collect::<Vec<_>>().join("\n");
     let [code, summary] = case.finding.map_or([""; 2], |it| [&it.code, &it.summary]).map(allowed);

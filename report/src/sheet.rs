@@ -4,7 +4,7 @@ use fleet_diagnosis::{Device, Finding, Report};
 use fleet_proto::hostlist;
 use fleet_proto::text::printable;
 
-use crate::blame::Blame;
+use crate::blame::{Blame, brief};
 
 const HEADER: [&str; 20] = [
     "node",
@@ -42,8 +42,8 @@ fn row(report: &Report, device: Option<&Device>, finding: Option<&Finding>) -> [
     let of_device = |field: fn(&Device) -> &Option<String>| device.and_then(|it| field(it).clone());
     let (tested, run) = (device.and_then(|it| it.tested.as_ref()), report.run.as_ref());
     [
-        device.map(|it| it.node.clone()).or(finding.map(|it| hostlist::fold(it.places()))),
-        device.map(|it| it.id.clone()).or(finding.map(|it| it.devices.join(" "))),
+        device.map(|it| it.node.clone()).or_else(|| finding.map(|it| hostlist::fold(it.places()))),
+        device.map(|it| it.id.clone()).or_else(|| finding.map(|it| it.devices.join(" "))),
         device.filter(|_| report.has_verdicts()).map(|it| it.verdict.to_string()),
         finding.map(|it| it.code.clone()),
         finding.map(|it| it.cause.to_string()),
@@ -60,8 +60,8 @@ fn row(report: &Report, device: Option<&Device>, finding: Option<&Finding>) -> [
         tested.map(|it| it.time.clone()).or(run.and_then(|it| it.ended.clone())),
         finding.and_then(|it| Some(it.open.as_ref()?.acknowledgement.as_ref()?.until.clone())),
         Some(report.simulated.to_string()),
-        finding.map(|it| it.summary.clone()),
-        finding.map(|it| it.next_step.clone()),
+        finding.map(|it| brief(&it.summary)),
+        finding.map(|it| brief(&it.next_step)),
     ]
     .map(|text| cell(text.unwrap_or_default()))
 }

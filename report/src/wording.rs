@@ -111,5 +111,6 @@ pub fn standing(finding: &Finding) -> Option<String> {
 /// Each with its label.
 pub fn commands(finding: &Finding) -> impl Iterator<Item = (&'static str, &String)> {
     let retest = finding.open.as_ref().and_then(|open| open.retest.as_ref());
-    retest.map(|it| ("Retest", it)).or(finding.replay.as_ref().map(|it| ("Replay", it))).into_iter()
+    let replay = finding.replay.as_ref().filter(|&it| Some(it) != retest);
+    retest.map(|it| ("Retest", it)).into_iter().chain(replay.map(|it| ("Replay", it)))
 }

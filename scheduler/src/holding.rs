@@ -34,7 +34,7 @@ pub struct Holder {
 
 fn unable(why: &str) -> Ending {
     Ending::new(Kind::Setup, format!("the node could not be held: {why}"))
-        .with_remedy("Check that the coordinator may drain or taint it, and that its agent has the scheduler's name for it.")
+        .with_remedy("Check that the coordinator's account may drain it, as Slurm's admins may, or taint it, and that its agent has the scheduler's name for it.")
 }
 
 impl Holder {

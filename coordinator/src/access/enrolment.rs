@@ -52,7 +52,7 @@ impl Known {
         let others: Vec<_> = self.of(true, &given.name).filter(|it| is_node && it.key_id != key_id).collect();
         if is_open && earlier.is_none() && others.iter().any(|it| it.revoked || it.expires_unix_ms > now_ms) {
             return Err(Status::permission_denied(format!(
-                "another agent has joined as {0}. Give this one its own --name, or if it replaces that one, use `fleetctl token --name {0}`",
+                "another agent has joined as {0}. Give this one its own --name, or if it replaces that one, use `fleetctl token --name {0}` or `fleetctl forget {0}`",
                 given.name
             )));
         }

@@ -25,7 +25,7 @@ pub struct Judged {
     report: Option<Packed>,
 }
 
-fn judge(mut run: Run, evidence: Evidence) -> Judged {
+fn judge(mut run: Run, mut evidence: Evidence) -> Judged {
     run.set_state(if run.state() == State::Cancelling { State::Cancelled } else { State::Finished });
     run.ended_unix_ms = Some(unix_ms().max(run.started_unix_ms));
     let report = fleet_diagnosis::judge(&run, &evidence);
@@ -33,6 +33,8 @@ fn judge(mut run: Run, evidence: Evidence) -> Judged {
     let mut trials =
         run.reproduce().map(|spec| Experiment::new(spec, &evidence).outcomes()).unwrap_or_default();
     trials.iter_mut().for_each(|outcome| outcome.unix_ms = run.started_unix_ms);
+    // All that follows needs only the inventories, and can have the rest's memory.
+    evidence.nodes.values_mut().for_each(|node| (node.attempts, node.plain_links) = Default::default());
     let card_events = fleet_diagnosis::events_of_run(&run, &evidence, &report);
     let words = fleet_diagnosis::words_of_run(&run, &evidence, &report);
     drop(evidence);

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use fleet_diagnosis::NodeEvidence;
 use fleet_proto::Run;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::run::State;
@@ -40,6 +41,13 @@ impl Holds {
         self.allow(node)
     }
 
+    /// For a run that is taken up again, before its marks can be taken for spare.
+    pub fn resume(&mut self, active: &ActiveRun) {
+        for node in active.evidence.nodes.values().filter(|node| node.is_working() || has_flaw(node)) {
+            self.secure(node.name(), &active.run);
+        }
+    }
+
     pub fn give_up(&mut self, is_spare: impl Fn(&str) -> bool) {
         self.wishes.send_if_modified(|wishes| {
             let spare = wishes.extract_if(.., |node, _| is_spare(node)).count();
@@ -49,15 +57,17 @@ impl Holds {
     }
 }
 
+fn has_flaw(node: &NodeEvidence) -> bool {
+    node.attempts.iter().any(|attempt| attempt.task.stress().is_some() && !attempt.is_clean())
+}
+
 impl ActiveRun {
     /// A node that has passed goes back at once. One with any flaw is kept for its retest, and for its verdict.
     fn needs(&self, name: &str) -> bool {
-        let has_flaw =
-            |attempt: &fleet_diagnosis::Attempt| attempt.task.stress().is_some() && !attempt.is_clean();
         self.evidence.nodes.get(name).is_some_and(|node| {
             let is_in_use =
                 node.is_working() || self.unsettled.contains(name) || self.run.reproduce().is_some();
-            is_in_use || node.attempts.iter().any(has_flaw)
+            is_in_use || has_flaw(node)
         })
     }
 }

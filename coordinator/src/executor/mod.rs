@@ -34,6 +34,10 @@ use crate::{Error, Mode, Settings, planner};
 
 /// When this many requests wait, their senders do too.
 const QUEUE: usize = 4096;
+/// In a second. Events can wait on their agents' disks, but a node that is not back within its lease loses its test,
+/// so events then get only one part in so many of the time.
+const JOINS_OF_A_STORM: usize = 20;
+const EVENTS_SHARE_IN_A_STORM: u32 = 8;
 const WAKING: Duration = Duration::from_millis(50);
 const TICK: Duration = Duration::from_millis(500);
 /// Old data go a little at a time, and a round of all nodes starts this often.
@@ -90,16 +94,18 @@ impl Incoming {
     }
 }
 
-/// Operators have a queue of their own, so that they never wait behind a fleet's events.
+/// Operators and nodes that join have queues of their own, so that they never wait behind a fleet's events.
 #[derive(Clone)]
 pub struct Queues {
     pub operators: mpsc::Sender<Request>,
+    pub joins: mpsc::Sender<Request>,
     pub agents: mpsc::Sender<Request>,
 }
 
-pub fn queues() -> (Queues, [mpsc::Receiver<Request>; 2]) {
-    let ((operators, of_operators), (agents, of_agents)) = (mpsc::channel(16), mpsc::channel(QUEUE));
-    (Queues { operators, agents }, [of_operators, of_agents])
+pub fn queues() -> (Queues, [mpsc::Receiver<Request>; 3]) {
+    let [(operators, of_operators), (joins, of_joins), (agents, of_agents)] =
+        [16, QUEUE, QUEUE].map(mpsc::channel);
+    (Queues { operators, joins, agents }, [of_operators, of_joins, of_agents])
 }
 
 pub struct Executor {
@@ -164,9 +170,7 @@ impl Executor {
                     .uncommitted
                     .extend(active.open.iter().map(|(id, task)| task.closed(id, why.clone())));
             }
-            for task in active.open.values() {
-                executor.holds.secure(&task.node, &active.run);
-            }
+            executor.holds.resume(&active);
             executor.runs.insert(active.run.id, active);
         }
         executor.step(Vec::new(), now).await?;
@@ -174,16 +178,26 @@ impl Executor {
     }
 
     /// Ends only when the store fails: nothing may be acknowledged after that.
-    pub(crate) async fn run(mut self, mut queues: [mpsc::Receiver<Request>; 2]) -> Result<(), Error> {
+    pub(crate) async fn run(mut self, mut queues: [mpsc::Receiver<Request>; 3]) -> Result<(), Error> {
+        let (mut latest_joins, mut events_from) = (VecDeque::new(), Instant::now());
         loop {
-            let ([operators, agents], mut requests) = (&mut queues, Vec::new());
+            let ([operators, joins, agents], mut requests) = (&mut queues, Vec::new());
             tokio::select! {
                 Some(request) = operators.recv() => requests.push(request),
-                1.. = agents.recv_many(&mut requests, QUEUE) => {}
+                Some(request) = joins.recv() => requests.push(request),
+                1.. = agents.recv_many(&mut requests, QUEUE), if Instant::now() >= events_from => {}
                 () = tokio::time::sleep(if self.runs.is_empty() { TICK } else { WAKING }) => {}
             }
-            requests.extend(operators.try_recv());
-            self.step(requests, Instant::now()).await?;
+            requests
+                .extend(std::iter::from_fn(|| joins.try_recv().ok()).take(QUEUE).chain(operators.try_recv()));
+            let (now, has_events) =
+                (Instant::now(), requests.iter().any(|it| matches!(it, Request::Event(_))));
+            latest_joins.extend(requests.iter().filter(|it| matches!(it, Request::Join(..))).map(|_| now));
+            latest_joins.drain(..latest_joins.partition_point(|&then| now - then > 2 * TICK));
+            self.step(requests, now).await?;
+            if has_events && latest_joins.len() >= JOINS_OF_A_STORM {
+                events_from = now + (EVENTS_SHARE_IN_A_STORM * now.elapsed()).min(HEARTBEAT);
+            }
         }
     }
 

@@ -96,7 +96,7 @@ impl Agents for Services {
         // On a task of its own: if this call is dropped half way, the node must still be seen to leave.
         tokio::spawn(async move {
             let (reply, session) = oneshot::channel();
-            services.queues.agents.send(Request::Join(Box::new(hello), orders, reply)).await.ok();
+            services.queues.joins.send(Request::Join(Box::new(hello), orders, reply)).await.ok();
             let session = session.await.unwrap_or_else(|_| Err(stopping()));
             answer.send(session.clone()).ok();
             let Ok(session) = session else { return };

@@ -28,7 +28,7 @@ use crate::reports::Reports;
 use crate::store::Store;
 
 /// What a connection may send ahead of what has been read. With 10,000 of them, it has to be little.
-const WINDOW_BYTES: u32 = 64 << 10;
+const WINDOW_BYTES: u32 = 4 << 10;
 const STREAMS_A_CONNECTION: u32 = 16;
 /// Of a call that a stranger can make.
 const MAX_OPEN_MESSAGE_BYTES: usize = 64 << 10;
@@ -113,7 +113,7 @@ impl Services {
             .http2_keepalive_interval(Some(Address::PING_INTERVAL))
             .http2_keepalive_timeout(Some(Address::PING_TIMEOUT))
             .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(2 * WINDOW_BYTES)
+            .initial_connection_window_size(16 * WINDOW_BYTES)
             .max_concurrent_streams(STREAMS_A_CONNECTION)
             .add_service(health.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
             .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))

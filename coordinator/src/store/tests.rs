@@ -49,11 +49,7 @@ async fn a_resend_is_stored_once_and_a_run_is_rebuilt_after_reopening(
 
     let store = Store::open(database).await.unwrap();
     let stored = store.load(store.unfinished_runs().await.unwrap().remove(0)).await.unwrap();
-    assert_eq!(
-        stored.evidence.nodes["n1"].attempts[0].tallies[&Test::March].rounds,
-        2,
-        "n2 cannot speak for n1"
-    );
+    assert_eq!(stored.evidence.nodes["n1"].attempts[0].tallies[0].rounds, 2, "n2 cannot speak for n1");
     let kept: Vec<u8> =
         query_scalar("SELECT observation FROM events WHERE id = 1").fetch_one(&store.pool).await.unwrap();
     assert_eq!((kept, stored.issues.len(), store.epoch), (event("n1", 1, 1).bytes, 1, 2));

@@ -9,7 +9,7 @@ use super::Result;
 use crate::Error;
 
 /// Rows go in by powers of two up to this, so that there are few statements to prepare.
-const ROWS_A_STATEMENT: usize = 64;
+const ROWS_A_STATEMENT: usize = 32;
 /// In characters. PostgreSQL refuses an index entry of over 2,700 bytes.
 const LONGEST_COLUMN: usize = 400;
 

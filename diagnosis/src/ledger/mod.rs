@@ -10,14 +10,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use fleet_proto::{Inventory, ids};
 use serde::{Deserialize, Serialize};
 
-pub use self::words::{Word, word_of_fault, words_of_run};
+pub use self::words::{ENOUGH_PEERS, Word, word_of_fault, words_of_run};
 use crate::{Acknowledgement, Device, Finding, Tested, Verdict, codes};
 
 /// How thorough a test was, or has to be to clear a finding.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 struct Rigour {
-    tests: Vec<String>,
+    /// A bit for each, by its number in the API.
+    tests: u64,
     budget_seconds: f64,
     /// Needed where the finding comes of that suite's own thresholds.
     suite: Option<String>,
@@ -25,17 +26,20 @@ struct Rigour {
     peers: usize,
     neighbours: usize,
     whole_node: bool,
-    /// Trials of a job. A burn-in does not clear what only a job has shown.
+    /// That had cards loaded.
+    nodes: usize,
+    /// A job, with the options of its trials. A burn-in does not clear what only a job has shown.
     job: Option<String>,
 }
 
 impl Rigour {
     fn meets(&self, needed: &Self) -> bool {
-        needed.tests.iter().all(|test| self.tests.contains(test))
+        needed.tests & !self.tests == 0
             && self.budget_seconds >= needed.budget_seconds
             && (needed.suite.is_none() || self.suite == needed.suite)
             && self.peers >= needed.peers
-            && self.neighbours >= needed.neighbours
+            && (self.neighbours >= needed.neighbours || self.whole_node)
+            && self.nodes >= needed.nodes
             && self.whole_node >= needed.whole_node
             && self.job == needed.job
     }
@@ -47,6 +51,8 @@ struct Fault {
     finding: Finding,
     verdict: Verdict,
     needs: Rigour,
+    /// When a kernel last logged it. Only a run that began after that can clear it.
+    logged: Option<String>,
 }
 
 /// These say nothing of a device, so they leave its earlier verdict standing.
@@ -63,6 +69,8 @@ pub struct Standing {
     /// A device's id, or a node's name, as of the last word on it.
     place: String,
     tested: Option<Tested>,
+    /// When that run began.
+    tested_from: Option<String>,
     faults: Vec<Fault>,
     /// Kept while it has a fault, for the case that the driver loses it.
     card: Option<Box<Device>>,
@@ -96,6 +104,9 @@ impl Standing {
         for mut fault in word.faults.into_iter().filter(|it| !(was_tested && is_mere_absence(&it.finding))) {
             let same = earlier.iter().position(|it| it.finding.code == fault.finding.code);
             match same.map(|index| earlier.remove(index)) {
+                Some(old) if fault.logged.is_some() => {
+                    fault = Fault { logged: old.logged.clone().max(fault.logged), ..old }
+                }
                 // Weaker evidence of the same fault neither lowers the verdict nor makes it easier to clear.
                 Some(old) if old.verdict < fault.verdict => fault = old,
                 Some(old) if old.verdict == fault.verdict && !word.rigour.meets(&old.needs) => fault = old,
@@ -112,22 +123,25 @@ impl Standing {
         let is_settled = |old: &Fault| match word.verdict {
             None => false,
             Some(Verdict::Untested) => is_mere_absence(&old.finding),
-            Some(now) => word.rigour.meets(&old.needs) && (now == Verdict::Pass || now <= old.verdict),
+            Some(Verdict::Fail) if old.finding.code == codes::ERROR_NOT_CONFIRMED.id => true,
+            Some(now) => {
+                let is_answered = now == Verdict::Pass || old.verdict == Verdict::Untested;
+                is_answered
+                    && word.rigour.meets(&old.needs)
+                    && old.logged.as_ref().is_none_or(|time| *time <= word.time)
+            }
         };
         self.faults.extend(earlier.into_iter().filter(|old| !is_settled(old)));
         self.faults.sort_by_key(|fault| fault.verdict);
         self.card = word.card.or(self.card.take()).filter(|_| !self.faults.is_empty());
+        self.tested_from = word.tested.as_ref().map(|_| word.time).or(self.tested_from.take());
         (self.place, self.tested) = (word.place, word.tested.or(self.tested.take()));
         news
     }
 
     /// An agent that restarts reads its kernel's log again.
     fn has_heard(&self, word: &Word) -> bool {
-        let is_older = |time: &String| self.tested.as_ref().is_some_and(|tested| *time <= tested.time);
-        let is_open = |new: &Fault| {
-            self.faults.iter().any(|old| old.verdict == Verdict::Fail || old.finding.code == new.finding.code)
-        };
-        word.logged.as_ref().is_some_and(|time| is_older(time) || word.faults.iter().all(is_open))
+        word.faults.iter().any(|fault| fault.logged.is_some() && fault.logged <= self.tested_from)
     }
 }
 
@@ -192,7 +206,7 @@ impl Ledger {
     ) -> Changes {
         let mut places: Vec<_> =
             nodes.iter().map(|it| (subject_of_node(&it.node), it.node.clone())).collect();
-        for (device, subjects) in self.rows(nodes).into_iter().flatten() {
+        for (device, subjects) in self.rows(nodes).flatten() {
             places.extend(subjects.into_iter().map(|subject| (subject, device.id.clone())));
         }
         let (mut standings, mut found) = (Vec::new(), Vec::new());

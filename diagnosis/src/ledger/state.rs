@@ -25,7 +25,7 @@ type Row = (Device, Vec<String>);
 
 impl Ledger {
     /// For each node. A faulty card that the driver no longer lists keeps a row until another takes its place.
-    pub(super) fn rows(&self, nodes: &[Inventory]) -> Vec<Vec<Row>> {
+    pub(super) fn rows(&self, nodes: &[Inventory]) -> impl Iterator<Item = Vec<Row>> {
         let present: HashSet<_> = nodes.iter().flat_map(|node| &node.gpus).map(|gpu| &*gpu.uuid).collect();
         let mut missing = HashMap::<_, Vec<_>>::new();
         for (subject, standing) in &self.0 {
@@ -35,7 +35,7 @@ impl Ledger {
                 missing.entry(ids::node_of(&standing.place)).or_default().push((subject, card));
             }
         }
-        let of_node = |node: &Inventory| {
+        let of_node = move |node: &Inventory| {
             let mut rows: Vec<Row> = devices(node)
                 .into_iter()
                 .map(|it| (subject_of(&it), it))
@@ -66,13 +66,25 @@ impl Ledger {
             }
             rows
         };
-        nodes.iter().map(of_node).collect()
+        nodes.iter().map(of_node)
     }
 
     /// With their culprits as they are called now, and no acknowledgement that is over.
     fn faults(&self, subject: &str, place: &str, now: &str) -> Vec<Fault> {
         let mut faults = self.0.get(subject).map(|it| it.faults.clone()).unwrap_or_default();
+        // A node's fault does not go with a card into another box.
+        faults.retain(|it| it.finding.nodes.iter().all(|node| node == ids::node_of(place)));
         for Fault { finding, .. } in &mut faults {
+            if let Some(then) = finding.devices.first().filter(|_| place.contains("/gpu")).cloned() {
+                let commands =
+                    finding.open.iter_mut().flat_map(|open| &mut open.retest).chain(&mut finding.replay);
+                commands.for_each(|it| {
+                    *it = format!("{it} ")
+                        .replace(&format!(" {then} "), &format!(" {place} "))
+                        .trim_end()
+                        .into()
+                });
+            }
             finding.devices.fill(place.into());
             finding
                 .open
@@ -92,13 +104,12 @@ impl Ledger {
             let (mut faults, mut untested): (Vec<_>, _) = (of_itself.collect(), 0);
             for (device, subjects) in &rows {
                 let part = device.id.rsplit('/').next().unwrap_or("");
+                let before = faults.len();
                 faults.extend(
                     subjects.iter().flat_map(|it| self.faults(it, &device.id, &now)).map(|it| (it, part)),
                 );
-                let is_known = |it: &String| {
-                    self.0.get(it).is_some_and(|it| it.tested.is_some() || !it.faults.is_empty())
-                };
-                untested += usize::from(!subjects.iter().any(is_known));
+                let is_known = |it: &String| self.0.get(it).is_some_and(|it| it.tested.is_some());
+                untested += usize::from(faults.len() == before && !subjects.iter().any(is_known));
             }
             let sound = faults.is_empty() && untested == 0;
             faults.retain(|it| !is_silenced(&it.0.finding));

@@ -38,8 +38,17 @@ impl Site {
         let spec = BurnInSpec { gpus: true, tests, duration_ms, ..BurnInSpec::default() };
         let (spec, state, ended_unix_ms) =
             (Some(spec.into()), run::State::Finished.into(), Some(self.runs * DAY_MS));
-        let (run, evidence) =
-            (Run { id: self.runs, spec, state, ended_unix_ms, ..Run::default() }, self.evidence(log));
+        let (run, evidence) = (
+            Run {
+                id: self.runs,
+                spec,
+                state,
+                ended_unix_ms,
+                started_unix_ms: self.runs * DAY_MS - DAY_MS / 4,
+                ..Run::default()
+            },
+            self.evidence(log),
+        );
         let changes = self.ledger.take_in(words_of_run(&run, &evidence, &judge(&run, &evidence)));
         changes.findings.into_iter().map(|finding| finding.code).collect()
     }
@@ -91,7 +100,11 @@ fn a_finding_follows_its_card_outlasts_its_loss_and_leaves_with_it() {
     site.usual(BAD);
     site.uuids.reverse();
     site.evidence(SOUND);
-    assert_eq!(site.report(0).findings[0].devices, ["n1/gpu1"]);
+    let moved = site.report(0).findings.remove(0);
+    assert_eq!(
+        (&*moved.devices[0], moved.open.unwrap().retest.as_deref()),
+        ("n1/gpu1", Some("fleetctl burn-in --retest 1 --only n1/gpu1"))
+    );
     site.uuids.reverse();
     site.evidence("n1/gpu1 ok");
     assert_eq!(site.rows(), "n1/gpu1 pass, n1/0000:00:00.0 fail");
@@ -114,7 +127,7 @@ fn an_acknowledgement_silences_one_finding_until_its_date() {
         |report: Report| (report.findings.len(), report.acknowledged.len(), report.exclude.is_some());
     assert_eq!([counts(site.report(8)), counts(site.report(9))], [(0, 1, false), (1, 0, true)]);
     assert_eq!(site.usual(BAD), ["memory-stuck-bit"]);
-    assert_eq!(counts(site.report(8)), (1, 0, true));
+    assert_eq!(counts(site.report(8)), (1, 1, true));
 }
 
 #[test]
@@ -128,9 +141,12 @@ fn a_logged_fault_counts_once_and_only_if_no_test_came_after_it() {
         site.ledger.take_in(vec![word.unwrap()]).findings.len()
     };
     assert_eq!([DAY_MS / 2, DAY_MS + 5000, DAY_MS + 6000].map(&mut news), [0, 1, 0]);
+    assert_eq!(news(3 * DAY_MS - 5000), 0);
+    let every_test: Vec<_> = Test::all().filter(|&test| test != Test::Peer).collect();
     site.usual(SOUND);
-    assert_eq!(site.rows(), "n1/gpu0 suspect, n1/gpu1 pass");
-    site.run(SOUND, &Test::all().filter(|&test| test != Test::Peer).collect::<Vec<_>>(), 1000);
+    site.run(SOUND, &every_test, 1000);
+    assert_eq!(site.rows(), "n1/gpu0 suspect, n1/gpu1 pass", "it was logged again after that run began");
+    site.run(SOUND, &every_test, 1000);
     assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
 }
 
@@ -147,4 +163,35 @@ fn only_a_confirmed_failure_of_hardware_condemns_a_node() {
         let found = site.ledger.verdicts(&site.nodes, 0).remove(0);
         assert_eq!((&*found.verdict, found.condemned, found.sound), expected, "{log}");
     }
+}
+
+#[test]
+fn another_fault_clears_no_finding() {
+    let mut site = Site::new();
+    site.usual(BAD);
+    site.usual("n1/gpu0 lost; n1/gpu1 ok");
+    let mut codes: Vec<_> = site.report(0).findings.into_iter().map(|it| it.code).collect();
+    codes.sort();
+    assert_eq!(codes, ["device-lost", "memory-stuck-bit"]);
+}
+
+#[test]
+fn a_nodes_fault_stays_with_the_node_and_its_cards_leave_untested() {
+    let mut site = Site::new();
+    let twice = "n1/gpu0 crashed; n1/gpu1 crashed; n1/gpu0 retest; n1/gpu1 retest; n1/gpu0 together crashed; n1/gpu1 together crashed";
+    assert_eq!(site.usual(twice), ["cards-fail-together"]);
+    site.evidence(&SOUND.replace("n1", "n2"));
+    assert_eq!((&*site.rows(), site.report(0).exclude), ("n2/gpu0 untested, n2/gpu1 untested", None));
+    assert_eq!(site.ledger.verdicts(&site.nodes, 0)[0].verdict, "untested");
+}
+
+#[test]
+fn what_a_card_keeps_does_not_grow_with_the_fleet() {
+    let bytes = |nodes: u32| {
+        let log: Vec<_> = (0..nodes).map(|node| format!("host-{node}x/gpu0 cancelled")).collect();
+        let mut site = Site::new();
+        site.usual(&log.join(";"));
+        site.ledger.0.values().map(|it| format!("{it:?}").len()).max().unwrap()
+    };
+    assert!(bytes(800) <= bytes(200) + 20);
 }

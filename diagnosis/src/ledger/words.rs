@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fleet_proto::text::command_line;
+use fleet_proto::text::{command_line, shorten};
 use fleet_proto::tls::{hex, sha256};
-use fleet_proto::{BurnInSpec, CardEvent, Inventory, Run, Test, ids};
+use fleet_proto::{BurnInSpec, CardEvent, Inventory, ReproduceSpec, Run, Test, ids};
 
 use super::{Fault, Rigour, is_mere_absence, state, subject_of, subject_of_node};
 use crate::{
@@ -13,9 +13,11 @@ use crate::{
 };
 
 /// What the rules need for a comparison.
-const ENOUGH_PEERS: usize = 4;
+pub const ENOUGH_PEERS: usize = 4;
 /// A job that failed in half of its trials would pass this many once in 1,000 times.
 const CLEAN_TRIALS: usize = 10;
+const ENOUGH_NODES: usize = 3;
+const LONGEST_TEXT: usize = 600;
 const OF_THE_SUITE: [codes::Code; 3] =
     [codes::DIFFERS_FROM_SPEC, codes::BELOW_SPEC, codes::HOTTER_THAN_PEERS];
 
@@ -28,14 +30,14 @@ pub struct Word {
     pub(super) faults: Vec<Fault>,
     pub(super) tested: Option<Tested>,
     pub(super) card: Option<Box<Device>>,
-    /// The time of a kernel's line.
-    pub(super) logged: Option<String>,
+    /// When its run began.
+    pub(super) time: String,
 }
 
 impl Word {
     fn of_node(name: &str, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
         let (subject, place) = (subject_of_node(name), name.into());
-        Self { subject, place, verdict, rigour, faults, tested: None, card: None, logged: None }
+        Self { subject, place, verdict, rigour, faults, tested: None, card: None, time: String::new() }
     }
 
     fn of_device(device: &Device, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
@@ -47,9 +49,39 @@ impl Word {
     }
 }
 
+fn bits(tests: impl IntoIterator<Item = Test>) -> u64 {
+    tests.into_iter().fold(0, |bits, test| bits | 1 << test as u32)
+}
+
 fn open(seed: &str, unix_ms: u64, run: Option<u64>, retest: Option<String>) -> Option<Open> {
     let id = hex(&sha256(format!("{unix_ms} {run:?} {seed}").as_bytes())[..6]);
     Some(Open { id, since: timestamp(unix_ms), run, retest, acknowledgement: None })
+}
+
+/// Those without which a job's fault may not show.
+fn options(spec: &ReproduceSpec) -> String {
+    let flags = [(spec.heat, "--heat"), (spec.compare_output, "--compare-output"), (spec.hang, "--hang")];
+    let mut words: Vec<String> = flags.into_iter().filter(|it| it.0).map(|it| it.1.into()).collect();
+    words.extend((spec.gpus > 1).then(|| format!("--gpus={}", spec.gpus)));
+    words.extend((spec.timeout_ms > 0).then(|| format!("--timeout={}ms", spec.timeout_ms)));
+    words.extend(spec.vary.iter().map(|it| format!("--vary={}={}", it.name, it.values.join(","))));
+    if words.is_empty() { String::new() } else { format!(" {}", command_line(&words)) }
+}
+
+/// Each of its subjects keeps a copy, which must not grow with their number.
+fn brief(finding: &Finding) -> Finding {
+    let (mut finding, cut) = (finding.clone(), |text: &mut String| *text = shorten(text, LONGEST_TEXT));
+    finding
+        .evidence
+        .retain(|_| finding.cause == Cause::Hardware || finding.devices.len() + finding.nodes.len() == 1);
+    finding
+        .evidence
+        .iter_mut()
+        .map(|it| &mut it.text)
+        .chain([&mut finding.summary, &mut finding.next_step])
+        .for_each(cut);
+    finding.replay.take_if(|command| command.len() > LONGEST_TEXT);
+    finding
 }
 
 /// A run's findings with no culprits, and for each name, the numbers of those that blame it.
@@ -66,10 +98,11 @@ impl<'a> Index<'a> {
             let culprits = || finding.devices.iter().chain(&finding.nodes);
             culprits().for_each(|name| index.blaming.entry(name).or_default().push(number));
             index.first_with_code.entry(&finding.code).or_insert(number);
-            let retest = match (&report.job, culprits().count()) {
-                (Some(job), _) => {
+            let retest = match (run.reproduce(), culprits().count()) {
+                (Some(spec), _) => {
                     let suspects = culprits().cloned().collect::<Vec<_>>().join(",");
-                    format!("fleetctl reproduce --suspect {suspects} -- {}", command_line(&job.command))
+                    let command = spec.job.as_ref().map(|job| command_line(&job.command)).unwrap_or_default();
+                    format!("fleetctl reproduce --suspect {suspects}{} -- {command}", options(spec))
                 }
                 (None, 1 | 2) => {
                     let only = culprits().cloned().collect::<Vec<_>>().join(",");
@@ -79,7 +112,7 @@ impl<'a> Index<'a> {
             };
             let (ended_ms, seed) = (run.ended_unix_ms.unwrap_or(run.started_unix_ms), number.to_string());
             let open = open(&seed, ended_ms, Some(run.id), Some(retest));
-            index.bare.push(Finding { devices: Vec::new(), nodes: Vec::new(), open, ..finding.clone() });
+            index.bare.push(Finding { devices: Vec::new(), nodes: Vec::new(), open, ..brief(finding) });
         }
         index
     }
@@ -107,35 +140,40 @@ impl<'a> Index<'a> {
 
 pub fn words_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Word> {
     let index = Index::new(run, report);
-    match run.burn_in() {
-        Some(spec) => of_burn_in(run, spec, report, &index),
-        None => of_trials(evidence, report, &index),
-    }
+    let words = match (run.burn_in(), run.reproduce()) {
+        (Some(spec), _) => of_burn_in(run, spec, report, &index),
+        (_, Some(spec)) => of_trials(spec, evidence, report, &index),
+        _ => Vec::new(),
+    };
+    let time = timestamp(run.started_unix_ms);
+    words.into_iter().map(|word| Word { time: time.clone(), ..word }).collect()
 }
 
 /// What it takes to clear a finding that a test of that rigour gave.
-fn fault(finding: Finding, verdict: Verdict, given: &Rigour, failed_tests: Vec<String>) -> Fault {
+fn fault(finding: Finding, verdict: Verdict, given: &Rigour, failed_tests: u64) -> Fault {
     let mut needs = Rigour {
         suite: given.suite.clone().filter(|_| OF_THE_SUITE.iter().any(|code| code.id == finding.code)),
         peers: if crate::needs_peers(&finding.code) { given.peers.min(ENOUGH_PEERS) } else { 0 },
-        neighbours: if finding.code == codes::LINK_DAMAGES_COPIES.id { 2 } else { 0 },
+        neighbours: match () {
+            () if finding.code == codes::LINK_DAMAGES_COPIES.id => 2,
+            () if finding.nodes.is_empty() => 0,
+            () => given.neighbours,
+        },
+        nodes: if crate::needs_majority(&finding.code) { given.nodes.min(ENOUGH_NODES) } else { 0 },
         whole_node: given.whole_node && !finding.nodes.is_empty() && !is_mere_absence(&finding),
         ..Rigour::default()
     };
     if finding.cause == Cause::Hardware {
-        let shown = |test: &&String| match failed_tests.is_empty() {
-            true => *test != Test::Retention.name(),
-            false => failed_tests.contains(test),
-        };
+        let shown = Some(given.tests & failed_tests).filter(|&tests| tests != 0);
         (needs.tests, needs.budget_seconds) =
-            (given.tests.iter().filter(shown).cloned().collect(), given.budget_seconds);
+            (shown.unwrap_or(given.tests & !bits([Test::Retention])), given.budget_seconds);
     }
     let verdict = if finding.cause == Cause::Hardware {
         verdict.min(Verdict::Suspect)
     } else {
         verdict.max(Verdict::Suspect)
     };
-    Fault { finding, verdict, needs }
+    Fault { finding, verdict, needs, logged: None }
 }
 
 fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) -> Vec<Word> {
@@ -148,51 +186,60 @@ fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) 
     let mut by_node: HashMap<_, _> =
         report.devices.chunk_by(|left, right| left.node == right.node).map(|it| (&it[0].node, it)).collect();
 
+    let nodes = by_node.values().filter(|devices| devices.iter().any(|it| was_loaded(&it))).count();
+
     let mut words = Vec::new();
     for node in &report.nodes {
         let devices = by_node.remove(&node.name).unwrap_or_default();
         let peers = |device: &Device| of_model.get(&device.model).copied().unwrap_or(0);
         let given = Rigour {
-            tests: spec.tests.iter().map(|plan| plan.test().name().into()).collect(),
+            tests: bits(spec.tests.iter().map(|plan| plan.test())),
             budget_seconds: spec.duration_ms as f64 / 1000.0,
             suite: Some(spec.suite.clone()),
             peers: devices.iter().map(peers).max().unwrap_or(0),
             neighbours: devices.iter().filter(was_loaded).count(),
             whole_node: spec.gpus && (only.is_empty() || only.contains(&node.name)),
+            nodes,
             job: None,
         };
         for device in devices {
-            let failed = || {
-                device
-                    .tests
-                    .iter()
-                    .filter(|it| it.wrong > 0 && given.tests.contains(&it.name))
-                    .map(|it| it.name.clone())
-                    .collect()
-            };
+            let failed =
+                || bits(device.tests.iter().filter(|it| it.wrong > 0).filter_map(|it| it.name.parse().ok()));
             let faults =
                 index.about(device).into_iter().map(|it| fault(it, device.verdict, &given, failed()));
-            let faults = faults.collect();
+            let faults: Vec<_> = faults.collect();
             // Only a card that it loaded counts among its peers.
             let given = Rigour { peers: peers(device), ..given.clone() };
-            let tested = Some(tested.clone()).filter(|_| device.verdict != Verdict::Untested);
+            // A card that its node's fault kept from passing has had no test of its own.
+            let has_own_verdict = faults.is_empty() || faults.iter().any(|it| it.finding.nodes.is_empty());
+            let tested =
+                Some(tested.clone()).filter(|_| device.verdict != Verdict::Untested && has_own_verdict);
             words.push(Word { tested, ..Word::of_device(device, Some(device.verdict), given, faults) });
         }
         let faults = index.blaming(&node.name).filter(|it| !is_mere_absence(it));
-        let faults = faults.map(|it| fault(it, node.verdict, &given, Vec::new())).collect();
+        // The node's verdict may be that of a card which has nothing to do with the finding.
+        let fails_for = |code: &String| {
+            let mut failed = devices.iter().filter(|it| it.verdict == Verdict::Fail).peekable();
+            failed.peek().is_none() || failed.any(|it| it.reason.as_ref() == Some(code))
+        };
+        let verdict = |it: &Finding| if fails_for(&it.code) { node.verdict } else { Verdict::Suspect };
+        let faults =
+            faults.map(|it| (verdict(&it), it)).map(|(verdict, it)| fault(it, verdict, &given, 0)).collect();
         let was_tested = !devices.is_empty() && devices.iter().all(|it| it.verdict != Verdict::Untested);
         words.push(Word::of_node(&node.name, was_tested.then_some(Verdict::Pass), given, faults));
     }
     words
 }
 
-fn of_trials(evidence: &Evidence, report: &Report, index: &Index<'_>) -> Vec<Word> {
-    let rigour = Rigour { job: report.job.as_ref().map(|job| job.name.clone()), ..Rigour::default() };
+fn of_trials(spec: &ReproduceSpec, evidence: &Evidence, report: &Report, index: &Index<'_>) -> Vec<Word> {
+    let rigour =
+        Rigour { job: report.job.as_ref().map(|job| job.name.clone() + &options(spec)), ..Rigour::default() };
     let (mut passes, mut failed) = (HashMap::<_, usize>::new(), HashSet::new());
     for trial in &report.trials {
         let node = trial.devices.first().map(|id| ids::node_of(id));
         for name in trial.devices.iter().map(String::as_str).chain(node) {
-            *passes.entry(name).or_default() += usize::from(trial.outcome == TrialOutcome::Pass);
+            *passes.entry(name).or_default() +=
+                usize::from(trial.outcome == TrialOutcome::Pass && (trial.heated || !spec.heat));
             failed.extend(Some(name).filter(|_| trial.outcome == TrialOutcome::Fail));
         }
     }
@@ -205,6 +252,7 @@ fn of_trials(evidence: &Evidence, report: &Report, index: &Index<'_>) -> Vec<Wor
             Fault {
                 verdict: if is_sure { Verdict::Fail } else { Verdict::Suspect },
                 needs: rigour.clone(),
+                logged: None,
                 finding,
             }
         };
@@ -234,14 +282,12 @@ pub fn word_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<Word> {
         open: open(&format!("{} {}", event.uuid, event.code), event.unix_ms, None, retest),
         ..meaning.finding(Confidence::Confirmed).on_device(&card.id).citing([event.text.clone()])
     };
-    let tests = Test::all()
-        .filter(|test| ![Test::Retention, Test::Peer].contains(test))
-        .map(|test| test.name().into())
-        .collect();
-    let faults =
-        vec![Fault { finding, verdict: Verdict::Suspect, needs: Rigour { tests, ..Rigour::default() } }];
-    Some(Word {
+    let tests = bits(Test::all()) & !bits([Test::Retention, Test::Peer]);
+    let faults = vec![Fault {
+        finding,
+        verdict: Verdict::Suspect,
+        needs: Rigour { tests, ..Rigour::default() },
         logged: Some(timestamp(event.unix_ms)),
-        ..Word::of_device(&card, None, Rigour::default(), faults)
-    })
+    }];
+    Some(Word::of_device(&card, None, Rigour::default(), faults))
 }

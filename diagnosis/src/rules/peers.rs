@@ -20,7 +20,7 @@ const NOTABLY_HOTTER_C: u32 = 15;
 
 /// In GB/s or GFLOP/s.
 pub fn speed(attempt: &Attempt, test: Test) -> Option<f64> {
-    let tally = attempt.tallies.get(&test).filter(|tally| tally.busy_ns > 0)?;
+    let tally = attempt.tally(test).filter(|tally| tally.busy_ns > 0)?;
     let of_compute = Some(tally.flops).filter(|_| tally.busy_ns / tally.rounds.max(1) >= SHORTEST_ROUND_NS);
     Some(
         if test == Test::March { Some(tally.bytes_moved) } else { of_compute }.filter(|&work| work > 0)?

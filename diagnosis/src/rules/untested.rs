@@ -10,6 +10,8 @@ use super::{Case, Judgement, sentence};
 use crate::codes::{self, Code};
 use crate::{Attempt, Confidence, Finding, NodeEvidence, Target, Verdict};
 
+/// In a sentence, which every one of its devices' rows repeats.
+const LONGEST_HOSTLIST: usize = 200;
 const COVERED_PERCENT: u128 = 99;
 
 struct Reason {
@@ -155,8 +157,10 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
     let devices: Vec<_> = members.iter().map(|(target, _)| target.id.clone()).collect();
     let mut nodes: Vec<String> = members.iter().map(|(target, _)| target.node.name().into()).collect();
     nodes.dedup();
-    let (folded, details) =
-        (hostlist::fold(&nodes), members.iter().map(|(_, detail)| &**detail).collect::<BTreeSet<_>>());
+    let (folded, details) = (
+        text::shorten(&hostlist::fold(&nodes), LONGEST_HOSTLIST),
+        members.iter().map(|(_, detail)| &**detail).collect::<BTreeSet<_>>(),
+    );
     let what = format!(
         "{} of {folded} {} not tested",
         text::count(devices.len(), "device"),

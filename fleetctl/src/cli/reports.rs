@@ -101,7 +101,7 @@ pub struct Bundle {
     /// A UUID or its start, a serial, or an id such as n01/gpu0
     #[arg(value_name = "DEVICE")]
     pub card: String,
-    /// The run to take the evidence from [default: the last that blamed the card]
+    /// The run to take the evidence from [default: that of its gravest open finding]
     #[arg(long, value_parser = run_id)]
     pub run: Option<u64>,
     /// What nvidia-bug-report.sh wrote on the card's node

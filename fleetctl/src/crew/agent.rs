@@ -46,14 +46,10 @@ fn bridge(socket: &Path, stop: CancellationToken) -> Result<()> {
 }
 
 pub async fn run(TemporaryAgent { name, port, joining }: TemporaryAgent) -> Result<u8> {
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let folder = tempfile::Builder::new()
-        .prefix("fleetctl-")
-        .permissions(private)
-        .tempdir()
-        .context("cannot make a folder in TMPDIR")?;
+    let folder = crate::data_dir::private_folder()?;
     let (config, stopped) =
         (Config { state_dir: folder.path().into(), ..this_machine_as(name)? }, stop_signal(port.is_some())?);
+    fleet_agent::KERNEL_CACHE.get_or_init(|| folder.path().join("kernels"));
     let dial = match port {
         Some(port) => {
             let host = std::env::var("SLURM_LAUNCH_NODE_IPADDR").context("this is for srun to start")?;

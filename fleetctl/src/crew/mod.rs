@@ -65,7 +65,7 @@ impl Reach {
             true => Some(
                 allocation.context("--srun works inside an allocation: start one with salloc or sbatch")?,
             ),
-            false => allocation.filter(|it| connection.remote.coordinator.is_none() && !it.is_here),
+            false => allocation.filter(|it| connection.remote.coordinator.is_none() && it.own.is_none()),
         };
         Ok(allocation.map(|it| Crew { way: Way::Srun, nodes: it.nodes, binary }))
     }
@@ -86,8 +86,11 @@ impl Reach {
         }
         if let Some(allocation) = allocation.as_ref().filter(|_| names.is_none()) {
             let labels = hostlist::terms(selection).filter(|term| term.contains('=')).map(String::from);
-            *selection =
-                [hostlist::fold(&allocation.nodes)].into_iter().chain(labels).collect::<Vec<_>>().join(",");
+            *selection = [allocation.own.clone().unwrap_or_else(|| hostlist::fold(&allocation.nodes))]
+                .into_iter()
+                .chain(labels)
+                .collect::<Vec<_>>()
+                .join(",");
         }
         Ok(RunSpec {
             kind: Some(kind),

@@ -14,8 +14,8 @@ use super::{Carrier, Crew, relay_complaints, see_off};
 pub struct Allocation {
     pub id: String,
     pub nodes: BTreeSet<String>,
-    /// This process has the one node that it is to test: the only one, or its own among a step's many tasks.
-    pub is_here: bool,
+    /// This process's node, if that is all that it is to test: the only one, or its own among a step's many tasks.
+    pub own: Option<String>,
 }
 
 impl Allocation {
@@ -24,13 +24,14 @@ impl Allocation {
         let (Some(id), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else {
             return Ok(None);
         };
-        let mut nodes =
+        let nodes =
             Selection::parse_names(&list).map_err(anyhow::Error::msg).context("SLURM_JOB_NODELIST")?;
-        let is_one_of_many = variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1");
+        // Of the shells that `srun --pty` starts, only the first has a terminal to be given a command on.
+        let is_one_of_many = variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1")
+            && variable("SLURM_PTY_PORT").is_none();
         let own = variable("SLURMD_NODENAME")
             .filter(|own| nodes.contains(own) && (nodes.len() == 1 || is_one_of_many));
-        own.iter().for_each(|own| nodes = [own.clone()].into());
-        Ok(Some(Self { id, nodes, is_here: own.is_some() }))
+        Ok(Some(Self { id, nodes, own }))
     }
 }
 

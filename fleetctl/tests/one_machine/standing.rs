@@ -182,3 +182,25 @@ fn without_tls_runs_work_and_jobs_do_not() {
     machine.expect(&format!("agent --coordinator {address} --allow-jobs"), 1, "needs TLS or a Unix socket");
     machine.expect("coordinator --listen 127.0.0.1:0", 1, "another fleetctl is using");
 }
+
+#[test]
+fn an_invited_agent_joins_by_itself_and_again_when_the_store_is_new() {
+    let machine = Machine::new();
+    let coordinator = |listen: &str, store: &str| {
+        Service::start(
+            &machine,
+            &format!("coordinator --listen {listen} --data-dir {store} --invite agent=door"),
+            "",
+        )
+    };
+    let mut first = coordinator("127.0.0.1:0", "first");
+    let address = address_of(&first);
+    let _agent = Service::start(
+        &machine,
+        &format!("agent --coordinator {address} --invitation door --state-dir state"),
+        "",
+    );
+    first.says(" joined ");
+    first.stop();
+    coordinator(&address, "second").says(" joined ");
+}

@@ -30,6 +30,11 @@ fn acceptance_holds_nodes_to_the_majority_or_to_what_is_stated() {
         Outcome::of(start_burn_in(&cluster, "--nodes all --suite acceptance --duration 1s --tests copy"));
     assert_eq!((outcome.status, &outcome.json["findings"][0]["nodes"]), (13, &json!(["n3"])));
     outcome.says("driver is 535.161.08, where most have 550.54.15");
+    let again = run(&cluster, "burn-in --retest 1 --only n3 --format json");
+    assert_eq!(
+        (&again.json["findings"][0]["nodes"], &again.json["scope"]["hostlist"]),
+        (&json!(["n3"]), &json!("n[1-3]"))
+    );
 
     let file = cluster.world.folder().join("order.toml");
     std::fs::write(&file, "duration = '1s'\ntests = ['march']\n[expect]\ngpus = 2\nmemory_gb_per_s = 9000")

@@ -10,14 +10,14 @@ use fleet_diagnosis::{Device, Report};
 use maud::{Markup, html};
 use serde::Serialize;
 
-use crate::blame::Blame;
+use crate::blame::{Blame, brief};
 
 #[derive(Serialize)]
 struct Card<'a> {
     #[serde(flatten)]
     device: &'a Device,
-    summary: Option<&'a str>,
-    next_step: Option<&'a str>,
+    summary: Option<String>,
+    next_step: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -32,7 +32,11 @@ pub fn packed(report: &Report) -> io::Result<String> {
     let blame = Blame::of(report);
     let card = |device| {
         let finding = blame.behind(device);
-        Card { device, summary: finding.map(|it| &*it.summary), next_step: finding.map(|it| &*it.next_step) }
+        Card {
+            device,
+            summary: finding.map(|it| brief(&it.summary)),
+            next_step: finding.map(|it| brief(&it.next_step)),
+        }
     };
     let data = Data {
         has_verdicts: report.has_verdicts(),

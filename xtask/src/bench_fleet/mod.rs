@@ -129,7 +129,7 @@ pub fn run() -> Result<()> {
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current: files.maximum, ..files },
     )?;
-    let (small, large) = (measure(1000)?, measure(10_000)?);
+    let (large, small) = (measure(10_000)?, measure(1000)?);
     let [cpu, memory] = [0, 1].map(|figure| large[figure] / small[figure]);
     println!("Ten times the nodes take {cpu:.1} times the CPU and {memory:.1} times the memory.");
     ensure!(

@@ -45,7 +45,13 @@ spec:
       {{- include "fleetctl.pod" $ | nindent 6 }}
       serviceAccountName: {{ $name }}-coordinator
       nodeSelector: {{ toJson .nodeSelector }}
-      tolerations: {{ toJson .tolerations }}
+      # It alone removes these, so it must be able to start where they are.
+      tolerations:
+        - { key: fleetctl/hold, operator: Exists }
+        - { key: fleetctl/quarantine, operator: Exists }
+        {{- range .tolerations }}
+        - {{ toJson . }}
+        {{- end }}
       containers:
         - name: coordinator
           {{- include "fleetctl.image" $ | nindent 10 }}
