@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use fleet_proto::ListVerdictsRequest;
 use fleet_proto::text::printable;
 use fleet_scheduler::quarantine::{self, Plan, Step};
@@ -35,8 +35,9 @@ fn told(plan: &Plan, dry_run: bool) -> String {
 }
 
 pub async fn run(Quarantine { dry_run, scheduling, client }: Quarantine) -> Result<u8> {
-    let scheduler = scheduler(&scheduling)?
-        .context(tonic::Status::invalid_argument("say with --scheduler whether to drain or to taint"))?;
+    let scheduler = scheduler(&scheduling)?.ok_or_else(|| {
+        tonic::Status::invalid_argument("say with --scheduler whether to drain or to taint")
+    })?;
     Session::with(&client, Need::Store, async |session| {
         let verdicts = session::all(session.client.list_verdicts(ListVerdictsRequest {}).await).await?;
         let nodes = if verdicts.is_empty() { Vec::new() } else { session.nodes("all".into()).await? };

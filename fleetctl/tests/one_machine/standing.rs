@@ -204,3 +204,10 @@ fn an_invited_agent_joins_by_itself_and_again_when_the_store_is_new() {
     first.stop();
     coordinator(&address, "second").says(" joined ");
 }
+
+#[test]
+fn quarantine_needs_a_scheduler() {
+    let machine = Machine::new();
+    machine.expect("quarantine", 2, "fleetctl: say with --scheduler");
+    machine.expect("coordinator --quarantine", 1, "--quarantine needs --scheduler");
+}
