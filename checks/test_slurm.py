@@ -84,7 +84,8 @@ def slurm():
             return run(*command, status=status, env=env)
 
         def states():
-            return call("sinfo", "-hN", "-o", "%T %E", status=None).splitlines()
+            # After an undrain, a node has a * until its next ping.
+            return call("sinfo", "-hN", "-o", "%T %E", status=None).replace("*", "").splitlines()
 
         try:
             eventually("the nodes are idle", lambda: states() == ["idle none"] * 2, 40)
