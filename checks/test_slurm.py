@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -98,16 +99,29 @@ def slurm():
 @contextmanager
 def fleet(slurm, description, *options):
     log, address = slurm.folder / "fleet.log", f"unix:{slurm.folder}/socket"
-    log.write_text("")
     eventually("the nodes have no job", lambda: not slurm.call("squeue", "-h"))
     with ExitStack() as stack:
         coordinator = ["coordinator", "--listen", address, "--data-dir", slurm.folder / "store", "--scheduler", "slurm"]
-        stack.enter_context(service(log, FLEETCTL, *coordinator, *options, env=slurm.env))
+        of_coordinator = stack.enter_context(ExitStack())
+
+        def restart():
+            of_coordinator.close()
+            log.write_text("")
+            of_coordinator.enter_context(service(log, FLEETCTL, *coordinator, *options, env=slurm.env))
+
+        def wait_for_agents():
+            eventually("the agents have joined", lambda: log.read_text().count(" joined node=") >= 2)
+
+        def fleetctl(*words, status=0):
+            return slurm.call(slurm.folder / "fleetctl", *words, status=status)
+
+        restart()
         for name in ("n01", "n02"):
             agent = [FLEETCTL, "agent", "--coordinator", address, "--state-dir", slurm.folder / name]
             stack.enter_context(service(log, GPU_SIM, "exec", description, name, "--", *agent))
-        eventually("the agents have joined", lambda: log.read_text().count(" joined node=") >= 2)
-        yield lambda *words, status=0: slurm.call(slurm.folder / "fleetctl", *words, status=status)
+        wait_for_agents()
+        fleetctl.restart_coordinator = lambda: (restart(), wait_for_agents())
+        yield fleetctl
 
 
 def test_in_an_allocation_all_is_its_nodes_with_no_standing_service(slurm):
@@ -152,7 +166,13 @@ def test_load_runs_only_on_a_node_that_it_holds(slurm, tmp_path):
 
         fleetctl("burn-in", "--nodes", "n01", "--devices", "gpu", "--duration", "10m", "--detach")
         eventually("a card is loaded", lambda: "worker n01/gpu" in run("ps", "-eo", "args"))
-        assert slurm.states() == ["drained fleetctl hold: under test", "idle none"]
+        held = ["drained fleetctl hold: under test", "idle none"]
+        assert slurm.states() == held
+        fleetctl.restart_coordinator()
+        # It looks at Slurm every 2 s, and would give up a hold that it had forgotten.
+        for _ in range(12):
+            assert slurm.states() == held
+            time.sleep(0.5)
         slurm.call("scontrol", "update", "NodeName=n01", "State=RESUME")
         assert "someone gave the node back" in fleetctl("watch", status=14)
 

@@ -66,6 +66,9 @@ def test_killing_the_command_ends_the_load(lab):
     with subprocess.Popen([*command, "--devices", "gpu", "--duration", "10m"], stderr=subprocess.DEVNULL) as child:
         try:
             eventually("a card is loaded", lambda: "worker n01/gpu" in run("ps", "-eo", "args"))
+            worker = run("pgrep", "--full", "worker n01/gpu").split()[0]
+            # The driver would otherwise leave the kernels that it compiles in the account's home.
+            assert f"CUDA_CACHE_PATH={lab.remote}/" in Path(f"/proc/{worker}/environ").read_text()
         finally:
             child.send_signal(signal.SIGKILL)
     nothing_is_left(lab)

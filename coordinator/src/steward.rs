@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fleet_proto::NodeVerdict;
-use fleet_scheduler::holding::{Holder, Wishes};
+use fleet_scheduler::holding::{Answer, Holder, Wishes};
 use fleet_scheduler::{Scheduler, quarantine};
 use tokio::sync::{mpsc, watch};
 
@@ -46,6 +46,30 @@ struct Round {
 }
 
 impl Round {
+    /// A failed node is quarantined before its hold is given up, so no job comes between.
+    fn pass(
+        &mut self,
+        scheduler: &dyn Scheduler,
+        rule: Option<Quarantine>,
+        verdicts: &[NodeVerdict],
+        wishes: &Wishes,
+    ) -> (Vec<Answer>, Vec<(&'static str, String)>) {
+        let mut warnings = Vec::new();
+        let (taken, is_unsure) = rule
+            .map(|rule| Self::quarantine(scheduler, rule, verdicts, wishes, &mut warnings))
+            .unwrap_or_default();
+        // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
+        let own =
+            verdicts.iter().filter(|it| !(is_unsure && it.condemned)).map(|it| it.node.clone()).collect();
+        let (answers, trouble) = self.holder.pass(scheduler, wishes, &own);
+        let warnings: BTreeSet<_> = warnings.into_iter().chain(trouble).collect();
+        warnings
+            .difference(&self.warnings)
+            .for_each(|it| tracing::warn!("{}", fleet_proto::text::printable(it)));
+        self.warnings = warnings;
+        (answers, taken)
+    }
+
     /// Gives each step that was taken, as an action and its detail, and whether the scheduler failed it.
     fn quarantine(
         scheduler: &dyn Scheduler,
@@ -81,7 +105,6 @@ impl Round {
 }
 
 impl Steward {
-    /// A failed node is quarantined before its hold is given up, so no job comes between.
     async fn consult(
         &self,
         scheduler: Arc<dyn Scheduler>,
@@ -91,19 +114,8 @@ impl Steward {
     ) -> Result<Round, Error> {
         let rule = self.quarantine;
         let work = move || {
-            let mut warnings = Vec::new();
-            let taken =
-                rule.map(|rule| Round::quarantine(&*scheduler, rule, &verdicts, &wishes, &mut warnings));
-            // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
-            let is_unsure = taken.as_ref().is_some_and(|it| it.1);
-            let own =
-                verdicts.iter().filter(|it| !(is_unsure && it.condemned)).map(|it| it.node.clone()).collect();
-            let (answers, trouble) = round.holder.pass(&*scheduler, &wishes, &own);
-            let warnings: BTreeSet<_> = warnings.into_iter().chain(trouble).collect();
-            warnings
-                .difference(&round.warnings)
-                .for_each(|it| tracing::warn!("{}", fleet_proto::text::printable(it)));
-            (Round { warnings, ..round }, answers, taken.unwrap_or_default().0)
+            let (answers, taken) = round.pass(&*scheduler, rule, &verdicts, &wishes);
+            (round, answers, taken)
         };
         let (round, answers, taken) = tokio::task::spawn_blocking(work).await.map_err(|_| Error::Steward)?;
         self.executor.send(Request::Holds(answers)).await.ok();
@@ -138,6 +150,52 @@ impl Steward {
                 tokio::time::sleep(now.elapsed()).await;
             }
             tokio::time::sleep(PULSE).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use fleet_scheduler::{Mark, NodeState, View};
+
+    use super::*;
+
+    /// Refuses the first quarantine that it is asked for.
+    struct Fickle(Mutex<(View, bool)>);
+
+    impl Scheduler for Fickle {
+        fn look(&self, _: &BTreeSet<String>) -> Result<View, String> {
+            Ok(self.0.lock().unwrap().0.clone())
+        }
+
+        fn set(&self, nodes: &[String], mark: Option<Mark>, _: &str) -> Result<(), String> {
+            let (view, has_refused) = &mut *self.0.lock().unwrap();
+            if mark == Some(Mark::Quarantine) && !std::mem::replace(has_refused, true) {
+                return Err("timed out".into());
+            }
+            nodes.iter().for_each(|name| view.get_mut(name).unwrap().mark = mark);
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_failed_node_stays_held_until_its_quarantine_has_taken() {
+        let names = ["bad", "good"];
+        let view = names.map(|it| (it.into(), NodeState { mark: Some(Mark::Hold), ..NodeState::default() }));
+        let verdicts =
+            names.map(|it| NodeVerdict { node: it.into(), condemned: it == "bad", ..NodeVerdict::default() });
+        let (scheduler, mut round) = (Fickle(Mutex::new((view.into(), false))), Round::default());
+        for expected in [Mark::Hold, Mark::Quarantine] {
+            round.pass(
+                &scheduler,
+                Some(Quarantine { most_percent: 50, dry_run: false }),
+                &verdicts,
+                &Wishes::new(),
+            );
+            let view = scheduler.look(&BTreeSet::new()).unwrap();
+            assert_eq!(names.map(|it| view[it].mark), [Some(expected), None]);
         }
     }
 }

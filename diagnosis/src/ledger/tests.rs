@@ -1,7 +1,7 @@
 use fleet_proto::*;
 
 use super::{Ledger, word_of_fault, words_of_run};
-use crate::{Acknowledgement, Evidence, Report, fixture, judge, timestamp};
+use crate::{Acknowledgement, Confidence, Evidence, Finding, Report, codes, fixture, judge, timestamp};
 
 const BAD: &str = "n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest bit:8; n1/gpu1 control:n1/gpu0";
 const SOUND: &str = "n1/gpu0 ok; n1/gpu1 ok";
@@ -183,6 +183,24 @@ fn a_nodes_fault_stays_with_the_node_and_its_cards_leave_untested() {
     site.evidence(&SOUND.replace("n1", "n2"));
     assert_eq!((&*site.rows(), site.report(0).exclude), ("n2/gpu0 untested, n2/gpu1 untested", None));
     assert_eq!(site.ledger.verdicts(&site.nodes, 0)[0].verdict, "untested");
+}
+
+#[test]
+fn a_doubt_about_a_node_does_not_condemn_it_once_its_failed_card_is_replaced() {
+    let mut site = Site::new();
+    site.usual(SOUND);
+    let mut report = fixture::report(BAD);
+    let doubt = codes::CARD_MISSING.finding(Confidence::Confirmed, "", "");
+    report.findings.push(Finding { nodes: vec!["n1".into()], ..doubt });
+    (report.devices[0].uuid, report.devices[0].pci_address) =
+        (Some("GPU-a".into()), Some("0000:00:00.0".into()));
+    let run = Run { id: 2, spec: Some(BurnInSpec::default().into()), ..Run::default() };
+    site.ledger.take_in(words_of_run(&run, &Evidence::default(), &report));
+    let verdict = |site: &Site| site.ledger.verdicts(&site.nodes, 0).remove(0);
+    assert!(verdict(&site).condemned);
+    site.uuids[0] = "GPU-new";
+    site.evidence(SOUND);
+    assert_eq!((&*verdict(&site).verdict, verdict(&site).condemned), ("suspect", false));
 }
 
 #[test]

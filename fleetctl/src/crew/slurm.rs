@@ -20,7 +20,10 @@ pub struct Allocation {
 
 impl Allocation {
     pub fn of_this_process() -> Result<Option<Self>> {
-        let variable = |name| std::env::var(name).ok().filter(|it| !it.is_empty());
+        Self::from_variables(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
+    }
+
+    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let (Some(id), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else {
             return Ok(None);
         };
@@ -89,4 +92,23 @@ pub async fn launch(
         nodes.into_iter().for_each(|node| drop(carrier.lost.send(node)));
     });
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Allocation;
+
+    fn own(step: &str) -> Option<String> {
+        let all = format!("SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-2] SLURMD_NODENAME=n1 {step}");
+        let variable =
+            |name: &str| all.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()));
+        Allocation::from_variables(variable).unwrap().unwrap().own
+    }
+
+    #[test]
+    fn one_task_among_many_tests_its_own_node_unless_it_is_the_shell_of_a_terminal() {
+        assert_eq!(own("SLURM_STEP_NUM_TASKS=2").as_deref(), Some("n1"));
+        assert_eq!(own("SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=4000"), None);
+        assert_eq!([own("SLURM_STEP_NUM_TASKS=1"), own("")], [None, None]);
+    }
 }

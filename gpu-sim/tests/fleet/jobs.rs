@@ -72,6 +72,37 @@ fn a_sound_program_finds_the_bad_card_by_its_own_check_or_by_its_output_and_the_
 }
 
 #[test]
+fn what_a_job_showed_is_cleared_only_by_that_job_and_is_what_a_bundle_holds() {
+    const JOB: &str = "test $FLEETCTL_DEVICE != n1/gpu0 || test -e mended";
+    let cluster = cluster(&[PAIR, &PAIR.replace("n1", "n2")]);
+    let (folder, suspect) = (cluster.world.folder(), "--suspect n1/gpu0 --max-trials 40");
+    let is_open = || {
+        let findings = run(&cluster, "report --latest --format json").json["findings"].take();
+        findings.as_array().unwrap().iter().any(|it| it["code"] == "failures-follow-card")
+    };
+    assert_eq!(told(&script(&cluster, suspect, JOB)), "10 failures-follow-card device n1/gpu0");
+    burn_in_with(&cluster, "copy").expect(0, &["pass"; 4]);
+    script(&cluster, suspect, "true");
+    assert!(is_open());
+
+    let archive = folder.join("card.tar.gz");
+    assert_eq!(run(&cluster, &format!("bundle n1/gpu0 -o {}", archive.display())).status, 0);
+    let packed =
+        Command::new("tar").arg("-xzOf").arg(archive).args(["--wildcards", "*/report.json"]).output();
+    let packed: serde_json::Value = serde_json::from_slice(&packed.unwrap().stdout).unwrap();
+    assert_eq!(
+        (&packed["run"]["id"], &packed["findings"][0]["code"]),
+        (&1.into(), &"failures-follow-card".into())
+    );
+
+    std::fs::write(folder.join("mended"), "").unwrap();
+    script(&cluster, "--suspect n1/gpu0 --max-trials 6", JOB);
+    assert!(is_open(), "so few trials show nothing");
+    script(&cluster, suspect, JOB);
+    assert!(!is_open());
+}
+
+#[test]
 fn the_buggy_examples_clear_the_cards() {
     let cluster = cluster(&[MIXED]);
     let large = example(&cluster, "--parallel", "large-card", ("SIZE_BITS", "20"));

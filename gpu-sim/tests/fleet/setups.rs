@@ -30,3 +30,11 @@ fn cards_that_the_agent_was_not_given_are_listed_and_not_blamed() {
     outcome.expect(0, &["pass"]).says("which CUDA_VISIBLE_DEVICES keeps from the agent");
     assert_eq!(outcome.json["devices"][0]["id"], "n1/gpu1");
 }
+
+#[test]
+fn the_void_that_cdi_leaves_does_not_excuse_an_unseen_card() {
+    let file = std::fs::read_to_string("fleets/setups/some-cards.toml").unwrap().replace("\"0\"", "\"void\"");
+    let outcome = burn_in_with(&cluster(&[&file]), "copy");
+    assert_eq!(outcome.json["findings"][0]["code"], "card-unseen", "{}", outcome.stdout);
+    assert_ne!(outcome.json["cause"], "hardware");
+}
