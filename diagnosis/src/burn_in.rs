@@ -14,7 +14,7 @@ use crate::{codes, device};
 
 /// What no test covers yet, so that a pass is not read as more than it is.
 const UNCOVERED_ON_GPUS: &str =
-    "tensor cores in fp8, fp4 and fp64, texture and ray-tracing units, and video engines";
+    "tensor cores in fp8 and fp4, texture and ray-tracing units, and video engines";
 pub const OTHER_DEVICES: &str = "the other devices of these nodes (left out by --only or --retest)";
 /// The last second that RFC 3339 can write.
 const YEAR_9999_MS: u64 = 253_402_300_799_000;

@@ -55,7 +55,7 @@ codes! {
     MEMORY_WEAK_CELL = "memory-weak-cell", Hardware, Memory, Replace;
     /// Many addresses return the data of another, most of them the same power of two away.
     MEMORY_ADDRESS_LINE = "memory-address-line", Hardware, Memory, Replace;
-    /// A row remap has failed, or 60 pages are retired. Either meets NVIDIA's criterion for replacement.
+    /// A row remap has failed, 60 pages are retired, or SRAM errors are past their threshold. Each meets NVIDIA's criterion for replacement.
     MEMORY_BEYOND_REPAIR = "memory-beyond-repair", Hardware, Memory, Replace;
     /// The card waits for a reset to retire bad memory. That alone is no ground for replacement.
     MEMORY_REPAIR_DUE = "memory-repair-due", Hardware, Memory, ResetGpu;

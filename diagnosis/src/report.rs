@@ -302,6 +302,8 @@ pub struct Health {
     pub retired_pages: Option<u64>,
     pub remapped_rows: Option<u64>,
     pub remap_failed: Option<bool>,
+    /// The driver tells only an agent that runs as root.
+    pub sram_threshold_exceeded: Option<bool>,
     pub pcie_width: Option<u32>,
     pub pcie_generation: Option<u32>,
     pub nvlinks_active: Option<u32>,

@@ -76,6 +76,7 @@ pub enum Kind {
         at: f64,
     },
     RemapFailed {},
+    SramThreshold {},
     RetiredPages {
         pages: u64,
     },
@@ -156,6 +157,9 @@ impl Kind {
             }
             Self::RemapFailed {} if model.is_consumer() || model.target() < 80 => {
                 bail!("the {} remaps no rows", model.name())
+            }
+            Self::SramThreshold {} if model.is_consumer() || model.target() < 80 => {
+                bail!("the {} has no threshold of SRAM errors", model.name())
             }
             Self::RetiredPages { .. } if model.is_consumer() || model.target() >= 80 => {
                 bail!("the {} retires no pages", model.name())

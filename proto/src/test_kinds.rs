@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::{Gpu, Test};
 
-const NAMES: [(Test, &str); 20] = [
+const NAMES: [(Test, &str); 21] = [
     (Test::Heat, "heat"),
     (Test::Copy, "copy"),
     (Test::March, "march"),
@@ -25,6 +25,7 @@ const NAMES: [(Test, &str); 20] = [
     (Test::TensorBf16, "tensor-bf16"),
     (Test::TensorTf32, "tensor-tf32"),
     (Test::TensorInt8, "tensor-int8"),
+    (Test::TensorFp64, "tensor-fp64"),
     (Test::Peer, "peer"),
 ];
 
@@ -57,7 +58,10 @@ impl Test {
     }
 
     pub fn is_tensor(self) -> bool {
-        matches!(self, Self::TensorFp16 | Self::TensorBf16 | Self::TensorTf32 | Self::TensorInt8)
+        matches!(
+            self,
+            Self::TensorFp16 | Self::TensorBf16 | Self::TensorTf32 | Self::TensorInt8 | Self::TensorFp64
+        )
     }
 
     pub fn applies_to_host(self) -> bool {
@@ -76,6 +80,8 @@ impl Test {
             Self::TensorFp16 => has_cores && target >= 70,
             Self::TensorInt8 => has_cores && target >= 75,
             Self::TensorBf16 | Self::TensorTf32 => target >= 80,
+            // Other cards take the instruction, but have no tensor cores for it.
+            Self::TensorFp64 => [80, 90, 100].contains(&target),
             _ => true,
         }
     }

@@ -83,6 +83,11 @@ impl Dossier<'_> {
             ("Retired pages", said(test.and_then(|it| it.retired_pages)), said(now.retired_pages)),
             ("Remapped rows", said(test.and_then(|it| it.remapped_rows)), said(now.remapped_rows)),
             ("A remap failed", said(test.and_then(|it| it.remap_failed)), said(now.remap_failed)),
+            (
+                "SRAM errors past the threshold",
+                said(test.and_then(|it| it.sram_threshold_exceeded)),
+                said(now.sram_threshold_exceeded),
+            ),
             ("PCIe replays", rise(|it| it.pcie_replays), said(now.pcie_replays)),
             ("NVLink errors", rise(|it| it.nvlink_errors), said(now.nvlink_errors)),
         ];

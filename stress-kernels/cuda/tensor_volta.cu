@@ -1,6 +1,6 @@
 #include "tensor.cuh"
 
-TENSOR_VOTE(tensor_fp16, 8, 0x83C083C0, 0x4C004C00,
+TENSOR_VOTE(tensor_fp16, u32, 8, 0x83C083C0, 0x4C004C00,
             "mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, "
             "{%0,%1,%2,%3,%4,%5,%6,%7};"
             : C4, "+r"(c[4]), "+r"(c[5]), "+r"(c[6]), "+r"(c[7])

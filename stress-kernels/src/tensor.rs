@@ -28,6 +28,7 @@ impl Tensor {
     pub fn of(test: Test, target: u32) -> Option<Self> {
         let layout = match (target, test) {
             _ if !test.is_tensor() => return None,
+            (80.., Test::TensorFp64) => Layout::Groups { row_halves: 1, depth: 1 },
             (80.., _) => Layout::Groups { row_halves: 2, depth: 2 },
             (75.., Test::TensorFp16) => Layout::Groups { row_halves: 2, depth: 1 },
             (75.., Test::TensorInt8) => Layout::Groups { row_halves: 1, depth: 1 },
@@ -40,7 +41,7 @@ impl Tensor {
     fn values_a_register(self) -> usize {
         match self.test {
             Test::TensorInt8 => 4,
-            Test::TensorTf32 => 1,
+            Test::TensorTf32 | Test::TensorFp64 => 1,
             _ => 2,
         }
     }
@@ -53,6 +54,7 @@ impl Tensor {
         match self.test {
             Test::TensorInt8 => bits.to_le_bytes().map(|byte| (byte as i8).into()),
             Test::TensorTf32 => [number(31, 19), 0, 0, 0],
+            Test::TensorFp64 => [(1 << 20 | bits as i32 & 0xF_FFFF) * (1 - 2 * (bits >> 31) as i32), 0, 0, 0],
             Test::TensorBf16 => [number(15, 3), number(31, 19), 0, 0],
             _ => [number(15, 6), number(31, 22), 0, 0],
         }
@@ -88,6 +90,18 @@ impl Tensor {
         }
     }
 
+    /// As the bits that an accumulator holds for it.
+    fn absorb_sum(self, digest: u32, sum: i64) -> u32 {
+        match self.test {
+            Test::TensorInt8 => absorb(digest, sum as u32),
+            Test::TensorFp64 => {
+                let bits = (sum as f64).to_bits();
+                absorb(absorb(digest, bits as u32), (bits >> 32) as u32)
+            }
+            _ => absorb(digest, (sum as f32).to_bits()),
+        }
+    }
+
     pub fn flops(self, steps: u32) -> u64 {
         (2 * PRODUCTS * 32 * self.outputs() * self.terms(0, 0).len() * self.values_a_register()) as u64
             * u64::from(steps)
@@ -111,13 +125,10 @@ impl Tensor {
                             registers[a_lane][product / 4 * 4 + a],
                             registers[b_lane][8 + product % 4 * 2 + b],
                         );
-                        a.into_iter().zip(b).map(|(a, b)| a * b).sum::<i32>()
+                        a.into_iter().zip(b).map(|(a, b)| i64::from(a) * i64::from(b)).sum::<i64>()
                     };
-                    let sum = terms.iter().map(dot).sum::<i32>() * repeats as i32;
-                    *digest = absorb(
-                        *digest,
-                        if self.test == Test::TensorInt8 { sum as u32 } else { (sum as f32).to_bits() },
-                    );
+                    *digest =
+                        self.absorb_sum(*digest, terms.iter().map(dot).sum::<i64>() * i64::from(repeats));
                 }
             }
         }

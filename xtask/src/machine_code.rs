@@ -34,6 +34,7 @@ fn needs(kernel: &str) -> Result<&'static [Need]> {
         "vote_atomics" => &[("ATOMS", &[], 4), ("ATOMG", &[], 1)],
         "tensor_fp16" | "tensor_bf16" | "tensor_tf32" => &[("HMMA", &[], 8)],
         "tensor_int8" => &[("IMMA", &[], 8)],
+        "tensor_fp64" => &[("DMMA", &[], 8)],
         "matmul_inputs" | "squares" | "squares_unguarded" | "fill" => &[],
         _ => bail!("say in xtask/src/machine_code.rs what the loop of {kernel} must hold"),
     })

@@ -31,6 +31,7 @@ pub fn read(device: &Device<'_>) -> Health {
         repair_pending: count(&[NVML_FI_DEV_RETIRED_PENDING, NVML_FI_DEV_REMAPPED_PENDING])
             .map(|flags| flags > 0),
         remap_failed: count(&[NVML_FI_DEV_REMAPPED_FAILURE]).map(|flag| flag > 0),
+        sram_threshold_exceeded: super::nvml::sram_threshold_exceeded(device),
         pcie_replays: count(&[NVML_FI_DEV_PCIE_REPLAY_COUNTER]),
         pcie_width: device.current_pcie_link_width().ok().filter(|_| loaded),
         pcie_generation: device.current_pcie_link_gen().ok().filter(|_| loaded),

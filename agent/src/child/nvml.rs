@@ -181,6 +181,17 @@ pub fn margin(device: &Device<'_>) -> Option<i32> {
     (status == 0).then_some(margin.marginTemperature)
 }
 
+/// The wrapper lacks this call, and the driver answers it only for root.
+pub fn sram_threshold_exceeded(device: &Device<'_>) -> Option<bool> {
+    let get = device.nvml().lib().nvmlDeviceGetSramEccErrorStatus.as_ref().ok()?;
+    let version = 1 << 24 | size_of::<raw::nvmlEccSramErrorStatus_t>() as u32;
+    // SAFETY: the handle is live, and the result is plain data that states its own version and size.
+    unsafe {
+        let mut status = raw::nvmlEccSramErrorStatus_t { version, ..std::mem::zeroed() };
+        (get(device.handle(), &mut status) == 0).then_some(status.bThresholdExceeded != 0)
+    }
+}
+
 /// The wrapper refuses signed fields.
 pub fn signed_field(device: &Device<'_>, id: u32) -> Option<i32> {
     let get = device.nvml().lib().nvmlDeviceGetFieldValues.as_ref().ok()?;

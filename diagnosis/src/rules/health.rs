@@ -35,8 +35,9 @@ pub fn apply(case: &Case<'_>, target: &Target<'_>) -> Vec<Judgement> {
         judgements.extend(holds.then(|| Judgement::of_device(target, finding, verdict)));
     };
     let pages = health.retired_pages.unwrap_or(0);
-    let beyond_repair = match health.remap_failed {
-        Some(true) => Some("It has run out of spare rows".to_owned()),
+    let beyond_repair = match (health.remap_failed, health.sram_threshold_exceeded) {
+        (Some(true), _) => Some("It has run out of spare rows".to_owned()),
+        (_, Some(true)) => Some("Its on-chip SRAM is past the threshold of uncorrectable errors".to_owned()),
         _ => (pages >= MOST_RETIRED_PAGES).then(|| format!("It has retired {pages} pages")),
     };
     let summary = format!(

@@ -204,7 +204,7 @@ impl<'a> Decoder<'a> {
                         return Err(unknown());
                     }
                     for (index, name) in names.into_iter().enumerate() {
-                        mma.registers[operand][index] = self.register(name, 32)?;
+                        mma.registers[operand][index] = self.register(name, mma.register_bits())?;
                     }
                 }
                 Operation::Mma(Box::new(mma))

@@ -251,7 +251,7 @@ impl Warp {
             Operation::Mma(ref mma) => {
                 mma.apply(slots);
                 for &slot in &mma.registers[0][..mma.sizes()[0]] {
-                    memory.device.distort(Unit::Tensor, &mut slots[slot], mask);
+                    memory.device.distort(Unit::Tensor { bits: mma.register_bits() }, &mut slots[slot], mask);
                 }
             }
             // The caller has dealt with these.

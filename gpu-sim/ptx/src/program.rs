@@ -52,7 +52,9 @@ pub enum Unit {
     },
     Fp64,
     Special,
-    Tensor,
+    Tensor {
+        bits: u32,
+    },
     /// What a load from shared memory gives.
     Shared,
 }

@@ -8,6 +8,7 @@ enum Element {
     Bf16,
     Tf32,
     S8,
+    F64,
 }
 
 #[derive(Clone, Copy)]
@@ -30,6 +31,7 @@ impl Mma {
             "m16n8k16.row.col.f32.bf16.bf16.f32" => (Element::Bf16, 16, 16, 80, 70),
             "m16n8k8.row.col.f32.tf32.tf32.f32" => (Element::Tf32, 16, 8, 80, 70),
             "m16n8k32.row.col.s32.s8.s8.s32" => (Element::S8, 16, 32, 80, 70),
+            "m8n8k4.row.col.f64.f64.f64.f64" => (Element::F64, 8, 4, 80, 70),
             _ => return None,
         };
         Some((Self { element, rows, depth, registers: [[0; 8]; 4] }, target, version))
@@ -37,13 +39,17 @@ impl Mma {
 
     /// Volta's shape makes four products in a warp, and every other one.
     fn products(&self) -> usize {
-        if self.depth == 4 { 4 } else { 1 }
+        if self.depth == 4 && self.element == Element::F16 { 4 } else { 1 }
+    }
+
+    pub fn register_bits(&self) -> u32 {
+        if self.element == Element::F64 { 64 } else { 32 }
     }
 
     fn packed(&self) -> usize {
         match self.element {
             Element::S8 => 4,
-            Element::Tf32 => 1,
+            Element::Tf32 | Element::F64 => 1,
             _ => 2,
         }
     }
@@ -60,9 +66,10 @@ impl Mma {
         ]
     }
 
-    fn value(&self, register: u64, index: usize) -> f32 {
+    fn value(&self, register: u64, index: usize) -> f64 {
         let half = (register >> (16 * index) & 0xFFFF) as u32;
-        match self.element {
+        let narrow = match self.element {
+            Element::F64 => return f64::from_bits(register),
             Element::S8 => ((register >> (8 * index)) as i8).into(),
             Element::Tf32 => f32::from_bits(register as u32 & !0x1FFF),
             Element::Bf16 => f32::from_bits(half << 16),
@@ -73,7 +80,8 @@ impl Mma {
                 f32::from_bits((half & 0x8000) << 16 | (half & 0x7FFF) << 13)
                     * f32::from_bits((127 + 112) << 23)
             }
-        }
+        };
+        narrow.into()
     }
 
     pub fn apply(&self, slots: &mut [Lanes]) {
@@ -105,18 +113,17 @@ impl Mma {
                     ),
                     false => ((lane >> 2) + output / 2 * 8, lane % 4 * 2 + (output & 1)),
                 };
-                // Sums of up to 32 products of bytes are exact in fp32.
                 let quads = a[row][..self.depth].as_chunks::<4>().0.iter().zip(b[column].as_chunks::<4>().0);
-                let sum: f32 = quads
+                let sum: f64 = quads
                     .fold([0.0; 4], |sums, (a, b)| std::array::from_fn(|k| sums[k] + a[k] * b[k]))
                     .iter()
                     .sum();
-                let before = slots[self.registers[3][output]][lane] as u32;
+                let before = slots[self.registers[3][output]][lane];
                 *result = match self.element {
-                    Element::S8 => before.wrapping_add(sum as i32 as u32),
-                    _ => (f32::from_bits(before) + sum).to_bits(),
-                }
-                .into();
+                    Element::F64 => (f64::from_bits(before) + sum).to_bits(),
+                    Element::S8 => (before as u32).wrapping_add(sum as i32 as u32).into(),
+                    _ => (f32::from_bits(before as u32) + sum as f32).to_bits().into(),
+                };
             }
         }
         self.registers[0][..sizes[0]].iter().zip(results).for_each(|(&slot, lanes)| slots[slot] = lanes);

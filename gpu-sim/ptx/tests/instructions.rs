@@ -33,7 +33,11 @@ fn source(body: &str) -> String {
 }
 
 fn run(body: &str, threads: u32) -> Result<Vec<u64>, Fault> {
-    let module = Module::parse(&source(body)).unwrap();
+    run_module(&source(body), threads)
+}
+
+fn run_module(text: &str, threads: u32) -> Result<Vec<u64>, Fault> {
+    let module = Module::parse(text).unwrap();
     let launch =
         Launch { kernel: &module.kernels[0], grid: [3, 4, 1], block: [threads, 1, 1], parameters: &[77] };
     let mut memory = Flat(vec![0; 8 * threads as usize]);
@@ -207,6 +211,12 @@ proptest! {
     }
 }
 
+/// What a warp stores, with instructions that sm_50 has to refuse.
+fn on_ampere(text: &str) -> Vec<u64> {
+    assert!(Module::parse(text).is_err(), "sm_50 took {text}");
+    run_module(&text.replace("6.0", "7.0").replace("sm_50", "sm_80"), 32).unwrap()
+}
+
 /// One element of A is 3 and one of B is 5, at the same depth. The manual's figures say where their product lands.
 #[test]
 fn a_tensor_product_lands_where_the_manual_says() {
@@ -242,21 +252,25 @@ fn a_tensor_product_lands_where_the_manual_says() {
             1 + d.1
         );
         let text = source(&body).replace("%r<8>", "%r<24>");
-        assert!(Module::parse(&text).is_err(), "sm_50 has no {name}");
-        let module = Module::parse(&text.replace("6.0", "7.0").replace("sm_50", "sm_80")).unwrap();
-        let (launch, mut memory) = (
-            Launch { kernel: &module.kernels[0], grid: [1; 3], block: [32, 1, 1], parameters: &[0] },
-            Flat(vec![0; 256]),
-        );
-        Machine::default().run_block(&launch, 0, 0, &mut memory).unwrap();
         let mut wanted = [0; 32];
         wanted[d.0] = if name.contains("s8") { 15 } else { 15f32.to_bits().into() };
-        assert_eq!(
-            memory.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect::<Vec<_>>(),
-            wanted,
-            "{name}"
-        );
+        assert_eq!(on_ampere(&text), wanted, "{name}");
     }
+}
+
+/// Row 1 of A and column 3 of B, at depth 2. No narrower type holds their product.
+#[test]
+fn an_fp64_tensor_product_lands_where_the_manual_says() {
+    let (a, b) = (1_048_577f64.to_bits(), 2_097_151f64.to_bits());
+    let text = source(&format!(
+        "mov.u64 %rd1, 0; mov.u64 %rd2, 0; mov.u64 %rd3, 0; mov.u64 %rd4, 0; \
+         setp.eq.s32 %p1, %r0, 6; @%p1 mov.u64 %rd3, {a}; setp.eq.s32 %p1, %r0, 14; @%p1 mov.u64 %rd4, {b}; \
+         mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {{%rd1,%rd2}}, {{%rd3}}, {{%rd4}}, {{%rd1,%rd2}}; \
+         st.global.u64 [%rd0], %rd2;"
+    ));
+    let mut wanted = [0; 32];
+    wanted[5] = 2_199_024_304_127f64.to_bits();
+    assert_eq!(on_ampere(&text), wanted);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! What NVML says of a card's memory errors, links and settings.
 #![allow(unsafe_code, non_snake_case, reason = "the NVML boundary")]
 
-use super::nvml::{INVALID_ARGUMENT, card, give, only_if};
+use nvml_wrapper_sys::bindings::nvmlEccSramErrorStatus_t;
+
+use super::nvml::{ARGUMENT_VERSION_MISMATCH, INVALID_ARGUMENT, card, give, only_if};
 use super::{Out, Status, export};
 use crate::CardState;
 use crate::fault::Kind;
@@ -39,6 +41,17 @@ export! {
     fn nvmlDeviceGetEccMode(handle: usize, current: Out<'_, u32>, pending: Out<'_, u32>) {
         only_if(!card(handle)?.0.model.is_consumer())?;
         give(current, 1).and(give(pending, 1))
+    }
+
+    fn nvmlDeviceGetSramEccErrorStatus(handle: usize, status: Option<&mut nvmlEccSramErrorStatus_t>) {
+        const VERSION_1: u32 = 0x100_0068;
+        let ((card, _), status) = (card(handle)?, status.ok_or(INVALID_ARGUMENT)?);
+        only_if(!card.model.is_consumer() && card.model.target() >= 80)?;
+        if status.version != VERSION_1 {
+            return Err(ARGUMENT_VERSION_MISMATCH);
+        }
+        status.bThresholdExceeded = card.has(Kind::SramThreshold {}).into();
+        Ok(())
     }
 
     fn nvmlDeviceGetMaxPcieLinkWidth(handle: usize, lanes: Out<'_, u32>) {

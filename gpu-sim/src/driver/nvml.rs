@@ -22,7 +22,7 @@ const INSUFFICIENT_SIZE: u32 = 7;
 const DRIVER_NOT_LOADED: u32 = 9;
 const GPU_IS_LOST: u32 = 15;
 const VERSION_MISMATCH: u32 = 18;
-const ARGUMENT_VERSION_MISMATCH: u32 = 25;
+pub const ARGUMENT_VERSION_MISMATCH: u32 = 25;
 const UNKNOWN: u32 = 999;
 
 /// As in a container, the pids that NVML gives are not the ones that the caller knows.

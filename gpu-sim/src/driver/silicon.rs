@@ -134,7 +134,7 @@ impl Sm<'_> {
             Unit::Fp32 { .. } => (FaultyUnit::Fp32, 32),
             Unit::Fp64 => (FaultyUnit::Fp64, 64),
             Unit::Special => (FaultyUnit::Special, 32),
-            Unit::Tensor => (FaultyUnit::Tensor, 32),
+            Unit::Tensor { bits } => (FaultyUnit::Tensor, bits),
             Unit::Shared => (FaultyUnit::Shared, 32),
         };
         for (_, result) in results.iter_mut().enumerate().filter(|(lane, _)| mask >> lane & 1 == 1) {

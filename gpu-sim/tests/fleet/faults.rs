@@ -88,6 +88,7 @@ fn the_bad_unit_of_an_sm_is_named_on_every_generation_of_tensor_core() {
         ("TITAN V", "tensor", "tensor-fp16", "wrong tensor"),
         ("GeForce RTX 2080", "tensor", "tensor-int8", "wrong tensor"),
         ("GeForce RTX 3060", "tensor", "tensor-bf16,tensor-tf32", "wrong tensor"),
+        ("A100-PCIE-40GB", "tensor", "tensor-fp64", "wrong tensor-fp64"),
     ] {
         let node = format!("[[node]]\nnames = 'n1'\ngpus = ['{model}']\n");
         let cluster =

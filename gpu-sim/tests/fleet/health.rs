@@ -46,6 +46,15 @@ fn counters_are_read_against_their_limits_and_one_that_a_card_lacks_is_null() {
 }
 
 #[test]
+fn sram_errors_past_their_threshold_fail_a_card_whose_results_are_right() {
+    let worn = fault("a/gpu1", "sram-threshold", "");
+    let outcome = burn_in_with(&cluster(&[&node("a", "A10", 2), &node("b", "TITAN Xp", 1), &worn]), "copy");
+    outcome.expect(10, &["pass", "fail memory-beyond-repair", "pass"]).says("SRAM");
+    let flag = |card: usize| outcome.json["devices"][card]["health"]["sram_threshold_exceeded"].clone();
+    assert_eq!([0, 1, 2].map(flag), [json!(false), json!(true), Value::Null]);
+}
+
+#[test]
 fn an_xid_from_before_the_run_fails_no_card() {
     let world = world(&[PAIR]);
     let line = "4,1,1000,-;NVRM: Xid (PCI:0000:1a:00): 79, pid=1, GPU has fallen off the bus.\n";

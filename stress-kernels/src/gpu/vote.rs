@@ -63,6 +63,7 @@ impl Vote {
             Test::TensorBf16 => (c"tensor_bf16", 1, 1 << 17),
             Test::TensorTf32 => (c"tensor_tf32", 1, 1 << 17),
             Test::TensorInt8 => (c"tensor_int8", 1, 1 << 17),
+            Test::TensorFp64 => (c"tensor_fp64", 1, 1 << 17),
             _ => return Ok(None),
         };
         let target = card.target()?;
