@@ -32,7 +32,7 @@ const fn driver(name: &'static str, keys: &'static str) -> Kind {
 }
 
 /// A `;` parts two faults.
-pub const KINDS: [Kind; 27] = [
+pub const KINDS: [Kind; 28] = [
     card("stuck bit", "kind = 'stuck-bit', at = AT, bit = BIT, value = VALUE"),
     card(
         "stuck bit, only when hot",
@@ -45,6 +45,7 @@ pub const KINDS: [Kind; 27] = [
     card("ECC, corrected", "kind = 'ecc-corrected', rate = 0.001"),
     card("ECC, uncorrected", "kind = 'ecc-uncorrected', at = AT"),
     card("ECC, failed remap", "kind = 'remap-failed'"),
+    card("ECC, SRAM threshold", "kind = 'sram-threshold'"),
     card("bad SM: int", "kind = 'bad-sm', sm = SM, unit = 'int', rate = 0.002"),
     card("bad SM: fp32", "kind = 'bad-sm', sm = SM, unit = 'fp32', rate = 0.002"),
     card("bad SM: fp64", "kind = 'bad-sm', sm = SM, unit = 'fp64', rate = 0.002"),
