@@ -4,10 +4,12 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use fleet_proto::Address;
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
 use tokio_stream::wrappers::UnixListenerStream;
+use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::server::{Router, TcpIncoming};
 
@@ -15,6 +17,10 @@ use crate::Error;
 
 /// A whole fleet may dial at once.
 const BACKLOG: u32 = 4096;
+/// HTTP/2's pings begin only once a peer has spoken, so the kernel has to notice one that died before that.
+const SILENCE_BEFORE_PROBES: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
 
 pub struct Listener {
     socket: Socket,
@@ -35,6 +41,25 @@ impl Drop for SocketFile {
     fn drop(&mut self) {
         fs::remove_file(&self.0).ok();
     }
+}
+
+/// With no file left to open, `accept` fails at once, and tonic would try again without a pause or a word.
+fn patient<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
+    let mut warned_at = None::<Instant>;
+    incoming.then(move |accepted| {
+        let trouble = accepted.as_ref().err().filter(|error| error.kind() != ErrorKind::ConnectionAborted);
+        if let Some(error) = trouble.filter(|_| warned_at.is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS)) {
+            tracing::warn!("new connections have to wait: {error}. Each node is an open file, so raise LimitNOFILE or `ulimit -Hn`");
+            warned_at = Some(Instant::now());
+        }
+        let must_pause = trouble.is_some();
+        async move {
+            if must_pause {
+                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+            }
+            accepted
+        }
+    })
 }
 
 impl Listener {
@@ -89,12 +114,13 @@ impl Listener {
         let stop = shutdown.cancelled();
         Ok(match self.socket {
             Socket::Tcp(listener) => {
-                router
-                    .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop)
-                    .await
+                let incoming = TcpIncoming::from(listener)
+                    .with_nodelay(Some(true))
+                    .with_keepalive(Some(SILENCE_BEFORE_PROBES));
+                router.serve_with_incoming_shutdown(patient(incoming), stop).await
             }
             Socket::Unix(listener, _file) => {
-                router.serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop).await
+                router.serve_with_incoming_shutdown(patient(UnixListenerStream::new(listener)), stop).await
             }
         }?)
     }

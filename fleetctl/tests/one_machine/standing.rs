@@ -1,6 +1,7 @@
 //! Looking after a standing coordinator and its agents.
 
 use std::fs;
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use fleet_proto::tls::{Pin, Tls};
@@ -210,4 +211,31 @@ fn quarantine_needs_a_scheduler() {
     let machine = Machine::new();
     machine.expect("quarantine", 2, "fleetctl: say with --scheduler");
     machine.expect("coordinator --quarantine", 1, "--quarantine needs --scheduler");
+}
+
+#[test]
+fn a_coordinator_that_runs_out_of_files_says_so_once_and_recovers() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+    let site = Site::new();
+    let few = Rlimit { current: Some(64), maximum: Some(64) };
+    prlimit(Some(Pid::from_child(&site.coordinator.child)), Resource::Nofile, few).unwrap();
+    let crowd: Vec<_> = (0..80).map(|_| TcpStream::connect(&site.address).unwrap()).collect();
+    site.coordinator.says("raise LimitNOFILE");
+    drop(crowd);
+    site.user("op", "--role operator");
+    assert_eq!(site.coordinator.log().matches("raise LimitNOFILE").count(), 1);
+}
+
+#[test]
+fn a_peer_that_never_speaks_is_probed_by_the_kernel() {
+    let site = Site::new();
+    let silent = TcpStream::connect(&site.address).unwrap();
+    // In the coordinator's row, the third column is the peer, and the sixth the timer, of which 02 is keepalive.
+    let peer = format!("0100007F:{:04X}", silent.local_addr().unwrap().port());
+    eventually("its connection has a keepalive timer", || {
+        fs::read_to_string("/proc/net/tcp").unwrap().lines().any(|row| {
+            let columns: Vec<_> = row.split_whitespace().collect();
+            columns[2] == peer && columns[5].starts_with("02:")
+        })
+    });
 }
