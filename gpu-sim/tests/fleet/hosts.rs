@@ -1,6 +1,7 @@
 //! Two coordinators, four agents and a client, each in a network namespace of its own, with TLS and PostgreSQL.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -172,7 +173,9 @@ fn a_run_survives_a_partition_the_death_of_each_part_a_database_restart_and_a_ta
     client.kill().and_then(|()| client.wait()).unwrap();
     std::thread::sleep(Duration::from_secs(3));
     network.plug("n4", true);
-    let watcher = spawn(hosts.on("desk"), "watch --format json");
+    let mut watcher = spawn(hosts.on("desk"), "watch --format json");
+    // It outlasts an outage only once it has connected, which its first progress shows.
+    watcher.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     hosts.database.control("restart").unwrap();
     eventually("a second epoch begins", || hosts.admin(hosts.active(), "audit").stdout.contains("epoch 2"));
     hosts.wait_for_agents();
