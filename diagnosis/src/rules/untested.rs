@@ -133,7 +133,7 @@ fn uncovered(attempt: &Attempt) -> Option<Reason> {
 fn usual_step(code: Code, nodes: &str) -> String {
     match code {
         codes::BUSY => {
-            format!("Test {nodes} again once idle, or pass --share-node to test only the idle cards.")
+            format!("Test {nodes} again once idle. If only some cards are busy, --share-node tests the rest.")
         }
         codes::NODE_UNREACHABLE => format!(
             "Check that `fleetctl agent` runs on {nodes} and reaches the coordinator, then test again."
