@@ -1,6 +1,7 @@
 //! The verbs that say who may do what: `token`, `login`, `access`, `revoke`, `audit` and `forget`.
 
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use fleet_diagnosis::timestamp;
@@ -15,11 +16,13 @@ use serde_json::json;
 use tonic::transport::Channel;
 
 use crate::cli::{self, Client, Joining, Remote};
-use crate::data_dir::{self, DataDir, Holder};
+use crate::data_dir::{self, Holder};
 use crate::queries::print;
 use crate::{output, remote, session, toml_file};
 
 const TOKEN_VARIABLE: &str = "FLEETCTL_TOKEN";
+/// A script asks for a token as soon as it has started the service.
+const TO_START: Duration = Duration::from_secs(10);
 
 /// A token is never an argument, since every user of a machine can read those.
 pub fn invitation(joining: &Joining) -> Result<Option<(String, Pin)>> {
@@ -61,15 +64,31 @@ pub fn join_command(invitation: &Invitation, through: Option<&Addresses>) -> Str
     ))
 }
 
-/// With none configured, the one that runs on this machine, through its socket.
 async fn channel(client: &Client) -> Result<Channel> {
+    channel_within(client, Duration::ZERO).await
+}
+
+/// With none configured, the one that runs on this machine, through its socket.
+async fn channel_within(client: &Client, patience: Duration) -> Result<Channel> {
     if client.remote.coordinator.is_some() {
         return remote::connect(&client.remote).await;
     }
     let path = client.data_dir.clone().map_or_else(|| data_dir::default_path("coordinator"), Ok)?;
-    match path.exists().then(|| DataDir::take(&path)).transpose()? {
-        Some(Err(Holder::Standing(address))) => remote::connect(&address.into()).await,
-        _ => bail!("no coordinator is using {}: pass its --data-dir, or --coordinator", path.display()),
+    let began = Instant::now();
+    loop {
+        if let Holder::Standing(address) = data_dir::last_holder(&path)?
+            && let Ok(channel) = remote::connect(&address.into()).await
+            && data_dir::is_held(&path)
+        {
+            return Ok(channel);
+        }
+        if !path.exists() || began.elapsed() >= patience {
+            bail!(
+                "no active coordinator is using {}: start it, or pass its --data-dir or --coordinator",
+                path.display()
+            );
+        }
+        tokio::time::sleep(patience / 100).await;
     }
 }
 
@@ -83,7 +102,8 @@ pub async fn token(cli::Token { role, name, jobs, ttl, uses, client }: cli::Toke
     let grant = Grant { role: role.into(), name: name.unwrap_or_default(), jobs };
     let request =
         CreateTokenRequest { grant: Some(grant.clone()), lifetime_ms: cli::milliseconds(ttl), uses };
-    let invitation = AccessClient::new(channel(&client).await?).create_token(request).await?.into_inner();
+    let channel = channel_within(&client, TO_START).await?;
+    let invitation = AccessClient::new(channel).create_token(request).await?.into_inner();
     let through = client.remote.coordinator.as_ref().filter(|it| matches!(it.0[..], [Address::Tls(_), ..]));
     let (command, details) = (join_command(&invitation, through), invitation.details.unwrap_or_default());
     output::say(&format!(

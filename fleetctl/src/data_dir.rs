@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fleet_proto::Address;
 
+const LOCK_FILE: &str = "lock";
 const EMBEDDED: &str = "embedded ";
 const STANDING: &str = "standing ";
 
@@ -48,7 +49,7 @@ impl DataDir {
     pub fn take(path: &Path) -> Result<Result<Self, Holder>> {
         let take = || -> std::io::Result<_> {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            let lock = File::options().read(true).append(true).create(true).open(path.join("lock"))?;
+            let lock = File::options().read(true).append(true).create(true).open(path.join(LOCK_FILE))?;
             match lock.try_lock() {
                 Ok(()) => lock.set_len(0).map(|()| Ok(Self { path: path.into(), lock })),
                 Err(TryLockError::WouldBlock) => Ok(Err(holder(&std::io::read_to_string(lock)?))),
@@ -71,6 +72,22 @@ impl DataDir {
             .write_all(note.as_bytes())
             .with_context(|| format!("cannot write in {}", self.path.display()))
     }
+}
+
+/// From the note alone, which may be stale. To take the lock could keep out a coordinator that is starting, and to
+/// make its file as root would keep the service's account out for good.
+pub fn last_holder(path: &Path) -> Result<Holder> {
+    match std::fs::read_to_string(path.join(LOCK_FILE)) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Holder::Unknown),
+        note => note.map(|note| holder(&note)).with_context(|| {
+            format!("cannot read {}: run this as root, or as the coordinator's account", path.display())
+        }),
+    }
+}
+
+pub fn is_held(path: &Path) -> bool {
+    File::open(path.join(LOCK_FILE))
+        .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 fn holder(note: &str) -> Holder {

@@ -239,3 +239,21 @@ fn a_peer_that_never_speaks_is_probed_by_the_kernel() {
         })
     });
 }
+
+#[test]
+fn a_token_waits_for_a_coordinator_that_is_starting_and_leaves_nothing_in_its_folder() {
+    let machine = Machine::new();
+    let folder = machine.0.path().join(DATA);
+    machine.expect("token", 1, "no active coordinator");
+    fs::create_dir_all(&folder).unwrap();
+    machine.expect("token", 1, "no active coordinator");
+    machine.expect("audit", 1, "no active coordinator");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+
+    // The second start finds the first one's note and socket.
+    for _ in 0..2 {
+        let mut asking = machine.command("token").stdout(std::process::Stdio::null()).spawn().unwrap();
+        let _coordinator = Service::start(&machine, "coordinator --listen 127.0.0.1:0", "");
+        assert!(asking.wait().unwrap().success());
+    }
+}
