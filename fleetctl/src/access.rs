@@ -76,15 +76,17 @@ async fn channel_within(client: &Client, patience: Duration) -> Result<Channel> 
     let path = client.data_dir.clone().map_or_else(|| data_dir::default_path("coordinator"), Ok)?;
     let began = Instant::now();
     loop {
-        if let Holder::Standing(address) = data_dir::last_holder(&path)?
-            && let Ok(channel) = remote::connect(&address.into()).await
-            && data_dir::is_held(&path)
-        {
-            return Ok(channel);
-        }
+        let cause = match data_dir::last_holder(&path)? {
+            Holder::Standing(address) => match address.connect(None).await {
+                Ok(channel) if data_dir::is_held(&path) => return Ok(channel),
+                Ok(_) => String::new(),
+                Err(problem) => format!(" ({address}: {problem})"),
+            },
+            _ => String::new(),
+        };
         if !path.exists() || began.elapsed() >= patience {
             bail!(
-                "no active coordinator is using {}: start it, or pass its --data-dir or --coordinator",
+                "no active coordinator is using {}{cause}: start it, or pass its --data-dir or --coordinator",
                 path.display()
             );
         }

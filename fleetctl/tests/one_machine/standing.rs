@@ -257,3 +257,12 @@ fn a_token_waits_for_a_coordinator_that_is_starting_and_leaves_nothing_in_its_fo
         assert!(asking.wait().unwrap().success());
     }
 }
+
+#[test]
+fn a_local_socket_that_does_not_answer_is_named_with_the_cause() {
+    let Site { coordinator, machine, .. } = Site::new();
+    drop(coordinator);
+    machine.expect("audit", 1, "socket: Connection refused");
+    fs::remove_file(machine.0.path().join(DATA).join("socket")).unwrap();
+    machine.expect("audit", 1, "socket: No such file");
+}
