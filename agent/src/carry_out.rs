@@ -45,7 +45,11 @@ pub async fn carry_out(
     updates: mpsc::UnboundedSender<Update>,
 ) {
     let emit = |fact| drop(updates.send(Update::Observed(Box::new(observation(&task, fact)))));
-    let mut supervision = Supervision { journal: Some(journal.clone()), ticket, ..Supervision::default() };
+    let mut supervision = Supervision {
+        journal: Some(journal.clone()),
+        ticket,
+        ..Supervision::default()
+    };
     let host_health = || {
         task.stress()
             .filter(|stress| stress.gpu.is_none())
@@ -70,14 +74,22 @@ pub async fn carry_out(
                     .await
                     .map_or_else(|ending| ending, |never| match never {}),
             },
-            Some(Work::Trial(trial)) => crate::trial::run(&mut supervision, &task, trial, &config, &emit)
-                .await
-                .err()
-                .unwrap_or(Ending::new(Kind::Completed, "")),
-            None => Ending::new(Kind::ToolFailed, "this agent does not know the task; upgrade it"),
+            Some(Work::Trial(trial)) => {
+                crate::trial::run(&mut supervision, &task, trial, &config, &emit)
+                    .await
+                    .err()
+                    .unwrap_or(Ending::new(Kind::Completed, ""))
+            }
+            None => Ending::new(
+                Kind::ToolFailed,
+                "this agent does not know the task; upgrade it",
+            ),
         }
     };
-    let overdue = format!("the task ran past its deadline of {}", text::duration(task.deadline_ms));
+    let overdue = format!(
+        "the task ran past its deadline of {}",
+        text::duration(task.deadline_ms)
+    );
     let ending = tokio::select! {
         ending = work => ending,
         ending = stopped => ending.unwrap_or_else(|_| Ending::new(Kind::Unreachable, "the agent was stopped")),
@@ -87,7 +99,10 @@ pub async fn carry_out(
     drop(supervision.ticket.take());
     let mut survivor = None;
     if let Some(mut worker) = supervision.worker {
-        survivor = timeout(EXIT_DEADLINE, worker.kill()).await.is_err().then_some(worker);
+        survivor = timeout(EXIT_DEADLINE, worker.kill())
+            .await
+            .is_err()
+            .then_some(worker);
     }
     journal.note(task.run, task.device(), None).await;
     let ports = task
@@ -95,8 +110,17 @@ pub async fn carry_out(
         .map(|_| sysfs::ports(&config.sysfs))
         .filter(|ports| !ports.is_empty())
         .map(|ports| Fact::Ports(Ports { ports }));
-    supervision.recorder.flush().into_iter().chain(host_health()).chain(ports).for_each(emit);
-    if matches!(ending.kind(), Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost) {
+    supervision
+        .recorder
+        .flush()
+        .into_iter()
+        .chain(host_health())
+        .chain(ports)
+        .for_each(emit);
+    if matches!(
+        ending.kind(),
+        Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost
+    ) {
         supervision.recorder.lead_up().into_iter().for_each(emit);
     }
     // The ending may bring a retest at once, so the device is released before it wherever it can be.
@@ -127,8 +151,15 @@ async fn node_in_use(
         return None;
     }
     let mut inventory = inventory::take(config).await;
-    inventory.gpus.retain(|gpu| !held.borrow().contains(&fleet_proto::ids::gpu(&config.node, gpu.index)));
-    inventory
-        .busy_card()
-        .map(|gpu| Ending::new(Kind::Busy, format!("gpu{} of its node is in use", gpu.index)))
+    inventory.gpus.retain(|gpu| {
+        !held
+            .borrow()
+            .contains(&fleet_proto::ids::gpu(&config.node, gpu.index))
+    });
+    inventory.busy_card().map(|gpu| {
+        Ending::new(
+            Kind::Busy,
+            format!("gpu{} of its node is in use", gpu.index),
+        )
+    })
 }

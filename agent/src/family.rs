@@ -12,7 +12,12 @@ fn parent(pid: u32) -> Option<u32> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The name before the last bracket may hold anything.
     let after_name = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
-    std::str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
+    std::str::from_utf8(after_name)
+        .ok()?
+        .split_whitespace()
+        .nth(1)?
+        .parse()
+        .ok()
 }
 
 /// `None` if there is no such process here, as when NVML gives the host's pids in a container.

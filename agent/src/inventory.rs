@@ -24,15 +24,26 @@ pub async fn take(config: &Config) -> Inventory {
     let mut probes = JoinSet::new();
     for index in 0..cards.min(MAX_CARDS) {
         probes.spawn(async move {
-            watch_card(index)
-                .await
-                .map_or_else(|why| Gpu { index, obstacle: Some(why), ..Gpu::default() }, |(gpu, _)| gpu)
+            watch_card(index).await.map_or_else(
+                |why| Gpu {
+                    index,
+                    obstacle: Some(why),
+                    ..Gpu::default()
+                },
+                |(gpu, _)| gpu,
+            )
         });
     }
-    let unanswered =
-        Ending::new(Kind::NoTelemetry, "NVML did not answer for this card, as it did for its neighbours");
+    let unanswered = Ending::new(
+        Kind::NoTelemetry,
+        "NVML did not answer for this card, as it did for its neighbours",
+    );
     let mut gpus: Vec<_> = (0..cards.min(MAX_CARDS))
-        .map(|index| Gpu { index, obstacle: Some(unanswered.clone()), ..Gpu::default() })
+        .map(|index| Gpu {
+            index,
+            obstacle: Some(unanswered.clone()),
+            ..Gpu::default()
+        })
         .collect();
     let mut patience = 2 * DEADLINE;
     while let Ok(Some(Ok(gpu))) = tokio::time::timeout(patience, probes.join_next()).await {
@@ -43,9 +54,13 @@ pub async fn take(config: &Config) -> Inventory {
     let boot_id = read_line("/proc/sys/kernel/random/boot_id");
     let (pci_cards, pci_problem) = match sysfs::pci_cards(&config.sysfs) {
         Ok(cards) => (cards, String::new()),
-        Err(error) => {
-            (Vec::new(), format!("{}/bus/pci/devices cannot be read: {error}", config.sysfs.display()))
-        }
+        Err(error) => (
+            Vec::new(),
+            format!(
+                "{}/bus/pci/devices cannot be read: {error}",
+                config.sysfs.display()
+            ),
+        ),
     };
     Inventory {
         node: config.node.clone(),
@@ -77,30 +92,55 @@ async fn restrict(gpus: &mut Vec<Gpu>) -> String {
         }
     }
     let is_set = |name: &str| std::env::var_os(name).is_some();
-    if is_set("SLURM_JOB_ID") && ![OF_CUDA, "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"].into_iter().any(is_set) {
+    if is_set("SLURM_JOB_ID")
+        && ![OF_CUDA, "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]
+            .into_iter()
+            .any(is_set)
+    {
         let theirs = Ending::new(Kind::Setup, "this Slurm job was given no GPU, so the cards may be other jobs'")
             .with_remedy("Ask for them with --gres, or where Slurm does not hand them out, name them in CUDA_VISIBLE_DEVICES.");
-        gpus.iter_mut().for_each(|gpu| gpu.obstacle = gpu.obstacle.take().or(Some(theirs.clone())));
+        gpus.iter_mut()
+            .for_each(|gpu| gpu.obstacle = gpu.obstacle.take().or(Some(theirs.clone())));
     }
     // Where CDI brings the cards, the runtime sets its own variable to void.
     let restricts = |name: &&str| {
-        std::env::var(name).is_ok_and(|cards| cards != "all" && (cards != "void" || gpus.is_empty()))
+        std::env::var(name)
+            .is_ok_and(|cards| cards != "all" && (cards != "void" || gpus.is_empty()))
     };
-    ["NVIDIA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]
-        .into_iter()
-        .find(restricts)
-        .unwrap_or("")
-        .into()
+    [
+        "NVIDIA_VISIBLE_DEVICES",
+        "SLURM_STEP_GPUS",
+        "SLURM_JOB_GPUS",
+    ]
+    .into_iter()
+    .find(restricts)
+    .unwrap_or("")
+    .into()
 }
 
 /// Why CUDA does not start on these cards, if it does not. It loads none of them.
 pub async fn cuda_problem(gpus: &[Gpu]) -> Option<Ending> {
-    first_answer(&[VISIBLE], &gpus.iter().map(|gpu| &*gpu.uuid).collect::<Vec<_>>().join(",")).await.err()
+    first_answer(
+        &[VISIBLE],
+        &gpus
+            .iter()
+            .map(|gpu| &*gpu.uuid)
+            .collect::<Vec<_>>()
+            .join(","),
+    )
+    .await
+    .err()
 }
 
-async fn first_answer(arguments: &[&str], visible_cards: &str) -> Result<(Answer, Process), Ending> {
+async fn first_answer(
+    arguments: &[&str],
+    visible_cards: &str,
+) -> Result<(Answer, Process), Ending> {
     let mut probe = Process::start(arguments, visible_cards)?;
-    match tokio::time::timeout(DEADLINE, probe.receive::<ProbeAnswer>()).await.map(|answer| answer?.answer) {
+    match tokio::time::timeout(DEADLINE, probe.receive::<ProbeAnswer>())
+        .await
+        .map(|answer| answer?.answer)
+    {
         Ok(Some(Answer::Ending(ending))) => Err(ending),
         Ok(Some(answer)) => Ok((answer, probe)),
         Ok(None) => Err(probe.post_mortem("NVML probe").await),
@@ -118,22 +158,35 @@ async fn probe_driver() -> DriverProbe {
         Err(ending) => ending.detail,
     };
     let remedy =
-        "Check that `nvidia-smi` works where the agent runs, and look for Xid lines in dmesg.".into();
-    DriverProbe { driver: Some(Driver { problem, remedy, ..Driver::default() }), cards: 0 }
+        "Check that `nvidia-smi` works where the agent runs, and look for Xid lines in dmesg."
+            .into();
+    DriverProbe {
+        driver: Some(Driver {
+            problem,
+            remedy,
+            ..Driver::default()
+        }),
+        cards: 0,
+    }
 }
 
 /// Describes a card. The process then sends readings.
 pub async fn watch_card(index: u32) -> Result<(Gpu, Process), Ending> {
     match first_answer(&[PROBE, &index.to_string()], "").await? {
         (Answer::Gpu(gpu), probe) => Ok((gpu, probe)),
-        _ => Err(Ending::new(Kind::ToolFailed, "the NVML probe gave a wrong answer")),
+        _ => Err(Ending::new(
+            Kind::ToolFailed,
+            "the NVML probe gave a wrong answer",
+        )),
     }
 }
 
 fn host() -> Host {
     let cpuinfo = read_line("/proc/cpuinfo");
-    let model =
-        cpuinfo.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == "model name");
+    let model = cpuinfo
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .find(|(key, _)| key.trim() == "model name");
     Host {
         cpu_model: model.map_or("", |(_, model)| model.trim()).into(),
         cores: rustix::thread::sched_getaffinity(None).map_or(0, |cores| cores.count()),

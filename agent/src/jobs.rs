@@ -22,7 +22,10 @@ impl Jobs {
     /// For a standing agent, which runs other people's commands.
     pub fn allowed(user: Option<&str>) -> Result<Self, String> {
         let find = |name| {
-            User::from_name(name).ok().flatten().ok_or(format!("there is no user {name} on this node"))
+            User::from_name(name)
+                .ok()
+                .flatten()
+                .ok_or(format!("there is no user {name} on this node"))
         };
         let jobs = match (user.map(find).transpose()?, Uid::effective()) {
             (None, own) if own.is_root() => {
@@ -35,7 +38,9 @@ impl Jobs {
             _ => Self::AsItself,
         };
         // A job of the same account can then read neither the agent's memory nor its environment.
-        set_dumpable_behavior(DumpableBehavior::NotDumpable).map(|()| jobs).map_err(|error| error.to_string())
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)
+            .map(|()| jobs)
+            .map_err(|error| error.to_string())
     }
 
     /// Empty if none are run.

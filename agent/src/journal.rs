@@ -35,7 +35,13 @@ impl Journal {
         }
         Self {
             folder: folder.into(),
-            state: Mutex::new((Load { boot_id: boot_id.into(), ..Load::default() }, BTreeMap::new())),
+            state: Mutex::new((
+                Load {
+                    boot_id: boot_id.into(),
+                    ..Load::default()
+                },
+                BTreeMap::new(),
+            )),
         }
     }
 
@@ -48,17 +54,31 @@ impl Journal {
         };
         let (now, count, total) = (unix_ms(), cards.len() as u32, cards.values().sum::<u32>());
         if count == load.cards
-            && (count == 0 || (total.abs_diff(load.watts) < STEP_WATTS && now < load.unix_ms + STALE_MS))
+            && (count == 0
+                || (total.abs_diff(load.watts) < STEP_WATTS && now < load.unix_ms + STALE_MS))
         {
             return;
         }
-        let last_joined_unix_ms = if count > load.cards { now } else { load.last_joined_unix_ms };
+        let last_joined_unix_ms = if count > load.cards {
+            now
+        } else {
+            load.last_joined_unix_ms
+        };
         let is_first = load.unix_ms == 0;
-        *load = Load { run, unix_ms: now, cards: count, watts: total, last_joined_unix_ms, ..load.clone() };
+        *load = Load {
+            run,
+            unix_ms: now,
+            cards: count,
+            watts: total,
+            last_joined_unix_ms,
+            ..load.clone()
+        };
         let (folder, load) = (self.folder.clone(), load.clone());
         if let (Ok(Err(error)), true) = (
-            tokio::task::spawn_blocking(move || write_private(&folder.join(FILE), &load.encode_to_vec()))
-                .await,
+            tokio::task::spawn_blocking(move || {
+                write_private(&folder.join(FILE), &load.encode_to_vec())
+            })
+            .await,
             is_first,
         ) {
             tracing::warn!(
@@ -76,7 +96,9 @@ mod tests {
     #[tokio::test]
     async fn a_load_that_ended_with_its_agent_is_no_collapse() {
         let folder = tempfile::tempdir().unwrap();
-        Journal::new(folder.path(), "first").note(1, "n1/gpu0", Some(300)).await;
+        Journal::new(folder.path(), "first")
+            .note(1, "n1/gpu0", Some(300))
+            .await;
         Journal::new(folder.path(), "second");
         assert!(collapse(folder.path(), "second").is_some());
         Journal::new(folder.path(), "first");

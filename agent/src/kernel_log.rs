@@ -26,16 +26,21 @@ pub struct KernelLog<'a> {
 /// The kernel stamps its records by this clock.
 pub fn boot_unix_ms() -> u64 {
     let uptime = clock_gettime(ClockId::Monotonic);
-    fleet_proto::unix_ms().saturating_sub((uptime.tv_sec * 1000 + uptime.tv_nsec / 1_000_000) as u64)
+    fleet_proto::unix_ms()
+        .saturating_sub((uptime.tv_sec * 1000 + uptime.tv_nsec / 1_000_000) as u64)
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).custom_flags(rustix::fs::OFlags::NONBLOCK.bits() as i32).open(path)
+    File::options()
+        .read(true)
+        .custom_flags(rustix::fs::OFlags::NONBLOCK.bits() as i32)
+        .open(path)
 }
 
 /// Empty when it can be read.
 pub fn problem(path: &Path) -> String {
-    let remedy = "run as root or with CAP_SYSLOG, or give --kernel-log a copy such as /var/log/kern.log";
+    let remedy =
+        "run as root or with CAP_SYSLOG, or give --kernel-log a copy such as /var/log/kern.log";
     let usable = |file: File| match file.metadata()?.is_dir() {
         true => Err(ErrorKind::IsADirectory.into()),
         false => Ok(()),
@@ -75,7 +80,8 @@ impl<'a> KernelLog<'a> {
         while taken < BYTES_A_LOOK {
             match self.file.read(&mut buffer) {
                 // Records were overwritten before they were read. The next read gives the oldest that is left.
-                Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::Interrupted) => {}
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::Interrupted) => {}
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
                 Ok(0) | Err(_) => break,
                 Ok(bytes) => {
@@ -88,8 +94,9 @@ impl<'a> KernelLog<'a> {
         self.caught_up |= taken < BYTES_A_LOOK;
         let (open_file, boot_ms) = (self.file.metadata()?, boot_unix_ms());
         let is_live = open_file.file_type().is_char_device();
-        let rotated =
-            |now: std::fs::Metadata| now.ino() != open_file.ino() || (now.is_file() && now.len() < self.read);
+        let rotated = |now: std::fs::Metadata| {
+            now.ino() != open_file.ino() || (now.is_file() && now.len() < self.read)
+        };
         if taken == 0 && std::fs::metadata(&self.path).is_ok_and(rotated) {
             (self.file, self.read) = (open(&self.path)?, 0);
         }
@@ -97,17 +104,31 @@ impl<'a> KernelLog<'a> {
         let dated = |at: Option<Moment>| {
             let uptime_ms = at.and_then(|at| at.uptime_ms);
             match (at, uptime_ms) {
-                _ if fresh => Some(Moment { uptime_ms, ..Moment::utc(fleet_proto::unix_ms()) }),
+                _ if fresh => Some(Moment {
+                    uptime_ms,
+                    ..Moment::utc(fleet_proto::unix_ms())
+                }),
                 (Some(at), _) if at.unix_ms.is_some() => Some(at.near(fleet_proto::unix_ms())),
                 // A file may hold lines from an earlier boot.
-                (_, Some(uptime)) if is_live => {
-                    Some(Moment { uptime_ms, ..Moment::utc(boot_ms + uptime as u64) })
-                }
+                (_, Some(uptime)) if is_live => Some(Moment {
+                    uptime_ms,
+                    ..Moment::utc(boot_ms + uptime as u64)
+                }),
                 _ => at,
             }
         };
-        let own = self.scanner.take_clues().into_iter().filter(|clue| clue.about_node);
-        Ok(own.map(|clue| Clue { at: dated(clue.at), last_at: dated(clue.last_at), ..clue }).collect())
+        let own = self
+            .scanner
+            .take_clues()
+            .into_iter()
+            .filter(|clue| clue.about_node);
+        Ok(own
+            .map(|clue| Clue {
+                at: dated(clue.at),
+                last_at: dated(clue.last_at),
+                ..clue
+            })
+            .collect())
     }
 }
 
@@ -117,17 +138,31 @@ mod tests {
 
     #[test]
     fn old_lines_keep_their_time_and_a_rotated_file_is_followed() {
-        let (folder, signatures) = (tempfile::tempdir().unwrap(), Signatures::new(Vec::new()).unwrap());
+        let (folder, signatures) = (
+            tempfile::tempdir().unwrap(),
+            Signatures::new(Vec::new()).unwrap(),
+        );
         let path = folder.path().join("kern.log");
         assert!(problem(&path).contains("cannot be read"));
-        std::fs::write(&path, "2021-05-06T07:08:09Z n1 kernel: NVRM: Xid (PCI:0000:01:00): 48, pid=7, x\n")
-            .unwrap();
+        std::fs::write(
+            &path,
+            "2021-05-06T07:08:09Z n1 kernel: NVRM: Xid (PCI:0000:01:00): 48, pid=7, x\n",
+        )
+        .unwrap();
         let mut log = KernelLog::open(&path, &signatures).unwrap();
-        assert_eq!(log.look().unwrap()[0].at.unwrap().unix_ms, Some(1_620_284_889_000));
+        assert_eq!(
+            log.look().unwrap()[0].at.unwrap().unix_ms,
+            Some(1_620_284_889_000)
+        );
 
         std::fs::rename(&path, folder.path().join("kern.log.1")).unwrap();
         std::fs::write(&path, "NVRM: Xid (PCI:0000:01:00): 79, gone\n").unwrap();
-        let clues = [log.look().unwrap(), log.look().unwrap(), log.look().unwrap()].concat();
+        let clues = [
+            log.look().unwrap(),
+            log.look().unwrap(),
+            log.look().unwrap(),
+        ]
+        .concat();
         assert!(
             clues.len() == 1
                 && clues[0].values["number"] == "79"

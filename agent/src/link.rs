@@ -9,7 +9,8 @@ use fleet_proto::agents_client::AgentsClient;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::tls::{Key, Pin, Tls};
 use fleet_proto::{
-    Address, Addresses, AgentMessage, CoordinatorMessage, EnrolRequest, HEARTBEAT, RenewRequest, SILENCE,
+    Address, Addresses, AgentMessage, CoordinatorMessage, EnrolRequest, HEARTBEAT, RenewRequest,
+    SILENCE,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, interval_at, timeout};
@@ -49,15 +50,24 @@ enum Problem {
 
 impl From<Status> for Problem {
     fn from(status: Status) -> Self {
-        let refused = matches!(status.code(), Code::Unauthenticated | Code::PermissionDenied);
+        let refused = matches!(
+            status.code(),
+            Code::Unauthenticated | Code::PermissionDenied
+        );
         let cause = std::error::Error::source(&status).map(fleet_proto::root_cause);
         let text = fleet_proto::text::printable(cause.as_deref().unwrap_or(status.message()));
-        if refused { Self::Refused(text) } else { Self::Passing(text) }
+        if refused {
+            Self::Refused(text)
+        } else {
+            Self::Passing(text)
+        }
     }
 }
 
 async fn answer<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Problem> {
-    Ok(timeout(SILENCE, call).await.map_err(|_| Problem::Passing("it has gone silent".into()))??)
+    Ok(timeout(SILENCE, call)
+        .await
+        .map_err(|_| Problem::Passing("it has gone silent".into()))??)
 }
 
 struct Link {
@@ -81,7 +91,12 @@ pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
         enrolled: false,
     };
     // A new pin means a new fleet, where the old certificate is of no use.
-    link.tls.take_if(|tls| link.dial.invitation.as_ref().is_some_and(|(_, pin)| *pin != tls.pin));
+    link.tls.take_if(|tls| {
+        link.dial
+            .invitation
+            .as_ref()
+            .is_some_and(|(_, pin)| *pin != tls.pin)
+    });
     let (mut delay, mut told) = (FIRST_RETRY, HashMap::new());
     while !link.events.is_closed() {
         for address in &addresses {
@@ -107,7 +122,9 @@ pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
                 (delay, told) = (FIRST_RETRY, HashMap::new());
             }
             if told.insert(address.to_string(), problem.clone()).as_ref() != Some(&problem) {
-                tracing::warn!("no connection to the coordinator at {address}: {problem}; trying again");
+                tracing::warn!(
+                    "no connection to the coordinator at {address}: {problem}; trying again"
+                );
             }
         }
         // The jitter keeps a fleet from coming back all at once.
@@ -123,7 +140,10 @@ impl Link {
     }
 
     fn unusable(&self, error: std::io::Error) -> Problem {
-        Problem::Refused(format!("cannot use {}: {error}", self.dial.credentials.display()))
+        Problem::Refused(format!(
+            "cannot use {}: {error}",
+            self.dial.credentials.display()
+        ))
     }
 
     async fn enrol(&mut self, address: &Address) -> Result<(), Problem> {
@@ -133,43 +153,78 @@ impl Link {
             )
         })?;
         let key = Key::at(&self.dial.credentials).map_err(|error| self.unusable(error))?;
-        let signing_request = key.signing_request().map_err(|error| self.unusable(error))?;
-        let channel = address.connect(Some(&Tls { pin, identity: None })).await.map_err(Problem::Passing)?;
-        let request = EnrolRequest { token, signing_request, node: self.dial.node.clone() };
-        let certificates = answer(AccessClient::new(channel).enrol(request)).await?.into_inner().certificates;
-        self.tls =
-            Some(key.save_with(&certificates, &self.dial.credentials).map_err(|error| self.unusable(error))?);
+        let signing_request = key
+            .signing_request()
+            .map_err(|error| self.unusable(error))?;
+        let channel = address
+            .connect(Some(&Tls {
+                pin,
+                identity: None,
+            }))
+            .await
+            .map_err(Problem::Passing)?;
+        let request = EnrolRequest {
+            token,
+            signing_request,
+            node: self.dial.node.clone(),
+        };
+        let certificates = answer(AccessClient::new(channel).enrol(request))
+            .await?
+            .into_inner()
+            .certificates;
+        self.tls = Some(
+            key.save_with(&certificates, &self.dial.credentials)
+                .map_err(|error| self.unusable(error))?,
+        );
         self.enrolled = true;
         Ok(())
     }
 
     async fn renew(&mut self, channel: Channel) -> Result<(), Problem> {
         let key = Key::at(&self.dial.credentials).map_err(|error| self.unusable(error))?;
-        let request =
-            RenewRequest { signing_request: key.signing_request().map_err(|error| self.unusable(error))? };
-        let certificates = answer(AccessClient::new(channel).renew(request)).await?.into_inner().certificates;
-        self.tls =
-            Some(key.save_with(&certificates, &self.dial.credentials).map_err(|error| self.unusable(error))?);
+        let request = RenewRequest {
+            signing_request: key
+                .signing_request()
+                .map_err(|error| self.unusable(error))?,
+        };
+        let certificates = answer(AccessClient::new(channel).renew(request))
+            .await?
+            .into_inner()
+            .certificates;
+        self.tls = Some(
+            key.save_with(&certificates, &self.dial.credentials)
+                .map_err(|error| self.unusable(error))?,
+        );
         tracing::info!("renewed this node's certificate");
         Ok(())
     }
 
     async fn session(&mut self, address: &Address) -> Result<(), Problem> {
-        let lacks_one = self.tls.as_ref().is_none_or(|tls| tls.has_expired() && self.may_enrol());
+        let lacks_one = self
+            .tls
+            .as_ref()
+            .is_none_or(|tls| tls.has_expired() && self.may_enrol());
         if matches!(address, Address::Tls(_)) && lacks_one {
             self.enrol(address).await?;
         }
-        let channel = address.connect(self.tls.as_ref()).await.map_err(Problem::Passing)?;
+        let channel = address
+            .connect(self.tls.as_ref())
+            .await
+            .map_err(Problem::Passing)?;
         let (sender, outgoing) = mpsc::channel(MESSAGES_IN_FLIGHT);
         self.events.send(LinkEvent::Opened(sender)).await.ok();
         let mut beats = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         // The heartbeats end with the rest, so that the coordinator sees at once when an agent has gone.
-        let outgoing = ReceiverStream::new(outgoing).map(Some).chain(tokio_stream::once(None));
+        let outgoing = ReceiverStream::new(outgoing)
+            .map(Some)
+            .chain(tokio_stream::once(None));
         let outgoing = outgoing
             .merge(IntervalStream::new(beats).map(|_| Some(AgentMessage::default())))
             .map_while(|it| it);
-        let mut incoming = answer(AgentsClient::new(channel.clone()).session(outgoing)).await?.into_inner();
+        let mut incoming = answer(AgentsClient::new(channel.clone()).session(outgoing))
+            .await?
+            .into_inner();
         tracing::info!("joined the coordinator at {address}");
         (self.joined, self.enrolled) = (true, false);
         while let Some(message) = answer(incoming.message()).await? {
@@ -182,7 +237,10 @@ impl Link {
                     Err(Problem::Renewed) => {}
                 }
             }
-            self.events.send(LinkEvent::Received(Box::new(message))).await.ok();
+            self.events
+                .send(LinkEvent::Received(Box::new(message)))
+                .await
+                .ok();
         }
         Ok(())
     }

@@ -26,19 +26,32 @@ pub async fn look_back(config: &Config, signatures: &Signatures) -> NodeHistory 
     let mut read = || -> std::io::Result<()> {
         let mut log = KernelLog::open(&config.kernel_log, signatures)?;
         while !log.caught_up() {
-            observations.extend(log.look()?.into_iter().map(|clue| observed("", Fact::Clue(clue))));
+            observations.extend(
+                log.look()?
+                    .into_iter()
+                    .map(|clue| observed("", Fact::Clue(clue))),
+            );
         }
         Ok(())
     };
     if let (Err(error), true) = (read(), inventory.kernel_log_problem.is_empty()) {
-        inventory.kernel_log_problem = format!("{} cannot be read: {error}", config.kernel_log.display());
+        inventory.kernel_log_problem =
+            format!("{} cannot be read: {error}", config.kernel_log.display());
     }
     for gpu in &inventory.gpus {
-        let sick =
-            gpu.obstacle.clone().filter(|why| matches!(why.kind(), Kind::CardLost | Kind::NoTelemetry));
-        observations.extend(sick.map(|why| observed(&inventory.gpu_id(gpu.index), Fact::Ending(why))));
+        let sick = gpu
+            .obstacle
+            .clone()
+            .filter(|why| matches!(why.kind(), Kind::CardLost | Kind::NoTelemetry));
+        observations
+            .extend(sick.map(|why| observed(&inventory.gpu_id(gpu.index), Fact::Ending(why))));
     }
-    NodeHistory { inventory: Some(inventory), online: true, last_seen_unix_ms: unix_ms(), observations }
+    NodeHistory {
+        inventory: Some(inventory),
+        online: true,
+        last_seen_unix_ms: unix_ms(),
+        observations,
+    }
 }
 
 /// The watch over this machine while one job, a child of this process, runs.
@@ -57,10 +70,21 @@ pub struct Recording<'a> {
 impl<'a> Recording<'a> {
     pub async fn start(config: &Config, signatures: &'a Signatures) -> Self {
         let (inventory, (sender, seen)) = (inventory::take(config).await, mpsc::channel(64));
-        let (watch, kernel_log) =
-            (watch::cards(&inventory, &sender), KernelLog::open_at_end(&config.kernel_log, signatures).ok());
+        let (watch, kernel_log) = (
+            watch::cards(&inventory, &sender),
+            KernelLog::open_at_end(&config.kernel_log, signatures).ok(),
+        );
         let (observations, held, taken_up, first_holders) = Default::default();
-        Self { inventory, watch, seen, kernel_log, observations, held, taken_up, first_holders }
+        Self {
+            inventory,
+            watch,
+            seen,
+            kernel_log,
+            observations,
+            held,
+            taken_up,
+            first_holders,
+        }
     }
 
     /// Never returns. Safe to cancel.
@@ -75,7 +99,12 @@ impl<'a> Recording<'a> {
     }
 
     fn look(&mut self) {
-        for clue in self.kernel_log.as_mut().and_then(|log| log.look().ok()).unwrap_or_default() {
+        for clue in self
+            .kernel_log
+            .as_mut()
+            .and_then(|log| log.look().ok())
+            .unwrap_or_default()
+        {
             self.watch.alarm.send_replace(());
             self.add(observed("", Fact::Clue(clue)));
         }
@@ -83,16 +112,29 @@ impl<'a> Recording<'a> {
 
     fn add(&mut self, observation: Observation) {
         if let Some(Fact::Holders(holders)) = &observation.fact {
-            let kin: Vec<_> = holders.processes.keys().map(|&pid| family::is_descendant(pid)).collect();
-            let (device, strangers) = (&observation.device, kin.iter().filter(|it| it.is_none()).count());
-            self.held.extend(kin.contains(&Some(true)).then(|| device.clone()));
+            let kin: Vec<_> = holders
+                .processes
+                .keys()
+                .map(|&pid| family::is_descendant(pid))
+                .collect();
+            let (device, strangers) = (
+                &observation.device,
+                kin.iter().filter(|it| it.is_none()).count(),
+            );
+            self.held
+                .extend(kin.contains(&Some(true)).then(|| device.clone()));
             self.taken_up.extend(
-                (strangers > *self.first_holders.entry(device.clone()).or_insert(strangers))
-                    .then(|| device.clone()),
+                (strangers
+                    > *self
+                        .first_holders
+                        .entry(device.clone())
+                        .or_insert(strangers))
+                .then(|| device.clone()),
             );
         }
         if self.observations.len() == MOST_OBSERVATIONS {
-            self.observations.drain(MOST_OBSERVATIONS / 4..MOST_OBSERVATIONS / 2);
+            self.observations
+                .drain(MOST_OBSERVATIONS / 4..MOST_OBSERVATIONS / 2);
         }
         self.observations.push(observation);
     }
@@ -102,22 +144,30 @@ impl<'a> Recording<'a> {
         self.watch.alarm.send_replace(());
         timeout(LAST_WORDS, self.keep_up()).await.ok();
         self.look();
-        let (inventory, visible) =
-            (&self.inventory, std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default());
+        let (inventory, visible) = (
+            &self.inventory,
+            std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default(),
+        );
         // Otherwise CUDA counts cards in an order of its own.
         let by_bus = std::env::var("CUDA_DEVICE_ORDER").is_ok_and(|order| order == "PCI_BUS_ID");
         let ways: [&dyn Fn(&fleet_proto::Gpu) -> bool; 4] = [
             &|gpu| self.held.contains(&inventory.gpu_id(gpu.index)),
             &|gpu| {
                 visible.split(',').any(|it| {
-                    (it.len() > 4 && gpu.uuid.starts_with(it)) || (by_bus && it == gpu.index.to_string())
+                    (it.len() > 4 && gpu.uuid.starts_with(it))
+                        || (by_bus && it == gpu.index.to_string())
                 })
             },
             &|_| inventory.gpus.len() == 1,
             &|gpu| self.taken_up.len() == 1 && self.taken_up.contains(&inventory.gpu_id(gpu.index)),
         ];
         let mut guesses = ways.iter().map(|used| {
-            inventory.gpus.iter().filter(|gpu| used(gpu)).map(|gpu| gpu.index).collect::<Vec<_>>()
+            inventory
+                .gpus
+                .iter()
+                .filter(|gpu| used(gpu))
+                .map(|gpu| gpu.index)
+                .collect::<Vec<_>>()
         });
         let cards = guesses.find(|cards| !cards.is_empty()).unwrap_or_default();
         (

@@ -43,27 +43,47 @@ fn records(spool: &[u8]) -> impl Iterator<Item = Event> {
         let (record, after) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
         rest = after;
         let intact = crc32fast::hash(record) == u32::from_le_bytes(*checksum);
-        Event::decode(record).ok().filter(|event| intact && !event.earlier_start_id.is_empty())
+        Event::decode(record)
+            .ok()
+            .filter(|event| intact && !event.earlier_start_id.is_empty())
     })
 }
 
 impl Outbox {
     /// It begins with whatever earlier starts left in the spool.
     pub fn new(start_id: String, spool: &[u8]) -> Self {
-        let events: VecDeque<_> =
-            (1..).zip(records(spool)).map(|(sequence, it)| Event { sequence, ..it }).collect();
+        let events: VecDeque<_> = (1..)
+            .zip(records(spool))
+            .map(|(sequence, it)| Event { sequence, ..it })
+            .collect();
         let backlog = events.len() as u64;
-        Self { start_id, events, last_sequence: backlog, backlog, sent: 0, spooled: 0, stale: None }
+        Self {
+            start_id,
+            events,
+            last_sequence: backlog,
+            backlog,
+            sent: 0,
+            spooled: 0,
+            stale: None,
+        }
     }
 
     pub fn push(&mut self, observation: &Observation) {
-        let dispensable = observation.task.is_empty() || matches!(observation.fact, Some(Fact::Telemetry(_)));
+        let dispensable =
+            observation.task.is_empty() || matches!(observation.fact, Some(Fact::Telemetry(_)));
         if observation.encoded_len() > MAX_OBSERVATION_BYTES {
-            tracing::warn!("dropped an observation of {}, which was too large to send", observation.device);
+            tracing::warn!(
+                "dropped an observation of {}, which was too large to send",
+                observation.device
+            );
         } else if self.events.len() < TELEMETRY_BOUND || !dispensable {
             self.last_sequence += 1;
             let (sequence, observation) = (self.last_sequence, observation.encode_to_vec());
-            self.events.push_back(Event { sequence, observation, ..Event::default() });
+            self.events.push_back(Event {
+                sequence,
+                observation,
+                ..Event::default()
+            });
         }
     }
 
@@ -76,40 +96,66 @@ impl Outbox {
             capabilities: vec![fleet_proto::BURN_IN_CAPABILITY.into()],
             inventory: Some(inventory),
             running_tasks,
-            backlog: if self.events.front().is_some_and(|it| it.sequence <= self.backlog) {
+            backlog: if self
+                .events
+                .front()
+                .is_some_and(|it| it.sequence <= self.backlog)
+            {
                 self.backlog
             } else {
                 0
             },
             unix_ms: fleet_proto::unix_ms(),
         };
-        AgentMessage { message: Some(Said::Hello(hello)) }
+        AgentMessage {
+            message: Some(Said::Hello(hello)),
+        }
     }
 
     /// Offers the unsent events in order, until `send` says that it has no room.
     pub fn pump(&mut self, mut send: impl FnMut(&dyn Fn() -> AgentMessage) -> bool) {
-        let offer = |event: &&Event| send(&|| AgentMessage { message: Some(Said::Event((*event).clone())) });
+        let offer = |event: &&Event| {
+            send(&|| AgentMessage {
+                message: Some(Said::Event((*event).clone())),
+            })
+        };
         self.sent += self.events.range(self.sent..).take_while(offer).count();
     }
 
     pub fn acknowledge(&mut self, sequence: u64) {
-        while self.events.pop_front_if(|event| event.sequence <= sequence).is_some() {
+        while self
+            .events
+            .pop_front_if(|event| event.sequence <= sequence)
+            .is_some()
+        {
             self.stale = self.stale.map(|stale| stale + self.spooled.min(1));
-            (self.sent, self.spooled) = (self.sent.saturating_sub(1), self.spooled.saturating_sub(1));
+            (self.sent, self.spooled) =
+                (self.sent.saturating_sub(1), self.spooled.saturating_sub(1));
         }
     }
 
     /// What brings the spool up to date, if it is not.
     pub fn spool_write(&mut self) -> Option<SpoolWrite> {
-        let anew = self.stale.is_none_or(|stale| stale > 0 && (self.spooled == 0 || stale >= STALE_RECORDS));
-        let (first, mut bytes) = if anew { (0, SPOOL_HEADER.to_vec()) } else { (self.spooled, Vec::new()) };
+        let anew = self
+            .stale
+            .is_none_or(|stale| stale > 0 && (self.spooled == 0 || stale >= STALE_RECORDS));
+        let (first, mut bytes) = if anew {
+            (0, SPOOL_HEADER.to_vec())
+        } else {
+            (self.spooled, Vec::new())
+        };
         for event in self.events.range(first..) {
             let mut event = event.clone();
             if event.earlier_start_id.is_empty() {
-                (event.earlier_start_id, event.earlier_sequence) = (self.start_id.clone(), event.sequence);
+                (event.earlier_start_id, event.earlier_sequence) =
+                    (self.start_id.clone(), event.sequence);
             }
             let record = event.encode_to_vec();
-            bytes.extend([record.len() as u32, crc32fast::hash(&record)].map(u32::to_le_bytes).concat());
+            bytes.extend(
+                [record.len() as u32, crc32fast::hash(&record)]
+                    .map(u32::to_le_bytes)
+                    .concat(),
+            );
             bytes.extend(record);
         }
         self.spooled = self.events.len();
@@ -136,12 +182,23 @@ mod tests {
     #[test]
     fn a_spool_that_is_cut_or_damaged_anywhere_gives_the_events_before_that() {
         let mut outbox = Outbox::new("first".into(), &[]);
-        (0..5).for_each(|unix_ms| outbox.push(&Observation { unix_ms, ..Observation::default() }));
+        (0..5).for_each(|unix_ms| {
+            outbox.push(&Observation {
+                unix_ms,
+                ..Observation::default()
+            })
+        });
         let Some(SpoolWrite::Replace(spool)) = outbox.spool_write() else {
             panic!("the first write is whole")
         };
         let whole: Vec<_> = records(&spool).collect();
-        assert_eq!(whole.iter().map(|it| it.earlier_sequence).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
+        assert_eq!(
+            whole
+                .iter()
+                .map(|it| it.earlier_sequence)
+                .collect::<Vec<_>>(),
+            [1, 2, 3, 4, 5]
+        );
         for at in 0..spool.len() {
             let (mut flipped, mut zeroed) = (spool.clone(), spool.clone());
             flipped[at] ^= 4;

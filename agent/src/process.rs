@@ -43,8 +43,14 @@ impl Drop for Process {
 }
 
 async fn tail(stderr: Option<ChildStderr>) -> Vec<u8> {
-    let (mut tail, Some(mut stderr)) = (Vec::new(), stderr) else { return Vec::new() };
-    while stderr.read_buf(&mut tail).await.is_ok_and(|bytes| bytes > 0) {
+    let (mut tail, Some(mut stderr)) = (Vec::new(), stderr) else {
+        return Vec::new();
+    };
+    while stderr
+        .read_buf(&mut tail)
+        .await
+        .is_ok_and(|bytes| bytes > 0)
+    {
         tail.drain(..tail.len().saturating_sub(STDERR_TAIL_BYTES));
     }
     tail
@@ -65,21 +71,32 @@ impl Process {
                 .env("RUST_BACKTRACE", "0")
                 .envs(KERNEL_CACHE.get().map(|folder| ("CUDA_CACHE_PATH", folder)));
             // The agent's settings may hold secrets, and no child needs any.
-            for (name, _) in
-                std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLEETCTL_"))
+            for (name, _) in std::env::vars_os()
+                .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLEETCTL_"))
             {
                 command.env_remove(name);
             }
-            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped());
+            command
+                .stdin(OwnedFd::from(theirs))
+                .stdout(Stdio::null())
+                .stderr(Stdio::piped());
             // In a group of its own, so that Ctrl-C reaches it as a cancel and not as a crash.
             let mut child = command.process_group(0).spawn()?;
             let pipe = LengthDelimitedCodec::builder()
                 .max_frame_length(MAX_FRAME_BYTES)
                 .new_read(UnixStream::from_std(ours)?);
-            Ok(Self { stderr: tokio::spawn(tail(child.stderr.take())), child, pipe, ends_by_itself: false })
+            Ok(Self {
+                stderr: tokio::spawn(tail(child.stderr.take())),
+                child,
+                pipe,
+                ends_by_itself: false,
+            })
         };
         start().map_err(|error| {
-            Ending::new(ending::Kind::ToolFailed, format!("cannot start a child process: {error}"))
+            Ending::new(
+                ending::Kind::ToolFailed,
+                format!("cannot start a child process: {error}"),
+            )
         })
     }
 
@@ -91,7 +108,9 @@ impl Process {
 
     /// A child that does not read cannot hold the agent up. Its silence is noticed elsewhere.
     pub async fn send(&mut self, message: &impl Message) {
-        timeout(Duration::from_millis(20), self.send_large(message)).await.ok();
+        timeout(Duration::from_millis(20), self.send_large(message))
+            .await
+            .ok();
     }
 
     pub async fn send_large(&mut self, message: &impl Message) {
@@ -110,19 +129,31 @@ impl Process {
         let how = match timeout(BRIEF, self.child.wait()).await {
             Ok(Ok(status)) => status
                 .signal()
-                .map_or(format!("ended with {status}"), |signal| format!("was killed by signal {signal}")),
+                .map_or(format!("ended with {status}"), |signal| {
+                    format!("was killed by signal {signal}")
+                }),
             _ => "stopped answering".into(),
         };
-        let said = timeout(BRIEF, &mut self.stderr).await.ok().and_then(Result::ok).unwrap_or_default();
+        let said = timeout(BRIEF, &mut self.stderr)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default();
         let said = text::printable(String::from_utf8_lossy(&said).trim());
         let separator = if said.is_empty() { "" } else { ": " };
-        Ending::new(ending::Kind::ToolFailed, format!("the {role} {how}{separator}{said}"))
+        Ending::new(
+            ending::Kind::ToolFailed,
+            format!("the {role} {how}{separator}{said}"),
+        )
     }
 
     /// Kills it, and waits. On a hung card that may take for ever.
     pub async fn kill(&mut self) {
-        let asked =
-            if self.ends_by_itself { self.pipe.get_mut().shutdown().await } else { self.child.start_kill() };
+        let asked = if self.ends_by_itself {
+            self.pipe.get_mut().shutdown().await
+        } else {
+            self.child.start_kill()
+        };
         asked.ok();
         self.child.wait().await.ok();
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use fleet_proto::observation::Fact;
 use fleet_proto::{
-    HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, RawTelemetry, Reading, Spread, THERMAL_CAP, THERMAL_SLOWDOWN,
-    Tally, TelemetryWindow,
+    HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, RawTelemetry, Reading, Spread, THERMAL_CAP,
+    THERMAL_SLOWDOWN, Tally, TelemetryWindow,
 };
 
 /// About three seconds' worth.
@@ -49,39 +49,69 @@ impl Recorder {
 
     /// The readings just before an error. Each is given once.
     pub fn lead_up(&mut self) -> Option<Fact> {
-        (!self.recent.is_empty())
-            .then(|| Fact::RawTelemetry(RawTelemetry { readings: self.recent.drain(..).collect() }))
+        (!self.recent.is_empty()).then(|| {
+            Fact::RawTelemetry(RawTelemetry {
+                readings: self.recent.drain(..).collect(),
+            })
+        })
     }
 
     /// Closes a window of a task that goes on. Each tally replaces the one before, so they take turns: all of them in
     /// every window would be most of a fleet's events.
     pub fn next_window(&mut self) -> Vec<Fact> {
-        let next =
-            self.tallies.range(self.turn.saturating_add(1)..).chain(&self.tallies).next().map(|it| *it.0);
+        let next = self
+            .tallies
+            .range(self.turn.saturating_add(1)..)
+            .chain(&self.tallies)
+            .next()
+            .map(|it| *it.0);
         self.turn = next.unwrap_or(0);
         let tally = self.tallies.remove(&self.turn).map(Fact::Tally);
-        summarise(&std::mem::take(&mut self.window)).map(Fact::Telemetry).into_iter().chain(tally).collect()
+        summarise(&std::mem::take(&mut self.window))
+            .map(Fact::Telemetry)
+            .into_iter()
+            .chain(tally)
+            .collect()
     }
 
     /// Closes the window, and gives all that waits.
     pub fn flush(&mut self) -> Vec<Fact> {
-        let tallies = std::mem::take(&mut self.tallies).into_values().map(Fact::Tally);
-        summarise(&std::mem::take(&mut self.window)).map(Fact::Telemetry).into_iter().chain(tallies).collect()
+        let tallies = std::mem::take(&mut self.tallies)
+            .into_values()
+            .map(Fact::Tally);
+        summarise(&std::mem::take(&mut self.window))
+            .map(Fact::Telemetry)
+            .into_iter()
+            .chain(tallies)
+            .collect()
     }
 }
 
 /// Some laptops show the cap while idle, when low clocks mean nothing.
 fn capped(reading: &Reading) -> bool {
-    reading.throttle_reasons.is_some_and(|reasons| reasons & (THERMAL_CAP | IDLE) == THERMAL_CAP)
+    reading
+        .throttle_reasons
+        .is_some_and(|reasons| reasons & (THERMAL_CAP | IDLE) == THERMAL_CAP)
 }
 
 fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
     let spread = |field: fn(&Reading) -> Option<f32>| {
         let values: Vec<f32> = readings.iter().filter_map(field).collect();
-        let (min, max) = (values.iter().copied().reduce(f32::min)?, values.iter().copied().reduce(f32::max)?);
-        Some(Spread { min, mean: values.iter().sum::<f32>() / values.len() as f32, max })
+        let (min, max) = (
+            values.iter().copied().reduce(f32::min)?,
+            values.iter().copied().reduce(f32::max)?,
+        );
+        Some(Spread {
+            min,
+            mean: values.iter().sum::<f32>() / values.len() as f32,
+            max,
+        })
     };
-    let reasons = || readings.iter().filter_map(|reading| reading.throttle_reasons);
+    let reasons = || {
+        readings
+            .iter()
+            .filter_map(|reading| reading.throttle_reasons)
+    };
     Some(TelemetryWindow {
         start_unix_ms: readings.first()?.unix_ms,
         end_unix_ms: readings.last()?.unix_ms,
@@ -91,7 +121,9 @@ fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
         sm_clock_mhz: spread(|reading| Some(reading.sm_clock_mhz? as f32)),
         memory_clock_mhz: spread(|reading| Some(reading.memory_clock_mhz? as f32)),
         fan_percent: spread(|reading| Some(reading.fan_percent? as f32)),
-        power_brake_readings: reasons().filter(|reasons| reasons & POWER_BRAKE != 0).count() as u32,
+        power_brake_readings: reasons()
+            .filter(|reasons| reasons & POWER_BRAKE != 0)
+            .count() as u32,
         used_mib: spread(|reading| Some(reading.usage?.used_mib? as f32)),
         thermal_cap_readings: readings.iter().filter(|reading| capped(reading)).count() as u32,
         thermal_cap_sm_clock_mhz: spread(|reading| {
@@ -99,13 +131,19 @@ fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
         }),
         other_slowdown_readings: reasons()
             .filter(|reasons| {
-                reasons & (HARDWARE_SLOWDOWN | THERMAL_SLOWDOWN | POWER_BRAKE | IDLE) == HARDWARE_SLOWDOWN
+                reasons & (HARDWARE_SLOWDOWN | THERMAL_SLOWDOWN | POWER_BRAKE | IDLE)
+                    == HARDWARE_SLOWDOWN
             })
             .count() as u32,
-        max_memory_temperature_c: readings.iter().filter_map(|reading| reading.memory_temperature_c).max(),
+        max_memory_temperature_c: readings
+            .iter()
+            .filter_map(|reading| reading.memory_temperature_c)
+            .max(),
         min_margin_c: readings.iter().filter_map(|reading| reading.margin_c).min(),
         throttle_reasons: reasons().reduce(|all, more| all | more),
-        thermal_slowdown_readings: reasons().filter(|reasons| reasons & THERMAL_SLOWDOWN != 0).count() as u32,
+        thermal_slowdown_readings: reasons()
+            .filter(|reasons| reasons & THERMAL_SLOWDOWN != 0)
+            .count() as u32,
     })
 }
 
@@ -122,12 +160,31 @@ mod tests {
                 throttle_reasons: Some(reasons),
                 ..Reading::default()
             });
-            assert_eq!(recorder.fact(Fact::Tally(Tally { rounds: celsius as u64, ..Tally::default() })), []);
+            assert_eq!(
+                recorder.fact(Fact::Tally(Tally {
+                    rounds: celsius as u64,
+                    ..Tally::default()
+                })),
+                []
+            );
         }
-        let [Fact::Telemetry(window), Fact::Tally(tally)] = recorder.flush()[..] else { panic!() };
-        assert_eq!(window.temperature_c, Some(Spread { min: 60.0, mean: 72.0, max: 90.0 }));
+        let [Fact::Telemetry(window), Fact::Tally(tally)] = recorder.flush()[..] else {
+            panic!()
+        };
         assert_eq!(
-            (window.power_w, window.throttle_reasons, window.thermal_slowdown_readings),
+            window.temperature_c,
+            Some(Spread {
+                min: 60.0,
+                mean: 72.0,
+                max: 90.0
+            })
+        );
+        assert_eq!(
+            (
+                window.power_w,
+                window.throttle_reasons,
+                window.thermal_slowdown_readings
+            ),
             (None, Some(0x4c), 1)
         );
         assert_eq!((tally.rounds, recorder.flush()), (66, vec![]));
@@ -141,8 +198,15 @@ mod tests {
     fn tallies_take_turns_and_the_end_brings_the_rest() {
         let mut recorder = Recorder::default();
         let sent = [(); 4].map(|()| {
-            (1..=3).for_each(|test| drop(recorder.fact(Fact::Tally(Tally { test, ..Tally::default() }))));
-            let [Fact::Tally(tally)] = recorder.next_window()[..] else { panic!() };
+            (1..=3).for_each(|test| {
+                drop(recorder.fact(Fact::Tally(Tally {
+                    test,
+                    ..Tally::default()
+                })))
+            });
+            let [Fact::Tally(tally)] = recorder.next_window()[..] else {
+                panic!()
+            };
             tally.test
         });
         assert_eq!((sent, recorder.flush().len()), ([1, 2, 3, 1], 2));

@@ -18,10 +18,16 @@ pub struct Ticket {
 impl Rendezvous {
     /// `None` for a task with no pulses.
     pub fn join(&self, task: &Task) -> Option<Ticket> {
-        task.stress()?.tests.iter().find(|plan| plan.test() == Test::Pulse)?;
+        task.stress()?
+            .tests
+            .iter()
+            .find(|plan| plan.test() == Test::Pulse)?;
         let key = (task.run, task.id.clone());
         self.awaited().insert(key.clone());
-        Some(Ticket { rendezvous: self.clone(), key })
+        Some(Ticket {
+            rendezvous: self.clone(),
+            key,
+        })
     }
 
     fn awaited(&self) -> std::sync::MutexGuard<'_, BTreeSet<(u64, String)>> {
@@ -36,7 +42,10 @@ impl Ticket {
 
     /// Of its own run.
     pub fn all_are_ready(&self) -> bool {
-        self.rendezvous.awaited().iter().all(|(run, _)| *run != self.key.0)
+        self.rendezvous
+            .awaited()
+            .iter()
+            .all(|(run, _)| *run != self.key.0)
     }
 }
 
@@ -57,7 +66,10 @@ mod tests {
         let rendezvous = Rendezvous::default();
         let join = |run, id: &str, test: Test| {
             let stress = Stress {
-                tests: vec![TestPlan { test: test.into(), ..TestPlan::default() }],
+                tests: vec![TestPlan {
+                    test: test.into(),
+                    ..TestPlan::default()
+                }],
                 ..Stress::default()
             };
             rendezvous.join(&Task {

@@ -54,16 +54,28 @@ impl Spool {
     /// With what it holds.
     pub fn open(folder: &Path) -> Result<(Self, Vec<u8>), String> {
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(folder)?;
             let lock = File::create(folder.join("lock"))?;
             lock.try_lock().map_err(|error| match error {
                 TryLockError::WouldBlock => io::Error::other("another agent is using it"),
                 TryLockError::Error(error) => error,
             })?;
             let path = folder.join("spool");
-            let held = if path.exists() { fs::read(&path)? } else { Vec::new() };
+            let held = if path.exists() {
+                fs::read(&path)?
+            } else {
+                Vec::new()
+            };
             let ((writes, queue), (closing, closed)) = (mpsc::channel(1), oneshot::channel());
-            let spool = Self { writes, failed: Arc::default(), closed, _lock: lock };
+            let spool = Self {
+                writes,
+                failed: Arc::default(),
+                closed,
+                _lock: lock,
+            };
             let failed = spool.failed.clone();
             std::thread::Builder::new().spawn(move || {
                 keep_writing(&path, queue, &failed);
@@ -72,7 +84,10 @@ impl Spool {
             io::Result::Ok((spool, held))
         };
         open().map_err(|error| {
-            format!("cannot use {}: {error}. Choose another with --state-dir", folder.display())
+            format!(
+                "cannot use {}: {error}. Choose another with --state-dir",
+                folder.display()
+            )
         })
     }
 

@@ -21,24 +21,37 @@ pub fn read(path: &Path) -> io::Result<AgentStatus> {
 /// Whole or not at all, and for anyone to read.
 pub fn write_public(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
-    file.as_file().set_permissions(std::fs::Permissions::from_mode(0o644))?;
+    file.as_file()
+        .set_permissions(std::fs::Permissions::from_mode(0o644))?;
     file.write_all(bytes)?;
     Ok(file.persist(path).map(drop)?)
 }
 
 /// On a thread of its own, so that a slow disk never holds up a lease. It ends with the sender of `status`.
-pub fn keep(path: PathBuf, state_dir: &Path, status: watch::Receiver<AgentStatus>) -> watch::Receiver<bool> {
+pub fn keep(
+    path: PathBuf,
+    state_dir: &Path,
+    status: watch::Receiver<AgentStatus>,
+) -> watch::Receiver<bool> {
     let (request, (asking, is_asked)) = (state_dir.join(LET_GO_FILE), watch::channel(false));
     let keep = move || {
         let (mut written, mut has_warned) = (AgentStatus::default(), false);
         while status.has_changed().is_ok() {
-            let until_ms =
-                std::fs::read_to_string(&request).ok().and_then(|text| text.trim().parse::<u64>().ok());
+            let until_ms = std::fs::read_to_string(&request)
+                .ok()
+                .and_then(|text| text.trim().parse::<u64>().ok());
             asking.send_replace(until_ms > Some(unix_ms()));
             let now = status.borrow().clone();
             let is_old = now.unix_ms.abs_diff(written.unix_ms) >= REWRITTEN_EVERY_MS;
-            if is_old || written != (AgentStatus { unix_ms: written.unix_ms, ..now.clone() }) {
-                if let (Err(error), false) = (write_public(&path, &now.encode_to_vec()), has_warned) {
+            if is_old
+                || written
+                    != (AgentStatus {
+                        unix_ms: written.unix_ms,
+                        ..now.clone()
+                    })
+            {
+                if let (Err(error), false) = (write_public(&path, &now.encode_to_vec()), has_warned)
+                {
                     has_warned = true;
                     tracing::warn!(
                         "cannot write {}, so `fleetctl health` has no answer: {error}",

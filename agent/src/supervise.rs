@@ -48,12 +48,20 @@ impl Monitor {
             return Err(obstacle);
         }
         let stale_at = Instant::now() + guard::LONGEST_BLIND;
-        Ok(Self { gpu, probe, patience: guard::Patience::default(), stale_at, health: None })
+        Ok(Self {
+            gpu,
+            probe,
+            patience: guard::Patience::default(),
+            stale_at,
+            health: None,
+        })
     }
 
     /// The next reading, with why the test has to stop if it has. With no card, it never returns. Safe to cancel.
     async fn judged(monitor: &mut Option<Self>) -> Result<(Reading, Option<Ending>), Ending> {
-        let Some(monitor) = monitor else { return std::future::pending().await };
+        let Some(monitor) = monitor else {
+            return std::future::pending().await;
+        };
         let reading = monitor.next().await?;
         Ok((reading, guard::must_stop(&monitor.gpu, &reading)))
     }
@@ -61,9 +69,12 @@ impl Monitor {
     /// Behind a switch, each card counts the errors of its own links. `None` if it counted none.
     async fn far_end(monitor: Option<Self>) -> Option<FarEnd> {
         let mut monitor = monitor?;
-        timeout(LAST_WORD, async { while monitor.next().await.is_ok() {} }).await.ok();
+        timeout(LAST_WORD, async { while monitor.next().await.is_ok() {} })
+            .await
+            .ok();
         let (before, after) = monitor.gpu.health.zip(monitor.health)?;
-        let rise = |counter: fn(Health) -> Option<u64>| counter(after)?.checked_sub(counter(before)?);
+        let rise =
+            |counter: fn(Health) -> Option<u64>| counter(after)?.checked_sub(counter(before)?);
         let rises = FarEnd {
             nvlink_errors: rise(|health| health.nvlink_errors).unwrap_or(0),
             nvlink_crc_errors: rise(|health| health.nvlink_crc_errors).unwrap_or(0),
@@ -114,13 +125,22 @@ pub struct Supervision {
 fn stalled(stage: Option<Stage>, on_a_card: bool, silence: Duration) -> Ending {
     let seconds = silence.as_secs();
     match stage {
-        None => Ending::new(Kind::ToolFailed, format!("the worker did not get started in {seconds} s")),
-        Some(Stage::TryingCublas) => {
-            Ending::new(Kind::ToolFailed, format!("cuBLAS did not answer for {seconds} s"))
+        None => Ending::new(
+            Kind::ToolFailed,
+            format!("the worker did not get started in {seconds} s"),
+        ),
+        Some(Stage::TryingCublas) => Ending::new(
+            Kind::ToolFailed,
+            format!("cuBLAS did not answer for {seconds} s"),
+        ),
+        Some(_) if on_a_card => {
+            Ending::new(Kind::Hung, format!("no kernel finished for {seconds} s"))
         }
-        Some(_) if on_a_card => Ending::new(Kind::Hung, format!("no kernel finished for {seconds} s")),
         // It runs below all other work, so on the host a stall says nothing of the hardware.
-        Some(_) => Ending::new(Kind::Busy, format!("the host test got nowhere for {seconds} s")),
+        Some(_) => Ending::new(
+            Kind::Busy,
+            format!("the host test got nowhere for {seconds} s"),
+        ),
     }
 }
 
@@ -132,13 +152,23 @@ impl Supervision {
         stress: &Stress,
         emit: &impl Fn(Fact),
     ) -> Result<std::convert::Infallible, Ending> {
-        let uuids = stress.gpus().map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(",");
+        let uuids = stress
+            .gpus()
+            .map(|gpu| gpu.uuid.as_str())
+            .collect::<Vec<_>>()
+            .join(",");
         let uuid = Some(&*uuids).filter(|uuids| !uuids.is_empty());
         let (journal, run, device) = (self.journal.clone(), task.run, task.device().to_owned());
         // Not waited for, so that a slow disk never holds up the guard.
         let note = |reading: &Reading| {
-            let (journal, device, watts) = (journal.clone(), device.clone(), reading.power_w.unwrap_or(0));
-            journal.map(|journal| tokio::spawn(async move { journal.note(run, &device, Some(watts)).await }))
+            let (journal, device, watts) = (
+                journal.clone(),
+                device.clone(),
+                reading.power_w.unwrap_or(0),
+            );
+            journal.map(|journal| {
+                tokio::spawn(async move { journal.note(run, &device, Some(watts)).await })
+            })
         };
         let (mut monitor, mut task) = (None, task.clone());
         tokio::time::sleep(Duration::from_millis(stress.start_after_ms)).await;
@@ -151,7 +181,12 @@ impl Supervision {
             let reading = monitor.next().await?;
             self.recorder.reading(reading);
             guard::must_stop(&monitor.gpu, &reading).map_or(Ok(()), Err)?;
-            monitor.gpu.health.map(Fact::Health).into_iter().for_each(emit);
+            monitor
+                .gpu
+                .health
+                .map(Fact::Health)
+                .into_iter()
+                .for_each(emit);
             if let Some(on_disk) = note(&reading) {
                 timeout(guard::LONGEST_BLIND / 8, on_disk).await.ok();
             }
@@ -161,16 +196,24 @@ impl Supervision {
                 ..stress.clone()
             }));
         }
-        let worker = self.worker.insert(Process::start(&[WORKER, task.device()], uuid.unwrap_or(""))?);
+        let worker = self.worker.insert(Process::start(
+            &[WORKER, task.device()],
+            uuid.unwrap_or(""),
+        )?);
         worker.send(&task).await;
 
-        let mut windows = interval(recorder::window_length(Duration::from_millis(stress.budget_ms)));
+        let mut windows = interval(recorder::window_length(Duration::from_millis(
+            stress.budget_ms,
+        )));
         let mut heartbeats = interval(Duration::from_secs(1));
         let mut last_sign = Instant::now();
         let mut stage = None;
         let ending = loop {
-            let patience =
-                if matches!(stage, None | Some(Stage::TryingCublas)) { FIRST_STALL } else { STALL };
+            let patience = if matches!(stage, None | Some(Stage::TryingCublas)) {
+                FIRST_STALL
+            } else {
+                STALL
+            };
             tokio::select! {
                 // If the agent itself was held up, what has arrived meanwhile counts before any deadline does.
                 biased;
@@ -220,24 +263,38 @@ impl Supervision {
         };
 
         if let Some(monitor) = &mut monitor {
-            monitor.health.take().map(Fact::Health).into_iter().for_each(emit);
+            monitor
+                .health
+                .take()
+                .map(Fact::Health)
+                .into_iter()
+                .for_each(emit);
             let last_word = async {
                 loop {
                     match monitor.next().await {
                         // An idle card's readings would blur those of the test, and a crash's belong to it.
-                        Ok(reading) if ending.kind() == Kind::Crashed => self.recorder.reading(reading),
+                        Ok(reading) if ending.kind() == Kind::Crashed => {
+                            self.recorder.reading(reading)
+                        }
                         Ok(_) => {}
                         Err(ending) => break ending,
                     }
                 }
             };
-            let (last_word, far_end) =
-                tokio::join!(timeout(LAST_WORD, last_word), Monitor::far_end(peers_monitor));
-            let lost = last_word.ok().filter(|ending| ending.kind() == Kind::CardLost);
+            let (last_word, far_end) = tokio::join!(
+                timeout(LAST_WORD, last_word),
+                Monitor::far_end(peers_monitor)
+            );
+            let lost = last_word
+                .ok()
+                .filter(|ending| ending.kind() == Kind::CardLost);
             far_end.map(Fact::FarEnd).into_iter().for_each(emit);
             // Its link has gone idle by now.
-            let counters =
-                monitor.health.map(|health| Health { pcie_width: None, pcie_generation: None, ..health });
+            let counters = monitor.health.map(|health| Health {
+                pcie_width: None,
+                pcie_generation: None,
+                ..health
+            });
             counters.map(Fact::Health).into_iter().for_each(emit);
             lost.map_or(Ok(()), Err)?;
         }

@@ -66,9 +66,13 @@ pub async fn run(
     lifetime: Lifetime,
     shutdown: CancellationToken,
 ) -> Result<(), String> {
-    let (spool, spooled) =
-        (lifetime == Lifetime::Standing).then(|| Spool::open(&config.state_dir)).transpose()?.unzip();
-    let Some(inventory) = shutdown.run_until_cancelled(inventory::take(&config)).await else { return Ok(()) };
+    let (spool, spooled) = (lifetime == Lifetime::Standing)
+        .then(|| Spool::open(&config.state_dir))
+        .transpose()?
+        .unzip();
+    let Some(inventory) = shutdown.run_until_cancelled(inventory::take(&config)).await else {
+        return Ok(());
+    };
     match inventory.driver_problem() {
         Some(driver) if inventory.pci_cards.is_empty() => {
             tracing::info!("{} has no GPU: {}", config.node, driver.problem)
@@ -79,15 +83,30 @@ pub async fn run(
             driver.problem,
             driver.remedy
         ),
-        None => tracing::info!("{} has {}", config.node, text::count(inventory.gpus.len(), "GPU")),
+        None => tracing::info!(
+            "{} has {}",
+            config.node,
+            text::count(inventory.gpus.len(), "GPU")
+        ),
     }
     let ((link_sender, mut link_events), (updates, mut task_updates)) =
         (mpsc::channel(64), mpsc::unbounded_channel());
     let (mut link, mut outcome) = (tokio::spawn(link::maintain(dial, link_sender)), Ok(()));
     let (seen, mut watched) = mpsc::channel(64);
-    let watched_cards = inventory.gpus.iter().filter(|_| lifetime == Lifetime::Standing).cloned().collect();
-    let mut card_watch =
-        crate::watch::start(&config, &Inventory { gpus: watched_cards, ..inventory.clone() }, seen.clone());
+    let watched_cards = inventory
+        .gpus
+        .iter()
+        .filter(|_| lifetime == Lifetime::Standing)
+        .cloned()
+        .collect();
+    let mut card_watch = crate::watch::start(
+        &config,
+        &Inventory {
+            gpus: watched_cards,
+            ..inventory.clone()
+        },
+        seen.clone(),
+    );
     inventory
         .collapse
         .iter()
@@ -96,11 +115,16 @@ pub async fn run(
         journal: Arc::new(Journal::new(&config.state_dir, &inventory.boot_id)),
         rendezvous: Rendezvous::default(),
         failures: HashMap::new(),
-        verdict: status::read(&config.status_file).ok().and_then(|earlier| earlier.verdict),
+        verdict: status::read(&config.status_file)
+            .ok()
+            .and_then(|earlier| earlier.verdict),
         let_go: None,
         config,
         inventory,
-        outbox: Outbox::new(format!("{:032x}", fastrand::u128(..)), &spooled.unwrap_or_default()),
+        outbox: Outbox::new(
+            format!("{:032x}", fastrand::u128(..)),
+            &spooled.unwrap_or_default(),
+        ),
         stream: None,
         last_heard: Instant::now(),
         running: HashMap::new(),
@@ -111,9 +135,21 @@ pub async fn run(
     let told = watch::Sender::new(agent.status(false));
     let mut is_asked_to_let_go = None;
     if lifetime == Lifetime::Standing {
-        let Config { status_file, state_dir, lock_dir, .. } = &agent.config;
-        is_asked_to_let_go = Some(status::keep(status_file.clone(), state_dir, told.subscribe()));
-        if let (Err(error), false) = (card_lock::prepare(lock_dir), agent.inventory.gpus.is_empty()) {
+        let Config {
+            status_file,
+            state_dir,
+            lock_dir,
+            ..
+        } = &agent.config;
+        is_asked_to_let_go = Some(status::keep(
+            status_file.clone(),
+            state_dir,
+            told.subscribe(),
+        ));
+        if let (Err(error), false) = (
+            card_lock::prepare(lock_dir),
+            agent.inventory.gpus.is_empty(),
+        ) {
             tracing::warn!(
                 "cannot write in {}, so no lock is shared with other agents of this node: {error}",
                 lock_dir.display()
@@ -161,10 +197,15 @@ pub async fn run(
             }
         }
         if leaving_since.is_some() {
-            agent.stop(&Ending::new(Kind::Unreachable, "the agent was stopped"), |_| true);
+            agent.stop(
+                &Ending::new(Kind::Unreachable, "the agent was stopped"),
+                |_| true,
+            );
         }
         if let Some(stream) = &agent.stream {
-            agent.outbox.pump(|event| stream.try_reserve().map(|room| room.send(event())).is_ok());
+            agent
+                .outbox
+                .pump(|event| stream.try_reserve().map(|room| room.send(event())).is_ok());
         }
     }
     link.abort();
@@ -184,9 +225,15 @@ impl Agent {
         AgentStatus {
             unix_ms: fleet_proto::unix_ms(),
             verdict: self.verdict.clone(),
-            connected: has_heard_lately && self.stream.as_ref().is_some_and(|stream| !stream.is_closed()),
+            connected: has_heard_lately
+                && self
+                    .stream
+                    .as_ref()
+                    .is_some_and(|stream| !stream.is_closed()),
             has_let_go: self.running.is_empty()
-                && self.let_go.is_some_and(|since| since.elapsed() > LETTING_GO),
+                && self
+                    .let_go
+                    .is_some_and(|since| since.elapsed() > LETTING_GO),
             state_dir: std::path::absolute(&self.config.state_dir)
                 .unwrap_or_default()
                 .into_os_string()
@@ -197,7 +244,10 @@ impl Agent {
     fn on_link(&mut self, event: LinkEvent) {
         match event {
             LinkEvent::Opened(stream) => {
-                let hello = self.outbox.hello(self.inventory.clone(), self.running.keys().cloned().collect());
+                let hello = self.outbox.hello(
+                    self.inventory.clone(),
+                    self.running.keys().cloned().collect(),
+                );
                 stream.try_send(hello).ok();
                 self.stream = Some(stream);
             }
@@ -205,8 +255,10 @@ impl Agent {
                 self.last_heard = Instant::now();
                 match order.message {
                     Some(Order::Start(task)) => self.start(task),
-                    Some(Order::StopTask(id)) => self
-                        .stop(&Ending::new(Kind::Cancelled, "the run was cancelled"), |task| task.id == id),
+                    Some(Order::StopTask(id)) => self.stop(
+                        &Ending::new(Kind::Cancelled, "the run was cancelled"),
+                        |task| task.id == id,
+                    ),
                     Some(Order::Acknowledged(sequence)) => self.outbox.acknowledge(sequence),
                     Some(Order::Verdict(verdict)) => self.verdict = Some(verdict),
                     Some(Order::Renew(_)) | None => {}
@@ -218,16 +270,24 @@ impl Agent {
     /// A line of the kernel's belongs to the test of its card, or of the host, if it is no older than that.
     fn on_clue(&mut self, clue: &Clue) {
         if ["card-did-not-start", "card-lost"].contains(&&*clue.code) {
-            self.failures.insert(clue.pci_address.clone(), clue.text.clone());
+            self.failures
+                .insert(clue.pci_address.clone(), clue.text.clone());
         }
-        let at_ms = clue.at.filter(|at| at.zone_known).and_then(|at| at.unix_ms).unwrap_or(0);
-        for Running { task, .. } in
-            self.running.values().filter(|running| at_ms >= running.began_unix_ms as i64)
+        let at_ms = clue
+            .at
+            .filter(|at| at.zone_known)
+            .and_then(|at| at.unix_ms)
+            .unwrap_or(0);
+        for Running { task, .. } in self
+            .running
+            .values()
+            .filter(|running| at_ms >= running.began_unix_ms as i64)
         {
             if task.stress().is_some_and(|stress| {
                 stress.gpu.as_ref().map_or("", |gpu| &gpu.pci_address) == clue.pci_address
             }) {
-                self.outbox.push(&observation(task, Fact::Clue(clue.clone())));
+                self.outbox
+                    .push(&observation(task, Fact::Clue(clue.clone())));
             }
         }
     }
@@ -243,7 +303,11 @@ impl Agent {
         match &mut observation.fact {
             Some(Fact::Inventory(inventory)) => {
                 for card in &mut inventory.pci_cards {
-                    card.failure = self.failures.get(&card.address).cloned().unwrap_or_default();
+                    card.failure = self
+                        .failures
+                        .get(&card.address)
+                        .cloned()
+                        .unwrap_or_default();
                 }
                 self.inventory = inventory.clone();
             }
@@ -251,7 +315,11 @@ impl Agent {
                 tracing::info!(
                     "{}: {}",
                     observation.device,
-                    if ending.detail.is_empty() { "test completed" } else { &ending.detail }
+                    if ending.detail.is_empty() {
+                        "test completed"
+                    } else {
+                        &ending.detail
+                    }
                 );
                 if ending.kind() == Kind::Busy
                     && observation.device != fleet_proto::ids::host(&self.config.node)
@@ -260,7 +328,9 @@ impl Agent {
                         Kind::Busy,
                         "another card of its node came into use, so the test stopped",
                     );
-                    self.stop(&ending, |task| task.stress().is_some_and(|stress| !stress.share_node));
+                    self.stop(&ending, |task| {
+                        task.stress().is_some_and(|stress| !stress.share_node)
+                    });
                 }
             }
             _ => {}
@@ -269,8 +339,12 @@ impl Agent {
     }
 
     fn publish_held(&self) {
-        self.held
-            .send_replace(self.running.values().flat_map(|running| running.task.devices.clone()).collect());
+        self.held.send_replace(
+            self.running
+                .values()
+                .flat_map(|running| running.task.devices.clone())
+                .collect(),
+        );
     }
 
     fn stop(&mut self, ending: &Ending, which: impl Fn(&Task) -> bool) {
@@ -291,17 +365,29 @@ impl Agent {
         self.seen.truncate(REMEMBERED_TASKS);
         self.seen.push_front(task.id.clone());
         if self.let_go.is_some() {
-            return self.outbox.push(&observation(&task, Fact::Ending(let_go())));
+            return self
+                .outbox
+                .push(&observation(&task, Fact::Ending(let_go())));
         }
-        if task.devices.iter().any(|device| self.held.borrow().contains(device)) {
-            let ending =
-                Ending::new(Kind::Busy, "another test, or a worker that would not die, still holds it");
+        if task
+            .devices
+            .iter()
+            .any(|device| self.held.borrow().contains(device))
+        {
+            let ending = Ending::new(
+                Kind::Busy,
+                "another test, or a worker that would not die, still holds it",
+            );
             return self.outbox.push(&observation(&task, Fact::Ending(ending)));
         }
         let (stop, stopped) = oneshot::channel();
         self.running.insert(
             task.id.clone(),
-            Running { task: task.clone(), began_unix_ms: fleet_proto::unix_ms(), stop: Some(stop) },
+            Running {
+                task: task.clone(),
+                began_unix_ms: fleet_proto::unix_ms(),
+                stop: Some(stop),
+            },
         );
         self.publish_held();
         let ticket = self.rendezvous.join(&task);

@@ -30,7 +30,14 @@ pub struct Transcript<'a> {
 impl<'a> Transcript<'a> {
     pub fn new(signatures: &'a Signatures) -> Self {
         let (unfinished, stdout, head, tail, dropped) = Default::default();
-        Self { scanner: Scanner::new(signatures), unfinished, stdout, head, tail, dropped }
+        Self {
+            scanner: Scanner::new(signatures),
+            unfinished,
+            stdout,
+            head,
+            tail,
+            dropped,
+        }
     }
 
     pub fn feed(&mut self, stream: Stream, bytes: &[u8]) {
@@ -39,8 +46,11 @@ impl<'a> Transcript<'a> {
         }
         let held = &mut self.unfinished[stream as usize];
         held.extend_from_slice(bytes);
-        let last_end =
-            bytes.iter().rev().position(|byte| b"\n\r".contains(byte)).map(|back| held.len() - back);
+        let last_end = bytes
+            .iter()
+            .rev()
+            .position(|byte| b"\n\r".contains(byte))
+            .map(|back| held.len() - back);
         if let Some(whole) = last_end.or((held.len() > LONGEST_LINE).then_some(held.len())) {
             let lines: Vec<_> = held.drain(..whole).collect();
             self.add(&lines);
@@ -52,21 +62,31 @@ impl<'a> Transcript<'a> {
         let (head, rest) = lines.split_at(lines.len().min(HEAD_BYTES - self.head.len()));
         self.head.extend_from_slice(head);
         self.tail.extend(rest);
-        self.dropped += self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES)).len() as u64;
+        self.dropped += self
+            .tail
+            .drain(..self.tail.len().saturating_sub(TAIL_BYTES))
+            .len() as u64;
     }
 
     pub fn finish(mut self, name: &str, end: JobEnd) -> JobEnd {
-        for line in std::mem::take(&mut self.unfinished).into_iter().filter(|line| !line.is_empty()) {
+        for line in std::mem::take(&mut self.unfinished)
+            .into_iter()
+            .filter(|line| !line.is_empty())
+        {
             self.add(&[&line[..], b"\n"].concat());
         }
         if self.dropped > 0 {
-            self.head.extend(format!("\n[{} bytes left out]\n", self.dropped).bytes());
+            self.head
+                .extend(format!("\n[{} bytes left out]\n", self.dropped).bytes());
         }
         self.head.extend(self.tail);
         JobEnd {
             stdout_sha256: self.stdout.finalize().to_vec(),
             output: String::from_utf8_lossy(&self.head).into(),
-            logs: vec![Self::trimmed(Log { name: name.into(), ..self.scanner.finish() })],
+            logs: vec![Self::trimmed(Log {
+                name: name.into(),
+                ..self.scanner.finish()
+            })],
             ..end
         }
     }
@@ -77,10 +97,19 @@ impl<'a> Transcript<'a> {
         let mut ranked: Vec<_> = log
             .clues
             .drain(..)
-            .map(|clue| (*seen.entry(clue.code.clone()).and_modify(|n| *n += 1).or_default(), clue))
+            .map(|clue| {
+                (
+                    *seen
+                        .entry(clue.code.clone())
+                        .and_modify(|n| *n += 1)
+                        .or_default(),
+                    clue,
+                )
+            })
             .collect();
         ranked.sort_by_key(|it| it.0);
-        log.clues.extend(ranked.into_iter().take(MOST_CLUES).map(|it| it.1));
+        log.clues
+            .extend(ranked.into_iter().take(MOST_CLUES).map(|it| it.1));
         log.clues.sort_by_key(|clue| clue.column);
         log
     }

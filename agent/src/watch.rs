@@ -27,11 +27,22 @@ const CLUES_A_MINUTE: usize = 300;
 const MINUTE: Duration = Duration::from_secs(60);
 
 pub fn observed(device: &str, fact: Fact) -> Observation {
-    Observation { task: String::new(), device: device.into(), unix_ms: unix_ms(), fact: Some(fact) }
+    Observation {
+        task: String::new(),
+        device: device.into(),
+        unix_ms: unix_ms(),
+        fact: Some(fact),
+    }
 }
 
 fn boot(inventory: &Inventory) -> Observation {
-    observed("", Fact::Boot(Boot { id: inventory.boot_id.clone(), unix_ms: kernel_log::boot_unix_ms() }))
+    observed(
+        "",
+        Fact::Boot(Boot {
+            id: inventory.boot_id.clone(),
+            unix_ms: kernel_log::boot_unix_ms(),
+        }),
+    )
 }
 
 /// It ends when this is dropped.
@@ -42,7 +53,10 @@ pub struct Watch {
 }
 
 pub fn cards(inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
-    let mut watch = Watch { watchers: JoinSet::new(), alarm: watch::Sender::default() };
+    let mut watch = Watch {
+        watchers: JoinSet::new(),
+        alarm: watch::Sender::default(),
+    };
     watch.take_up(inventory, seen);
     watch
 }
@@ -76,7 +90,8 @@ pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observat
     let (path, alarm) = (config.kernel_log.clone(), watch.alarm.clone());
     let follow = move || -> Result<(), String> {
         let signatures = Signatures::new(Vec::new())?;
-        let mut log = KernelLog::open(&path, &signatures).map_err(|_| kernel_log::problem(&path))?;
+        let mut log =
+            KernelLog::open(&path, &signatures).map_err(|_| kernel_log::problem(&path))?;
         let (mut minute, mut sent) = (Instant::now(), 0);
         while !seen.is_closed() {
             let clues = log.look().map_err(|error| error.to_string())?;
@@ -92,9 +107,12 @@ pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observat
         }
         Ok(())
     };
-    let thread = std::thread::Builder::new()
-        .spawn(move || follow().inspect_err(|why| tracing::warn!("the kernel log is not watched: {why}")));
-    thread.inspect_err(|error| tracing::warn!("the kernel log is not watched: {error}")).ok();
+    let thread = std::thread::Builder::new().spawn(move || {
+        follow().inspect_err(|why| tracing::warn!("the kernel log is not watched: {why}"))
+    });
+    thread
+        .inspect_err(|error| tracing::warn!("the kernel log is not watched: {error}"))
+        .ok();
     watch
 }
 
@@ -116,8 +134,8 @@ impl CardWatch {
                 Ok(probe) => self.follow(probe).await,
                 Err(ending) => ending,
             };
-            let of_card =
-                matches!(ending.kind(), Kind::CardLost | Kind::NoTelemetry).then_some(Fact::Ending(ending));
+            let of_card = matches!(ending.kind(), Kind::CardLost | Kind::NoTelemetry)
+                .then_some(Fact::Ending(ending));
             for fact in self.recorder.flush().into_iter().chain(of_card) {
                 self.seen.send(observed(&self.device, fact)).await.ok();
             }
@@ -153,7 +171,10 @@ impl CardWatch {
     }
 
     fn xid(&mut self, number: u32) -> Vec<Fact> {
-        if !self.tells_xids || self.last_xid.is_some_and(|(last, at)| last == number && at.elapsed() < MINUTE)
+        if !self.tells_xids
+            || self
+                .last_xid
+                .is_some_and(|(last, at)| last == number && at.elapsed() < MINUTE)
         {
             return Vec::new();
         }
@@ -170,6 +191,10 @@ impl CardWatch {
             values: [("number".into(), number.to_string())].into(),
             ..Clue::default()
         };
-        self.recorder.flush().into_iter().chain([Fact::Clue(clue)]).collect()
+        self.recorder
+            .flush()
+            .into_iter()
+            .chain([Fact::Clue(clue)])
+            .collect()
     }
 }

@@ -55,7 +55,13 @@ impl Fleet {
     }
 
     pub async fn verdicts(&self) -> Result<Vec<NodeVerdict>, Error> {
-        let nodes: Vec<_> = self.store.nodes().await?.into_iter().map(|it| it.0).collect();
+        let nodes: Vec<_> = self
+            .store
+            .nodes()
+            .await?
+            .into_iter()
+            .map(|it| it.0)
+            .collect();
         let ledger = self.ledger().await;
         tokio::task::spawn_blocking(move || ledger.verdicts(&nodes, unix_ms()))
             .await
@@ -63,7 +69,12 @@ impl Fleet {
     }
 
     /// A run ends in the transaction that stores its verdicts and queues its news, so a crash repeats neither.
-    pub async fn take_in(&self, words: Vec<Word>, ended: Option<&Run>, simulated: bool) -> Result<(), Error> {
+    pub async fn take_in(
+        &self,
+        words: Vec<Word>,
+        ended: Option<&Run>,
+        simulated: bool,
+    ) -> Result<(), Error> {
         let mut ledger = self.ledger_to_change().await;
         let (changes, mut writer) = (ledger.take_in(words), self.store.write().await?);
         writer.save_standings(&changes.standings).await?;
@@ -86,13 +97,22 @@ impl Fleet {
         actor: &str,
         request: &AcknowledgeRequest,
     ) -> Result<Vec<Finding>, Status> {
-        let AcknowledgeRequest { name, code, reason, until_unix_ms, .. } = request;
+        let AcknowledgeRequest {
+            name,
+            code,
+            reason,
+            until_unix_ms,
+            ..
+        } = request;
         if until_unix_ms
             .is_some_and(|until| !(unix_ms() + 1..unix_ms() + LONGEST_SILENCE_MS).contains(&until))
         {
-            return Err(Status::invalid_argument("--until must lie in the future, by at most a year"));
+            return Err(Status::invalid_argument(
+                "--until must lie in the future, by at most a year",
+            ));
         }
-        if until_unix_ms.is_some() && !(1..=LONGEST_REASON).contains(&reason.trim().chars().count()) {
+        if until_unix_ms.is_some() && !(1..=LONGEST_REASON).contains(&reason.trim().chars().count())
+        {
             return Err(Status::invalid_argument(format!(
                 "--reason needs from 1 to {LONGEST_REASON} characters"
             )));
@@ -103,7 +123,13 @@ impl Fleet {
             reason: reason.trim().into(),
             until,
         });
-        let nodes: Vec<_> = self.store.nodes().await?.into_iter().map(|it| it.0).collect();
+        let nodes: Vec<_> = self
+            .store
+            .nodes()
+            .await?
+            .into_iter()
+            .map(|it| it.0)
+            .collect();
         let mut ledger = self.ledger_to_change().await;
         let (changes, what) = (
             ledger.acknowledge(&nodes, name, code, silence),
@@ -119,7 +145,13 @@ impl Fleet {
         writer.save_standings(&changes.standings).await?;
         match until {
             Some(until) => {
-                writer.audit(actor, "acknowledge", &format!("{what}, until {until}: {reason}")).await?
+                writer
+                    .audit(
+                        actor,
+                        "acknowledge",
+                        &format!("{what}, until {until}: {reason}"),
+                    )
+                    .await?
             }
             None => writer.audit(actor, "unacknowledge", &what).await?,
         }

@@ -12,8 +12,14 @@ const MAX_JOB_BYTES: usize = 1 << 20;
 
 pub fn check(spec: &ReproduceSpec, environment: &[Vec<u8>]) -> Result<(), Status> {
     let command = spec.job.as_ref().map_or(&[][..], |job| &job.command);
-    let bytes = command.iter().map(String::len).chain(environment.iter().map(Vec::len)).sum::<usize>();
-    let variants = spec.vary.iter().fold(1usize, |all, variable| all.saturating_mul(variable.values.len()));
+    let bytes = command
+        .iter()
+        .map(String::len)
+        .chain(environment.iter().map(Vec::len))
+        .sum::<usize>();
+    let variants = spec.vary.iter().fold(1usize, |all, variable| {
+        all.saturating_mul(variable.values.len())
+    });
     let problem = match () {
         () if command.is_empty() => "give the job's command after `--`".into(),
         () if bytes > MAX_JOB_BYTES => "the command and its environment are over 1 MiB".into(),
@@ -24,7 +30,9 @@ pub fn check(spec: &ReproduceSpec, environment: &[Vec<u8>]) -> Result<(), Status
         () if !(1..=MAX_VARIANTS).contains(&variants) => {
             format!("--vary may make up to {MAX_VARIANTS} combinations")
         }
-        () if spec.timeout_ms.max(spec.duration_ms) > MAX_DURATION_MS => "trials last at most 30 days".into(),
+        () if spec.timeout_ms.max(spec.duration_ms) > MAX_DURATION_MS => {
+            "trials last at most 30 days".into()
+        }
         () if spec.hang && spec.timeout_ms == 0 => {
             "--hang needs a --timeout, which says when a trial has hung".into()
         }
@@ -38,17 +46,27 @@ pub fn preview(
     nodes: &[Inventory],
     online: impl Fn(&str) -> bool,
 ) -> Result<RunPreview, Status> {
-    let (reachable, unreachable): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| online(&node.node));
-    let willing: Vec<_> = reachable.iter().filter(|node| !node.job_user.is_empty()).collect();
-    let able: Vec<_> = willing.iter().filter(|node| node.gpus.len() >= spec.gpus as usize).collect();
-    let absent = spec
-        .suspects
+    let (reachable, unreachable): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| online(&node.node));
+    let willing: Vec<_> = reachable
         .iter()
-        .find(|name| !able.iter().any(|node| node.gpus.iter().any(|gpu| node.is_called(gpu, name))));
+        .filter(|node| !node.job_user.is_empty())
+        .collect();
+    let able: Vec<_> = willing
+        .iter()
+        .filter(|node| node.gpus.len() >= spec.gpus as usize)
+        .collect();
+    let absent = spec.suspects.iter().find(|name| {
+        !able
+            .iter()
+            .any(|node| node.gpus.iter().any(|gpu| node.is_called(gpu, name)))
+    });
     let names = hostlist::fold(nodes.iter().map(|node| &node.node));
     let problem = match absent {
         _ if reachable.is_empty() => format!("no agent of {names} is online"),
-        _ if willing.is_empty() => format!("no agent of {names} runs jobs: start them with --allow-jobs"),
+        _ if willing.is_empty() => {
+            format!("no agent of {names} runs jobs: start them with --allow-jobs")
+        }
         _ if able.is_empty() => format!(
             "no node of {names} has {} for a job; `fleetctl nodes` lists them",
             text::count(spec.gpus, "GPU")

@@ -49,13 +49,19 @@ pub enum Error {
     StoreSilent,
     #[error("another coordinator has taken over")]
     Superseded,
-    #[error("the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir")]
+    #[error(
+        "the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir"
+    )]
     Damaged(#[from] prost::DecodeError),
-    #[error("the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir")]
+    #[error(
+        "the store holds a damaged record: {0}. Restore it from a backup, or choose another --data-dir"
+    )]
     DamagedJson(#[from] serde_json::Error),
     #[error("cannot serve the pages: {0}")]
     Web(String),
-    #[error("the store has schema {0}, which a newer fleetctl wrote. Upgrade, or choose another store")]
+    #[error(
+        "the store has schema {0}, which a newer fleetctl wrote. Upgrade, or choose another store"
+    )]
     NewerStore(i64),
     #[error("cannot use the CA: {0}")]
     Authority(String),
@@ -75,9 +81,11 @@ impl Error {
     /// Whether waiting for a shared database may mend it. A wrong password, database or URL stays wrong.
     pub fn may_pass(&self) -> bool {
         match self {
-            Self::Store(sqlx::Error::Database(error)) => !error
-                .code()
-                .is_some_and(|code| ["28", "3D", "42"].iter().any(|class| code.starts_with(class))),
+            Self::Store(sqlx::Error::Database(error)) => !error.code().is_some_and(|code| {
+                ["28", "3D", "42"]
+                    .iter()
+                    .any(|class| code.starts_with(class))
+            }),
             Self::Store(sqlx::Error::Configuration(_) | sqlx::Error::Tls(_)) => false,
             other => matches!(other, Self::Store(_) | Self::StoreSilent | Self::Superseded),
         }
@@ -158,12 +166,19 @@ impl Coordinator {
     /// Returns once it is the active one. For SQLite, the caller makes sure that no other uses the file.
     pub async fn open(settings: &Settings) -> Result<Self, Error> {
         let (store, mut confirming) = (Store::open(&settings.database).await?, JoinSet::new());
-        confirming.spawn(confirm(store.clone(), matches!(settings.database, Database::Postgres(_))));
+        confirming.spawn(confirm(
+            store.clone(),
+            matches!(settings.database, Database::Postgres(_)),
+        ));
         let access = Arc::new(Access::restore(store.clone(), settings).await?);
         let executor = Executor::restore(store.clone(), settings, Instant::now()).await?;
         if settings.mode == Mode::Standing {
             let (mut writer, version) = (store.write().await?, env!("CARGO_PKG_VERSION"));
-            let limits: String = settings.limits.iter().map(|limit| format!("; at most {limit}")).collect();
+            let limits: String = settings
+                .limits
+                .iter()
+                .map(|limit| format!("; at most {limit}"))
+                .collect();
             writer
                 .audit(
                     "coordinator",
@@ -173,7 +188,13 @@ impl Coordinator {
                 .await?;
             writer.commit().await?;
         }
-        Ok(Self { executor, access, store, confirming, settings: settings.clone() })
+        Ok(Self {
+            executor,
+            access,
+            store,
+            confirming,
+            settings: settings.clone(),
+        })
     }
 
     /// A token for agents, if none has ever been given out.
@@ -231,7 +252,9 @@ impl Coordinator {
             servers.spawn(async { stewarding.await.unwrap_or(Ok(())) });
         }
         if let Some(webhook) = self.settings.webhook {
-            let delivering = stop.clone().run_until_cancelled_owned(webhook.deliver(self.store.clone()));
+            let delivering = stop
+                .clone()
+                .run_until_cancelled_owned(webhook.deliver(self.store.clone()));
             servers.spawn(async { delivering.await.unwrap_or(Ok(())) });
         }
         let outcome = tokio::select! {
@@ -243,7 +266,11 @@ impl Coordinator {
         };
         stop.cancel();
         self.confirming.abort_all();
-        timeout(DRAIN, async { while servers.join_next().await.is_some() {} }).await.ok();
+        timeout(DRAIN, async {
+            while servers.join_next().await.is_some() {}
+        })
+        .await
+        .ok();
         servers.shutdown().await;
         timeout(DRAIN, self.store.close()).await.ok();
         outcome

@@ -67,9 +67,11 @@ impl Listener {
         let bound = match address {
             Address::Tls(authority) => Self::bind_tcp(authority, Address::Tls).await,
             Address::Plain(authority) => Self::bind_tcp(authority, Address::Plain).await,
-            Address::Unix(path) => {
-                Self::bind_unix(path).map(|socket| Self { socket, address: address.clone(), only_for: None })
-            }
+            Address::Unix(path) => Self::bind_unix(path).map(|socket| Self {
+                socket,
+                address: address.clone(),
+                only_for: None,
+            }),
         };
         bound.map_err(|error| {
             let reason = match error.kind() {
@@ -78,16 +80,24 @@ impl Listener {
                 }
                 _ => error.to_string(),
             };
-            Error::Listen { address: address.clone(), reason }
+            Error::Listen {
+                address: address.clone(),
+                reason,
+            }
         })
     }
 
     async fn bind_tcp(authority: &str, kind: fn(String) -> Address) -> io::Result<Self> {
         let mut outcome = Err(io::Error::other("its name has no address"));
         for address in tokio::net::lookup_host(authority).await? {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            let socket = if address.is_ipv4() {
+                TcpSocket::new_v4()
+            } else {
+                TcpSocket::new_v6()
+            }?;
             socket.set_reuseaddr(true)?;
-            outcome = outcome.or_else(|_| socket.bind(address).and_then(|()| socket.listen(BACKLOG)));
+            outcome =
+                outcome.or_else(|_| socket.bind(address).and_then(|()| socket.listen(BACKLOG)));
         }
         let listener = outcome?;
         Ok(Self {
@@ -110,17 +120,25 @@ impl Listener {
         Ok(Socket::Unix(socket.listen(BACKLOG)?, file))
     }
 
-    pub(crate) async fn serve(self, router: Router, shutdown: CancellationToken) -> Result<(), Error> {
+    pub(crate) async fn serve(
+        self,
+        router: Router,
+        shutdown: CancellationToken,
+    ) -> Result<(), Error> {
         let stop = shutdown.cancelled();
         Ok(match self.socket {
             Socket::Tcp(listener) => {
                 let incoming = TcpIncoming::from(listener)
                     .with_nodelay(Some(true))
                     .with_keepalive(Some(SILENCE_BEFORE_PROBES));
-                router.serve_with_incoming_shutdown(patient(incoming), stop).await
+                router
+                    .serve_with_incoming_shutdown(patient(incoming), stop)
+                    .await
             }
             Socket::Unix(listener, _file) => {
-                router.serve_with_incoming_shutdown(patient(UnixListenerStream::new(listener)), stop).await
+                router
+                    .serve_with_incoming_shutdown(patient(UnixListenerStream::new(listener)), stop)
+                    .await
             }
         }?)
     }

@@ -20,11 +20,17 @@ pub type Packed = Arc<[u8]>;
 pub fn pack(report: &impl Serialize) -> io::Result<Packed> {
     let mut out = BufWriter::new(zstd::Encoder::new(Vec::new(), 1)?);
     serde_json::to_writer(&mut out, report)?;
-    Ok(out.into_inner().map_err(|error| error.into_error())?.finish()?.into())
+    Ok(out
+        .into_inner()
+        .map_err(|error| error.into_error())?
+        .finish()?
+        .into())
 }
 
 pub fn unpack<T: serde::de::DeserializeOwned>(packed: &Packed) -> io::Result<T> {
-    Ok(serde_json::from_reader(io::BufReader::new(zstd::Decoder::with_buffer(&packed[..])?))?)
+    Ok(serde_json::from_reader(io::BufReader::new(
+        zstd::Decoder::with_buffer(&packed[..])?,
+    ))?)
 }
 
 pub fn pieces(report: Packed) -> io::Result<impl Iterator<Item = Result<ReportPiece, Status>>> {
@@ -61,7 +67,9 @@ impl Turn {
     ) -> Result<T, Status> {
         let Self(held) = self;
         let made = tokio::task::spawn_blocking(move || (work(), held).0).await;
-        made.ok().and_then(Result::ok).ok_or_else(|| Status::internal("the report could not be made"))
+        made.ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| Status::internal("the report could not be made"))
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_proto::{BurnInSpec, Inventory, Limit, RunPreview, RunSpec, Selection, Test, hostlist, text};
+use fleet_proto::{
+    BurnInSpec, Inventory, Limit, RunPreview, RunSpec, Selection, Test, hostlist, text,
+};
 use tonic::Status;
 
 use crate::planner::gate;
@@ -29,25 +31,39 @@ pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
         () if !spec.gpus && !tests.iter().any(|test| test.applies_to_host()) => {
             "none of these tests applies to a host"
         }
-        () if spec.tests.iter().any(|plan| !(1..=MAX_MIN_ROUNDS).contains(&plan.min_rounds)) => {
+        () if spec
+            .tests
+            .iter()
+            .any(|plan| !(1..=MAX_MIN_ROUNDS).contains(&plan.min_rounds)) =>
+        {
             "a test needs from 1 to 1000 rounds"
         }
-        () if spec.thresholds.is_some_and(|it| it.hold_ms > MAX_DURATION_MS / 30) => {
+        () if spec
+            .thresholds
+            .is_some_and(|it| it.hold_ms > MAX_DURATION_MS / 30) =>
+        {
             "the retention test holds for at most a day"
         }
         () if spec.stagger_ms > MAX_DURATION_MS / 30 => "--stagger is at most a day",
         () if spec.limits.len() > MAX_LIMITS => "a run has at most 16 limits",
         () if spec.duration_ms > MAX_DURATION_MS => "a burn-in lasts at most 30 days",
-        () if fleet_proto::ids::check_node_name(&spec.suite).is_err() => "a suite's name is one plain word",
+        () if fleet_proto::ids::check_node_name(&spec.suite).is_err() => {
+            "a suite's name is one plain word"
+        }
         () => return Ok(spec),
     };
     Err(Status::invalid_argument(problem))
 }
 
 /// The known nodes that are selected, and a bare entry for each expected node that is absent.
-pub fn resolve(nodes: &str, expect_nodes: &str, known: &[&Inventory]) -> Result<Vec<Inventory>, Status> {
-    let selection: Selection =
-        nodes.parse().map_err(|why| Status::invalid_argument(format!("--nodes: {why}")))?;
+pub fn resolve(
+    nodes: &str,
+    expect_nodes: &str,
+    known: &[&Inventory],
+) -> Result<Vec<Inventory>, Status> {
+    let selection: Selection = nodes
+        .parse()
+        .map_err(|why| Status::invalid_argument(format!("--nodes: {why}")))?;
     let expected = Selection::parse_names(expect_nodes)
         .map_err(|why| Status::invalid_argument(format!("--expect-nodes: {why}")))?;
     let names: BTreeSet<&str> = known.iter().map(|node| &*node.node).collect();
@@ -65,34 +81,55 @@ pub fn resolve(nodes: &str, expect_nodes: &str, known: &[&Inventory]) -> Result<
             text::shorten(&hostlist::fold(unknown), 200)
         )));
     }
-    let labels: BTreeSet<String> =
-        known.iter().flat_map(|node| &node.labels).map(|(key, value)| format!("{key}={value}")).collect();
+    let labels: BTreeSet<String> = known
+        .iter()
+        .flat_map(|node| &node.labels)
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
     let asked = selection
         .labels
         .iter()
         .flat_map(|(key, values)| values.iter().map(move |value| format!("{key}={value}")));
     if let Some(unknown) = asked.into_iter().find(|label| !labels.contains(label)) {
-        let hint = hint("labels", &[&unknown], &labels.iter().map(String::as_str).collect());
-        return Err(Status::not_found(format!("no node has the label {unknown}. {hint}")));
+        let hint = hint(
+            "labels",
+            &[&unknown],
+            &labels.iter().map(String::as_str).collect(),
+        );
+        return Err(Status::not_found(format!(
+            "no node has the label {unknown}. {hint}"
+        )));
     }
 
-    let selected =
-        known.iter().filter(|node| selection.admits(&node.node, &node.labels)).map(|&node| node.clone());
+    let selected = known
+        .iter()
+        .filter(|node| selection.admits(&node.node, &node.labels))
+        .map(|&node| node.clone());
     let absent = expected
         .into_iter()
         .filter(|name| !names.contains(name.as_str()))
-        .map(|node| Inventory { node, ..Inventory::default() });
+        .map(|node| Inventory {
+            node,
+            ..Inventory::default()
+        });
     Ok(selected.chain(absent).collect())
 }
 
 fn hint(what: &str, unknown: &[&String], known: &BTreeSet<&str>) -> String {
     let mut near = Vec::new();
-    for name in unknown.iter().take(NAMES_EXPLAINED).map(|name| name.to_lowercase()) {
+    for name in unknown
+        .iter()
+        .take(NAMES_EXPLAINED)
+        .map(|name| name.to_lowercase())
+    {
         let distance = |other: &str| match other.to_lowercase() {
             other if other.split('.').next() == name.split('.').next() => 0,
             other => strsim::damerau_levenshtein(&name, &other),
         };
-        let mut ranked: Vec<_> = known.iter().map(|&other| (distance(other), other)).collect();
+        let mut ranked: Vec<_> = known
+            .iter()
+            .map(|&other| (distance(other), other))
+            .collect();
         ranked.sort_unstable();
         near.extend(
             ranked
@@ -105,7 +142,10 @@ fn hint(what: &str, unknown: &[&String], known: &BTreeSet<&str>) -> String {
     }
     match near.is_empty() {
         true => format!("The coordinator knows no {what} yet"),
-        false => format!("The nearest {what}: {}. `fleetctl nodes` lists them all", near.join(", ")),
+        false => format!(
+            "The nearest {what}: {}. `fleetctl nodes` lists them all",
+            near.join(", ")
+        ),
     }
 }
 
@@ -116,10 +156,16 @@ pub fn preview(
     nodes: &[Inventory],
     online: impl Fn(&str) -> bool,
 ) -> Result<RunPreview, Status> {
-    let (reachable, unreachable): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| online(&node.node));
+    let (reachable, unreachable): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| online(&node.node));
     let limits: Vec<_> = gate::own_limits(spec).chain(site.iter().cloned()).collect();
-    let (mut peak_gpu_watts, mut waves) =
-        (reachable.iter().map(|node| gate::watts(spec, node)).sum::<u64>(), 1);
+    let (mut peak_gpu_watts, mut waves) = (
+        reachable
+            .iter()
+            .map(|node| gate::watts(spec, node))
+            .sum::<u64>(),
+        1,
+    );
     for limit in &limits {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for node in &reachable {
@@ -130,21 +176,33 @@ pub fn preview(
                     node.node
                 )));
             }
-            groups.entry(gate::group(limit, node)).or_default().push(watts);
+            groups
+                .entry(gate::group(limit, node))
+                .or_default()
+                .push(watts);
         }
         // At worst, the hungriest nodes run together.
         let mut peak = 0;
         for watts in groups.values_mut() {
             watts.sort_unstable_by(|left, right| right.cmp(left));
             let (most_nodes, most_watts) = gate::ceilings(limit);
-            peak += watts.iter().take(most_nodes as usize).sum::<u64>().min(most_watts);
-            waves = waves
-                .max((watts.len() as u64).div_ceil((most_watts / watts[0].max(1)).min(most_nodes.into())));
+            peak += watts
+                .iter()
+                .take(most_nodes as usize)
+                .sum::<u64>()
+                .min(most_watts);
+            waves = waves.max(
+                (watts.len() as u64)
+                    .div_ceil((most_watts / watts[0].max(1)).min(most_nodes.into())),
+            );
         }
         peak_gpu_watts = peak_gpu_watts.min(peak);
     }
     let is_known = |limit: &&Limit| {
-        limit.label.is_empty() || nodes.iter().any(|node| node.labels.contains_key(&limit.label))
+        limit.label.is_empty()
+            || nodes
+                .iter()
+                .any(|node| node.labels.contains_key(&limit.label))
     };
     if let Some(limit) = spec.limits.iter().find(|limit| !is_known(limit)) {
         return Err(Status::not_found(format!(
@@ -153,7 +211,8 @@ pub fn preview(
         )));
     }
     let all = reachable.iter().flat_map(|node| gate::cards(spec, node));
-    let staggered_ms = (reachable.len() as u64).saturating_sub(1) * spec.stagger_ms + spec.duration_ms;
+    let staggered_ms =
+        (reachable.len() as u64).saturating_sub(1) * spec.stagger_ms + spec.duration_ms;
     Ok(RunPreview {
         gpus: all.clone().count() as u32,
         gpus_of_unknown_power: all.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
@@ -186,12 +245,23 @@ mod tests {
         let node = |(name, rack, watts): (&str, &str, u32)| Inventory {
             node: name.into(),
             labels: [("rack".into(), rack.into())].into(),
-            gpus: vec![Gpu { power_limit_w: Some(watts), ..Gpu::default() }; 2],
+            gpus: vec![
+                Gpu {
+                    power_limit_w: Some(watts),
+                    ..Gpu::default()
+                };
+                2
+            ],
             ..Inventory::default()
         };
-        [("gpu01", "r1", 250), ("gpu02", "r1", 700), ("gpu03", "r2", 300), ("login.example.org", "r2", 10)]
-            .map(node)
-            .into()
+        [
+            ("gpu01", "r1", 250),
+            ("gpu02", "r1", 700),
+            ("gpu03", "r2", 300),
+            ("login.example.org", "r2", 10),
+        ]
+        .map(node)
+        .into()
     }
 
     fn resolved(nodes: &str, expected: &str) -> String {
@@ -204,7 +274,8 @@ mod tests {
     #[test]
     fn a_typo_is_an_error_that_lists_near_names_unless_the_node_is_expected() {
         assert!(
-            resolved("gpu[01-02],gpu3", "").starts_with("no node is called gpu3. The nearest names: gpu03,")
+            resolved("gpu[01-02],gpu3", "")
+                .starts_with("no node is called gpu3. The nearest names: gpu03,")
         );
         assert!(resolved("login", "").contains("names: login.example.org,"));
         assert!(
@@ -217,10 +288,20 @@ mod tests {
 
     #[test]
     fn the_preview_assumes_the_hungriest_nodes_run_together() {
-        let spec = BurnInSpec { gpus: true, max_parallel: 2, duration_ms: 1000, ..BurnInSpec::default() };
+        let spec = BurnInSpec {
+            gpus: true,
+            max_parallel: 2,
+            duration_ms: 1000,
+            ..BurnInSpec::default()
+        };
         let preview = preview(&spec, &[], &fleet(), |name| name.starts_with("gpu")).unwrap();
         assert_eq!(
-            (preview.peak_gpu_watts, preview.duration_ms, preview.gpus, preview.unreachable_nodes.len()),
+            (
+                preview.peak_gpu_watts,
+                preview.duration_ms,
+                preview.gpus,
+                preview.unreachable_nodes.len()
+            ),
             (2000, 2000, 6, 1)
         );
     }

@@ -59,8 +59,11 @@ impl Round {
             .map(|rule| Self::quarantine(scheduler, rule, verdicts, wishes, &mut warnings))
             .unwrap_or_default();
         // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
-        let own =
-            verdicts.iter().filter(|it| !(is_unsure && it.condemned)).map(|it| it.node.clone()).collect();
+        let own = verdicts
+            .iter()
+            .filter(|it| !(is_unsure && it.condemned))
+            .map(|it| it.node.clone())
+            .collect();
         let (answers, trouble) = self.holder.pass(scheduler, wishes, &own);
         let warnings: BTreeSet<_> = warnings.into_iter().chain(trouble).collect();
         warnings
@@ -78,14 +81,24 @@ impl Round {
         wishes: &Wishes,
         warnings: &mut Vec<String>,
     ) -> (Vec<(&'static str, String)>, bool) {
-        let plan = quarantine::plan(scheduler, verdicts, rule.most_percent, |node| wishes.contains_key(node));
+        let plan = quarantine::plan(scheduler, verdicts, rule.most_percent, |node| {
+            wishes.contains_key(node)
+        });
         let mut has_failed = plan.is_err();
         let plan = plan.map_err(|why| warnings.push(why)).unwrap_or_default();
-        warnings.extend(plan.stopped.iter().map(|why| format!("quarantine has stopped: {why}")));
+        warnings.extend(
+            plan.stopped
+                .iter()
+                .map(|why| format!("quarantine has stopped: {why}")),
+        );
         let mut taken = Vec::new();
         for (step, mark) in plan.steps() {
             let (action, detail) = (
-                if mark.is_some() { "quarantine" } else { "end-quarantine" },
+                if mark.is_some() {
+                    "quarantine"
+                } else {
+                    "end-quarantine"
+                },
                 format!("{}: {}", step.node, step.reason),
             );
             match if rule.dry_run {
@@ -117,7 +130,9 @@ impl Steward {
             let (answers, taken) = round.pass(&*scheduler, rule, &verdicts, &wishes);
             (round, answers, taken)
         };
-        let (round, answers, taken) = tokio::task::spawn_blocking(work).await.map_err(|_| Error::Steward)?;
+        let (round, answers, taken) = tokio::task::spawn_blocking(work)
+            .await
+            .map_err(|_| Error::Steward)?;
         self.executor.send(Request::Holds(answers)).await.ok();
         for (action, detail) in taken {
             tracing::info!("{action} {detail}");
@@ -138,13 +153,28 @@ impl Steward {
             let (wishes, now) = (self.wishes.borrow_and_update().clone(), Instant::now());
             if self.fleet.take_news(now >= next_hardware) || now >= next_verdicts {
                 (verdicts, has_news) = (self.fleet.verdicts().await?.into(), true);
-                (next_verdicts, next_hardware) =
-                    (now + VERDICTS_LAST, now + NEW_HARDWARE_SHARE * now.elapsed());
-                self.executor.send(Request::Verdicts(verdicts.to_vec())).await.ok();
+                (next_verdicts, next_hardware) = (
+                    now + VERDICTS_LAST,
+                    now + NEW_HARDWARE_SHARE * now.elapsed(),
+                );
+                self.executor
+                    .send(Request::Verdicts(verdicts.to_vec()))
+                    .await
+                    .ok();
             }
-            if let Some(scheduler) = self.scheduler.clone().filter(|_| has_news || now >= next_look) {
-                let pause = if wishes.is_empty() { AT_REST } else { WHILE_HOLDING };
-                round = self.consult(scheduler, round, verdicts.clone(), wishes).await?;
+            if let Some(scheduler) = self
+                .scheduler
+                .clone()
+                .filter(|_| has_news || now >= next_look)
+            {
+                let pause = if wishes.is_empty() {
+                    AT_REST
+                } else {
+                    WHILE_HOLDING
+                };
+                round = self
+                    .consult(scheduler, round, verdicts.clone(), wishes)
+                    .await?;
                 next_look = Instant::now() + pause;
                 // A slow scheduler is asked less often.
                 tokio::time::sleep(now.elapsed()).await;
@@ -175,7 +205,9 @@ mod tests {
             if mark == Some(Mark::Quarantine) && !std::mem::replace(has_refused, true) {
                 return Err("timed out".into());
             }
-            nodes.iter().for_each(|name| view.get_mut(name).unwrap().mark = mark);
+            nodes
+                .iter()
+                .for_each(|name| view.get_mut(name).unwrap().mark = mark);
             Ok(())
         }
     }
@@ -183,14 +215,28 @@ mod tests {
     #[test]
     fn a_failed_node_stays_held_until_its_quarantine_has_taken() {
         let names = ["bad", "good"];
-        let view = names.map(|it| (it.into(), NodeState { mark: Some(Mark::Hold), ..NodeState::default() }));
-        let verdicts =
-            names.map(|it| NodeVerdict { node: it.into(), condemned: it == "bad", ..NodeVerdict::default() });
+        let view = names.map(|it| {
+            (
+                it.into(),
+                NodeState {
+                    mark: Some(Mark::Hold),
+                    ..NodeState::default()
+                },
+            )
+        });
+        let verdicts = names.map(|it| NodeVerdict {
+            node: it.into(),
+            condemned: it == "bad",
+            ..NodeVerdict::default()
+        });
         let (scheduler, mut round) = (Fickle(Mutex::new((view.into(), false))), Round::default());
         for expected in [Mark::Hold, Mark::Quarantine] {
             round.pass(
                 &scheduler,
-                Some(Quarantine { most_percent: 50, dry_run: false }),
+                Some(Quarantine {
+                    most_percent: 50,
+                    dry_run: false,
+                }),
                 &verdicts,
                 &Wishes::new(),
             );

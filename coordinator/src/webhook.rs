@@ -26,7 +26,8 @@ impl FromStr for Webhook {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_whole = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some();
+        let is_whole =
+            |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some();
         text.trim()
             .parse()
             .ok()
@@ -44,12 +45,22 @@ enum Refusal {
 
 fn client() -> ureq::Agent {
     let roots = rustls_native_certs::load_native_certs().certs;
-    let roots: Vec<_> = roots.iter().map(|it| Certificate::from_der(it).to_owned()).collect();
+    let roots: Vec<_> = roots
+        .iter()
+        .map(|it| Certificate::from_der(it).to_owned())
+        .collect();
     let tls = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(Arc::new(fleet_proto::tls::provider()))
         .root_certs(RootCerts::new_with_certs(&roots));
-    let config = ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(DEADLINE));
-    config.max_redirects(0).http_status_as_error(false).user_agent("fleetctl").build().into()
+    let config = ureq::Agent::config_builder()
+        .tls_config(tls.build())
+        .timeout_global(Some(DEADLINE));
+    config
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .user_agent("fleetctl")
+        .build()
+        .into()
 }
 
 impl Webhook {
@@ -63,17 +74,32 @@ impl Webhook {
     }
 
     fn post(&self, message: &Value) -> Result<(), Refusal> {
-        let request = client().post(&self.0).content_type("application/json; charset=UTF-8");
-        let answer =
-            request.header("Idempotency-Key", message["id"].as_str().unwrap_or("")).send(self.body(message));
+        let request = client()
+            .post(&self.0)
+            .content_type("application/json; charset=UTF-8");
+        let answer = request
+            .header("Idempotency-Key", message["id"].as_str().unwrap_or(""))
+            .send(self.body(message));
         let answer = answer.map_err(|error| {
-            Refusal::ForNow(error.to_string().replace(&self.0.to_string(), "the URL"), PACE)
+            Refusal::ForNow(
+                error.to_string().replace(&self.0.to_string(), "the URL"),
+                PACE,
+            )
         })?;
-        let asked = answer.headers().get("retry-after").and_then(|it| it.to_str().ok()?.parse().ok());
-        match (answer.status().as_u16(), format!("it answered {}", answer.status())) {
+        let asked = answer
+            .headers()
+            .get("retry-after")
+            .and_then(|it| it.to_str().ok()?.parse().ok());
+        match (
+            answer.status().as_u16(),
+            format!("it answered {}", answer.status()),
+        ) {
             (200..300, _) => Ok(()),
             (400 | 413 | 415 | 422, why) => Err(Refusal::OfThisMessage(why)),
-            (_, why) => Err(Refusal::ForNow(why, Duration::from_secs(asked.unwrap_or(0)))),
+            (_, why) => Err(Refusal::ForNow(
+                why,
+                Duration::from_secs(asked.unwrap_or(0)),
+            )),
         }
     }
 
@@ -82,10 +108,13 @@ impl Webhook {
         let mut pause = PACE;
         loop {
             sleep(pause).await;
-            let Some((number, queued_ms, message)) = store.oldest_webhook().await? else { continue };
+            let Some((number, queued_ms, message)) = store.oldest_webhook().await? else {
+                continue;
+            };
             let (webhook, message) = (self.clone(), serde_json::from_slice::<Value>(&message)?);
             let id = message["id"].as_str().unwrap_or("").to_owned();
-            let Ok(outcome) = tokio::task::spawn_blocking(move || webhook.post(&message)).await else {
+            let Ok(outcome) = tokio::task::spawn_blocking(move || webhook.post(&message)).await
+            else {
                 continue;
             };
             match outcome {
@@ -117,7 +146,11 @@ mod tests {
 
     #[test]
     fn google_chat_is_sent_the_text_alone() {
-        let body = |url: &str| url.parse::<Webhook>().unwrap().body(&json!({"id": "1", "text": "t"}));
+        let body = |url: &str| {
+            url.parse::<Webhook>()
+                .unwrap()
+                .body(&json!({"id": "1", "text": "t"}))
+        };
         assert_eq!(
             ["https://chat.googleapis.com/v1", "http://localhost/x"].map(body),
             [r#"{"text":"t"}"#, r#"{"id":"1","text":"t"}"#]

@@ -12,33 +12,49 @@ const NODES_THAT_CLEAR_EACH_OTHER: usize = 3;
 
 /// So many runs fail that it is no background, and no factor sets them apart.
 fn everywhere(table: &Table, all: Count) -> Finding {
-    let runs_with = |failure| table.runs().filter(move |&run| table.results[run as usize] == failure);
+    let runs_with = |failure| {
+        table
+            .runs()
+            .filter(move |&run| table.results[run as usize] == failure)
+    };
     let failure = attribution::FAILURES
         .into_iter()
         .max_by_key(|&failure| runs_with(failure).count())
         .unwrap_or(RunResult::Fail);
-    let nodes: std::collections::BTreeSet<_> =
-        runs_with(failure).flat_map(|run| table.labels_of(run, Kind::Node)).collect();
+    let nodes: std::collections::BTreeSet<_> = runs_with(failure)
+        .flat_map(|run| table.labels_of(run, Kind::Node))
+        .collect();
     let (code, next_step) = match failure {
-        RunResult::OutOfMemory => {
-            (codes::JOB_OUT_OF_MEMORY, "Give the jobs more memory, or make them use less.")
-        }
+        RunResult::OutOfMemory => (
+            codes::JOB_OUT_OF_MEMORY,
+            "Give the jobs more memory, or make them use less.",
+        ),
         RunResult::Setup => (codes::JOB_CANNOT_RUN, "Mend what the errors name."),
         _ if table.has_one_job() && nodes.len() >= NODES_THAT_CLEAR_EACH_OTHER => (
             codes::FAILURES_FOLLOW_JOB,
             "Return no card. Look for the bug with `fleetctl reproduce --sanitize`.",
         ),
-        _ => (codes::TOO_FEW_RUNS, "Add runs from other nodes and other times, or try `fleetctl reproduce`."),
+        _ => (
+            codes::TOO_FEW_RUNS,
+            "Add runs from other nodes and other times, or try `fleetctl reproduce`.",
+        ),
     };
     let finding = code.finding(
         Confidence::Possible,
-        format!("Of all runs, {}, and no factor sets those apart.", counted(all)),
+        format!(
+            "Of all runs, {}, and no factor sets those apart.",
+            counted(all)
+        ),
         next_step,
     );
     let of_job = (table.has_one_job() && finding.cause != Cause::Undetermined)
         .then(|| ("job".into(), table.label(0).into()));
     let (follows, jobs) = of_job.into_iter().unzip();
-    Finding { follows, jobs, ..finding }
+    Finding {
+        follows,
+        jobs,
+        ..finding
+    }
 }
 
 /// `events` are the cards' own records, oldest first. `source` names the outcomes.
@@ -53,11 +69,16 @@ pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
             uuid: event.uuid.clone(),
             ..Default::default()
         };
-        sheet.add(&Outcome { cards: vec![card], ..Outcome::default() });
+        sheet.add(&Outcome {
+            cards: vec![card],
+            ..Outcome::default()
+        });
     }
     sheet.add_slots();
-    let (given, table) =
-        (sheet.runs() - events.iter().filter(|event| event.gpu.is_some()).count(), Table::new(sheet));
+    let (given, table) = (
+        sheet.runs() - events.iter().filter(|event| event.gpu.is_some()).count(),
+        Table::new(sheet),
+    );
     let faulty = lives.open_faults();
     let suspects: Vec<_> = table.axes[Sheet::DEVICE]
         .marks
@@ -67,28 +88,50 @@ pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
 
     // Every card adds its own small risk, so larger runs fail more in a sound fleet too.
     let is_size = |it: &Explanation| {
-        it.rule.0[0].axis(&table).kind == Kind::Gpus && it.failure == RunResult::Fail && !table.has_one_job()
+        it.rule.0[0].axis(&table).kind == Kind::Gpus
+            && it.failure == RunResult::Fail
+            && !table.has_one_job()
     };
     let (sizes, explanations): (Vec<_>, Vec<_>) =
-        attribution::explain(&table, Looks::Once, &suspects).into_iter().partition(is_size);
-    let mut findings: Vec<_> =
-        explanations.iter().map(|it| lives.backing(attribution::finding(&table, it))).collect();
+        attribution::explain(&table, Looks::Once, &suspects)
+            .into_iter()
+            .partition(is_size);
+    let mut findings: Vec<_> = explanations
+        .iter()
+        .map(|it| lives.backing(attribution::finding(&table, it)))
+        .collect();
     let named = |id: &str, findings: &[Finding]| {
-        findings.iter().any(|it| it.cause == Cause::Hardware && it.devices.iter().any(|own| own == id))
+        findings
+            .iter()
+            .any(|it| it.cause == Cause::Hardware && it.devices.iter().any(|own| own == id))
     };
-    let unnamed: Vec<_> = faulty.iter().filter(|(id, _)| !named(id, &findings)).collect();
+    let unnamed: Vec<_> = faulty
+        .iter()
+        .filter(|(id, _)| !named(id, &findings))
+        .collect();
     findings.extend(unnamed.into_iter().map(|(id, fault)| {
-        let summary =
-            format!("It has a fault on record ({}), and has not passed a burn-in since.", fault.code);
-        let next_step = format!("`fleetctl history {id}` gives its life. Mend it, and run a burn-in.");
-        lives.backing(codes::FAULT_ON_RECORD.finding(Confidence::Likely, summary, next_step).on_device(id))
+        let summary = format!(
+            "It has a fault on record ({}), and has not passed a burn-in since.",
+            fault.code
+        );
+        let next_step =
+            format!("`fleetctl history {id}` gives its life. Mend it, and run a burn-in.");
+        lives.backing(
+            codes::FAULT_ON_RECORD
+                .finding(Confidence::Likely, summary, next_step)
+                .on_device(id),
+        )
     }));
 
-    let counted_results = table.results.iter().filter(|&&result| result != RunResult::NoEvidence);
-    let all: Count = counted_results.map(|&result| Count::of_one(result != RunResult::Pass)).sum();
+    let counted_results = table
+        .results
+        .iter()
+        .filter(|&&result| result != RunResult::NoEvidence);
+    let all: Count = counted_results
+        .map(|&result| Count::of_one(result != RunResult::Pass))
+        .sum();
     if all.runs == 0 {
-        let next_step =
-            "Give a table of finished jobs, or store some with `analyze --import` or `fleetctl record`.";
+        let next_step = "Give a table of finished jobs, or store some with `analyze --import` or `fleetctl record`.";
         findings.push(codes::TOO_FEW_RUNS.finding(
             Confidence::Possible,
             "No run passed or failed.",
@@ -102,15 +145,23 @@ pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
 
     let mut notes = vec![format!("Of all runs, {}.", counted(all))];
     let left_out = given - all.runs as usize;
-    notes.extend(
-        (left_out > 0)
-            .then(|| format!("Left out as cancelled or unfinished: {}.", text::count(left_out, "run"))),
-    );
+    notes.extend((left_out > 0).then(|| {
+        format!(
+            "Left out as cancelled or unfinished: {}.",
+            text::count(left_out, "run")
+        )
+    }));
     notes.extend(sizes.iter().map(|it| {
-        format!("With {}, {}: more cards are more to go wrong.", it.rule.describe(&table), counted(it.inside))
+        format!(
+            "With {}, {}: more cards are more to go wrong.",
+            it.rule.describe(&table),
+            counted(it.inside)
+        )
     }));
     notes.extend(table.effects.iter().map(|name| {
-        format!("The column {name} was left out: it seems to record failures, and not to cause them.")
+        format!(
+            "The column {name} was left out: it seems to record failures, and not to cause them."
+        )
     }));
     let rates = attribution::rates(&table);
     let unproven = |rate: &&Rate| {
@@ -126,7 +177,11 @@ pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
         notes.push("Nothing in the table explains those failures. A card or a job with few runs can still hide among them.".into());
     }
     let report = Report {
-        sources: vec![Source { name: source.into(), lines, problem: None }],
+        sources: vec![Source {
+            name: source.into(),
+            lines,
+            problem: None,
+        }],
         rates,
         not_tested: vec!["the hardware itself: these are past runs, and no experiment".into()],
         notes,

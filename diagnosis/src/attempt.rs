@@ -4,8 +4,8 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
-    Clue, Coverage, Ending, FarEnd, Health, Heated, JobEnd, Miscompare, Miscompares, Port, Skipped, Spread,
-    Tally, Task, TelemetryWindow, Test,
+    Clue, Coverage, Ending, FarEnd, Health, Heated, JobEnd, Miscompare, Miscompares, Port, Skipped,
+    Spread, Tally, Task, TelemetryWindow, Test,
 };
 
 use crate::trace::Trace;
@@ -56,12 +56,18 @@ impl Attempt {
         match fact {
             Fact::Coverage(coverage) => self.coverage = Some(coverage.clone()),
             Fact::Heated(heated) => self.heated = Some(heated.clone()),
-            Fact::Skipped(skipped) if !self.skips(skipped.test()) => self.skipped.push(skipped.clone()),
-            Fact::Tally(tally) => match self.tallies.binary_search_by_key(&tally.test(), Tally::test) {
+            Fact::Skipped(skipped) if !self.skips(skipped.test()) => {
+                self.skipped.push(skipped.clone())
+            }
+            Fact::Tally(tally) => match self
+                .tallies
+                .binary_search_by_key(&tally.test(), Tally::test)
+            {
                 Ok(index) => self.tallies[index] = *tally,
                 Err(index) => {
                     let planned = self.task.stress().map_or(0, |stress| stress.tests.len());
-                    self.tallies.reserve_exact(planned.saturating_sub(self.tallies.len()));
+                    self.tallies
+                        .reserve_exact(planned.saturating_sub(self.tallies.len()));
                     self.tallies.insert(index, *tally);
                 }
             },
@@ -74,10 +80,18 @@ impl Attempt {
             Fact::Health(health) => self.take_health(*health),
             Fact::FarEnd(rises) => self.far_end = Some(Box::new(*rises)),
             Fact::Ports(now) => self.ports.clone_from(&now.ports),
-            Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => self.clues.push(clue.clone()),
+            Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => {
+                self.clues.push(clue.clone())
+            }
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
             Fact::JobEnd(end) => {
-                self.job = Some(Box::new((JobEnd { logs: Vec::new(), ..end.clone() }, Failure::of(end))))
+                self.job = Some(Box::new((
+                    JobEnd {
+                        logs: Vec::new(),
+                        ..end.clone()
+                    },
+                    Failure::of(end),
+                )))
             }
             _ => {}
         }
@@ -96,8 +110,10 @@ impl Attempt {
 
     /// It was in the task, and the node's software could run it.
     pub fn has_test(&self, test: Test) -> bool {
-        let is_planned =
-            self.task.stress().is_some_and(|stress| stress.tests.iter().any(|plan| plan.test() == test));
+        let is_planned = self
+            .task
+            .stress()
+            .is_some_and(|stress| stress.tests.iter().any(|plan| plan.test() == test));
         is_planned && !self.skips(test)
     }
 
@@ -109,7 +125,10 @@ impl Attempt {
     pub fn seconds(&self) -> f64 {
         let ms = match self.telemetry.readings {
             0 => self.task.stress().map_or(0, |stress| stress.budget_ms),
-            _ => self.telemetry.end_unix_ms.saturating_sub(self.telemetry.start_unix_ms),
+            _ => self
+                .telemetry
+                .end_unix_ms
+                .saturating_sub(self.telemetry.start_unix_ms),
         };
         ms as f64 / 1000.0
     }
@@ -117,8 +136,10 @@ impl Attempt {
     /// The tool itself failed, for the first time, and left nothing to retest. Cards that were loaded together cannot
     /// be so again by one of them alone.
     pub fn wants_second_try(&self) -> bool {
-        let may_repeat =
-            self.task.stress().is_some_and(|it| !it.second_try && it.purpose() != Purpose::Together);
+        let may_repeat = self
+            .task
+            .stress()
+            .is_some_and(|it| !it.second_try && it.purpose() != Purpose::Together);
         may_repeat
             && self.ended(Kind::ToolFailed).is_some()
             && !self.is_superseded
@@ -144,13 +165,18 @@ impl Attempt {
             _ if !end.not_started.is_empty() => end.not_started.clone(),
             _ if end.timed_out => "reached its time limit".into(),
             _ if end.exit_status == Some(0) => "passed".into(),
-            finding => format!("failed ({})", finding.as_ref().map_or("unknown-failure", |it| &it.code)),
+            finding => format!(
+                "failed ({})",
+                finding.as_ref().map_or("unknown-failure", |it| &it.code)
+            ),
         };
         Some(format!("trial {} {how}", self.task.trial()?.number))
     }
 
     pub fn is_of_link(&self) -> bool {
-        self.task.stress().is_some_and(|stress| stress.peer.is_some())
+        self.task
+            .stress()
+            .is_some_and(|stress| stress.peer.is_some())
     }
 
     /// How far a counter rose during it. One that went down was reset.
@@ -166,8 +192,11 @@ impl Attempt {
         let mut total = Tally::default();
         self.tallies.iter().for_each(|tally| total.add(tally));
         // Errors are sent at once and tallies now and then, so a task that was cut off may have only the first.
-        total.wrong =
-            total.wrong.max(self.errors.iter().fold(0, |sum, errors| errors.total.saturating_add(sum)));
+        total.wrong = total.wrong.max(
+            self.errors
+                .iter()
+                .fold(0, |sum, errors| errors.total.saturating_add(sum)),
+        );
         total.failed_rounds = total.failed_rounds.max(self.errors.len() as u64);
         total.rounds = total.rounds.max(total.failed_rounds);
         total
@@ -202,7 +231,10 @@ impl Attempt {
             && self.trouble().is_none()
             && self.task.stress().is_some_and(|stress| {
                 stress.tests.iter().any(proven)
-                    && stress.tests.iter().all(|plan| proven(plan) || self.skips(plan.test()))
+                    && stress
+                        .tests
+                        .iter()
+                        .all(|plan| proven(plan) || self.skips(plan.test()))
             })
     }
 }
@@ -219,13 +251,19 @@ fn blended(old: Option<Spread>, new: Option<Spread>, share: f32) -> Option<Sprea
 
 fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
     let readings = all.readings.saturating_add(more.readings);
-    let thermal_cap_readings = all.thermal_cap_readings.saturating_add(more.thermal_cap_readings);
+    let thermal_cap_readings = all
+        .thermal_cap_readings
+        .saturating_add(more.thermal_cap_readings);
     let share = |part: u32, whole: u32| part as f32 / whole.max(1) as f32;
     let spread = |field: fn(&TelemetryWindow) -> Option<Spread>| {
         blended(field(all), field(more), share(more.readings, readings))
     };
     TelemetryWindow {
-        start_unix_ms: if all.readings == 0 { more.start_unix_ms } else { all.start_unix_ms },
+        start_unix_ms: if all.readings == 0 {
+            more.start_unix_ms
+        } else {
+            all.start_unix_ms
+        },
         end_unix_ms: more.end_unix_ms,
         readings,
         thermal_cap_readings,
@@ -245,10 +283,16 @@ fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
             .into_iter()
             .chain(more.throttle_reasons)
             .reduce(|all, more| all | more),
-        other_slowdown_readings: all.other_slowdown_readings.saturating_add(more.other_slowdown_readings),
-        max_memory_temperature_c: all.max_memory_temperature_c.max(more.max_memory_temperature_c),
+        other_slowdown_readings: all
+            .other_slowdown_readings
+            .saturating_add(more.other_slowdown_readings),
+        max_memory_temperature_c: all
+            .max_memory_temperature_c
+            .max(more.max_memory_temperature_c),
         min_margin_c: all.min_margin_c.into_iter().chain(more.min_margin_c).min(),
-        power_brake_readings: all.power_brake_readings.saturating_add(more.power_brake_readings),
+        power_brake_readings: all
+            .power_brake_readings
+            .saturating_add(more.power_brake_readings),
         thermal_slowdown_readings: all
             .thermal_slowdown_readings
             .saturating_add(more.thermal_slowdown_readings),
@@ -263,7 +307,13 @@ mod tests {
     fn a_counter_that_cannot_be_read_at_the_start_or_the_end_keeps_its_rise() {
         let mut attempt = Attempt::default();
         for pcie_replays in [None, Some(10), Some(500), None] {
-            attempt.observe(&Fact::Health(Health { pcie_replays, ..Health::default() }), 0);
+            attempt.observe(
+                &Fact::Health(Health {
+                    pcie_replays,
+                    ..Health::default()
+                }),
+                0,
+            );
         }
         assert_eq!(attempt.rise(|health| health.pcie_replays), Some(490));
     }
@@ -275,8 +325,13 @@ mod tests {
             power_w: Some(Spread { min, mean, max }),
             ..Default::default()
         };
-        let windows = [window(10, 20.0, 100.0, 200.0), window(30, 90.0, 200.0, 250.0)];
-        let all = windows.iter().fold(TelemetryWindow::default(), |all, more| merged(&all, more));
+        let windows = [
+            window(10, 20.0, 100.0, 200.0),
+            window(30, 90.0, 200.0, 250.0),
+        ];
+        let all = windows
+            .iter()
+            .fold(TelemetryWindow::default(), |all, more| merged(&all, more));
         assert_eq!(all, window(40, 20.0, 175.0, 250.0));
     }
 }

@@ -9,8 +9,8 @@ use fleet_proto::{BurnInSpec, Run, hostlist};
 use crate::rules::{self, Case, Judgement};
 use crate::speeds::Medians;
 use crate::{
-    Confidence, Device, DeviceKind, Evidence, Node, NodeEvidence, Report, RunSummary, Scope, Target, Verb,
-    Verdict,
+    Confidence, Device, DeviceKind, Evidence, Node, NodeEvidence, Report, RunSummary, Scope,
+    Target, Verb, Verdict,
 };
 use crate::{codes, device, not_tested};
 
@@ -29,7 +29,10 @@ pub fn judge(run: &Run, evidence: &Evidence) -> Report {
     };
     Report {
         run: Some(run.into()),
-        simulated: evidence.nodes.values().any(|node| node.inventory.simulated()),
+        simulated: evidence
+            .nodes
+            .values()
+            .any(|node| node.inventory.simulated()),
         ..report
     }
 }
@@ -48,9 +51,19 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
             summary,
             "Check --nodes, or test the hosts with --devices host.",
         );
-        judgements.push(Judgement { finding, verdict: Verdict::Untested, devices: Vec::new() });
+        judgements.push(Judgement {
+            finding,
+            verdict: Verdict::Untested,
+            devices: Vec::new(),
+        });
     }
-    judgements.sort_by_key(|judged| (judged.finding.cause, judged.verdict, judged.finding.confidence));
+    judgements.sort_by_key(|judged| {
+        (
+            judged.finding.cause,
+            judged.verdict,
+            judged.finding.confidence,
+        )
+    });
 
     // Backwards, so that a device's first finding is the one that stays.
     let worst: BTreeMap<_, _> = judgements
@@ -63,19 +76,39 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
         None => device::describe(target, Verdict::Pass, None),
     };
     let medians = Medians::of(&targets);
-    let devices: Vec<_> =
-        targets.iter().map(|target| Device { speeds: medians.beside(target), ..describe(target) }).collect();
+    let devices: Vec<_> = targets
+        .iter()
+        .map(|target| Device {
+            speeds: medians.beside(target),
+            ..describe(target)
+        })
+        .collect();
 
     let mut verdicts: BTreeMap<&str, Verdict> = BTreeMap::new();
-    let named =
-        judgements.iter().flat_map(|judged| judged.finding.nodes.iter().map(|node| (node, judged.verdict)));
-    for (node, verdict) in devices.iter().map(|device| (&device.node, device.verdict)).chain(named) {
-        verdicts.entry(node).and_modify(|worst| *worst = verdict.min(*worst)).or_insert(verdict);
+    let named = judgements.iter().flat_map(|judged| {
+        judged
+            .finding
+            .nodes
+            .iter()
+            .map(|node| (node, judged.verdict))
+    });
+    for (node, verdict) in devices
+        .iter()
+        .map(|device| (&device.node, device.verdict))
+        .chain(named)
+    {
+        verdicts
+            .entry(node)
+            .and_modify(|worst| *worst = verdict.min(*worst))
+            .or_insert(verdict);
     }
     let with_accepted_ports = rules::network::nodes_with_accepted_count(&case);
     let node = |node: &NodeEvidence| Node {
         name: node.name().into(),
-        verdict: verdicts.get(node.name()).copied().unwrap_or(Verdict::Untested),
+        verdict: verdicts
+            .get(node.name())
+            .copied()
+            .unwrap_or(Verdict::Untested),
         labels: node.inventory.labels.clone(),
         driver: device::known(node.inventory.driver_version()),
         infiniband_ports: node.surveyed.then_some(node.inventory.ports.len()),
@@ -88,13 +121,22 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
         scope: Some(scope(run, spec)),
 
         exclude: device::known(&hostlist::fold(
-            nodes.iter().filter(|node| node.verdict <= Verdict::Suspect).map(|node| &node.name),
+            nodes
+                .iter()
+                .filter(|node| node.verdict <= Verdict::Suspect)
+                .map(|node| &node.name),
         )),
         not_tested: not_tested::of(spec, evidence, &targets),
         notes: [notes(spec, evidence, &targets), remarks].concat(),
         nodes,
         devices,
-        ..Report::new(Verb::BurnIn, judgements.iter().map(|judged| judged.finding.clone()).collect())
+        ..Report::new(
+            Verb::BurnIn,
+            judgements
+                .iter()
+                .map(|judged| judged.finding.clone())
+                .collect(),
+        )
     }
 }
 
@@ -103,7 +145,10 @@ fn links(node: &NodeEvidence) -> Vec<crate::LinkResult> {
         .attempts
         .iter()
         .filter(|it| it.is_of_link() && !it.is_superseded && it.purpose() == Some(Purpose::First));
-    let mut links: Vec<_> = whole.map(device::link).chain(node.plain_links.iter().cloned()).collect();
+    let mut links: Vec<_> = whole
+        .map(device::link)
+        .chain(node.plain_links.iter().cloned())
+        .collect();
     links.sort_by(|left, right| left.devices.cmp(&right.devices));
     links
 }
@@ -117,12 +162,18 @@ impl From<&Run> for RunSummary {
     fn from(run: &Run) -> Self {
         Self {
             id: run.id,
-            kind: if run.reproduce().is_some() { Verb::Reproduce } else { Verb::BurnIn },
+            kind: if run.reproduce().is_some() {
+                Verb::Reproduce
+            } else {
+                Verb::BurnIn
+            },
             started_by: device::known(&run.started_by),
             state: run.state().name().into(),
             started: timestamp(run.started_unix_ms),
             ended: run.ended_unix_ms.map(timestamp),
-            seconds: run.ended_unix_ms.map(|ended| ended.saturating_sub(run.started_unix_ms) as f64 / 1000.0),
+            seconds: run
+                .ended_unix_ms
+                .map(|ended| ended.saturating_sub(run.started_unix_ms) as f64 / 1000.0),
         }
     }
 }
@@ -132,9 +183,16 @@ fn scope(run: &Run, spec: &BurnInSpec) -> Scope {
     Scope {
         selection: spec.nodes.clone(),
         hostlist: run.nodes.clone(),
-        devices: kinds.into_iter().filter_map(|(wanted, kind)| wanted.then_some(kind)).collect(),
+        devices: kinds
+            .into_iter()
+            .filter_map(|(wanted, kind)| wanted.then_some(kind))
+            .collect(),
         suite: spec.suite.clone(),
-        tests: spec.tests.iter().map(|plan| plan.test().name().into()).collect(),
+        tests: spec
+            .tests
+            .iter()
+            .map(|plan| plan.test().name().into())
+            .collect(),
         budget_seconds: spec.duration_ms as f64 / 1000.0,
         seed: spec.seed,
     }
@@ -150,9 +208,9 @@ fn notes(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>]) -> Vec<
         device::known(&hostlist::fold(names))
     };
     let cards = |which: &dyn Fn(&crate::Attempt) -> bool| {
-        let cards = targets
-            .iter()
-            .filter(|target| target.gpu.is_some() && target.attempt(Purpose::First).is_some_and(which));
+        let cards = targets.iter().filter(|target| {
+            target.gpu.is_some() && target.attempt(Purpose::First).is_some_and(which)
+        });
         let cards: Vec<_> = cards.collect();
         (!cards.is_empty()).then(|| rules::counted(&cards))
     };
@@ -186,10 +244,15 @@ fn notes(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>]) -> Vec<
 }
 
 fn second_tries(evidence: &Evidence) -> Option<String> {
-    let mut failed =
-        evidence.nodes.values().flat_map(|node| &node.attempts).filter(|attempt| attempt.is_superseded);
+    let mut failed = evidence
+        .nodes
+        .values()
+        .flat_map(|node| &node.attempts)
+        .filter(|attempt| attempt.is_superseded);
     let first = failed.next()?;
-    let more = Some(failed.count()).filter(|&more| more > 0).map(|more| format!(", as were {more} more"));
+    let more = Some(failed.count())
+        .filter(|&more| more > 0)
+        .map(|more| format!(", as were {more} more"));
     Some(format!(
         "A test of {} was run a second time{}, because fleetctl itself failed in the first: {}.",
         first.task.devices.join(" and "),

@@ -225,23 +225,37 @@ impl Code {
 impl Finding {
     /// The nodes that it names, or whose cards it does.
     pub fn places(&self) -> impl Iterator<Item = &str> {
-        let cards = self.devices.iter().filter_map(|id| Some(id.split_once('/')?.0));
+        let cards = self
+            .devices
+            .iter()
+            .filter_map(|id| Some(id.split_once('/')?.0));
         cards.chain(self.nodes.iter().map(String::as_str))
     }
 
     pub(crate) fn on_device(self, id: &str) -> Self {
-        Self { devices: vec![id.into()], follows: vec!["device".into()], ..self }
+        Self {
+            devices: vec![id.into()],
+            follows: vec!["device".into()],
+            ..self
+        }
     }
 
     /// A fleet can give more lines than anyone reads, so the rest are counted.
     pub(crate) fn citing(mut self, lines: impl IntoIterator<Item = String>) -> Self {
         const MOST: usize = 20;
         let mut lines = lines.into_iter();
-        self.evidence.extend(lines.by_ref().take(MOST).map(|text| Exhibit { text, ..Exhibit::default() }));
+        self.evidence
+            .extend(lines.by_ref().take(MOST).map(|text| Exhibit {
+                text,
+                ..Exhibit::default()
+            }));
         self.evidence.extend(
             Some(lines.count())
                 .filter(|&more| more > 0)
-                .map(|more| Exhibit { text: format!("and {more} more"), ..Exhibit::default() }),
+                .map(|more| Exhibit {
+                    text: format!("and {more} more"),
+                    ..Exhibit::default()
+                }),
         );
         self
     }

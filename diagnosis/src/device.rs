@@ -5,8 +5,8 @@ use fleet_proto::stress::Purpose;
 use fleet_proto::{Fabric, Gpu, Tally};
 
 use crate::{
-    Attempt, Coverage, Device, DeviceKind, FabricState, Health, LinkResult, Role, Spread, Target, Telemetry,
-    TestResult, Verdict, WrongValue,
+    Attempt, Coverage, Device, DeviceKind, FabricState, Health, LinkResult, Role, Spread, Target,
+    Telemetry, TestResult, Verdict, WrongValue,
 };
 
 /// The rest are in the store.
@@ -43,14 +43,29 @@ pub fn role(attempt: &Attempt) -> Role {
 pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
     let (gpu, first) = (target.gpu.as_ref(), target.attempt(Purpose::First));
     let field = |field: fn(&Gpu) -> &String| gpu.map(field).and_then(|text| known(text));
-    let host_mib = || target.node.inventory.host.as_ref().map_or(0, |host| host.memory_bytes >> 20);
+    let host_mib = || {
+        target
+            .node
+            .inventory
+            .host
+            .as_ref()
+            .map_or(0, |host| host.memory_bytes >> 20)
+    };
     let results = |attempt: &Attempt| {
-        attempt.tallies.iter().map(|tally| result(tally, role(attempt))).collect::<Vec<_>>()
+        attempt
+            .tallies
+            .iter()
+            .map(|tally| result(tally, role(attempt)))
+            .collect::<Vec<_>>()
     };
     Device {
         id: target.id.clone(),
         node: target.node.name().into(),
-        kind: if gpu.is_some() { DeviceKind::Gpu } else { DeviceKind::Host },
+        kind: if gpu.is_some() {
+            DeviceKind::Gpu
+        } else {
+            DeviceKind::Host
+        },
         verdict,
         reason,
         model: known(target.model()),
@@ -62,9 +77,13 @@ pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -
         memory_mib: Some(gpu.map_or_else(host_mib, |gpu| gpu.memory_mib)).filter(|&mib| mib > 0),
         vbios: gpu.and_then(|gpu| known(&gpu.vbios)),
         power_limit_w: gpu.and_then(|gpu| gpu.power_limit_w),
-        coverage: first.and_then(|attempt| attempt.coverage.clone()).map(coverage),
+        coverage: first
+            .and_then(|attempt| attempt.coverage.clone())
+            .map(coverage),
         tests: target.attempts().map(results).collect::<Vec<_>>().concat(),
-        telemetry: first.filter(|attempt| attempt.telemetry.readings > 0).map(telemetry),
+        telemetry: first
+            .filter(|attempt| attempt.telemetry.readings > 0)
+            .map(telemetry),
         health: first.map(health),
         speeds: None,
         errors: target
@@ -94,8 +113,12 @@ fn health(attempt: &Attempt) -> Health {
         fabric,
         ..
     } = attempt.health;
-    let counters: [fn(&fleet_proto::Health) -> _; 4] =
-        [|it| it.ecc_corrected, |it| it.ecc_uncorrected, |it| it.pcie_replays, |it| it.nvlink_errors];
+    let counters: [fn(&fleet_proto::Health) -> _; 4] = [
+        |it| it.ecc_corrected,
+        |it| it.ecc_uncorrected,
+        |it| it.pcie_replays,
+        |it| it.nvlink_errors,
+    ];
     let [ecc_corrected, ecc_uncorrected, pcie_replays, nvlink_errors] =
         counters.map(|counter| attempt.rise(counter));
     Health {
@@ -124,8 +147,18 @@ fn health(attempt: &Attempt) -> Health {
 }
 
 pub fn link(attempt: &Attempt) -> LinkResult {
-    let (TestResult { checked, wrong, gb_per_s, .. }, devices) =
-        (result(&attempt.total(), Role::First), attempt.task.devices.clone());
+    let (
+        TestResult {
+            checked,
+            wrong,
+            gb_per_s,
+            ..
+        },
+        devices,
+    ) = (
+        result(&attempt.total(), Role::First),
+        attempt.task.devices.clone(),
+    );
     LinkResult {
         devices,
         direct: attempt.coverage.as_ref().map(|it| it.code_path == "direct"),
@@ -139,8 +172,15 @@ pub fn link(attempt: &Attempt) -> LinkResult {
 pub fn top_clock_mhz(attempt: &Attempt) -> Option<f32> {
     let seen = attempt.telemetry.sm_clock_mhz?.max;
     let stated = attempt.gpu().and_then(|gpu| gpu.max_sm_clock_mhz);
-    let was_always_held = attempt.telemetry.thermal_cap_sm_clock_mhz.is_some_and(|held| held.max >= seen);
-    Some(stated.filter(|_| was_always_held).map_or(seen, |stated| seen.max(stated as f32)))
+    let was_always_held = attempt
+        .telemetry
+        .thermal_cap_sm_clock_mhz
+        .is_some_and(|held| held.max >= seen);
+    Some(
+        stated
+            .filter(|_| was_always_held)
+            .map_or(seen, |stated| seen.max(stated as f32)),
+    )
 }
 
 pub fn clock_lost_percent(attempt: &Attempt) -> Option<f64> {
@@ -151,9 +191,22 @@ pub fn clock_lost_percent(attempt: &Attempt) -> Option<f64> {
 
 fn coverage(fact: fleet_proto::Coverage) -> Coverage {
     let fleet_proto::Coverage {
-        tested_bytes, free_bytes, total_bytes, headroom_bytes, units, code_path, ..
+        tested_bytes,
+        free_bytes,
+        total_bytes,
+        headroom_bytes,
+        units,
+        code_path,
+        ..
     } = fact;
-    Coverage { tested_bytes, free_bytes, total_bytes, headroom_bytes, units, code_path }
+    Coverage {
+        tested_bytes,
+        free_bytes,
+        total_bytes,
+        headroom_bytes,
+        units,
+        code_path,
+    }
 }
 
 fn result(tally: &Tally, role: Role) -> TestResult {
@@ -181,12 +234,19 @@ pub fn telemetry(attempt: &Attempt) -> Telemetry {
     let heating_power_w = heated.and_then(|heated| heated.power_w);
     let limit_w = attempt.gpu().and_then(|gpu| gpu.power_limit_w);
     let spread = |spread: Option<fleet_proto::Spread>| {
-        let [min, mean, max] =
-            spread.map(|spread| [spread.min, spread.mean, spread.max])?.map(|value| rounded(value.into(), 1));
-        (min + mean + max).is_finite().then_some(Spread { min, mean, max })
+        let [min, mean, max] = spread
+            .map(|spread| [spread.min, spread.mean, spread.max])?
+            .map(|value| rounded(value.into(), 1));
+        (min + mean + max)
+            .is_finite()
+            .then_some(Spread { min, mean, max })
     };
     let names = |bits: u64| {
-        THROTTLE_REASONS.iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| (*name).into()).collect()
+        THROTTLE_REASONS
+            .iter()
+            .filter(|(bit, _)| bits & bit != 0)
+            .map(|(_, name)| (*name).into())
+            .collect()
     };
     Telemetry {
         temperature_c: spread(window.temperature_c),
@@ -202,7 +262,10 @@ pub fn telemetry(attempt: &Attempt) -> Telemetry {
         heater: heated.and_then(|heated| known(&heated.heater)),
         heating_power_w,
         heating_power_percent: heating_power_w.zip(limit_w).and_then(|(watts, limit)| {
-            watts.saturating_mul(100).saturating_add(limit / 2).checked_div(limit)
+            watts
+                .saturating_mul(100)
+                .saturating_add(limit / 2)
+                .checked_div(limit)
         }),
         max_memory_temperature_c: window.max_memory_temperature_c,
         min_margin_c: window.min_margin_c,

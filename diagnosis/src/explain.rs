@@ -27,7 +27,12 @@ pub fn finding_codes(meanings: &Meanings) -> Vec<Explanation> {
         text,
     };
     let own = codes::ALL.iter().map(|(code, meaning)| {
-        finding(code.id, code.cause.to_string(), code.action.to_string(), meaning.trim().into())
+        finding(
+            code.id,
+            code.cause.to_string(),
+            code.action.to_string(),
+            meaning.trim().into(),
+        )
     });
     let of_logs = meanings.all().map(|it| {
         finding(
@@ -43,19 +48,26 @@ pub fn finding_codes(meanings: &Meanings) -> Vec<Explanation> {
 /// A bare number can be an Xid or an error of any API, and then all are given.
 pub fn explain(meanings: &Meanings, query: &str) -> Vec<Explanation> {
     let query = query.trim().to_lowercase();
-    let (words, digits) = query.split_at(query.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-    let (words, number) = (words.trim_matches(|c: char| !c.is_alphanumeric()), digits.parse::<u32>().ok());
+    let (words, digits) =
+        query.split_at(query.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+    let (words, number) = (
+        words.trim_matches(|c: char| !c.is_alphanumeric()),
+        digits.parse::<u32>().ok(),
+    );
     let mut found = Vec::new();
-    found.extend(number.filter(|_| words.is_empty() || words == "xid").and_then(tables::xid).map(|xid| {
-        Explanation {
-            kind: "xid".into(),
-            code: xid.code.to_string(),
-            name: Some(xid.name.clone()),
-            usual_cause: xid.usual_cause.clone(),
-            action: Some(xid.action.clone()),
-            text: xid.note.clone(),
-        }
-    }));
+    found.extend(
+        number
+            .filter(|_| words.is_empty() || words == "xid")
+            .and_then(tables::xid)
+            .map(|xid| Explanation {
+                kind: "xid".into(),
+                code: xid.code.to_string(),
+                name: Some(xid.name.clone()),
+                usual_cause: xid.usual_cause.clone(),
+                action: Some(xid.action.clone()),
+                text: xid.note.clone(),
+            }),
+    );
     for error in CUDA_ERRORS.iter() {
         let of_cuda = ["", "cuda", "error", "cuda error"].contains(&words)
             && (error.api.starts_with("runtime") || error.api == "driver");
@@ -66,7 +78,11 @@ pub fn explain(meanings: &Meanings, query: &str) -> Vec<Explanation> {
             || message == query
             || (query.len() >= 12 && message.contains(&query))
         {
-            let sticky = if error.sticky == "yes" { " Only a new process recovers from it." } else { "" };
+            let sticky = if error.sticky == "yes" {
+                " Only a new process recovers from it."
+            } else {
+                ""
+            };
             found.push(Explanation {
                 kind: error.api.clone(),
                 code: error.code.to_string(),
@@ -78,7 +94,9 @@ pub fn explain(meanings: &Meanings, query: &str) -> Vec<Explanation> {
         }
     }
     found.extend(
-        finding_codes(meanings).into_iter().filter(|finding| finding.code.eq_ignore_ascii_case(&query)),
+        finding_codes(meanings)
+            .into_iter()
+            .filter(|finding| finding.code.eq_ignore_ascii_case(&query)),
     );
     found
 }

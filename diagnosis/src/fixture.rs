@@ -9,13 +9,20 @@ use fleet_proto::*;
 
 use crate::{Evidence, NodeEvidence, judge};
 
-const PLAN: TestPlan = TestPlan { test: Test::March as i32, min_rounds: 1, first_round: 0 };
+const PLAN: TestPlan = TestPlan {
+    test: Test::March as i32,
+    min_rounds: 1,
+    first_round: 0,
+};
 
 fn add(evidence: &mut Evidence, id: String, line: &str) {
     let mut words = line.split_whitespace();
     let device = words.next().unwrap();
     let (name, part) = device.split_once('/').unwrap();
-    let driver = Driver { version: if name == "new" { "2" } else { "1" }.into(), ..Driver::default() };
+    let driver = Driver {
+        version: if name == "new" { "2" } else { "1" }.into(),
+        ..Driver::default()
+    };
     let inventory = Inventory {
         node: name.into(),
         host: Some(Host::default()),
@@ -33,7 +40,11 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
         ..Gpu::default()
     });
 
-    let mut stress = Stress { gpu, tests: vec![PLAN], ..Stress::default() };
+    let mut stress = Stress {
+        gpu,
+        tests: vec![PLAN],
+        ..Stress::default()
+    };
     let mut tally = Tally {
         test: PLAN.test,
         rounds: 1,
@@ -42,23 +53,42 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
         planted_caught: 1,
         ..Tally::default()
     };
-    let mut coverage = Coverage { tested_bytes: 100, free_bytes: 100, units: 28, ..Coverage::default() };
-    let (mut samples, mut window, mut ending) = (Vec::new(), TelemetryWindow::default(), Kind::Completed);
+    let mut coverage = Coverage {
+        tested_bytes: 100,
+        free_bytes: 100,
+        units: 28,
+        ..Coverage::default()
+    };
+    let (mut samples, mut window, mut ending) =
+        (Vec::new(), TelemetryWindow::default(), Kind::Completed);
     let mut extra = Vec::new();
     let (mut before, mut after) = (Health::default(), Health::default());
     let mut ports_after = Vec::new();
     for word in words {
         let (word, argument) = word.split_once(':').unwrap_or((word, ""));
         let number: u64 = argument.parse().unwrap_or(0);
-        let at_offset = |got| Miscompare { offset: number, got, unit: Some(0), ..Miscompare::default() };
+        let at_offset = |got| Miscompare {
+            offset: number,
+            got,
+            unit: Some(0),
+            ..Miscompare::default()
+        };
         match word {
             "ok" => {}
             "retest" => stress.set_purpose(Purpose::Retest),
-            "control" => (stress.purpose, stress.control_for) = (Purpose::Control.into(), argument.into()),
+            "control" => {
+                (stress.purpose, stress.control_for) = (Purpose::Control.into(), argument.into())
+            }
             "bit" => samples.push(at_offset(1 << 17)),
             "garbage" => samples.push(at_offset(0xF00D)),
-            "garbled" => samples.push(Miscompare { is_garbled: true, ..at_offset(1 << 17) }),
-            "alias" => samples.push(Miscompare { data_of_offset: Some(4096), ..at_offset(0xF00D) }),
+            "garbled" => samples.push(Miscompare {
+                is_garbled: true,
+                ..at_offset(1 << 17)
+            }),
+            "alias" => samples.push(Miscompare {
+                data_of_offset: Some(4096),
+                ..at_offset(0xF00D)
+            }),
             "sm" => samples.push(Miscompare {
                 site: Site::Compute.into(),
                 got: 3,
@@ -68,8 +98,12 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
             "together" => stress.set_purpose(Purpose::Together),
             "speed" => (tally.bytes_moved, tally.busy_ns) = (number, 1),
             "flip" => samples.push(at_offset(1 << number)),
-            "corrected" => (before.ecc_corrected, after.ecc_corrected) = (Some(70), Some(70 + number)),
-            "uncorrected" => (before.ecc_uncorrected, after.ecc_uncorrected) = (Some(2), Some(2 + number)),
+            "corrected" => {
+                (before.ecc_corrected, after.ecc_corrected) = (Some(70), Some(70 + number))
+            }
+            "uncorrected" => {
+                (before.ecc_uncorrected, after.ecc_uncorrected) = (Some(2), Some(2 + number))
+            }
             "replays" => (before.pcie_replays, after.pcie_replays) = (Some(50), Some(50 + number)),
             "generation" => after.pcie_generation = Some(number as u32),
             "lanes" => (after.pcie_width, after.pcie_max_width) = (Some(number as u32), Some(16)),
@@ -79,8 +113,16 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
                 ..PciCard::default()
             }),
             "nvlinks" => after.nvlinks_active = Some(number as u32),
-            "minutes" => (window.readings, window.end_unix_ms) = (600 * number as u32, 60_000 * number),
-            "peak" => window.temperature_c = Some(Spread { min: 30.0, mean: 60.0, max: number as f32 }),
+            "minutes" => {
+                (window.readings, window.end_unix_ms) = (600 * number as u32, 60_000 * number)
+            }
+            "peak" => {
+                window.temperature_c = Some(Spread {
+                    min: 30.0,
+                    mean: 60.0,
+                    max: number as f32,
+                })
+            }
             "halved" => window.other_slowdown_readings = number as u32,
             "braked" => window.power_brake_readings = number as u32,
             "rack" => drop(node.inventory.labels.insert("rack".into(), argument.into())),
@@ -95,15 +137,29 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
                 node.inventory.ports = (0..number).map(port).collect();
             }
             "port-down" => node.inventory.ports[0].active = false,
-            "old-ports" => node.inventory.ports.iter_mut().for_each(|port| port.link_downs = None),
+            "old-ports" => node
+                .inventory
+                .ports
+                .iter_mut()
+                .for_each(|port| port.link_downs = None),
             "cublas" => {
-                stress.tests.push(TestPlan { test: Test::Cublas.into(), ..PLAN });
-                extra.push(Fact::Tally(Tally { test: Test::Cublas.into(), ..tally }));
+                stress.tests.push(TestPlan {
+                    test: Test::Cublas.into(),
+                    ..PLAN
+                });
+                extra.push(Fact::Tally(Tally {
+                    test: Test::Cublas.into(),
+                    ..tally
+                }));
             }
-            "symbols" => ports_after.push(Port { errors: number, ..node.inventory.ports[0].clone() }),
-            "link-downs" => {
-                ports_after.push(Port { link_downs: Some(number), ..node.inventory.ports[0].clone() })
-            }
+            "symbols" => ports_after.push(Port {
+                errors: number,
+                ..node.inventory.ports[0].clone()
+            }),
+            "link-downs" => ports_after.push(Port {
+                link_downs: Some(number),
+                ..node.inventory.ports[0].clone()
+            }),
             "h100" => {
                 let gpu = stress.gpu.as_mut().unwrap();
                 (gpu.model, gpu.arch) = ("NVIDIA H100 80GB HBM3".into(), "sm_90".into());
@@ -123,13 +179,27 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
             "covered" => coverage.tested_bytes = number,
             "slowed" => window.thermal_slowdown_readings = number as u32,
             "capped" => {
-                let clock = |mhz| Some(Spread { min: mhz, mean: mhz, max: mhz });
-                (window.sm_clock_mhz, window.thermal_cap_sm_clock_mhz, window.thermal_cap_readings) =
-                    (clock(1900.0), clock(number as f32), 100);
+                let clock = |mhz| {
+                    Some(Spread {
+                        min: mhz,
+                        mean: mhz,
+                        max: mhz,
+                    })
+                };
+                (
+                    window.sm_clock_mhz,
+                    window.thermal_cap_sm_clock_mhz,
+                    window.thermal_cap_readings,
+                ) = (clock(1900.0), clock(number as f32), 100);
             }
             "blind-driver" => {
-                (node.inventory.driver, node.inventory.pci_problem) =
-                    (Some(Driver { problem: "hung".into(), ..Driver::default() }), "no sysfs".into())
+                (node.inventory.driver, node.inventory.pci_problem) = (
+                    Some(Driver {
+                        problem: "hung".into(),
+                        ..Driver::default()
+                    }),
+                    "no sysfs".into(),
+                )
             }
             "unseen-neighbour" => node.inventory.pci_cards = vec![PciCard::default(); 2],
             "cancelled" => ending = Kind::Cancelled,
@@ -141,11 +211,26 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
             _ => panic!("unknown word {word}"),
         }
     }
-    let is_new = |gpu: &Gpu| node.inventory.gpus.iter().all(|known| known.index != gpu.index);
-    node.inventory.gpus.extend(stress.gpu.clone().filter(is_new));
-    extra.extend([Fact::Health(before), Fact::Health(after), Fact::Ports(Ports { ports: ports_after })]);
+    let is_new = |gpu: &Gpu| {
+        node.inventory
+            .gpus
+            .iter()
+            .all(|known| known.index != gpu.index)
+    };
+    node.inventory
+        .gpus
+        .extend(stress.gpu.clone().filter(is_new));
+    extra.extend([
+        Fact::Health(before),
+        Fact::Health(after),
+        Fact::Ports(Ports { ports: ports_after }),
+    ]);
     let errors = (!samples.is_empty()).then(|| {
-        Fact::Miscompares(Miscompares { total: samples.len() as u64, samples, ..Miscompares::default() })
+        Fact::Miscompares(Miscompares {
+            total: samples.len() as u64,
+            samples,
+            ..Miscompares::default()
+        })
     });
     let work = Some(task::Work::Stress(stress));
     evidence.add_task(Task {
@@ -162,22 +247,39 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
         Fact::Ending(Ending::new(ending, "")),
     ]) {
         evidence
-            .observe(name, &Observation { task: id.clone(), fact: Some(fact), ..Observation::default() })
+            .observe(
+                name,
+                &Observation {
+                    task: id.clone(),
+                    fact: Some(fact),
+                    ..Observation::default()
+                },
+            )
             .unwrap();
     }
 }
 
 pub fn evidence(log: &str) -> Evidence {
     let mut evidence = Evidence::default();
-    log.split(';').enumerate().for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
+    log.split(';')
+        .enumerate()
+        .for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
     evidence
 }
 
 pub fn report(log: &str) -> crate::Report {
-    let spec =
-        BurnInSpec { gpus: true, host: log.contains("/host"), tests: vec![PLAN], ..BurnInSpec::default() };
+    let spec = BurnInSpec {
+        gpus: true,
+        host: log.contains("/host"),
+        tests: vec![PLAN],
+        ..BurnInSpec::default()
+    };
     judge(
-        &Run { spec: Some(spec.into()), state: run::State::Finished.into(), ..Run::default() },
+        &Run {
+            spec: Some(spec.into()),
+            state: run::State::Finished.into(),
+            ..Run::default()
+        },
         &evidence(log),
     )
 }
@@ -187,11 +289,23 @@ pub fn report(log: &str) -> crate::Report {
 pub fn check(log: &str, findings: &str, verdicts: &str) -> crate::Report {
     let report = report(log);
     let found = report.findings.iter().map(|finding| {
-        [std::slice::from_ref(&finding.code), &finding.devices, &finding.nodes].concat().join(" ")
+        [
+            std::slice::from_ref(&finding.code),
+            &finding.devices,
+            &finding.nodes,
+        ]
+        .concat()
+        .join(" ")
     });
-    let judged = report.devices.iter().map(|device| device.verdict.to_string());
+    let judged = report
+        .devices
+        .iter()
+        .map(|device| device.verdict.to_string());
     assert_eq!(
-        (&*found.collect::<Vec<_>>().join("; "), &*judged.collect::<Vec<_>>().join(" ")),
+        (
+            &*found.collect::<Vec<_>>().join("; "),
+            &*judged.collect::<Vec<_>>().join(" ")
+        ),
         (findings, verdicts)
     );
     report

@@ -45,8 +45,14 @@ pub struct LifeEvent {
 /// What a run that has ended says of each card.
 pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<CardEvent> {
     let event = |kind: Kind, device: &str, code: &str, text: &str| {
-        let inventory = &evidence.nodes.get(fleet_proto::ids::node_of(device))?.inventory;
-        let gpu = inventory.gpus.iter().find(|gpu| inventory.gpu_id(gpu.index) == device)?;
+        let inventory = &evidence
+            .nodes
+            .get(fleet_proto::ids::node_of(device))?
+            .inventory;
+        let gpu = inventory
+            .gpus
+            .iter()
+            .find(|gpu| inventory.gpu_id(gpu.index) == device)?;
         let (uuid, unix_ms) = (known(&gpu.uuid)?, run.ended_unix_ms?);
         Some(CardEvent {
             kind: kind.into(),
@@ -61,10 +67,19 @@ pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Car
     };
     // A few chosen tests clear no card.
     let whole = run.burn_in().is_some_and(|spec| spec.is_whole_suite());
-    let passed = report.devices.iter().filter(|device| whole && device.verdict == Verdict::Pass);
-    let blamed = report.findings.iter().filter(|finding| finding.cause == Cause::Hardware);
-    let faults = blamed
-        .flat_map(|it| it.devices.iter().filter_map(|id| event(Kind::Fault, id, &it.code, &it.summary)));
+    let passed = report
+        .devices
+        .iter()
+        .filter(|device| whole && device.verdict == Verdict::Pass);
+    let blamed = report
+        .findings
+        .iter()
+        .filter(|finding| finding.cause == Cause::Hardware);
+    let faults = blamed.flat_map(|it| {
+        it.devices
+            .iter()
+            .filter_map(|id| event(Kind::Fault, id, &it.code, &it.summary))
+    });
     passed
         .filter_map(|device| event(Kind::Passed, &device.id, "", "it passed a burn-in"))
         .chain(faults)
@@ -72,28 +87,42 @@ pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Car
 }
 
 pub fn sightings(inventory: &Inventory, unix_ms: u64) -> impl Iterator<Item = CardEvent> {
-    inventory.gpus.iter().filter(|gpu| !gpu.uuid.is_empty()).map(move |gpu| CardEvent {
-        kind: Kind::Seen.into(),
-        uuid: gpu.uuid.clone(),
-        device: inventory.gpu_id(gpu.index),
-        unix_ms,
-        text: format!("at {}", gpu.pci_address),
-        gpu: Some(fleet_proto::Gpu { obstacle: None, ..gpu.clone() }),
-        ..CardEvent::default()
-    })
+    inventory
+        .gpus
+        .iter()
+        .filter(|gpu| !gpu.uuid.is_empty())
+        .map(move |gpu| CardEvent {
+            kind: Kind::Seen.into(),
+            uuid: gpu.uuid.clone(),
+            device: inventory.gpu_id(gpu.index),
+            unix_ms,
+            text: format!("at {}", gpu.pci_address),
+            gpu: Some(fleet_proto::Gpu {
+                obstacle: None,
+                ..gpu.clone()
+            }),
+            ..CardEvent::default()
+        })
 }
 
 /// What a line of a node's kernel log says of one of its cards.
 pub fn event_of_clue(inventory: &Inventory, clue: &Clue, unix_ms: u64) -> Option<CardEvent> {
-    let gpu =
-        inventory.gpus.iter().find(|gpu| !gpu.uuid.is_empty() && gpu.pci_address == clue.pci_address)?;
-    let meaning = Meanings::built_in().of(clue).filter(|_| clue.code == "xid")?;
+    let gpu = inventory
+        .gpus
+        .iter()
+        .find(|gpu| !gpu.uuid.is_empty() && gpu.pci_address == clue.pci_address)?;
+    let meaning = Meanings::built_in()
+        .of(clue)
+        .filter(|_| clue.code == "xid")?;
     let is_fault = meaning.role == Weight::Cause && meaning.cause == Cause::Hardware;
     Some(CardEvent {
         kind: if is_fault { Kind::Fault } else { Kind::Xid }.into(),
         uuid: gpu.uuid.clone(),
         device: inventory.gpu_id(gpu.index),
-        unix_ms: clue.at.and_then(|at| at.unix_ms?.try_into().ok()).unwrap_or(unix_ms),
+        unix_ms: clue
+            .at
+            .and_then(|at| at.unix_ms?.try_into().ok())
+            .unwrap_or(unix_ms),
         code: meaning.code,
         text: clue.text.clone(),
         ..CardEvent::default()
@@ -108,8 +137,11 @@ pub struct Lives<'a> {
 
 impl<'a> Lives<'a> {
     pub fn new(events: &'a [CardEvent]) -> Self {
-        let (mut by_uuid, mut slots, mut tenants) =
-            (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut by_uuid, mut slots, mut tenants) = (
+            BTreeMap::<_, Vec<_>>::new(),
+            BTreeMap::new(),
+            BTreeMap::new(),
+        );
         for event in events {
             by_uuid.entry(&*event.uuid).or_default().push(event);
             if event.kind() == Kind::Seen {
@@ -129,13 +161,18 @@ impl<'a> Lives<'a> {
                 .iter()
                 .filter_map(|event| event.gpu.as_ref())
                 .any(|gpu| !name.is_empty() && gpu.serial == name);
-            by_serial || uuid.to_lowercase().starts_with(&start) || self.tenants.get(name) == Some(*uuid)
+            by_serial
+                || uuid.to_lowercase().starts_with(&start)
+                || self.tenants.get(name) == Some(*uuid)
         };
         self.by_uuid.iter().filter(fits).map(|it| *it.0).collect()
     }
 
     fn verdicts(&self, device: &str) -> impl DoubleEndedIterator<Item = &'a CardEvent> {
-        let events = self.tenants.get(device).and_then(|uuid| self.by_uuid.get(uuid));
+        let events = self
+            .tenants
+            .get(device)
+            .and_then(|uuid| self.by_uuid.get(uuid));
         events
             .into_iter()
             .flatten()
@@ -146,46 +183,79 @@ impl<'a> Lives<'a> {
     /// By device id, the cards in service whose last verdict was a fault.
     pub fn open_faults(&self) -> BTreeMap<&'a str, &'a CardEvent> {
         let open = |&device: &&'a str| {
-            Some((device, self.verdicts(device).next_back().filter(|last| last.kind() == Kind::Fault)?))
+            Some((
+                device,
+                self.verdicts(device)
+                    .next_back()
+                    .filter(|last| last.kind() == Kind::Fault)?,
+            ))
         };
         self.tenants.keys().filter_map(open).collect()
     }
 
     /// Adds what is on record of the cards that a finding blames. A fault there confirms it.
     pub fn backing(&self, mut finding: Finding) -> Finding {
-        let on_named_node =
-            |id: &&str| finding.nodes.iter().any(|node| node == fleet_proto::ids::node_of(id));
-        let of_nodes =
-            self.tenants.keys().copied().filter(|_| !finding.nodes.is_empty()).filter(on_named_node);
+        let on_named_node = |id: &&str| {
+            finding
+                .nodes
+                .iter()
+                .any(|node| node == fleet_proto::ids::node_of(id))
+        };
+        let of_nodes = self
+            .tenants
+            .keys()
+            .copied()
+            .filter(|_| !finding.nodes.is_empty())
+            .filter(on_named_node);
         let cards = finding
             .devices
             .iter()
             .map(String::as_str)
             .chain(of_nodes)
             .filter(|_| finding.cause == Cause::Hardware);
-        let latest: Vec<Vec<_>> =
-            cards.map(|id| self.verdicts(id).rev().take(EVENTS_CITED).collect()).collect();
+        let latest: Vec<Vec<_>> = cards
+            .map(|id| self.verdicts(id).rev().take(EVENTS_CITED).collect())
+            .collect();
         // An experiment's trials are among the outcomes, so its finding would confirm itself.
-        let confirms = |event: &&CardEvent| event.kind() == Kind::Fault && !event.code.starts_with("fail");
+        let confirms =
+            |event: &&CardEvent| event.kind() == Kind::Fault && !event.code.starts_with("fail");
         if finding.code != "fault-on-record"
-            && latest.iter().any(|events| events.first().is_some_and(confirms))
+            && latest
+                .iter()
+                .any(|events| events.first().is_some_and(confirms))
         {
             finding.confidence = Confidence::Confirmed;
         }
-        finding.citing(
-            latest
-                .concat()
-                .iter()
-                .map(|event| format!("{}, {}: {}", event.device, timestamp(event.unix_ms), event.text)),
-        )
+        finding.citing(latest.concat().iter().map(|event| {
+            format!(
+                "{}, {}: {}",
+                event.device,
+                timestamp(event.unix_ms),
+                event.text
+            )
+        }))
     }
 }
 
 /// The life of a card that no agent has seen, and only tables of outcomes name.
-pub fn life_in_outcomes(card: &fleet_proto::outcome::Card, outcomes: &[Outcome]) -> Option<CardLife> {
+pub fn life_in_outcomes(
+    card: &fleet_proto::outcome::Card,
+    outcomes: &[Outcome],
+) -> Option<CardLife> {
     let model = card.factors.get("model").cloned().unwrap_or_default();
-    let gpu = Some(fleet_proto::Gpu { uuid: card.uuid.clone(), model, ..Default::default() });
-    life_of(&[CardEvent { device: card.device.clone(), gpu, ..CardEvent::default() }], outcomes)
+    let gpu = Some(fleet_proto::Gpu {
+        uuid: card.uuid.clone(),
+        model,
+        ..Default::default()
+    });
+    life_of(
+        &[CardEvent {
+            device: card.device.clone(),
+            gpu,
+            ..CardEvent::default()
+        }],
+        outcomes,
+    )
 }
 
 /// `events` are one card's, oldest first, and `outcomes` those of the jobs that ran on it.
@@ -202,15 +272,20 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
             }
             Kind::Fault => {
                 incidents += u32::from(
-                    last_fault.replace(event.unix_ms).is_none_or(|then| event.unix_ms > then + INCIDENT_MS),
+                    last_fault
+                        .replace(event.unix_ms)
+                        .is_none_or(|then| event.unix_ms > then + INCIDENT_MS),
                 );
                 "fault"
             }
             Kind::Xid => "xid",
             Kind::Unspecified => continue,
         };
-        let (run, code, time) =
-            (Some(event.run).filter(|&run| run > 0), known(&event.code), timestamp(event.unix_ms));
+        let (run, code, time) = (
+            Some(event.run).filter(|&run| run > 0),
+            known(&event.code),
+            timestamp(event.unix_ms),
+        );
         told.push(LifeEvent {
             time,
             kind: kind.into(),
@@ -220,25 +295,37 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
             text: event.text.clone(),
         });
     }
-    let jobs = outcomes.iter().filter(|outcome| outcome.result() != RunResult::NoEvidence);
-    let failed: Vec<_> = jobs.clone().filter(|outcome| outcome.result() == RunResult::Fail).collect();
-    told.extend(failed.iter().filter(|outcome| outcome.unix_ms > 0).map(|outcome| {
-        LifeEvent {
-            time: timestamp(outcome.unix_ms),
-            kind: "job-failed".into(),
-            device: outcome
-                .cards
-                .iter()
-                .find(|card| {
-                    if gpu.uuid.is_empty() { card.device == last_seen.device } else { card.uuid == gpu.uuid }
-                })
-                .map(|card| card.device.clone())
-                .unwrap_or_default(),
-            run: None,
-            code: None,
-            text: format!("{}: {}", outcome.job, outcome.error),
-        }
-    }));
+    let jobs = outcomes
+        .iter()
+        .filter(|outcome| outcome.result() != RunResult::NoEvidence);
+    let failed: Vec<_> = jobs
+        .clone()
+        .filter(|outcome| outcome.result() == RunResult::Fail)
+        .collect();
+    told.extend(
+        failed
+            .iter()
+            .filter(|outcome| outcome.unix_ms > 0)
+            .map(|outcome| LifeEvent {
+                time: timestamp(outcome.unix_ms),
+                kind: "job-failed".into(),
+                device: outcome
+                    .cards
+                    .iter()
+                    .find(|card| {
+                        if gpu.uuid.is_empty() {
+                            card.device == last_seen.device
+                        } else {
+                            card.uuid == gpu.uuid
+                        }
+                    })
+                    .map(|card| card.device.clone())
+                    .unwrap_or_default(),
+                run: None,
+                code: None,
+                text: format!("{}: {}", outcome.job, outcome.error),
+            }),
+    );
     told.sort_by(|left, right| left.time.cmp(&right.time));
     Some(CardLife {
         uuid: gpu.uuid.clone(),

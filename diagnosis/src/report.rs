@@ -93,7 +93,9 @@ impl Report {
     pub(crate) fn new(kind: Verb, findings: Vec<Finding>) -> Self {
         let (sources, nodes, devices, links, trials, rates, not_tested, notes) = Default::default();
         let (run, scope, exclude, job, simulated) = Default::default();
-        let cause = findings.first().map_or(Cause::None, |finding| finding.cause);
+        let cause = findings
+            .first()
+            .map_or(Cause::None, |finding| finding.cause);
         Self {
             schema: SCHEMA,
             kind,
@@ -118,9 +120,15 @@ impl Report {
 
     /// Excludes the nodes of the hardware that its findings blame.
     pub(crate) fn excluding_culprits(self) -> Self {
-        let blamed = self.findings.iter().filter(|finding| finding.cause == Cause::Hardware);
+        let blamed = self
+            .findings
+            .iter()
+            .filter(|finding| finding.cause == Cause::Hardware);
         let nodes = fleet_proto::hostlist::fold(blamed.flat_map(Finding::places));
-        Self { exclude: crate::device::known(&nodes), ..self }
+        Self {
+            exclude: crate::device::known(&nodes),
+            ..self
+        }
     }
 }
 
@@ -348,8 +356,13 @@ pub struct Speed {
 
 impl Speeds {
     /// Of the fields, in the order of [`Self::all`].
-    pub const NAMES: [&str; 5] =
-        ["memory_gb_per_s", "fp32_gflop_per_s", "tensor_gflop_per_s", "pcie_gb_per_s", "peer_gb_per_s"];
+    pub const NAMES: [&str; 5] = [
+        "memory_gb_per_s",
+        "fp32_gflop_per_s",
+        "tensor_gflop_per_s",
+        "pcie_gb_per_s",
+        "peer_gb_per_s",
+    ];
 
     pub fn all(&self) -> [Option<Speed>; 5] {
         [
@@ -470,8 +483,14 @@ impl Report {
 impl Device {
     /// "slot 3, PCI 0000:65:00.0, serial 1234".
     pub fn whereabouts(&self) -> String {
-        let parts = [("slot", &self.slot), ("PCI", &self.pci_address), ("serial", &self.serial)];
-        let known = parts.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value.as_ref()?)));
+        let parts = [
+            ("slot", &self.slot),
+            ("PCI", &self.pci_address),
+            ("serial", &self.serial),
+        ];
+        let known = parts
+            .into_iter()
+            .filter_map(|(name, value)| Some(format!("{name} {}", value.as_ref()?)));
         known.collect::<Vec<_>>().join(", ")
     }
 

@@ -23,7 +23,11 @@ pub enum Measure {
 }
 
 fn computes_for_long_enough(attempt: &Attempt, tally: &fleet_proto::Tally) -> bool {
-    match attempt.coverage.as_ref().and_then(|coverage| coverage.empty_launch_ns) {
+    match attempt
+        .coverage
+        .as_ref()
+        .and_then(|coverage| coverage.empty_launch_ns)
+    {
         Some(empty_ns) => {
             tally.busy_ns as f64 >= LAUNCH_TIMES_EMPTY * f64::from(empty_ns) * tally.launches as f64
         }
@@ -46,17 +50,31 @@ fn of_test(card: &Target<'_>, test: Test) -> Option<f64> {
 /// The fastest, since which cards lie near each other depends on the box.
 fn of_best_link(card: &Target<'_>) -> Option<f64> {
     let is_own = |devices: &[String]| devices.contains(&card.id);
-    let plain = card.node.plain_links.iter().filter(|link| is_own(&link.devices));
-    let whole =
-        card.node.attempts.iter().filter(|it| it.is_of_link() && is_own(&it.task.devices) && it.is_clean());
-    let speeds =
-        plain.map(|link| link.gb_per_s).chain(whole.map(|attempt| crate::device::link(attempt).gb_per_s));
+    let plain = card
+        .node
+        .plain_links
+        .iter()
+        .filter(|link| is_own(&link.devices));
+    let whole = card
+        .node
+        .attempts
+        .iter()
+        .filter(|it| it.is_of_link() && is_own(&it.task.devices) && it.is_clean());
+    let speeds = plain
+        .map(|link| link.gb_per_s)
+        .chain(whole.map(|attempt| crate::device::link(attempt).gb_per_s));
     speeds.flatten().reduce(f64::max)
 }
 
 impl Measure {
     /// In the order of the report's fields.
-    const ALL: [Self; 5] = [Self::Memory, Self::Fp32, Self::Tensor, Self::Pcie, Self::Peer];
+    const ALL: [Self; 5] = [
+        Self::Memory,
+        Self::Fp32,
+        Self::Tensor,
+        Self::Pcie,
+        Self::Peer,
+    ];
 
     /// The test that gives it.
     pub fn test(self) -> Test {
@@ -70,12 +88,20 @@ impl Measure {
     }
 
     pub fn unit(self) -> &'static str {
-        if matches!(self, Self::Fp32 | Self::Tensor) { "GFLOP/s" } else { "GB/s" }
+        if matches!(self, Self::Fp32 | Self::Tensor) {
+            "GFLOP/s"
+        } else {
+            "GB/s"
+        }
     }
 
     pub fn of(self, card: &Target<'_>) -> Option<f64> {
         card.gpu.as_ref()?;
-        if self == Self::Peer { of_best_link(card) } else { of_test(card, self.test()) }
+        if self == Self::Peer {
+            of_best_link(card)
+        } else {
+            of_test(card, self.test())
+        }
     }
 
     pub fn rating(self, card: &Target<'_>) -> Option<f64> {
@@ -88,8 +114,13 @@ impl Measure {
             Self::Tensor => gpu.rated_tensor_gflop_per_s(sms()?),
             // Its copies go over C2C.
             Self::Pcie if gpu.coherent_memory => None,
-            Self::Pcie => Some(ratings::pcie_gb_per_s(health.pcie_max_generation?, health.pcie_max_width?)),
-            Self::Peer => gpu.rated_nvlinks().map(|links| ratings::nvlink_gb_per_s(gpu.target(), links)),
+            Self::Pcie => Some(ratings::pcie_gb_per_s(
+                health.pcie_max_generation?,
+                health.pcie_max_width?,
+            )),
+            Self::Peer => gpu
+                .rated_nvlinks()
+                .map(|links| ratings::nvlink_gb_per_s(gpu.target(), links)),
         }
     }
 }
@@ -102,11 +133,17 @@ impl<'a> Medians<'a> {
         let mut all = HashMap::<_, Vec<_>>::new();
         for card in cards {
             for measure in Measure::ALL {
-                all.entry((card.model(), measure)).or_default().extend(measure.of(card));
+                all.entry((card.model(), measure))
+                    .or_default()
+                    .extend(measure.of(card));
             }
         }
         let several = all.into_iter().filter(|(_, speeds)| speeds.len() > 1);
-        Self(several.filter_map(|(key, speeds)| Some((key, median(speeds)?))).collect())
+        Self(
+            several
+                .filter_map(|(key, speeds)| Some((key, median(speeds)?)))
+                .collect(),
+        )
     }
 
     /// A card's entry in the report.
@@ -119,9 +156,20 @@ impl<'a> Medians<'a> {
                 peers: self.0.get(&(card.model(), measure)).copied().map(rounded),
             })
         });
-        let [memory_gb_per_s, fp32_gflop_per_s, tensor_gflop_per_s, pcie_gb_per_s, peer_gb_per_s] = all;
-        let speeds =
-            Speeds { memory_gb_per_s, fp32_gflop_per_s, tensor_gflop_per_s, pcie_gb_per_s, peer_gb_per_s };
+        let [
+            memory_gb_per_s,
+            fp32_gflop_per_s,
+            tensor_gflop_per_s,
+            pcie_gb_per_s,
+            peer_gb_per_s,
+        ] = all;
+        let speeds = Speeds {
+            memory_gb_per_s,
+            fp32_gflop_per_s,
+            tensor_gflop_per_s,
+            pcie_gb_per_s,
+            peer_gb_per_s,
+        };
         all.iter().any(Option::is_some).then(|| Box::new(speeds))
     }
 }

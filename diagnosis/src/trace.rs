@@ -23,7 +23,9 @@ impl Step {
         let windows = self.windows.saturating_add(next.windows);
         let share = next.windows as f32 / windows as f32;
         let mean = |old: Option<u16>, new: Option<u16>| {
-            let both = |(old, new)| (f32::from(old) * (1.0 - share) + f32::from(new) * share).round() as u16;
+            let both = |(old, new)| {
+                (f32::from(old) * (1.0 - share) + f32::from(new) * share).round() as u16
+            };
             old.zip(new).map(both).or(old).or(new)
         };
         Self {
@@ -65,7 +67,11 @@ impl Trace {
             self.start_unix_ms = window.start_unix_ms;
         }
         let mean = |spread: Option<Spread>| spread.map(|it| it.mean.round() as u16);
-        let end_ms = window.end_unix_ms.saturating_sub(self.start_unix_ms).try_into().unwrap_or(u32::MAX);
+        let end_ms = window
+            .end_unix_ms
+            .saturating_sub(self.start_unix_ms)
+            .try_into()
+            .unwrap_or(u32::MAX);
         let step = Step {
             end_ms: end_ms.max(self.steps.last().map_or(0, |last| last.end_ms)),
             windows: 1,
@@ -79,7 +85,13 @@ impl Trace {
             return;
         }
         if self.steps.len() == MOST_STEPS {
-            self.steps = self.steps.as_chunks().0.iter().map(|&[first, second]| first.then(second)).collect();
+            self.steps = self
+                .steps
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&[first, second]| first.then(second))
+                .collect();
         }
         self.steps.push(step);
     }
@@ -87,9 +99,16 @@ impl Trace {
     pub(crate) fn series(&self) -> Series {
         let seconds = |ms: u64| (ms / 100) as f32 / 10.0;
         let column = |field: fn(&Step) -> Option<u16>| self.steps.iter().map(field).collect();
-        let errors = self.errors_unix_ms.iter().map(|at| at.saturating_sub(self.start_unix_ms));
+        let errors = self
+            .errors_unix_ms
+            .iter()
+            .map(|at| at.saturating_sub(self.start_unix_ms));
         Series {
-            seconds: self.steps.iter().map(|step| seconds(step.end_ms.into())).collect(),
+            seconds: self
+                .steps
+                .iter()
+                .map(|step| seconds(step.end_ms.into()))
+                .collect(),
             temperature_c: column(|step| step.temperature_c),
             power_w: column(|step| step.power_w),
             sm_clock_mhz: column(|step| step.sm_clock_mhz),
@@ -113,17 +132,37 @@ mod tests {
                 let window = TelemetryWindow {
                     start_unix_ms: 5000 + 1000 * number,
                     end_unix_ms: 6000 + 1000 * number,
-                    temperature_c: Some(Spread { min: 60.0, mean: 65.0, max }),
+                    temperature_c: Some(Spread {
+                        min: 60.0,
+                        mean: 65.0,
+                        max,
+                    }),
                     ..TelemetryWindow::default()
                 };
                 trace.observe(&Fact::Telemetry(window), 0);
             }
             trace.observe(&Fact::Miscompares(Default::default()), 5500);
-            let Series { seconds, temperature_c, power_w, errors_at, .. } = trace.series();
+            let Series {
+                seconds,
+                temperature_c,
+                power_w,
+                errors_at,
+                ..
+            } = trace.series();
             assert!(seconds.len() <= MOST_STEPS && seconds.len() as u64 >= windows.min(20));
-            assert!(seconds.windows(2).all(|pair| pair[1] - pair[0] <= seconds[0]));
-            assert_eq!((seconds.last(), errors_at), (Some(&(windows as f32)), vec![0.5]));
-            assert_eq!((temperature_c.iter().max(), power_w.iter().max()), (Some(&Some(93)), Some(&None)));
+            assert!(
+                seconds
+                    .windows(2)
+                    .all(|pair| pair[1] - pair[0] <= seconds[0])
+            );
+            assert_eq!(
+                (seconds.last(), errors_at),
+                (Some(&(windows as f32)), vec![0.5])
+            );
+            assert_eq!(
+                (temperature_c.iter().max(), power_w.iter().max()),
+                (Some(&Some(93)), Some(&None))
+            );
         }
     }
 }

@@ -18,8 +18,16 @@ pub fn main(work: impl FnOnce(&mut Card<'_>, Kernels) -> Result<(), Ending>) -> 
     let run = || {
         let mut card = Card::open_first()?;
         let names = [c"squares", c"squares_unguarded", c"fill"];
-        let [squares, squares_unguarded, fill] = card.load(include_str!("../ptx/examples.ptx"), names)?;
-        work(&mut card, Kernels { squares, squares_unguarded, fill })?;
+        let [squares, squares_unguarded, fill] =
+            card.load(include_str!("../ptx/examples.ptx"), names)?;
+        work(
+            &mut card,
+            Kernels {
+                squares,
+                squares_unguarded,
+                fill,
+            },
+        )?;
         card.finish()
     };
     run().map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
@@ -33,5 +41,8 @@ pub fn blocks(elements: u64) -> [usize; 2] {
 }
 
 pub fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
+    std::env::var(name)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(default)
 }

@@ -31,33 +31,57 @@ pub fn invitation(joining: &Joining) -> Result<Option<(String, Pin)>> {
     }
     let token = match &joining.token_file {
         Some(path) => Some(
-            toml_file::text(path).with_context(|| format!("cannot read the token in {}", path.display()))?,
+            toml_file::text(path)
+                .with_context(|| format!("cannot read the token in {}", path.display()))?,
         ),
         None => std::env::var(TOKEN_VARIABLE).ok(),
     };
-    let Some(token) =
-        token.map(|it| it.trim_start_matches('\u{feff}').trim().to_owned()).filter(|it| !it.is_empty())
+    let Some(token) = token
+        .map(|it| it.trim_start_matches('\u{feff}').trim().to_owned())
+        .filter(|it| !it.is_empty())
     else {
         return Ok(None);
     };
-    let pin =
-        joining.ca_pin.clone().context("a token needs --ca-pin, or it might be handed to an impostor")?;
+    let pin = joining
+        .ca_pin
+        .clone()
+        .context("a token needs --ca-pin, or it might be handed to an impostor")?;
     Ok(Some((token, pin)))
 }
 
 /// `through` is how its maker reached the coordinator, if others can go the same way.
 pub fn join_command(invitation: &Invitation, through: Option<&Addresses>) -> String {
-    let everywhere = invitation.address.parse::<SocketAddr>().ok().filter(|it| it.ip().is_unspecified());
-    let by_name = everywhere
-        .map(|it| format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), it.port()));
-    let address = through.map(Addresses::to_string).or(by_name).unwrap_or(invitation.address.clone());
-    let grant = invitation.details.as_ref().and_then(|it| it.grant.clone()).unwrap_or_default();
+    let everywhere = invitation
+        .address
+        .parse::<SocketAddr>()
+        .ok()
+        .filter(|it| it.ip().is_unspecified());
+    let by_name = everywhere.map(|it| {
+        format!(
+            "{}:{}",
+            rustix::system::uname().nodename().to_string_lossy(),
+            it.port()
+        )
+    });
+    let address = through
+        .map(Addresses::to_string)
+        .or(by_name)
+        .unwrap_or(invitation.address.clone());
+    let grant = invitation
+        .details
+        .as_ref()
+        .and_then(|it| it.grant.clone())
+        .unwrap_or_default();
     let verb = match (grant.role(), &*grant.name) {
         (Role::Agent, "") => "agent".into(),
         (Role::Agent, name) => format!("agent --name {name}"),
         _ => "login".into(),
     };
-    let address = if address.contains('[') { format!("'{address}'") } else { address };
+    let address = if address.contains('[') {
+        format!("'{address}'")
+    } else {
+        address
+    };
     text::printable(&format!(
         "{TOKEN_VARIABLE}={} fleetctl {verb} --coordinator {address} --ca-pin {}",
         invitation.token, invitation.ca_pin
@@ -73,7 +97,10 @@ async fn channel_within(client: &Client, patience: Duration) -> Result<Channel> 
     if client.remote.coordinator.is_some() {
         return remote::connect(&client.remote).await;
     }
-    let path = client.data_dir.clone().map_or_else(|| data_dir::default_path("coordinator"), Ok)?;
+    let path = client
+        .data_dir
+        .clone()
+        .map_or_else(|| data_dir::default_path("coordinator"), Ok)?;
     let began = Instant::now();
     loop {
         let cause = match data_dir::last_holder(&path)? {
@@ -94,62 +121,130 @@ async fn channel_within(client: &Client, patience: Duration) -> Result<Channel> 
     }
 }
 
-pub async fn token(cli::Token { role, name, jobs, ttl, uses, client }: cli::Token) -> Result<u8> {
+pub async fn token(
+    cli::Token {
+        role,
+        name,
+        jobs,
+        ttl,
+        uses,
+        client,
+    }: cli::Token,
+) -> Result<u8> {
     let role = match role {
         cli::Role::Agent => Role::Agent,
         cli::Role::Viewer => Role::Viewer,
         cli::Role::Operator => Role::Operator,
         cli::Role::Admin => Role::Admin,
     };
-    let grant = Grant { role: role.into(), name: name.unwrap_or_default(), jobs };
-    let request =
-        CreateTokenRequest { grant: Some(grant.clone()), lifetime_ms: cli::milliseconds(ttl), uses };
+    let grant = Grant {
+        role: role.into(),
+        name: name.unwrap_or_default(),
+        jobs,
+    };
+    let request = CreateTokenRequest {
+        grant: Some(grant.clone()),
+        lifetime_ms: cli::milliseconds(ttl),
+        uses,
+    };
     let channel = channel_within(&client, TO_START).await?;
-    let invitation = AccessClient::new(channel).create_token(request).await?.into_inner();
-    let through = client.remote.coordinator.as_ref().filter(|it| matches!(it.0[..], [Address::Tls(_), ..]));
-    let (command, details) = (join_command(&invitation, through), invitation.details.unwrap_or_default());
+    let invitation = AccessClient::new(channel)
+        .create_token(request)
+        .await?
+        .into_inner();
+    let through = client
+        .remote
+        .coordinator
+        .as_ref()
+        .filter(|it| matches!(it.0[..], [Address::Tls(_), ..]));
+    let (command, details) = (
+        join_command(&invitation, through),
+        invitation.details.unwrap_or_default(),
+    );
     output::say(&format!(
         "Token {} is for the {grant}, until {}. It is shown only now:",
         details.id,
         timestamp(details.expires_unix_ms)
     ));
     let mut value = access::token_json(&details);
-    (value["token"], value["ca_pin"], value["command"]) =
-        (json!(invitation.token), json!(invitation.ca_pin), json!(command));
+    (value["token"], value["ca_pin"], value["command"]) = (
+        json!(invitation.token),
+        json!(invitation.ca_pin),
+        json!(command),
+    );
     print(&client, command + "\n", &value)
 }
 
 pub async fn login(remote: Remote, joining: Joining) -> Result<u8> {
-    tokio::time::timeout(crate::invites::PATIENCE, crate::invites::arrival(&joining)).await.ok();
+    tokio::time::timeout(crate::invites::PATIENCE, crate::invites::arrival(&joining))
+        .await
+        .ok();
     let (token, pin) = invitation(&joining)?
         .context("set FLEETCTL_TOKEN to a token from `fleetctl token`, or pass --token-file")?;
-    let addresses = remote.coordinator.as_ref().context("say with --coordinator where to log in")?;
-    ensure!(matches!(addresses.0[..], [Address::Tls(_), ..]), "{addresses} has no TLS, so it needs no login");
+    let addresses = remote
+        .coordinator
+        .as_ref()
+        .context("say with --coordinator where to log in")?;
+    ensure!(
+        matches!(addresses.0[..], [Address::Tls(_), ..]),
+        "{addresses} has no TLS, so it needs no login"
+    );
     let (path, key) = (remote::credentials_path(&remote)?, Key::generate()?);
-    let unwritable = || format!("cannot write {}: choose another file with --credentials", path.display());
+    let unwritable = || {
+        format!(
+            "cannot write {}: choose another file with --credentials",
+            path.display()
+        )
+    };
     // Before the token is spent.
     let trial = path.with_extension("trial");
-    tls::write_private(&trial, &[]).and_then(|()| std::fs::remove_file(trial)).with_context(unwritable)?;
+    tls::write_private(&trial, &[])
+        .and_then(|()| std::fs::remove_file(trial))
+        .with_context(unwritable)?;
 
-    let channel = remote::first_to_answer(addresses, Some(&Tls { pin, identity: None })).await?;
-    let request = EnrolRequest { token, signing_request: key.signing_request()?, node: String::new() };
-    let enrolment = AccessClient::new(channel).enrol(request).await?.into_inner();
-    key.save_with(&enrolment.certificates, &path).with_context(unwritable)?;
-    let Credential { grant, expires_unix_ms, .. } = enrolment.credential.unwrap_or_default();
+    let channel = remote::first_to_answer(
+        addresses,
+        Some(&Tls {
+            pin,
+            identity: None,
+        }),
+    )
+    .await?;
+    let request = EnrolRequest {
+        token,
+        signing_request: key.signing_request()?,
+        node: String::new(),
+    };
+    let enrolment = AccessClient::new(channel)
+        .enrol(request)
+        .await?
+        .into_inner();
+    key.save_with(&enrolment.certificates, &path)
+        .with_context(unwritable)?;
+    let Credential {
+        grant,
+        expires_unix_ms,
+        ..
+    } = enrolment.credential.unwrap_or_default();
     output::say(&format!(
         "Logged in as the {}, until {}. The key is in {}.",
         grant.unwrap_or_default(),
         timestamp(expires_unix_ms),
         path.display()
     ));
-    output::say(&format!("To use it: export FLEETCTL_COORDINATOR={addresses}"));
+    output::say(&format!(
+        "To use it: export FLEETCTL_COORDINATOR={addresses}"
+    ));
     Ok(0)
 }
 
 pub async fn list(client: &Client) -> Result<u8> {
-    let entries =
-        session::all(AccessClient::new(channel(client).await?).list_access(ListAccessRequest {}).await)
-            .await?;
+    let entries = session::all(
+        AccessClient::new(channel(client).await?)
+            .list_access(ListAccessRequest {})
+            .await,
+    )
+    .await?;
     print(
         client,
         access::access_text(&entries, unix_ms(), Style::of_stdout()),
@@ -157,20 +252,52 @@ pub async fn list(client: &Client) -> Result<u8> {
     )
 }
 
-pub async fn revoke(cli::Revoke { what, with_certificates, client }: cli::Revoke) -> Result<u8> {
-    let what = what.token.map(What::TokenId).or(what.nodes.map(What::Nodes)).or(what.user.map(What::User));
-    let revoked =
-        AccessClient::new(channel(&client).await?).revoke(RevokeRequest { what, with_certificates }).await?;
-    let Revoked { tokens, certificates } = revoked.into_inner();
-    let text = format!("Revoked {} and {}.\n", count(tokens, "token"), count(certificates, "certificate"));
-    print(&client, text, &json!({"tokens": tokens, "certificates": certificates}))
+pub async fn revoke(
+    cli::Revoke {
+        what,
+        with_certificates,
+        client,
+    }: cli::Revoke,
+) -> Result<u8> {
+    let what = what
+        .token
+        .map(What::TokenId)
+        .or(what.nodes.map(What::Nodes))
+        .or(what.user.map(What::User));
+    let revoked = AccessClient::new(channel(&client).await?)
+        .revoke(RevokeRequest {
+            what,
+            with_certificates,
+        })
+        .await?;
+    let Revoked {
+        tokens,
+        certificates,
+    } = revoked.into_inner();
+    let text = format!(
+        "Revoked {} and {}.\n",
+        count(tokens, "token"),
+        count(certificates, "certificate")
+    );
+    print(
+        &client,
+        text,
+        &json!({"tokens": tokens, "certificates": certificates}),
+    )
 }
 
 pub async fn audit(limit: u32, client: &Client) -> Result<u8> {
-    let entries =
-        session::all(AccessClient::new(channel(client).await?).list_audit(ListAuditRequest { limit }).await)
-            .await?;
-    print(client, access::audit_text(&entries, Style::of_stdout()), &access::audit_json(&entries))
+    let entries = session::all(
+        AccessClient::new(channel(client).await?)
+            .list_audit(ListAuditRequest { limit })
+            .await,
+    )
+    .await?;
+    print(
+        client,
+        access::audit_text(&entries, Style::of_stdout()),
+        &access::audit_json(&entries),
+    )
 }
 
 pub async fn forget(nodes: String, client: &Client) -> Result<u8> {
@@ -181,7 +308,10 @@ pub async fn forget(nodes: String, client: &Client) -> Result<u8> {
         .nodes;
     print(
         client,
-        format!("Forgot {}. Their runs and their cards' histories stay.\n", count(nodes, "node")),
+        format!(
+            "Forgot {}. Their runs and their cards' histories stay.\n",
+            count(nodes, "node")
+        ),
         &json!({"nodes": nodes}),
     )
 }

@@ -17,9 +17,20 @@ use crate::session::{self, Need, Session};
 /// Small enough that a batch holds up no agent for long.
 const BATCH_BYTES: usize = 256 << 10;
 
-pub async fn run(Analyze { files, import, ignore, client, views }: Analyze) -> Result<u8> {
+pub async fn run(
+    Analyze {
+        files,
+        import,
+        ignore,
+        client,
+        views,
+    }: Analyze,
+) -> Result<u8> {
     let outputs = Outputs::open(&views)?;
-    let ignore: Vec<_> = ignore.iter().map(|name| fleet_outcomes::column_name(name)).collect();
+    let ignore: Vec<_> = ignore
+        .iter()
+        .map(|name| fleet_outcomes::column_name(name))
+        .collect();
     if files.is_empty() {
         return Session::with(&client, Need::Store, async |session| {
             let (report, json) =
@@ -48,9 +59,13 @@ pub async fn run(Analyze { files, import, ignore, client, views }: Analyze) -> R
     }
     let names: Vec<_> = files
         .iter()
-        .map(
-            |path| if path.as_os_str() == "-" { "standard input".into() } else { path.display().to_string() },
-        )
+        .map(|path| {
+            if path.as_os_str() == "-" {
+                "standard input".into()
+            } else {
+                path.display().to_string()
+            }
+        })
         .collect();
     let report = fleet_diagnosis::analyze(&names.join(", "), outcomes.into_sheet(), &[]);
     outputs.report(&report, &report)
@@ -67,7 +82,12 @@ async fn store(session: &mut Session, outcomes: &mut Outcomes<'_>, format: Forma
         };
         let outcomes: Vec<_> = std::iter::from_fn(|| rest.next_if(&mut has_room)).collect();
         runs += outcomes.len() as u64;
-        added += session.client.add_outcomes(AddOutcomesRequest { outcomes }).await?.into_inner().added;
+        added += session
+            .client
+            .add_outcomes(AddOutcomesRequest { outcomes })
+            .await?
+            .into_inner()
+            .added;
     }
     output::print(&match format {
         Format::Text => format!(

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use fleet_proto::text::{count, duration, printable};
-use fleet_proto::{BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist, run_spec};
+use fleet_proto::{
+    BurnInSpec, PreviewRunRequest, RunPreview, RunSpec, StartRunRequest, hostlist, run_spec,
+};
 
 use serde_json::json;
 
@@ -34,7 +36,9 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
         Some(run) => retest::spec(session, run, &arguments.only).await?,
         None => BurnInSpec {
             nodes: if arguments.nodes.is_empty() {
-                retest::nodes_of(&arguments.only).filter(|nodes| !nodes.is_empty()).unwrap_or("all".into())
+                retest::nodes_of(&arguments.only)
+                    .filter(|nodes| !nodes.is_empty())
+                    .unwrap_or("all".into())
             } else {
                 arguments.nodes.join(",")
             },
@@ -48,12 +52,16 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
         },
     };
     Ok(BurnInSpec {
-        duration_ms: arguments.duration.map_or(base.duration_ms, cli::milliseconds),
+        duration_ms: arguments
+            .duration
+            .map_or(base.duration_ms, cli::milliseconds),
         seed: arguments.seed.unwrap_or(base.seed),
         max_parallel: arguments.max_parallel.unwrap_or(base.max_parallel),
         share_node: arguments.share_node,
         stagger_ms: cli::milliseconds(arguments.stagger),
-        limits: Some(arguments.limits.all()).filter(|given| !given.is_empty()).unwrap_or(base.limits.clone()),
+        limits: Some(arguments.limits.all())
+            .filter(|given| !given.is_empty())
+            .unwrap_or(base.limits.clone()),
         ..base
     })
 }
@@ -65,14 +73,24 @@ async fn previewed(
     wanted: BurnInSpec,
 ) -> Result<(RunSpec, RunPreview)> {
     let mut ask = async |burn_in: BurnInSpec| -> Result<_> {
-        let mut spec = arguments.reach.spec(run_spec::Kind::BurnIn(burn_in), &arguments.client)?;
+        let mut spec = arguments
+            .reach
+            .spec(run_spec::Kind::BurnIn(burn_in), &arguments.client)?;
         spec.sort();
-        let answer = session.client.preview_run(PreviewRunRequest { spec: Some(spec.clone()) }).await;
+        let answer = session
+            .client
+            .preview_run(PreviewRunRequest {
+                spec: Some(spec.clone()),
+            })
+            .await;
         Ok(answer.map(|preview| (spec, preview.into_inner())))
     };
-    let (tests, newer): (Vec<_>, Vec<_>) = wanted.tests.iter().partition(|plan| plan.test().is_basic());
+    let (tests, newer): (Vec<_>, Vec<_>) =
+        wanted.tests.iter().partition(|plan| plan.test().is_basic());
     let refusal = match ask(wanted.clone()).await? {
-        Err(refusal) if refusal.code() == tonic::Code::InvalidArgument && arguments.tests.is_empty() => {
+        Err(refusal)
+            if refusal.code() == tonic::Code::InvalidArgument && arguments.tests.is_empty() =>
+        {
             refusal
         }
         answer => return Ok(answer?),
@@ -89,7 +107,12 @@ async fn previewed(
     Ok((spec, preview))
 }
 
-async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite, outputs: Outputs) -> Result<u8> {
+async fn start(
+    session: &mut Session,
+    arguments: &BurnIn,
+    suite: &Suite,
+    outputs: Outputs,
+) -> Result<u8> {
     let wanted = spec(session, arguments, suite).await?;
     let (spec, preview) = previewed(session, arguments, wanted).await?;
     let (burn_in, spec) = (spec.burn_in().cloned().unwrap_or_default(), Some(spec));
@@ -103,14 +126,29 @@ async fn start(session: &mut Session, arguments: &BurnIn, suite: &Suite, outputs
         format: arguments.views.plain(),
         outputs,
     };
-    launch.start(session, StartRunRequest { spec, ..StartRunRequest::default() }, preview).await
+    launch
+        .start(
+            session,
+            StartRunRequest {
+                spec,
+                ..StartRunRequest::default()
+            },
+            preview,
+        )
+        .await
 }
 
 fn dry_run(spec: &BurnInSpec, preview: &RunPreview, format: cli::Format) -> Result<u8> {
     let tests: Vec<_> = spec.tests.iter().map(|plan| plan.test().name()).collect();
-    let suite =
-        format!("Suite {}, {} a device: {}.", spec.suite, duration(spec.duration_ms), tests.join(", "));
-    let lines = plan(spec, preview).into_iter().chain([suite, "Nothing was started.".into()]);
+    let suite = format!(
+        "Suite {}, {} a device: {}.",
+        spec.suite,
+        duration(spec.duration_ms),
+        tests.join(", ")
+    );
+    let lines = plan(spec, preview)
+        .into_iter()
+        .chain([suite, "Nothing was started.".into()]);
     let limit = |it: &fleet_proto::Limit| {
         json!({
             "label": Some(&it.label).filter(|label| !label.is_empty()),
@@ -124,11 +162,18 @@ fn dry_run(spec: &BurnInSpec, preview: &RunPreview, format: cli::Format) -> Resu
         "seconds": preview.duration_ms as f64 / 1000.0, "stagger_seconds": spec.stagger_ms as f64 / 1000.0,
         "limits": preview.limits.iter().map(limit).collect::<Vec<_>>(), "warnings": preview.warnings,
     });
-    crate::queries::print_as(format, lines.map(|line| printable(&line) + "\n").collect(), &value)
+    crate::queries::print_as(
+        format,
+        lines.map(|line| printable(&line) + "\n").collect(),
+        &value,
+    )
 }
 
 fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
-    let (nodes, mut lines) = (hostlist::fold(&preview.online_nodes), preview.warnings.clone());
+    let (nodes, mut lines) = (
+        hostlist::fold(&preview.online_nodes),
+        preview.warnings.clone(),
+    );
     if !preview.unreachable_nodes.is_empty() {
         lines.push(format!(
             "Offline or absent, and so untested: {}.",
@@ -138,11 +183,17 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
     if nodes.is_empty() {
         return lines;
     }
-    let (node_count, hosts) =
-        (count(preview.online_nodes.len(), "node"), count(preview.online_nodes.len(), "host"));
+    let (node_count, hosts) = (
+        count(preview.online_nodes.len(), "node"),
+        count(preview.online_nodes.len(), "host"),
+    );
     let devices = match (
         preview.gpus,
-        spec.host && preview.online_nodes.iter().any(|node| spec.takes(&fleet_proto::ids::host(node), "")),
+        spec.host
+            && preview
+                .online_nodes
+                .iter()
+                .any(|node| spec.takes(&fleet_proto::ids::host(node), "")),
     ) {
         (0, true) if spec.gpus => format!("no usable GPU was found, so {hosts} only"),
         (0, true) => hosts,
@@ -161,7 +212,12 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
             unknown.unwrap_or_default()
         ));
     }
-    if preview.gpus > 0 && spec.tests.iter().any(|plan| plan.test() == fleet_proto::Test::Pulse) {
+    if preview.gpus > 0
+        && spec
+            .tests
+            .iter()
+            .any(|plan| plan.test() == fleet_proto::Test::Pulse)
+    {
         lines.push(
             "It ends with power pulses on all cards of a node at once, which can trip a weak supply.".into(),
         );
@@ -173,7 +229,10 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
         } else {
             format!("at most {}", limits.join(", and "))
         };
-        lines.push(format!("Nodes start {} ms apart, with {limits}.", spec.stagger_ms));
+        lines.push(format!(
+            "Nodes start {} ms apart, with {limits}.",
+            spec.stagger_ms
+        ));
     }
     let end = fleet_diagnosis::timestamp(fleet_proto::unix_ms() + preview.duration_ms);
     lines.push(format!(

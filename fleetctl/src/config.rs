@@ -33,17 +33,26 @@ fn words(value: &Value) -> Vec<String> {
     match value {
         Value::String(text) => vec![text.clone()],
         Value::Array(values) => values.iter().flat_map(words).collect(),
-        Value::Table(table) => {
-            table.iter().map(|(key, value)| format!("{key}={}", words(value).concat())).collect()
-        }
+        Value::Table(table) => table
+            .iter()
+            .map(|(key, value)| format!("{key}={}", words(value).concat()))
+            .collect(),
         other => vec![other.to_string()],
     }
 }
 
 /// With `is_flags` any flag of the verb may be a key, and otherwise only a client's.
-fn with_defaults(mut verb: Command, section: &Section, is_flags: bool, text: &str) -> Result<Command> {
+fn with_defaults(
+    mut verb: Command,
+    section: &Section,
+    is_flags: bool,
+    text: &str,
+) -> Result<Command> {
     for (key, value) in section {
-        let (name, line) = (key.get_ref().replace('_', "-"), line_at(text, key.span().start));
+        let (name, line) = (
+            key.get_ref().replace('_', "-"),
+            line_at(text, key.span().start),
+        );
         let known: Vec<_> = if is_flags {
             verb.get_arguments().filter_map(Arg::get_long).collect()
         } else {
@@ -56,44 +65,70 @@ fn with_defaults(mut verb: Command, section: &Section, is_flags: bool, text: &st
                 nearest(&name, known.into_iter())
             );
         }
-        let Some(flag) = verb.get_arguments().find(|flag| flag.get_long() == Some(&name)) else { continue };
+        let Some(flag) = verb
+            .get_arguments()
+            .find(|flag| flag.get_long() == Some(&name))
+        else {
+            continue;
+        };
         let values = if matches!(flag.get_action(), ArgAction::Append) {
             words(value)
         } else {
             vec![words(value).join(",")]
         };
-        let trial =
-            Arg::new("value").long("value").value_parser(flag.get_value_parser().clone()).ignore_case(true);
+        let trial = Arg::new("value")
+            .long("value")
+            .value_parser(flag.get_value_parser().clone())
+            .ignore_case(true);
         for value in &values {
             let arguments = ["", &format!("--value={value}")].map(String::from);
             // clap's own message would repeat the value, which may be a secret.
-            Command::new("").arg(trial.clone()).try_get_matches_from(arguments).map_err(|error| {
-                let why = std::error::Error::source(&error)
-                    .map_or("see --help for its values".into(), |it| it.to_string());
-                anyhow!("line {line}: {name}: {why}")
-            })?;
+            Command::new("")
+                .arg(trial.clone())
+                .try_get_matches_from(arguments)
+                .map_err(|error| {
+                    let why = std::error::Error::source(&error)
+                        .map_or("see --help for its values".into(), |it| it.to_string());
+                    anyhow!("line {line}: {name}: {why}")
+                })?;
         }
         let id = flag.get_id().clone();
-        verb = verb.mut_arg(id, |flag| flag.required(false).default_values(values).hide_default_value(true));
+        verb = verb.mut_arg(id, |flag| {
+            flag.required(false)
+                .default_values(values)
+                .hide_default_value(true)
+        });
     }
     Ok(verb)
 }
 
 fn configured(command: Command, name: &str, path: &Path) -> Result<Command> {
-    let Some(verb) = command.find_subcommand(name).cloned() else { return Ok(command) };
+    let Some(verb) = command.find_subcommand(name).cloned() else {
+        return Ok(command);
+    };
     let text = toml_file::text(path)?;
     let file: File = toml_file::parse(&text)?;
     let own_part = |section: &Section| -> Section {
-        let has =
-            |key: &str| verb.get_arguments().any(|flag| flag.get_long() == Some(&key.replace('_', "-")));
-        section.clone().into_iter().filter(|(key, _)| has(key.get_ref())).collect()
+        let has = |key: &str| {
+            verb.get_arguments()
+                .any(|flag| flag.get_long() == Some(&key.replace('_', "-")))
+        };
+        section
+            .clone()
+            .into_iter()
+            .filter(|(key, _)| has(key.get_ref()))
+            .collect()
     };
     let (section, is_flags) = match name {
         "coordinator" => (file.coordinator.clone(), true),
         "agent" => (file.agent.clone(), true),
-        _ if BESIDE_THE_AGENT.contains(&name) => {
-            (own_part(&file.client).into_iter().chain(own_part(&file.agent)).collect(), true)
-        }
+        _ if BESIDE_THE_AGENT.contains(&name) => (
+            own_part(&file.client)
+                .into_iter()
+                .chain(own_part(&file.agent))
+                .collect(),
+            true,
+        ),
         _ => (file.client.clone(), false),
     };
     let verb = with_defaults(verb, &section, is_flags, &text)?;
@@ -110,11 +145,16 @@ fn given_path(arguments: &[OsString]) -> Option<PathBuf> {
             _ => {}
         }
     }
-    std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(Into::into)
+    std::env::var_os(VARIABLE)
+        .filter(|path| !path.is_empty())
+        .map(Into::into)
 }
 
 fn reads_it(verb: &Command) -> bool {
-    SERVICES.iter().chain(&BESIDE_THE_AGENT).any(|name| *name == verb.get_name())
+    SERVICES
+        .iter()
+        .chain(&BESIDE_THE_AGENT)
+        .any(|name| *name == verb.get_name())
         || verb.get_arguments().any(|it| it.get_id() == "coordinator")
 }
 
@@ -127,8 +167,13 @@ pub fn command() -> Command {
         .value_name("FILE")
         .help(help)
         .help_heading("Common options");
-    Verb::command()
-        .mut_subcommands(|verb| with_examples(if reads_it(&verb) { verb.arg(flag.clone()) } else { verb }))
+    Verb::command().mut_subcommands(|verb| {
+        with_examples(if reads_it(&verb) {
+            verb.arg(flag.clone())
+        } else {
+            verb
+        })
+    })
 }
 
 pub fn parse_arguments() -> Result<Verb> {
@@ -143,5 +188,7 @@ pub fn parse_arguments() -> Result<Verb> {
         command = configured(command, name, &path)
             .with_context(|| format!("cannot use the config file {}", path.display()))?;
     }
-    Ok(Verb::from_arg_matches(&command.try_get_matches_from(&arguments)?)?)
+    Ok(Verb::from_arg_matches(
+        &command.try_get_matches_from(&arguments)?,
+    )?)
 }

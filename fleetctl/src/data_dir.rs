@@ -26,8 +26,13 @@ pub struct DataDir {
 }
 
 pub fn default_path(leaf: &str) -> Result<PathBuf> {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = variable("XDG_STATE_HOME").or(variable("HOME").map(|home| home.join(".local/state")));
+    let variable = |name| {
+        std::env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let state =
+        variable("XDG_STATE_HOME").or(variable("HOME").map(|home| home.join(".local/state")));
     Ok(state
         .context("HOME is not set, so there is no place for the store: pass --data-dir")?
         .join("fleetctl")
@@ -49,15 +54,27 @@ impl DataDir {
     pub fn take(path: &Path) -> Result<Result<Self, Holder>> {
         let take = || -> std::io::Result<_> {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            let lock = File::options().read(true).append(true).create(true).open(path.join(LOCK_FILE))?;
+            let lock = File::options()
+                .read(true)
+                .append(true)
+                .create(true)
+                .open(path.join(LOCK_FILE))?;
             match lock.try_lock() {
-                Ok(()) => lock.set_len(0).map(|()| Ok(Self { path: path.into(), lock })),
+                Ok(()) => lock.set_len(0).map(|()| {
+                    Ok(Self {
+                        path: path.into(),
+                        lock,
+                    })
+                }),
                 Err(TryLockError::WouldBlock) => Ok(Err(holder(&std::io::read_to_string(lock)?))),
                 Err(TryLockError::Error(error)) => Err(error),
             }
         };
         take().with_context(|| {
-            format!("cannot use the data directory {} (choose another with --data-dir)", path.display())
+            format!(
+                "cannot use the data directory {} (choose another with --data-dir)",
+                path.display()
+            )
         })
     }
 
@@ -80,7 +97,10 @@ pub fn last_holder(path: &Path) -> Result<Holder> {
     match std::fs::read_to_string(path.join(LOCK_FILE)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Holder::Unknown),
         note => note.map(|note| holder(&note)).with_context(|| {
-            format!("cannot read {}: run this as root, or as the coordinator's account", path.display())
+            format!(
+                "cannot read {}: run this as root, or as the coordinator's account",
+                path.display()
+            )
         }),
     }
 }

@@ -32,13 +32,15 @@ fn check(name: &'static str, grade: Grade, detail: impl Into<String>, remedy: &s
 async fn driver(node: &Inventory) -> Vec<Check> {
     let (cards, on_bus) = (node.gpus.len(), node.pci_cards.len());
     let driver = match node.driver_problem() {
-        Some(driver) if driver.absent && on_bus == 0 => {
-            check("driver", Grade::Ok, "there is no NVIDIA card here, and no driver", "")
-        }
+        Some(driver) if driver.absent && on_bus == 0 => check(
+            "driver",
+            Grade::Ok,
+            "there is no NVIDIA card here, and no driver",
+            "",
+        ),
         Some(driver) => check("driver", Grade::Problem, &driver.problem, &driver.remedy),
         None if cards < on_bus && node.restricted_by.is_empty() => {
-            let remedy =
-                "Look for NVRM lines with `dmesg | fleetctl triage`. In a container, give it every card.";
+            let remedy = "Look for NVRM lines with `dmesg | fleetctl triage`. In a container, give it every card.";
             check(
                 "driver",
                 Grade::Problem,
@@ -51,17 +53,33 @@ async fn driver(node: &Inventory) -> Vec<Check> {
             check(
                 "driver",
                 Grade::Ok,
-                format!("{}, with {}{mark}", node.driver_version(), count(cards, "card")),
+                format!(
+                    "{}, with {}{mark}",
+                    node.driver_version(),
+                    count(cards, "card")
+                ),
                 "",
             )
         }
     };
     let obstacles = node.gpus.iter().filter_map(|gpu| {
         let why = gpu.obstacle.as_ref()?;
-        let grade =
-            if why.kind() == fleet_proto::ending::Kind::Busy { Grade::Warning } else { Grade::Problem };
-        let remedy = if why.remedy.is_empty() { "See what `nvidia-smi` says of it." } else { &why.remedy };
-        Some(check("card", grade, format!("gpu{}: {}", gpu.index, why.detail), remedy))
+        let grade = if why.kind() == fleet_proto::ending::Kind::Busy {
+            Grade::Warning
+        } else {
+            Grade::Problem
+        };
+        let remedy = if why.remedy.is_empty() {
+            "See what `nvidia-smi` says of it."
+        } else {
+            &why.remedy
+        };
+        Some(check(
+            "card",
+            grade,
+            format!("gpu{}: {}", gpu.index, why.detail),
+            remedy,
+        ))
     });
     let mut checks: Vec<_> = [driver].into_iter().chain(obstacles).collect();
     if cards > 0 {
@@ -84,13 +102,22 @@ fn can_make(folder: &Path) -> bool {
 fn permissions(config: &Config, node: &Inventory) -> Vec<Check> {
     let unless = |name, problem: &str, fine: String, remedy| match problem {
         "" => check(name, Grade::Ok, fine, ""),
-        problem => check(name, Grade::Warning, problem.split("; ").next().unwrap_or(problem), remedy),
+        problem => check(
+            name,
+            Grade::Warning,
+            problem.split("; ").next().unwrap_or(problem),
+            remedy,
+        ),
     };
     let writable = |name, folder: &Path, remedy| {
         let problem = if can_make(folder) {
             String::new()
         } else {
-            format!("{} cannot write in {}", fleet_agent::own_user_name(), folder.display())
+            format!(
+                "{} cannot write in {}",
+                fleet_agent::own_user_name(),
+                folder.display()
+            )
         };
         unless(name, &problem, folder.display().to_string(), remedy)
     };
@@ -108,8 +135,18 @@ fn permissions(config: &Config, node: &Inventory) -> Vec<Check> {
     let of_log = "Without it, Xids have only their numbers, and AER lines are missed. Give the agent CAP_SYSLOG, or --kernel-log a copy.";
     let of_bus = "Without it, a card that the driver misses goes unnoticed. Mount the host's /sys, and name it with --sysfs.";
     shut.chain([
-        unless("kernel log", &node.kernel_log_problem, config.kernel_log.display().to_string(), of_log),
-        unless("PCI bus", &node.pci_problem, config.sysfs.display().to_string(), of_bus),
+        unless(
+            "kernel log",
+            &node.kernel_log_problem,
+            config.kernel_log.display().to_string(),
+            of_log,
+        ),
+        unless(
+            "PCI bus",
+            &node.pci_problem,
+            config.sysfs.display().to_string(),
+            of_bus,
+        ),
         writable(
             "state",
             &config.state_dir,
@@ -126,7 +163,10 @@ fn permissions(config: &Config, node: &Inventory) -> Vec<Check> {
 
 async fn greet(remote: &Remote) -> Result<(Greeting, u64)> {
     let mut client = AccessClient::new(remote::connect(remote).await?);
-    client.greet(GreetRequest {}).await.map_err(|refusal| anyhow::anyhow!("{}", refusal.message()))?;
+    client
+        .greet(GreetRequest {})
+        .await
+        .map_err(|refusal| anyhow::anyhow!("{}", refusal.message()))?;
     // The second call has no handshake in its time.
     let (before, greeting) = (unix_ms(), client.greet(GreetRequest {}).await?.into_inner());
     Ok((greeting, before.midpoint(unix_ms())))
@@ -142,8 +182,9 @@ async fn coordinator(config: &Config, mut remote: Remote) -> Vec<Check> {
         )];
     };
     let of_agent = services::dial(config, addresses.clone()).credentials;
-    remote.credentials =
-        remote.credentials.or(Some(of_agent).filter(|path| std::fs::File::open(path).is_ok()));
+    remote.credentials = remote
+        .credentials
+        .or(Some(of_agent).filter(|path| std::fs::File::open(path).is_ok()));
     let (greeting, own_ms) = match tokio::time::timeout(TO_ANSWER, greet(&remote))
         .await
         .context("it does not answer")
@@ -152,7 +193,12 @@ async fn coordinator(config: &Config, mut remote: Remote) -> Vec<Check> {
         Ok(answer) => answer,
         Err(error) => {
             let remedy = "Its port must be open from here. A node joins, and a person logs in, with the command that `fleetctl token` prints there.";
-            return vec![check("coordinator", Grade::Problem, format!("{error:#}"), remedy)];
+            return vec![check(
+                "coordinator",
+                Grade::Problem,
+                format!("{error:#}"),
+                remedy,
+            )];
         }
     };
     let who = greeting.credential.map(|it| {
@@ -162,13 +208,23 @@ async fn coordinator(config: &Config, mut remote: Remote) -> Vec<Check> {
             fleet_diagnosis::timestamp(it.expires_unix_ms)
         )
     });
-    let (skew_ms, way) =
-        (own_ms.abs_diff(greeting.unix_ms), if own_ms > greeting.unix_ms { "ahead of" } else { "behind" });
+    let (skew_ms, way) = (
+        own_ms.abs_diff(greeting.unix_ms),
+        if own_ms > greeting.unix_ms {
+            "ahead of"
+        } else {
+            "behind"
+        },
+    );
     vec![
         check(
             "coordinator",
             Grade::Ok,
-            format!("{addresses}, version {}{}", greeting.version, who.unwrap_or_default()),
+            format!(
+                "{addresses}, version {}{}",
+                greeting.version,
+                who.unwrap_or_default()
+            ),
             "",
         ),
         match skew_ms {
@@ -188,15 +244,29 @@ async fn coordinator(config: &Config, mut remote: Remote) -> Vec<Check> {
     ]
 }
 
-pub async fn run(Doctor { agent, paths, remote, format }: Doctor) -> Result<u8> {
+pub async fn run(
+    Doctor {
+        agent,
+        paths,
+        remote,
+        format,
+    }: Doctor,
+) -> Result<u8> {
     let config = services::agent_config(&agent, paths)?;
     let node = fleet_agent::take_inventory(&config).await;
-    let checks: Vec<_> =
-        [driver(&node).await, permissions(&config, &node), coordinator(&config, remote).await]
-            .into_iter()
-            .flatten()
-            .collect();
+    let checks: Vec<_> = [
+        driver(&node).await,
+        permissions(&config, &node),
+        coordinator(&config, remote).await,
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     queries::print_as(format, checks_text(&checks, Style::of_stdout()), &checks)?;
     let has_problem = checks.iter().any(|it| it.status == Grade::Problem);
-    Ok(if has_problem { fleet_diagnosis::Cause::Environment.exit_status() } else { 0 })
+    Ok(if has_problem {
+        fleet_diagnosis::Cause::Environment.exit_status()
+    } else {
+        0
+    })
 }

@@ -44,11 +44,15 @@ impl Embedded {
             certificate_lifetime_ms: GUESTS_LIFETIME_MS,
             ..Settings::plain(Database::in_folder(&data_dir.path), Mode::Embedded)
         };
-        let coordinator =
-            Coordinator::open(&settings).await.with_context(|| format!("in {}", data_dir.path.display()))?;
+        let coordinator = Coordinator::open(&settings)
+            .await
+            .with_context(|| format!("in {}", data_dir.path.display()))?;
         let config = this_machine()?;
         let launched = match crew {
-            Some(crew) => Some(crew.launch(&coordinator, folder.path(), &mut listeners).await?),
+            Some(crew) => Some(
+                crew.launch(&coordinator, folder.path(), &mut listeners)
+                    .await?,
+            ),
             None => None,
         };
         let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
@@ -90,22 +94,32 @@ impl Embedded {
 pub async fn detach(data_dir: DataDir) -> Result<Address> {
     let path = data_dir.path.clone();
     drop(data_dir);
-    let (log, mut command) = (path.join("background.log"), Command::new(std::env::current_exe()?));
+    let (log, mut command) = (
+        path.join("background.log"),
+        Command::new(std::env::current_exe()?),
+    );
     command
         .arg("background")
         .arg(&path)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(std::fs::File::create(&log)?);
-    let (mut child, began) =
-        (command.spawn().context("cannot start the background process")?, Instant::now());
+    let (mut child, began) = (
+        command
+            .spawn()
+            .context("cannot start the background process")?,
+        Instant::now(),
+    );
     while child.try_wait()?.is_none() && began.elapsed() < JOIN_DEADLINE {
         tokio::time::sleep(Duration::from_millis(100)).await;
         if let Err(Holder::BurnIn(address)) = DataDir::take(&path)? {
             return Ok(address);
         }
     }
-    bail!("the background process did not start: {}", std::fs::read_to_string(log)?.trim())
+    bail!(
+        "the background process did not start: {}",
+        std::fs::read_to_string(log)?.trim()
+    )
 }
 
 /// Carries one detached run, and ends with it.
@@ -117,7 +131,12 @@ pub async fn background(data_dir: &Path) -> Result<u8> {
         let began = Instant::now();
         loop {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            match session.runs(1).await?.pop().filter(|run| run.started_unix_ms >= started_ms) {
+            match session
+                .runs(1)
+                .await?
+                .pop()
+                .filter(|run| run.started_unix_ms >= started_ms)
+            {
                 Some(run) if run.is_over() => return Ok(0),
                 None if began.elapsed() > UNCLAIMED => return Ok(0),
                 _ => {}

@@ -23,15 +23,23 @@ fn cards(details: &str) -> Vec<(String, String)> {
     let of_line = |line: &str| {
         let nodes = hostlist::expand(line.strip_prefix("     Nodes=")?.split(' ').next()?).ok()?;
         let (_, gres) = line.split_once("GRES=")?;
-        let of_gpus = gres
-            .split(')')
-            .filter_map(|it| it.trim_start_matches(',').strip_prefix("gpu")?.split_once("(IDX:"));
-        let indices: Vec<_> =
-            of_gpus.filter_map(|it| hostlist::expand(&format!("[{}]", it.1)).ok()).flatten().collect();
+        let of_gpus = gres.split(')').filter_map(|it| {
+            it.trim_start_matches(',')
+                .strip_prefix("gpu")?
+                .split_once("(IDX:")
+        });
+        let indices: Vec<_> = of_gpus
+            .filter_map(|it| hostlist::expand(&format!("[{}]", it.1)).ok())
+            .flatten()
+            .collect();
         Some(
             nodes
                 .into_iter()
-                .flat_map(|node| indices.iter().map(move |index| (node.clone(), index.clone())))
+                .flat_map(|node| {
+                    indices
+                        .iter()
+                        .map(move |index| (node.clone(), index.clone()))
+                })
                 .collect::<Vec<_>>(),
         )
     };
@@ -39,11 +47,13 @@ fn cards(details: &str) -> Vec<(String, String)> {
 }
 
 fn variable(name: &str) -> Result<String> {
-    std::env::var(name).with_context(|| format!("{name} is not set: this is for Slurm's EpilogSlurmctld"))
+    std::env::var(name)
+        .with_context(|| format!("{name} is not set: this is for Slurm's EpilogSlurmctld"))
 }
 
 fn details(id: &str) -> Result<String> {
-    fleet_scheduler::slurm::command("scontrol", &["--details", "show", "job", id]).map_err(anyhow::Error::msg)
+    fleet_scheduler::slurm::command("scontrol", &["--details", "show", "job", id])
+        .map_err(anyhow::Error::msg)
 }
 
 /// A job is COMPLETING until its epilogs have ended, and until then one that was cancelled looks like any other.
@@ -77,24 +87,38 @@ fn note_of(id: &str) -> Result<PathBuf> {
     let folder = std::env::temp_dir().join(format!("fleetctl-slurm-{own}"));
     DirBuilder::new().mode(0o700).create(&folder).ok();
     let found = fs::symlink_metadata(&folder)?;
-    ensure!(found.is_dir() && found.uid() == own, "{} is someone else's", folder.display());
+    ensure!(
+        found.is_dir() && found.uid() == own,
+        "{} is someone else's",
+        folder.display()
+    );
     Ok(folder.join(id.parse::<u64>()?.to_string()))
 }
 
 fn rows() -> Result<String> {
     let (id, exit_code) = (variable("SLURM_JOB_ID")?, variable("SLURM_JOB_EXIT_CODE2")?);
-    let (nodes, note) = (hostlist::expand(&variable("SLURM_JOB_NODELIST")?)?, note_of(&id).ok());
-    let details = note.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+    let (nodes, note) = (
+        hostlist::expand(&variable("SLURM_JOB_NODELIST")?)?,
+        note_of(&id).ok(),
+    );
+    let details = note
+        .as_ref()
+        .and_then(|path| fs::read_to_string(path).ok())
+        .unwrap_or_default();
     note.map(fs::remove_file);
     let state = final_state(&id)?;
     let mut places = cards(&details);
     places.retain(|(node, _)| nodes.contains(node));
     let gpus = Some(places.len()).filter(|&count| count > 0);
     if places.is_empty() {
-        places = nodes.into_iter().map(|node| (node, String::new())).collect();
+        places = nodes
+            .into_iter()
+            .map(|node| (node, String::new()))
+            .collect();
     }
-    let [job, partition, user, restarts] = ["JOB_NAME", "JOB_PARTITION", "JOB_USER", "JOB_RESTART_COUNT"]
-        .map(|name| variable(&format!("SLURM_{name}")).unwrap_or_default());
+    let [job, partition, user, restarts] =
+        ["JOB_NAME", "JOB_PARTITION", "JOB_USER", "JOB_RESTART_COUNT"]
+            .map(|name| variable(&format!("SLURM_{name}")).unwrap_or_default());
     let row = |(node, gpu): &(String, String)| {
         let row = json!({
             "run": format!("{id}.{restarts}"), "job": job, "node": node, "gpu": gpu, "gpus": gpus, "state": state,
@@ -110,23 +134,38 @@ async fn store(connection: &Connection) -> Result<u8> {
         let id = variable("SLURM_JOB_ID")?;
         return Ok(fs::write(note_of(&id)?, details(&id)?).map(|()| 0)?);
     }
-    let (rows, signatures) =
-        (tokio::task::spawn_blocking(rows).await??, Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?);
+    let (rows, signatures) = (
+        tokio::task::spawn_blocking(rows).await??,
+        Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?,
+    );
     let mut table = Outcomes::new(&signatures, &[]);
     table.read(rows.as_bytes())?;
-    let outcomes =
-        table.identified().map(|it| fleet_proto::Outcome { unix_ms: fleet_proto::unix_ms(), ..it }).collect();
+    let outcomes = table
+        .identified()
+        .map(|it| fleet_proto::Outcome {
+            unix_ms: fleet_proto::unix_ms(),
+            ..it
+        })
+        .collect();
     let add = async |session: &mut Session| {
-        Ok(session.client.add_outcomes(AddOutcomesRequest { outcomes }).await.map(|_| 0)?)
+        Ok(session
+            .client
+            .add_outcomes(AddOutcomesRequest { outcomes })
+            .await
+            .map(|_| 0)?)
     };
     Session::with(connection, Need::Store, add).await
 }
 
 pub async fn run(connection: &Connection) -> u8 {
-    if let Err(error) =
-        tokio::time::timeout(DEADLINE, store(connection)).await.context("it took too long").flatten()
+    if let Err(error) = tokio::time::timeout(DEADLINE, store(connection))
+        .await
+        .context("it took too long")
+        .flatten()
     {
-        say(&format!("fleetctl: the job's outcome was not stored: {error:#}"));
+        say(&format!(
+            "fleetctl: the job's outcome was not stored: {error:#}"
+        ));
     }
     0
 }
@@ -138,7 +177,10 @@ mod tests {
     #[test]
     fn reads_each_nodes_cards() {
         let details = "JobId=4 JobName=x\n   JobState=COMPLETING Reason=TimeLimit\n     Nodes=a[1-2] CPU_IDs=0 Mem=0 GRES=nic:1(IDX:5),gpu:h100:3(IDX:0-1,3)\n     Nodes=b CPU_IDs=0 Mem=0 GRES=\n";
-        let found: Vec<_> = cards(details).into_iter().map(|(node, gpu)| format!("{node}/{gpu}")).collect();
+        let found: Vec<_> = cards(details)
+            .into_iter()
+            .map(|(node, gpu)| format!("{node}/{gpu}"))
+            .collect();
         assert_eq!(found.join(" "), "a1/0 a1/1 a1/3 a2/0 a2/1 a2/3");
     }
 }

@@ -21,7 +21,10 @@ pub struct Interrupts([Signal; 2]);
 
 impl Interrupts {
     pub fn catch() -> Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ]))
     }
 
     pub async fn next(&mut self) {
@@ -44,9 +47,18 @@ pub async fn until_over(
     loop {
         let watch = async {
             if cancel {
-                *id = session.client.cancel_run(RunRequest { run: *id }).await?.into_inner().id;
+                *id = session
+                    .client
+                    .cancel_run(RunRequest { run: *id })
+                    .await?
+                    .into_inner()
+                    .id;
             }
-            let mut stream = session.client.watch_run(RunRequest { run: *id }).await?.into_inner();
+            let mut stream = session
+                .client
+                .watch_run(RunRequest { run: *id })
+                .await?
+                .into_inner();
             while let Some(progress) = stream.message().await? {
                 let run = progress.run.clone().unwrap_or_default();
                 (*id, last_heard) = (run.id, Instant::now());
@@ -60,8 +72,12 @@ pub async fn until_over(
         match watch.await {
             Ok(run) => return Ok(run),
             Err(status)
-                if [Code::NotFound, Code::Unauthenticated, Code::PermissionDenied]
-                    .contains(&status.code())
+                if [
+                    Code::NotFound,
+                    Code::Unauthenticated,
+                    Code::PermissionDenied,
+                ]
+                .contains(&status.code())
                     || session.is_embedded() =>
             {
                 return Err(status.into());
@@ -88,9 +104,12 @@ pub async fn to_report(
 ) -> Result<u8> {
     let mut display = Display::new();
     match interrupts {
-        None => {
-            drop(until_over(session, &mut id, false, |progress| display.show(progress, &mut outputs)).await?)
-        }
+        None => drop(
+            until_over(session, &mut id, false, |progress| {
+                display.show(progress, &mut outputs)
+            })
+            .await?,
+        ),
         Some(mut interrupts) => {
             let interrupted = tokio::select! {
                 outcome = until_over(session, &mut id, false, |progress| display.show(progress, &mut outputs)) => outcome.map(|_| false)?,
@@ -119,7 +138,9 @@ pub async fn to_report(
 /// Returns the exit status of the report's cause.
 pub async fn print_report(session: &mut Session, id: u64, outputs: Outputs) -> Result<u8> {
     let (report, json) = match session.report(id).await {
-        Err(_) if !session.is_embedded() && session.reconnect().await.is_ok() => session.report(id).await?,
+        Err(_) if !session.is_embedded() && session.reconnect().await.is_ok() => {
+            session.report(id).await?
+        }
         outcome => outcome?,
     };
     outputs.report(&report, &json)

@@ -32,20 +32,25 @@ fn is_fresh(status: &AgentStatus) -> bool {
 
 /// Bad news stands, however old. Good news needs an agent that would have heard of any worse.
 fn verdict(status: &Result<AgentStatus>) -> NodeVerdict {
-    let unknown = |summary| NodeVerdict { verdict: "unknown".into(), summary, ..NodeVerdict::default() };
+    let unknown = |summary| NodeVerdict {
+        verdict: "unknown".into(),
+        summary,
+        ..NodeVerdict::default()
+    };
     let status = match status {
         Ok(status) => status,
         Err(error) => return unknown(format!("{error:#}")),
     };
     match &status.verdict {
         Some(verdict) if ["fail", "suspect"].contains(&&*verdict.verdict) => verdict.clone(),
-        _ if !is_fresh(status) => {
-            unknown(format!("the agent stopped {} ago", duration(unix_ms().saturating_sub(status.unix_ms))))
-        }
+        _ if !is_fresh(status) => unknown(format!(
+            "the agent stopped {} ago",
+            duration(unix_ms().saturating_sub(status.unix_ms))
+        )),
         _ if !status.connected => unknown("the agent has lost its coordinator".into()),
-        verdict => {
-            verdict.clone().unwrap_or_else(|| unknown("the coordinator has given no verdict yet".into()))
-        }
+        verdict => verdict
+            .clone()
+            .unwrap_or_else(|| unknown("the coordinator has given no verdict yet".into())),
     }
 }
 
@@ -53,20 +58,45 @@ fn has_live_coordinator() -> bool {
     let folder = std::env::var_os("FLEETCTL_DATA_DIR")
         .map(Into::into)
         .or_else(|| data_dir::default_path("coordinator").ok());
-    folder.is_some_and(|folder| std::os::unix::net::UnixStream::connect(folder.join("socket")).is_ok())
+    folder.is_some_and(|folder| {
+        std::os::unix::net::UnixStream::connect(folder.join("socket")).is_ok()
+    })
 }
 
-pub fn answer(Health { asker, agent, format }: &Health) -> u8 {
+pub fn answer(
+    Health {
+        asker,
+        agent,
+        format,
+    }: &Health,
+) -> u8 {
     let status = read(agent);
-    let NodeVerdict { verdict, summary, condemned, sound, simulated, .. } = verdict(&status);
-    let rank =
-        ["pass", "suspect", "fail"].iter().position(|it| *it == verdict).map_or(NOT_KNOWN, |it| it as u8);
-    let summary = printable(&summary).replace('|', "/") + if simulated { " (simulated)" } else { "" };
+    let NodeVerdict {
+        verdict,
+        summary,
+        condemned,
+        sound,
+        simulated,
+        ..
+    } = verdict(&status);
+    let rank = ["pass", "suspect", "fail"]
+        .iter()
+        .position(|it| *it == verdict)
+        .map_or(NOT_KNOWN, |it| it as u8);
+    let summary =
+        printable(&summary).replace('|', "/") + if simulated { " (simulated)" } else { "" };
     let (exit_status, line) = match asker {
-        Asker::Nagios => {
-            (rank, format!("GPU {} - {summary}", ["OK", "WARNING", "CRITICAL", "UNKNOWN"][usize::from(rank)]))
-        }
-        Asker::Npd => ([0, 1, 1, 2][usize::from(rank)], format!("{verdict}: {summary}")),
+        Asker::Nagios => (
+            rank,
+            format!(
+                "GPU {} - {summary}",
+                ["OK", "WARNING", "CRITICAL", "UNKNOWN"][usize::from(rank)]
+            ),
+        ),
+        Asker::Npd => (
+            [0, 1, 1, 2][usize::from(rank)],
+            format!("{verdict}: {summary}"),
+        ),
         Asker::Slurm => (condemned.into(), format!("{verdict}: {summary}")),
         Asker::Container if status.as_ref().is_ok_and(is_fresh) || has_live_coordinator() => {
             (0, "alive".into())
@@ -78,13 +108,29 @@ pub fn answer(Health { asker, agent, format }: &Health) -> u8 {
     exit_status
 }
 
-pub async fn let_go(LetGo { time, resume, agent }: &LetGo) -> Result<u8> {
+pub async fn let_go(
+    LetGo {
+        time,
+        resume,
+        agent,
+    }: &LetGo,
+) -> Result<u8> {
     let status = read(agent)?;
-    ensure!(is_fresh(&status), "the agent is not running, so it holds no card");
+    ensure!(
+        is_fresh(&status),
+        "the agent is not running, so it holds no card"
+    );
     let request = Path::new(OsStr::from_bytes(&status.state_dir)).join(LET_GO_FILE);
-    let until_ms = if *resume { 0 } else { unix_ms().saturating_add(cli::milliseconds(*time)) };
+    let until_ms = if *resume {
+        0
+    } else {
+        unix_ms().saturating_add(cli::milliseconds(*time))
+    };
     status::write_public(&request, until_ms.to_string().as_bytes()).with_context(|| {
-        format!("cannot write {}: run this as root, or as the agent's account", request.display())
+        format!(
+            "cannot write {}: run this as root, or as the agent's account",
+            request.display()
+        )
     })?;
     let began = Instant::now();
     while read(agent)?.has_let_go == *resume {
@@ -111,7 +157,10 @@ mod tests {
     #[test]
     fn a_pass_needs_a_live_agent_and_a_failure_does_not() {
         let said = |word: &str, age_ms, connected| {
-            let given = Some(NodeVerdict { verdict: word.into(), ..NodeVerdict::default() });
+            let given = Some(NodeVerdict {
+                verdict: word.into(),
+                ..NodeVerdict::default()
+            });
             verdict(&Ok(AgentStatus {
                 unix_ms: unix_ms() - age_ms,
                 verdict: given,

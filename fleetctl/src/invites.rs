@@ -25,8 +25,17 @@ pub fn read(folder: &Path) -> Option<(String, Pin)> {
 
 /// Returns at once if no folder was given.
 pub async fn arrival(joining: &Joining) {
-    let Some(folder) = joining.invitation.as_ref().filter(|folder| read(folder).is_none()) else { return };
-    tracing::info!("waiting for the coordinator's invitation in {}", folder.display());
+    let Some(folder) = joining
+        .invitation
+        .as_ref()
+        .filter(|folder| read(folder).is_none())
+    else {
+        return;
+    };
+    tracing::info!(
+        "waiting for the coordinator's invitation in {}",
+        folder.display()
+    );
     while read(folder).is_none() {
         sleep(Duration::from_millis(500)).await;
     }
@@ -45,9 +54,9 @@ pub async fn new_fleet(joining: &Joining, trusted: Option<Pin>) {
 fn publish(place: &str, account: &Path, [token, pin]: [&str; 2]) -> Result<()> {
     let entries = [(FILES[1], pin), (FILES[0], token)];
     match place.strip_prefix("secret:") {
-        Some(name) => {
-            Kubernetes::new(account).and_then(|it| it.fill_secret(name, &entries)).map_err(anyhow::Error::msg)
-        }
+        Some(name) => Kubernetes::new(account)
+            .and_then(|it| it.fill_secret(name, &entries))
+            .map_err(anyhow::Error::msg),
         None => Ok(entries.iter().try_for_each(|(name, text)| {
             fleet_proto::tls::write_private(&Path::new(place).join(name), text.as_bytes())
         })?),
@@ -56,10 +65,22 @@ fn publish(place: &str, account: &Path, [token, pin]: [&str; 2]) -> Result<()> {
 
 /// `own` is the coordinator's socket. It never returns.
 pub async fn keep_fresh(invite: Invite, own: Address, account: PathBuf) {
-    let name = if invite.role == Role::Agent { "" } else { "invited" }.into();
-    let grant = Some(Grant { role: invite.role.into(), name, jobs: false });
-    let request =
-        CreateTokenRequest { grant, lifetime_ms: cli::milliseconds(2 * RENEWAL), uses: Some(u32::MAX) };
+    let name = if invite.role == Role::Agent {
+        ""
+    } else {
+        "invited"
+    }
+    .into();
+    let grant = Some(Grant {
+        role: invite.role.into(),
+        name,
+        jobs: false,
+    });
+    let request = CreateTokenRequest {
+        grant,
+        lifetime_ms: cli::milliseconds(2 * RENEWAL),
+        uses: Some(u32::MAX),
+    };
     loop {
         let made = async {
             anyhow::Ok(
@@ -69,8 +90,9 @@ pub async fn keep_fresh(invite: Invite, own: Address, account: PathBuf) {
                     .into_inner(),
             )
         };
-        let Ok(invitation) =
-            made.await.inspect_err(|error| tracing::warn!("cannot make a token for --invite: {error}"))
+        let Ok(invitation) = made
+            .await
+            .inspect_err(|error| tracing::warn!("cannot make a token for --invite: {error}"))
         else {
             sleep(RETRY).await;
             continue;
@@ -78,9 +100,12 @@ pub async fn keep_fresh(invite: Invite, own: Address, account: PathBuf) {
         let keep = async {
             // Again and again, since a secret may be made anew and empty.
             for round in 0.. {
-                let (place, account, it) = (invite.place.clone(), account.clone(), invitation.clone());
-                match tokio::task::spawn_blocking(move || publish(&place, &account, [&it.token, &it.ca_pin]))
-                    .await
+                let (place, account, it) =
+                    (invite.place.clone(), account.clone(), invitation.clone());
+                match tokio::task::spawn_blocking(move || {
+                    publish(&place, &account, [&it.token, &it.ca_pin])
+                })
+                .await
                 {
                     Ok(Err(error)) => {
                         tracing::warn!("cannot put the invitation in {}: {error}", invite.place);
@@ -88,7 +113,11 @@ pub async fn keep_fresh(invite: Invite, own: Address, account: PathBuf) {
                     }
                     _ => {
                         (round == 0).then(|| {
-                            tracing::info!("the {}s' invitation is in {}", invite.role.name(), invite.place)
+                            tracing::info!(
+                                "the {}s' invitation is in {}",
+                                invite.role.name(),
+                                invite.place
+                            )
                         });
                         sleep(30 * RETRY).await;
                     }

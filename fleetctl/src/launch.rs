@@ -29,7 +29,10 @@ impl Launch {
     ) -> Result<u8> {
         let asks = self.ask && std::io::stdin().is_terminal();
         if asks {
-            ensure!(tokio::task::spawn_blocking(agreed).await??, "nothing was started");
+            ensure!(
+                tokio::task::spawn_blocking(agreed).await??,
+                "nothing was started"
+            );
         }
 
         // Caught before the run exists, so that no Ctrl-C can leave it running unwatched.
@@ -44,7 +47,10 @@ impl Launch {
             .await?
             .into_inner();
         if !self.detach {
-            say(&format!("Run {} started. Ctrl-C stops it and keeps the results so far.", run.id));
+            say(&format!(
+                "Run {} started. Ctrl-C stops it and keeps the results so far.",
+                run.id
+            ));
             return follow::to_report(session, run.id, self.outputs, Some(interrupts)).await;
         }
         say(&format!(

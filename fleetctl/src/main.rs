@@ -50,8 +50,10 @@ const COULD_NOT_RUN: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 
 fn main() -> ExitCode {
-    let arguments: Vec<String> =
-        std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into()).collect();
+    let arguments: Vec<String> = std::env::args_os()
+        .skip(1)
+        .map(|argument| argument.to_string_lossy().into())
+        .collect();
     if let Some(status) = fleet_agent::child::run_if_asked(&arguments) {
         return status;
     }
@@ -76,12 +78,16 @@ fn main() -> ExitCode {
     if !matches!(verb, Verb::Coordinator(_)) {
         runtime.worker_threads(2);
     }
-    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(verb));
-        // A thread that waits on stdin would hold up an orderly shutdown for ever.
-        runtime.shutdown_timeout(std::time::Duration::from_millis(100));
-        outcome
-    });
+    let outcome = runtime
+        .enable_all()
+        .build()
+        .map_err(Into::into)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(dispatch(verb));
+            // A thread that waits on stdin would hold up an orderly shutdown for ever.
+            runtime.shutdown_timeout(std::time::Duration::from_millis(100));
+            outcome
+        });
     ExitCode::from(outcome.unwrap_or_else(|error| complain(&error)))
 }
 
@@ -140,7 +146,10 @@ fn complain(error: &anyhow::Error) -> u8 {
     }
     // A service's last words are a line of its log.
     if tracing::dispatcher::has_been_set() {
-        tracing::error!("{}", fleet_proto::text::printable(message.trim_start_matches(": ")));
+        tracing::error!(
+            "{}",
+            fleet_proto::text::printable(message.trim_start_matches(": "))
+        );
     } else {
         say(&format!("fleetctl{message}"));
     }

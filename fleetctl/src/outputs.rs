@@ -17,7 +17,10 @@ use tempfile::NamedTempFile;
 use crate::cli::{View, Views};
 use crate::output::{print, say};
 
-const IN_A_FILE: Style = Style { width: 120, colour: false };
+const IN_A_FILE: Style = Style {
+    width: 120,
+    colour: false,
+};
 const BETWEEN_PROGRESS_EVENTS: Duration = Duration::from_secs(5);
 
 struct Target {
@@ -34,7 +37,12 @@ pub struct Outputs {
 }
 
 /// `json` is the same report, with any fields that a newer coordinator gave it.
-pub fn render(view: View, report: &Report, json: &impl Serialize, style: Style) -> io::Result<Vec<u8>> {
+pub fn render(
+    view: View,
+    report: &Report,
+    json: &impl Serialize,
+    style: Style,
+) -> io::Result<Vec<u8>> {
     Ok(match view {
         View::Text => fleet_report::text(report, style).into(),
         View::Json => fleet_report::json(json)?.into(),
@@ -52,7 +60,11 @@ pub fn render(view: View, report: &Report, json: &impl Serialize, style: Style) 
                     "a node's name cannot stand in a hostlist: see `exclude` in --format json",
                 ));
             }
-            report.exclude.iter().flat_map(|nodes| format!("{nodes}\n").into_bytes()).collect()
+            report
+                .exclude
+                .iter()
+                .flat_map(|nodes| format!("{nodes}\n").into_bytes())
+                .collect()
         }
         View::Prometheus => fleet_report::metrics::of_report(report, fleet_proto::unix_ms()).into(),
     })
@@ -61,7 +73,9 @@ pub fn render(view: View, report: &Report, json: &impl Serialize, style: Style) 
 /// It gets its name only once it is whole. node_exporter reads no file until then.
 pub fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
     let folder = std::path::absolute(path)?.with_file_name("");
-    let made = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder);
+    let made = tempfile::Builder::new()
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(folder);
     made.map_err(|error| error.kind().into())
 }
 
@@ -77,15 +91,33 @@ impl Target {
             .to_str()
             .and_then(|it| it.split_once('='))
             .and_then(|(name, path)| Some((named(name)?, path.into())));
-        let by_extension =
-            || (given.extension().and_then(|it| named(it.to_str()?)).unwrap_or(otherwise), given.into());
+        let by_extension = || {
+            (
+                given
+                    .extension()
+                    .and_then(|it| named(it.to_str()?))
+                    .unwrap_or(otherwise),
+                given.into(),
+            )
+        };
         let (view, path) = prefixed.unwrap_or_else(by_extension);
-        Self { view, path, stream: None }
+        Self {
+            view,
+            path,
+            stream: None,
+        }
     }
 
     fn check(&self) -> Result<()> {
-        ensure!(self.path.file_name().is_some() && !self.path.is_dir(), "give a file's name");
-        Ok(if is_replaceable(&self.path) { draft_beside(&self.path).map(drop) } else { Ok(()) }?)
+        ensure!(
+            self.path.file_name().is_some() && !self.path.is_dir(),
+            "give a file's name"
+        );
+        Ok(if is_replaceable(&self.path) {
+            draft_beside(&self.path).map(drop)
+        } else {
+            Ok(())
+        }?)
     }
 
     fn append(&mut self, bytes: &[u8]) {
@@ -101,7 +133,9 @@ impl Target {
             return self.stream.transpose().map(drop);
         }
         let mut draft = draft_beside(&self.path)?;
-        fs::metadata(&self.path).map_or(Ok(()), |old| draft.as_file().set_permissions(old.permissions()))?;
+        fs::metadata(&self.path).map_or(Ok(()), |old| {
+            draft.as_file().set_permissions(old.permissions())
+        })?;
         draft.write_all(bytes)?;
         Ok(draft.persist(&self.path).map(drop)?)
     }
@@ -111,12 +145,17 @@ impl Outputs {
     /// It fails now, and not after hours of testing, if a file cannot be written.
     pub fn open(views: &Views) -> Result<Self> {
         let (mut stdout, mut files) = (views.format, Vec::<Target>::new());
-        for file in views.output.iter().map(|given| Target::parse(given, views.format)) {
+        for file in views
+            .output
+            .iter()
+            .map(|given| Target::parse(given, views.format))
+        {
             if file.path == Path::new("-") {
                 stdout = file.view;
                 continue;
             }
-            file.check().with_context(|| format!("cannot write {}", file.path.display()))?;
+            file.check()
+                .with_context(|| format!("cannot write {}", file.path.display()))?;
             ensure!(
                 files.iter().all(|it| it.path != file.path),
                 "--output names {} twice",
@@ -128,7 +167,11 @@ impl Outputs {
             }
             files.push(file);
         }
-        Ok(Self { stdout, files, last_progress: None })
+        Ok(Self {
+            stdout,
+            files,
+            last_progress: None,
+        })
     }
 
     pub fn has_files(&self) -> bool {
@@ -137,13 +180,23 @@ impl Outputs {
 
     pub fn progress(&mut self, progress: &Progress, news: &[Notice]) {
         let Some(run) = &progress.run else { return };
-        let mut lines = if self.last_progress.is_none() { events::started(run) } else { String::new() };
+        let mut lines = if self.last_progress.is_none() {
+            events::started(run)
+        } else {
+            String::new()
+        };
         lines.extend(news.iter().map(|notice| events::notice(run, notice)));
-        if self.last_progress.is_none_or(|last| last.elapsed() >= BETWEEN_PROGRESS_EVENTS) {
+        if self
+            .last_progress
+            .is_none_or(|last| last.elapsed() >= BETWEEN_PROGRESS_EVENTS)
+        {
             self.last_progress = Some(Instant::now());
             lines.extend((!run.is_over()).then(|| events::progress(run, progress)));
         }
-        self.files.iter_mut().filter(|it| it.view == View::Jsonl).for_each(|it| it.append(lines.as_bytes()));
+        self.files
+            .iter_mut()
+            .filter(|it| it.view == View::Jsonl)
+            .for_each(|it| it.append(lines.as_bytes()));
         if self.stdout == View::Jsonl {
             print(&lines).ok();
         }
@@ -153,7 +206,8 @@ impl Outputs {
     pub fn write_files(&mut self, report: &Report, json: &impl Serialize) -> Result<()> {
         let write = |file: Target| {
             let name = file.path.display().to_string();
-            let outcome = render(file.view, report, json, IN_A_FILE).and_then(|bytes| file.finish(&bytes));
+            let outcome =
+                render(file.view, report, json, IN_A_FILE).and_then(|bytes| file.finish(&bytes));
             outcome.err().map(|error| format!("{name}: {error}"))
         };
         let problems: Vec<_> = self.files.drain(..).filter_map(write).collect();
@@ -166,7 +220,12 @@ impl Outputs {
     /// Returns the exit status of the report's cause.
     pub fn report(mut self, report: &Report, json: &impl Serialize) -> Result<u8> {
         if report.simulated
-            && self.files.iter().map(|it| it.view).chain([self.stdout]).any(|view| view == View::Hostlist)
+            && self
+                .files
+                .iter()
+                .map(|it| it.view)
+                .chain([self.stdout])
+                .any(|view| view == View::Hostlist)
         {
             say(fleet_report::SIMULATED);
         }

@@ -21,8 +21,8 @@ pub struct Display {
 
 impl Display {
     pub fn new() -> Self {
-        let style =
-            ProgressStyle::with_template("[{bar:16}] {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+        let style = ProgressStyle::with_template("[{bar:16}] {msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
             bar: ProgressBar::new(1).with_style(style.progress_chars("=> ")),
             last_notice: 0,
@@ -37,8 +37,14 @@ impl Display {
     pub fn show(&mut self, progress: &Progress, outputs: &mut Outputs) {
         // Numbers start again when the coordinator does.
         let newest = progress.notices.last().map_or(0, |notice| notice.number);
-        let seen = if newest < self.last_notice { 0 } else { self.last_notice };
-        let news = &progress.notices[progress.notices.partition_point(|notice| notice.number <= seen)..];
+        let seen = if newest < self.last_notice {
+            0
+        } else {
+            self.last_notice
+        };
+        let news = &progress.notices[progress
+            .notices
+            .partition_point(|notice| notice.number <= seen)..];
         news.iter().for_each(|notice| self.line(&notice.text));
         self.bar.suspend(|| outputs.progress(progress, news));
         self.last_notice = newest;
@@ -57,16 +63,31 @@ impl Display {
 
     fn draw(&self, progress: &Progress) {
         let (height, width) = console::Term::stderr().size();
-        let name_width = progress.running.iter().map(|device| device.device.len()).max().unwrap_or(0);
-        let shown = progress.running.iter().take(usize::from(height).saturating_sub(5));
-        let mut lines: Vec<_> = shown.map(|device| printable(&row(device, name_width))).collect();
+        let name_width = progress
+            .running
+            .iter()
+            .map(|device| device.device.len())
+            .max()
+            .unwrap_or(0);
+        let shown = progress
+            .running
+            .iter()
+            .take(usize::from(height).saturating_sub(5));
+        let mut lines: Vec<_> = shown
+            .map(|device| printable(&row(device, name_width)))
+            .collect();
         let hidden = (progress.devices_running as usize).saturating_sub(lines.len());
         lines.extend((hidden > 0).then(|| format!("  and {hidden} more")));
-        let rows: String =
-            lines.iter().map(|line| format!("\n{}", console::truncate_str(line, width.into(), ""))).collect();
+        let rows: String = lines
+            .iter()
+            .map(|line| format!("\n{}", console::truncate_str(line, width.into(), "")))
+            .collect();
         let (done, whole) = match progress.run.as_ref().and_then(fleet_proto::Run::reproduce) {
             Some(spec) => (progress.trials_done.into(), spec.max_trials.into()),
-            None => (progress.elapsed_ms, progress.elapsed_ms + progress.remaining_ms),
+            None => (
+                progress.elapsed_ms,
+                progress.elapsed_ms + progress.remaining_ms,
+            ),
         };
         self.bar.update(|state| {
             state.set_len(whole.max(1));
@@ -92,7 +113,11 @@ fn status(progress: &Progress) -> String {
         );
     }
     let left = match progress.remaining_ms {
-        _ if progress.run.as_ref().is_some_and(|run| run.state() == run::State::Cancelling) => {
+        _ if progress
+            .run
+            .as_ref()
+            .is_some_and(|run| run.state() == run::State::Cancelling) =>
+        {
             "stopping".into()
         }
         0..500 => "finishing".into(),
@@ -107,13 +132,27 @@ fn status(progress: &Progress) -> String {
 }
 
 fn row(device: &DeviceProgress, name_width: usize) -> String {
-    let temperature = device.temperature_c.map(|celsius| format!("{celsius} C")).unwrap_or_default();
-    let power = device.power_w.map(|watts| format!("{watts} W")).unwrap_or_default();
-    let errors = if device.wrong > 0 { count(device.wrong, "wrong value") } else { String::new() };
+    let temperature = device
+        .temperature_c
+        .map(|celsius| format!("{celsius} C"))
+        .unwrap_or_default();
+    let power = device
+        .power_w
+        .map(|watts| format!("{watts} W"))
+        .unwrap_or_default();
+    let errors = if device.wrong > 0 {
+        count(device.wrong, "wrong value")
+    } else {
+        String::new()
+    };
     format!(
         "  {:name_width$}  {:8}  {temperature:>5}  {power:>6}  {:>12}  {errors}",
         device.device,
         device.activity,
-        if device.activity == "trial" { String::new() } else { count(device.rounds, "round") }
+        if device.activity == "trial" {
+            String::new()
+        } else {
+            count(device.rounds, "round")
+        }
     )
 }

@@ -15,13 +15,22 @@ pub fn print(client: &Client, text: String, value: &impl serde::Serialize) -> Re
 }
 
 pub fn print_as(format: Format, text: String, value: &impl serde::Serialize) -> Result<u8> {
-    output::print(&if format == Format::Json { json(value)? } else { text }).map(|()| 0)
+    output::print(&if format == Format::Json {
+        json(value)?
+    } else {
+        text
+    })
+    .map(|()| 0)
 }
 
 pub async fn nodes(selection: String, client: &Client) -> Result<u8> {
     Session::with(client, Need::Agent, async |session| {
         let nodes = session.nodes(selection).await?;
-        print(client, lists::nodes_text(&nodes, Style::of_stdout()), &lists::nodes_json(&nodes))
+        print(
+            client,
+            lists::nodes_text(&nodes, Style::of_stdout()),
+            &lists::nodes_json(&nodes),
+        )
     })
     .await
 }
@@ -40,15 +49,21 @@ pub async fn runs(limit: u32, client: &Client) -> Result<u8> {
 
 pub async fn watch(run: u64, client: &Connection, views: &Views) -> Result<u8> {
     let outputs = Outputs::open(views)?;
-    Session::with(client, Need::Store, async |session| follow::to_report(session, run, outputs, None).await)
-        .await
+    Session::with(client, Need::Store, async |session| {
+        follow::to_report(session, run, outputs, None).await
+    })
+    .await
 }
 
 /// Returns once the load has stopped.
 pub async fn cancel(mut id: u64, client: &Client) -> Result<u8> {
     Session::with(client, Need::Store, async |session| {
         let run = follow::until_over(session, &mut id, true, |_| {}).await?;
-        let what = if run.state() == State::Cancelled { "is cancelled" } else { "had already finished" };
+        let what = if run.state() == State::Cancelled {
+            "is cancelled"
+        } else {
+            "had already finished"
+        };
         print(
             client,
             format!("Run {id} {what}. `fleetctl report {id}` gives its results.\n"),
@@ -62,7 +77,11 @@ pub async fn history(card: String, client: &Client) -> Result<u8> {
     Session::with(client, Need::Store, async |session| {
         let (life, value) =
             session::joined(session.client.get_card_life(CardLifeRequest { card }).await).await?;
-        print(client, fleet_report::life_text(&life, Style::of_stdout()), &value)
+        print(
+            client,
+            fleet_report::life_text(&life, Style::of_stdout()),
+            &value,
+        )
     })
     .await
 }

@@ -32,20 +32,35 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 const STORE_DEADLINE: Duration = Duration::from_secs(30);
 
 pub async fn run(arguments: Record) -> Result<u8> {
-    let (job, signatures) =
-        (reproduce::job_here(&arguments.command)?, Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?);
+    let (job, signatures) = (
+        reproduce::job_here(&arguments.command)?,
+        Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?,
+    );
     let outputs = Outputs::open(&arguments.views)?;
-    let (mut recording, started_unix_ms) =
-        (Recording::start(&services::this_machine()?, &signatures).await, fleet_proto::unix_ms());
+    let (mut recording, started_unix_ms) = (
+        Recording::start(&services::this_machine()?, &signatures).await,
+        fleet_proto::unix_ms(),
+    );
 
     let (signals, (copies, printed)) = (relay_signals()?, mpsc::channel(64));
     let (tees, [stdout, stderr]) = tee::both(copies)?;
-    let spawned = Command::new(&job.command[0]).args(&job.command[1..]).stdout(stdout).stderr(stderr).spawn();
+    let spawned = Command::new(&job.command[0])
+        .args(&job.command[1..])
+        .stdout(stdout)
+        .stderr(stderr)
+        .spawn();
     let child = match spawned {
         Ok(child) => child,
         Err(error) => {
-            say(&format!("fleetctl: cannot start {}: {error}", job.command[0]));
-            return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
+            say(&format!(
+                "fleetctl: cannot start {}: {error}",
+                job.command[0]
+            ));
+            return Ok(if error.kind() == ErrorKind::NotFound {
+                127
+            } else {
+                126
+            });
         }
     };
     let (end, stopped) = tokio::select! {
@@ -55,8 +70,10 @@ pub async fn run(arguments: Record) -> Result<u8> {
     let status = end.shell_status() as u8;
 
     tees.into_iter().for_each(tee::Tee::hand_over);
-    let ((history, cards), name) =
-        (recording.finish().await, arguments.name.clone().unwrap_or_else(|| job.name()));
+    let ((history, cards), name) = (
+        recording.finish().await,
+        arguments.name.clone().unwrap_or_else(|| job.name()),
+    );
     let (report, outcome) = fleet_diagnosis::judge_recording(Recorded {
         job,
         name,
@@ -72,18 +89,27 @@ pub async fn run(arguments: Record) -> Result<u8> {
         .map_err(Into::into)
         .flatten()
         .context("the outcome was not stored");
-    [told, stored].into_iter().filter_map(Result::err).for_each(|error| say(&format!("fleetctl: {error:#}")));
+    [told, stored]
+        .into_iter()
+        .filter_map(Result::err)
+        .for_each(|error| say(&format!("fleetctl: {error:#}")));
     Ok(status)
 }
 
 /// Each signal, and whether the job has had it already.
 fn relay_signals() -> Result<mpsc::UnboundedReceiver<(i32, bool)>> {
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(
-        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|&it| !is_ignored(it)),
+        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
+            .into_iter()
+            .filter(|&it| !is_ignored(it)),
     )?;
     let (sender, receiver) = mpsc::unbounded_channel();
     let relay = move || {
-        signals.forever().for_each(|it| sender.send((it.si_signo, it.si_code == SI_KERNEL)).unwrap_or(()))
+        signals.forever().for_each(|it| {
+            sender
+                .send((it.si_signo, it.si_code == SI_KERNEL))
+                .unwrap_or(())
+        })
     };
     std::thread::Builder::new().spawn(relay)?;
     Ok(receiver)
@@ -92,8 +118,9 @@ fn relay_signals() -> Result<mpsc::UnboundedReceiver<(i32, bool)>> {
 /// As under nohup. To catch it would undo that for the job.
 fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
@@ -104,8 +131,11 @@ async fn follow(
     mut printed: mpsc::Receiver<(Stream, Vec<u8>)>,
     mut transcript: Transcript<'_>,
 ) -> Result<(JobEnd, bool)> {
-    let (began, pid, mut stopped) =
-        (Instant::now(), child.id().and_then(|pid| Pid::from_raw(pid as i32)), false);
+    let (began, pid, mut stopped) = (
+        Instant::now(),
+        child.id().and_then(|pid| Pid::from_raw(pid as i32)),
+        false,
+    );
     let status = loop {
         tokio::select! {
             biased;
@@ -118,30 +148,60 @@ async fn follow(
         }
     };
     let (ms, ended) = (began.elapsed().as_millis() as u64, Instant::now());
-    while let (Ok(Some((stream, bytes))), true) =
-        (timeout(QUIET, printed.recv()).await, ended.elapsed() < LONGEST_DRAIN)
-    {
+    while let (Ok(Some((stream, bytes))), true) = (
+        timeout(QUIET, printed.recv()).await,
+        ended.elapsed() < LONGEST_DRAIN,
+    ) {
         transcript.feed(stream, &bytes);
     }
-    let end = JobEnd { exit_status: status.code(), signal: status.signal(), ms, ..JobEnd::default() };
-    Ok((transcript.finish("the job's output", end), stopped || !signals.is_empty()))
+    let end = JobEnd {
+        exit_status: status.code(),
+        signal: status.signal(),
+        ms,
+        ..JobEnd::default()
+    };
+    Ok((
+        transcript.finish("the job's output", end),
+        stopped || !signals.is_empty(),
+    ))
 }
 
 /// Standard output is the job's, so a failure is told on standard error.
 fn tell(report: &Report, mut outputs: Outputs) -> Result<()> {
-    let view = if outputs.has_files() { View::Text } else { outputs.stdout };
+    let view = if outputs.has_files() {
+        View::Text
+    } else {
+        outputs.stdout
+    };
     let written = outputs.write_files(report, report);
     if report.cause != Cause::None {
-        let shown = outputs::render(view, report, report, Style { width: 100, colour: false })?;
+        let shown = outputs::render(
+            view,
+            report,
+            report,
+            Style {
+                width: 100,
+                colour: false,
+            },
+        )?;
         std::io::stderr().write_all(&[b"\n", &shown[..]].concat())?;
     }
     written
 }
 
 async fn store(arguments: &Record, outcome: Outcome) -> Result<()> {
-    let outcomes = vec![Outcome { id: format!("record/{:032x}", fastrand::u128(..)), ..outcome }];
+    let outcomes = vec![Outcome {
+        id: format!("record/{:032x}", fastrand::u128(..)),
+        ..outcome
+    }];
     let add = async |session: &mut Session| {
-        Ok(session.client.add_outcomes(AddOutcomesRequest { outcomes }).await.map(|_| 0)?)
+        Ok(session
+            .client
+            .add_outcomes(AddOutcomesRequest { outcomes })
+            .await
+            .map(|_| 0)?)
     };
-    Session::with(&arguments.client, Need::Store, add).await.map(drop)
+    Session::with(&arguments.client, Need::Store, add)
+        .await
+        .map(drop)
 }

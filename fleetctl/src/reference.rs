@@ -18,6 +18,9 @@ pub fn completions(shell: clap_complete::Shell) -> Result<u8> {
 }
 
 pub fn man(folder: &Path) -> Result<u8> {
-    let written = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(command(), folder));
-    written.map(|()| 0).with_context(|| format!("cannot write in {}", folder.display()))
+    let written =
+        std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(command(), folder));
+    written
+        .map(|()| 0)
+        .with_context(|| format!("cannot write in {}", folder.display()))
 }

@@ -12,7 +12,10 @@ use crate::data_dir;
 
 impl From<Address> for Remote {
     fn from(address: Address) -> Self {
-        Self { coordinator: Some(address.into()), credentials: None }
+        Self {
+            coordinator: Some(address.into()),
+            credentials: None,
+        }
     }
 }
 
@@ -22,7 +25,8 @@ pub fn credentials_path(remote: &Remote) -> Result<PathBuf> {
         return Ok(path.clone());
     }
     let addresses = remote.coordinator.iter().flat_map(|all| &all.0);
-    let paths = addresses.map(|address| data_dir::default_path(&format!("credentials/{address}.pem")));
+    let paths =
+        addresses.map(|address| data_dir::default_path(&format!("credentials/{address}.pem")));
     let paths = paths.collect::<Result<Vec<_>>>().ok().unwrap_or_default();
     paths
         .iter()
@@ -47,16 +51,27 @@ pub async fn first_to_answer(addresses: &Addresses, tls: Option<&Tls>) -> Result
 }
 
 pub async fn connect(remote: &Remote) -> Result<Channel> {
-    let addresses = remote.coordinator.as_ref().context("no coordinator is configured")?;
+    let addresses = remote
+        .coordinator
+        .as_ref()
+        .context("no coordinator is configured")?;
     if !matches!(addresses.0[..], [Address::Tls(_), ..]) {
         return first_to_answer(addresses, None).await;
     }
     let path = credentials_path(remote)?;
-    let way_out = "An admin's `fleetctl token --role operator --name YOU` gives the command that logs you in";
+    let way_out =
+        "An admin's `fleetctl token --role operator --name YOU` gives the command that logs you in";
     let tls = Tls::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
     let tls = tls.with_context(|| {
-        format!("there is no certificate for {addresses} in {}. {way_out}", path.display())
+        format!(
+            "there is no certificate for {addresses} in {}. {way_out}",
+            path.display()
+        )
     })?;
-    ensure!(!tls.has_expired(), "the certificate in {} has expired. {way_out}", path.display());
+    ensure!(
+        !tls.has_expired(),
+        "the certificate in {} has expired. {way_out}",
+        path.display()
+    );
     first_to_answer(addresses, Some(&tls)).await
 }

@@ -20,20 +20,37 @@ const MOST_SAVED_BYTES: u64 = 2 << 30;
 
 fn saved(path: &Path) -> Result<(Report, Json)> {
     let (file, mut json) = (std::fs::File::open(path)?, Vec::new());
-    ensure!(file.metadata()?.len() <= MOST_SAVED_BYTES, "it is larger than 2 GiB");
+    ensure!(
+        file.metadata()?.len() <= MOST_SAVED_BYTES,
+        "it is larger than 2 GiB"
+    );
     fleet_logs::text_of(Box::new(file))?
         .context("it is not text")?
         .take(MOST_SAVED_BYTES)
         .read_to_end(&mut json)?;
-    let report: Report = serde_json::from_slice(&json).context("it is no report from --format json")?;
-    ensure!(report.schema <= fleet_diagnosis::SCHEMA, "a newer fleetctl wrote it: upgrade");
+    let report: Report =
+        serde_json::from_slice(&json).context("it is no report from --format json")?;
+    ensure!(
+        report.schema <= fleet_diagnosis::SCHEMA,
+        "a newer fleetctl wrote it: upgrade"
+    );
     Ok((report, Json(json)))
 }
 
-pub async fn report(cli::Report { run, latest, nodes, from, client, views }: cli::Report) -> Result<u8> {
+pub async fn report(
+    cli::Report {
+        run,
+        latest,
+        nodes,
+        from,
+        client,
+        views,
+    }: cli::Report,
+) -> Result<u8> {
     let outputs = Outputs::open(&views)?;
     if let Some(path) = from {
-        let (report, json) = saved(&path).with_context(|| format!("cannot use {}", path.display()))?;
+        let (report, json) =
+            saved(&path).with_context(|| format!("cannot use {}", path.display()))?;
         return outputs.report(&report, &json);
     }
     Session::with(&client, Need::Store, async |session| {
@@ -46,20 +63,47 @@ pub async fn report(cli::Report { run, latest, nodes, from, client, views }: cli
     .await
 }
 
-pub async fn diff(cli::Diff { before, after, slower_by, client }: cli::Diff) -> Result<u8> {
+pub async fn diff(
+    cli::Diff {
+        before,
+        after,
+        slower_by,
+        client,
+    }: cli::Diff,
+) -> Result<u8> {
     Session::with(&client, Need::Store, async |session| {
-        let reports = [session.report(before).await?.0, session.report(after).await?.0];
+        let reports = [
+            session.report(before).await?.0,
+            session.report(after).await?.0,
+        ];
         for run in reports.iter().filter_map(|report| report.run.as_ref()) {
-            ensure!(run.kind == Verb::BurnIn, "run {} is no burn-in; `fleetctl runs` lists them", run.id);
+            ensure!(
+                run.kind == Verb::BurnIn,
+                "run {} is no burn-in; `fleetctl runs` lists them",
+                run.id
+            );
         }
         let diff = fleet_diagnosis::diff(&reports[0], &reports[1], slower_by.into());
-        print(&client, fleet_report::diff_text(&diff, Style::of_stdout()), &diff)
-            .map(|_| diff.cause().exit_status())
+        print(
+            &client,
+            fleet_report::diff_text(&diff, Style::of_stdout()),
+            &diff,
+        )
+        .map(|_| diff.cause().exit_status())
     })
     .await
 }
 
-pub async fn acknowledge(cli::Ack { what, code, reason, until, client, .. }: cli::Ack) -> Result<u8> {
+pub async fn acknowledge(
+    cli::Ack {
+        what,
+        code,
+        reason,
+        until,
+        client,
+        ..
+    }: cli::Ack,
+) -> Result<u8> {
     let request = AcknowledgeRequest {
         name: what,
         code: code.unwrap_or_default(),
@@ -68,12 +112,21 @@ pub async fn acknowledge(cli::Ack { what, code, reason, until, client, .. }: cli
         user: fleet_agent::own_user_name(),
     };
     Session::with(&client, Need::Store, async |session| {
-        let (findings, until) =
-            (session::all(session.client.acknowledge(request).await).await?, until.map(timestamp));
-        let state = until.as_ref().map_or("Open again".into(), |until| format!("Silenced until {until}"));
-        let text = findings.iter().map(|it| format!("{state}: {}\n", printable(&it.title))).collect();
-        let value: Vec<_> =
-            findings.iter().map(|it| json!({"id": it.id, "code": it.code, "until": until})).collect();
+        let (findings, until) = (
+            session::all(session.client.acknowledge(request).await).await?,
+            until.map(timestamp),
+        );
+        let state = until.as_ref().map_or("Open again".into(), |until| {
+            format!("Silenced until {until}")
+        });
+        let text = findings
+            .iter()
+            .map(|it| format!("{state}: {}\n", printable(&it.title)))
+            .collect();
+        let value: Vec<_> = findings
+            .iter()
+            .map(|it| json!({"id": it.id, "code": it.code, "until": until}))
+            .collect();
         print(&client, text, &value)
     })
     .await

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fleet_proto::text::{command_line, count, duration};
-use fleet_proto::{Job, PreviewRunRequest, ReproduceSpec, RunPreview, StartRunRequest, hostlist, run_spec};
+use fleet_proto::{
+    Job, PreviewRunRequest, ReproduceSpec, RunPreview, StartRunRequest, hostlist, run_spec,
+};
 
 use crate::cli::Reproduce;
 use crate::launch::Launch;
@@ -15,11 +17,15 @@ use crate::session::{Need, Session};
 
 pub fn job_here(command: &[String]) -> Result<Job> {
     let directory = std::env::current_dir().context("cannot find the current directory")?;
-    Ok(Job { command: command.into(), directory: directory.to_string_lossy().into() })
+    Ok(Job {
+        command: command.into(),
+        directory: directory.to_string_lossy().into(),
+    })
 }
 
 pub async fn run(arguments: Reproduce) -> Result<u8> {
-    let ms = |limit: Option<Duration>| limit.map_or(0, |limit| crate::cli::milliseconds(limit).max(1));
+    let ms =
+        |limit: Option<Duration>| limit.map_or(0, |limit| crate::cli::milliseconds(limit).max(1));
     let reproduce = ReproduceSpec {
         nodes: arguments.nodes.join(","),
         job: Some(job_here(&arguments.command)?),
@@ -36,11 +42,16 @@ pub async fn run(arguments: Reproduce) -> Result<u8> {
         parallel: arguments.parallel,
         share_node: arguments.share_node,
     };
-    let spec = Some(arguments.reach.spec(run_spec::Kind::Reproduce(reproduce.clone()), &arguments.client)?);
+    let spec = Some(arguments.reach.spec(
+        run_spec::Kind::Reproduce(reproduce.clone()),
+        &arguments.client,
+    )?);
     // fleetctl's own settings are not the job's.
-    let variables = std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"FLEETCTL_"));
-    let environment =
-        variables.map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()).collect();
+    let variables =
+        std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"FLEETCTL_"));
+    let environment = variables
+        .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
+        .collect();
     let launch = Launch {
         ask: !arguments.yes,
         detach: arguments.detach,
@@ -50,13 +61,28 @@ pub async fn run(arguments: Reproduce) -> Result<u8> {
     Session::reaching(
         &arguments.client,
         &arguments.reach,
-        if arguments.detach { Need::DetachedRun } else { Need::Run },
+        if arguments.detach {
+            Need::DetachedRun
+        } else {
+            Need::Run
+        },
         async |session| {
-            let preview =
-                session.client.preview_run(PreviewRunRequest { spec: spec.clone() }).await?.into_inner();
+            let preview = session
+                .client
+                .preview_run(PreviewRunRequest { spec: spec.clone() })
+                .await?
+                .into_inner();
             plan(&reproduce, &preview).iter().for_each(|line| say(line));
             launch
-                .start(session, StartRunRequest { spec, environment, ..StartRunRequest::default() }, preview)
+                .start(
+                    session,
+                    StartRunRequest {
+                        spec,
+                        environment,
+                        ..StartRunRequest::default()
+                    },
+                    preview,
+                )
                 .await
         },
     )
@@ -65,9 +91,16 @@ pub async fn run(arguments: Reproduce) -> Result<u8> {
 
 fn plan(spec: &ReproduceSpec, preview: &RunPreview) -> [String; 3] {
     let job = spec.job.clone().unwrap_or_default();
-    let pace = if spec.parallel > 1 { format!("{} at once", spec.parallel) } else { "one at a time".into() };
-    let limit =
-        if spec.duration_ms > 0 { format!(" or for {}", duration(spec.duration_ms)) } else { String::new() };
+    let pace = if spec.parallel > 1 {
+        format!("{} at once", spec.parallel)
+    } else {
+        "one at a time".into()
+    };
+    let limit = if spec.duration_ms > 0 {
+        format!(" or for {}", duration(spec.duration_ms))
+    } else {
+        String::new()
+    };
     [
         format!("The job: {}", command_line(&job.command)),
         format!(

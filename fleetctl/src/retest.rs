@@ -15,8 +15,12 @@ use crate::session::Session;
 pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<BurnInSpec> {
     let report = session.report(run).await?.0;
     let id = report.run.as_ref().map_or(run, |run| run.id);
-    let earlier =
-        session.runs(0).await?.into_iter().find(|run| run.id == id).and_then(|run| run.burn_in().cloned());
+    let earlier = session
+        .runs(0)
+        .await?
+        .into_iter()
+        .find(|run| run.id == id)
+        .and_then(|run| run.burn_in().cloned());
     let earlier = earlier.with_context(|| format!("run {id} is no burn-in"))?;
 
     let failed = report
@@ -24,10 +28,19 @@ pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<Bu
         .iter()
         .filter(|device| device.verdict != Verdict::Pass)
         .map(|device| device.id.clone());
-    let named = report.findings.iter().flat_map(|finding| finding.nodes.clone());
-    let mut chosen: BTreeSet<_> =
-        if only.is_empty() { failed.chain(named).collect() } else { only.iter().cloned().collect() };
-    ensure!(!chosen.is_empty(), "everything passed in run {id}, so there is nothing to retest");
+    let named = report
+        .findings
+        .iter()
+        .flat_map(|finding| finding.nodes.clone());
+    let mut chosen: BTreeSet<_> = if only.is_empty() {
+        failed.chain(named).collect()
+    } else {
+        only.iter().cloned().collect()
+    };
+    ensure!(
+        !chosen.is_empty(),
+        "everything passed in run {id}, so there is nothing to retest"
+    );
 
     // Alone, a straggler would pass and a hang would have no control, so some cards that passed run beside them.
     let is_chosen = |device: &&Device| is_among(device, &chosen);
@@ -36,21 +49,38 @@ pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<Bu
     if !only.is_empty() {
         // An open finding of that run may come of an earlier release's rules, and still needs its company to be cleared.
         let open = session.fleet("all".into()).await?.0.findings;
-        findings
-            .extend(open.into_iter().filter(|it| it.open.as_ref().is_some_and(|open| open.run == Some(id))));
+        findings.extend(
+            open.into_iter()
+                .filter(|it| it.open.as_ref().is_some_and(|open| open.run == Some(id))),
+        );
     }
-    let compared =
-        findings.iter().filter(|it| it.replay.as_ref().is_some_and(|command| command.contains("--retest")));
-    let compared: BTreeSet<_> = compared.flat_map(|it| it.devices.iter().chain(&it.nodes)).collect();
-    let lonely = own.iter().copied().filter(|it| compared.contains(&it.id) || compared.contains(&it.node));
-    let passed: Vec<_> =
-        report.devices.iter().filter(|it| it.verdict == Verdict::Pass && !is_chosen(it)).collect();
+    let compared = findings.iter().filter(|it| {
+        it.replay
+            .as_ref()
+            .is_some_and(|command| command.contains("--retest"))
+    });
+    let compared: BTreeSet<_> = compared
+        .flat_map(|it| it.devices.iter().chain(&it.nodes))
+        .collect();
+    let lonely = own
+        .iter()
+        .copied()
+        .filter(|it| compared.contains(&it.id) || compared.contains(&it.node));
+    let passed: Vec<_> = report
+        .devices
+        .iter()
+        .filter(|it| it.verdict == Verdict::Pass && !is_chosen(it))
+        .collect();
     // What most nodes have is judged by whole nodes, of which the sound have to be the most.
-    let of_majority = findings.iter().filter(|it| fleet_diagnosis::needs_majority(&it.code));
+    let of_majority = findings
+        .iter()
+        .filter(|it| fleet_diagnosis::needs_majority(&it.code));
     let odd: BTreeSet<_> = of_majority.clone().flat_map(|it| it.places()).collect();
     let own_nodes: BTreeSet<_> = own.iter().map(|it| it.node.as_str()).collect();
     let odd_retested = odd.intersection(&own_nodes).count();
-    let needed = of_majority.map(|it| fleet_diagnosis::sound_nodes_needed(&it.code, odd_retested)).max();
+    let needed = of_majority
+        .map(|it| fleet_diagnosis::sound_nodes_needed(&it.code, odd_retested))
+        .max();
 
     let candidates = Candidates::new(&report.nodes, &report.devices, &odd);
     let mut company = candidates.peers(lonely, &passed);
@@ -59,10 +89,9 @@ pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<Bu
     let accepted_port_counts = accepted_port_counts(&report, &chosen);
     let only: Vec<_> = chosen.into_iter().collect();
     let nodes = nodes_of(&only).unwrap_or(earlier.nodes.clone());
-    let unknown = report
-        .nodes
-        .iter()
-        .filter(|node| node.driver.is_none() && only.iter().any(|id| ids::node_of(id) == node.name));
+    let unknown = report.nodes.iter().filter(|node| {
+        node.driver.is_none() && only.iter().any(|id| ids::node_of(id) == node.name)
+    });
     Ok(BurnInSpec {
         nodes,
         only: only.clone(),
@@ -82,10 +111,19 @@ fn is_among(device: &Device, names: &BTreeSet<String>) -> bool {
 /// Of the nodes in the retest, the numbers of ports that the earlier run accepted.
 fn accepted_port_counts(report: &Report, chosen: &BTreeSet<String>) -> BTreeMap<String, u32> {
     let is_retested = |device: &&Device| is_among(device, chosen);
-    let retested: BTreeSet<_> = report.devices.iter().filter(is_retested).map(|it| &it.node).collect();
-    let accepted =
-        report.nodes.iter().filter(|it| retested.contains(&it.name) && it.infiniband_ports_accepted);
-    accepted.filter_map(|node| Some((node.name.clone(), node.infiniband_ports? as u32))).collect()
+    let retested: BTreeSet<_> = report
+        .devices
+        .iter()
+        .filter(is_retested)
+        .map(|it| &it.node)
+        .collect();
+    let accepted = report
+        .nodes
+        .iter()
+        .filter(|it| retested.contains(&it.name) && it.infiniband_ports_accepted);
+    accepted
+        .filter_map(|node| Some((node.name.clone(), node.infiniband_ports? as u32)))
+        .collect()
 }
 
 /// As a hostlist, unless a card is given by its UUID.

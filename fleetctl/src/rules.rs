@@ -30,7 +30,8 @@ fn read(path: &Path) -> Result<RulesFile> {
 pub fn load(paths: &[PathBuf]) -> Result<(Vec<SignatureSpec>, Meanings)> {
     let mut all = RulesFile::default();
     for path in paths {
-        let file = read(path).with_context(|| format!("cannot use the rules in {}", path.display()))?;
+        let file =
+            read(path).with_context(|| format!("cannot use the rules in {}", path.display()))?;
         all.signature.extend(file.signature);
         all.finding.extend(file.finding);
     }

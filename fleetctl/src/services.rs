@@ -30,7 +30,10 @@ pub fn log_to_stderr(service: &cli::Service) {
         lines.boxed()
     };
     // Only our own: libraries may log statements and addresses, and with them secrets.
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("fleet", level)).init();
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(Targets::new().with_target("fleet", level))
+        .init();
 }
 
 /// Cancelled by Ctrl-C and SIGTERM, and if asked by the end of standard input.
@@ -60,11 +63,18 @@ pub fn node_name(given: Option<String>) -> Result<String> {
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into());
         whole.trim().split('.').next().unwrap_or("").to_owned()
     };
-    let set =
-        || [cli::NODE_VARIABLE, "SLURMD_NODENAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    let set = || {
+        [cli::NODE_VARIABLE, "SLURMD_NODENAME"]
+            .into_iter()
+            .find_map(|name| std::env::var(name).ok())
+    };
     let name = given.or_else(set).unwrap_or_else(host_name);
-    ids::check_node_name(&name)
-        .map_err(|why| anyhow!("{why}. Set the name with {}, or an agent's --name", cli::NODE_VARIABLE))?;
+    ids::check_node_name(&name).map_err(|why| {
+        anyhow!(
+            "{why}. Set the name with {}, or an agent's --name",
+            cli::NODE_VARIABLE
+        )
+    })?;
     Ok(name)
 }
 
@@ -85,8 +95,14 @@ pub fn places(own: &cli::OwnAgent) -> Result<(String, PathBuf, PathBuf)> {
 
 /// It runs the caller's job as the caller.
 pub fn agent_config(own: &cli::OwnAgent, paths: cli::NodePaths) -> Result<fleet_agent::Config> {
-    let ((node, state_dir, status_file), cli::NodePaths { sysfs, kernel_log, lock_dir }) =
-        (places(own)?, paths);
+    let (
+        (node, state_dir, status_file),
+        cli::NodePaths {
+            sysfs,
+            kernel_log,
+            lock_dir,
+        },
+    ) = (places(own)?, paths);
     Ok(fleet_agent::Config {
         node,
         labels: Default::default(),
@@ -105,14 +121,22 @@ pub fn this_machine() -> Result<fleet_agent::Config> {
 }
 
 pub fn this_machine_as(name: Option<String>) -> Result<fleet_agent::Config> {
-    let path = |variable, default: &str| std::env::var_os(variable).unwrap_or(default.into()).into();
+    let path =
+        |variable, default: &str| std::env::var_os(variable).unwrap_or(default.into()).into();
     let paths = cli::NodePaths {
         sysfs: path(cli::SYSFS_VARIABLE, cli::DEFAULT_SYSFS),
         kernel_log: path(cli::KERNEL_LOG_VARIABLE, cli::DEFAULT_KERNEL_LOG),
         lock_dir: path(cli::LOCK_VARIABLE, cli::DEFAULT_LOCK_DIR),
     };
     let state_dir = std::env::var_os(cli::STATE_VARIABLE).map(Into::into);
-    agent_config(&cli::OwnAgent { name, state_dir, status_file: None }, paths)
+    agent_config(
+        &cli::OwnAgent {
+            name,
+            state_dir,
+            status_file: None,
+        },
+        paths,
+    )
 }
 
 pub fn dial(config: &fleet_agent::Config, addresses: Addresses) -> Dial {
@@ -125,9 +149,14 @@ pub fn dial(config: &fleet_agent::Config, addresses: Addresses) -> Dial {
 }
 
 fn jobs(arguments: &cli::Agent) -> Result<Jobs> {
-    let (kind, user) = (arguments.coordinator.0.first(), arguments.job_user.as_deref());
+    let (kind, user) = (
+        arguments.coordinator.0.first(),
+        arguments.job_user.as_deref(),
+    );
     if !arguments.allow_jobs {
-        return user.map_or(Ok(Jobs::Refused), |_| bail!("--job-user needs --allow-jobs"));
+        return user.map_or(Ok(Jobs::Refused), |_| {
+            bail!("--job-user needs --allow-jobs")
+        });
     }
     ensure!(
         !matches!(kind, Some(Address::Plain(_))),
@@ -147,21 +176,39 @@ fn jobs(arguments: &cli::Agent) -> Result<Jobs> {
 pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     log_to_stderr(&arguments.service);
     let jobs = jobs(&arguments)?;
-    ensure!(arguments.labels.len() <= ids::MAX_LABELS, "a node has at most {} labels", ids::MAX_LABELS);
+    ensure!(
+        arguments.labels.len() <= ids::MAX_LABELS,
+        "a node has at most {} labels",
+        ids::MAX_LABELS
+    );
     let labels = arguments.labels.into_iter().collect();
-    let config = fleet_agent::Config { labels, jobs, ..agent_config(&arguments.own, arguments.paths)? };
-    let (mut dial, stopped) =
-        (dial(&config, arguments.coordinator), stop_signal(arguments.service.until_stdin_closes)?);
+    let config = fleet_agent::Config {
+        labels,
+        jobs,
+        ..agent_config(&arguments.own, arguments.paths)?
+    };
+    let (mut dial, stopped) = (
+        dial(&config, arguments.coordinator),
+        stop_signal(arguments.service.until_stdin_closes)?,
+    );
     while !stopped.is_cancelled() {
-        let own_pin = fleet_proto::tls::Tls::read(&dial.credentials).ok().flatten().map(|tls| tls.pin);
+        let own_pin = fleet_proto::tls::Tls::read(&dial.credentials)
+            .ok()
+            .flatten()
+            .map(|tls| tls.pin);
         if own_pin.is_none()
-            && stopped.run_until_cancelled(invites::arrival(&arguments.joining)).await.is_none()
+            && stopped
+                .run_until_cancelled(invites::arrival(&arguments.joining))
+                .await
+                .is_none()
         {
             break;
         }
         dial.invitation = access::invitation(&arguments.joining)?;
-        let (trusted, this_fleet) =
-            (dial.invitation.clone().map(|it| it.1).or(own_pin), stopped.child_token());
+        let (trusted, this_fleet) = (
+            dial.invitation.clone().map(|it| it.1).or(own_pin),
+            stopped.child_token(),
+        );
         let serving = fleet_agent::run(
             config.clone(),
             dial.clone(),

@@ -58,7 +58,10 @@ pub async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<
 
 /// Homes are shared between the nodes of a cluster, and a store cannot be.
 fn local_path(client: &Connection) -> Result<PathBuf> {
-    client.data_dir.clone().map_or_else(|| data_dir::default_path(&format!("local/{}", node_name(None)?)), Ok)
+    client.data_dir.clone().map_or_else(
+        || data_dir::default_path(&format!("local/{}", node_name(None)?)),
+        Ok,
+    )
 }
 
 impl Session {
@@ -90,19 +93,30 @@ impl Session {
         need: Need,
         verb: impl AsyncFnOnce(&mut Self) -> Result<u8>,
     ) -> Result<u8> {
-        let Some(crew) = reach.crew(client)? else { return Self::with(client, need, verb).await };
+        let Some(crew) = reach.crew(client)? else {
+            return Self::with(client, need, verb).await;
+        };
         anyhow::ensure!(
             need != Need::DetachedRun,
             "temporary agents end with this command, so it cannot --detach"
         );
         let path = local_path(client)?;
         let Ok(data_dir) = DataDir::take(&path)? else {
-            bail!("another fleetctl is using {}: wait for it, or pass another --data-dir", path.display())
+            bail!(
+                "another fleetctl is using {}: wait for it, or pass another --data-dir",
+                path.display()
+            )
         };
         let embedded = Embedded::start(data_dir, false, Some(&crew)).await?;
-        embedded.data_dir.announce(&Holder::BurnIn(embedded.address.clone()))?;
+        embedded
+            .data_dir
+            .announce(&Holder::BurnIn(embedded.address.clone()))?;
         let client = connect(&embedded.address.clone().into()).await?;
-        let mut session = Self { client, place: Place::Local(path), embedded: Some(embedded) };
+        let mut session = Self {
+            client,
+            place: Place::Local(path),
+            embedded: Some(embedded),
+        };
         let outcome = async {
             session.wait_for(&crew).await?;
             verb(&mut session).await
@@ -116,10 +130,26 @@ impl Session {
         let (mut awaited, mut last_news) = (crew.nodes.clone(), Instant::now());
         while !awaited.is_empty() && last_news.elapsed() < embedded::JOIN_DEADLINE {
             tokio::time::sleep(4 * POLL).await;
-            let joined =
-                self.nodes("all".into()).await?.into_iter().filter_map(|node| Some(node.inventory?.node));
-            let lost = std::iter::from_fn(|| self.embedded.as_mut()?.launched.as_mut()?.lost.try_recv().ok());
-            if joined.chain(lost).filter(|name| awaited.remove(name)).count() > 0 {
+            let joined = self
+                .nodes("all".into())
+                .await?
+                .into_iter()
+                .filter_map(|node| Some(node.inventory?.node));
+            let lost = std::iter::from_fn(|| {
+                self.embedded
+                    .as_mut()?
+                    .launched
+                    .as_mut()?
+                    .lost
+                    .try_recv()
+                    .ok()
+            });
+            if joined
+                .chain(lost)
+                .filter(|name| awaited.remove(name))
+                .count()
+                > 0
+            {
                 last_news = Instant::now();
             }
         }
@@ -133,17 +163,28 @@ impl Session {
     async fn at(place: Place, need: Need) -> Result<Self> {
         let (began, path) = match &place {
             Place::Configured(remote) => {
-                return Ok(Self { client: connect(remote).await?, place, embedded: None });
+                return Ok(Self {
+                    client: connect(remote).await?,
+                    place,
+                    embedded: None,
+                });
             }
             Place::Local(path) => (Instant::now(), path),
         };
         let address = loop {
             match DataDir::take(path)? {
-                Ok(data_dir) if need == Need::DetachedRun => break embedded::detach(data_dir).await?,
+                Ok(data_dir) if need == Need::DetachedRun => {
+                    break embedded::detach(data_dir).await?;
+                }
                 Ok(data_dir) => return Self::embed(data_dir, need).await,
-                Err(Holder::BurnIn(address)) if matches!(need, Need::Store | Need::Agent) => break address,
+                Err(Holder::BurnIn(address)) if matches!(need, Need::Store | Need::Agent) => {
+                    break address;
+                }
                 Err(Holder::Standing(address)) => {
-                    bail!("a coordinator is using {}: pass --coordinator {address}", path.display())
+                    bail!(
+                        "a coordinator is using {}: pass --coordinator {address}",
+                        path.display()
+                    )
                 }
                 // A detached run lets go a moment after it ends.
                 Err(Holder::BurnIn(_)) if began.elapsed() > LOCK_PATIENCE / 5 => {
@@ -152,19 +193,29 @@ impl Session {
                     )
                 }
                 Err(Holder::Unknown) if began.elapsed() > LOCK_PATIENCE => {
-                    bail!("another fleetctl is using {}: try again, or pass --data-dir", path.display())
+                    bail!(
+                        "another fleetctl is using {}: try again, or pass --data-dir",
+                        path.display()
+                    )
                 }
                 Err(_) => tokio::time::sleep(POLL).await,
             }
         };
-        Ok(Self { client: connect(&address.into()).await?, place, embedded: None })
+        Ok(Self {
+            client: connect(&address.into()).await?,
+            place,
+            embedded: None,
+        })
     }
 
     async fn embed(data_dir: DataDir, need: Need) -> Result<Self> {
         let (place, began) = (Place::Local(data_dir.path.clone()), Instant::now());
         let embedded = Embedded::start(data_dir, need != Need::Store, None).await?;
-        let mut session =
-            Self { client: connect(&embedded.address.clone().into()).await?, place, embedded: None };
+        let mut session = Self {
+            client: connect(&embedded.address.clone().into()).await?,
+            place,
+            embedded: None,
+        };
         while need != Need::Store && session.nodes("all".into()).await?.is_empty() {
             anyhow::ensure!(
                 began.elapsed() < embedded::JOIN_DEADLINE,
@@ -173,9 +224,14 @@ impl Session {
             tokio::time::sleep(POLL).await;
         }
         if need == Need::Run {
-            embedded.data_dir.announce(&Holder::BurnIn(embedded.address.clone()))?;
+            embedded
+                .data_dir
+                .announce(&Holder::BurnIn(embedded.address.clone()))?;
         }
-        Ok(Self { embedded: Some(embedded), ..session })
+        Ok(Self {
+            embedded: Some(embedded),
+            ..session
+        })
     }
 
     pub fn is_embedded(&self) -> bool {
@@ -226,7 +282,13 @@ impl serde::Serialize for Json {
 pub async fn joined<T: DeserializeOwned>(
     call: Result<Response<Streaming<ReportPiece>>, Status>,
 ) -> Result<(T, Json)> {
-    let json: Vec<u8> = all(call).await?.into_iter().flat_map(|piece| piece.json).collect();
+    let json: Vec<u8> = all(call)
+        .await?
+        .into_iter()
+        .flat_map(|piece| piece.json)
+        .collect();
     let read = serde_json::from_slice(&json).map(|report| (report, Json(json)));
-    read.context("this fleetctl cannot read the coordinator's report: use the coordinator's version")
+    read.context(
+        "this fleetctl cannot read the coordinator's report: use the coordinator's version",
+    )
 }

@@ -59,7 +59,10 @@ pub struct Suite {
 }
 
 fn expectations(text: &str, table: &BTreeMap<Spanned<String>, Value>) -> Result<Expectations> {
-    let (mut expect, known) = (Expectations::default(), fleet_diagnosis::expectation_names());
+    let (mut expect, known) = (
+        Expectations::default(),
+        fleet_diagnosis::expectation_names(),
+    );
     for (key, value) in table {
         let (line, name) = (line_at(text, key.span().start), key.get_ref());
         match (known.clone().find(|it| it.0 == name), value) {
@@ -89,7 +92,10 @@ fn expectations(text: &str, table: &BTreeMap<Spanned<String>, Value>) -> Result<
 impl Suite {
     /// One that ships, or a file.
     pub fn find(name: &str) -> Result<Self> {
-        if let Some((name, text)) = SHIPPED.into_iter().find(|it| it.0.eq_ignore_ascii_case(name)) {
+        if let Some((name, text)) = SHIPPED
+            .into_iter()
+            .find(|it| it.0.eq_ignore_ascii_case(name))
+        {
             return Self::parse(name, text, false);
         }
         let (path, names) = (Path::new(name), SHIPPED.map(|it| it.0));
@@ -100,8 +106,9 @@ impl Suite {
             nearest(name, names.into_iter())
         );
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        let stem =
-            Some(&*stem).filter(|stem| fleet_proto::ids::check_node_name(stem).is_ok()).unwrap_or("own");
+        let stem = Some(&*stem)
+            .filter(|stem| fleet_proto::ids::check_node_name(stem).is_ok())
+            .unwrap_or("own");
         toml_file::text(path)
             .and_then(|text| Self::parse(stem, &text, true))
             .with_context(|| format!("cannot use the suite {name}"))
@@ -113,7 +120,11 @@ impl Suite {
         let test = |word: &Spanned<String>| {
             let nearest = nearest(word.get_ref(), Test::all().map(Test::name));
             word.get_ref().parse::<Test>().map_err(|_| {
-                anyhow!("line {}: {:?} is no test; the nearest is {nearest}", line(word), word.get_ref())
+                anyhow!(
+                    "line {}: {:?} is no test; the nearest is {nearest}",
+                    line(word),
+                    word.get_ref()
+                )
             })
         };
         let ms = |word: &Spanned<String>| {
@@ -121,15 +132,25 @@ impl Suite {
                 .map(cli::milliseconds)
                 .map_err(|why| anyhow!("line {}: {why}", line(word)))
         };
-        let [only, skipped] =
-            [&file.tests, &file.skip].map(|words| words.iter().map(test).collect::<Result<Vec<_>>>());
+        let [only, skipped] = [&file.tests, &file.skip]
+            .map(|words| words.iter().map(test).collect::<Result<Vec<_>>>());
         let (only, skipped, usual) = (only?, skipped?, Thresholds::USUAL);
         let thresholds = Thresholds {
-            slower_percent: file.thresholds.slower_percent.unwrap_or(usual.slower_percent),
+            slower_percent: file
+                .thresholds
+                .slower_percent
+                .unwrap_or(usual.slower_percent),
             hotter_c: file.thresholds.hotter_c.unwrap_or(usual.hotter_c),
-            corrected_errors: file.thresholds.corrected_errors.unwrap_or(usual.corrected_errors),
+            corrected_errors: file
+                .thresholds
+                .corrected_errors
+                .unwrap_or(usual.corrected_errors),
             pcie_replays: file.thresholds.pcie_replays.unwrap_or(usual.pcie_replays),
-            hold_ms: file.thresholds.retention_hold.as_ref().map_or(Ok(usual.hold_ms), ms)?,
+            hold_ms: file
+                .thresholds
+                .retention_hold
+                .as_ref()
+                .map_or(Ok(usual.hold_ms), ms)?,
             // A figure that the suite states is a total for the whole test.
             corrected_errors_by_rate: file.thresholds.corrected_errors.is_none(),
             pcie_replays_by_rate: file.thresholds.pcie_replays.is_none(),
@@ -139,16 +160,34 @@ impl Suite {
             own_suite,
             duration_ms: ms(&file.duration)?,
             thresholds: Some(thresholds),
-            expect: file.expect.as_ref().map(|table| expectations(text, table)).transpose()?,
+            expect: file
+                .expect
+                .as_ref()
+                .map(|table| expectations(text, table))
+                .transpose()?,
             ..BurnInSpec::default()
         };
-        let rounds =
-            file.rounds.iter().map(|(word, &rounds)| Ok((test(word)?, rounds))).collect::<Result<_>>()?;
-        let mut suite = Self { description: file.description.clone(), text: text.into(), spec, rounds };
+        let rounds = file
+            .rounds
+            .iter()
+            .map(|(word, &rounds)| Ok((test(word)?, rounds)))
+            .collect::<Result<_>>()?;
+        let mut suite = Self {
+            description: file.description.clone(),
+            text: text.into(),
+            spec,
+            rounds,
+        };
         // Pulses can trip a weak supply, so a suite has to ask for them.
-        let is_implied = |test| if test == Test::Pulse { file.pulses } else { only.is_empty() };
-        suite.spec.tests =
-            suite.plans(|test| (is_implied(test) || only.contains(&test)) && !skipped.contains(&test));
+        let is_implied = |test| {
+            if test == Test::Pulse {
+                file.pulses
+            } else {
+                only.is_empty()
+            }
+        };
+        suite.spec.tests = suite
+            .plans(|test| (is_implied(test) || only.contains(&test)) && !skipped.contains(&test));
         Ok(suite)
     }
 
@@ -163,9 +202,15 @@ impl Suite {
 
     /// With its own tests, or `only` those if any are named.
     pub fn spec(&self, only: &[Test]) -> BurnInSpec {
-        let tests =
-            if only.is_empty() { self.spec.tests.clone() } else { self.plans(|test| only.contains(&test)) };
-        BurnInSpec { tests, ..self.spec.clone() }
+        let tests = if only.is_empty() {
+            self.spec.tests.clone()
+        } else {
+            self.plans(|test| only.contains(&test))
+        };
+        BurnInSpec {
+            tests,
+            ..self.spec.clone()
+        }
     }
 }
 
@@ -176,7 +221,9 @@ pub fn show(name: Option<&str>, format: Format) -> Result<u8> {
         .into_iter()
         .map(Suite::find)
         .collect::<Result<Vec<_>>>()?;
-    let describe = |Suite { spec, description, .. }: &Suite| {
+    let describe = |Suite {
+                        spec, description, ..
+                    }: &Suite| {
         let tests: Vec<_> = spec
             .tests
             .iter()
@@ -186,11 +233,16 @@ pub fn show(name: Option<&str>, format: Format) -> Result<u8> {
     };
     output::print(&match (format, name) {
         (Format::Json, _) => fleet_report::json(&suites.iter().map(describe).collect::<Vec<_>>())?,
-        (Format::Text, Some(_)) => {
-            suites[0].text.lines().map(|line| fleet_proto::text::printable(line) + "\n").collect()
-        }
+        (Format::Text, Some(_)) => suites[0]
+            .text
+            .lines()
+            .map(|line| fleet_proto::text::printable(line) + "\n")
+            .collect(),
         (Format::Text, None) => {
-            suites.iter().map(|it| format!("{:12}{}\n", it.spec.suite, it.description)).collect::<String>()
+            suites
+                .iter()
+                .map(|it| format!("{:12}{}\n", it.spec.suite, it.description))
+                .collect::<String>()
                 + "\n`fleetctl suites NAME` prints one, to copy and pass as --suite FILE.\n"
         }
     })?;

@@ -11,7 +11,9 @@ use std::sync::Weak;
 
 use fleet_agent::Stream;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use rustix::termios::{OptionalActions, OutputModes, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
+use rustix::termios::{
+    OptionalActions, OutputModes, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize,
+};
 use tokio::sync::mpsc;
 
 /// A job that had a terminal still has one, or it would buffer its output and drop its progress bars.
@@ -21,7 +23,8 @@ fn terminal_like(real: &File) -> io::Result<(OwnedFd, OwnedFd)> {
     unlockpt(&ours)?;
     let (theirs, mut modes) = (ioctl_tiocgptpeer(&ours, flags)?, tcgetattr(real)?);
     modes.output_modes.remove(OutputModes::OPOST);
-    tcsetattr(&theirs, OptionalActions::Now, &modes).and(tcsetwinsize(&theirs, tcgetwinsize(real)?))?;
+    tcsetattr(&theirs, OptionalActions::Now, &modes)
+        .and(tcsetwinsize(&theirs, tcgetwinsize(real)?))?;
     Ok((ours, theirs))
 }
 
@@ -46,8 +49,11 @@ impl Tee {
 
 /// With the job's standard output and error. Where those are one file they stay one, and keep their order.
 pub fn both(copies: Copies) -> io::Result<(Vec<Tee>, [OwnedFd; 2])> {
-    let [out, err] = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?]
-        .map(File::from);
+    let [out, err] = [
+        io::stdout().as_fd().try_clone_to_owned()?,
+        io::stderr().as_fd().try_clone_to_owned()?,
+    ]
+    .map(File::from);
     let identity = |file: &File| file.metadata().map(|it| (it.dev(), it.ino()));
     let are_one = identity(&out)? == identity(&err)?;
     let (first, stdout) = start(out, Stream::Out, copies.clone())?;
@@ -60,7 +66,11 @@ pub fn both(copies: Copies) -> io::Result<(Vec<Tee>, [OwnedFd; 2])> {
 /// When `to` closes, the job finds its own end closed, as it would with nothing between.
 fn start(to: File, stream: Stream, copies: Copies) -> io::Result<(Tee, OwnedFd)> {
     let pipe = || io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()));
-    let (ours, theirs) = if to.is_terminal() { terminal_like(&to).or_else(|_| pipe()) } else { pipe() }?;
+    let (ours, theirs) = if to.is_terminal() {
+        terminal_like(&to).or_else(|_| pipe())
+    } else {
+        pipe()
+    }?;
     let ends = Arc::new((File::from(ours), to));
     let tee = Tee(Arc::downgrade(&ends));
     std::thread::Builder::new().spawn(move || {

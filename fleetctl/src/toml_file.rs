@@ -14,12 +14,19 @@ pub fn text(path: &Path) -> Result<String> {
         .take(MAX_FILE_BYTES + 1)
         .read_to_string(&mut text)
         .context("it must be a UTF-8 text file")?;
-    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 MiB");
+    ensure!(
+        text.len() as u64 <= MAX_FILE_BYTES,
+        "it is larger than 1 MiB"
+    );
     Ok(text)
 }
 
 pub fn line_at(text: &str, offset: usize) -> usize {
-    text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
+    text.bytes()
+        .take(offset)
+        .filter(|&byte| byte == b'\n')
+        .count()
+        + 1
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
@@ -27,9 +34,15 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
         let line = line_at(text, error.span().map_or(0, |span| span.start));
         // serde quotes the wrong name, and then the right ones.
         let mut quoted = error.message().split('`').skip(1).step_by(2);
-        match quoted.next().filter(|_| error.message().starts_with("unknown ")) {
+        match quoted
+            .next()
+            .filter(|_| error.message().starts_with("unknown "))
+        {
             Some(wrong) => {
-                anyhow!("line {line}: {wrong:?} is unknown; the nearest is {}", nearest(wrong, quoted))
+                anyhow!(
+                    "line {line}: {wrong:?} is unknown; the nearest is {}",
+                    nearest(wrong, quoted)
+                )
             }
             None => anyhow!("line {line}: {}", error.message()),
         }
@@ -38,5 +51,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
 
 pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
     let word = fleet_proto::text::shorten(word, 80).to_lowercase();
-    known.min_by_key(|other| strsim::levenshtein(&word, &other.to_lowercase())).unwrap_or("")
+    known
+        .min_by_key(|other| strsim::levenshtein(&word, &other.to_lowercase()))
+        .unwrap_or("")
 }

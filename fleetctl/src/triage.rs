@@ -29,7 +29,9 @@ pub async fn run(arguments: Triage) -> Result<u8> {
     let mut paths = arguments.files.clone();
     if paths.is_empty() && arguments.nodes.is_none() {
         if std::io::stdin().is_terminal() {
-            bail!(Status::invalid_argument("give some files or folders, pipe a log in, or pass --nodes"));
+            bail!(Status::invalid_argument(
+                "give some files or folders, pipe a log in, or pass --nodes"
+            ));
         }
         paths.push("-".into());
     }
@@ -37,11 +39,24 @@ pub async fn run(arguments: Triage) -> Result<u8> {
     let since_ms = fleet_proto::unix_ms().saturating_sub(period_ms);
     let histories = match &arguments.nodes {
         Some(nodes) => {
-            histories(&arguments, HistoryRequest { nodes: nodes.clone(), period_ms }, &signatures).await?
+            histories(
+                &arguments,
+                HistoryRequest {
+                    nodes: nodes.clone(),
+                    period_ms,
+                },
+                &signatures,
+            )
+            .await?
         }
         None => Vec::new(),
     };
-    let report = fleet_diagnosis::triage(&meanings, read_all(&paths, &signatures)?, &histories, since_ms);
+    let report = fleet_diagnosis::triage(
+        &meanings,
+        read_all(&paths, &signatures)?,
+        &histories,
+        since_ms,
+    );
     outputs.report(&report, &report)
 }
 
@@ -51,7 +66,10 @@ async fn histories(
     signatures: &Signatures,
 ) -> Result<Vec<NodeHistory>> {
     if arguments.remote.coordinator.is_none() {
-        let config = fleet_agent::Config { kernel_log: arguments.kernel_log.clone(), ..this_machine()? };
+        let config = fleet_agent::Config {
+            kernel_log: arguments.kernel_log.clone(),
+            ..this_machine()?
+        };
         let node = &config.node;
         let selected = request
             .nodes
@@ -66,8 +84,18 @@ async fn histories(
         return Ok(vec![fleet_agent::look_back(&config, signatures).await]);
     }
     let mut whole: Vec<NodeHistory> = Vec::new();
-    for piece in session::all(session::connect(&arguments.remote).await?.get_history(request).await).await? {
-        match whole.last_mut().filter(|last| last.inventory == piece.inventory) {
+    for piece in session::all(
+        session::connect(&arguments.remote)
+            .await?
+            .get_history(request)
+            .await,
+    )
+    .await?
+    {
+        match whole
+            .last_mut()
+            .filter(|last| last.inventory == piece.inventory)
+        {
             Some(last) => last.observations.extend(piece.observations),
             None => whole.push(piece),
         }
@@ -88,7 +116,9 @@ fn read_all(paths: &[PathBuf], signatures: &Signatures) -> Result<Vec<Log>> {
     let mut found = Vec::new();
     for path in paths {
         if path == Path::new("-")
-            || !std::fs::metadata(path).with_context(|| format!("cannot find {}", path.display()))?.is_dir()
+            || !std::fs::metadata(path)
+                .with_context(|| format!("cannot find {}", path.display()))?
+                .is_dir()
         {
             found.push(Ok(path.clone()));
         }
@@ -105,8 +135,10 @@ fn read_all(paths: &[PathBuf], signatures: &Signatures) -> Result<Vec<Log>> {
         for entry in entries.take_while(|_| path.is_dir()) {
             match entry {
                 Ok(entry) if entry.path().is_file() => found.push(Ok(entry.into_path())),
-                Ok(entry) if entry.depth() == MAX_DEPTH => found
-                    .push(Err(unreadable(entry.path(), format!("it lies over {MAX_DEPTH} folders deep")))),
+                Ok(entry) if entry.depth() == MAX_DEPTH => found.push(Err(unreadable(
+                    entry.path(),
+                    format!("it lies over {MAX_DEPTH} folders deep"),
+                ))),
                 Ok(_) => {}
                 Err(error) => found.push(Err(unreadable(error.path().unwrap_or(path), &error))),
             }
@@ -127,7 +159,8 @@ fn read_all(paths: &[PathBuf], signatures: &Signatures) -> Result<Vec<Log>> {
         };
         if clues > MANY_CLUES {
             log.clues.retain(|clue| clue.code != "context");
-            log.clues.sort_by_key(|clue| (clue.code == "unknown-failure", !clue.about_node));
+            log.clues
+                .sort_by_key(|clue| (clue.code == "unknown-failure", !clue.about_node));
             log.clues.truncate(FEW_CLUES);
             log.clues.shrink_to_fit();
         }
@@ -135,7 +168,10 @@ fn read_all(paths: &[PathBuf], signatures: &Signatures) -> Result<Vec<Log>> {
         log
     };
 
-    Ok(found.into_iter().map(|path| path.map_or_else(|unread| unread, &mut read)).collect())
+    Ok(found
+        .into_iter()
+        .map(|path| path.map_or_else(|unread| unread, &mut read))
+        .collect())
 }
 
 pub fn explain(arguments: Explain) -> Result<u8> {

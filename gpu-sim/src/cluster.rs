@@ -22,7 +22,12 @@ pub fn beside_this_program(name: &str) -> Result<PathBuf> {
     let places = ["deps", ".", ".."].map(|folder| program.with_file_name(folder).join(name));
     let found = places.iter().find(|path| path.is_file());
     Ok(found
-        .with_context(|| format!("{name} is not beside {}: build the whole workspace", program.display()))?
+        .with_context(|| {
+            format!(
+                "{name} is not beside {}: build the whole workspace",
+                program.display()
+            )
+        })?
         .canonicalize()?)
 }
 
@@ -42,7 +47,10 @@ impl Service {
             .stdin(Stdio::piped())
             .stdout(output.try_clone()?)
             .stderr(output);
-        Ok(Self { child: command.spawn().context("cannot start fleetctl")?, log })
+        Ok(Self {
+            child: command.spawn().context("cannot start fleetctl")?,
+            log,
+        })
     }
 }
 
@@ -76,7 +84,13 @@ impl Cluster {
             world,
         };
         cluster.start_coordinator()?;
-        for name in cluster.world.nodes.iter().map(|node| node.spec.name.clone()).collect::<Vec<_>>() {
+        for name in cluster
+            .world
+            .nodes
+            .iter()
+            .map(|node| node.spec.name.clone())
+            .collect::<Vec<_>>()
+        {
             cluster.start_agent(&name)?;
         }
         cluster.wait_for_agents()?;
@@ -93,20 +107,36 @@ impl Cluster {
             .args(["coordinator", "--listen", &self.address(), "--data-dir"])
             .arg(self.world.folder().join("store"))
             .envs(self.coordinator_environment.clone());
-        self.coordinator = Some(Service::start(command, self.world.folder().join("coordinator.log"))?);
+        self.coordinator = Some(Service::start(
+            command,
+            self.world.folder().join("coordinator.log"),
+        )?);
         Ok(())
     }
 
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
-        let (node, mut command) = (self.world.node(name)?, self.world.command_on(name, &self.fleetctl)?);
+        let (node, mut command) = (
+            self.world.node(name)?,
+            self.world.command_on(name, &self.fleetctl)?,
+        );
         command
             .args(["agent", "--coordinator", &self.address()])
             .env_remove("FLEETCTL_LABELS")
             .env_remove("SLURM_JOB_ID");
         let caller = nix::unistd::User::from_uid(nix::unistd::Uid::effective())?;
-        command.arg("--allow-jobs").args(caller.map(|user| format!("--job-user={}", user.name)));
-        command.args(node.spec.labels.iter().map(|(key, value)| format!("--label={key}={value}")));
-        self.agents.insert(name.into(), Service::start(command, node.folder.join("agent.log"))?);
+        command
+            .arg("--allow-jobs")
+            .args(caller.map(|user| format!("--job-user={}", user.name)));
+        command.args(
+            node.spec
+                .labels
+                .iter()
+                .map(|(key, value)| format!("--label={key}={value}")),
+        );
+        self.agents.insert(
+            name.into(),
+            Service::start(command, node.folder.join("agent.log"))?,
+        );
         Ok(())
     }
 
@@ -122,15 +152,23 @@ impl Cluster {
     pub fn wait_for_agents(&mut self) -> Result<()> {
         let began = Instant::now();
         loop {
-            let listed = self.fleetctl().args(["nodes", "--format", "json"]).stdin(Stdio::null()).output()?;
-            let nodes: Vec<serde_json::Value> = serde_json::from_slice(&listed.stdout).unwrap_or_default();
+            let listed = self
+                .fleetctl()
+                .args(["nodes", "--format", "json"])
+                .stdin(Stdio::null())
+                .output()?;
+            let nodes: Vec<serde_json::Value> =
+                serde_json::from_slice(&listed.stdout).unwrap_or_default();
             let online = nodes.iter().filter(|node| node["online"] == true).count();
             if listed.status.success() && online == self.agents.len() {
                 return Ok(());
             }
             for service in self.agents.values_mut().chain(&mut self.coordinator) {
                 if let Some(status) = service.child.try_wait()? {
-                    bail!("fleetctl ended with {status}:\n{}", std::fs::read_to_string(&service.log)?);
+                    bail!(
+                        "fleetctl ended with {status}:\n{}",
+                        std::fs::read_to_string(&service.log)?
+                    );
                 }
             }
             if began.elapsed() > START_TIMEOUT {

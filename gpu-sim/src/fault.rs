@@ -30,7 +30,9 @@ impl Values {
     pub fn hold(self, result: u64, bits: u32) -> bool {
         let magnitude = result << (65 - bits);
         match self {
-            Self::Subnormal => magnitude != 0 && magnitude.leading_zeros() >= if bits == 64 { 11 } else { 8 },
+            Self::Subnormal => {
+                magnitude != 0 && magnitude.leading_zeros() >= if bits == 64 { 11 } else { 8 }
+            }
             Self::Huge => magnitude.leading_ones() >= 3,
         }
     }
@@ -178,7 +180,10 @@ impl Kind {
     /// A fault that could never act would make a test pass for the wrong reason.
     pub fn check(&self, model: &Model, driver: &DriverVersion) -> Result<()> {
         let share = |name: &str, value: f64| {
-            ensure!((0.0..=1.0).contains(&value), "`{name}` is a share, from 0 to 1, not {value}");
+            ensure!(
+                (0.0..=1.0).contains(&value),
+                "`{name}` is a share, from 0 to 1, not {value}"
+            );
             Ok(())
         };
         let in_word = |bit: u8| {
@@ -190,13 +195,16 @@ impl Kind {
                 ensure!(value < 2, "`value` is 0 or 1, not {value}");
                 share("at", at).and(in_word(bit))
             }
-            Self::CoupledBits { at, victim, bit } => {
-                share("at", at).and(share("victim", victim)).and(in_word(bit))
-            }
+            Self::CoupledBits { at, victim, bit } => share("at", at)
+                .and(share("victim", victim))
+                .and(in_word(bit)),
             Self::AddressAlias { at, victim } => share("at", at).and(share("victim", victim)),
             Self::WeakCell { at, bit, .. } => share("at", at).and(in_word(bit)),
             Self::AddressLine { bit } => {
-                ensure!((3..40).contains(&bit), "`bit` of an address goes from 3 to 39, not {bit}");
+                ensure!(
+                    (3..40).contains(&bit),
+                    "`bit` of an address goes from 3 to 39, not {bit}"
+                );
                 Ok(())
             }
             Self::EccCorrected { rate: value } | Self::EccUncorrected { at: value } => {
@@ -218,7 +226,11 @@ impl Kind {
                 bail!("the {} has no NVLink", model.name())
             }
             Self::NvlinkDown { links: Some(links) } if !(1..=model.nvlinks()).contains(&links) => {
-                bail!("`links` goes from 1 to the {} of the {}, not {links}", model.nvlinks(), model.name())
+                bail!(
+                    "`links` goes from 1 to the {} of the {}, not {links}",
+                    model.nvlinks(),
+                    model.name()
+                )
             }
             Self::RecoveryAction { .. } if driver.branch < 570 => {
                 bail!("a driver before 570 gives no recovery action")
@@ -228,10 +240,15 @@ impl Kind {
             {
                 bail!("only a Hopper or Blackwell module with driver 590 or later reports that")
             }
-            Self::BadSm { unit: FaultyUnit::Tensor, .. } if model.target() < 70 => {
+            Self::BadSm {
+                unit: FaultyUnit::Tensor,
+                ..
+            } if model.target() < 70 => {
                 bail!("the {} has no tensor cores", model.name())
             }
-            Self::NarrowLink { width } | Self::WiredLanes { width } if ![1, 2, 4, 8, 16].contains(&width) => {
+            Self::NarrowLink { width } | Self::WiredLanes { width }
+                if ![1, 2, 4, 8, 16].contains(&width) =>
+            {
                 bail!("no link has {width} lanes")
             }
             Self::Slow { speed: 0.0 }
@@ -254,12 +271,18 @@ impl Kind {
                 share("rate", rate)
             }
             Self::Miscompile { unit } => {
-                ensure!(unit == FaultyUnit::Fp32, "`miscompile` acts on the unit \"fp32\" only");
+                ensure!(
+                    unit == FaultyUnit::Fp32,
+                    "`miscompile` acts on the unit \"fp32\" only"
+                );
                 Ok(())
             }
             Self::Busy { share: held, .. } => share("share", held),
             Self::RunsHot { load_c: value } | Self::FallsOffBus { after_s: value } => {
-                ensure!(value.is_finite() && value >= 0.0, "{value} is neither a temperature nor a time");
+                ensure!(
+                    value.is_finite() && value >= 0.0,
+                    "{value} is neither a temperature nor a time"
+                );
                 Ok(())
             }
             _ => Ok(()),
@@ -276,7 +299,10 @@ pub struct Chance {
 impl Chance {
     pub fn new(rate: f64, random: &mut fastrand::Rng) -> Self {
         let gap = (1.0 - random.f64()).ln() / (-rate).ln_1p();
-        Self { rate, trials_left: if rate > 0.0 { gap as u64 } else { u64::MAX } }
+        Self {
+            rate,
+            trials_left: if rate > 0.0 { gap as u64 } else { u64::MAX },
+        }
     }
 
     pub fn fires(&mut self, random: &mut fastrand::Rng) -> bool {

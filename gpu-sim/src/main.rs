@@ -48,7 +48,11 @@ fn run(verb: Verb) -> Result<ExitCode> {
             let cluster = Cluster::start(World::create(Fleet::read(&fleet)?)?)?;
             pass_on(cluster.fleetctl().args(arguments), signals)
         }
-        Verb::Exec { fleet, node, command } => {
+        Verb::Exec {
+            fleet,
+            node,
+            command,
+        } => {
             let world = World::create(Fleet::read(&fleet)?)?;
             let (program, arguments) = command.split_first().context("no command")?;
             pass_on(world.command_on(&node, program)?.args(arguments), signals)
@@ -58,14 +62,19 @@ fn run(verb: Verb) -> Result<ExitCode> {
 
 /// Runs the command, passing signals in and its exit status out.
 fn pass_on(command: &mut Command, mut signals: Signals) -> Result<ExitCode> {
-    let mut child = command.spawn().with_context(|| format!("cannot start {:?}", command.get_program()))?;
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot start {:?}", command.get_program()))?;
     loop {
         for signal in signals.pending().filter_map(Signal::from_named_raw) {
             kill_process(Pid::from_child(&child), signal)?;
         }
         if let Some(status) = child.wait_timeout(Duration::from_millis(50))? {
             return Ok(ExitCode::from(
-                status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
+                status
+                    .code()
+                    .or(status.signal().map(|signal| 128 + signal))
+                    .unwrap_or(1) as u8,
             ));
         }
     }

@@ -41,8 +41,15 @@ impl std::ops::Deref for Model {
 
 impl Model {
     pub fn find(name: &str) -> Result<Self> {
-        let plain = |name: &str| name.trim().to_lowercase().trim_start_matches("nvidia ").to_owned();
-        let nearest = CARDS.iter().min_by_key(|card| strsim::levenshtein(&plain(&card.model), &plain(name)));
+        let plain = |name: &str| {
+            name.trim()
+                .to_lowercase()
+                .trim_start_matches("nvidia ")
+                .to_owned()
+        };
+        let nearest = CARDS
+            .iter()
+            .min_by_key(|card| strsim::levenshtein(&plain(&card.model), &plain(name)));
         let nearest = nearest.context("the table of cards is empty")?;
         anyhow::ensure!(
             plain(&nearest.model) == plain(name),
@@ -57,13 +64,28 @@ impl Model {
     }
 
     /// For a recorded card that the table lacks: the model that is most like it.
-    pub fn nearest(architecture: Option<&str>, memory_mib: u64, watts: Option<u32>) -> Result<Self> {
+    pub fn nearest(
+        architecture: Option<&str>,
+        memory_mib: u64,
+        watts: Option<u32>,
+    ) -> Result<Self> {
         let distance = |card: &&CardModel| {
-            let other_generation = architecture.is_some_and(|name| !name.starts_with(card.generation()));
+            let other_generation =
+                architecture.is_some_and(|name| !name.starts_with(card.generation()));
             let memory_gib = card.memory_mib.abs_diff(memory_mib) / 1024;
-            (other_generation, memory_gib, watts.map(|watts| card.tdp_w.abs_diff(watts)))
+            (
+                other_generation,
+                memory_gib,
+                watts.map(|watts| card.tdp_w.abs_diff(watts)),
+            )
         };
-        Ok(Self(CARDS.iter().min_by_key(distance).context("the table of cards is empty")?.clone()))
+        Ok(Self(
+            CARDS
+                .iter()
+                .min_by_key(distance)
+                .context("the table of cards is empty")?
+                .clone(),
+        ))
     }
 
     pub fn is_consumer(&self) -> bool {
@@ -88,7 +110,10 @@ impl CublasVersion {
             .and_then(|(major, minor)| major.parse::<u8>().ok().zip(minor.parse::<u8>().ok()));
         let (major, minor) =
             numbers.with_context(|| format!("{text:?} is not a cuBLAS version such as 12.4"))?;
-        Ok(Self { major: major.into(), minor: minor.into() })
+        Ok(Self {
+            major: major.into(),
+            minor: minor.into(),
+        })
     }
 
     /// As the library gives it.
@@ -107,11 +132,19 @@ pub struct DriverVersion {
 
 impl DriverVersion {
     pub fn parse(text: &str) -> Result<Self> {
-        let branch = text.split('.').next().and_then(|branch| branch.parse().ok());
-        let known =
-            branch.and_then(|branch| Some((branch, BRANCHES.iter().rfind(|known| known.0 <= branch)?)));
+        let branch = text
+            .split('.')
+            .next()
+            .and_then(|branch| branch.parse().ok());
+        let known = branch
+            .and_then(|branch| Some((branch, BRANCHES.iter().rfind(|known| known.0 <= branch)?)));
         let (branch, &(_, cuda, ptx)) =
             known.with_context(|| format!("{text:?} is not a driver version such as 550.54.15"))?;
-        Ok(Self { text: text.into(), branch, cuda, ptx })
+        Ok(Self {
+            text: text.into(),
+            branch,
+            cuda,
+            ptx,
+        })
     }
 }

@@ -28,7 +28,11 @@ pub struct PciAddress {
 impl std::fmt::Display for PciAddress {
     /// As the kernel writes it, without the function.
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{:04x}:{:02x}:{:02x}", self.domain, self.bus, self.device)
+        write!(
+            out,
+            "{:04x}:{:02x}:{:02x}",
+            self.domain, self.bus, self.device
+        )
     }
 }
 
@@ -107,17 +111,25 @@ pub struct Profile {
 }
 
 fn thermal(model: &Model) -> Thermal {
-    let slowdown_c = model.slowdown_c.map_or(USUAL_SLOWDOWN_C, |celsius| celsius as i32);
+    let slowdown_c = model
+        .slowdown_c
+        .map_or(USUAL_SLOWDOWN_C, |celsius| celsius as i32);
     let maximum_c = slowdown_c - MAXIMUM_BELOW_SLOWDOWN_C;
     // An RTX 4090 has T.Limit, and a 4080 SUPER does not.
     let has_margins = model.target() >= 89 && !model.name().contains("4080");
     let has_hbm = [60, 70, 80, 90, 100, 103].contains(&model.target());
     Thermal {
-        form: if has_margins { LimitForm::Margins } else { LimitForm::Temperatures },
+        form: if has_margins {
+            LimitForm::Margins
+        } else {
+            LimitForm::Temperatures
+        },
         idle_c: 35,
         maximum_c,
         slowdown_c,
-        shutdown_c: model.shutdown_c.map_or(USUAL_SHUTDOWN_C, |celsius| celsius as i32),
+        shutdown_c: model
+            .shutdown_c
+            .map_or(USUAL_SHUTDOWN_C, |celsius| celsius as i32),
         target_c: model.is_consumer().then_some(maximum_c.min(84)),
         memory_above_core_c: has_hbm.then_some(7),
         memory_max_c: (has_hbm && !has_margins).then_some(95),
@@ -135,7 +147,11 @@ fn counters(model: &Model, driver: &DriverVersion) -> BTreeMap<u32, u64> {
     }
     fields.extend((driver.branch >= 570).then_some(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION));
     // Every link has replayed a few times since the boot.
-    fields.into_iter().map(|field| (field, 0)).chain([(NVML_FI_DEV_PCIE_REPLAY_COUNTER, 700)]).collect()
+    fields
+        .into_iter()
+        .map(|field| (field, 0))
+        .chain([(NVML_FI_DEV_PCIE_REPLAY_COUNTER, 700)])
+        .collect()
 }
 
 fn pcie_generation(model: &CardModel) -> u32 {
@@ -158,7 +174,11 @@ impl Profile {
             name: model.name().into(),
             serial: is_data_centre.then(|| format!("132{:010}", seed % 10_000_000_000)),
             vbios: Some(format!("{}.00.00.00.01", model.target())),
-            pci: PciAddress { domain: 0, bus: 0x1a + 0x0e * index, device: 0 },
+            pci: PciAddress {
+                domain: 0,
+                bus: 0x1a + 0x0e * index,
+                device: 0,
+            },
             pcie_generation: pcie_generation(model),
             pcie_max_width: 16,
             wired_lanes: 16,
@@ -168,7 +188,9 @@ impl Profile {
             processes: Vec::new(),
             utilization_percent: 0,
             display_active: false,
-            mig: [80, 90, 100, 103].contains(&model.target()).then_some(false),
+            mig: [80, 90, 100, 103]
+                .contains(&model.target())
+                .then_some(false),
             compute_mode: 0,
             ecc: is_data_centre.then_some(true),
             c2c: model.name().contains(" GB").then_some(true),

@@ -53,7 +53,12 @@ pub struct CardState {
 impl CardState {
     pub(crate) fn idle(card: &CardSpec, now_ms: u64) -> Self {
         let idle_c = card.profile.thermal.idle_c.into();
-        Self { at_ms: now_ms, temperature_c: idle_c, peak_c: idle_c, ..Self::default() }
+        Self {
+            at_ms: now_ms,
+            temperature_c: idle_c,
+            peak_c: idle_c,
+            ..Self::default()
+        }
     }
 
     pub fn loaded(&self) -> bool {
@@ -70,7 +75,8 @@ impl CardState {
     }
 
     pub(crate) fn brown_out(&mut self) {
-        (self.brown_outs, self.braked_until_ms) = (self.brown_outs + 1, self.at_ms + 2 * LOAD_TAIL_MS);
+        (self.brown_outs, self.braked_until_ms) =
+            (self.brown_outs + 1, self.at_ms + 2 * LOAD_TAIL_MS);
     }
 
     pub(crate) fn braked(&self) -> bool {
@@ -95,12 +101,16 @@ impl CardState {
     /// The share of memory that each simulated stranger holds by now.
     pub(crate) fn strangers(&self, card: &CardSpec) -> Vec<f64> {
         let arrived = |kind| match kind {
-            Kind::Busy { share, after_s } if self.loaded_ms as f64 >= 1000.0 * after_s.unwrap_or(0.0) => {
+            Kind::Busy { share, after_s }
+                if self.loaded_ms as f64 >= 1000.0 * after_s.unwrap_or(0.0) =>
+            {
                 Some(share)
             }
             _ => None,
         };
-        card.acting(self.temperature_c).filter_map(arrived).collect()
+        card.acting(self.temperature_c)
+            .filter_map(arrived)
+            .collect()
     }
 
     pub(crate) fn advance(&mut self, card: &CardSpec, now_ms: u64) {
@@ -118,7 +128,8 @@ impl CardState {
         let idle_c = f64::from(card.profile.thermal.idle_c);
         self.temperature_c = idle_c + (self.temperature_c - idle_c) * (-idle_s / COOLING_S).exp();
         self.at_ms = self.at_ms.max(now_ms);
-        self.clients.retain(|(pid, _)| std::path::Path::new(&format!("/proc/{pid}")).exists());
+        self.clients
+            .retain(|(pid, _)| std::path::Path::new(&format!("/proc/{pid}")).exists());
     }
 
     fn heat(&mut self, card: &CardSpec, seconds: f64) {
@@ -126,15 +137,23 @@ impl CardState {
         for kind in card.acting(self.temperature_c) {
             match kind {
                 Kind::FanStopped {} => {
-                    self.temperature_c += seconds * if self.temperature_c < 85.0 { 20.0 } else { 2.0 };
+                    self.temperature_c +=
+                        seconds * if self.temperature_c < 85.0 { 20.0 } else { 2.0 };
                     return;
                 }
-                Kind::RunsHot { load_c } | Kind::TemperatureTarget { celsius: load_c } => settles_at = load_c,
+                Kind::RunsHot { load_c } | Kind::TemperatureTarget { celsius: load_c } => {
+                    settles_at = load_c
+                }
                 _ => {}
             }
         }
-        let constant = if settles_at > self.temperature_c { HEATING_S } else { COOLING_S };
-        let unthrottled = settles_at + (self.temperature_c - settles_at) * (-seconds / constant).exp();
+        let constant = if settles_at > self.temperature_c {
+            HEATING_S
+        } else {
+            COOLING_S
+        };
+        let unthrottled =
+            settles_at + (self.temperature_c - settles_at) * (-seconds / constant).exp();
         self.temperature_c = unthrottled.min(card.profile.thermal.slowdown_c.into());
     }
 }
@@ -146,7 +165,8 @@ mod tests {
 
     /// The state at `then_ms`, after launches that went on until `load_ms`.
     fn after(fault: &str, load_ms: u64, then_ms: u64) -> CardState {
-        let text = format!("[[node]]\nnames = 'n'\ngpus = ['TITAN Xp']\n[[fault]]\non = 'n'\n{fault}");
+        let text =
+            format!("[[node]]\nnames = 'n'\ngpus = ['TITAN Xp']\n[[fault]]\non = 'n'\n{fault}");
         let card = &Fleet::parse(&text).unwrap().nodes[0].cards[0];
         let mut state = CardState::idle(card, 0);
         for now_ms in (0..=load_ms).step_by(100) {
@@ -159,15 +179,29 @@ mod tests {
 
     #[test]
     fn a_card_heats_in_a_second_and_cools_in_ten() {
-        assert_eq!(after("kind = 'desktop'", 500, 1000).temperature_c.round(), 57.0);
-        assert_eq!(after("kind = 'desktop'", 9500, 20_000).temperature_c.round(), 48.0);
-        assert_eq!(after("kind = 'runs-hot'\nload_c = 110", 9500, 10_000).peak_c, 93.0);
+        assert_eq!(
+            after("kind = 'desktop'", 500, 1000).temperature_c.round(),
+            57.0
+        );
+        assert_eq!(
+            after("kind = 'desktop'", 9500, 20_000)
+                .temperature_c
+                .round(),
+            48.0
+        );
+        assert_eq!(
+            after("kind = 'runs-hot'\nload_c = 110", 9500, 10_000).peak_c,
+            93.0
+        );
     }
 
     #[test]
     fn a_fanless_card_is_lost_after_eight_seconds_of_load() {
         let stopped_in_time = after("kind = 'fan-stopped'", 6000, 60_000);
-        assert_eq!((stopped_in_time.peak_c.round(), stopped_in_time.lost), (93.0, false));
+        assert_eq!(
+            (stopped_in_time.peak_c.round(), stopped_in_time.lost),
+            (93.0, false)
+        );
         assert!(after("kind = 'fan-stopped'", 7600, 60_000).lost);
     }
 }

@@ -13,10 +13,19 @@ const SURGE_MS: u64 = 100;
 impl Node {
     /// Each time that too many cards come to be loaded at once, the next of them has its launch fail.
     pub fn strain_supply(&self) -> io::Result<()> {
-        let most =
-            self.spec.cards[0].find(|it| if let Kind::WeakPsu { cards } = it { Some(cards) } else { None });
+        let most = self.spec.cards[0].find(|it| {
+            if let Kind::WeakPsu { cards } = it {
+                Some(cards)
+            } else {
+                None
+            }
+        });
         let Some(too_many) = most else { return Ok(()) };
-        let file = File::options().read(true).append(true).create(true).open(self.folder.join("supply"))?;
+        let file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(self.folder.join("supply"))?;
         file.lock()?;
         let states = self
             .spec
@@ -29,8 +38,11 @@ impl Node {
         let changes = file.metadata()?.len() as usize;
         if (loaded.len() >= too_many) != (changes % 2 == 1) {
             (&file).write_all(b".")?;
-            if let Some((card, _)) =
-                loaded.iter().cycle().nth(changes / 2).filter(|_| loaded.len() >= too_many)
+            if let Some((card, _)) = loaded
+                .iter()
+                .cycle()
+                .nth(changes / 2)
+                .filter(|_| loaded.len() >= too_many)
             {
                 self.update(card, CardState::brown_out)?;
             }
@@ -43,12 +55,23 @@ impl Node {
         if !self.has(Kind::SurgeTripsPsu {}) || self.spec.cards.len() < 2 {
             return Ok(());
         }
-        let file = File::options().append(true).create(true).open(self.folder.join("trips"))?;
+        let file = File::options()
+            .append(true)
+            .create(true)
+            .open(self.folder.join("trips"))?;
         file.lock()?;
-        let states: Vec<_> =
-            self.spec.cards.iter().map(|card| self.update(card, |_| {})).collect::<io::Result<_>>()?;
+        let states: Vec<_> = self
+            .spec
+            .cards
+            .iter()
+            .map(|card| self.update(card, |_| {}))
+            .collect::<io::Result<_>>()?;
         let onsets: Option<Vec<u64>> = states.iter().map(|state| state.onset_ms).collect();
-        if onsets.is_some_and(|onsets| onsets.iter().all(|onset| onset.abs_diff(onsets[0]) <= SURGE_MS)) {
+        if onsets.is_some_and(|onsets| {
+            onsets
+                .iter()
+                .all(|onset| onset.abs_diff(onsets[0]) <= SURGE_MS)
+        }) {
             // A byte for each trip.
             let victim = file.metadata()?.len() as usize % self.spec.cards.len();
             (&file).write_all(b".")?;

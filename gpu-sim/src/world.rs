@@ -33,12 +33,20 @@ impl World {
         let create = |spec: crate::node::NodeSpec| {
             Node::create(folder.path().join(format!("node-{}", spec.name)), spec)
         };
-        let nodes: Vec<Node> = fleet.nodes.into_iter().map(create).collect::<Result<_, _>>()?;
-        for (node, cublas) in nodes.iter().filter_map(|node| Some((node, node.spec.cublas?))) {
+        let nodes: Vec<Node> = fleet
+            .nodes
+            .into_iter()
+            .map(create)
+            .collect::<Result<_, _>>()?;
+        for (node, cublas) in nodes
+            .iter()
+            .filter_map(|node| Some((node, node.spec.cublas?)))
+        {
             std::fs::create_dir(node.libraries())?;
             std::os::unix::fs::symlink(
                 &library,
-                node.libraries().join(format!("libcublasLt.so.{}", cublas.major)),
+                node.libraries()
+                    .join(format!("libcublasLt.so.{}", cublas.major)),
             )?;
         }
         Ok(Self { folder, nodes })
@@ -64,7 +72,10 @@ impl World {
                 .filter(|it| !it.is_empty())
                 .flat_map(|it| [OsStr::new(":"), it]),
         );
-        [("LD_LIBRARY_PATH", libraries), (FLEET_VARIABLE, self.folder().into())]
+        [
+            ("LD_LIBRARY_PATH", libraries),
+            (FLEET_VARIABLE, self.folder().into()),
+        ]
     }
 
     /// A command that finds this node's cards, driver and sysfs.
@@ -77,7 +88,9 @@ impl World {
             .env(NODE_VARIABLE, &node.folder)
             .env_remove("CUDA_VISIBLE_DEVICES")
             .env_remove("FLEETCTL_COORDINATOR");
-        command.env("FLEETCTL_NODE", &node.spec.name).env("FLEETCTL_SYSFS", node.sysfs());
+        command
+            .env("FLEETCTL_NODE", &node.spec.name)
+            .env("FLEETCTL_SYSFS", node.sysfs());
         command
             .env("FLEETCTL_DATA_DIR", node.folder.join("data"))
             .env("FLEETCTL_KERNEL_LOG", node.kernel_log());
@@ -96,8 +109,14 @@ impl World {
     /// Takes a node's faults away, for the processes that start from now on.
     pub fn mend(&self, node: &str) -> Result<()> {
         let mut node = self.node(node)?.clone();
-        node.spec.cards.iter_mut().for_each(|card| card.faults.clear());
-        Ok(std::fs::write(node.folder.join(crate::node::SPEC_FILE), serde_json::to_vec(&node.spec)?)?)
+        node.spec
+            .cards
+            .iter_mut()
+            .for_each(|card| card.faults.clear());
+        Ok(std::fs::write(
+            node.folder.join(crate::node::SPEC_FILE),
+            serde_json::to_vec(&node.spec)?,
+        )?)
     }
 
     pub fn kernel_log(&self, node: &str) -> Result<std::path::PathBuf> {
@@ -111,7 +130,14 @@ impl World {
 
     pub fn change(&self, device: &str, change: impl FnOnce(&mut CardState)) -> Result<CardState> {
         let node = self.node(ids::node_of(device))?;
-        let card = node.spec.cards.iter().find(|card| ids::gpu(&node.spec.name, card.index) == device);
-        Ok(node.update(card.with_context(|| format!("the fleet has no card {device:?}"))?, change)?)
+        let card = node
+            .spec
+            .cards
+            .iter()
+            .find(|card| ids::gpu(&node.spec.name, card.index) == device);
+        Ok(node.update(
+            card.with_context(|| format!("the fleet has no card {device:?}"))?,
+            change,
+        )?)
     }
 }

@@ -14,7 +14,13 @@ use crate::harness::*;
 fn pulses_in_step_find_a_supply_that_a_steady_load_does_not_and_only_some_suites_have_them() {
     // Small cards, so that a sweep of their memory ends with its pulse.
     let cluster = cluster(&["scale = 32768\n", PAIR, &fault("n1", "surge-trips-psu", "")]);
-    let plan = |suite: &str| run(&cluster, &format!("burn-in --nodes all --dry-run --suite {suite}")).stdout;
+    let plan = |suite: &str| {
+        run(
+            &cluster,
+            &format!("burn-in --nodes all --dry-run --suite {suite}"),
+        )
+        .stdout
+    };
     assert_eq!(
         ["quick", "standard", "soak"].map(|suite| plan(suite).contains("pulses")),
         [false, false, true]
@@ -23,7 +29,11 @@ fn pulses_in_step_find_a_supply_that_a_steady_load_does_not_and_only_some_suites
 
     // Two rounds always hold the long pause after which the supply trips.
     let suite = cluster.world.folder().join("surge.toml");
-    std::fs::write(&suite, "duration = '1s'\npulses = true\n[rounds]\npulse = 2\n").unwrap();
+    std::fs::write(
+        &suite,
+        "duration = '1s'\npulses = true\n[rounds]\npulse = 2\n",
+    )
+    .unwrap();
     let outcome = Outcome::of(start_burn_in(
         &cluster,
         &format!("--nodes all --tests pulse --suite {}", suite.display()),
@@ -34,5 +44,11 @@ fn pulses_in_step_find_a_supply_that_a_steady_load_does_not_and_only_some_suites
         (Some("cards-fail-together"), Some("n1")),
         "{finding}"
     );
-    assert!(outcome.json["devices"].as_array().unwrap().iter().all(|card| card["verdict"] != "fail"));
+    assert!(
+        outcome.json["devices"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|card| card["verdict"] != "fail")
+    );
 }

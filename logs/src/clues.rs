@@ -19,24 +19,38 @@ fn same_source(left: &Clue, right: &Clue) -> bool {
     let key = |clue: &'_ Clue| (clue.gpu, clue.pid, clue.rank, clue.raised);
     key(left) == key(right)
         && (&left.node, &left.pci_address, &left.program, &left.values)
-            == (&right.node, &right.pci_address, &right.program, &right.values)
+            == (
+                &right.node,
+                &right.pci_address,
+                &right.program,
+                &right.values,
+            )
 }
 
 impl Clues {
     /// `complete` fills in what is costly to find, and runs only for a clue that is not a repeat.
     pub fn add(&mut self, mut clue: Clue, complete: impl FnOnce(&mut Clue)) {
-        let detail = clue.values.get("number").or(clue.values.get("name")).or(clue.values.keys().next());
+        let detail = clue
+            .values
+            .get("number")
+            .or(clue.values.get("name"))
+            .or(clue.values.keys().next());
         let mut kind = format!("{} {}", clue.code, detail.map_or("", String::as_str));
         if self.kinds.len() >= MOST_KINDS && !self.kinds.contains_key(&kind) {
             kind.clone_from(&clue.code);
         }
         let alike = self.kinds.entry(kind).or_default();
         let soon_after = |earlier: &Clue| {
-            let gap = clue.at.zip(earlier.last_at).and_then(|(now, then)| now.ms_after(&then));
+            let gap = clue
+                .at
+                .zip(earlier.last_at)
+                .and_then(|(now, then)| now.ms_after(&then));
             !clue.about_node || gap.is_none_or(|gap| gap.abs() < INCIDENT_GAP_MS)
         };
-        if let Some(earlier) =
-            alike.iter_mut().rev().find(|earlier| same_source(earlier, &clue) && soon_after(earlier))
+        if let Some(earlier) = alike
+            .iter_mut()
+            .rev()
+            .find(|earlier| same_source(earlier, &clue) && soon_after(earlier))
         {
             (earlier.count, earlier.last_line, earlier.last_at) =
                 (earlier.count + 1, clue.line, clue.at.or(earlier.last_at));
@@ -47,11 +61,19 @@ impl Clues {
             alike[0].count += alike.remove(MOST_OF_A_KIND / 2).count;
         }
         complete(&mut clue);
-        alike.push(Clue { count: 1, last_line: clue.line, last_at: clue.at, ..clue });
+        alike.push(Clue {
+            count: 1,
+            last_line: clue.line,
+            last_at: clue.at,
+            ..clue
+        });
     }
 
     pub fn take(&mut self) -> Vec<Clue> {
-        let mut clues: Vec<_> = std::mem::take(&mut self.kinds).into_values().flatten().collect();
+        let mut clues: Vec<_> = std::mem::take(&mut self.kinds)
+            .into_values()
+            .flatten()
+            .collect();
         clues.sort_by(|left, right| {
             (left.line, left.column, &left.code).cmp(&(right.line, right.column, &right.code))
         });

@@ -31,14 +31,19 @@ impl CudaErrors {
             .ascii_case_insensitive(true)
             .match_kind(MatchKind::LeftmostLongest)
             .build(errors.iter().map(|error| &error.message));
-        Ok(Self { messages: messages.map_err(|error| error.to_string())?, errors })
+        Ok(Self {
+            messages: messages.map_err(|error| error.to_string())?,
+            errors,
+        })
     }
 
     pub fn search_patterns() -> Vec<String> {
-        let starts =
-            with_messages().filter_map(|error| error.message.get(..DISTINCTIVE_BYTES)).map(regex::escape);
-        let mut patterns: Vec<_> =
-            starts.chain([NAMES.into(), r"gpuAssert|CudaCheck|\bcode=[1-9]".into()]).collect();
+        let starts = with_messages()
+            .filter_map(|error| error.message.get(..DISTINCTIVE_BYTES))
+            .map(regex::escape);
+        let mut patterns: Vec<_> = starts
+            .chain([NAMES.into(), r"gpuAssert|CudaCheck|\bcode=[1-9]".into()])
+            .collect();
         patterns.sort();
         patterns.dedup();
         patterns
@@ -46,13 +51,23 @@ impl CudaErrors {
 
     /// The error's name, which is empty when only an ambiguous number is given.
     pub fn find(&self, line: &str) -> Option<&'static str> {
-        let names = fixed_regex!(NAMES).find_iter(line).filter_map(|name| tables::cuda_error(name.as_str()));
+        let names = fixed_regex!(NAMES)
+            .find_iter(line)
+            .filter_map(|name| tables::cuda_error(name.as_str()));
         // NCCL wraps CUDA's errors in its own, and the inner one says more.
         let (inner, outer): (Vec<_>, Vec<_>) = names.partition(|error| error.api != "nccl");
         let about_cuda = fixed_regex!(r"(?i-u)cuda|gpuAssert|(?-i)\bcu[A-Z]").is_match(line);
-        let mut messages = self.messages.find_iter(line).map(|found| self.errors[found.pattern()]);
-        let by_message = || messages.find(|error| about_cuda || error.message.len() >= DISTINCTIVE_BYTES);
-        let found = inner.first().copied().or_else(by_message).or(outer.first().copied());
+        let mut messages = self
+            .messages
+            .find_iter(line)
+            .map(|found| self.errors[found.pattern()]);
+        let by_message =
+            || messages.find(|error| about_cuda || error.message.len() >= DISTINCTIVE_BYTES);
+        let found = inner
+            .first()
+            .copied()
+            .or_else(by_message)
+            .or(outer.first().copied());
         found
             .map(|error| &*error.name)
             .or_else(|| by_number(line).filter(|_| about_cuda && !line.contains("exit")))
@@ -65,8 +80,10 @@ fn by_number(line: &str) -> Option<&'static str> {
         r"(?i-u)(?:cuda[ _]?(?:runtime |driver )?(?:error|failure)(?: code)?|returned error|\berror=|\bcode=)[ :=(#]*([1-9]\d{0,2})\b"
     );
     let number: u32 = pattern.captures(line)?[1].parse().ok()?;
-    let meanings: Vec<_> =
-        CUDA_ERRORS.iter().filter(|error| error.code == number && error.api.starts_with("runtime")).collect();
+    let meanings: Vec<_> = CUDA_ERRORS
+        .iter()
+        .filter(|error| error.code == number && error.api.starts_with("runtime"))
+        .collect();
     Some(
         meanings
             .first()

@@ -19,11 +19,21 @@ impl Progress {
         let other = fixed_regex!(
             r"(?i-u)\b(?:epoch|step|iter\w*|batch)[ :=\[]+\d|(?:tokens?|samples|images|it)/s|^\s*\d+\s+\d+\s+float\s"
         );
-        for (line, text) in (1..=last_line).rev().zip(String::from_utf8_lossy(text).rsplit('\n')) {
+        for (line, text) in (1..=last_line)
+            .rev()
+            .zip(String::from_utf8_lossy(text).rsplit('\n'))
+        {
             let finite_loss = loss.is_match(text);
             // wandb prints the last figures again as the job dies.
             if (finite_loss || other.is_match(text)) && !text.contains("wandb:") {
-                self.0.insert(line, Headway { line, rank: line::rank(text), finite_loss });
+                self.0.insert(
+                    line,
+                    Headway {
+                        line,
+                        rank: line::rank(text),
+                        finite_loss,
+                    },
+                );
             }
         }
         while self.0.len() > MOST_LINES {

@@ -23,7 +23,9 @@ pub fn unwrapped(raw: &[u8]) -> String {
         r"\u003e" => ">".into(),
         _ => "\n".into(),
     };
-    fixed_regex!(r#"\\[\\"nrt]|\\u003[ce]|\\x0a|#01[125]"#).replace_all(&text, unescape).into_owned()
+    fixed_regex!(r#"\\[\\"nrt]|\\u003[ce]|\\x0a|#01[125]"#)
+        .replace_all(&text, unescape)
+        .into_owned()
 }
 
 /// A wrapped line's second half, without the prefix that a launcher puts on both.
@@ -34,12 +36,19 @@ pub fn continuation(line: &str) -> &str {
 }
 
 fn first_group<'a>(regex: &regex::Regex, line: &'a str) -> Option<&'a str> {
-    regex.captures(line)?.iter().skip(1).flatten().next().map(|group| group.as_str())
+    regex
+        .captures(line)?
+        .iter()
+        .skip(1)
+        .flatten()
+        .next()
+        .map(|group| group.as_str())
 }
 
 pub fn rank(line: &str) -> Option<u32> {
-    let prefix =
-        fixed_regex!(r"(?i-u)\[(?:rank ?|default)(\d{1,7})\]|^\s*(\d{1,6}): |^\[\d+,(\d{1,7})\]<std");
+    let prefix = fixed_regex!(
+        r"(?i-u)\[(?:rank ?|default)(\d{1,7})\]|^\s*(\d{1,6}): |^\[\d+,(\d{1,7})\]<std"
+    );
     first_group(prefix, line)?.parse().ok()
 }
 
@@ -64,13 +73,22 @@ pub fn attribute(line: &str, clue: &mut Clue) {
         .and_then(|pid| pid.parse().ok());
     }
     if clue.gpu.is_none() && !clue.about_node {
-        clue.gpu = first(fixed_regex!(r"(?i-u)\b(?:GPU[ :_]|on device |cuda:)(\d{1,2})(?:\b|_)"))
-            .and_then(|gpu| gpu.parse().ok());
+        clue.gpu = first(fixed_regex!(
+            r"(?i-u)\b(?:GPU[ :_]|on device |cuda:)(\d{1,2})(?:\b|_)"
+        ))
+        .and_then(|gpu| gpu.parse().ok());
     }
 }
 
 /// The kernel, NVML and sysfs each spell an address their own way. This gives sysfs's, with function 0.
 pub fn pci_address(text: &str) -> Option<String> {
-    let mut parts = text.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok());
-    Some(format!("{:04x}:{:02x}:{:02x}.0", parts.next()??, parts.next()??, parts.next()??))
+    let mut parts = text
+        .split([':', '.'])
+        .map(|part| u32::from_str_radix(part, 16).ok());
+    Some(format!(
+        "{:04x}:{:02x}:{:02x}.0",
+        parts.next()??,
+        parts.next()??,
+        parts.next()??
+    ))
 }

@@ -87,12 +87,16 @@ impl<'a> Scanner<'a> {
 
     fn scan(&mut self, text: &[u8]) {
         // PowerShell appends UTF-16 to any file, and text from a web page has no-break spaces.
-        let odd = memchr2(0, 0xa0, text)
-            .map(|_| String::from_utf8_lossy(text).replace('\0', "").replace('\u{a0}', " "));
+        let odd = memchr2(0, 0xa0, text).map(|_| {
+            String::from_utf8_lossy(text)
+                .replace('\0', "")
+                .replace('\u{a0}', " ")
+        });
         let text = odd.as_ref().map_or(text, String::as_bytes);
         if self.tail.len() < TAIL && self.first_at.is_none() {
-            self.first_at =
-                String::from_utf8_lossy(&text[..text.len().min(TAIL)]).lines().find_map(time::in_line);
+            self.first_at = String::from_utf8_lossy(&text[..text.len().min(TAIL)])
+                .lines()
+                .find_map(time::in_line);
         }
         let (mut from, mut counted) = (0, 0);
         while from < text.len() {
@@ -103,8 +107,13 @@ impl<'a> Scanner<'a> {
                     .shortest_match_at(text, from)
                     .map(|end| end.saturating_sub(1).max(from))
             };
-            let Some(hit) = every_line.then_some(from).or_else(found) else { break };
-            let (back, ahead) = (hit.saturating_sub(REACH).max(from), text.len().min(hit + REACH));
+            let Some(hit) = every_line.then_some(from).or_else(found) else {
+                break;
+            };
+            let (back, ahead) = (
+                hit.saturating_sub(REACH).max(from),
+                text.len().min(hit + REACH),
+            );
             let start = memrchr2(b'\n', b'\r', &text[back..hit]).map_or(back, |at| back + at + 1);
             let end = memchr2(b'\n', b'\r', &text[hit..ahead]).map_or(ahead, |at| hit + at);
             self.line += memchr_iter(b'\n', &text[counted..start]).count() as u64;
@@ -115,24 +124,31 @@ impl<'a> Scanner<'a> {
             from = end + usize::from(end < ahead);
         }
         self.line += memchr_iter(b'\n', &text[counted..]).count() as u64;
-        self.tail.extend_from_slice(&text[text.len().saturating_sub(TAIL)..]);
+        self.tail
+            .extend_from_slice(&text[text.len().saturating_sub(TAIL)..]);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL));
     }
 
     fn look_at(&mut self, raw: &[u8], before: &[u8]) {
         let whole = line::unwrapped(raw);
-        let whole = if whole.contains("><") { whole.replace("><", ">\n<") } else { whole };
+        let whole = if whole.contains("><") {
+            whole.replace("><", ">\n<")
+        } else {
+            whole
+        };
         for line in whole.lines().filter(|line| !line.trim().is_empty()) {
             let rewritten = self.smi.rewrite(line);
             let (mut found, told) = self.recognise(rewritten.as_deref().unwrap_or(line));
             let (mut number, mut quoted) = (self.line, line.to_owned());
             if let Some((first_number, first)) = self.half.take().filter(|_| !told) {
                 // A terminal wraps in mid-word, and a program at a space.
-                let joined = [" ", ""].map(|gap| format!("{first}{gap}{}", line::continuation(line)));
-                if let Some((text, clues)) = joined
-                    .into_iter()
-                    .find_map(|text| Some(self.recognise(&text)).filter(|it| it.1).map(|it| (text, it.0)))
-                {
+                let joined =
+                    [" ", ""].map(|gap| format!("{first}{gap}{}", line::continuation(line)));
+                if let Some((text, clues)) = joined.into_iter().find_map(|text| {
+                    Some(self.recognise(&text))
+                        .filter(|it| it.1)
+                        .map(|it| (text, it.0))
+                }) {
                     (found, number, quoted) = (clues, first_number, text);
                 }
             }
@@ -141,18 +157,26 @@ impl<'a> Scanner<'a> {
             }
             for mut clue in found {
                 let of_job = !clue.about_node && clue.code != CONTEXT;
-                let lead_up = if of_job { lead_up(&self.tail, before) } else { Vec::new() };
+                let lead_up = if of_job {
+                    lead_up(&self.tail, before)
+                } else {
+                    Vec::new()
+                };
                 let traceback = Traceback::at_end_of(&lead_up);
-                if of_job && (traceback == Traceback::Ignored || line.contains("Exception ignored in")) {
+                if of_job
+                    && (traceback == Traceback::Ignored || line.contains("Exception ignored in"))
+                {
                     continue;
                 }
-                clue.raised = of_job && (traceback == Traceback::Raised || line.contains("Traceback (most"));
+                clue.raised =
+                    of_job && (traceback == Traceback::Raised || line.contains("Traceback (most"));
                 line::attribute(&whole, &mut clue);
                 if clue.about_node && clue.pci_address.is_empty() && self.smi.is_open() {
                     clue.pci_address.clone_from(&self.smi.pci_address);
                 }
                 self.clues_seen += 1;
-                (clue.line, clue.column, clue.at) = (number, self.clues_seen, time::in_line(&whole));
+                (clue.line, clue.column, clue.at) =
+                    (number, self.clues_seen, time::in_line(&whole));
                 self.clues.add(clue, |clue| {
                     self.progress.note(&lead_up, self.line);
                     let words: Vec<_> = quoted.split_whitespace().collect();
@@ -167,10 +191,14 @@ impl<'a> Scanner<'a> {
 
     /// The line's clues, and whether it is more than a failure of unknown kind.
     fn recognise(&self, line: &str) -> (Vec<Clue>, bool) {
-        let (context, others): (Vec<_>, Vec<_>) =
-            self.signatures.candidates(line).partition(|signature| signature.spec.code == CONTEXT);
-        let mut clues: Vec<_> =
-            context.into_iter().filter_map(|signature| clue_of(signature, line)).collect();
+        let (context, others): (Vec<_>, Vec<_>) = self
+            .signatures
+            .candidates(line)
+            .partition(|signature| signature.spec.code == CONTEXT);
+        let mut clues: Vec<_> = context
+            .into_iter()
+            .filter_map(|signature| clue_of(signature, line))
+            .collect();
         let first = |fallback: bool| {
             others
                 .iter()
@@ -178,36 +206,62 @@ impl<'a> Scanner<'a> {
                 .find_map(|signature| clue_of(signature, line))
         };
         let cuda_error = || {
-            let values = [("name".into(), self.signatures.cuda_errors.find(line)?.into())].into();
-            Some(Clue { code: "cuda-error".into(), values, ..Clue::default() })
+            let values = [(
+                "name".into(),
+                self.signatures.cuda_errors.find(line)?.into(),
+            )]
+            .into();
+            Some(Clue {
+                code: "cuda-error".into(),
+                values,
+                ..Clue::default()
+            })
         };
         let known = first(false).or_else(cuda_error);
         let told = known.is_some();
-        clues.extend(known.or_else(|| first(true)).filter(|clue| clue.code != HARMLESS));
+        clues.extend(
+            known
+                .or_else(|| first(true))
+                .filter(|clue| clue.code != HARMLESS),
+        );
         (clues, told)
     }
 }
 
 fn lead_up(tail: &[u8], before: &[u8]) -> Vec<u8> {
     let from_tail = LEAD_UP.saturating_sub(before.len());
-    [&tail[tail.len().saturating_sub(from_tail)..], &before[before.len().saturating_sub(LEAD_UP)..]].concat()
+    [
+        &tail[tail.len().saturating_sub(from_tail)..],
+        &before[before.len().saturating_sub(LEAD_UP)..],
+    ]
+    .concat()
 }
 
 fn clue_of(signature: &Signature, line: &str) -> Option<Clue> {
     let (pattern, found) = signature.captures(line)?;
-    let mut clue =
-        Clue { code: signature.spec.code.clone(), about_node: signature.spec.about_node, ..Clue::default() };
-    for (name, group) in pattern.capture_names().flatten().filter_map(|name| Some((name, found.name(name)?)))
+    let mut clue = Clue {
+        code: signature.spec.code.clone(),
+        about_node: signature.spec.about_node,
+        ..Clue::default()
+    };
+    for (name, group) in pattern
+        .capture_names()
+        .flatten()
+        .filter_map(|name| Some((name, found.name(name)?)))
     {
-        let value =
-            text::printable(&text::shorten(String::from_utf8_lossy(group.as_bytes()).trim(), QUOTED_CHARS));
+        let value = text::printable(&text::shorten(
+            String::from_utf8_lossy(group.as_bytes()).trim(),
+            QUOTED_CHARS,
+        ));
         match name {
             "pci" => clue.pci_address = line::pci_address(&value).unwrap_or_default(),
             "gpu" => clue.gpu = value.parse().ok(),
             "pid" => clue.pid = value.parse().ok(),
             "program" => clue.program = value,
             "node" => {
-                clue.node = fleet_proto::ids::check_node_name(&value).map(|()| value).unwrap_or_default()
+                clue.node = fleet_proto::ids::check_node_name(&value)
+                    .map(|()| value)
+                    .unwrap_or_default()
             }
             _ => drop(clue.values.insert(name.into(), value)),
         }
@@ -216,5 +270,8 @@ fn clue_of(signature: &Signature, line: &str) -> Option<Clue> {
 }
 
 fn last_time(text: &[u8]) -> Option<Moment> {
-    String::from_utf8_lossy(&text[text.len().saturating_sub(TAIL)..]).lines().rev().find_map(time::in_line)
+    String::from_utf8_lossy(&text[text.len().saturating_sub(TAIL)..])
+        .lines()
+        .rev()
+        .find_map(time::in_line)
 }

@@ -67,8 +67,15 @@ pub struct Signatures {
 
 fn compile(pattern: &str) -> Result<Regex, regex::Error> {
     let mut builder = RegexBuilder::new(pattern);
-    builder.unicode(false).case_insensitive(true).multi_line(true).crlf(true);
-    builder.size_limit(COMPILED_BYTES).dfa_size_limit(SEARCH_CACHE_BYTES).build()
+    builder
+        .unicode(false)
+        .case_insensitive(true)
+        .multi_line(true)
+        .crlf(true);
+    builder
+        .size_limit(COMPILED_BYTES)
+        .dfa_size_limit(SEARCH_CACHE_BYTES)
+        .build()
 }
 
 impl SignatureSpec {
@@ -77,14 +84,20 @@ impl SignatureSpec {
             compile(pattern)
                 .map_err(|error| format!("the signature for {} is not a regex: {error}", self.code))
         };
-        let (pattern, unless) = (compiled(&self.pattern)?, self.unless.as_deref().map(compiled).transpose()?);
+        let (pattern, unless) = (
+            compiled(&self.pattern)?,
+            self.unless.as_deref().map(compiled).transpose()?,
+        );
         if pattern.is_match(b"") {
             return Err(format!("the pattern for {} matches every line", self.code));
         }
         if !pattern.is_match(self.example.as_bytes())
             || unless.is_some_and(|unless| unless.is_match(self.example.as_bytes()))
         {
-            return Err(format!("the signature for {} does not match its own example", self.code));
+            return Err(format!(
+                "the signature for {} does not match its own example",
+                self.code
+            ));
         }
         Ok(())
     }
@@ -99,7 +112,10 @@ impl Signature {
             ))
         };
         let (pattern, unless) = self.compiled.get_or_init(both).as_ref()?;
-        if unless.as_ref().is_some_and(|unless| unless.is_match(line.as_bytes())) {
+        if unless
+            .as_ref()
+            .is_some_and(|unless| unless.is_match(line.as_bytes()))
+        {
             return None;
         }
         Some((pattern, pattern.captures(line.as_bytes())?))
@@ -110,15 +126,25 @@ impl Signatures {
     /// An operator's own signatures come before those that are built in.
     pub fn new(own: Vec<SignatureSpec>) -> Result<Self, String> {
         own.iter().try_for_each(SignatureSpec::check)?;
-        let signature = |spec, is_fallback| Signature { spec, is_fallback, compiled: OnceLock::new() };
+        let signature = |spec, is_fallback| Signature {
+            spec,
+            is_fallback,
+            compiled: OnceLock::new(),
+        };
         let mut all: Vec<_> = own.into_iter().map(|spec| signature(spec, false)).collect();
-        for (text, is_fallback) in
-            BUILT_IN.map(|text| (text, false)).into_iter().chain(FALLBACK.map(|text| (text, true)))
+        for (text, is_fallback) in BUILT_IN
+            .map(|text| (text, false))
+            .into_iter()
+            .chain(FALLBACK.map(|text| (text, true)))
         {
-            let File { about_node, signature: specs } =
-                toml::from_str(text).map_err(|error| error.to_string())?;
+            let File {
+                about_node,
+                signature: specs,
+            } = toml::from_str(text).map_err(|error| error.to_string())?;
             all.extend(
-                specs.into_iter().map(|spec| signature(SignatureSpec { about_node, ..spec }, is_fallback)),
+                specs
+                    .into_iter()
+                    .map(|spec| signature(SignatureSpec { about_node, ..spec }, is_fallback)),
             );
         }
         let too_large = |error| format!("the signatures cannot be compiled together: {error}");
@@ -127,11 +153,20 @@ impl Signatures {
             .case_insensitive(true)
             .size_limit(COMPILED_BYTES)
             .dfa_size_limit(SEARCH_CACHE_BYTES);
-        let alternatives: Vec<_> =
-            search_patterns(&all).iter().map(|pattern| format!("(?:{pattern})")).collect();
-        let (set, search) =
-            (set.build().map_err(too_large)?, compile(&alternatives.join("|")).map_err(too_large)?);
-        Ok(Self { all, set, search, cuda_errors: CudaErrors::new()? })
+        let alternatives: Vec<_> = search_patterns(&all)
+            .iter()
+            .map(|pattern| format!("(?:{pattern})"))
+            .collect();
+        let (set, search) = (
+            set.build().map_err(too_large)?,
+            compile(&alternatives.join("|")).map_err(too_large)?,
+        );
+        Ok(Self {
+            all,
+            set,
+            search,
+            cuda_errors: CudaErrors::new()?,
+        })
     }
 
     pub fn specs(&self) -> impl Iterator<Item = &SignatureSpec> {
@@ -144,14 +179,26 @@ impl Signatures {
     }
 
     pub(crate) fn candidates(&self, line: &str) -> impl Iterator<Item = &Signature> {
-        self.set.matches(line.as_bytes()).into_iter().map(|index| &self.all[index])
+        self.set
+            .matches(line.as_bytes())
+            .into_iter()
+            .map(|index| &self.all[index])
     }
 }
 
 fn search_patterns(all: &[Signature]) -> Vec<String> {
-    let specs = all.iter().map(|signature| &signature.spec).filter(|spec| spec.code != HARMLESS);
+    let specs = all
+        .iter()
+        .map(|signature| &signature.spec)
+        .filter(|spec| spec.code != HARMLESS);
     // One regex cannot use a group's name twice.
-    let unnamed =
-        specs.map(|spec| crate::fixed_regex!(r"\(\?P?<\w+>").replace_all(&spec.pattern, "(?:").into_owned());
-    unnamed.chain([smi::OPENING.into()]).chain(CudaErrors::search_patterns()).collect()
+    let unnamed = specs.map(|spec| {
+        crate::fixed_regex!(r"\(\?P?<\w+>")
+            .replace_all(&spec.pattern, "(?:")
+            .into_owned()
+    });
+    unnamed
+        .chain([smi::OPENING.into()])
+        .chain(CudaErrors::search_patterns())
+        .collect()
 }

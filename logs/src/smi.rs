@@ -8,7 +8,12 @@ pub const OPENING: &str = r"NVSMI LOG|<nvidia_smi_log|<gpu id=|GPU [0-9a-f]{8}:[
 /// It has ended after this many lines in a row that are none of its own.
 const PATIENCE: u32 = 12;
 /// Headings that stand under another, and do not replace it.
-const SUBHEADINGS: [&str; 4] = ["single bit", "double bit", "single bit ecc", "double bit ecc"];
+const SUBHEADINGS: [&str; 4] = [
+    "single bit",
+    "double bit",
+    "single bit ecc",
+    "double bit ecc",
+];
 
 #[derive(Default)]
 pub struct Smi {
@@ -35,16 +40,31 @@ impl Smi {
         let card = fixed_regex!(
             r#"(?i-u)(?:GPU |<gpu id="|\| *)([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})\.\d(?:\s*$|"| +O[nf])"#
         );
-        let pair = fixed_regex!(r"<(\w+)>([^<]*)</|(?:^|: |\] )\s*([A-Za-z][\w ./()-]*?)\s+: (.*)$");
+        let pair =
+            fixed_regex!(r"<(\w+)>([^<]*)</|(?:^|: |\] )\s*([A-Za-z][\w ./()-]*?)\s+: (.*)$");
         let heading = fixed_regex!(r"<(\w+)>\s*$|(?:^|: |\] )\s*([A-Z][\w ]{2,40})$");
         let mut rewritten = None;
         if let Some(found) = card.captures(line) {
-            *self = Self { pci_address: pci_address(&found[1]).unwrap_or_default(), ..Self::default() };
+            *self = Self {
+                pci_address: pci_address(&found[1]).unwrap_or_default(),
+                ..Self::default()
+            };
         } else if let Some(found) = pair.captures(line) {
-            let parts: Vec<_> = found.iter().skip(1).flatten().map(|part| plain(part.as_str())).collect();
-            rewritten = Some(format!("smi: {} / {}{}", self.heading, self.subheading, parts.join(" = ")));
-        } else if let Some(found) =
-            heading.captures(line.trim_end()).and_then(|found| found.iter().skip(1).flatten().next())
+            let parts: Vec<_> = found
+                .iter()
+                .skip(1)
+                .flatten()
+                .map(|part| plain(part.as_str()))
+                .collect();
+            rewritten = Some(format!(
+                "smi: {} / {}{}",
+                self.heading,
+                self.subheading,
+                parts.join(" = ")
+            ));
+        } else if let Some(found) = heading
+            .captures(line.trim_end())
+            .and_then(|found| found.iter().skip(1).flatten().next())
         {
             rewritten = Some(format!("smi: {}", found.as_str()));
             match plain(found.as_str()) {

@@ -13,7 +13,8 @@ pub enum Traceback {
 
 impl Traceback {
     pub fn at_end_of(text: &[u8]) -> Self {
-        let (text, mut found, mut patience) = (String::from_utf8_lossy(text), Self::None, LINES_A_FRAME);
+        let (text, mut found, mut patience) =
+            (String::from_utf8_lossy(text), Self::None, LINES_A_FRAME);
         for line in text.trim_end().lines().rev() {
             if line.contains("Exception ignored in") {
                 return Self::Ignored;

@@ -10,7 +10,8 @@ use fleet_proto::log::Problem;
 use fleet_proto::tables::CUDA_ERRORS;
 
 static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
-const CRASH: &str = "step 1 loss 0.5\nRuntimeError: CUDA error: uncorrectable ECC error encountered\nbye\n";
+const CRASH: &str =
+    "step 1 loss 0.5\nRuntimeError: CUDA error: uncorrectable ECC error encountered\nbye\n";
 
 fn scan(bytes: impl AsRef<[u8]>) -> Log {
     read("log", bytes.as_ref(), &SIGNATURES)
@@ -18,8 +19,17 @@ fn scan(bytes: impl AsRef<[u8]>) -> Log {
 
 /// Each clue as its line, its code, and its CUDA error if it has one.
 fn clues(bytes: impl AsRef<[u8]>) -> Vec<String> {
-    let name = |clue: &fleet_proto::Clue| clue.values.get("name").cloned().unwrap_or(clue.code.clone());
-    scan(bytes).clues.iter().map(|clue| format!("{} {}", clue.line, name(clue))).collect()
+    let name = |clue: &fleet_proto::Clue| {
+        clue.values
+            .get("name")
+            .cloned()
+            .unwrap_or(clue.code.clone())
+    };
+    scan(bytes)
+        .clues
+        .iter()
+        .map(|clue| format!("{} {}", clue.line, name(clue)))
+        .collect()
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -31,9 +41,17 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 #[test]
 fn every_signature_wins_on_its_own_example() {
     for spec in SIGNATURES.specs() {
-        let codes: Vec<_> = scan(&spec.example).clues.into_iter().map(|clue| clue.code).collect();
+        let codes: Vec<_> = scan(&spec.example)
+            .clues
+            .into_iter()
+            .map(|clue| clue.code)
+            .collect();
         match &*spec.code {
-            "harmless" => assert!(codes.iter().all(|code| code == "context"), "{}: {codes:?}", spec.example),
+            "harmless" => assert!(
+                codes.iter().all(|code| code == "context"),
+                "{}: {codes:?}",
+                spec.example
+            ),
             _ => assert!(codes.contains(&spec.code), "{}: {codes:?}", spec.example),
         }
     }
@@ -43,9 +61,17 @@ fn every_signature_wins_on_its_own_example() {
 fn every_cuda_error_is_known_by_its_name_and_by_its_message() {
     let known = |line: String| {
         let found = scan(&line).clues;
-        assert!(found.iter().any(|clue| !["unknown-failure", "context"].contains(&&*clue.code)), "{line}");
+        assert!(
+            found
+                .iter()
+                .any(|clue| !["unknown-failure", "context"].contains(&&*clue.code)),
+            "{line}"
+        );
     };
-    for error in CUDA_ERRORS.iter().filter(|error| error.name != "ncclInProgress") {
+    for error in CUDA_ERRORS
+        .iter()
+        .filter(|error| error.name != "ncclInProgress")
+    {
         known(format!("the call gave {}", error.name));
         if error.api.starts_with("runtime") && !error.message.is_empty() {
             known(format!("CUDA error: {}", error.message));
@@ -57,7 +83,10 @@ fn every_cuda_error_is_known_by_its_name_and_by_its_message() {
 #[test]
 fn encodings_and_compression_change_nothing() {
     let utf16 = |order: fn(u16) -> [u8; 2], bom: &str| -> Vec<u8> {
-        format!("{bom}{CRASH}").encode_utf16().flat_map(order).collect()
+        format!("{bom}{CRASH}")
+            .encode_utf16()
+            .flat_map(order)
+            .collect()
     };
     let forms = [
         CRASH.into(),
@@ -75,7 +104,11 @@ fn encodings_and_compression_change_nothing() {
         zstd::encode_all(&*gzip(&utf16(u16::to_le_bytes, "\u{feff}")), 3).unwrap(),
     ];
     for (number, bytes) in forms.iter().enumerate() {
-        assert_eq!(clues(bytes), ["2 cudaErrorECCUncorrectable"], "form {number}");
+        assert_eq!(
+            clues(bytes),
+            ["2 cudaErrorECCUncorrectable"],
+            "form {number}"
+        );
     }
 }
 
@@ -89,7 +122,11 @@ fn what_launchers_and_terminals_do_to_a_line_is_undone() {
         "RuntimeError: CUDA error: uncorrectable E\nCC error encountered",
         "3: RuntimeError: CUDA error: uncorrectable\n3: ECC error encountered",
     ] {
-        assert!(clues(line).contains(&"1 cudaErrorECCUncorrectable".into()), "{line:?}: {:?}", clues(line));
+        assert!(
+            clues(line).contains(&"1 cudaErrorECCUncorrectable".into()),
+            "{line:?}: {:?}",
+            clues(line)
+        );
     }
 }
 
@@ -101,30 +138,54 @@ fn a_counter_belongs_to_its_own_card_and_zero_is_no_clue() {
         )
     };
     let found = scan(card(17, 0) + &card(65, 3) + &card(82, 0)).clues;
-    let found: Vec<_> = found.iter().map(|clue| (clue.line, &*clue.code, &*clue.pci_address)).collect();
+    let found: Vec<_> = found
+        .iter()
+        .map(|clue| (clue.line, &*clue.code, &*clue.pci_address))
+        .collect();
     assert_eq!(found, [(8, "ecc-uncorrected", "0000:65:00.0")]);
 }
 
 #[test]
 fn repeats_fold_and_variety_is_bounded() {
     let same = scan("NVRM: Xid (PCI:0000:01:00): 13, pid=5, name=a, x\n".repeat(500)).clues;
-    assert_eq!((same.len(), same[0].count, same[0].last_line), (1, 500, 500));
-    let varied: String =
-        (0..3000).map(|pid| format!("NVRM: Xid (PCI:0000:01:00): 13, pid={pid}, x\n")).collect();
+    assert_eq!(
+        (same.len(), same[0].count, same[0].last_line),
+        (1, 500, 500)
+    );
+    let varied: String = (0..3000)
+        .map(|pid| format!("NVRM: Xid (PCI:0000:01:00): 13, pid={pid}, x\n"))
+        .collect();
     let varied = scan(varied).clues;
-    assert_eq!((varied.len(), varied.iter().map(|clue| clue.count).sum()), (64, 3000u64));
+    assert_eq!(
+        (varied.len(), varied.iter().map(|clue| clue.count).sum()),
+        (64, 3000u64)
+    );
 }
 
 #[test]
 fn what_is_no_log_is_refused_without_reading_it_all() {
     let problem = |log: Log| (log.problem(), log.detail);
-    assert_eq!(problem(scan(" \n")), (Problem::NotText, "it is empty".into()));
-    assert_eq!(scan((0..=255).cycle().take(9000).collect::<Vec<u8>>()).problem(), Problem::NotText);
+    assert_eq!(
+        problem(scan(" \n")),
+        (Problem::NotText, "it is empty".into())
+    );
+    assert_eq!(
+        scan((0..=255).cycle().take(9000).collect::<Vec<u8>>()).problem(),
+        Problem::NotText
+    );
     let endless_line = problem(read("log", std::io::repeat(b'a'), &SIGNATURES));
-    assert!(endless_line.0 == Problem::Unreadable && endless_line.1.contains("a line of over 32 MiB"));
-    let bomb = zstd::encode_all(std::io::repeat(b'\n').take(1 << 20), 1).unwrap().repeat(100_000);
+    assert!(
+        endless_line.0 == Problem::Unreadable && endless_line.1.contains("a line of over 32 MiB")
+    );
+    let bomb = zstd::encode_all(std::io::repeat(b'\n').take(1 << 20), 1)
+        .unwrap()
+        .repeat(100_000);
     assert!(scan(bomb).detail.contains("unpacks to over 500 times"));
-    assert!(scan(gzip(&gzip(&gzip(&gzip(b"x"))))).detail.contains("compressed more than 3 times"));
+    assert!(
+        scan(gzip(&gzip(&gzip(&gzip(b"x")))))
+            .detail
+            .contains("compressed more than 3 times")
+    );
 }
 
 #[test]
@@ -151,8 +212,11 @@ fn mangled(random: &mut fastrand::Rng) -> Vec<u8> {
         "Dec 31 23:59:59 ",
     ];
     let examples: Vec<_> = SIGNATURES.specs().map(|spec| &*spec.example).collect();
-    let mut bytes =
-        (0..8).map(|_| *random.choice(&examples).unwrap()).collect::<Vec<_>>().join("\n").into_bytes();
+    let mut bytes = (0..8)
+        .map(|_| *random.choice(&examples).unwrap())
+        .collect::<Vec<_>>()
+        .join("\n")
+        .into_bytes();
     for _ in 0..random.usize(..12) {
         let at = random.usize(..bytes.len());
         match random.u8(..3) {
@@ -176,7 +240,12 @@ fn damaged_logs_give_printable_clues_wherever_the_reads_end() {
             scanner.finish().clues
         });
         assert_eq!(whole, pieces, "seed {seed}");
-        let mut texts = whole.iter().flat_map(|clue| clue.values.values().chain([&clue.text, &clue.program]));
-        assert!(texts.all(|text| !text.contains(char::is_control)), "seed {seed}");
+        let mut texts = whole
+            .iter()
+            .flat_map(|clue| clue.values.values().chain([&clue.text, &clue.program]));
+        assert!(
+            texts.all(|text| !text.contains(char::is_control)),
+            "seed {seed}"
+        );
     }
 }

@@ -3,12 +3,36 @@
 /// The earlier a name, the better its claim.
 const NAMES: [(Role, &[&str]); 10] = [
     (Role::Job, &["job", "job_name", "jobname"]),
-    (Role::Node, &["node", "nodelist", "nodes", "host", "hostname"]),
-    (Role::Outcome, &["outcome", "state", "status", "result", "exit_code", "exitcode", "exit_status"]),
+    (
+        Role::Node,
+        &["node", "nodelist", "nodes", "host", "hostname"],
+    ),
+    (
+        Role::Outcome,
+        &[
+            "outcome",
+            "state",
+            "status",
+            "result",
+            "exit_code",
+            "exitcode",
+            "exit_status",
+        ],
+    ),
     (Role::Run, &["run", "run_id", "jobid", "job_id", "jobidraw"]),
     (Role::Gpu, &["gpu", "gpu_index", "gpu_id", "device"]),
     (Role::Uuid, &["uuid", "gpu_uuid"]),
-    (Role::Error, &["error", "message", "error_message", "error_msg", "error_text", "stderr"]),
+    (
+        Role::Error,
+        &[
+            "error",
+            "message",
+            "error_message",
+            "error_msg",
+            "error_text",
+            "stderr",
+        ],
+    ),
     (Role::Exit, &["exit_code", "exitcode", "exit_status"]),
     (Role::Gpus, &["gpus"]),
     (Role::Resources, &["alloctres", "reqtres"]),
@@ -58,8 +82,11 @@ pub struct Columns {
 
 impl Columns {
     pub fn new(names: Vec<String>) -> Self {
-        let roles = NAMES
-            .map(|(_, known)| known.iter().find_map(|known| names.iter().position(|name| name == known)));
+        let roles = NAMES.map(|(_, known)| {
+            known
+                .iter()
+                .find_map(|known| names.iter().position(|name| name == known))
+        });
         Self { names, roles }
     }
 
@@ -68,21 +95,34 @@ impl Columns {
     }
 
     pub fn missing(&self) -> Vec<&'static str> {
-        NAMES[..3].iter().filter(|(role, _)| self.of(*role).is_none()).map(|(_, names)| names[0]).collect()
+        NAMES[..3]
+            .iter()
+            .filter(|(role, _)| self.of(*role).is_none())
+            .map(|(_, names)| names[0])
+            .collect()
     }
 
     pub fn is_sacct(&self) -> bool {
-        ["jobname", "nodelist"].iter().all(|wanted| self.names.iter().any(|name| name == wanted))
+        ["jobname", "nodelist"]
+            .iter()
+            .all(|wanted| self.names.iter().any(|name| name == wanted))
     }
 
     /// The columns that failures may follow.
     pub fn factors(&self) -> impl Iterator<Item = (usize, &str)> {
         let is_factor = |name: &str| {
-            let (first, last) = (name.split('_').next().unwrap_or(""), name.rsplit('_').next().unwrap_or(""));
+            let (first, last) = (
+                name.split('_').next().unwrap_or(""),
+                name.rsplit('_').next().unwrap_or(""),
+            );
             let has_role = NAMES.iter().any(|(_, known)| known.contains(&name));
             let is_effect = name.is_empty() || EFFECTS.contains(&first) || EFFECTS.contains(&last);
             !has_role && !is_effect && (!self.is_sacct() || OF_SACCT.contains(&name))
         };
-        self.names.iter().map(String::as_str).enumerate().filter(move |(_, name)| is_factor(name))
+        self.names
+            .iter()
+            .map(String::as_str)
+            .enumerate()
+            .filter(move |(_, name)| is_factor(name))
     }
 }

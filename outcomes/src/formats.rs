@@ -23,7 +23,11 @@ pub struct ShortLines<R> {
 
 impl<R> ShortLines<R> {
     pub fn new(inner: R) -> Self {
-        Self { inner, unbroken: 0, after_cr: false }
+        Self {
+            inner,
+            unbroken: 0,
+            after_cr: false,
+        }
     }
 }
 
@@ -39,13 +43,20 @@ impl<R: Read> Read for ShortLines<R> {
             for index in 0..bytes {
                 let byte = buffer[index];
                 buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept += usize::from(!(std::mem::replace(&mut self.after_cr, byte == b'\r') && byte == b'\n'));
+                kept += usize::from(
+                    !(std::mem::replace(&mut self.after_cr, byte == b'\r') && byte == b'\n'),
+                );
             }
         }
-        self.unbroken =
-            buffer[..kept].iter().rev().position(|&byte| byte == b'\n').unwrap_or(self.unbroken + kept);
+        self.unbroken = buffer[..kept]
+            .iter()
+            .rev()
+            .position(|&byte| byte == b'\n')
+            .unwrap_or(self.unbroken + kept);
         if self.unbroken > MAX_LINE_BYTES {
-            return Err(io::Error::other("it has a line of over 1 MiB; a table has one run to a line"));
+            return Err(io::Error::other(
+                "it has a line of over 1 MiB; a table has one run to a line",
+            ));
         }
         Ok(kept)
     }
@@ -54,7 +65,11 @@ impl<R: Read> Read for ShortLines<R> {
 fn splitter(separator: u8) -> csv::ReaderBuilder {
     let mut builder = csv::ReaderBuilder::new();
     // sacct quotes nothing.
-    builder.delimiter(separator).has_headers(false).flexible(true).quoting(separator != b'|');
+    builder
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .quoting(separator != b'|');
     builder
 }
 
@@ -65,7 +80,10 @@ pub fn read(mut text: impl BufRead, rows: &mut Rows<'_>) -> Result<()> {
         if text.read_until(b'\n', &mut line)? == 0 {
             break;
         }
-        let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).trim_ascii_end();
+        let line = line
+            .strip_prefix(b"\xef\xbb\xbf")
+            .unwrap_or(&line)
+            .trim_ascii_end();
         if line.trim_ascii_start().starts_with(b"{") {
             return json_lines(line.chain(&b"\n"[..]).chain(text), number, rows);
         }
@@ -80,14 +98,22 @@ pub fn read(mut text: impl BufRead, rows: &mut Rows<'_>) -> Result<()> {
                 .next()
                 .transpose()?
                 .unwrap_or_default();
-            let columns =
-                Columns::new(record.iter().map(|name| column_name(&String::from_utf8_lossy(name))).collect());
+            let columns = Columns::new(
+                record
+                    .iter()
+                    .map(|name| column_name(&String::from_utf8_lossy(name)))
+                    .collect(),
+            );
             let missing = columns.missing();
             if missing.is_empty() {
-                rows.header(columns).with_context(|| format!("line {number}"))?;
+                rows.header(columns)
+                    .with_context(|| format!("line {number}"))?;
                 return separated(text, separator, number, rows);
             }
-            if nearest.as_ref().is_none_or(|(_, fewest)| missing.len() < fewest.len()) {
+            if nearest
+                .as_ref()
+                .is_none_or(|(_, fewest)| missing.len() < fewest.len())
+            {
                 nearest = Some((number, missing));
             }
         }
@@ -99,22 +125,43 @@ pub fn read(mut text: impl BufRead, rows: &mut Rows<'_>) -> Result<()> {
     )
 }
 
-fn separated(text: impl BufRead, separator: u8, header_line: u64, rows: &mut Rows<'_>) -> Result<()> {
-    let (mut reader, mut record) = (splitter(separator).from_reader(text), csv::ByteRecord::new());
+fn separated(
+    text: impl BufRead,
+    separator: u8,
+    header_line: u64,
+    rows: &mut Rows<'_>,
+) -> Result<()> {
+    let (mut reader, mut record) = (
+        splitter(separator).from_reader(text),
+        csv::ByteRecord::new(),
+    );
     while reader.read_byte_record(&mut record)? {
         let (all, end) = (record.as_slice(), reader.position().line());
         let inner_breaks = || all.iter().filter(|&&byte| byte == b'\n').count() as u64;
-        let line = || format!("line {}", header_line + (end - 1).saturating_sub(inner_breaks()).max(1));
+        let line = || {
+            format!(
+                "line {}",
+                header_line + (end - 1).saturating_sub(inner_breaks()).max(1)
+            )
+        };
         // Only a quote that is never closed takes a record's own line end into it.
         ensure!(
-            !(all.ends_with(b"\n") && reader.get_mut().fill_buf()?.is_empty() && inner_breaks() > 1),
+            !(all.ends_with(b"\n")
+                && reader.get_mut().fill_buf()?.is_empty()
+                && inner_breaks() > 1),
             "{}: a quote is never closed",
             line()
         );
         let lossy;
         let cells: Vec<_> = match std::str::from_utf8(all).ok().filter(|all| all.is_ascii()) {
             Some(all) => (0..record.len())
-                .map(|cell| record.range(cell).and_then(|range| all.get(range)).unwrap_or("").trim())
+                .map(|cell| {
+                    record
+                        .range(cell)
+                        .and_then(|range| all.get(range))
+                        .unwrap_or("")
+                        .trim()
+                })
                 .collect(),
             None => {
                 lossy = record

@@ -29,10 +29,13 @@ impl<'a> Outcomes<'a> {
 
     /// Adds the runs of one file: CSV, TSV, JSON lines or sacct's, plain or compressed.
     pub fn read(&mut self, raw: impl Read) -> Result<()> {
-        let text =
-            fleet_logs::text_of(Box::new(raw))?.context("it is not text; save a spreadsheet as CSV")?;
+        let text = fleet_logs::text_of(Box::new(raw))?
+            .context("it is not text; save a spreadsheet as CSV")?;
         self.0.next_file();
-        formats::read(BufReader::with_capacity(BUFFER_BYTES, formats::ShortLines::new(text)), &mut self.0)
+        formats::read(
+            BufReader::with_capacity(BUFFER_BYTES, formats::ShortLines::new(text)),
+            &mut self.0,
+        )
     }
 
     pub fn into_sheet(mut self) -> Sheet {
@@ -46,14 +49,27 @@ impl<'a> Outcomes<'a> {
         self.0.sheet().outcomes().map(move |(run, mut outcome)| {
             outcome.cards.sort_by_key(Message::encode_to_vec);
             // The result is left out, as a later version may class the same error better.
-            let content = Outcome { result: outcome.result.min(2), ..outcome.clone() }.encode_to_vec();
+            let content = Outcome {
+                result: outcome.result.min(2),
+                ..outcome.clone()
+            }
+            .encode_to_vec();
             let digest = Sha256::new()
                 .chain_update(content)
                 .chain_update(names.get(&run).map_or("", |name| name))
                 .finalize();
-            let hex: String = digest[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-            let repeat = repeats.entry(hex.clone()).and_modify(|count| *count += 1).or_default();
-            Outcome { id: format!("table/{hex}/{repeat}"), ..outcome }
+            let hex: String = digest[..16]
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect();
+            let repeat = repeats
+                .entry(hex.clone())
+                .and_modify(|count| *count += 1)
+                .or_default();
+            Outcome {
+                id: format!("table/{hex}/{repeat}"),
+                ..outcome
+            }
         })
     }
 }

@@ -63,27 +63,54 @@ impl<'a> Rows<'a> {
     }
 
     pub fn header(&mut self, columns: Columns) -> Result<()> {
-        let mut names: Vec<_> = columns.names.iter().filter(|name| !name.is_empty()).collect();
+        let mut names: Vec<_> = columns
+            .names
+            .iter()
+            .filter(|name| !name.is_empty())
+            .collect();
         names.sort();
         if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
             anyhow::bail!("two columns are called {}: rename one", pair[0]);
         }
         self.factors.clear();
-        for (cell, name) in columns.factors().filter(|(_, name)| !self.ignored.iter().any(|it| it == name)) {
+        for (cell, name) in columns
+            .factors()
+            .filter(|(_, name)| !self.ignored.iter().any(|it| it == name))
+        {
             let column = self.sheet.column(name);
             ensure!(
                 column < MAX_COLUMNS,
                 "it has more than {MAX_COLUMNS} columns; leave some out with --ignore"
             );
-            self.factors.push(Factor { cell, column, is_measure: ["memory_mib", "temp_c"].contains(&name) });
+            self.factors.push(Factor {
+                cell,
+                column,
+                is_measure: ["memory_mib", "temp_c"].contains(&name),
+            });
         }
         (self.is_sacct, self.columns) = (columns.is_sacct(), columns);
         Ok(())
     }
 
     pub fn row(&mut self, cells: &[&str]) -> Result<()> {
-        let of = |role| self.columns.of(role).and_then(|index| cells.get(index).copied()).unwrap_or("");
-        let [job, node, outcome, run, gpus, uuid, error, exit, size, resources] = [
+        let of = |role| {
+            self.columns
+                .of(role)
+                .and_then(|index| cells.get(index).copied())
+                .unwrap_or("")
+        };
+        let [
+            job,
+            node,
+            outcome,
+            run,
+            gpus,
+            uuid,
+            error,
+            exit,
+            size,
+            resources,
+        ] = [
             Role::Job,
             Role::Node,
             Role::Outcome,
@@ -104,7 +131,10 @@ impl<'a> Rows<'a> {
         }
         let (width, result) = (self.columns.names.len(), cells::result(outcome));
         if result.is_none()
-            && cells.iter().zip(&self.columns.names).all(|(cell, name)| cells::column_name(cell) == *name)
+            && cells
+                .iter()
+                .zip(&self.columns.names)
+                .all(|(cell, name)| cells::column_name(cell) == *name)
         {
             return Ok(());
         }
@@ -119,9 +149,18 @@ impl<'a> Rows<'a> {
                 text::shorten(outcome, 60)
             )
         })?;
-        ensure!(!job.is_empty() && !node.is_empty(), "its job or its node is empty");
-        let error = text::shorten(if result == RunResult::Fail { error } else { "" }, ERROR_CHARS);
-        let result = match cells::status(outcome).or(cells::status(exit)).filter(|&status| status != 0) {
+        ensure!(
+            !job.is_empty() && !node.is_empty(),
+            "its job or its node is empty"
+        );
+        let error = text::shorten(
+            if result == RunResult::Fail { error } else { "" },
+            ERROR_CHARS,
+        );
+        let result = match cells::status(outcome)
+            .or(cells::status(exit))
+            .filter(|&status| status != 0)
+        {
             _ if !error.is_empty() => self.kind_of(&error),
             Some(status) if result == RunResult::Fail => fleet_diagnosis::result_of_status(status),
             _ => result,
@@ -132,11 +171,21 @@ impl<'a> Rows<'a> {
             .filter(|_| self.is_sacct)
             .map(|(array, _)| format!("{array} {node} {}", result as i32));
         let run = self.run(array.as_deref().unwrap_or(run), job);
-        let of_slurm = resources.split(',').find_map(|part| part.strip_prefix("gres/gpu="));
+        let of_slurm = resources
+            .split(',')
+            .find_map(|part| part.strip_prefix("gres/gpu="));
         self.sizes[run as usize].1 = of_slurm.unwrap_or(cells::whole(size)).parse().ok();
 
-        let listed = node.contains([',', '[']).then(|| hostlist::expand(node)).transpose()?;
-        for node in listed.iter().flatten().map(String::as_str).chain(listed.is_none().then_some(node)) {
+        let listed = node
+            .contains([',', '['])
+            .then(|| hostlist::expand(node))
+            .transpose()?;
+        for node in listed
+            .iter()
+            .flatten()
+            .map(String::as_str)
+            .chain(listed.is_none().then_some(node))
+        {
             for gpu in cells::whole(cells::known(gpus)).split(',').map(str::trim) {
                 ensure!(
                     self.sheet.rows() < MAX_ROWS,
@@ -145,7 +194,12 @@ impl<'a> Rows<'a> {
                 self.sheet.add_row(run, result, &error);
                 self.sheet.set(Sheet::JOB, job);
                 self.card(run, node, gpu, cells::known(uuid));
-                for &Factor { cell, column, is_measure } in &self.factors {
+                for &Factor {
+                    cell,
+                    column,
+                    is_measure,
+                } in &self.factors
+                {
                     let given = cells::known(cells.get(cell).unwrap_or(&""));
                     let not_a_number = || {
                         format!(
@@ -167,13 +221,24 @@ impl<'a> Rows<'a> {
     }
 
     fn card(&mut self, run: u32, node: &str, gpu: &str, uuid: &str) {
-        let (index, uuid) = if gpu.len() > 12 && gpu.starts_with("GPU-") { ("", gpu) } else { (gpu, uuid) };
-        let number = index.rsplit(|c: char| !c.is_ascii_digit()).next().filter(|_| !index.contains('.'));
+        let (index, uuid) = if gpu.len() > 12 && gpu.starts_with("GPU-") {
+            ("", gpu)
+        } else {
+            (gpu, uuid)
+        };
+        let number = index
+            .rsplit(|c: char| !c.is_ascii_digit())
+            .next()
+            .filter(|_| !index.contains('.'));
         self.sheet.set(Sheet::NODE, node);
         if !index.is_empty() {
             self.scratch.clear();
-            write!(self.scratch, "{node}/gpu{}", number.filter(|number| !number.is_empty()).unwrap_or(index))
-                .ok();
+            write!(
+                self.scratch,
+                "{node}/gpu{}",
+                number.filter(|number| !number.is_empty()).unwrap_or(index)
+            )
+            .ok();
             self.sheet.set(Sheet::DEVICE, &self.scratch);
         }
         if !uuid.is_empty() {
@@ -190,17 +255,24 @@ impl<'a> Rows<'a> {
         if name.is_empty() {
             new()
         } else {
-            *self.runs.entry((self.file, [name, job].join("\n").into())).or_insert_with(new)
+            *self
+                .runs
+                .entry((self.file, [name, job].join("\n").into()))
+                .or_insert_with(new)
         }
     }
 
     fn kind_of(&mut self, error: &str) -> RunResult {
-        let read = || fleet_diagnosis::result_of(fleet_logs::read("", error.as_bytes(), self.signatures));
+        let read =
+            || fleet_diagnosis::result_of(fleet_logs::read("", error.as_bytes(), self.signatures));
         *self.kinds_of_error.entry(error.into()).or_insert_with(read)
     }
 
     pub fn run_names(&self) -> HashMap<u32, Box<str>> {
-        self.runs.iter().map(|((_, name), &run)| (run, name.clone())).collect()
+        self.runs
+            .iter()
+            .map(|((_, name), &run)| (run, name.clone()))
+            .collect()
     }
 
     /// With the number of GPUs of each run, which is known only once all rows are in.

@@ -14,7 +14,9 @@ const CLEAN: &str = "run,job,node,gpu,memory_mib,temp_c,outcome,error\n\
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Outcome>, String> {
     let mut outcomes = Outcomes::new(&SIGNATURES, &[]);
-    outcomes.read(bytes.as_ref()).map_err(|error| format!("{error:#}"))?;
+    outcomes
+        .read(bytes.as_ref())
+        .map_err(|error| format!("{error:#}"))?;
     Ok(outcomes.identified().collect())
 }
 
@@ -22,7 +24,11 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Outcome>, String> {
 fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
     let clean = read(CLEAN).unwrap();
     assert_eq!(
-        (clean[1].result(), &*clean[1].cards[1].device, &*clean[1].cards[0].factors["gpus"]),
+        (
+            clean[1].result(),
+            &*clean[1].cards[1].device,
+            &*clean[1].cards[0].factors["gpus"]
+        ),
         (RunResult::OutOfMemory, "a2/gpu2", "2")
     );
     let json = r#"{"run":1,"job":"sim","node":"a1","gpu":0,"memory_mib":11264,"temp_c":67.2,"outcome":"pass","error":null}
@@ -30,19 +36,36 @@ fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
                   {"job":"sim","run":2,"node":"a2","gpu":1,"memory_mib":8192,"temp_c":71,"outcome":1,"error":"CUDA out of memory"}
                   {"job":"sim","run":2,"node":"a2","gpu":2,"memory_mib":8192,"temp_c":70,"outcome":1,"error":"CUDA out of memory"}"#;
     for text in [
-        CLEAN.replace(',', ";").replace(";67;", ";66,8;").replace("11264", "11.264").replace(";0;", ";0,0;"),
-        CLEAN.replace(',', "\t").replace('\n', "\r\n").replace("8192", "8,192 MiB"),
+        CLEAN
+            .replace(',', ";")
+            .replace(";67;", ";66,8;")
+            .replace("11264", "11.264")
+            .replace(";0;", ";0,0;"),
+        CLEAN
+            .replace(',', "\t")
+            .replace('\n', "\r\n")
+            .replace("8192", "8,192 MiB"),
         CLEAN.replace('\n', "\r"),
         format!(
             "\u{feff}{}",
-            CLEAN.replace("job,node", "Job , NODE").replace("temp_c", "Temp (C)").trim_end()
+            CLEAN
+                .replace("job,node", "Job , NODE")
+                .replace("temp_c", "Temp (C)")
+                .trim_end()
         ),
         format!(
             "Failures, week 9\n\n{}",
-            CLEAN.replace("pass,\n", "COMPLETED,\n,,,\n\n").replace("fail", "FAILED")
+            CLEAN
+                .replace("pass,\n", "COMPLETED,\n,,,\n\n")
+                .replace("fail", "FAILED")
         ),
-        CLEAN.replace("pass", "0").replace("fail", "137").replace("a1,0", "\"a1\",gpu0"),
-        CLEAN.replace("error\n", "error,Elapsed\n").replace("pass,\n", "pass,,3:00\n"),
+        CLEAN
+            .replace("pass", "0")
+            .replace("fail", "137")
+            .replace("a1,0", "\"a1\",gpu0"),
+        CLEAN
+            .replace("error\n", "error,Elapsed\n")
+            .replace("pass,\n", "pass,,3:00\n"),
         json.into(),
     ] {
         assert_eq!(read(&text).as_ref(), Ok(&clean), "{text}");
@@ -57,9 +80,22 @@ fn sacct_gives_a_run_for_each_job_with_all_its_nodes() {
          8|b|g03|CANCELLED by 501|0:15||\n9|c|None assigned|PENDING|0:0||\n10|d|g03|OUT_OF_MEMORY|0:125||\n",
     )
     .unwrap();
-    let told: Vec<_> = runs.iter().map(|run| (run.result(), run.cards.len())).collect();
-    assert_eq!(told, [(RunResult::Fail, 2), (RunResult::NoEvidence, 1), (RunResult::OutOfMemory, 1)]);
-    assert_eq!(runs[0].cards[1].factors, [("gpus".into(), "16".into())].into());
+    let told: Vec<_> = runs
+        .iter()
+        .map(|run| (run.result(), run.cards.len()))
+        .collect();
+    assert_eq!(
+        told,
+        [
+            (RunResult::Fail, 2),
+            (RunResult::NoEvidence, 1),
+            (RunResult::OutOfMemory, 1)
+        ]
+    );
+    assert_eq!(
+        runs[0].cards[1].factors,
+        [("gpus".into(), "16".into())].into()
+    );
 }
 
 #[test]
@@ -71,19 +107,36 @@ fn runs_that_are_alike_and_unnamed_each_count() {
 #[test]
 fn a_mistake_is_named_with_its_line() {
     for (text, words) in [
-        (format!("Title\n{}", CLEAN.replace("node", "box")), "line 2: the header has no column node"),
         (
-            CLEAN.replace("pass,\n", "pass,\n\n\n").replace("70,fail", "70,meh"),
+            format!("Title\n{}", CLEAN.replace("node", "box")),
+            "line 2: the header has no column node",
+        ),
+        (
+            CLEAN
+                .replace("pass,\n", "pass,\n\n\n")
+                .replace("70,fail", "70,meh"),
             "line 6: \"meh\" is no outcome",
         ),
         (
             CLEAN.replace('\n', "\r\n").replace("71,fail", "warm,fail"),
             "line 3: \"warm\" is not a number, as temp_c",
         ),
-        (CLEAN.replace(",67,", ",66,8,").replace("pass,", "pass,x"), "line 2: it has 9 cells"),
-        (CLEAN.replace("pass,", "pass,\"oops"), "a quote is never closed"),
-        (CLEAN.replace("gpu", "Job"), "line 1: two columns are called job"),
-        ("{\"job\":\"a\",\"node\":\"n\"}".into(), "line 1: it has no outcome"),
+        (
+            CLEAN.replace(",67,", ",66,8,").replace("pass,", "pass,x"),
+            "line 2: it has 9 cells",
+        ),
+        (
+            CLEAN.replace("pass,", "pass,\"oops"),
+            "a quote is never closed",
+        ),
+        (
+            CLEAN.replace("gpu", "Job"),
+            "line 1: two columns are called job",
+        ),
+        (
+            "{\"job\":\"a\",\"node\":\"n\"}".into(),
+            "line 1: it has no outcome",
+        ),
         ("x".repeat(2 << 20), "a line of over 1 MiB"),
         (String::new(), "it is empty"),
     ] {
@@ -98,13 +151,18 @@ fn a_damaged_table_is_read_or_refused() {
     for seed in 0..2000 {
         let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), CLEAN.as_bytes().to_vec());
         for _ in 0..random.usize(1..4) {
-            bytes[random.usize(..CLEAN.len())] = *random.choice(b",;\"\n\r[]-.0\xff\xc3{ ").unwrap();
+            bytes[random.usize(..CLEAN.len())] =
+                *random.choice(b",;\"\n\r[]-.0\xff\xc3{ ").unwrap();
         }
         let mut outcomes = Outcomes::new(&SIGNATURES, &[]);
         if outcomes.read(&bytes[..]).is_ok() {
             read_anyway += 1;
             let report = fleet_diagnosis::analyze("", outcomes.into_sheet(), &[]);
-            assert_ne!(report.cause, fleet_diagnosis::Cause::Hardware, "seed {seed}");
+            assert_ne!(
+                report.cause,
+                fleet_diagnosis::Cause::Hardware,
+                "seed {seed}"
+            );
         }
     }
     assert!(read_anyway > 100);

@@ -57,23 +57,41 @@ impl FromStr for Address {
         let wrong = || "write HOST:PORT or unix:PATH".to_owned();
         if let Some(path) = text.strip_prefix("unix:") {
             let path = path.strip_prefix("//").unwrap_or(path);
-            return if path.is_empty() { Err(wrong()) } else { Ok(Self::Unix(path.into())) };
+            return if path.is_empty() {
+                Err(wrong())
+            } else {
+                Ok(Self::Unix(path.into()))
+            };
         }
         let (kind, authority): (fn(String) -> Self, _) = match text.strip_prefix("http://") {
             Some(rest) => (Self::Plain, rest),
             None => (Self::Tls, text.strip_prefix("https://").unwrap_or(text)),
         };
         let authority = authority.trim_end_matches('/');
-        let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
+        let (host, port) = match authority
+            .rsplit_once(':')
+            .filter(|_| !authority.ends_with(']'))
+        {
             Some((host, port)) => (host, port.parse::<u16>().map_err(|_| wrong())?),
             None => (authority, DEFAULT_PORT),
         };
-        let ipv6 = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let ipv6 = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'));
         let valid = match ipv6 {
             Some(address) => address.parse::<std::net::Ipv6Addr>().is_ok(),
-            None => !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)),
+            None => {
+                !host.is_empty()
+                    && host
+                        .chars()
+                        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            }
         };
-        if valid { Ok(kind(format!("{host}:{port}"))) } else { Err(wrong()) }
+        if valid {
+            Ok(kind(format!("{host}:{port}")))
+        } else {
+            Err(wrong())
+        }
     }
 }
 
@@ -97,23 +115,43 @@ impl FromStr for Addresses {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parts =
-            if text.starts_with("unix:") { vec![text] } else { text.split(',').map(str::trim).collect() };
-        let all = parts.into_iter().map(str::parse).collect::<Result<Vec<Address>, _>>()?;
-        let alike = all.iter().all(|it| std::mem::discriminant(it) == std::mem::discriminant(&all[0]));
-        alike.then_some(Self(all)).ok_or("all addresses must be of one kind".into())
+        let parts = if text.starts_with("unix:") {
+            vec![text]
+        } else {
+            text.split(',').map(str::trim).collect()
+        };
+        let all = parts
+            .into_iter()
+            .map(str::parse)
+            .collect::<Result<Vec<Address>, _>>()?;
+        let alike = all
+            .iter()
+            .all(|it| std::mem::discriminant(it) == std::mem::discriminant(&all[0]));
+        alike
+            .then_some(Self(all))
+            .ok_or("all addresses must be of one kind".into())
     }
 }
 
 impl fmt::Display for Addresses {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.0.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
+        out.write_str(
+            &self
+                .0
+                .iter()
+                .map(Address::to_string)
+                .collect::<Vec<_>>()
+                .join(","),
+        )
     }
 }
 
 /// The innermost message: tonic's outer ones say only "transport error".
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |&error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }
 
 #[cfg(test)]
@@ -134,7 +172,16 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Addresses>().unwrap().to_string(), meant);
         }
-        for text in ["", ":9", "head:port", "head:99999", "unix:", "a,http://b", "::1", "a b:9"] {
+        for text in [
+            "",
+            ":9",
+            "head:port",
+            "head:99999",
+            "unix:",
+            "a,http://b",
+            "::1",
+            "a b:9",
+        ] {
             assert!(text.parse::<Addresses>().is_err(), "{text:?}");
         }
     }
@@ -142,7 +189,10 @@ mod tests {
     #[tokio::test]
     async fn a_frozen_coordinator_is_given_up() {
         let frozen = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let tls = Tls { pin: crate::tls::Pin::of(b""), identity: None };
+        let tls = Tls {
+            pin: crate::tls::Pin::of(b""),
+            identity: None,
+        };
         let address = Address::Tls(frozen.local_addr().unwrap().to_string());
         let outcome = tokio::time::timeout(6 * CONNECT_TIMEOUT, address.connect(Some(&tls))).await;
         assert!(outcome.unwrap().unwrap_err().contains("timeout"));

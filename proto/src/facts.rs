@@ -3,7 +3,8 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::{
-    BurnInSpec, Ending, Gpu, Inventory, Job, ReproduceSpec, Run, RunSpec, Stress, Tally, Task, Test, Trial,
+    BurnInSpec, Ending, Gpu, Inventory, Job, ReproduceSpec, Run, RunSpec, Stress, Tally, Task,
+    Test, Trial,
 };
 use crate::{ending, ids, run, run_spec, task};
 
@@ -18,7 +19,9 @@ pub const IDLE: u64 = 0x1;
 
 /// The wall clock, in the unit of every `unix_ms` field.
 pub fn unix_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .map_or(0, |since| since.as_millis() as u64)
 }
 
 impl Tally {
@@ -63,14 +66,25 @@ impl crate::Health {
 
 impl crate::Role {
     pub fn name(self) -> String {
-        self.as_str_name().trim_start_matches("ROLE_").to_lowercase()
+        self.as_str_name()
+            .trim_start_matches("ROLE_")
+            .to_lowercase()
     }
 }
 
 impl std::fmt::Display for crate::Grant {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let name = if self.name.is_empty() { "of any name" } else { &self.name };
-        write!(out, "{} {name}{}", self.role().name(), if self.jobs { ", with jobs" } else { "" })
+        let name = if self.name.is_empty() {
+            "of any name"
+        } else {
+            &self.name
+        };
+        write!(
+            out,
+            "{} {name}{}",
+            self.role().name(),
+            if self.jobs { ", with jobs" } else { "" }
+        )
     }
 }
 
@@ -78,8 +92,20 @@ impl std::fmt::Display for crate::Limit {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let nodes = (self.nodes > 0).then(|| crate::text::count(self.nodes, "node"));
         let power = (self.watts > 0).then(|| format!("{} kW", self.watts as f64 / 1000.0));
-        let scope = if self.label.is_empty() { "in all".into() } else { format!("for each {}", self.label) };
-        write!(out, "{} {scope}", nodes.into_iter().chain(power).collect::<Vec<_>>().join(" and "))
+        let scope = if self.label.is_empty() {
+            "in all".into()
+        } else {
+            format!("for each {}", self.label)
+        };
+        write!(
+            out,
+            "{} {scope}",
+            nodes
+                .into_iter()
+                .chain(power)
+                .collect::<Vec<_>>()
+                .join(" and ")
+        )
     }
 }
 
@@ -87,12 +113,17 @@ impl crate::Load {
     /// "went down when the third card joined, at 780 W".
     pub fn account(&self) -> String {
         const JOINING_MS: u64 = 10_000;
-        let ordinals = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"];
+        let ordinals = [
+            "first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth",
+        ];
         let ordinal = ordinals
             .get(self.cards.wrapping_sub(1) as usize)
             .map_or(format!("{}th", self.cards), |&it| it.into());
         match self.unix_ms.saturating_sub(self.last_joined_unix_ms) {
-            ..JOINING_MS => format!("went down when the {ordinal} card joined, at {} W", self.watts),
+            ..JOINING_MS => format!(
+                "went down when the {ordinal} card joined, at {} W",
+                self.watts
+            ),
             ms => format!(
                 "went down after {} with {} loaded, at {} W",
                 crate::text::duration(ms),
@@ -105,11 +136,18 @@ impl crate::Load {
 
 impl Ending {
     pub fn new(kind: ending::Kind, detail: impl Into<String>) -> Self {
-        Self { kind: kind.into(), detail: detail.into(), ..Self::default() }
+        Self {
+            kind: kind.into(),
+            detail: detail.into(),
+            ..Self::default()
+        }
     }
 
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: remedy.into(), ..self }
+        Self {
+            remedy: remedy.into(),
+            ..self
+        }
     }
 }
 
@@ -146,16 +184,31 @@ impl Job {
     pub fn name(&self) -> String {
         let base = |word: &String| word.rsplit('/').next().unwrap_or("").to_owned();
         let program = self.command.first().map(base).unwrap_or_default();
-        let launches = ["python", "torchrun", "deepspeed", "accelerate", "mpirun", "srun", "julia"]
-            .iter()
-            .any(|name| program.starts_with(name));
+        let launches = [
+            "python",
+            "torchrun",
+            "deepspeed",
+            "accelerate",
+            "mpirun",
+            "srun",
+            "julia",
+        ]
+        .iter()
+        .any(|name| program.starts_with(name));
         let is_script = |word: &&String| word.ends_with(".py") || word.ends_with(".sh");
-        let (arguments, is_shell) = (self.command.iter().skip(1), ["sh", "bash"].contains(&&*program));
-        let script =
-            arguments.clone().find(is_script).or(arguments.clone().find(|word| !word.starts_with('-')));
+        let (arguments, is_shell) = (
+            self.command.iter().skip(1),
+            ["sh", "bash"].contains(&&*program),
+        );
+        let script = arguments
+            .clone()
+            .find(is_script)
+            .or(arguments.clone().find(|word| !word.starts_with('-')));
         let name = script
             .filter(|_| launches || is_shell)
-            .map_or(program.clone(), |script| format!("{program} {}", base(script)));
+            .map_or(program.clone(), |script| {
+                format!("{program} {}", base(script))
+            });
         crate::text::shorten(&name, 80)
     }
 }
@@ -163,7 +216,10 @@ impl Job {
 impl crate::JobEnd {
     pub fn shell_status(&self) -> i32 {
         let not_started = (!self.not_started.is_empty()).then_some(127);
-        not_started.or(self.exit_status).or(self.signal.map(|signal| 128 + signal)).unwrap_or(1)
+        not_started
+            .or(self.exit_status)
+            .or(self.signal.map(|signal| 128 + signal))
+            .unwrap_or(1)
     }
 }
 
@@ -174,7 +230,8 @@ fn folded(name: &str) -> impl Iterator<Item = u8> {
 impl RunSpec {
     pub fn sort(&mut self) {
         if let Some(run_spec::Kind::BurnIn(spec)) = &mut self.kind {
-            spec.only.sort_by(|left, right| folded(left).cmp(folded(right)).then(left.cmp(right)));
+            spec.only
+                .sort_by(|left, right| folded(left).cmp(folded(right)).then(left.cmp(right)));
             spec.only.dedup();
         }
     }
@@ -204,7 +261,9 @@ impl BurnInSpec {
         };
         self.only.is_empty()
             || !alike(uuid).is_empty()
-            || [id, ids::node_of(id)].into_iter().any(|name| alike(name).iter().any(|it| it == name))
+            || [id, ids::node_of(id)]
+                .into_iter()
+                .any(|name| alike(name).iter().any(|it| it == name))
     }
 
     /// Whether it has every basic test of the quick suite, as every stored run of that suite has.
@@ -217,7 +276,10 @@ impl BurnInSpec {
 
 impl From<BurnInSpec> for RunSpec {
     fn from(spec: BurnInSpec) -> Self {
-        Self { kind: Some(run_spec::Kind::BurnIn(spec)), ..Self::default() }
+        Self {
+            kind: Some(run_spec::Kind::BurnIn(spec)),
+            ..Self::default()
+        }
     }
 }
 
@@ -261,7 +323,10 @@ impl Inventory {
                 ("model", gpu.model.clone()),
             ]
         });
-        let own = of_card.into_iter().flatten().chain([("driver", self.driver_version().into())]);
+        let own = of_card
+            .into_iter()
+            .flatten()
+            .chain([("driver", self.driver_version().into())]);
         let labels = self
             .labels
             .clone()
@@ -271,7 +336,9 @@ impl Inventory {
             node: self.node.clone(),
             device: gpu.map(|gpu| self.gpu_id(gpu.index)).unwrap_or_default(),
             uuid: gpu.map(|gpu| gpu.uuid.clone()).unwrap_or_default(),
-            factors: labels.chain(own.map(|(name, value)| (name.into(), value))).collect(),
+            factors: labels
+                .chain(own.map(|(name, value)| (name.into(), value)))
+                .collect(),
         }
     }
 
@@ -289,7 +356,9 @@ impl Inventory {
     }
 
     pub fn driver_problem(&self) -> Option<&crate::Driver> {
-        self.driver.as_ref().filter(|driver| !driver.problem.is_empty())
+        self.driver
+            .as_ref()
+            .filter(|driver| !driver.problem.is_empty())
     }
 
     pub fn simulated(&self) -> bool {
@@ -298,7 +367,11 @@ impl Inventory {
 
     /// The first card that someone else is using.
     pub fn busy_card(&self) -> Option<&crate::Gpu> {
-        self.gpus.iter().find(|gpu| gpu.obstacle.as_ref().is_some_and(|why| why.kind() == ending::Kind::Busy))
+        self.gpus.iter().find(|gpu| {
+            gpu.obstacle
+                .as_ref()
+                .is_some_and(|why| why.kind() == ending::Kind::Busy)
+        })
     }
 }
 
@@ -308,15 +381,29 @@ mod tests {
 
     #[test]
     fn only_is_searched_by_id_node_and_uuid_of_any_case() {
-        let only = ["n3", "gpu-AB", "N2/gpu0", "n1/gpu1", "Zed"].map(String::from).into();
-        let mut spec = RunSpec::from(BurnInSpec { only, ..BurnInSpec::default() });
+        let only = ["n3", "gpu-AB", "N2/gpu0", "n1/gpu1", "Zed"]
+            .map(String::from)
+            .into();
+        let mut spec = RunSpec::from(BurnInSpec {
+            only,
+            ..BurnInSpec::default()
+        });
         spec.sort();
         let takes = |(id, uuid)| spec.burn_in().unwrap().takes(id, uuid);
         assert!(
-            [("n3/host", ""), ("n9/gpu0", "GPU-ab"), ("n1/gpu1", "x"), ("Zed/gpu0", "x")]
-                .into_iter()
-                .all(takes)
+            [
+                ("n3/host", ""),
+                ("n9/gpu0", "GPU-ab"),
+                ("n1/gpu1", "x"),
+                ("Zed/gpu0", "x")
+            ]
+            .into_iter()
+            .all(takes)
         );
-        assert!(![("n2/gpu0", "x"), ("n1/gpu0", "GPU-a"), ("n1/host", "")].into_iter().any(takes));
+        assert!(
+            ![("n2/gpu0", "x"), ("n1/gpu0", "GPU-a"), ("n1/host", "")]
+                .into_iter()
+                .any(takes)
+        );
     }
 }

@@ -31,7 +31,10 @@ pub fn expand(text: &str) -> Result<Vec<String>, HostlistError> {
     let mut names = Vec::new();
     for term in terms(text) {
         let more = expand_term(term, MAX_NAMES - names.len());
-        names.extend(more.map_err(|reason| HostlistError { text: term.to_owned(), reason })?);
+        names.extend(more.map_err(|reason| HostlistError {
+            text: term.to_owned(),
+            reason,
+        })?);
     }
     Ok(names)
 }
@@ -60,7 +63,10 @@ fn expand_term(term: &str, room: usize) -> Result<Vec<String>, String> {
         if longest(&names) + longest(&choices) > MAX_NAME_BYTES {
             return Err(format!("a name is longer than {MAX_NAME_BYTES} bytes"));
         }
-        names = names.iter().flat_map(|name| choices.iter().map(move |end| format!("{name}{end}"))).collect();
+        names = names
+            .iter()
+            .flat_map(|name| choices.iter().map(move |end| format!("{name}{end}")))
+            .collect();
         rest = after;
     }
     Ok(names)
@@ -71,7 +77,10 @@ fn numbers(ranges: &str, room: usize) -> Result<Vec<String>, String> {
     for range in ranges.split(',').map(str::trim) {
         let (low_text, high_text) = range.split_once('-').unwrap_or((range, range));
         let (Some(low), Some(high)) = (number(low_text), number(high_text)) else {
-            return Err(format!("{:?} is neither a number nor LOW-HIGH", shorten(range, 40)));
+            return Err(format!(
+                "{:?} is neither a number nor LOW-HIGH",
+                shorten(range, 40)
+            ));
         };
         if high < low {
             return Err(format!("the range {range} runs backwards"));
@@ -79,7 +88,8 @@ fn numbers(ranges: &str, room: usize) -> Result<Vec<String>, String> {
         if high - low >= (room - numbers.len()) as u64 {
             return Err(too_many());
         }
-        numbers.extend((low..=high).map(|number| format!("{number:0width$}", width = low_text.len())));
+        numbers
+            .extend((low..=high).map(|number| format!("{number:0width$}", width = low_text.len())));
     }
     Ok(numbers)
 }
@@ -98,11 +108,21 @@ struct Numbered<'a> {
 
 impl<'a> Numbered<'a> {
     fn new(name: &'a str) -> Self {
-        let (head, suffix) = name.split_at(name.trim_end_matches(|c: char| !c.is_ascii_digit()).len());
-        let (prefix, digits) = head.split_at(head.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        let (head, suffix) =
+            name.split_at(name.trim_end_matches(|c: char| !c.is_ascii_digit()).len());
+        let (prefix, digits) =
+            head.split_at(head.trim_end_matches(|c: char| c.is_ascii_digit()).len());
         match number(digits) {
-            Some(_) => Self { prefix, digits, suffix },
-            None => Self { prefix: name, digits: "", suffix: "" },
+            Some(_) => Self {
+                prefix,
+                digits,
+                suffix,
+            },
+            None => Self {
+                prefix: name,
+                digits: "",
+                suffix: "",
+            },
         }
     }
 
@@ -123,7 +143,10 @@ pub fn compare(left: &str, right: &str) -> Ordering {
 /// The shortest plain hostlist of these names, sorted and without repeats.
 pub fn fold<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     let names: Vec<S> = names.into_iter().collect();
-    let mut names: Vec<_> = names.iter().map(|name| Numbered::new(name.as_ref())).collect();
+    let mut names: Vec<_> = names
+        .iter()
+        .map(|name| Numbered::new(name.as_ref()))
+        .collect();
     names.sort_by_key(Numbered::key);
     names.dedup_by_key(|name| name.key());
     let families = names.chunk_by(|left, right| left.family() == right.family());
@@ -131,7 +154,11 @@ pub fn fold<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
 }
 
 fn fold_family(family: &[Numbered<'_>]) -> String {
-    let Numbered { prefix, digits, suffix } = family[0];
+    let Numbered {
+        prefix,
+        digits,
+        suffix,
+    } = family[0];
     if family.len() == 1 {
         return format!("{prefix}{digits}{suffix}");
     }
@@ -141,13 +168,27 @@ fn fold_family(family: &[Numbered<'_>]) -> String {
             number(high).map(|high| format!("{:0width$}", high + 1, width = low.len()))
         };
         match ranges.last_mut() {
-            Some(range) if successor(range).as_deref() == Some(name.digits) => range.1 = name.digits,
+            Some(range) if successor(range).as_deref() == Some(name.digits) => {
+                range.1 = name.digits
+            }
             _ => ranges.push((name.digits, name.digits)),
         }
     }
-    let written =
-        |(low, high): (&str, &str)| if low == high { low.to_owned() } else { format!("{low}-{high}") };
-    format!("{prefix}[{}]{suffix}", ranges.into_iter().map(written).collect::<Vec<_>>().join(","))
+    let written = |(low, high): (&str, &str)| {
+        if low == high {
+            low.to_owned()
+        } else {
+            format!("{low}-{high}")
+        }
+    };
+    format!(
+        "{prefix}[{}]{suffix}",
+        ranges
+            .into_iter()
+            .map(written)
+            .collect::<Vec<_>>()
+            .join(",")
+    )
 }
 
 #[cfg(test)]
@@ -187,7 +228,10 @@ mod tests {
             ("n[1-100000],m", "more than 100000"),
             (&"[1]".repeat(300), "longer than 253"),
         ] {
-            assert!(expand(text).unwrap_err().to_string().contains(reason), "{text}");
+            assert!(
+                expand(text).unwrap_err().to_string().contains(reason),
+                "{text}"
+            );
         }
     }
 

@@ -19,8 +19,15 @@ pub fn node_of(device: &str) -> &str {
 
 /// A node's name must survive a hostlist, a device id and a shell unquoted.
 pub fn check_node_name(name: &str) -> Result<(), String> {
-    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    if plain && name.len() <= MAX_NAME_BYTES && !name.is_empty() && !name.starts_with('-') && name != "all" {
+    let plain = name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if plain
+        && name.len() <= MAX_NAME_BYTES
+        && !name.is_empty()
+        && !name.starts_with('-')
+        && name != "all"
+    {
         return Ok(());
     }
     Err(format!(
@@ -60,15 +67,37 @@ mod tests {
         for good in ["n01", "gpu-3.rack_1.example.com", "7"] {
             assert_eq!(check_node_name(good), Ok(()));
         }
-        for bad in ["", "all", "-rf", "a/b", "a,b", "n[1]", "a b", "$(x)", "\x1b[2J", &"n".repeat(254)] {
+        for bad in [
+            "",
+            "all",
+            "-rf",
+            "a/b",
+            "a,b",
+            "n[1]",
+            "a b",
+            "$(x)",
+            "\x1b[2J",
+            &"n".repeat(254),
+        ] {
             assert!(check_node_name(bad).is_err(), "{bad:?}");
         }
     }
 
     #[test]
     fn a_label_needs_both_halves() {
-        assert_eq!(parse_label("example.com/rack=r1"), Ok(("example.com/rack".into(), "r1".into())));
-        for bad in ["rack", "rack=", "=r1", "rack=r 1", "a=b=c", "rack=r1,r2", "rack=\n"] {
+        assert_eq!(
+            parse_label("example.com/rack=r1"),
+            Ok(("example.com/rack".into(), "r1".into()))
+        );
+        for bad in [
+            "rack",
+            "rack=",
+            "=r1",
+            "rack=r 1",
+            "a=b=c",
+            "rack=r1,r2",
+            "rack=\n",
+        ] {
             assert!(parse_label(bad).is_err(), "{bad:?}");
         }
     }

@@ -4,8 +4,9 @@ use crate::Gpu;
 use crate::tables::{CARDS, CardModel};
 
 /// These are Turing without the tensor cores.
-const WITHOUT_TENSOR_CORES: [&str; 10] =
-    ["GTX 16", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000", "MX450", "MX550"];
+const WITHOUT_TENSOR_CORES: [&str; 10] = [
+    "GTX 16", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000", "MX450", "MX550",
+];
 
 impl Gpu {
     /// sm_61 is 61, and 0 is unknown.
@@ -14,8 +15,10 @@ impl Gpu {
     }
 
     pub fn has_tensor_cores(&self) -> bool {
-        let is_cut_down =
-            self.target() == 75 && WITHOUT_TENSOR_CORES.iter().any(|it| self.model.contains(it));
+        let is_cut_down = self.target() == 75
+            && WITHOUT_TENSOR_CORES
+                .iter()
+                .any(|it| self.model.contains(it));
         self.target() >= 70 && !is_cut_down
     }
 
@@ -26,13 +29,18 @@ impl Gpu {
     /// Its maker chooses its memory, its power and its cooling, so its name says little of them.
     pub fn is_laptop(&self) -> bool {
         let ends_in_m = self.is_geforce() && self.model.ends_with('M');
-        ends_in_m || ["Laptop", "Max-Q", "Mobile"].iter().any(|mark| self.model.contains(mark))
+        ends_in_m
+            || ["Laptop", "Max-Q", "Mobile"]
+                .iter()
+                .any(|mark| self.model.contains(mark))
     }
 
     /// Its row in the table. A card with the same name and another size of memory is another card.
     fn listed(&self) -> Option<&'static CardModel> {
         let name = self.model.trim_start_matches("NVIDIA ");
-        let card = CARDS.iter().find(|card| card.model.trim_start_matches("NVIDIA ") == name)?;
+        let card = CARDS
+            .iter()
+            .find(|card| card.model.trim_start_matches("NVIDIA ") == name)?;
         let same_size = card.memory_mib.abs_diff(self.memory_mib) <= card.memory_mib / 10;
         (same_size && !self.is_laptop()).then_some(card)
     }
@@ -40,7 +48,11 @@ impl Gpu {
     /// The lower figure, where both the card and the table give one.
     pub fn rated_memory_gb_per_s(&self) -> Option<u32> {
         let listed = self.listed().map(|card| card.peak_gb_s);
-        self.peak_gb_per_s.into_iter().chain(listed).filter(|&rate| rate > 0).min()
+        self.peak_gb_per_s
+            .into_iter()
+            .chain(listed)
+            .filter(|&rate| rate > 0)
+            .min()
     }
 
     /// Of a module whose links are wired in its baseboard. A card that takes a bridge has no rating.
@@ -61,7 +73,8 @@ impl Gpu {
     /// Dense fp16 with fp32 sums, at its top clock.
     pub fn rated_tensor_gflop_per_s(&self, sms: u32) -> Option<f64> {
         let flops = tensor_flops_an_sm_clock(self.target(), self.is_geforce());
-        self.at_top_clock(sms, flops).filter(|_| self.has_tensor_cores())
+        self.at_top_clock(sms, flops)
+            .filter(|_| self.has_tensor_cores())
     }
 
     fn at_top_clock(&self, sms: u32, flops_an_sm_clock: u32) -> Option<f64> {
@@ -103,7 +116,11 @@ pub fn pcie_gigatransfers(generation: u32) -> f64 {
 
 /// Each way, after the line code.
 pub fn pcie_gb_per_s(generation: u32, lanes: u32) -> f64 {
-    let payload_share = if generation < 3 { 8.0 / 10.0 } else { 128.0 / 130.0 };
+    let payload_share = if generation < 3 {
+        8.0 / 10.0
+    } else {
+        128.0 / 130.0
+    };
     pcie_gigatransfers(generation) * payload_share * f64::from(lanes) / 8.0
 }
 
@@ -122,25 +139,48 @@ mod tests {
     use super::*;
 
     fn card(model: &str, target: u32, memory_mib: u64) -> Gpu {
-        Gpu { model: model.into(), arch: format!("sm_{target}"), memory_mib, ..Gpu::default() }
+        Gpu {
+            model: model.into(),
+            arch: format!("sm_{target}"),
+            memory_mib,
+            ..Gpu::default()
+        }
     }
 
     #[test]
     fn ratings_agree_with_the_data_sheets() {
-        let a100 = Gpu { max_sm_clock_mhz: Some(1410), ..card("NVIDIA A100-SXM4-40GB", 80, 40_960) };
+        let a100 = Gpu {
+            max_sm_clock_mhz: Some(1410),
+            ..card("NVIDIA A100-SXM4-40GB", 80, 40_960)
+        };
         let teraflops = |rate: Option<f64>| (rate.unwrap() / 100.0).round() / 10.0;
         assert_eq!(teraflops(a100.rated_fp32_gflop_per_s(108)), 19.5);
         assert_eq!(teraflops(a100.rated_tensor_gflop_per_s(108)), 311.9);
-        assert_eq!(a100.rated_nvlinks().map(|links| nvlink_gb_per_s(80, links)), Some(300.0));
+        assert_eq!(
+            a100.rated_nvlinks().map(|links| nvlink_gb_per_s(80, links)),
+            Some(300.0)
+        );
         assert_eq!(pcie_gb_per_s(4, 16).round(), 32.0);
     }
 
     #[test]
     fn a_name_that_covers_several_cards_gives_no_rating() {
-        assert_eq!(card("GeForce RTX 3060", 86, 12_288).rated_memory_gb_per_s(), Some(360));
-        assert_eq!(card("NVIDIA GeForce RTX 3060", 86, 8192).rated_memory_gb_per_s(), None);
-        assert_eq!(card("NVIDIA GeForce GTX 950M", 50, 4096).rated_memory_gb_per_s(), None);
-        let says_less = Gpu { peak_gb_per_s: Some(480), ..card("NVIDIA GeForce RTX 4070", 89, 12_282) };
+        assert_eq!(
+            card("GeForce RTX 3060", 86, 12_288).rated_memory_gb_per_s(),
+            Some(360)
+        );
+        assert_eq!(
+            card("NVIDIA GeForce RTX 3060", 86, 8192).rated_memory_gb_per_s(),
+            None
+        );
+        assert_eq!(
+            card("NVIDIA GeForce GTX 950M", 50, 4096).rated_memory_gb_per_s(),
+            None
+        );
+        let says_less = Gpu {
+            peak_gb_per_s: Some(480),
+            ..card("NVIDIA GeForce RTX 4070", 89, 12_282)
+        };
         assert_eq!(says_less.rated_memory_gb_per_s(), Some(480));
     }
 }

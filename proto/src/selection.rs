@@ -26,7 +26,10 @@ impl Selection {
     /// A hostlist of valid node names, as `--expect-nodes` takes.
     pub fn parse_names(text: &str) -> Result<BTreeSet<String>, String> {
         let names = hostlist::expand(text).map_err(|error| error.to_string())?;
-        names.into_iter().map(|name| ids::check_node_name(&name).map(|()| name)).collect()
+        names
+            .into_iter()
+            .map(|name| ids::check_node_name(&name).map(|()| name))
+            .collect()
     }
 }
 
@@ -46,7 +49,9 @@ impl FromStr for Selection {
             }
         }
         if !all && hosts.is_empty() && selection.labels.is_empty() {
-            return Err("it selects nothing: give `all`, a hostlist such as gpu[01-16], or a label".into());
+            return Err(
+                "it selects nothing: give `all`, a hostlist such as gpu[01-16], or a label".into(),
+            );
         }
         let names = Self::parse_names(&hosts.join(","))?;
         selection.names = (!all && !names.is_empty()).then_some(names);
@@ -60,9 +65,21 @@ mod tests {
 
     fn selected(text: &str) -> String {
         let selection: Selection = text.parse().unwrap();
-        let fleet = [("n1", "r1", "a"), ("n2", "r1", "b"), ("n3", "r2", "a"), ("n4", "r3", "a")];
+        let fleet = [
+            ("n1", "r1", "a"),
+            ("n2", "r1", "b"),
+            ("n3", "r2", "a"),
+            ("n4", "r3", "a"),
+        ];
         let admitted = fleet.into_iter().filter(|(name, rack, zone)| {
-            selection.admits(name, &[("rack".into(), (*rack).into()), ("zone".into(), (*zone).into())].into())
+            selection.admits(
+                name,
+                &[
+                    ("rack".into(), (*rack).into()),
+                    ("zone".into(), (*zone).into()),
+                ]
+                .into(),
+            )
         });
         hostlist::fold(admitted.map(|node| node.0))
     }

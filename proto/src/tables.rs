@@ -67,13 +67,17 @@ impl CardModel {
     }
 }
 
-pub static CARDS: LazyLock<Vec<CardModel>> = LazyLock::new(|| rows(include_str!("../data/cards.csv")));
+pub static CARDS: LazyLock<Vec<CardModel>> =
+    LazyLock::new(|| rows(include_str!("../data/cards.csv")));
 pub static XIDS: LazyLock<Vec<Xid>> = LazyLock::new(|| rows(include_str!("../data/xid.csv")));
 pub static CUDA_ERRORS: LazyLock<Vec<CudaError>> =
     LazyLock::new(|| rows(include_str!("../data/cuda-errors.csv")));
 
 fn rows<T: DeserializeOwned>(text: &str) -> Vec<T> {
-    csv::Reader::from_reader(text.as_bytes()).deserialize().flatten().collect()
+    csv::Reader::from_reader(text.as_bytes())
+        .deserialize()
+        .flatten()
+        .collect()
 }
 
 pub fn xid(code: u32) -> Option<&'static Xid> {
@@ -81,15 +85,26 @@ pub fn xid(code: u32) -> Option<&'static Xid> {
 }
 
 pub fn cuda_error(name: &str) -> Option<&'static CudaError> {
-    CUDA_ERRORS.iter().find(|error| error.name.eq_ignore_ascii_case(name))
+    CUDA_ERRORS
+        .iter()
+        .find(|error| error.name.eq_ignore_ascii_case(name))
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn every_row_is_read() {
-        assert_eq!(super::CARDS.len() + 1, include_str!("../data/cards.csv").lines().count());
-        assert_eq!(super::XIDS.len() + 1, include_str!("../data/xid.csv").lines().count());
-        assert_eq!(super::CUDA_ERRORS.len() + 1, include_str!("../data/cuda-errors.csv").lines().count());
+        assert_eq!(
+            super::CARDS.len() + 1,
+            include_str!("../data/cards.csv").lines().count()
+        );
+        assert_eq!(
+            super::XIDS.len() + 1,
+            include_str!("../data/xid.csv").lines().count()
+        );
+        assert_eq!(
+            super::CUDA_ERRORS.len() + 1,
+            include_str!("../data/cuda-errors.csv").lines().count()
+        );
     }
 }

@@ -42,7 +42,10 @@ impl Test {
     }
 
     pub fn name(self) -> &'static str {
-        NAMES.into_iter().find(|it| it.0 == self).map_or("unknown", |it| it.1)
+        NAMES
+            .into_iter()
+            .find(|it| it.0 == self)
+            .map_or("unknown", |it| it.1)
     }
 
     /// The part of an SM that it tests.
@@ -62,7 +65,12 @@ impl Test {
     pub fn sweeps_memory(self) -> bool {
         matches!(
             self,
-            Self::March | Self::Patterns | Self::Address | Self::Walking | Self::Random | Self::Retention
+            Self::March
+                | Self::Patterns
+                | Self::Address
+                | Self::Walking
+                | Self::Random
+                | Self::Retention
         )
     }
 
@@ -72,7 +80,8 @@ impl Test {
     }
 
     pub fn applies_to_host(self) -> bool {
-        (self.sweeps_memory() && self != Self::Retention) || matches!(self, Self::Matmul | Self::Vote)
+        (self.sweeps_memory() && self != Self::Retention)
+            || matches!(self, Self::Matmul | Self::Vote)
     }
 
     /// To that card by itself.

@@ -18,7 +18,9 @@ pub fn shorten(text: &str, most_chars: usize) -> String {
 /// As it could be typed in a shell.
 pub fn command_line(words: &[String]) -> String {
     let quoted = |word: &String| match !word.is_empty()
-        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c))
+        && word
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c))
     {
         true => word.clone(),
         false => format!("'{}'", word.replace('\'', r"'\''")),
@@ -55,7 +57,10 @@ mod tests {
 
     #[test]
     fn figures_read_as_people_write_them() {
-        assert_eq!([duration(400), duration(59_600), duration(14_400_000)], ["0s", "1m00s", "4h00m"]);
+        assert_eq!(
+            [duration(400), duration(59_600), duration(14_400_000)],
+            ["0s", "1m00s", "4h00m"]
+        );
         assert_eq!([bytes(512), bytes(11 << 30)], ["0.5 KiB", "11.0 GiB"]);
         assert_eq!([count(1, "node"), count(0, "node")], ["1 node", "0 nodes"]);
         assert_eq!(shorten("ééé", 2), "éé...");

@@ -26,7 +26,9 @@ pub fn hex(bytes: &[u8]) -> String {
 }
 
 pub fn sha256(bytes: &[u8]) -> Vec<u8> {
-    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().into()
+    ring::digest::digest(&ring::digest::SHA256, bytes)
+        .as_ref()
+        .into()
 }
 
 /// Names a CA by the digest of its certificate.
@@ -43,9 +45,15 @@ impl FromStr for Pin {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let digits = text.trim().to_lowercase().trim_start_matches("sha256:").replace(':', "");
+        let digits = text
+            .trim()
+            .to_lowercase()
+            .trim_start_matches("sha256:")
+            .replace(':', "");
         let valid = digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
-        valid.then_some(Self(digits)).ok_or("a pin is sha256: and 64 hexadecimal digits".into())
+        valid
+            .then_some(Self(digits))
+            .ok_or("a pin is sha256: and 64 hexadecimal digits".into())
     }
 }
 
@@ -55,7 +63,10 @@ impl fmt::Display for Pin {
     }
 }
 
-#[allow(deprecated, reason = "for its lack of a post-quantum key exchange, which docs/security.md states")]
+#[allow(
+    deprecated,
+    reason = "for its lack of a post-quantum key exchange, which docs/security.md states"
+)]
 pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
@@ -74,10 +85,23 @@ impl ServerCertVerifier for Pin {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let unknown = || rustls::Error::General(format!("its CA is not the one with the pin {self}"));
+        let unknown =
+            || rustls::Error::General(format!("its CA is not the one with the pin {self}"));
         let (own, mut roots) = (ParsedCertificate::try_from(own)?, RootCertStore::empty());
-        roots.add(others.iter().find(|it| Self::of(it) == *self).ok_or_else(unknown)?.clone())?;
-        rustls::client::verify_server_cert_signed_by_trust_anchor(&own, &roots, &[], now, algorithms().all)?;
+        roots.add(
+            others
+                .iter()
+                .find(|it| Self::of(it) == *self)
+                .ok_or_else(unknown)?
+                .clone(),
+        )?;
+        rustls::client::verify_server_cert_signed_by_trust_anchor(
+            &own,
+            &roots,
+            &[],
+            now,
+            algorithms().all,
+        )?;
         rustls::client::verify_server_name(&own, name).map(|()| ServerCertVerified::assertion())
     }
 
@@ -114,8 +138,14 @@ pub struct Tls {
 impl Tls {
     /// `None` if the text has no certificate yet.
     pub fn of(pem: String) -> Option<Self> {
-        let authority = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().skip(1).last()?;
-        Some(Self { pin: Pin::of(&authority), identity: Some(pem) })
+        let authority = CertificateDer::pem_slice_iter(pem.as_bytes())
+            .flatten()
+            .skip(1)
+            .last()?;
+        Some(Self {
+            pin: Pin::of(&authority),
+            identity: Some(pem),
+        })
     }
 
     pub fn read(path: &Path) -> io::Result<Option<Self>> {
@@ -126,7 +156,12 @@ impl Tls {
     pub fn has_expired(&self) -> bool {
         let expired = |pem: &String| {
             let own = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
-            let end = x509_parser::parse_x509_certificate(&own).ok()?.1.validity().not_after.timestamp();
+            let end = x509_parser::parse_x509_certificate(&own)
+                .ok()?
+                .1
+                .validity()
+                .not_after
+                .timestamp();
             Some(end <= (crate::unix_ms() / 1000) as i64)
         };
         self.identity.as_ref().and_then(expired).unwrap_or(false)
@@ -137,9 +172,12 @@ impl Tls {
         endpoint: Endpoint,
         handshake: Duration,
     ) -> Result<Endpoint, tonic::transport::Error> {
-        let config = ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(handshake);
-        let config =
-            self.identity.iter().fold(config, |config, pem| config.identity(Identity::from_pem(pem, pem)));
+        let config = ClientTlsConfig::new()
+            .domain_name(SERVER_NAME)
+            .timeout(handshake);
+        let config = self.identity.iter().fold(config, |config, pem| {
+            config.identity(Identity::from_pem(pem, pem))
+        });
         endpoint.tls_config_with_verifier(config, Arc::new(self.pin.clone()))
     }
 }
@@ -154,10 +192,17 @@ fn read(path: &Path) -> io::Result<String> {
 
 /// Replaces a file as a whole, durably, with one that only its owner can read.
 pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let folder = path
+        .parent()
+        .filter(|it| !it.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
+    file.write_all(bytes)
+        .and_then(|()| file.as_file().sync_all())?;
     file.persist(path)?;
     fs::File::open(folder)?.sync_all()
 }
@@ -167,14 +212,17 @@ pub struct Key(KeyPair);
 
 impl Key {
     pub fn generate() -> io::Result<Self> {
-        KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map(Self).map_err(io::Error::other)
+        KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+            .map(Self)
+            .map_err(io::Error::other)
     }
 
     /// A new one is saved before it is used, so that a crash while joining does not lock its owner out.
     pub fn at(path: &Path) -> io::Result<Self> {
         match read(path)? {
-            pem if pem.is_empty() => Self::generate()
-                .and_then(|key| write_private(path, key.0.serialize_pem().as_bytes()).map(|()| key)),
+            pem if pem.is_empty() => Self::generate().and_then(|key| {
+                write_private(path, key.0.serialize_pem().as_bytes()).map(|()| key)
+            }),
             pem => KeyPair::from_pem(&pem)
                 .map(Self)
                 .map_err(|_| io::Error::other("it does not begin with a key")),
@@ -182,14 +230,16 @@ impl Key {
     }
 
     pub fn signing_request(&self) -> io::Result<Vec<u8>> {
-        let request = CertificateParams::default().serialize_request(&self.0).map_err(io::Error::other)?;
+        let request = CertificateParams::default()
+            .serialize_request(&self.0)
+            .map_err(io::Error::other)?;
         Ok(request.der().to_vec())
     }
 
     pub fn save_with(&self, certificates: &str, path: &Path) -> io::Result<Tls> {
         let pem = self.0.serialize_pem() + certificates;
-        let tls =
-            Tls::of(pem.clone()).ok_or_else(|| io::Error::other("the coordinator gave no certificate"))?;
+        let tls = Tls::of(pem.clone())
+            .ok_or_else(|| io::Error::other("the coordinator gave no certificate"))?;
         write_private(path, pem.as_bytes()).map(|()| tls)
     }
 }

@@ -18,7 +18,10 @@ fn parted(entries: &[AccessEntry]) -> (Vec<&Token>, Vec<&Credential>) {
         }
     }
     credentials.sort_by_cached_key(|it| {
-        (it.grant.clone().map(|grant| (-grant.role, grant.name)), it.issued_unix_ms)
+        (
+            it.grant.clone().map(|grant| (-grant.role, grant.name)),
+            it.issued_unix_ms,
+        )
     });
     (tokens, credentials)
 }
@@ -55,9 +58,15 @@ pub fn access_text(entries: &[AccessEntry], now_ms: u64, style: Style) -> String
         .map(|token| {
             let (grant, uses) = (
                 token.grant.clone().unwrap_or_default(),
-                token.uses_left.map(|left| text::count(left, "use") + " left"),
+                token
+                    .uses_left
+                    .map(|left| text::count(left, "use") + " left"),
             );
-            let name = if grant.name.is_empty() { "any new node" } else { &grant.name };
+            let name = if grant.name.is_empty() {
+                "any new node"
+            } else {
+                &grant.name
+            };
             [
                 "token".into(),
                 name.into(),
@@ -79,21 +88,30 @@ pub fn access_text(entries: &[AccessEntry], now_ms: u64, style: Style) -> String
             "valid"
         };
         let group = groups
-            .entry((grant.role() == Role::Agent, role(&grant), &it.token_id, state))
+            .entry((
+                grant.role() == Role::Agent,
+                role(&grant),
+                &it.token_id,
+                state,
+            ))
             .or_insert((Vec::new(), u64::MAX));
         group.0.push(grant.name);
         group.1 = group.1.min(it.expires_unix_ms);
     }
-    rows.extend(groups.into_iter().map(|((_, role, token, state), (names, expires_ms))| {
-        [
-            "certificate".into(),
-            hostlist::fold(names),
-            role,
-            token.clone(),
-            timestamp(expires_ms),
-            state.into(),
-        ]
-    }));
+    rows.extend(
+        groups
+            .into_iter()
+            .map(|((_, role, token, state), (names, expires_ms))| {
+                [
+                    "certificate".into(),
+                    hostlist::fold(names),
+                    role,
+                    token.clone(),
+                    timestamp(expires_ms),
+                    state.into(),
+                ]
+            }),
+    );
     style.table(
         ["WHAT", "FOR", "ROLE", "TOKEN", "EXPIRES", "STATE"],
         1,
@@ -108,7 +126,15 @@ pub fn audit_json(entries: &[AuditEntry]) -> Value {
 
 pub fn audit_text(entries: &[AuditEntry], style: Style) -> String {
     let row = |it: &AuditEntry| {
-        ([timestamp(it.unix_ms), it.actor.clone(), it.action.clone(), it.detail.clone()], None)
+        (
+            [
+                timestamp(it.unix_ms),
+                it.actor.clone(),
+                it.action.clone(),
+                it.detail.clone(),
+            ],
+            None,
+        )
     };
     style.table(["TIME", "WHO", "DID", "DETAIL"], 3, entries.iter().map(row))
 }

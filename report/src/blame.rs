@@ -19,7 +19,13 @@ impl<'a> Blame<'a> {
     pub fn of(report: &'a Report) -> Self {
         let mut findings = HashMap::new();
         for finding in report.findings.iter().chain(&report.acknowledged) {
-            for name in finding.devices.iter().chain(&finding.nodes).map(String::as_str).chain([""]) {
+            for name in finding
+                .devices
+                .iter()
+                .chain(&finding.nodes)
+                .map(String::as_str)
+                .chain([""])
+            {
                 findings.entry((name, &*finding.code)).or_insert(finding);
             }
         }
@@ -28,14 +34,23 @@ impl<'a> Blame<'a> {
 
     pub fn behind(&self, device: &'a Device) -> Option<&'a Finding> {
         let code = device.reason.as_deref()?;
-        [&*device.id, &device.node, ""].into_iter().find_map(|name| self.findings.get(&(name, code))).copied()
+        [&*device.id, &device.node, ""]
+            .into_iter()
+            .find_map(|name| self.findings.get(&(name, code)))
+            .copied()
     }
 
     /// Those that are behind no device's verdict, so that a list of devices alone would lose them.
     pub fn others(&self) -> Vec<&'a Finding> {
-        let told: HashSet<_> =
-            self.report.devices.iter().filter_map(|it| self.behind(it)).map(std::ptr::from_ref).collect();
+        let told: HashSet<_> = self
+            .report
+            .devices
+            .iter()
+            .filter_map(|it| self.behind(it))
+            .map(std::ptr::from_ref)
+            .collect();
         let all = self.report.findings.iter().chain(&self.report.acknowledged);
-        all.filter(|&finding| !told.contains(&std::ptr::from_ref(finding))).collect()
+        all.filter(|&finding| !told.contains(&std::ptr::from_ref(finding)))
+            .collect()
     }
 }

@@ -13,11 +13,18 @@ const MOST_FINDINGS: usize = 100;
 
 /// Inside a block of code, no chat tool reads markup. Slack still reads `<...>`, and some read mentions.
 fn inert(text: &str) -> String {
-    printable(text).replace('`', "'").replace('<', "‹").replace('>', "›").replace('@', "@\u{200b}")
+    printable(text)
+        .replace('`', "'")
+        .replace('<', "‹")
+        .replace('>', "›")
+        .replace('@', "@\u{200b}")
 }
 
 pub fn message(findings: &[Finding], simulated: bool) -> Value {
-    let ids: Vec<_> = findings.iter().filter_map(|it| Some(&*it.open.as_ref()?.id)).collect();
+    let ids: Vec<_> = findings
+        .iter()
+        .filter_map(|it| Some(&*it.open.as_ref()?.id))
+        .collect();
     let id = hex(&sha256(ids.join(" ").as_bytes())[..8]);
     let (mut lines, mut shown) = (String::new(), 0);
     for finding in findings {
@@ -26,13 +33,17 @@ pub fn message(findings: &[Finding], simulated: bool) -> Value {
             format!("  {}", finding.summary),
             format!("  Next: {}", finding.next_step),
         ];
-        let entry: String = parts.iter().map(|part| shorten(&inert(part), 250) + "\n").collect();
+        let entry: String = parts
+            .iter()
+            .map(|part| shorten(&inert(part), 250) + "\n")
+            .collect();
         if (lines.clone() + &entry).encode_utf16().count() > MOST_CHARACTERS {
             break;
         }
         (lines, shown) = (lines + &entry, shown + 1);
     }
-    lines.extend((shown < findings.len()).then(|| format!("and {} more\n", findings.len() - shown)));
+    lines
+        .extend((shown < findings.len()).then(|| format!("and {} more\n", findings.len() - shown)));
     let mark = if simulated { " on SIMULATED GPUs" } else { "" };
     let text = format!(
         "fleetctl: {}{mark}\n```\n{lines}```\n`fleetctl report --latest` has the evidence. Message {id}.",
@@ -60,6 +71,9 @@ mod tests {
                 && said.contains("500 new findings on SIMULATED")
                 && said.contains("and 498 more")
         );
-        assert_eq!(["```", "<!", "@e"].map(|mark| said.matches(mark).count()), [2, 0, 0]);
+        assert_eq!(
+            ["```", "<!", "@e"].map(|mark| said.matches(mark).count()),
+            [2, 0, 0]
+        );
     }
 }

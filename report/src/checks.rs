@@ -28,8 +28,12 @@ pub fn checks_text(checks: &[Check], style: Style) -> String {
             Grade::Warning => "warning  ",
             Grade::Problem => "PROBLEM  ",
         };
-        let remedy = check.remedy.iter().map(|remedy| style.paragraph(&" ".repeat(lead.len()), remedy));
-        style.paragraph(lead, &format!("{}: {}", check.name, check.detail)) + &remedy.collect::<String>()
+        let remedy = check
+            .remedy
+            .iter()
+            .map(|remedy| style.paragraph(&" ".repeat(lead.len()), remedy));
+        style.paragraph(lead, &format!("{}: {}", check.name, check.detail))
+            + &remedy.collect::<String>()
     };
     checks.iter().map(one).collect()
 }

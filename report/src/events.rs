@@ -11,7 +11,12 @@ fn line(event: &str, run: Option<u64>, simulated: bool, body: Value) -> String {
 }
 
 pub fn started(run: &Run) -> String {
-    line("start", Some(run.id), run.simulated, crate::lists::run_json(run))
+    line(
+        "start",
+        Some(run.id),
+        run.simulated,
+        crate::lists::run_json(run),
+    )
 }
 
 pub fn progress(run: &Run, progress: &Progress) -> String {
@@ -23,17 +28,35 @@ pub fn progress(run: &Run, progress: &Progress) -> String {
 }
 
 pub fn notice(run: &Run, notice: &Notice) -> String {
-    line("notice", Some(run.id), run.simulated, json!({"text": notice.text}))
+    line(
+        "notice",
+        Some(run.id),
+        run.simulated,
+        json!({"text": notice.text}),
+    )
 }
 
 /// The last is the `result`.
 pub fn of_report(report: &Report) -> String {
-    let line = |event, body| line(event, report.run.as_ref().map(|run| run.id), report.simulated, body);
+    let line = |event, body| {
+        line(
+            event,
+            report.run.as_ref().map(|run| run.id),
+            report.simulated,
+            body,
+        )
+    };
     let mut out = String::new();
     out.extend(report.devices.iter().map(|it| line("device", json!(it))));
     out.extend(report.trials.iter().map(|it| line("trial", json!(it))));
     out.extend(report.rates.iter().map(|it| line("rate", json!(it))));
-    out.extend(report.findings.iter().chain(&report.acknowledged).map(|it| line("finding", json!(it))));
+    out.extend(
+        report
+            .findings
+            .iter()
+            .chain(&report.acknowledged)
+            .map(|it| line("finding", json!(it))),
+    );
     let result = json!({
         "kind": report.kind, "cause": report.cause, "exit_status": report.cause.exit_status(), "exclude": report.exclude,
         "not_tested": report.not_tested, "notes": report.notes,

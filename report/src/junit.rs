@@ -39,22 +39,46 @@ fn of_device<'a>(device: &Device, finding: Option<&'a Finding>) -> Case<'a> {
             Verdict::Fail | Verdict::Suspect => unless_silenced("failure", finding),
         },
         finding,
-        details: vec![format!("{}: {}. {}", device.id, device.verdict, device.whereabouts())],
+        details: vec![format!(
+            "{}: {}. {}",
+            device.id,
+            device.verdict,
+            device.whereabouts()
+        )],
     }
 }
 
 fn of_finding((number, finding): (usize, &Finding)) -> Case<'_> {
     let flaw = unless_silenced(
-        if finding.cause == Cause::Undetermined { "error" } else { "failure" },
+        if finding.cause == Cause::Undetermined {
+            "error"
+        } else {
+            "failure"
+        },
         Some(finding),
     );
     let name = format!("{number}. {}", wording::title(finding));
-    Case { name, seconds: 0.0, flaw, finding: Some(finding), details: Vec::new() }
+    Case {
+        name,
+        seconds: 0.0,
+        flaw,
+        finding: Some(finding),
+        details: Vec::new(),
+    }
 }
 
 fn counts<'a>(cases: impl Iterator<Item = &'a Case<'a>> + Clone) -> [(&'static str, String); 5] {
-    let with = |flaw| cases.clone().filter(|case| case.flaw == Some(flaw)).count().to_string();
-    let seconds = format!("{:.3}", cases.clone().map(|case| case.seconds).sum::<f64>().abs());
+    let with = |flaw| {
+        cases
+            .clone()
+            .filter(|case| case.flaw == Some(flaw))
+            .count()
+            .to_string()
+    };
+    let seconds = format!(
+        "{:.3}",
+        cases.clone().map(|case| case.seconds).sum::<f64>().abs()
+    );
     [
         ("tests", cases.clone().count().to_string()),
         ("failures", with("failure")),
@@ -71,21 +95,35 @@ fn write_case(out: &mut Writer<Vec<u8>>, suite: &str, case: &Case<'_>) -> io::Re
         ("time", &format!("{:.3}", case.seconds.abs())),
     ];
     let element = out.create_element("testcase").with_attributes(attributes);
-    let Some(flaw) = case.flaw else { return element.write_empty().map(drop) };
+    let Some(flaw) = case.flaw else {
+        return element.write_empty().map(drop);
+    };
     let mut lines = case.details.clone();
     if let Some(finding) = case.finding {
         lines.extend(finding.evidence.iter().map(wording::exhibit));
         lines.extend(
-            wording::commands(finding).map(|(label, command)| format!("{label}: {}", brief(command))),
+            wording::commands(finding)
+                .map(|(label, command)| format!("{label}: {}", brief(command))),
         );
         lines.extend(
-            wording::standing(finding).into_iter().chain([format!("Next: {}", brief(&finding.next_step))]),
+            wording::standing(finding)
+                .into_iter()
+                .chain([format!("Next: {}", brief(&finding.next_step))]),
         );
     }
-    let text = lines.iter().map(|line| allowed(line)).collect::<Vec<_>>().join("\n");
-    let [code, summary] = case.finding.map_or([""; 2], |it| [&it.code, &it.summary]).map(allowed);
+    let text = lines
+        .iter()
+        .map(|line| allowed(line))
+        .collect::<Vec<_>>()
+        .join("\n");
+    let [code, summary] = case
+        .finding
+        .map_or([""; 2], |it| [&it.code, &it.summary])
+        .map(allowed);
     let inner = |out: &mut Writer<_>| {
-        let element = out.create_element(flaw).with_attributes([("type", &*code), ("message", &*summary)]);
+        let element = out
+            .create_element(flaw)
+            .with_attributes([("type", &*code), ("message", &*summary)]);
         element.write_text_content(BytesText::new(&text)).map(drop)
     };
     element.write_inner_content(inner).map(drop)
@@ -93,12 +131,17 @@ fn write_case(out: &mut Writer<Vec<u8>>, suite: &str, case: &Case<'_>) -> io::Re
 
 pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
     let (blame, mut suites) = (Blame::of(report), Vec::<(String, Vec<Case<'_>>)>::new());
-    for devices in
-        report.devices.chunk_by(|left, right| left.node == right.node).filter(|_| report.has_verdicts())
+    for devices in report
+        .devices
+        .chunk_by(|left, right| left.node == right.node)
+        .filter(|_| report.has_verdicts())
     {
         suites.push((
             allowed(&devices[0].node),
-            devices.iter().map(|it| of_device(it, blame.behind(it))).collect(),
+            devices
+                .iter()
+                .map(|it| of_device(it, blame.behind(it)))
+                .collect(),
         ));
     }
     let mut others: Vec<_> = (1..).zip(blame.others()).map(of_finding).collect();
@@ -118,15 +161,25 @@ pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
     let mark = if report.simulated { " (simulated)" } else { "" };
     let write_suite = |out: &mut Writer<_>, (name, cases): &(String, Vec<Case<'_>>)| {
         let name = format!("{name}{mark}");
-        let suite = out.create_element("testsuite").with_attribute(("name", &*name));
+        let suite = out
+            .create_element("testsuite")
+            .with_attribute(("name", &*name));
         let suite = suite.with_attributes(counts(cases.iter()).iter().map(|it| (it.0, &*it.1)));
         suite
-            .write_inner_content(|out| cases.iter().try_for_each(|case| write_case(out, &name, case)))
+            .write_inner_content(|out| {
+                cases
+                    .iter()
+                    .try_for_each(|case| write_case(out, &name, case))
+            })
             .map(drop)
     };
     out.create_element("testsuites")
         .with_attribute(("name", &*format!("fleetctl {}{mark}", report.kind)))
-        .with_attributes(counts(suites.iter().flat_map(|it| &it.1)).iter().map(|it| (it.0, &*it.1)))
+        .with_attributes(
+            counts(suites.iter().flat_map(|it| &it.1))
+                .iter()
+                .map(|it| (it.0, &*it.1)),
+        )
         .write_inner_content(|out| suites.iter().try_for_each(|suite| write_suite(out, suite)))?;
     Ok([out.into_inner(), b"\n".into()].concat())
 }

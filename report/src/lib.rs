@@ -37,7 +37,9 @@ pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
 /// The report's JSON Schema.
 pub fn schema() -> schemars::Schema {
     let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
-    settings.into_generator().into_root_schema_for::<fleet_diagnosis::Report>()
+    settings
+        .into_generator()
+        .into_root_schema_for::<fleet_diagnosis::Report>()
 }
 
 #[cfg(test)]
@@ -46,6 +48,9 @@ mod tests {
     fn the_published_schema_is_the_current_one() {
         let is_current =
             super::json(&super::schema()).unwrap() == include_str!("../../docs/report.schema.json");
-        assert!(is_current, "run `fleetctl schema > docs/report.schema.json`");
+        assert!(
+            is_current,
+            "run `fleetctl schema > docs/report.schema.json`"
+        );
     }
 }

@@ -14,14 +14,20 @@ fn known(text: &str) -> Option<&str> {
 }
 
 fn inventories(nodes: &[Node]) -> Vec<(&Node, &Inventory)> {
-    let mut nodes: Vec<_> = nodes.iter().filter_map(|node| Some((node, node.inventory.as_ref()?))).collect();
+    let mut nodes: Vec<_> = nodes
+        .iter()
+        .filter_map(|node| Some((node, node.inventory.as_ref()?)))
+        .collect();
     nodes.sort_by(|left, right| hostlist::compare(&left.1.node, &right.1.node));
     nodes
 }
 
 /// With no card on the bus, a missing driver is no problem.
 fn problem(inventory: &Inventory) -> Option<&str> {
-    inventory.driver_problem().filter(|_| !inventory.pci_cards.is_empty()).map(|driver| &*driver.problem)
+    inventory
+        .driver_problem()
+        .filter(|_| !inventory.pci_cards.is_empty())
+        .map(|driver| &*driver.problem)
 }
 
 pub fn nodes_json(nodes: &[Node]) -> Value {
@@ -60,21 +66,36 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
             0 => format!("{} on the PCI bus", inventory.pci_cards.len()),
             _ => counted_models(inventory.gpus.iter().map(|gpu| &*gpu.model)),
         };
-        let simulated = if inventory.simulated() { " (simulated)" } else { "" };
-        let driver = format!("{}{simulated}", problem(inventory).unwrap_or(inventory.driver_version()));
+        let simulated = if inventory.simulated() {
+            " (simulated)"
+        } else {
+            ""
+        };
+        let driver = format!(
+            "{}{simulated}",
+            problem(inventory).unwrap_or(inventory.driver_version())
+        );
         let labels = inventory
             .labels
             .iter()
             .map(|(key, value)| format!("{key}={value}"))
             .collect::<Vec<_>>()
             .join(",");
-        groups.entry((node.online, [state, gpus, driver, labels])).or_default().push(&inventory.node);
+        groups
+            .entry((node.online, [state, gpus, driver, labels]))
+            .or_default()
+            .push(&inventory.node);
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by(|left, right| hostlist::compare(left.1[0], right.1[0]));
-    let rows = groups.into_iter().map(|((online, [state, gpus, driver, labels]), names)| {
-        ([hostlist::fold(names), state, gpus, driver, labels], (!online).then_some(Color::Red))
-    });
+    let rows = groups
+        .into_iter()
+        .map(|((online, [state, gpus, driver, labels]), names)| {
+            (
+                [hostlist::fold(names), state, gpus, driver, labels],
+                (!online).then_some(Color::Red),
+            )
+        });
     match nodes.is_empty() {
         true => "No node has joined. `fleetctl token` gives the command to run on each.\n".into(),
         false => style.table(["NODES", "STATE", "GPUS", "DRIVER", "LABELS"], 1, rows),
@@ -91,9 +112,12 @@ pub fn run_json(run: &Run) -> Value {
 }
 
 pub(crate) fn what(run: &Run) -> String {
-    let job =
-        run.reproduce().and_then(|spec| spec.job.as_ref()).map(|job| format!("reproduce {}", job.name()));
-    job.or(run.burn_in().map(|spec| format!("burn-in {}", spec.suite))).unwrap_or_default()
+    let job = run
+        .reproduce()
+        .and_then(|spec| spec.job.as_ref())
+        .map(|job| format!("reproduce {}", job.name()));
+    job.or(run.burn_in().map(|spec| format!("burn-in {}", spec.suite)))
+        .unwrap_or_default()
         + if run.simulated { " (simulated)" } else { "" }
 }
 
@@ -136,16 +160,32 @@ pub fn explanations_text(explanations: &[Explanation], style: Style) -> String {
         let title = format!(
             "{kind}{}{}",
             it.code,
-            it.name.as_ref().map(|name| format!(": {name}")).unwrap_or_default()
+            it.name
+                .as_ref()
+                .map(|name| format!(": {name}"))
+                .unwrap_or_default()
         );
-        let action = it.action.as_ref().map(|action| format!(" Action: {action}.")).unwrap_or_default();
+        let action = it
+            .action
+            .as_ref()
+            .map(|action| format!(" Action: {action}."))
+            .unwrap_or_default();
         let cause = format!(
             "{}: {}.{action}",
-            if it.kind == "finding" { "Cause" } else { "Usual cause" },
+            if it.kind == "finding" {
+                "Cause"
+            } else {
+                "Usual cause"
+            },
             it.usual_cause
         );
-        let lines = [&cause, &it.text]
-            .map(|line| if line.is_empty() { String::new() } else { style.paragraph("  ", line) });
+        let lines = [&cause, &it.text].map(|line| {
+            if line.is_empty() {
+                String::new()
+            } else {
+                style.paragraph("  ", line)
+            }
+        });
         style.bold(&style.paragraph("", &title)) + &lines.concat()
     };
     explanations.iter().map(one).collect::<Vec<_>>().join("\n")

@@ -32,19 +32,38 @@ const HEADER: [&str; 20] = [
 /// A spreadsheet would run a cell that starts like a formula, even where it splits the row at semicolons.
 fn cell(text: String) -> String {
     let inert = |part: &str| {
-        let is_formula = part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);
+        let is_formula = part
+            .trim_start_matches([' ', '"'])
+            .starts_with(['=', '+', '-', '@']);
         format!("{}{part}", if is_formula { "'" } else { "" })
     };
-    printable(&text).split(';').map(inert).collect::<Vec<_>>().join(";")
+    printable(&text)
+        .split(';')
+        .map(inert)
+        .collect::<Vec<_>>()
+        .join(";")
 }
 
-fn row(report: &Report, device: Option<&Device>, finding: Option<&Finding>) -> impl Iterator<Item = String> {
+fn row(
+    report: &Report,
+    device: Option<&Device>,
+    finding: Option<&Finding>,
+) -> impl Iterator<Item = String> {
     let of_device = |field: fn(&Device) -> &Option<String>| device.and_then(|it| field(it).clone());
-    let (tested, run) = (device.and_then(|it| it.tested.as_ref()), report.run.as_ref());
+    let (tested, run) = (
+        device.and_then(|it| it.tested.as_ref()),
+        report.run.as_ref(),
+    );
     [
-        device.map(|it| it.node.clone()).or_else(|| finding.map(|it| hostlist::fold(it.places()))),
-        device.map(|it| it.id.clone()).or_else(|| finding.map(|it| it.devices.join(" "))),
-        device.filter(|_| report.has_verdicts()).map(|it| it.verdict.to_string()),
+        device
+            .map(|it| it.node.clone())
+            .or_else(|| finding.map(|it| hostlist::fold(it.places()))),
+        device
+            .map(|it| it.id.clone())
+            .or_else(|| finding.map(|it| it.devices.join(" "))),
+        device
+            .filter(|_| report.has_verdicts())
+            .map(|it| it.verdict.to_string()),
         finding.map(|it| it.code.clone()),
         finding.map(|it| it.cause.to_string()),
         finding.map(|it| it.confidence.to_string()),
@@ -56,8 +75,13 @@ fn row(report: &Report, device: Option<&Device>, finding: Option<&Finding>) -> i
         of_device(|it| &it.slot),
         of_device(|it| &it.vbios),
         device.and_then(Device::peak_c).map(|it| it.to_string()),
-        tested.map(|it| it.run).or(run.map(|it| it.id)).map(|it| it.to_string()),
-        tested.map(|it| it.time.clone()).or(run.and_then(|it| it.ended.clone())),
+        tested
+            .map(|it| it.run)
+            .or(run.map(|it| it.id))
+            .map(|it| it.to_string()),
+        tested
+            .map(|it| it.time.clone())
+            .or(run.and_then(|it| it.ended.clone())),
         finding.and_then(|it| Some(it.open.as_ref()?.acknowledgement.as_ref()?.until.clone())),
         Some(report.simulated.to_string()),
         finding.map(|it| brief(&it.summary)),
@@ -71,17 +95,27 @@ fn row(report: &Report, device: Option<&Device>, finding: Option<&Finding>) -> i
 /// Each speed is followed by the card's rating and by the median of its peers.
 fn speed_header() -> impl Iterator<Item = String> {
     let three = |name| ["", "rated_", "peers_"].map(|prefix| format!("{prefix}{name}"));
-    Speeds::NAMES.into_iter().flat_map(three).chain(["heating_power_percent".into()])
+    Speeds::NAMES
+        .into_iter()
+        .flat_map(three)
+        .chain(["heating_power_percent".into()])
 }
 
 fn speed_cells(device: Option<&Device>) -> impl Iterator<Item = String> {
-    let speeds = device.and_then(|it| it.speeds.as_deref()).map(Speeds::all).unwrap_or_default();
+    let speeds = device
+        .and_then(|it| it.speeds.as_deref())
+        .map(Speeds::all)
+        .unwrap_or_default();
     let figures = speeds.into_iter().flat_map(|speed| match speed {
         Some(speed) => [Some(speed.measured), speed.rated, speed.peers],
         None => [None; 3],
     });
-    let power = device.and_then(Device::heating_power_percent).map(|percent| percent as f32);
-    figures.chain([power]).map(|figure| figure.map(|it| it.to_string()).unwrap_or_default())
+    let power = device
+        .and_then(Device::heating_power_percent)
+        .map(|percent| percent as f32);
+    figures
+        .chain([power])
+        .map(|figure| figure.map(|it| it.to_string()).unwrap_or_default())
 }
 
 pub fn csv(report: &Report) -> std::io::Result<Vec<u8>> {

@@ -26,12 +26,29 @@ pub fn text(report: &Report, style: Style) -> String {
     } else if report.kind == Verb::Record && !report.devices.is_empty() {
         out += &format!("\n{}", jobs::watched(&report.devices, style));
     } else if report.kind == Verb::Fleet && !report.devices.is_empty() {
-        let header = ["DEVICE", "MODEL", "SERIAL OR UUID", "VERDICT", "LAST TESTED", "REASON"];
-        out += &format!("\n{}", style.table(header, 3, report.devices.iter().map(signed_off)));
+        let header = [
+            "DEVICE",
+            "MODEL",
+            "SERIAL OR UUID",
+            "VERDICT",
+            "LAST TESTED",
+            "REASON",
+        ];
+        out += &format!(
+            "\n{}",
+            style.table(header, 3, report.devices.iter().map(signed_off))
+        );
     } else if !report.devices.is_empty() {
         out += "\n";
         out += &style.table(
-            ["NODES", "DEVICES", "VERDICT", "MEMORY TESTED", "PEAK", "REASON"],
+            [
+                "NODES",
+                "DEVICES",
+                "VERDICT",
+                "MEMORY TESTED",
+                "PEAK",
+                "REASON",
+            ],
             2,
             rows(&report.devices),
         );
@@ -40,15 +57,32 @@ pub fn text(report: &Report, style: Style) -> String {
     out += "\n";
     out.extend(links(report).map(|line| style.paragraph("", &line)));
     out.extend(report.notes.iter().map(|note| style.paragraph("", note)));
-    out += &style.paragraph("Not tested: ", &format!("{}.", report.not_tested.join("; ")));
+    out += &style.paragraph(
+        "Not tested: ",
+        &format!("{}.", report.not_tested.join("; ")),
+    );
     out += "\n";
     out += &style.bold(&style.paragraph("", &outcome(report)));
-    out.extend((1..).zip(&report.findings).map(|(number, found)| finding(number, found, style)));
+    out.extend(
+        (1..)
+            .zip(&report.findings)
+            .map(|(number, found)| finding(number, found, style)),
+    );
     if !report.acknowledged.is_empty() {
         out += &format!("\n{}\n", style.bold("Silenced:"));
-        let line =
-            |it: &Finding| format!("{}. {}", wording::title(it), wording::standing(it).unwrap_or_default());
-        out.extend(report.acknowledged.iter().map(|it| style.paragraph("- ", &line(it))));
+        let line = |it: &Finding| {
+            format!(
+                "{}. {}",
+                wording::title(it),
+                wording::standing(it).unwrap_or_default()
+            )
+        };
+        out.extend(
+            report
+                .acknowledged
+                .iter()
+                .map(|it| style.paragraph("- ", &line(it))),
+        );
     }
     out.extend(
         report
@@ -62,12 +96,28 @@ pub fn text(report: &Report, style: Style) -> String {
 
 fn signed_off(device: &Device) -> ([String; 6], Option<Color>) {
     let model = device.model.as_deref().map_or("", short_model).into();
-    let name = device.serial.clone().or(device.uuid.clone()).unwrap_or_default();
-    let tested =
-        device.tested.as_ref().map(|it| format!("{}, run {}", it.time.get(..10).unwrap_or(""), it.run));
-    let (tested, reason) = (tested.unwrap_or("never".into()), device.reason.clone().unwrap_or_default());
+    let name = device
+        .serial
+        .clone()
+        .or(device.uuid.clone())
+        .unwrap_or_default();
+    let tested = device
+        .tested
+        .as_ref()
+        .map(|it| format!("{}, run {}", it.time.get(..10).unwrap_or(""), it.run));
+    let (tested, reason) = (
+        tested.unwrap_or("never".into()),
+        device.reason.clone().unwrap_or_default(),
+    );
     (
-        [device.id.clone(), model, name, device.verdict.to_string(), tested, reason],
+        [
+            device.id.clone(),
+            model,
+            name,
+            device.verdict.to_string(),
+            tested,
+            reason,
+        ],
         Some(colour(device.verdict)),
     )
 }
@@ -86,7 +136,9 @@ fn speed_table(report: &Report, style: Style) -> String {
         return String::new();
     }
     let header = speeds::HEADER.map(str::to_uppercase);
-    let rows = rows.into_iter().map(|row| (row.cells, row.card.map(|card| colour(card.verdict))));
+    let rows = rows
+        .into_iter()
+        .map(|row| (row.cells, row.card.map(|card| colour(card.verdict))));
     let table = style.table(header.each_ref().map(String::as_str), 0, rows);
     format!("\n{}{table}", style.paragraph("", &speeds::caption(report)))
 }
@@ -94,8 +146,16 @@ fn speed_table(report: &Report, style: Style) -> String {
 fn links(report: &Report) -> Option<String> {
     let speeds = || report.links.iter().filter_map(|link| link.gb_per_s);
     let (least, most) = (speeds().reduce(f64::min)?, speeds().reduce(f64::max)?);
-    let direct = report.links.iter().filter(|link| link.direct == Some(true)).count();
-    let range = if least.round() == most.round() { String::new() } else { format!("{least:.0} to ") };
+    let direct = report
+        .links
+        .iter()
+        .filter(|link| link.direct == Some(true))
+        .count();
+    let range = if least.round() == most.round() {
+        String::new()
+    } else {
+        format!("{least:.0} to ")
+    };
     Some(format!(
         "Between cards: {}, {direct} direct, at {range}{most:.0} GB/s.",
         count(report.links.len(), "link")
@@ -130,24 +190,44 @@ fn rows(devices: &[Device]) -> impl Iterator<Item = ([String; 6], Option<Color>)
     let mut groups: BTreeMap<RowKey<'_>, Vec<&Device>> = BTreeMap::new();
     let part = |device: &Device| device.id.rsplit('/').next().unwrap_or("").to_owned();
     for node in devices.chunk_by(|left, right| left.node == right.node) {
-        if node[0].verdict >= Verdict::Untested && node.iter().all(|device| device.reason == node[0].reason) {
+        if node[0].verdict >= Verdict::Untested
+            && node.iter().all(|device| device.reason == node[0].reason)
+        {
             groups
-                .entry(RowKey { whole_nodes: true, ..RowKey::new(&node[0], contents(node)) })
+                .entry(RowKey {
+                    whole_nodes: true,
+                    ..RowKey::new(&node[0], contents(node))
+                })
                 .or_default()
                 .extend(node);
             continue;
         }
-        let (passed, others): (Vec<_>, Vec<_>) =
-            node.iter().partition(|device| device.verdict == Verdict::Pass);
+        let (passed, others): (Vec<_>, Vec<_>) = node
+            .iter()
+            .partition(|device| device.verdict == Verdict::Pass);
         for device in others {
-            let model = device.model.as_deref().filter(|_| device.kind == DeviceKind::Gpu);
-            let name =
-                part(device) + &model.map(|model| format!(" ({})", short_model(model))).unwrap_or_default();
-            groups.insert(RowKey { own_node: Some(&device.node), ..RowKey::new(device, name) }, vec![device]);
+            let model = device
+                .model
+                .as_deref()
+                .filter(|_| device.kind == DeviceKind::Gpu);
+            let name = part(device)
+                + &model
+                    .map(|model| format!(" ({})", short_model(model)))
+                    .unwrap_or_default();
+            groups.insert(
+                RowKey {
+                    own_node: Some(&device.node),
+                    ..RowKey::new(device, name)
+                },
+                vec![device],
+            );
         }
         if let Some(first) = passed.first() {
             let parts = hostlist::fold(passed.iter().map(|device| part(device)));
-            groups.entry(RowKey::new(first, parts)).or_default().extend(passed);
+            groups
+                .entry(RowKey::new(first, parts))
+                .or_default()
+                .extend(passed);
         }
     }
     groups.into_iter().map(|(key, devices)| row(key, &devices))
@@ -155,19 +235,39 @@ fn rows(devices: &[Device]) -> impl Iterator<Item = ([String; 6], Option<Color>)
 
 /// "8 x H200, host".
 fn contents(node: &[Device]) -> String {
-    let (gpus, hosts): (Vec<_>, Vec<_>) = node.iter().partition(|device| device.kind == DeviceKind::Gpu);
-    let gpus =
-        (!gpus.is_empty()).then(|| counted_models(gpus.iter().map(|gpu| gpu.model.as_deref().unwrap_or(""))));
-    gpus.into_iter().chain(hosts.first().map(|_| "host".into())).collect::<Vec<_>>().join(", ")
+    let (gpus, hosts): (Vec<_>, Vec<_>) = node
+        .iter()
+        .partition(|device| device.kind == DeviceKind::Gpu);
+    let gpus = (!gpus.is_empty())
+        .then(|| counted_models(gpus.iter().map(|gpu| gpu.model.as_deref().unwrap_or(""))));
+    gpus.into_iter()
+        .chain(hosts.first().map(|_| "host".into()))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn row(key: RowKey<'_>, devices: &[&Device]) -> ([String; 6], Option<Color>) {
     let peaks = devices.iter().filter_map(|device| device.peak_c());
-    let peak = peaks.reduce(f64::max).map(|celsius| format!("{celsius:.0} C")).unwrap_or_default();
+    let peak = peaks
+        .reduce(f64::max)
+        .map(|celsius| format!("{celsius:.0} C"))
+        .unwrap_or_default();
     let colour = colour(key.verdict);
-    let (nodes, reason) =
-        (hostlist::fold(devices.iter().map(|device| &device.node)), key.reason.unwrap_or(""));
-    ([nodes, key.devices, key.verdict.to_string(), memory_tested(devices), peak, reason.into()], Some(colour))
+    let (nodes, reason) = (
+        hostlist::fold(devices.iter().map(|device| &device.node)),
+        key.reason.unwrap_or(""),
+    );
+    (
+        [
+            nodes,
+            key.devices,
+            key.verdict.to_string(),
+            memory_tested(devices),
+            peak,
+            reason.into(),
+        ],
+        Some(colour),
+    )
 }
 
 /// The least that any of these devices had swept: a share of what was free for cards, and a size for hosts.
@@ -175,10 +275,11 @@ fn memory_tested(devices: &[&Device]) -> String {
     let swept = |kind| {
         let swept = devices.iter().filter(move |device| {
             device.kind == kind
-                && device
-                    .tests
-                    .iter()
-                    .any(|test| test.name.parse().is_ok_and(fleet_proto::Test::sweeps_memory))
+                && device.tests.iter().any(|test| {
+                    test.name
+                        .parse()
+                        .is_ok_and(fleet_proto::Test::sweeps_memory)
+                })
         });
         swept.filter_map(|device| device.coverage.as_ref())
     };
@@ -195,12 +296,21 @@ fn memory_tested(devices: &[&Device]) -> String {
 
 fn finding(number: usize, finding: &Finding, style: Style) -> String {
     let title = wording::title(finding);
-    let mut out = format!("\n{}", style.bold(&style.paragraph(&format!("{number}. "), &title)));
+    let mut out = format!(
+        "\n{}",
+        style.bold(&style.paragraph(&format!("{number}. "), &title))
+    );
     out += &style.paragraph("   ", &finding.summary);
-    out.extend(finding.evidence.iter().map(|it| style.paragraph("   - ", &exhibit(it))));
+    out.extend(
+        finding
+            .evidence
+            .iter()
+            .map(|it| style.paragraph("   - ", &exhibit(it))),
+    );
     // Not wrapped, so that it can be pasted.
     out.extend(
-        wording::commands(finding).map(|(label, command)| format!("   {label}: {}\n", printable(command))),
+        wording::commands(finding)
+            .map(|(label, command)| format!("   {label}: {}\n", printable(command))),
     );
     out.extend(wording::standing(finding).map(|line| style.paragraph("   ", &line)));
     out + &style.paragraph("   Next: ", &finding.next_step)
@@ -214,13 +324,18 @@ mod tests {
 
     fn report(model: &str) -> Report {
         let device = |(node, gpu): (u32, u32)| {
-            let (verdict, reason) =
-                if (node, gpu) == (7, 1) { ("fail", Some("memory-stuck-bit")) } else { ("pass", None) };
+            let (verdict, reason) = if (node, gpu) == (7, 1) {
+                ("fail", Some("memory-stuck-bit"))
+            } else {
+                ("pass", None)
+            };
             json!({"id": format!("n{node:03}/gpu{gpu}"), "node": format!("n{node:03}"), "kind": "gpu", "verdict": verdict,
                    "reason": reason, "model": model, "tests": [], "errors": []})
         };
-        let devices: Vec<_> =
-            (1..=500).flat_map(|node| (0..4).map(move |gpu| (node, gpu))).map(device).collect();
+        let devices: Vec<_> = (1..=500)
+            .flat_map(|node| (0..4).map(move |gpu| (node, gpu)))
+            .map(device)
+            .collect();
         serde_json::from_value(json!({
             "schema": 1, "kind": "burn-in", "simulated": true, "cause": "hardware", "devices": devices, "nodes": [], "notes": [model], "not_tested": ["links"],
             "run": {"id": 3, "kind": "burn-in", "state": "finished", "started": ""},
@@ -234,9 +349,17 @@ mod tests {
 
     #[test]
     fn five_hundred_nodes_fit_a_screen_that_ends_with_the_next_step() {
-        let out = text(&report("NVIDIA H200"), Style { width: 100, colour: false });
-        let lines: Vec<_> =
-            out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+        let out = text(
+            &report("NVIDIA H200"),
+            Style {
+                width: 100,
+                colour: false,
+            },
+        );
+        let lines: Vec<_> = out
+            .lines()
+            .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+            .collect();
         assert_eq!(
             lines[5..8],
             [
@@ -246,25 +369,52 @@ mod tests {
             ]
         );
         assert!(
-            lines.len() < 24 && lines[1].starts_with("SIMULATED") && out.ends_with("Next: Drain n007.\n"),
+            lines.len() < 24
+                && lines[1].starts_with("SIMULATED")
+                && out.ends_with("Next: Drain n007.\n"),
             "{out}"
         );
     }
 
     #[test]
     fn a_narrow_terminal_breaks_no_finding_code() {
-        let out = text(&report("NVIDIA GeForce GTX 1080 Ti"), Style { width: 80, colour: false });
-        assert!(out.lines().all(|line| line.len() <= 80) && out.contains("  memory-stuck-bit\n"), "{out}");
-        let out = text(&report("NVIDIA GeForce GTX 1080 Ti"), Style { width: 40, colour: false });
+        let out = text(
+            &report("NVIDIA GeForce GTX 1080 Ti"),
+            Style {
+                width: 80,
+                colour: false,
+            },
+        );
         assert!(
-            out.lines().all(|line| line.len() <= 40) && out.contains("  reason: memory-stuck-bit\n"),
+            out.lines().all(|line| line.len() <= 80) && out.contains("  memory-stuck-bit\n"),
+            "{out}"
+        );
+        let out = text(
+            &report("NVIDIA GeForce GTX 1080 Ti"),
+            Style {
+                width: 40,
+                colour: false,
+            },
+        );
+        assert!(
+            out.lines().all(|line| line.len() <= 40)
+                && out.contains("  reason: memory-stuck-bit\n"),
             "{out}"
         );
     }
 
     #[test]
     fn text_from_a_node_cannot_steer_the_terminal() {
-        let out = text(&report("x\x1b[2J\r\x07"), Style { width: 40, colour: false });
-        assert!(!out.contains(|c: char| c.is_control() && c != '\n'), "{out:?}");
+        let out = text(
+            &report("x\x1b[2J\r\x07"),
+            Style {
+                width: 40,
+                colour: false,
+            },
+        );
+        assert!(
+            !out.contains(|c: char| c.is_control() && c != '\n'),
+            "{out:?}"
+        );
     }
 }

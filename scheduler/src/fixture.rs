@@ -12,14 +12,27 @@ impl Paper {
         let node = |name: &str| NodeState {
             mark: name.starts_with("out").then_some(Mark::Quarantine),
             drained_by_other: name.starts_with("theirs").then(|| "new fans".into()),
-            jobs: name.starts_with("busy").then(|| "7".into()).into_iter().collect(),
+            jobs: name
+                .starts_with("busy")
+                .then(|| "7".into())
+                .into_iter()
+                .collect(),
         };
-        Self(Mutex::new(names.split(' ').map(|name| (name.into(), node(name))).collect()))
+        Self(Mutex::new(
+            names
+                .split(' ')
+                .map(|name| (name.into(), node(name)))
+                .collect(),
+        ))
     }
 
     pub fn with(&self, mark: Mark) -> String {
         let view = self.0.lock().unwrap();
-        view.iter().filter(|it| it.1.mark == Some(mark)).map(|it| &**it.0).collect::<Vec<_>>().join(" ")
+        view.iter()
+            .filter(|it| it.1.mark == Some(mark))
+            .map(|it| &**it.0)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
@@ -29,7 +42,9 @@ impl Scheduler for Paper {
     }
 
     fn set(&self, nodes: &[String], mark: Option<Mark>, _: &str) -> Result<(), String> {
-        nodes.iter().for_each(|name| self.0.lock().unwrap().get_mut(name).unwrap().mark = mark);
+        nodes
+            .iter()
+            .for_each(|name| self.0.lock().unwrap().get_mut(name).unwrap().mark = mark);
         Ok(())
     }
 }

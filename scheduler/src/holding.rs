@@ -40,22 +40,35 @@ fn unable(why: &str) -> Ending {
 impl Holder {
     /// `None` for a node that has yet to be marked.
     fn judge(&self, wish: &Wish, state: Option<&NodeState>) -> Option<Result<(), Ending>> {
-        let Some(state) = state else { return Some(Err(unable("the scheduler does not know it"))) };
-        let busy = |why: String, remedy| Some(Err(Ending::new(Kind::Busy, why).with_remedy(remedy)));
-        match (state.jobs.iter().find(|job| **job != wish.allocation), &state.drained_by_other) {
+        let Some(state) = state else {
+            return Some(Err(unable("the scheduler does not know it")));
+        };
+        let busy =
+            |why: String, remedy| Some(Err(Ending::new(Kind::Busy, why).with_remedy(remedy)));
+        match (
+            state.jobs.iter().find(|job| **job != wish.allocation),
+            &state.drained_by_other,
+        ) {
             (Some(job), _) => busy(
-                format!("the scheduler has given the node to job {}", text::shorten(job, 100)),
+                format!(
+                    "the scheduler has given the node to job {}",
+                    text::shorten(job, 100)
+                ),
                 "Wait until it is idle.",
             ),
             _ if state.mark.is_some() => Some(Ok(())),
             (_, Some(_)) if wish.on_drained => Some(Ok(())),
             (_, Some(reason)) => busy(
-                format!("someone else has drained the node: {}", text::shorten(reason, 100)),
+                format!(
+                    "someone else has drained the node: {}",
+                    text::shorten(reason, 100)
+                ),
                 "If they will leave it so, pass --on-drained.",
             ),
-            _ if self.marked.contains(&wish.number) => {
-                busy("someone gave the node back to the scheduler".into(), "Ask them.")
-            }
+            _ if self.marked.contains(&wish.number) => busy(
+                "someone gave the node back to the scheduler".into(),
+                "Ask them.",
+            ),
             _ => None,
         }
     }
@@ -71,33 +84,49 @@ impl Holder {
         [&mut self.marked, &mut self.held]
             .into_iter()
             .for_each(|known| known.retain(|it| numbers.contains(it)));
-        let answer = |node: &String, held| Answer { node: node.clone(), number: wishes[node].number, held };
+        let answer = |node: &String, held| Answer {
+            node: node.clone(),
+            number: wishes[node].number,
+            held,
+        };
         let view = match scheduler.look(&wishes.keys().cloned().collect()) {
             Ok(view) => view,
             // A mark that was seen is still there.
             Err(why) => {
                 let unheld = wishes.iter().filter(|it| !self.held.contains(&it.1.number));
-                return (unheld.map(|it| answer(it.0, Err(unable(&why)))).collect(), Some(why));
+                return (
+                    unheld.map(|it| answer(it.0, Err(unable(&why)))).collect(),
+                    Some(why),
+                );
             }
         };
         let (mut answers, mut unmarked) = (Vec::new(), Vec::new());
         for (node, wish) in wishes {
             let held = self.judge(wish, view.get(node));
-            self.held.extend(Some(wish.number).filter(|_| held == Some(Ok(()))));
+            self.held
+                .extend(Some(wish.number).filter(|_| held == Some(Ok(()))));
             self.marked.insert(wish.number);
             match held {
                 Some(held) => answers.push(answer(node, held)),
                 None => unmarked.push(node.clone()),
             }
         }
-        let refusal = scheduler.set(&unmarked, Some(Mark::Hold), "under test").err();
+        let refusal = scheduler
+            .set(&unmarked, Some(Mark::Hold), "under test")
+            .err();
         answers.extend(
-            refusal.iter().flat_map(|why| unmarked.iter().map(|node| answer(node, Err(unable(why))))),
+            refusal
+                .iter()
+                .flat_map(|why| unmarked.iter().map(|node| answer(node, Err(unable(why))))),
         );
         let is_spare = |(node, state): &(&String, &NodeState)| {
             state.mark == Some(Mark::Hold) && own.contains(*node) && !wishes.contains_key(*node)
         };
-        let spare: Vec<_> = view.iter().filter(is_spare).map(|it| it.0.clone()).collect();
+        let spare: Vec<_> = view
+            .iter()
+            .filter(is_spare)
+            .map(|it| it.0.clone())
+            .collect();
         (answers, scheduler.set(&spare, None, "").err().or(refusal))
     }
 }
@@ -108,25 +137,47 @@ mod tests {
     use crate::fixture::Paper;
 
     fn pass(holder: &mut Holder, paper: &Paper, names: &str, wish: Wish) -> String {
-        let wishes = names
-            .split_whitespace()
-            .zip(0..)
-            .map(|(name, number)| (name.into(), Wish { number, ..wish.clone() }));
+        let wishes = names.split_whitespace().zip(0..).map(|(name, number)| {
+            (
+                name.into(),
+                Wish {
+                    number,
+                    ..wish.clone()
+                },
+            )
+        });
         let own = paper.0.lock().unwrap().keys().cloned().collect();
         let answers = holder.pass(paper, &wishes.collect(), &own).0;
-        answers.iter().map(|it| format!("{}{}", if it.held.is_ok() { "+" } else { "-" }, it.node)).collect()
+        answers
+            .iter()
+            .map(|it| format!("{}{}", if it.held.is_ok() { "+" } else { "-" }, it.node))
+            .collect()
     }
 
     #[test]
     fn a_node_is_held_only_when_it_is_seen_marked_and_idle() {
         let (mut holder, paper) = (Holder::default(), Paper::of("a b c busy out theirs"));
         let mut pass = |names| pass(&mut holder, &paper, names, Wish::default());
-        assert_eq!(pass("a b c busy out theirs unknown"), "-busy+out-theirs-unknown");
-        paper.0.lock().unwrap().get_mut("b").unwrap().jobs.push("a job that slipped in".into());
+        assert_eq!(
+            pass("a b c busy out theirs unknown"),
+            "-busy+out-theirs-unknown"
+        );
+        paper
+            .0
+            .lock()
+            .unwrap()
+            .get_mut("b")
+            .unwrap()
+            .jobs
+            .push("a job that slipped in".into());
         assert_eq!(pass("a b c"), "+a-b+c");
         paper.set(&["a".into()], None, "").unwrap();
         assert_eq!(
-            (&*pass("a"), &*paper.with(Mark::Hold), &*paper.with(Mark::Quarantine)),
+            (
+                &*pass("a"),
+                &*paper.with(Mark::Hold),
+                &*paper.with(Mark::Quarantine)
+            ),
             ("-a", "", "out")
         );
     }
@@ -134,10 +185,17 @@ mod tests {
     #[test]
     fn its_own_allocation_and_a_drain_that_it_was_told_of_are_no_obstacle() {
         let (mut holder, paper) = (Holder::default(), Paper::of("busy theirs"));
-        let wish = Wish { allocation: "7".into(), on_drained: true, number: 0 };
+        let wish = Wish {
+            allocation: "7".into(),
+            on_drained: true,
+            number: 0,
+        };
         pass(&mut holder, &paper, "busy theirs", wish.clone());
         assert_eq!(
-            (&*pass(&mut holder, &paper, "busy theirs", wish), &*paper.with(Mark::Hold)),
+            (
+                &*pass(&mut holder, &paper, "busy theirs", wish),
+                &*paper.with(Mark::Hold)
+            ),
             ("+busy+theirs", "busy")
         );
     }

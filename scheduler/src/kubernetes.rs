@@ -11,7 +11,10 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::{DEADLINE, Mark, NodeState, Scheduler, View};
 
-const TAINTS: [(Mark, &str); 2] = [(Mark::Quarantine, "fleetctl/quarantine"), (Mark::Hold, "fleetctl/hold")];
+const TAINTS: [(Mark, &str); 2] = [
+    (Mark::Quarantine, "fleetctl/quarantine"),
+    (Mark::Hold, "fleetctl/hold"),
+];
 const REASON: &str = "fleetctl/reason";
 const LIVE_PODS: &str = "status.phase!=Succeeded,status.phase!=Failed";
 /// For more nodes than this, one list of all pods is cheaper than a list for each.
@@ -40,8 +43,12 @@ fn encoded(text: &str) -> String {
 
 /// A claim may be for any device, and is taken to be for a GPU.
 fn has_gpus(pod: &Value) -> bool {
-    let containers = ["containers", "initContainers"].into_iter().flat_map(|kind| items(&pod["spec"][kind]));
-    let mut limits = containers.filter_map(|it| it["resources"]["limits"].as_object()).flatten();
+    let containers = ["containers", "initContainers"]
+        .into_iter()
+        .flat_map(|kind| items(&pod["spec"][kind]));
+    let mut limits = containers
+        .filter_map(|it| it["resources"]["limits"].as_object())
+        .flatten();
     limits.any(|(name, amount)| name.starts_with("nvidia.com/") && amount != "0")
         || items(&pod["spec"]["resourceClaims"]).next().is_some()
 }
@@ -51,33 +58,57 @@ impl Kubernetes {
     pub fn new(account: &Path) -> Result<Self, String> {
         let variable =
             |name| std::env::var(name).map_err(|_| format!("{name} is not set, as it is in a pod"));
-        let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let (host, port) = (
+            variable("KUBERNETES_SERVICE_HOST")?,
+            variable("KUBERNETES_SERVICE_PORT")?,
+        );
         let server = if host.contains(':') {
             format!("https://[{host}]:{port}")
         } else {
             format!("https://{host}:{port}")
         };
         let pem = read(account, "ca.crt")?;
-        let roots = parse_pem(pem.as_bytes())
-            .flatten()
-            .filter_map(|item| if let PemItem::Certificate(it) = item { Some(it) } else { None });
+        let roots = parse_pem(pem.as_bytes()).flatten().filter_map(|item| {
+            if let PemItem::Certificate(it) = item {
+                Some(it)
+            } else {
+                None
+            }
+        });
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(Arc::new(fleet_proto::tls::provider()))
             .root_certs(RootCerts::new_with_certs(&roots.collect::<Vec<_>>()));
-        let config =
-            ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(DEADLINE)).proxy(None);
-        let client =
-            config.max_redirects(0).http_status_as_error(false).user_agent("fleetctl").build().into();
-        Ok(Self { client, server, account: account.into() })
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .timeout_global(Some(DEADLINE))
+            .proxy(None);
+        let client = config
+            .max_redirects(0)
+            .http_status_as_error(false)
+            .user_agent("fleetctl")
+            .build()
+            .into();
+        Ok(Self {
+            client,
+            server,
+            account: account.into(),
+        })
     }
 
     /// With a `patch`, it is merged in. `None` if someone else has changed the object meanwhile.
     fn call(&self, path: &str, patch: Option<Value>) -> Result<Option<Value>, String> {
         // The token is replaced every hour.
         let request = Request::builder()
-            .method(if patch.is_some() { Method::PATCH } else { Method::GET })
+            .method(if patch.is_some() {
+                Method::PATCH
+            } else {
+                Method::GET
+            })
             .uri(format!("{}/api/v1/{path}", self.server))
-            .header("Authorization", format!("Bearer {}", read(&self.account, "token")?.trim()))
+            .header(
+                "Authorization",
+                format!("Bearer {}", read(&self.account, "token")?.trim()),
+            )
             .header("Content-Type", "application/merge-patch+json");
         let call = || -> Result<_, Box<dyn std::error::Error>> {
             let mut answer = match patch {
@@ -85,7 +116,11 @@ impl Kubernetes {
                 None => self.client.run(request.body(())?),
             }?;
             let body: Value = serde_json::from_slice(
-                &answer.body_mut().with_config().limit(MOST_ANSWER_BYTES).read_to_vec()?,
+                &answer
+                    .body_mut()
+                    .with_config()
+                    .limit(MOST_ANSWER_BYTES)
+                    .read_to_vec()?,
             )?;
             match answer.status() {
                 StatusCode::CONFLICT => Ok(None),
@@ -99,9 +134,14 @@ impl Kubernetes {
     fn each(&self, kind: &str, fields: &str, mut take: impl FnMut(&Value)) -> Result<(), String> {
         let mut next = String::new();
         loop {
-            let path =
-                format!("{kind}?limit=500&fieldSelector={}&continue={}", encoded(fields), encoded(&next));
-            let page = self.call(&path, None)?.ok_or("the Kubernetes API gave no list")?;
+            let path = format!(
+                "{kind}?limit=500&fieldSelector={}&continue={}",
+                encoded(fields),
+                encoded(&next)
+            );
+            let page = self
+                .call(&path, None)?
+                .ok_or("the Kubernetes API gave no list")?;
             items(&page["items"]).for_each(&mut take);
             next = words(&page["metadata"]["continue"]).into();
             if next.is_empty() {
@@ -113,7 +153,9 @@ impl Kubernetes {
     fn taint(&self, name: &str, mark: Option<Mark>, reason: &str) -> Result<(), String> {
         let path = format!("nodes/{}", encoded(name));
         for _ in 0..TRIES_AFTER_A_CONFLICT {
-            let Some(node) = self.call(&path, None)? else { continue };
+            let Some(node) = self.call(&path, None)? else {
+                continue;
+            };
             let others = items(&node["spec"]["taints"])
                 .filter(|taint| TAINTS.iter().all(|it| taint["key"] != it.1))
                 .cloned();
@@ -136,8 +178,10 @@ impl Kubernetes {
             encoded(read(&self.account, "namespace")?.trim()),
             encoded(name)
         );
-        let entries: serde_json::Map<_, _> =
-            entries.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        let entries: serde_json::Map<_, _> = entries
+            .iter()
+            .map(|&(key, value)| (key.into(), value.into()))
+            .collect();
         self.call(&path, Some(json!({"stringData": entries})))?
             .map(drop)
             .ok_or(format!("the secret {name} keeps changing"))
@@ -146,8 +190,12 @@ impl Kubernetes {
 
 fn read(account: &Path, name: &str) -> Result<String, String> {
     let path = account.join(name);
-    std::fs::read_to_string(&path)
-        .map_err(|error| format!("cannot read the service account's {}: {error}", path.display()))
+    std::fs::read_to_string(&path).map_err(|error| {
+        format!(
+            "cannot read the service account's {}: {error}",
+            path.display()
+        )
+    })
 }
 
 impl Scheduler for Kubernetes {
@@ -158,18 +206,32 @@ impl Scheduler for Kubernetes {
                 .iter()
                 .find(|it| items(&node["spec"]["taints"]).any(|taint| taint["key"] == it.1))
                 .map(|it| it.0);
-            view.insert(words(&node["metadata"]["name"]).into(), NodeState { mark, ..NodeState::default() });
+            view.insert(
+                words(&node["metadata"]["name"]).into(),
+                NodeState {
+                    mark,
+                    ..NodeState::default()
+                },
+            );
         })?;
         let lists: Vec<_> = match jobs_on.len() {
-            ..=NODES_ASKED_ONE_BY_ONE => {
-                jobs_on.iter().map(|name| format!("{LIVE_PODS},spec.nodeName={name}")).collect()
-            }
+            ..=NODES_ASKED_ONE_BY_ONE => jobs_on
+                .iter()
+                .map(|name| format!("{LIVE_PODS},spec.nodeName={name}"))
+                .collect(),
             _ => vec![LIVE_PODS.into()],
         };
         for fields in lists {
             self.each("pods", &fields, |pod| {
-                if let Some(node) = view.get_mut(words(&pod["spec"]["nodeName"])).filter(|_| has_gpus(pod)) {
-                    node.jobs.push(["namespace", "name"].map(|key| words(&pod["metadata"][key])).join("/"));
+                if let Some(node) = view
+                    .get_mut(words(&pod["spec"]["nodeName"]))
+                    .filter(|_| has_gpus(pod))
+                {
+                    node.jobs.push(
+                        ["namespace", "name"]
+                            .map(|key| words(&pod["metadata"][key]))
+                            .join("/"),
+                    );
                 }
             })?;
         }
@@ -177,6 +239,8 @@ impl Scheduler for Kubernetes {
     }
 
     fn set(&self, nodes: &[String], mark: Option<Mark>, reason: &str) -> Result<(), String> {
-        nodes.iter().try_for_each(|name| self.taint(name, mark, reason))
+        nodes
+            .iter()
+            .try_for_each(|name| self.taint(name, mark, reason))
     }
 }

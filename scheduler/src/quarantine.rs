@@ -33,7 +33,10 @@ pub fn plan(
 ) -> Result<Plan, String> {
     let (view, mut plan, mut staying) = (scheduler.look(&BTreeSet::new())?, Plan::default(), 0);
     for verdict in verdicts {
-        let step = |reason: String| Step { node: verdict.node.clone(), reason };
+        let step = |reason: String| Step {
+            node: verdict.node.clone(),
+            reason,
+        };
         match view.get(&verdict.node) {
             Some(state) if state.mark == Some(Mark::Quarantine) => {
                 match verdict.sound && !in_use(&verdict.node) {
@@ -42,15 +45,24 @@ pub fn plan(
                 }
             }
             _ if !verdict.condemned => {}
-            None => plan.left.push(step("the scheduler does not know it".into())),
+            None => plan
+                .left
+                .push(step("the scheduler does not know it".into())),
             Some(state) => match &state.drained_by_other {
-                Some(reason) => plan.left.push(step(format!("someone else has drained it: {reason}"))),
+                Some(reason) => plan
+                    .left
+                    .push(step(format!("someone else has drained it: {reason}"))),
                 None => plan.take_out.push(step(verdict.summary.clone())),
             },
         }
     }
-    let (out, all) =
-        (staying + plan.take_out.len(), verdicts.iter().filter(|it| view.contains_key(&it.node)).count());
+    let (out, all) = (
+        staying + plan.take_out.len(),
+        verdicts
+            .iter()
+            .filter(|it| view.contains_key(&it.node))
+            .count(),
+    );
     if !plan.take_out.is_empty() && 100 * out > usize::from(most_percent) * all {
         plan.stopped = Some(format!(
             "{out} of {all} nodes would be out, which is over {most_percent}%. Look for a common cause, and if there is none, raise --max-quarantined"
@@ -63,7 +75,10 @@ pub fn plan(
 impl Plan {
     /// Each step, with its mark.
     pub fn steps(&self) -> impl Iterator<Item = (&Step, Option<Mark>)> {
-        let out = self.take_out.iter().map(|step| (step, Some(Mark::Quarantine)));
+        let out = self
+            .take_out
+            .iter()
+            .map(|step| (step, Some(Mark::Quarantine)));
         out.chain(self.give_back.iter().map(|step| (step, None)))
     }
 }
@@ -87,9 +102,11 @@ mod tests {
             sound: name.ends_with("fine") || name.ends_with("mended"),
             ..NodeVerdict::default()
         };
-        let (paper, verdicts): (_, Vec<_>) = (Paper::of(names), names.split(' ').map(verdict).collect());
+        let (paper, verdicts): (_, Vec<_>) =
+            (Paper::of(names), names.split(' ').map(verdict).collect());
         let plan = plan(&paper, &verdicts, most_percent, |_| false).unwrap();
-        plan.steps().for_each(|(step, mark)| step.take(&paper, mark).unwrap());
+        plan.steps()
+            .for_each(|(step, mark)| step.take(&paper, mark).unwrap());
         (paper.with(Mark::Quarantine), plan.stopped.is_some())
     }
 
@@ -97,7 +114,10 @@ mod tests {
     fn it_takes_out_the_condemned_within_its_share_and_returns_only_the_sound() {
         assert_eq!(
             [after(20), after(19)],
-            [("bad out-untested".into(), false), ("out-untested".into(), true)]
+            [
+                ("bad out-untested".into(), false),
+                ("out-untested".into(), true)
+            ]
         );
     }
 }

@@ -21,7 +21,10 @@ fn near_one(bits: u32) -> f32 {
 /// One-to-one in either argument, so a difference that has entered a digest stays there. See `ballot.cuh`.
 #[inline(always)]
 pub fn absorb(digest: u32, bits: u32) -> u32 {
-    digest.rotate_left(13).wrapping_mul(0x9E37_79B1).wrapping_add(bits)
+    digest
+        .rotate_left(13)
+        .wrapping_mul(0x9E37_79B1)
+        .wrapping_add(bits)
 }
 
 pub fn absorb_wide(digest: u32, bits: u64) -> u32 {
@@ -90,7 +93,10 @@ mod tests {
         for _ in 0..10_000 {
             let (digest, bits) = (random.u32(..), random.u32(..));
             assert_eq!(
-                absorb(digest, bits).wrapping_sub(bits).wrapping_mul(INVERSE).rotate_right(13),
+                absorb(digest, bits)
+                    .wrapping_sub(bits)
+                    .wrapping_mul(INVERSE)
+                    .rotate_right(13),
                 digest
             );
         }

@@ -49,5 +49,7 @@ pub fn run(stress: &Stress, seed: u64, supervisor: &dyn Supervisor) -> Ending {
         (None, _) => host::HostRig::open(stress, supervisor)
             .and_then(|mut rig| schedule::run(&mut rig, stress, seed, supervisor)),
     };
-    outcome.err().unwrap_or_else(|| Ending::new(ending::Kind::Completed, ""))
+    outcome
+        .err()
+        .unwrap_or_else(|| Ending::new(ending::Kind::Completed, ""))
 }

@@ -64,12 +64,20 @@ pub fn plan(test: Test, words: Range<u64>, cache_bytes: u64, seed: u64, number: 
         Test::Address => Pattern::ADDRESSES,
         _ => Pattern::hashed(seed),
     };
-    let sweep =
-        |descending, expect, write| Sweep { words: words.clone(), descending, pattern, expect, write };
+    let sweep = |descending, expect, write| Sweep {
+        words: words.clone(),
+        descending,
+        pattern,
+        expect,
+        write,
+    };
     if test != Test::March {
         let regions = match test {
             Test::Patterns => {
-                vec![(words.clone(), BACKGROUNDS[(number % BACKGROUNDS.len() as u64) as usize])]
+                vec![(
+                    words.clone(),
+                    BACKGROUNDS[(number % BACKGROUNDS.len() as u64) as usize],
+                )]
             }
             Test::Walking => walk(&words, number),
             _ => vec![(words.clone(), 0)],
@@ -81,7 +89,10 @@ pub fn plan(test: Test, words: Range<u64>, cache_bytes: u64, seed: u64, number: 
                 ..sweep(false, over(expect, *data), over(write, *data))
             })
         };
-        return pass(None, Some(0)).chain(pass(Some(0), Some(!0))).chain(pass(Some(!0), None)).collect();
+        return pass(None, Some(0))
+            .chain(pass(Some(0), Some(!0)))
+            .chain(pass(Some(!0), None))
+            .collect();
     }
     let (zero, one) = (Some(0), Some(!0));
     let far_words = (cache_bytes * EVICTION_FACTOR / 8).next_multiple_of(64);
@@ -91,7 +102,10 @@ pub fn plan(test: Test, words: Range<u64>, cache_bytes: u64, seed: u64, number: 
         sweep(false, zero, one),
         sweep(false, one, zero),
         // Not part of March C-: where the direction turns, the words just written are still in the cache.
-        Sweep { words: far_end, ..sweep(false, zero, None) },
+        Sweep {
+            words: far_end,
+            ..sweep(false, zero, None)
+        },
         sweep(true, zero, one),
         sweep(true, one, zero),
         sweep(true, zero, None),
@@ -104,17 +118,23 @@ fn walk(words: &Range<u64>, number: u64) -> Vec<(Range<u64>, u64)> {
     let starts = (0..).zip(words.clone().step_by(length as usize));
     starts
         .map(|(region, start)| {
-            (start..words.end.min(start + length), 1 << (number.wrapping_add(region) % 64))
+            (
+                start..words.end.min(start + length),
+                1 << (number.wrapping_add(region) % 64),
+            )
         })
         .collect()
 }
 
 /// Carries out a plan, with one error planted after its first sweep.
 pub fn run(memory: &mut impl Memory, plan: &[Sweep], seed: u64) -> Result<Round, Ending> {
-    let Some((fill, rest)) = plan.split_first() else { return Ok(Round::default()) };
+    let Some((fill, rest)) = plan.split_first() else {
+        return Ok(Round::default());
+    };
     let mut random = fastrand::Rng::with_seed(derive(seed, 0));
     let planted_word = random.u64(fill.words.clone());
-    let planted_value = fill.pattern.word(planted_word) ^ fill.write.unwrap_or(0) ^ (1 << random.u32(..64));
+    let planted_value =
+        fill.pattern.word(planted_word) ^ fill.write.unwrap_or(0) ^ (1 << random.u32(..64));
 
     memory.sweep(fill)?;
     memory.poke(planted_word, planted_value)?;
@@ -129,19 +149,28 @@ pub fn run(memory: &mut impl Memory, plan: &[Sweep], seed: u64) -> Result<Round,
         let words = sweep.words.end - sweep.words.start;
         words_asked += words;
         round.tally.checked += sweep.expect.map_or(0, |_| words);
-        round.tally.bytes_moved += 8 * words * [sweep.expect, sweep.write].iter().flatten().count() as u64;
+        round.tally.bytes_moved +=
+            8 * words * [sweep.expect, sweep.write].iter().flatten().count() as u64;
     }
     // The ledger lies in the memory under test. Where that is bad, its records are worth more than its counts.
     ledger.samples.retain(|bad| bad.got != bad.expected);
-    ledger.wrong =
-        ledger.wrong.clamp(ledger.samples.len() as u64, round.tally.checked.max(ledger.samples.len() as u64));
+    ledger.wrong = ledger.wrong.clamp(
+        ledger.samples.len() as u64,
+        round.tally.checked.max(ledger.samples.len() as u64),
+    );
 
-    let planted = ledger.samples.iter().position(|bad| (bad.word, bad.got) == (planted_word, planted_value));
+    let planted = ledger
+        .samples
+        .iter()
+        .position(|bad| (bad.word, bad.got) == (planted_word, planted_value));
     // Among more errors than were recorded, the planted one is counted but cannot be told.
     let caught = planted.is_some() || ledger.wrong > ledger.samples.len() as u64;
     planted.map(|position| ledger.samples.remove(position));
     if ledger.words_done != words_asked && ledger.samples.is_empty() {
-        return Err(unproven(format!("the memory test did {} of {words_asked} words", ledger.words_done)));
+        return Err(unproven(format!(
+            "the memory test did {} of {words_asked} words",
+            ledger.words_done
+        )));
     }
     round.planted(caught);
     round.tally.wrong = ledger.wrong.saturating_sub(caught.into());
@@ -164,7 +193,12 @@ pub fn run(memory: &mut impl Memory, plan: &[Sweep], seed: u64) -> Result<Round,
         is_garbled: !is_intact(bad),
         ..Miscompare::default()
     };
-    round.samples = ledger.samples.iter().take(MAX_SAMPLES).map(describe).collect();
+    round.samples = ledger
+        .samples
+        .iter()
+        .take(MAX_SAMPLES)
+        .map(describe)
+        .collect();
     Ok(round)
 }
 
@@ -185,12 +219,24 @@ mod tests {
     impl<F: Fn(&mut [u64], usize, u64)> Memory for Model<F> {
         fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
             for step in 0..sweep.words.end - sweep.words.start {
-                let word =
-                    if sweep.descending { sweep.words.end - 1 - step } else { sweep.words.start + step };
+                let word = if sweep.descending {
+                    sweep.words.end - 1 - step
+                } else {
+                    sweep.words.start + step
+                };
                 let (data, got) = (sweep.pattern.word(word), self.cells[word as usize]);
-                if let Some(expected) = sweep.expect.map(|b| data ^ b).filter(|e| *e != got && self.checks) {
+                if let Some(expected) = sweep
+                    .expect
+                    .map(|b| data ^ b)
+                    .filter(|e| *e != got && self.checks)
+                {
                     self.ledger.wrong += 1;
-                    self.ledger.samples.push(BadWord { word, expected, got, unit: 0 });
+                    self.ledger.samples.push(BadWord {
+                        word,
+                        expected,
+                        got,
+                        unit: 0,
+                    });
                 }
                 if let Some(background) = sweep.write {
                     self.cells[word as usize] = data ^ background;
@@ -211,9 +257,18 @@ mod tests {
         }
     }
 
-    fn round(test: Test, seed: u64, checks: bool, after_write: impl Fn(&mut [u64], usize, u64)) -> Round {
-        let mut model =
-            Model { cells: vec![7; WORDS as usize], ledger: Ledger::default(), after_write, checks };
+    fn round(
+        test: Test,
+        seed: u64,
+        checks: bool,
+        after_write: impl Fn(&mut [u64], usize, u64),
+    ) -> Round {
+        let mut model = Model {
+            cells: vec![7; WORDS as usize],
+            ledger: Ledger::default(),
+            after_write,
+            checks,
+        };
         run(&mut model, &plan(test, 0..WORDS, 0, seed, seed), seed).unwrap()
     }
 
@@ -221,26 +276,50 @@ mod tests {
     fn sound_memory_shows_only_the_planted_error() {
         for test in Test::all().filter(|test| test.sweeps_memory()) {
             let tally = round(test, 3, true, |_, _, _| {}).tally;
-            assert_eq!((tally.wrong, tally.planted, tally.planted_caught), (0, 1, 1));
+            assert_eq!(
+                (tally.wrong, tally.planted, tally.planted_caught),
+                (0, 1, 1)
+            );
         }
-        assert_eq!(round(Test::March, 3, true, |_, _, _| {}).tally.bytes_moved, 10 * 8 * WORDS);
+        assert_eq!(
+            round(Test::March, 3, true, |_, _, _| {}).tally.bytes_moved,
+            10 * 8 * WORDS
+        );
     }
 
     #[test]
     fn the_first_sweep_to_touch_a_filled_word_checks_it() {
         let mut random = fastrand::Rng::with_seed(1);
-        for test in Test::all().filter(|test| test.sweeps_memory()).cycle().take(600) {
+        for test in Test::all()
+            .filter(|test| test.sweeps_memory())
+            .cycle()
+            .take(600)
+        {
             let words = 0..64 * random.u64(1..1 << 28);
-            let sweeps = plan(test, words, random.u64(..1 << 27), random.u64(..), random.u64(..));
+            let sweeps = plan(
+                test,
+                words,
+                random.u64(..1 << 27),
+                random.u64(..),
+                random.u64(..),
+            );
             let planted_word = random.u64(sweeps[0].words.clone());
-            let next = sweeps[1..].iter().find(|sweep| sweep.words.contains(&planted_word)).unwrap();
+            let next = sweeps[1..]
+                .iter()
+                .find(|sweep| sweep.words.contains(&planted_word))
+                .unwrap();
             assert_eq!(next.expect, sweeps[0].write, "{test}");
         }
     }
 
     #[test]
     fn a_check_that_is_blind_misses_the_planted_error() {
-        assert_eq!(round(Test::March, 3, false, |_, _, _| {}).tally.planted_caught, 0);
+        assert_eq!(
+            round(Test::March, 3, false, |_, _, _| {})
+                .tally
+                .planted_caught,
+            0
+        );
     }
 
     #[test]
@@ -249,11 +328,17 @@ mod tests {
             for (aggressor, victim) in [(10, 90), (90, 10)] {
                 for (rising, forced) in [(1, 0), (1, 1), (0, 0), (0, 1)] {
                     let found = round(Test::March, seed, true, |cells, written, before| {
-                        if written == aggressor && before & 1 != rising && cells[aggressor] & 1 == rising {
+                        if written == aggressor
+                            && before & 1 != rising
+                            && cells[aggressor] & 1 == rising
+                        {
                             cells[victim] = cells[victim] & !1 | forced;
                         }
                     });
-                    assert!(found.tally.wrong > 0, "{seed} {aggressor} {victim} {rising} {forced}");
+                    assert!(
+                        found.tally.wrong > 0,
+                        "{seed} {aggressor} {victim} {rising} {forced}"
+                    );
                 }
             }
         }
@@ -266,14 +351,26 @@ mod tests {
                 (cells[20], cells[70]) = (cells[written], cells[written]);
             }
         });
-        assert_eq!((found.samples[0].offset, found.samples[0].data_of_offset), (160, Some(560)));
+        assert_eq!(
+            (found.samples[0].offset, found.samples[0].data_of_offset),
+            (160, Some(560))
+        );
     }
 
     #[test]
     fn a_record_that_was_overwritten_counts_and_names_no_address() {
         let data = |word| Pattern::hashed(5).word(word);
-        let samples = vec![BadWord { word: data(1), expected: data(2), got: data(3), unit: 0 }];
-        let ledger = Ledger { samples, wrong: 1, ..Ledger::default() };
+        let samples = vec![BadWord {
+            word: data(1),
+            expected: data(2),
+            got: data(3),
+            unit: 0,
+        }];
+        let ledger = Ledger {
+            samples,
+            wrong: 1,
+            ..Ledger::default()
+        };
         let mut model = Model {
             cells: vec![0; WORDS as usize],
             ledger,
@@ -281,7 +378,10 @@ mod tests {
             checks: true,
         };
         let found = run(&mut model, &plan(Test::March, 0..WORDS, 0, 5, 0), 5).unwrap();
-        assert_eq!((found.tally.wrong, found.samples[0].data_of_offset), (1, None));
+        assert_eq!(
+            (found.tally.wrong, found.samples[0].data_of_offset),
+            (1, None)
+        );
         assert!(found.samples[0].is_garbled);
     }
 
@@ -289,14 +389,25 @@ mod tests {
     fn one_round_walks_a_bit_over_every_data_line() {
         let sweeps = plan(Test::Walking, 0..1 << 20, 0, 1, 70);
         let fills = || sweeps.iter().filter(|sweep| sweep.expect.is_none());
-        assert_eq!(fills().fold(0, |lines, sweep| lines | sweep.write.unwrap()), !0);
-        assert_eq!(fills().map(|sweep| sweep.words.end - sweep.words.start).sum::<u64>(), 1 << 20);
+        assert_eq!(
+            fills().fold(0, |lines, sweep| lines | sweep.write.unwrap()),
+            !0
+        );
+        assert_eq!(
+            fills()
+                .map(|sweep| sweep.words.end - sweep.words.start)
+                .sum::<u64>(),
+            1 << 20
+        );
     }
 
     #[test]
     fn the_cache_is_emptied_where_the_direction_turns() {
         let sweeps = plan(Test::March, 0..1 << 20, 8192, 1, 0);
         let turn = sweeps.iter().position(|sweep| sweep.descending).unwrap();
-        assert_eq!((sweeps[turn - 1].words.clone(), sweeps[turn - 1].write), (0..4096, None));
+        assert_eq!(
+            (sweeps[turn - 1].words.clone(), sweeps[turn - 1].write),
+            (0..4096, None)
+        );
     }
 }

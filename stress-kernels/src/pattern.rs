@@ -34,7 +34,10 @@ impl Pattern {
     pub const ADDRESSES: Self = Self { seed: 0, spread: 1 };
 
     pub fn hashed(seed: u64) -> Self {
-        Self { seed, spread: SPREAD }
+        Self {
+            seed,
+            spread: SPREAD,
+        }
     }
 
     #[inline(always)]
@@ -46,7 +49,9 @@ impl Pattern {
     /// The word, among the first `words`, that `value` or its complement was written to.
     pub fn origin(self, value: u64, words: u64) -> Option<u64> {
         let numbers = [value, !value].map(|value| unscramble(value).wrapping_sub(self.seed));
-        numbers.into_iter().find(|&number| self.spread == SPREAD && number < words)
+        numbers
+            .into_iter()
+            .find(|&number| self.spread == SPREAD && number < words)
     }
 }
 

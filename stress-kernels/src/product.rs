@@ -79,7 +79,11 @@ impl TileSum {
     /// The checksum and the count of fractions in one word, or all ones if outputs were left out.
     pub fn answer(self) -> u64 {
         let whole = self.elements as usize == TILE * TILE;
-        if whole { u64::from(self.fractions) << 32 | u64::from(self.checksum) } else { !0 }
+        if whole {
+            u64::from(self.fractions) << 32 | u64::from(self.checksum)
+        } else {
+            !0
+        }
     }
 }
 
@@ -109,11 +113,16 @@ fn weights(seed: u64, tiles: usize) -> Vec<u32> {
 }
 
 pub fn matrix(seed: u64, elements: usize) -> Vec<f32> {
-    (0..elements / 4).flat_map(|index| quad(Format::Fp32, seed, index)).map(|value| value as f32).collect()
+    (0..elements / 4)
+        .flat_map(|index| quad(Format::Fp32, seed, index))
+        .map(|value| value as f32)
+        .collect()
 }
 
 fn dot(left: impl IntoIterator<Item = u32>, right: &[u32]) -> u32 {
-    left.into_iter().zip(right).fold(0, |sum, (left, right)| sum.wrapping_add(left.wrapping_mul(*right)))
+    left.into_iter().zip(right).fold(0, |sum, (left, right)| {
+        sum.wrapping_add(left.wrapping_mul(*right))
+    })
 }
 
 /// For each tile of a matrix, the weighted sum of each of its `depth` lines.
@@ -121,27 +130,63 @@ fn weighted_lines(format: Format, seed: u64, weights: &[u32], depth: usize) -> V
     let line = |first: usize, weights: &[u32]| {
         let quads = weights.chunks_exact(4).enumerate();
         let sums = quads.map(|(step, weights)| {
-            dot(quad(format, seed, first / 4 + step).map(|value| value as u32), weights)
+            dot(
+                quad(format, seed, first / 4 + step).map(|value| value as u32),
+                weights,
+            )
         });
         sums.fold(0, u32::wrapping_add)
     };
     let tiles = weights.chunks_exact(TILE).enumerate();
-    tiles.map(|(tile, own)| (0..depth).map(|k| line((tile * depth + k) * TILE, own)).collect()).collect()
+    tiles
+        .map(|(tile, own)| {
+            (0..depth)
+                .map(|k| line((tile * depth + k) * TILE, own))
+                .collect()
+        })
+        .collect()
 }
 
 impl Product {
     pub fn new(format: Format, shape: Shape, seed: u64) -> Self {
-        let [a_seed, b_seed, row_seed, column_seed] = [1, 2, 3, 4].map(|purpose| derive(seed, purpose));
-        Self { format, shape, a_seed, b_seed, row_seed, column_seed }
+        let [a_seed, b_seed, row_seed, column_seed] =
+            [1, 2, 3, 4].map(|purpose| derive(seed, purpose));
+        Self {
+            format,
+            shape,
+            a_seed,
+            b_seed,
+            row_seed,
+            column_seed,
+        }
     }
 
     /// The checksum of each tile, row by row. It costs far less than the product.
     pub fn truth(&self) -> Vec<u32> {
-        let Shape { row_tiles, column_tiles, depth } = self.shape;
-        let rows = weighted_lines(self.format, self.a_seed, &weights(self.row_seed, row_tiles), depth);
-        let columns =
-            weighted_lines(self.format, self.b_seed, &weights(self.column_seed, column_tiles), depth);
-        rows.iter().flat_map(|row| columns.iter().map(|column| dot(row.iter().copied(), column))).collect()
+        let Shape {
+            row_tiles,
+            column_tiles,
+            depth,
+        } = self.shape;
+        let rows = weighted_lines(
+            self.format,
+            self.a_seed,
+            &weights(self.row_seed, row_tiles),
+            depth,
+        );
+        let columns = weighted_lines(
+            self.format,
+            self.b_seed,
+            &weights(self.column_seed, column_tiles),
+            depth,
+        );
+        rows.iter()
+            .flat_map(|row| {
+                columns
+                    .iter()
+                    .map(|column| dot(row.iter().copied(), column))
+            })
+            .collect()
     }
 
     /// Spoils two neighbouring outputs in the smallest ways: one is off by 1, one by its last bit.
@@ -150,7 +195,11 @@ impl Product {
         outputs[0] += 1.0;
         outputs[1] = f32::from_bits(outputs[1].to_bits() ^ 1);
         let checksum = weight(self.row_seed, row).wrapping_mul(weight(self.column_seed, column));
-        TileSum { checksum, fractions: 1, ..TileSum::default() }
+        TileSum {
+            checksum,
+            fractions: 1,
+            ..TileSum::default()
+        }
     }
 
     /// The host's twin of `matmul_check`, for a product of one tile.
@@ -159,10 +208,13 @@ impl Product {
         let (mut sum, columns) = (TileSum::default(), weights(self.column_seed, 1));
         for (row, line) in outputs.chunks_exact(TILE).enumerate() {
             let line_sum = dot(line.iter().map(|&value| value as i32 as u32), &columns);
-            sum.checksum = sum.checksum.wrapping_add(line_sum.wrapping_mul(weight(self.row_seed, row)));
-            sum.fractions +=
-                line.iter().filter(|&&value| (value as i32 as f32).to_bits() != value.to_bits()).count()
-                    as u32;
+            sum.checksum = sum
+                .checksum
+                .wrapping_add(line_sum.wrapping_mul(weight(self.row_seed, row)));
+            sum.fractions += line
+                .iter()
+                .filter(|&&value| (value as i32 as f32).to_bits() != value.to_bits())
+                .count() as u32;
             sum.elements += TILE as u32;
         }
         sum
@@ -171,8 +223,15 @@ impl Product {
 
 /// Takes a planted error back out of a tile's sum. `None` if the check did not see all of it.
 pub fn without_planted(sum: TileSum, planted: TileSum, truth: u32) -> Option<TileSum> {
-    let fractions = sum.fractions.checked_sub(planted.fractions).filter(|_| sum.checksum != truth)?;
-    Some(TileSum { checksum: sum.checksum.wrapping_sub(planted.checksum), fractions, ..sum })
+    let fractions = sum
+        .fractions
+        .checked_sub(planted.fractions)
+        .filter(|_| sum.checksum != truth)?;
+    Some(TileSum {
+        checksum: sum.checksum.wrapping_sub(planted.checksum),
+        fractions,
+        ..sum
+    })
 }
 
 #[cfg(test)]
@@ -180,10 +239,23 @@ mod tests {
     use super::*;
 
     fn multiplied(depth: usize) -> (Product, Vec<f32>) {
-        let product = Product::new(Format::Fp32, Shape { row_tiles: 1, column_tiles: 1, depth }, 9);
-        let (a, b) = (matrix(product.a_seed, depth * TILE), matrix(product.b_seed, depth * TILE));
+        let product = Product::new(
+            Format::Fp32,
+            Shape {
+                row_tiles: 1,
+                column_tiles: 1,
+                depth,
+            },
+            9,
+        );
+        let (a, b) = (
+            matrix(product.a_seed, depth * TILE),
+            matrix(product.b_seed, depth * TILE),
+        );
         let output = |at: usize| {
-            (0..depth).fold(0.0, |sum, k| sum + a[k * TILE + at / TILE] * b[k * TILE + at % TILE])
+            (0..depth).fold(0.0, |sum, k| {
+                sum + a[k * TILE + at / TILE] * b[k * TILE + at % TILE]
+            })
         };
         (product, (0..TILE * TILE).map(output).collect())
     }
@@ -191,14 +263,20 @@ mod tests {
     #[test]
     fn the_deepest_product_is_exact() {
         let (product, outputs) = multiplied(Format::Fp32.max_depth());
-        assert_eq!(product.sum_tile(&outputs).answer(), u64::from(product.truth()[0]));
+        assert_eq!(
+            product.sum_tile(&outputs).answer(),
+            u64::from(product.truth()[0])
+        );
     }
 
     #[test]
     fn every_flipped_bit_and_nan_is_seen() {
         let (product, outputs) = multiplied(16);
         let right = u64::from(product.truth()[0]);
-        for spoilt in (0..32).map(|bit| f32::from_bits(outputs[777].to_bits() ^ 1 << bit)).chain([f32::NAN]) {
+        for spoilt in (0..32)
+            .map(|bit| f32::from_bits(outputs[777].to_bits() ^ 1 << bit))
+            .chain([f32::NAN])
+        {
             let mut outputs = outputs.clone();
             outputs[777] = spoilt;
             assert_ne!(product.sum_tile(&outputs).answer(), right, "{spoilt}");
@@ -211,7 +289,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for value in [0, -1, 1]
             .into_iter()
-            .chain(std::iter::repeat_with(|| random.i32(1 - (1 << 23)..1 << 23)))
+            .chain(std::iter::repeat_with(|| {
+                random.i32(1 - (1 << 23)..1 << 23)
+            }))
             .take(300)
         {
             outputs[..2].fill(value as f32);
@@ -230,7 +310,10 @@ mod tests {
         let (product, mut outputs) = multiplied(16);
         let (clean, truth) = (product.sum_tile(&outputs), product.truth()[0]);
         let planted = product.plant(&mut outputs[3 * TILE + 6..], 3, 6);
-        assert_eq!(without_planted(product.sum_tile(&outputs), planted, truth), Some(clean));
+        assert_eq!(
+            without_planted(product.sum_tile(&outputs), planted, truth),
+            Some(clean)
+        );
         assert_eq!(without_planted(clean, planted, truth), None);
     }
 }

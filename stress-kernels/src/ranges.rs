@@ -70,8 +70,16 @@ impl Precision {
         let [x, y] = [a, c].map(|random| self.within(random, one - 7, 15));
         let [_, product, _] = self.results([x, y, 0]);
         [
-            [self.within(a, tiny, 15), self.within(b, tiny, 31), self.within(c, 1, 7)],
-            [self.within(b, huge, 15), self.within(c, huge, 15), self.within(a, top, 15)],
+            [
+                self.within(a, tiny, 15),
+                self.within(b, tiny, 31),
+                self.within(c, 1, 7),
+            ],
+            [
+                self.within(b, huge, 15),
+                self.within(c, huge, 15),
+                self.within(a, top, 15),
+            ],
             [self.within(c, 0, 0), x, self.within(b, 0, 0)],
             [x, y, product ^ self.sign()],
             [b, a, c].map(|random| self.within(random, one / 2, one)),
@@ -104,14 +112,27 @@ mod tests {
                 Precision::Double => f64::from_bits(bits).classify(),
             };
             let products = |range: usize| -> Vec<_> {
-                (0..5000).map(|step| sort(precision.results(precision.inputs(step)[range])[1])).collect()
+                (0..5000)
+                    .map(|step| sort(precision.results(precision.inputs(step)[range])[1]))
+                    .collect()
             };
-            assert!([Subnormal, Normal].iter().all(|sort| products(0).contains(sort)));
-            assert!([Infinite, Normal].iter().all(|sort| products(1).contains(sort)));
+            assert!(
+                [Subnormal, Normal]
+                    .iter()
+                    .all(|sort| products(0).contains(sort))
+            );
+            assert!(
+                [Infinite, Normal]
+                    .iter()
+                    .all(|sort| products(1).contains(sort))
+            );
             for inputs in (0..5000).map(|step| precision.inputs(step)) {
                 assert!(matches!(sort(inputs[2][0]), Subnormal | Zero));
                 assert!(
-                    inputs.into_iter().flat_map(|it| precision.results(it)).all(|bits| sort(bits) != Nan)
+                    inputs
+                        .into_iter()
+                        .flat_map(|it| precision.results(it))
+                        .all(|bits| sort(bits) != Nan)
                 );
             }
         }

@@ -35,7 +35,9 @@ impl Round {
     /// would be tried again, and might pass.
     pub fn follow_with(&mut self, step: Result<Self, Ending>) -> Result<(), Ending> {
         match step {
-            Err(ending) if ending.kind() == ending::Kind::ToolFailed && self.tally.wrong > 0 => Ok(()),
+            Err(ending) if ending.kind() == ending::Kind::ToolFailed && self.tally.wrong > 0 => {
+                Ok(())
+            }
             step => step.map(|round| self.merge(round)),
         }
     }
@@ -65,7 +67,9 @@ pub fn beside<A: Send, B>(
         let thread = std::thread::Builder::new().spawn_scoped(scope, aside);
         let thread = thread.map_err(|error| unproven(format!("cannot start a thread: {error}")))?;
         let from_here = here();
-        let from_aside = thread.join().map_err(|_| unproven("a test thread failed"))?;
+        let from_aside = thread
+            .join()
+            .map_err(|_| unproven("a test thread failed"))?;
         Ok((from_aside, from_here))
     })
 }
@@ -94,6 +98,10 @@ mod tests {
         assert!(round.follow_with(Err(unproven(""))).is_err());
         round.wrong(Miscompare::default());
         assert!(round.follow_with(Err(unproven(""))).is_ok() && round.samples.len() == 1);
-        assert!(round.follow_with(Err(Ending::new(ending::Kind::Crashed, ""))).is_err());
+        assert!(
+            round
+                .follow_with(Err(Ending::new(ending::Kind::Crashed, "")))
+                .is_err()
+        );
     }
 }

@@ -28,11 +28,23 @@ impl Tensor {
     /// Of an exact test. `None` where the card has no such tensor cores.
     pub fn of(test: Test, target: u32) -> Option<Self> {
         let layout = match (target, test) {
-            (80.., Test::TensorFp64) => Layout::Groups { row_halves: 1, depth: 1 },
+            (80.., Test::TensorFp64) => Layout::Groups {
+                row_halves: 1,
+                depth: 1,
+            },
             (80.., Test::TensorFp16 | Test::TensorBf16 | Test::TensorTf32 | Test::TensorInt8)
-            | (89.., Test::TensorFp8) => Layout::Groups { row_halves: 2, depth: 2 },
-            (75.., Test::TensorFp16) => Layout::Groups { row_halves: 2, depth: 1 },
-            (75.., Test::TensorInt8) => Layout::Groups { row_halves: 1, depth: 1 },
+            | (89.., Test::TensorFp8) => Layout::Groups {
+                row_halves: 2,
+                depth: 2,
+            },
+            (75.., Test::TensorFp16) => Layout::Groups {
+                row_halves: 2,
+                depth: 1,
+            },
+            (75.., Test::TensorInt8) => Layout::Groups {
+                row_halves: 1,
+                depth: 1,
+            },
             (70.., Test::TensorFp16) => Layout::QuadPairs,
             _ => return None,
         };
@@ -54,11 +66,16 @@ impl Tensor {
         };
         match self.test {
             Test::TensorInt8 => bits.to_le_bytes().map(|byte| (byte as i8).into()),
-            Test::TensorFp8 => {
-                bits.to_le_bytes().map(|byte| (8 + i32::from(byte & 7)) * (1 - 2 * i32::from(byte >> 7)))
-            }
+            Test::TensorFp8 => bits
+                .to_le_bytes()
+                .map(|byte| (8 + i32::from(byte & 7)) * (1 - 2 * i32::from(byte >> 7))),
             Test::TensorTf32 => [number(31, 19), 0, 0, 0],
-            Test::TensorFp64 => [(1 << 20 | bits as i32 & 0xF_FFFF) * (1 - 2 * (bits >> 31) as i32), 0, 0, 0],
+            Test::TensorFp64 => [
+                (1 << 20 | bits as i32 & 0xF_FFFF) * (1 - 2 * (bits >> 31) as i32),
+                0,
+                0,
+                0,
+            ],
             Test::TensorBf16 => [number(15, 3), number(31, 19), 0, 0],
             _ => [number(15, 6), number(31, 22), 0, 0],
         }
@@ -75,9 +92,14 @@ impl Tensor {
     fn terms(self, lane: usize, output: usize) -> Vec<[usize; 4]> {
         match self.layout {
             Layout::QuadPairs => {
-                let (row, column) = ((lane & 1) + (output & 2) + lane / 16 * 4, (output & 5) + (lane & 2));
+                let (row, column) = (
+                    (lane & 1) + (output & 2) + lane / 16 * 4,
+                    (output & 5) + (lane & 2),
+                );
                 let holder = |index: usize| (lane & 12) + index % 4 + index / 4 * 16;
-                (0..2).map(|register| [holder(row), register, holder(column), register]).collect()
+                (0..2)
+                    .map(|register| [holder(row), register, holder(column), register])
+                    .collect()
             }
             Layout::Groups { row_halves, depth } => {
                 let column = lane % 4 * 2 + output % 2;
@@ -104,33 +126,48 @@ impl Tensor {
     }
 
     pub fn flops(self, steps: u32) -> u64 {
-        (2 * PRODUCTS * 32 * self.outputs() * self.terms(0, 0).len() * self.values_a_register()) as u64
+        (2 * PRODUCTS * 32 * self.outputs() * self.terms(0, 0).len() * self.values_a_register())
+            as u64
             * u64::from(steps)
     }
 
     pub fn digest(self, seed: u64, steps: u32) -> u32 {
         let mut digests = [0; 32];
-        let repeats = if self.test == Test::TensorFp8 { 1 } else { steps.clamp(1, MOST_REPEATS) };
-        let terms: [Vec<_>; 32] =
-            std::array::from_fn(|lane| (0..self.outputs()).map(|output| self.terms(lane, output)).collect());
+        let repeats = if self.test == Test::TensorFp8 {
+            1
+        } else {
+            steps.clamp(1, MOST_REPEATS)
+        };
+        let terms: [Vec<_>; 32] = std::array::from_fn(|lane| {
+            (0..self.outputs())
+                .map(|output| self.terms(lane, output))
+                .collect()
+        });
         for done in (0..u64::from(steps)).step_by(repeats as usize) {
             let registers: [[_; 16]; 32] = std::array::from_fn(|lane| {
                 let first = mix(seed.wrapping_add(lane as u64)).wrapping_add(done * 16);
-                std::array::from_fn(|index| self.values(scramble(first.wrapping_add(index as u64)) as u32))
+                std::array::from_fn(|index| {
+                    self.values(scramble(first.wrapping_add(index as u64)) as u32)
+                })
             });
             for (digest, terms) in digests.iter_mut().zip(&terms) {
-                for (product, terms) in
-                    (0..PRODUCTS).flat_map(|product| terms.iter().map(move |terms| (product, terms)))
+                for (product, terms) in (0..PRODUCTS)
+                    .flat_map(|product| terms.iter().map(move |terms| (product, terms)))
                 {
                     let dot = |&[a_lane, a, b_lane, b]: &[usize; 4]| {
                         let (a, b) = (
                             registers[a_lane][product / 4 * 4 + a],
                             registers[b_lane][8 + product % 4 * 2 + b],
                         );
-                        a.into_iter().zip(b).map(|(a, b)| i64::from(a) * i64::from(b)).sum::<i64>()
+                        a.into_iter()
+                            .zip(b)
+                            .map(|(a, b)| i64::from(a) * i64::from(b))
+                            .sum::<i64>()
                     };
-                    *digest =
-                        self.absorb_sum(*digest, terms.iter().map(dot).sum::<i64>() * i64::from(repeats));
+                    *digest = self.absorb_sum(
+                        *digest,
+                        terms.iter().map(dot).sum::<i64>() * i64::from(repeats),
+                    );
                 }
             }
         }

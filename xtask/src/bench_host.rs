@@ -53,13 +53,17 @@ impl Supervisor for Turns {
     fn alive(&self) {}
 
     fn observe(&self, fact: Fact) {
-        let (Fact::Tally(tally), Ok(mut state)) = (fact, self.state.lock()) else { return };
+        let (Fact::Tally(tally), Ok(mut state)) = (fact, self.state.lock()) else {
+            return;
+        };
         let so_far = Duration::from_nanos(tally.busy_ns);
         let march = so_far - std::mem::replace(&mut state.march_so_far, so_far);
         let began = Instant::now();
         let jobs = state.maps.iter_mut().map(|(core, map)| (*core, map));
         if together(jobs, |_, map| fastest_passes(bytemuck::cast_slice_mut(map))).is_ok() {
-            state.rounds.push([march, began.elapsed()].map(|time| time.as_secs_f64()));
+            state
+                .rounds
+                .push([march, began.elapsed()].map(|time| time.as_secs_f64()));
         }
     }
 
@@ -77,28 +81,62 @@ fn huge_pages() -> std::io::Result<MmapMut> {
 }
 
 fn take_turns(cores: &[usize]) -> Result<Vec<[f64; 2]>> {
-    let maps = together(cores.iter().map(|&core| (core, ())), |core, ()| huge_pages().map(|map| (core, map)));
-    let maps =
-        maps.map_err(|ending| anyhow::anyhow!(ending.detail))?.into_iter().collect::<Result<_, _>>()?;
-    let state = State { maps, march_so_far: Duration::ZERO, rounds: Vec::new() };
-    let turns = Turns { began: Instant::now(), state: Mutex::new(state) };
+    let maps = together(cores.iter().map(|&core| (core, ())), |core, ()| {
+        huge_pages().map(|map| (core, map))
+    });
+    let maps = maps
+        .map_err(|ending| anyhow::anyhow!(ending.detail))?
+        .into_iter()
+        .collect::<Result<_, _>>()?;
+    let state = State {
+        maps,
+        march_so_far: Duration::ZERO,
+        rounds: Vec::new(),
+    };
+    let turns = Turns {
+        began: Instant::now(),
+        state: Mutex::new(state),
+    };
     let stress = Stress {
-        tests: vec![TestPlan { test: Test::March.into(), min_rounds: ROUNDS, first_round: 0 }],
+        tests: vec![TestPlan {
+            test: Test::March.into(),
+            min_rounds: ROUNDS,
+            first_round: 0,
+        }],
         memory_bytes: (cores.len() * BYTES_A_THREAD) as u64,
         ..Stress::default()
     };
     // On a thread of its own, since it lowers the priority of the one that it runs on.
-    let ending = std::thread::scope(|scope| scope.spawn(|| stress_kernels::run(&stress, 1, &turns)).join());
+    let ending = std::thread::scope(|scope| {
+        scope
+            .spawn(|| stress_kernels::run(&stress, 1, &turns))
+            .join()
+    });
     let ending = ending.ok().context("the march failed")?;
-    ensure!(ending.kind() == ending::Kind::Completed, "{}", ending.detail);
-    Ok(turns.state.into_inner().ok().context("the unchecked loop failed")?.rounds)
+    ensure!(
+        ending.kind() == ending::Kind::Completed,
+        "{}",
+        ending.detail
+    );
+    Ok(turns
+        .state
+        .into_inner()
+        .ok()
+        .context("the unchecked loop failed")?
+        .rounds)
 }
 
 fn stressapptest(bytes: u64, threads: u32) -> Result<f64> {
     let arguments = format!("-M {} -m {threads} -s {SECONDS}", bytes >> 20);
     let output = crate::output_of(Command::new("stressapptest").args(arguments.split(' ')))?;
-    let rate = output.lines().find(|line| line.contains("Memory Copy:")).and_then(|it| it.rsplit(' ').next());
-    let rate: f64 = rate.context("stressapptest gave no rate")?.trim_end_matches("MB/s").parse()?;
+    let rate = output
+        .lines()
+        .find(|line| line.contains("Memory Copy:"))
+        .and_then(|it| it.rsplit(' ').next());
+    let rate: f64 = rate
+        .context("stressapptest gave no rate")?
+        .trim_end_matches("MB/s")
+        .parse()?;
     // It counts each byte twice, as read and as written.
     Ok(rate / 2.0)
 }
@@ -128,13 +166,21 @@ fn flip(line: &mut Line, ahead_bytes: isize) {
 #[inline(always)]
 fn passes(words: &mut [u64]) {
     use std::hint::black_box;
-    black_box(&mut *words).iter_mut().zip(0..).for_each(|(word, number)| *word = number);
+    black_box(&mut *words)
+        .iter_mut()
+        .zip(0..)
+        .for_each(|(word, number)| *word = number);
     let lines: &mut [Line] = words.as_chunks_mut().0;
     for _ in 0..2 {
-        black_box(&mut *lines).iter_mut().for_each(|line| flip(line, PAGE_BYTES));
+        black_box(&mut *lines)
+            .iter_mut()
+            .for_each(|line| flip(line, PAGE_BYTES));
     }
     for _ in 0..2 {
-        black_box(&mut *lines).iter_mut().rev().for_each(|line| flip(line, -PAGE_BYTES));
+        black_box(&mut *lines)
+            .iter_mut()
+            .rev()
+            .for_each(|line| flip(line, -PAGE_BYTES));
     }
     let mut all = Line::default();
     for line in black_box(&*lines).iter().rev() {
@@ -201,6 +247,9 @@ pub fn run() -> Result<()> {
         times >= LEAST_TIMES_STRESSAPPTEST,
         "that is less than {LEAST_TIMES_STRESSAPPTEST} times stressapptest"
     );
-    ensure!(share >= LEAST_SHARE_OF_UNCHECKED, "the check costs too much");
+    ensure!(
+        share >= LEAST_SHARE_OF_UNCHECKED,
+        "the check costs too much"
+    );
     Ok(())
 }

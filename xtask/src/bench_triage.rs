@@ -18,8 +18,11 @@ const CAPACITY: i32 = 12;
 
 /// Many ranks of a training job, with the noise of their libraries, and about one line in 200 that a pattern stops on.
 fn write_log(path: &Path, bytes: usize) -> Result<()> {
-    let (mut out, mut random, mut written) =
-        (BufWriter::new(File::create(path)?), fastrand::Rng::with_seed(1), 0);
+    let (mut out, mut random, mut written) = (
+        BufWriter::new(File::create(path)?),
+        fastrand::Rng::with_seed(1),
+        0,
+    );
     for step in 0.. {
         let (rank, loss, ms) = (random.u32(..64), 2.0 + random.f32(), random.u32(380..420));
         let time = format!(
@@ -59,7 +62,9 @@ fn write_log(path: &Path, bytes: usize) -> Result<()> {
             break;
         }
     }
-    out.write_all(b"\n[rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n")?;
+    out.write_all(
+        b"\n[rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n",
+    )?;
     Ok(out.flush()?)
 }
 
@@ -71,25 +76,43 @@ fn measure(command: &mut Command, status: i32) -> Result<(f64, f64)> {
         .spawn()
         .with_context(|| format!("cannot start {:?}", command.get_program()))?
         .wait4()?;
-    ensure!(used.status.code() == Some(status), "{command:?} ended with {}", used.status);
-    Ok((began.elapsed().as_secs_f64(), used.rusage.maxrss as f64 / f64::from(1 << 20)))
+    ensure!(
+        used.status.code() == Some(status),
+        "{command:?} ended with {}",
+        used.status
+    );
+    Ok((
+        began.elapsed().as_secs_f64(),
+        used.rusage.maxrss as f64 / f64::from(1 << 20),
+    ))
 }
 
 pub fn run() -> Result<()> {
     crate::build_release()?;
     let folder = crate::target_dir().join("bench");
-    let (large, small, patterns) =
-        (folder.join("large.log"), folder.join("small.log"), folder.join("patterns"));
+    let (large, small, patterns) = (
+        folder.join("large.log"),
+        folder.join("small.log"),
+        folder.join("patterns"),
+    );
     fs::create_dir_all(&folder)?;
     write_log(&large, 1 << 30)?;
     write_log(&small, 1 << 26)?;
     fs::write(
         &patterns,
-        Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?.search_patterns().join("\n"),
+        Signatures::new(Vec::new())
+            .map_err(anyhow::Error::msg)?
+            .search_patterns()
+            .join("\n"),
     )?;
 
     let triage = |log| {
-        measure(Command::new(crate::target_dir().join("release/fleetctl")).arg("triage").arg(log), CAPACITY)
+        measure(
+            Command::new(crate::target_dir().join("release/fleetctl"))
+                .arg("triage")
+                .arg(log),
+            CAPACITY,
+        )
     };
     let flags = [
         "--no-config",
@@ -102,7 +125,9 @@ pub fn run() -> Result<()> {
         "--file",
     ];
     let ripgrep = || measure(Command::new("rg").args(flags).arg(&patterns).arg(&large), 0);
-    let mut runs = (0..RUNS).map(|_| Ok((triage(&large)?, ripgrep()?.0))).collect::<Result<Vec<_>>>()?;
+    let mut runs = (0..RUNS)
+        .map(|_| Ok((triage(&large)?, ripgrep()?.0)))
+        .collect::<Result<Vec<_>>>()?;
     runs.sort_by(|left, right| (left.0.0 / left.1).total_cmp(&(right.0.0 / right.1)));
     let (((seconds, mib), peer), small_mib) = (runs[RUNS / 2], triage(&small)?.1);
     fs::remove_dir_all(folder)?;

@@ -7,8 +7,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 /// NVRTC stays at 11.8 because CUDA 13 cannot target Maxwell; ptxas 12.9 knows both sm_50 and sm_120.
-const WHEELS: [&str; 3] =
-    ["nvidia-cuda-nvrtc-cu11==11.8.89", "nvidia-cuda-nvcc-cu12==12.9.86", "nvidia-cuda-nvdisasm==13.5.76"];
+const WHEELS: [&str; 3] = [
+    "nvidia-cuda-nvrtc-cu11==11.8.89",
+    "nvidia-cuda-nvcc-cu12==12.9.86",
+    "nvidia-cuda-nvdisasm==13.5.76",
+];
 
 pub struct CudaTools {
     pub nvrtc_folder: PathBuf,
@@ -22,7 +25,15 @@ impl CudaTools {
         let (receipt, wanted) = (folder.join("installed"), WHEELS.join("\n"));
         if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
             eprintln!("Installing {} into {}", WHEELS.join(", "), folder.display());
-            let pip = ["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"];
+            let pip = [
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-deps",
+                "--upgrade",
+                "--target",
+            ];
             crate::output_of(Command::new("python3").args(pip).arg(&folder).args(WHEELS))
                 .context("this chore needs python3 with pip, to fetch the CUDA compiler")?;
             fs::write(receipt, wanted)?;

@@ -15,13 +15,31 @@ const WHEELS: [&str; 2] = ["ziglang==0.15.2", "cargo-zigbuild==0.24.1"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FILES: [(&str, &str); 9] = [
     ("deploy/systemd/config.toml", "etc/fleetctl/config.toml"),
-    ("deploy/systemd/fleetctl-agent.service", "usr/lib/systemd/system/fleetctl-agent.service"),
-    ("deploy/systemd/fleetctl-coordinator.service", "usr/lib/systemd/system/fleetctl-coordinator.service"),
-    ("deploy/systemd/tmpfiles.conf", "usr/lib/tmpfiles.d/fleetctl.conf"),
+    (
+        "deploy/systemd/fleetctl-agent.service",
+        "usr/lib/systemd/system/fleetctl-agent.service",
+    ),
+    (
+        "deploy/systemd/fleetctl-coordinator.service",
+        "usr/lib/systemd/system/fleetctl-coordinator.service",
+    ),
+    (
+        "deploy/systemd/tmpfiles.conf",
+        "usr/lib/tmpfiles.d/fleetctl.conf",
+    ),
     ("deploy/slurm/epilog", "usr/lib/fleetctl/slurm-epilog"),
-    ("deploy/slurm/health-check", "usr/lib/fleetctl/slurm-health-check"),
-    ("deploy/kubernetes/node-problem-detector.json", "usr/share/fleetctl/node-problem-detector.json"),
-    ("deploy/monitoring/alerts.yml", "usr/share/fleetctl/alerts.yml"),
+    (
+        "deploy/slurm/health-check",
+        "usr/lib/fleetctl/slurm-health-check",
+    ),
+    (
+        "deploy/kubernetes/node-problem-detector.json",
+        "usr/share/fleetctl/node-problem-detector.json",
+    ),
+    (
+        "deploy/monitoring/alerts.yml",
+        "usr/share/fleetctl/alerts.yml",
+    ),
     ("LICENSE", "usr/share/doc/fleetctl/copyright"),
 ];
 const COMPLETIONS: [(&str, &str); 3] = [
@@ -31,8 +49,10 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 
 fn build() -> Result<PathBuf> {
-    let (tools, target) =
-        (target_dir().join("dist-tools"), format!("{}-unknown-linux-gnu", std::env::consts::ARCH));
+    let (tools, target) = (
+        target_dir().join("dist-tools"),
+        format!("{}-unknown-linux-gnu", std::env::consts::ARCH),
+    );
     if !tools.join("bin/cargo-zigbuild").exists() {
         output_of(
             Command::new("python3")
@@ -48,11 +68,21 @@ fn build() -> Result<PathBuf> {
         .env("PYTHONPATH", &tools)
         .env("CARGO_PROFILE_RELEASE_STRIP", "symbols");
     build
-        .args(["zigbuild", "--release", "--locked", "--package", "fleetctl", "--target"])
+        .args([
+            "zigbuild",
+            "--release",
+            "--locked",
+            "--package",
+            "fleetctl",
+            "--target",
+        ])
         .arg(format!("{target}.{}.{}", GLIBC.0, GLIBC.1));
     ensure!(build.status()?.success(), "the build failed");
     let binary = target_dir().join(target).join("release/fleetctl");
-    ensure!(glibc_needed(&binary)? <= GLIBC, "the binary needs a newer glibc than {GLIBC:?}");
+    ensure!(
+        glibc_needed(&binary)? <= GLIBC,
+        "the binary needs a newer glibc than {GLIBC:?}"
+    );
     Ok(binary)
 }
 
@@ -62,11 +92,19 @@ fn glibc_needed(binary: &Path) -> Result<(u32, u32)> {
         let mut numbers = word.strip_prefix("GLIBC_")?.split('.').map(str::parse);
         numbers.next()?.ok().zip(numbers.next()?.ok())
     };
-    versions.split_whitespace().filter_map(version).max().context("the binary does not use glibc")
+    versions
+        .split_whitespace()
+        .filter_map(version)
+        .max()
+        .context("the binary does not use glibc")
 }
 
 fn put(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mode = if bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF") { 0o755 } else { 0o644 };
+    let mode = if bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF") {
+        0o755
+    } else {
+        0o644
+    };
     fs::create_dir_all(path.with_file_name(""))?;
     fs::write(path, bytes)?;
     Ok(fs::set_permissions(path, fs::Permissions::from_mode(mode))?)
@@ -78,7 +116,10 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
         put(&tree.join(to), &fs::read(workspace_root().join(from))?)?;
     }
     for (shell, to) in COMPLETIONS {
-        put(&tree.join(to), output_of(Command::new(binary).args(["completions", shell]))?.as_bytes())?;
+        put(
+            &tree.join(to),
+            output_of(Command::new(binary).args(["completions", shell]))?.as_bytes(),
+        )?;
     }
     let pages = tree.join("usr/share/man/man1");
     output_of(Command::new(binary).arg("man").arg(&pages))?;
@@ -94,22 +135,33 @@ fn add_control(tree: &Path, architecture: &str, (major, minor): (u32, u32)) -> R
          No service is started on install.\n"
     );
     put(&tree.join("DEBIAN/control"), control.as_bytes())?;
-    put(&tree.join("DEBIAN/conffiles"), b"/etc/fleetctl/config.toml\n")?;
+    put(
+        &tree.join("DEBIAN/conffiles"),
+        b"/etc/fleetctl/config.toml\n",
+    )?;
     ["postinst", "prerm"].iter().try_for_each(|name| {
-        put(&tree.join("DEBIAN").join(name), &fs::read(workspace_root().join("deploy/debian").join(name))?)
+        put(
+            &tree.join("DEBIAN").join(name),
+            &fs::read(workspace_root().join("deploy/debian").join(name))?,
+        )
     })
 }
 
 pub fn run(binary: Option<PathBuf>, folder: Option<PathBuf>) -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    let (binary, folder) =
-        (std::path::absolute(binary.map_or_else(build, Ok)?)?, folder.unwrap_or(target_dir().join("dist")));
+    let (binary, folder) = (
+        std::path::absolute(binary.map_or_else(build, Ok)?)?,
+        folder.unwrap_or(target_dir().join("dist")),
+    );
     let (scratch, name, glibc) = (
         tempfile::tempdir()?,
         format!("fleetctl-{VERSION}-{}", std::env::consts::ARCH),
         glibc_needed(&binary)?,
     );
-    let (tree, tarball) = (scratch.path().join(&name), folder.join(format!("{name}.tar.gz")));
+    let (tree, tarball) = (
+        scratch.path().join(&name),
+        folder.join(format!("{name}.tar.gz")),
+    );
     fs::create_dir_all(&folder)?;
     lay_out(&binary, &tree)?;
     output_of(
@@ -127,7 +179,10 @@ pub fn run(binary: Option<PathBuf>, folder: Option<PathBuf>) -> Result<()> {
     add_control(&tree, architecture.trim(), glibc)?;
     // Every dpkg reads gzip.
     output_of(
-        Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).arg(&tree).arg(&package),
+        Command::new("dpkg-deb")
+            .args(["--root-owner-group", "-Zgzip", "--build"])
+            .arg(&tree)
+            .arg(&package),
     )?;
     for path in [tarball, package] {
         println!(

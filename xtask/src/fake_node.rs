@@ -11,7 +11,10 @@ const MEMORY_BYTES: u64 = 80 << 30;
 pub fn inventory(number: usize, cards: u32) -> Inventory {
     let card = |index: u32| Gpu {
         index,
-        uuid: format!("GPU-{:08x}-0000-4000-8000-{index:012x}", (number as u32).wrapping_mul(0x9E37_79B1)),
+        uuid: format!(
+            "GPU-{:08x}-0000-4000-8000-{index:012x}",
+            (number as u32).wrapping_mul(0x9E37_79B1)
+        ),
         pci_address: format!("0000:{:02x}:00.0", 0x18 + 16 * index),
         serial: format!("165{number:08}{index:02}"),
         model: "NVIDIA H100 80GB HBM3".into(),
@@ -26,10 +29,17 @@ pub fn inventory(number: usize, cards: u32) -> Inventory {
         node: format!("n{number:05}"),
         labels: [("rack".into(), format!("r{}", number / 8))].into(),
         host: Some(Host::default()),
-        driver: Some(Driver { version: "570.86.15".into(), simulated: true, ..Driver::default() }),
+        driver: Some(Driver {
+            version: "570.86.15".into(),
+            simulated: true,
+            ..Driver::default()
+        }),
         pci_cards: gpus
             .iter()
-            .map(|gpu| PciCard { address: gpu.pci_address.clone(), ..PciCard::default() })
+            .map(|gpu| PciCard {
+                address: gpu.pci_address.clone(),
+                ..PciCard::default()
+            })
             .collect(),
         gpus,
         ..Inventory::default()
@@ -40,7 +50,10 @@ pub fn inventory(number: usize, cards: u32) -> Inventory {
 pub fn observations(node: &Inventory, task: &Task, bad: &str) -> Vec<Observation> {
     let mut facts = Vec::new();
     if let Some(stress) = task.stress() {
-        let (is_link, is_bad) = (stress.peer.is_some(), stress.peer.is_none() && task.device() == bad);
+        let (is_link, is_bad) = (
+            stress.peer.is_some(),
+            stress.peer.is_none() && task.device() == bad,
+        );
         let code_path = if is_link { "direct" } else { "ptx" }.into();
         facts.push(Fact::Coverage(Coverage {
             tested_bytes: MEMORY_BYTES,
@@ -49,7 +62,13 @@ pub fn observations(node: &Inventory, task: &Task, bad: &str) -> Vec<Observation
             code_path,
             ..Coverage::default()
         }));
-        let spread = |mean| Some(Spread { min: mean, mean, max: mean });
+        let spread = |mean| {
+            Some(Spread {
+                min: mean,
+                mean,
+                max: mean,
+            })
+        };
         let window = TelemetryWindow {
             readings: 100,
             temperature_c: spread(70.0),
@@ -57,8 +76,15 @@ pub fn observations(node: &Inventory, task: &Task, bad: &str) -> Vec<Observation
             sm_clock_mhz: spread(1900.0),
             ..Default::default()
         };
-        facts.extend(vec![Fact::Telemetry(window); if is_link { 0 } else { WINDOWS }]);
-        let samples = vec![Miscompare { offset: 4096, got: 1 << 17, ..Miscompare::default() }];
+        facts.extend(vec![
+            Fact::Telemetry(window);
+            if is_link { 0 } else { WINDOWS }
+        ]);
+        let samples = vec![Miscompare {
+            offset: 4096,
+            got: 1 << 17,
+            ..Miscompare::default()
+        }];
         facts.extend(is_bad.then(|| {
             Fact::Miscompares(Miscompares {
                 test: Test::March.into(),

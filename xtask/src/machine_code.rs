@@ -19,31 +19,44 @@ type Need = (&'static str, &'static [&'static str], usize);
 fn needs(kernel: &str) -> Result<&'static [Need]> {
     const WIDE: &[&str] = &["128"];
     // The three sorts of input to a tensor vote have one loop.
-    Ok(match kernel.trim_end_matches("_entropy").trim_end_matches("_ranges") {
-        "memory_write" => &[("STG", WIDE, 4)],
-        "memory_check" => &[("LDG", WIDE, 4), ("ISETP", &[], 8), ("ATOMG", &["ADD"], 8)],
-        "memory_check_write" => {
-            &[("LDG", WIDE, 4), ("STG", WIDE, 4), ("ISETP", &[], 8), ("ATOMG", &["ADD"], 8)]
-        }
-        "matmul_product" => &[("LDG", WIDE, 2), ("LDS", WIDE, 32), ("FFMA", &[], 512)],
-        "matmul_check" => &[("LDG", WIDE, 1), ("STG", WIDE, 1), ("F2I", &[], 4), ("ISETP", &[], 4)],
-        "vote_fp32" => &[("FFMA", &[], 1), ("FMUL", &[], 1), ("FADD", &[], 1)],
-        "vote_fused" => &[("FFMA", &[], 32)],
-        "vote_fp64" => &[("DFMA", &[], 1), ("DMUL", &[], 1), ("DADD", &[], 1)],
-        "ranges_fp32" => &[("FFMA", &[], 5), ("FMUL", &[], 5), ("FADD", &[], 5)],
-        "ranges_fp64" => &[("DFMA", &[], 5), ("DMUL", &[], 5), ("DADD", &[], 5)],
-        "vote_int" => &[("IMAD", &[], 2), ("POPC", &[], 1), ("SHF", &[], 2)],
-        "vote_special" => &[("MUFU", &[], 6)],
-        "vote_shared" => &[("STS", WIDE, 1), ("LDS", WIDE, 1)],
-        "vote_atomics" => &[("ATOMS", &[], 4), ("ATOMG", &[], 1)],
-        "tensor_fp16" | "tensor_bf16" | "tensor_tf32" => &[("HMMA", &[], 8)],
-        "tensor_int8" => &[("IMMA", &[], 8)],
-        "tensor_fp64" => &[("DMMA", &[], 8)],
-        "tensor_fp8" => &[("QMMA", &[], 8)],
-        "matmul_inputs" | "matmul_inputs_bf16" | "matmul_inputs_fp8" | "nothing" => &[],
-        "squares" | "squares_unguarded" | "fill" => &[],
-        _ => bail!("say in xtask/src/machine_code.rs what the loop of {kernel} must hold"),
-    })
+    Ok(
+        match kernel
+            .trim_end_matches("_entropy")
+            .trim_end_matches("_ranges")
+        {
+            "memory_write" => &[("STG", WIDE, 4)],
+            "memory_check" => &[("LDG", WIDE, 4), ("ISETP", &[], 8), ("ATOMG", &["ADD"], 8)],
+            "memory_check_write" => &[
+                ("LDG", WIDE, 4),
+                ("STG", WIDE, 4),
+                ("ISETP", &[], 8),
+                ("ATOMG", &["ADD"], 8),
+            ],
+            "matmul_product" => &[("LDG", WIDE, 2), ("LDS", WIDE, 32), ("FFMA", &[], 512)],
+            "matmul_check" => &[
+                ("LDG", WIDE, 1),
+                ("STG", WIDE, 1),
+                ("F2I", &[], 4),
+                ("ISETP", &[], 4),
+            ],
+            "vote_fp32" => &[("FFMA", &[], 1), ("FMUL", &[], 1), ("FADD", &[], 1)],
+            "vote_fused" => &[("FFMA", &[], 32)],
+            "vote_fp64" => &[("DFMA", &[], 1), ("DMUL", &[], 1), ("DADD", &[], 1)],
+            "ranges_fp32" => &[("FFMA", &[], 5), ("FMUL", &[], 5), ("FADD", &[], 5)],
+            "ranges_fp64" => &[("DFMA", &[], 5), ("DMUL", &[], 5), ("DADD", &[], 5)],
+            "vote_int" => &[("IMAD", &[], 2), ("POPC", &[], 1), ("SHF", &[], 2)],
+            "vote_special" => &[("MUFU", &[], 6)],
+            "vote_shared" => &[("STS", WIDE, 1), ("LDS", WIDE, 1)],
+            "vote_atomics" => &[("ATOMS", &[], 4), ("ATOMG", &[], 1)],
+            "tensor_fp16" | "tensor_bf16" | "tensor_tf32" => &[("HMMA", &[], 8)],
+            "tensor_int8" => &[("IMMA", &[], 8)],
+            "tensor_fp64" => &[("DMMA", &[], 8)],
+            "tensor_fp8" => &[("QMMA", &[], 8)],
+            "matmul_inputs" | "matmul_inputs_bf16" | "matmul_inputs_fp8" | "nothing" => &[],
+            "squares" | "squares_unguarded" | "fill" => &[],
+            _ => bail!("say in xtask/src/machine_code.rs what the loop of {kernel} must hold"),
+        },
+    )
 }
 
 pub fn inspect(tools: &CudaTools, ptx: &Path, oldest: u32) -> Result<()> {
@@ -57,24 +70,49 @@ pub fn inspect(tools: &CudaTools, ptx: &Path, oldest: u32) -> Result<()> {
     let cubin = crate::target_dir().join("inspected.cubin");
     for &target in &targets {
         let mut ptxas = Command::new(&tools.ptxas);
-        ptxas.args(["--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"]);
-        crate::output_of(ptxas.arg(format!("--gpu-name=sm_{target}")).arg("-o").arg(&cubin).arg(ptx))?;
+        ptxas.args([
+            "--warn-on-spills",
+            "--warn-on-local-memory-usage",
+            "--warning-as-error",
+        ]);
+        crate::output_of(
+            ptxas
+                .arg(format!("--gpu-name=sm_{target}"))
+                .arg("-o")
+                .arg(&cubin)
+                .arg(ptx),
+        )?;
         if target >= OLDEST_DISASSEMBLED {
-            let listing = crate::output_of(Command::new(&tools.nvdisasm).arg("--print-code").arg(&cubin))?;
-            check_listing(&listing).with_context(|| format!("{} for sm_{target}", ptx.display()))?;
+            let listing = crate::output_of(
+                Command::new(&tools.nvdisasm)
+                    .arg("--print-code")
+                    .arg(&cubin),
+            )?;
+            check_listing(&listing)
+                .with_context(|| format!("{} for sm_{target}", ptx.display()))?;
         }
     }
-    println!("{}: assembles with no spills for {targets:?}, and its loops are intact", ptx.display());
+    println!(
+        "{}: assembles with no spills for {targets:?}, and its loops are intact",
+        ptx.display()
+    );
     Ok(())
 }
 
 fn check_listing(listing: &str) -> Result<()> {
-    let kernels: Vec<_> = listing.split("\n.text.").skip(1).filter_map(|text| text.split_once(':')).collect();
+    let kernels: Vec<_> = listing
+        .split("\n.text.")
+        .skip(1)
+        .filter_map(|text| text.split_once(':'))
+        .collect();
     ensure!(!kernels.is_empty(), "nvdisasm listed no kernel");
     for (kernel, code) in kernels {
         let needs = needs(kernel)?;
         let intact = |body: &Vec<&str>| needs.iter().all(|need| count(body, need) >= need.2);
-        ensure!(needs.is_empty() || loops(code).iter().any(intact), "no loop of {kernel} holds {needs:?}");
+        ensure!(
+            needs.is_empty() || loops(code).iter().any(intact),
+            "no loop of {kernel} holds {needs:?}"
+        );
     }
     Ok(())
 }
@@ -94,9 +132,15 @@ fn loops(code: &str) -> Vec<Vec<&str>> {
         if let Some(label) = line.strip_suffix(':') {
             labels.insert(label, opcodes.len());
         } else if let Some((_, instruction)) = line.split_once("*/") {
-            let opcode = instruction.split_whitespace().find(|word| !word.starts_with('@')).unwrap_or("");
+            let opcode = instruction
+                .split_whitespace()
+                .find(|word| !word.starts_with('@'))
+                .unwrap_or("");
             opcodes.push(opcode);
-            let target = instruction.split(['(', ')']).nth(1).and_then(|label| labels.get(label));
+            let target = instruction
+                .split(['(', ')'])
+                .nth(1)
+                .and_then(|label| labels.get(label));
             if let (true, Some(&start)) = (opcode.starts_with("BRA"), target) {
                 loops.push(opcodes[start..].to_vec());
             }
@@ -110,9 +154,17 @@ mod tests {
     use super::check_listing;
 
     fn listing(before: &str, inside: &str) -> String {
-        let lines =
-            |opcodes: &str| opcodes.split(' ').map(|op| format!("/*0*/ {op} R0 ;\n")).collect::<String>();
-        format!("\n.text.vote_fp32:\n{}.L_x_0:\n{}/*0*/ @P0 BRA `(.L_x_0) ;\n", lines(before), lines(inside))
+        let lines = |opcodes: &str| {
+            opcodes
+                .split(' ')
+                .map(|op| format!("/*0*/ {op} R0 ;\n"))
+                .collect::<String>()
+        };
+        format!(
+            "\n.text.vote_fp32:\n{}.L_x_0:\n{}/*0*/ @P0 BRA `(.L_x_0) ;\n",
+            lines(before),
+            lines(inside)
+        )
     }
 
     #[test]

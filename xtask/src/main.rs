@@ -49,7 +49,11 @@ enum Chore {
     Bench(Bench),
     /// The load in `bench fleet`
     #[command(hide = true)]
-    Generator { first: usize, count: usize, folder: PathBuf },
+    Generator {
+        first: usize,
+        count: usize,
+        folder: PathBuf,
+    },
     /// The peer in `bench detection`
     #[command(hide = true)]
     Baseline { uuid: Option<String> },
@@ -83,7 +87,11 @@ fn main() -> Result<()> {
         Chore::Bench(Bench::Detection { fresh }) => bench_detection::run(fresh),
         Chore::Baseline { uuid } => bench_detection::baseline::run(uuid.as_deref()),
         Chore::Bench(Bench::Fleet) => bench_fleet::run(),
-        Chore::Generator { first, count, folder } => bench_fleet::generator::run(first, count, &folder),
+        Chore::Generator {
+            first,
+            count,
+            folder,
+        } => bench_fleet::generator::run(first, count, &folder),
         Chore::Bench(Bench::Host) => bench_host::run(),
         Chore::Bench(Bench::Triage) => bench_triage::run(),
     }
@@ -101,7 +109,9 @@ fn target_dir() -> PathBuf {
 /// The whole workspace: a part of it would get other features, and be built anew.
 fn build_release() -> Result<()> {
     let mut build = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    build.current_dir(workspace_root()).args(["build", "--release", "--locked", "--workspace"]);
+    build
+        .current_dir(workspace_root())
+        .args(["build", "--release", "--locked", "--workspace"]);
     ensure!(build.status()?.success(), "the build failed");
     Ok(())
 }
@@ -109,15 +119,22 @@ fn build_release() -> Result<()> {
 /// For a benchmark that does some of the work itself.
 fn again_in_release() -> Result<()> {
     build_release()?;
-    let status =
-        Command::new(target_dir().join("release/xtask")).args(std::env::args_os().skip(1)).status()?;
+    let status = Command::new(target_dir().join("release/xtask"))
+        .args(std::env::args_os().skip(1))
+        .status()?;
     std::process::exit(status.code().unwrap_or(1))
 }
 
 /// Runs a command to its end, and returns stdout followed by stderr.
 fn output_of(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot start {:?}", command.get_program()))?;
+    let output = command
+        .output()
+        .with_context(|| format!("cannot start {:?}", command.get_program()))?;
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    ensure!(output.status.success(), "{command:?} ended with {}:\n{text}", output.status);
+    ensure!(
+        output.status.success(),
+        "{command:?} ended with {}:\n{text}",
+        output.status
+    );
     Ok(text)
 }

@@ -9,8 +9,14 @@ use libloading::Library;
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
-type Create =
-    unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
+type Create = unsafe extern "C" fn(
+    *mut Program,
+    *const c_char,
+    *const c_char,
+    c_int,
+    Strings,
+    Strings,
+) -> c_int;
 type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
 type TextSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Text = unsafe extern "C" fn(Program, *mut u8) -> c_int;
@@ -25,24 +31,40 @@ impl Nvrtc {
         // SAFETY: these are NVIDIA's libraries. NVRTC finds its builtins by name once they are loaded.
         unsafe {
             let _builtins = Library::new(folder.join("libnvrtc-builtins.so.11.8"))?;
-            Ok(Self { library: Library::new(folder.join("libnvrtc.so.11.2"))?, _builtins })
+            Ok(Self {
+                library: Library::new(folder.join("libnvrtc.so.11.2"))?,
+                _builtins,
+            })
         }
     }
 
     pub fn compile(&self, name: &str, source: &str, options: &[String]) -> Result<String> {
         let (c_name, source) = (CString::new(name)?, CString::new(source)?);
-        let options = options.iter().map(|option| CString::new(&**option)).collect::<Result<Vec<_>, _>>()?;
+        let options = options
+            .iter()
+            .map(|option| CString::new(&**option))
+            .collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let (mut program, none) = (std::ptr::null_mut(), std::ptr::null());
         // SAFETY: the signatures are those of nvrtc.h, and every string outlives the calls.
         unsafe {
             let create = self.library.get::<Create>("nvrtcCreateProgram")?;
-            let status = create(&mut program, source.as_ptr(), c_name.as_ptr(), 0, none, none);
+            let status = create(
+                &mut program,
+                source.as_ptr(),
+                c_name.as_ptr(),
+                0,
+                none,
+                none,
+            );
             ensure!(status == 0, "nvrtcCreateProgram gave {status}");
             let compile = self.library.get::<Compile>("nvrtcCompileProgram")?;
             let status = compile(program, options.len() as c_int, options.as_ptr());
             let log = self.text(program, "nvrtcGetProgramLog")?;
-            ensure!(status == 0 && log.trim().is_empty(), "{name} has errors or warnings:\n{log}");
+            ensure!(
+                status == 0 && log.trim().is_empty(),
+                "{name} has errors or warnings:\n{log}"
+            );
             self.text(program, "nvrtcGetPTX")
         }
     }

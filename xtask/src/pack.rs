@@ -18,14 +18,20 @@ pub fn gpu_check() -> Result<()> {
         bytes += fs::copy(target.join("release").join(name), folder.join(name))?;
     }
     let mib = bytes as f64 / f64::from(1 << 20);
-    ensure!(mib < SIZE_LIMIT_MIB, "the pack has {mib:.1} MiB, and must stay under {SIZE_LIMIT_MIB}");
+    ensure!(
+        mib < SIZE_LIMIT_MIB,
+        "the pack has {mib:.1} MiB, and must stay under {SIZE_LIMIT_MIB}"
+    );
     crate::output_of(Command::new("tar").current_dir(&target).args([
         "-czf",
         "gpu-check.tar.gz",
         "gpu-check",
     ]))?;
 
-    println!("Packed {0} ({mib:.1} MiB) and {0}.tar.gz. On the machine with the GPU:", folder.display());
+    println!(
+        "Packed {0} ({mib:.1} MiB) and {0}.tar.gz. On the machine with the GPU:",
+        folder.display()
+    );
     println!("    gpu-check/gpu-check --out RESULTS");
     Ok(())
 }

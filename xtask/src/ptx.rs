@@ -29,16 +29,29 @@ pub fn regenerate(check_only: bool) -> Result<()> {
     for (folder, module, target, version) in MODULES {
         let kernels = crate::workspace_root().join(folder);
         let sources = kernels.join("cuda");
-        let options =
-            [format!("--gpu-architecture=compute_{target}"), format!("--include-path={}", sources.display())];
+        let options = [
+            format!("--gpu-architecture=compute_{target}"),
+            format!("--include-path={}", sources.display()),
+        ];
         let name = format!("{module}.cu");
         let ptx = nvrtc.compile(&name, &fs::read_to_string(sources.join(&name))?, &options)?;
-        ensure!(ptx.contains(COMPILER_STAMP), "NVRTC did not stamp {name} with{COMPILER_STAMP}");
-        let ptx = format!("{}\n", ptx.replace(COMPILER_STAMP, &format!("\n.version {version}\n")).trim_end());
+        ensure!(
+            ptx.contains(COMPILER_STAMP),
+            "NVRTC did not stamp {name} with{COMPILER_STAMP}"
+        );
+        let ptx = format!(
+            "{}\n",
+            ptx.replace(COMPILER_STAMP, &format!("\n.version {version}\n"))
+                .trim_end()
+        );
         let path = kernels.join(format!("ptx/{module}.ptx"));
         if check_only {
             let current = fs::read_to_string(&path).is_ok_and(|committed| committed == ptx);
-            ensure!(current, "{} is out of date: run `cargo xtask ptx`", path.display());
+            ensure!(
+                current,
+                "{} is out of date: run `cargo xtask ptx`",
+                path.display()
+            );
         } else {
             fs::write(&path, ptx)?;
         }

@@ -11,10 +11,14 @@ const MOST_NVLINKS: u32 = 36;
 const NVLINK_ASLEEP: i128 = 2;
 
 /// Up to NVLink 4. A link retries after a CRC error by itself.
-const NVLINK_CRC_ERRORS: [u32; 2] =
-    [NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL, NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL];
-const NVLINK_ERRORS: [u32; 2] =
-    [NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL, NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL];
+const NVLINK_CRC_ERRORS: [u32; 2] = [
+    NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
+    NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL,
+];
+const NVLINK_ERRORS: [u32; 2] = [
+    NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL,
+    NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL,
+];
 /// Those of Blackwell's counters that DCGM allows no rise of, but for the packets that arrived already marked as bad.
 const NVLINK_5_ERRORS: [u32; 8] = [
     NVML_FI_DEV_NVLINK_COUNT_MALFORMED_PACKET_ERRORS,
@@ -32,7 +36,9 @@ fn sum(device: &Device<'_>, ids: &[u32], scope: u32) -> Option<u64> {
     const INVALID_ARGUMENT: u32 = 2;
     const NOT_SUPPORTED: u32 = 3;
     let fields = nvml_raw::fields(device, ids.iter().map(|&id| (id, scope)));
-    let present = fields.iter().filter(|field| ![INVALID_ARGUMENT, NOT_SUPPORTED].contains(&field.status));
+    let present = fields
+        .iter()
+        .filter(|field| ![INVALID_ARGUMENT, NOT_SUPPORTED].contains(&field.status));
     let counts: Option<Vec<u64>> = present.map(|field| field.value?.try_into().ok()).collect();
     counts?.into_iter().reduce(u64::saturating_add)
 }
@@ -41,18 +47,31 @@ fn sum(device: &Device<'_>, ids: &[u32], scope: u32) -> Option<u64> {
 fn nvlinks_active(device: &Device<'_>) -> Option<u32> {
     let is_asleep = |link| {
         let state = nvml_raw::fields(device, [(NVML_FI_DEV_NVLINK_GET_STATE, link)]);
-        state.first().is_some_and(|field| field.value == Some(NVLINK_ASLEEP))
+        state
+            .first()
+            .is_some_and(|field| field.value == Some(NVLINK_ASLEEP))
     };
     let is_up = |link| Some(device.link_wrapper_for(link).is_active().ok()? || is_asleep(link));
-    (0..MOST_NVLINKS).filter_map(is_up).map(u32::from).reduce(|up, more| up + more)
+    (0..MOST_NVLINKS)
+        .filter_map(is_up)
+        .map(u32::from)
+        .reduce(|up, more| up + more)
 }
 
 /// As DCGM reads it.
-fn fabric(FabricInfo { state, status, health_mask }: FabricInfo) -> Fabric {
+fn fabric(
+    FabricInfo {
+        state,
+        status,
+        health_mask,
+    }: FabricInfo,
+) -> Fabric {
     const NOT_SUPPORTED: u8 = 0;
     const COMPLETED: u8 = 3;
     // Four flags of two bits, in which 1 is true and 2 is false. Then four bits, where above 1 is a mistake.
-    let has_flag = [0, 2, 4, 6].into_iter().any(|shift| health_mask >> shift & 3 == 1);
+    let has_flag = [0, 2, 4, 6]
+        .into_iter()
+        .any(|shift| health_mask >> shift & 3 == 1);
     let is_misconfigured = health_mask >> 8 & 15 > 1;
     match state {
         NOT_SUPPORTED => Fabric::None,
@@ -65,8 +84,12 @@ fn fabric(FabricInfo { state, status, health_mask }: FabricInfo) -> Fabric {
 
 pub fn read(device: &Device<'_>) -> Health {
     let count = |ids: &[u32]| sum(device, ids, 0);
-    let loaded = device.current_throttle_reasons().is_ok_and(|reasons| reasons.bits() & IDLE == 0);
-    let has_nvlink_5 = device.cuda_compute_capability().is_ok_and(|capability| capability.major >= 10);
+    let loaded = device
+        .current_throttle_reasons()
+        .is_ok_and(|reasons| reasons.bits() & IDLE == 0);
+    let has_nvlink_5 = device
+        .cuda_compute_capability()
+        .is_ok_and(|capability| capability.major >= 10);
     Health {
         ecc_corrected: count(&[NVML_FI_DEV_ECC_SBE_VOL_TOTAL]),
         ecc_uncorrected: count(&[NVML_FI_DEV_ECC_DBE_VOL_TOTAL]),
@@ -101,13 +124,22 @@ mod tests {
 
     #[test]
     fn a_fabric_is_sound_when_its_flags_say_false_or_nothing() {
-        let read = |state, status, health_mask| fabric(FabricInfo { state, status, health_mask });
+        let read = |state, status, health_mask| {
+            fabric(FabricInfo {
+                state,
+                status,
+                health_mask,
+            })
+        };
         assert_eq!(
             [read(3, 0, 0), read(3, 0, 0x1AA), read(0, 999, 0)],
             [Fabric::Healthy, Fabric::Healthy, Fabric::None]
         );
         assert_eq!([read(2, 0, 0), read(3, 999, 0x1AA)], [Fabric::NotJoined; 2]);
-        assert_eq!([read(3, 0, 0x1A9), read(3, 0, 0x19A)], [Fabric::Degraded; 2]);
+        assert_eq!(
+            [read(3, 0, 0x1A9), read(3, 0, 0x19A)],
+            [Fabric::Degraded; 2]
+        );
         assert_eq!(read(3, 0, 0x5AA), Fabric::Misconfigured);
     }
 }

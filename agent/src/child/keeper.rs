@@ -23,7 +23,13 @@ use crate::transcript::{Stream, Transcript};
 const POLL: Duration = Duration::from_millis(20);
 /// How long output may still come once the job's processes are gone.
 const DRAIN: Duration = Duration::from_secs(2);
-const SANITIZER: [&str; 5] = ["compute-sanitizer", "--target-processes", "all", "--error-exitcode", "1"];
+const SANITIZER: [&str; 5] = [
+    "compute-sanitizer",
+    "--target-processes",
+    "all",
+    "--error-exitcode",
+    "1",
+];
 
 enum News {
     Printed(Stream, Vec<u8>),
@@ -32,11 +38,18 @@ enum News {
 }
 
 pub fn run(mut pipe: Pipe) -> io::Result<()> {
-    let KeeperOrder { task, user, kernel_log } = pipe.receive()?;
+    let KeeperOrder {
+        task,
+        user,
+        kernel_log,
+    } = pipe.receive()?;
     let task = task.unwrap_or_default();
-    let trial = task.trial().ok_or_else(|| io::Error::other("the task is not a trial"))?;
+    let trial = task
+        .trial()
+        .ok_or_else(|| io::Error::other("the task is not a trial"))?;
     let signatures = Signatures::new(Vec::new()).map_err(io::Error::other)?;
-    let mut kernel_log = KernelLog::open_at_end(Path::new(OsStr::from_bytes(&kernel_log)), &signatures).ok();
+    let mut kernel_log =
+        KernelLog::open_at_end(Path::new(OsStr::from_bytes(&kernel_log)), &signatures).ok();
     if !user.is_empty() {
         become_user(&user)?;
     }
@@ -45,23 +58,44 @@ pub fn run(mut pipe: Pipe) -> io::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     close_fds::set_fds_cloexec(3, &[]);
     set_child_subreaper(Some(getpid()))?;
-    let folder = tempfile::Builder::new().prefix("fleetctl-trial-").tempdir()?;
+    let folder = tempfile::Builder::new()
+        .prefix("fleetctl-trial-")
+        .tempdir()?;
 
-    let outcome = keep(&mut pipe, command(&task, trial, folder.path())?, trial, &signatures);
+    let outcome = keep(
+        &mut pipe,
+        command(&task, trial, folder.path())?,
+        trial,
+        &signatures,
+    );
     family::kill_descendants();
     let mut end = outcome?;
-    let mut clues = kernel_log.iter_mut().flat_map(|log| log.look().unwrap_or_default()).collect::<Vec<_>>();
+    let mut clues = kernel_log
+        .iter_mut()
+        .flat_map(|log| log.look().unwrap_or_default())
+        .collect::<Vec<_>>();
     clues.retain(|clue| {
-        clue.pci_address.is_empty() || trial.gpus.iter().any(|gpu| gpu.pci_address == clue.pci_address)
+        clue.pci_address.is_empty()
+            || trial
+                .gpus
+                .iter()
+                .any(|gpu| gpu.pci_address == clue.pci_address)
     });
     clues.iter_mut().for_each(|clue| clue.line = 0);
-    end.logs.push(Transcript::trimmed(Log { name: "the kernel's log".into(), clues, ..Log::default() }));
+    end.logs.push(Transcript::trimmed(Log {
+        name: "the kernel's log".into(),
+        clues,
+        ..Log::default()
+    }));
     drop(folder);
-    pipe.send(&KeeperAnswer { answer: Some(Answer::JobEnd(end)) })
+    pipe.send(&KeeperAnswer {
+        answer: Some(Answer::JobEnd(end)),
+    })
 }
 
 fn become_user(name: &str) -> io::Result<()> {
-    let user = User::from_name(name)?.ok_or_else(|| io::Error::other(format!("there is no user {name}")))?;
+    let user = User::from_name(name)?
+        .ok_or_else(|| io::Error::other(format!("there is no user {name}")))?;
     Ok(initgroups(&CString::new(name)?, user.gid)
         .and_then(|()| setgid(user.gid))
         .and_then(|()| setuid(user.uid))?)
@@ -69,18 +103,25 @@ fn become_user(name: &str) -> io::Result<()> {
 
 fn command(task: &Task, trial: &Trial, folder: &Path) -> io::Result<Command> {
     let job = trial.job.clone().unwrap_or_default();
-    let mut words =
-        SANITIZER.into_iter().filter(|_| trial.sanitize).chain(job.command.iter().map(String::as_str));
+    let mut words = SANITIZER
+        .into_iter()
+        .filter(|_| trial.sanitize)
+        .chain(job.command.iter().map(String::as_str));
     let mut command = Command::new(words.next().unwrap_or_default());
     command.args(words).current_dir(&job.directory).env_clear();
     for entry in &trial.environment {
         if let Some(equals) = entry.iter().position(|&byte| byte == b'=') {
-            command.env(OsStr::from_bytes(&entry[..equals]), OsStr::from_bytes(&entry[equals + 1..]));
+            command.env(
+                OsStr::from_bytes(&entry[..equals]),
+                OsStr::from_bytes(&entry[equals + 1..]),
+            );
         }
     }
     let (uuids, free_port) = (
         trial.gpus.iter().map(|gpu| &*gpu.uuid),
-        std::net::TcpListener::bind("0.0.0.0:0")?.local_addr()?.port(),
+        std::net::TcpListener::bind("0.0.0.0:0")?
+            .local_addr()?
+            .port(),
     );
     command
         .envs(&trial.varied)
@@ -90,13 +131,25 @@ fn command(task: &Task, trial: &Trial, folder: &Path) -> io::Result<Command> {
         .env("FLEETCTL_TRIAL_DIR", folder)
         .env("MASTER_PORT", free_port.to_string())
         // PyTorch's pool would hide an overrun from the sanitizer.
-        .envs(trial.sanitize.then_some(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")));
+        .envs(
+            trial
+                .sanitize
+                .then_some(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")),
+        );
     // In a group of its own, so that a script's `kill 0` spares this process.
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0);
     Ok(command)
 }
 
-fn relay(mut from: impl Read + Send + 'static, stream: Stream, to: SyncSender<News>) -> io::Result<()> {
+fn relay(
+    mut from: impl Read + Send + 'static,
+    stream: Stream,
+    to: SyncSender<News>,
+) -> io::Result<()> {
     let pass_on = move || {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(bytes @ 1..) = from.read(&mut buffer) {
@@ -107,7 +160,12 @@ fn relay(mut from: impl Read + Send + 'static, stream: Stream, to: SyncSender<Ne
     std::thread::Builder::new().spawn(pass_on).map(drop)
 }
 
-fn keep(pipe: &mut Pipe, mut command: Command, trial: &Trial, signatures: &Signatures) -> io::Result<JobEnd> {
+fn keep(
+    pipe: &mut Pipe,
+    mut command: Command,
+    trial: &Trial,
+    signatures: &Signatures,
+) -> io::Result<JobEnd> {
     let (began, (sender, news)) = (Instant::now(), mpsc::sync_channel(16));
     let mut child = match command.spawn() {
         Ok(child) => child,
@@ -122,14 +180,28 @@ fn keep(pipe: &mut Pipe, mut command: Command, trial: &Trial, signatures: &Signa
             });
         }
     };
-    pipe.send(&KeeperAnswer { answer: Some(Answer::ProcessGroup(child.id())) })?;
-    child.stdout.take().map(|out| relay(out, Stream::Out, sender.clone())).transpose()?;
-    child.stderr.take().map(|err| relay(err, Stream::Err, sender.clone())).transpose()?;
+    pipe.send(&KeeperAnswer {
+        answer: Some(Answer::ProcessGroup(child.id())),
+    })?;
+    child
+        .stdout
+        .take()
+        .map(|out| relay(out, Stream::Out, sender.clone()))
+        .transpose()?;
+    child
+        .stderr
+        .take()
+        .map(|err| relay(err, Stream::Err, sender.clone()))
+        .transpose()?;
     let mut agent = pipe.try_clone()?;
-    std::thread::Builder::new()
-        .spawn(move || agent.receive::<()>().or_else(|_| sender.send(News::AgentGone)))?;
+    std::thread::Builder::new().spawn(move || {
+        agent
+            .receive::<()>()
+            .or_else(|_| sender.send(News::AgentGone))
+    })?;
 
-    let (mut transcript, mut open, mut ended) = (Transcript::new(signatures), 2, None::<(JobEnd, Instant)>);
+    let (mut transcript, mut open, mut ended) =
+        (Transcript::new(signatures), 2, None::<(JobEnd, Instant)>);
     loop {
         match news.recv_timeout(POLL) {
             Ok(News::Printed(stream, bytes)) => transcript.feed(stream, &bytes),
@@ -143,10 +215,18 @@ fn keep(pipe: &mut Pipe, mut command: Command, trial: &Trial, signatures: &Signa
             let (status, ms) = (child.try_wait()?, began.elapsed().as_millis() as u64);
             if status.is_some() || (1..=ms).contains(&trial.timeout_ms) {
                 family::kill_descendants();
-                let (exit_status, signal) =
-                    (status.and_then(|it| it.code()), status.and_then(|it| it.signal()));
+                let (exit_status, signal) = (
+                    status.and_then(|it| it.code()),
+                    status.and_then(|it| it.signal()),
+                );
                 ended = Some((
-                    JobEnd { exit_status, signal, timed_out: status.is_none(), ms, ..JobEnd::default() },
+                    JobEnd {
+                        exit_status,
+                        signal,
+                        timed_out: status.is_none(),
+                        ms,
+                        ..JobEnd::default()
+                    },
                     Instant::now(),
                 ));
             }

@@ -29,13 +29,22 @@ pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
         [role] if role == VISIBLE => Pipe::open().and_then(probe::visible),
         [role] if role == KEEPER => Pipe::open().and_then(keeper::run),
         [role] if role == PROBE => Pipe::open().and_then(probe::driver),
-        [role, index] if role == PROBE || role == WATCH => Pipe::open()
-            .and_then(|pipe| probe::card(pipe, index.parse().map_err(io::Error::other)?, role == WATCH)),
+        [role, index] if role == PROBE || role == WATCH => Pipe::open().and_then(|pipe| {
+            probe::card(
+                pipe,
+                index.parse().map_err(io::Error::other)?,
+                role == WATCH,
+            )
+        }),
         _ => return None,
     };
     Some(outcome.map_or_else(
         |error| {
-            writeln!(io::stderr(), "this command is for the agent's own use: {error}").ok();
+            writeln!(
+                io::stderr(),
+                "this command is for the agent's own use: {error}"
+            )
+            .ok();
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -63,7 +72,8 @@ impl Pipe {
 
     fn send(&mut self, message: &impl Message) -> io::Result<()> {
         let body = message.encode_to_vec();
-        self.0.write_all(&[&(body.len() as u32).to_be_bytes(), &body[..]].concat())
+        self.0
+            .write_all(&[&(body.len() as u32).to_be_bytes(), &body[..]].concat())
     }
 
     fn receive<M: Message + Default>(&mut self) -> io::Result<M> {

@@ -3,7 +3,9 @@
 use fleet_proto::ending::Kind;
 use fleet_proto::{Driver, Ending, Gpu, Holders, Reading, Usage};
 use nvml_wrapper::Device;
-use nvml_wrapper::enum_wrappers::device::{Clock, ComputeMode, TemperatureSensor, TemperatureThreshold};
+use nvml_wrapper::enum_wrappers::device::{
+    Clock, ComputeMode, TemperatureSensor, TemperatureThreshold,
+};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::{self as raw, field_id};
 
@@ -37,18 +39,33 @@ pub fn unusable_driver(error: &NvmlError) -> Driver {
             format!("NVML may not open the cards ({error})"),
             "In a container, restart it: a reload of systemd can take its devices away. Elsewhere, check /dev/nvidia*.",
         ),
-        other => {
-            (format!("NVML does not start: {other}"), "Check that `nvidia-smi` works where the agent runs.")
-        }
+        other => (
+            format!("NVML does not start: {other}"),
+            "Check that `nvidia-smi` works where the agent runs.",
+        ),
     };
-    let absent = matches!(error, NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound);
-    Driver { problem, remedy: remedy.into(), absent, ..Driver::default() }
+    let absent = matches!(
+        error,
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound
+    );
+    Driver {
+        problem,
+        remedy: remedy.into(),
+        absent,
+        ..Driver::default()
+    }
 }
 
 pub fn ending(error: &NvmlError) -> Ending {
     match error {
-        NvmlError::GpuLost => Ending::new(Kind::CardLost, "NVML says that the card has fallen off the bus"),
-        other => Ending::new(Kind::NoTelemetry, format!("NVML cannot read the card: {other}")),
+        NvmlError::GpuLost => Ending::new(
+            Kind::CardLost,
+            "NVML says that the card has fallen off the bus",
+        ),
+        other => Ending::new(
+            Kind::NoTelemetry,
+            format!("NVML cannot read the card: {other}"),
+        ),
     }
 }
 
@@ -56,16 +73,23 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
     let pci = |pci: nvml_wrapper::struct_wrappers::device::PciInfo| {
         format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)
     };
-    let partitioned = device.mig_mode().is_ok_and(|mode| mode.current != 0).then(|| {
-        Ending::new(Kind::Setup, "MIG is on, and fleetctl tests only whole cards")
+    let partitioned = device
+        .mig_mode()
+        .is_ok_and(|mode| mode.current != 0)
+        .then(|| {
+            Ending::new(
+                Kind::Setup,
+                "MIG is on, and fleetctl tests only whole cards",
+            )
             .with_remedy("Turn MIG off with `nvidia-smi -mig 0`.")
-    });
+        });
     let prohibited = matches!(device.compute_mode(), Ok(ComputeMode::Prohibited)).then(|| {
         Ending::new(Kind::Setup, "its compute mode is Prohibited")
             .with_remedy("Allow work with `nvidia-smi -c DEFAULT`.")
     });
-    let margin_limit =
-        |id| nvml_raw::degrees(device, id).filter(|offset| PLAUSIBLE_MARGIN_LIMITS_C.contains(offset));
+    let margin_limit = |id| {
+        nvml_raw::degrees(device, id).filter(|offset| PLAUSIBLE_MARGIN_LIMITS_C.contains(offset))
+    };
     Ok(Gpu {
         index: 0,
         uuid: device.uuid()?,
@@ -78,7 +102,10 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
             .unwrap_or_default(),
         memory_mib: memory(device).map_or(0, |memory| memory.total >> 20),
         vbios: device.vbios_version().unwrap_or_default(),
-        power_limit_w: device.enforced_power_limit().ok().map(|milliwatts| milliwatts / 1000),
+        power_limit_w: device
+            .enforced_power_limit()
+            .ok()
+            .map(|milliwatts| milliwatts / 1000),
         slowdown_c: threshold(device, TemperatureThreshold::Slowdown),
         shutdown_c: threshold(device, TemperatureThreshold::Shutdown),
         slowdown_margin_c: margin_limit(field_id::NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT),
@@ -92,7 +119,10 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
             || usage(device).graphics_processes.unwrap_or(0) > 0,
         obstacle: partitioned.or(prohibited),
         health: Some(super::health::read(device)),
-        ecc: device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled),
+        ecc: device
+            .is_ecc_enabled()
+            .ok()
+            .map(|mode| mode.currently_enabled),
         default_power_limit_w: device
             .power_management_limit_default()
             .ok()
@@ -109,24 +139,40 @@ pub fn read(device: &Device<'_>) -> Result<Reading, NvmlError> {
         margin_c: nvml_raw::margin(device),
         memory_temperature_c: nvml_raw::degrees(device, field_id::NVML_FI_DEV_MEMORY_TEMP)
             .filter(|celsius| PLAUSIBLE_MEMORY_C.contains(celsius)),
-        power_w: device.power_usage().ok().map(|milliwatts| milliwatts / 1000),
+        power_w: device
+            .power_usage()
+            .ok()
+            .map(|milliwatts| milliwatts / 1000),
         sm_clock_mhz: device.clock_info(Clock::SM).ok(),
         memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
         fan_percent: device.fan_speed(0).ok(),
-        throttle_reasons: device.current_throttle_reasons().ok().map(|reasons| reasons.bits()),
+        throttle_reasons: device
+            .current_throttle_reasons()
+            .ok()
+            .map(|reasons| reasons.bits()),
         usage: None,
     })
 }
 
 pub fn usage(device: &Device<'_>) -> Usage {
     let library = device.nvml().lib();
-    let computing = processes(device, library.nvmlDeviceGetComputeRunningProcesses.as_ref().ok());
-    let drawing = processes(device, library.nvmlDeviceGetGraphicsRunningProcesses.as_ref().ok());
+    let computing = processes(
+        device,
+        library.nvmlDeviceGetComputeRunningProcesses.as_ref().ok(),
+    );
+    let drawing = processes(
+        device,
+        library.nvmlDeviceGetGraphicsRunningProcesses.as_ref().ok(),
+    );
     // Browsers and compositors are in both lists, and belong to the desktop.
     let of_desktop = |process: &raw::nvmlProcessInfo_v1_t| {
-        let small =
-            process.usedGpuMemory <= LARGEST_DESKTOP_PROCESS || process.usedGpuMemory == MEMORY_NOT_KNOWN;
-        small && drawing.iter().flatten().any(|other| other.pid == process.pid)
+        let small = process.usedGpuMemory <= LARGEST_DESKTOP_PROCESS
+            || process.usedGpuMemory == MEMORY_NOT_KNOWN;
+        small
+            && drawing
+                .iter()
+                .flatten()
+                .any(|other| other.pid == process.pid)
     };
     Usage {
         compute_processes: computing
@@ -138,11 +184,27 @@ pub fn usage(device: &Device<'_>) -> Usage {
 }
 
 pub fn holders(device: &Device<'_>) -> Holders {
-    let computing = processes(device, device.nvml().lib().nvmlDeviceGetComputeRunningProcesses.as_ref().ok());
+    let computing = processes(
+        device,
+        device
+            .nvml()
+            .lib()
+            .nvmlDeviceGetComputeRunningProcesses
+            .as_ref()
+            .ok(),
+    );
     let named = |process: &raw::nvmlProcessInfo_v1_t| {
-        (process.pid, device.nvml().sys_process_name(process.pid, 256).unwrap_or_default())
+        (
+            process.pid,
+            device
+                .nvml()
+                .sys_process_name(process.pid, 256)
+                .unwrap_or_default(),
+        )
     };
-    Holders { processes: computing.iter().flatten().map(named).collect() }
+    Holders {
+        processes: computing.iter().flatten().map(named).collect(),
+    }
 }
 
 /// A card with T.Limit may give an offset here, or nothing.
@@ -154,5 +216,7 @@ fn threshold(device: &Device<'_>, which: TemperatureThreshold) -> Option<i32> {
 /// Two transfers a clock, over the whole width of the bus.
 fn peak_gb_per_s(device: &Device<'_>) -> Option<u32> {
     let bytes_a_clock = 2 * u64::from(device.memory_bus_width().ok()?) / 8;
-    (bytes_a_clock * u64::from(device.max_clock_info(Clock::Memory).ok()?) / 1000).try_into().ok()
+    (bytes_a_clock * u64::from(device.max_clock_info(Clock::Memory).ok()?) / 1000)
+        .try_into()
+        .ok()
 }

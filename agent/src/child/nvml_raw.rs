@@ -12,7 +12,8 @@ const MAX_PROCESSES: usize = 1024;
 /// The scope that sums a field over all of a card's NVLinks.
 pub const ALL_LINKS: u32 = u32::MAX;
 
-type ListProcesses = unsafe extern "C" fn(raw::nvmlDevice_t, *mut u32, *mut raw::nvmlProcessInfo_v1_t) -> u32;
+type ListProcesses =
+    unsafe extern "C" fn(raw::nvmlDevice_t, *mut u32, *mut raw::nvmlProcessInfo_v1_t) -> u32;
 
 /// The library that is loaded already, for a call that is newer than the bindings.
 // SAFETY: loading it a second time runs none of its code.
@@ -43,15 +44,24 @@ fn version_of<T>(version: u32) -> u32 {
 
 /// Each is asked for by its id and its scope. The wrapper has no scopes, and refuses signed fields.
 pub fn fields(device: &Device<'_>, wanted: impl IntoIterator<Item = (u32, u32)>) -> Vec<Field> {
-    let Ok(get) = &device.nvml().lib().nvmlDeviceGetFieldValues else { return Vec::new() };
+    let Ok(get) = &device.nvml().lib().nvmlDeviceGetFieldValues else {
+        return Vec::new();
+    };
     // SAFETY: a field is plain data, for which zeros are valid.
-    let request =
-        |(id, scope)| raw::nvmlFieldValue_t { fieldId: id, scopeId: scope, ..unsafe { std::mem::zeroed() } };
+    let request = |(id, scope)| raw::nvmlFieldValue_t {
+        fieldId: id,
+        scopeId: scope,
+        ..unsafe { std::mem::zeroed() }
+    };
     let mut fields: Vec<_> = wanted.into_iter().map(request).collect();
     // SAFETY: the handle is live, and NVML is told how many fields there are.
     let status = unsafe { get(device.handle(), fields.len() as i32, fields.as_mut_ptr()) };
     let answer = |field: &raw::nvmlFieldValue_t| {
-        let status = if status == SUCCESS { field.nvmlReturn } else { status };
+        let status = if status == SUCCESS {
+            field.nvmlReturn
+        } else {
+            status
+        };
         Field {
             status,
             value_type: field.valueType,
@@ -67,10 +77,16 @@ fn whole_number(field: &raw::nvmlFieldValue_t) -> Option<i128> {
         match field.valueType {
             raw::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT => Some(field.value.uiVal.into()),
             raw::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG => Some(field.value.ulVal.into()),
-            raw::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG => Some(field.value.ullVal.into()),
-            raw::nvmlValueType_enum_NVML_VALUE_TYPE_SIGNED_LONG_LONG => Some(field.value.sllVal.into()),
+            raw::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG => {
+                Some(field.value.ullVal.into())
+            }
+            raw::nvmlValueType_enum_NVML_VALUE_TYPE_SIGNED_LONG_LONG => {
+                Some(field.value.sllVal.into())
+            }
             raw::nvmlValueType_enum_NVML_VALUE_TYPE_SIGNED_INT => Some(field.value.siVal.into()),
-            raw::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_SHORT => Some(field.value.usVal.into()),
+            raw::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_SHORT => {
+                Some(field.value.usVal.into())
+            }
             _ => None,
         }
     }
@@ -86,7 +102,13 @@ pub fn processes(
     device: &Device<'_>,
     list: Option<&ListProcesses>,
 ) -> Option<Vec<raw::nvmlProcessInfo_v1_t>> {
-    let mut entries = vec![raw::nvmlProcessInfo_v1_t { pid: 0, usedGpuMemory: 0 }; MAX_PROCESSES];
+    let mut entries = vec![
+        raw::nvmlProcessInfo_v1_t {
+            pid: 0,
+            usedGpuMemory: 0
+        };
+        MAX_PROCESSES
+    ];
     let mut count = MAX_PROCESSES as u32;
     // SAFETY: the handle is live, and the buffer holds `count` entries.
     let status = unsafe { list?(device.handle(), &mut count, entries.as_mut_ptr()) };
@@ -96,18 +118,31 @@ pub fn processes(
 
 /// The wrapper uses a version of this call that driver 470 lacks.
 pub fn memory(device: &Device<'_>) -> Option<raw::nvmlMemory_t> {
-    let mut memory = raw::nvmlMemory_t { total: 0, free: 0, used: 0 };
+    let mut memory = raw::nvmlMemory_t {
+        total: 0,
+        free: 0,
+        used: 0,
+    };
     // SAFETY: the handle is live, and the result has the type in nvml.h.
-    let status =
-        unsafe { device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?(device.handle(), &mut memory) };
+    let status = unsafe {
+        device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?(device.handle(), &mut memory)
+    };
     (status == SUCCESS).then_some(memory)
 }
 
 /// T.Limit. Drivers before 570 lack the call.
 pub fn margin(device: &Device<'_>) -> Option<i32> {
-    let get = device.nvml().lib().nvmlDeviceGetMarginTemperature.as_ref().ok()?;
+    let get = device
+        .nvml()
+        .lib()
+        .nvmlDeviceGetMarginTemperature
+        .as_ref()
+        .ok()?;
     let version = version_of::<raw::nvmlMarginTemperature_t>(1);
-    let mut margin = raw::nvmlMarginTemperature_t { version, marginTemperature: 0 };
+    let mut margin = raw::nvmlMarginTemperature_t {
+        version,
+        marginTemperature: 0,
+    };
     // SAFETY: the handle is live, and the result states its own version and size.
     let status = unsafe { get(device.handle(), &mut margin) };
     (status == SUCCESS).then_some(margin.marginTemperature)
@@ -115,23 +150,41 @@ pub fn margin(device: &Device<'_>) -> Option<i32> {
 
 /// The driver answers only for root.
 pub fn sram_threshold_exceeded(device: &Device<'_>) -> Option<bool> {
-    let get = device.nvml().lib().nvmlDeviceGetSramEccErrorStatus.as_ref().ok()?;
+    let get = device
+        .nvml()
+        .lib()
+        .nvmlDeviceGetSramEccErrorStatus
+        .as_ref()
+        .ok()?;
     let version = version_of::<raw::nvmlEccSramErrorStatus_t>(1);
     // SAFETY: the handle is live, and the result is plain data that states its own version and size.
     unsafe {
-        let mut status = raw::nvmlEccSramErrorStatus_t { version, ..std::mem::zeroed() };
+        let mut status = raw::nvmlEccSramErrorStatus_t {
+            version,
+            ..std::mem::zeroed()
+        };
         (get(device.handle(), &mut status) == SUCCESS).then_some(status.bThresholdExceeded != 0)
     }
 }
 
 /// Of a memory channel or a TPC.
 pub fn part_repair_pending(device: &Device<'_>) -> Option<bool> {
-    let get = device.nvml().lib().nvmlDeviceGetRepairStatus.as_ref().ok()?;
+    let get = device
+        .nvml()
+        .lib()
+        .nvmlDeviceGetRepairStatus
+        .as_ref()
+        .ok()?;
     let version = version_of::<raw::nvmlRepairStatus_v1_t>(1);
-    let mut repair = raw::nvmlRepairStatus_v1_t { version, bChannelRepairPending: 0, bTpcRepairPending: 0 };
+    let mut repair = raw::nvmlRepairStatus_v1_t {
+        version,
+        bChannelRepairPending: 0,
+        bTpcRepairPending: 0,
+    };
     // SAFETY: the handle is live, and the result states its own version and size.
     let status = unsafe { get(device.handle(), &mut repair) };
-    (status == SUCCESS).then_some(repair.bChannelRepairPending != 0 || repair.bTpcRepairPending != 0)
+    (status == SUCCESS)
+        .then_some(repair.bChannelRepairPending != 0 || repair.bTpcRepairPending != 0)
 }
 
 pub fn unrepairable_memory(device: &Device<'_>) -> Option<bool> {
@@ -140,16 +193,18 @@ pub fn unrepairable_memory(device: &Device<'_>) -> Option<bool> {
     let mut words = [0; 2];
     // SAFETY: the handle is live, and the result has room for either layout.
     let status = unsafe {
-        LIBRARY.as_ref()?.get::<Get>("nvmlDeviceGetUnrepairableMemoryFlag_v1").ok()?(
-            device.handle(),
-            &mut words,
-        )
+        LIBRARY
+            .as_ref()?
+            .get::<Get>("nvmlDeviceGetUnrepairableMemoryFlag_v1")
+            .ok()?(device.handle(), &mut words)
     };
     (status == SUCCESS && words[0] <= 1).then_some(words[0] == 1)
 }
 
 pub fn has_c2c_link(device: &Device<'_>) -> bool {
-    let Ok(get) = &device.nvml().lib().nvmlDeviceGetC2cModeInfoV else { return false };
+    let Ok(get) = &device.nvml().lib().nvmlDeviceGetC2cModeInfoV else {
+        return false;
+    };
     let mut mode = raw::nvmlC2cModeInfo_v1_t { isC2cEnabled: 0 };
     // SAFETY: the handle is live, and the result has the type in nvml.h.
     let status = unsafe { get(device.handle(), &mut mode) };
@@ -163,16 +218,27 @@ pub fn fabric(device: &Device<'_>) -> Option<FabricInfo> {
     // second does, which is the one that is stated.
     unsafe {
         let version = version_of::<raw::nvmlGpuFabricInfo_v2_t>(2);
-        let mut info = raw::nvmlGpuFabricInfoV_t { version, ..std::mem::zeroed() };
+        let mut info = raw::nvmlGpuFabricInfoV_t {
+            version,
+            ..std::mem::zeroed()
+        };
         if library
             .nvmlDeviceGetGpuFabricInfoV
             .as_ref()
             .is_ok_and(|get| get(device.handle(), &mut info) == SUCCESS)
         {
-            return Some(FabricInfo { state: info.state, status: info.status, health_mask: info.healthMask });
+            return Some(FabricInfo {
+                state: info.state,
+                status: info.status,
+                health_mask: info.healthMask,
+            });
         }
         let mut info: raw::nvmlGpuFabricInfo_t = std::mem::zeroed();
         let status = library.nvmlDeviceGetGpuFabricInfo.as_ref().ok()?(device.handle(), &mut info);
-        (status == SUCCESS).then_some(FabricInfo { state: info.state, status: info.status, health_mask: 0 })
+        (status == SUCCESS).then_some(FabricInfo {
+            state: info.state,
+            status: info.status,
+            health_mask: 0,
+        })
     }
 }

@@ -25,7 +25,9 @@ const STANDING_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Pipe {
     fn answer(&mut self, answer: Answer) -> io::Result<()> {
-        self.send(&ProbeAnswer { answer: Some(answer) })
+        self.send(&ProbeAnswer {
+            answer: Some(answer),
+        })
     }
 
     /// Even a call that never returns must not keep this process beyond its agent.
@@ -42,20 +44,33 @@ impl Pipe {
 pub fn driver(mut pipe: Pipe) -> io::Result<()> {
     pipe.die_when_closed()?;
     let working = Nvml::init().and_then(|nvml| {
-        let (version, cuda_version) =
-            (nvml.sys_driver_version()?, nvml.sys_cuda_driver_version().unwrap_or(0) as u32);
-        Ok((Driver { version, cuda_version, ..Driver::default() }, nvml.device_count()?))
+        let (version, cuda_version) = (
+            nvml.sys_driver_version()?,
+            nvml.sys_cuda_driver_version().unwrap_or(0) as u32,
+        );
+        Ok((
+            Driver {
+                version,
+                cuda_version,
+                ..Driver::default()
+            },
+            nvml.device_count()?,
+        ))
     });
     let (mut driver, cards) = working.unwrap_or_else(|error| (nvml::unusable_driver(&error), 0));
     driver.simulated = stress_kernels::gpu::driver_is_simulated();
-    pipe.answer(Answer::Driver(DriverProbe { driver: Some(driver), cards }))
+    pipe.answer(Answer::Driver(DriverProbe {
+        driver: Some(driver),
+        cards,
+    }))
 }
 
 pub fn visible(mut pipe: Pipe) -> io::Result<()> {
     pipe.die_when_closed()?;
     pipe.answer(
-        stress_kernels::gpu::visible_uuids()
-            .map_or_else(Answer::Ending, |uuids| Answer::Visible(VisibleCards { uuids })),
+        stress_kernels::gpu::visible_uuids().map_or_else(Answer::Ending, |uuids| {
+            Answer::Visible(VisibleCards { uuids })
+        }),
     )
 }
 
@@ -69,7 +84,9 @@ pub fn card(mut pipe: Pipe, index: u32, standing: bool) -> io::Result<()> {
         }
         Ok(nvml) => nvml::ending(&watch(&mut pipe, &nvml, index)),
         Err(error) => {
-            let Driver { problem, remedy, .. } = nvml::unusable_driver(&error);
+            let Driver {
+                problem, remedy, ..
+            } = nvml::unusable_driver(&error);
             Ending::new(ending::Kind::Setup, problem).with_remedy(remedy)
         }
     };
@@ -79,11 +96,13 @@ pub fn card(mut pipe: Pipe, index: u32, standing: bool) -> io::Result<()> {
 /// Returns only with the error that ended the readings.
 fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
     let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
-    let (mut gpu, device) =
-        match nvml.device_by_index(index).and_then(|device| Ok((nvml::describe(&device)?, device))) {
-            Ok(found) => found,
-            Err(error) => return error,
-        };
+    let (mut gpu, device) = match nvml
+        .device_by_index(index)
+        .and_then(|device| Ok((nvml::describe(&device)?, device)))
+    {
+        Ok(found) => found,
+        Err(error) => return error,
+    };
     let began = Instant::now();
     let busy = loop {
         match guard::busy(&gpu, &nvml::usage(&device)) {
@@ -98,7 +117,9 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
     loop {
         match nvml::read(&device) {
             Ok(reading) => {
-                let usage = readings.is_multiple_of(READINGS_A_USAGE).then(|| nvml::usage(&device));
+                let usage = readings
+                    .is_multiple_of(READINGS_A_USAGE)
+                    .then(|| nvml::usage(&device));
                 send(Answer::Reading(Reading { usage, ..reading }));
                 if readings.is_multiple_of(READINGS_A_HEALTH) {
                     send(Answer::Health(super::health::read(&device)));
@@ -118,15 +139,19 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
 fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, NvmlError> {
     let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
     let (device, mut holders, mut failures) = (nvml.device_by_index(index)?, None, 0);
-    let events = nvml
-        .create_event_set()
-        .ok()
-        .and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
+    let events = nvml.create_event_set().ok().and_then(|set| {
+        device
+            .register_events(EventTypes::CRITICAL_XID_ERROR, set)
+            .ok()
+    });
     loop {
         match nvml::read(&device) {
             Ok(reading) => {
                 failures = 0;
-                send(Answer::Reading(Reading { usage: Some(nvml::usage(&device)), ..reading }));
+                send(Answer::Reading(Reading {
+                    usage: Some(nvml::usage(&device)),
+                    ..reading
+                }));
             }
             Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
                 return Ok(error);
@@ -139,8 +164,9 @@ fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, Nv
         }
         let (began, wait_ms) = (Instant::now(), STANDING_INTERVAL.as_millis() as u32);
         let mut pause = STANDING_INTERVAL;
-        if let Some(XidError::Value(number)) =
-            events.as_ref().and_then(|set| set.wait(wait_ms).ok()?.event_data)
+        if let Some(XidError::Value(number)) = events
+            .as_ref()
+            .and_then(|set| set.wait(wait_ms).ok()?.event_data)
         {
             send(Answer::Xid(number as u32));
             pause = READING_INTERVAL;

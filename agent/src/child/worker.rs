@@ -44,8 +44,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Outgoing {
     fn send(&mut self, fact: Option<Fact>) {
-        let observation = fact.map(|fact| Observation { fact: Some(fact), ..Observation::default() });
-        self.pipe.send(&WorkerAnswer { observation, stage: self.stage.into() }).unwrap_or_else(|_| die());
+        let observation = fact.map(|fact| Observation {
+            fact: Some(fact),
+            ..Observation::default()
+        });
+        self.pipe
+            .send(&WorkerAnswer {
+                observation,
+                stage: self.stage.into(),
+            })
+            .unwrap_or_else(|_| die());
         self.last_sent = Some(Instant::now());
     }
 }
@@ -57,7 +65,10 @@ impl Supervisor for Agent {
 
     fn alive(&self) {
         let mut outgoing = lock(&self.outgoing);
-        if outgoing.last_sent.is_none_or(|sent| sent.elapsed() >= ALIVE_INTERVAL) {
+        if outgoing
+            .last_sent
+            .is_none_or(|sent| sent.elapsed() >= ALIVE_INTERVAL)
+        {
             outgoing.send(None);
         }
     }
@@ -84,7 +95,11 @@ impl Supervisor for Agent {
         let history = &lock(&self.heard).temperatures;
         // Counted from the newest reading, or readings that stop would look like a temperature that is level.
         let (newest, _) = history.back()?;
-        history.iter().rev().find(|(at, _)| *newest - *at >= ago).map(|&(_, celsius)| celsius)
+        history
+            .iter()
+            .rev()
+            .find(|(at, _)| *newest - *at >= ago)
+            .map(|&(_, celsius)| celsius)
     }
 }
 
@@ -99,8 +114,14 @@ fn listen(mut pipe: Pipe, heard: &Mutex<Heard>) -> ! {
         patience = Duration::from_millis(order.patience_ms);
         let reading = order.reading.unwrap_or_default();
         let mut heard = lock(heard);
-        heard.temperatures.extend(reading.temperature_c.map(|celsius| (Instant::now(), celsius)));
-        heard.temperatures.pop_front_if(|(at, _)| at.elapsed() > HISTORY);
+        heard.temperatures.extend(
+            reading
+                .temperature_c
+                .map(|celsius| (Instant::now(), celsius)),
+        );
+        heard
+            .temperatures
+            .pop_front_if(|(at, _)| at.elapsed() > HISTORY);
         heard.power_w = reading.power_w;
         heard.pulse_now = order.pulse_now;
     }
@@ -109,13 +130,23 @@ fn listen(mut pipe: Pipe, heard: &Mutex<Heard>) -> ! {
 
 pub fn run(mut pipe: Pipe) -> io::Result<()> {
     let task: Task = pipe.receive()?;
-    let stress = task.stress().ok_or_else(|| io::Error::other("the task is not a test"))?;
+    let stress = task
+        .stress()
+        .ok_or_else(|| io::Error::other("the task is not a test"))?;
     let heard = Arc::default();
     let (incoming, shared) = (pipe.try_clone()?, Arc::clone(&heard));
     std::thread::Builder::new().spawn(move || listen(incoming, &shared))?;
 
-    let outgoing = Mutex::new(Outgoing { pipe, last_sent: None, stage: Stage::Testing });
-    let agent = Agent { began: Instant::now(), outgoing, heard };
+    let outgoing = Mutex::new(Outgoing {
+        pipe,
+        last_sent: None,
+        stage: Stage::Testing,
+    });
+    let agent = Agent {
+        began: Instant::now(),
+        outgoing,
+        heard,
+    };
     agent.observe(Fact::Ending(stress_kernels::run(stress, task.seed, &agent)));
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fleet_proto::tls::{Pin, SERVER_NAME, hex, sha256};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
+    DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -41,7 +41,9 @@ impl Applicant {
 
 pub fn key_id(certificate: &CertificateDer<'_>) -> Option<String> {
     Some(hex(&sha256(
-        &rustls::server::ParsedCertificate::try_from(certificate).ok()?.subject_public_key_info(),
+        &rustls::server::ParsedCertificate::try_from(certificate)
+            .ok()?
+            .subject_public_key_info(),
     )))
 }
 
@@ -70,17 +72,20 @@ impl Authority {
     pub fn of(pem: &str) -> Result<Self, Error> {
         let wrong = |why: &str| Error::Authority(why.into());
         let block = |label: &str| {
-            let (start, end) =
-                (pem.find(&format!("-----BEGIN {label}-----"))?, format!("-----END {label}-----"));
+            let (start, end) = (
+                pem.find(&format!("-----BEGIN {label}-----"))?,
+                format!("-----END {label}-----"),
+            );
             Some(format!("{}{end}\n", pem[start..].split_once(&end)?.0))
         };
         let certificate = block("CERTIFICATE").ok_or_else(|| wrong("it has no PEM certificate"))?;
-        let key = block("PRIVATE KEY")
-            .ok_or_else(|| wrong("its key must be PKCS #8 with no password, as `openssl pkey` writes it"))?;
+        let key = block("PRIVATE KEY").ok_or_else(|| {
+            wrong("its key must be PKCS #8 with no password, as `openssl pkey` writes it")
+        })?;
         let der = CertificateDer::from_pem_slice(certificate.as_bytes())
             .map_err(|_| wrong("its certificate is damaged"))?;
-        let (_, parsed) =
-            x509_parser::parse_x509_certificate(&der).map_err(|_| wrong("its certificate is damaged"))?;
+        let (_, parsed) = x509_parser::parse_x509_certificate(&der)
+            .map_err(|_| wrong("its certificate is damaged"))?;
         let key = KeyPair::from_pem(&key)?;
         match () {
             () if !parsed.is_ca() => Err(wrong("its certificate is not a CA's")),
@@ -90,7 +95,11 @@ impl Authority {
             () if *parsed.public_key().subject_public_key.data != *key.public_key_raw() => {
                 Err(wrong("the key is not that of the certificate"))
             }
-            () => Ok(Self { issuer: Issuer::from_ca_cert_der(&der, key)?, pin: Pin::of(&der), certificate }),
+            () => Ok(Self {
+                issuer: Issuer::from_ca_cert_der(&der, key)?,
+                pin: Pin::of(&der),
+                certificate,
+            }),
         }
     }
 
@@ -121,10 +130,16 @@ impl Authority {
     }
 
     /// The new certificate and the CA's. It is for a client alone, whatever the request asked for.
-    pub fn sign(&self, applicant: &Applicant, name: &str, expires_unix_ms: u64) -> Result<String, Error> {
+    pub fn sign(
+        &self,
+        applicant: &Applicant,
+        name: &str,
+        expires_unix_ms: u64,
+    ) -> Result<String, Error> {
         let mut params = named(name);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(expires_unix_ms);
+        params.not_after =
+            rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(expires_unix_ms);
         params.serial_number = Some(super::random::<16>()?.to_vec().into());
         Ok(params.signed_by(&applicant.0, &self.issuer)?.pem() + &self.certificate)
     }

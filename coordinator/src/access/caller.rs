@@ -35,11 +35,20 @@ pub fn grant(credential: &Credential) -> Grant {
 impl Caller {
     /// The agent at the far end of a tunnel that was dug to its node.
     pub fn tunnelled(node: &str) -> Self {
-        let grant = Some(Grant { role: Role::Agent.into(), name: node.into(), jobs: false });
+        let grant = Some(Grant {
+            role: Role::Agent.into(),
+            name: node.into(),
+            jobs: false,
+        });
         let issued_unix_ms = fleet_proto::unix_ms();
         let expires_unix_ms = issued_unix_ms + 4 * crate::scope::MAX_DURATION_MS;
         Self::Holder(
-            Credential { grant, issued_unix_ms, expires_unix_ms, ..Credential::default() },
+            Credential {
+                grant,
+                issued_unix_ms,
+                expires_unix_ms,
+                ..Credential::default()
+            },
             CancellationToken::new(),
         )
     }
@@ -57,35 +66,60 @@ impl Caller {
 
     fn unless(self, allowed: impl Fn(&Grant) -> bool, what: &str) -> Result<Self, Status> {
         match &self {
-            Self::Holder(credential, _) if !allowed(&grant(credential)) => Err(Status::permission_denied(
-                format!("{what}, and this certificate is for the {}", grant(credential)),
-            )),
+            Self::Holder(credential, _) if !allowed(&grant(credential)) => {
+                Err(Status::permission_denied(format!(
+                    "{what}, and this certificate is for the {}",
+                    grant(credential)
+                )))
+            }
             _ => Ok(self),
         }
     }
 
     /// That role, or one that includes it.
     pub fn with_role(self, role: Role) -> Result<Self, Status> {
-        self.unless(|grant| grant.role() >= role, &format!("that takes the role {}", role.name()))
+        self.unless(
+            |grant| grant.role() >= role,
+            &format!("that takes the role {}", role.name()),
+        )
     }
 
     pub fn with_jobs(self) -> Result<Self, Status> {
         if matches!(self, Self::Anyone) {
-            return Err(Status::permission_denied("no job is run through an address without TLS"));
+            return Err(Status::permission_denied(
+                "no job is run through an address without TLS",
+            ));
         }
-        self.unless(|grant| grant.jobs, "running a job takes a token made with --jobs")
+        self.unless(
+            |grant| grant.jobs,
+            "running a job takes a token made with --jobs",
+        )
     }
 
     pub fn speaking_for(self, node: &str) -> Result<Self, Status> {
-        let what = format!("only its own agent speaks for {}", fleet_proto::text::shorten(node, 80));
-        self.unless(|grant| grant.role() == Role::Agent && grant.name == node, &what)
+        let what = format!(
+            "only its own agent speaks for {}",
+            fleet_proto::text::shorten(node, 80)
+        );
+        self.unless(
+            |grant| grant.role() == Role::Agent && grant.name == node,
+            &what,
+        )
     }
 
     /// Waits until their certificate is revoked or expires.
     pub async fn lapse(self) -> Status {
-        let Self::Holder(credential, cancelled) = self else { return std::future::pending().await };
-        let left = Duration::from_millis(credential.expires_unix_ms.saturating_sub(fleet_proto::unix_ms()));
-        tokio::time::timeout(left, cancelled.cancelled()).await.map_or_else(|_| expired(), |()| revoked())
+        let Self::Holder(credential, cancelled) = self else {
+            return std::future::pending().await;
+        };
+        let left = Duration::from_millis(
+            credential
+                .expires_unix_ms
+                .saturating_sub(fleet_proto::unix_ms()),
+        );
+        tokio::time::timeout(left, cancelled.cancelled())
+            .await
+            .map_or_else(|_| expired(), |()| revoked())
     }
 
     /// The stream, for as long as they may have it.

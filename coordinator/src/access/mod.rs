@@ -52,12 +52,20 @@ impl Known {
     /// Digests are compared, so the time that this takes says nothing of the secret.
     fn token(&self, whole: &str) -> Option<&Token> {
         let (id, secret) = whole.trim().split_once('.')?;
-        self.tokens.get(id).filter(|token| token.secret_sha256 == sha256(secret.as_bytes()))
+        self.tokens
+            .get(id)
+            .filter(|token| token.secret_sha256 == sha256(secret.as_bytes()))
     }
 
     fn put(&mut self, credential: Credential) {
-        self.keys.entry(owner(grant(&credential))).or_default().insert(credential.key_id.clone());
-        let (known, streams) = self.credentials.entry(credential.key_id.clone()).or_default();
+        self.keys
+            .entry(owner(grant(&credential)))
+            .or_default()
+            .insert(credential.key_id.clone());
+        let (known, streams) = self
+            .credentials
+            .entry(credential.key_id.clone())
+            .or_default();
         if credential.revoked {
             streams.cancel();
         }
@@ -94,16 +102,37 @@ impl Access {
             None => {
                 let (pem, mut writer) = (Authority::generate()?, store.write().await?);
                 writer.save_authority(&pem).await?;
-                writer.audit("coordinator", "create-ca", &Authority::of(&pem)?.pin.to_string()).await?;
+                writer
+                    .audit(
+                        "coordinator",
+                        "create-ca",
+                        &Authority::of(&pem)?.pin.to_string(),
+                    )
+                    .await?;
                 writer.commit().await.map(|()| Some(pem))?
             }
         };
-        let tokens = store.tokens().await?.into_iter().map(|token| (token.id.clone(), token)).collect();
-        let mut known = Known { tokens, ..Known::default() };
-        store.credentials().await?.into_iter().for_each(|credential| known.put(credential));
+        let tokens = store
+            .tokens()
+            .await?
+            .into_iter()
+            .map(|token| (token.id.clone(), token))
+            .collect();
+        let mut known = Known {
+            tokens,
+            ..Known::default()
+        };
+        store
+            .credentials()
+            .await?
+            .into_iter()
+            .for_each(|credential| known.put(credential));
         let (authority, node_lifetime_ms) = (
             pem.as_deref().map(Authority::of).transpose()?,
-            settings.certificate_lifetime_ms.min(LONGEST_LIFE_MS).next_multiple_of(1000),
+            settings
+                .certificate_lifetime_ms
+                .min(LONGEST_LIFE_MS)
+                .next_multiple_of(1000),
         );
         Ok(Self {
             store,
@@ -133,31 +162,42 @@ impl Access {
 
     /// A viewer's token that could still be traded for a certificate. Browsers and Prometheus give it as a password.
     pub fn is_viewers_token(&self, secret: &str) -> bool {
-        let is_viewers =
-            |token: &Token| token.grant.as_ref().is_some_and(|grant| grant.role() == Role::Viewer);
-        self.known().token(secret).is_some_and(|token| is_usable(token) && is_viewers(token))
+        let is_viewers = |token: &Token| {
+            token
+                .grant
+                .as_ref()
+                .is_some_and(|grant| grant.role() == Role::Viewer)
+        };
+        self.known()
+            .token(secret)
+            .is_some_and(|token| is_usable(token) && is_viewers(token))
     }
 
     pub fn holder_of(
         &self,
         certificate: Option<&rustls::pki_types::CertificateDer<'_>>,
     ) -> Result<Caller, Status> {
-        let key_id = certificate
-            .and_then(authority::key_id)
-            .ok_or_else(|| Status::unauthenticated("that takes a certificate: ask an admin for a token"))?;
+        let key_id = certificate.and_then(authority::key_id).ok_or_else(|| {
+            Status::unauthenticated("that takes a certificate: ask an admin for a token")
+        })?;
         match self.known().credentials.get(&key_id).cloned() {
             None => Err(Status::unauthenticated(
                 "the coordinator does not know this certificate: ask an admin for a token",
             )),
             Some((credential, _)) if credential.revoked => Err(caller::revoked()),
-            Some((credential, _)) if credential.expires_unix_ms <= unix_ms() => Err(caller::expired()),
+            Some((credential, _)) if credential.expires_unix_ms <= unix_ms() => {
+                Err(caller::expired())
+            }
             Some((credential, streams)) => Ok(Caller::Holder(credential, streams)),
         }
     }
 
     pub fn owner<T>(call: &tonic::Request<T>) -> Caller {
         Caller::Owner {
-            uid: call.extensions().get::<UdsConnectInfo>().and_then(|peer| Some(peer.peer_cred?.uid())),
+            uid: call
+                .extensions()
+                .get::<UdsConnectInfo>()
+                .and_then(|peer| Some(peer.peer_cred?.uid())),
         }
     }
 
@@ -166,9 +206,17 @@ impl Access {
         if self.authority.is_none() || !self.known().tokens.is_empty() {
             return Ok(None);
         }
-        self.invite("coordinator", Grant { role: Role::Agent.into(), ..Grant::default() }, DAY_MS, None)
-            .await
-            .map(Some)
+        self.invite(
+            "coordinator",
+            Grant {
+                role: Role::Agent.into(),
+                ..Grant::default()
+            },
+            DAY_MS,
+            None,
+        )
+        .await
+        .map(Some)
     }
 
     pub async fn invite_guests(&self, count: u32) -> Result<Invitation, Status> {
@@ -176,7 +224,10 @@ impl Access {
         *self.known() = Known::default();
         self.invite(
             "coordinator",
-            Grant { role: Role::Agent.into(), ..Grant::default() },
+            Grant {
+                role: Role::Agent.into(),
+                ..Grant::default()
+            },
             GUESTS_MS,
             Some(count),
         )
@@ -190,14 +241,18 @@ impl Access {
         lifetime_ms: u64,
         uses: Option<u32>,
     ) -> Result<Invitation, Status> {
-        let (ca_pin, is_open) =
-            (self.authority()?.pin.to_string(), grant.role() == Role::Agent && grant.name.is_empty());
+        let (ca_pin, is_open) = (
+            self.authority()?.pin.to_string(),
+            grant.role() == Role::Agent && grant.name.is_empty(),
+        );
         let problem = match () {
             () if grant.role() == Role::Unspecified => "this coordinator does not know that role",
             () if !is_open && ids::check_node_name(&grant.name).is_err() => {
                 "give --name one plain word, for whom the token is"
             }
-            () if grant.jobs && grant.role() < Role::Operator => "--jobs is for an operator or an admin",
+            () if grant.jobs && grant.role() < Role::Operator => {
+                "--jobs is for an operator or an admin"
+            }
             () if !(1..=LONGEST_LIFE_MS).contains(&lifetime_ms) || uses == Some(0) => {
                 "a token is good at least once, and for up to ten years"
             }
@@ -222,8 +277,16 @@ impl Access {
             [actor, "create-token", &format!("{id}, for the {grant}")],
         )
         .await?;
-        let details = Some(Token { secret_sha256: Vec::new(), ..token });
-        Ok(Invitation { token: format!("{id}.{secret}"), ca_pin, details, ..Invitation::default() })
+        let details = Some(Token {
+            secret_sha256: Vec::new(),
+            ..token
+        });
+        Ok(Invitation {
+            token: format!("{id}.{secret}"),
+            ca_pin,
+            details,
+            ..Invitation::default()
+        })
     }
 
     async fn change(
@@ -242,8 +305,12 @@ impl Access {
         writer.audit(actor, action, detail).await?;
         writer.commit().await?;
         let mut known = self.known();
-        known.tokens.extend(tokens.into_iter().map(|token| (token.id.clone(), token)));
-        credentials.into_iter().for_each(|credential| known.put(credential));
+        known
+            .tokens
+            .extend(tokens.into_iter().map(|token| (token.id.clone(), token)));
+        credentials
+            .into_iter()
+            .for_each(|credential| known.put(credential));
         Ok(())
     }
 
@@ -251,8 +318,16 @@ impl Access {
     pub fn list(&self) -> (Vec<Token>, Vec<Credential>) {
         let known = self.known();
         let usable = known.tokens.values().filter(|it| is_usable(it));
-        let tokens = usable.map(|token| Token { secret_sha256: Vec::new(), ..token.clone() }).collect();
-        (tokens, known.credentials.values().map(|it| it.0.clone()).collect())
+        let tokens = usable
+            .map(|token| Token {
+                secret_sha256: Vec::new(),
+                ..token.clone()
+            })
+            .collect();
+        (
+            tokens,
+            known.credentials.values().map(|it| it.0.clone()).collect(),
+        )
     }
 
     /// Returns how many tokens and certificates that was. A name's own tokens go with its certificates.
@@ -264,24 +339,40 @@ impl Access {
             _ => false,
         };
         let (token_id, traded, detail) = match what {
-            Revocation::Token { id, with_certificates } => {
-                (Some(id), *with_certificates, format!("token {id}"))
-            }
-            Revocation::Nodes(nodes) => {
-                (None, false, format!("nodes {}", fleet_proto::hostlist::fold(nodes)))
-            }
+            Revocation::Token {
+                id,
+                with_certificates,
+            } => (Some(id), *with_certificates, format!("token {id}")),
+            Revocation::Nodes(nodes) => (
+                None,
+                false,
+                format!("nodes {}", fleet_proto::hostlist::fold(nodes)),
+            ),
             Revocation::User(user) => (None, false, format!("user {user}")),
         };
         let (tokens, credentials): (Vec<_>, Vec<_>) = {
             let known = self.known();
-            let tokens =
-                known.tokens.values().filter(|it| Some(&it.id) == token_id || names(it.grant.as_ref()));
+            let tokens = known
+                .tokens
+                .values()
+                .filter(|it| Some(&it.id) == token_id || names(it.grant.as_ref()));
             let credentials = known.credentials.values().map(|it| &it.0);
-            let credentials = credentials
-                .filter(|it| (traded && Some(&it.token_id) == token_id) || names(it.grant.as_ref()));
+            let credentials = credentials.filter(|it| {
+                (traded && Some(&it.token_id) == token_id) || names(it.grant.as_ref())
+            });
             (
-                tokens.map(|it| Token { revoked: true, ..it.clone() }).collect(),
-                credentials.map(|it| Credential { revoked: true, ..it.clone() }).collect(),
+                tokens
+                    .map(|it| Token {
+                        revoked: true,
+                        ..it.clone()
+                    })
+                    .collect(),
+                credentials
+                    .map(|it| Credential {
+                        revoked: true,
+                        ..it.clone()
+                    })
+                    .collect(),
             )
         };
         let counts = (tokens.len(), credentials.len());
@@ -293,7 +384,14 @@ impl Access {
         self.change(
             tokens,
             credentials,
-            [actor, "revoke", &format!("{detail}: {}", fleet_proto::text::count(counts.1, "certificate"))],
+            [
+                actor,
+                "revoke",
+                &format!(
+                    "{detail}: {}",
+                    fleet_proto::text::count(counts.1, "certificate")
+                ),
+            ],
         )
         .await?;
         Ok(counts)
@@ -308,7 +406,11 @@ impl Access {
         let _changing = self.changing.lock().await;
         let keys: Vec<_> = {
             let known = self.known();
-            nodes.iter().flat_map(|node| known.of(true, node)).map(|it| it.key_id.clone()).collect()
+            nodes
+                .iter()
+                .flat_map(|node| known.of(true, node))
+                .map(|it| it.key_id.clone())
+                .collect()
         };
         let mut writer = self.store.write().await?;
         for key_id in &keys {
@@ -317,13 +419,17 @@ impl Access {
         for node in nodes {
             writer.forget_node(node).await?;
         }
-        writer.audit(actor, "forget-nodes", &fleet_proto::hostlist::fold(nodes)).await?;
+        writer
+            .audit(actor, "forget-nodes", &fleet_proto::hostlist::fold(nodes))
+            .await?;
         writer.commit().await?;
         let mut known = self.known();
         keys.iter()
             .filter_map(|key_id| known.credentials.remove(key_id))
             .for_each(|(_, streams)| streams.cancel());
-        known.keys.retain(|(is_node, name), _| !is_node || !nodes.contains(name));
+        known
+            .keys
+            .retain(|(is_node, name), _| !is_node || !nodes.contains(name));
         Ok(())
     }
 }

@@ -34,17 +34,37 @@ pub struct OpenTask {
 
 impl OpenTask {
     fn new(task: &Task, start_id: String, since: Instant) -> Self {
-        let (deadline, budget_ms) =
-            (Duration::from_millis(task.deadline_ms), task.stress().map(|it| it.budget_ms));
-        Self { node: task.node.clone(), device: task.device().into(), start_id, since, deadline, budget_ms }
+        let (deadline, budget_ms) = (
+            Duration::from_millis(task.deadline_ms),
+            task.stress().map(|it| it.budget_ms),
+        );
+        Self {
+            node: task.node.clone(),
+            device: task.device().into(),
+            start_id,
+            since,
+            deadline,
+            budget_ms,
+        }
     }
 
     /// The coordinator's own word on it, where its agent will give none.
     pub fn closed(&self, id: &str, ending: Ending) -> Event {
         let (unix_ms, fact) = (fleet_proto::unix_ms(), Some(Fact::Ending(ending)));
-        let observation = Observation { task: id.into(), device: self.device.clone(), unix_ms, fact };
+        let observation = Observation {
+            task: id.into(),
+            device: self.device.clone(),
+            unix_ms,
+            fact,
+        };
         let (node, source) = (self.node.clone(), format!("coordinator/{id}"));
-        Event { node, source, sequence: 1, bytes: observation.encode_to_vec(), observation }
+        Event {
+            node,
+            source,
+            sequence: 1,
+            bytes: observation.encode_to_vec(),
+            observation,
+        }
     }
 }
 
@@ -77,11 +97,25 @@ pub struct ActiveRun {
 
 impl ActiveRun {
     /// Deadlines count from now: the clock of a coordinator that takes over need not agree with its forerunner's.
-    pub fn new(StoredRun { run, evidence, mut issues, task_count }: StoredRun, now: Instant) -> Self {
-        let tasks =
-            evidence.nodes.values().flat_map(|node| node.open_attempts()).map(|attempt| &attempt.task);
+    pub fn new(
+        StoredRun {
+            run,
+            evidence,
+            mut issues,
+            task_count,
+        }: StoredRun,
+        now: Instant,
+    ) -> Self {
+        let tasks = evidence
+            .nodes
+            .values()
+            .flat_map(|node| node.open_attempts())
+            .map(|attempt| &attempt.task);
         let open = |task: &Task| {
-            Some((task.id.clone(), OpenTask::new(task, issues.remove(&task.id)?.agent_start_id, now)))
+            Some((
+                task.id.clone(),
+                OpenTask::new(task, issues.remove(&task.id)?.agent_start_id, now),
+            ))
         };
         Self {
             spec: run.burn_in().cloned().unwrap_or_default(),
@@ -90,7 +124,10 @@ impl ActiveRun {
             between_tasks: BTreeSet::new(),
             offline_at_start: Selection::parse_names(&run.offline_nodes).unwrap_or_default(),
             counts: Counts::of(&evidence),
-            progress: watch::Sender::new(Progress { run: Some(run.clone()), ..Progress::default() }),
+            progress: watch::Sender::new(Progress {
+                run: Some(run.clone()),
+                ..Progress::default()
+            }),
             notices: VecDeque::new(),
             environment: Vec::new(),
             stale: true,
@@ -122,43 +159,62 @@ impl ActiveRun {
             Some(stress) if stress.purpose() == Purpose::Retest => {
                 self.notice(format!("{}: retesting in a new process", task.device()))
             }
-            Some(stress) if stress.purpose() == Purpose::Control => {
-                self.notice(format!("{}: control for {}", task.device(), stress.control_for))
-            }
-            Some(stress) if stress.purpose() == Purpose::Together => {
-                self.notice(format!("{}: again, with its node's other cards", task.device()))
-            }
+            Some(stress) if stress.purpose() == Purpose::Control => self.notice(format!(
+                "{}: control for {}",
+                task.device(),
+                stress.control_for
+            )),
+            Some(stress) if stress.purpose() == Purpose::Together => self.notice(format!(
+                "{}: again, with its node's other cards",
+                task.device()
+            )),
             _ => {}
         }
-        self.open.insert(task.id.clone(), OpenTask::new(&task, agent_start_id, now));
+        self.open
+            .insert(task.id.clone(), OpenTask::new(&task, agent_start_id, now));
         self.counts.outdate(&task.node);
         self.task_count += 1;
         self.evidence.add_task(task);
     }
 
     pub fn observe(&mut self, node: &str, observation: &Observation) {
-        let Some(attempt) = self.evidence.observe(node, observation) else { return };
-        let subject =
-            || if attempt.task.devices.is_empty() { node.into() } else { attempt.task.devices.join(",") };
+        let Some(attempt) = self.evidence.observe(node, observation) else {
+            return;
+        };
+        let subject = || {
+            if attempt.task.devices.is_empty() {
+                node.into()
+            } else {
+                attempt.task.devices.join(",")
+            }
+        };
         let news = match &observation.fact {
             Some(Fact::Miscompares(errors)) if attempt.errors.len() == 1 => {
-                let heat = errors.temperature_c.map(|celsius| format!(" at {celsius} C")).unwrap_or_default();
+                let heat = errors
+                    .temperature_c
+                    .map(|celsius| format!(" at {celsius} C"))
+                    .unwrap_or_default();
                 Some(format!(
                     "{} in the {} test{heat}",
                     text::count(errors.total, "wrong value"),
                     errors.test()
                 ))
             }
-            Some(Fact::Ending(ending)) if ![Kind::Completed, Kind::Cancelled].contains(&ending.kind()) => {
+            Some(Fact::Ending(ending))
+                if ![Kind::Completed, Kind::Cancelled].contains(&ending.kind()) =>
+            {
                 Some(ending.detail.clone())
             }
             Some(Fact::JobEnd(_)) => attempt.trial_news(),
-            Some(Fact::Inventory(inventory)) => {
-                inventory.busy_card().map(|gpu| format!("gpu{} is busy", gpu.index))
-            }
+            Some(Fact::Inventory(inventory)) => inventory
+                .busy_card()
+                .map(|gpu| format!("gpu{} is busy", gpu.index)),
             _ => None,
         };
-        let (news, ended) = (news.map(|news| format!("{}: {news}", subject())), attempt.ending.is_some());
+        let (news, ended) = (
+            news.map(|news| format!("{}: {news}", subject())),
+            attempt.ending.is_some(),
+        );
         if ended {
             self.open.remove(&observation.task);
             self.unsettled.insert(node.into());
@@ -171,7 +227,10 @@ impl ActiveRun {
 
     fn notice(&mut self, text: String) {
         let number = self.notices.back().map_or(1, |last| last.number + 1);
-        self.notices.push_back(Notice { number, text: text::shorten(&text, 500) });
+        self.notices.push_back(Notice {
+            number,
+            text: text::shorten(&text, 500),
+        });
         if self.notices.len() > NOTICES_KEPT {
             self.notices.pop_front();
         }

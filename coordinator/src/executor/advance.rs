@@ -26,28 +26,49 @@ pub struct Judged {
 }
 
 fn judge(mut run: Run, mut evidence: Evidence) -> Judged {
-    run.set_state(if run.state() == State::Cancelling { State::Cancelled } else { State::Finished });
+    run.set_state(if run.state() == State::Cancelling {
+        State::Cancelled
+    } else {
+        State::Finished
+    });
     run.ended_unix_ms = Some(unix_ms().max(run.started_unix_ms));
     let report = fleet_diagnosis::judge(&run, &evidence);
     run.cause = report.cause.to_string();
-    let mut trials =
-        run.reproduce().map(|spec| Experiment::new(spec, &evidence).outcomes()).unwrap_or_default();
-    trials.iter_mut().for_each(|outcome| outcome.unix_ms = run.started_unix_ms);
+    let mut trials = run
+        .reproduce()
+        .map(|spec| Experiment::new(spec, &evidence).outcomes())
+        .unwrap_or_default();
+    trials
+        .iter_mut()
+        .for_each(|outcome| outcome.unix_ms = run.started_unix_ms);
     // All that follows needs only the inventories, and can have the rest's memory.
-    evidence.nodes.values_mut().for_each(|node| (node.attempts, node.plain_links) = Default::default());
+    evidence
+        .nodes
+        .values_mut()
+        .for_each(|node| (node.attempts, node.plain_links) = Default::default());
     let card_events = fleet_diagnosis::events_of_run(&run, &evidence, &report);
     let words = fleet_diagnosis::words_of_run(&run, &evidence, &report);
     drop(evidence);
-    Judged { words, card_events, trials, report: reports::pack(&report).ok(), run }
+    Judged {
+        words,
+        card_events,
+        trials,
+        report: reports::pack(&report).ok(),
+        run,
+    }
 }
 
 impl Executor {
     pub(super) async fn advance_runs(&mut self, now: Instant) -> Result<(), Error> {
         for id in self.runs.keys().copied().collect::<Vec<_>>() {
-            let Some(mut active) = self.runs.remove(&id) else { continue };
+            let Some(mut active) = self.runs.remove(&id) else {
+                continue;
+            };
             let judged = match active.judging.take_if(|judging| judging.is_finished()) {
                 Some(judging) => Some(judging.await.map_err(|_| Error::Judging(id))?),
-                None if active.judging.is_some() || !active.stale || now < active.rests_until => None,
+                None if active.judging.is_some() || !active.stale || now < active.rests_until => {
+                    None
+                }
                 None => self.advance(&mut active, now).await?,
             };
             match judged {
@@ -72,54 +93,101 @@ impl Executor {
                 waiting: false,
             };
         }
-        let every_card = fleet_proto::BurnInSpec { gpus: true, ..Default::default() };
+        let every_card = fleet_proto::BurnInSpec {
+            gpus: true,
+            ..Default::default()
+        };
         let unwatched = self
             .unwatched
             .keys()
             .filter_map(|name| self.registry.nodes.get(name))
             .filter(|node| !node.online());
-        let mut others: Vec<_> =
-            unwatched.map(|node| (&node.inventory, gate::watts(&every_card, &node.inventory))).collect();
-        for other in self.runs.values().filter(|_| !self.settings.limits.is_empty()) {
+        let mut others: Vec<_> = unwatched
+            .map(|node| (&node.inventory, gate::watts(&every_card, &node.inventory)))
+            .collect();
+        for other in self
+            .runs
+            .values()
+            .filter(|_| !self.settings.limits.is_empty())
+        {
             let spec = other.run.burn_in().unwrap_or(&every_card);
             let working = other
                 .evidence
                 .nodes
                 .values()
                 .filter(|node| node.is_working() || other.between_tasks.contains(node.name()));
-            others.extend(working.map(|node| (&node.inventory, gate::watts(spec, &node.inventory))));
+            others
+                .extend(working.map(|node| (&node.inventory, gate::watts(spec, &node.inventory))));
         }
         // Starts that were missed are made up only a little, or a delay would end in a surge.
         let stagger = Duration::from_millis(active.spec.stagger_ms);
         active.next_start = active.next_start.max(now.checked_sub(TICK).unwrap_or(now));
         let due = now.checked_duration_since(active.next_start);
         let starts = due.map_or(0, |due| {
-            due.as_millis().checked_div(stagger.as_millis()).map_or(usize::MAX, |it| it as usize + 1)
+            due.as_millis()
+                .checked_div(stagger.as_millis())
+                .map_or(usize::MAX, |it| it as usize + 1)
         });
-        let around =
-            Surroundings { presence: &presence, limits: &self.settings.limits, others: &others, starts };
-        let plan = planner::next(&active.spec, &active.evidence, &mut active.unsettled, &around);
-        active.next_start +=
-            stagger * plan.tasks.iter().filter(|task| task.devices.is_empty()).count() as u32;
+        let around = Surroundings {
+            presence: &presence,
+            limits: &self.settings.limits,
+            others: &others,
+            starts,
+        };
+        let plan = planner::next(
+            &active.spec,
+            &active.evidence,
+            &mut active.unsettled,
+            &around,
+        );
+        active.next_start += stagger
+            * plan
+                .tasks
+                .iter()
+                .filter(|task| task.devices.is_empty())
+                .count() as u32;
         plan
     }
 
     /// Gives the verdict, if the run has ended and that is quickly had.
-    async fn advance(&mut self, active: &mut ActiveRun, now: Instant) -> Result<Option<Judged>, Error> {
+    async fn advance(
+        &mut self,
+        active: &mut ActiveRun,
+        now: Instant,
+    ) -> Result<Option<Judged>, Error> {
         let began = Instant::now();
-        let plan =
-            if active.run.state() == State::Cancelling { Plan::default() } else { self.plan(active, now) };
+        let plan = if active.run.state() == State::Cancelling {
+            Plan::default()
+        } else {
+            self.plan(active, now)
+        };
         active.between_tasks.clear();
         (active.stale, active.rests_until) = (plan.waiting, now + REST * began.elapsed());
 
         let issue = |(number, task): (usize, Task)| {
             // The run's start time keeps ids apart for an agent that outlives a store, and the epoch for one that
             // outlives its restoring.
-            let id =
-                format!("{}-{:x}-{}-{number}", active.run.id, active.run.started_unix_ms, self.store.epoch);
-            let agent_start_id =
-                self.registry.nodes.get(&task.node).map(|node| node.start_id.clone()).unwrap_or_default();
-            (Task { id, run: active.run.id, ..task }, Issue { agent_start_id, unix_ms: unix_ms() })
+            let id = format!(
+                "{}-{:x}-{}-{number}",
+                active.run.id, active.run.started_unix_ms, self.store.epoch
+            );
+            let agent_start_id = self
+                .registry
+                .nodes
+                .get(&task.node)
+                .map(|node| node.start_id.clone())
+                .unwrap_or_default();
+            (
+                Task {
+                    id,
+                    run: active.run.id,
+                    ..task
+                },
+                Issue {
+                    agent_start_id,
+                    unix_ms: unix_ms(),
+                },
+            )
         };
         let tasks: Vec<_> = (active.task_count..).zip(plan.tasks).map(issue).collect();
         if !tasks.is_empty() {
@@ -145,7 +213,13 @@ impl Executor {
     async fn finish(
         &mut self,
         active: ActiveRun,
-        Judged { run, card_events, trials, words, report }: Judged,
+        Judged {
+            run,
+            card_events,
+            trials,
+            words,
+            report,
+        }: Judged,
     ) -> Result<(), Error> {
         self.store.add_card_events(&card_events).await?;
         self.store.add_outcomes(&trials, None).await?;
@@ -153,7 +227,9 @@ impl Executor {
         // Now, so that the next run asks for these nodes on its own terms.
         self.give_up_spare_holds();
         tracing::info!(run = run.id, cause = run.cause, "{}", run.state().name());
-        report.into_iter().for_each(|report| self.reports.keep(run.id, report));
+        report
+            .into_iter()
+            .for_each(|report| self.reports.keep(run.id, report));
         active.publish_end(run);
         Ok(())
     }

@@ -22,7 +22,10 @@ pub struct Holds {
 
 impl Holds {
     pub fn new(is_needed: bool) -> Self {
-        Self { is_needed, ..Self::default() }
+        Self {
+            is_needed,
+            ..Self::default()
+        }
     }
 
     pub fn allow(&self, node: &str) -> bool {
@@ -33,17 +36,30 @@ impl Holds {
     pub fn secure(&mut self, node: &str, run: &Run) -> bool {
         if !self.allow(node) && !self.wishes.borrow().contains_key(node) {
             self.wishes_made += 1;
-            let (allocation, on_drained) =
-                run.spec.as_ref().map(|it| (it.allocation.clone(), it.on_drained)).unwrap_or_default();
-            let wish = Wish { number: self.wishes_made, allocation, on_drained };
-            self.wishes.send_modify(|wishes| drop(wishes.insert(node.into(), wish)));
+            let (allocation, on_drained) = run
+                .spec
+                .as_ref()
+                .map(|it| (it.allocation.clone(), it.on_drained))
+                .unwrap_or_default();
+            let wish = Wish {
+                number: self.wishes_made,
+                allocation,
+                on_drained,
+            };
+            self.wishes
+                .send_modify(|wishes| drop(wishes.insert(node.into(), wish)));
         }
         self.allow(node)
     }
 
     /// For a run that is taken up again, before its marks can be taken for spare.
     pub fn resume(&mut self, active: &ActiveRun) {
-        for node in active.evidence.nodes.values().filter(|node| node.is_working() || has_flaw(node)) {
+        for node in active
+            .evidence
+            .nodes
+            .values()
+            .filter(|node| node.is_working() || has_flaw(node))
+        {
             self.secure(node.name(), &active.run);
         }
     }
@@ -58,15 +74,18 @@ impl Holds {
 }
 
 fn has_flaw(node: &NodeEvidence) -> bool {
-    node.attempts.iter().any(|attempt| attempt.task.stress().is_some() && !attempt.is_clean())
+    node.attempts
+        .iter()
+        .any(|attempt| attempt.task.stress().is_some() && !attempt.is_clean())
 }
 
 impl ActiveRun {
     /// A node that has passed goes back at once. One with any flaw is kept for its retest, and for its verdict.
     fn needs(&self, name: &str) -> bool {
         self.evidence.nodes.get(name).is_some_and(|node| {
-            let is_in_use =
-                node.is_working() || self.unsettled.contains(name) || self.run.reproduce().is_some();
+            let is_in_use = node.is_working()
+                || self.unsettled.contains(name)
+                || self.run.reproduce().is_some();
             is_in_use || has_flaw(node)
         })
     }
@@ -85,7 +104,12 @@ impl Executor {
     pub(super) fn take_answers(&mut self, answers: Vec<Answer>, now: Instant) {
         let mut refused = BTreeSet::new();
         for Answer { node, number, held } in answers {
-            let is_current = self.holds.wishes.borrow().get(&node).is_some_and(|wish| wish.number == number);
+            let is_current = self
+                .holds
+                .wishes
+                .borrow()
+                .get(&node)
+                .is_some_and(|wish| wish.number == number);
             if !is_current || (held.is_ok() && !self.holds.held.insert(node.clone())) {
                 continue;
             }
@@ -99,14 +123,17 @@ impl Executor {
                     .flat_map(|it| it.open_attempts())
                     .map(|it| &it.task)
                 {
-                    let Some(open) = active.open.get(&task.id) else { continue };
-                    let is_wanted =
-                        active.run.state() == State::Running && Some(&open.start_id) == start_id.as_ref();
+                    let Some(open) = active.open.get(&task.id) else {
+                        continue;
+                    };
+                    let is_wanted = active.run.state() == State::Running
+                        && Some(&open.start_id) == start_id.as_ref();
                     match &held {
                         Ok(()) if is_wanted => self.registry.send(&node, active.order(task), now),
                         Ok(()) => {}
                         Err(ending) => {
-                            self.registry.send(&node, Order::StopTask(task.id.clone()), now);
+                            self.registry
+                                .send(&node, Order::StopTask(task.id.clone()), now);
                             self.uncommitted.push(open.closed(&task.id, ending.clone()));
                         }
                     }

@@ -17,7 +17,8 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::run::State;
 use fleet_proto::{
-    Ending, HEARTBEAT, Hello, Node, Observation, Progress, Run, RunPreview, RunSpec, StartRunRequest, unix_ms,
+    Ending, HEARTBEAT, Hello, Node, Observation, Progress, Run, RunPreview, RunSpec,
+    StartRunRequest, unix_ms,
 };
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
@@ -89,8 +90,18 @@ impl Incoming {
             earlier if registry::is_start_id(&earlier) => (earlier, sent.earlier_sequence),
             _ => (start_id.into(), sent.sequence),
         };
-        let event = Event { node: node.into(), source, sequence, bytes: sent.observation, observation };
-        Self { event, receipt: (start_id.into(), sent.sequence), credit: Vec::new() }
+        let event = Event {
+            node: node.into(),
+            source,
+            sequence,
+            bytes: sent.observation,
+            observation,
+        };
+        Self {
+            event,
+            receipt: (start_id.into(), sent.sequence),
+            credit: Vec::new(),
+        }
     }
 }
 
@@ -103,9 +114,19 @@ pub struct Queues {
 }
 
 pub fn queues() -> (Queues, [mpsc::Receiver<Request>; 3]) {
-    let [(operators, of_operators), (joins, of_joins), (agents, of_agents)] =
-        [16, QUEUE, QUEUE].map(mpsc::channel);
-    (Queues { operators, joins, agents }, [of_operators, of_joins, of_agents])
+    let [
+        (operators, of_operators),
+        (joins, of_joins),
+        (agents, of_agents),
+    ] = [16, QUEUE, QUEUE].map(mpsc::channel);
+    (
+        Queues {
+            operators,
+            joins,
+            agents,
+        },
+        [of_operators, of_joins, of_agents],
+    )
 }
 
 pub struct Executor {
@@ -151,7 +172,13 @@ impl Executor {
             next_pruning: now,
         };
         let is_standing = settings.mode == Mode::Standing;
-        for (inventory, last_seen_ms) in executor.store.nodes().await?.into_iter().filter(|_| is_standing) {
+        for (inventory, last_seen_ms) in executor
+            .store
+            .nodes()
+            .await?
+            .into_iter()
+            .filter(|_| is_standing)
+        {
             executor.registry.remember(inventory, last_seen_ms, now);
         }
         for run in executor.store.unfinished_runs().await? {
@@ -166,9 +193,12 @@ impl Executor {
                     Kind::Cancelled,
                     "the command that ran the test was killed, or its machine went down",
                 );
-                executor
-                    .uncommitted
-                    .extend(active.open.iter().map(|(id, task)| task.closed(id, why.clone())));
+                executor.uncommitted.extend(
+                    active
+                        .open
+                        .iter()
+                        .map(|(id, task)| task.closed(id, why.clone())),
+                );
             }
             executor.holds.resume(&active);
             executor.runs.insert(active.run.id, active);
@@ -178,7 +208,10 @@ impl Executor {
     }
 
     /// Ends only when the store fails: nothing may be acknowledged after that.
-    pub(crate) async fn run(mut self, mut queues: [mpsc::Receiver<Request>; 3]) -> Result<(), Error> {
+    pub(crate) async fn run(
+        mut self,
+        mut queues: [mpsc::Receiver<Request>; 3],
+    ) -> Result<(), Error> {
         let (mut latest_joins, mut events_from) = (VecDeque::new(), Instant::now());
         loop {
             let ([operators, joins, agents], mut requests) = (&mut queues, Vec::new());
@@ -188,11 +221,21 @@ impl Executor {
                 1.. = agents.recv_many(&mut requests, QUEUE), if Instant::now() >= events_from => {}
                 () = tokio::time::sleep(if self.runs.is_empty() { TICK } else { WAKING }) => {}
             }
-            requests
-                .extend(std::iter::from_fn(|| joins.try_recv().ok()).take(QUEUE).chain(operators.try_recv()));
-            let (now, has_events) =
-                (Instant::now(), requests.iter().any(|it| matches!(it, Request::Event(_))));
-            latest_joins.extend(requests.iter().filter(|it| matches!(it, Request::Join(..))).map(|_| now));
+            requests.extend(
+                std::iter::from_fn(|| joins.try_recv().ok())
+                    .take(QUEUE)
+                    .chain(operators.try_recv()),
+            );
+            let (now, has_events) = (
+                Instant::now(),
+                requests.iter().any(|it| matches!(it, Request::Event(_))),
+            );
+            latest_joins.extend(
+                requests
+                    .iter()
+                    .filter(|it| matches!(it, Request::Join(..)))
+                    .map(|_| now),
+            );
             latest_joins.drain(..latest_joins.partition_point(|&then| now - then > 2 * TICK));
             self.step(requests, now).await?;
             if has_events && latest_joins.len() >= JOINS_OF_A_STORM {
@@ -219,7 +262,9 @@ impl Executor {
         if std::mem::take(&mut self.registry.has_new_hardware) {
             self.fleet.note_new_hardware();
         }
-        self.store.add_card_events(&std::mem::take(&mut self.registry.sightings)).await?;
+        self.store
+            .add_card_events(&std::mem::take(&mut self.registry.sightings))
+            .await?;
         self.advance_runs(now).await
     }
 
@@ -227,31 +272,44 @@ impl Executor {
         // A caller that has gone away needs no answer.
         match request {
             Request::Event(incoming) => {
-                let Incoming { event, receipt: (start_id, sequence), credit } = *incoming;
-                let highest = self.receipts.entry((event.node.clone(), start_id)).or_default();
+                let Incoming {
+                    event,
+                    receipt: (start_id, sequence),
+                    credit,
+                } = *incoming;
+                let highest = self
+                    .receipts
+                    .entry((event.node.clone(), start_id))
+                    .or_default();
                 *highest = sequence.max(*highest);
                 self.credit.extend(credit);
                 self.uncommitted.push(event);
             }
             Request::Join(hello, stream, reply) => drop(reply.send(self.join(&hello, stream, now))),
-            Request::Leave { node, session, silent } => self.registry.leave(&node, session, silent, now),
+            Request::Leave {
+                node,
+                session,
+                silent,
+            } => self.registry.leave(&node, session, silent, now),
             Request::Holds(answers) => self.take_answers(answers, now),
-            Request::Verdicts(verdicts) => {
-                verdicts.into_iter().for_each(|it| self.registry.tell_verdict(it, now))
-            }
+            Request::Verdicts(verdicts) => verdicts
+                .into_iter()
+                .for_each(|it| self.registry.tell_verdict(it, now)),
             Request::Nodes(selection, reply) => drop(reply.send(self.nodes(&selection, now))),
             Request::Preview(mut spec, reply) => {
                 spec.iter_mut().for_each(|spec| spec.sort());
                 drop(reply.send(self.preview(spec.as_deref()).map(|it| it.0)))
             }
             Request::Start(request, reply) => drop(reply.send(self.start(*request, now).await?)),
-            Request::Forget(nodes, enrolled, reply) => drop(reply.send(self.forget(&nodes, &enrolled))),
+            Request::Forget(nodes, enrolled, reply) => {
+                drop(reply.send(self.forget(&nodes, &enrolled)))
+            }
             Request::Cancel { run, actor, reply } => {
                 drop(reply.send(Ok(self.cancel(run, &actor, now).await?)))
             }
-            Request::Watch(id, reply) => {
-                drop(reply.send(Ok(self.runs.get(&id).map(|active| active.progress.subscribe()))))
-            }
+            Request::Watch(id, reply) => drop(reply.send(Ok(
+                self.runs.get(&id).map(|active| active.progress.subscribe()),
+            ))),
         }
         Ok(())
     }
@@ -264,8 +322,10 @@ impl Executor {
         }
         self.close_overdue(now);
         self.give_up_spare_holds();
-        for active in
-            self.runs.values_mut().filter(|it| it.progress.receiver_count() > 0 && it.judging.is_none())
+        for active in self
+            .runs
+            .values_mut()
+            .filter(|it| it.progress.receiver_count() > 0 && it.judging.is_none())
         {
             active.publish(|name| self.registry.online(name), now);
         }
@@ -273,13 +333,26 @@ impl Executor {
             (self.next_pruning, self.unpruned) =
                 (now + PRUNING, self.registry.nodes.keys().cloned().collect());
         }
-        let nodes: Vec<_> = self.unpruned.drain(..NODES_A_PRUNING.min(self.unpruned.len())).collect();
+        let nodes: Vec<_> = self
+            .unpruned
+            .drain(..NODES_A_PRUNING.min(self.unpruned.len()))
+            .collect();
         if !nodes.is_empty() {
-            self.store.prune_watch(&nodes, unix_ms().saturating_sub(self.settings.keep_telemetry_ms)).await?;
+            self.store
+                .prune_watch(
+                    &nodes,
+                    unix_ms().saturating_sub(self.settings.keep_telemetry_ms),
+                )
+                .await?;
         }
         if let Some(kept_ms) = self.settings.keep_runs_ms {
             let mut left = NODES_A_PRUNING;
-            while left > 0 && self.store.prune_run(unix_ms().saturating_sub(kept_ms)).await? {
+            while left > 0
+                && self
+                    .store
+                    .prune_run(unix_ms().saturating_sub(kept_ms))
+                    .await?
+            {
                 left -= 1;
             }
         }
@@ -288,12 +361,18 @@ impl Executor {
 
     async fn note_clues(&self, events: &[Event]) -> Result<(), Error> {
         let (mut of_cards, mut words, mut simulated) = (Vec::new(), Vec::new(), false);
-        for Event { node, observation, .. } in events {
-            let (Some(Fact::Clue(clue)), Some(node)) = (&observation.fact, self.registry.nodes.get(node))
+        for Event {
+            node, observation, ..
+        } in events
+        {
+            let (Some(Fact::Clue(clue)), Some(node)) =
+                (&observation.fact, self.registry.nodes.get(node))
             else {
                 continue;
             };
-            let Some(event) = node.card_event(clue) else { continue };
+            let Some(event) = node.card_event(clue) else {
+                continue;
+            };
             // What a test saw is left to its own verdict.
             words.extend(
                 fleet_diagnosis::word_of_fault(&node.inventory, &event)
@@ -303,7 +382,11 @@ impl Executor {
             of_cards.push(event);
         }
         self.store.add_card_events(&of_cards).await?;
-        if words.is_empty() { Ok(()) } else { self.fleet.take_in(words, None, simulated).await }
+        if words.is_empty() {
+            Ok(())
+        } else {
+            self.fleet.take_in(words, None, simulated).await
+        }
     }
 
     async fn commit(&mut self, now: Instant) -> Result<(), Error> {
@@ -313,11 +396,17 @@ impl Executor {
         }
         // Before the events, whose commit lets their agent forget them.
         self.note_clues(&events).await?;
-        for (event, _) in events.iter().zip(self.store.append(&events).await?).filter(|(_, is_new)| *is_new) {
+        for (event, _) in events
+            .iter()
+            .zip(self.store.append(&events).await?)
+            .filter(|(_, is_new)| *is_new)
+        {
             if let Some(Fact::Inventory(inventory)) = &event.observation.fact {
                 self.registry.refresh(&event.node, &event.source, inventory);
             }
-            self.runs.values_mut().for_each(|active| active.observe(&event.node, &event.observation));
+            self.runs
+                .values_mut()
+                .for_each(|active| active.observe(&event.node, &event.observation));
         }
         for ((node, start_id), sequence) in self.receipts.drain() {
             self.registry.acknowledge(&node, &start_id, sequence, now);

@@ -19,7 +19,10 @@ pub struct Counts {
 
 impl Counts {
     pub fn of(evidence: &Evidence) -> Self {
-        Self { by_node: HashMap::new(), outdated: evidence.nodes.keys().cloned().collect() }
+        Self {
+            by_node: HashMap::new(),
+            outdated: evidence.nodes.keys().cloned().collect(),
+        }
     }
 
     pub fn outdate(&mut self, node: &str) {
@@ -28,43 +31,64 @@ impl Counts {
 
     fn totals(&mut self, spec: &BurnInSpec, evidence: &Evidence) -> (u32, u32) {
         for name in self.outdated.drain() {
-            let targets = evidence.nodes.get(&name).map(|node| node.targets(spec)).unwrap_or_default();
+            let targets = evidence
+                .nodes
+                .get(&name)
+                .map(|node| node.targets(spec))
+                .unwrap_or_default();
             let done = targets.iter().filter(|it| {
                 it.obstacle.is_some()
-                    || (it.attempts().next().is_some() && it.attempts().all(|it| it.ending.is_some()))
+                    || (it.attempts().next().is_some()
+                        && it.attempts().all(|it| it.ending.is_some()))
             });
-            self.by_node.insert(name, (targets.len() as u32, done.count() as u32));
+            self.by_node
+                .insert(name, (targets.len() as u32, done.count() as u32));
         }
-        self.by_node.values().fold((0, 0), |all, own| (all.0 + own.0, all.1 + own.1))
+        self.by_node
+            .values()
+            .fold((0, 0), |all, own| (all.0 + own.0, all.1 + own.1))
     }
 }
 
 impl ActiveRun {
     fn remaining_ms(&self, online: impl Fn(&str) -> bool, now: Instant) -> u64 {
         let left_ms = |task: &OpenTask| {
-            task.budget_ms
-                .map_or(self.spec.duration_ms, |it| it.saturating_sub((now - task.since).as_millis() as u64))
+            task.budget_ms.map_or(self.spec.duration_ms, |it| {
+                it.saturating_sub((now - task.since).as_millis() as u64)
+            })
         };
-        let (nodes, running_ms) =
-            (|| self.evidence.nodes.values(), self.open.values().map(left_ms).max().unwrap_or(0));
-        let queued = nodes().filter(|node| node.attempts.is_empty() && online(node.name())).count() as u64;
+        let (nodes, running_ms) = (
+            || self.evidence.nodes.values(),
+            self.open.values().map(left_ms).max().unwrap_or(0),
+        );
+        let queued = nodes()
+            .filter(|node| node.attempts.is_empty() && online(node.name()))
+            .count() as u64;
         let is_limited = self.spec.max_parallel > 0 || !self.spec.limits.is_empty();
-        let at_once = nodes().filter(|node| is_limited && node.is_working()).count() as u64;
-        let in_waves_ms =
-            running_ms + if at_once == 0 { 0 } else { queued.div_ceil(at_once) * self.spec.duration_ms };
+        let at_once = nodes()
+            .filter(|node| is_limited && node.is_working())
+            .count() as u64;
+        let in_waves_ms = running_ms
+            + if at_once == 0 {
+                0
+            } else {
+                queued.div_ceil(at_once) * self.spec.duration_ms
+            };
         in_waves_ms.max(queued * self.spec.stagger_ms + queued.min(1) * self.spec.duration_ms)
     }
 
     pub fn publish(&mut self, online: impl Fn(&str) -> bool, now: Instant) {
         let (devices, devices_done) = self.counts.totals(&self.spec, &self.evidence);
         let attempts = || self.evidence.nodes.values().flat_map(|node| &node.attempts);
-        let mut running: Vec<_> =
-            attempts().filter(|it| it.ending.is_none() && !it.task.devices.is_empty()).collect();
+        let mut running: Vec<_> = attempts()
+            .filter(|it| it.ending.is_none() && !it.task.devices.is_empty())
+            .collect();
         running.sort_by_cached_key(|attempt| attempt.errors.is_empty());
-        let trials = self
-            .run
-            .reproduce()
-            .map(|_| attempts().filter(|it| it.task.trial().is_some() && it.ending.is_some()).count());
+        let trials = self.run.reproduce().map(|_| {
+            attempts()
+                .filter(|it| it.task.trial().is_some() && it.ending.is_some())
+                .count()
+        });
         self.progress.send_replace(Progress {
             run: Some(self.run.clone()),
             elapsed_ms: self.elapsed_ms(),
@@ -73,7 +97,11 @@ impl ActiveRun {
             devices,
             devices_running: running.len() as u32,
             devices_done,
-            running: running.into_iter().take(DEVICES_SHOWN).map(device_progress).collect(),
+            running: running
+                .into_iter()
+                .take(DEVICES_SHOWN)
+                .map(device_progress)
+                .collect(),
             notices: self.notices.iter().cloned().collect(),
         });
     }
@@ -96,10 +124,12 @@ impl ActiveRun {
 }
 
 fn device_progress(attempt: &Attempt) -> DeviceProgress {
-    let heats = attempt
-        .task
-        .stress()
-        .is_some_and(|stress| stress.tests.iter().any(|plan| plan.test() == fleet_proto::Test::Heat));
+    let heats = attempt.task.stress().is_some_and(|stress| {
+        stress
+            .tests
+            .iter()
+            .any(|plan| plan.test() == fleet_proto::Test::Heat)
+    });
     let activity = match attempt.purpose() {
         None => "trial",
         Some(Purpose::Retest) => "retest",

@@ -46,7 +46,11 @@ impl Node {
     }
 
     pub fn last_seen_ms(&self, now_ms: u64) -> u64 {
-        if self.online() { now_ms } else { self.last_seen_ms }
+        if self.online() {
+            now_ms
+        } else {
+            self.last_seen_ms
+        }
     }
 
     pub fn away(&self, now: Instant) -> Option<Duration> {
@@ -58,7 +62,9 @@ impl Node {
     }
 
     pub fn has_backlog(&self) -> bool {
-        self.session.as_ref().is_some_and(|session| session.acknowledged < session.backlog)
+        self.session
+            .as_ref()
+            .is_some_and(|session| session.acknowledged < session.backlog)
     }
 
     pub fn has_twin(&self, now: Instant) -> bool {
@@ -75,7 +81,10 @@ impl Node {
             clue,
             unix_ms().saturating_add_signed(self.skew_ms),
         )?;
-        Some(CardEvent { unix_ms: event.unix_ms.saturating_sub_signed(self.skew_ms), ..event })
+        Some(CardEvent {
+            unix_ms: event.unix_ms.saturating_sub_signed(self.skew_ms),
+            ..event
+        })
     }
 }
 
@@ -92,18 +101,32 @@ pub struct Registry {
 }
 
 pub fn is_start_id(text: &str) -> bool {
-    (1..=MAX_START_ID_BYTES).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_alphanumeric())
+    (1..=MAX_START_ID_BYTES).contains(&text.len())
+        && text.bytes().all(|it| it.is_ascii_alphanumeric())
 }
 
 pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
-    let inventory = hello.inventory.as_ref().filter(|inventory| inventory.host.is_some());
-    let inventory = inventory.ok_or_else(|| Status::invalid_argument("the hello has no inventory"))?;
+    let inventory = hello
+        .inventory
+        .as_ref()
+        .filter(|inventory| inventory.host.is_some());
+    let inventory =
+        inventory.ok_or_else(|| Status::invalid_argument("the hello has no inventory"))?;
     if hello.protocol != fleet_proto::PROTOCOL
-        || !hello.capabilities.iter().any(|it| it == fleet_proto::BURN_IN_CAPABILITY)
+        || !hello
+            .capabilities
+            .iter()
+            .any(|it| it == fleet_proto::BURN_IN_CAPABILITY)
     {
-        let (ours, theirs) =
-            (env!("CARGO_PKG_VERSION"), fleet_proto::text::shorten(&inventory.agent_version, 40));
-        let older = if hello.protocol > fleet_proto::PROTOCOL { "coordinator" } else { "agent" };
+        let (ours, theirs) = (
+            env!("CARGO_PKG_VERSION"),
+            fleet_proto::text::shorten(&inventory.agent_version, 40),
+        );
+        let older = if hello.protocol > fleet_proto::PROTOCOL {
+            "coordinator"
+        } else {
+            "agent"
+        };
         return Err(Status::failed_precondition(format!(
             "agent {theirs} speaks protocol {}, and coordinator {ours} protocol {}: upgrade the {older}",
             hello.protocol,
@@ -122,8 +145,14 @@ pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
             "a hello has up to 256 KiB, and a start id of up to 128 letters and digits",
         ));
     }
-    let labels = inventory.labels.iter().try_for_each(|(key, value)| ids::check_label(key, value));
-    labels.and(ids::check_node_name(&inventory.node)).map(|()| inventory).map_err(Status::invalid_argument)
+    let labels = inventory
+        .labels
+        .iter()
+        .try_for_each(|(key, value)| ids::check_label(key, value));
+    labels
+        .and(ids::check_node_name(&inventory.node))
+        .map(|()| inventory)
+        .map_err(Status::invalid_argument)
 }
 
 impl Registry {
@@ -172,7 +201,11 @@ impl Registry {
             backlog: hello.backlog,
             twin_seen: None,
         });
-        let skew_ms = if hello.unix_ms == 0 { 0 } else { hello.unix_ms.wrapping_sub(unix_ms()) as i64 };
+        let skew_ms = if hello.unix_ms == 0 {
+            0
+        } else {
+            hello.unix_ms.wrapping_sub(unix_ms()) as i64
+        };
         self.sight(&inventory);
         let last_silence = self.nodes.get(&name).and_then(|node| node.last_silence);
         self.nodes.insert(
@@ -203,26 +236,36 @@ impl Registry {
             .filter(|node| !node.start_id.is_empty())
             .map_or(&[][..], |node| &node.inventory.gpus);
         let is_known = |gpu: &fleet_proto::Gpu| {
-            before
-                .iter()
-                .any(|it| (it.index, &it.uuid, &it.pci_address) == (gpu.index, &gpu.uuid, &gpu.pci_address))
+            before.iter().any(|it| {
+                (it.index, &it.uuid, &it.pci_address) == (gpu.index, &gpu.uuid, &gpu.pci_address)
+            })
         };
         self.has_new_hardware |= !self.nodes.contains_key(&fresh.node)
             || before.len() != fresh.gpus.len()
             || !fresh.gpus.iter().all(is_known);
         self.sightings.extend(
-            fleet_diagnosis::sightings(fresh, unix_ms()).filter(|it| !it.gpu.as_ref().is_some_and(is_known)),
+            fleet_diagnosis::sightings(fresh, unix_ms())
+                .filter(|it| !it.gpu.as_ref().is_some_and(is_known)),
         );
     }
 
     pub fn leave(&mut self, name: &str, number: u64, silent: bool, now: Instant) {
-        if let Some(node) = self
-            .nodes
-            .get_mut(name)
-            .filter(|node| node.session.as_ref().is_some_and(|session| session.number == number))
-        {
-            tracing::info!(node = name, "{}", if silent { "went silent" } else { "left" });
-            (node.session, node.left, node.last_seen_ms, node.left_silently) = (None, now, unix_ms(), silent);
+        if let Some(node) = self.nodes.get_mut(name).filter(|node| {
+            node.session
+                .as_ref()
+                .is_some_and(|session| session.number == number)
+        }) {
+            tracing::info!(
+                node = name,
+                "{}",
+                if silent { "went silent" } else { "left" }
+            );
+            (
+                node.session,
+                node.left,
+                node.last_seen_ms,
+                node.left_silently,
+            ) = (None, now, unix_ms(), silent);
             node.last_silence = node.fell_silent().or(node.last_silence);
             self.changed.insert(name.into());
         }
@@ -230,18 +273,26 @@ impl Registry {
 
     /// A survey renews what the hello said of the hardware. The name and labels stay as they were checked.
     pub fn refresh(&mut self, name: &str, start_id: &str, fresh: &Inventory) {
-        let Some(node) =
-            self.nodes.get(name).filter(|node| node.start_id == start_id && fresh.host.is_some())
+        let Some(node) = self
+            .nodes
+            .get(name)
+            .filter(|node| node.start_id == start_id && fresh.host.is_some())
         else {
             return;
         };
-        let fresh = Inventory { node: name.into(), labels: node.inventory.labels.clone(), ..fresh.clone() };
+        let fresh = Inventory {
+            node: name.into(),
+            labels: node.inventory.labels.clone(),
+            ..fresh.clone()
+        };
         if fresh != node.inventory
             && !fresh.has_too_many_cards()
             && prost::Message::encoded_len(&fresh) <= MAX_HELLO_BYTES
         {
             self.sight(&fresh);
-            self.nodes.entry(name.into()).and_modify(|node| node.inventory = fresh);
+            self.nodes
+                .entry(name.into())
+                .and_modify(|node| node.inventory = fresh);
             self.changed.insert(name.into());
         }
     }
@@ -257,10 +308,15 @@ impl Registry {
 
     /// An agent that has let its queue fill loses its stream, and is sent everything again when it returns.
     pub fn send(&mut self, name: &str, order: Order, now: Instant) {
-        let Some(node) = self.nodes.get_mut(name) else { return };
+        let Some(node) = self.nodes.get_mut(name) else {
+            return;
+        };
 
         if node.session.as_ref().is_some_and(|session| {
-            matches!(session.stream.try_send(Box::new(order)), Err(mpsc::error::TrySendError::Full(_)))
+            matches!(
+                session.stream.try_send(Box::new(order)),
+                Err(mpsc::error::TrySendError::Full(_))
+            )
         }) {
             (node.session, node.left, node.last_seen_ms) = (None, now, unix_ms());
         }
@@ -279,7 +335,12 @@ impl Registry {
     }
 
     pub fn tell_verdict(&mut self, verdict: NodeVerdict, now: Instant) {
-        if self.verdicts.insert(verdict.node.clone(), verdict.clone()).as_ref() != Some(&verdict) {
+        if self
+            .verdicts
+            .insert(verdict.node.clone(), verdict.clone())
+            .as_ref()
+            != Some(&verdict)
+        {
             self.send(&verdict.node.clone(), Order::Verdict(verdict), now);
         }
     }
@@ -303,8 +364,11 @@ mod tests {
     use super::*;
 
     fn hello(node: &str, start_id: &str) -> Hello {
-        let inventory =
-            Some(Inventory { node: node.into(), host: Some(Default::default()), ..Inventory::default() });
+        let inventory = Some(Inventory {
+            node: node.into(),
+            host: Some(Default::default()),
+            ..Inventory::default()
+        });
         let capabilities = vec![fleet_proto::BURN_IN_CAPABILITY.into()];
         Hello {
             protocol: fleet_proto::PROTOCOL,
@@ -318,30 +382,67 @@ mod tests {
     #[test]
     fn a_fault_is_dated_by_the_coordinators_clock() {
         let (mut registry, week_ms) = (Registry::default(), 7 * 24 * 3_600_000);
-        let mut hello = Hello { unix_ms: unix_ms() - week_ms, ..hello("n1", "a") };
-        let gpu = fleet_proto::Gpu { uuid: "GPU-1".into(), ..Default::default() };
+        let mut hello = Hello {
+            unix_ms: unix_ms() - week_ms,
+            ..hello("n1", "a")
+        };
+        let gpu = fleet_proto::Gpu {
+            uuid: "GPU-1".into(),
+            ..Default::default()
+        };
         hello.inventory.as_mut().unwrap().gpus.push(gpu);
-        registry.join(&hello, mpsc::channel(1).0, Instant::now()).unwrap();
-        let at = Some(fleet_proto::Moment { unix_ms: Some(hello.unix_ms as i64), ..Default::default() });
+        registry
+            .join(&hello, mpsc::channel(1).0, Instant::now())
+            .unwrap();
+        let at = Some(fleet_proto::Moment {
+            unix_ms: Some(hello.unix_ms as i64),
+            ..Default::default()
+        });
         let clue = Clue {
             code: "xid".into(),
             values: [("number".into(), "79".into())].into(),
             at,
             ..Clue::default()
         };
-        assert!(registry.nodes["n1"].card_event(&clue).unwrap().unix_ms.abs_diff(unix_ms()) < 60_000);
+        assert!(
+            registry.nodes["n1"]
+                .card_event(&clue)
+                .unwrap()
+                .unix_ms
+                .abs_diff(unix_ms())
+                < 60_000
+        );
     }
 
     #[test]
     fn a_name_belongs_to_one_agent_and_an_old_stream_cannot_end_a_new_one() {
-        let (mut registry, now, (stream, _orders)) = (Registry::default(), Instant::now(), mpsc::channel(1));
-        let mut join = |hello| registry.join(&hello, stream.clone(), now).map_err(|status| status.code());
-        assert_eq!((join(hello("n1", "a")), join(hello("n1", "a"))), (Ok(1), Ok(2)));
+        let (mut registry, now, (stream, _orders)) =
+            (Registry::default(), Instant::now(), mpsc::channel(1));
+        let mut join = |hello| {
+            registry
+                .join(&hello, stream.clone(), now)
+                .map_err(|status| status.code())
+        };
+        assert_eq!(
+            (join(hello("n1", "a")), join(hello("n1", "a"))),
+            (Ok(1), Ok(2))
+        );
         assert_eq!(join(hello("n1", "b")), Err(Code::AlreadyExists));
         assert_eq!(join(hello("n 2", "b")), Err(Code::InvalidArgument));
-        assert_eq!(join(Hello { protocol: 99, ..hello("n2", "b") }), Err(Code::FailedPrecondition));
+        assert_eq!(
+            join(Hello {
+                protocol: 99,
+                ..hello("n2", "b")
+            }),
+            Err(Code::FailedPrecondition)
+        );
         let mut crowded = hello("n2", "b");
-        crowded.inventory.as_mut().unwrap().gpus.resize(ids::MAX_CARDS + 1, Default::default());
+        crowded
+            .inventory
+            .as_mut()
+            .unwrap()
+            .gpus
+            .resize(ids::MAX_CARDS + 1, Default::default());
         assert_eq!(join(crowded), Err(Code::InvalidArgument));
         assert!(registry.nodes["n1"].has_twin(now));
         registry.leave("n1", 1, false, now);

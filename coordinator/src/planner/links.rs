@@ -15,9 +15,13 @@ const LONGEST_MS: u64 = 60 * SECOND;
 /// On cards that no other task holds.
 pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
     let (targets, mut tasks) = (node.targets(spec), Vec::new());
-    let mut held: BTreeSet<_> =
-        node.open_attempts().flat_map(|attempt| attempt.task.devices.clone()).collect();
-    let Some(plan) = spec.tests.iter().find(|plan| plan.test() == Test::Peer) else { return tasks };
+    let mut held: BTreeSet<_> = node
+        .open_attempts()
+        .flat_map(|attempt| attempt.task.devices.clone())
+        .collect();
+    let Some(plan) = spec.tests.iter().find(|plan| plan.test() == Test::Peer) else {
+        return tasks;
+    };
     for link in node.links(&targets) {
         let purpose = match link.attempts[..] {
             [] => Purpose::First,
@@ -27,7 +31,10 @@ pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
         let ([own, peer], devices) = (link.ends, link.ends.map(|end| end.id.clone()).to_vec());
         if devices.iter().all(|id| !held.contains(id)) {
             held.extend(devices.clone());
-            let tests = vec![TestPlan { first_round: 0, ..*plan }];
+            let tests = vec![TestPlan {
+                first_round: 0,
+                ..*plan
+            }];
             let stress = Stress {
                 purpose: purpose.into(),
                 gpu: own.gpu.clone(),
@@ -37,7 +44,10 @@ pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
                 share_node: spec.share_node,
                 ..Stress::default()
             };
-            tasks.push(Task { devices, ..task(spec, own, stress) });
+            tasks.push(Task {
+                devices,
+                ..task(spec, own, stress)
+            });
         }
     }
     tasks

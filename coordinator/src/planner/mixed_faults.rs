@@ -61,12 +61,19 @@ struct Fleet {
 
 fn random_fault(random: &mut Rng) -> Fault {
     let faults = [
-        Fault::StuckBit { offset: 8 * random.u64(..1 << 30), bit: random.u32(..64) },
+        Fault::StuckBit {
+            offset: 8 * random.u64(..1 << 30),
+            bit: random.u32(..64),
+        },
         Fault::BadSm(random.u32(..132)),
-        Fault::RareFlip { bit: random.u32(..64) },
+        Fault::RareFlip {
+            bit: random.u32(..64),
+        },
         Fault::WrongOnEverySm,
         Fault::Hangs,
-        Fault::Slow { percent: random.u32(30..60) },
+        Fault::Slow {
+            percent: random.u32(30..60),
+        },
         Fault::Overheats,
         Fault::HeldBackByHeat,
         Fault::Lanes(1 << random.u32(..3)),
@@ -95,16 +102,26 @@ fn random_setup(random: &mut Rng) -> Setup {
 impl Fleet {
     fn random(random: &mut Rng) -> Self {
         let (nodes, cards) = (random.usize(1..=4), 1 << random.u32(1..=3));
-        let mut fleet = Self { nodes, cards, faults: Vec::new(), setups: BTreeSet::new() };
+        let mut fleet = Self {
+            nodes,
+            cards,
+            faults: Vec::new(),
+            setups: BTreeSet::new(),
+        };
         for _ in 0..random.usize(2..=3) {
             let node = random.usize(..nodes);
             if random.u32(..5) < 3 {
-                fleet.faults.push((format!("n{node}/gpu{}", random.u32(..cards)), random_fault(random)));
+                fleet.faults.push((
+                    format!("n{node}/gpu{}", random.u32(..cards)),
+                    random_fault(random),
+                ));
                 continue;
             }
             // A room or an image is shared by several nodes.
             let (setup, first) = (random_setup(random), if random.bool() { node } else { 0 });
-            fleet.setups.extend((first..=node).map(|node| (format!("n{node}"), setup)));
+            fleet
+                .setups
+                .extend((first..=node).map(|node| (format!("n{node}"), setup)));
         }
         fleet
     }
@@ -114,7 +131,11 @@ impl Fleet {
     }
 
     fn faults_of(&self, card: &str) -> Vec<Fault> {
-        self.faults.iter().filter(|(faulty, _)| faulty == card).map(|&(_, fault)| fault).collect()
+        self.faults
+            .iter()
+            .filter(|(faulty, _)| faulty == card)
+            .map(|&(_, fault)| fault)
+            .collect()
     }
 
     fn inventory(&self, node: &str) -> Inventory {
@@ -125,21 +146,37 @@ impl Fleet {
             arch: "sm_90".into(),
             memory_mib: 81_559,
             max_sm_clock_mhz: Some(1980),
-            power_limit_w: Some(if self.has(node, Setup::PowerCap) { 400 } else { 700 }),
+            power_limit_w: Some(if self.has(node, Setup::PowerCap) {
+                400
+            } else {
+                700
+            }),
             default_power_limit_w: Some(700),
-            obstacle: (index == 0 && self.has(node, Setup::Busy)).then(|| Ending::new(Kind::Busy, "")),
+            obstacle: (index == 0 && self.has(node, Setup::Busy))
+                .then(|| Ending::new(Kind::Busy, "")),
             ..Gpu::default()
         };
         let slot = |index: u32| PciCard {
             address: index.to_string(),
-            port_width: Some(if self.has(node, Setup::NarrowSlots) { 8 } else { 16 }),
+            port_width: Some(if self.has(node, Setup::NarrowSlots) {
+                8
+            } else {
+                16
+            }),
             ..PciCard::default()
         };
-        let version = if self.has(node, Setup::BadDriver) { "2" } else { "1" };
+        let version = if self.has(node, Setup::BadDriver) {
+            "2"
+        } else {
+            "1"
+        };
         Inventory {
             node: node.into(),
             host: Some(Host::default()),
-            driver: Some(Driver { version: version.into(), ..Driver::default() }),
+            driver: Some(Driver {
+                version: version.into(),
+                ..Driver::default()
+            }),
             gpus: (0..self.cards).map(gpu).collect(),
             pci_cards: (0..self.cards).map(slot).collect(),
             ..Inventory::default()
@@ -185,8 +222,16 @@ impl Outcome {
         };
         let window = TelemetryWindow {
             readings: READINGS,
-            temperature_c: Some(Spread { min: 30.0, mean: 60.0, max: random.u8(65..78).into() }),
-            sm_clock_mhz: Some(Spread { min: 1700.0, mean: 1800.0, max: 1980.0 }),
+            temperature_c: Some(Spread {
+                min: 30.0,
+                mean: 60.0,
+                max: random.u8(65..78).into(),
+            }),
+            sm_clock_mhz: Some(Spread {
+                min: 1700.0,
+                mean: 1800.0,
+                max: 1980.0,
+            }),
             ..TelemetryWindow::default()
         };
         Self {
@@ -214,12 +259,18 @@ impl Outcome {
     }
 
     fn suffer(&mut self, fault: Fault, stress: &Stress, random: &mut Rng) {
-        let flip = |offset, bit: u32| Miscompare { offset, got: 1 << bit, ..Miscompare::default() };
+        let flip = |offset, bit: u32| Miscompare {
+            offset,
+            got: 1 << bit,
+            ..Miscompare::default()
+        };
         match fault {
             Fault::StuckBit { offset, bit } => self.samples.push(flip(offset, bit)),
-            Fault::BadSm(sm) => {
-                self.samples.push(Miscompare { site: Site::Compute.into(), unit: Some(sm), ..flip(0, 3) })
-            }
+            Fault::BadSm(sm) => self.samples.push(Miscompare {
+                site: Site::Compute.into(),
+                unit: Some(sm),
+                ..flip(0, 3)
+            }),
             Fault::RareFlip { bit } if stress.purpose() == Purpose::First || random.bool() => {
                 self.samples.push(flip(8 * random.u64(..1 << 30), bit));
             }
@@ -230,11 +281,16 @@ impl Outcome {
             Fault::Overheats => self.ending = Kind::TooHot,
             Fault::HeldBackByHeat => {
                 self.window.thermal_cap_readings = READINGS / 2;
-                self.window.thermal_cap_sm_clock_mhz =
-                    Some(Spread { min: 1000.0, mean: 1090.0, max: 1200.0 });
+                self.window.thermal_cap_sm_clock_mhz = Some(Spread {
+                    min: 1000.0,
+                    mean: 1090.0,
+                    max: 1200.0,
+                });
             }
             Fault::Lanes(lanes) => self.health.pcie_width = Some(lanes),
-            Fault::Nvlinks(up) => self.health.nvlinks_active = self.health.nvlinks_active.min(Some(up)),
+            Fault::Nvlinks(up) => {
+                self.health.nvlinks_active = self.health.nvlinks_active.min(Some(up))
+            }
             Fault::UncorrectedEcc => self.health.ecc_uncorrected = Some(1),
         }
     }
@@ -251,7 +307,10 @@ impl Outcome {
             ..Tally::default()
         };
         let mut facts = vec![
-            Fact::Health(Health { ecc_uncorrected: Some(0), ..self.health }),
+            Fact::Health(Health {
+                ecc_uncorrected: Some(0),
+                ..self.health
+            }),
             Fact::Coverage(Coverage {
                 tested_bytes: 100,
                 free_bytes: 100,
@@ -270,33 +329,58 @@ impl Outcome {
                 ..Miscompares::default()
             }));
         }
-        facts.extend([Fact::Health(self.health), Fact::Ending(Ending::new(self.ending, ""))]);
+        facts.extend([
+            Fact::Health(self.health),
+            Fact::Ending(Ending::new(self.ending, "")),
+        ]);
         facts
     }
 }
 
 fn burn_in(fleet: &Fleet, random: &mut Rng) -> Report {
-    let tests =
-        [Test::Heat, Test::March].map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 });
-    let spec = BurnInSpec { gpus: true, tests: tests.into(), duration_ms: 60_000, ..BurnInSpec::default() };
+    let tests = [Test::Heat, Test::March].map(|test| TestPlan {
+        test: test.into(),
+        min_rounds: 1,
+        first_round: 0,
+    });
+    let spec = BurnInSpec {
+        gpus: true,
+        tests: tests.into(),
+        duration_ms: 60_000,
+        ..BurnInSpec::default()
+    };
     let names: BTreeSet<_> = (0..fleet.nodes).map(|node| format!("n{node}")).collect();
     let mut evidence = Evidence::new(names.iter().map(|node| fleet.inventory(node)));
-    let around =
-        Surroundings { presence: &|_| Presence::Online, limits: &[], others: &[], starts: usize::MAX };
+    let around = Surroundings {
+        presence: &|_| Presence::Online,
+        limits: &[],
+        others: &[],
+        starts: usize::MAX,
+    };
     let mut ids = 0..;
     loop {
         let tasks = next(&spec, &evidence, &mut names.clone(), &around).tasks;
         if tasks.is_empty() {
-            let run = Run { spec: Some(spec.into()), state: run::State::Finished.into(), ..Run::default() };
+            let run = Run {
+                spec: Some(spec.into()),
+                state: run::State::Finished.into(),
+                ..Run::default()
+            };
             return judge(&run, &evidence);
         }
         for (task, id) in tasks.into_iter().zip(&mut ids) {
             assert!(id < 1000, "the planner does not come to an end: {fleet:?}");
-            let task = Task { id: id.to_string(), ..task };
+            let task = Task {
+                id: id.to_string(),
+                ..task
+            };
             evidence.add_task(task.clone());
             for fact in fleet.perform(&task, random) {
-                let observation =
-                    Observation { task: task.id.clone(), fact: Some(fact), ..Observation::default() };
+                let observation = Observation {
+                    task: task.id.clone(),
+                    fact: Some(fact),
+                    ..Observation::default()
+                };
                 evidence.observe(&task.node, &observation);
             }
         }
@@ -307,19 +391,31 @@ fn burn_in(fleet: &Fleet, random: &mut Rng) -> Report {
 fn mistakes(fleet: &Fleet, report: &Report) -> Vec<String> {
     let mut mistakes = Vec::new();
     for card in &report.devices {
-        let mut findings = report.findings.iter().filter(|finding| finding.devices.contains(&card.id));
+        let mut findings = report
+            .findings
+            .iter()
+            .filter(|finding| finding.devices.contains(&card.id));
         let is_blamed = card.verdict == Verdict::Fail
             || findings.any(|it| it.cause == Cause::Hardware || it.action == Action::Replace);
         let setups = fleet.setups.iter().filter(|(node, _)| *node == card.node);
         let harmless = [Setup::PowerCap, Setup::NarrowSlots, Setup::OurToolFailsOnce];
-        let should_pass = setups.map(|(_, setup)| setup).all(|setup| harmless.contains(setup));
-        let mistake = match (fleet.faults_of(&card.id).is_empty(), card.verdict == Verdict::Pass) {
+        let should_pass = setups
+            .map(|(_, setup)| setup)
+            .all(|setup| harmless.contains(setup));
+        let mistake = match (
+            fleet.faults_of(&card.id).is_empty(),
+            card.verdict == Verdict::Pass,
+        ) {
             (true, _) if is_blamed => "is blamed",
             (true, false) if should_pass => "does not pass",
             (false, true) => "is cleared",
             _ => continue,
         };
-        mistakes.push(format!("{} {mistake} ({})", card.id, card.reason.as_deref().unwrap_or("")));
+        mistakes.push(format!(
+            "{} {mistake} ({})",
+            card.id,
+            card.reason.as_deref().unwrap_or("")
+        ));
     }
     mistakes
 }
@@ -331,7 +427,14 @@ fn no_sound_card_is_blamed_and_no_faulty_one_is_cleared() {
         let mut random = Rng::with_seed(seed);
         let fleet = Fleet::random(&mut random);
         let mistakes = mistakes(&fleet, &burn_in(&fleet, &mut random));
-        wrong.extend((!mistakes.is_empty()).then(|| format!("seed {seed}: {mistakes:?} in {fleet:?}")));
+        wrong.extend(
+            (!mistakes.is_empty()).then(|| format!("seed {seed}: {mistakes:?} in {fleet:?}")),
+        );
     }
-    assert!(wrong.is_empty(), "{} of {FLEETS}:\n{}", wrong.len(), wrong.join("\n"));
+    assert!(
+        wrong.is_empty(),
+        "{} of {FLEETS}:\n{}",
+        wrong.len(),
+        wrong.join("\n")
+    );
 }

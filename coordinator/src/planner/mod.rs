@@ -64,10 +64,15 @@ pub fn next(
     unsettled: &mut BTreeSet<String>,
     around: &Surroundings<'_>,
 ) -> Plan {
-    let (mut gate, mut tasks, mut queue) = (Gate::new(spec, evidence, around), Vec::new(), Vec::new());
+    let (mut gate, mut tasks, mut queue) =
+        (Gate::new(spec, evidence, around), Vec::new(), Vec::new());
     let mut expected = false;
     unsettled.retain(|name| {
-        let Some(node) = evidence.nodes.get(name).filter(|it| !it.never_joined() && !it.went_away()) else {
+        let Some(node) = evidence
+            .nodes
+            .get(name)
+            .filter(|it| !it.never_joined() && !it.went_away())
+        else {
             return false;
         };
         match (around.presence)(name) {
@@ -85,28 +90,57 @@ pub fn next(
     });
     // A survey comes just before its node's turn, so that it shows who is using the node then.
     let mut queue = queue.into_iter();
-    tasks.extend(queue.by_ref().filter(|node| gate.admit(node)).take(around.starts).map(survey));
+    tasks.extend(
+        queue
+            .by_ref()
+            .filter(|node| gate.admit(node))
+            .take(around.starts)
+            .map(survey),
+    );
     let waiting = expected || gate.is_holding_back || queue.next().is_some();
 
     // Only when all have been tested is it known which devices are sound enough to be controls.
-    let mut open = evidence.nodes.values().flat_map(|node| node.open_attempts());
-    let is_again =
-        |it: &Attempt| !it.is_of_link() && it.purpose().is_some_and(|purpose| purpose != Purpose::First);
+    let mut open = evidence
+        .nodes
+        .values()
+        .flat_map(|node| node.open_attempts());
+    let is_again = |it: &Attempt| {
+        !it.is_of_link()
+            && it
+                .purpose()
+                .is_some_and(|purpose| purpose != Purpose::First)
+    };
     if waiting || !tasks.is_empty() || !open.all(is_again) {
         return Plan { tasks, waiting };
     }
-    if evidence.nodes.values().flat_map(|node| &node.attempts).all(|attempt| attempt.trouble().is_none()) {
+    if evidence
+        .nodes
+        .values()
+        .flat_map(|node| &node.attempts)
+        .all(|attempt| attempt.trouble().is_none())
+    {
         return Plan::default();
     }
     let with = |presence| {
-        let nodes = evidence.nodes.values().filter(|node| !node.never_joined() && !node.went_away());
+        let nodes = evidence
+            .nodes
+            .values()
+            .filter(|node| !node.never_joined() && !node.went_away());
         nodes.filter(move |node| (around.presence)(node.name()) == presence)
     };
     if with(Presence::Expected).next().is_some() {
-        return Plan { tasks, waiting: true };
+        return Plan {
+            tasks,
+            waiting: true,
+        };
     }
-    let targets: Vec<_> = with(Presence::Online).flat_map(|node| node.targets(spec)).collect();
-    Plan { tasks: retest::next(spec, &targets, &mut gate), waiting: gate.is_holding_back }
+    let targets: Vec<_> = with(Presence::Online)
+        .flat_map(|node| node.targets(spec))
+        .collect();
+    Plan {
+        tasks: retest::next(spec, &targets, &mut gate),
+        waiting: gate.is_holding_back,
+    }
 }
 
 /// After its survey, the test of each of its devices, and after those, of its links.
@@ -121,28 +155,61 @@ fn own_tasks(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
         return links::next(spec, node);
     }
     let first = |(turn, target): (u64, Target<'_>)| {
-        task(spec, &target, Stress { start_after_ms: turn * STAGGER_MS, ..first_test(spec, &target) })
+        task(
+            spec,
+            &target,
+            Stress {
+                start_after_ms: turn * STAGGER_MS,
+                ..first_test(spec, &target)
+            },
+        )
     };
-    (0..).zip(node.targets(spec).into_iter().filter(|target| target.obstacle.is_none())).map(first).collect()
+    (0..)
+        .zip(
+            node.targets(spec)
+                .into_iter()
+                .filter(|target| target.obstacle.is_none()),
+        )
+        .map(first)
+        .collect()
 }
 
 /// A failure of our own says nothing of a device, so its task is run once more. That waits until the node is quiet.
 fn second_tries(node: &NodeEvidence) -> Vec<Task> {
     let again = |attempt: &Attempt| {
-        let stress = Stress { second_try: true, ..attempt.task.stress()?.clone() };
-        Some(Task { id: String::new(), work: Some(Work::Stress(stress)), ..attempt.task.clone() })
+        let stress = Stress {
+            second_try: true,
+            ..attempt.task.stress()?.clone()
+        };
+        Some(Task {
+            id: String::new(),
+            work: Some(Work::Stress(stress)),
+            ..attempt.task.clone()
+        })
     };
     let mut held = BTreeSet::new();
-    let failed = node.attempts.iter().filter(|attempt| attempt.wants_second_try() && !node.is_working());
+    let failed = node
+        .attempts
+        .iter()
+        .filter(|attempt| attempt.wants_second_try() && !node.is_working());
     failed
-        .filter(|attempt| attempt.task.devices.iter().all(|device| held.insert(device)))
+        .filter(|attempt| {
+            attempt
+                .task
+                .devices
+                .iter()
+                .all(|device| held.insert(device))
+        })
         .filter_map(again)
         .collect()
 }
 
 /// Whether that device and its agent can run the test.
 fn can_run(target: &Target<'_>, test: Test) -> bool {
-    let applies = target.gpu.as_ref().map_or(test.applies_to_host(), |gpu| test.applies_to(gpu));
+    let applies = target
+        .gpu
+        .as_ref()
+        .map_or(test.applies_to_host(), |gpu| test.applies_to(gpu));
     applies && target.node.inventory.can_run(test)
 }
 
@@ -167,7 +234,12 @@ fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {
     let mut stress = Stress {
         hold_ms: hold_ms.unwrap_or((spec.duration_ms / 15).clamp(*HOLD_MS.start(), *HOLD_MS.end())),
         gpu: target.gpu.clone(),
-        tests: spec.tests.iter().filter(|plan| can_run(target, plan.test())).copied().collect(),
+        tests: spec
+            .tests
+            .iter()
+            .filter(|plan| can_run(target, plan.test()))
+            .copied()
+            .collect(),
         budget_ms: spec.duration_ms,
         heating: target.gpu.as_ref().map(|_| heating),
         share_node: spec.share_node,
@@ -175,7 +247,11 @@ fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {
     };
     // A link is tested only between cards whose own copies are sound.
     if target.gpu.is_some() && stress.tests.is_empty() {
-        stress.tests.push(TestPlan { test: Test::Copy.into(), min_rounds: 1, first_round: 0 });
+        stress.tests.push(TestPlan {
+            test: Test::Copy.into(),
+            min_rounds: 1,
+            first_round: 0,
+        });
     }
     stress
 }

@@ -15,23 +15,35 @@ const SETTLING_MS: u64 = 600;
 const RETEST_ROUNDS: u32 = 3;
 
 pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) -> Vec<Task> {
-    let stresses =
-        || targets.iter().flat_map(|target| target.attempts()).filter_map(|attempt| attempt.task.stress());
+    let stresses = || {
+        targets
+            .iter()
+            .flat_map(|target| target.attempts())
+            .filter_map(|attempt| attempt.task.stress())
+    };
     let controlled: BTreeSet<&str> = stresses().map(|stress| &*stress.control_for).collect();
 
     // A card that was busy as a control has an owner by now.
     let usable = |target: &&Target<'_>| {
-        target.is_sound() && target.attempts().all(|attempt| attempt.ending.is_none() || attempt.is_clean())
+        target.is_sound()
+            && target
+                .attempts()
+                .all(|attempt| attempt.ending.is_none() || attempt.is_clean())
     };
     let mut sound: HashMap<_, Vec<&Target<'a>>> = HashMap::new();
     for target in targets.iter().filter(usable) {
-        sound.entry((target.gpu.is_some(), target.software())).or_default().push(target);
+        sound
+            .entry((target.gpu.is_some(), target.software()))
+            .or_default()
+            .push(target);
     }
 
     let (mut tasks, loaded) = (Vec::new(), !load.nodes.is_empty());
     for suspect in targets.iter().filter(|target| target.fit_for_load()) {
-        let Some(stress) =
-            suspect.first_trouble().filter(|trouble| trouble.ending.is_some()).and_then(replay)
+        let Some(stress) = suspect
+            .first_trouble()
+            .filter(|trouble| trouble.ending.is_some())
+            .and_then(replay)
         else {
             continue;
         };
@@ -41,28 +53,51 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) 
             if load.nodes.contains(node) || !load.admit(suspect.node) {
                 continue;
             }
-            tasks.push(task(spec, suspect, Stress { purpose: Purpose::Retest.into(), ..stress.clone() }));
+            tasks.push(task(
+                spec,
+                suspect,
+                Stress {
+                    purpose: Purpose::Retest.into(),
+                    ..stress.clone()
+                },
+            ));
         }
 
         if controlled.contains(&*suspect.id) {
             continue;
         }
-        let likeness = |other: &Target<'_>| (other.model() != suspect.model(), other.node.name() != node);
-        let candidates =
-            sound.get(&(suspect.gpu.is_some(), suspect.software())).map_or(&[][..], Vec::as_slice);
+        let likeness =
+            |other: &Target<'_>| (other.model() != suspect.model(), other.node.name() != node);
+        let candidates = sound
+            .get(&(suspect.gpu.is_some(), suspect.software()))
+            .map_or(&[][..], Vec::as_slice);
         let in_doubt = suspect.tests_in_doubt();
         let candidates = candidates.iter().filter(|other| other.has_run(&in_doubt));
         let best = candidates.clone().map(|other| likeness(other)).min();
-        let free =
-            |other: &&&Target<'_>| Some(likeness(other)) == best && !load.nodes.contains(other.node.name());
-        if let Some(control) = candidates.clone().find(free).filter(|control| load.admit(control.node)) {
-            let (purpose, control_for, mut tests) =
-                (Purpose::Control.into(), suspect.id.clone(), stress.tests.clone());
+        let free = |other: &&&Target<'_>| {
+            Some(likeness(other)) == best && !load.nodes.contains(other.node.name())
+        };
+        if let Some(control) = candidates
+            .clone()
+            .find(free)
+            .filter(|control| load.admit(control.node))
+        {
+            let (purpose, control_for, mut tests) = (
+                Purpose::Control.into(),
+                suspect.id.clone(),
+                stress.tests.clone(),
+            );
             tests.retain(|plan| can_run(control, plan.test()));
             tasks.push(task(
                 spec,
                 control,
-                Stress { purpose, control_for, gpu: control.gpu.clone(), tests, ..stress },
+                Stress {
+                    purpose,
+                    control_for,
+                    gpu: control.gpu.clone(),
+                    tests,
+                    ..stress
+                },
             ));
         }
     }
@@ -71,7 +106,8 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) 
         tasks.extend(
             nodes
                 .flat_map(|node| {
-                    Some(together(spec, node)).filter(|all| !all.is_empty() && load.admit(node[0].node))
+                    Some(together(spec, node))
+                        .filter(|all| !all.is_empty() && load.admit(node[0].node))
                 })
                 .flatten(),
         );
@@ -86,11 +122,14 @@ fn together(spec: &BurnInSpec, node: &[Target<'_>]) -> Vec<Task> {
         .filter(|it| it.gpu.is_some() && it.fit_for_load())
         .filter_map(|it| Some((it, it.attempt(Purpose::First)?.task.stress()?)))
         .collect();
-    let passed_alone =
-        cards.iter().any(|(card, _)| card.attempt(Purpose::Retest).is_some_and(Attempt::is_clean));
+    let passed_alone = cards
+        .iter()
+        .any(|(card, _)| card.attempt(Purpose::Retest).is_some_and(Attempt::is_clean));
     if cards.len() < 2
         || !passed_alone
-        || cards.iter().any(|(card, _)| card.attempt(Purpose::Together).is_some())
+        || cards
+            .iter()
+            .any(|(card, _)| card.attempt(Purpose::Together).is_some())
     {
         return Vec::new();
     }
@@ -111,27 +150,46 @@ fn together(spec: &BurnInSpec, node: &[Target<'_>]) -> Vec<Task> {
 }
 
 fn shortened(first: &Stress) -> u64 {
-    first.budget_ms.min(first.heating.map_or(0, |heating| heating.limit_ms) + LONGEST_RETEST_MS)
+    first
+        .budget_ms
+        .min(first.heating.map_or(0, |heating| heating.limit_ms) + LONGEST_RETEST_MS)
 }
 
 /// After wrong results, only the tests that gave them. After a hang or a crash, all of them.
 fn replay(trouble: &Attempt) -> Option<Stress> {
     let first = trouble.task.stress()?;
     let replayed = |plan: &TestPlan| {
-        let failed = trouble.errors.iter().find(|errors| errors.test == plan.test);
-        let by_vote = |errors: &&Miscompares| errors.samples.iter().any(|sample| sample.part == plan.test);
-        let again = failed.or(trouble.errors.iter().find(by_vote)).map(|errors| TestPlan {
-            first_round: errors.round,
-            min_rounds: RETEST_ROUNDS,
-            ..*plan
-        });
+        let failed = trouble
+            .errors
+            .iter()
+            .find(|errors| errors.test == plan.test);
+        let by_vote =
+            |errors: &&Miscompares| errors.samples.iter().any(|sample| sample.part == plan.test);
+        let again = failed
+            .or(trouble.errors.iter().find(by_vote))
+            .map(|errors| TestPlan {
+                first_round: errors.round,
+                min_rounds: RETEST_ROUNDS,
+                ..*plan
+            });
         again.or((trouble.errors.is_empty() || plan.test() == Test::Heat).then_some(*plan))
     };
     let mut tests: Vec<_> = first.tests.iter().filter_map(replayed).collect();
-    let until_c = trouble.errors.iter().filter_map(|errors| errors.temperature_c).max();
+    let until_c = trouble
+        .errors
+        .iter()
+        .filter_map(|errors| errors.temperature_c)
+        .max();
     let heating = first.heating.map(|heating| Heating { until_c, ..heating });
     if heating.is_some() && tests.iter().all(|plan| plan.test() != Test::Heat) {
-        tests.insert(0, TestPlan { test: Test::Heat.into(), min_rounds: 1, first_round: 0 });
+        tests.insert(
+            0,
+            TestPlan {
+                test: Test::Heat.into(),
+                min_rounds: 1,
+                first_round: 0,
+            },
+        );
     }
     Some(Stress {
         tests,

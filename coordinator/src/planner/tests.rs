@@ -17,8 +17,9 @@ impl World {
     /// Each node is its name and its number of cards. One whose name starts with `busy` has gpu0 in use.
     fn new(nodes: &[(&str, u32)], bad: &[&'static str]) -> Self {
         let inventory = |&(name, cards): &(&str, u32)| {
-            let obstacle =
-                |index| (name.starts_with("busy") && index == 0).then(|| Ending::new(Kind::Busy, ""));
+            let obstacle = |index| {
+                (name.starts_with("busy") && index == 0).then(|| Ending::new(Kind::Busy, ""))
+            };
             let gpus = (0..cards)
                 .map(|index| Gpu {
                     index,
@@ -28,12 +29,28 @@ impl World {
                 })
                 .collect();
             let labels = [("rack".into(), name[..1].into())].into();
-            Inventory { node: name.into(), labels, host: Some(Host::default()), gpus, ..Inventory::default() }
+            Inventory {
+                node: name.into(),
+                labels,
+                host: Some(Host::default()),
+                gpus,
+                ..Inventory::default()
+            }
         };
         let tests = [Test::Heat, Test::March, Test::Vote]
-            .map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 })
+            .map(|test| TestPlan {
+                test: test.into(),
+                min_rounds: 1,
+                first_round: 0,
+            })
             .into();
-        let spec = BurnInSpec { gpus: true, tests, duration_ms: 900_000, seed: 9, ..BurnInSpec::default() };
+        let spec = BurnInSpec {
+            gpus: true,
+            tests,
+            duration_ms: 900_000,
+            seed: 9,
+            ..BurnInSpec::default()
+        };
         Self {
             spec,
             evidence: Evidence::new(nodes.iter().map(inventory)),
@@ -45,8 +62,19 @@ impl World {
     }
 
     fn plan(&mut self) -> Vec<Task> {
-        let presence = &|node: &str| if node == "offline" { Presence::Gone } else { Presence::Online };
-        let around = Surroundings { presence, limits: &[], others: &[], starts: self.starts };
+        let presence = &|node: &str| {
+            if node == "offline" {
+                Presence::Gone
+            } else {
+                Presence::Online
+            }
+        };
+        let around = Surroundings {
+            presence,
+            limits: &[],
+            others: &[],
+            starts: self.starts,
+        };
         let mut tasks = next(&self.spec, &self.evidence, &mut self.unsettled, &around).tasks;
         for task in &mut tasks {
             task.id = self.tasks.len().to_string();
@@ -70,7 +98,9 @@ impl World {
         };
         let mut facts = match task.stress() {
             Some(stress) => stress.tests.iter().map(tally).collect(),
-            None => vec![Fact::Inventory(self.evidence.nodes[&task.node].inventory.clone())],
+            None => vec![Fact::Inventory(
+                self.evidence.nodes[&task.node].inventory.clone(),
+            )],
         };
         let errors = Miscompares {
             test: Test::March.into(),
@@ -79,11 +109,22 @@ impl World {
             total: 1,
             samples: Vec::new(),
         };
-        facts.extend(self.bad.contains(&task.device()).then_some(Fact::Miscompares(errors)));
-        for fact in facts.into_iter().chain([Fact::Ending(Ending::new(Kind::Completed, ""))]) {
+        facts.extend(
+            self.bad
+                .contains(&task.device())
+                .then_some(Fact::Miscompares(errors)),
+        );
+        for fact in facts
+            .into_iter()
+            .chain([Fact::Ending(Ending::new(Kind::Completed, ""))])
+        {
             self.evidence.observe(
                 &task.node,
-                &Observation { task: task.id.clone(), fact: Some(fact), ..Observation::default() },
+                &Observation {
+                    task: task.id.clone(),
+                    fact: Some(fact),
+                    ..Observation::default()
+                },
             );
         }
     }
@@ -109,10 +150,22 @@ impl World {
 #[test]
 fn a_retest_replays_the_failed_round_hot_beside_a_neighbour() {
     let mut world = World::new(&[("a", 1), ("b", 2), ("offline", 1)], &["b/gpu1"]);
-    assert_eq!(world.waves(), ["?a ?b", "a/gpu0 b/gpu0 b/gpu1", "retest:b/gpu1", "control:b/gpu0"]);
+    assert_eq!(
+        world.waves(),
+        [
+            "?a ?b",
+            "a/gpu0 b/gpu0 b/gpu1",
+            "retest:b/gpu1",
+            "control:b/gpu0"
+        ]
+    );
     for task in &world.tasks[5..] {
         let stress = task.stress().unwrap();
-        let tests: Vec<_> = stress.tests.iter().map(|plan| (plan.test(), plan.first_round)).collect();
+        let tests: Vec<_> = stress
+            .tests
+            .iter()
+            .map(|plan| (plan.test(), plan.first_round))
+            .collect();
         assert_eq!(
             (task.seed, tests, stress.heating.unwrap().until_c),
             (9, vec![(Test::Heat, 0), (Test::March, 5)], Some(83))
@@ -123,10 +176,18 @@ fn a_retest_replays_the_failed_round_hot_beside_a_neighbour() {
 #[test]
 fn an_agent_is_given_only_the_tests_that_it_knows() {
     let mut world = World::new(&[("new", 1), ("old", 1)], &[]);
-    world.evidence.nodes.get_mut("new").unwrap().inventory.tests = Test::all().map(Into::into).collect();
-    world.spec.tests.push(TestPlan { test: Test::Fp32Ranges.into(), min_rounds: 1, first_round: 0 });
+    world.evidence.nodes.get_mut("new").unwrap().inventory.tests =
+        Test::all().map(Into::into).collect();
+    world.spec.tests.push(TestPlan {
+        test: Test::Fp32Ranges.into(),
+        min_rounds: 1,
+        first_round: 0,
+    });
     assert_eq!(world.waves(), ["?new ?old", "new/gpu0 old/gpu0"]);
-    assert_eq!([2, 3].map(|task| world.tasks[task].stress().unwrap().tests.len()), [4, 3]);
+    assert_eq!(
+        [2, 3].map(|task| world.tasks[task].stress().unwrap().tests.len()),
+        [4, 3]
+    );
 }
 
 #[test]
@@ -141,16 +202,33 @@ fn a_busy_card_keeps_its_node_out_unless_it_is_shared() {
 #[test]
 fn every_two_cards_that_passed_get_a_test_of_their_link() {
     let mut world = World::new(&[("a", 5)], &["a/gpu4"]);
-    world.spec.tests.push(TestPlan { test: Test::Peer.into(), min_rounds: 1, first_round: 0 });
+    world.spec.tests.push(TestPlan {
+        test: Test::Peer.into(),
+        min_rounds: 1,
+        first_round: 0,
+    });
     let waves = world.waves().join("; ").replace("a/gpu", "");
-    assert_eq!(waves, "?a; 0 1 2 3 4; 0-1 2-3; 0-2 1-3; 0-3 1-2; retest:4; control:0");
+    assert_eq!(
+        waves,
+        "?a; 0 1 2 3 4; 0-1 2-3; 0-2 1-3; 0-3 1-2; retest:4; control:0"
+    );
 }
 
 #[test]
 fn with_one_node_at_a_time_the_control_waits_its_turn() {
     let mut world = World::new(&[("a", 1), ("b", 1)], &["a/gpu0"]);
     world.spec.max_parallel = 1;
-    assert_eq!(world.waves(), ["?a", "a/gpu0", "?b", "b/gpu0", "retest:a/gpu0", "control:b/gpu0"]);
+    assert_eq!(
+        world.waves(),
+        [
+            "?a",
+            "a/gpu0",
+            "?b",
+            "b/gpu0",
+            "retest:a/gpu0",
+            "control:b/gpu0"
+        ]
+    );
 }
 
 #[test]
@@ -158,13 +236,21 @@ fn starts_keep_to_the_stagger_and_to_the_limits_of_racks_and_of_power() {
     let surveys = |limits: &[Limit], starts| {
         let mut world = World::new(&[("a1", 2), ("a2", 2), ("a3", 1), ("b1", 2)], &[]);
         (world.spec.limits, world.starts) = (limits.into(), starts);
-        let waves = world
-            .waves()
-            .into_iter()
-            .map(|wave| wave.split(' ').filter(|it| it.contains('?')).collect::<String>());
-        waves.filter(|wave| !wave.is_empty()).collect::<Vec<_>>().join(" ")
+        let waves = world.waves().into_iter().map(|wave| {
+            wave.split(' ')
+                .filter(|it| it.contains('?'))
+                .collect::<String>()
+        });
+        waves
+            .filter(|wave| !wave.is_empty())
+            .collect::<Vec<_>>()
+            .join(" ")
     };
-    let limit = |label: &str, nodes, watts| Limit { label: label.into(), nodes, watts };
+    let limit = |label: &str, nodes, watts| Limit {
+        label: label.into(),
+        nodes,
+        watts,
+    };
     assert_eq!(surveys(&[], 3), "?a1?a2?a3 ?b1");
     assert_eq!(surveys(&[limit("rack", 1, 0)], 9), "?a1?b1 ?a2 ?a3");
     assert_eq!(surveys(&[limit("rack", 0, 300)], 9), "?a1?a3?b1 ?a2");
@@ -179,14 +265,25 @@ fn starts_keep_to_the_stagger_and_to_the_limits_of_racks_and_of_power() {
 #[test]
 fn a_run_waits_for_power_that_another_is_using_and_for_a_node_that_is_expected_back() {
     let (mut world, other) = (World::new(&[("a", 2)], &[]), Inventory::default());
-    let limits = &[Limit { watts: 500, ..Limit::default() }];
+    let limits = &[Limit {
+        watts: 500,
+        ..Limit::default()
+    }];
     let mut plan = |presence: Presence, watts| {
-        let around = Surroundings { presence: &|_| presence, limits, others: &[(&other, watts)], starts: 9 };
+        let around = Surroundings {
+            presence: &|_| presence,
+            limits,
+            others: &[(&other, watts)],
+            starts: 9,
+        };
         let plan = next(&world.spec, &world.evidence, &mut world.unsettled, &around);
         (plan.tasks.len(), plan.waiting)
     };
     assert_eq!(plan(Presence::Online, 400), (0, true));
-    assert_eq!((plan(Presence::Expected, 0), plan(Presence::Gone, 0)), ((0, true), (0, false)));
+    assert_eq!(
+        (plan(Presence::Expected, 0), plan(Presence::Gone, 0)),
+        ((0, true), (0, false))
+    );
     assert_eq!(plan(Presence::Online, 300), (1, false));
 }
 
@@ -198,15 +295,33 @@ fn in_any_order_no_device_is_shared_no_limit_passed_and_every_suspect_gets_both_
             .into_iter()
             .filter(|_| random.bool())
             .collect();
-        let (mut world, mut running) = (World::new(&[("a", 2), ("b", 1), ("c", 3)], &bad), Vec::new());
+        let (mut world, mut running) = (
+            World::new(&[("a", 2), ("b", 1), ("c", 3)], &bad),
+            Vec::new(),
+        );
         world.spec.max_parallel = random.u32(..4);
         loop {
             running.extend(world.plan());
-            let devices: Vec<_> = running.iter().flat_map(|task: &Task| &task.devices).collect();
-            assert_eq!(devices.iter().collect::<BTreeSet<_>>().len(), devices.len(), "seed {seed}");
+            let devices: Vec<_> = running
+                .iter()
+                .flat_map(|task: &Task| &task.devices)
+                .collect();
+            assert_eq!(
+                devices.iter().collect::<BTreeSet<_>>().len(),
+                devices.len(),
+                "seed {seed}"
+            );
             assert!(
-                running.iter().map(|task| &task.node).collect::<BTreeSet<_>>().len()
-                    <= if world.spec.max_parallel == 0 { 3 } else { world.spec.max_parallel as usize },
+                running
+                    .iter()
+                    .map(|task| &task.node)
+                    .collect::<BTreeSet<_>>()
+                    .len()
+                    <= if world.spec.max_parallel == 0 {
+                        3
+                    } else {
+                        world.spec.max_parallel as usize
+                    },
                 "seed {seed}"
             );
             if running.is_empty() {

@@ -16,12 +16,23 @@ pub fn next(
 ) -> Vec<Task> {
     let attempts = || evidence.nodes.values().flat_map(|node| &node.attempts);
     if attempts().next().is_none() {
-        return evidence.nodes.values().filter(|node| online(node.name())).map(survey).collect();
+        return evidence
+            .nodes
+            .values()
+            .filter(|node| online(node.name()))
+            .map(survey)
+            .collect();
     }
-    let done = attempts().filter(|attempt| attempt.task.trial().is_some()).count() as u32;
-    let left_ms =
-        if spec.duration_ms == 0 { MAX_DURATION_MS } else { spec.duration_ms.saturating_sub(elapsed_ms) };
-    if attempts().any(|attempt| attempt.ending.is_none()) || done >= spec.max_trials || left_ms == 0 {
+    let done = attempts()
+        .filter(|attempt| attempt.task.trial().is_some())
+        .count() as u32;
+    let left_ms = if spec.duration_ms == 0 {
+        MAX_DURATION_MS
+    } else {
+        spec.duration_ms.saturating_sub(elapsed_ms)
+    };
+    if attempts().any(|attempt| attempt.ending.is_none()) || done >= spec.max_trials || left_ms == 0
+    {
         return Vec::new();
     }
     let timeout_ms = if spec.duration_ms > 0 && !(1..=left_ms).contains(&spec.timeout_ms) {
@@ -35,13 +46,26 @@ pub fn next(
             .attempts
             .iter()
             .rfind(|it| it.task.devices.iter().any(|id| task.devices.contains(id)));
-        let was_heated = earlier.and_then(|it| it.task.trial()).is_some_and(|trial| trial.heat_first);
+        let was_heated = earlier
+            .and_then(|it| it.task.trial())
+            .is_some_and(|trial| trial.heat_first);
         if let Some(Work::Trial(trial)) = &mut task.work {
             (trial.timeout_ms, trial.cool_first) = (timeout_ms, was_heated && !trial.heat_first);
         }
-        let deadline_ms = if timeout_ms == 0 { MAX_DURATION_MS } else { timeout_ms } + DEADLINE_ALLOWANCE_MS;
-        Task { deadline_ms, lease_ms: LEASE_MS, ..task }
+        let deadline_ms = if timeout_ms == 0 {
+            MAX_DURATION_MS
+        } else {
+            timeout_ms
+        } + DEADLINE_ALLOWANCE_MS;
+        Task {
+            deadline_ms,
+            lease_ms: LEASE_MS,
+            ..task
+        }
     };
     let most = spec.parallel.clamp(1, spec.max_trials - done);
-    (done + 1..).zip(Experiment::new(spec, evidence).next(most as usize, online)).map(task).collect()
+    (done + 1..)
+        .zip(Experiment::new(spec, evidence).next(most as usize, online))
+        .map(task)
+        .collect()
 }

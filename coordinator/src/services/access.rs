@@ -15,23 +15,32 @@ impl Access for Services {
     type ListAuditStream = Items<AuditEntry>;
 
     async fn enrol(&self, call: Call<EnrolRequest>) -> Answer<Enrolment> {
-        let (from, access) =
-            (call.remote_addr().map_or("this machine".into(), |it| it.ip().to_string()), self.access.clone());
+        let (from, access) = (
+            call.remote_addr()
+                .map_or("this machine".into(), |it| it.ip().to_string()),
+            self.access.clone(),
+        );
         to_the_end(async move {
             let outcome = access.enrol(call.get_ref(), &from).await;
-            outcome.inspect_err(|refusal| tracing::warn!(from, "refused to enrol: {}", refusal.message()))
+            outcome.inspect_err(|refusal| {
+                tracing::warn!(from, "refused to enrol: {}", refusal.message())
+            })
         })
         .await
     }
 
     async fn renew(&self, call: Call<RenewRequest>) -> Answer<Enrolment> {
         let (caller, access) = (self.caller(&call)?, self.access.clone());
-        to_the_end(async move { access.renew(&caller, &call.get_ref().signing_request).await }).await
+        to_the_end(async move { access.renew(&caller, &call.get_ref().signing_request).await })
+            .await
     }
 
     async fn greet(&self, call: Call<GreetRequest>) -> Answer<Greeting> {
-        let credential =
-            if let Caller::Holder(credential, _) = self.caller(&call)? { Some(credential) } else { None };
+        let credential = if let Caller::Holder(credential, _) = self.caller(&call)? {
+            Some(credential)
+        } else {
+            None
+        };
         Ok(tonic::Response::new(Greeting {
             credential,
             unix_ms: unix_ms(),
@@ -41,47 +50,87 @@ impl Access for Services {
 
     async fn create_token(&self, call: Call<CreateTokenRequest>) -> Answer<Invitation> {
         let (caller, services) = (self.caller(&call)?.with_role(Role::Admin)?, self.clone());
-        let CreateTokenRequest { grant, lifetime_ms, uses } = call.into_inner();
+        let CreateTokenRequest {
+            grant,
+            lifetime_ms,
+            uses,
+        } = call.into_inner();
         to_the_end(async move {
             let invitation = services
                 .access
-                .invite(&caller.name(""), grant.unwrap_or_default(), lifetime_ms, uses)
+                .invite(
+                    &caller.name(""),
+                    grant.unwrap_or_default(),
+                    lifetime_ms,
+                    uses,
+                )
                 .await?;
-            Ok(Invitation { address: services.public_address.to_string(), ..invitation })
+            Ok(Invitation {
+                address: services.public_address.to_string(),
+                ..invitation
+            })
         })
         .await
     }
 
     async fn list_access(&self, call: Call<ListAccessRequest>) -> Answer<Items<AccessEntry>> {
-        let (caller, (tokens, credentials)) =
-            (self.caller(&call)?.with_role(Role::Admin)?, self.access.list());
-        let entries =
-            tokens.into_iter().map(Entry::Token).chain(credentials.into_iter().map(Entry::Credential));
-        Ok(items(&caller, entries.map(|entry| AccessEntry { entry: Some(entry) }).collect()))
+        let (caller, (tokens, credentials)) = (
+            self.caller(&call)?.with_role(Role::Admin)?,
+            self.access.list(),
+        );
+        let entries = tokens
+            .into_iter()
+            .map(Entry::Token)
+            .chain(credentials.into_iter().map(Entry::Credential));
+        Ok(items(
+            &caller,
+            entries
+                .map(|entry| AccessEntry { entry: Some(entry) })
+                .collect(),
+        ))
     }
 
     async fn revoke(&self, call: Call<RevokeRequest>) -> Answer<Revoked> {
-        let (caller, access) = (self.caller(&call)?.with_role(Role::Admin)?, self.access.clone());
-        let RevokeRequest { what, with_certificates } = call.into_inner();
-        let what = match what.ok_or_else(|| Status::invalid_argument("name a token, nodes or a user"))? {
-            // Someone may paste the whole token, whose secret is not for the audit log.
-            What::TokenId(id) => {
-                Revocation::Token { id: id.split('.').next().unwrap_or("").into(), with_certificates }
-            }
-            What::Nodes(nodes) => {
-                Revocation::Nodes(Selection::parse_names(&nodes).map_err(Status::invalid_argument)?)
-            }
-            What::User(user) => Revocation::User(user),
-        };
+        let (caller, access) = (
+            self.caller(&call)?.with_role(Role::Admin)?,
+            self.access.clone(),
+        );
+        let RevokeRequest {
+            what,
+            with_certificates,
+        } = call.into_inner();
+        let what =
+            match what.ok_or_else(|| Status::invalid_argument("name a token, nodes or a user"))? {
+                // Someone may paste the whole token, whose secret is not for the audit log.
+                What::TokenId(id) => Revocation::Token {
+                    id: id.split('.').next().unwrap_or("").into(),
+                    with_certificates,
+                },
+                What::Nodes(nodes) => Revocation::Nodes(
+                    Selection::parse_names(&nodes).map_err(Status::invalid_argument)?,
+                ),
+                What::User(user) => Revocation::User(user),
+            };
         to_the_end(async move {
             let (tokens, certificates) = access.revoke(&caller.name(""), &what).await?;
-            Ok(Revoked { tokens: tokens as u32, certificates: certificates as u32 })
+            Ok(Revoked {
+                tokens: tokens as u32,
+                certificates: certificates as u32,
+            })
         })
         .await
     }
 
     async fn list_audit(&self, call: Call<ListAuditRequest>) -> Answer<Items<AuditEntry>> {
-        let (caller, limit) = (self.caller(&call)?.with_role(Role::Admin)?, call.into_inner().limit);
-        Ok(items(&caller, self.store.audit_log(if limit == 0 { u32::MAX } else { limit }).await?))
+        let (caller, limit) = (
+            self.caller(&call)?.with_role(Role::Admin)?,
+            call.into_inner().limit,
+        );
+        Ok(items(
+            &caller,
+            self.store
+                .audit_log(if limit == 0 { u32::MAX } else { limit })
+                .await?,
+        ))
     }
 }

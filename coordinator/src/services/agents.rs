@@ -29,8 +29,14 @@ const BURST: Duration = Duration::from_secs(5);
 
 /// An agent is told to renew its certificate from half its life on. It then opens a new stream with the new one.
 fn reminders(caller: &Caller) -> Items<Option<Box<Order>>> {
-    let Caller::Holder(credential, _) = caller else { return Box::pin(tokio_stream::empty()) };
-    let life = Duration::from_millis(credential.expires_unix_ms.saturating_sub(credential.issued_unix_ms));
+    let Caller::Holder(credential, _) = caller else {
+        return Box::pin(tokio_stream::empty());
+    };
+    let life = Duration::from_millis(
+        credential
+            .expires_unix_ms
+            .saturating_sub(credential.issued_unix_ms),
+    );
     let age = Duration::from_millis(unix_ms().saturating_sub(credential.issued_unix_ms));
     let times = interval_at(
         Instant::now() + (life / 2).saturating_sub(age),
@@ -59,20 +65,46 @@ impl Services {
     ) -> Result<bool, Status> {
         let (own_room, mut paid_until) = (Arc::new(Semaphore::new(EVENTS_WAITING)), Instant::now());
         loop {
-            let Ok(message) = timeout(SILENCE, incoming.message()).await else { return Ok(true) };
-            let Some(message) = message? else { return Ok(false) };
-            let event = if let Some(Said::Event(event)) = message.message { Some(event) } else { None };
-            let bytes = event.as_ref().map_or(0, |event| event.observation.len() as u32);
+            let Ok(message) = timeout(SILENCE, incoming.message()).await else {
+                return Ok(true);
+            };
+            let Some(message) = message? else {
+                return Ok(false);
+            };
+            let event = if let Some(Said::Event(event)) = message.message {
+                Some(event)
+            } else {
+                None
+            };
+            let bytes = event
+                .as_ref()
+                .map_or(0, |event| event.observation.len() as u32);
             paid_until = paid_until.max(Instant::now()) + TIME_AN_EVENT.max(TIME_A_BYTE * bytes);
-            if let Some(due) = paid_until.checked_sub(BURST).filter(|&due| due > Instant::now()) {
+            if let Some(due) = paid_until
+                .checked_sub(BURST)
+                .filter(|&due| due > Instant::now())
+            {
                 sleep_until(due).await;
             }
             let Some(event) = event else { continue };
-            let own = own_room.clone().acquire_owned().await.map_err(|_| stopping())?;
-            let shared = self.room.clone().acquire_many_owned(bytes).await.map_err(|_| stopping())?;
+            let own = own_room
+                .clone()
+                .acquire_owned()
+                .await
+                .map_err(|_| stopping())?;
+            let shared = self
+                .room
+                .clone()
+                .acquire_many_owned(bytes)
+                .await
+                .map_err(|_| stopping())?;
             let mut incoming = Box::new(Incoming::new(node, start_id, event));
             incoming.credit = vec![own, shared];
-            self.queues.agents.send(Request::Event(incoming)).await.map_err(|_| stopping())?;
+            self.queues
+                .agents
+                .send(Request::Event(incoming))
+                .await
+                .map_err(|_| stopping())?;
         }
     }
 }
@@ -86,17 +118,34 @@ impl Agents for Services {
         let hello = timeout(SILENCE, hello(&mut incoming))
             .await
             .map_err(|_| Status::deadline_exceeded("no hello came"))??;
-        let (node, start_id) =
-            (hello.inventory.as_ref().map(|it| it.node.clone()).unwrap_or_default(), hello.start_id.clone());
-        let (caller, services, answered) =
-            (caller.speaking_for(&node)?, self.clone(), CancellationToken::new());
-        let ((orders, outgoing), (answer, joined), (complain, mut complaint)) =
-            (mpsc::channel(ORDERS_QUEUED), oneshot::channel(), oneshot::channel());
+        let (node, start_id) = (
+            hello
+                .inventory
+                .as_ref()
+                .map(|it| it.node.clone())
+                .unwrap_or_default(),
+            hello.start_id.clone(),
+        );
+        let (caller, services, answered) = (
+            caller.speaking_for(&node)?,
+            self.clone(),
+            CancellationToken::new(),
+        );
+        let ((orders, outgoing), (answer, joined), (complain, mut complaint)) = (
+            mpsc::channel(ORDERS_QUEUED),
+            oneshot::channel(),
+            oneshot::channel(),
+        );
         let (answering, lapse) = (answered.clone().drop_guard(), caller.clone().lapse());
         // On a task of its own: if this call is dropped half way, the node must still be seen to leave.
         tokio::spawn(async move {
             let (reply, session) = oneshot::channel();
-            services.queues.joins.send(Request::Join(Box::new(hello), orders, reply)).await.ok();
+            services
+                .queues
+                .joins
+                .send(Request::Join(Box::new(hello), orders, reply))
+                .await
+                .ok();
             let session = session.await.unwrap_or_else(|_| Err(stopping()));
             answer.send(session.clone()).ok();
             let Ok(session) = session else { return };
@@ -107,18 +156,38 @@ impl Agents for Services {
             };
             let silent = matches!(outcome, Ok(true));
             outcome.err().map(|status| complain.send(status));
-            services.queues.agents.send(Request::Leave { node, session, silent }).await.ok();
+            services
+                .queues
+                .agents
+                .send(Request::Leave {
+                    node,
+                    session,
+                    silent,
+                })
+                .await
+                .ok();
         });
         joined.await.map_err(|_| stopping())??;
 
-        let orders = ReceiverStream::new(outgoing).map(Some).chain(tokio_stream::once(None)).map(Ok);
-        let orders = orders.merge(reminders(&caller)).map_while(Result::transpose);
-        let orders = orders.map(|order| order.map(|order| CoordinatorMessage { message: Some(*order) }));
+        let orders = ReceiverStream::new(outgoing)
+            .map(Some)
+            .chain(tokio_stream::once(None))
+            .map(Ok);
+        let orders = orders
+            .merge(reminders(&caller))
+            .map_while(Result::transpose);
+        let orders = orders.map(|order| {
+            order.map(|order| CoordinatorMessage {
+                message: Some(*order),
+            })
+        });
 
         let last_word = std::iter::from_fn(move || {
             let _until_the_end = &answering;
             complaint.try_recv().ok().map(Err)
         });
-        Ok(Response::new(Box::pin(orders.chain(tokio_stream::iter(last_word)))))
+        Ok(Response::new(Box::pin(
+            orders.chain(tokio_stream::iter(last_word)),
+        )))
     }
 }

@@ -18,7 +18,9 @@ const MAX_OUTCOME_ID_BYTES: usize = 256;
 const HISTORY_PIECE: usize = 512;
 
 fn in_pieces(caller: &Caller, report: Packed) -> Answer<Items<ReportPiece>> {
-    Ok(Response::new(caller.guard(tokio_stream::iter(reports::pieces(report)?))))
+    Ok(Response::new(
+        caller.guard(tokio_stream::iter(reports::pieces(report)?)),
+    ))
 }
 
 #[tonic::async_trait]
@@ -38,17 +40,29 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let HistoryRequest { nodes, period_ms } = call.into_inner();
         let nodes = self.ask(|reply| Request::Nodes(nodes, reply)).await?;
-        let (store, since_ms, (pieces, stream)) =
-            (self.store.clone(), unix_ms().saturating_sub(period_ms), mpsc::channel(4));
+        let (store, since_ms, (pieces, stream)) = (
+            self.store.clone(),
+            unix_ms().saturating_sub(period_ms),
+            mpsc::channel(4),
+        );
         tokio::spawn(async move {
-            for Node { inventory, online, last_seen_unix_ms, .. } in nodes {
-                let observations =
-                    match store.history(inventory.as_ref().map_or("", |it| &it.node), since_ms).await {
-                        Ok(observations) => observations,
-                        Err(error) => return pieces.send(Err(error.into())).await,
-                    };
-                for part in
-                    observations.chunks(HISTORY_PIECE).chain(observations.is_empty().then_some(&[][..]))
+            for Node {
+                inventory,
+                online,
+                last_seen_unix_ms,
+                ..
+            } in nodes
+            {
+                let observations = match store
+                    .history(inventory.as_ref().map_or("", |it| &it.node), since_ms)
+                    .await
+                {
+                    Ok(observations) => observations,
+                    Err(error) => return pieces.send(Err(error.into())).await,
+                };
+                for part in observations
+                    .chunks(HISTORY_PIECE)
+                    .chain(observations.is_empty().then_some(&[][..]))
                 {
                     pieces
                         .send(Ok(NodeHistory {
@@ -67,7 +81,11 @@ impl Control for Services {
 
     async fn list_nodes(&self, call: Call<ListNodesRequest>) -> Answer<Items<Node>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        Ok(items(&caller, self.ask(|reply| Request::Nodes(call.into_inner().nodes, reply)).await?))
+        Ok(items(
+            &caller,
+            self.ask(|reply| Request::Nodes(call.into_inner().nodes, reply))
+                .await?,
+        ))
     }
 
     async fn preview_run(&self, call: Call<PreviewRunRequest>) -> Answer<RunPreview> {
@@ -80,9 +98,14 @@ impl Control for Services {
     async fn start_run(&self, call: Call<StartRunRequest>) -> Answer<Run> {
         let caller = self.caller(&call)?.with_role(Role::Operator)?;
         let mut request = call.into_inner();
-        let is_job = request.spec.as_ref().is_some_and(|spec| spec.burn_in().is_none());
+        let is_job = request
+            .spec
+            .as_ref()
+            .is_some_and(|spec| spec.burn_in().is_none());
         request.user = if is_job { caller.with_jobs()? } else { caller }.name(&request.user);
-        self.ask(|reply| Request::Start(Box::new(request), reply)).await.map(Response::new)
+        self.ask(|reply| Request::Start(Box::new(request), reply))
+            .await
+            .map(Response::new)
     }
 
     async fn add_outcomes(&self, call: Call<AddOutcomesRequest>) -> Answer<AddedOutcomes> {
@@ -91,7 +114,10 @@ impl Control for Services {
         let whole = |it: &Outcome| {
             (1..=MAX_OUTCOME_ID_BYTES).contains(&it.id.len())
                 && !it.cards.is_empty()
-                && it.cards.iter().all(|card| card.factors.len() <= MAX_FACTORS)
+                && it
+                    .cards
+                    .iter()
+                    .all(|card| card.factors.len() <= MAX_FACTORS)
         };
         if !outcomes.iter().all(whole) {
             return Err(Status::invalid_argument(format!(
@@ -99,19 +125,31 @@ impl Control for Services {
             )));
         }
         Ok(Response::new(AddedOutcomes {
-            added: self.store.add_outcomes(&outcomes, Some(&caller.name(""))).await?,
+            added: self
+                .store
+                .add_outcomes(&outcomes, Some(&caller.name("")))
+                .await?,
         }))
     }
 
     async fn forget_nodes(&self, call: Call<ForgetNodesRequest>) -> Answer<ForgottenNodes> {
         let (caller, services) = (self.caller(&call)?.with_role(Role::Admin)?, self.clone());
-        let nodes = Selection::parse_names(&call.into_inner().nodes).map_err(Status::invalid_argument)?;
+        let nodes =
+            Selection::parse_names(&call.into_inner().nodes).map_err(Status::invalid_argument)?;
         to_the_end(async move {
-            let enrolled = nodes.iter().filter(|name| services.access.knows_node(name)).cloned().collect();
-            services.ask(|reply| Request::Forget(nodes.clone(), enrolled, reply)).await?;
+            let enrolled = nodes
+                .iter()
+                .filter(|name| services.access.knows_node(name))
+                .cloned()
+                .collect();
+            services
+                .ask(|reply| Request::Forget(nodes.clone(), enrolled, reply))
+                .await?;
             services.fleet.forget(&nodes).await?;
             services.access.forget(&caller.name(""), &nodes).await?;
-            Ok(ForgottenNodes { nodes: nodes.len() as u32 })
+            Ok(ForgottenNodes {
+                nodes: nodes.len() as u32,
+            })
         })
         .await
     }
@@ -121,7 +159,10 @@ impl Control for Services {
         let turn = self.reports.turn().await;
         let (ignored, mut sheet) = (call.into_inner().ignore, Sheet::default());
         let add = |mut outcome: Outcome| {
-            outcome.cards.iter_mut().for_each(|card| card.factors.retain(|name, _| !ignored.contains(name)));
+            outcome
+                .cards
+                .iter_mut()
+                .for_each(|card| card.factors.retain(|name, _| !ignored.contains(name)));
             sheet.add(&outcome);
         };
         self.store.each_outcome(add).await?;
@@ -141,21 +182,39 @@ impl Control for Services {
 
     async fn get_fleet(&self, call: Call<ListNodesRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        in_pieces(&caller, self.fleet_view(&call.into_inner().nodes, |report| reports::pack(&report)).await?)
+        in_pieces(
+            &caller,
+            self.fleet_view(&call.into_inner().nodes, |report| reports::pack(&report))
+                .await?,
+        )
     }
 
     async fn list_verdicts(&self, call: Call<ListVerdictsRequest>) -> Answer<Items<NodeVerdict>> {
-        let (caller, _turn) = (self.caller(&call)?.with_role(Role::Viewer)?, self.reports.turn().await);
+        let (caller, _turn) = (
+            self.caller(&call)?.with_role(Role::Viewer)?,
+            self.reports.turn().await,
+        );
         Ok(items(&caller, self.fleet.verdicts().await?))
     }
 
-    async fn acknowledge(&self, call: Call<AcknowledgeRequest>) -> Answer<Items<AcknowledgedFinding>> {
-        let (caller, fleet) = (self.caller(&call)?.with_role(Role::Operator)?, self.fleet.clone());
+    async fn acknowledge(
+        &self,
+        call: Call<AcknowledgeRequest>,
+    ) -> Answer<Items<AcknowledgedFinding>> {
+        let (caller, fleet) = (
+            self.caller(&call)?.with_role(Role::Operator)?,
+            self.fleet.clone(),
+        );
         let actor = caller.name(&call.get_ref().user);
-        let findings =
-            to_the_end(async move { fleet.acknowledge(&actor, call.get_ref()).await }).await?.into_inner();
+        let findings = to_the_end(async move { fleet.acknowledge(&actor, call.get_ref()).await })
+            .await?
+            .into_inner();
         let describe = |it: &fleet_diagnosis::Finding| AcknowledgedFinding {
-            id: it.open.as_ref().map(|open| open.id.clone()).unwrap_or_default(),
+            id: it
+                .open
+                .as_ref()
+                .map(|open| open.id.clone())
+                .unwrap_or_default(),
             code: it.code.clone(),
             title: fleet_report::title(it),
         };
@@ -165,7 +224,10 @@ impl Control for Services {
     async fn list_runs(&self, call: Call<ListRunsRequest>) -> Answer<Items<Run>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let limit = Some(call.into_inner().limit).filter(|&limit| limit > 0);
-        Ok(items(&caller, self.store.runs(limit.unwrap_or(u32::MAX)).await?))
+        Ok(items(
+            &caller,
+            self.store.runs(limit.unwrap_or(u32::MAX)).await?,
+        ))
     }
 
     async fn watch_run(&self, call: Call<RunRequest>) -> Answer<Items<Progress>> {
@@ -173,8 +235,16 @@ impl Control for Services {
 
         let id = self.find(call.into_inner().run).await?.id;
         Ok(match self.ask(|reply| Request::Watch(id, reply)).await? {
-            Some(progress) => Response::new(caller.guard(WatchStream::from_changes(progress).map(Ok))),
-            None => items(&caller, vec![Progress { run: Some(self.find(id).await?), ..Progress::default() }]),
+            Some(progress) => {
+                Response::new(caller.guard(WatchStream::from_changes(progress).map(Ok)))
+            }
+            None => items(
+                &caller,
+                vec![Progress {
+                    run: Some(self.find(id).await?),
+                    ..Progress::default()
+                }],
+            ),
         })
     }
 
@@ -183,7 +253,14 @@ impl Control for Services {
 
         let id = self.find(call.into_inner().run).await?.id;
         Ok(Response::new(
-            match self.ask(|reply| Request::Cancel { run: id, actor: caller.name(""), reply }).await? {
+            match self
+                .ask(|reply| Request::Cancel {
+                    run: id,
+                    actor: caller.name(""),
+                    reply,
+                })
+                .await?
+            {
                 Some(run) => run,
                 None => self.find(id).await?,
             },
@@ -192,6 +269,10 @@ impl Control for Services {
 
     async fn get_report(&self, call: Call<RunRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        in_pieces(&caller, self.run_report(self.find(call.into_inner().run).await?).await?)
+        in_pieces(
+            &caller,
+            self.run_report(self.find(call.into_inner().run).await?)
+                .await?,
+        )
     }
 }

@@ -54,7 +54,9 @@ pub struct Services {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
-            Error::Store(_) | Error::Superseded | Error::StoreSilent => Self::unavailable(error.to_string()),
+            Error::Store(_) | Error::Superseded | Error::StoreSilent => {
+                Self::unavailable(error.to_string())
+            }
             _ => Self::internal(error.to_string()),
         }
     }
@@ -72,7 +74,10 @@ fn items<T: Send + 'static>(caller: &Caller, items: Vec<T>) -> Response<Items<T>
 async fn to_the_end<T: Send + 'static>(
     change: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Answer<T> {
-    tokio::spawn(change).await.map_err(|_| stopping())?.map(Response::new)
+    tokio::spawn(change)
+        .await
+        .map_err(|_| stopping())?
+        .map(Response::new)
 }
 
 impl Services {
@@ -96,8 +101,11 @@ impl Services {
     pub async fn router(self) -> Result<Router, Error> {
         let mut server = Server::builder();
         if let Address::Tls(_) = self.address {
-            let authority =
-                self.access.authority.as_ref().ok_or_else(|| Error::Authority("there is none".into()))?;
+            let authority = self
+                .access
+                .authority
+                .as_ref()
+                .ok_or_else(|| Error::Authority("there is none".into()))?;
             server = server.tls_config(authority.server()?)?;
         }
         let (reporter, health) = tonic_health::server::health_reporter();
@@ -116,22 +124,35 @@ impl Services {
             .initial_connection_window_size(16 * WINDOW_BYTES)
             .max_concurrent_streams(STREAMS_A_CONNECTION)
             .add_service(health.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
-            .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
-            .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
-            .add_service(AccessServer::new(self.clone()).max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
             .add_service(
-                self.for_the_known(
-                    AgentsServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-                ),
+                reflection()
+                    .build_v1()?
+                    .max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES),
             )
+            .add_service(
+                reflection()
+                    .build_v1alpha()?
+                    .max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES),
+            )
+            .add_service(
+                AccessServer::new(self.clone()).max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES),
+            )
+            .add_service(self.for_the_known(
+                AgentsServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+            ))
             .add_service(self.for_the_known(
                 ControlServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
             )))
     }
 
     /// Turns strangers away before their message is read.
-    fn for_the_known<S>(&self, service: S) -> InterceptedService<S, impl Interceptor + Clone + use<S>> {
+    fn for_the_known<S>(
+        &self,
+        service: S,
+    ) -> InterceptedService<S, impl Interceptor + Clone + use<S>> {
         let services = self.clone();
-        InterceptedService::new(service, move |call: Call<()>| services.caller(&call).map(|_| call))
+        InterceptedService::new(service, move |call: Call<()>| {
+            services.caller(&call).map(|_| call)
+        })
     }
 }

@@ -10,11 +10,21 @@ use crate::reports::Packed;
 impl Services {
     pub async fn find(&self, id: u64) -> Result<Run, Status> {
         let newest = self.store.runs(1).await?.pop();
-        let newest = newest
-            .ok_or_else(|| Status::not_found("there is no run yet: start one with `fleetctl burn-in`"))?;
-        let missing =
-            format!("there is no run {id}: the newest is {}, and `fleetctl runs` lists them", newest.id);
-        if id == 0 { Ok(newest) } else { self.store.run(id).await?.ok_or_else(|| Status::not_found(missing)) }
+        let newest = newest.ok_or_else(|| {
+            Status::not_found("there is no run yet: start one with `fleetctl burn-in`")
+        })?;
+        let missing = format!(
+            "there is no run {id}: the newest is {}, and `fleetctl runs` lists them",
+            newest.id
+        );
+        if id == 0 {
+            Ok(newest)
+        } else {
+            self.store
+                .run(id)
+                .await?
+                .ok_or_else(|| Status::not_found(missing))
+        }
     }
 
     pub async fn run_report(&self, run: Run) -> Result<Packed, Status> {
@@ -23,7 +33,8 @@ impl Services {
         }
         let turn = self.reports.turn().await;
         let stored = self.store.load(run).await?;
-        turn.make(move || fleet_diagnosis::judge(&stored.run, &stored.evidence)).await
+        turn.make(move || fleet_diagnosis::judge(&stored.run, &stored.evidence))
+            .await
     }
 
     /// A view of the state of those nodes.
@@ -33,7 +44,13 @@ impl Services {
         view: impl FnOnce(Report) -> std::io::Result<T> + Send + 'static,
     ) -> Result<T, Status> {
         let turn = self.reports.turn().await;
-        let nodes: Vec<_> = self.store.nodes().await?.into_iter().map(|it| it.0).collect();
+        let nodes: Vec<_> = self
+            .store
+            .nodes()
+            .await?
+            .into_iter()
+            .map(|it| it.0)
+            .collect();
         let wanted = crate::scope::resolve(selection, "", &nodes.iter().collect::<Vec<_>>())?;
         let wanted: std::collections::HashSet<_> = wanted.into_iter().map(|it| it.node).collect();
         let ledger = self.fleet.ledger().await;
@@ -66,7 +83,10 @@ impl Services {
             .each_outcome(|it| outcomes.extend(Some(it).filter(|it| it.cards.iter().any(is_meant))))
             .await?;
         events.retain(|event| Some(&event.uuid) == uuid.as_ref());
-        let in_outcomes = outcomes.iter().flat_map(|it| &it.cards).rfind(|card| is_meant(card));
+        let in_outcomes = outcomes
+            .iter()
+            .flat_map(|it| &it.cards)
+            .rfind(|card| is_meant(card));
         let life = fleet_diagnosis::life_of(&events, &outcomes)
             .or_else(|| fleet_diagnosis::life_in_outcomes(in_outcomes?, &outcomes));
         let life = life.ok_or_else(|| {
@@ -74,8 +94,12 @@ impl Services {
                 "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
             ))
         })?;
-        let simulated =
-            self.store.node(ids::node_of(&life.device)).await?.as_ref().is_some_and(Inventory::simulated);
+        let simulated = self
+            .store
+            .node(ids::node_of(&life.device))
+            .await?
+            .as_ref()
+            .is_some_and(Inventory::simulated);
         turn.make(move || CardLife { simulated, ..life }).await
     }
 }

@@ -37,8 +37,21 @@ impl Store {
     pub async fn append(&self, events: &[Event]) -> Result<Vec<bool>> {
         let (mut writer, now_ms) = (self.write().await?, fleet_proto::unix_ms());
         let first = writer.next_number("events", "id").await?;
-        let row = |(id, Event { node, source, sequence, bytes, observation }): (i64, &Event)| {
-            let task = if observation.task.is_empty() { Value::Text(None) } else { text(&observation.task) };
+        let row = |(
+            id,
+            Event {
+                node,
+                source,
+                sequence,
+                bytes,
+                observation,
+            },
+        ): (i64, &Event)| {
+            let task = if observation.task.is_empty() {
+                Value::Text(None)
+            } else {
+                text(&observation.task)
+            };
             [
                 id.into(),
                 text(source),
@@ -52,10 +65,15 @@ impl Store {
         };
         let clause = "ON CONFLICT (node, source, sequence) DO NOTHING RETURNING id";
         let fresh = HashSet::<i64>::from_iter(
-            writer.insert("events", (first..).zip(events).map(row).collect(), clause).await?,
+            writer
+                .insert("events", (first..).zip(events).map(row).collect(), clause)
+                .await?,
         );
         writer.commit().await?;
-        Ok((first..).take(events.len()).map(|id| fresh.contains(&id)).collect())
+        Ok((first..)
+            .take(events.len())
+            .map(|id| fresh.contains(&id))
+            .collect())
     }
 
     /// The newest of what a node's watch has seen since then, oldest first, after the boots and holders from before.
@@ -71,7 +89,11 @@ impl Store {
         .bind(MAX_HISTORY)
         .fetch_all(&self.pool)
         .await?;
-        Ok(rows.iter().rev().filter_map(|bytes| Observation::decode(&**bytes).ok()).collect())
+        Ok(rows
+            .iter()
+            .rev()
+            .filter_map(|bytes| Observation::decode(&**bytes).ok())
+            .collect())
     }
 
     /// Drops the watch's temperatures and holders from before then. Its clues and boots stay.

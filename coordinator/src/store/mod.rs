@@ -62,17 +62,31 @@ impl Database {
             Self::Postgres(url) => return Ok(url.clone()),
             Self::Sqlite(path) => std::path::absolute(path).map_err(sqlx::Error::Io)?,
         };
-        let escape = |&byte: &u8| if byte == b'/' { "/".into() } else { format!("%{byte:02x}") };
+        let escape = |&byte: &u8| {
+            if byte == b'/' {
+                "/".into()
+            } else {
+                format!("%{byte:02x}")
+            }
+        };
         Ok(format!(
             "sqlite://{}?mode={mode}",
-            path.as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>()
+            path.as_os_str()
+                .as_encoded_bytes()
+                .iter()
+                .map(escape)
+                .collect::<String>()
         ))
     }
 
     /// A whole, consistent copy of an SQLite store, which may be in use.
     pub async fn back_up(&self, to: &str) -> Result<()> {
         let mut connection = AnyConnection::connect(&self.url("ro")?).await?;
-        Ok(query("VACUUM INTO $1").bind(to).execute(&mut connection).await.map(drop)?)
+        Ok(query("VACUUM INTO $1")
+            .bind(to)
+            .execute(&mut connection)
+            .await
+            .map(drop)?)
     }
 }
 
@@ -91,7 +105,12 @@ fn decoded<T: Message + Default>(rows: Vec<Vec<u8>>) -> Result<Vec<T>> {
 
 /// It holds the CA's key. SQLite gives its log files the mode of the main one.
 fn make_private(path: &Path) -> io::Result<()> {
-    match fs::File::options().write(true).create_new(true).mode(0o600).open(path) {
+    match fs::File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)
+    {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // A volume may belong to another account, and be shared by its group.
             fs::set_permissions(path, fs::Permissions::from_mode(0o600)).ok();
@@ -126,21 +145,35 @@ async fn prepare(connection: &mut AnyConnection, blob: &str) -> Result<i64> {
     let version: i64 = query_scalar("SELECT COALESCE(MAX(version), 0) FROM schema_versions")
         .fetch_one(&mut *transaction)
         .await?;
-    for (next, migration) in (version.saturating_add(1)..)
-        .zip(MIGRATIONS.get(version as usize..).ok_or(Error::NewerStore(version))?)
-    {
-        raw_sql(AssertSqlSafe(migration.replace("BLOB", blob))).execute(&mut *transaction).await?;
-        query("INSERT INTO schema_versions VALUES ($1)").bind(next).execute(&mut *transaction).await?;
+    for (next, migration) in (version.saturating_add(1)..).zip(
+        MIGRATIONS
+            .get(version as usize..)
+            .ok_or(Error::NewerStore(version))?,
+    ) {
+        raw_sql(AssertSqlSafe(migration.replace("BLOB", blob)))
+            .execute(&mut *transaction)
+            .await?;
+        query("INSERT INTO schema_versions VALUES ($1)")
+            .bind(next)
+            .execute(&mut *transaction)
+            .await?;
     }
-    query("UPDATE leader SET epoch = epoch + 1").execute(&mut *transaction).await?;
-    let epoch = query_scalar("SELECT epoch FROM leader").fetch_one(&mut *transaction).await?;
+    query("UPDATE leader SET epoch = epoch + 1")
+        .execute(&mut *transaction)
+        .await?;
+    let epoch = query_scalar("SELECT epoch FROM leader")
+        .fetch_one(&mut *transaction)
+        .await?;
     Ok(transaction.commit().await.map(|()| epoch)?)
 }
 
 impl Store {
     /// On PostgreSQL it waits until no other coordinator is active. On SQLite, the caller sees to that.
     pub async fn open(database: &Database) -> Result<Self> {
-        let (url, is_shared) = (database.url("rwc")?, matches!(database, Database::Postgres(_)));
+        let (url, is_shared) = (
+            database.url("rwc")?,
+            matches!(database, Database::Postgres(_)),
+        );
         if let Database::Sqlite(path) = database {
             make_private(path).map_err(sqlx::Error::Io)?;
         }
@@ -152,10 +185,15 @@ impl Store {
         if !is_shared {
             raw_sql(SQLITE_SETTINGS).execute(&mut connection).await?;
         }
-        let pool = AnyPoolOptions::new().max_connections(8).connect_lazy(&url)?;
+        let pool = AnyPoolOptions::new()
+            .max_connections(8)
+            .connect_lazy(&url)?;
         Ok(Self {
             pool,
-            line: Arc::new(Mutex::new(Line::new(connection, is_shared.then_some(epoch)))),
+            line: Arc::new(Mutex::new(Line::new(
+                connection,
+                is_shared.then_some(epoch),
+            ))),
             epoch,
         })
     }
@@ -167,6 +205,9 @@ impl Store {
 
     /// Lets go of the lock, however many copies of this are left.
     pub async fn close(&self) {
-        tokio::join!(async { self.line.lock().await.close().await }, self.pool.close());
+        tokio::join!(
+            async { self.line.lock().await.close().await },
+            self.pool.close()
+        );
     }
 }

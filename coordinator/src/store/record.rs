@@ -13,20 +13,33 @@ impl Store {
     /// Returns how many were new. With an `actor`, that goes into the audit log.
     pub async fn add_outcomes(&self, outcomes: &[Outcome], actor: Option<&str>) -> Result<u64> {
         let mut writer = self.write().await?;
-        let row = |(number, it): (i64, &Outcome)| [text(&it.id), number.into(), it.encode_to_vec().into()];
-        let rows = (writer.next_number("outcomes", "number").await?..).zip(outcomes).map(row).collect();
-        let added =
-            writer.insert("outcomes", rows, "ON CONFLICT (id) DO NOTHING RETURNING number").await?.len();
+        let row = |(number, it): (i64, &Outcome)| {
+            [text(&it.id), number.into(), it.encode_to_vec().into()]
+        };
+        let rows = (writer.next_number("outcomes", "number").await?..)
+            .zip(outcomes)
+            .map(row)
+            .collect();
+        let added = writer
+            .insert(
+                "outcomes",
+                rows,
+                "ON CONFLICT (id) DO NOTHING RETURNING number",
+            )
+            .await?
+            .len();
         if let Some(actor) = actor {
-            writer.audit(actor, "add-outcomes", &format!("{added} new")).await?;
+            writer
+                .audit(actor, "add-outcomes", &format!("{added} new"))
+                .await?;
         }
         writer.commit().await.map(|()| added as u64)
     }
 
     /// In the order in which they were stored.
     pub async fn each_outcome(&self, mut take: impl FnMut(Outcome)) -> Result<()> {
-        let mut rows =
-            query_scalar::<_, Vec<u8>>("SELECT outcome FROM outcomes ORDER BY number").fetch(&self.pool);
+        let mut rows = query_scalar::<_, Vec<u8>>("SELECT outcome FROM outcomes ORDER BY number")
+            .fetch(&self.pool);
         while let Some(bytes) = rows.try_next().await? {
             take(Outcome::decode(&*bytes)?);
         }
@@ -65,16 +78,23 @@ impl Store {
                 event.encode_to_vec().into(),
                 number.into(),
             ];
-            values.into_iter().fold(insert, bind).execute(writer.connection()?).await?;
+            values
+                .into_iter()
+                .fold(insert, bind)
+                .execute(writer.connection()?)
+                .await?;
         }
         writer.commit().await
     }
 
     /// Oldest first.
     pub async fn card_events(&self) -> Result<Vec<CardEvent>> {
-        let rows: Vec<Vec<u8>> = query_scalar("SELECT event FROM card_events ORDER BY at_ms, number")
-            .fetch_all(&self.pool)
-            .await?;
-        rows.iter().map(|bytes| Ok(CardEvent::decode(&**bytes)?)).collect()
+        let rows: Vec<Vec<u8>> =
+            query_scalar("SELECT event FROM card_events ORDER BY at_ms, number")
+                .fetch_all(&self.pool)
+                .await?;
+        rows.iter()
+            .map(|bytes| Ok(CardEvent::decode(&**bytes)?))
+            .collect()
     }
 }

@@ -61,7 +61,11 @@ pub struct Line {
 
 impl Line {
     pub fn new(connection: AnyConnection, epoch: Option<i64>) -> Self {
-        Self { connection: Some(connection), epoch, in_transaction: false }
+        Self {
+            connection: Some(connection),
+            epoch,
+            in_transaction: false,
+        }
     }
 
     pub async fn close(&mut self) {
@@ -85,7 +89,10 @@ impl Writer {
         if let Some(epoch) = writer.0.epoch {
             // The row's lock makes a successor wait for this transaction.
             let check = query("SELECT epoch FROM leader WHERE epoch = $1 FOR SHARE").bind(epoch);
-            check.fetch_optional(writer.connection()?).await?.ok_or(Error::Superseded)?;
+            check
+                .fetch_optional(writer.connection()?)
+                .await?
+                .ok_or(Error::Superseded)?;
         }
         Ok(writer)
     }
@@ -105,12 +112,25 @@ impl Writer {
         statement: &'static str,
         values: [Value; N],
     ) -> Result<u64> {
-        Ok(values.into_iter().fold(query(statement), bind).execute(self.connection()?).await?.rows_affected())
+        Ok(values
+            .into_iter()
+            .fold(query(statement), bind)
+            .execute(self.connection()?)
+            .await?
+            .rows_affected())
     }
 
-    pub(super) async fn next_number(&mut self, table: &'static str, column: &'static str) -> Result<i64> {
-        let statement = AssertSqlSafe(format!("SELECT COALESCE(MAX({column}), 0) + 1 FROM {table}"));
-        Ok(query_scalar(statement).fetch_one(self.connection()?).await?)
+    pub(super) async fn next_number(
+        &mut self,
+        table: &'static str,
+        column: &'static str,
+    ) -> Result<i64> {
+        let statement = AssertSqlSafe(format!(
+            "SELECT COALESCE(MAX({column}), 0) + 1 FROM {table}"
+        ));
+        Ok(query_scalar(statement)
+            .fetch_one(self.connection()?)
+            .await?)
     }
 
     /// Returns the numbers that `clause` asks for, if it has a RETURNING.
@@ -123,11 +143,20 @@ impl Writer {
         let (mut rows, mut returned) = (rows.into_iter(), Vec::new());
         while let Some(power) = rows.len().min(ROWS_A_STATEMENT).checked_ilog2() {
             let places = |row: usize| {
-                (1..=N).map(|column| format!("${}", row * N + column)).collect::<Vec<_>>().join(",")
+                (1..=N)
+                    .map(|column| format!("${}", row * N + column))
+                    .collect::<Vec<_>>()
+                    .join(",")
             };
             let places = (0..1 << power).map(places).collect::<Vec<_>>().join("),(");
-            let statement = query(AssertSqlSafe(format!("INSERT INTO {table} VALUES ({places}) {clause}")));
-            let statement = rows.by_ref().take(1 << power).flatten().fold(statement, bind);
+            let statement = query(AssertSqlSafe(format!(
+                "INSERT INTO {table} VALUES ({places}) {clause}"
+            )));
+            let statement = rows
+                .by_ref()
+                .take(1 << power)
+                .flatten()
+                .fold(statement, bind);
             for row in statement.fetch_all(self.connection()?).await? {
                 returned.push(row.try_get(0)?);
             }

@@ -56,11 +56,16 @@ enum Visitor {
     Remote(Option<CertificateDer<'static>>),
 }
 
-fn acceptor(authority: &Authority, identity: &str) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
+fn acceptor(
+    authority: &Authority,
+    identity: &str,
+) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
     let (provider, mut roots) = (Arc::new(provider()), rustls::RootCertStore::empty());
-    roots.add(CertificateDer::from_pem_slice(authority.certificate.as_bytes())?)?;
-    let clients =
-        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated();
+    roots.add(CertificateDer::from_pem_slice(
+        authority.certificate.as_bytes(),
+    )?)?;
+    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+        .allow_unauthenticated();
     let chain = CertificateDer::pem_slice_iter(identity.as_bytes()).collect::<Result<_, _>>()?;
     let config = rustls::ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
@@ -70,69 +75,117 @@ fn acceptor(authority: &Authority, identity: &str) -> Result<TlsAcceptor, Box<dy
 }
 
 fn host_of(authority: &str) -> &str {
-    let host = authority.rsplit_once(':').filter(|_| !authority.ends_with(']')).map_or(authority, |it| it.0);
+    let host = authority
+        .rsplit_once(':')
+        .filter(|_| !authority.ends_with(']'))
+        .map_or(authority, |it| it.0);
     host.trim_matches(['[', ']'])
 }
 
-fn admit(services: &Services, visitor: &Visitor, request: &Request<Incoming>) -> Result<(), Status> {
-    let said = |name| request.headers().get(name).and_then(|it| it.to_str().ok()).unwrap_or("");
+fn admit(
+    services: &Services,
+    visitor: &Visitor,
+    request: &Request<Incoming>,
+) -> Result<(), Status> {
+    let said = |name| {
+        request
+            .headers()
+            .get(name)
+            .and_then(|it| it.to_str().ok())
+            .unwrap_or("")
+    };
     let Visitor::Remote(certificate) = visitor else {
         // Otherwise any site that the operator visits could point its own name here, and read the pages.
         let host = host_of(said(header::HOST));
-        let is_own =
-            host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        return is_own
-            .then_some(())
-            .ok_or(Status::permission_denied("on loopback, ask for localhost or 127.0.0.1"));
+        let is_own = host.eq_ignore_ascii_case("localhost")
+            || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        return is_own.then_some(()).ok_or(Status::permission_denied(
+            "on loopback, ask for localhost or 127.0.0.1",
+        ));
     };
     let token = match said(header::AUTHORIZATION).split_once(' ') {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Some(token.to_owned()),
         Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
-            let pair =
-                BASE64_STANDARD.decode(pair.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+            let pair = BASE64_STANDARD
+                .decode(pair.trim())
+                .ok()
+                .and_then(|bytes| String::from_utf8(bytes).ok());
             pair.and_then(|pair| Some(pair.split_once(':')?.1.to_owned()))
         }
         _ => None,
     };
-    let is_viewer =
-        services.access.holder_of(certificate.as_ref()).and_then(|it| it.with_role(Role::Viewer)).is_ok()
-            || token.is_some_and(|token| services.access.is_viewers_token(&token));
+    let is_viewer = services
+        .access
+        .holder_of(certificate.as_ref())
+        .and_then(|it| it.with_role(Role::Viewer))
+        .is_ok()
+        || token.is_some_and(|token| services.access.is_viewers_token(&token));
     let way_out = "give a token from `fleetctl token --role viewer --name YOU` as the password";
-    is_viewer.then_some(()).ok_or(Status::unauthenticated(way_out))
+    is_viewer
+        .then_some(())
+        .ok_or(Status::unauthenticated(way_out))
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, services: Services, visitor: Visitor) {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    services: Services,
+    visitor: Visitor,
+) {
     let answer = |request: Request<Incoming>| {
         let (services, admitted) = (services.clone(), admit(&services, &visitor, &request));
-        async move { Ok::<_, Infallible>(routes::answer(&services, &request.into_parts().0, admitted).await) }
+        async move {
+            Ok::<_, Infallible>(routes::answer(&services, &request.into_parts().0, admitted).await)
+        }
     };
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(TO_ASK)
         .keep_alive(false)
         .max_buf_size(MOST_HEADER_BYTES);
-    timeout(TO_ANSWER, http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(answer)))
-        .await
-        .ok();
+    timeout(
+        TO_ANSWER,
+        http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(answer)),
+    )
+    .await
+    .ok();
 }
 
 impl Web {
     pub async fn bind(settings: &WebSettings, coordinator: &Coordinator) -> Result<Self, Error> {
-        let WebSettings { listen, host_name, identity } = settings;
-        let unusable = |error| Error::Web(format!("{listen}: {error}. Give --web a free HOST:PORT"));
+        let WebSettings {
+            listen,
+            host_name,
+            identity,
+        } = settings;
+        let unusable =
+            |error| Error::Web(format!("{listen}: {error}. Give --web a free HOST:PORT"));
         let listener = TcpListener::bind(listen).await.map_err(unusable)?;
         let address: SocketAddr = listener.local_addr().map_err(unusable)?;
         if address.ip().is_loopback() && identity.is_none() {
-            return Ok(Self { listener, tls: None, url: format!("http://{address}") });
+            return Ok(Self {
+                listener,
+                tls: None,
+                url: format!("http://{address}"),
+            });
         }
         let authority = coordinator.access.authority.as_ref().ok_or_else(|| {
             Error::Web("off loopback they need viewers' tokens, and so a --listen with TLS. Or use --web 127.0.0.1:PORT".into())
         })?;
-        let names =
-            [host_name, host_name.split('.').next().unwrap_or(""), host_of(listen), "localhost", SERVER_NAME];
-        let names =
-            names.into_iter().filter(|name| !name.is_empty() && name.is_ascii()).map(Into::into).collect();
-        let identity = identity.clone().map_or_else(|| authority.web_identity(names), Ok)?;
+        let names = [
+            host_name,
+            host_name.split('.').next().unwrap_or(""),
+            host_of(listen),
+            "localhost",
+            SERVER_NAME,
+        ];
+        let names = names
+            .into_iter()
+            .filter(|name| !name.is_empty() && name.is_ascii())
+            .map(Into::into)
+            .collect();
+        let identity = identity
+            .clone()
+            .map_or_else(|| authority.web_identity(names), Ok)?;
         let tls = acceptor(authority, &identity)
             .map_err(|error| Error::Web(format!("--web-cert and --web-key: {error}")))?;
         let place = if address.ip().is_unspecified() {
@@ -140,10 +193,18 @@ impl Web {
         } else {
             address.to_string()
         };
-        Ok(Self { listener, tls: Some(tls), url: format!("https://{place}") })
+        Ok(Self {
+            listener,
+            tls: Some(tls),
+            url: format!("https://{place}"),
+        })
     }
 
-    pub(crate) async fn serve(self, services: Services, stop: CancellationToken) -> Result<(), Error> {
+    pub(crate) async fn serve(
+        self,
+        services: Services,
+        stop: CancellationToken,
+    ) -> Result<(), Error> {
         let mut connections = JoinSet::new();
         loop {
             let accepted = tokio::select! {
@@ -151,16 +212,24 @@ impl Web {
                 Some(_) = connections.join_next() => continue,
                 accepted = self.listener.accept(), if connections.len() < MOST_CONNECTIONS => accepted,
             };
-            let (Ok((stream, _)), services, tls) = (accepted, services.clone(), self.tls.clone()) else {
+            let (Ok((stream, _)), services, tls) = (accepted, services.clone(), self.tls.clone())
+            else {
                 // It may have run out of files, which passes.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
             connections.spawn(async move {
-                let Some(tls) = tls else { return converse(stream, services, Visitor::OnLoopback).await };
-                let Ok(Ok(stream)) = timeout(TO_ASK, tls.accept(stream)).await else { return };
-                let certificate =
-                    stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
+                let Some(tls) = tls else {
+                    return converse(stream, services, Visitor::OnLoopback).await;
+                };
+                let Ok(Ok(stream)) = timeout(TO_ASK, tls.accept(stream)).await else {
+                    return;
+                };
+                let certificate = stream
+                    .get_ref()
+                    .1
+                    .peer_certificates()
+                    .and_then(|chain| chain.first().cloned());
                 converse(stream, services, Visitor::Remote(certificate)).await;
             });
         }

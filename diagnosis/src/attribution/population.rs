@@ -61,11 +61,16 @@ impl<'a> Population<'a> {
             total: Counts::default(),
             scratch: vec![Counts::default(); table.labels.len()].into(),
         };
-        for run in
-            table.runs().filter(|&run| [RunResult::Pass, failure].contains(&table.results[run as usize]))
+        for run in table
+            .runs()
+            .filter(|&run| [RunResult::Pass, failure].contains(&table.results[run as usize]))
         {
             population.place(run, 0);
-            for &mark in table.marks_of(run).iter().take_while(|mark| table.identities().contains(mark)) {
+            for &mark in table
+                .marks_of(run)
+                .iter()
+                .take_while(|mark| table.identities().contains(mark))
+            {
                 population.members[mark as usize].push(run);
             }
         }
@@ -77,7 +82,10 @@ impl<'a> Population<'a> {
     }
 
     fn place(&mut self, run: u32, stratum: u8) {
-        let (one, before) = (self.one(run), std::mem::replace(&mut self.strata[run as usize], stratum));
+        let (one, before) = (
+            self.one(run),
+            std::mem::replace(&mut self.strata[run as usize], stratum),
+        );
         let shift = |counts: &mut Counts| {
             if let Some(count) = counts.get_mut(usize::from(before)) {
                 *count = *count - one;
@@ -87,7 +95,10 @@ impl<'a> Population<'a> {
             }
         };
         shift(&mut self.total);
-        self.table.marks_of(run).iter().for_each(|&mark| shift(&mut self.by_mark[mark as usize]));
+        self.table
+            .marks_of(run)
+            .iter()
+            .for_each(|&mark| shift(&mut self.by_mark[mark as usize]));
     }
 
     fn adjust(&mut self, claim: &Claim, by: i16) {
@@ -95,19 +106,33 @@ impl<'a> Population<'a> {
             let claims = &mut self.claims[run as usize];
             let own = &mut claims[usize::from(claim.stratum) - 1];
             *own = own.saturating_add_signed(by);
-            let stratum = claims.iter().rposition(|&count| count > 0).map_or(0, |index| index as u8 + 1);
+            let stratum = claims
+                .iter()
+                .rposition(|&count| count > 0)
+                .map_or(0, |index| index as u8 + 1);
             self.place(run, stratum);
         }
     }
 
     /// `rate` is how often the rule's runs fail.
     pub fn claim(&mut self, rule: &Rule, rate: f64) -> Claim {
-        let mild =
-            MILD_RATES.iter().position(|&most| rate <= most).filter(|_| !rule.blames_hardware(self.table));
-        let counted =
-            |run: &u32| [RunResult::Pass, self.failure].contains(&self.table.results[*run as usize]);
-        let runs = self.all_runs(rule).iter().copied().filter(counted).collect();
-        let claim = Claim { runs, stratum: mild.map_or(ASIDE, |index| index as u8 + 1) };
+        let mild = MILD_RATES
+            .iter()
+            .position(|&most| rate <= most)
+            .filter(|_| !rule.blames_hardware(self.table));
+        let counted = |run: &u32| {
+            [RunResult::Pass, self.failure].contains(&self.table.results[*run as usize])
+        };
+        let runs = self
+            .all_runs(rule)
+            .iter()
+            .copied()
+            .filter(counted)
+            .collect();
+        let claim = Claim {
+            runs,
+            stratum: mild.map_or(ASIDE, |index| index as u8 + 1),
+        };
         self.adjust(&claim, 1);
         claim
     }
@@ -124,13 +149,25 @@ impl<'a> Population<'a> {
             .filter_map(|term| self.members.get(term.0[0] as usize));
         match lists.min_by_key(|list| list.len()) {
             Some(list) if rule.0.len() == 1 => list.into(),
-            Some(list) => list.iter().copied().filter(|&run| rule.holds(self.table, run)).collect(),
-            None => self.table.runs().filter(|&run| rule.holds(self.table, run)).collect(),
+            Some(list) => list
+                .iter()
+                .copied()
+                .filter(|&run| rule.holds(self.table, run))
+                .collect(),
+            None => self
+                .table
+                .runs()
+                .filter(|&run| rule.holds(self.table, run))
+                .collect(),
         }
     }
 
     pub fn runs(&self, rule: &Rule) -> Vec<u32> {
-        self.all_runs(rule).iter().copied().filter(|&run| self.strata[run as usize] != ASIDE).collect()
+        self.all_runs(rule)
+            .iter()
+            .copied()
+            .filter(|&run| self.strata[run as usize] != ASIDE)
+            .collect()
     }
 
     pub fn count_runs(&self, runs: impl IntoIterator<Item = u32>) -> Counts {
@@ -145,18 +182,25 @@ impl<'a> Population<'a> {
     pub fn count(&self, rule: &Rule) -> Counts {
         match &rule.0[..] {
             // A run has one mark on an ordered axis, and may have several on another.
-            [term] if term.0.len() == 1 || term.axis(self.table).order != Order::None => {
-                term.0.iter().map(|&mark| self.by_mark[mark as usize]).fold(Counts::default(), plus)
-            }
+            [term] if term.0.len() == 1 || term.axis(self.table).order != Order::None => term
+                .0
+                .iter()
+                .map(|&mark| self.by_mark[mark as usize])
+                .fold(Counts::default(), plus),
             _ => self.count_runs(self.runs(rule)),
         }
     }
 
     /// How many runs of a tally have the term, unless one run could be counted twice.
     pub fn within(&self, tally: &[(u32, Counts)], term: &Term) -> Option<Counts> {
-        let of_mark = |mark: &u32| Some(tally[tally.binary_search_by_key(mark, |entry| entry.0).ok()?].1);
-        (term.0.len() == 1 || term.axis(self.table).order != Order::None)
-            .then(|| term.0.iter().filter_map(of_mark).fold(Counts::default(), plus))
+        let of_mark =
+            |mark: &u32| Some(tally[tally.binary_search_by_key(mark, |entry| entry.0).ok()?].1);
+        (term.0.len() == 1 || term.axis(self.table).order != Order::None).then(|| {
+            term.0
+                .iter()
+                .filter_map(of_mark)
+                .fold(Counts::default(), plus)
+        })
     }
 
     /// The marks that these runs have, in order, each with its counts among them.
@@ -174,6 +218,8 @@ impl<'a> Population<'a> {
         }
         seen.sort_unstable();
         seen.dedup();
-        seen.into_iter().map(|mark| (mark, std::mem::take(&mut scratch[mark as usize]))).collect()
+        seen.into_iter()
+            .map(|mark| (mark, std::mem::take(&mut scratch[mark as usize])))
+            .collect()
     }
 }

@@ -20,7 +20,14 @@ impl Term {
     /// The value alone, or for a number the threshold there.
     pub fn at(table: &Table, mark: u32) -> Self {
         let axis = table.axis_of(mark);
-        Self((mark..if axis.order == Order::None { mark + 1 } else { axis.marks.end }).collect())
+        Self(
+            (mark..if axis.order == Order::None {
+                mark + 1
+            } else {
+                axis.marks.end
+            })
+                .collect(),
+        )
     }
 
     pub fn axis<'a>(&self, table: &'a Table) -> &'a Axis {
@@ -29,7 +36,9 @@ impl Term {
 
     pub fn holds(&self, marks: &[u32]) -> bool {
         let span = self.0[0]..=self.0[self.0.len() - 1];
-        marks.iter().any(|mark| span.contains(mark) && self.0.binary_search(mark).is_ok())
+        marks
+            .iter()
+            .any(|mark| span.contains(mark) && self.0.binary_search(mark).is_ok())
     }
 
     pub fn labels<'a>(&self, table: &'a Table) -> Vec<&'a str> {
@@ -40,16 +49,29 @@ impl Term {
     fn choices(&self, table: &Table) -> f64 {
         let axis = self.axis(table);
         let values = axis.marks.len() as f64;
-        let picked = if axis.order == Order::None { self.0.len() as f64 } else { 1.0 };
+        let picked = if axis.order == Order::None {
+            self.0.len() as f64
+        } else {
+            1.0
+        };
         (picked * values.ln()).min(values * LN_2)
-            + if axis.name == "model" { MODEL_RATHER_THAN_ITS_PARTS } else { 0.0 }
+            + if axis.name == "model" {
+                MODEL_RATHER_THAN_ITS_PARTS
+            } else {
+                0.0
+            }
     }
 
     pub fn describe(&self, table: &Table, negated: bool) -> String {
         let (axis, labels) = (self.axis(table), self.labels(table));
         let name = axis.factor();
         match (axis.order, negated) {
-            _ if axis.name == HEATED => if negated { "no heating" } else { "heating first" }.into(),
+            _ if axis.name == HEATED => if negated {
+                "no heating"
+            } else {
+                "heating first"
+            }
+            .into(),
             (Order::AtLeast, false) => format!("{name} {} or more", labels[0]),
             (Order::AtLeast, true) => format!("{name} under {}", labels[0]),
             (Order::AtMost, false) => format!("{name} {} or less", labels[0]),
@@ -81,11 +103,16 @@ impl Rule {
     }
 
     pub fn blames_hardware(&self, table: &Table) -> bool {
-        self.term(table, Kind::Device).or(self.term(table, Kind::Node)).is_some()
+        self.term(table, Kind::Device)
+            .or(self.term(table, Kind::Node))
+            .is_some()
     }
 
     pub fn factors<'a>(&self, table: &'a Table) -> Vec<&'a str> {
-        self.0.iter().map(|term| term.axis(table).factor()).collect()
+        self.0
+            .iter()
+            .map(|term| term.axis(table).factor())
+            .collect()
     }
 
     /// Minus the log of its share of the prior: the price of having searched for it. Those named beforehand share half.
@@ -96,10 +123,18 @@ impl Rule {
             _ if first.axis(table).is_identity() => first.choices(table) + 2.0 * LN_2,
             _ => first.choices(table) + (table.axes.len() as f64).ln(),
         };
-        picking + self.0[1..].iter().map(|term| term.choices(table) + SECOND_TERM).sum::<f64>()
+        picking
+            + self.0[1..]
+                .iter()
+                .map(|term| term.choices(table) + SECOND_TERM)
+                .sum::<f64>()
     }
 
     pub fn describe(&self, table: &Table) -> String {
-        self.0.iter().map(|term| term.describe(table, false)).collect::<Vec<_>>().join(" and ")
+        self.0
+            .iter()
+            .map(|term| term.describe(table, false))
+            .collect::<Vec<_>>()
+            .join(" and ")
     }
 }

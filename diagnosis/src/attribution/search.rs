@@ -58,7 +58,13 @@ fn failed(counts: Counts) -> f64 {
 
 impl<'a> Search<'a> {
     pub fn new(table: &'a Table, failure: RunResult, looks: Looks, suspects: &'a [u32]) -> Self {
-        Self { table, population: Population::new(table, failure), failure, looks, suspects }
+        Self {
+            table,
+            population: Population::new(table, failure),
+            failure,
+            looks,
+            suspects,
+        }
     }
 
     /// Each round takes the anchors from the most particular to the most general, and examines the rules
@@ -72,10 +78,14 @@ impl<'a> Search<'a> {
                     self.population.release(&claim);
                     explanation.rule
                 });
-                let now = self.best_rule(anchor).and_then(|rule| self.scrutinise(rule));
+                let now = self
+                    .best_rule(anchor)
+                    .and_then(|rule| self.scrutinise(rule));
                 changed |= before.as_ref() != now.as_ref().map(|it| &it.rule);
                 if let Some(explanation) = now {
-                    let claim = self.population.claim(&explanation.rule, explanation.inside.rate());
+                    let claim = self
+                        .population
+                        .claim(&explanation.rule, explanation.inside.rate());
                     found.insert(anchor, (explanation, claim));
                 }
             }
@@ -85,7 +95,11 @@ impl<'a> Search<'a> {
         }
         let background = self.population.total[0];
         let against_background = |(it, _): (Explanation, Claim)| Explanation {
-            elsewhere: if background.runs > 0 { background } else { it.elsewhere },
+            elsewhere: if background.runs > 0 {
+                background
+            } else {
+                it.elsewhere
+            },
             ..it
         };
         found.into_values().map(against_background).collect()
@@ -97,15 +111,25 @@ impl<'a> Search<'a> {
             let counts = population.by_mark[mark as usize];
             // A job may fail only on a rare card, and seem sound on the whole.
             let is_job = table.axis_of(mark).kind == Kind::Job && !table.has_one_job();
-            pooled(counts).failed >= LEAST_FAILURES && (is_job || self.odds(counts, population.total) > 0.0)
+            pooled(counts).failed >= LEAST_FAILURES
+                && (is_job || self.odds(counts, population.total) > 0.0)
         };
-        let axes = (0..table.axes.len()).filter(|&axis| !table.axes[axis].is_identity()).map(Anchor::Axis);
-        let mut anchors: Vec<_> =
-            table.identities().filter(promising).map(Anchor::Mark).chain(axes).chain(standing).collect();
+        let axes = (0..table.axes.len())
+            .filter(|&axis| !table.axes[axis].is_identity())
+            .map(Anchor::Axis);
+        let mut anchors: Vec<_> = table
+            .identities()
+            .filter(promising)
+            .map(Anchor::Mark)
+            .chain(axes)
+            .chain(standing)
+            .collect();
         anchors.sort_unstable();
         anchors.dedup();
         let standing = |anchor: Anchor| {
-            let score = self.first_term(anchor).map_or(f64::MAX, |term| self.score(&Rule(vec![term])));
+            let score = self
+                .first_term(anchor)
+                .map_or(f64::MAX, |term| self.score(&Rule(vec![term])));
             match anchor {
                 Anchor::Mark(mark) => (table.axis_of(mark).kind, -score as i64),
                 Anchor::Axis(_) => (Kind::Label, -(100.0 * score) as i64),
@@ -133,11 +157,17 @@ impl<'a> Search<'a> {
     }
 
     /// The best threshold, value or set of values of one axis, added to `terms`.
-    fn extended(&self, terms: &[Term], axis: &Axis, entries: &[(u32, Counts)]) -> Option<(f64, Rule)> {
+    fn extended(
+        &self,
+        terms: &[Term],
+        axis: &Axis,
+        entries: &[(u32, Counts)],
+    ) -> Option<(f64, Rule)> {
         let mut entries = entries.to_vec();
         let gathers = axis.order != Order::None || entries.len() <= FEW_VALUES;
         if axis.order == Order::None {
-            entries.retain(|entry| pooled(entry.1).failed >= if gathers { 1 } else { LEAST_FAILURES });
+            entries
+                .retain(|entry| pooled(entry.1).failed >= if gathers { 1 } else { LEAST_FAILURES });
             entries.sort_by(|left, right| pooled(left.1).rate().total_cmp(&pooled(right.1).rate()));
         }
         let (mut marks, mut sum, mut best) = (Vec::new(), Counts::default(), None::<(f64, Rule)>);
@@ -147,8 +177,11 @@ impl<'a> Search<'a> {
             }
             marks.insert(marks.partition_point(|&other| other < mark), mark);
             sum = plus(sum, counts);
-            let term =
-                if axis.order == Order::None { Term(marks.clone()) } else { Term::at(self.table, mark) };
+            let term = if axis.order == Order::None {
+                Term(marks.clone())
+            } else {
+                Term::at(self.table, mark)
+            };
             let rule = Rule([terms, &[term]].concat());
             let score = self.score_of(&rule, sum);
             if best.as_ref().is_none_or(|best| score > best.0) {
@@ -163,11 +196,20 @@ impl<'a> Search<'a> {
             Anchor::Mark(mark) => Some(Term(vec![mark])),
             Anchor::Axis(axis) => {
                 let axis = &self.table.axes[axis];
-                let entries = axis.marks.clone().map(|mark| (mark, self.population.by_mark[mark as usize]));
-                self.extended(&[], axis, &entries.filter(|it| pooled(it.1).runs > 0).collect::<Vec<_>>())?
-                    .1
-                    .0
-                    .pop()
+                let entries = axis
+                    .marks
+                    .clone()
+                    .map(|mark| (mark, self.population.by_mark[mark as usize]));
+                self.extended(
+                    &[],
+                    axis,
+                    &entries
+                        .filter(|it| pooled(it.1).runs > 0)
+                        .collect::<Vec<_>>(),
+                )?
+                .1
+                .0
+                .pop()
             }
         }
     }
@@ -183,10 +225,20 @@ impl<'a> Search<'a> {
                     && ids::node_of(table.label(mark)) != table.label(plain.0[0].0[0])
             };
             tally.retain(|entry| first.kind != Kind::Node || !foreign(entry.0));
-            let axes = table.axes.iter().filter(|axis| narrows(first.kind, axis.kind));
-            let narrowed = axes.filter_map(|axis| self.extended(&plain.0, axis, on_axis(&tally, axis)));
-            let better: Vec<_> = narrowed.filter(|it| it.0 > candidates[0].0.max(0.0)).collect();
-            candidates.extend(better.into_iter().map(|(_, rule)| (self.score(&rule), rule)));
+            let axes = table
+                .axes
+                .iter()
+                .filter(|axis| narrows(first.kind, axis.kind));
+            let narrowed =
+                axes.filter_map(|axis| self.extended(&plain.0, axis, on_axis(&tally, axis)));
+            let better: Vec<_> = narrowed
+                .filter(|it| it.0 > candidates[0].0.max(0.0))
+                .collect();
+            candidates.extend(
+                better
+                    .into_iter()
+                    .map(|(_, rule)| (self.score(&rule), rule)),
+            );
         }
         candidates
             .into_iter()
@@ -206,12 +258,21 @@ impl<'a> Search<'a> {
                     covered += failed(entry.1);
                     covered >= 0.9 * failures
                 };
-                terms
-                    .extend(entries.iter().rev().find(nearly_all).map(|entry| Term::at(self.table, entry.0)));
+                terms.extend(
+                    entries
+                        .iter()
+                        .rev()
+                        .find(nearly_all)
+                        .map(|entry| Term::at(self.table, entry.0)),
+                );
                 continue;
             }
-            let with_share =
-                |share: f64| entries.iter().filter(move |it| failed(it.1) >= share * failures).map(|it| it.0);
+            let with_share = |share: f64| {
+                entries
+                    .iter()
+                    .filter(move |it| failed(it.1) >= share * failures)
+                    .map(|it| it.0)
+            };
             terms.extend(with_share(RIVAL_SHARE).map(|mark| Term(vec![mark])));
             let set: Vec<_> = with_share(0.05).collect();
             if with_sets && !axis.is_identity() && set.len() > 1 {
@@ -224,8 +285,16 @@ impl<'a> Search<'a> {
     /// A run on many cards fails more often, and is likelier to have a hot card, a given slot or a given driver among
     /// them. So such a rule has to hold among runs of one size too.
     fn only_marks_large_runs(&self, rule: &Rule, tally: &[(u32, Counts)]) -> bool {
-        let of_cards = matches!(rule.0[0].axis(self.table).kind, Kind::Card | Kind::Heat | Kind::Label);
-        let Some(sizes) = self.table.axes.iter().find(|axis| of_cards && axis.kind == Kind::Gpus) else {
+        let of_cards = matches!(
+            rule.0[0].axis(self.table).kind,
+            Kind::Card | Kind::Heat | Kind::Label
+        );
+        let Some(sizes) = self
+            .table
+            .axes
+            .iter()
+            .find(|axis| of_cards && axis.kind == Kind::Gpus)
+        else {
             return false;
         };
         let (mut observed, mut expected) = (0.0, 0.0);
@@ -242,8 +311,11 @@ impl<'a> Search<'a> {
     /// `None` if a rival explains what the rule does not, and leaves it too little of its own.
     fn scrutinise(&self, rule: Rule) -> Option<Explanation> {
         let (table, population, runs) = (self.table, &self.population, self.population.runs(&rule));
-        let (inside, total, is_hardware) =
-            (population.count(&rule), population.total, rule.blames_hardware(table));
+        let (inside, total, is_hardware) = (
+            population.count(&rule),
+            population.total,
+            rule.blames_hardware(table),
+        );
         let tally = population.tally(&runs);
         if self.only_marks_large_runs(&rule, &tally) {
             return None;
@@ -253,8 +325,11 @@ impl<'a> Search<'a> {
             let same_factor = |own: &Term| own.axis(table).name == term.axis(table).name;
             !term.axis(table).is_identity() && rule.0.iter().any(same_factor)
         };
-        let mut rivals: Vec<_> =
-            terms.iter().filter(|term| !own_axis(term)).map(|term| Rule(vec![term.clone()])).collect();
+        let mut rivals: Vec<_> = terms
+            .iter()
+            .filter(|term| !own_axis(term))
+            .map(|term| Rule(vec![term.clone()]))
+            .collect();
         rivals.extend(
             rule.0
                 .iter()
@@ -264,16 +339,22 @@ impl<'a> Search<'a> {
         let (mut confounded, mut ruled_out, mut next) = (Vec::new(), Vec::new(), 0);
         // For a rival's first term: the tallies of all its runs, and of those that it shares with the rule.
         let mut tallies = BTreeMap::<Vec<u32>, [Vec<(u32, Counts)>; 2]>::new();
-        let shared =
-            |other: &Rule| runs.iter().copied().filter(|&run| other.holds(table, run)).collect::<Vec<_>>();
+        let shared = |other: &Rule| {
+            runs.iter()
+                .copied()
+                .filter(|&run| other.holds(table, run))
+                .collect::<Vec<_>>()
+        };
         while let Some(rival) = rivals.get(next).cloned() {
             next += 1;
             let [theirs, both] = match &rival.0[..] {
                 [only] => [None, population.within(&tally, only)],
                 [first, second] => {
                     let alone = Rule(vec![first.clone()]);
-                    let of_first =
-                        || [population.runs(&alone), shared(&alone)].map(|runs| population.tally(&runs));
+                    let of_first = || {
+                        [population.runs(&alone), shared(&alone)]
+                            .map(|runs| population.tally(&runs))
+                    };
                     tallies
                         .entry(first.0.clone())
                         .or_insert_with(of_first)
@@ -288,7 +369,10 @@ impl<'a> Search<'a> {
                 continue;
             }
             let given = |own: Counts, other: Counts| {
-                (self.odds(both, other), self.odds(minus(own, both), minus(total, other)))
+                (
+                    self.odds(both, other),
+                    self.odds(minus(own, both), minus(total, other)),
+                )
             };
             let ((within, beyond), their_own) = (given(inside, theirs), given(theirs, inside));
             let rival_matters = their_own.0 + their_own.1 >= TOLD_APART;
@@ -296,7 +380,10 @@ impl<'a> Search<'a> {
             let needed = match is_hardware && (rival_matters || !rival.blames_hardware(table)) {
                 true if rule.0[0].0.iter().all(|mark| self.suspects.contains(mark)) => PROVEN,
                 true => {
-                    PROVEN + (f64::from(pooled(theirs).runs) / f64::from(pooled(inside).runs)).ln().max(0.0)
+                    PROVEN
+                        + (f64::from(pooled(theirs).runs) / f64::from(pooled(inside).runs))
+                            .ln()
+                            .max(0.0)
                 }
                 false => TOLD_APART,
             };
@@ -304,13 +391,18 @@ impl<'a> Search<'a> {
             if let ([first], true) = (&rival.0[..], beyond < needed) {
                 let kind = first.axis(table).kind;
                 let second = |term: &&Term| narrows(kind, term.axis(table).kind) && !own_axis(term);
-                let pairs = terms.iter().filter(second).filter(|_| matches!(kind, Kind::Job | Kind::Input));
+                let pairs = terms
+                    .iter()
+                    .filter(second)
+                    .filter(|_| matches!(kind, Kind::Job | Kind::Input));
                 rivals.extend(pairs.map(|term| Rule(vec![first.clone(), term.clone()])));
             }
             let is_part = rival.0.iter().all(|term| rule.0.contains(term));
 
             match () {
-                () if within + beyond >= needed => ruled_out.push((rival, pooled(minus(theirs, both)))),
+                () if within + beyond >= needed => {
+                    ruled_out.push((rival, pooled(minus(theirs, both))))
+                }
                 () if rival_matters => return None,
                 () if is_part && rival.blames_hardware(table) == is_hardware => {}
                 () => confounded.push(rival),

@@ -25,13 +25,22 @@ fn describes(term: &Term, table: &Table, card: &CardModel) -> Option<bool> {
 
 /// One of the table's own cards, or else a model to borrow.
 fn card_with_one_of(first: &Term, second: &Term, table: &Table) -> Option<String> {
-    let is_of_card =
-        |term: &Term| matches!(term.axis(table).kind, Kind::Card | Kind::Device | Kind::Node | Kind::Label);
+    let is_of_card = |term: &Term| {
+        matches!(
+            term.axis(table).kind,
+            Kind::Card | Kind::Device | Kind::Node | Kind::Label
+        )
+    };
     let differ = |&run: &u32| first.holds(table.marks_of(run)) != second.holds(table.marks_of(run));
-    let at_hand = table.runs().filter(|_| is_of_card(first) && is_of_card(second)).find(differ);
+    let at_hand = table
+        .runs()
+        .filter(|_| is_of_card(first) && is_of_card(second))
+        .find(differ);
     let to_borrow = || {
         let differ = |card: &&CardModel| {
-            describes(first, table, card).zip(describes(second, table, card)).is_some_and(|it| it.0 != it.1)
+            describes(first, table, card)
+                .zip(describes(second, table, card))
+                .is_some_and(|it| it.0 != it.1)
         };
         CARDS.iter().find(differ).map(|card| {
             format!(
@@ -42,15 +51,21 @@ fn card_with_one_of(first: &Term, second: &Term, table: &Table) -> Option<String
             )
         })
     };
-    at_hand.and_then(|run| table.labels_of(run, Kind::Device).next().map(Into::into)).or_else(to_borrow)
+    at_hand
+        .and_then(|run| table.labels_of(run, Kind::Device).next().map(Into::into))
+        .or_else(to_borrow)
 }
 
 pub fn advice(rule: &Rule, rival: &Rule, table: &Table) -> String {
     let Some((own, theirs)) = own_term(rule, rival).zip(own_term(rival, rule)) else {
-        return format!("More runs with {} would tell them apart.", rival.describe(table));
+        return format!(
+            "More runs with {} would tell them apart.",
+            rival.describe(table)
+        );
     };
-    let example =
-        card_with_one_of(own, theirs, table).map(|card| format!(", such as on {card}")).unwrap_or_default();
+    let example = card_with_one_of(own, theirs, table)
+        .map(|card| format!(", such as on {card}"))
+        .unwrap_or_default();
     format!(
         "To tell them apart, run with {} and {}, or the other way round{example}.",
         own.describe(table, false),

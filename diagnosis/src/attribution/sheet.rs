@@ -25,7 +25,9 @@ impl Column {
     }
 
     fn text(&self, row: usize) -> &str {
-        self.values.get(self.cell(row) as usize).map_or("", String::as_str)
+        self.values
+            .get(self.cell(row) as usize)
+            .map_or("", String::as_str)
     }
 
     fn set(&mut self, row: usize, text: &str) {
@@ -34,7 +36,10 @@ impl Column {
             None if text.is_empty() => ABSENT,
             None => {
                 self.values.push(text.into());
-                *self.index.entry(text.into()).or_insert(self.values.len() as u32 - 1)
+                *self
+                    .index
+                    .entry(text.into())
+                    .or_insert(self.values.len() as u32 - 1)
             }
         };
         self.cells.resize(row, ABSENT);
@@ -51,9 +56,16 @@ pub struct Sheet {
 
 impl Default for Sheet {
     fn default() -> Self {
-        let columns =
-            ["job", "node", "device", "uuid"].map(|name| Column { name: name.into(), ..Column::default() });
-        Self { columns: columns.into(), run_of_row: Vec::new(), results: Vec::new(), errors: BTreeMap::new() }
+        let columns = ["job", "node", "device", "uuid"].map(|name| Column {
+            name: name.into(),
+            ..Column::default()
+        });
+        Self {
+            columns: columns.into(),
+            run_of_row: Vec::new(),
+            results: Vec::new(),
+            errors: BTreeMap::new(),
+        }
     }
 }
 
@@ -65,10 +77,16 @@ impl Sheet {
     pub const UUID: usize = 3;
 
     pub fn column(&mut self, name: &str) -> usize {
-        self.columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
-            self.columns.push(Column { name: name.into(), ..Column::default() });
-            self.columns.len() - 1
-        })
+        self.columns
+            .iter()
+            .position(|column| column.name == name)
+            .unwrap_or_else(|| {
+                self.columns.push(Column {
+                    name: name.into(),
+                    ..Column::default()
+                });
+                self.columns.len() - 1
+            })
     }
 
     pub fn rows(&self) -> usize {
@@ -105,7 +123,10 @@ impl Sheet {
         let (index, mut last) = (self.column(name), (None, String::new()));
         for (row, &run) in self.run_of_row.iter().enumerate() {
             if number(run) != last.0 {
-                last = (number(run), number(run).map(|it| it.to_string()).unwrap_or_default());
+                last = (
+                    number(run),
+                    number(run).map(|it| it.to_string()).unwrap_or_default(),
+                );
             }
             self.columns[index].set(row, &last.1);
         }
@@ -115,7 +136,9 @@ impl Sheet {
         let run = self.add_run();
         for card in &outcome.cards {
             self.add_row(run, outcome.result(), &outcome.error);
-            for (column, text) in [&outcome.job, &card.node, &card.device, &card.uuid].into_iter().enumerate()
+            for (column, text) in [&outcome.job, &card.node, &card.device, &card.uuid]
+                .into_iter()
+                .enumerate()
             {
                 self.set(column, text);
             }
@@ -133,16 +156,36 @@ impl Sheet {
     /// The same slot failing in every box is one fault of their design, and not many bad cards.
     pub(crate) fn add_slots(&mut self) {
         const FEWEST_NODES: usize = 4;
-        let (devices, mut slots) =
-            (&self.columns[Self::DEVICE], Column { name: SLOT.into(), ..Column::default() });
+        let (devices, mut slots) = (
+            &self.columns[Self::DEVICE],
+            Column {
+                name: SLOT.into(),
+                ..Column::default()
+            },
+        );
         let slot_of = |device: &String| device.rsplit('/').next().unwrap_or("").to_owned();
         let mut nodes = HashMap::<_, usize>::new();
-        devices.values.iter().for_each(|device| *nodes.entry(slot_of(device)).or_default() += 1);
+        devices
+            .values
+            .iter()
+            .for_each(|device| *nodes.entry(slot_of(device)).or_default() += 1);
         for (value, slot) in devices.values.iter().map(slot_of).enumerate() {
-            slots.set(value, if nodes[&slot] >= FEWEST_NODES { &slot } else { "" });
+            slots.set(
+                value,
+                if nodes[&slot] >= FEWEST_NODES {
+                    &slot
+                } else {
+                    ""
+                },
+            );
         }
-        slots.cells = devices.cells.iter().map(|&device| slots.cell(device as usize)).collect();
-        self.columns.extend(Some(slots).filter(|_| self.columns.iter().all(|column| column.name != SLOT)));
+        slots.cells = devices
+            .cells
+            .iter()
+            .map(|&device| slots.cell(device as usize))
+            .collect();
+        self.columns
+            .extend(Some(slots).filter(|_| self.columns.iter().all(|column| column.name != SLOT)));
     }
 
     /// The rows in the order of their runs.
@@ -154,14 +197,23 @@ impl Sheet {
 
     /// Each run with its number.
     pub fn outcomes(&self) -> impl Iterator<Item = (u32, Outcome)> {
-        let mut rows = self.rows_by_run().into_iter().map(|row| row as usize).peekable();
+        let mut rows = self
+            .rows_by_run()
+            .into_iter()
+            .map(|row| row as usize)
+            .peekable();
         std::iter::from_fn(move || {
             let first = *rows.peek()?;
-            let (run, text) =
-                (self.run_of_row[first], |column: usize, row| self.columns[column].text(row).to_owned());
+            let (run, text) = (self.run_of_row[first], |column: usize, row| {
+                self.columns[column].text(row).to_owned()
+            });
             let card = |row| {
-                let given = self.columns[Self::UUID + 1..].iter().filter(|column| column.cell(row) != ABSENT);
-                let factors = given.map(|column| (column.name.clone(), column.text(row).into())).collect();
+                let given = self.columns[Self::UUID + 1..]
+                    .iter()
+                    .filter(|column| column.cell(row) != ABSENT);
+                let factors = given
+                    .map(|column| (column.name.clone(), column.text(row).into()))
+                    .collect();
                 Card {
                     node: text(Self::NODE, row),
                     device: text(Self::DEVICE, row),
@@ -190,26 +242,41 @@ impl Sheet {
             return;
         }
         let (mut last_slot, mut tenants) = (HashMap::new(), HashMap::<_, (&str, bool)>::new());
-        for (slot, uuid) in
-            (0..self.rows()).map(|row| (slots.text(row), uuids.text(row))).filter(|it| !it.1.is_empty())
+        for (slot, uuid) in (0..self.rows())
+            .map(|row| (slots.text(row), uuids.text(row)))
+            .filter(|it| !it.1.is_empty())
         {
             last_slot.insert(uuid, slot);
             let (last, changed) = tenants.entry(slot).or_insert((uuid, false));
             (*changed, *last) = (*changed || *last != uuid, uuid);
         }
-        let mut cards = Column { name: slots.name.clone(), ..Column::default() };
+        let mut cards = Column {
+            name: slots.name.clone(),
+            ..Column::default()
+        };
         for row in 0..self.rows() {
-            let uuid =
-                match (uuids.text(row), tenants.get(slots.text(row)).filter(|_| slots.cell(row) != ABSENT)) {
-                    ("", Some((only, false))) => only,
-                    ("", None) => {
-                        cards.set(row, slots.text(row));
-                        continue;
-                    }
-                    (uuid, _) => uuid,
-                };
+            let uuid = match (
+                uuids.text(row),
+                tenants
+                    .get(slots.text(row))
+                    .filter(|_| slots.cell(row) != ABSENT),
+            ) {
+                ("", Some((only, false))) => only,
+                ("", None) => {
+                    cards.set(row, slots.text(row));
+                    continue;
+                }
+                (uuid, _) => uuid,
+            };
             let is_there = |slot: &&str| ids::node_of(slot) != *slot && tenants[slot].0 == uuid;
-            cards.set(row, last_slot.get(uuid).copied().filter(is_there).unwrap_or(uuid));
+            cards.set(
+                row,
+                last_slot
+                    .get(uuid)
+                    .copied()
+                    .filter(is_there)
+                    .unwrap_or(uuid),
+            );
         }
         self.columns[Self::DEVICE] = cards;
     }

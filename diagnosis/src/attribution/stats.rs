@@ -27,7 +27,10 @@ impl Add for Count {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { runs: self.runs + other.runs, failed: self.failed + other.failed }
+        Self {
+            runs: self.runs + other.runs,
+            failed: self.failed + other.failed,
+        }
     }
 }
 
@@ -37,7 +40,10 @@ impl Sub for Count {
 
     fn sub(self, other: Self) -> Self {
         let runs = self.runs.saturating_sub(other.runs);
-        Self { runs, failed: self.failed.saturating_sub(other.failed).min(runs) }
+        Self {
+            runs,
+            failed: self.failed.saturating_sub(other.failed).min(runs),
+        }
     }
 }
 
@@ -49,7 +55,10 @@ impl Sum for Count {
 
 impl Count {
     pub fn of_one(failed: bool) -> Self {
-        Self { runs: 1, failed: failed.into() }
+        Self {
+            runs: 1,
+            failed: failed.into(),
+        }
     }
 
     pub fn rate(self) -> f64 {
@@ -70,9 +79,14 @@ impl Count {
 
     /// The log probability of these results, and the chance that one more run fails.
     fn under(self, (a, b): (f64, f64)) -> (f64, f64) {
-        let (ln_beta, (failed, passed)) =
-            (|a: f64, b: f64| lgamma(a) + lgamma(b) - lgamma(a + b), self.sides());
-        (ln_beta(a + failed, b + passed) - ln_beta(a, b), (a + failed) / (a + b + failed + passed))
+        let (ln_beta, (failed, passed)) = (
+            |a: f64, b: f64| lgamma(a) + lgamma(b) - lgamma(a + b),
+            self.sides(),
+        );
+        (
+            ln_beta(a + failed, b + passed) - ln_beta(a, b),
+            (a + failed) / (a + b + failed + passed),
+        )
     }
 
     pub fn if_sound(self) -> (f64, f64) {
@@ -84,8 +98,16 @@ impl Count {
     }
 
     fn best_fit(self) -> f64 {
-        let (part, (failed, passed)) =
-            (|n: f64| if n > 0.0 { n * (n / f64::from(self.runs)).ln() } else { 0.0 }, self.sides());
+        let (part, (failed, passed)) = (
+            |n: f64| {
+                if n > 0.0 {
+                    n * (n / f64::from(self.runs)).ln()
+                } else {
+                    0.0
+                }
+            },
+            self.sides(),
+        );
         part(failed) + part(passed)
     }
 }
@@ -95,7 +117,9 @@ pub fn at_least(ratio: f64, inside: Count, outside: Count) -> f64 {
     let (own, others) = (inside.if_any().1, outside.if_sound().1);
     let variance = (1.0 - own) / f64::from(inside.failed + 1)
         + (1.0 - others) / (f64::from(outside.failed) + SOUND_PRIOR.0);
-    -(-1.7 * (own / others / ratio).ln() / variance.sqrt()).exp().ln_1p()
+    -(-1.7 * (own / others / ratio).ln() / variance.sqrt())
+        .exp()
+        .ln_1p()
 }
 
 /// The log of the odds that `inside` fails more often than `outside`, against one rate for both.
@@ -110,7 +134,11 @@ pub fn contrast(inside: Count, outside: Count, looks: Looks) -> f64 {
         Looks::Repeated => (inside + outside).best_fit(),
     };
     let odds = inside.if_any().0 + outside.if_sound().0 - as_one;
-    if inside.rate() > outside.rate() { odds } else { odds.min(0.0) }
+    if inside.rate() > outside.rate() {
+        odds
+    } else {
+        odds.min(0.0)
+    }
 }
 
 #[cfg(test)]
@@ -120,7 +148,8 @@ mod tests {
     #[test]
     fn intervals_match_the_textbook() {
         let percent = |runs, failed| {
-            <[f64; 2]>::from(Count { runs, failed }.interval()).map(|it| (1000.0 * it).round() / 10.0)
+            <[f64; 2]>::from(Count { runs, failed }.interval())
+                .map(|it| (1000.0 * it).round() / 10.0)
         };
         assert_eq!(
             [percent(10, 0), percent(20, 12), percent(0, 0)],
@@ -139,9 +168,24 @@ mod tests {
             })
         };
         for rate in [0.02, 0.3, 0.9] {
-            assert!((0..400).filter(|_| alarm(rate)).count() <= 20, "rate {rate}");
+            assert!(
+                (0..400).filter(|_| alarm(rate)).count() <= 20,
+                "rate {rate}"
+            );
         }
-        let (bad, sound) = (Count { runs: 20, failed: 12 }, Count { runs: 20, failed: 0 });
-        assert!(contrast(bad, sound, Looks::Repeated) > 8.0 && contrast(sound, bad, Looks::Repeated) <= 0.0);
+        let (bad, sound) = (
+            Count {
+                runs: 20,
+                failed: 12,
+            },
+            Count {
+                runs: 20,
+                failed: 0,
+            },
+        );
+        assert!(
+            contrast(bad, sound, Looks::Repeated) > 8.0
+                && contrast(sound, bad, Looks::Repeated) <= 0.0
+        );
     }
 }

@@ -66,18 +66,31 @@ struct Projection<'a> {
 impl Projection<'_> {
     /// It tells nearly every failure from every pass, and changes from run to run on a node, as an error code does.
     fn records_the_result(&self, sheet: &Sheet) -> bool {
-        let (nodes, first) = (&sheet.columns[Sheet::NODE], self.marks.iter().copied().min().unwrap_or(0));
-        let (mut counts, mut last_on_node, mut changes) =
-            (vec![[0u32; 2]; self.marks.len() + 1], vec![None; nodes.values.len()], 0);
-        for row in (0..sheet.rows()).filter(|&row| sheet.result_of_row(row) != RunResult::NoEvidence) {
-            let level =
-                self.marks.get(self.column.cell(row) as usize).map_or(0, |mark| (mark - first) as usize + 1);
+        let (nodes, first) = (
+            &sheet.columns[Sheet::NODE],
+            self.marks.iter().copied().min().unwrap_or(0),
+        );
+        let (mut counts, mut last_on_node, mut changes) = (
+            vec![[0u32; 2]; self.marks.len() + 1],
+            vec![None; nodes.values.len()],
+            0,
+        );
+        for row in
+            (0..sheet.rows()).filter(|&row| sheet.result_of_row(row) != RunResult::NoEvidence)
+        {
+            let level = self
+                .marks
+                .get(self.column.cell(row) as usize)
+                .map_or(0, |mark| (mark - first) as usize + 1);
             counts[level][usize::from(sheet.result_of_row(row) != RunResult::Pass)] += 1;
-            let last = last_on_node.get_mut(nodes.cell(row) as usize).and_then(|last| last.replace(level));
+            let last = last_on_node
+                .get_mut(nodes.cell(row) as usize)
+                .and_then(|last| last.replace(level));
             changes += usize::from(last.is_some_and(|last| last != level));
         }
-        let (failures, mixed) =
-            counts.iter().fold((0, 0), |sum, [passed, failed]| (sum.0 + failed, sum.1 + passed.min(failed)));
+        let (failures, mixed) = counts.iter().fold((0, 0), |sum, [passed, failed]| {
+            (sum.0 + failed, sum.1 + passed.min(failed))
+        });
         changes > nodes.values.len()
             && 4 * mixed < failures
             && ![SLOT, "driver"].contains(&&*self.column.name)
@@ -105,7 +118,9 @@ fn is_alias(column: &Column, sheet: &Sheet) -> bool {
     let on_one_node = |row| {
         node_of
             .get_mut(column.cell(row) as usize)
-            .is_none_or(|node| [ABSENT, nodes.cell(row)].contains(&std::mem::replace(node, nodes.cell(row))))
+            .is_none_or(|node| {
+                [ABSENT, nodes.cell(row)].contains(&std::mem::replace(node, nodes.cell(row)))
+            })
     };
     column.name != "driver"
         && column.values.len() >= nodes.values.len().max(3)
@@ -126,7 +141,8 @@ impl Table {
         let mut projections = Vec::new();
         for column in sheet.columns.iter().filter(|column| column.name != "uuid") {
             let kind = kind_of(&column.name);
-            let numbers: Option<Vec<f64>> = column.values.iter().map(|text| text.parse().ok()).collect();
+            let numbers: Option<Vec<f64>> =
+                column.values.iter().map(|text| text.parse().ok()).collect();
             let is_measure = matches!(&*column.name, "memory_mib" | "temp_c" | "gpus")
                 || (matches!(kind, Kind::Label | Kind::Input) && column.values.len() > MOST_LABELS);
             let orders: &[Order] = match numbers.as_ref().filter(|_| is_measure) {
@@ -137,7 +153,11 @@ impl Table {
             };
             for &order in orders {
                 let marks = table.add_axis(column, kind, order, numbers.as_deref().unwrap_or(&[]));
-                let projection = Projection { column, marks, ordered: order != Order::None };
+                let projection = Projection {
+                    column,
+                    marks,
+                    ordered: order != Order::None,
+                };
                 if kind == Kind::Label && projection.records_the_result(&sheet) {
                     table.effects.insert(column.name.clone());
                 } else {
@@ -152,18 +172,31 @@ impl Table {
 
     /// Returns the mark of each of the column's values.
     fn add_axis(&mut self, column: &Column, kind: Kind, order: Order, numbers: &[f64]) -> Vec<u32> {
-        let (first, mut values) = (self.labels.len() as u32, (0..column.values.len()).collect::<Vec<_>>());
+        let (first, mut values) = (
+            self.labels.len() as u32,
+            (0..column.values.len()).collect::<Vec<_>>(),
+        );
         match order {
             Order::None => {}
-            Order::AtLeast => values.sort_by(|&left, &right| numbers[left].total_cmp(&numbers[right])),
-            Order::AtMost => values.sort_by(|&left, &right| numbers[right].total_cmp(&numbers[left])),
+            Order::AtLeast => {
+                values.sort_by(|&left, &right| numbers[left].total_cmp(&numbers[right]))
+            }
+            Order::AtMost => {
+                values.sort_by(|&left, &right| numbers[right].total_cmp(&numbers[left]))
+            }
         }
         let (mut marks, in_a_level) = (
             vec![0; values.len()],
-            if order == Order::None { 1 } else { values.len().div_ceil(MOST_LEVELS).max(1) },
+            if order == Order::None {
+                1
+            } else {
+                values.len().div_ceil(MOST_LEVELS).max(1)
+            },
         );
         for level in values.chunks(in_a_level) {
-            level.iter().for_each(|&value| marks[value] = self.labels.len() as u32);
+            level
+                .iter()
+                .for_each(|&value| marks[value] = self.labels.len() as u32);
             self.labels.push(column.values[level[0]].clone());
         }
         self.axes.push(Axis {
@@ -178,13 +211,22 @@ impl Table {
     fn add_runs(&mut self, sheet: &Sheet, projections: &[Projection<'_>]) {
         let (rows, mut own) = (sheet.rows_by_run(), Vec::new());
         self.marks.reserve(sheet.results.len() * projections.len());
-        for rows in
-            rows.chunk_by(|&left, &right| sheet.run_of_row[left as usize] == sheet.run_of_row[right as usize])
-        {
-            self.starts.resize(sheet.run_of_row[rows[0] as usize] as usize + 1, self.marks.len());
-            for Projection { column, marks, ordered } in projections {
-                let found =
-                    rows.iter().filter_map(|&row| marks.get(column.cell(row as usize) as usize).copied());
+        for rows in rows.chunk_by(|&left, &right| {
+            sheet.run_of_row[left as usize] == sheet.run_of_row[right as usize]
+        }) {
+            self.starts.resize(
+                sheet.run_of_row[rows[0] as usize] as usize + 1,
+                self.marks.len(),
+            );
+            for Projection {
+                column,
+                marks,
+                ordered,
+            } in projections
+            {
+                let found = rows
+                    .iter()
+                    .filter_map(|&row| marks.get(column.cell(row as usize) as usize).copied());
                 if *ordered || rows.len() == 1 {
                     self.marks.extend(found.max());
                 } else {
@@ -195,7 +237,8 @@ impl Table {
                 }
             }
         }
-        self.starts.resize(sheet.results.len() + 1, self.marks.len());
+        self.starts
+            .resize(sheet.results.len() + 1, self.marks.len());
     }
 
     pub fn runs(&self) -> Range<u32> {
@@ -234,7 +277,11 @@ impl Table {
 impl Axis {
     /// As the report calls it.
     pub fn factor(&self) -> &str {
-        if self.kind == Kind::Heat { "temp_c" } else { self.name.trim_start_matches(VARIED) }
+        if self.kind == Kind::Heat {
+            "temp_c"
+        } else {
+            self.name.trim_start_matches(VARIED)
+        }
     }
 
     pub fn is_identity(&self) -> bool {

@@ -17,7 +17,13 @@ const RATES_A_FACTOR: usize = 12;
 
 /// "12 of 20 runs failed (60%, between 39% and 78%)".
 pub fn counted(count: Count) -> String {
-    let percent = |share: f64| format!("{:.*}%", usize::from(share > 0.0 && share < 0.095), 100.0 * share);
+    let percent = |share: f64| {
+        format!(
+            "{:.*}%",
+            usize::from(share > 0.0 && share < 0.095),
+            100.0 * share
+        )
+    };
     let (low, high) = count.interval();
     format!(
         "{} of {} failed ({}, between {} and {})",
@@ -32,15 +38,22 @@ pub fn counted(count: Count) -> String {
 /// Each factor's values, those that most surely fail often first.
 pub fn rates(table: &Table) -> Vec<Rate> {
     let mut counts = vec![Count::default(); table.labels.len()];
-    for run in table.runs().filter(|&run| table.results[run as usize] != RunResult::NoEvidence) {
+    for run in table
+        .runs()
+        .filter(|&run| table.results[run as usize] != RunResult::NoEvidence)
+    {
         let one = Count::of_one(table.results[run as usize] != RunResult::Pass);
-        table.marks_of(run).iter().for_each(|&mark| counts[mark as usize] = counts[mark as usize] + one);
+        table
+            .marks_of(run)
+            .iter()
+            .for_each(|&mark| counts[mark as usize] = counts[mark as usize] + one);
     }
     let mut rates = Vec::new();
     for axis in table.axes.iter().filter(|axis| axis.order != Order::AtMost) {
         let rate = |mark: u32| {
-            let (Count { runs, failed }, round) =
-                (counts[mark as usize], |share: f64| (1e4 * share).round() / 1e4);
+            let (Count { runs, failed }, round) = (counts[mark as usize], |share: f64| {
+                (1e4 * share).round() / 1e4
+            });
             let (low, high) = counts[mark as usize].interval();
             Rate {
                 factor: axis.name.clone(),
@@ -51,8 +64,12 @@ pub fn rates(table: &Table) -> Vec<Rate> {
                 high: round(high),
             }
         };
-        let mut own: Vec<_> =
-            axis.marks.clone().filter(|&mark| counts[mark as usize].runs > 0).map(rate).collect();
+        let mut own: Vec<_> = axis
+            .marks
+            .clone()
+            .filter(|&mark| counts[mark as usize].runs > 0)
+            .map(rate)
+            .collect();
         own.sort_by(|left, right| right.low.total_cmp(&left.low));
         rates.extend(own.into_iter().take(RATES_A_FACTOR));
     }
@@ -68,24 +85,46 @@ struct Case<'a> {
 
 impl<'a> Case<'a> {
     fn new(table: &'a Table, explanation: &'a Explanation) -> Self {
-        let Explanation { rule, confounded, .. } = explanation;
-        let labels =
-            |rule: &Rule, kind| rule.term(table, kind).map(|term| term.labels(table)).unwrap_or_default();
+        let Explanation {
+            rule, confounded, ..
+        } = explanation;
+        let labels = |rule: &Rule, kind| {
+            rule.term(table, kind)
+                .map(|term| term.labels(table))
+                .unwrap_or_default()
+        };
         let mut devices = labels(rule, Kind::Device);
-        let mut nodes: BTreeSet<_> =
-            labels(rule, Kind::Node).into_iter().filter(|_| devices.is_empty()).collect();
+        let mut nodes: BTreeSet<_> = labels(rule, Kind::Node)
+            .into_iter()
+            .filter(|_| devices.is_empty())
+            .collect();
         // Cards that always ran together cannot be told apart, so their nodes are named.
         let others = |kind| confounded.iter().flat_map(move |rival| labels(rival, kind));
-        let together: Vec<_> = others(Kind::Device).filter(|other| !devices.contains(other)).collect();
+        let together: Vec<_> = others(Kind::Device)
+            .filter(|other| !devices.contains(other))
+            .collect();
         if rule.blames_hardware(table) && (!together.is_empty() || devices.is_empty()) {
-            nodes.extend(devices.drain(..).chain(together).map(ids::node_of).chain(others(Kind::Node)));
+            nodes.extend(
+                devices
+                    .drain(..)
+                    .chain(together)
+                    .map(ids::node_of)
+                    .chain(others(Kind::Node)),
+            );
         }
-        let mut case = Self { table, explanation, devices, nodes };
+        let mut case = Self {
+            table,
+            explanation,
+            devices,
+            nodes,
+        };
         // Heat that only a few cards have is their cooling, and company that harms the only box tried may be its fault.
         if let [only] = &rule.0[..] {
             match only.axis(table).kind {
                 Kind::Heat => case.devices = case.few_cards(),
-                Kind::Gpus if explanation.failure == RunResult::Fail => case.nodes.extend(case.only_node()),
+                Kind::Gpus if explanation.failure == RunResult::Fail => {
+                    case.nodes.extend(case.only_node())
+                }
                 _ => {}
             }
         }
@@ -95,16 +134,23 @@ impl<'a> Case<'a> {
     /// The labels of that kind in the rule's runs, each with its failures.
     fn places(&self, kind: Kind) -> BTreeMap<&'a str, u32> {
         let (table, mut places) = (self.table, BTreeMap::new());
-        let counted = table.runs().filter(|&run| table.results[run as usize] != RunResult::NoEvidence);
+        let counted = table
+            .runs()
+            .filter(|&run| table.results[run as usize] != RunResult::NoEvidence);
         for run in counted.filter(|&run| self.explanation.rule.holds(table, run)) {
             let failed = u32::from(table.results[run as usize] == self.explanation.failure);
-            table.labels_of(run, kind).for_each(|label| *places.entry(label).or_default() += failed);
+            table
+                .labels_of(run, kind)
+                .for_each(|label| *places.entry(label).or_default() += failed);
         }
         places
     }
 
     fn only_node(&self) -> Option<&'a str> {
-        Some(self.places(Kind::Node)).filter(|nodes| nodes.len() == 1)?.into_keys().next()
+        Some(self.places(Kind::Node))
+            .filter(|nodes| nodes.len() == 1)?
+            .into_keys()
+            .next()
     }
 
     /// The cards that have nearly all of the rule's failures, if they are at most one in twenty.
@@ -125,10 +171,21 @@ impl<'a> Case<'a> {
 
     /// The first rival that would put the blame on the other side. A card that alone gets so hot is at fault either way.
     fn dispute(&self) -> Option<&'a Rule> {
-        let Explanation { rule, confounded, .. } = self.explanation;
-        let is_heat = |rival: &Rule| rival.0.iter().all(|term| term.axis(self.table).kind == Kind::Heat);
-        let disputes = |rival: &&Rule| rival.blames_hardware(self.table) != rule.blames_hardware(self.table);
-        confounded.iter().filter(disputes).find(|rival| !is_heat(rival) && !is_heat(rule))
+        let Explanation {
+            rule, confounded, ..
+        } = self.explanation;
+        let is_heat = |rival: &Rule| {
+            rival
+                .0
+                .iter()
+                .all(|term| term.axis(self.table).kind == Kind::Heat)
+        };
+        let disputes =
+            |rival: &&Rule| rival.blames_hardware(self.table) != rule.blames_hardware(self.table);
+        confounded
+            .iter()
+            .filter(disputes)
+            .find(|rival| !is_heat(rival) && !is_heat(rule))
     }
 
     fn code(&self) -> Code {
@@ -144,7 +201,9 @@ impl<'a> Case<'a> {
             _ if !self.devices.is_empty() => codes::FAILURES_FOLLOW_CARD,
             _ if self.explanation.rule.blames_hardware(self.table) => codes::FAILURES_FOLLOW_NODE,
             _ if !self.nodes.is_empty() => codes::NO_CONTROL,
-            _ if of_job && !self.has(Kind::Label) && !self.has(Kind::Heat) => codes::FAILURES_FOLLOW_JOB,
+            _ if of_job && !self.has(Kind::Label) && !self.has(Kind::Heat) => {
+                codes::FAILURES_FOLLOW_JOB
+            }
             _ => codes::FAILURES_FOLLOW_SETUP,
         }
     }
@@ -156,7 +215,9 @@ impl<'a> Case<'a> {
             .filter(|id| id.contains('/'))
             .map(|id| ids::node_of(id))
             .chain(self.nodes.iter().copied());
-        let nodes = Some(hostlist::fold(nodes)).filter(|list| !list.is_empty()).unwrap_or("NODE".into());
+        let nodes = Some(hostlist::fold(nodes))
+            .filter(|list| !list.is_empty())
+            .unwrap_or("NODE".into());
         let burn_in = format!("`fleetctl burn-in --nodes '{nodes}' --suite standard`");
         match code {
             codes::JOB_OUT_OF_MEMORY => "Give the job more memory, or make it use less. No card is at fault.".into(),
@@ -184,7 +245,9 @@ impl<'a> Case<'a> {
             () if !self.devices.is_empty() => Some("device"),
             () if self.explanation.rule.blames_hardware(self.table) => Some("node"),
             () => Some("job").filter(|job| {
-                code == codes::FAILURES_FOLLOW_JOB && self.table.has_one_job() && !factors.contains(job)
+                code == codes::FAILURES_FOLLOW_JOB
+                    && self.table.has_one_job()
+                    && !factors.contains(job)
             }),
         };
         lead.into_iter().chain(factors).collect()
@@ -192,17 +255,34 @@ impl<'a> Case<'a> {
 }
 
 pub fn finding(table: &Table, explanation: &Explanation) -> Finding {
-    let (case, Explanation { rule, inside, elsewhere, confounded, ruled_out, .. }) =
-        (Case::new(table, explanation), explanation);
-    let (code, strings) =
-        (case.code(), |names: Vec<&str>| names.into_iter().map(String::from).collect::<Vec<_>>());
+    let (
+        case,
+        Explanation {
+            rule,
+            inside,
+            elsewhere,
+            confounded,
+            ruled_out,
+            ..
+        },
+    ) = (Case::new(table, explanation), explanation);
+    let (code, strings) = (case.code(), |names: Vec<&str>| {
+        names.into_iter().map(String::from).collect::<Vec<_>>()
+    });
     let follows = case.follows(code);
     let is_new = |factor: &&str| !follows.contains(factor);
-    let rivals: BTreeSet<_> =
-        confounded.iter().flat_map(|rival| rival.factors(table)).filter(is_new).collect();
+    let rivals: BTreeSet<_> = confounded
+        .iter()
+        .flat_map(|rival| rival.factors(table))
+        .filter(is_new)
+        .collect();
     // A model is only another name for an architecture with a memory size.
-    let telling =
-        |rival: &&Rule| rival.factors(table).iter().any(|factor| is_new(factor) && *factor != "model");
+    let telling = |rival: &&Rule| {
+        rival
+            .factors(table)
+            .iter()
+            .any(|factor| is_new(factor) && *factor != "model")
+    };
     let rival = case.dispute().or(confounded.iter().find(telling));
 
     let mut summary = format!(
@@ -233,7 +313,11 @@ pub fn finding(table: &Table, explanation: &Explanation) -> Finding {
         ]
         .into_iter()
         .chain(cleared.take(4).map(|(rival, others)| {
-            format!("other runs with {}: {}", rival.describe(table), counted(*others))
+            format!(
+                "other runs with {}: {}",
+                rival.describe(table),
+                counted(*others)
+            )
         })),
     );
     if finding.cause == Cause::Undetermined {
@@ -249,5 +333,9 @@ pub fn finding(table: &Table, explanation: &Explanation) -> Finding {
             .or(Some(&only_job).filter(|_| table.has_one_job() && follows.contains(&"job")));
         finding.jobs = strings(job.map(|term| term.labels(table)).unwrap_or_default());
     }
-    Finding { follows: strings(follows), confounded_with: strings(rivals.into_iter().collect()), ..finding }
+    Finding {
+        follows: strings(follows),
+        confounded_with: strings(rivals.into_iter().collect()),
+        ..finding
+    }
 }

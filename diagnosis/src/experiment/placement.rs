@@ -22,12 +22,18 @@ pub struct Placement<'a> {
 
 impl Placement<'_> {
     pub fn devices(&self) -> Vec<String> {
-        self.gpus.iter().map(|gpu| self.node.gpu_id(gpu.index)).collect()
+        self.gpus
+            .iter()
+            .map(|gpu| self.node.gpu_id(gpu.index))
+            .collect()
     }
 
     pub fn shares_a_card_with(&self, other: &Placement<'_>) -> bool {
         std::ptr::eq(self.node, other.node)
-            && self.gpus.iter().any(|own| other.gpus.iter().any(|gpu| gpu.index == own.index))
+            && self
+                .gpus
+                .iter()
+                .any(|own| other.gpus.iter().any(|gpu| gpu.index == own.index))
     }
 
     /// Without its id and its limits.
@@ -53,22 +59,42 @@ impl Placement<'_> {
     pub(super) fn outcome(&self, spec: &ReproduceSpec) -> Outcome {
         let card = |gpu: &&Gpu| {
             let mut card = self.node.outcome_card(Some(gpu));
-            card.factors.insert("gpus".into(), self.gpus.len().to_string());
-            card.factors.extend(self.heat_first.then(|| (HEATED.into(), "yes".into())));
+            card.factors
+                .insert("gpus".into(), self.gpus.len().to_string());
+            card.factors
+                .extend(self.heat_first.then(|| (HEATED.into(), "yes".into())));
             card.factors.extend(self.varied.iter().map(|(name, value)| {
-                (format!("{VARIED}{name}"), if value.is_empty() { "\"\"" } else { value }.into())
+                (
+                    format!("{VARIED}{name}"),
+                    if value.is_empty() { "\"\"" } else { value }.into(),
+                )
             }));
             card
         };
-        let job = spec.job.as_ref().map(fleet_proto::Job::name).unwrap_or_default();
-        Outcome { job, cards: self.gpus.iter().map(card).collect(), ..Outcome::default() }
+        let job = spec
+            .job
+            .as_ref()
+            .map(fleet_proto::Job::name)
+            .unwrap_or_default();
+        Outcome {
+            job,
+            cards: self.gpus.iter().map(card).collect(),
+            ..Outcome::default()
+        }
     }
 }
 
 /// The cards that a trial may use, or why there are too few.
-pub fn usable<'a>(spec: &ReproduceSpec, node: &'a crate::NodeEvidence) -> Result<Vec<&'a Gpu>, &'static str> {
+pub fn usable<'a>(
+    spec: &ReproduceSpec,
+    node: &'a crate::NodeEvidence,
+) -> Result<Vec<&'a Gpu>, &'static str> {
     let inventory = &node.inventory;
-    let free: Vec<_> = inventory.gpus.iter().filter(|gpu| gpu.obstacle.is_none()).collect();
+    let free: Vec<_> = inventory
+        .gpus
+        .iter()
+        .filter(|gpu| gpu.obstacle.is_none())
+        .collect();
     match () {
         () if !node.surveyed => Err("did not answer"),
         () if inventory.job_user.is_empty() => Err("ran no jobs, for want of --allow-jobs"),
@@ -83,7 +109,13 @@ fn groups<'a>(cards: &[&'a Gpu], size: usize) -> Vec<(usize, Vec<&'a Gpu>)> {
     let sizes = std::iter::successors(Some(size), |size| Some(size / 2).filter(|&half| half > 0));
     let rings = |size: usize| {
         let ring = move |start: usize| {
-            let mut ring: Vec<_> = cards.iter().cycle().skip(start).take(size).copied().collect();
+            let mut ring: Vec<_> = cards
+                .iter()
+                .cycle()
+                .skip(start)
+                .take(size)
+                .copied()
+                .collect();
             ring.sort_by_key(|gpu| gpu.index);
             (start, ring)
         };
@@ -95,14 +127,21 @@ fn groups<'a>(cards: &[&'a Gpu], size: usize) -> Vec<(usize, Vec<&'a Gpu>)> {
 /// The suspects' nodes come first, and then the nodes that differ the most.
 pub fn all<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Placement<'a>> {
     let (mut ranked, mut alike) = (Vec::new(), BTreeMap::<_, usize>::new());
-    for (node, cards) in
-        evidence.nodes.values().filter_map(|node| Some((&node.inventory, usable(spec, node).ok()?)))
+    for (node, cards) in evidence
+        .nodes
+        .values()
+        .filter_map(|node| Some((&node.inventory, usable(spec, node).ok()?)))
     {
         let seen = alike
-            .entry((cards.iter().map(|gpu| &gpu.model).collect::<Vec<_>>(), node.driver_version()))
+            .entry((
+                cards.iter().map(|gpu| &gpu.model).collect::<Vec<_>>(),
+                node.driver_version(),
+            ))
             .or_default();
         *seen += 1;
-        let suspected = cards.iter().any(|gpu| spec.suspects.iter().any(|name| node.is_called(gpu, name)));
+        let suspected = cards
+            .iter()
+            .any(|gpu| spec.suspects.iter().any(|name| node.is_called(gpu, name)));
         ranked.push(((!suspected, *seen), node, cards));
     }
     ranked.sort_by_key(|it| it.0);
@@ -110,11 +149,20 @@ pub fn all<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Placement<'a
     let mut variants = vec![BTreeMap::new()];
     for variable in &spec.vary {
         let with = |variant: &BTreeMap<String, String>, value: &String| {
-            variant.clone().into_iter().chain([(variable.name.clone(), value.clone())]).collect()
+            variant
+                .clone()
+                .into_iter()
+                .chain([(variable.name.clone(), value.clone())])
+                .collect()
         };
         variants = variants
             .iter()
-            .flat_map(|variant| variable.values.iter().map(move |value| with(variant, value)))
+            .flat_map(|variant| {
+                variable
+                    .values
+                    .iter()
+                    .map(move |value| with(variant, value))
+            })
             .collect();
     }
     let mut placements = Vec::new();

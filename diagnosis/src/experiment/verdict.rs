@@ -16,7 +16,11 @@ const MOST_NAMED: usize = 8;
 
 fn listed(names: impl IntoIterator<Item = String>) -> String {
     let names: Vec<_> = names.into_iter().collect();
-    if names.len() > MOST_NAMED { text::count(names.len(), "card") } else { names.join(", ") }
+    if names.len() > MOST_NAMED {
+        text::count(names.len(), "card")
+    } else {
+        names.join(", ")
+    }
 }
 
 /// The commonest first, each with its count and its first trial.
@@ -26,7 +30,12 @@ fn errors<'t, 'a: 't>(trials: impl Iterator<Item = &'t Done<'a>>) -> Vec<String>
     let mut kinds: Vec<_> = kinds.into_values().collect();
     kinds.sort_by_key(|it| std::cmp::Reverse(it.0));
     let quote = |(count, first): &(usize, &Done<'_>)| {
-        format!("{}, first in trial {}: {}", text::count(*count, "time"), first.number, first.error())
+        format!(
+            "{}, first in trial {}: {}",
+            text::count(*count, "time"),
+            first.number,
+            first.error()
+        )
     };
     kinds.iter().take(ERRORS_QUOTED).map(quote).collect()
 }
@@ -34,19 +43,31 @@ fn errors<'t, 'a: 't>(trials: impl Iterator<Item = &'t Done<'a>>) -> Vec<String>
 impl Experiment<'_> {
     pub fn report(&self, run: &Run) -> Report {
         let mut findings = self.certainties();
-        findings.extend(self.explanations.iter().map(|explanation| self.explained(explanation)));
-        let unexplained = |failure: &RunResult| self.explanations.iter().all(|it| it.failure != *failure);
+        findings.extend(
+            self.explanations
+                .iter()
+                .map(|explanation| self.explained(explanation)),
+        );
+        let unexplained =
+            |failure: &RunResult| self.explanations.iter().all(|it| it.failure != *failure);
         match self.failure() {
             _ if !self.certainties().is_empty() => {}
-            Some(failure) => {
-                findings.extend(Some(failure).filter(unexplained).map(|failure| self.unexplained(failure)))
-            }
+            Some(failure) => findings.extend(
+                Some(failure)
+                    .filter(unexplained)
+                    .map(|failure| self.unexplained(failure)),
+            ),
             None => findings.push(self.nothing_failed()),
         }
-        findings.sort_by_key(|finding| (finding.confidence != Confidence::Confirmed, finding.cause));
+        findings
+            .sort_by_key(|finding| (finding.confidence != Confidence::Confirmed, finding.cause));
         let job = self.spec.job.clone().unwrap_or_default();
         let report = Report {
-            job: Some(Job { name: job.name(), command: job.command, directory: job.directory }),
+            job: Some(Job {
+                name: job.name(),
+                command: job.command,
+                directory: job.directory,
+            }),
             trials: self.trials.iter().map(Done::describe).collect(),
             rates: attribution::rates(&self.table),
             not_tested: self.not_tested(),
@@ -61,10 +82,14 @@ impl Experiment<'_> {
         let settled = |trial: &Done<'_>| {
             let ending = trial.attempt.ending.as_ref()?;
             let (code, next_step) = match ending.kind() {
-                Ended::CardLost => {
-                    (codes::DEVICE_LOST, "Power the node off, and reseat the card and its power cables.")
-                }
-                Ended::TooHot => (codes::OVERHEATS, "Check the card's fans, airflow and heat sink."),
+                Ended::CardLost => (
+                    codes::DEVICE_LOST,
+                    "Power the node off, and reseat the card and its power cables.",
+                ),
+                Ended::TooHot => (
+                    codes::OVERHEATS,
+                    "Check the card's fans, airflow and heat sink.",
+                ),
                 _ => {
                     let traced = trial
                         .finding()
@@ -76,7 +101,10 @@ impl Experiment<'_> {
                 }
             };
             let summary = format!("In trial {}, {}.", trial.number, ending.detail);
-            Some(code.finding(Confidence::Confirmed, summary, next_step).on_device(&ending.device))
+            Some(
+                code.finding(Confidence::Confirmed, summary, next_step)
+                    .on_device(&ending.device),
+            )
         };
         self.trials.iter().filter_map(settled).collect()
     }
@@ -94,21 +122,21 @@ impl Experiment<'_> {
             }
             Cause::Hardware
                 if finding.devices.is_empty()
-                    && self
-                        .trials
-                        .iter()
-                        .all(|it| it.result != RunResult::Fail || it.reason == "unknown-failure") =>
+                    && self.trials.iter().all(|it| {
+                        it.result != RunResult::Fail || it.reason == "unknown-failure"
+                    }) =>
             {
                 finding.confidence = Confidence::Possible;
-                finding.summary += " Its output shows no fault of a GPU, so the node's set-up is as likely.";
+                finding.summary +=
+                    " Its output shows no fault of a GPU, so the node's set-up is as likely.";
             }
             Cause::Code if cards > 1 => {
-                finding.summary += &format!(" It failed on {cards} different cards, which clears them.")
+                finding.summary +=
+                    &format!(" It failed on {cards} different cards, which clears them.")
             }
             Cause::Code => {
                 finding.confidence = Confidence::Possible;
-                finding.summary +=
-                    " It failed on one card alone, where a larger input may only have reached a bad part.";
+                finding.summary += " It failed on one card alone, where a larger input may only have reached a bad part.";
             }
             _ => {}
         }
@@ -119,11 +147,15 @@ impl Experiment<'_> {
     }
 
     fn unexplained(&self, failure: RunResult) -> Finding {
-        let (all, nodes) = (self.count(failure, |_| true), self.failed_on(failure, Kind::Node));
+        let (all, nodes) = (
+            self.count(failure, |_| true),
+            self.failed_on(failure, Kind::Node),
+        );
         let cards = self.failed_on(failure, Kind::Device);
         let failed = || self.trials.iter().filter(|trial| trial.result == failure);
-        let said =
-            failed().filter_map(Done::finding).find(|it| matches!(it.cause, Cause::Hardware | Cause::Code));
+        let said = failed()
+            .filter_map(Done::finding)
+            .find(|it| matches!(it.cause, Cause::Hardware | Cause::Code));
         let spread = format!(
             "{} of {} trials failed, on {} of {}",
             all.failed,
@@ -163,29 +195,46 @@ impl Experiment<'_> {
             ),
         };
         let of_job = anywhere && finding.cause != Cause::Undetermined;
-        let jobs = self.spec.job.iter().filter(|_| of_job).map(fleet_proto::Job::name).collect();
-        let nodes =
-            nodes.into_iter().filter(|_| failure == RunResult::Setup && !anywhere).map(Into::into).collect();
-        Finding { follows: of_job.then(|| "job".into()).into_iter().collect(), jobs, nodes, ..finding }
-            .citing(errors(failed()))
+        let jobs = self
+            .spec
+            .job
+            .iter()
+            .filter(|_| of_job)
+            .map(fleet_proto::Job::name)
+            .collect();
+        let nodes = nodes
+            .into_iter()
+            .filter(|_| failure == RunResult::Setup && !anywhere)
+            .map(Into::into)
+            .collect();
+        Finding {
+            follows: of_job.then(|| "job".into()).into_iter().collect(),
+            jobs,
+            nodes,
+            ..finding
+        }
+        .citing(errors(failed()))
     }
 
     fn nothing_failed(&self) -> Finding {
         let all = self.count(RunResult::Fail, |_| true);
         if self.trials.iter().any(|trial| trial.unmatched) {
-            let summary =
-                "The job's output differs between trials, and no two cards of one model agree on it.";
+            let summary = "The job's output differs between trials, and no two cards of one model agree on it.";
             let next_step = "Make it deterministic, with no times in its standard output, or add a third card of that model.";
             return codes::OUTPUTS_DIFFER.finding(Confidence::Possible, summary, next_step);
         }
         if all.runs == 0 {
             let next_step = "Unless it was stopped, mend what kept the trials from running. --share-node uses the idle cards of a busy node.";
             return codes::TOO_FEW_RUNS
-                .finding(Confidence::Possible, "No trial gave any evidence.", next_step)
+                .finding(
+                    Confidence::Possible,
+                    "No trial gave any evidence.",
+                    next_step,
+                )
                 .citing(errors(self.trials.iter()));
         }
-        let on_suspects =
-            Some(self.count(RunResult::Fail, |run| self.is_suspect(run))).filter(|count| count.runs > 0);
+        let on_suspects = Some(self.count(RunResult::Fail, |run| self.is_suspect(run)))
+            .filter(|count| count.runs > 0);
         let summary = format!(
             "None of {} failed. That clears no card: the failure may be rare, or need heat or time.",
             text::count(all.runs, "trial")
@@ -207,37 +256,62 @@ impl Experiment<'_> {
         for node in self.evidence.nodes.values() {
             match placement::usable(self.spec, node) {
                 Ok(cards) => untried.extend(
-                    cards.iter().map(|gpu| node.inventory.gpu_id(gpu.index)).filter(|id| !tried.contains(id)),
+                    cards
+                        .iter()
+                        .map(|gpu| node.inventory.gpu_id(gpu.index))
+                        .filter(|id| !tried.contains(id)),
                 ),
                 Err(why) => unusable.entry(why).or_default().push(node.name()),
             }
         }
-        let nodes =
-            unusable.into_iter().map(|(why, nodes)| format!("{}, which {why}", hostlist::fold(nodes)));
-        let cards = (!untried.is_empty()).then(|| format!("{}, on which no trial ran", listed(untried)));
+        let nodes = unusable
+            .into_iter()
+            .map(|(why, nodes)| format!("{}, which {why}", hostlist::fold(nodes)));
+        let cards =
+            (!untried.is_empty()).then(|| format!("{}, on which no trial ran", listed(untried)));
         nodes
             .chain(cards)
-            .chain(["the cards themselves: a few trials that pass clear none, and a burn-in can".into()])
+            .chain([
+                "the cards themselves: a few trials that pass clear none, and a burn-in can".into(),
+            ])
             .collect()
     }
 
     fn notes(&self, run: &Run) -> Vec<String> {
         let (failure, mut notes) = (self.failure(), Vec::new());
         if let Some(trial) = self.trials.iter().find(|trial| {
-            trial.placement.sanitize && trial.finding().is_none_or(|it| it.code != "bad-access-traced")
+            trial.placement.sanitize
+                && trial
+                    .finding()
+                    .is_none_or(|it| it.code != "bad-access-traced")
         }) {
-            let ran = trial.attempt.job.as_deref().is_some_and(|(end, _)| end.not_started.is_empty());
-            let what = if ran { "traced no bad access" } else { &trial.reason };
+            let ran = trial
+                .attempt
+                .job
+                .as_deref()
+                .is_some_and(|(end, _)| end.not_started.is_empty());
+            let what = if ran {
+                "traced no bad access"
+            } else {
+                &trial.reason
+            };
             notes.push(format!("The sanitizer, in trial {}: {what}.", trial.number));
         }
         let aside = self.trials.iter().filter(|trial| {
-            let explained = self.explanations.iter().any(|it| it.failure == trial.result);
+            let explained = self
+                .explanations
+                .iter()
+                .any(|it| it.failure == trial.result);
             !trial.placement.sanitize
                 && trial.result != RunResult::Pass
                 && Some(trial.result) != failure
                 && !explained
         });
-        notes.extend(errors(aside).into_iter().map(|line| format!("Set aside, as no evidence: {line}")));
+        notes.extend(
+            errors(aside)
+                .into_iter()
+                .map(|line| format!("Set aside, as no evidence: {line}")),
+        );
         let cut_off = self
             .trials
             .iter()

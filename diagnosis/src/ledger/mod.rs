@@ -57,9 +57,15 @@ struct Fault {
 
 /// These say nothing of a device, so they leave its earlier verdict standing.
 fn is_mere_absence(finding: &Finding) -> bool {
-    [codes::BUSY, codes::CANCELLED, codes::NOT_FINISHED, codes::NODE_UNREACHABLE, codes::NODES_CUT_OFF]
-        .iter()
-        .any(|code| code.id == finding.code)
+    [
+        codes::BUSY,
+        codes::CANCELLED,
+        codes::NOT_FINISHED,
+        codes::NODE_UNREACHABLE,
+        codes::NODES_CUT_OFF,
+    ]
+    .iter()
+    .any(|code| code.id == finding.code)
 }
 
 /// What is known of one subject. It is stored as JSON, so a field keeps its name and its meaning.
@@ -78,7 +84,10 @@ pub struct Standing {
 
 /// A card is followed by its UUID from slot to slot.
 fn subject_of(device: &Device) -> String {
-    device.uuid.as_ref().map_or_else(|| format!("device/{}", device.id), |uuid| format!("card/{uuid}"))
+    device.uuid.as_ref().map_or_else(
+        || format!("device/{}", device.id),
+        |uuid| format!("card/{uuid}"),
+    )
 }
 
 fn subject_of_node(name: &str) -> String {
@@ -101,15 +110,26 @@ impl Standing {
     fn take_in(&mut self, word: Word) -> Vec<Fault> {
         let (mut earlier, mut news) = (std::mem::take(&mut self.faults), Vec::new());
         let was_tested = self.tested.is_some() || word.tested.is_some();
-        for mut fault in word.faults.into_iter().filter(|it| !(was_tested && is_mere_absence(&it.finding))) {
-            let same = earlier.iter().position(|it| it.finding.code == fault.finding.code);
+        for mut fault in word
+            .faults
+            .into_iter()
+            .filter(|it| !(was_tested && is_mere_absence(&it.finding)))
+        {
+            let same = earlier
+                .iter()
+                .position(|it| it.finding.code == fault.finding.code);
             match same.map(|index| earlier.remove(index)) {
                 Some(old) if fault.logged.is_some() => {
-                    fault = Fault { logged: old.logged.clone().max(fault.logged), ..old }
+                    fault = Fault {
+                        logged: old.logged.clone().max(fault.logged),
+                        ..old
+                    }
                 }
                 // Weaker evidence of the same fault neither lowers the verdict nor makes it easier to clear.
                 Some(old) if old.verdict < fault.verdict => fault = old,
-                Some(old) if old.verdict == fault.verdict && !word.rigour.meets(&old.needs) => fault = old,
+                Some(old) if old.verdict == fault.verdict && !word.rigour.meets(&old.needs) => {
+                    fault = old
+                }
                 Some(old) if old.verdict == fault.verdict => {
                     for (open, old) in fault.finding.open.iter_mut().zip(old.finding.open) {
                         (open.id, open.since, open.acknowledgement) =
@@ -131,17 +151,27 @@ impl Standing {
                     && old.logged.as_ref().is_none_or(|time| *time <= word.time)
             }
         };
-        self.faults.extend(earlier.into_iter().filter(|old| !is_settled(old)));
+        self.faults
+            .extend(earlier.into_iter().filter(|old| !is_settled(old)));
         self.faults.sort_by_key(|fault| fault.verdict);
-        self.card = word.card.or(self.card.take()).filter(|_| !self.faults.is_empty());
-        self.tested_from = word.tested.as_ref().map(|_| word.time).or(self.tested_from.take());
+        self.card = word
+            .card
+            .or(self.card.take())
+            .filter(|_| !self.faults.is_empty());
+        self.tested_from = word
+            .tested
+            .as_ref()
+            .map(|_| word.time)
+            .or(self.tested_from.take());
         (self.place, self.tested) = (word.place, word.tested.or(self.tested.take()));
         news
     }
 
     /// An agent that restarts reads its kernel's log again.
     fn has_heard(&self, word: &Word) -> bool {
-        word.faults.iter().any(|fault| fault.logged.is_some() && fault.logged <= self.tested_from)
+        word.faults
+            .iter()
+            .any(|fault| fault.logged.is_some() && fault.logged <= self.tested_from)
     }
 }
 
@@ -149,9 +179,15 @@ impl Standing {
 fn joined(faults: impl IntoIterator<Item = Fault>) -> Vec<Finding> {
     let mut whole = BTreeMap::<_, Fault>::new();
     for fault in faults {
-        let key = fault.finding.open.as_ref().map(|it| (it.id.clone(), it.acknowledgement.clone()));
+        let key = fault
+            .finding
+            .open
+            .as_ref()
+            .map(|it| (it.id.clone(), it.acknowledgement.clone()));
         match whole.get_mut(&key) {
-            Some(Fault { finding, verdict, .. }) => {
+            Some(Fault {
+                finding, verdict, ..
+            }) => {
                 finding.devices.extend(fault.finding.devices);
                 finding.nodes.extend(fault.finding.nodes);
                 *verdict = fault.verdict.min(*verdict);
@@ -160,18 +196,25 @@ fn joined(faults: impl IntoIterator<Item = Fault>) -> Vec<Finding> {
         }
     }
     let mut faults: Vec<_> = whole.into_values().collect();
-    for names in faults.iter_mut().flat_map(|it| [&mut it.finding.devices, &mut it.finding.nodes]) {
+    for names in faults
+        .iter_mut()
+        .flat_map(|it| [&mut it.finding.devices, &mut it.finding.nodes])
+    {
         names.sort_by(|left, right| fleet_proto::hostlist::compare(left, right));
         names.dedup();
     }
-    faults.sort_by_cached_key(|Fault { finding, verdict, .. }| {
-        (
-            finding.cause,
-            *verdict,
-            finding.confidence,
-            finding.devices.first().or(finding.nodes.first()).cloned(),
-        )
-    });
+    faults.sort_by_cached_key(
+        |Fault {
+             finding, verdict, ..
+         }| {
+            (
+                finding.cause,
+                *verdict,
+                finding.confidence,
+                finding.devices.first().or(finding.nodes.first()).cloned(),
+            )
+        },
+    );
     faults.into_iter().map(|fault| fault.finding).collect()
 }
 
@@ -193,7 +236,10 @@ impl Ledger {
             news.extend(standing.take_in(word));
             standings.insert(subject, standing.clone());
         }
-        Changes { standings: standings.into_iter().collect(), findings: joined(news) }
+        Changes {
+            standings: standings.into_iter().collect(),
+            findings: joined(news),
+        }
     }
 
     /// Silences findings, or with `None` ends that. `name` is a finding's id, a device's id or UUID, or a node.
@@ -204,17 +250,31 @@ impl Ledger {
         code: &str,
         acknowledgement: Option<Acknowledgement>,
     ) -> Changes {
-        let mut places: Vec<_> =
-            nodes.iter().map(|it| (subject_of_node(&it.node), it.node.clone())).collect();
+        let mut places: Vec<_> = nodes
+            .iter()
+            .map(|it| (subject_of_node(&it.node), it.node.clone()))
+            .collect();
         for (device, subjects) in self.rows(nodes).flatten() {
-            places.extend(subjects.into_iter().map(|subject| (subject, device.id.clone())));
+            places.extend(
+                subjects
+                    .into_iter()
+                    .map(|subject| (subject, device.id.clone())),
+            );
         }
         let (mut standings, mut found) = (Vec::new(), Vec::new());
         for (subject, place) in places {
             let is_named = [&place, ids::node_of(&place)].contains(&name)
-                || subject.strip_prefix("card/").is_some_and(|uuid| uuid.eq_ignore_ascii_case(name));
-            let (Some(standing), before) = (self.0.get_mut(&subject), found.len()) else { continue };
-            for fault in standing.faults.iter_mut().filter(|it| code.is_empty() || it.finding.code == code) {
+                || subject
+                    .strip_prefix("card/")
+                    .is_some_and(|uuid| uuid.eq_ignore_ascii_case(name));
+            let (Some(standing), before) = (self.0.get_mut(&subject), found.len()) else {
+                continue;
+            };
+            for fault in standing
+                .faults
+                .iter_mut()
+                .filter(|it| code.is_empty() || it.finding.code == code)
+            {
                 let is_meant = |open: &&mut crate::Open| {
                     (is_named || open.id == name)
                         && (acknowledgement.is_some() || open.acknowledgement.is_some())
@@ -226,19 +286,31 @@ impl Ledger {
             }
             standings.extend((found.len() > before).then(|| (subject, standing.clone())));
         }
-        Changes { standings, findings: joined(found) }
+        Changes {
+            standings,
+            findings: joined(found),
+        }
     }
 
     /// Drops the nodes and their hosts, and returns those subjects. A card may turn up again elsewhere, so it keeps its
     /// findings, but no longer counts as missing.
     pub fn forget(&mut self, nodes: &BTreeSet<String>) -> (Vec<String>, Vec<(String, Standing)>) {
         let is_there = |standing: &Standing| nodes.contains(ids::node_of(&standing.place));
-        let gone = self.0.extract_if(.., |subject, it| is_there(it) && !subject.starts_with("card/"));
+        let gone = self.0.extract_if(.., |subject, it| {
+            is_there(it) && !subject.starts_with("card/")
+        });
         let gone = gone.map(|(subject, _)| subject).collect();
         let unplace = |(subject, standing): (&String, &mut Standing)| {
             standing.place.clear();
             (subject.clone(), standing.clone())
         };
-        (gone, self.0.iter_mut().filter(|(_, it)| is_there(it)).map(unplace).collect())
+        (
+            gone,
+            self.0
+                .iter_mut()
+                .filter(|(_, it)| is_there(it))
+                .map(unplace)
+                .collect(),
+        )
     }
 }

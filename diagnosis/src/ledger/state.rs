@@ -8,16 +8,30 @@ use fleet_proto::{BurnInSpec, Inventory, NodeVerdict, Test, TestPlan, hostlist, 
 use super::{Fault, Ledger, joined, subject_of, subject_of_node};
 use crate::device::{describe, known};
 use crate::{
-    Cause, Confidence, Device, DeviceKind, Finding, Node, NodeEvidence, Report, Verb, Verdict, codes,
-    timestamp,
+    Cause, Confidence, Device, DeviceKind, Finding, Node, NodeEvidence, Report, Verb, Verdict,
+    codes, timestamp,
 };
 
 /// A node's cards and its host, with no results.
 pub(super) fn devices(inventory: &Inventory) -> Vec<Device> {
-    let tests = vec![TestPlan { test: Test::March.into(), ..TestPlan::default() }];
-    let spec = BurnInSpec { gpus: true, host: true, tests, ..BurnInSpec::default() };
-    let node = NodeEvidence { inventory: inventory.clone(), ..NodeEvidence::default() };
-    node.targets(&spec).iter().map(|target| describe(target, Verdict::Untested, None)).collect()
+    let tests = vec![TestPlan {
+        test: Test::March.into(),
+        ..TestPlan::default()
+    }];
+    let spec = BurnInSpec {
+        gpus: true,
+        host: true,
+        tests,
+        ..BurnInSpec::default()
+    };
+    let node = NodeEvidence {
+        inventory: inventory.clone(),
+        ..NodeEvidence::default()
+    };
+    node.targets(&spec)
+        .iter()
+        .map(|target| describe(target, Verdict::Untested, None))
+        .collect()
 }
 
 /// A device, and the subjects whose standing is its own.
@@ -26,13 +40,23 @@ type Row = (Device, Vec<String>);
 impl Ledger {
     /// For each node. A faulty card that the driver no longer lists keeps a row until another takes its place.
     pub(super) fn rows(&self, nodes: &[Inventory]) -> impl Iterator<Item = Vec<Row>> {
-        let present: HashSet<_> = nodes.iter().flat_map(|node| &node.gpus).map(|gpu| &*gpu.uuid).collect();
+        let present: HashSet<_> = nodes
+            .iter()
+            .flat_map(|node| &node.gpus)
+            .map(|gpu| &*gpu.uuid)
+            .collect();
         let mut missing = HashMap::<_, Vec<_>>::new();
         for (subject, standing) in &self.0 {
-            let is_missing =
-                |card: &&Device| card.uuid.as_ref().is_some_and(|uuid| !present.contains(&**uuid));
+            let is_missing = |card: &&Device| {
+                card.uuid
+                    .as_ref()
+                    .is_some_and(|uuid| !present.contains(&**uuid))
+            };
             if let Some(card) = standing.card.as_deref().filter(is_missing) {
-                missing.entry(ids::node_of(&standing.place)).or_default().push((subject, card));
+                missing
+                    .entry(ids::node_of(&standing.place))
+                    .or_default()
+                    .push((subject, card));
             }
         }
         let of_node = move |node: &Inventory| {
@@ -47,18 +71,23 @@ impl Ledger {
                 it.kind == DeviceKind::Gpu || !has_cards || self.0.contains_key(&subjects[0])
             });
             for &(subject, card) in missing.get(&*node.node).into_iter().flatten() {
-                match rows
-                    .iter_mut()
-                    .find(|row| row.0.kind == DeviceKind::Gpu && row.0.pci_address == card.pci_address)
-                {
+                match rows.iter_mut().find(|row| {
+                    row.0.kind == DeviceKind::Gpu && row.0.pci_address == card.pci_address
+                }) {
                     Some((tenant, subjects)) => {
                         subjects.extend(tenant.uuid.is_none().then(|| subject.clone()))
                     }
                     None => {
-                        let place =
-                            card.pci_address.as_ref().or(card.uuid.as_ref()).map_or("", String::as_str);
+                        let place = card
+                            .pci_address
+                            .as_ref()
+                            .or(card.uuid.as_ref())
+                            .map_or("", String::as_str);
                         rows.push((
-                            Device { id: format!("{}/{place}", node.node), ..card.clone() },
+                            Device {
+                                id: format!("{}/{place}", node.node),
+                                ..card.clone()
+                            },
                             vec![subject.clone()],
                         ));
                     }
@@ -71,13 +100,30 @@ impl Ledger {
 
     /// With their culprits as they are called now, and no acknowledgement that is over.
     fn faults(&self, subject: &str, place: &str, now: &str) -> Vec<Fault> {
-        let mut faults = self.0.get(subject).map(|it| it.faults.clone()).unwrap_or_default();
+        let mut faults = self
+            .0
+            .get(subject)
+            .map(|it| it.faults.clone())
+            .unwrap_or_default();
         // A node's fault does not go with a card into another box.
-        faults.retain(|it| it.finding.nodes.iter().all(|node| node == ids::node_of(place)));
+        faults.retain(|it| {
+            it.finding
+                .nodes
+                .iter()
+                .all(|node| node == ids::node_of(place))
+        });
         for Fault { finding, .. } in &mut faults {
-            if let Some(then) = finding.devices.first().filter(|_| place.contains("/gpu")).cloned() {
-                let commands =
-                    finding.open.iter_mut().flat_map(|open| &mut open.retest).chain(&mut finding.replay);
+            if let Some(then) = finding
+                .devices
+                .first()
+                .filter(|_| place.contains("/gpu"))
+                .cloned()
+            {
+                let commands = finding
+                    .open
+                    .iter_mut()
+                    .flat_map(|open| &mut open.retest)
+                    .chain(&mut finding.replay);
                 commands.for_each(|it| {
                     *it = format!("{it} ")
                         .replace(&format!(" {then} "), &format!(" {place} "))
@@ -106,28 +152,44 @@ impl Ledger {
                 let part = device.id.rsplit('/').next().unwrap_or("");
                 let before = faults.len();
                 faults.extend(
-                    subjects.iter().flat_map(|it| self.faults(it, &device.id, &now)).map(|it| (it, part)),
+                    subjects
+                        .iter()
+                        .flat_map(|it| self.faults(it, &device.id, &now))
+                        .map(|it| (it, part)),
                 );
                 let is_known = |it: &String| self.0.get(it).is_some_and(|it| it.tested.is_some());
                 untested += usize::from(faults.len() == before && !subjects.iter().any(is_known));
             }
             let sound = faults.is_empty() && untested == 0;
             faults.retain(|it| !is_silenced(&it.0.finding));
-            let condemns = |Fault { finding, verdict, .. }: &Fault| {
+            let condemns = |Fault {
+                                finding, verdict, ..
+                            }: &Fault| {
                 (*verdict, finding.cause, finding.confidence)
                     == (Verdict::Fail, Cause::Hardware, Confidence::Confirmed)
             };
             faults.sort_by_key(|it| (!condemns(&it.0), it.0.verdict));
             let (verdict, summary) = match (faults.first(), untested) {
                 (Some((worst, part)), _) => {
-                    let more = (faults.len() > 1).then(|| format!(", and {} more", faults.len() - 1));
-                    (worst.verdict, format!("{part} {}{}", worst.finding.code, more.unwrap_or_default()))
+                    let more =
+                        (faults.len() > 1).then(|| format!(", and {} more", faults.len() - 1));
+                    (
+                        worst.verdict,
+                        format!("{part} {}{}", worst.finding.code, more.unwrap_or_default()),
+                    )
                 }
-                (None, 0) if sound => (Verdict::Pass, format!("{} passed", count(rows.len(), "device"))),
+                (None, 0) if sound => (
+                    Verdict::Pass,
+                    format!("{} passed", count(rows.len(), "device")),
+                ),
                 (None, 0) => (Verdict::Pass, "its findings are silenced".into()),
-                (None, _) => (Verdict::Untested, format!("{} never tested", count(untested, "device"))),
+                (None, _) => (
+                    Verdict::Untested,
+                    format!("{} never tested", count(untested, "device")),
+                ),
             };
-            let (condemned, simulated) = (faults.iter().any(|it| condemns(&it.0)), node.simulated());
+            let (condemned, simulated) =
+                (faults.iter().any(|it| condemns(&it.0)), node.simulated());
             NodeVerdict {
                 node: node.node.clone(),
                 verdict: verdict.to_string(),
@@ -141,19 +203,35 @@ impl Ledger {
     }
 
     /// `nodes` are all that the fleet has, and `is_wanted` says which of them to tell of.
-    pub fn report(&self, nodes: &[Inventory], is_wanted: impl Fn(&Inventory) -> bool, now_ms: u64) -> Report {
+    pub fn report(
+        &self,
+        nodes: &[Inventory],
+        is_wanted: impl Fn(&Inventory) -> bool,
+        now_ms: u64,
+    ) -> Report {
         let (now, mut all, mut devices, mut summaries) =
             (timestamp(now_ms), Vec::new(), Vec::new(), Vec::new());
-        let mut nodes: Vec<_> = nodes.iter().zip(self.rows(nodes)).filter(|it| is_wanted(it.0)).collect();
+        let mut nodes: Vec<_> = nodes
+            .iter()
+            .zip(self.rows(nodes))
+            .filter(|it| is_wanted(it.0))
+            .collect();
         nodes.sort_by(|left, right| hostlist::compare(&left.0.node, &right.0.node));
         let (simulated, mut excluded) = (nodes.iter().any(|it| it.0.simulated()), Vec::new());
         for (node, rows) in nodes {
-            let (mut faults, mut verdict) =
-                (self.faults(&subject_of_node(&node.node), &node.node, &now), Verdict::Pass);
+            let (mut faults, mut verdict) = (
+                self.faults(&subject_of_node(&node.node), &node.node, &now),
+                Verdict::Pass,
+            );
             for (mut device, subjects) in rows {
-                let own: Vec<_> = subjects.iter().flat_map(|it| self.faults(it, &device.id, &now)).collect();
+                let own: Vec<_> = subjects
+                    .iter()
+                    .flat_map(|it| self.faults(it, &device.id, &now))
+                    .collect();
                 let worst = own.iter().min_by_key(|fault| fault.verdict);
-                device.tested = subjects.iter().find_map(|it| self.0.get(it)?.tested.clone());
+                device.tested = subjects
+                    .iter()
+                    .find_map(|it| self.0.get(it)?.tested.clone());
                 (device.verdict, device.reason) = match (worst, &device.tested) {
                     (Some(fault), _) => (fault.verdict, Some(fault.finding.code.clone())),
                     (None, Some(_)) => (Verdict::Pass, None),
@@ -163,11 +241,15 @@ impl Ledger {
                 faults.extend(own);
                 devices.push(device);
             }
-            let is_grave = |fault: &Fault| fault.verdict <= Verdict::Suspect && !is_silenced(&fault.finding);
+            let is_grave =
+                |fault: &Fault| fault.verdict <= Verdict::Suspect && !is_silenced(&fault.finding);
             excluded.extend(faults.iter().any(is_grave).then_some(&node.node));
             summaries.push(Node {
                 name: node.node.clone(),
-                verdict: faults.iter().map(|fault| fault.verdict).fold(verdict, Verdict::min),
+                verdict: faults
+                    .iter()
+                    .map(|fault| fault.verdict)
+                    .fold(verdict, Verdict::min),
                 labels: node.labels.clone(),
                 driver: known(node.driver_version()),
                 infiniband_ports: None,
@@ -175,7 +257,8 @@ impl Ledger {
             });
             all.extend(faults);
         }
-        let (acknowledged, mut findings): (Vec<_>, Vec<_>) = joined(all).into_iter().partition(is_silenced);
+        let (acknowledged, mut findings): (Vec<_>, Vec<_>) =
+            joined(all).into_iter().partition(is_silenced);
         findings.extend(never_tested(&devices, summaries.is_empty()));
         Report {
             simulated,
@@ -193,7 +276,10 @@ impl Ledger {
 }
 
 fn is_silenced(finding: &Finding) -> bool {
-    finding.open.as_ref().is_some_and(|open| open.acknowledgement.is_some())
+    finding
+        .open
+        .as_ref()
+        .is_some_and(|open| open.acknowledgement.is_some())
 }
 
 fn some_of<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> Option<(String, String)> {
@@ -204,10 +290,17 @@ fn some_of<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> Option<(Str
 fn never_tested(devices: &[Device], has_no_node: bool) -> Option<Finding> {
     if has_no_node {
         let next_step = "Run `fleetctl burn-in --nodes all`.";
-        return Some(codes::NEVER_TESTED.finding(Confidence::Confirmed, "No node is known yet.", next_step));
+        return Some(codes::NEVER_TESTED.finding(
+            Confidence::Confirmed,
+            "No node is known yet.",
+            next_step,
+        ));
     }
-    let (some, nodes) =
-        some_of(devices.iter().filter(|it| it.reason.as_deref() == Some(codes::NEVER_TESTED.id)))?;
+    let (some, nodes) = some_of(
+        devices
+            .iter()
+            .filter(|it| it.reason.as_deref() == Some(codes::NEVER_TESTED.id)),
+    )?;
     Some(codes::NEVER_TESTED.finding(
         Confidence::Confirmed,
         format!("No burn-in has tested {some} of {nodes}."),
@@ -216,7 +309,13 @@ fn never_tested(devices: &[Device], has_no_node: bool) -> Option<Finding> {
 }
 
 fn not_tested(devices: &[Device]) -> Vec<String> {
-    let partly = devices.iter().filter(|it| it.tested.as_ref().is_some_and(|tested| !tested.every_test));
-    let partly = some_of(partly).map(|(some, nodes)| format!("what --tests left out, on {some} of {nodes}"));
-    partly.into_iter().chain(["whatever each run's own report lists".into()]).collect()
+    let partly = devices
+        .iter()
+        .filter(|it| it.tested.as_ref().is_some_and(|tested| !tested.every_test));
+    let partly =
+        some_of(partly).map(|(some, nodes)| format!("what --tests left out, on {some} of {nodes}"));
+    partly
+        .into_iter()
+        .chain(["whatever each run's own report lists".into()])
+        .collect()
 }

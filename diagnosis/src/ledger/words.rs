@@ -8,8 +8,8 @@ use fleet_proto::{BurnInSpec, CardEvent, Inventory, ReproduceSpec, Run, Test, id
 
 use super::{Fault, Rigour, is_mere_absence, state, subject_of, subject_of_node};
 use crate::{
-    Cause, Confidence, Device, DeviceKind, Evidence, Finding, Meanings, Open, Report, Tested, TrialOutcome,
-    Verdict, codes, timestamp,
+    Cause, Confidence, Device, DeviceKind, Evidence, Finding, Meanings, Open, Report, Tested,
+    TrialOutcome, Verdict, codes, timestamp,
 };
 
 /// What the rules need for a comparison.
@@ -18,10 +18,17 @@ pub const ENOUGH_PEERS: usize = 4;
 const CLEAN_TRIALS: usize = 10;
 const ENOUGH_NODES: usize = 3;
 const LONGEST_TEXT: usize = 600;
-const OF_THE_SUITE: [codes::Code; 3] =
-    [codes::DIFFERS_FROM_SPEC, codes::BELOW_SPEC, codes::HOTTER_THAN_PEERS];
+const OF_THE_SUITE: [codes::Code; 3] = [
+    codes::DIFFERS_FROM_SPEC,
+    codes::BELOW_SPEC,
+    codes::HOTTER_THAN_PEERS,
+];
 /// They are the environment's, but show only under load.
-const OF_A_LOAD: [codes::Code; 3] = [codes::ROOM_TOO_HOT, codes::HELD_BACK_TOGETHER, codes::BELOW_RATING];
+const OF_A_LOAD: [codes::Code; 3] = [
+    codes::ROOM_TOO_HOT,
+    codes::HELD_BACK_TOGETHER,
+    codes::BELOW_RATING,
+];
 
 pub struct Word {
     pub(super) subject: String,
@@ -39,10 +46,24 @@ pub struct Word {
 impl Word {
     fn of_node(name: &str, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
         let (subject, place) = (subject_of_node(name), name.into());
-        Self { subject, place, verdict, rigour, faults, tested: None, card: None, time: String::new() }
+        Self {
+            subject,
+            place,
+            verdict,
+            rigour,
+            faults,
+            tested: None,
+            card: None,
+            time: String::new(),
+        }
     }
 
-    fn of_device(device: &Device, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
+    fn of_device(
+        device: &Device,
+        verdict: Option<Verdict>,
+        rigour: Rigour,
+        faults: Vec<Fault>,
+    ) -> Self {
         let (tests, errors, coverage, telemetry, health, control_for) = Default::default();
         let card = (!faults.is_empty()).then(|| {
             Box::new(Device {
@@ -56,42 +77,74 @@ impl Word {
                 ..device.clone()
             })
         });
-        Self { subject: subject_of(device), card, ..Self::of_node(&device.id, verdict, rigour, faults) }
+        Self {
+            subject: subject_of(device),
+            card,
+            ..Self::of_node(&device.id, verdict, rigour, faults)
+        }
     }
 }
 
 fn bits(tests: impl IntoIterator<Item = Test>) -> u64 {
-    tests.into_iter().fold(0, |bits, test| bits | 1 << test as u32)
+    tests
+        .into_iter()
+        .fold(0, |bits, test| bits | 1 << test as u32)
 }
 
 fn open(seed: &str, unix_ms: u64, run: Option<u64>, retest: Option<String>) -> Option<Open> {
     let id = hex(&sha256(format!("{unix_ms} {run:?} {seed}").as_bytes())[..6]);
-    Some(Open { id, since: timestamp(unix_ms), run, retest, acknowledgement: None })
+    Some(Open {
+        id,
+        since: timestamp(unix_ms),
+        run,
+        retest,
+        acknowledgement: None,
+    })
 }
 
 /// Those without which a job's fault may not show.
 fn options(spec: &ReproduceSpec) -> String {
-    let flags = [(spec.heat, "--heat"), (spec.compare_output, "--compare-output"), (spec.hang, "--hang")];
-    let mut words: Vec<String> = flags.into_iter().filter(|it| it.0).map(|it| it.1.into()).collect();
+    let flags = [
+        (spec.heat, "--heat"),
+        (spec.compare_output, "--compare-output"),
+        (spec.hang, "--hang"),
+    ];
+    let mut words: Vec<String> = flags
+        .into_iter()
+        .filter(|it| it.0)
+        .map(|it| it.1.into())
+        .collect();
     words.extend((spec.gpus > 1).then(|| format!("--gpus={}", spec.gpus)));
     words.extend((spec.timeout_ms > 0).then(|| format!("--timeout={}ms", spec.timeout_ms)));
-    words.extend(spec.vary.iter().map(|it| format!("--vary={}={}", it.name, it.values.join(","))));
-    if words.is_empty() { String::new() } else { format!(" {}", command_line(&words)) }
+    words.extend(
+        spec.vary
+            .iter()
+            .map(|it| format!("--vary={}={}", it.name, it.values.join(","))),
+    );
+    if words.is_empty() {
+        String::new()
+    } else {
+        format!(" {}", command_line(&words))
+    }
 }
 
 /// Each of its subjects keeps a copy, which must not grow with their number.
 fn brief(finding: &Finding) -> Finding {
-    let (mut finding, cut) = (finding.clone(), |text: &mut String| *text = shorten(text, LONGEST_TEXT));
-    finding
-        .evidence
-        .retain(|_| finding.cause == Cause::Hardware || finding.devices.len() + finding.nodes.len() == 1);
+    let (mut finding, cut) = (finding.clone(), |text: &mut String| {
+        *text = shorten(text, LONGEST_TEXT)
+    });
+    finding.evidence.retain(|_| {
+        finding.cause == Cause::Hardware || finding.devices.len() + finding.nodes.len() == 1
+    });
     finding
         .evidence
         .iter_mut()
         .map(|it| &mut it.text)
         .chain([&mut finding.summary, &mut finding.next_step])
         .for_each(cut);
-    finding.replay.take_if(|command| command.len() > LONGEST_TEXT);
+    finding
+        .replay
+        .take_if(|command| command.len() > LONGEST_TEXT);
     finding
 }
 
@@ -104,7 +157,11 @@ struct Index<'a> {
 
 impl<'a> Index<'a> {
     fn new(run: &Run, report: &'a Report) -> Self {
-        let mut index = Self { bare: Vec::new(), blaming: HashMap::new(), first_with_code: HashMap::new() };
+        let mut index = Self {
+            bare: Vec::new(),
+            blaming: HashMap::new(),
+            first_with_code: HashMap::new(),
+        };
         for (number, finding) in report.findings.iter().enumerate() {
             let culprits = || finding.devices.iter().chain(&finding.nodes);
             culprits().for_each(|name| index.blaming.entry(name).or_default().push(number));
@@ -112,8 +169,15 @@ impl<'a> Index<'a> {
             let retest = match (run.reproduce(), culprits().count()) {
                 (Some(spec), _) => {
                     let suspects = culprits().cloned().collect::<Vec<_>>().join(",");
-                    let command = spec.job.as_ref().map(|job| command_line(&job.command)).unwrap_or_default();
-                    format!("fleetctl reproduce --suspect {suspects}{} -- {command}", options(spec))
+                    let command = spec
+                        .job
+                        .as_ref()
+                        .map(|job| command_line(&job.command))
+                        .unwrap_or_default();
+                    format!(
+                        "fleetctl reproduce --suspect {suspects}{} -- {command}",
+                        options(spec)
+                    )
                 }
                 (None, 1 | 2) => {
                     let only = culprits().cloned().collect::<Vec<_>>().join(",");
@@ -121,9 +185,17 @@ impl<'a> Index<'a> {
                 }
                 (None, _) => format!("fleetctl burn-in --retest {}", run.id),
             };
-            let (ended_ms, seed) = (run.ended_unix_ms.unwrap_or(run.started_unix_ms), number.to_string());
+            let (ended_ms, seed) = (
+                run.ended_unix_ms.unwrap_or(run.started_unix_ms),
+                number.to_string(),
+            );
             let open = open(&seed, ended_ms, Some(run.id), Some(retest));
-            index.bare.push(Finding { devices: Vec::new(), nodes: Vec::new(), open, ..brief(finding) });
+            index.bare.push(Finding {
+                devices: Vec::new(),
+                nodes: Vec::new(),
+                open,
+                ..brief(finding)
+            });
         }
         index
     }
@@ -132,18 +204,35 @@ impl<'a> Index<'a> {
         let name = name.to_owned();
         let numbers = self.blaming.get(&*name).into_iter().flatten();
         numbers.map(move |&number| match name.contains('/') {
-            true => Finding { devices: vec![name.clone()], ..self.bare[number].clone() },
-            false => Finding { nodes: vec![name.clone()], ..self.bare[number].clone() },
+            true => Finding {
+                devices: vec![name.clone()],
+                ..self.bare[number].clone()
+            },
+            false => Finding {
+                nodes: vec![name.clone()],
+                ..self.bare[number].clone()
+            },
         })
     }
 
     /// A device may have its verdict from a finding that blames its node, or no one.
     fn about(&self, device: &Device) -> Vec<Finding> {
         let mut findings: Vec<_> = self.blaming(&device.id).collect();
-        if let Some(code) = device.reason.as_ref().filter(|code| findings.iter().all(|it| it.code != **code))
+        if let Some(code) = device
+            .reason
+            .as_ref()
+            .filter(|code| findings.iter().all(|it| it.code != **code))
         {
-            let of_no_one = || self.first_with_code.get(&**code).map(|&number| self.bare[number].clone());
-            findings.extend(self.blaming(&device.node).find(|it| it.code == *code).or_else(of_no_one));
+            let of_no_one = || {
+                self.first_with_code
+                    .get(&**code)
+                    .map(|&number| self.bare[number].clone())
+            };
+            findings.extend(
+                self.blaming(&device.node)
+                    .find(|it| it.code == *code)
+                    .or_else(of_no_one),
+            );
         }
         findings
     }
@@ -157,47 +246,87 @@ pub fn words_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Word
         _ => Vec::new(),
     };
     let time = timestamp(run.started_unix_ms);
-    words.into_iter().map(|word| Word { time: time.clone(), ..word }).collect()
+    words
+        .into_iter()
+        .map(|word| Word {
+            time: time.clone(),
+            ..word
+        })
+        .collect()
 }
 
 /// What it takes to clear a finding that a test of that rigour gave.
 fn fault(finding: Finding, verdict: Verdict, given: &Rigour, failed_tests: u64) -> Fault {
     let mut needs = Rigour {
-        suite: given.suite.clone().filter(|_| OF_THE_SUITE.iter().any(|code| code.id == finding.code)),
-        peers: if crate::needs_peers(&finding.code) { given.peers.min(ENOUGH_PEERS) } else { 0 },
+        suite: given
+            .suite
+            .clone()
+            .filter(|_| OF_THE_SUITE.iter().any(|code| code.id == finding.code)),
+        peers: if crate::needs_peers(&finding.code) {
+            given.peers.min(ENOUGH_PEERS)
+        } else {
+            0
+        },
         neighbours: match () {
             () if finding.code == codes::LINK_DAMAGES_COPIES.id => 2,
             () if finding.nodes.is_empty() => 0,
             () => given.neighbours,
         },
-        nodes: if crate::needs_majority(&finding.code) { given.nodes.min(ENOUGH_NODES) } else { 0 },
+        nodes: if crate::needs_majority(&finding.code) {
+            given.nodes.min(ENOUGH_NODES)
+        } else {
+            0
+        },
         whole_node: given.whole_node && !finding.nodes.is_empty() && !is_mere_absence(&finding),
         ..Rigour::default()
     };
     if finding.cause == Cause::Hardware || OF_A_LOAD.iter().any(|code| code.id == finding.code) {
         let shown = Some(given.tests & failed_tests).filter(|&tests| tests != 0);
-        (needs.tests, needs.budget_seconds) =
-            (shown.unwrap_or(given.tests & !bits([Test::Retention])), given.budget_seconds);
+        (needs.tests, needs.budget_seconds) = (
+            shown.unwrap_or(given.tests & !bits([Test::Retention])),
+            given.budget_seconds,
+        );
     }
     let verdict = if finding.cause == Cause::Hardware {
         verdict.min(Verdict::Suspect)
     } else {
         verdict.max(Verdict::Suspect)
     };
-    Fault { finding, verdict, needs, logged: None }
+    Fault {
+        finding,
+        verdict,
+        needs,
+        logged: None,
+    }
 }
 
 fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) -> Vec<Word> {
     let time = timestamp(run.ended_unix_ms.unwrap_or(run.started_unix_ms));
-    let tested = Tested { run: run.id, time, suite: spec.suite.clone(), every_test: spec.is_whole_suite() };
-    let was_loaded = |device: &&Device| device.kind == DeviceKind::Gpu && device.verdict != Verdict::Untested;
+    let tested = Tested {
+        run: run.id,
+        time,
+        suite: spec.suite.clone(),
+        every_test: spec.is_whole_suite(),
+    };
+    let was_loaded =
+        |device: &&Device| device.kind == DeviceKind::Gpu && device.verdict != Verdict::Untested;
     let mut of_model = HashMap::<_, usize>::new();
-    report.devices.iter().filter(was_loaded).for_each(|it| *of_model.entry(&it.model).or_default() += 1);
+    report
+        .devices
+        .iter()
+        .filter(was_loaded)
+        .for_each(|it| *of_model.entry(&it.model).or_default() += 1);
     let only: HashSet<_> = spec.only.iter().collect();
-    let mut by_node: HashMap<_, _> =
-        report.devices.chunk_by(|left, right| left.node == right.node).map(|it| (&it[0].node, it)).collect();
+    let mut by_node: HashMap<_, _> = report
+        .devices
+        .chunk_by(|left, right| left.node == right.node)
+        .map(|it| (&it[0].node, it))
+        .collect();
 
-    let nodes = by_node.values().filter(|devices| devices.iter().any(|it| was_loaded(&it))).count();
+    let nodes = by_node
+        .values()
+        .filter(|devices| devices.iter().any(|it| was_loaded(&it)))
+        .count();
 
     let mut words = Vec::new();
     for node in &report.nodes {
@@ -214,41 +343,87 @@ fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) 
             job: None,
         };
         for device in devices {
-            let failed =
-                || bits(device.tests.iter().filter(|it| it.wrong > 0).filter_map(|it| it.name.parse().ok()));
+            let failed = || {
+                bits(
+                    device
+                        .tests
+                        .iter()
+                        .filter(|it| it.wrong > 0)
+                        .filter_map(|it| it.name.parse().ok()),
+                )
+            };
             // Its node may lack cuBLAS, or have an agent that is too old for a test.
             let has_run = |test: &Test| device.tests.iter().any(|it| it.name == test.name());
             let left_out = bits(Test::all().filter(|test| !test.is_basic() && !has_run(test)));
-            let given = Rigour { tests: given.tests & !left_out, ..given.clone() };
-            let faults =
-                index.about(device).into_iter().map(|it| fault(it, device.verdict, &given, failed()));
+            let given = Rigour {
+                tests: given.tests & !left_out,
+                ..given.clone()
+            };
+            let faults = index
+                .about(device)
+                .into_iter()
+                .map(|it| fault(it, device.verdict, &given, failed()));
             let faults: Vec<_> = faults.collect();
             // Only a card that it loaded counts among its peers.
-            let given = Rigour { peers: peers(device), ..given };
+            let given = Rigour {
+                peers: peers(device),
+                ..given
+            };
             // A card that its node's fault kept from passing has had no test of its own.
-            let has_own_verdict = faults.is_empty() || faults.iter().any(|it| it.finding.nodes.is_empty());
-            let tested =
-                Some(tested.clone()).filter(|_| device.verdict != Verdict::Untested && has_own_verdict);
-            words.push(Word { tested, ..Word::of_device(device, Some(device.verdict), given, faults) });
+            let has_own_verdict =
+                faults.is_empty() || faults.iter().any(|it| it.finding.nodes.is_empty());
+            let tested = Some(tested.clone())
+                .filter(|_| device.verdict != Verdict::Untested && has_own_verdict);
+            words.push(Word {
+                tested,
+                ..Word::of_device(device, Some(device.verdict), given, faults)
+            });
         }
         let faults = index.blaming(&node.name).filter(|it| !is_mere_absence(it));
         // The node's verdict may be that of a card which has nothing to do with the finding.
         let fails_for = |code: &String| {
-            let mut failed = devices.iter().filter(|it| it.verdict == Verdict::Fail).peekable();
+            let mut failed = devices
+                .iter()
+                .filter(|it| it.verdict == Verdict::Fail)
+                .peekable();
             failed.peek().is_none() || failed.any(|it| it.reason.as_ref() == Some(code))
         };
-        let verdict = |it: &Finding| if fails_for(&it.code) { node.verdict } else { Verdict::Suspect };
-        let faults =
-            faults.map(|it| (verdict(&it), it)).map(|(verdict, it)| fault(it, verdict, &given, 0)).collect();
-        let was_tested = !devices.is_empty() && devices.iter().all(|it| it.verdict != Verdict::Untested);
-        words.push(Word::of_node(&node.name, was_tested.then_some(Verdict::Pass), given, faults));
+        let verdict = |it: &Finding| {
+            if fails_for(&it.code) {
+                node.verdict
+            } else {
+                Verdict::Suspect
+            }
+        };
+        let faults = faults
+            .map(|it| (verdict(&it), it))
+            .map(|(verdict, it)| fault(it, verdict, &given, 0))
+            .collect();
+        let was_tested =
+            !devices.is_empty() && devices.iter().all(|it| it.verdict != Verdict::Untested);
+        words.push(Word::of_node(
+            &node.name,
+            was_tested.then_some(Verdict::Pass),
+            given,
+            faults,
+        ));
     }
     words
 }
 
-fn of_trials(spec: &ReproduceSpec, evidence: &Evidence, report: &Report, index: &Index<'_>) -> Vec<Word> {
-    let rigour =
-        Rigour { job: report.job.as_ref().map(|job| job.name.clone() + &options(spec)), ..Rigour::default() };
+fn of_trials(
+    spec: &ReproduceSpec,
+    evidence: &Evidence,
+    report: &Report,
+    index: &Index<'_>,
+) -> Vec<Word> {
+    let rigour = Rigour {
+        job: report
+            .job
+            .as_ref()
+            .map(|job| job.name.clone() + &options(spec)),
+        ..Rigour::default()
+    };
     let (mut passes, mut failed) = (HashMap::<_, usize>::new(), HashSet::new());
     for trial in &report.trials {
         let node = trial.devices.first().map(|id| ids::node_of(id));
@@ -265,21 +440,36 @@ fn of_trials(spec: &ReproduceSpec, evidence: &Evidence, report: &Report, index: 
         let fault = |finding: Finding| {
             let is_sure = finding.confidence == Confidence::Confirmed;
             Fault {
-                verdict: if is_sure { Verdict::Fail } else { Verdict::Suspect },
+                verdict: if is_sure {
+                    Verdict::Fail
+                } else {
+                    Verdict::Suspect
+                },
                 needs: rigour.clone(),
                 logged: None,
                 finding,
             }
         };
-        index.blaming(name).filter(|it| it.cause == Cause::Hardware).map(fault).collect()
+        index
+            .blaming(name)
+            .filter(|it| it.cause == Cause::Hardware)
+            .map(fault)
+            .collect()
     };
     let mut words = Vec::new();
     for (name, node) in evidence.nodes.iter().filter(|(name, _)| {
-        passes.contains_key(name.as_str()) || index.blaming.keys().any(|it| ids::node_of(it) == *name)
+        passes.contains_key(name.as_str())
+            || index.blaming.keys().any(|it| ids::node_of(it) == *name)
     }) {
-        words.push(Word::of_node(name, verdict(name), rigour.clone(), faults(name)));
-        let of_card =
-            |card: &Device| Word::of_device(card, verdict(&card.id), rigour.clone(), faults(&card.id));
+        words.push(Word::of_node(
+            name,
+            verdict(name),
+            rigour.clone(),
+            faults(name),
+        ));
+        let of_card = |card: &Device| {
+            Word::of_device(card, verdict(&card.id), rigour.clone(), faults(&card.id))
+        };
         words.extend(state::devices(&node.inventory).iter().map(of_card));
     }
     words
@@ -290,18 +480,32 @@ pub fn word_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<Word> {
     let meaning = Meanings::built_in()
         .get(&event.code)
         .filter(|_| event.kind() == fleet_proto::card_event::Kind::Fault)?;
-    let card = state::devices(inventory).into_iter().find(|it| it.id == event.device)?;
+    let card = state::devices(inventory)
+        .into_iter()
+        .find(|it| it.id == event.device)?;
     let retest = Some(format!("fleetctl burn-in --only {}", card.id));
     let finding = Finding {
         next_step: meaning.next_step.replace("NODE", &card.node),
-        open: open(&format!("{} {}", event.uuid, event.code), event.unix_ms, None, retest),
-        ..meaning.finding(Confidence::Confirmed).on_device(&card.id).citing([event.text.clone()])
+        open: open(
+            &format!("{} {}", event.uuid, event.code),
+            event.unix_ms,
+            None,
+            retest,
+        ),
+        ..meaning
+            .finding(Confidence::Confirmed)
+            .on_device(&card.id)
+            .citing([event.text.clone()])
     };
-    let tests = bits(Test::all().filter(|test| test.is_basic())) & !bits([Test::Retention, Test::Peer]);
+    let tests =
+        bits(Test::all().filter(|test| test.is_basic())) & !bits([Test::Retention, Test::Peer]);
     let faults = vec![Fault {
         finding,
         verdict: Verdict::Suspect,
-        needs: Rigour { tests, ..Rigour::default() },
+        needs: Rigour {
+            tests,
+            ..Rigour::default()
+        },
         logged: Some(timestamp(event.unix_ms)),
     }];
     Some(Word::of_device(&card, None, Rigour::default(), faults))

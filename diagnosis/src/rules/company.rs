@@ -40,16 +40,24 @@ pub enum Factors {
 impl Factors {
     fn of<'a>(self, node: &'a Inventory, gpu: &'a Gpu) -> impl Iterator<Item = (&'a str, &'a str)> {
         let versions = [("driver", node.driver_version()), ("vbios", &gpu.vbios)];
-        let versions = versions.into_iter().filter(move |_| self == Self::LabelsAndVersions);
+        let versions = versions
+            .into_iter()
+            .filter(move |_| self == Self::LabelsAndVersions);
         // A label may say the same.
-        let versions =
-            versions.filter(|&(name, value)| node.labels.get(name).is_none_or(|label| label != value));
-        node.labels.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(versions)
+        let versions = versions
+            .filter(|&(name, value)| node.labels.get(name).is_none_or(|label| label != value));
+        node.labels
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_str()))
+            .chain(versions)
     }
 }
 
 fn spans_nodes(cards: &[&Target<'_>]) -> bool {
-    cards.len() >= FEWEST_ACROSS_NODES && cards.iter().any(|card| card.node.name() != cards[0].node.name())
+    cards.len() >= FEWEST_ACROSS_NODES
+        && cards
+            .iter()
+            .any(|card| card.node.name() != cards[0].node.name())
 }
 
 /// Sorts `unwell`, which are in the order of their nodes, by what they share.
@@ -69,17 +77,27 @@ pub fn sort<'t, 'a>(
         return companies;
     }
     if spans_nodes(&unwell) {
-        let loaded =
-            case.evidence.nodes.values().filter(|node| node.attempts.iter().any(|it| it.gpu().is_some()));
-        let cards = loaded.flat_map(|node| node.inventory.gpus.iter().map(|gpu| (&node.inventory, gpu)));
+        let loaded = case
+            .evidence
+            .nodes
+            .values()
+            .filter(|node| node.attempts.iter().any(|it| it.gpu().is_some()));
+        let cards =
+            loaded.flat_map(|node| node.inventory.gpus.iter().map(|gpu| (&node.inventory, gpu)));
         let all: Vec<_> = cards.filter(|(_, gpu)| is_like(gpu)).collect();
         // A factor that nearly all cards share explains nothing.
         if 10 * unwell.len() < 9 * all.len() {
             companies = by_best_factor(&unwell, &all, factors);
         }
-        let explained: HashSet<_> = companies.iter().flat_map(|it| &it.cards).map(|card| &card.id).collect();
+        let explained: HashSet<_> = companies
+            .iter()
+            .flat_map(|it| &it.cards)
+            .map(|card| &card.id)
+            .collect();
         unwell.retain(|card| !explained.contains(&card.id));
-        let others = all.len().saturating_sub(companies.iter().map(|it| it.among).sum());
+        let others = all
+            .len()
+            .saturating_sub(companies.iter().map(|it| it.among).sum());
         if spans_nodes(&unwell) && 2 * unwell.len() > others {
             companies.push(Company {
                 shared: Shared::Run,
@@ -88,22 +106,42 @@ pub fn sort<'t, 'a>(
             });
         }
     }
-    let by_node: HashMap<_, _> = case.nodes().map(|(node, targets)| (node.name(), targets)).collect();
+    let by_node: HashMap<_, _> = case
+        .nodes()
+        .map(|(node, targets)| (node.name(), targets))
+        .collect();
     let has_no_witness = |card: &&Target<'_>| {
         let is_neighbour = |other: &&Target<'_>| {
             other.id != card.id
                 && other.gpu.as_ref().is_some_and(&is_like)
                 && other.attempts().next().is_some()
         };
-        let mut neighbours = by_node[card.node.name()].iter().filter(is_neighbour).peekable();
+        let mut neighbours = by_node[card.node.name()]
+            .iter()
+            .filter(is_neighbour)
+            .peekable();
         neighbours.peek().is_some() && !neighbours.any(|other| does_better(other, card))
     };
     for cards in unwell.chunk_by(|left, right| left.node.name() == right.node.name()) {
-        let among = cards[0].node.inventory.gpus.iter().filter(|gpu| is_like(gpu)).count();
+        let among = cards[0]
+            .node
+            .inventory
+            .gpus
+            .iter()
+            .filter(|gpu| is_like(gpu))
+            .count();
         if cards.len() > 1 && 2 * cards.len() > among {
-            companies.push(Company { shared: Shared::Node, cards: cards.into(), among });
+            companies.push(Company {
+                shared: Shared::Node,
+                cards: cards.into(),
+                among,
+            });
         } else if cards.iter().all(has_no_witness) {
-            companies.push(Company { shared: Shared::PerhapsNode, cards: cards.into(), among });
+            companies.push(Company {
+                shared: Shared::PerhapsNode,
+                cards: cards.into(),
+                among,
+            });
         } else {
             companies.extend(cards.iter().map(|&card| Company {
                 shared: Shared::Nothing,
@@ -128,7 +166,11 @@ fn by_best_factor<'t, 'a>(
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &card in unwell {
-        for factor in card.gpu.iter().flat_map(|gpu| factors.of(&card.node.inventory, gpu)) {
+        for factor in card
+            .gpu
+            .iter()
+            .flat_map(|gpu| factors.of(&card.node.inventory, gpu))
+        {
             groups.entry(factor).or_default().push(card);
         }
     }
@@ -155,7 +197,11 @@ fn by_best_factor<'t, 'a>(
 
 impl Company<'_, '_> {
     pub fn nodes(&self) -> Vec<String> {
-        let names: BTreeSet<_> = self.cards.iter().map(|card| card.node.name().to_owned()).collect();
+        let names: BTreeSet<_> = self
+            .cards
+            .iter()
+            .map(|card| card.node.name().to_owned())
+            .collect();
         names.into_iter().collect()
     }
 

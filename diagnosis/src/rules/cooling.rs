@@ -14,7 +14,10 @@ const NEAR_TARGET_C: f32 = 8.0;
 
 /// Whether a sound card of its sort sits at its thermal cap under load.
 fn is_built_to_throttle(gpu: &Gpu, attempt: &Attempt) -> bool {
-    let peak_c = attempt.telemetry.temperature_c.map_or(f32::MAX, |heat| heat.max);
+    let peak_c = attempt
+        .telemetry
+        .temperature_c
+        .map_or(f32::MAX, |heat| heat.max);
     // An agent of the first release reads neither the top clock nor the target.
     let is_unknown = gpu.max_sm_clock_mhz.is_none();
     match gpu.target_c {
@@ -47,27 +50,43 @@ fn slowed(gpu: &Gpu, attempt: &Attempt) -> Option<String> {
 fn trouble(card: &Target<'_>) -> Option<(Code, String)> {
     let gpu = card.gpu.as_ref()?;
     if let Some(ending) = card.ended(Kind::TooHot) {
-        let shutdown =
-            gpu.shutdown_c.map(|celsius| format!("; it shuts down at {celsius} C")).unwrap_or_default();
+        let shutdown = gpu
+            .shutdown_c
+            .map(|celsius| format!("; it shuts down at {celsius} C"))
+            .unwrap_or_default();
         let summary = format!(
             "The card reached its thermal limit, and {}{shutdown}. Its tests were cut short.",
             ending.detail
         );
         return Some((codes::OVERHEATS, summary));
     }
-    card.attempts().find_map(|attempt| slowed(gpu, attempt)).map(|summary| (codes::SLOWED_BY_HEAT, summary))
+    card.attempts()
+        .find_map(|attempt| slowed(gpu, attempt))
+        .map(|summary| (codes::SLOWED_BY_HEAT, summary))
 }
 
 fn readings(attempt: &Attempt) -> Option<String> {
     let all = &attempt.telemetry;
     let heat = all.temperature_c?;
-    let mut line = format!("from {:.0} C to {:.0} C within {:.0} s", heat.min, heat.max, attempt.seconds());
-    line.extend(
-        clock_lost_percent(attempt).map(|percent| format!(", which cost {percent:.0}% of its clock")),
+    let mut line = format!(
+        "from {:.0} C to {:.0} C within {:.0} s",
+        heat.min,
+        heat.max,
+        attempt.seconds()
     );
-    line.extend(all.max_memory_temperature_c.map(|celsius| format!("; its memory reached {celsius} C")));
+    line.extend(
+        clock_lost_percent(attempt)
+            .map(|percent| format!(", which cost {percent:.0}% of its clock")),
+    );
+    line.extend(
+        all.max_memory_temperature_c
+            .map(|celsius| format!("; its memory reached {celsius} C")),
+    );
     line.extend(all.fan_percent.map(|fan| {
-        format!("; the fan read up to {:.0}%, which is its intended speed and not its real one", fan.max)
+        format!(
+            "; the fan read up to {:.0}%, which is its intended speed and not its real one",
+            fan.max
+        )
     }));
     Some(line)
 }
@@ -80,47 +99,79 @@ fn of_card(card: &Target<'_>) -> Option<Judgement> {
         card.node.name()
     );
     let finding = code.finding(Confidence::Confirmed, summary, next_step);
-    Some(Judgement::of_device(card, finding.citing(card.attempts().filter_map(readings)), Verdict::Suspect))
+    Some(Judgement::of_device(
+        card,
+        finding.citing(card.attempts().filter_map(readings)),
+        Verdict::Suspect,
+    ))
 }
 
 fn of_company(company: &Company<'_, '_>, another_node_is_cool: bool) -> Judgement {
     let nodes = hostlist::fold(company.nodes());
-    let what = format!("{} overheated or were throttled by heat.", company.describe());
+    let what = format!(
+        "{} overheated or were throttled by heat.",
+        company.describe()
+    );
     let (finding, verdict) = match company.shared {
         Shared::Node if another_node_is_cool => {
             let summary = format!("{what} Other nodes stayed cool, so that is this box.");
             let next_step = format!(
                 "Replace no card. Check the fans, filters and airflow of {nodes}, then test it again."
             );
-            (codes::NODE_TOO_HOT.finding(Confidence::Likely, summary, next_step), Verdict::Suspect)
+            (
+                codes::NODE_TOO_HOT.finding(Confidence::Likely, summary, next_step),
+                Verdict::Suspect,
+            )
         }
         Shared::Node => {
-            let summary =
-                format!("{what} That is the box or its room, and no cool node was tested to tell which.");
+            let summary = format!(
+                "{what} That is the box or its room, and no cool node was tested to tell which."
+            );
             let next_step = format!(
                 "Replace no card. Check the air that {nodes} takes in, then its fans and filters, and test it again."
             );
-            (codes::NODE_TOO_HOT.finding(Confidence::Possible, summary, next_step), Verdict::Suspect)
+            (
+                codes::NODE_TOO_HOT.finding(Confidence::Possible, summary, next_step),
+                Verdict::Suspect,
+            )
         }
         Shared::PerhapsNode => {
-            let summary =
-                format!("{what} No other card of it finished a test, to tell a hot card from a hot box.");
+            let summary = format!(
+                "{what} No other card of it finished a test, to tell a hot card from a hot box."
+            );
             let next_step = format!(
                 "Replace no card. Check the fans, heat sinks and airflow of {nodes}, then test it again."
             );
-            (codes::NODE_TOO_HOT.finding(Confidence::Possible, summary, next_step), Verdict::Suspect)
+            (
+                codes::NODE_TOO_HOT.finding(Confidence::Possible, summary, next_step),
+                Verdict::Suspect,
+            )
         }
         _ => {
             let summary = format!(
                 "{what} So many at once share a cause: the air of their room or rack, or their coolant."
             );
-            let next_step =
-                format!("Replace no card. Check the cooling that {nodes} share, then test them again.");
-            (codes::ROOM_TOO_HOT.finding(Confidence::Likely, summary, next_step), Verdict::Untested)
+            let next_step = format!(
+                "Replace no card. Check the cooling that {nodes} share, then test them again."
+            );
+            (
+                codes::ROOM_TOO_HOT.finding(Confidence::Likely, summary, next_step),
+                Verdict::Untested,
+            )
         }
     };
-    let line = |card: &&Target<'_>| Some(format!("{}: {}", card.id, card.attempts().find_map(readings)?));
-    let finding = Finding { nodes: company.nodes(), follows: company.follows(), ..finding };
+    let line = |card: &&Target<'_>| {
+        Some(format!(
+            "{}: {}",
+            card.id,
+            card.attempts().find_map(readings)?
+        ))
+    };
+    let finding = Finding {
+        nodes: company.nodes(),
+        follows: company.follows(),
+        ..finding
+    };
     Judgement {
         finding: finding.citing(company.cards.iter().filter_map(line)),
         verdict,
@@ -129,20 +180,35 @@ fn of_company(company: &Company<'_, '_>, another_node_is_cool: bool) -> Judgemen
 }
 
 pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
-    let hot: Vec<_> = case.targets.iter().filter(|card| trouble(card).is_some()).collect();
-    let is_cool = |card: &Target<'_>| card.gpu.is_some() && card.is_sound() && trouble(card).is_none();
-    let cool_nodes: Vec<_> = case.nodes().filter(|(_, cards)| cards.iter().any(is_cool)).take(2).collect();
+    let hot: Vec<_> = case
+        .targets
+        .iter()
+        .filter(|card| trouble(card).is_some())
+        .collect();
+    let is_cool =
+        |card: &Target<'_>| card.gpu.is_some() && card.is_sound() && trouble(card).is_none();
+    let cool_nodes: Vec<_> = case
+        .nodes()
+        .filter(|(_, cards)| cards.iter().any(is_cool))
+        .take(2)
+        .collect();
     let judge = |company: Company<'_, '_>| match company.shared {
         Shared::Nothing => of_card(company.cards[0]),
         _ => {
             let own_node = company.cards[0].node.name();
-            Some(of_company(&company, cool_nodes.iter().any(|(node, _)| node.name() != own_node)))
+            Some(of_company(
+                &company,
+                cool_nodes.iter().any(|(node, _)| node.name() != own_node),
+            ))
         }
     };
     let stayed_cool = |other: &Target<'_>, _: &Target<'_>| {
         other.ended(Kind::Completed).is_some() && trouble(other).is_none()
     };
-    company::sort(case, hot, Factors::Labels, |_| true, stayed_cool).into_iter().filter_map(judge).collect()
+    company::sort(case, hot, Factors::Labels, |_| true, stayed_cool)
+        .into_iter()
+        .filter_map(judge)
+        .collect()
 }
 
 #[cfg(test)]
@@ -151,10 +217,26 @@ mod tests {
 
     #[test]
     fn heat_makes_a_card_suspect_only_when_the_card_itself_says_so() {
-        check("a/gpu0 too-hot; a/gpu1 ok", "overheats a/gpu0", "suspect pass");
-        check("a/gpu0 slowed:40; a/gpu1 slowed:2", "slowed-by-heat a/gpu0", "suspect pass");
-        check("a/gpu0 capped:600; a/gpu1 capped:1500", "slowed-by-heat a/gpu0", "suspect pass");
-        check("a/gpu0 bit:64 too-hot", "overheats a/gpu0; error-not-confirmed a/gpu0", "suspect");
+        check(
+            "a/gpu0 too-hot; a/gpu1 ok",
+            "overheats a/gpu0",
+            "suspect pass",
+        );
+        check(
+            "a/gpu0 slowed:40; a/gpu1 slowed:2",
+            "slowed-by-heat a/gpu0",
+            "suspect pass",
+        );
+        check(
+            "a/gpu0 capped:600; a/gpu1 capped:1500",
+            "slowed-by-heat a/gpu0",
+            "suspect pass",
+        );
+        check(
+            "a/gpu0 bit:64 too-hot",
+            "overheats a/gpu0; error-not-confirmed a/gpu0",
+            "suspect",
+        );
     }
 
     #[test]
@@ -168,18 +250,34 @@ mod tests {
 
     #[test]
     fn only_a_card_at_its_own_target_may_sit_at_its_thermal_cap() {
-        check("a/gpu0 h100 capped:1700; a/gpu1 h100", "slowed-by-heat a/gpu0", "suspect pass");
+        check(
+            "a/gpu0 h100 capped:1700; a/gpu1 h100",
+            "slowed-by-heat a/gpu0",
+            "suspect pass",
+        );
         check("a/gpu0 target:83 peak:83 capped:1500", "", "pass");
-        check("a/gpu0 target:83 peak:65 capped:1500", "slowed-by-heat a/gpu0", "suspect");
+        check(
+            "a/gpu0 target:83 peak:65 capped:1500",
+            "slowed-by-heat a/gpu0",
+            "suspect",
+        );
     }
 
     #[test]
     fn a_hot_box_is_told_from_a_hot_rack_and_a_hot_room() {
         let node = |name: &str, state: &str| format!("{name}/gpu0 {state}; {name}/gpu1 {state}");
-        let fleet =
-            |nodes: &[(&str, &str)]| nodes.iter().map(|it| node(it.0, it.1)).collect::<Vec<_>>().join("; ");
-        let one_box =
-            check(&fleet(&[("a", "too-hot"), ("b", "ok")]), "node-too-hot a", "suspect suspect pass pass");
+        let fleet = |nodes: &[(&str, &str)]| {
+            nodes
+                .iter()
+                .map(|it| node(it.0, it.1))
+                .collect::<Vec<_>>()
+                .join("; ")
+        };
+        let one_box = check(
+            &fleet(&[("a", "too-hot"), ("b", "ok")]),
+            "node-too-hot a",
+            "suspect suspect pass pass",
+        );
         assert_eq!(one_box.findings[0].confidence, crate::Confidence::Likely);
         check(
             &fleet(&[("a", "too-hot"), ("b", "slowed:40")]),
@@ -195,7 +293,10 @@ mod tests {
             ("e", "rack:3"),
         ];
         let verdicts = [["untested"; 4].join(" "), ["pass"; 6].join(" ")].join(" ");
-        assert_eq!(check(&fleet(&racks), "room-too-hot a b", &verdicts).findings[0].follows, ["rack"]);
+        assert_eq!(
+            check(&fleet(&racks), "room-too-hot a b", &verdicts).findings[0].follows,
+            ["rack"]
+        );
         check(
             "a/gpu0 too-hot; a/gpu1 ok; b/gpu0 too-hot; b/gpu1 ok; c/gpu0 too-hot; c/gpu1 ok",
             "overheats a/gpu0; overheats b/gpu0; overheats c/gpu0",

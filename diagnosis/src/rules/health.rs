@@ -30,8 +30,12 @@ struct Device<'c, 'a> {
 type Word = Option<(Finding, Verdict)>;
 
 pub fn apply<'a>(case: &Case<'a>, target: &Target<'a>) -> Vec<Judgement> {
-    let attempts: Vec<_> =
-        target.node.attempts.iter().filter(|attempt| attempt.task.device() == target.id).collect();
+    let attempts: Vec<_> = target
+        .node
+        .attempts
+        .iter()
+        .filter(|attempt| attempt.task.device() == target.id)
+        .collect();
     let device = Device {
         case,
         target,
@@ -41,56 +45,90 @@ pub fn apply<'a>(case: &Case<'a>, target: &Target<'a>) -> Vec<Judgement> {
         node: target.node.name(),
         place: whereabouts(target),
     };
-    let mut words: Vec<_> = [device.beyond_repair(), device.uncorrected()].into_iter().flatten().collect();
+    let mut words: Vec<_> = [device.beyond_repair(), device.uncorrected()]
+        .into_iter()
+        .flatten()
+        .collect();
     let has_failed = !words.is_empty();
     words.extend(device.corrected());
     words.extend(device.repair_due().filter(|_| !has_failed));
-    words.extend([device.replays(), device.nvlink_errors(), device.slowdown()].into_iter().flatten());
+    words.extend(
+        [device.replays(), device.nvlink_errors(), device.slowdown()]
+            .into_iter()
+            .flatten(),
+    );
     if target.gpu.is_none() {
-        words.iter_mut().for_each(|(finding, _)| finding.component = Some(Component::HostMemory));
+        words
+            .iter_mut()
+            .for_each(|(finding, _)| finding.component = Some(Component::HostMemory));
     }
 
-    let lines: Vec<_> = device.attempts.iter().flat_map(|attempt| &attempt.clues).collect();
+    let lines: Vec<_> = device
+        .attempts
+        .iter()
+        .flat_map(|attempt| &attempt.clues)
+        .collect();
     words.extend(logged::apply(target, &lines).filter(|_| !has_failed));
     if words.is_empty() {
         words.extend(device.recovery());
     }
     if let Some((first, _)) = words.first_mut() {
-        *first = first.clone().citing(lines.iter().map(|clue| clue.text.clone()));
+        *first = first
+            .clone()
+            .citing(lines.iter().map(|clue| clue.text.clone()));
     }
-    words.into_iter().map(|(finding, verdict)| Judgement::of_device(target, finding, verdict)).collect()
+    words
+        .into_iter()
+        .map(|(finding, verdict)| Judgement::of_device(target, finding, verdict))
+        .collect()
 }
 
 fn during(seconds: f64) -> String {
-    format!("in {}", fleet_proto::text::duration((seconds.max(1.0) as u64).saturating_mul(1000)))
+    format!(
+        "in {}",
+        fleet_proto::text::duration((seconds.max(1.0) as u64).saturating_mul(1000))
+    )
 }
 
 impl Device<'_, '_> {
     fn rise(&self, counter: fn(&Health) -> Option<u64>) -> u64 {
-        self.attempts.iter().filter_map(|attempt| attempt.rise(counter)).fold(0, u64::saturating_add)
+        self.attempts
+            .iter()
+            .filter_map(|attempt| attempt.rise(counter))
+            .fold(0, u64::saturating_add)
     }
 
     fn beyond_repair(&self) -> Word {
         let pages = self.health.retired_pages.unwrap_or(0);
         let reason = match self.health {
-            Health { remap_failed: Some(true), .. } => "It has run out of spare rows".into(),
-            Health { unrepairable_memory: Some(true), .. } => {
-                "The driver calls its memory unrepairable".into()
-            }
-            Health { sram_threshold_exceeded: Some(true), .. } => {
-                "Its on-chip SRAM is past the threshold of uncorrectable errors".into()
-            }
+            Health {
+                remap_failed: Some(true),
+                ..
+            } => "It has run out of spare rows".into(),
+            Health {
+                unrepairable_memory: Some(true),
+                ..
+            } => "The driver calls its memory unrepairable".into(),
+            Health {
+                sram_threshold_exceeded: Some(true),
+                ..
+            } => "Its on-chip SRAM is past the threshold of uncorrectable errors".into(),
             _ if pages >= MOST_RETIRED_PAGES => format!("It has retired {pages} pages"),
             _ => return None,
         };
         let summary = format!("{reason}, which meets NVIDIA's criterion for replacement.");
         let next_step = format!("Drain {} and replace {}.", self.node, self.place);
-        Some((codes::MEMORY_BEYOND_REPAIR.finding(Confidence::Confirmed, summary, next_step), Verdict::Fail))
+        Some((
+            codes::MEMORY_BEYOND_REPAIR.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Fail,
+        ))
     }
 
     fn uncorrected(&self) -> Word {
-        let errors = Some(self.rise(|health| health.ecc_uncorrected)).filter(|&errors| errors > 0)?;
-        let summary = format!("Its count of uncorrectable memory errors rose by {errors} during the test.");
+        let errors =
+            Some(self.rise(|health| health.ecc_uncorrected)).filter(|&errors| errors > 0)?;
+        let summary =
+            format!("Its count of uncorrectable memory errors rose by {errors} during the test.");
         let Self { node, place, .. } = self;
         let next_step = match self.target.gpu {
             Some(_) => format!(
@@ -98,18 +136,27 @@ impl Device<'_, '_> {
             ),
             None => format!("Drain {node}. Replace the module that EDAC names."),
         };
-        Some((codes::ECC_FAILED.finding(Confidence::Confirmed, summary, next_step), Verdict::Fail))
+        Some((
+            codes::ECC_FAILED.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Fail,
+        ))
     }
 
     fn corrected(&self) -> Word {
         let limits = self.case.thresholds();
-        let hours = if limits.corrected_errors_by_rate { (self.seconds / HOUR_S).max(1.0) } else { 1.0 };
+        let hours = if limits.corrected_errors_by_rate {
+            (self.seconds / HOUR_S).max(1.0)
+        } else {
+            1.0
+        };
         let errors = self.rise(|health| health.ecc_corrected);
         if (errors as f64) < limits.corrected_errors.max(1) as f64 * hours {
             return None;
         }
-        let summary =
-            format!("ECC corrected {errors} errors {}. The results were right.", during(self.seconds));
+        let summary = format!(
+            "ECC corrected {errors} errors {}. The results were right.",
+            during(self.seconds)
+        );
         let next_step = match self.target.gpu {
             Some(_) => format!(
                 "Reset {}, so that it retires weak cells, and test it again. If this recurs, run NVIDIA's field diagnostic.",
@@ -120,40 +167,62 @@ impl Device<'_, '_> {
                     .into()
             }
         };
-        Some((codes::ECC_RISING.finding(Confidence::Confirmed, summary, next_step), Verdict::Suspect))
+        Some((
+            codes::ECC_RISING.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Suspect,
+        ))
     }
 
     fn repair_due(&self) -> Word {
         let summary = match self.health {
-            Health { repair_pending: Some(true), .. } => {
-                "It has found bad memory, and waits for a reset to retire it."
-            }
-            Health { part_repair_pending: Some(true), .. } => {
+            Health {
+                repair_pending: Some(true),
+                ..
+            } => "It has found bad memory, and waits for a reset to retire it.",
+            Health {
+                part_repair_pending: Some(true),
+                ..
+            } => {
                 "It has found a bad memory channel or TPC, and waits for a reset to bring in a spare."
             }
             _ => return None,
         };
         let next_step = format!("Reset {}, and test it again.", self.place);
-        Some((codes::MEMORY_REPAIR_DUE.finding(Confidence::Confirmed, summary, next_step), Verdict::Suspect))
+        Some((
+            codes::MEMORY_REPAIR_DUE.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Suspect,
+        ))
     }
 
     fn replays(&self) -> Word {
         let limits = self.case.thresholds();
         // A link of which nothing is known gets the allowance of the fastest.
-        let generation = self.health.pcie_generation.or(self.health.pcie_max_generation).unwrap_or(u32::MAX);
-        let lanes = self.health.pcie_width.or(self.health.pcie_max_width).unwrap_or(16);
+        let generation = self
+            .health
+            .pcie_generation
+            .or(self.health.pcie_max_generation)
+            .unwrap_or(u32::MAX);
+        let lanes = self
+            .health
+            .pcie_width
+            .or(self.health.pcie_max_width)
+            .unwrap_or(16);
         let bits = 1e9 * ratings::pcie_gigatransfers(generation) * f64::from(lanes) * self.seconds;
         let allowed = match limits.pcie_replays_by_rate {
             true => (bits / BITS_A_REPLAY).ceil().max(REPLAYS_ALWAYS_ALLOWED) as u64,
             false => limits.pcie_replays.saturating_sub(1),
         };
-        let replays = Some(self.rise(|health| health.pcie_replays)).filter(|&replays| replays > allowed)?;
+        let replays =
+            Some(self.rise(|health| health.pcie_replays)).filter(|&replays| replays > allowed)?;
         let summary = format!(
             "Its PCIe link replayed {replays} packets {}, where {allowed} are allowed.",
             during(self.seconds)
         );
         let next_step = format!("Reseat {} and its riser.", self.place);
-        Some((codes::PCIE_REPLAYS.finding(Confidence::Confirmed, summary, next_step), Verdict::Suspect))
+        Some((
+            codes::PCIE_REPLAYS.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Suspect,
+        ))
     }
 
     fn nvlink_errors(&self) -> Word {
@@ -182,33 +251,51 @@ impl Device<'_, '_> {
             "Reset the cards of {} and test again. If this recurs, have the bridge or the baseboard serviced.",
             self.node
         );
-        Some((codes::NVLINK_ERRORS.finding(Confidence::Confirmed, summary, next_step), Verdict::Suspect))
+        Some((
+            codes::NVLINK_ERRORS.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Suspect,
+        ))
     }
 
     fn slowdown(&self) -> Word {
         let mut windows = self.attempts.iter().map(|attempt| attempt.telemetry);
-        let all = windows.find(|all| throttling::lasts(all.other_slowdown_readings, all.readings))?;
+        let all =
+            windows.find(|all| throttling::lasts(all.other_slowdown_readings, all.readings))?;
         let summary = format!(
             "The hardware halved its clocks or worse in {} of {} readings, and named neither heat nor the power brake.",
             all.other_slowdown_readings, all.readings
         );
-        let next_step =
-            format!("Check the power cables and the cooling of {}, then test it again.", self.place);
-        Some((codes::HARDWARE_SLOWDOWN.finding(Confidence::Likely, summary, next_step), Verdict::Suspect))
+        let next_step = format!(
+            "Check the power cables and the cooling of {}, then test it again.",
+            self.place
+        );
+        Some((
+            codes::HARDWARE_SLOWDOWN.finding(Confidence::Likely, summary, next_step),
+            Verdict::Suspect,
+        ))
     }
 
     /// Where a test went wrong too, that says more.
     fn recovery(&self) -> Word {
         const REBOOTS: [u32; 2] = [2, 7];
-        let action = self.health.recovery_action.filter(|&action| action != 0 && self.target.is_sound())?;
+        let action = self
+            .health
+            .recovery_action
+            .filter(|&action| action != 0 && self.target.is_sound())?;
         let next_step = match REBOOTS.contains(&action) {
             true => format!("Reboot {}, and test it again.", self.node),
-            false => format!("Drain {}, reset {}, and test it again.", self.node, self.place),
+            false => format!(
+                "Drain {}, reset {}, and test it again.",
+                self.node, self.place
+            ),
         };
         let summary = format!(
             "Its tests passed, but the driver asks for recovery action {action} before it is used. `nvidia-smi -q` names it."
         );
-        Some((codes::RECOVERY_NEEDED.finding(Confidence::Confirmed, summary, next_step), Verdict::Untested))
+        Some((
+            codes::RECOVERY_NEEDED.finding(Confidence::Confirmed, summary, next_step),
+            Verdict::Untested,
+        ))
     }
 }
 
@@ -218,7 +305,11 @@ mod tests {
 
     #[test]
     fn only_a_rise_during_the_test_counts() {
-        check("a/gpu0 corrected:3; a/gpu1 corrected:500", "ecc-rising a/gpu1", "pass suspect");
+        check(
+            "a/gpu0 corrected:3; a/gpu1 corrected:500",
+            "ecc-rising a/gpu1",
+            "pass suspect",
+        );
         check(
             "a/gpu0 uncorrected:1 crashed; a/host uncorrected:1",
             "ecc-failed a/gpu0; ecc-failed a/host",
@@ -234,10 +325,15 @@ mod tests {
             "ecc-rising a/gpu1",
             "pass suspect",
         );
-        let gen5 =
-            format!("a/gpu0 {soak} generation:5 replays:7000; a/gpu1 {soak} generation:5 replays:7500");
+        let gen5 = format!(
+            "a/gpu0 {soak} generation:5 replays:7000; a/gpu1 {soak} generation:5 replays:7500"
+        );
         check(&gen5, "pcie-replays a/gpu1", "pass suspect");
-        check(&format!("a/gpu0 {soak} generation:4 replays:7000"), "pcie-replays a/gpu0", "suspect");
+        check(
+            &format!("a/gpu0 {soak} generation:4 replays:7000"),
+            "pcie-replays a/gpu0",
+            "suspect",
+        );
         check(
             "a/gpu0 minutes:1 generation:3 replays:80; a/gpu1 minutes:1 generation:5 replays:81",
             "pcie-replays a/gpu1",

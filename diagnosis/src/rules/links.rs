@@ -14,7 +14,10 @@ fn wholly_wrong(attempt: &Attempt) -> bool {
 }
 
 fn account(attempt: &Attempt) -> String {
-    let (total, way) = (attempt.total(), attempt.coverage.as_ref().map_or("", |it| &it.code_path));
+    let (total, way) = (
+        attempt.total(),
+        attempt.coverage.as_ref().map_or("", |it| &it.code_path),
+    );
     format!(
         "{}, {way}: {} of {} wrong",
         attempt.task.devices.join(" and "),
@@ -24,10 +27,11 @@ fn account(attempt: &Attempt) -> String {
 }
 
 pub fn apply(node: &NodeEvidence, targets: &[Target<'_>]) -> Vec<Judgement> {
-    let bad = node
-        .links(targets)
-        .into_iter()
-        .filter(|link| link.attempts.iter().any(|attempt| attempt.total().wrong > 0));
+    let bad = node.links(targets).into_iter().filter(|link| {
+        link.attempts
+            .iter()
+            .any(|attempt| attempt.total().wrong > 0)
+    });
     let (blocked, damaged): (Vec<_>, Vec<_>) = bad.partition(|link| wholly_wrong(link.attempts[0]));
     let mut judgements = Vec::new();
     if !blocked.is_empty() {
@@ -46,13 +50,20 @@ pub fn apply(node: &NodeEvidence, targets: &[Target<'_>]) -> Vec<Judgement> {
             node,
             finding,
             Verdict::Untested,
-            blocked.iter().flat_map(|link| link.ends.map(|end| end.id.clone())).collect(),
+            blocked
+                .iter()
+                .flat_map(|link| link.ends.map(|end| end.id.clone()))
+                .collect(),
         ));
     }
     for link in damaged {
         let (devices, recurred) = (
             link.ends.map(|end| end.id.clone()).to_vec(),
-            link.attempts.iter().filter(|it| it.total().wrong > 0).count() > 1,
+            link.attempts
+                .iter()
+                .filter(|it| it.total().wrong > 0)
+                .count()
+                > 1,
         );
         let (confidence, again) = if recurred {
             (Confidence::Confirmed, "in a new process too")
@@ -70,7 +81,11 @@ pub fn apply(node: &NodeEvidence, targets: &[Target<'_>]) -> Vec<Judgement> {
             .finding(confidence, summary, next_step)
             .citing(link.attempts.iter().map(|it| account(it)));
         judgements.push(Judgement {
-            finding: Finding { devices: devices.clone(), follows: vec!["device".into()], ..finding },
+            finding: Finding {
+                devices: devices.clone(),
+                follows: vec!["device".into()],
+                ..finding
+            },
             verdict: Verdict::Suspect,
             devices,
         });

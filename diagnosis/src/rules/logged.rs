@@ -15,7 +15,11 @@ fn verdict(clue: &Clue, meaning: &Meaning) -> Verdict {
         // These count errors that were corrected.
         None => meaning.serious_from.is_none(),
     };
-    if fails { Verdict::Fail } else { Verdict::Suspect }
+    if fails {
+        Verdict::Fail
+    } else {
+        Verdict::Suspect
+    }
 }
 
 /// Of the gravest line that blames the device.
@@ -26,7 +30,10 @@ pub fn apply(target: &Target<'_>, lines: &[&Clue]) -> Option<(Finding, Verdict)>
     let judge = |&clue: &&Clue| {
         let alike = lines.iter().filter(|other| other.code == clue.code);
         let count = alike.map(|other| other.count).fold(0, u64::saturating_add);
-        let meaning = Meanings::built_in().of(&Clue { count, ..clue.clone() })?;
+        let meaning = Meanings::built_in().of(&Clue {
+            count,
+            ..clue.clone()
+        })?;
         let is_own = match (meaning.component, &target.gpu) {
             // A card that is lost makes its sound neighbours log errors of their links.
             (Some(Component::Interconnect), Some(_)) => !target.node.has_lost_a_card(),
@@ -37,11 +44,24 @@ pub fn apply(target: &Target<'_>, lines: &[&Clue]) -> Option<(Finding, Verdict)>
         let blames = meaning.role == Weight::Cause && meaning.cause == Cause::Hardware && is_own;
         blames.then(|| (verdict(clue, &meaning), meaning))
     };
-    let (verdict, meaning) = lines.iter().filter_map(judge).min_by_key(|(verdict, _)| *verdict)?;
+    let (verdict, meaning) = lines
+        .iter()
+        .filter_map(judge)
+        .min_by_key(|(verdict, _)| *verdict)?;
     let may_be_the_far_end = meaning.component == Some(Component::Interconnect);
-    let confidence = if may_be_the_far_end { Confidence::Likely } else { Confidence::Confirmed };
+    let confidence = if may_be_the_far_end {
+        Confidence::Likely
+    } else {
+        Confidence::Confirmed
+    };
     let next_step = meaning.next_step.replace("NODE", target.node.name());
-    Some((Finding { next_step, ..meaning.finding(confidence) }, verdict))
+    Some((
+        Finding {
+            next_step,
+            ..meaning.finding(confidence)
+        },
+        verdict,
+    ))
 }
 
 #[cfg(test)]
@@ -50,9 +70,17 @@ mod tests {
 
     #[test]
     fn only_an_xid_that_blames_the_card_counts_and_only_lost_data_fails_it() {
-        check("a/gpu0 xid:45 xid:43 xid:31; a/gpu1 xid:74", "nvlink-failed a/gpu1", "pass suspect");
+        check(
+            "a/gpu0 xid:45 xid:43 xid:31; a/gpu1 xid:74",
+            "nvlink-failed a/gpu1",
+            "pass suspect",
+        );
         check("a/gpu0 xid:63 xid:48", "ecc-uncorrected a/gpu0", "fail");
-        check("a/gpu0 lost; a/gpu1 xid:74", "device-lost a/gpu0", "fail pass");
+        check(
+            "a/gpu0 lost; a/gpu1 xid:74",
+            "device-lost a/gpu0",
+            "fail pass",
+        );
         for xid in [92, 156, 157, 161, 176] {
             assert_eq!(
                 report(&format!("a/gpu0 xid:{xid}")).devices[0].verdict,

@@ -51,12 +51,23 @@ impl<'a> Case<'a> {
     ) -> Self {
         let mut controls = HashMap::new();
         for target in targets {
-            let controlled =
-                |attempt: &'a Attempt| Some((&*attempt.task.stress()?.control_for, (target, attempt)));
-            controls
-                .extend(target.attempts().filter_map(controlled).filter(|(suspect, _)| !suspect.is_empty()));
+            let controlled = |attempt: &'a Attempt| {
+                Some((&*attempt.task.stress()?.control_for, (target, attempt)))
+            };
+            controls.extend(
+                target
+                    .attempts()
+                    .filter_map(controlled)
+                    .filter(|(suspect, _)| !suspect.is_empty()),
+            );
         }
-        Self { run, spec, evidence, targets, controls }
+        Self {
+            run,
+            spec,
+            evidence,
+            targets,
+            controls,
+        }
     }
 
     /// Only names that the coordinator has checked go into it, so it is safe to paste.
@@ -65,12 +76,22 @@ impl<'a> Case<'a> {
         if needs_peers || self.spec.own_suite {
             return format!("fleetctl burn-in --retest {} --only {only}", self.run.id);
         }
-        let tests: Vec<_> = self.spec.tests.iter().map(|plan| plan.test()).map(Test::name).collect();
-        let tests =
-            if self.spec.is_whole_suite() { String::new() } else { format!(" --tests {}", tests.join(",")) };
-        let duration = humantime::format_duration(std::time::Duration::from_millis(self.spec.duration_ms))
-            .to_string()
-            .replace(' ', "");
+        let tests: Vec<_> = self
+            .spec
+            .tests
+            .iter()
+            .map(|plan| plan.test())
+            .map(Test::name)
+            .collect();
+        let tests = if self.spec.is_whole_suite() {
+            String::new()
+        } else {
+            format!(" --tests {}", tests.join(","))
+        };
+        let duration =
+            humantime::format_duration(std::time::Duration::from_millis(self.spec.duration_ms))
+                .to_string()
+                .replace(' ', "");
         format!(
             "fleetctl burn-in --only {only} --suite {}{tests} --duration {duration} --seed {}",
             self.spec.suite, self.spec.seed
@@ -80,7 +101,8 @@ impl<'a> Case<'a> {
     /// Its control, if that stayed clean. One with other software cannot tell the card from its own.
     fn clean_control(&self, target: &Target<'_>) -> Option<&'a Target<'a>> {
         let &(control, attempt) = self.controls.get(&*target.id)?;
-        let is_alike = control.software() == target.software() && control.has_run(&target.tests_in_doubt());
+        let is_alike =
+            control.software() == target.software() && control.has_run(&target.tests_in_doubt());
         (attempt.is_clean() && is_alike).then_some(control)
     }
 
@@ -98,13 +120,26 @@ impl<'a> Case<'a> {
 
 impl Judgement {
     fn of_device(target: &Target<'_>, finding: Finding, verdict: Verdict) -> Self {
-        Self { finding: finding.on_device(&target.id), verdict, devices: vec![target.id.clone()] }
+        Self {
+            finding: finding.on_device(&target.id),
+            verdict,
+            devices: vec![target.id.clone()],
+        }
     }
 
     /// `devices` get the verdict too.
-    fn of_node(node: &NodeEvidence, finding: Finding, verdict: Verdict, devices: Vec<String>) -> Self {
+    fn of_node(
+        node: &NodeEvidence,
+        finding: Finding,
+        verdict: Verdict,
+        devices: Vec<String>,
+    ) -> Self {
         Self {
-            finding: Finding { nodes: vec![node.name().into()], follows: vec!["node".into()], ..finding },
+            finding: Finding {
+                nodes: vec![node.name().into()],
+                follows: vec!["node".into()],
+                ..finding
+            },
             verdict,
             devices,
         }
@@ -114,14 +149,21 @@ impl Judgement {
 /// With the remarks that need no action.
 pub fn apply<'a>(case: &Case<'a>) -> (Vec<Judgement>, Vec<String>) {
     let judged = |judgements: &[Judgement]| {
-        judgements.iter().flat_map(|judged| judged.devices.clone()).collect::<HashSet<_>>()
+        judgements
+            .iter()
+            .flat_map(|judged| judged.devices.clone())
+            .collect::<HashSet<_>>()
     };
     // The hardware's own word needs no other, and one shared cause is a better explanation than several bad cards.
     let (mut judgements, mut notes) = (shared_failure::apply(case), Vec::new());
     let mut explained = judged(&judgements);
     for (node, targets) in case.nodes() {
         judgements.extend(power::apply(node, targets));
-        explained.extend(power::victims(targets).into_iter().map(|card| card.id.clone()));
+        explained.extend(
+            power::victims(targets)
+                .into_iter()
+                .map(|card| card.id.clone()),
+        );
     }
     // Where each card that has failed its retest has its finding.
     let mut confirmed = Vec::new();
@@ -133,18 +175,29 @@ pub fn apply<'a>(case: &Case<'a>) -> (Vec<Judgement>, Vec<String>) {
         if let Some(judgement) = recurrence::apply(case, target).filter(|_| !is_explained) {
             let was_retested = target.gpu.is_some() && target.attempt(Purpose::Retest).is_some();
             confirmed.extend(
-                (judgement.verdict == Verdict::Fail && was_retested).then_some((target, judgements.len())),
+                (judgement.verdict == Verdict::Fail && was_retested)
+                    .then_some((target, judgements.len())),
             );
             judgements.push(judgement);
         }
     }
     judgements.extend(cooling::apply(case));
-    judgements.extend(case.nodes().flat_map(|(node, targets)| links::apply(node, targets)));
-    let unwell = judgements
-        .iter()
-        .filter(|it| it.finding.cause == Cause::Hardware || it.finding.component == Some(Component::Cooling));
-    judgements.extend(peers::apply(case, &unwell.flat_map(|it| it.devices.clone()).collect(), &mut notes));
-    judgements.extend(case.nodes().filter_map(|(node, targets)| wiring::fabric(node, targets)));
+    judgements.extend(
+        case.nodes()
+            .flat_map(|(node, targets)| links::apply(node, targets)),
+    );
+    let unwell = judgements.iter().filter(|it| {
+        it.finding.cause == Cause::Hardware || it.finding.component == Some(Component::Cooling)
+    });
+    judgements.extend(peers::apply(
+        case,
+        &unwell.flat_map(|it| it.devices.clone()).collect(),
+        &mut notes,
+    ));
+    judgements.extend(
+        case.nodes()
+            .filter_map(|(node, targets)| wiring::fabric(node, targets)),
+    );
     judgements.extend(network::apply(case, &mut notes));
     judgements.extend(expectations::apply(case, &mut notes));
     judgements.extend(untested::apply(case, &judged(&judgements)));
@@ -152,15 +205,21 @@ pub fn apply<'a>(case: &Case<'a>) -> (Vec<Judgement>, Vec<String>) {
     // Only now is it known which cards have passed.
     let passed = passed_by_model(case, &judged(&judgements));
     for (card, index) in confirmed {
-        let peers = passed
-            .get(card.model())
-            .map(|&peers| format!(" {} of this model passed.", text::count(peers, "other card")));
+        let peers = passed.get(card.model()).map(|&peers| {
+            format!(
+                " {} of this model passed.",
+                text::count(peers, "other card")
+            )
+        });
         judgements[index].finding.summary.extend(peers);
     }
     for Judgement { finding, .. } in &mut judgements {
         let needs_peers = crate::needs_peers(&finding.code);
         if finding.replay.is_none() && (finding.cause == Cause::Hardware || needs_peers) {
-            finding.replay = Some(case.replay(&[&finding.devices[..], &finding.nodes].concat(), needs_peers));
+            finding.replay = Some(case.replay(
+                &[&finding.devices[..], &finding.nodes].concat(),
+                needs_peers,
+            ));
         }
     }
     (judgements, notes)
@@ -168,7 +227,11 @@ pub fn apply<'a>(case: &Case<'a>) -> (Vec<Judgement>, Vec<String>) {
 
 fn passed_by_model<'a>(case: &Case<'a>, judged: &HashSet<String>) -> HashMap<&'a str, usize> {
     let mut passed = HashMap::new();
-    for target in case.targets.iter().filter(|target| !judged.contains(&target.id)) {
+    for target in case
+        .targets
+        .iter()
+        .filter(|target| !judged.contains(&target.id))
+    {
         *passed.entry(target.model()).or_default() += 1;
     }
     passed
@@ -177,7 +240,11 @@ fn passed_by_model<'a>(case: &Case<'a>, judged: &HashSet<String>) -> HashMap<&'a
 /// "3 cards of n[1-2]".
 pub fn counted(cards: &[&Target<'_>]) -> String {
     let nodes = hostlist::fold(cards.iter().map(|card| card.node.name()));
-    format!("{} of {}", text::count(cards.len(), "card"), text::shorten(&nodes, untested::LONGEST_HOSTLIST))
+    format!(
+        "{} of {}",
+        text::count(cards.len(), "card"),
+        text::shorten(&nodes, untested::LONGEST_HOSTLIST)
+    )
 }
 
 /// The middle one, or the greater of two.
@@ -191,15 +258,24 @@ fn majority<T: Ord + Clone>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort();
     let middle = values.get(values.len() / 2).filter(|_| values.len() >= 3)?;
-    Some(middle.clone()).filter(|middle| 2 * values.iter().filter(|it| *it == middle).count() > values.len())
+    Some(middle.clone())
+        .filter(|middle| 2 * values.iter().filter(|it| *it == middle).count() > values.len())
 }
 
 /// How to find a card in its box.
 fn whereabouts(target: &Target<'_>) -> String {
-    let Some(gpu) = target.gpu.as_ref().filter(|gpu| !gpu.pci_address.is_empty()) else {
+    let Some(gpu) = target
+        .gpu
+        .as_ref()
+        .filter(|gpu| !gpu.pci_address.is_empty())
+    else {
         return target.id.clone();
     };
-    let serial = if gpu.serial.is_empty() { String::new() } else { format!(", serial {}", gpu.serial) };
+    let serial = if gpu.serial.is_empty() {
+        String::new()
+    } else {
+        format!(", serial {}", gpu.serial)
+    };
     match target.slot() {
         Some(slot) => format!("the card in slot {slot} ({}{serial})", gpu.pci_address),
         None => format!("the card at {}{serial}", gpu.pci_address),
@@ -233,13 +309,24 @@ fn account(target: &Target<'_>, attempt: &Attempt) -> String {
         crate::Role::First => "first test".into(),
         other => other.to_string(),
     };
-    format!("{}, {role}: {counts}{}{}", target.id, heat.unwrap_or_default(), ending.unwrap_or_default())
+    format!(
+        "{}, {role}: {counts}{}{}",
+        target.id,
+        heat.unwrap_or_default(),
+        ending.unwrap_or_default()
+    )
 }
 
 fn sentence(text: &str) -> String {
     let mut letters = text.trim_end_matches('.').chars();
     // Names of cards and of calls keep their case.
     let keep = text.starts_with("gpu") || text.starts_with("cu");
-    let first = letters.next().map(|first| if keep { first } else { first.to_ascii_uppercase() });
+    let first = letters.next().map(|first| {
+        if keep {
+            first
+        } else {
+            first.to_ascii_uppercase()
+        }
+    });
     first.into_iter().chain(letters).chain(['.']).collect()
 }

@@ -42,12 +42,20 @@ struct Usual<'a> {
 impl<'a> Usual<'a> {
     /// The kernel numbers adapters as it finds them, so a name means one port only among nodes with as many.
     fn of(nodes: &[&'a NodeEvidence], count: usize, counts: &[usize]) -> Self {
-        let alike = nodes.iter().filter(|node| node.inventory.ports.len() == count);
+        let alike = nodes
+            .iter()
+            .filter(|node| node.inventory.ports.len() == count);
         let mut rates = BTreeMap::<_, Vec<_>>::new();
         for port in alike.flat_map(|node| &node.inventory.ports) {
-            rates.entry(port.name.as_str()).or_default().push(rate(port));
+            rates
+                .entry(port.name.as_str())
+                .or_default()
+                .push(rate(port));
         }
-        let rates = rates.into_iter().map(|(name, rates)| (name, majority(rates))).collect();
+        let rates = rates
+            .into_iter()
+            .map(|(name, rates)| (name, majority(rates)))
+            .collect();
         Self {
             ports_before_loss: ports_before_loss(count, counts),
             is_outnumbered: is_outnumbered(count, counts),
@@ -68,7 +76,10 @@ impl<'a> Usual<'a> {
             let usual = self.rate(port).filter(|&usual| rate(port) < usual)?;
             Some(match port.active {
                 true => {
-                    format!("{} runs at {} Gbit/s, and at {usual} on most nodes", port.name, port.gbit_per_s)
+                    format!(
+                        "{} runs at {} Gbit/s, and at {usual} on most nodes",
+                        port.name, port.gbit_per_s
+                    )
                 }
                 false => format!("{} is down, and up on most nodes", port.name),
             })
@@ -103,10 +114,19 @@ fn is_outnumbered(own: usize, counts: &[usize]) -> bool {
 }
 
 fn errors(case: &Case<'_>, node: &NodeEvidence, port: &Port) -> Option<String> {
-    let later = || node.attempts.iter().flat_map(|attempt| &attempt.ports).filter(|it| it.name == port.name);
-    let errors = later().map(|later| later.errors.saturating_sub(port.errors)).max()?;
-    let losses =
-        later().filter_map(|later| later.link_downs?.checked_sub(port.link_downs?)).max().unwrap_or(0);
+    let later = || {
+        node.attempts
+            .iter()
+            .flat_map(|attempt| &attempt.ports)
+            .filter(|it| it.name == port.name)
+    };
+    let errors = later()
+        .map(|later| later.errors.saturating_sub(port.errors))
+        .max()?;
+    let losses = later()
+        .filter_map(|later| later.link_downs?.checked_sub(port.link_downs?))
+        .max()
+        .unwrap_or(0);
     let allowed = match port.link_downs {
         Some(_) => MOST_ERRORS_AN_HOUR * (case.spec.duration_ms as f64 / HOUR_MS).max(1.0),
         // An agent of the first release counts a lost link among the errors.
@@ -115,7 +135,11 @@ fn errors(case: &Case<'_>, node: &NodeEvidence, port: &Port) -> Option<String> {
     match losses {
         0 => (errors as f64 > allowed)
             .then(|| format!("{} counted {errors} errors during the test", port.name)),
-        _ => Some(format!("{} lost its link {} during the test", port.name, text::count(losses, "time"))),
+        _ => Some(format!(
+            "{} lost its link {} during the test",
+            port.name,
+            text::count(losses, "time")
+        )),
     }
 }
 
@@ -138,7 +162,12 @@ fn judge(case: &Case<'_>, node: &NodeEvidence, usual: &Usual<'_>) -> Option<Judg
         node.name()
     );
     let finding = codes::INFINIBAND_PORT.finding(Confidence::Likely, summary, next_step);
-    Some(Judgement::of_node(node, finding.citing(lines), Verdict::Suspect, Vec::new()))
+    Some(Judgement::of_node(
+        node,
+        finding.citing(lines),
+        Verdict::Suspect,
+        Vec::new(),
+    ))
 }
 
 /// The nodes, by their model and number of cards. Servers of another sort have other adapters.
@@ -147,7 +176,10 @@ fn sorts<'a>(case: &Case<'a>) -> impl Iterator<Item = Vec<&'a NodeEvidence>> {
     for node in case.evidence.nodes.values().filter(|node| node.surveyed) {
         let inventory = &node.inventory;
         let model = inventory.gpus.iter().map(|gpu| &gpu.model).max();
-        sorts.entry((model, inventory.gpus.len().max(inventory.pci_cards.len()))).or_default().push(node);
+        sorts
+            .entry((model, inventory.gpus.len().max(inventory.pci_cards.len())))
+            .or_default()
+            .push(node);
     }
     sorts.into_values()
 }
@@ -186,13 +218,19 @@ pub fn apply(case: &Case<'_>, notes: &mut Vec<String>) -> Vec<Judgement> {
         for node in &nodes {
             let ports = &node.inventory.ports;
             let count = ports.len();
-            let usual = usual_by_count.entry(count).or_insert_with(|| Usual::of(&nodes, count, &counts));
+            let usual = usual_by_count
+                .entry(count)
+                .or_insert_with(|| Usual::of(&nodes, count, &counts));
             judgements.extend(judge(case, node, usual));
-            let may_be_built_so = usual.ports_before_loss.is_none() || was_count_accepted(case, node);
+            let may_be_built_so =
+                usual.ports_before_loss.is_none() || was_count_accepted(case, node);
             if may_be_built_so && usual.is_outnumbered {
                 with_fewer.push(node.name());
             }
-            if ports.iter().any(|port| !port.active && usual.rate(port).is_none()) {
+            if ports
+                .iter()
+                .any(|port| !port.active && usual.rate(port).is_none())
+            {
                 unjudged.push(node.name());
             }
         }
@@ -224,13 +262,19 @@ mod tests {
         let with_one = (0..odd).map(|number| format!("odd{number}/gpu0 ports:1"));
         let with_two = (0..sound).map(|number| format!("sound{number}/gpu0 ports:2"));
         let nodes: Vec<_> = with_one.chain(with_two).collect();
-        check(&nodes.join("; "), findings, &vec!["pass"; nodes.len()].join(" "))
+        check(
+            &nodes.join("; "),
+            findings,
+            &vec!["pass"; nodes.len()].join(" "),
+        )
     }
 
     #[test]
     fn nodes_that_lost_an_adapter_are_named_beside_as_few_sound_ones_as_a_retest_takes() {
         for odd in 1..=4 {
-            let findings: Vec<_> = (0..odd).map(|number| format!("infiniband-port odd{number}")).collect();
+            let findings: Vec<_> = (0..odd)
+                .map(|number| format!("infiniband-port odd{number}"))
+                .collect();
             check_fleet(odd, sound_nodes_needed(odd), &findings.join("; "));
         }
     }
@@ -238,13 +282,25 @@ mod tests {
     #[test]
     fn many_nodes_with_fewer_ports_are_another_build() {
         let report = check_fleet(3, 12, "");
-        assert!(report.notes.concat().contains("InfiniBand ports than odd[0-2]"));
+        assert!(
+            report
+                .notes
+                .concat()
+                .contains("InfiniBand ports than odd[0-2]")
+        );
     }
 
     /// Each node is its name and what follows `ports:`.
     fn check_nodes(nodes: &str, findings: &str) -> crate::Report {
-        let nodes: Vec<_> = nodes.split(", ").map(|node| node.replacen(' ', "/gpu0 ports:", 1)).collect();
-        check(&nodes.join("; "), findings, &vec!["pass"; nodes.len()].join(" "))
+        let nodes: Vec<_> = nodes
+            .split(", ")
+            .map(|node| node.replacen(' ', "/gpu0 ports:", 1))
+            .collect();
+        check(
+            &nodes.join("; "),
+            findings,
+            &vec!["pass"; nodes.len()].join(" "),
+        )
     }
 
     #[test]
@@ -262,19 +318,31 @@ mod tests {
 
     #[test]
     fn each_build_is_held_to_its_own_ports() {
-        check_nodes("a 8, b 8, c 7, x 4, y 4, z 3", "infiniband-port c; infiniband-port z");
-        check_nodes("a 8, b 8, c 8, d 8, x 4, y 4, z 4 port-down", "infiniband-port z");
+        check_nodes(
+            "a 8, b 8, c 7, x 4, y 4, z 3",
+            "infiniband-port c; infiniband-port z",
+        );
+        check_nodes(
+            "a 8, b 8, c 8, d 8, x 4, y 4, z 4 port-down",
+            "infiniband-port z",
+        );
     }
 
     fn accepted(report: &crate::Report) -> Vec<&str> {
-        let accepted = report.nodes.iter().filter(|node| node.infiniband_ports_accepted);
+        let accepted = report
+            .nodes
+            .iter()
+            .filter(|node| node.infiniband_ports_accepted);
         accepted.map(|node| node.name.as_str()).collect()
     }
 
     #[test]
     fn a_number_of_ports_is_accepted_only_when_it_was_compared_and_not_faulted() {
         assert!(accepted(&check_nodes("a 2, b 1", "")).is_empty());
-        assert_eq!(accepted(&check_nodes("a 2, b 2, c 1", "infiniband-port c")), ["a", "b"]);
+        assert_eq!(
+            accepted(&check_nodes("a 2, b 2, c 1", "infiniband-port c")),
+            ["a", "b"]
+        );
         let flapped = check_nodes("a 2, b 2, y 1, z 1 link-downs:1", "infiniband-port z");
         assert_eq!(accepted(&flapped), ["a", "b", "y", "z"]);
     }
@@ -288,8 +356,17 @@ mod tests {
                 accepted_port_counts: [("c".into(), earlier)].into(),
                 ..BurnInSpec::default()
             };
-            let report = crate::judge(&Run { spec: Some(spec.into()), ..Run::default() }, &evidence);
-            report.findings.iter().any(|finding| finding.code == "infiniband-port")
+            let report = crate::judge(
+                &Run {
+                    spec: Some(spec.into()),
+                    ..Run::default()
+                },
+                &evidence,
+            );
+            report
+                .findings
+                .iter()
+                .any(|finding| finding.code == "infiniband-port")
         };
         assert_eq!([4, 7, 8].map(is_named), [true, false, true]);
     }
@@ -297,9 +374,13 @@ mod tests {
     #[test]
     fn a_node_with_no_port_or_of_another_sort_may_be_built_so() {
         let notes = |last: &str| {
-            check(&format!("a/gpu0 ports:2; b/gpu0 ports:2; c/gpu0 {last}"), "", "pass pass pass")
-                .notes
-                .concat()
+            check(
+                &format!("a/gpu0 ports:2; b/gpu0 ports:2; c/gpu0 {last}"),
+                "",
+                "pass pass pass",
+            )
+            .notes
+            .concat()
         };
         assert!(
             notes("ports:0").contains("InfiniBand ports than c")
@@ -309,12 +390,20 @@ mod tests {
 
     #[test]
     fn an_old_agents_errors_may_be_losses_of_the_link() {
-        check("a/gpu0 ports:1 old-ports symbols:1", "infiniband-port a", "pass");
+        check(
+            "a/gpu0 ports:1 old-ports symbols:1",
+            "infiniband-port a",
+            "pass",
+        );
     }
 
     #[test]
     fn a_few_symbol_errors_are_allowed_and_no_loss_of_the_link() {
-        check("a/gpu0 ports:1 symbols:100; b/gpu0 ports:1 symbols:200", "infiniband-port b", "pass pass");
+        check(
+            "a/gpu0 ports:1 symbols:100; b/gpu0 ports:1 symbols:200",
+            "infiniband-port b",
+            "pass pass",
+        );
         check("a/gpu0 ports:1 link-downs:1", "infiniband-port a", "pass");
     }
 }

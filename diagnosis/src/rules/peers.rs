@@ -60,7 +60,10 @@ pub fn apply(case: &Case<'_>, judged: &HashSet<String>, notes: &mut Vec<String>)
 fn with_the_same_limits<'t, 'a>(cards: &[&'t Target<'a>]) -> Vec<Vec<&'t Target<'a>>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &card in cards {
-        let limits = card.gpu.as_ref().map(|gpu| (gpu.power_limit_w, gpu.ecc, gpu.memory_mib, gpu.desktop));
+        let limits = card
+            .gpu
+            .as_ref()
+            .map(|gpu| (gpu.power_limit_w, gpu.ecc, gpu.memory_mib, gpu.desktop));
         groups.entry(limits).or_default().push(card);
     }
     groups.into_values().collect()
@@ -71,7 +74,9 @@ fn hot(case: &Case<'_>, cards: &[&Target<'_>], notes: &mut Vec<String>) -> Vec<J
         let all = card.attempt(Purpose::First)?.telemetry;
         // A card that holds its temperature target is as hot as it was set to be.
         let is_at_target = all.thermal_cap_readings > all.readings / 10;
-        all.temperature_c.filter(|_| !is_at_target).map(|heat| f64::from(heat.max))
+        all.temperature_c
+            .filter(|_| !is_at_target)
+            .map(|heat| f64::from(heat.max))
     };
     let peaks: Vec<f64> = cards.iter().filter_map(|card| peak_c(card)).collect();
     let Some(middle) = median(peaks.clone()).filter(|_| peaks.len() >= FEWEST_CARDS) else {
@@ -81,7 +86,9 @@ fn hot(case: &Case<'_>, cards: &[&Target<'_>], notes: &mut Vec<String>) -> Vec<J
     let limit = case.thresholds().hotter_c;
 
     let mut judgements = Vec::new();
-    let gaps = cards.iter().filter_map(|card| Some((card, peak_c(card)? - middle)));
+    let gaps = cards
+        .iter()
+        .filter_map(|card| Some((card, peak_c(card)? - middle)));
     for (card, gap) in gaps.filter(|(_, gap)| *gap > outlying) {
         let summary = format!(
             "{} ran {gap:.0} C hotter than the {middle:.0} C of its peers, within its limits.",

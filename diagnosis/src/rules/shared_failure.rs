@@ -28,22 +28,30 @@ fn grouped<'a, K: Ord>(
 pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
     let mut judgements = wrong_on_every_unit(case);
     let decided = || {
-        case.targets
-            .iter()
-            .filter(|target| target.is_sound() || (target.first_trouble().is_some() && target.fit_for_load()))
+        case.targets.iter().filter(|target| {
+            target.is_sound() || (target.first_trouble().is_some() && target.fit_for_load())
+        })
     };
     let mut explained = BTreeSet::new();
-    for group in grouped(decided(), |target| (target.gpu.is_some(), target.software(), target.model())) {
+    for group in grouped(decided(), |target| {
+        (target.gpu.is_some(), target.software(), target.model())
+    }) {
         if !all_fail(&group) {
             continue;
         }
         let alike = (group.len() >= TOO_MANY_FOR_CHANCE && !have_faults_of_their_own(&group))
             || same_wrong_value(&group)
             || !group.iter().any(|target| localised(target));
-        let passes_alone =
-            |target: &&Target<'_>| target.attempt(Purpose::Retest).is_some_and(Attempt::is_clean);
-        let in_company =
-            |target: &&Target<'_>| target.attempt(Purpose::Together).is_some_and(|it| it.trouble().is_some());
+        let passes_alone = |target: &&Target<'_>| {
+            target
+                .attempt(Purpose::Retest)
+                .is_some_and(Attempt::is_clean)
+        };
+        let in_company = |target: &&Target<'_>| {
+            target
+                .attempt(Purpose::Together)
+                .is_some_and(|it| it.trouble().is_some())
+        };
         if alike && !(group.iter().all(passes_alone) && group.iter().any(in_company)) {
             judgements.push(on_software(
                 codes::SAME_FAILURE_EVERYWHERE,
@@ -57,7 +65,9 @@ pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
     let cards = decided().filter(|target| target.gpu.is_some() && !explained.contains(&target.id));
     for group in grouped(cards, |target| target.node.name()) {
         let recurs = |target: &&Target<'_>| {
-            target.attempt(Purpose::Retest).is_some_and(|retest| retest.trouble().is_some())
+            target
+                .attempt(Purpose::Retest)
+                .is_some_and(|retest| retest.trouble().is_some())
         };
         let controlled = |target: &&Target<'_>| case.clean_control(target).is_some();
         if all_fail(&group)
@@ -73,15 +83,28 @@ pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
 
 /// One wrong answer from every SM is the software's, unless that software is right on the card's node and on its model.
 fn wrong_on_every_unit(case: &Case<'_>) -> Vec<Judgement> {
-    let detail =
-        |target: &Target<'_>| target.ended(Kind::WrongEverywhere).map(|ending| sentence(&ending.detail));
-    let wrong: Group<'_> = case.targets.iter().filter(|target| detail(target).is_some()).collect();
+    let detail = |target: &Target<'_>| {
+        target
+            .ended(Kind::WrongEverywhere)
+            .map(|ending| sentence(&ending.detail))
+    };
+    let wrong: Group<'_> = case
+        .targets
+        .iter()
+        .filter(|target| detail(target).is_some())
+        .collect();
     if wrong.is_empty() {
         return Vec::new();
     }
-    let sound_cards = || case.targets.iter().filter(|target| target.gpu.is_some() && target.is_sound());
+    let sound_cards = || {
+        case.targets
+            .iter()
+            .filter(|target| target.gpu.is_some() && target.is_sound())
+    };
     let sound_nodes: BTreeSet<_> = sound_cards().map(|card| card.node.name()).collect();
-    let sound_sorts: BTreeSet<_> = sound_cards().map(|card| (card.model(), card.software())).collect();
+    let sound_sorts: BTreeSet<_> = sound_cards()
+        .map(|card| (card.model(), card.software()))
+        .collect();
     let (own, shared): (Group<'_>, Group<'_>) = wrong.into_iter().partition(|card| {
         card.gpu.is_some()
             && sound_nodes.contains(card.node.name())
@@ -89,7 +112,9 @@ fn wrong_on_every_unit(case: &Case<'_>) -> Vec<Judgement> {
     });
 
     let mut judgements = Vec::new();
-    for group in grouped(shared.into_iter(), |target| (target.gpu.is_some(), target.software())) {
+    for group in grouped(shared.into_iter(), |target| {
+        (target.gpu.is_some(), target.software())
+    }) {
         judgements.push(on_software(
             codes::WRONG_ON_EVERY_UNIT,
             &group,
@@ -114,7 +139,10 @@ fn wrong_on_every_unit(case: &Case<'_>) -> Vec<Judgement> {
 
 /// At least half of them keep to a place, or to a bit that is not the others' too.
 fn have_faults_of_their_own(group: &Group<'_>) -> bool {
-    let bits: Vec<_> = group.iter().map(|target| symptom::only_bit(target)).collect();
+    let bits: Vec<_> = group
+        .iter()
+        .map(|target| symptom::only_bit(target))
+        .collect();
     let common_bit = super::majority(bits.iter().copied()).flatten();
     let is_own = |(target, bit): &(&&Target<'_>, &Option<u32>)| {
         recurs_in_place(target) || (bit.is_some() && **bit != common_bit)
@@ -133,13 +161,22 @@ fn localised(target: &Target<'_>) -> bool {
 /// Its retest went wrong at the very address or unit that its first test did.
 pub fn recurs_in_place(target: &Target<'_>) -> bool {
     let places = |attempt: Option<&Attempt>| -> BTreeSet<_> {
-        let place =
-            |sample: &Miscompare| (sample.offset, sample.unit.filter(|_| sample.site() == Site::Compute));
-        attempt.into_iter().flat_map(Attempt::samples).map(place).collect()
+        let place = |sample: &Miscompare| {
+            (
+                sample.offset,
+                sample.unit.filter(|_| sample.site() == Site::Compute),
+            )
+        };
+        attempt
+            .into_iter()
+            .flat_map(Attempt::samples)
+            .map(place)
+            .collect()
     };
     localised(target)
         && !places(target.first_trouble()).is_disjoint(
-            &(&places(target.attempt(Purpose::Retest)) | &places(target.attempt(Purpose::Together))),
+            &(&places(target.attempt(Purpose::Retest))
+                | &places(target.attempt(Purpose::Together))),
         )
 }
 
@@ -149,28 +186,55 @@ fn same_wrong_value(group: &Group<'_>) -> bool {
     let errors = |target: &&Target<'_>| -> BTreeSet<_> {
         let keeps_to_its_sms = recurs_in_place(target);
         let key = |sample: &Miscompare| {
-            let sm = sample.unit.filter(|_| keeps_to_its_sms && sample.site() == Site::Compute);
+            let sm = sample
+                .unit
+                .filter(|_| keeps_to_its_sms && sample.site() == Site::Compute);
             (sample.site, sample.offset, sm, sample.expected ^ sample.got)
         };
-        target.attempts().flat_map(Attempt::samples).map(key).collect()
+        target
+            .attempts()
+            .flat_map(Attempt::samples)
+            .map(key)
+            .collect()
     };
     let all: Vec<_> = group.iter().map(errors).collect();
     let fewest = all.iter().map(BTreeSet::len).min().unwrap_or(0);
-    all.into_iter().reduce(|shared, more| &shared & &more).is_some_and(|shared| 2 * shared.len() > fewest)
+    all.into_iter()
+        .reduce(|shared, more| &shared & &more)
+        .is_some_and(|shared| 2 * shared.len() > fewest)
 }
 
 fn judgement(finding: Finding, group: &Group<'_>, follows: &str, verdict: Verdict) -> Judgement {
-    let accounts = group.iter().flat_map(|target| target.attempts().map(|attempt| account(target, attempt)));
-    let mut nodes: Vec<String> = group.iter().map(|target| target.node.name().into()).collect();
+    let accounts = group
+        .iter()
+        .flat_map(|target| target.attempts().map(|attempt| account(target, attempt)));
+    let mut nodes: Vec<String> = group
+        .iter()
+        .map(|target| target.node.name().into())
+        .collect();
     nodes.dedup();
-    let finding = Finding { nodes, follows: vec![follows.into()], ..finding.citing(accounts) };
-    Judgement { finding, verdict, devices: group.iter().map(|target| target.id.clone()).collect() }
+    let finding = Finding {
+        nodes,
+        follows: vec![follows.into()],
+        ..finding.citing(accounts)
+    };
+    Judgement {
+        finding,
+        verdict,
+        devices: group.iter().map(|target| target.id.clone()).collect(),
+    }
 }
 
 fn on_software(code: Code, group: &Group<'_>, what: &str) -> Judgement {
-    let (noun, software) = if group[0].gpu.is_some() { ("card", "driver") } else { ("host", "kernel") };
-    let (nodes, version) =
-        (hostlist::fold(group.iter().map(|target| target.node.name())), group[0].software());
+    let (noun, software) = if group[0].gpu.is_some() {
+        ("card", "driver")
+    } else {
+        ("host", "kernel")
+    };
+    let (nodes, version) = (
+        hostlist::fold(group.iter().map(|target| target.node.name())),
+        group[0].software(),
+    );
     let summary = format!(
         "{what} Faulty hardware is not that uniform: suspect {software} {version}, on {}, or fleetctl itself.",
         text::count(group.len(), noun)
@@ -178,7 +242,12 @@ fn on_software(code: Code, group: &Group<'_>, what: &str) -> Judgement {
     let next_step = format!(
         "Replace no hardware. Try another {software} version on {nodes}; if nothing changes, report a bug in fleetctl."
     );
-    judgement(code.finding(Confidence::Likely, summary, next_step), group, software, Verdict::Untested)
+    judgement(
+        code.finding(Confidence::Likely, summary, next_step),
+        group,
+        software,
+        Verdict::Untested,
+    )
 }
 
 fn on_node(group: &Group<'_>) -> Judgement {
@@ -229,24 +298,44 @@ mod tests {
     #[test]
     fn two_cards_with_their_own_faults_both_fail() {
         let log = "a/gpu0 bit:8; a/gpu0 retest bit:8; a/gpu1 sm:4; a/gpu1 retest sm:4";
-        check(log, "memory-stuck-bit a/gpu0; compute-bad-unit a/gpu1", "fail fail");
+        check(
+            log,
+            "memory-stuck-bit a/gpu0; compute-bad-unit a/gpu1",
+            "fail fail",
+        );
     }
 
     #[test]
     fn cards_that_are_wrong_in_different_places_are_each_bad() {
         let log = "a/gpu0 sm:6; a/gpu0 retest sm:6; a/gpu1 sm:1; a/gpu1 retest sm:1";
-        check(log, "compute-bad-unit a/gpu0; compute-bad-unit a/gpu1", "fail fail");
-        let rare = [0, 1, 2, 3].map(|card| format!("a/gpu{card} flip:{card}; a/gpu{card} retest ok"));
+        check(
+            log,
+            "compute-bad-unit a/gpu0; compute-bad-unit a/gpu1",
+            "fail fail",
+        );
+        let rare =
+            [0, 1, 2, 3].map(|card| format!("a/gpu{card} flip:{card}; a/gpu{card} retest ok"));
         let findings = [0, 1, 2, 3].map(|card| format!("error-not-confirmed a/gpu{card}"));
-        check(&rare.join("; "), &findings.join("; "), "suspect suspect suspect suspect");
-        let one_chance_match =
-            "a/gpu0 bit:8 bit:16 bit:24; a/gpu0 retest bit:8; a/gpu1 bit:24 bit:32; a/gpu1 retest bit:32";
-        check(one_chance_match, "memory-errors a/gpu0; memory-errors a/gpu1", "fail fail");
+        check(
+            &rare.join("; "),
+            &findings.join("; "),
+            "suspect suspect suspect suspect",
+        );
+        let one_chance_match = "a/gpu0 bit:8 bit:16 bit:24; a/gpu0 retest bit:8; a/gpu1 bit:24 bit:32; a/gpu1 retest bit:32";
+        check(
+            one_chance_match,
+            "memory-errors a/gpu0; memory-errors a/gpu1",
+            "fail fail",
+        );
     }
 
     #[test]
     fn one_card_that_is_wrong_on_every_sm_beside_its_sound_like_is_not_the_drivers_fault() {
-        check("a/gpu0 everywhere; a/gpu1 ok", "wrong-unlike-peers a/gpu0", "suspect pass");
+        check(
+            "a/gpu0 everywhere; a/gpu1 ok",
+            "wrong-unlike-peers a/gpu0",
+            "suspect pass",
+        );
         check(
             "a/gpu0 everywhere; a/gpu1 everywhere; b/gpu0 ok",
             "wrong-on-every-unit a",
@@ -261,7 +350,9 @@ mod tests {
             .join("; ");
         check(
             &log,
-            &[0, 1, 2, 3].map(|card| format!("memory-stuck-bit a/gpu{card}")).join("; "),
+            &[0, 1, 2, 3]
+                .map(|card| format!("memory-stuck-bit a/gpu{card}"))
+                .join("; "),
             "fail fail fail fail",
         );
     }

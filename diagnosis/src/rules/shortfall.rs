@@ -30,9 +30,19 @@ impl Shortfall<'_> {
             hostlist::fold(&nodes),
             self.settings
         );
-        let finding = Finding { nodes, follows, next_step, component: self.component, ..finding };
+        let finding = Finding {
+            nodes,
+            follows,
+            next_step,
+            component: self.component,
+            ..finding
+        };
         Judgement {
-            finding: finding.citing(cards.iter().map(|card| format!("{}: {}", card.id, (self.line)(card)))),
+            finding: finding.citing(
+                cards
+                    .iter()
+                    .map(|card| format!("{}: {}", card.id, (self.line)(card))),
+            ),
             verdict: Verdict::Untested,
             devices: cards.iter().map(|card| card.id.clone()).collect(),
         }
@@ -40,7 +50,9 @@ impl Shortfall<'_> {
 
     /// For cards of one model that fall short alike, while others of it do not.
     pub fn beside_better(&self, case: &Case<'_>, cards: Vec<&Target<'_>>) -> Vec<Judgement> {
-        let Some(model) = cards.first().map(|card| card.model()) else { return Vec::new() };
+        let Some(model) = cards.first().map(|card| card.model()) else {
+            return Vec::new();
+        };
         let companies = company::sort(
             case,
             cards,
@@ -54,12 +66,20 @@ impl Shortfall<'_> {
                 return Judgement::of_device(card, (self.of_card)(card), Verdict::Suspect);
             }
             let (confidence, reason) = match company.shared {
-                Shared::PerhapsNode => {
-                    (Confidence::Possible, ". No other card there did better, so it may be the node.")
-                }
-                _ => (Confidence::Likely, ", and all alike. That points at what they share."),
+                Shared::PerhapsNode => (
+                    Confidence::Possible,
+                    ". No other card there did better, so it may be the node.",
+                ),
+                _ => (
+                    Confidence::Likely,
+                    ", and all alike. That points at what they share.",
+                ),
             };
-            let summary = format!("{} {} than others of their model{reason}", company.describe(), self.what);
+            let summary = format!(
+                "{} {} than others of their model{reason}",
+                company.describe(),
+                self.what
+            );
             self.of_many(
                 codes::HELD_BACK_TOGETHER.finding(confidence, summary, ""),
                 &company.cards,
@@ -71,8 +91,18 @@ impl Shortfall<'_> {
 
     /// For cards that are far below their rating, with none of their model that is not.
     /// `key` is how a suite states the figure to expect instead.
-    pub fn below_rating(&self, case: &Case<'_>, cards: &[&Target<'_>], key: &str) -> Option<Judgement> {
-        if cards.is_empty() || case.spec.expect.as_ref().is_some_and(|expect| expect.stated.contains_key(key))
+    pub fn below_rating(
+        &self,
+        case: &Case<'_>,
+        cards: &[&Target<'_>],
+        key: &str,
+    ) -> Option<Judgement> {
+        if cards.is_empty()
+            || case
+                .spec
+                .expect
+                .as_ref()
+                .is_some_and(|expect| expect.stated.contains_key(key))
         {
             return None;
         }

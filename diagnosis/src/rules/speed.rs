@@ -29,13 +29,19 @@ struct SlowCards<'t>(BTreeMap<&'t str, Slowness>);
 
 impl<'t> SlowCards<'t> {
     fn add(&mut self, card: &'t Target<'_>, share: f64, line: String) {
-        let slowness = self.0.entry(&card.id).or_insert(Slowness { share, lines: Vec::new() });
+        let slowness = self.0.entry(&card.id).or_insert(Slowness {
+            share,
+            lines: Vec::new(),
+        });
         slowness.share = slowness.share.min(share);
         slowness.lines.push(line);
     }
 
     fn lines(&self, card: &Target<'_>) -> Vec<String> {
-        self.0.get(&*card.id).map(|slowness| slowness.lines.clone()).unwrap_or_default()
+        self.0
+            .get(&*card.id)
+            .map(|slowness| slowness.lines.clone())
+            .unwrap_or_default()
     }
 }
 
@@ -44,21 +50,38 @@ fn reference(mut speeds: Vec<f64>, gap: f64) -> Option<(f64, f64)> {
     speeds.sort_by(|left, right| right.total_cmp(left));
     // The very fastest may be overclocked or mistimed, so a group starts a tenth of the way down.
     let group_at = |anchor: usize| {
-        let near = |speed: &f64| (speed - speeds[anchor]).abs() <= gap.max(NARROWEST_GROUP) * speeds[anchor];
+        let near = |speed: &f64| {
+            (speed - speeds[anchor]).abs() <= gap.max(NARROWEST_GROUP) * speeds[anchor]
+        };
         let group: Vec<f64> = speeds.iter().copied().filter(near).collect();
         // The fewer they are, the more it takes to be slower than they.
         let gap = gap * [2.0, 1.5].get(group.len().checked_sub(1)?).unwrap_or(&1.0);
-        let stands_alone = speeds.get(anchor + 1).is_some_and(|next| *next < (1.0 - gap) * speeds[anchor]);
+        let stands_alone = speeds
+            .get(anchor + 1)
+            .is_some_and(|next| *next < (1.0 - gap) * speeds[anchor]);
         let usual = median(group.clone()).filter(|_| group.len() > 1 || stands_alone)?;
-        Some((usual, usual - (gap * usual).max(peers::outlying_distance(&group, usual))))
+        Some((
+            usual,
+            usual - (gap * usual).max(peers::outlying_distance(&group, usual)),
+        ))
     };
     (speeds.len() / 10..speeds.len()).take(3).find_map(group_at)
 }
 
 /// Whether there were enough cards with this measure to compare.
-fn compare<'t>(cards: &[&'t Target<'_>], measure: Measure, gap: f64, slow: &mut SlowCards<'t>) -> bool {
-    let measured: Vec<_> = cards.iter().filter_map(|&card| Some((card, measure.of(card)?))).collect();
-    let Some((usual, least)) = reference(measured.iter().map(|it| it.1).collect(), gap) else { return false };
+fn compare<'t>(
+    cards: &[&'t Target<'_>],
+    measure: Measure,
+    gap: f64,
+    slow: &mut SlowCards<'t>,
+) -> bool {
+    let measured: Vec<_> = cards
+        .iter()
+        .filter_map(|&card| Some((card, measure.of(card)?)))
+        .collect();
+    let Some((usual, least)) = reference(measured.iter().map(|it| it.1).collect(), gap) else {
+        return false;
+    };
     for (card, own) in measured.into_iter().filter(|(_, own)| *own < least) {
         let percent = 100.0 * (1.0 - own / usual);
         let line = format!(
@@ -75,9 +98,11 @@ fn compare<'t>(cards: &[&'t Target<'_>], measure: Measure, gap: f64, slow: &mut 
 /// which pairs were tested.
 fn compare_links<'t>(cards: &[&'t Target<'_>], gap: f64, slow: &mut SlowCards<'t>) {
     let mut alike = BTreeMap::<_, Vec<_>>::new();
-    for &card in
-        cards.iter().filter(|card| card.gpu.as_ref().is_some_and(|gpu| gpu.is_module() && gpu.target() >= 80))
-    {
+    for &card in cards.iter().filter(|card| {
+        card.gpu
+            .as_ref()
+            .is_some_and(|gpu| gpu.is_module() && gpu.target() >= 80)
+    }) {
         if let Some(links @ 1..) = card.health().nvlinks_active {
             // Two cards have one link, and nothing says which of them slows it.
             let has_choice = card.node.inventory.gpus.len() > 2;
@@ -96,13 +121,22 @@ fn compare_links<'t>(cards: &[&'t Target<'_>], gap: f64, slow: &mut SlowCards<'t
 fn share_of_rating(card: &Target<'_>) -> Option<f64> {
     let gpu = card.gpu.as_ref()?;
     let limits = gpu.power_limit_w.zip(gpu.default_power_limit_w);
-    let power_share = limits.map_or(1.0, |(limit, default)| (f64::from(limit) / f64::from(default)).min(1.0));
+    let power_share = limits.map_or(1.0, |(limit, default)| {
+        (f64::from(limit) / f64::from(default)).min(1.0)
+    });
     Some(Measure::Memory.of(card)? / (Measure::Memory.rating(card)? * power_share))
 }
 
 fn is_faster(other: &Target<'_>, card: &Target<'_>, gap: f64) -> bool {
-    let measures = [Measure::Memory, Measure::Fp32, Measure::Tensor, Measure::Peer];
-    let mut speeds = measures.into_iter().filter_map(|measure| measure.of(other).zip(measure.of(card)));
+    let measures = [
+        Measure::Memory,
+        Measure::Fp32,
+        Measure::Tensor,
+        Measure::Peer,
+    ];
+    let mut speeds = measures
+        .into_iter()
+        .filter_map(|measure| measure.of(other).zip(measure.of(card)));
     speeds.any(|(others, own)| own < (1.0 - gap / 2.0) * others)
 }
 
@@ -117,7 +151,11 @@ fn rating_line(card: &Target<'_>) -> String {
 
 /// `cards` are of one model, and `groups` those of them that have the same limits.
 /// Returns also how many of them had no peers to be compared with.
-pub fn apply(case: &Case<'_>, cards: &[&Target<'_>], groups: &[Vec<&Target<'_>>]) -> (Vec<Judgement>, usize) {
+pub fn apply(
+    case: &Case<'_>,
+    cards: &[&Target<'_>],
+    groups: &[Vec<&Target<'_>>],
+) -> (Vec<Judgement>, usize) {
     let gap = f64::from(case.thresholds().slower_percent) / 100.0;
     let mut slow = SlowCards::default();
     let mut uncompared = cards.len();
@@ -129,17 +167,29 @@ pub fn apply(case: &Case<'_>, cards: &[&Target<'_>], groups: &[Vec<&Target<'_>>]
             })
         };
         let free: Vec<_> = group.iter().copied().filter(is_free).collect();
-        let compared =
-            [Measure::Memory, Measure::Fp32, Measure::Tensor].map(|it| compare(&free, it, gap, &mut slow));
-        uncompared -= if compared.contains(&true) { free.len() } else { 0 };
+        let compared = [Measure::Memory, Measure::Fp32, Measure::Tensor]
+            .map(|it| compare(&free, it, gap, &mut slow));
+        uncompared -= if compared.contains(&true) {
+            free.len()
+        } else {
+            0
+        };
         compare_links(&free, gap, &mut slow);
     }
 
-    let rated: Vec<_> = cards.iter().filter_map(|&card| Some((card, share_of_rating(card)?))).collect();
-    let far_below: Vec<_> =
-        rated.iter().copied().filter(|(_, share)| *share < LEAST_SHARE_OF_RATING).collect();
+    let rated: Vec<_> = cards
+        .iter()
+        .filter_map(|&card| Some((card, share_of_rating(card)?)))
+        .collect();
+    let far_below: Vec<_> = rated
+        .iter()
+        .copied()
+        .filter(|(_, share)| *share < LEAST_SHARE_OF_RATING)
+        .collect();
     // Cards a little on either side of the line are all alike, and it is no fault to be the one below it.
-    let has_better = rated.iter().any(|(_, share)| *share >= LEAST_SHARE_OF_RATING / (1.0 - gap).max(0.5));
+    let has_better = rated
+        .iter()
+        .any(|(_, share)| *share >= LEAST_SHARE_OF_RATING / (1.0 - gap).max(0.5));
     let mut with_their_like = Vec::new();
     for (card, share) in far_below {
         if has_better || slow.0.contains_key(&*card.id) {
@@ -155,17 +205,25 @@ pub fn apply(case: &Case<'_>, cards: &[&Target<'_>], groups: &[Vec<&Target<'_>>]
             whereabouts(card)
         );
         let summary = "Its results are right, and it is slower than other cards of its model.";
-        codes::STRAGGLER.finding(Confidence::Likely, summary, next_step).citing(slow.lines(card))
+        codes::STRAGGLER
+            .finding(Confidence::Likely, summary, next_step)
+            .citing(slow.lines(card))
     };
     let shortfall = Shortfall {
         what: "are slower",
         component: None,
         settings: "the clocks with `nvidia-smi -q -d CLOCK`, and the power mode of the BIOS",
-        line: &|card| slow.lines(card).into_iter().next().unwrap_or_else(|| rating_line(card)),
+        line: &|card| {
+            slow.lines(card)
+                .into_iter()
+                .next()
+                .unwrap_or_else(|| rating_line(card))
+        },
         does_better: &|other, card| is_faster(other, card, gap),
         of_card: &of_card,
     };
-    let mut judgements = Vec::from_iter(shortfall.below_rating(case, &with_their_like, "memory_gb_per_s"));
+    let mut judgements =
+        Vec::from_iter(shortfall.below_rating(case, &with_their_like, "memory_gb_per_s"));
     for alike in bands(cards, &slow, gap) {
         judgements.extend(shortfall.beside_better(case, alike));
     }
@@ -173,7 +231,11 @@ pub fn apply(case: &Case<'_>, cards: &[&Target<'_>], groups: &[Vec<&Target<'_>>]
 }
 
 /// The slow cards, with those together that are about equally slow.
-fn bands<'t, 'a>(cards: &[&'t Target<'a>], slow: &SlowCards<'_>, gap: f64) -> Vec<Vec<&'t Target<'a>>> {
+fn bands<'t, 'a>(
+    cards: &[&'t Target<'a>],
+    slow: &SlowCards<'_>,
+    gap: f64,
+) -> Vec<Vec<&'t Target<'a>>> {
     const NARROWEST: f64 = 0.05;
     let mut shares: Vec<f64> = slow.0.values().map(|slowness| slowness.share).collect();
     shares.sort_by(|left, right| right.total_cmp(left));
@@ -182,7 +244,10 @@ fn bands<'t, 'a>(cards: &[&'t Target<'a>], slow: &SlowCards<'_>, gap: f64) -> Ve
     let mut bands = vec![Vec::new(); shares.len()];
     for &card in cards {
         if let Some(slowness) = slow.0.get(&*card.id) {
-            bands[shares.partition_point(|top| *top >= slowness.share).saturating_sub(1)].push(card);
+            bands[shares
+                .partition_point(|top| *top >= slowness.share)
+                .saturating_sub(1)]
+            .push(card);
         }
     }
     bands
@@ -200,12 +265,29 @@ mod tests {
 
     #[test]
     fn a_straggler_needs_peers_that_agree_among_themselves() {
-        check(&speeds("", &[100, 101, 99, 75]), "straggler n3/gpu0", "pass pass pass suspect");
+        check(
+            &speeds("", &[100, 101, 99, 75]),
+            "straggler n3/gpu0",
+            "pass pass pass suspect",
+        );
         check(&speeds("", &[100, 100, 100, 93]), "", "pass pass pass pass");
-        check(&speeds("", &[100, 70, 115, 85, 130]), "", "pass pass pass pass pass");
-        check(&speeds("", &[100, 100, 50]), "straggler n2/gpu0", "pass pass suspect");
+        check(
+            &speeds("", &[100, 70, 115, 85, 130]),
+            "",
+            "pass pass pass pass pass",
+        );
+        check(
+            &speeds("", &[100, 100, 50]),
+            "straggler n2/gpu0",
+            "pass pass suspect",
+        );
         check(&speeds("", &[100, 100, 85]), "", "pass pass pass");
-        assert!(check(&speeds("", &[100, 85]), "", "pass pass").notes.concat().contains("too few peers"));
+        assert!(
+            check(&speeds("", &[100, 85]), "", "pass pass")
+                .notes
+                .concat()
+                .contains("too few peers")
+        );
     }
 
     #[test]
@@ -220,9 +302,17 @@ mod tests {
             "held-back-together n1 n2 n3",
             "pass untested untested untested",
         );
-        check(&speeds("", &[[200].as_slice(), &[100; 11]].concat()), "", &["pass"; 12].join(" "));
+        check(
+            &speeds("", &[[200].as_slice(), &[100; 11]].concat()),
+            "",
+            &["pass"; 12].join(" "),
+        );
         let one_box = "a/gpu0 speed:100; a/gpu1 speed:100; b/gpu0 speed:60; b/gpu1";
-        check(&format!("{one_box} speed:61"), "held-back-together b", "pass pass untested untested");
+        check(
+            &format!("{one_box} speed:61"),
+            "held-back-together b",
+            "pass pass untested untested",
+        );
         check(
             &format!("{one_box} speed:30"),
             "straggler b/gpu1; held-back-together b",
@@ -234,8 +324,20 @@ mod tests {
     fn cards_that_are_all_far_below_their_rating_are_not_blamed() {
         check(&speeds("h100", &[2300, 2300]), "", "pass pass");
         check(&speeds("h100", &[1500]), "below-rating n0", "untested");
-        check(&speeds("h100", &[1500, 1500, 1500]), "below-rating n0 n1 n2", "untested untested untested");
-        check(&speeds("h100", &[1850, 1835]), "below-rating n1", "pass untested");
-        check(&speeds("h100", &[2900, 1500]), "straggler n1/gpu0", "pass suspect");
+        check(
+            &speeds("h100", &[1500, 1500, 1500]),
+            "below-rating n0 n1 n2",
+            "untested untested untested",
+        );
+        check(
+            &speeds("h100", &[1850, 1835]),
+            "below-rating n1",
+            "pass untested",
+        );
+        check(
+            &speeds("h100", &[2900, 1500]),
+            "straggler n1/gpu0",
+            "pass suspect",
+        );
     }
 }

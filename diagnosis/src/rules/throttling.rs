@@ -28,7 +28,10 @@ mod tests {
     fn blinks_do_not_add_up_over_a_long_run() {
         let [minute, four_hours] = [600, 144_000];
         assert!(
-            !lasts(70, minute) && lasts(150, minute) && !lasts(700, four_hours) && lasts(1500, four_hours)
+            !lasts(70, minute)
+                && lasts(150, minute)
+                && !lasts(700, four_hours)
+                && lasts(1500, four_hours)
         );
         assert!(is_more_than_a_blink(10, minute) && !is_more_than_a_blink(100, four_hours));
         assert!(is_braked(5, minute) && !is_braked(100, four_hours));

@@ -22,28 +22,47 @@ struct Reason {
 
 pub fn apply(case: &Case<'_>, judged: &HashSet<String>) -> Vec<Judgement> {
     let mut groups: BTreeMap<(Code, String), Vec<(&Target<'_>, String)>> = BTreeMap::new();
-    for target in case.targets.iter().filter(|target| !judged.contains(&target.id)) {
-        if let Some(Reason { code, detail, remedy }) = reason(case, target) {
-            groups.entry((code, remedy)).or_default().push((target, detail));
+    for target in case
+        .targets
+        .iter()
+        .filter(|target| !judged.contains(&target.id))
+    {
+        if let Some(Reason {
+            code,
+            detail,
+            remedy,
+        }) = reason(case, target)
+        {
+            groups
+                .entry((code, remedy))
+                .or_default()
+                .push((target, detail));
         }
     }
-    let grouped = groups.into_iter().map(|((code, remedy), members)| judgement(code, &remedy, &members));
-    grouped.chain(case.evidence.nodes.values().filter_map(|node| without_targets(case, node))).collect()
+    let grouped = groups
+        .into_iter()
+        .map(|((code, remedy), members)| judgement(code, &remedy, &members));
+    grouped
+        .chain(
+            case.evidence
+                .nodes
+                .values()
+                .filter_map(|node| without_targets(case, node)),
+        )
+        .collect()
 }
 
 fn reason(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
     let Some(first) = target.attempt(Purpose::First) else {
-        return Some(
-            target
-                .obstacle
-                .as_ref()
-                .map_or_else(|| never_started(case, target.node), |why| of_ending(why, target.node)),
-        );
+        return Some(target.obstacle.as_ref().map_or_else(
+            || never_started(case, target.node),
+            |why| of_ending(why, target.node),
+        ));
     };
     match &first.ending {
-        _ if first.is_clean() => {
-            uncovered(first).or_else(|| agent_too_old(case, target)).or_else(|| link_untested(case, target))
-        }
+        _ if first.is_clean() => uncovered(first)
+            .or_else(|| agent_too_old(case, target))
+            .or_else(|| link_untested(case, target)),
         Some(ending) => Some(of_ending(ending, target.node)),
         None => Some(plain(codes::NOT_FINISHED, "the run is still going")),
     }
@@ -52,22 +71,37 @@ fn reason(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
 /// It knows none of the tests that were asked for, and so only checked the card's copies.
 fn agent_too_old(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
     let gpu = target.gpu.as_ref()?;
-    let mut asked =
-        case.spec.tests.iter().map(|plan| plan.test()).filter(|test| test.applies_to(gpu)).peekable();
-    let knows_none = asked.peek().is_some() && asked.all(|test| !target.node.inventory.can_run(test));
+    let mut asked = case
+        .spec
+        .tests
+        .iter()
+        .map(|plan| plan.test())
+        .filter(|test| test.applies_to(gpu))
+        .peekable();
+    let knows_none =
+        asked.peek().is_some() && asked.all(|test| !target.node.inventory.can_run(test));
     knows_none.then(|| Reason {
         remedy: "Upgrade the agent.".into(),
-        ..plain(codes::SETUP_PREVENTS_TEST, "the agent is too old for these tests")
+        ..plain(
+            codes::SETUP_PREVENTS_TEST,
+            "the agent is too old for these tests",
+        )
     })
 }
 
 fn link_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
-    case.spec.tests.iter().find(|plan| plan.test() == fleet_proto::Test::Peer)?;
+    case.spec
+        .tests
+        .iter()
+        .find(|plan| plan.test() == fleet_proto::Test::Peer)?;
     let (node, own) = (target.node, target.node.targets(case.spec));
     let links = node.links(&own);
     let unproven = links.iter().find(|link| {
         link.ends.iter().any(|end| end.id == target.id)
-            && link.attempts.iter().all(|it| !it.is_clean() && it.total().wrong == 0)
+            && link
+                .attempts
+                .iter()
+                .all(|it| !it.is_clean() && it.total().wrong == 0)
     })?;
     let reason = unproven
         .attempts
@@ -75,13 +109,20 @@ fn link_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
         .and_then(|it| it.ending.as_ref())
         .map_or_else(|| never_started(case, node), |why| of_ending(why, node));
     Some(Reason {
-        detail: format!("its links to other cards were not all tested: {}", reason.detail),
+        detail: format!(
+            "its links to other cards were not all tested: {}",
+            reason.detail
+        ),
         ..reason
     })
 }
 
 fn plain(code: Code, detail: impl Into<String>) -> Reason {
-    Reason { code, detail: detail.into(), remedy: String::new() }
+    Reason {
+        code,
+        detail: detail.into(),
+        remedy: String::new(),
+    }
 }
 
 fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
@@ -91,9 +132,10 @@ fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
         .and_then(|survey| survey.ending.as_ref())
         .filter(|ending| ending.kind() != Kind::Completed);
     match (survey, case.run.state()) {
-        _ if node.never_joined() => {
-            plain(codes::NODE_UNREACHABLE, "the node is expected, but no agent of that name has joined")
-        }
+        _ if node.never_joined() => plain(
+            codes::NODE_UNREACHABLE,
+            "the node is expected, but no agent of that name has joined",
+        ),
         (Some(ending), _) => of_ending(ending, node),
         (_, run::State::Finished) => plain(codes::NODE_UNREACHABLE, "the node is offline"),
         (_, run::State::Cancelled) => plain(codes::CANCELLED, "the run was cancelled"),
@@ -104,12 +146,18 @@ fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
 fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
     let code = match ending.kind() {
         Kind::Completed => {
-            return plain(codes::TOOL_FAILED, "a test ended without proof that it did its work");
+            return plain(
+                codes::TOOL_FAILED,
+                "a test ended without proof that it did its work",
+            );
         }
         Kind::Cancelled => codes::CANCELLED,
         Kind::Busy => codes::BUSY,
         Kind::Setup
-            if node.inventory.driver_problem().is_some_and(|driver| driver.problem == ending.detail) =>
+            if node
+                .inventory
+                .driver_problem()
+                .is_some_and(|driver| driver.problem == ending.detail) =>
         {
             codes::DRIVER_UNUSABLE
         }
@@ -120,7 +168,11 @@ fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
         Kind::Unreachable | Kind::WentDown | Kind::Silent => codes::NODE_UNREACHABLE,
         _ => codes::TOOL_FAILED,
     };
-    Reason { code, detail: ending.detail.clone(), remedy: ending.remedy.clone() }
+    Reason {
+        code,
+        detail: ending.detail.clone(),
+        remedy: ending.remedy.clone(),
+    }
 }
 
 fn uncovered(attempt: &Attempt) -> Option<Reason> {
@@ -128,10 +180,13 @@ fn uncovered(attempt: &Attempt) -> Option<Reason> {
         stress.gpu.is_some() && stress.tests.iter().any(|plan| plan.test().sweeps_memory())
     })?;
     let coverage = attempt.coverage.clone().unwrap_or_default();
-    let (tested, wanted) =
-        (coverage.tested_bytes, coverage.free_bytes.saturating_sub(coverage.headroom_bytes));
+    let (tested, wanted) = (
+        coverage.tested_bytes,
+        coverage.free_bytes.saturating_sub(coverage.headroom_bytes),
+    );
     let short = tested == 0
-        || (stress.memory_bytes == 0 && 100 * u128::from(tested) < COVERED_PERCENT * u128::from(wanted));
+        || (stress.memory_bytes == 0
+            && 100 * u128::from(tested) < COVERED_PERCENT * u128::from(wanted));
     short.then(|| {
         plain(
             codes::MEMORY_NOT_COVERED,
@@ -147,19 +202,25 @@ fn uncovered(attempt: &Attempt) -> Option<Reason> {
 fn usual_step(code: Code, nodes: &str) -> String {
     match code {
         codes::BUSY => {
-            format!("Test {nodes} again once idle. If only some cards are busy, --share-node tests the rest.")
+            format!(
+                "Test {nodes} again once idle. If only some cards are busy, --share-node tests the rest."
+            )
         }
         codes::NODE_UNREACHABLE => format!(
             "Check that `fleetctl agent` runs on {nodes} and reaches the coordinator, then test again."
         ),
         codes::NODE_WENT_SILENT => {
-            format!("Look at the console and the BMC's event log of {nodes} before loading it again.")
+            format!(
+                "Look at the console and the BMC's event log of {nodes} before loading it again."
+            )
         }
         codes::NODES_CUT_OFF => {
             format!("Check the switches and breakers that {nodes} share, then test again.")
         }
         codes::NOT_FINISHED => "Wait for the run with `fleetctl watch`.".into(),
-        codes::NO_TEMPERATURE => format!("Check `nvidia-smi` and dmesg on {nodes}, then test again."),
+        codes::NO_TEMPERATURE => {
+            format!("Check `nvidia-smi` and dmesg on {nodes}, then test again.")
+        }
         codes::TOOL_FAILED => format!(
             "This says nothing of the hardware. Test {nodes} again; if it recurs, report a bug in fleetctl."
         ),
@@ -168,12 +229,21 @@ fn usual_step(code: Code, nodes: &str) -> String {
 }
 
 fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Judgement {
-    let devices: Vec<_> = members.iter().map(|(target, _)| target.id.clone()).collect();
-    let mut nodes: Vec<String> = members.iter().map(|(target, _)| target.node.name().into()).collect();
+    let devices: Vec<_> = members
+        .iter()
+        .map(|(target, _)| target.id.clone())
+        .collect();
+    let mut nodes: Vec<String> = members
+        .iter()
+        .map(|(target, _)| target.node.name().into())
+        .collect();
     nodes.dedup();
     let (folded, details) = (
         text::shorten(&hostlist::fold(&nodes), LONGEST_HOSTLIST),
-        members.iter().map(|(_, detail)| &**detail).collect::<BTreeSet<_>>(),
+        members
+            .iter()
+            .map(|(_, detail)| &**detail)
+            .collect::<BTreeSet<_>>(),
     );
     let what = format!(
         "{} of {folded} {} not tested",
@@ -186,16 +256,24 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
         format!("{remedy} Then test {folded} again.")
     };
     let finding = match details.first() {
-        Some(only) if details.len() == 1 => {
-            code.finding(Confidence::Confirmed, format!("{what}. {}", sentence(only)), next_step)
-        }
+        Some(only) if details.len() == 1 => code.finding(
+            Confidence::Confirmed,
+            format!("{what}. {}", sentence(only)),
+            next_step,
+        ),
         _ => code
             .finding(Confidence::Confirmed, format!("{what}."), next_step)
-            .citing(members.iter().map(|(target, detail)| format!("{}: {detail}", target.id))),
+            .citing(
+                members
+                    .iter()
+                    .map(|(target, detail)| format!("{}: {detail}", target.id)),
+            ),
     };
     let finding = match code {
         codes::SETUP_PREVENTS_TEST
-            if members.iter().all(|(target, _)| target.attempt(Purpose::First).is_some()) =>
+            if members
+                .iter()
+                .all(|(target, _)| target.attempt(Purpose::First).is_some()) =>
         {
             Finding { nodes, ..finding }
         }
@@ -205,9 +283,16 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
         | codes::NODES_CUT_OFF
         | codes::DRIVER_UNUSABLE => Finding { nodes, ..finding },
         codes::CANCELLED | codes::NOT_FINISHED => finding,
-        _ => Finding { devices: devices.clone(), ..finding },
+        _ => Finding {
+            devices: devices.clone(),
+            ..finding
+        },
     };
-    Judgement { finding, verdict: Verdict::Untested, devices }
+    Judgement {
+        finding,
+        verdict: Verdict::Untested,
+        devices,
+    }
 }
 
 /// Cards that have no entry in the report, and so no verdict of their own.
@@ -217,10 +302,16 @@ fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
         let Reason { code, detail, .. } = never_started(case, node);
         code.finding(
             Confidence::Confirmed,
-            format!("{name} was not looked over for cards. {}", sentence(&detail)),
+            format!(
+                "{name} was not looked over for cards. {}",
+                sentence(&detail)
+            ),
             usual_step(code, name),
         )
-    } else if let Some(driver) = node.blinding_driver().filter(|_| case.spec.gpus && node.surveyed) {
+    } else if let Some(driver) = node
+        .blinding_driver()
+        .filter(|_| case.spec.gpus && node.surveyed)
+    {
         let summary = format!(
             "{} The PCI bus cannot be read either, so any cards are untested.",
             sentence(&driver.problem)
@@ -236,7 +327,10 @@ fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
         return None;
     };
     Some(Judgement {
-        finding: Finding { nodes: vec![name.into()], ..finding },
+        finding: Finding {
+            nodes: vec![name.into()],
+            ..finding
+        },
         verdict: Verdict::Untested,
         devices: Vec::new(),
     })
@@ -248,10 +342,18 @@ fn unlisted(node: &NodeEvidence) -> Option<Judgement> {
     let unseen: Vec<_> = inventory
         .pci_cards
         .iter()
-        .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci_address != card.address))
+        .filter(|card| {
+            inventory
+                .gpus
+                .iter()
+                .all(|gpu| gpu.pci_address != card.address)
+        })
         .collect();
     // Where none has a driver, sysfs may be a container's part of it.
-    let others_are_bound = inventory.pci_cards.iter().any(|card| card.driver == "nvidia");
+    let others_are_bound = inventory
+        .pci_cards
+        .iter()
+        .any(|card| card.driver == "nvidia");
     let broken: Vec<_> = unseen
         .iter()
         .filter(|card| !card.failure.is_empty() || (card.driver.is_empty() && others_are_bound))
@@ -262,8 +364,15 @@ fn unlisted(node: &NodeEvidence) -> Option<Judgement> {
         inventory.gpus.len()
     );
     let line = |card: &PciCard| {
-        let holder = if card.driver.is_empty() { "no driver" } else { &card.driver };
-        format!("not listed: {}, held by {holder}. {}", card.address, card.failure)
+        let holder = if card.driver.is_empty() {
+            "no driver"
+        } else {
+            &card.driver
+        };
+        format!(
+            "not listed: {}, held by {holder}. {}",
+            card.address, card.failure
+        )
     };
     if !broken.is_empty() {
         let next_step = format!(
@@ -281,7 +390,10 @@ fn unlisted(node: &NodeEvidence) -> Option<Judgement> {
     let finding = codes::CARD_UNSEEN
         .finding(Confidence::Confirmed, summary, next_step)
         .citing(unseen.iter().map(|card| line(card)));
-    let finding = Finding { nodes: vec![name.into()], ..finding };
+    let finding = Finding {
+        nodes: vec![name.into()],
+        ..finding
+    };
     inventory.restricted_by.is_empty().then_some(Judgement {
         finding,
         verdict: Verdict::Untested,
@@ -298,8 +410,16 @@ mod tests {
         check("a/gpu0 ok", "", "pass");
         check("a/gpu0 blind", "tool-failed a/gpu0", "untested");
         check("a/gpu0 idle", "tool-failed a/gpu0", "untested");
-        check("a/gpu0 covered:98; a/gpu1 covered:99", "memory-not-covered a/gpu0", "untested pass");
-        check("a/gpu0 cancelled; b/gpu0 cancelled", "cancelled", "untested untested");
+        check(
+            "a/gpu0 covered:98; a/gpu1 covered:99",
+            "memory-not-covered a/gpu0",
+            "untested pass",
+        );
+        check(
+            "a/gpu0 cancelled; b/gpu0 cancelled",
+            "cancelled",
+            "untested untested",
+        );
         check("a/gpu0 ok; a/gpu0 control:b/gpu0 cancelled", "", "pass");
     }
 

@@ -11,24 +11,38 @@ use crate::{Component, Confidence, NodeEvidence, Target, Verdict, codes};
 /// The lanes that both the card and the port above it have.
 fn possible_lanes(card: &Target<'_>) -> Option<u32> {
     let of_port = card.pci_card().and_then(|it| it.port_width);
-    card.health().pcie_max_width.into_iter().chain(of_port).min()
+    card.health()
+        .pcie_max_width
+        .into_iter()
+        .chain(of_port)
+        .min()
 }
 
 /// `cards` are of one model.
 pub fn lanes(case: &Case<'_>, cards: &[&Target<'_>], notes: &mut Vec<String>) -> Vec<Judgement> {
     // A superchip's data go over C2C, and its PCIe link may be narrow by design.
-    let on_pcie = cards.iter().filter(|card| card.gpu.as_ref().is_some_and(|gpu| !gpu.coherent_memory));
+    let on_pcie = cards
+        .iter()
+        .filter(|card| card.gpu.as_ref().is_some_and(|gpu| !gpu.coherent_memory));
     let mut by_width = BTreeMap::<_, Vec<_>>::new();
     for (card, width) in on_pcie.filter_map(|&card| Some((card, card.health().pcie_width?))) {
         by_width.entry(width).or_default().push(card);
     }
     let all: usize = by_width.values().map(Vec::len).sum();
     let line = |card: &Target<'_>| {
-        let possible = possible_lanes(card).map(|lanes| format!(" of {lanes}")).unwrap_or_default();
-        format!("{}{possible} lanes under load", card.health().pcie_width.unwrap_or(0))
+        let possible = possible_lanes(card)
+            .map(|lanes| format!(" of {lanes}"))
+            .unwrap_or_default();
+        format!(
+            "{}{possible} lanes under load",
+            card.health().pcie_width.unwrap_or(0)
+        )
     };
     let of_card = |card: &Target<'_>| {
-        let next_step = format!("Reseat {} and its riser, unless that slot is wired so.", whereabouts(card));
+        let next_step = format!(
+            "Reseat {} and its riser, unless that slot is wired so.",
+            whereabouts(card)
+        );
         codes::PCIE_NARROW.finding(
             Confidence::Likely,
             format!("Its PCIe link has {}.", line(card)),
@@ -47,7 +61,11 @@ pub fn lanes(case: &Case<'_>, cards: &[&Target<'_>], notes: &mut Vec<String>) ->
     let mut judgements = Vec::new();
     let mut wired_so = 0;
     for (&width, alike) in &by_width {
-        let wider: usize = by_width.range(width..).skip(1).map(|(_, cards)| cards.len()).sum();
+        let wider: usize = by_width
+            .range(width..)
+            .skip(1)
+            .map(|(_, cards)| cards.len())
+            .sum();
         let is_narrow = |card: &&Target<'_>| {
             let possible = possible_lanes(card);
             let is_far_below = possible.is_some_and(|lanes| width <= lanes / 4);
@@ -59,7 +77,10 @@ pub fn lanes(case: &Case<'_>, cards: &[&Target<'_>], notes: &mut Vec<String>) ->
             stands_out && possible.is_none_or(|lanes| width < lanes)
         };
         let (narrow, others): (Vec<_>, Vec<_>) = alike.iter().copied().partition(is_narrow);
-        wired_so += others.iter().filter(|card| Some(width) < card.health().pcie_max_width).count();
+        wired_so += others
+            .iter()
+            .filter(|card| Some(width) < card.health().pcie_max_width)
+            .count();
         if wider == 0 && narrow.len() > 1 {
             judgements.extend(shortfall.below_rating(case, &narrow, "pcie_width"));
         } else {
@@ -85,7 +106,10 @@ pub fn nvlinks(case: &Case<'_>, cards: &[&Target<'_>], notes: &mut Vec<String>) 
             .or_default()
             .extend(card.health().nvlinks_active.map(|up| (card, up)));
     }
-    by_box.iter().flat_map(|(&in_a_box, alike)| nvlinks_of_like_boxes(case, alike, in_a_box, notes)).collect()
+    by_box
+        .iter()
+        .flat_map(|(&in_a_box, alike)| nvlinks_of_like_boxes(case, alike, in_a_box, notes))
+        .collect()
 }
 
 fn nvlinks_of_like_boxes(
@@ -94,13 +118,22 @@ fn nvlinks_of_like_boxes(
     in_a_box: usize,
     notes: &mut Vec<String>,
 ) -> Vec<Judgement> {
-    let Some(gpu) = cards.first().and_then(|(card, _)| card.gpu.as_ref()) else { return Vec::new() };
+    let Some(gpu) = cards.first().and_then(|(card, _)| card.gpu.as_ref()) else {
+        return Vec::new();
+    };
     // Bridges are fitted at will, and a lone card in a virtual machine may have its links turned off.
     let is_wired_in = gpu.is_module() && in_a_box > 1;
     // A card that failed a test still shows how many links such a box has.
-    let is_like =
-        |other: &&Target<'_>| other.model() == gpu.model && other.node.inventory.gpus.len() == in_a_box;
-    let most = || case.targets.iter().filter(is_like).filter_map(|other| other.health().nvlinks_active).max();
+    let is_like = |other: &&Target<'_>| {
+        other.model() == gpu.model && other.node.inventory.gpus.len() == in_a_box
+    };
+    let most = || {
+        case.targets
+            .iter()
+            .filter(is_like)
+            .filter_map(|other| other.health().nvlinks_active)
+            .max()
+    };
     let counts = || cards.iter().map(|&(_, up)| up);
     // Part of a mesh, as a virtual machine may get, has no card with all its links, and its counts may be uneven.
     let when_whole =
@@ -109,13 +142,19 @@ fn nvlinks_of_like_boxes(
     let usual = when_whole.or(majority(counts())).or(fewest).unwrap_or(0);
     let line = |card: &Target<'_>| {
         let of = gpu.rated_nvlinks().unwrap_or(usual);
-        format!("{} of {of} NVLinks up", card.health().nvlinks_active.unwrap_or(0))
+        format!(
+            "{} of {of} NVLinks up",
+            card.health().nvlinks_active.unwrap_or(0)
+        )
     };
     let of_card = |card: &Target<'_>| {
         let up = card.health().nvlinks_active.unwrap_or(0);
-        let summary = format!("It has {up} NVLinks up, where other cards of its model have {usual}.");
-        let next_step =
-            format!("Reset the cards of {}. If a link stays down, have it serviced.", card.node.name());
+        let summary =
+            format!("It has {up} NVLinks up, where other cards of its model have {usual}.");
+        let next_step = format!(
+            "Reset the cards of {}. If a link stays down, have it serviced.",
+            card.node.name()
+        );
         codes::NVLINK_DOWN.finding(Confidence::Likely, summary, next_step)
     };
     let shortfall = Shortfall {
@@ -128,7 +167,9 @@ fn nvlinks_of_like_boxes(
     };
 
     let mut by_count = BTreeMap::<_, Vec<_>>::new();
-    cards.iter().for_each(|&(card, up)| by_count.entry(up).or_default().push(card));
+    cards
+        .iter()
+        .for_each(|&(card, up)| by_count.entry(up).or_default().push(card));
     let mut judgements = Vec::new();
     for (up, alike) in by_count {
         if up < usual && (up > 0 || gpu.is_module()) {
@@ -162,14 +203,21 @@ pub fn fabric(node: &NodeEvidence, targets: &[Target<'_>]) -> Option<Judgement> 
         .filter(|card| card.is_sound())
         .filter_map(|card| Some((card, problem(card)?)))
         .collect();
-    let summary = format!("The NVSwitch fabric is not healthy for {}.", text::count(cards.len(), "card"));
+    let summary = format!(
+        "The NVSwitch fabric is not healthy for {}.",
+        text::count(cards.len(), "card")
+    );
     let next_step = format!(
         "Replace no card. Read the log of Fabric Manager for {}, and check its switches.",
         node.name()
     );
     let finding = codes::FABRIC_UNHEALTHY
         .finding(Confidence::Confirmed, summary, next_step)
-        .citing(cards.iter().map(|(card, problem)| format!("{} {problem}", card.id)));
+        .citing(
+            cards
+                .iter()
+                .map(|(card, problem)| format!("{} {problem}", card.id)),
+        );
     let devices = cards.iter().map(|(card, _)| card.id.clone()).collect();
     (!cards.is_empty()).then(|| Judgement::of_node(node, finding, Verdict::Untested, devices))
 }
@@ -180,25 +228,49 @@ mod tests {
 
     #[test]
     fn a_link_is_narrow_beside_its_like_or_far_below_its_slot() {
-        check("a/gpu0 lanes:16 port:16; a/gpu1 lanes:1 port:16", "pcie-narrow a/gpu1", "pass suspect");
+        check(
+            "a/gpu0 lanes:16 port:16; a/gpu1 lanes:1 port:16",
+            "pcie-narrow a/gpu1",
+            "pass suspect",
+        );
         check("a/gpu0 lanes:1 port:16", "pcie-narrow a/gpu0", "suspect");
         check(
             "a/gpu0 lanes:16 port:16; a/gpu1 lanes:4 port:4; b/gpu0 lanes:16 port:16",
             "",
             "pass pass pass",
         );
-        check("a/gpu0 lanes:8; b/gpu0 lanes:8; c/gpu0 lanes:16; d/gpu0 lanes:16", "", "pass pass pass pass");
-        check("a/gpu0 lanes:4 port:16; b/gpu0 lanes:4 port:16", "below-rating a b", "untested untested");
+        check(
+            "a/gpu0 lanes:8; b/gpu0 lanes:8; c/gpu0 lanes:16; d/gpu0 lanes:16",
+            "",
+            "pass pass pass pass",
+        );
+        check(
+            "a/gpu0 lanes:4 port:16; b/gpu0 lanes:4 port:16",
+            "below-rating a b",
+            "untested untested",
+        );
         let half = "a/gpu0 lanes:16 port:16; a/gpu1 lanes:16 port:16; b/gpu0 lanes:8 port:16; b/gpu1 lanes:8 port:16";
         check(half, "held-back-together b", "pass pass untested untested");
     }
 
     #[test]
     fn no_nvlink_at_all_is_excused_only_without_a_bridge_or_a_neighbour() {
-        check("a/gpu0 h100 nvlinks:0; a/gpu1 h100 nvlinks:18", "nvlink-down a/gpu0", "suspect pass");
-        check("a/gpu0 h100 nvlinks:0; a/gpu1 h100 nvlinks:0", "below-rating a", "untested untested");
+        check(
+            "a/gpu0 h100 nvlinks:0; a/gpu1 h100 nvlinks:18",
+            "nvlink-down a/gpu0",
+            "suspect pass",
+        );
+        check(
+            "a/gpu0 h100 nvlinks:0; a/gpu1 h100 nvlinks:0",
+            "below-rating a",
+            "untested untested",
+        );
         check("a/gpu0 h100 nvlinks:0", "", "pass");
-        check("a/gpu0 nvlinks:0; a/gpu1 nvlinks:12; a/gpu2 nvlinks:12", "", "pass pass pass");
+        check(
+            "a/gpu0 nvlinks:0; a/gpu1 nvlinks:12; a/gpu2 nvlinks:12",
+            "",
+            "pass pass pass",
+        );
         check(
             "a/gpu0 h100 nvlinks:12; a/gpu1 h100 nvlinks:18; a/gpu2 h100 lost",
             "device-lost a/gpu2",
@@ -216,6 +288,10 @@ mod tests {
                 .join(";")
         };
         check(&log([12, 12, 15, 15]), "", "pass pass pass pass");
-        check(&log([0, 12, 15, 15]), "nvlink-down a/gpu0", "suspect pass pass pass");
+        check(
+            &log([0, 12, 15, 15]),
+            "nvlink-down a/gpu0",
+            "suspect pass pass pass",
+        );
     }
 }

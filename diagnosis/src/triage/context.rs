@@ -29,7 +29,11 @@ pub struct Context<'a> {
 /// 11.8 is 118.
 fn tenths(version: &str) -> Option<u32> {
     let (major, minor) = version.split_once('.')?;
-    major.parse::<u32>().ok()?.checked_mul(10)?.checked_add(minor.parse::<u32>().ok()?.min(9))
+    major
+        .parse::<u32>()
+        .ok()?
+        .checked_mul(10)?
+        .checked_add(minor.parse::<u32>().ok()?.min(9))
 }
 
 pub fn version(tenths: u32) -> String {
@@ -38,11 +42,19 @@ pub fn version(tenths: u32) -> String {
 
 impl<'a> Context<'a> {
     pub fn new(logs: &'a [Log]) -> Self {
-        let all = logs.iter().flat_map(|log| log.clues.iter().map(move |clue| (log, clue)));
-        let mut context =
-            Self { facts: all.filter(|(_, clue)| clue.code == "context").collect(), ..Self::default() };
+        let all = logs
+            .iter()
+            .flat_map(|log| log.clues.iter().map(move |clue| (log, clue)));
+        let mut context = Self {
+            facts: all.filter(|(_, clue)| clue.code == "context").collect(),
+            ..Self::default()
+        };
         let uuid = |clue: &Clue| clue.values.get("uuid").cloned();
-        for (_, clue) in context.facts.iter().filter(|(_, clue)| !clue.pci_address.is_empty()) {
+        for (_, clue) in context
+            .facts
+            .iter()
+            .filter(|(_, clue)| !clue.pci_address.is_empty())
+        {
             let by_index = clue.gpu.map(|gpu| (&*clue.node, gpu.to_string()));
             context.addresses.extend(
                 by_index
@@ -52,25 +64,37 @@ impl<'a> Context<'a> {
             );
         }
         for (_, clue) in &context.facts {
-            if let Some((gpu, &address)) =
-                clue.gpu.zip(uuid(clue).and_then(|uuid| context.addresses.get(&("", uuid))))
+            if let Some((gpu, &address)) = clue
+                .gpu
+                .zip(uuid(clue).and_then(|uuid| context.addresses.get(&("", uuid))))
             {
-                context.addresses.insert((&clue.node, gpu.to_string()), address);
+                context
+                    .addresses
+                    .insert((&clue.node, gpu.to_string()), address);
             }
         }
         context
     }
 
     fn values(&self, name: &'static str) -> impl Iterator<Item = (&'a str, Said<'a>)> {
-        self.facts.iter().filter_map(move |&said| Some((&**said.1.values.get(name)?, said)))
+        self.facts
+            .iter()
+            .filter_map(move |&said| Some((&**said.1.values.get(name)?, said)))
     }
 
     /// As `NODE/gpuN` where that is known, and otherwise by its PCI address.
     pub fn device_id(&self, clue: &Clue) -> Option<String> {
         let on_node = |node: &'a str| {
-            self.addresses.range((node, String::new())..).take_while(move |((own, _), _)| *own == node)
+            self.addresses
+                .range((node, String::new())..)
+                .take_while(move |((own, _), _)| *own == node)
         };
-        let node = self.addresses.keys().map(|key| key.0).find(|&node| node == clue.node).unwrap_or("");
+        let node = self
+            .addresses
+            .keys()
+            .map(|key| key.0)
+            .find(|&node| node == clue.node)
+            .unwrap_or("");
         let listed = on_node(node)
             .filter(|(_, address)| **address == clue.pci_address)
             .find_map(|((_, index), _)| index.parse::<u32>().ok());
@@ -78,32 +102,56 @@ impl<'a> Context<'a> {
             .or(clue.gpu)
             .map(|index| format!("gpu{index}"))
             .or(crate::device::known(&clue.pci_address))?;
-        Some(if clue.node.is_empty() { card } else { format!("{}/{card}", clue.node) })
+        Some(if clue.node.is_empty() {
+            card
+        } else {
+            format!("{}/{card}", clue.node)
+        })
     }
 
     /// The addresses of the cards that the job says it used, if every one of them is known.
     pub fn job_cards(&self) -> Option<BTreeSet<String>> {
         let address = |name: &str| match name.split(':').collect::<Vec<_>>()[..] {
-            [domain, bus, device] => {
-                Some(format!("{:04x}:{bus}:{device}.0", u32::from_str_radix(domain, 16).ok()?).to_lowercase())
-            }
+            [domain, bus, device] => Some(
+                format!(
+                    "{:04x}:{bus}:{device}.0",
+                    u32::from_str_radix(domain, 16).ok()?
+                )
+                .to_lowercase(),
+            ),
             // NCCL packs domain, bus, device and function into one number.
             [packed] if packed.len() >= 4 && !packed.starts_with("GPU-") => {
                 let id = u64::from_str_radix(packed, 16).ok()?;
-                Some(format!("{:04x}:{:02x}:{:02x}.0", id >> 20, id >> 12 & 0xff, id >> 4 & 0xff))
+                Some(format!(
+                    "{:04x}:{:02x}:{:02x}.0",
+                    id >> 20,
+                    id >> 12 & 0xff,
+                    id >> 4 & 0xff
+                ))
             }
-            _ => self.addresses.get(&("", name.into())).map(|address| (*address).into()),
+            _ => self
+                .addresses
+                .get(&("", name.into()))
+                .map(|address| (*address).into()),
         };
-        let names = self.values("job_cards").flat_map(|(list, _)| list.split(',').map(str::trim));
-        names.map(address).collect::<Option<BTreeSet<_>>>().filter(|cards| !cards.is_empty())
+        let names = self
+            .values("job_cards")
+            .flat_map(|(list, _)| list.split(',').map(str::trim));
+        names
+            .map(address)
+            .collect::<Option<BTreeSet<_>>>()
+            .filter(|cards| !cards.is_empty())
     }
 
     pub fn stress_passed(&self, log: &Log) -> bool {
-        self.values("stress_passed").any(|(_, said)| std::ptr::eq(said.0, log))
+        self.values("stress_passed")
+            .any(|(_, said)| std::ptr::eq(said.0, log))
     }
 
     fn toolkits(&self) -> impl Iterator<Item = (u32, Said<'a>)> {
-        let tagged = self.values("toolkit_tag").filter_map(|(tag, said)| Some((tag.parse().ok()?, said)));
+        let tagged = self
+            .values("toolkit_tag")
+            .filter_map(|(tag, said)| Some((tag.parse().ok()?, said)));
         self.values("toolkit")
             .filter_map(|(text, said)| Some((tenths(text)?, said)))
             .chain(tagged)
@@ -113,14 +161,23 @@ impl<'a> Context<'a> {
     /// The newest toolkit that is mentioned, and the first that the newest card needs, if that is later.
     pub fn toolkit_older_than_card(&self) -> Option<[(u32, Said<'a>); 2]> {
         let by_capability = |text: &str| {
-            GENERATIONS.iter().find(|it| tenths(text).is_some_and(|capability| capability >= it.0))
+            GENERATIONS
+                .iter()
+                .find(|it| tenths(text).is_some_and(|capability| capability >= it.0))
         };
-        let by_model =
-            |model: &str| GENERATIONS.iter().find(|it| it.2.iter().any(|name| model.contains(name)));
-        let capabilities =
-            self.values("capability").filter_map(|(text, said)| Some((by_capability(text)?.1, said)));
+        let by_model = |model: &str| {
+            GENERATIONS
+                .iter()
+                .find(|it| it.2.iter().any(|name| model.contains(name)))
+        };
+        let capabilities = self
+            .values("capability")
+            .filter_map(|(text, said)| Some((by_capability(text)?.1, said)));
         let needed = capabilities
-            .chain(self.values("model").filter_map(|(model, said)| Some((by_model(model)?.1, said))))
+            .chain(
+                self.values("model")
+                    .filter_map(|(model, said)| Some((by_model(model)?.1, said))),
+            )
             .max_by_key(|it| it.0)?;
         self.toolkits()
             .max_by_key(|it| it.0)

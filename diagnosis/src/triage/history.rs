@@ -15,9 +15,14 @@ const RECENT_MS: u64 = 10 * 60 * 1000;
 pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
     let inventory = history.inventory.clone().unwrap_or_default();
     let own = |code: &str, unix_ms, text: String, device: &str| {
-        let gpu = inventory.gpus.iter().find(|gpu| inventory.gpu_id(gpu.index) == device);
-        let (at, pci_address) =
-            (Some(Moment::utc(unix_ms)), gpu.map(|gpu| gpu.pci_address.clone()).unwrap_or_default());
+        let gpu = inventory
+            .gpus
+            .iter()
+            .find(|gpu| inventory.gpu_id(gpu.index) == device);
+        let (at, pci_address) = (
+            Some(Moment::utc(unix_ms)),
+            gpu.map(|gpu| gpu.pci_address.clone()).unwrap_or_default(),
+        );
         Clue {
             code: code.into(),
             about_node: true,
@@ -31,17 +36,36 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
         }
     };
     let (mut clues, mut boot) = (Vec::new(), None);
-    for Observation { fact, unix_ms, device, .. } in &history.observations {
+    for Observation {
+        fact,
+        unix_ms,
+        device,
+        ..
+    } in &history.observations
+    {
         match fact {
             Some(Fact::Clue(clue)) => clues.push(clue.clone()),
-            Some(Fact::Boot(next)) if boot.replace(&next.id).is_some_and(|before| *before != next.id) => {
-                clues.push(own("node-rebooted", next.unix_ms, "the node booted".into(), ""));
+            Some(Fact::Boot(next))
+                if boot
+                    .replace(&next.id)
+                    .is_some_and(|before| *before != next.id) =>
+            {
+                clues.push(own(
+                    "node-rebooted",
+                    next.unix_ms,
+                    "the node booted".into(),
+                    "",
+                ));
             }
             Some(Fact::Ending(why)) if why.kind() == ending::Kind::CardLost => {
                 clues.push(own("card-lost", *unix_ms, why.detail.clone(), device))
             }
-            Some(Fact::Ending(why)) => clues.push(own("sensor-error", *unix_ms, why.detail.clone(), device)),
-            Some(Fact::Telemetry(window)) if window.thermal_slowdown_readings >= LASTING_READINGS => {
+            Some(Fact::Ending(why)) => {
+                clues.push(own("sensor-error", *unix_ms, why.detail.clone(), device))
+            }
+            Some(Fact::Telemetry(window))
+                if window.thermal_slowdown_readings >= LASTING_READINGS =>
+            {
                 let text = format!(
                     "NVML showed a thermal slowdown, at up to {:.0} C",
                     window.temperature_c.unwrap_or_default().max
@@ -65,14 +89,19 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
     let mut once = BTreeMap::new();
     for clue in clues {
         let when = clue.at.and_then(|at| at.uptime_ms.or(at.unix_ms));
-        once.entry((when, clue.text.clone(), clue.gpu)).or_insert(clue);
+        once.entry((when, clue.text.clone(), clue.gpu))
+            .or_insert(clue);
     }
     let mut clues: Vec<_> = once.into_values().collect();
     clues.sort_by_key(|clue| (clue.at.and_then(|at| at.unix_ms), clue.column));
-    let cards = inventory
-        .gpus
-        .iter()
-        .map(|gpu| own("context", since_ms, String::new(), &inventory.gpu_id(gpu.index)));
+    let cards = inventory.gpus.iter().map(|gpu| {
+        own(
+            "context",
+            since_ms,
+            String::new(),
+            &inventory.gpu_id(gpu.index),
+        )
+    });
     let place = |(column, clue): (u64, Clue)| Clue {
         node: inventory.node.clone(),
         about_node: true,
@@ -84,11 +113,18 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
 
     let detail = match &*inventory.kernel_log_problem {
         "" if !history.online && history.last_seen_unix_ms < since_ms => {
-            format!("it has been offline since {}", timestamp(history.last_seen_unix_ms))
+            format!(
+                "it has been offline since {}",
+                timestamp(history.last_seen_unix_ms)
+            )
         }
         problem => problem.into(),
     };
-    let problem = if detail.is_empty() { Problem::None } else { Problem::Unreadable };
+    let problem = if detail.is_empty() {
+        Problem::None
+    } else {
+        Problem::Unreadable
+    };
     Log {
         name: format!("node {}", inventory.node),
         problem: problem.into(),
@@ -101,31 +137,49 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
 /// Who held the card at that time, and how hot it had been.
 pub fn circumstances(histories: &[NodeHistory], device: &str, at: Option<Moment>) -> Vec<String> {
     let node = fleet_proto::ids::node_of(device);
-    let own = histories
-        .iter()
-        .filter(|history| history.inventory.as_ref().is_some_and(|inventory| inventory.node == node));
-    let observations =
-        own.flat_map(|history| &history.observations).filter(|observation| observation.device == device);
-    let at_ms = at.and_then(|at| at.unix_ms).map_or(u64::MAX, |at| at as u64);
+    let own = histories.iter().filter(|history| {
+        history
+            .inventory
+            .as_ref()
+            .is_some_and(|inventory| inventory.node == node)
+    });
+    let observations = own
+        .flat_map(|history| &history.observations)
+        .filter(|observation| observation.device == device);
+    let at_ms = at
+        .and_then(|at| at.unix_ms)
+        .map_or(u64::MAX, |at| at as u64);
     let (mut holders, mut hottest) = (None, None::<f32>);
     for observation in observations {
         match &observation.fact {
-            Some(Fact::Holders(now)) if observation.unix_ms <= at_ms => holders = Some(&now.processes),
+            Some(Fact::Holders(now)) if observation.unix_ms <= at_ms => {
+                holders = Some(&now.processes)
+            }
             Some(Fact::Telemetry(window))
-                if window.start_unix_ms <= at_ms && window.end_unix_ms.saturating_add(RECENT_MS) >= at_ms =>
+                if window.start_unix_ms <= at_ms
+                    && window.end_unix_ms.saturating_add(RECENT_MS) >= at_ms =>
             {
-                hottest =
-                    hottest.into_iter().chain(window.temperature_c.map(|spread| spread.max)).reduce(f32::max);
+                hottest = hottest
+                    .into_iter()
+                    .chain(window.temperature_c.map(|spread| spread.max))
+                    .reduce(f32::max);
             }
             _ => {}
         }
     }
     let name = |(pid, name): (&u32, &String)| {
-        if name.is_empty() { format!("pid {pid}") } else { format!("pid {pid} ({name})") }
+        if name.is_empty() {
+            format!("pid {pid}")
+        } else {
+            format!("pid {pid} ({name})")
+        }
     };
-    let held = holders
-        .filter(|all| !all.is_empty())
-        .map(|all| format!("{device} was held by {}", all.iter().map(name).collect::<Vec<_>>().join(", ")));
+    let held = holders.filter(|all| !all.is_empty()).map(|all| {
+        format!(
+            "{device} was held by {}",
+            all.iter().map(name).collect::<Vec<_>>().join(", ")
+        )
+    });
     held.into_iter()
         .chain(hottest.map(|celsius| format!("{device} reached {celsius:.0} C around that time")))
         .collect()

@@ -43,7 +43,10 @@ impl<'a> Item<'a> {
 
     /// The same clue, as the ground for a conclusion that it does not give alone.
     pub fn meaning(&self, meaning: Option<&Meaning>) -> Option<Self> {
-        Some(Self { meaning: meaning?.clone(), ..self.clone() })
+        Some(Self {
+            meaning: meaning?.clone(),
+            ..self.clone()
+        })
     }
 
     pub fn place(&self) -> String {
@@ -57,7 +60,9 @@ impl<'a> Item<'a> {
 
 /// The one that nothing else is known to precede. Among equals, the one that was given first.
 pub fn earliest<'i, 'a>(items: impl IntoIterator<Item = &'i Item<'a>>) -> Option<&'i Item<'a>> {
-    items.into_iter().reduce(|first, next| if next.precedes(first) { next } else { first })
+    items
+        .into_iter()
+        .reduce(|first, next| if next.precedes(first) { next } else { first })
 }
 
 pub fn exhibit(log: &Log, clue: &Clue) -> Exhibit {

@@ -65,7 +65,11 @@ pub const KERNEL_FAULT_XIDS: [u32; 3] = [13, 31, 43];
 const INDIRECT: [&str; 4] = ["xid", "cuda-error", "context", "harmless"];
 
 pub fn xid_of(clue: &Clue) -> Option<u32> {
-    clue.values.get("number").filter(|_| clue.code == "xid")?.parse().ok()
+    clue.values
+        .get("number")
+        .filter(|_| clue.code == "xid")?
+        .parse()
+        .ok()
 }
 
 impl Meanings {
@@ -78,8 +82,10 @@ impl Meanings {
     pub fn new(own: Vec<Meaning>) -> Result<Self, String> {
         let File { finding } = toml::from_str(include_str!("../../data/log-findings.toml"))
             .map_err(|error| error.to_string())?;
-        let mut all: BTreeMap<_, _> =
-            finding.into_iter().map(|meaning| (meaning.code.clone(), meaning)).collect();
+        let mut all: BTreeMap<_, _> = finding
+            .into_iter()
+            .map(|meaning| (meaning.code.clone(), meaning))
+            .collect();
         for meaning in own {
             let code = meaning.code.clone();
             if fleet_proto::ids::check_node_name(&code).is_err()
@@ -116,13 +122,18 @@ impl Meanings {
         let mut meaning = match &*clue.code {
             "context" => return None,
             "xid" => self.of_xid(xid_of(clue)?, clue.values.get("severity"))?,
-            "cuda-error" => {
-                self.of_cuda_error(clue.values.get("name").and_then(|name| tables::cuda_error(name)))?
-            }
+            "cuda-error" => self.of_cuda_error(
+                clue.values
+                    .get("name")
+                    .and_then(|name| tables::cuda_error(name)),
+            )?,
             // A newer agent may know a code that this version does not.
             code => self.get(code).or(self.get("unknown-failure"))?.clone(),
         };
-        if meaning.serious_from.is_some_and(|count| clue.count >= count) {
+        if meaning
+            .serious_from
+            .is_some_and(|count| clue.count >= count)
+        {
             meaning.role = Weight::Cause;
         }
         Some(meaning)
@@ -131,8 +142,9 @@ impl Meanings {
     fn of_xid(&self, number: u32, severity: Option<&String>) -> Option<Meaning> {
         let fatal = severity.map(|said| !said.to_lowercase().starts_with("non"));
         let xid = tables::xid(number);
-        let (cause, action, part) =
-            xid.map_or(("", "", ""), |xid| (&*xid.usual_cause, &*xid.action, &*xid.component));
+        let (cause, action, part) = xid.map_or(("", "", ""), |xid| {
+            (&*xid.usual_cause, &*xid.action, &*xid.component)
+        });
         let code = match (number, cause) {
             _ if KERNEL_FAULT_XIDS.contains(&number) => "gpu-fault",
             (79, _) => "card-lost",
@@ -153,8 +165,10 @@ impl Meanings {
             _ => "xid-unexplained",
         };
         let mut meaning = self.get(code)?.clone();
-        meaning.summary +=
-            &format!(" Xid {number}: {}.", xid.map_or("not in NVIDIA's catalogue", |xid| &xid.name));
+        meaning.summary += &format!(
+            " Xid {number}: {}.",
+            xid.map_or("not in NVIDIA's catalogue", |xid| &xid.name)
+        );
         meaning.lasting |=
             action == "reboot" || (action == "reset-gpu" && ["gsp", "firmware"].contains(&part));
         meaning.late = false;
@@ -169,7 +183,9 @@ impl Meanings {
     }
 
     fn of_cuda_error(&self, error: Option<&CudaError>) -> Option<Meaning> {
-        let Some(error) = error else { return self.get("library-call-failed").cloned() };
+        let Some(error) = error else {
+            return self.get("library-call-failed").cloned();
+        };
         let name = error.name.to_lowercase().replace('_', "");
         let is = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         let library = !error.api.starts_with("runtime") && error.api != "driver";
@@ -195,14 +211,23 @@ impl Meanings {
                 "peer-went-away"
             }
             // These follow an earlier fault or a full card as often as they mean what they say.
-            _ if library && is(&["allocfailed", "notinitialized", "ncclsystem"]) => "library-call-failed",
+            _ if library && is(&["allocfailed", "notinitialized", "ncclsystem"]) => {
+                "library-call-failed"
+            }
             _ if is(&["invalidptx"]) => "library-call-failed",
             "hardware" if is(&["nvlink"]) => "nvlink-failed",
             "hardware" => "ecc-uncorrected",
             "capacity" if is(&["hostallocation"]) => "host-out-of-memory",
             "capacity" if is(&["allocation", "outofmemory"]) => "gpu-out-of-memory",
             "capacity" => "cuda-limit",
-            "environment" if is(&["nokernelimage", "nobinary", "invaliddevicefunction", "archmismatch"]) => {
+            "environment"
+                if is(&[
+                    "nokernelimage",
+                    "nobinary",
+                    "invaliddevicefunction",
+                    "archmismatch",
+                ]) =>
+            {
                 "toolkit-older-than-card"
             }
             "environment" if is(&["insufficientdriver", "unsupportedptx", "newerdriver"]) => {

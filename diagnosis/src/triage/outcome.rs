@@ -19,7 +19,9 @@ fn kind_of(finding: Option<&Finding>) -> RunResult {
         Some((_, "gpu-out-of-memory" | "host-out-of-memory" | "shared-memory-full")) => {
             RunResult::OutOfMemory
         }
-        Some((_, "program-error" | "shape-or-type-error" | "bad-launch")) => RunResult::ProgramError,
+        Some((_, "program-error" | "shape-or-type-error" | "bad-launch")) => {
+            RunResult::ProgramError
+        }
         Some((Cause::Capacity | Cause::Environment, _)) => RunResult::Setup,
         _ => RunResult::Fail,
     }
@@ -46,26 +48,45 @@ impl Failure {
     fn in_logs(logs: Vec<Log>) -> Self {
         let telling = logs.iter().any(|log| !log.clues.is_empty());
         Self::shown_by(
-            telling.then(|| triage(Meanings::built_in(), logs, &[], 0).findings.into_iter().next()).flatten(),
+            telling
+                .then(|| {
+                    triage(Meanings::built_in(), logs, &[], 0)
+                        .findings
+                        .into_iter()
+                        .next()
+                })
+                .flatten(),
             None,
         )
     }
 
     /// `status` is as a shell gives it.
     pub fn shown_by(finding: Option<Finding>, status: Option<i32>) -> Self {
-        let said_nothing = finding
-            .as_ref()
-            .is_none_or(|it| ["unknown-failure", "process-killed", "peer-went-away"].contains(&&*it.code));
-        let by_status = status.filter(|&status| said_nothing && status != 0).map(result_of_status);
-        Self { result: by_status.unwrap_or(kind_of(finding.as_ref())), finding }
+        let said_nothing = finding.as_ref().is_none_or(|it| {
+            ["unknown-failure", "process-killed", "peer-went-away"].contains(&&*it.code)
+        });
+        let by_status = status
+            .filter(|&status| said_nothing && status != 0)
+            .map(result_of_status);
+        Self {
+            result: by_status.unwrap_or(kind_of(finding.as_ref())),
+            finding,
+        }
     }
 
     pub fn of(end: &JobEnd) -> Self {
-        Self::shown_by(Self::in_logs(end.logs.clone()).finding, Some(end.shell_status()))
+        Self::shown_by(
+            Self::in_logs(end.logs.clone()).finding,
+            Some(end.shell_status()),
+        )
     }
 
     /// The line that shows it.
     pub fn error(&self) -> &str {
-        self.finding.iter().flat_map(|finding| &finding.evidence).next().map_or("", |exhibit| &exhibit.text)
+        self.finding
+            .iter()
+            .flat_map(|finding| &finding.evidence)
+            .next()
+            .map_or("", |exhibit| &exhibit.text)
     }
 }

@@ -17,7 +17,10 @@ const PYTHON_NAMES: [&str; 6] = ["python", "pt_", "ray::", "VLLM::", "sglang::",
 pub type Derived<'a> = (Item<'a>, Vec<Item<'a>>);
 
 fn conclude<'a>(meanings: &Meanings, code: &str, grounds: Vec<&Item<'a>>) -> Option<Derived<'a>> {
-    Some((grounds.last()?.meaning(meanings.get(code))?, grounds.into_iter().cloned().collect()))
+    Some((
+        grounds.last()?.meaning(meanings.get(code))?,
+        grounds.into_iter().cloned().collect(),
+    ))
 }
 
 /// What the faults of kernels follow, over all the time that the logs cover.
@@ -26,25 +29,46 @@ pub fn what_xids_follow<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<D
         .iter()
         .filter(|item| xid_of(item.clue).is_some_and(|xid| KERNEL_FAULT_XIDS.contains(&xid)))
         .collect();
-    let (mut programs, mut cards) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let (mut programs, mut cards) = (
+        BTreeMap::<_, BTreeSet<_>>::new(),
+        BTreeMap::<_, BTreeSet<_>>::new(),
+    );
     for fault in faults.iter().filter(|fault| !fault.clue.program.is_empty()) {
         // python3.11 and pt_main_thread may be one program, or any number.
         let name = &*fault.clue.program;
-        let program = if PYTHON_NAMES.iter().any(|start| name.starts_with(start)) { "python" } else { name };
+        let program = if PYTHON_NAMES.iter().any(|start| name.starts_with(start)) {
+            "python"
+        } else {
+            name
+        };
         programs.entry(fault.card()).or_default().insert(program);
         cards.entry(program).or_default().insert(fault.card());
     }
-    let own_programs = |card| programs[card].iter().filter(|program| cards[*program].len() == 1).count();
-    let suspects: Vec<_> =
-        programs.keys().filter(|card| own_programs(*card) >= PROGRAMS_THAT_BLAME_A_CARD).collect();
+    let own_programs = |card| {
+        programs[card]
+            .iter()
+            .filter(|program| cards[*program].len() == 1)
+            .count()
+    };
+    let suspects: Vec<_> = programs
+        .keys()
+        .filter(|card| own_programs(*card) >= PROGRAMS_THAT_BLAME_A_CARD)
+        .collect();
     if let [suspect] = suspects[..] {
-        let own: Vec<_> = faults.into_iter().filter(|fault| fault.card() == *suspect).collect();
-        let spread =
-            own.iter().any(|fault| fault.ms_after(own[0]).is_none_or(|gap| gap.abs() > ONE_SITTING_MS));
+        let own: Vec<_> = faults
+            .into_iter()
+            .filter(|fault| fault.card() == *suspect)
+            .collect();
+        let spread = own.iter().any(|fault| {
+            fault
+                .ms_after(own[0])
+                .is_none_or(|gap| gap.abs() > ONE_SITTING_MS)
+        });
         return conclude(meanings, "xid-follows-card", own).filter(|_| spread);
     }
     // One broken card or link makes a job's other ranks fault too.
-    let one_program = cards.len() == 1 && programs.len() > 1 && !items.iter().any(Item::is_hardware);
+    let one_program =
+        cards.len() == 1 && programs.len() > 1 && !items.iter().any(Item::is_hardware);
     conclude(meanings, "xid-follows-program", faults).filter(|_| one_program)
 }
 
@@ -59,7 +83,10 @@ pub fn dead_firmware<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<Deri
     conclude(
         meanings,
         "card-stopped-answering",
-        items.iter().filter(|item| item.is("sensor-error")).find_map(both)?,
+        items
+            .iter()
+            .filter(|item| item.is("sensor-error"))
+            .find_map(both)?,
     )
 }
 
@@ -75,21 +102,41 @@ pub fn bad_numbers_first<'a>(
         .iter()
         .filter(before)
         .find(|item| item.meaning.role == Weight::Precursor && !recovered(item))?;
-    let warning = items.iter().filter(before).find(|item| item.is("numeric-warning"));
+    let warning = items
+        .iter()
+        .filter(before)
+        .find(|item| item.is("numeric-warning"));
     let first = earliest(warning.into_iter().chain([loss]))?;
     let grounds = warning.into_iter().chain([loss, crash]).cloned().collect();
-    Some((first.meaning(meanings.get("numbers-went-bad-first"))?, grounds)).filter(|_| crash.is("gpu-fault"))
+    Some((
+        first.meaning(meanings.get("numbers-went-bad-first"))?,
+        grounds,
+    ))
+    .filter(|_| crash.is("gpu-fault"))
 }
 
 /// A stress test that fails every card may be at fault itself.
-pub fn doubt_uniform_stress_failures(meanings: &Meanings, context: &Context<'_>, items: &mut [Item<'_>]) {
+pub fn doubt_uniform_stress_failures(
+    meanings: &Meanings,
+    context: &Context<'_>,
+    items: &mut [Item<'_>],
+) {
     let mut failed = BTreeMap::<_, BTreeSet<_>>::new();
     for item in items.iter().filter(|item| item.is("stress-test-failed")) {
-        failed.entry(&*item.log.name).or_default().extend(item.clue.gpu);
+        failed
+            .entry(&*item.log.name)
+            .or_default()
+            .extend(item.clue.gpu);
     }
-    for item in items.iter_mut().filter(|item| item.is("stress-test-failed")) {
+    for item in items
+        .iter_mut()
+        .filter(|item| item.is("stress-test-failed"))
+    {
         if failed[&*item.log.name].len() > 1 && !context.stress_passed(item.log) {
-            item.meaning = meanings.get("stress-test-failed-everywhere").unwrap_or(&item.meaning).clone();
+            item.meaning = meanings
+                .get("stress-test-failed-everywhere")
+                .unwrap_or(&item.meaning)
+                .clone();
         }
     }
 }

@@ -31,7 +31,9 @@ fn folded<'a>(said: impl IntoIterator<Item = (&'a Log, &'a Clue)>) -> Vec<Exhibi
         );
         match seen.get(&key) {
             Some(&index) => {
-                exhibits[index].count = exhibits[index].count.map(|count| count.saturating_add(clue.count))
+                exhibits[index].count = exhibits[index]
+                    .count
+                    .map(|count| count.saturating_add(clue.count))
             }
             None if exhibits.len() < MOST_EXHIBITS => {
                 seen.insert(key, exhibits.len());
@@ -43,13 +45,24 @@ fn folded<'a>(said: impl IntoIterator<Item = (&'a Log, &'a Clue)>) -> Vec<Exhibi
     exhibits
 }
 
-pub fn quoting<'a>(finding: Finding, said: impl IntoIterator<Item = (&'a Log, &'a Clue)>) -> Finding {
-    Finding { evidence: folded(said), ..finding }
+pub fn quoting<'a>(
+    finding: Finding,
+    said: impl IntoIterator<Item = (&'a Log, &'a Clue)>,
+) -> Finding {
+    Finding {
+        evidence: folded(said),
+        ..finding
+    }
 }
 
 impl WriteUp<'_> {
     /// `grounds` say the same as `lead` or add up to it. `consequences` are only quoted.
-    pub fn finding(&self, lead: &Item<'_>, grounds: &[&Item<'_>], consequences: &[&Item<'_>]) -> Finding {
+    pub fn finding(
+        &self,
+        lead: &Item<'_>,
+        grounds: &[&Item<'_>],
+        consequences: &[&Item<'_>],
+    ) -> Finding {
         let meaning = &lead.meaning;
         let inferred = meaning.yields
             || meaning.serious_from.is_some()
@@ -62,13 +75,20 @@ impl WriteUp<'_> {
         };
         let mut finding = quoting(
             meaning.finding(confidence),
-            grounds.iter().chain(consequences).map(|item| (item.log, item.clue)),
+            grounds
+                .iter()
+                .chain(consequences)
+                .map(|item| (item.log, item.clue)),
         );
 
-        let devices: BTreeSet<_> =
-            grounds.iter().filter_map(|item| self.context.device_id(item.clue)).collect();
-        let nodes: BTreeSet<_> =
-            grounds.iter().filter_map(|item| crate::device::known(&item.clue.node)).collect();
+        let devices: BTreeSet<_> = grounds
+            .iter()
+            .filter_map(|item| self.context.device_id(item.clue))
+            .collect();
+        let nodes: BTreeSet<_> = grounds
+            .iter()
+            .filter_map(|item| crate::device::known(&item.clue.node))
+            .collect();
         let about_cards = meaning.cause == Cause::Hardware
             || meaning.code == "gpu-out-of-memory"
             || (lead.clue.about_node && meaning.cause != Cause::Code);
@@ -86,10 +106,21 @@ impl WriteUp<'_> {
         if let Some(rank) = lead.clue.rank.filter(|_| meaning.role <= Weight::Symptom) {
             finding.summary += &format!(" Rank {rank} failed first.");
         }
-        let place = if nodes.is_empty() { "all".into() } else { hostlist::fold(&nodes) };
+        let place = if nodes.is_empty() {
+            "all".into()
+        } else {
+            hostlist::fold(&nodes)
+        };
         finding.next_step = finding.next_step.replace(
             "--nodes NODE",
-            &format!("--nodes {}", if place.contains('[') { format!("'{place}'") } else { place }),
+            &format!(
+                "--nodes {}",
+                if place.contains('[') {
+                    format!("'{place}'")
+                } else {
+                    place
+                }
+            ),
         );
         let around = self
             .context

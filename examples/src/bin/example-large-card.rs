@@ -11,6 +11,11 @@ fn main() -> std::process::ExitCode {
         let narrowed = bytes % (1 << fleet_examples::setting("SIZE_BITS", 32).min(63));
         let (out, count) = (card.must_allocate(narrowed.max(4))?, bytes / 4);
         let last_block = count.saturating_sub(THREADS.into());
-        card.launch(kernels.fill, blocks(THREADS.into()), THREADS, &[out, last_block, count])
+        card.launch(
+            kernels.fill,
+            blocks(THREADS.into()),
+            THREADS,
+            &[out, last_block, count],
+        )
     })
 }

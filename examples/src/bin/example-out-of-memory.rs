@@ -7,7 +7,12 @@ fn main() -> std::process::ExitCode {
         let bytes = card.free_and_total_bytes()?.1 / 16;
         for step in 0..fleet_examples::setting("STEPS", 20) {
             let out = card.must_allocate(bytes)?;
-            card.launch(kernels.fill, blocks(THREADS.into()), THREADS, &[out, 0, bytes / 4])?;
+            card.launch(
+                kernels.fill,
+                blocks(THREADS.into()),
+                THREADS,
+                &[out, 0, bytes / 4],
+            )?;
             println!("step {step}");
         }
         Ok(())

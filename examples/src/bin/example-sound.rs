@@ -11,12 +11,20 @@ fn main() -> std::process::ExitCode {
         let out = card.must_allocate(4 * count)?;
         card.launch(kernels.squares, blocks(count), THREADS, &[out, count])?;
         let squares = card.read::<u32>(out, count as usize)?;
-        println!("sum {}", squares.iter().map(|&square| u64::from(square)).sum::<u64>());
+        println!(
+            "sum {}",
+            squares.iter().map(|&square| u64::from(square)).sum::<u64>()
+        );
         let is_wrong = |(index, square): &(u32, u32)| *square != index.wrapping_mul(*index);
-        match (0..).zip(squares).find(is_wrong).filter(|_| fleet_examples::setting("CHECK", 1) == 1) {
-            Some((index, square)) => {
-                Err(Ending { detail: format!("{index} squared came out as {square}"), ..Ending::default() })
-            }
+        match (0..)
+            .zip(squares)
+            .find(is_wrong)
+            .filter(|_| fleet_examples::setting("CHECK", 1) == 1)
+        {
+            Some((index, square)) => Err(Ending {
+                detail: format!("{index} squared came out as {square}"),
+                ..Ending::default()
+            }),
             None => Ok(()),
         }
     })

@@ -45,9 +45,14 @@ completions bash
 man /usr/local/share/man/man1";
 
 pub fn with_examples(verb: Command) -> Command {
-    let own = EXAMPLES.lines().filter(|line| line.split(' ').next() == Some(verb.get_name()));
+    let own = EXAMPLES
+        .lines()
+        .filter(|line| line.split(' ').next() == Some(verb.get_name()));
     let lines: String = own.map(|line| format!("  fleetctl {line}\n")).collect();
-    let rest = verb.get_after_help().map(|text| format!("\n{text}")).unwrap_or_default();
+    let rest = verb
+        .get_after_help()
+        .map(|text| format!("\n{text}"))
+        .unwrap_or_default();
     verb.after_help(format!("Examples:\n{lines}{rest}"))
 }
 
@@ -64,8 +69,17 @@ mod tests {
             let line = format!("fleetctl {}", line.replace("ticket ", "").replace('\'', ""));
             Verb::try_parse_from(line.split(' ')).map(drop).unwrap();
         }
-        for verb in Verb::command().get_subcommands().filter(|verb| !verb.is_hide_set()) {
-            assert!(EXAMPLES.lines().any(|line| line.starts_with(verb.get_name())), "{}", verb.get_name());
+        for verb in Verb::command()
+            .get_subcommands()
+            .filter(|verb| !verb.is_hide_set())
+        {
+            assert!(
+                EXAMPLES
+                    .lines()
+                    .any(|line| line.starts_with(verb.get_name())),
+                "{}",
+                verb.get_name()
+            );
         }
     }
 }

@@ -100,7 +100,10 @@ fn variable(text: &str) -> Result<Variable, String> {
     let values: Vec<String> = values.split(',').map(Into::into).collect();
     let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     match values.iter().any(|value| *value != values[0]) {
-        true if is_name => Ok(Variable { name: name.into(), values }),
+        true if is_name => Ok(Variable {
+            name: name.into(),
+            values,
+        }),
         _ => Err("give a variable and two or more values, such as BATCH=2,4".into()),
     }
 }

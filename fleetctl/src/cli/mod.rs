@@ -227,7 +227,13 @@ pub struct BurnIn {
     #[arg(long, value_parser = node_names, value_name = "HOSTLIST")]
     pub expect_nodes: Vec<String>,
     /// What to test on each node
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "gpu,host", ignore_case = true)]
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "gpu,host",
+        ignore_case = true
+    )]
     pub devices: Vec<Devices>,
     /// quick, standard, soak, acceptance, or a TOML file. `fleetctl suites` shows them
     #[arg(long, default_value = "quick")]
@@ -318,7 +324,10 @@ fn selection(text: &str) -> Result<String, String> {
 
 fn node_names(text: &str) -> Result<String, String> {
     if text.trim().parse::<u32>().is_ok() {
-        return Err(format!("it takes names and not a count, such as gpu[1-{}]", text.trim()));
+        return Err(format!(
+            "it takes names and not a count, such as gpu[1-{}]",
+            text.trim()
+        ));
     }
     Selection::parse_names(text).map(|_| text.into())
 }

@@ -38,7 +38,11 @@ pub struct Views {
 impl Views {
     /// For an answer that is no report.
     pub fn plain(&self) -> Format {
-        if matches!(self.format, View::Json | View::Jsonl) { Format::Json } else { Format::Text }
+        if matches!(self.format, View::Json | View::Jsonl) {
+            Format::Json
+        } else {
+            Format::Text
+        }
     }
 }
 
@@ -120,7 +124,12 @@ pub struct Bundle {
 fn end(text: &str) -> Result<u64, String> {
     let time = humantime::parse_rfc3339_weak(text)
         .or_else(|_| humantime::parse_rfc3339(&format!("{text}T23:59:59Z")));
-    let from_now = || Some(fleet_proto::unix_ms().saturating_add(milliseconds(duration(text).ok()?)));
-    let date = time.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(milliseconds);
-    date.or_else(from_now).ok_or("give a date as YYYY-MM-DD, or a time from now, such as 14d".into())
+    let from_now =
+        || Some(fleet_proto::unix_ms().saturating_add(milliseconds(duration(text).ok()?)));
+    let date = time
+        .ok()
+        .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+        .map(milliseconds);
+    date.or_else(from_now)
+        .ok_or("give a date as YYYY-MM-DD, or a time from now, such as 14d".into())
 }

@@ -24,7 +24,12 @@ pub struct Limits {
 }
 
 fn watts(kilowatts: &str) -> Result<u64, String> {
-    let kilowatts = kilowatts.to_lowercase().trim_end_matches("kw").trim().parse::<f64>().ok();
+    let kilowatts = kilowatts
+        .to_lowercase()
+        .trim_end_matches("kw")
+        .trim()
+        .parse::<f64>()
+        .ok();
     kilowatts
         .filter(|it| (0.001..1e9).contains(it))
         .map(|it| (1000.0 * it).round() as u64)
@@ -33,7 +38,11 @@ fn watts(kilowatts: &str) -> Result<u64, String> {
 
 fn watts_per(text: &str) -> Result<Limit, String> {
     let (label, kilowatts) = ids::parse_label(text)?;
-    Ok(Limit { label, watts: watts(&kilowatts)?, ..Limit::default() })
+    Ok(Limit {
+        label,
+        watts: watts(&kilowatts)?,
+        ..Limit::default()
+    })
 }
 
 fn nodes_per(text: &str) -> Result<Limit, String> {
@@ -43,12 +52,19 @@ fn nodes_per(text: &str) -> Result<Limit, String> {
         .ok()
         .filter(|&nodes| nodes > 0)
         .ok_or("give a label and a number of nodes, such as rack=4")?;
-    Ok(Limit { label, nodes, ..Limit::default() })
+    Ok(Limit {
+        label,
+        nodes,
+        ..Limit::default()
+    })
 }
 
 impl Limits {
     pub fn all(&self) -> Vec<Limit> {
-        let whole = self.max_kw.map(|watts| Limit { watts, ..Limit::default() });
+        let whole = self.max_kw.map(|watts| Limit {
+            watts,
+            ..Limit::default()
+        });
         [&self.max_parallel_per, whole.as_slice(), &self.max_kw_per].concat()
     }
 }
@@ -64,9 +80,21 @@ pub enum Level {
 #[command(next_help_heading = "Common options")]
 pub struct Service {
     /// With `json`, each line on stderr is one object
-    #[arg(long, env = "FLEETCTL_LOG_FORMAT", value_enum, default_value = "text", ignore_case = true)]
+    #[arg(
+        long,
+        env = "FLEETCTL_LOG_FORMAT",
+        value_enum,
+        default_value = "text",
+        ignore_case = true
+    )]
     pub log_format: Format,
-    #[arg(long, env = "FLEETCTL_LOG_LEVEL", value_enum, default_value = "info", ignore_case = true)]
+    #[arg(
+        long,
+        env = "FLEETCTL_LOG_LEVEL",
+        value_enum,
+        default_value = "info",
+        ignore_case = true
+    )]
     pub log_level: Level,
     /// Stop when standard input closes, so as not to outlive the program that started it
     #[arg(long)]
@@ -76,13 +104,23 @@ pub struct Service {
 #[derive(Args)]
 pub struct Coordinator {
     /// HOST:PORT or unix:PATH
-    #[arg(long, env = "FLEETCTL_LISTEN", default_value = "0.0.0.0:7411", value_name = "ADDR")]
+    #[arg(
+        long,
+        env = "FLEETCTL_LISTEN",
+        default_value = "0.0.0.0:7411",
+        value_name = "ADDR"
+    )]
     pub listen: Address,
     /// For the store and the admin's socket [default: ~/.local/state/fleetctl/coordinator]
     #[arg(long, env = "FLEETCTL_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
     /// postgres://USER@HOST/NAME, in place of SQLite. A second coordinator on it stands by
-    #[arg(long, env = "FLEETCTL_DATABASE", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "FLEETCTL_DATABASE",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     pub database: Option<String>,
     /// The certificate of your own CA, as PEM [default: a CA that the coordinator makes]
     #[arg(long, env = "FLEETCTL_CA_CERT", value_name = "FILE")]
@@ -112,7 +150,12 @@ pub struct Coordinator {
     #[arg(long, env = "FLEETCTL_WEB_KEY", value_name = "FILE")]
     pub web_key: Option<PathBuf>,
     /// Post new findings here. A chat tool's URL is a secret, so prefer the variable or the config file
-    #[arg(long, env = "FLEETCTL_WEBHOOK", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "FLEETCTL_WEBHOOK",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     pub webhook: Option<String>,
     /// Keep a fresh token for agents or for an operator in a folder, or in a Kubernetes secret:NAME
     #[arg(long, env = "FLEETCTL_INVITE", value_delimiter = ',', value_parser = invite, value_name = "ROLE=PLACE")]

@@ -111,7 +111,13 @@ pub enum Asker {
 #[derive(Args)]
 pub struct Health {
     /// Whose exit statuses to use
-    #[arg(long = "for", value_enum, default_value = "nagios", ignore_case = true, value_name = "CALLER")]
+    #[arg(
+        long = "for",
+        value_enum,
+        default_value = "nagios",
+        ignore_case = true,
+        value_name = "CALLER"
+    )]
     pub asker: Asker,
     #[command(flatten)]
     pub agent: OwnAgent,
@@ -163,8 +169,14 @@ pub struct Invite {
 
 pub fn invite(text: &str) -> Result<Invite, String> {
     match text.split_once('=').filter(|it| !it.1.is_empty()) {
-        Some(("agent", place)) => Ok(Invite { role: fleet_proto::Role::Agent, place: place.into() }),
-        Some(("operator", place)) => Ok(Invite { role: fleet_proto::Role::Operator, place: place.into() }),
+        Some(("agent", place)) => Ok(Invite {
+            role: fleet_proto::Role::Agent,
+            place: place.into(),
+        }),
+        Some(("operator", place)) => Ok(Invite {
+            role: fleet_proto::Role::Operator,
+            place: place.into(),
+        }),
         _ => Err("give agent= or operator=, and then a folder or secret:NAME".into()),
     }
 }

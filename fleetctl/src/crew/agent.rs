@@ -33,8 +33,10 @@ fn pour(mut from: impl io::Read, mut to: impl Write) -> io::Result<()> {
 
 /// Joins the one connection to that socket with standard input and output. The end of either is the agent's.
 fn bridge(socket: &Path, stop: CancellationToken) -> Result<()> {
-    let (listener, mut stdout) =
-        (UnixListener::bind(socket)?, File::from(io::stdout().as_fd().try_clone_to_owned()?));
+    let (listener, mut stdout) = (
+        UnixListener::bind(socket)?,
+        File::from(io::stdout().as_fd().try_clone_to_owned()?),
+    );
     stdout.write_all(GREETING.as_bytes())?;
     let carry = move || -> io::Result<()> {
         let (_until_the_end, stream) = (stop.clone().drop_guard(), listener.accept()?.0);
@@ -45,17 +47,35 @@ fn bridge(socket: &Path, stop: CancellationToken) -> Result<()> {
     Ok(std::thread::Builder::new().spawn(carry).map(drop)?)
 }
 
-pub async fn run(TemporaryAgent { name, port, joining }: TemporaryAgent) -> Result<u8> {
+pub async fn run(
+    TemporaryAgent {
+        name,
+        port,
+        joining,
+    }: TemporaryAgent,
+) -> Result<u8> {
     let folder = crate::data_dir::private_folder()?;
-    let (config, stopped) =
-        (Config { state_dir: folder.path().into(), ..this_machine_as(name)? }, stop_signal(port.is_some())?);
+    let (config, stopped) = (
+        Config {
+            state_dir: folder.path().into(),
+            ..this_machine_as(name)?
+        },
+        stop_signal(port.is_some())?,
+    );
     fleet_agent::KERNEL_CACHE.get_or_init(|| folder.path().join("kernels"));
     let dial = match port {
         Some(port) => {
-            let host = std::env::var("SLURM_LAUNCH_NODE_IPADDR").context("this is for srun to start")?;
-            let address =
-                if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-            Dial { invitation: access::invitation(&joining)?, ..dial(&config, Address::Tls(address).into()) }
+            let host =
+                std::env::var("SLURM_LAUNCH_NODE_IPADDR").context("this is for srun to start")?;
+            let address = if host.contains(':') {
+                format!("[{host}]:{port}")
+            } else {
+                format!("{host}:{port}")
+            };
+            Dial {
+                invitation: access::invitation(&joining)?,
+                ..dial(&config, Address::Tls(address).into())
+            }
         }
         None => {
             let socket = folder.path().join("socket");

@@ -59,38 +59,56 @@ impl Reach {
                 "--ssh takes from 1 to {} hosts. For more, run a coordinator",
                 ssh::MOST_HOSTS
             );
-            return Ok(Some(Crew { way: Way::Ssh, nodes, binary }));
+            return Ok(Some(Crew {
+                way: Way::Ssh,
+                nodes,
+                binary,
+            }));
         }
-        let allocation = match self.srun {
-            true => Some(
-                allocation.context("--srun works inside an allocation: start one with salloc or sbatch")?,
-            ),
-            false => allocation.filter(|it| connection.remote.coordinator.is_none() && it.own.is_none()),
-        };
-        Ok(allocation.map(|it| Crew { way: Way::Srun, nodes: it.nodes, binary }))
+        let allocation =
+            match self.srun {
+                true => Some(allocation.context(
+                    "--srun works inside an allocation: start one with salloc or sbatch",
+                )?),
+                false => allocation
+                    .filter(|it| connection.remote.coordinator.is_none() && it.own.is_none()),
+            };
+        Ok(allocation.map(|it| Crew {
+            way: Way::Srun,
+            nodes: it.nodes,
+            binary,
+        }))
     }
 
     /// Inside an allocation, `all` is its nodes, whatever else a coordinator has. A crew's nodes are expected.
     pub fn spec(&self, mut kind: run_spec::Kind, connection: &Connection) -> Result<RunSpec> {
         let (crew, allocation) = (self.crew(connection)?, Allocation::of_this_process()?);
-        let allocation = allocation.filter(|_| crew.is_none() && connection.remote.coordinator.is_some());
+        let allocation =
+            allocation.filter(|_| crew.is_none() && connection.remote.coordinator.is_some());
         let (selection, expected) = match &mut kind {
             run_spec::Kind::BurnIn(spec) => (&mut spec.nodes, Some(&mut spec.expect_nodes)),
             run_spec::Kind::Reproduce(spec) => (&mut spec.nodes, None),
         };
         let Selection { names, .. } = selection.parse().map_err(anyhow::Error::msg)?;
         if let (Some(crew), Some(expected)) = (crew, expected) {
-            let absent =
-                crew.nodes.iter().filter(|name| names.as_ref().is_none_or(|names| names.contains(*name)));
+            let absent = crew
+                .nodes
+                .iter()
+                .filter(|name| names.as_ref().is_none_or(|names| names.contains(*name)));
             *expected = [hostlist::fold(absent), expected.clone()].join(",");
         }
         if let Some(allocation) = allocation.as_ref().filter(|_| names.is_none()) {
-            let labels = hostlist::terms(selection).filter(|term| term.contains('=')).map(String::from);
-            *selection = [allocation.own.clone().unwrap_or_else(|| hostlist::fold(&allocation.nodes))]
-                .into_iter()
-                .chain(labels)
-                .collect::<Vec<_>>()
-                .join(",");
+            let labels = hostlist::terms(selection)
+                .filter(|term| term.contains('='))
+                .map(String::from);
+            *selection = [allocation
+                .own
+                .clone()
+                .unwrap_or_else(|| hostlist::fold(&allocation.nodes))]
+            .into_iter()
+            .chain(labels)
+            .collect::<Vec<_>>()
+            .join(",");
         }
         Ok(RunSpec {
             kind: Some(kind),
@@ -112,16 +130,31 @@ impl Crew {
         folder: &std::path::Path,
         listeners: &mut Vec<Listener>,
     ) -> Result<Launched> {
-        let ((losing, lost), stop, mut carriers) =
-            (mpsc::unbounded_channel(), CancellationToken::new(), JoinSet::new());
-        let carrier = Carrier { stop: stop.clone(), lost: losing };
+        let ((losing, lost), stop, mut carriers) = (
+            mpsc::unbounded_channel(),
+            CancellationToken::new(),
+            JoinSet::new(),
+        );
+        let carrier = Carrier {
+            stop: stop.clone(),
+            lost: losing,
+        };
         let how = if self.needs_tls() { "srun" } else { "ssh" };
-        say(&format!("Starting temporary agents on {}, through {how}.", hostlist::fold(&self.nodes)));
+        say(&format!(
+            "Starting temporary agents on {}, through {how}.",
+            hostlist::fold(&self.nodes)
+        ));
         match self.way {
             Way::Ssh => ssh::launch(self, &carrier, folder, listeners, &mut carriers).await?,
-            Way::Srun => slurm::launch(self, carrier, coordinator, listeners, &mut carriers).await?,
+            Way::Srun => {
+                slurm::launch(self, carrier, coordinator, listeners, &mut carriers).await?
+            }
         }
-        Ok(Launched { carriers, stop, lost })
+        Ok(Launched {
+            carriers,
+            stop,
+            lost,
+        })
     }
 }
 
@@ -139,7 +172,9 @@ async fn relay_complaints(name: String, stderr: Option<ChildStderr>) {
     while let Ok(Some(line)) = lines.next_line().await {
         say(&format!("{name}: {}", line.trim()));
     }
-    tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await.ok();
+    tokio::io::copy(&mut stderr, &mut tokio::io::sink())
+        .await
+        .ok();
 }
 
 /// Its standard input has been closed, which is what tells an agent to go.

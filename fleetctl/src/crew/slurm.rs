@@ -24,11 +24,13 @@ impl Allocation {
     }
 
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let (Some(id), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else {
+        let (Some(id), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST"))
+        else {
             return Ok(None);
         };
-        let nodes =
-            Selection::parse_names(&list).map_err(anyhow::Error::msg).context("SLURM_JOB_NODELIST")?;
+        let nodes = Selection::parse_names(&list)
+            .map_err(anyhow::Error::msg)
+            .context("SLURM_JOB_NODELIST")?;
         // Of the shells that `srun --pty` starts, only the first has a terminal to be given a command on.
         let is_one_of_many = variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1")
             && variable("SLURM_PTY_PORT").is_none();
@@ -45,9 +47,14 @@ pub async fn launch(
     listeners: &mut Vec<Listener>,
     carriers: &mut JoinSet<()>,
 ) -> Result<()> {
-    let (listener, count) = (Listener::bind(&Address::Tls("0.0.0.0:0".into())).await?, crew.nodes.len());
-    let (address, invitation) =
-        (listener.address.to_string(), coordinator.invite_guests(count as u32).await?);
+    let (listener, count) = (
+        Listener::bind(&Address::Tls("0.0.0.0:0".into())).await?,
+        crew.nodes.len(),
+    );
+    let (address, invitation) = (
+        listener.address.to_string(),
+        coordinator.invite_guests(count as u32).await?,
+    );
     listeners.push(listener);
     let mut command = Command::new("srun");
     command.args([
@@ -57,7 +64,11 @@ pub async fn launch(
     ]);
     // Each agent gets all that the job has of its node, and outlasts the others.
     command.args("--ntasks-per-node=1 --overlap --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --input=all --export=ALL --mpi=none --job-name=fleetctl".split(' '));
-    command.arg(crew.binary.clone().map_or_else(std::env::current_exe, |path| Ok(path.into()))?);
+    command.arg(
+        crew.binary
+            .clone()
+            .map_or_else(std::env::current_exe, |path| Ok(path.into()))?,
+    );
     command.args([
         "temporary-agent",
         "--port",
@@ -81,15 +92,22 @@ pub async fn launch(
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
-    let (mut child, nodes) =
-        (command.process_group(0).spawn().context("cannot start srun")?, crew.nodes.clone());
+    let (mut child, nodes) = (
+        command
+            .process_group(0)
+            .spawn()
+            .context("cannot start srun")?,
+        crew.nodes.clone(),
+    );
     tokio::spawn(relay_complaints("srun".into(), child.stderr.take()));
     carriers.spawn(async move {
         let stdin = child.stdin.take();
         carrier.stop.run_until_cancelled(child.wait()).await;
         drop(stdin);
         see_off(child).await;
-        nodes.into_iter().for_each(|node| drop(carrier.lost.send(node)));
+        nodes
+            .into_iter()
+            .for_each(|node| drop(carrier.lost.send(node)));
     });
     Ok(())
 }
@@ -100,8 +118,10 @@ mod tests {
 
     fn own(step: &str) -> Option<String> {
         let all = format!("SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-2] SLURMD_NODENAME=n1 {step}");
-        let variable =
-            |name: &str| all.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()));
+        let variable = |name: &str| {
+            all.split(' ')
+                .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+        };
         Allocation::from_variables(variable).unwrap().unwrap().own
     }
 

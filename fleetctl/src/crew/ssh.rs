@@ -36,16 +36,31 @@ fn receiver(bytes: usize) -> String {
 
 fn start(host: &str, binary: Option<&str>, bytes: usize) -> Result<Child> {
     let own = std::env::var("FLEETCTL_SSH").unwrap_or("ssh".into());
-    let (mut words, agent) = (own.split_whitespace(), ["temporary-agent", "--name", host].map(String::from));
+    let (mut words, agent) = (
+        own.split_whitespace(),
+        ["temporary-agent", "--name", host].map(String::from),
+    );
     let program = binary.map_or_else(
-        || ["sh", "-c", &receiver(bytes), "fleetctl"].map(String::from).into(),
+        || {
+            ["sh", "-c", &receiver(bytes), "fleetctl"]
+                .map(String::from)
+                .into()
+        },
         |path| vec![path.into()],
     );
     let mut command = Command::new(words.next().unwrap_or("ssh"));
     // In a group of its own it does not see Ctrl-C, and cannot ask for a password.
     command
         .args(words)
-        .args(["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "--", host])
+        .args([
+            "-T",
+            "-o",
+            "BatchMode=yes",
+            "-o",
+            "ConnectTimeout=20",
+            "--",
+            host,
+        ])
         .arg(command_line(&[&program[..], &agent].concat()));
     command
         .stdin(Stdio::piped())
@@ -53,17 +68,30 @@ fn start(host: &str, binary: Option<&str>, bytes: usize) -> Result<Child> {
         .stderr(Stdio::piped())
         .process_group(0)
         .kill_on_drop(true);
-    command.spawn().with_context(|| format!("cannot start {own}"))
+    command
+        .spawn()
+        .with_context(|| format!("cannot start {own}"))
 }
 
-async fn tunnel(child: &mut Child, payload: &[u8], socket: &Path, turn: OwnedSemaphorePermit) -> Result<()> {
-    let (mut to_agent, from_agent) =
-        child.stdin.take().zip(child.stdout.take()).context("ssh has no pipes")?;
+async fn tunnel(
+    child: &mut Child,
+    payload: &[u8],
+    socket: &Path,
+    turn: OwnedSemaphorePermit,
+) -> Result<()> {
+    let (mut to_agent, from_agent) = child
+        .stdin
+        .take()
+        .zip(child.stdout.take())
+        .context("ssh has no pipes")?;
     let (mut from_agent, mut noise) = (BufReader::new(from_agent), Vec::new());
     let greeted = async {
         let mut start = (&mut from_agent).take(MOST_NOISE_BYTES);
         while !noise.ends_with(GREETING.as_bytes()) {
-            ensure!(start.read_until(b'\n', &mut noise).await? > 0, "no agent started");
+            ensure!(
+                start.read_until(b'\n', &mut noise).await? > 0,
+                "no agent started"
+            );
         }
         Ok(())
     };
@@ -84,15 +112,25 @@ async fn carry(
     turns: Arc<Semaphore>,
     carrier: &Carrier,
 ) -> Result<()> {
-    let Some(turn) = carrier.stop.run_until_cancelled(turns.acquire_owned()).await.transpose()? else {
+    let Some(turn) = carrier
+        .stop
+        .run_until_cancelled(turns.acquire_owned())
+        .await
+        .transpose()?
+    else {
         return Ok(());
     };
     let mut child = start(host, binary.as_deref(), payload.len())?;
     let complaints = tokio::spawn(relay_complaints(host.into(), child.stderr.take()));
-    let outcome = carrier.stop.run_until_cancelled(tunnel(&mut child, payload, &socket, turn)).await;
+    let outcome = carrier
+        .stop
+        .run_until_cancelled(tunnel(&mut child, payload, &socket, turn))
+        .await;
     see_off(child).await;
     // A shared connection of ssh's may keep the pipe open.
-    tokio::time::timeout(std::time::Duration::from_millis(200), complaints).await.ok();
+    tokio::time::timeout(std::time::Duration::from_millis(200), complaints)
+        .await
+        .ok();
     outcome.unwrap_or(Ok(()))
 }
 
@@ -103,16 +141,24 @@ pub async fn launch(
     listeners: &mut Vec<Listener>,
     carriers: &mut JoinSet<()>,
 ) -> Result<()> {
-    let payload: Arc<[u8]> =
-        if crew.binary.is_some() { Vec::new() } else { std::fs::read("/proc/self/exe")? }.into();
+    let payload: Arc<[u8]> = if crew.binary.is_some() {
+        Vec::new()
+    } else {
+        std::fs::read("/proc/self/exe")?
+    }
+    .into();
     let turns = Arc::new(Semaphore::new(STARTING_AT_ONCE));
     for (number, host) in crew.nodes.iter().cloned().enumerate() {
         let socket = folder.join(number.to_string());
         let mut listener = Listener::bind(&Address::Unix(socket.clone())).await?;
         listener.only_for = Some(host.clone());
         listeners.push(listener);
-        let (binary, payload, turns, carrier) =
-            (crew.binary.clone(), payload.clone(), turns.clone(), carrier.clone());
+        let (binary, payload, turns, carrier) = (
+            crew.binary.clone(),
+            payload.clone(),
+            turns.clone(),
+            carrier.clone(),
+        );
         carriers.spawn(async move {
             if let Err(error) = carry(&host, binary, &payload, socket, turns, &carrier).await {
                 say(&format!("{host}: {error:#}. `ssh {host} true` must work with no question, and the host must run this binary or --remote-binary."));

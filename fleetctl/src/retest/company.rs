@@ -19,7 +19,11 @@ struct Build {
 impl Build {
     /// Sorts the best company first: as many cards, and as many ports or the next number up.
     fn distance_to(self, other: Self) -> impl Ord {
-        (other.cards != self.cards, other.ports < self.ports, other.ports.abs_diff(self.ports))
+        (
+            other.cards != self.cards,
+            other.ports < self.ports,
+            other.ports.abs_diff(self.ports),
+        )
     }
 }
 
@@ -36,12 +40,18 @@ impl<'a> Candidates<'a> {
     pub fn new(nodes: &'a [Node], devices: &'a [Device], odd: &'a BTreeSet<&'a str>) -> Self {
         let mut builds = BTreeMap::<_, Build>::new();
         for node in nodes {
-            builds.entry(node.name.as_str()).or_default().ports = node.infiniband_ports.unwrap_or(0);
+            builds.entry(node.name.as_str()).or_default().ports =
+                node.infiniband_ports.unwrap_or(0);
         }
         for card in devices.iter().filter(|it| it.kind == DeviceKind::Gpu) {
             builds.entry(card.node.as_str()).or_default().cards += 1;
         }
-        Self { nodes, devices, builds, odd }
+        Self {
+            nodes,
+            devices,
+            builds,
+            odd,
+        }
     }
 
     fn build(&self, node: &str) -> Build {
@@ -50,10 +60,18 @@ impl<'a> Candidates<'a> {
 
     /// Of `passed`, cards of the same models as `lonely`.
     /// Those with the same power limit come first, then those on the same nodes, then those on like nodes.
-    pub fn peers(&self, lonely: impl Iterator<Item = &'a Device>, passed: &[&Device]) -> BTreeSet<String> {
+    pub fn peers(
+        &self,
+        lonely: impl Iterator<Item = &'a Device>,
+        passed: &[&Device],
+    ) -> BTreeSet<String> {
         let mut sorts = BTreeMap::<_, Vec<_>>::new();
         for device in lonely {
-            let sort = (&device.model, device.power_limit_w, self.build(&device.node));
+            let sort = (
+                &device.model,
+                device.power_limit_w,
+                self.build(&device.node),
+            );
             sorts.entry(sort).or_default().push(&device.node);
         }
         let mut company = BTreeSet::new();
@@ -76,14 +94,25 @@ impl<'a> Candidates<'a> {
 
     /// `wanted` nodes that passed, for each model and build among the odd nodes of `retested`.
     pub fn sound_nodes(&self, retested: &[&Device], wanted: usize) -> BTreeSet<String> {
-        let odd_cards =
-            retested.iter().filter(|it| it.kind == DeviceKind::Gpu && self.odd.contains(&*it.node));
-        let sorts: BTreeSet<_> = odd_cards.map(|it| (&it.model, self.build(&it.node))).collect();
+        let odd_cards = retested
+            .iter()
+            .filter(|it| it.kind == DeviceKind::Gpu && self.odd.contains(&*it.node));
+        let sorts: BTreeSet<_> = odd_cards
+            .map(|it| (&it.model, self.build(&it.node)))
+            .collect();
         let mut company = BTreeSet::new();
         for (model, build) in sorts {
-            let with_model: BTreeSet<_> =
-                self.devices.iter().filter(|it| it.model == *model).map(|it| &it.node).collect();
-            let passed = self.nodes.iter().filter(|it| it.verdict == Verdict::Pass).map(|it| &it.name);
+            let with_model: BTreeSet<_> = self
+                .devices
+                .iter()
+                .filter(|it| it.model == *model)
+                .map(|it| &it.node)
+                .collect();
+            let passed = self
+                .nodes
+                .iter()
+                .filter(|it| it.verdict == Verdict::Pass)
+                .map(|it| &it.name);
             let mut alike: Vec<_> = passed
                 .filter(|name| with_model.contains(name) && !self.odd.contains(name.as_str()))
                 .collect();
@@ -108,6 +137,9 @@ mod tests {
         let passed: Vec<_> = cards[64..].iter().collect();
         let odd = BTreeSet::new();
         let candidates = Candidates::new(&[], &cards, &odd);
-        assert_eq!([1, 64].map(|slow| candidates.peers(cards[..slow].iter(), &passed).len()), [3, 19]);
+        assert_eq!(
+            [1, 64].map(|slow| candidates.peers(cards[..slow].iter(), &passed).len()),
+            [3, 19]
+        );
     }
 }

@@ -27,15 +27,22 @@ impl Machine {
 
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_fleetctl"));
-        command.env_clear().env("FLEETCTL_NODE", "box").args(arguments.split(' ')).stdin(Stdio::null());
-        command.envs(["HOME", "LD_LIBRARY_PATH", "FLEETCTL_SYSFS"].map(|name| (name, self.0.path())));
+        command
+            .env_clear()
+            .env("FLEETCTL_NODE", "box")
+            .args(arguments.split(' '))
+            .stdin(Stdio::null());
+        command
+            .envs(["HOME", "LD_LIBRARY_PATH", "FLEETCTL_SYSFS"].map(|name| (name, self.0.path())));
         command.current_dir(self.0.path());
         command
     }
 
     fn write(&self, name: &str, text: &str) -> std::path::PathBuf {
         let path = self.0.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, text)).unwrap();
+        fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| fs::write(&path, text))
+            .unwrap();
         path
     }
 
@@ -43,10 +50,16 @@ impl Machine {
     #[track_caller]
     fn expect(&self, arguments: &str, status: i32, words: &str) -> String {
         let output = self.command(arguments).output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        let all = format!("{stderr}{stdout}").split_whitespace().collect::<Vec<_>>().join(" ");
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let all = format!("{stderr}{stdout}")
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
         assert!(
-            output.status.code() == Some(status) && all.contains(words) && !all.contains("panicked"),
+            output.status.code() == Some(status)
+                && all.contains(words)
+                && !all.contains("panicked"),
             "{}\n{stderr}{stdout}",
             output.status
         );
@@ -57,12 +70,30 @@ impl Machine {
 #[test]
 fn with_no_gpu_the_host_is_tested_and_the_report_says_so() {
     let machine = Machine::new();
-    machine.expect("burn-in --nodes all --duration 1s", 0, "No GPU was found on box.");
-    let report: Value = serde_json::from_str(&machine.expect("report --format json", 0, "box/host")).unwrap();
+    machine.expect(
+        "burn-in --nodes all --duration 1s",
+        0,
+        "No GPU was found on box.",
+    );
+    let report: Value =
+        serde_json::from_str(&machine.expect("report --format json", 0, "box/host")).unwrap();
     let host = &report["devices"][0];
-    assert_eq!([&report["cause"], &host["id"], &host["verdict"]], ["none", "box/host", "pass"]);
-    assert_eq!((report["simulated"].as_bool(), host["tests"].as_array().unwrap().len()), (Some(false), 7));
-    machine.expect("burn-in --nodes all --devices gpu", 13, "Nothing was tested");
+    assert_eq!(
+        [&report["cause"], &host["id"], &host["verdict"]],
+        ["none", "box/host", "pass"]
+    );
+    assert_eq!(
+        (
+            report["simulated"].as_bool(),
+            host["tests"].as_array().unwrap().len()
+        ),
+        (Some(false), 7)
+    );
+    machine.expect(
+        "burn-in --nodes all --devices gpu",
+        13,
+        "Nothing was tested",
+    );
 }
 
 #[test]
@@ -72,18 +103,33 @@ fn a_card_with_no_driver_is_untested_for_its_environment() {
     fs::create_dir(&card).unwrap();
     fs::write(card.join("vendor"), "0x10de\n").unwrap();
     fs::write(card.join("class"), "0x030200\n").unwrap();
-    machine.expect("burn-in --nodes all --devices gpu", 13, "Next: Install the NVIDIA driver.");
+    machine.expect(
+        "burn-in --nodes all --devices gpu",
+        13,
+        "Next: Install the NVIDIA driver.",
+    );
     machine.expect("nodes", 0, "1 on the PCI bus no NVIDIA driver is installed");
 }
 
 #[test]
 fn a_run_detaches_with_no_coordinator_and_keeps_a_second_one_out() {
     let machine = Machine::new();
-    assert_eq!(machine.expect("burn-in --nodes all --tests vote --detach", 0, "fleetctl watch 1"), "1\n");
+    assert_eq!(
+        machine.expect(
+            "burn-in --nodes all --tests vote --detach",
+            0,
+            "fleetctl watch 1"
+        ),
+        "1\n"
+    );
     machine.expect("burn-in --nodes all", 1, "already running");
     machine.expect("runs", 0, "running");
     machine.expect("cancel 1", 0, "Run 1 is cancelled");
-    machine.expect("burn-in --nodes all --tests vote --duration 2s --detach", 0, "fleetctl watch 2");
+    machine.expect(
+        "burn-in --nodes all --tests vote --duration 2s --detach",
+        0,
+        "fleetctl watch 2",
+    );
     machine.expect("watch", 0, "No fault found");
 }
 
@@ -97,26 +143,57 @@ fn mistakes_get_their_cause_and_the_way_out() {
             1,
             "it is in use. Stop whatever holds it, or choose another with --listen",
         ),
-        ("coordinator --listen http://127.0.0.1:0", 1, "pass --insecure"),
+        (
+            "coordinator --listen http://127.0.0.1:0",
+            1,
+            "pass --insecure",
+        ),
         (
             "coordinator --listen 127.0.0.1:0 --database postgres://me:secret@localhost/fleet",
             1,
             "put it in PGPASSWORD",
         ),
         ("burn-in --nodes all --max-kw-per rack", 2, "KEY=VALUE"),
-        ("burn-in --nodes all --max-parallel-per rack=2", 1, "none of these nodes has the label rack"),
         (
-            &format!("burn-in --nodes all --coordinator unix:{}", nowhere.display()),
+            "burn-in --nodes all --max-parallel-per rack=2",
+            1,
+            "none of these nodes has the label rack",
+        ),
+        (
+            &format!(
+                "burn-in --nodes all --coordinator unix:{}",
+                nowhere.display()
+            ),
             1,
             "cannot reach the coordinator",
         ),
         ("burn-in --nodes bax", 1, "The nearest names: box"),
         ("burn-in --nodes all --duration 10", 2, "such as 90s"),
-        ("burn-in --nodes all --duration 100years", 2, "at most 30 days"),
-        ("burn-in --nodes all --tests marsh", 2, "the tests are heat, copy, march"),
-        ("burn-in --nodes all --devices host --tests heat", 2, "applies to a host"),
-        ("burn-in --nodes all --expect-nodes 16", 2, "names and not a count"),
-        ("runs --data-dir /dev/null/store", 1, "choose another with --data-dir"),
+        (
+            "burn-in --nodes all --duration 100years",
+            2,
+            "at most 30 days",
+        ),
+        (
+            "burn-in --nodes all --tests marsh",
+            2,
+            "the tests are heat, copy, march",
+        ),
+        (
+            "burn-in --nodes all --devices host --tests heat",
+            2,
+            "applies to a host",
+        ),
+        (
+            "burn-in --nodes all --expect-nodes 16",
+            2,
+            "names and not a count",
+        ),
+        (
+            "runs --data-dir /dev/null/store",
+            1,
+            "choose another with --data-dir",
+        ),
         ("report", 1, "there is no run yet"),
         ("worker box/host", 1, "for the agent's own use"),
     ] {
@@ -127,14 +204,22 @@ fn mistakes_get_their_cause_and_the_way_out() {
 #[test]
 fn triage_reads_folders_and_standard_input_and_keeps_the_terminal_safe() {
     let machine = Machine::new();
-    let crash = machine.write("job/rank1/err", "ok\n\x1b]0;title\x07CUDA error: out of memory \u{9b}2J\n");
+    let crash = machine.write(
+        "job/rank1/err",
+        "ok\n\x1b]0;title\x07CUDA error: out of memory \u{9b}2J\n",
+    );
     machine.write("job/empty", "");
     let out = machine.expect("triage job", 12, "job/rank1/err:2:");
     assert!(
-        out.contains("job/empty: it is empty") && !out.contains(|c: char| c.is_control() && c != '\n'),
+        out.contains("job/empty: it is empty")
+            && !out.contains(|c: char| c.is_control() && c != '\n'),
         "{out:?}"
     );
-    let piped = machine.command("triage").stdin(fs::File::open(crash).unwrap()).output().unwrap();
+    let piped = machine
+        .command("triage")
+        .stdin(fs::File::open(crash).unwrap())
+        .output()
+        .unwrap();
     assert_eq!(piped.status.code(), Some(12));
     machine.expect("triage job/empty", 14, "it is empty");
     machine.expect("triage nowhere", 1, "cannot find nowhere");
@@ -144,15 +229,24 @@ fn triage_reads_folders_and_standard_input_and_keeps_the_terminal_safe() {
 fn operators_add_rules_and_their_mistakes_are_named() {
     let machine = Machine::new();
     machine.write("log", "lic: no seats left\n");
-    let signature = "[[signature]]\ncode = 'no-seat'\npattern = 'no seats'\nexample = 'no seats left'\n";
+    let signature =
+        "[[signature]]\ncode = 'no-seat'\npattern = 'no seats'\nexample = 'no seats left'\n";
     let finding = "[[finding]]\ncode = 'no-seat'\ncause = 'capacity'\naction = 'raise-limit'\n\
                    summary = 'No licence is free.'\nnext_step = 'Wait.'\n";
     machine.expect("triage log", 0, "No failure found");
     for (rules, status, words) in [
         (format!("{signature}{finding}"), 12, "No licence is free."),
         (signature.into(), 1, "Add a [[finding]] for it"),
-        (signature.replace("'no seats'", "'(no'") + finding, 1, "is not a regex"),
-        (signature.replace("'no seats'", "'seats$'") + finding, 1, "does not match its own example"),
+        (
+            signature.replace("'no seats'", "'(no'") + finding,
+            1,
+            "is not a regex",
+        ),
+        (
+            signature.replace("'no seats'", "'seats$'") + finding,
+            1,
+            "does not match its own example",
+        ),
         (finding.replace("no-seat", "card-lost"), 1, "is taken"),
         (finding.replace("cause", "couse"), 1, "line 3"),
     ] {
@@ -188,14 +282,22 @@ fn a_table_is_judged_as_a_file_and_from_the_store_where_it_counts_once() {
 #[test]
 fn jobs_are_refused_without_tls_and_where_there_is_no_card() {
     let machine = Machine::new();
-    machine.expect("agent --coordinator http://127.0.0.1:1 --allow-jobs", 1, "needs TLS or a Unix socket");
+    machine.expect(
+        "agent --coordinator http://127.0.0.1:1 --allow-jobs",
+        1,
+        "needs TLS or a Unix socket",
+    );
     machine.expect(
         "agent --coordinator unix:socket --allow-jobs --job-user no-such-user",
         1,
         "there is no user",
     );
     if rustix::process::geteuid().is_root() {
-        machine.expect("agent --coordinator unix:socket --allow-jobs", 1, "say with --job-user");
+        machine.expect(
+            "agent --coordinator unix:socket --allow-jobs",
+            1,
+            "say with --job-user",
+        );
     }
     machine.expect("reproduce -- true", 1, "no node of box has 1 GPU");
     machine.expect("reproduce --vary BATCH=2 -- true", 2, "two or more values");

@@ -45,7 +45,9 @@ pub fn write_masked(to: &mut Lanes, values: &Lanes, mask: u32) {
     if mask == !0 {
         *to = *values;
     } else {
-        (0..32).filter(|lane| mask >> lane & 1 == 1).for_each(|lane| to[lane] = values[lane]);
+        (0..32)
+            .filter(|lane| mask >> lane & 1 == 1)
+            .for_each(|lane| to[lane] = values[lane]);
     }
 }
 
@@ -61,13 +63,21 @@ fn float(bits: u64) -> f32 {
 
 #[inline(always)]
 fn bits(value: f32) -> u64 {
-    if value.is_nan() { CANONICAL_NAN } else { value.to_bits().into() }
+    if value.is_nan() {
+        CANONICAL_NAN
+    } else {
+        value.to_bits().into()
+    }
 }
 
 /// The manual allows an approximate result some error, so nothing may count on the last bit.
 #[inline(always)]
 fn roughly(value: f32) -> u64 {
-    if value.is_normal() { bits(value) ^ 1 } else { bits(value) }
+    if value.is_normal() {
+        bits(value) ^ 1
+    } else {
+        bits(value)
+    }
 }
 
 pub struct Arithmetic {

@@ -31,18 +31,27 @@ fn operands(text: &str) -> Vec<&str> {
         inside = c == '{' || (inside && c != '}');
         c == ',' && !inside
     };
-    text.split(separates).map(str::trim).filter(|operand| !operand.is_empty()).collect()
+    text.split(separates)
+        .map(str::trim)
+        .filter(|operand| !operand.is_empty())
+        .collect()
 }
 
 fn immediate(text: &str) -> Option<u64> {
     match text.strip_prefix("0f").or(text.strip_prefix("0x")) {
         Some(hex) => u64::from_str_radix(hex, 16).ok(),
-        None => text.parse::<i64>().map(|value| value as u64).or(text.parse()).ok(),
+        None => text
+            .parse::<i64>()
+            .map(|value| value as u64)
+            .or(text.parse())
+            .ok(),
     }
 }
 
 fn special(name: &str) -> Option<Input> {
-    let Some((name, axis)) = name.split_once('.') else { return (name == "%smid").then_some(Input::SmId) };
+    let Some((name, axis)) = name.split_once('.') else {
+        return (name == "%smid").then_some(Input::SmId);
+    };
     let axis = ["x", "y", "z"].iter().position(|&known| known == axis)?;
     match name {
         "%tid" => Some(Input::ThreadId(axis)),
@@ -64,7 +73,10 @@ fn width_of(kind: &str) -> Option<u32> {
 impl<'a> Decoder<'a> {
     pub fn new(name: &str, version: u32, target: u32) -> Self {
         Self {
-            kernel: Kernel { name: name.into(), ..Kernel::default() },
+            kernel: Kernel {
+                name: name.into(),
+                ..Kernel::default()
+            },
             version,
             target,
             declared: HashMap::new(),
@@ -92,15 +104,25 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn label(&mut self, name: &'a str, address: usize) -> Result<(), String> {
-        self.labels.insert(name, address).map_or(Ok(()), |_| Err(format!("{name} is defined twice")))
+        self.labels
+            .insert(name, address)
+            .map_or(Ok(()), |_| Err(format!("{name} is defined twice")))
     }
 
     pub fn finish(mut self, statements: &[(usize, &'a str)]) -> Result<Kernel, ParseError> {
         for &(line, text) in statements {
             let (guard, operation) = at(line, self.statement(text))?;
-            self.kernel.code.push(Instruction { line, guard, operation });
+            self.kernel.code.push(Instruction {
+                line,
+                guard,
+                operation,
+            });
         }
-        self.kernel.code.push(Instruction { line: 0, guard: None, operation: Operation::Return });
+        self.kernel.code.push(Instruction {
+            line: 0,
+            guard: None,
+            operation: Operation::Return,
+        });
         Ok(self.kernel)
     }
 
@@ -122,31 +144,56 @@ impl<'a> Decoder<'a> {
     }
 
     fn operation(&mut self, opcode: &str, operands: &[&'a str]) -> Result<Operation, String> {
-        let unknown = || format!("unknown instruction, or wrong operands: {opcode} {}", operands.join(", "));
+        let unknown = || {
+            format!(
+                "unknown instruction, or wrong operands: {opcode} {}",
+                operands.join(", ")
+            )
+        };
         if let ("bfi.b32", [to, field, base, start, length]) = (opcode, operands) {
-            let (start, length) = immediate(start).zip(immediate(length)).ok_or_else(unknown)?;
+            let (start, length) = immediate(start)
+                .zip(immediate(length))
+                .ok_or_else(unknown)?;
             let place = self.input(Input::Constant(start & 255 | (length & 255) << 8));
             let from = [self.value(field, 32)?, self.value(base, 32)?, place];
             return self.compute(arithmetic(opcode).ok_or_else(unknown)?, to, from);
         }
-        if let Some(found) = arithmetic(opcode).filter(|found| found.widths.len() == operands.len()) {
+        if let Some(found) = arithmetic(opcode).filter(|found| found.widths.len() == operands.len())
+        {
             let mut from = [0; 3];
-            for (slot, (operand, &width)) in from.iter_mut().zip(operands.iter().zip(found.widths).skip(1)) {
+            for (slot, (operand, &width)) in from
+                .iter_mut()
+                .zip(operands.iter().zip(found.widths).skip(1))
+            {
                 *slot = self.value(operand, width)?;
             }
             return self.compute(found, operands[0], from);
         }
         if let (Some((function, width)), [to, left, right]) = (comparison(opcode), operands) {
             let from = [self.value(left, width)?, self.value(right, width)?];
-            return Ok(Operation::Compare { function, to: self.register(to, PREDICATE)?, from });
+            return Ok(Operation::Compare {
+                function,
+                to: self.register(to, PREDICATE)?,
+                from,
+            });
         }
         let parts: Vec<_> = opcode.split('.').collect();
-        let width = parts.last().and_then(|kind| width_of(kind)).ok_or_else(unknown);
+        let width = parts
+            .last()
+            .and_then(|kind| width_of(kind))
+            .ok_or_else(unknown);
         Ok(match (&parts[..], operands) {
             ([name @ ("and" | "or"), "pred"], [to, left, right]) => Operation::Logic {
-                function: if *name == "and" { |a, b| a & b } else { |a, b| a | b },
+                function: if *name == "and" {
+                    |a, b| a & b
+                } else {
+                    |a, b| a | b
+                },
                 to: self.register(to, PREDICATE)?,
-                from: [self.register(left, PREDICATE)?, self.register(right, PREDICATE)?],
+                from: [
+                    self.register(left, PREDICATE)?,
+                    self.register(right, PREDICATE)?,
+                ],
             },
             (["selp", _], [to, yes, no, flag]) => {
                 let width = width?;
@@ -160,22 +207,37 @@ impl<'a> Decoder<'a> {
             (["ld", "param", _], [to, name]) => {
                 let (width, name) = (width?, name.trim_matches(['[', ']']));
                 let index = self.parameters.iter().position(|&known| known == name);
-                let index = index.filter(|&index| 8 * self.kernel.parameter_bytes[index] == width as usize);
-                let slot =
-                    self.input(Input::Parameter(index.ok_or(format!("no {width}-bit parameter {name}"))?));
-                self.compute(arithmetic(&format!("mov.b{width}")).ok_or_else(unknown)?, to, [slot; 3])?
+                let index =
+                    index.filter(|&index| 8 * self.kernel.parameter_bytes[index] == width as usize);
+                let slot = self.input(Input::Parameter(
+                    index.ok_or(format!("no {width}-bit parameter {name}"))?,
+                ));
+                self.compute(
+                    arithmetic(&format!("mov.b{width}")).ok_or_else(unknown)?,
+                    to,
+                    [slot; 3],
+                )?
             }
             (["ld", space, modifiers @ .., kind], [to, address]) => {
                 let vector = match (*space, modifiers) {
                     ("global", ["cg" | "nc", vector @ ..]) => vector,
                     _ => modifiers,
                 };
-                let register = if *kind == "u32" { Self::register_or_wider } else { Self::register };
+                let register = if *kind == "u32" {
+                    Self::register_or_wider
+                } else {
+                    Self::register
+                };
                 Operation::Load(self.access(space, vector, width?, address, to, register)?)
             }
-            (["st", space, vector @ .., _], [address, values]) => {
-                Operation::Store(self.access(space, vector, width?, address, values, Self::value)?)
-            }
+            (["st", space, vector @ .., _], [address, values]) => Operation::Store(self.access(
+                space,
+                vector,
+                width?,
+                address,
+                values,
+                Self::value,
+            )?),
             (["atom", space, name, kind], [to, address, value]) => {
                 let function = match (*name, *kind) {
                     ("add", "u32" | "u64") => u64::wrapping_add,
@@ -185,16 +247,22 @@ impl<'a> Decoder<'a> {
                 };
                 let width = width?;
                 let access = self.access(space, &[], width, address, value, Self::value)?;
-                Operation::Atomic { function, to: self.register(to, width)?, access }
+                Operation::Atomic {
+                    function,
+                    to: self.register(to, width)?,
+                    access,
+                }
             }
             (["shfl", "sync", ..], _) if self.version < SHUFFLE_SYNC_SINCE => {
                 return Err("shfl.sync needs PTX 6.0".into());
             }
-            (["shfl", "sync", "bfly", "b32"], [to, value, distance, "31", "-1"]) => Operation::Butterfly {
-                to: self.register(to, 32)?,
-                value: self.value(value, 32)?,
-                distance: self.value(distance, 32)?,
-            },
+            (["shfl", "sync", "bfly", "b32"], [to, value, distance, "31", "-1"]) => {
+                Operation::Butterfly {
+                    to: self.register(to, 32)?,
+                    value: self.value(value, 32)?,
+                    distance: self.value(distance, 32)?,
+                }
+            }
             (["mma", "sync", "aligned", name @ ..], [_, _, _, _]) => {
                 let (mut mma, target, version) = Mma::named(&name.join(".")).ok_or_else(unknown)?;
                 if self.target < target || self.version < version {
@@ -224,7 +292,12 @@ impl<'a> Decoder<'a> {
         })
     }
 
-    fn compute(&mut self, found: Arithmetic, to: &'a str, from: [Slot; 3]) -> Result<Operation, String> {
+    fn compute(
+        &mut self,
+        found: Arithmetic,
+        to: &'a str,
+        from: [Slot; 3],
+    ) -> Result<Operation, String> {
         Ok(Operation::Compute {
             function: found.function,
             unit: found.unit,
@@ -256,10 +329,15 @@ impl<'a> Decoder<'a> {
         for (slot, name) in values.iter_mut().zip(names) {
             *slot = operand(self, name, width)?;
         }
-        let inner =
-            address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).ok_or("expected [address]")?;
+        let inner = address
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .ok_or("expected [address]")?;
         let (base, offset) = inner.split_once('+').unwrap_or((inner, "0"));
-        let (base, offset) = (self.value(base, 64)?, immediate(offset).ok_or("a wrong offset")?);
+        let (base, offset) = (
+            self.value(base, 64)?,
+            immediate(offset).ok_or("a wrong offset")?,
+        );
         Ok(Access {
             shared: space == "shared",
             base,
@@ -271,19 +349,30 @@ impl<'a> Decoder<'a> {
     }
 
     fn register(&mut self, name: &'a str, width: u32) -> Result<usize, String> {
-        let (prefix, number) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-        let declared =
-            self.declared.get(prefix).filter(|(count, _)| number.parse().is_ok_and(|n: usize| n < *count));
+        let (prefix, number) =
+            name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        let declared = self
+            .declared
+            .get(prefix)
+            .filter(|(count, _)| number.parse().is_ok_and(|n: usize| n < *count));
         if declared.is_none_or(|&(_, bits)| bits != width) {
             return Err(format!("{name} is not a declared {width}-bit register"));
         }
-        let next = if width == PREDICATE { &mut self.kernel.flags } else { &mut self.kernel.slots };
-        Ok(*self.registers.entry(name).or_insert_with(|| std::mem::replace(next, *next + 1)))
+        let next = if width == PREDICATE {
+            &mut self.kernel.flags
+        } else {
+            &mut self.kernel.slots
+        };
+        Ok(*self
+            .registers
+            .entry(name)
+            .or_insert_with(|| std::mem::replace(next, *next + 1)))
     }
 
     /// An unsigned load may zero-extend into a wider register.
     fn register_or_wider(&mut self, name: &'a str, width: u32) -> Result<usize, String> {
-        self.register(name, width).or_else(|_| self.register(name, 64))
+        self.register(name, width)
+            .or_else(|_| self.register(name, 64))
     }
 
     fn value(&mut self, text: &'a str, width: u32) -> Result<Slot, String> {

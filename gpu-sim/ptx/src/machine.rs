@@ -68,7 +68,12 @@ pub struct Machine {
 }
 
 fn coordinate(index: u64, size: [u32; 3], axis: usize) -> u64 {
-    index / size[..axis].iter().map(|&side| u64::from(side)).product::<u64>() % u64::from(size[axis])
+    index
+        / size[..axis]
+            .iter()
+            .map(|&side| u64::from(side))
+            .product::<u64>()
+        % u64::from(size[axis])
 }
 
 fn lanes(mask: u32) -> impl Iterator<Item = usize> {
@@ -86,19 +91,22 @@ impl Machine {
     ) -> Result<(), Fault> {
         let (kernel, threads) = (launch.kernel, launch.block.iter().product::<u32>() as usize);
         let warps = threads.div_ceil(32);
-        self.warps.resize_with(self.warps.len().max(warps), Warp::default);
+        self.warps
+            .resize_with(self.warps.len().max(warps), Warp::default);
         self.shared.clear();
         self.shared.resize(kernel.shared_bytes, GARBAGE);
         for (index, warp) in self.warps[..warps].iter_mut().enumerate() {
-            warp.slots
-                .resize(warp.slots.len().max(kernel.slots), [u32::from_le_bytes([GARBAGE; 4]).into(); 32]);
+            warp.slots.resize(
+                warp.slots.len().max(kernel.slots),
+                [u32::from_le_bytes([GARBAGE; 4]).into(); 32],
+            );
             warp.flags.resize(warp.flags.len().max(kernel.flags), 0);
             warp.groups = vec![(0, !0 >> (32 - (threads - 32 * index).min(32)))];
             for &(slot, input) in &kernel.inputs {
                 warp.slots[slot] = match input {
-                    Input::ThreadId(axis) => {
-                        std::array::from_fn(|lane| coordinate((32 * index + lane) as u64, launch.block, axis))
-                    }
+                    Input::ThreadId(axis) => std::array::from_fn(|lane| {
+                        coordinate((32 * index + lane) as u64, launch.block, axis)
+                    }),
                     Input::Constant(value) => [value; 32],
                     Input::Parameter(index) => [launch.parameters[index]; 32],
                     Input::BlockSize(axis) => [launch.block[axis].into(); 32],
@@ -109,8 +117,15 @@ impl Machine {
             }
         }
 
-        let mut memory = Memory { device, shared: &mut self.shared, effort: &mut self.effort };
-        while self.warps[..warps].iter().any(|warp| !warp.groups.is_empty()) {
+        let mut memory = Memory {
+            device,
+            shared: &mut self.shared,
+            effort: &mut self.effort,
+        };
+        while self.warps[..warps]
+            .iter()
+            .any(|warp| !warp.groups.is_empty())
+        {
             // The order changes from block to block, so that a missing barrier shows.
             for index in (0..warps).map(|turn| (turn + block as usize) % warps) {
                 let fault = |(address, lane, problem): Stop| Fault {
@@ -119,7 +134,9 @@ impl Machine {
                     block,
                     thread: 32 * index + lane,
                 };
-                self.warps[index].run_to_barrier(kernel, &mut memory).map_err(fault)?;
+                self.warps[index]
+                    .run_to_barrier(kernel, &mut memory)
+                    .map_err(fault)?;
             }
         }
         Ok(())
@@ -138,24 +155,35 @@ impl Warp {
         }
     }
 
-    fn run_to_barrier<D: Device>(&mut self, kernel: &Kernel, memory: &mut Memory<'_, D>) -> Result<(), Stop> {
+    fn run_to_barrier<D: Device>(
+        &mut self,
+        kernel: &Kernel,
+        memory: &mut Memory<'_, D>,
+    ) -> Result<(), Stop> {
         while let Some(&(first, first_mask)) = self.groups.first() {
             let alone = self.groups.len() == 1;
-            let ready = self
+            let ready =
+                self.groups.iter().enumerate().filter(|(_, group)| {
+                    alone || !kernel.code[group.0].operation.needs_whole_warp()
+                });
+            let stuck = (
+                first,
+                first_mask.trailing_zeros() as usize,
+                Problem::Diverged,
+            );
+            let (mut address, active) = self
                 .groups
-                .iter()
-                .enumerate()
-                .filter(|(_, group)| alone || !kernel.code[group.0].operation.needs_whole_warp());
-            let stuck = (first, first_mask.trailing_zeros() as usize, Problem::Diverged);
-            let (mut address, active) =
-                self.groups.swap_remove(ready.min_by_key(|(_, group)| group.0).ok_or(stuck)?.0);
+                .swap_remove(ready.min_by_key(|(_, group)| group.0).ok_or(stuck)?.0);
             loop {
                 let instruction = &kernel.code[address];
                 let mask = active
-                    & instruction.guard.map_or(
-                        !0,
-                        |(flag, wanted)| if wanted { self.flags[flag] } else { !self.flags[flag] },
-                    );
+                    & instruction.guard.map_or(!0, |(flag, wanted)| {
+                        if wanted {
+                            self.flags[flag]
+                        } else {
+                            !self.flags[flag]
+                        }
+                    });
                 memory.effort.warp_instructions += 1;
                 match instruction.operation {
                     Operation::Branch(_) | Operation::Return if mask == 0 => address += 1,
@@ -208,38 +236,55 @@ impl Warp {
             };
         }
         match *operation {
-            Operation::Compute { function, unit, to, from } => {
+            Operation::Compute {
+                function,
+                unit,
+                to,
+                from,
+            } => {
                 function.apply(slots, to, from, mask);
-                memory.effort.fused_instructions += u64::from(unit == Some(Unit::Fp32 { fused: true }));
+                memory.effort.fused_instructions +=
+                    u64::from(unit == Some(Unit::Fp32 { fused: true }));
                 if let Some(unit) = unit {
                     memory.device.distort(unit, &mut slots[to], mask);
                 }
             }
             Operation::Compare { function, to, from } => {
-                flags[to] = flags[to] & !mask | function.apply(&slots[from[0]], &slots[from[1]]) & mask;
+                flags[to] =
+                    flags[to] & !mask | function.apply(&slots[from[0]], &slots[from[1]]) & mask;
             }
             Operation::Logic { function, to, from } => {
                 flags[to] = flags[to] & !mask | function(flags[from[0]], flags[from[1]]) & mask
             }
             Operation::Select { to, from, flag } => {
-                let chosen =
-                    std::array::from_fn(|lane| slots[from[(!flags[flag] >> lane & 1) as usize]][lane]);
+                let chosen = std::array::from_fn(|lane| {
+                    slots[from[(!flags[flag] >> lane & 1) as usize]][lane]
+                });
                 write_masked(&mut slots[to], &chosen, mask);
             }
             Operation::Load(ref access) => {
                 sized!(load, access);
-                for &slot in access.values[..access.elements].iter().filter(|_| access.shared) {
+                for &slot in access.values[..access.elements]
+                    .iter()
+                    .filter(|_| access.shared)
+                {
                     memory.device.distort(Unit::Shared, &mut slots[slot], mask);
                 }
             }
             Operation::Store(ref access) => sized!(store, access),
-            Operation::Atomic { function, to, ref access } => {
+            Operation::Atomic {
+                function,
+                to,
+                ref access,
+            } => {
                 for lane in lanes(mask) {
-                    let (address, mut old) = (slots[access.base][lane].wrapping_add(access.offset), [0; 8]);
+                    let (address, mut old) =
+                        (slots[access.base][lane].wrapping_add(access.offset), [0; 8]);
                     memory
                         .read(access.shared, address, &mut old[..access.element_bytes])
                         .map_err(|problem| (lane, problem))?;
-                    let new = function(u64::from_le_bytes(old), slots[access.values[0]][lane]).to_le_bytes();
+                    let new = function(u64::from_le_bytes(old), slots[access.values[0]][lane])
+                        .to_le_bytes();
                     memory
                         .write(access.shared, address, &new[..access.element_bytes])
                         .map_err(|problem| (lane, problem))?;
@@ -249,15 +294,26 @@ impl Warp {
             Operation::Butterfly { .. } | Operation::Mma(_) if mask != !0 => {
                 return Err((mask.trailing_zeros() as usize, Problem::Diverged));
             }
-            Operation::Butterfly { to, value, distance } => {
-                slots[to] =
-                    std::array::from_fn(|lane| slots[value][lane ^ (slots[distance][lane] as usize & 31)]);
+            Operation::Butterfly {
+                to,
+                value,
+                distance,
+            } => {
+                slots[to] = std::array::from_fn(|lane| {
+                    slots[value][lane ^ (slots[distance][lane] as usize & 31)]
+                });
             }
             Operation::Mma(ref mma) => {
                 mma.apply(slots);
                 memory.effort.tensor_flops += mma.fp16_flops();
                 for &slot in &mma.registers[0][..mma.sizes()[0]] {
-                    memory.device.distort(Unit::Tensor { bits: mma.register_bits() }, &mut slots[slot], mask);
+                    memory.device.distort(
+                        Unit::Tensor {
+                            bits: mma.register_bits(),
+                        },
+                        &mut slots[slot],
+                        mask,
+                    );
                 }
             }
             // The caller has dealt with these.
@@ -278,7 +334,11 @@ fn checked(address: u64, bytes: usize, in_bounds: impl FnOnce() -> bool) -> Resu
     if !address.is_multiple_of(bytes as u64) {
         return Err(Problem::Misaligned(address));
     }
-    if in_bounds() { Ok(()) } else { Err(Problem::OutOfBounds(address)) }
+    if in_bounds() {
+        Ok(())
+    } else {
+        Err(Problem::OutOfBounds(address))
+    }
 }
 
 impl<D: Device> Memory<'_, D> {
@@ -290,7 +350,10 @@ impl<D: Device> Memory<'_, D> {
     #[inline(always)]
     fn read(&mut self, shared: bool, address: u64, into: &mut [u8]) -> Result<(), Problem> {
         checked(address, into.len(), || match shared {
-            true => self.shared_cells(address, into.len()).map(|cells| into.copy_from_slice(cells)).is_some(),
+            true => self
+                .shared_cells(address, into.len())
+                .map(|cells| into.copy_from_slice(cells))
+                .is_some(),
             false => self.device.load(address, into),
         })
     }
@@ -298,15 +361,20 @@ impl<D: Device> Memory<'_, D> {
     #[inline(always)]
     fn write(&mut self, shared: bool, address: u64, bytes: &[u8]) -> Result<(), Problem> {
         checked(address, bytes.len(), || match shared {
-            true => {
-                self.shared_cells(address, bytes.len()).map(|cells| cells.copy_from_slice(bytes)).is_some()
-            }
+            true => self
+                .shared_cells(address, bytes.len())
+                .map(|cells| cells.copy_from_slice(bytes))
+                .is_some(),
             false => self.device.store(address, bytes),
         })
     }
 
     fn count(&mut self, access: &Access, mask: u32) {
-        let bytes = if access.shared { 0 } else { access.element_bytes * access.elements };
+        let bytes = if access.shared {
+            0
+        } else {
+            access.element_bytes * access.elements
+        };
         self.effort.global_bytes += bytes as u64 * u64::from(mask.count_ones());
     }
 
@@ -319,7 +387,8 @@ impl<D: Device> Memory<'_, D> {
         let mut loaded = [[0; BYTES]; 32];
         for lane in lanes(mask) {
             let address = slots[access.base][lane].wrapping_add(access.offset);
-            self.read(access.shared, address, &mut loaded[lane]).map_err(|problem| (lane, problem))?;
+            self.read(access.shared, address, &mut loaded[lane])
+                .map_err(|problem| (lane, problem))?;
         }
         for element in 0..BYTES / ELEMENT {
             let values = std::array::from_fn(|lane| {
@@ -345,7 +414,8 @@ impl<D: Device> Memory<'_, D> {
                 part.copy_from_slice(&slots[slot][lane].to_le_bytes()[..ELEMENT]);
             }
             let address = slots[access.base][lane].wrapping_add(access.offset);
-            self.write(access.shared, address, &bytes).map_err(|problem| (lane, problem))?;
+            self.write(access.shared, address, &bytes)
+                .map_err(|problem| (lane, problem))?;
         }
         self.count(access, mask);
         Ok(())

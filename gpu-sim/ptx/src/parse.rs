@@ -33,7 +33,9 @@ pub(crate) fn at<T>(line: usize, outcome: Result<T, String>) -> Result<T, ParseE
 }
 
 fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
-    text.trim().parse().map_err(|_| format!("{text:?} is not a number"))
+    text.trim()
+        .parse()
+        .map_err(|_| format!("{text:?} is not a number"))
 }
 
 fn type_bytes(name: &str) -> Result<usize, String> {
@@ -47,7 +49,9 @@ fn type_bytes(name: &str) -> Result<usize, String> {
 
 impl Module {
     pub fn parse(text: &str) -> Result<Self, ParseError> {
-        let code = text.lines().map(|line| line.split("//").next().unwrap_or("").trim());
+        let code = text
+            .lines()
+            .map(|line| line.split("//").next().unwrap_or("").trim());
         let mut lines = (1..).zip(code).filter(|(_, line)| !line.is_empty());
         let mut header = |name: &str| {
             let (line, text) = lines.next().unwrap_or((0, ""));
@@ -61,8 +65,14 @@ impl Module {
         };
         let ((_, version), (target_line, target)) = (header(".version ")?, header(".target sm_")?);
         let (size_line, address_size) = header(".address_size ")?;
-        if !TARGET_SINCE.iter().any(|&(known, since)| known == target && since <= version) {
-            return at(target_line, Err(format!("this PTX version does not know sm_{target}")));
+        if !TARGET_SINCE
+            .iter()
+            .any(|&(known, since)| known == target && since <= version)
+        {
+            return at(
+                target_line,
+                Err(format!("this PTX version does not know sm_{target}")),
+            );
         }
         if address_size != 64 {
             return at(size_line, Err("addresses must have 64 bits".into()));
@@ -76,7 +86,11 @@ impl Module {
             let name = at(line, name.ok_or(format!("unknown directive {text:?}")))?;
             kernels.push(kernel(name, [version, target], line, &mut lines)?);
         }
-        Ok(Self { version, target, kernels })
+        Ok(Self {
+            version,
+            target,
+            kernels,
+        })
     }
 }
 
@@ -95,30 +109,50 @@ fn kernel<'a>(
         } else if text.starts_with('.') {
             at(line, declare(&mut decoder, text))?;
         } else if text != ")" && text != "{" {
-            statements.push((line, at(line, text.strip_suffix(';').ok_or("expected ';'".into()))?));
+            statements.push((
+                line,
+                at(line, text.strip_suffix(';').ok_or("expected ';'".into()))?,
+            ));
         }
     }
     at(start, Err(format!("{name} has no end")))
 }
 
 fn declare<'a>(decoder: &mut Decoder<'a>, text: &'a str) -> Result<(), String> {
-    let words: Vec<_> = text.split([' ', '\t', ',', ';']).filter(|word| !word.is_empty()).collect();
-    let counted = |name: &'a str, open: char, close: char| -> Result<(&'a str, Option<usize>), String> {
-        match name.strip_suffix(close).and_then(|rest| rest.split_once(open)) {
-            Some((name, count)) => Ok((name, Some(number::<u32>(count)? as usize))),
-            None => Ok((name, None)),
-        }
-    };
+    let words: Vec<_> = text
+        .split([' ', '\t', ',', ';'])
+        .filter(|word| !word.is_empty())
+        .collect();
+    let counted =
+        |name: &'a str, open: char, close: char| -> Result<(&'a str, Option<usize>), String> {
+            match name
+                .strip_suffix(close)
+                .and_then(|rest| rest.split_once(open))
+            {
+                Some((name, count)) => Ok((name, Some(number::<u32>(count)? as usize))),
+                None => Ok((name, None)),
+            }
+        };
     match words[..] {
         [".param", kind, name] => decoder.parameter(name, type_bytes(kind)?),
         [".maxntid", x, y, z] => {
-            let threads = number::<u32>(x)?.saturating_mul(number(y)?).saturating_mul(number(z)?);
+            let threads = number::<u32>(x)?
+                .saturating_mul(number(y)?)
+                .saturating_mul(number(z)?);
             decoder.kernel.max_threads = Some(threads);
         }
         [".reg", kind, name] => {
             let (prefix, count) = counted(name, '<', '>')?;
-            let bits = if kind == ".pred" { 1 } else { 8 * type_bytes(kind)? as u32 };
-            decoder.registers(prefix, count.ok_or("registers must be declared as %name<count>")?, bits);
+            let bits = if kind == ".pred" {
+                1
+            } else {
+                8 * type_bytes(kind)? as u32
+            };
+            decoder.registers(
+                prefix,
+                count.ok_or("registers must be declared as %name<count>")?,
+                bits,
+            );
         }
         [".shared", ".align", alignment, kind, name] => {
             let (name, count) = counted(name, '[', ']')?;

@@ -45,12 +45,25 @@ impl Mma {
             "m16n8k32.row.col.f32.e4m3.e4m3.f32" => (Element::E4m3, 16, 32, 89, 84),
             _ => return None,
         };
-        Some((Self { element, rows, depth, registers: [[0; 8]; 4] }, target, version))
+        Some((
+            Self {
+                element,
+                rows,
+                depth,
+                registers: [[0; 8]; 4],
+            },
+            target,
+            version,
+        ))
     }
 
     /// Volta's shape makes four products in a warp, and every other one.
     fn products(&self) -> usize {
-        if self.depth == 4 && self.element == Element::F16 { 4 } else { 1 }
+        if self.depth == 4 && self.element == Element::F16 {
+            4
+        } else {
+            1
+        }
     }
 
     /// As many fp16 operations as would take the same time.
@@ -111,17 +124,30 @@ impl Mma {
         // For Volta, each product has eight rows of its own in both.
         let (mut a, mut b) = ([[0.0; 32]; 32], [[0.0; 32]; 32]);
         let (sizes, packed, volta) = (self.sizes(), self.packed(), self.products() > 1);
-        #[allow(clippy::needless_range_loop, reason = "a lane indexes each slot, not the slots")]
+        #[allow(
+            clippy::needless_range_loop,
+            reason = "a lane indexes each slot, not the slots"
+        )]
         for lane in 0..32 {
-            let (group, place, own_row) = (lane >> 2, lane % 4, lane / 4 % 4 * 8 + lane % 4 + lane / 16 * 4);
+            let (group, place, own_row) = (
+                lane >> 2,
+                lane % 4,
+                lane / 4 % 4 * 8 + lane % 4 + lane / 16 * 4,
+            );
             for (matrix, operand, halves) in [(&mut a, 1, self.rows / 8), (&mut b, 2, 1)] {
-                for (register, &slot) in self.registers[operand][..sizes[operand]].iter().enumerate() {
+                for (register, &slot) in
+                    self.registers[operand][..sizes[operand]].iter().enumerate()
+                {
                     let (row, first) = match volta {
                         true => (own_row, register * packed),
-                        false => (group + register % halves * 8, (register / halves * 4 + place) * packed),
+                        false => (
+                            group + register % halves * 8,
+                            (register / halves * 4 + place) * packed,
+                        ),
                     };
-                    (0..packed)
-                        .for_each(|index| matrix[row][first + index] = self.value(slots[slot][lane], index));
+                    (0..packed).for_each(|index| {
+                        matrix[row][first + index] = self.value(slots[slot][lane], index)
+                    });
                 }
             }
         }
@@ -136,19 +162,30 @@ impl Mma {
                     ),
                     false => ((lane >> 2) + output / 2 * 8, lane % 4 * 2 + (output & 1)),
                 };
-                let quads = a[row][..self.depth].as_chunks::<4>().0.iter().zip(b[column].as_chunks::<4>().0);
+                let quads = a[row][..self.depth]
+                    .as_chunks::<4>()
+                    .0
+                    .iter()
+                    .zip(b[column].as_chunks::<4>().0);
                 let sum: f64 = quads
-                    .fold([0.0; 4], |sums, (a, b)| std::array::from_fn(|k| sums[k] + a[k] * b[k]))
+                    .fold([0.0; 4], |sums, (a, b)| {
+                        std::array::from_fn(|k| sums[k] + a[k] * b[k])
+                    })
                     .iter()
                     .sum();
                 let before = slots[self.registers[3][output]][lane];
                 *result = match self.element {
                     Element::F64 => (f64::from_bits(before) + sum).to_bits(),
                     Element::S8 => (before as u32).wrapping_add(sum as i32 as u32).into(),
-                    _ => (f32::from_bits(before as u32) + sum as f32).to_bits().into(),
+                    _ => (f32::from_bits(before as u32) + sum as f32)
+                        .to_bits()
+                        .into(),
                 };
             }
         }
-        self.registers[0][..sizes[0]].iter().zip(results).for_each(|(&slot, lanes)| slots[slot] = lanes);
+        self.registers[0][..sizes[0]]
+            .iter()
+            .zip(results)
+            .for_each(|(&slot, lanes)| slots[slot] = lanes);
     }
 }

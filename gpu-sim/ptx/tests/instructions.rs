@@ -38,15 +38,29 @@ fn run(body: &str, threads: u32) -> Result<Vec<u64>, Fault> {
 
 fn run_module(text: &str, threads: u32) -> Result<Vec<u64>, Fault> {
     let module = Module::parse(text).unwrap();
-    let launch =
-        Launch { kernel: &module.kernels[0], grid: [3, 4, 1], block: [threads, 1, 1], parameters: &[77] };
+    let launch = Launch {
+        kernel: &module.kernels[0],
+        grid: [3, 4, 1],
+        block: [threads, 1, 1],
+        parameters: &[77],
+    };
     let mut memory = Flat(vec![0; 8 * threads as usize]);
     Machine::default().run_block(&launch, 7, 21, &mut memory)?;
-    Ok(memory.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
+    Ok(memory
+        .0
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u64::from_le_bytes(*word))
+        .collect())
 }
 
 fn result(statement: &str) -> u64 {
-    let store = if statement.contains("%rd1,") { "u64 [%rd0], %rd1" } else { "u32 [%rd0], %r1" };
+    let store = if statement.contains("%rd1,") {
+        "u64 [%rd0], %rd1"
+    } else {
+        "u32 [%rd0], %r1"
+    };
     run(&format!("{statement}; st.global.{store};"), 1).unwrap()[0]
 }
 
@@ -73,9 +87,18 @@ fn arithmetic_at_its_edges() {
         ("min.u32 %r1, -1, 7", 7),
         ("popc.b32 %r1, -2", 31),
         // 1.5 + 2, 1.5 * 2, and (1 + 2^-52)^2 - 1 less 2^-51, whose 2^-104 only a fused step keeps.
-        ("add.rn.f64 %rd1, 0x3FF8000000000000, 0x4000000000000000", 0x400C << 48),
-        ("mul.rn.f64 %rd1, 0x3FF8000000000000, 0x4000000000000000", 0x4008 << 48),
-        ("fma.rn.f64 %rd1, 0x3FF0000000000001, 0x3FF0000000000001, 0xBFF0000000000002", 0x3970 << 48),
+        (
+            "add.rn.f64 %rd1, 0x3FF8000000000000, 0x4000000000000000",
+            0x400C << 48,
+        ),
+        (
+            "mul.rn.f64 %rd1, 0x3FF8000000000000, 0x4000000000000000",
+            0x4008 << 48,
+        ),
+        (
+            "fma.rn.f64 %rd1, 0x3FF0000000000001, 0x3FF0000000000001, 0xBFF0000000000002",
+            0x3970 << 48,
+        ),
         ("rcp.approx.ftz.f32 %r1, 0f40800000", 0x3E80_0001),
         ("rsqrt.approx.ftz.f32 %r1, 0f40800000", 0x3F00_0001),
         ("ex2.approx.ftz.f32 %r1, 0f40800000", 0x4180_0001),
@@ -107,16 +130,31 @@ fn arithmetic_at_its_edges() {
         ("add.rn.f32 %r1, 0f7F800000, 0fFF800000", 0x7FFF_FFFF),
         ("mul.rn.f32 %r1, 0f00800000, 0f3F000000", 0x0040_0000),
         // (1 + 2^-23)^2 - (1 + 2^-22) is 2^-46, which only a fused operation keeps.
-        ("fma.rn.f32 %r1, 0f3F800001, 0f3F800001, 0fBF800002", 0x2880_0000),
+        (
+            "fma.rn.f32 %r1, 0f3F800001, 0f3F800001, 0fBF800002",
+            0x2880_0000,
+        ),
         ("cvt.rn.f32.s32 %r1, -16777217", 0xCB80_0000),
         ("cvt.rzi.s32.f32 %r1, 0fC0300000", 0xFFFF_FFFE),
         ("cvt.rzi.s32.f32 %r1, 0f7F800000", 0x7FFF_FFFF),
         ("cvt.rzi.s32.f32 %r1, 0f7FFFFFFF", 0),
         ("setp.gt.u32 %p1, -1, 1; selp.b32 %r1, 5, 6, %p1", 5),
-        ("setp.eq.s64 %p1, 4294967296, 0; selp.b64 %rd1, 5, 6, %p1", 6),
-        ("setp.ge.u32 %p1, 2, 2; setp.lt.u32 %p2, 2, 2; and.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3", 0),
-        ("setp.le.u64 %p1, 2, 2; setp.ne.s32 %p2, 2, 2; or.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3", 1),
-        ("st.shared.u64 [slab], -1; ld.shared.u32 %rd1, [slab]", 0xFFFF_FFFF),
+        (
+            "setp.eq.s64 %p1, 4294967296, 0; selp.b64 %rd1, 5, 6, %p1",
+            6,
+        ),
+        (
+            "setp.ge.u32 %p1, 2, 2; setp.lt.u32 %p2, 2, 2; and.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3",
+            0,
+        ),
+        (
+            "setp.le.u64 %p1, 2, 2; setp.ne.s32 %p2, 2, 2; or.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3",
+            1,
+        ),
+        (
+            "st.shared.u64 [slab], -1; ld.shared.u32 %rd1, [slab]",
+            0xFFFF_FFFF,
+        ),
         ("mov.u32 %r1, %smid", 21),
         ("mov.u32 %r1, %ctaid.x", 1),
         ("mov.u32 %r1, %ctaid.y", 2),
@@ -136,7 +174,12 @@ fn lanes_that_loop_differently_meet_again_for_a_shuffle() {
                 shfl.sync.bfly.b32 %r3, %r1, 1, 31, -1; st.global.u32 [%rd0], %r3; ret; \
                 more: add.s32 %r2, %r2, 1; add.s32 %r1, %r1, %r2; bra.uni top;";
     let triangle = |n: u64| n * (n + 1) / 2;
-    assert_eq!(run(body, 64).unwrap(), (0..64).map(|thread| triangle(thread ^ 1)).collect::<Vec<_>>());
+    assert_eq!(
+        run(body, 64).unwrap(),
+        (0..64)
+            .map(|thread| triangle(thread ^ 1))
+            .collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -147,13 +190,20 @@ fn a_barrier_orders_warps_and_shared_memory_starts_as_garbage() {
         );
         run(&body, 64).unwrap()
     };
-    assert_eq!(exchange("bar.sync 0; "), (0..64).map(|thread| thread ^ 32).collect::<Vec<_>>());
+    assert_eq!(
+        exchange("bar.sync 0; "),
+        (0..64).map(|thread| thread ^ 32).collect::<Vec<_>>()
+    );
     assert!(exchange("").contains(&0xA5A5_A5A5));
 }
 
 #[test]
 fn atomics_give_each_thread_its_own_turn() {
-    let mut words = run("atom.global.add.u32 %r1, [4], 3; st.global.u32 [%rd0], %r1;", 40).unwrap();
+    let mut words = run(
+        "atom.global.add.u32 %r1, [4], 3; st.global.u32 [%rd0], %r1;",
+        40,
+    )
+    .unwrap();
     assert_eq!(words[0] >> 32, 120);
     words[0] &= 0xFFFF_FFFF;
     words.sort_unstable();
@@ -162,11 +212,30 @@ fn atomics_give_each_thread_its_own_turn() {
 
 #[test]
 fn a_fault_names_its_line_and_thread() {
-    let fault = |problem, thread| Err(Fault { problem, line: 15, block: 7, thread });
-    assert_eq!(run("st.global.u64 [%rd0+8], %rd0;", 40), fault(Problem::OutOfBounds(320), 39));
-    assert_eq!(run("ld.global.v2.u64 {%rd1, %rd2}, [%rd0];", 4), fault(Problem::Misaligned(8), 1));
-    assert_eq!(run("ld.shared.u32 %r1, [slab+512];", 1), fault(Problem::OutOfBounds(512), 0));
-    assert_eq!(run("shfl.sync.bfly.b32 %r1, %r0, 1, 31, -1;", 20), fault(Problem::Diverged, 0));
+    let fault = |problem, thread| {
+        Err(Fault {
+            problem,
+            line: 15,
+            block: 7,
+            thread,
+        })
+    };
+    assert_eq!(
+        run("st.global.u64 [%rd0+8], %rd0;", 40),
+        fault(Problem::OutOfBounds(320), 39)
+    );
+    assert_eq!(
+        run("ld.global.v2.u64 {%rd1, %rd2}, [%rd0];", 4),
+        fault(Problem::Misaligned(8), 1)
+    );
+    assert_eq!(
+        run("ld.shared.u32 %r1, [slab+512];", 1),
+        fault(Problem::OutOfBounds(512), 0)
+    );
+    assert_eq!(
+        run("shfl.sync.bfly.b32 %r1, %r0, 1, 31, -1;", 20),
+        fault(Problem::Diverged, 0)
+    );
     let split = "setp.lt.u32 %p1, %r0, 5; @%p1 bra other; bar.sync 0; ret; other: bar.sync 0;";
     assert_eq!(run(split, 32).unwrap_err().problem, Problem::Diverged);
 }
@@ -186,9 +255,18 @@ fn what_it_does_not_know_is_refused() {
         "bra nowhere;",
         ".local .b8 stack[8];",
     ] {
-        assert_eq!(Module::parse(&source(statement)).err().map(|error| error.line), Some(15), "{statement}");
+        assert_eq!(
+            Module::parse(&source(statement))
+                .err()
+                .map(|error| error.line),
+            Some(15),
+            "{statement}"
+        );
     }
-    assert!(Module::parse(&source("shfl.sync.bfly.b32 %r1, %r0, 1, 31, -1;").replace("6.0", "5.0")).is_err());
+    assert!(
+        Module::parse(&source("shfl.sync.bfly.b32 %r1, %r0, 1, 31, -1;").replace("6.0", "5.0"))
+            .is_err()
+    );
     assert!(Module::parse(&source("").replace("sm_50", "sm_80")).is_err());
 }
 
@@ -223,32 +301,102 @@ fn on_ada(text: &str) -> Vec<u64> {
 /// One element of A is 3 and one of B is 5, at the same depth. The manual's figures say where their product lands.
 #[test]
 fn a_tensor_product_lands_where_the_manual_says() {
-    let (f16, bf16, tf32) =
-        ([0x4200_0000u32, 0x4500_0000], [0x4040_0000, 0x40A0_0000], [0x4040_0000, 0x40A0_0000]);
+    let (f16, bf16, tf32) = (
+        [0x4200_0000u32, 0x4500_0000],
+        [0x4040_0000, 0x40A0_0000],
+        [0x4040_0000, 0x40A0_0000],
+    );
     // The instruction, its numbers of outputs and of A's and B's registers, A's and B's lane and register, and D's.
     for (name, sizes, values, a, b, d) in [
         // Row 9 and column 3, at depths 13, 13, 6, 27, 27 and 5.
-        ("m16n8k16.row.col.f32.f16.f16.f32", [4, 4, 2], f16, (6, 3), (14, 1), (5, 3)),
-        ("m16n8k16.row.col.f32.bf16.bf16.f32", [4, 4, 2], bf16, (6, 3), (14, 1), (5, 3)),
-        ("m16n8k8.row.col.f32.tf32.tf32.f32", [4, 4, 2], tf32, (6, 3), (14, 1), (5, 3)),
-        ("m16n8k32.row.col.s32.s8.s8.s32", [4, 4, 2], [3 << 24, 5 << 24], (6, 3), (14, 1), (5, 3)),
-        ("m16n8k32.row.col.f32.e4m3.e4m3.f32", [4, 4, 2], [0x44 << 24, 0x4A << 24], (6, 3), (14, 1), (5, 3)),
-        ("m16n8k8.row.col.f32.f16.f16.f32", [4, 2, 1], f16, (6, 1), (14, 0), (5, 3)),
+        (
+            "m16n8k16.row.col.f32.f16.f16.f32",
+            [4, 4, 2],
+            f16,
+            (6, 3),
+            (14, 1),
+            (5, 3),
+        ),
+        (
+            "m16n8k16.row.col.f32.bf16.bf16.f32",
+            [4, 4, 2],
+            bf16,
+            (6, 3),
+            (14, 1),
+            (5, 3),
+        ),
+        (
+            "m16n8k8.row.col.f32.tf32.tf32.f32",
+            [4, 4, 2],
+            tf32,
+            (6, 3),
+            (14, 1),
+            (5, 3),
+        ),
+        (
+            "m16n8k32.row.col.s32.s8.s8.s32",
+            [4, 4, 2],
+            [3 << 24, 5 << 24],
+            (6, 3),
+            (14, 1),
+            (5, 3),
+        ),
+        (
+            "m16n8k32.row.col.f32.e4m3.e4m3.f32",
+            [4, 4, 2],
+            [0x44 << 24, 0x4A << 24],
+            (6, 3),
+            (14, 1),
+            (5, 3),
+        ),
+        (
+            "m16n8k8.row.col.f32.f16.f16.f32",
+            [4, 2, 1],
+            f16,
+            (6, 1),
+            (14, 0),
+            (5, 3),
+        ),
         // Row 1 and column 3; then row 6 and column 5 of the second product.
-        ("m8n8k16.row.col.s32.s8.s8.s32", [2, 1, 1], [3, 5], (6, 0), (14, 0), (5, 1)),
-        ("m8n8k4.row.col.f32.f16.f16.f32", [8, 2, 2], f16, (22, 1), (21, 1), (20, 7)),
+        (
+            "m8n8k16.row.col.s32.s8.s8.s32",
+            [2, 1, 1],
+            [3, 5],
+            (6, 0),
+            (14, 0),
+            (5, 1),
+        ),
+        (
+            "m8n8k4.row.col.f32.f16.f16.f32",
+            [8, 2, 2],
+            f16,
+            (22, 1),
+            (21, 1),
+            (20, 7),
+        ),
     ] {
         let list = |first: usize, count: usize| {
             format!(
                 "{{{}}}",
-                (first..first + count).map(|it| format!("%r{it}")).collect::<Vec<_>>().join(",")
+                (first..first + count)
+                    .map(|it| format!("%r{it}"))
+                    .collect::<Vec<_>>()
+                    .join(",")
             )
         };
-        let zeros: String = (1..24).map(|register| format!("mov.u32 %r{register}, 0; ")).collect();
+        let zeros: String = (1..24)
+            .map(|register| format!("mov.u32 %r{register}, 0; "))
+            .collect();
         let put = |(lane, register): (u32, usize), first: usize, value: u32| {
-            format!("setp.eq.s32 %p1, %r0, {lane}; @%p1 mov.u32 %r{}, {value}; ", first + register)
+            format!(
+                "setp.eq.s32 %p1, %r0, {lane}; @%p1 mov.u32 %r{}, {value}; ",
+                first + register
+            )
         };
-        let (outputs, inputs) = (list(1, sizes[0]), put(a, 10, values[0]) + &put(b, 20, values[1]));
+        let (outputs, inputs) = (
+            list(1, sizes[0]),
+            put(a, 10, values[0]) + &put(b, 20, values[1]),
+        );
         let body = format!(
             "{zeros}{inputs}mma.sync.aligned.{name} {outputs}, {}, {}, {outputs}; st.global.u32 [%rd0], %r{};",
             list(10, sizes[1]),
@@ -257,7 +405,11 @@ fn a_tensor_product_lands_where_the_manual_says() {
         );
         let text = source(&body).replace("%r<8>", "%r<24>");
         let mut wanted = [0; 32];
-        wanted[d.0] = if name.contains("s8") { 15 } else { 15f32.to_bits().into() };
+        wanted[d.0] = if name.contains("s8") {
+            15
+        } else {
+            15f32.to_bits().into()
+        };
         assert_eq!(on_ada(&text), wanted, "{name}");
     }
 }
@@ -279,10 +431,17 @@ fn an_fp64_tensor_product_lands_where_the_manual_says() {
 
 #[test]
 fn every_module_that_ships_is_understood() {
-    let files: Vec<_> =
-        std::fs::read_dir("../../stress-kernels/ptx").unwrap().map(|it| it.unwrap().path()).collect();
+    let files: Vec<_> = std::fs::read_dir("../../stress-kernels/ptx")
+        .unwrap()
+        .map(|it| it.unwrap().path())
+        .collect();
     assert!(!files.is_empty());
     for file in files {
-        assert_eq!(Module::parse(&std::fs::read_to_string(&file).unwrap()).err(), None, "{}", file.display());
+        assert_eq!(
+            Module::parse(&std::fs::read_to_string(&file).unwrap()).err(),
+            None,
+            "{}",
+            file.display()
+        );
     }
 }

@@ -98,9 +98,17 @@ struct Queues {
 
 impl Queues {
     fn draw(&self) -> Draw {
-        let is_recent = |time: Option<Instant>| time.is_some_and(|time| time.elapsed() < POWER_WINDOW);
-        let streams = self.streams.iter().filter(|stream| is_recent(stream.last_launch)).count();
-        Draw { on_tensor_cores: is_recent(self.last_tensor_launch), on_two_streams: streams > 1 }
+        let is_recent =
+            |time: Option<Instant>| time.is_some_and(|time| time.elapsed() < POWER_WINDOW);
+        let streams = self
+            .streams
+            .iter()
+            .filter(|stream| is_recent(stream.last_launch))
+            .count();
+        Draw {
+            on_tensor_cores: is_recent(self.last_tensor_launch),
+            on_two_streams: streams > 1,
+        }
     }
 }
 
@@ -126,13 +134,18 @@ pub fn require(condition: bool, error: u32) -> Status {
 impl Context {
     pub fn create(node: &Node, card: &CardSpec) -> Status<Arc<Self>> {
         let others = node.update(card, |_| {}).map_err(|_| UNKNOWN)?.clients;
-        require(others.is_empty() || !card.has(Kind::ExclusiveMode {}), DEVICE_UNAVAILABLE)?;
-        let state =
-            node.update(card, |state| state.clients.push((std::process::id(), 0))).map_err(|_| UNKNOWN)?;
+        require(
+            others.is_empty() || !card.has(Kind::ExclusiveMode {}),
+            DEVICE_UNAVAILABLE,
+        )?;
+        let state = node
+            .update(card, |state| state.clients.push((std::process::id(), 0)))
+            .map_err(|_| UNKNOWN)?;
         require(!state.lost, UNKNOWN)?;
         let strangers = state.strangers(card).iter().sum::<f64>() * card.scaled_bytes() as f64;
         let taken = strangers as u64 + state.clients.iter().map(|client| client.1).sum::<u64>();
-        let memory = DeviceMemory::new(card.scaled_bytes(), taken, card.seed()).map_err(|_| OUT_OF_MEMORY)?;
+        let memory = DeviceMemory::new(card.scaled_bytes(), taken, card.seed())
+            .map_err(|_| OUT_OF_MEMORY)?;
         let queues = Queues {
             streams: vec![Stream::default()],
             temperature_c: state.temperature_c,
@@ -147,10 +160,17 @@ impl Context {
             queues: queues.into(),
             changed: Condvar::new(),
         });
-        let (executor, heart, silicon) =
-            (context.clone(), context.clone(), Silicon::new(card.clone(), state.loaded_ms));
-        std::thread::Builder::new().spawn(move || executor.execute(silicon)).map_err(|_| UNKNOWN)?;
-        std::thread::Builder::new().spawn(move || heart.beat(state.brown_outs)).map_err(|_| UNKNOWN)?;
+        let (executor, heart, silicon) = (
+            context.clone(),
+            context.clone(),
+            Silicon::new(card.clone(), state.loaded_ms),
+        );
+        std::thread::Builder::new()
+            .spawn(move || executor.execute(silicon))
+            .map_err(|_| UNKNOWN)?;
+        std::thread::Builder::new()
+            .spawn(move || heart.beat(state.brown_outs))
+            .map_err(|_| UNKNOWN)?;
         Ok(context)
     }
 
@@ -186,7 +206,12 @@ impl Context {
     }
 
     pub fn synchronize(&self, stream: usize) -> Status {
-        let submitted = self.queues()?.streams.get(stream).ok_or(INVALID_HANDLE)?.submitted;
+        let submitted = self
+            .queues()?
+            .streams
+            .get(stream)
+            .ok_or(INVALID_HANDLE)?
+            .submitted;
         self.wait_until(stream, submitted)
     }
 
@@ -210,9 +235,17 @@ impl Context {
         let mut memory = self.settled_memory()?;
         let (address, held) = (memory.allocate(bytes).ok_or(OUT_OF_MEMORY)?, memory.held());
         let ours = |client: &&mut (u32, u64)| client.0 == std::process::id();
-        let note =
-            |state: &mut CardState| state.clients.iter_mut().filter(ours).for_each(|client| client.1 = held);
-        self.node.update(&self.card, note).map(|_| address).map_err(|_| UNKNOWN)
+        let note = |state: &mut CardState| {
+            state
+                .clients
+                .iter_mut()
+                .filter(ours)
+                .for_each(|client| client.1 = held)
+        };
+        self.node
+            .update(&self.card, note)
+            .map(|_| address)
+            .map_err(|_| UNKNOWN)
     }
 
     pub fn load_module(&self, ptx: &str) -> Status<usize> {
@@ -223,10 +256,20 @@ impl Context {
         let driver = &self.node.spec.driver;
         require(
             module.version <= driver.ptx,
-            if driver.branch < 455 { INVALID_PTX } else { UNSUPPORTED_PTX_VERSION },
+            if driver.branch < 455 {
+                INVALID_PTX
+            } else {
+                UNSUPPORTED_PTX_VERSION
+            },
         )?;
         require(module.target <= self.card.model.target(), NO_BINARY_FOR_GPU)?;
-        require(module.kernels.iter().all(|kernel| kernel.shared_bytes <= MAX_SHARED_BYTES), INVALID_PTX)?;
+        require(
+            module
+                .kernels
+                .iter()
+                .all(|kernel| kernel.shared_bytes <= MAX_SHARED_BYTES),
+            INVALID_PTX,
+        )?;
         let mut queues = self.queues()?;
         queues.modules.push(Arc::new(module));
         Ok(queues.modules.len() - 1)
@@ -235,7 +278,10 @@ impl Context {
     pub fn function(&self, module: usize, name: &str) -> Status<usize> {
         let mut queues = self.queues()?;
         let kernels = &queues.modules.get(module).ok_or(INVALID_HANDLE)?.kernels;
-        let kernel = kernels.iter().position(|kernel| kernel.name == name).ok_or(NOT_FOUND)?;
+        let kernel = kernels
+            .iter()
+            .position(|kernel| kernel.name == name)
+            .ok_or(NOT_FOUND)?;
         queues.functions.push((module, kernel));
         Ok(queues.functions.len() - 1)
     }
@@ -251,10 +297,15 @@ impl Context {
     ) -> Status {
         let mut queues = self.queues()?;
         let (module_index, kernel) = *queues.functions.get(function).ok_or(INVALID_HANDLE)?;
-        let (module, is_new) =
-            (queues.modules[module_index].clone(), !queues.launched.contains(&(module_index, kernel)));
+        let (module, is_new) = (
+            queues.modules[module_index].clone(),
+            !queues.launched.contains(&(module_index, kernel)),
+        );
         let within = |sides: [u32; 3], limits: [u32; 3]| {
-            sides.iter().zip(limits).all(|(side, limit)| (1..=limit).contains(side))
+            sides
+                .iter()
+                .zip(limits)
+                .all(|(side, limit)| (1..=limit).contains(side))
         };
         require(
             within(grid, [i32::MAX as u32, 65_535, 65_535]) && within(block, [1024, 1024, 64]),
@@ -264,17 +315,35 @@ impl Context {
             block.iter().product::<u32>() <= module.kernels[kernel].max_threads.unwrap_or(1024),
             INVALID_VALUE,
         )?;
-        require(grid.iter().map(|&side| u64::from(side)).product::<u64>() <= MAX_BLOCKS, INVALID_VALUE)?;
+        require(
+            grid.iter().map(|&side| u64::from(side)).product::<u64>() <= MAX_BLOCKS,
+            INVALID_VALUE,
+        )?;
         if is_new {
             drop(queues);
-            require(self.settled_memory()?.free_and_total().0 >= LAZY_LOAD_BYTES, OUT_OF_MEMORY)?;
+            require(
+                self.settled_memory()?.free_and_total().0 >= LAZY_LOAD_BYTES,
+                OUT_OF_MEMORY,
+            )?;
             queues = self.queues()?;
             queues.launched.insert((module_index, kernel));
         }
         drop(queues);
         let sizes = module.kernels[kernel].parameter_bytes.iter().enumerate();
-        let parameters = sizes.map(|(index, &bytes)| parameter(index, bytes)).collect::<Status<_>>()?;
-        self.submit(stream, Work::Launch { module, kernel, grid, block, parameters }).map(drop)
+        let parameters = sizes
+            .map(|(index, &bytes)| parameter(index, bytes))
+            .collect::<Status<_>>()?;
+        self.submit(
+            stream,
+            Work::Launch {
+                module,
+                kernel,
+                grid,
+                block,
+                parameters,
+            },
+        )
+        .map(drop)
     }
 
     pub fn queue_copy(&self, stream: usize, job: Job) -> Status {
@@ -304,14 +373,18 @@ impl Context {
     }
 
     pub fn wait_for(&self, event: usize) -> Status {
-        let &Event { stream, after, .. } = self.queues()?.events.get(event).ok_or(INVALID_HANDLE)?;
+        let &Event { stream, after, .. } =
+            self.queues()?.events.get(event).ok_or(INVALID_HANDLE)?;
         self.wait_until(stream, after)
     }
 
     pub fn time_of(&self, event: usize) -> Status<f64> {
         let queues = self.queues()?;
         let event = queues.events.get(event).ok_or(INVALID_HANDLE)?;
-        require(event.after <= queues.streams[event.stream].completed, NOT_READY)?;
+        require(
+            event.after <= queues.streams[event.stream].completed,
+            NOT_READY,
+        )?;
         event.at_s.ok_or(INVALID_HANDLE)
     }
 
@@ -327,13 +400,18 @@ impl Context {
             let loaded = std::mem::take(&mut queues.used) || working;
             let draw = loaded.then(|| queues.draw());
             drop(queues);
-            match self.node.update(&self.card, |state| draw.into_iter().for_each(|draw| state.load(draw))) {
+            match self.node.update(&self.card, |state| {
+                draw.into_iter().for_each(|draw| state.load(draw))
+            }) {
                 Ok(state) if !state.lost && state.brown_outs == brown_outs => {
                     lock(&self.queues).temperature_c = state.temperature_c
                 }
                 _ => return self.ruin(LAUNCH_FAILED),
             }
-            self.node.strain_supply().and_then(|()| self.node.jolt_supply()).ok();
+            self.node
+                .strain_supply()
+                .and_then(|()| self.node.jolt_supply())
+                .ok();
             std::thread::sleep(HEARTBEAT);
         }
     }
@@ -357,10 +435,13 @@ impl Context {
 
     /// Waits for some, and takes it from any stream that has some.
     fn next_work(&self) -> Option<(usize, Work)> {
-        let is_idle = |queues: &mut Queues| queues.streams.iter().all(|stream| stream.queue.is_empty());
+        let is_idle =
+            |queues: &mut Queues| queues.streams.iter().all(|stream| stream.queue.is_empty());
         let mut queues = self.changed.wait_while(lock(&self.queues), is_idle).ok()?;
         let streams = queues.streams.iter_mut().enumerate();
-        let waiting: Vec<_> = streams.filter(|(_, stream)| !stream.queue.is_empty()).collect();
+        let waiting: Vec<_> = streams
+            .filter(|(_, stream)| !stream.queue.is_empty())
+            .collect();
         let (index, stream) = lock(&self.random).choice(waiting)?;
         Some((index, stream.queue.pop_front()?))
     }
@@ -388,28 +469,53 @@ impl Context {
                 self.note_launch(stream, true);
                 outcome
             }
-            Work::Launch { module, kernel, grid, block, parameters } => {
+            Work::Launch {
+                module,
+                kernel,
+                grid,
+                block,
+                parameters,
+            } => {
                 self.queues()?.launching = true;
                 let temperature = || self.temperature_c().ok();
-                if self.card.acting(temperature().unwrap_or(0.0)).any(|fault| fault == Kind::Hang {}) {
+                if self
+                    .card
+                    .acting(temperature().unwrap_or(0.0))
+                    .any(|fault| fault == Kind::Hang {})
+                {
                     super::block_for_ever();
                 }
-                let launch = Launch { kernel: &module.kernels[kernel], grid, block, parameters: &parameters };
+                let launch = Launch {
+                    kernel: &module.kernels[kernel],
+                    grid,
+                    block,
+                    parameters: &parameters,
+                };
                 let outcome = silicon.run(&launch, &mut lock(&self.memory), temperature);
                 self.note_launch(stream, silicon.used_tensor_cores());
-                let Ecc { corrected, uncorrected } = std::mem::take(&mut silicon.ecc);
+                let Ecc {
+                    corrected,
+                    uncorrected,
+                } = std::mem::take(&mut silicon.ecc);
                 if corrected > 0 || uncorrected {
                     let note = |state: &mut CardState| {
                         state.ecc_corrected += corrected;
                         state.ecc_uncorrected += u64::from(uncorrected);
                         state.xids.extend(uncorrected.then(|| {
-                            (48, "An uncorrectable double bit error (DBE) has been detected.".into())
+                            (
+                                48,
+                                "An uncorrectable double bit error (DBE) has been detected.".into(),
+                            )
                         }));
                     };
                     self.node.update(&self.card, note).map_err(|_| UNKNOWN)?;
                 }
                 outcome.map_err(|fault| {
-                    if uncorrected { ECC_UNCORRECTABLE } else { self.raise(&launch.kernel.name, &fault) }
+                    if uncorrected {
+                        ECC_UNCORRECTABLE
+                    } else {
+                        self.raise(&launch.kernel.name, &fault)
+                    }
                 })
             }
         }
@@ -422,7 +528,9 @@ impl Context {
             Problem::Diverged => (ILLEGAL_INSTRUCTION, 13),
         };
         self.node
-            .update(&self.card, |state| state.xids.push((xid, format!("{kernel}: {fault}"))))
+            .update(&self.card, |state| {
+                state.xids.push((xid, format!("{kernel}: {fault}")))
+            })
             .map_or(UNKNOWN, |_| error)
     }
 }
@@ -436,8 +544,10 @@ mod tests {
                        .maxntid 64, 1, 1\n{\n.reg .b64 %rd<1>;\nld.param.u64 %rd0, [to];\nst.global.u32 [%rd0], 7;\n}\n";
 
     fn context(model: &str, driver: &str) -> (Arc<Context>, tempfile::TempDir) {
-        let mut fleet =
-            Fleet::parse(&format!("[[node]]\nnames = 'n'\ngpus = ['{model}']\ndriver = '{driver}'")).unwrap();
+        let mut fleet = Fleet::parse(&format!(
+            "[[node]]\nnames = 'n'\ngpus = ['{model}']\ndriver = '{driver}'"
+        ))
+        .unwrap();
         let folder = tempfile::tempdir().unwrap();
         let node = Node::create(folder.path().into(), fleet.nodes.remove(0)).unwrap();
         (Context::create(&node, &node.spec.cards[0]).unwrap(), folder)
@@ -447,27 +557,48 @@ mod tests {
     fn ptx_that_is_too_new_is_refused() {
         let load = |model, driver, ptx: &str| context(model, driver).0.load_module(ptx);
         assert_eq!(load("TITAN Xp", "470.1", PTX), Ok(0));
-        assert_eq!(load("TITAN Xp", "470.1", &PTX.replace("7.0", "7.8")), Err(UNSUPPORTED_PTX_VERSION));
+        assert_eq!(
+            load("TITAN Xp", "470.1", &PTX.replace("7.0", "7.8")),
+            Err(UNSUPPORTED_PTX_VERSION)
+        );
         assert_eq!(load("TITAN Xp", "440.1", PTX), Err(INVALID_PTX));
-        assert_eq!(load("GeForce GTX 950M", "470.1", PTX), Err(NO_BINARY_FOR_GPU));
+        assert_eq!(
+            load("GeForce GTX 950M", "470.1", PTX),
+            Err(NO_BINARY_FOR_GPU)
+        );
     }
 
     #[test]
     fn bad_shapes_and_a_first_launch_on_a_full_card_are_refused() {
         let (context, _folder) = context("TITAN Xp", "550.1");
-        let poke = context.function(context.load_module(PTX).unwrap(), "poke").unwrap();
-        for (grid, block) in [([0, 1, 1], [1, 1, 1]), ([1, 65_536, 1], [1, 1, 1]), ([1, 1, 1], [65, 1, 1])] {
-            assert_eq!(context.launch(DEFAULT_STREAM, poke, grid, block, |_, _| Ok(0)), Err(INVALID_VALUE));
+        let poke = context
+            .function(context.load_module(PTX).unwrap(), "poke")
+            .unwrap();
+        for (grid, block) in [
+            ([0, 1, 1], [1, 1, 1]),
+            ([1, 65_536, 1], [1, 1, 1]),
+            ([1, 1, 1], [65, 1, 1]),
+        ] {
+            assert_eq!(
+                context.launch(DEFAULT_STREAM, poke, grid, block, |_, _| Ok(0)),
+                Err(INVALID_VALUE)
+            );
         }
         let free = context.settled_memory().unwrap().free_and_total().0;
         let all = context.allocate(free).unwrap();
-        assert_eq!(context.launch(DEFAULT_STREAM, poke, [1; 3], [1; 3], |_, _| Ok(all)), Err(OUT_OF_MEMORY));
+        assert_eq!(
+            context.launch(DEFAULT_STREAM, poke, [1; 3], [1; 3], |_, _| Ok(all)),
+            Err(OUT_OF_MEMORY)
+        );
     }
 
     #[test]
     fn two_streams_keep_no_order_between_them() {
         let (context, _folder) = context("TITAN Xp", "550.1");
-        let streams = [context.create_stream().unwrap(), context.create_stream().unwrap()];
+        let streams = [
+            context.create_stream().unwrap(),
+            context.create_stream().unwrap(),
+        ];
         let order = Arc::new(Mutex::new(Vec::new()));
         // Nothing runs until all is queued.
         let mut held = lock(&order);
@@ -488,12 +619,20 @@ mod tests {
     #[test]
     fn an_overrun_surfaces_late_sticks_and_is_logged() {
         let (context, _folder) = context("TITAN Xp", "550.1");
-        let poke = context.function(context.load_module(PTX).unwrap(), "poke").unwrap();
+        let poke = context
+            .function(context.load_module(PTX).unwrap(), "poke")
+            .unwrap();
         let buffer = context.allocate(64).unwrap();
-        assert_eq!(context.launch(DEFAULT_STREAM, poke, [1; 3], [1; 3], |_, _| Ok(buffer + 64)), Ok(()));
+        assert_eq!(
+            context.launch(DEFAULT_STREAM, poke, [1; 3], [1; 3], |_, _| Ok(buffer + 64)),
+            Ok(())
+        );
         assert_eq!(context.settled_memory().err(), Some(ILLEGAL_ADDRESS));
         assert_eq!(context.create_event(), Err(ILLEGAL_ADDRESS));
         let log = std::fs::read_to_string(context.node.kernel_log()).unwrap();
-        assert!(log.starts_with("NVRM: Xid (PCI:0000:1a:00): 31, poke: PTX line 11"), "{log}");
+        assert!(
+            log.starts_with("NVRM: Xid (PCI:0000:1a:00): 31, poke: PTX line 11"),
+            "{log}"
+        );
     }
 }

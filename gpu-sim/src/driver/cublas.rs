@@ -1,5 +1,10 @@
 //! The functions of `libcublasLt.so`, for one sort of product: the transpose of A times B, in bf16 or fp8, into fp32.
-#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments, reason = "the cuBLAS boundary")]
+#![allow(
+    unsafe_code,
+    non_snake_case,
+    clippy::too_many_arguments,
+    reason = "the cuBLAS boundary"
+)]
 
 use std::sync::Mutex;
 
@@ -50,7 +55,9 @@ struct Heuristic {
 static DESCRIPTORS: Mutex<Vec<Descriptor>> = Mutex::new(Vec::new());
 
 fn give<T>(out: Out<'_, T>, value: T) -> Status {
-    out.map(|out| out.write(value)).map(drop).ok_or(INVALID_VALUE)
+    out.map(|out| out.write(value))
+        .map(drop)
+        .ok_or(INVALID_VALUE)
 }
 
 fn create(out: Out<'_, usize>, descriptor: Descriptor) -> Status {
@@ -60,7 +67,10 @@ fn create(out: Out<'_, usize>, descriptor: Descriptor) -> Status {
 }
 
 fn descriptor(handle: usize) -> Status<Descriptor> {
-    lock(&DESCRIPTORS).get(handle.wrapping_sub(1)).copied().ok_or(INVALID_VALUE)
+    lock(&DESCRIPTORS)
+        .get(handle.wrapping_sub(1))
+        .copied()
+        .ok_or(INVALID_VALUE)
 }
 
 fn surprises(context: &Context, by: Surprise) -> bool {
@@ -70,19 +80,31 @@ fn surprises(context: &Context, by: Surprise) -> bool {
 /// A, B and D, if they make a product that this card can do.
 fn product(handle: usize, operation: usize, layouts: [usize; 4]) -> Status<[Layout; 3]> {
     require(handle == THE_HANDLE, NOT_INITIALIZED)?;
-    require(matches!(descriptor(operation)?, Descriptor::Operation { transposes_a: true }), NOT_SUPPORTED)?;
+    require(
+        matches!(
+            descriptor(operation)?,
+            Descriptor::Operation { transposes_a: true }
+        ),
+        NOT_SUPPORTED,
+    )?;
     let layout = |index: usize| match descriptor(layouts[index])? {
         Descriptor::Layout(layout) => Ok(layout),
         _ => Err(INVALID_VALUE),
     };
     let [a, b, c, d] = [layout(0)?, layout(1)?, layout(2)?, layout(3)?];
     require(
-        a.rows == b.rows && [c, d].iter().all(|it| (it.rows, it.columns) == (a.columns, b.columns)),
+        a.rows == b.rows
+            && [c, d]
+                .iter()
+                .all(|it| (it.rows, it.columns) == (a.columns, b.columns)),
         INVALID_VALUE,
     )?;
     let target = current().map_err(|_| NOT_INITIALIZED)?.card.model.target();
     let has_format = matches!((a.element, target), (R_16BF, 80..) | (R_8F_E4M3, 89..));
-    require(has_format && b.element == a.element && c.element == R_32F && d.element == R_32F, NOT_SUPPORTED)?;
+    require(
+        has_format && b.element == a.element && c.element == R_32F && d.element == R_32F,
+        NOT_SUPPORTED,
+    )?;
     require(a.rows.is_multiple_of(16), NOT_SUPPORTED)?;
     Ok([a, b, d])
 }
@@ -100,8 +122,14 @@ fn read_input(context: &Context, address: u64, layout: Layout) -> Status<Vec<f32
 
 /// In sixteen partial sums, which the compiler can vectorise.
 fn dot(left: &[f32], right: &[f32]) -> f32 {
-    let pairs = left.as_chunks::<16>().0.iter().zip(right.as_chunks::<16>().0);
-    let sums = pairs.fold([0.0; 16], |sums, (a, b)| std::array::from_fn(|k| sums[k] + a[k] * b[k]));
+    let pairs = left
+        .as_chunks::<16>()
+        .0
+        .iter()
+        .zip(right.as_chunks::<16>().0);
+    let sums = pairs.fold([0.0; 16], |sums, (a, b)| {
+        std::array::from_fn(|k| sums[k] + a[k] * b[k])
+    });
     sums.into_iter().fold(0.0, |sum, part| sum + part)
 }
 
@@ -115,19 +143,28 @@ fn multiply(
     let depth = layouts[0].rows;
     let a = read_input(context, addresses[0], layouts[0])?;
     let b = read_input(context, addresses[1], layouts[1])?;
-    let mut d: Vec<f32> = b.chunks(depth).flat_map(|b| a.chunks(depth).map(|a| dot(a, b))).collect();
+    let mut d: Vec<f32> = b
+        .chunks(depth)
+        .flat_map(|b| a.chunks(depth).map(|a| dot(a, b)))
+        .collect();
     if surprises(context, Surprise::Rounding) {
-        d.iter_mut().for_each(|sum| *sum = f32::from_bits(sum.to_bits() & !0xFFFF));
+        d.iter_mut()
+            .for_each(|sum| *sum = f32::from_bits(sum.to_bits() & !0xFFFF));
     }
     let seconds = silicon.library_product(&mut d, depth, context.temperature_c()?);
     let bytes: Vec<u8> = d.into_iter().flat_map(f32::to_le_bytes).collect();
-    require(context.memory()?.write(addresses[2], &bytes), ILLEGAL_ADDRESS)?;
+    require(
+        context.memory()?.write(addresses[2], &bytes),
+        ILLEGAL_ADDRESS,
+    )?;
     Ok(seconds)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasLtGetVersion() -> usize {
-    NODE.as_ref().and_then(|node| node.spec.cublas).map_or(0, |version| version.number())
+    NODE.as_ref()
+        .and_then(|node| node.spec.cublas)
+        .map_or(0, |version| version.number())
 }
 
 export! {

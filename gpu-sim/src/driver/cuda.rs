@@ -1,6 +1,11 @@
 //! The functions of `libcuda.so`. A handle is an index plus one, so that null is never valid, but for the default
 //! stream.
-#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments, reason = "the CUDA boundary")]
+#![allow(
+    unsafe_code,
+    non_snake_case,
+    clippy::too_many_arguments,
+    reason = "the CUDA boundary"
+)]
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
@@ -32,23 +37,46 @@ thread_local! {
 
 /// CUDA's order is not NVML's. The list in the variable ends at its first entry that names no card.
 fn visible(node: &'static Node, variable: Option<&str>) -> Vec<Visible> {
-    let all: Vec<_> = node.shown().rev().filter(|card| !card.is_partitioned()).collect();
+    let all: Vec<_> = node
+        .shown()
+        .rev()
+        .filter(|card| !card.is_partitioned())
+        .collect();
     let named = |entry: &str| match entry.parse::<usize>() {
         Ok(ordinal) => all.get(ordinal).copied(),
-        Err(_) => {
-            all.iter().copied().find(|card| entry.starts_with("GPU-") && card.uuid_text().starts_with(entry))
-        }
+        Err(_) => all
+            .iter()
+            .copied()
+            .find(|card| entry.starts_with("GPU-") && card.uuid_text().starts_with(entry)),
     };
-    let cards = variable.map_or_else(|| all.clone(), |list| list.split(',').map_while(named).collect());
-    cards.into_iter().map(|card| Visible { node, card, context: OnceLock::new() }).collect()
+    let cards = variable.map_or_else(
+        || all.clone(),
+        |list| list.split(',').map_while(named).collect(),
+    );
+    cards
+        .into_iter()
+        .map(|card| Visible {
+            node,
+            card,
+            context: OnceLock::new(),
+        })
+        .collect()
 }
 
 fn device(ordinal: i32) -> Status<&'static Visible> {
-    VISIBLE.get().ok_or(NOT_INITIALIZED)?.get(ordinal as usize).ok_or(INVALID_DEVICE)
+    VISIBLE
+        .get()
+        .ok_or(NOT_INITIALIZED)?
+        .get(ordinal as usize)
+        .ok_or(INVALID_DEVICE)
 }
 
 pub fn retained(handle: usize) -> Status<Arc<Context>> {
-    device(index(handle)? as i32)?.context.get().cloned().ok_or(INVALID_CONTEXT)?
+    device(index(handle)? as i32)?
+        .context
+        .get()
+        .cloned()
+        .ok_or(INVALID_CONTEXT)?
 }
 
 pub fn card_at(ordinal: i32) -> Status<&'static CardSpec> {
@@ -61,7 +89,9 @@ pub fn current() -> Status<Arc<Context>> {
 }
 
 pub fn give<T>(out: Out<'_, T>, value: T) -> Status {
-    out.map(|out| out.write(value)).map(drop).ok_or(INVALID_VALUE)
+    out.map(|out| out.write(value))
+        .map(drop)
+        .ok_or(INVALID_VALUE)
 }
 
 fn index(handle: usize) -> Status<usize> {

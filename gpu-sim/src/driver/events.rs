@@ -17,7 +17,11 @@ static HANDLE: AtomicUsize = AtomicUsize::new(0);
 static DELIVERED: AtomicUsize = AtomicUsize::new(0);
 
 fn check(set: usize) -> Status {
-    if set == THE_SET { Ok(()) } else { Err(INVALID_ARGUMENT) }
+    if set == THE_SET {
+        Ok(())
+    } else {
+        Err(INVALID_ARGUMENT)
+    }
 }
 
 export! {

@@ -6,7 +6,9 @@ use nvml_wrapper_sys::bindings::{
     nvmlEccSramErrorStatus_t, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t, nvmlRepairStatus_v1_t,
 };
 
-use super::nvml::{ARGUMENT_VERSION_MISMATCH, INVALID_ARGUMENT, NOT_SUPPORTED, card, give, only_if, since};
+use super::nvml::{
+    ARGUMENT_VERSION_MISMATCH, INVALID_ARGUMENT, NOT_SUPPORTED, card, give, only_if, since,
+};
 use super::{Out, Status, export};
 use crate::CardState;
 use crate::fault::Kind;
@@ -21,8 +23,13 @@ pub fn counter(card: &CardSpec, state: &CardState, field: u32, scope: u32) -> Op
     let under_load = |rate: fn(Kind) -> Option<f64>| {
         (card.find(rate).unwrap_or(0.0) * state.loaded_ms as f64 / 1000.0) as u64
     };
-    let link_errors =
-        under_load(|it| if let Kind::NvlinkErrors { a_second } = it { Some(a_second) } else { None });
+    let link_errors = under_load(|it| {
+        if let Kind::NvlinkErrors { a_second } = it {
+            Some(a_second)
+        } else {
+            None
+        }
+    });
     let has_links = card.model.nvlinks() > 0;
     let has_nvlink_5 = card.model.target() >= 100;
     let added = match field {
@@ -31,25 +38,43 @@ pub fn counter(card: &CardSpec, state: &CardState, field: u32, scope: u32) -> Op
             return Some(link_errors);
         }
         // The bad link is not the first, so only a caller that asks for all of them sees it.
-        NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS if has_links && has_nvlink_5 && scope == ALL_LINKS => {
+        NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS
+            if has_links && has_nvlink_5 && scope == ALL_LINKS =>
+        {
             return Some(link_errors);
         }
         206..=215 | 219 | 221 if has_links && has_nvlink_5 => return Some(0),
         NVML_FI_DEV_ECC_SBE_VOL_TOTAL => state.ecc_corrected,
         NVML_FI_DEV_ECC_DBE_VOL_TOTAL => state.ecc_uncorrected,
         NVML_FI_DEV_RETIRED_SBE => card
-            .find(|it| if let Kind::RetiredPages { pages } = it { Some(pages) } else { None })
+            .find(|it| {
+                if let Kind::RetiredPages { pages } = it {
+                    Some(pages)
+                } else {
+                    None
+                }
+            })
             .unwrap_or(0),
         NVML_FI_DEV_RETIRED_DBE
         | NVML_FI_DEV_RETIRED_PENDING
         | NVML_FI_DEV_REMAPPED_UNC
         | NVML_FI_DEV_REMAPPED_PENDING => state.ecc_uncorrected.min(1),
         NVML_FI_DEV_REMAPPED_FAILURE => card.has(Kind::RemapFailed {}).into(),
-        NVML_FI_DEV_PCIE_REPLAY_COUNTER => {
-            under_load(|it| if let Kind::PcieReplays { a_second } = it { Some(a_second) } else { None })
-        }
+        NVML_FI_DEV_PCIE_REPLAY_COUNTER => under_load(|it| {
+            if let Kind::PcieReplays { a_second } = it {
+                Some(a_second)
+            } else {
+                None
+            }
+        }),
         NVML_FI_DEV_GET_GPU_RECOVERY_ACTION => card
-            .find(|it| if let Kind::RecoveryAction { action } = it { Some(action) } else { None })
+            .find(|it| {
+                if let Kind::RecoveryAction { action } = it {
+                    Some(action)
+                } else {
+                    None
+                }
+            })
             .unwrap_or(0),
         _ => 0,
     };
@@ -62,17 +87,25 @@ fn fabric(handle: usize) -> Status<Fabric> {
     let (card, _) = card(handle)?;
     let sound = card.profile.fabric.ok_or(NOT_SUPPORTED)?;
     Ok(match () {
-        () if card.has(Kind::FabricManagerDown {}) => Fabric { state: NOT_STARTED, ..sound },
-        () if card.has(Kind::FabricDegraded {}) => {
-            Fabric { health_mask: sound.health_mask & !3 | DEGRADED_BANDWIDTH, ..sound }
-        }
+        () if card.has(Kind::FabricManagerDown {}) => Fabric {
+            state: NOT_STARTED,
+            ..sound
+        },
+        () if card.has(Kind::FabricDegraded {}) => Fabric {
+            health_mask: sound.health_mask & !3 | DEGRADED_BANDWIDTH,
+            ..sound
+        },
         () => sound,
     })
 }
 
 /// A structure states its own version and size.
 fn check_version<T>(stated: u32, version: u32) -> Status {
-    if stated == version << 24 | size_of::<T>() as u32 { Ok(()) } else { Err(ARGUMENT_VERSION_MISMATCH) }
+    if stated == version << 24 | size_of::<T>() as u32 {
+        Ok(())
+    } else {
+        Err(ARGUMENT_VERSION_MISMATCH)
+    }
 }
 
 export! {

@@ -6,7 +6,9 @@ use std::sync::mpsc;
 
 use fleet_proto::ratings;
 
-use super::context::{Context, DEFAULT_STREAM, ILLEGAL_ADDRESS, INVALID_VALUE, UNKNOWN, lock, require};
+use super::context::{
+    Context, DEFAULT_STREAM, ILLEGAL_ADDRESS, INVALID_VALUE, UNKNOWN, lock, require,
+};
 use super::cuda::{card_at, current, give, retained};
 use super::{Out, Status, export};
 use crate::fault::{Chance, Kind};
@@ -40,7 +42,10 @@ fn seconds(bytes: usize, rated_gb_per_s: f64) -> f64 {
 }
 
 fn over_pcie(card: &CardSpec, bytes: usize) -> f64 {
-    seconds(bytes, ratings::pcie_gb_per_s(card.profile.pcie_generation, card.lanes()))
+    seconds(
+        bytes,
+        ratings::pcie_gb_per_s(card.profile.pcie_generation, card.lanes()),
+    )
 }
 
 fn read(context: &Context, from: u64, bytes: usize) -> Status<Vec<u8>> {
@@ -90,7 +95,13 @@ fn to_host(stream: usize, to: *mut u8, from: u64, bytes: usize) -> Status {
     Ok(())
 }
 
-fn between_cards(target: &Context, to: u64, source: &Context, from: u64, bytes: usize) -> Status<f64> {
+fn between_cards(
+    target: &Context,
+    to: u64,
+    source: &Context,
+    from: u64,
+    bytes: usize,
+) -> Status<f64> {
     let direct = source.reaches.load(Relaxed) >> target.card.index & 1 == 1;
     let mut data = read(source, from, bytes)?;
     carry(source, Some(&target.card), &mut data)?;
@@ -103,9 +114,10 @@ fn between_cards(target: &Context, to: u64, source: &Context, from: u64, bytes: 
     let (source, target) = (&source.card, &target.card);
     let speed = source.nvlink_speed().min(target.nvlink_speed());
     Ok(match source.nvlinks_up().min(target.nvlinks_up()) {
-        links @ 1.. if direct => {
-            seconds(bytes, speed * ratings::nvlink_gb_per_s(source.model.target(), links))
-        }
+        links @ 1.. if direct => seconds(
+            bytes,
+            speed * ratings::nvlink_gb_per_s(source.model.target(), links),
+        ),
         _ if direct => over_pcie(source, bytes).max(over_pcie(target, bytes)),
         _ => over_pcie(source, bytes) + over_pcie(target, bytes),
     })

@@ -29,29 +29,53 @@ const UNKNOWN: u32 = 999;
 /// As in a container, the pids that NVML gives are not the ones that the caller knows.
 const HOST_PID_OFFSET: u32 = 5_000_000;
 /// An X server that only draws, and a compositor that has a CUDA context too.
-const DESKTOP: [Process; 2] =
-    [Process { computes: false, draws: true, mib: None }, Process { computes: true, draws: true, mib: None }];
+const DESKTOP: [Process; 2] = [
+    Process {
+        computes: false,
+        draws: true,
+        mib: None,
+    },
+    Process {
+        computes: true,
+        draws: true,
+        mib: None,
+    },
+];
 const DESKTOP_BYTES: u64 = 600 << 20;
 const FIRST_RESIDENT_PID: u32 = 901;
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 
 fn node() -> Status<&'static Node> {
-    NODE.as_ref().filter(|_| INITIALISED.load(Ordering::Relaxed)).ok_or(UNINITIALIZED)
+    NODE.as_ref()
+        .filter(|_| INITIALISED.load(Ordering::Relaxed))
+        .ok_or(UNINITIALIZED)
 }
 
 pub fn card(handle: usize) -> Status<(&'static CardSpec, CardState)> {
     let node = node()?;
-    let card = node.shown().nth(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?;
+    let card = node
+        .shown()
+        .nth(handle.wrapping_sub(1))
+        .ok_or(INVALID_ARGUMENT)?;
     let state = node.update(card, |_| {}).map_err(|_| UNKNOWN)?;
-    if card.acting(state.temperature_c).any(|fault| fault == Kind::NvmlHang {}) {
+    if card
+        .acting(state.temperature_c)
+        .any(|fault| fault == Kind::NvmlHang {})
+    {
         super::block_for_ever();
     }
-    if state.lost { Err(GPU_IS_LOST) } else { Ok((card, state)) }
+    if state.lost {
+        Err(GPU_IS_LOST)
+    } else {
+        Ok((card, state))
+    }
 }
 
 pub fn give<T>(out: Out<'_, T>, value: T) -> Status {
-    out.map(|out| out.write(value)).map(drop).ok_or(INVALID_ARGUMENT)
+    out.map(|out| out.write(value))
+        .map(drop)
+        .ok_or(INVALID_ARGUMENT)
 }
 
 fn give_all<T: Copy>(to: *mut T, room: u32, values: &[T]) -> Status {
@@ -59,7 +83,11 @@ fn give_all<T: Copy>(to: *mut T, room: u32, values: &[T]) -> Status {
         return Err(INSUFFICIENT_SIZE);
     }
     if to.is_null() {
-        return if values.is_empty() { Ok(()) } else { Err(INVALID_ARGUMENT) };
+        return if values.is_empty() {
+            Ok(())
+        } else {
+            Err(INVALID_ARGUMENT)
+        };
     }
     // SAFETY: the caller's buffer has room for that many.
     unsafe { to.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
@@ -80,12 +108,20 @@ fn give_processes(
 }
 
 pub fn only_if(supported: bool) -> Status {
-    if supported { Ok(()) } else { Err(NOT_SUPPORTED) }
+    if supported {
+        Ok(())
+    } else {
+        Err(NOT_SUPPORTED)
+    }
 }
 
 /// For a call that the libraries of older drivers lack.
 pub fn since(branch: u32) -> Status {
-    if node()?.spec.driver.branch >= branch { Ok(()) } else { Err(FUNCTION_NOT_FOUND) }
+    if node()?.spec.driver.branch >= branch {
+        Ok(())
+    } else {
+        Err(FUNCTION_NOT_FOUND)
+    }
 }
 
 /// Those that were there before any test: the recorded ones, and a desktop's.
@@ -95,10 +131,11 @@ fn residents(
 ) -> impl Iterator<Item = nvmlProcessInfo_v1_t> {
     let desktop = DESKTOP.into_iter().filter(|_| card.has(Kind::Desktop {}));
     let all = (FIRST_RESIDENT_PID..).zip(card.profile.processes.iter().copied().chain(desktop));
-    all.filter(move |(_, process)| wanted(*process)).map(|(pid, process)| nvmlProcessInfo_v1_t {
-        pid,
-        usedGpuMemory: process.mib.map_or(!0, |mib| mib << 20),
-    })
+    all.filter(move |(_, process)| wanted(*process))
+        .map(|(pid, process)| nvmlProcessInfo_v1_t {
+            pid,
+            usedGpuMemory: process.mib.map_or(!0, |mib| mib << 20),
+        })
 }
 
 pub fn working(card: &CardSpec, state: &CardState) -> bool {

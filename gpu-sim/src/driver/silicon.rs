@@ -49,7 +49,13 @@ impl Silicon {
     /// Each process gets its own chances, or a retest would repeat even a rare error exactly.
     pub fn new(card: CardSpec, contexts_before: u64) -> Self {
         let random = fastrand::Rng::with_seed(card.seed().wrapping_add(contexts_before));
-        Self { ecc: Ecc::default(), card, machine: Machine::default(), random, next_sm: 0 }
+        Self {
+            ecc: Ecc::default(),
+            card,
+            machine: Machine::default(),
+            random,
+            next_sm: 0,
+        }
     }
 
     /// Returns the modelled time in seconds. `temperature` is `None` once the card is lost.
@@ -59,11 +65,14 @@ impl Silicon {
         memory: &mut DeviceMemory,
         temperature: impl Fn() -> Option<f64>,
     ) -> Result<f64, Fault> {
-        let mut blocks: Vec<u64> = (0..launch.grid.iter().map(|&side| u64::from(side)).product()).collect();
+        let mut blocks: Vec<u64> =
+            (0..launch.grid.iter().map(|&side| u64::from(side)).product()).collect();
         self.random.shuffle(&mut blocks);
         self.machine.effort = Effort::default();
         for block in blocks {
-            let Some(temperature_c) = temperature() else { break };
+            let Some(temperature_c) = temperature() else {
+                break;
+            };
             let number = self.next_sm;
             self.next_sm = (number + 1) % self.card.model.sm_count;
             memory.set_faults(self.card.acting(temperature_c));
@@ -78,25 +87,42 @@ impl Silicon {
             };
             for fault in self.card.acting(temperature_c) {
                 match fault {
-                    Kind::BadSm { sm: bad, unit, rate, values } if bad == number => {
-                        sm.bad_units.push((unit, values, Chance::new(rate, sm.random)))
+                    Kind::BadSm {
+                        sm: bad,
+                        unit,
+                        rate,
+                        values,
+                    } if bad == number => {
+                        sm.bad_units
+                            .push((unit, values, Chance::new(rate, sm.random)))
                     }
-                    Kind::DataLine { bit, rate } => sm.bad_lines.push((bit, Chance::new(rate, sm.random))),
-                    Kind::EccCorrected { rate } => sm.corrections = Some(Chance::new(rate, sm.random)),
+                    Kind::DataLine { bit, rate } => {
+                        sm.bad_lines.push((bit, Chance::new(rate, sm.random)))
+                    }
+                    Kind::EccCorrected { rate } => {
+                        sm.corrections = Some(Chance::new(rate, sm.random))
+                    }
                     Kind::Miscompile { .. } => sm.miscompiled = true,
                     _ => {}
                 }
             }
-            self.machine.run_block(launch, block, self.card.sm_id(number), &mut sm)?;
+            self.machine
+                .run_block(launch, block, self.card.sm_id(number), &mut sm)?;
         }
-        let at_full_speed = LAUNCH_OVERHEAD_S / self.card.scale as f64 + self.working_s(self.machine.effort);
+        let at_full_speed =
+            LAUNCH_OVERHEAD_S / self.card.scale as f64 + self.working_s(self.machine.effort);
         Ok(at_full_speed / self.card.speed(temperature().unwrap_or(0.0)))
     }
 
     /// A kernel that is there to multiply is timed by that alone. At full size its start and its end would be
     /// nothing beside it, and here they would make its speed depend on its size.
     fn working_s(&self, effort: Effort) -> f64 {
-        let Effort { warp_instructions, global_bytes, fused_instructions, tensor_flops } = effort;
+        let Effort {
+            warp_instructions,
+            global_bytes,
+            fused_instructions,
+            tensor_flops,
+        } = effort;
         if tensor_flops > 0 {
             return self.tensor_s(tensor_flops) / KERNELS_SHARE;
         }
@@ -104,14 +130,17 @@ impl Silicon {
             let flops_a_clock = ratings::fp32_flops_an_sm_clock(self.card.model.target());
             return self.computing_s(2 * 32 * fused_instructions, flops_a_clock) / KERNELS_SHARE;
         }
-        let issuing_s =
-            warp_instructions as f64 / (WARP_INSTRUCTIONS_AN_SM_SECOND * f64::from(self.card.model.sm_count));
+        let issuing_s = warp_instructions as f64
+            / (WARP_INSTRUCTIONS_AN_SM_SECOND * f64::from(self.card.model.sm_count));
         issuing_s.max(self.moving_s(global_bytes))
     }
 
     fn tensor_s(&self, flops: u64) -> f64 {
         let model = &self.card.model;
-        self.computing_s(flops, ratings::tensor_flops_an_sm_clock(model.target(), model.is_consumer()))
+        self.computing_s(
+            flops,
+            ratings::tensor_flops_an_sm_clock(model.target(), model.is_consumer()),
+        )
     }
 
     fn computing_s(&self, flops: u64, flops_an_sm_clock: u32) -> f64 {
@@ -128,11 +157,21 @@ impl Silicon {
     }
 
     /// Lets bad tensor cores damage their share of a product of cuBLAS. Returns its modelled time.
-    pub fn library_product(&mut self, outputs: &mut [f32], depth: usize, temperature_c: f64) -> f64 {
+    pub fn library_product(
+        &mut self,
+        outputs: &mut [f32],
+        depth: usize,
+        temperature_c: f64,
+    ) -> f64 {
         for tile in outputs.chunks_mut(OUTPUTS_A_TILE) {
             let number = self.random.u32(..self.card.model.sm_count);
             for fault in self.card.acting(temperature_c) {
-                if let Kind::BadSm { sm, unit: FaultyUnit::Tensor, rate, values: None } = fault
+                if let Kind::BadSm {
+                    sm,
+                    unit: FaultyUnit::Tensor,
+                    rate,
+                    values: None,
+                } = fault
                     && sm == number
                 {
                     let mut chance = Chance::new(rate, &mut self.random);
@@ -144,7 +183,9 @@ impl Silicon {
                 }
             }
         }
-        self.tensor_s((2 * outputs.len() * depth) as u64) / LIBRARY_SHARE / self.card.speed(temperature_c)
+        self.tensor_s((2 * outputs.len() * depth) as u64)
+            / LIBRARY_SHARE
+            / self.card.speed(temperature_c)
     }
 }
 
@@ -154,8 +195,9 @@ impl Device for Sm<'_> {
         let in_bounds = self.memory.read(address, into);
         for (bit, chance) in &mut self.bad_lines {
             // A narrow load may not use the faulty line at all.
-            let byte =
-                usize::from(*bit / 8).checked_sub(address as usize % 8).and_then(|byte| into.get_mut(byte));
+            let byte = usize::from(*bit / 8)
+                .checked_sub(address as usize % 8)
+                .and_then(|byte| into.get_mut(byte));
             if let (true, Some(byte)) = (chance.fires(self.random), byte) {
                 *byte ^= 1 << (*bit % 8);
             }
@@ -190,12 +232,18 @@ impl Sm<'_> {
             Unit::Tensor { bits } => (FaultyUnit::Tensor, bits),
             Unit::Shared => (FaultyUnit::Shared, 32),
         };
-        for (_, result) in results.iter_mut().enumerate().filter(|(lane, _)| mask >> lane & 1 == 1) {
+        for (_, result) in results
+            .iter_mut()
+            .enumerate()
+            .filter(|(lane, _)| mask >> lane & 1 == 1)
+        {
             if self.miscompiled && unit == (Unit::Fp32 { fused: true }) {
                 *result ^= TOP_MANTISSA_BIT;
             }
             for (_, values, chance) in self.bad_units.iter_mut().filter(|(bad, ..)| *bad == kind) {
-                if values.is_none_or(|values| values.hold(*result, bits)) && chance.fires(self.random) {
+                if values.is_none_or(|values| values.hold(*result, bits))
+                    && chance.fires(self.random)
+                {
                     *result ^= 1 << self.random.u32(..bits);
                 }
             }

@@ -26,7 +26,8 @@ fn core_c(state: &CardState) -> i32 {
 
 /// The share of its clock that is left to it while its memory is what is hot.
 fn cap(card: &CardSpec, state: &CardState) -> Option<f64> {
-    card.thermal_cap(state.temperature_c).filter(|_| state.loaded())
+    card.thermal_cap(state.temperature_c)
+        .filter(|_| state.loaded())
 }
 
 /// `None` for a field that the card lacks.
@@ -36,7 +37,9 @@ pub fn field(card: &CardSpec, state: &CardState, id: u32) -> Option<i32> {
     match id {
         NVML_FI_DEV_MEMORY_TEMP => {
             let usual = core_c(state) + thermal.memory_above_core_c?;
-            Some(cap(card, state).map_or(usual, |_| thermal.memory_max_c.unwrap_or(USUAL_MEMORY_MAX_C)))
+            Some(cap(card, state).map_or(usual, |_| {
+                thermal.memory_max_c.unwrap_or(USUAL_MEMORY_MAX_C)
+            }))
         }
         NVML_FI_DEV_TEMPERATURE_SHUTDOWN_TLIMIT if has_margins => {
             Some(thermal.maximum_c - thermal.shutdown_c)

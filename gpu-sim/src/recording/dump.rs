@@ -22,15 +22,21 @@ impl Entries {
     /// `paths` are separated by spaces. Each is a whole path, or the end of one after `*/`.
     pub fn all<'a>(&'a self, paths: &'a str) -> impl Iterator<Item = &'a str> {
         let is_wanted = |path: &str| {
-            paths
-                .split(' ')
-                .any(|wanted| wanted.strip_prefix('*').map_or(path == wanted, |end| path.ends_with(end)))
+            paths.split(' ').any(|wanted| {
+                wanted
+                    .strip_prefix('*')
+                    .map_or(path == wanted, |end| path.ends_with(end))
+            })
         };
-        self.0.iter().filter(move |(path, _)| is_wanted(path)).map(|(_, value)| value.as_str())
+        self.0
+            .iter()
+            .filter(move |(path, _)| is_wanted(path))
+            .map(|(_, value)| value.as_str())
     }
 
     pub fn text<'a>(&'a self, paths: &'a str) -> Option<&'a str> {
-        self.all(paths).find(|value| !value.is_empty() && *value != "N/A")
+        self.all(paths)
+            .find(|value| !value.is_empty() && *value != "N/A")
     }
 
     pub fn number(&self, paths: &str) -> Option<f64> {
@@ -48,12 +54,19 @@ impl Entries {
 
 /// Of "35 C", "16x" or "67.74 W".
 pub fn number(value: &str) -> Option<f64> {
-    value.split([' ', 'x']).next()?.parse().ok().filter(|number: &f64| number.is_finite())
+    value
+        .split([' ', 'x'])
+        .next()?
+        .parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite())
 }
 
 /// "GPU T.Limit Temp" is `gpu_t_limit_temp`.
 fn key(name: &str) -> String {
-    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let words = name
+        .split(|letter: char| !letter.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty());
     let mut key = words.collect::<Vec<_>>().join("_").to_lowercase();
     key.truncate(LONGEST_NAME);
     key
@@ -61,7 +74,11 @@ fn key(name: &str) -> String {
 
 /// A file may hold several, among other text.
 pub fn parse(text: &str) -> Result<Vec<Dump>> {
-    let mut dumps = if text.trim_start().starts_with('<') { parse_xml(text)? } else { parse_text(text)? };
+    let mut dumps = if text.trim_start().starts_with('<') {
+        parse_xml(text)?
+    } else {
+        parse_text(text)?
+    };
     dumps.retain(|dump| !dump.cards.is_empty());
     Ok(dumps)
 }
@@ -76,21 +93,31 @@ fn parse_text(text: &str) -> Result<Vec<Dump>> {
         }
         let indent = line.len() - line.trim_start().len();
         sections.retain(|(open, _)| *open < indent);
-        let (name, value) = line.split_once(" :").map_or((line, ""), |(name, value)| (name, value.trim()));
-        let Some(dump) = dumps.last_mut() else { continue };
+        let (name, value) = line
+            .split_once(" :")
+            .map_or((line, ""), |(name, value)| (name, value.trim()));
+        let Some(dump) = dumps.last_mut() else {
+            continue;
+        };
 
         if sections.is_empty() {
-            if let Some(address) =
-                line.trim().strip_prefix("GPU ").filter(|it| super::pci_address(it).is_some())
+            if let Some(address) = line
+                .trim()
+                .strip_prefix("GPU ")
+                .filter(|it| super::pci_address(it).is_some())
             {
-                dump.cards.push(Entries(vec![("id".into(), address.into())]));
+                dump.cards
+                    .push(Entries(vec![("id".into(), address.into())]));
                 sections.push((indent, String::new()));
             } else if key(name) == "driver_version" {
                 dump.driver.get_or_insert(value.into());
             }
         } else if let Some(card) = dump.cards.last_mut() {
             sections.push((indent, key(name)));
-            ensure!(sections.len() <= MOST_DEPTH, "its sections nest more than {MOST_DEPTH} deep");
+            ensure!(
+                sections.len() <= MOST_DEPTH,
+                "its sections nest more than {MOST_DEPTH} deep"
+            );
             let path: Vec<_> = sections[1..].iter().map(|(_, key)| key.as_str()).collect();
             card.0.push((path.join("/"), value.into()));
         }
@@ -106,12 +133,16 @@ fn parse_xml(text: &str) -> Result<Vec<Dump>> {
         match reader.read_event()? {
             Event::Start(element) => {
                 path.push(key(element.name().as_ref()));
-                ensure!(path.len() <= MOST_DEPTH, "its elements nest more than {MOST_DEPTH} deep");
+                ensure!(
+                    path.len() <= MOST_DEPTH,
+                    "its elements nest more than {MOST_DEPTH} deep"
+                );
                 match (&path[..], dumps.last_mut()) {
                     ([_], _) => dumps.push(Dump::default()),
                     ([_, gpu], Some(dump)) if gpu == "gpu" => {
-                        let id =
-                            element.try_get_attribute("id")?.map(|id| ("id".into(), id.value.into_owned()));
+                        let id = element
+                            .try_get_attribute("id")?
+                            .map(|id| ("id".into(), id.value.into_owned()));
                         dump.cards.push(Entries(id.into_iter().collect()));
                     }
                     _ => {}
@@ -120,7 +151,9 @@ fn parse_xml(text: &str) -> Result<Vec<Dump>> {
             Event::Text(value) => {
                 let value = value.trim().to_owned();
                 match (&path[..], dumps.last_mut()) {
-                    ([_, name], Some(dump)) if name == "driver_version" => dump.driver = Some(value),
+                    ([_, name], Some(dump)) if name == "driver_version" => {
+                        dump.driver = Some(value)
+                    }
                     ([_, gpu, inner @ ..], Some(dump)) if gpu == "gpu" && !value.is_empty() => {
                         dump.cards
                             .last_mut()

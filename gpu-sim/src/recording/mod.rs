@@ -29,9 +29,15 @@ pub struct RecordedCard {
 
 /// Of "00000000:3B:00.0".
 fn pci_address(text: &str) -> Option<PciAddress> {
-    let numbers = text.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok());
+    let numbers = text
+        .split([':', '.'])
+        .map(|part| u32::from_str_radix(part, 16).ok());
     match numbers.collect::<Option<Vec<_>>>()?[..] {
-        [domain, bus, device, _] => Some(PciAddress { domain, bus, device }),
+        [domain, bus, device, _] => Some(PciAddress {
+            domain,
+            bus,
+            device,
+        }),
         _ => None,
     }
 }
@@ -40,20 +46,34 @@ impl Recording {
     /// `reading` counts the dumps in the file, from 1.
     pub fn read(path: &Path, reading: usize) -> Result<Self> {
         let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 16 MiB");
+        std::fs::File::open(path)?
+            .take(MAX_FILE_BYTES + 1)
+            .read_to_end(&mut bytes)?;
+        ensure!(
+            bytes.len() as u64 <= MAX_FILE_BYTES,
+            "it is larger than 16 MiB"
+        );
         Self::parse(&encoding_rs::UTF_8.decode(&bytes).0, reading)
     }
 
     fn parse(text: &str, reading: usize) -> Result<Self> {
         let dumps = dump::parse(text)?;
         let count = dumps.len();
-        ensure!(count > 0, "it describes no GPU: save the output of `nvidia-smi -q` or `nvidia-smi -q -x`");
+        ensure!(
+            count > 0,
+            "it describes no GPU: save the output of `nvidia-smi -q` or `nvidia-smi -q -x`"
+        );
         let dump = dumps.into_iter().nth(reading.wrapping_sub(1));
-        let dump = dump.with_context(|| format!("`reading` goes from 1 to its {count}, not {reading}"))?;
+        let dump =
+            dump.with_context(|| format!("`reading` goes from 1 to its {count}, not {reading}"))?;
         // From driver 610 on, a remark follows the version.
-        let driver = dump.driver.and_then(|text| text.split(' ').next().map(Into::into));
-        Ok(Self { driver, cards: dump.cards })
+        let driver = dump
+            .driver
+            .and_then(|text| text.split(' ').next().map(Into::into));
+        Ok(Self {
+            driver,
+            cards: dump.cards,
+        })
     }
 
     pub fn cards(&self, driver: &DriverVersion) -> Result<Vec<RecordedCard>> {
@@ -61,9 +81,14 @@ impl Recording {
             answers::card(entries, driver, index).with_context(|| format!("in its GPU {index}"))
         };
         let cards: Vec<_> = (0..).zip(&self.cards).map(card).collect::<Result<_>>()?;
-        let addresses: std::collections::BTreeSet<_> =
-            cards.iter().map(|card| card.profile.pci.to_string()).collect();
-        ensure!(addresses.len() == cards.len(), "two of its GPUs have one PCI address");
+        let addresses: std::collections::BTreeSet<_> = cards
+            .iter()
+            .map(|card| card.profile.pci.to_string())
+            .collect();
+        ensure!(
+            addresses.len() == cards.len(),
+            "two of its GPUs have one PCI address"
+        );
         Ok(cards)
     }
 }
@@ -121,14 +146,35 @@ a line after it
     fn text_and_xml_give_the_same_answers() {
         let card = profile(TEXT).unwrap();
         let thermal = card.thermal;
-        assert_eq!((thermal.form, thermal.slowdown_c, thermal.shutdown_c), (LimitForm::Margins, 89, 95));
         assert_eq!(
-            (&*card.pci.to_string(), card.taken_mib, card.standing_reasons),
+            (thermal.form, thermal.slowdown_c, thermal.shutdown_c),
+            (LimitForm::Margins, 89, 95)
+        );
+        assert_eq!(
+            (
+                &*card.pci.to_string(),
+                card.taken_mib,
+                card.standing_reasons
+            ),
             ("0002:c1:00", 670, 0x88)
         );
-        assert_eq!(card.processes, [Process { computes: true, draws: true, mib: Some(64) }]);
-        assert_eq!((thermal.memory_above_core_c, card.ecc, card.fabric), (None, None, None));
-        for same in [XML, &TEXT.replace('\n', "\r\n\r\n"), &TEXT.replace('\n', "\n  ")] {
+        assert_eq!(
+            card.processes,
+            [Process {
+                computes: true,
+                draws: true,
+                mib: Some(64)
+            }]
+        );
+        assert_eq!(
+            (thermal.memory_above_core_c, card.ecc, card.fabric),
+            (None, None, None)
+        );
+        for same in [
+            XML,
+            &TEXT.replace('\n', "\r\n\r\n"),
+            &TEXT.replace('\n', "\n  "),
+        ] {
             assert_eq!(profile(same).unwrap(), card);
         }
     }
@@ -156,7 +202,10 @@ a line after it
         for _ in 0..3000 {
             let mut text = random.choice([TEXT, XML]).unwrap().to_owned();
             let start = random.usize(..text.len() - 9);
-            text.replace_range(start..start + random.usize(..9), random.choice(pieces).unwrap());
+            text.replace_range(
+                start..start + random.usize(..9),
+                random.choice(pieces).unwrap(),
+            );
             read += usize::from(profile(&text).is_ok());
         }
         assert!((100..2900).contains(&read), "{read}");

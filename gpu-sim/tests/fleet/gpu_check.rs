@@ -24,7 +24,10 @@ fn it_finds_cublas_in_a_wheel_says_what_it_could_not_check_and_leaves_two_files(
     let world = world(&["[[node]]\nnames = 'n1'\ngpus = ['A10']\n"]);
     let folder = world.folder();
     script(&folder.join("compute-sanitizer"), SANITIZER);
-    script(&folder.join("python3"), &format!("echo {}", folder.display()));
+    script(
+        &folder.join("python3"),
+        &format!("echo {}", folder.display()),
+    );
     let wheel = folder.join("nvidia/cublas/lib");
     std::fs::create_dir_all(&wheel).unwrap();
     std::os::unix::fs::symlink(
@@ -33,7 +36,9 @@ fn it_finds_cublas_in_a_wheel_says_what_it_could_not_check_and_leaves_two_files(
     )
     .unwrap();
 
-    let mut command = world.command_on("n1", beside_this_program("gpu-check").unwrap()).unwrap();
+    let mut command = world
+        .command_on("n1", beside_this_program("gpu-check").unwrap())
+        .unwrap();
     command.current_dir(folder).env("PATH", folder);
     let outcome = Outcome::of(spawn(command, "--seconds 1 --out results"));
     outcome
@@ -48,11 +53,22 @@ fn it_finds_cublas_in_a_wheel_says_what_it_could_not_check_and_leaves_two_files(
         .says("NOT CHECKED: compute-sanitizer's synccheck")
         .says("NOT CHECKED: the speed of tensor-fp16")
         .says("the special test alone");
-    assert_eq!(outcome.stdout.matches("FAIL ").count(), 1, "{}", outcome.stdout);
+    assert_eq!(
+        outcome.stdout.matches("FAIL ").count(),
+        1,
+        "{}",
+        outcome.stdout
+    );
 
-    assert_eq!(std::fs::read_dir(folder.join("results")).unwrap().count(), 2);
-    let details =
-        Command::new("tar").arg("-xzOf").arg(folder.join("results/details.tar.gz")).output().unwrap();
+    assert_eq!(
+        std::fs::read_dir(folder.join("results")).unwrap().count(),
+        2
+    );
+    let details = Command::new("tar")
+        .arg("-xzOf")
+        .arg(folder.join("results/details.tar.gz"))
+        .output()
+        .unwrap();
     let details = String::from_utf8(details.stdout).unwrap();
     assert!(details.contains("\"4294967295\"") && details.contains("s, card 0: Ok(Reading"));
 }

@@ -10,13 +10,24 @@ fn a_worker_that_is_killed_is_tried_once_more_and_then_leaves_its_card_untested(
     let cluster = cluster(&[PAIR]);
     let child = start_burn_in(&cluster, "--nodes all --duration 4s --tests march");
     let workers = ["n1/gpu0", "n1/gpu1"].map(|card| wait_for_load(&cluster.world, card, 300));
-    workers.into_iter().for_each(|worker| signal(worker, Signal::KILL));
+    workers
+        .into_iter()
+        .for_each(|worker| signal(worker, Signal::KILL));
     let next_worker = || {
-        cluster.world.card("n1/gpu0").unwrap().clients.iter().map(|it| it.0).find(|&pid| pid != workers[0])
+        cluster
+            .world
+            .card("n1/gpu0")
+            .unwrap()
+            .clients
+            .iter()
+            .map(|it| it.0)
+            .find(|&pid| pid != workers[0])
     };
     eventually("the second try begins", || next_worker().is_some());
     signal(next_worker().unwrap(), Signal::KILL);
-    Outcome::of(child).expect(14, &["untested tool-failed", "pass"]).says("worker was killed by signal 9");
+    Outcome::of(child)
+        .expect(14, &["untested tool-failed", "pass"])
+        .says("worker was killed by signal 9");
 }
 
 #[test]
@@ -27,12 +38,17 @@ fn a_killed_agent_takes_its_load_with_it_and_its_successor_does_not_resume_it() 
     cluster.kill(Some("n1")).unwrap();
     wait_for_rest(&cluster.world, "n1/gpu0");
     cluster.start_agent("n1").unwrap();
-    Outcome::of(child).expect(14, &["untested node-unreachable"; 2]).says("restarted during the test");
+    Outcome::of(child)
+        .expect(14, &["untested node-unreachable"; 2])
+        .says("restarted during the test");
 }
 
 #[test]
 fn a_run_goes_on_from_the_store_after_the_coordinator_is_killed() {
-    let mut cluster = cluster(&[TWO_NODES, &fault("n1", "stuck-bit", "at = 0.5, bit = 1, value = 1")]);
+    let mut cluster = cluster(&[
+        TWO_NODES,
+        &fault("n1", "stuck-bit", "at = 0.5, bit = 1, value = 1"),
+    ]);
     let child = start_burn_in(&cluster, "--nodes all --duration 2s --max-parallel 1");
     wait_for_load(&cluster.world, "n1/gpu0", 500);
     cluster.kill(None).unwrap();
@@ -44,7 +60,10 @@ fn a_run_goes_on_from_the_store_after_the_coordinator_is_killed() {
 #[test]
 fn without_a_coordinator_the_lease_runs_out_and_the_load_stops() {
     let mut cluster = cluster(&["[[node]]\nnames = 'n1'\ngpus = ['TITAN Xp']\n"]);
-    Outcome::of(start_burn_in(&cluster, "--nodes all --duration 1h --detach"));
+    Outcome::of(start_burn_in(
+        &cluster,
+        "--nodes all --duration 1h --detach",
+    ));
     wait_for_load(&cluster.world, "n1/gpu0", 0);
     cluster.kill(None).unwrap();
     wait_for_rest(&cluster.world, "n1/gpu0");
@@ -59,7 +78,12 @@ fn without_a_coordinator_the_lease_runs_out_and_the_load_stops() {
 fn a_frozen_or_killed_lone_command_leaves_no_load_and_its_run_is_closed() {
     let world = world(&[PAIR]);
     let fleetctl = |arguments| {
-        spawn(world.command_on("n1", beside_this_program("fleetctl").unwrap()).unwrap(), arguments)
+        spawn(
+            world
+                .command_on("n1", beside_this_program("fleetctl").unwrap())
+                .unwrap(),
+            arguments,
+        )
     };
     let mut child = fleetctl("burn-in --nodes all --devices gpu --duration 1h");
     wait_for_load(&world, "n1/gpu0", 500);

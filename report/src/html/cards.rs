@@ -40,12 +40,20 @@ pub fn packed(report: &Report) -> io::Result<String> {
     };
     let data = Data {
         has_verdicts: report.has_verdicts(),
-        labels: report.nodes.iter().map(|node| (&*node.name, &node.labels)).collect(),
+        labels: report
+            .nodes
+            .iter()
+            .map(|node| (&*node.name, &node.labels))
+            .collect(),
         devices: report.devices.iter().map(card).collect(),
     };
     let mut out = BufWriter::new(GzEncoder::new(Vec::new(), Compression::new(4)));
     serde_json::to_writer(&mut out, &data)?;
-    Ok(BASE64_STANDARD.encode(out.into_inner().map_err(|error| error.into_error())?.finish()?))
+    Ok(BASE64_STANDARD.encode(
+        out.into_inner()
+            .map_err(|error| error.into_error())?
+            .finish()?,
+    ))
 }
 
 pub fn section(report: &Report) -> Markup {

@@ -15,7 +15,12 @@ const FINDINGS_IN_FULL: usize = 200;
 const ROWS: usize = 2000;
 const FIRST_ROWS: usize = 25;
 
-fn row(report: &Report, number: usize, finding: &Finding, devices: &HashMap<&str, &Device>) -> Markup {
+fn row(
+    report: &Report,
+    number: usize,
+    finding: &Finding,
+    devices: &HashMap<&str, &Device>,
+) -> Markup {
     let cards: Vec<_> = finding
         .devices
         .iter()
@@ -23,8 +28,15 @@ fn row(report: &Report, number: usize, finding: &Finding, devices: &HashMap<&str
         .filter_map(|id| devices.get(&**id))
         .collect();
     let rack = |card: &Device| {
-        let found = report.nodes.binary_search_by(|it| fleet_proto::hostlist::compare(&it.name, &card.node));
-        report.nodes.get(found.ok()?)?.labels.get("rack").map(|rack| format!("rack {rack}"))
+        let found = report
+            .nodes
+            .binary_search_by(|it| fleet_proto::hostlist::compare(&it.name, &card.node));
+        report
+            .nodes
+            .get(found.ok()?)?
+            .labels
+            .get("rack")
+            .map(|rack| format!("rack {rack}"))
     };
     html! {
         tr {
@@ -56,7 +68,15 @@ pub fn actions(report: &Report) -> Markup {
     let devices = report.devices.iter().map(|it| (&*it.id, it)).collect();
     let rows = |from: usize, to: usize| {
         let rows = html! { @for (number, finding) in (1..=to).zip(&report.findings).skip(from) { (row(report, number, finding, &devices)) } };
-        table(["Action", "What", "Where to find it", "Why, and the next step"], rows)
+        table(
+            [
+                "Action",
+                "What",
+                "Where to find it",
+                "Why, and the next step",
+            ],
+            rows,
+        )
     };
     html! {
         @if !report.findings.is_empty() { section #actions {

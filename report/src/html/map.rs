@@ -11,7 +11,8 @@ use super::{encoded, sign};
 use crate::wording::VERDICTS;
 
 fn node(node: &Node, devices: &[Device]) -> Markup {
-    let is_blamed_itself = node.verdict < Verdict::Pass && devices.iter().all(|it| it.verdict > node.verdict);
+    let is_blamed_itself =
+        node.verdict < Verdict::Pass && devices.iter().all(|it| it.verdict > node.verdict);
     html! {
         div.node data-name=(node.name) data-verdict=(node.verdict) {
             span.blamed[node.verdict < Verdict::Pass] title=(printable(&node.name)) { (printable(&node.name)) }
@@ -25,10 +26,16 @@ fn node(node: &Node, devices: &[Device]) -> Markup {
 }
 
 pub fn section(report: &Report) -> Markup {
-    let devices: HashMap<_, _> =
-        report.devices.chunk_by(|left, right| left.node == right.node).map(|it| (&it[0].node, it)).collect();
-    let mut nodes: Vec<_> =
-        report.nodes.iter().map(|node| (node.labels.get("rack").map_or("", String::as_str), node)).collect();
+    let devices: HashMap<_, _> = report
+        .devices
+        .chunk_by(|left, right| left.node == right.node)
+        .map(|it| (&it[0].node, it))
+        .collect();
+    let mut nodes: Vec<_> = report
+        .nodes
+        .iter()
+        .map(|node| (node.labels.get("rack").map_or("", String::as_str), node))
+        .collect();
     nodes.sort_by(|left, right| hostlist::compare(left.0, right.0));
     let has_racks = nodes.iter().any(|it| !it.0.is_empty());
     html! {

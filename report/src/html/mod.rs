@@ -77,7 +77,8 @@ fn table<const N: usize>(header: [&str; N], rows: Markup) -> Markup {
 }
 
 fn encoded(text: &str) -> String {
-    const KEPT: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'-');
+    const KEPT: &percent_encoding::AsciiSet =
+        &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'-');
     percent_encoding::utf8_percent_encode(text, KEPT).to_string()
 }
 
@@ -110,7 +111,15 @@ fn render(report: &Report, served: bool) -> std::io::Result<String> {
         script #data type="text/plain" { (data) }
         script { (PreEscaped(SCRIPT)) }
     };
-    Ok(page(&title, Frame { simulated: report.simulated, served, reloads: false }, body))
+    Ok(page(
+        &title,
+        Frame {
+            simulated: report.simulated,
+            served,
+            reloads: false,
+        },
+        body,
+    ))
 }
 
 pub fn report(report: &Report) -> std::io::Result<String> {

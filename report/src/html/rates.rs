@@ -9,8 +9,12 @@ use super::table;
 const MOST_TRIALS: usize = 1000;
 
 fn rate(rate: &Rate) -> Markup {
-    let [low, share, high] =
-        [rate.low, f64::from(rate.failed) / f64::from(rate.runs.max(1)), rate.high].map(|it| 100.0 * it);
+    let [low, share, high] = [
+        rate.low,
+        f64::from(rate.failed) / f64::from(rate.runs.max(1)),
+        rate.high,
+    ]
+    .map(|it| 100.0 * it);
     html! {
         tr {
             td { (printable(&rate.value)) }
@@ -25,7 +29,10 @@ fn rate(rate: &Rate) -> Markup {
 }
 
 fn trial(trial: &Trial) -> Markup {
-    let varied = trial.varied.iter().map(|(name, value)| format!("{name}={value}"));
+    let varied = trial
+        .varied
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"));
     let flags = [(trial.heated, "heated"), (trial.sanitized, "sanitized")]
         .into_iter()
         .filter(|it| it.0)
@@ -42,9 +49,16 @@ fn trial(trial: &Trial) -> Markup {
 }
 
 pub fn section(report: &Report) -> Markup {
-    let followed =
-        |factor: &str| report.findings.iter().any(|it| it.follows.iter().any(|name| name == factor));
-    let mut factors: Vec<_> = report.rates.chunk_by(|left, right| left.factor == right.factor).collect();
+    let followed = |factor: &str| {
+        report
+            .findings
+            .iter()
+            .any(|it| it.follows.iter().any(|name| name == factor))
+    };
+    let mut factors: Vec<_> = report
+        .rates
+        .chunk_by(|left, right| left.factor == right.factor)
+        .collect();
     if factors.iter().any(|rates| rates.len() > 1) {
         factors.retain(|rates| rates.len() > 1 || followed(&rates[0].factor));
     }

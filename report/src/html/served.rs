@@ -8,7 +8,11 @@ use maud::html;
 use super::{Frame, encoded, page, table};
 
 fn frame(simulated: bool, reloads: bool) -> Frame {
-    Frame { simulated, served: true, reloads }
+    Frame {
+        simulated,
+        served: true,
+        reloads,
+    }
 }
 
 pub fn report(report: &Report) -> std::io::Result<String> {
@@ -16,7 +20,11 @@ pub fn report(report: &Report) -> std::io::Result<String> {
 }
 
 pub fn problem(title: &str, text: &str) -> String {
-    page(title, frame(false, false), html! { p { (printable(text)) } })
+    page(
+        title,
+        frame(false, false),
+        html! { p { (printable(text)) } },
+    )
 }
 
 pub fn runs(runs: &[Run]) -> String {
@@ -35,12 +43,20 @@ pub fn runs(runs: &[Run]) -> String {
         @if runs.is_empty() { p { "No run yet. Start one with " code { "fleetctl burn-in --nodes all" } } }
         @else { (table(["Run", "Started", "What", "State", "Cause", "Nodes", "By"], rows)) }
     };
-    page("Runs", frame(runs.iter().any(|run| run.simulated), !runs.iter().all(Run::is_over)), body)
+    page(
+        "Runs",
+        frame(
+            runs.iter().any(|run| run.simulated),
+            !runs.iter().all(Run::is_over),
+        ),
+        body,
+    )
 }
 
 /// It reloads itself, and so becomes the report when the run ends.
 pub fn live(run: &Run, progress: &Progress) -> String {
-    let figure = |value: Option<String>, unit| value.map(|it| format!("{it} {unit}")).unwrap_or_default();
+    let figure =
+        |value: Option<String>, unit| value.map(|it| format!("{it} {unit}")).unwrap_or_default();
     let rows = html! {
         @for device in &progress.running { tr {
             td { a href={ "/cards/" (encoded(&device.device)) } { (printable(&device.device)) } }
@@ -67,7 +83,11 @@ pub fn live(run: &Run, progress: &Progress) -> String {
             ul { @for notice in progress.notices.iter().rev() { li { (printable(&notice.text)) } } }
         }
     };
-    page(&format!("Run {}: {}", run.id, run.state().name()), frame(run.simulated, true), body)
+    page(
+        &format!("Run {}: {}", run.id, run.state().name()),
+        frame(run.simulated, true),
+        body,
+    )
 }
 
 pub fn life(life: &CardLife) -> String {
@@ -80,12 +100,19 @@ pub fn life(life: &CardLife) -> String {
             td { @if let Some(code) = &event.code { b { (printable(code)) } ": " } (printable(&event.text)) }
         } }
     };
-    let names =
-        [life.model.clone(), Some(life.uuid.clone()), life.serial.as_ref().map(|it| format!("serial {it}"))];
+    let names = [
+        life.model.clone(),
+        Some(life.uuid.clone()),
+        life.serial.as_ref().map(|it| format!("serial {it}")),
+    ];
     let body = html! {
         p { (printable(&names.into_iter().flatten().collect::<Vec<_>>().join(", "))) }
         p.outcome { (crate::jobs::life_summary(life)) }
         (table(["Time", "Device", "Event", "Run", "What"], rows))
     };
-    page(&format!("The card last seen as {}", life.device), frame(life.simulated, false), body)
+    page(
+        &format!("The card last seen as {}", life.device),
+        frame(life.simulated, false),
+        body,
+    )
 }

@@ -10,7 +10,12 @@ use crate::speeds::{self, Row};
 /// Past this, only the cards that are unwell get a row. Every card's details have its speeds.
 const MOST_CARDS: usize = 64;
 
-fn row(Row { card, cells: [name, figures @ ..] }: &Row<'_>) -> Markup {
+fn row(
+    Row {
+        card,
+        cells: [name, figures @ ..],
+    }: &Row<'_>,
+) -> Markup {
     html! {
         tr.summary[card.is_none()] {
             td {

@@ -26,7 +26,11 @@ impl Span {
 
     fn part(self, words: Range<u64>) -> Self {
         let address = self.address + 8 * (words.start - self.first_word);
-        Self { address, first_word: words.start, words: words.end - words.start }
+        Self {
+            address,
+            first_word: words.start,
+            words: words.end - words.start,
+        }
     }
 }
 
@@ -41,7 +45,11 @@ impl Arena {
     }
 
     pub fn largest_chunk_bytes(&self) -> u64 {
-        self.chunks.iter().map(|chunk| 8 * chunk.words).max().unwrap_or(0)
+        self.chunks
+            .iter()
+            .map(|chunk| 8 * chunk.words)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Takes ever smaller chunks until it holds `limit` bytes or nothing more fits.
@@ -72,7 +80,11 @@ impl Arena {
     /// `None` when it does not fit.
     pub fn take_exactly(&mut self, card: &Card<'_>, bytes: u64) -> Result<Option<Span>, Ending> {
         let first_word = self.words();
-        let chunk = card.allocate(bytes)?.map(|address| Span { address, first_word, words: bytes / 8 });
+        let chunk = card.allocate(bytes)?.map(|address| Span {
+            address,
+            first_word,
+            words: bytes / 8,
+        });
         self.chunks.extend(chunk);
         Ok(chunk)
     }
@@ -82,8 +94,14 @@ impl Arena {
     pub fn split(&self, most_words: u64, seed: u64) -> Result<(Self, Range<u64>), Ending> {
         let mut random = fastrand::Rng::with_seed(seed);
         let largest_bytes = self.largest_chunk_bytes();
-        let largest: Vec<_> = self.chunks.iter().filter(|chunk| 8 * chunk.words == largest_bytes).collect();
-        let chunk = *random.choice(largest).ok_or_else(super::too_little_memory)?;
+        let largest: Vec<_> = self
+            .chunks
+            .iter()
+            .filter(|chunk| 8 * chunk.words == largest_bytes)
+            .collect();
+        let chunk = *random
+            .choice(largest)
+            .ok_or_else(super::too_little_memory)?;
 
         let words_above = self.words() - chunk.range().end;
         let side = if words_above >= chunk.first_word {
@@ -93,13 +111,21 @@ impl Arena {
         };
         let words = most_words.min(side.end - side.start);
         let first = side.start + aligned_offset(&mut random, side.end - side.start - words);
-        Ok((Self { chunks: vec![chunk] }, first..first + words))
+        Ok((
+            Self {
+                chunks: vec![chunk],
+            },
+            first..first + words,
+        ))
     }
 
     /// Cuts `words` into ascending spans of at most `most_words`.
     pub fn spans(&self, words: &Range<u64>, most_words: u64) -> Vec<Span> {
         let cut = |&chunk: &Span| {
-            let (start, end) = (words.start.max(chunk.first_word), words.end.min(chunk.range().end));
+            let (start, end) = (
+                words.start.max(chunk.first_word),
+                words.end.min(chunk.range().end),
+            );
             (start..end)
                 .step_by(most_words as usize)
                 .map(move |first| chunk.part(first..end.min(first + most_words)))
@@ -109,9 +135,15 @@ impl Arena {
 
     /// A slice for a compute test, in a place that the seed picks.
     pub fn borrow(&self, bytes: u64, seed: u64) -> Result<Span, Ending> {
-        let (words, mut random) =
-            (bytes.div_ceil(8).next_multiple_of(ALIGNMENT_WORDS), fastrand::Rng::with_seed(seed));
-        let roomy: Vec<_> = self.chunks.iter().filter(|chunk| chunk.words >= words).collect();
+        let (words, mut random) = (
+            bytes.div_ceil(8).next_multiple_of(ALIGNMENT_WORDS),
+            fastrand::Rng::with_seed(seed),
+        );
+        let roomy: Vec<_> = self
+            .chunks
+            .iter()
+            .filter(|chunk| chunk.words >= words)
+            .collect();
         let chunk = random.choice(roomy).ok_or_else(super::too_little_memory)?;
         let first = chunk.first_word + aligned_offset(&mut random, chunk.words - words);
         Ok(chunk.part(first..first + words))
@@ -129,8 +161,14 @@ mod tests {
     #[test]
     fn spans_cover_eleven_gibibytes_once_and_never_cross_a_chunk() {
         let words = 1 << 27;
-        let chunk = |index: u64| Span { address: (2 * index + 8) << 30, first_word: index * words, words };
-        let arena = Arena { chunks: (0..11).map(chunk).collect() };
+        let chunk = |index: u64| Span {
+            address: (2 * index + 8) << 30,
+            first_word: index * words,
+            words,
+        };
+        let arena = Arena {
+            chunks: (0..11).map(chunk).collect(),
+        };
         let mut next = 0;
         for span in arena.spans(&(0..arena.words()), 100_000_000) {
             assert_eq!(
@@ -147,7 +185,10 @@ mod tests {
         for seed in 0..200 {
             let (own, swept) = arena.split(3 * words, seed).unwrap();
             let borrowed = own.borrow(8 * words, seed).unwrap().range();
-            assert!(swept.end <= borrowed.start || borrowed.end <= swept.start, "{swept:?} {borrowed:?}");
+            assert!(
+                swept.end <= borrowed.start || borrowed.end <= swept.start,
+                "{swept:?} {borrowed:?}"
+            );
             assert!(swept.end - swept.start == 3 * words && swept.end <= arena.words());
         }
     }

@@ -41,7 +41,10 @@ fn answer(digest: u32, steps: u32) -> u64 {
 fn commonest(values: impl Iterator<Item = u32>) -> (u32, usize) {
     let mut counts = BTreeMap::<_, usize>::new();
     values.for_each(|value| *counts.entry(value).or_default() += 1);
-    counts.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default()
+    counts
+        .into_iter()
+        .max_by_key(|(_, count)| *count)
+        .unwrap_or_default()
 }
 
 pub struct Count {
@@ -68,15 +71,26 @@ impl Count {
 
     /// Takes the ballots of launches with the same work, and for each launch its planted warp.
     /// With no `truth`, the majority of the first launch decides, or else that of them all.
-    pub fn add(&mut self, ballots: &[Ballot], planted_warps: &[usize], truth: Option<u32>, steps: u32) {
-        let Some(warps) = ballots.len().checked_div(planted_warps.len()) else { return };
+    pub fn add(
+        &mut self,
+        ballots: &[Ballot],
+        planted_warps: &[usize],
+        truth: Option<u32>,
+        steps: u32,
+    ) {
+        let Some(warps) = ballots.len().checked_div(planted_warps.len()) else {
+            return;
+        };
         let of_majority = |ballots: &[Ballot]| {
             let (digest, votes) = commonest(ballots.iter().map(|ballot| ballot.digest));
             (2 * votes > ballots.len()).then_some(digest)
         };
-        let digest = truth.or_else(|| of_majority(&ballots[..warps])).or_else(|| of_majority(ballots));
+        let digest = truth
+            .or_else(|| of_majority(&ballots[..warps]))
+            .or_else(|| of_majority(ballots));
         self.lacks_majority |= digest.is_none();
-        let digest = digest.unwrap_or_else(|| commonest(ballots.iter().map(|ballot| ballot.digest)).0);
+        let digest =
+            digest.unwrap_or_else(|| commonest(ballots.iter().map(|ballot| ballot.digest)).0);
         let expected = answer(digest, steps);
         for (launch, &planted_warp) in ballots.chunks_exact(warps).zip(planted_warps) {
             for (warp, &ballot) in launch.iter().enumerate() {
@@ -91,7 +105,10 @@ impl Count {
 
     fn judge(&mut self, ballot: Ballot, expected: u64) {
         let got = ballot.answer();
-        if let Some(has_voted) = ballot.sm().and_then(|sm| self.has_voted.get_mut(sm as usize)) {
+        if let Some(has_voted) = ballot
+            .sm()
+            .and_then(|sm| self.has_voted.get_mut(sm as usize))
+        {
             *has_voted = true;
         }
         self.is_unanimous &= *self.first_answer.get_or_insert(got) == got;
@@ -109,7 +126,10 @@ impl Count {
     }
 
     pub fn voters(&self) -> usize {
-        self.has_voted.iter().filter(|&&has_voted| has_voted).count()
+        self.has_voted
+            .iter()
+            .filter(|&&has_voted| has_voted)
+            .count()
     }
 
     pub fn is_wrong_everywhere(&self) -> bool {
@@ -135,7 +155,12 @@ mod tests {
             sm_after: warp / 4,
         };
         let mut count = Count::new(Test::Special);
-        count.add(&(0..).zip(digests).map(ballot).collect::<Vec<_>>(), &[0], truth, 8);
+        count.add(
+            &(0..).zip(digests).map(ballot).collect::<Vec<_>>(),
+            &[0],
+            truth,
+            8,
+        );
         count
     }
 
@@ -144,16 +169,32 @@ mod tests {
         let digests = [9, 5, 5, 5, 5, 5, 5, 5, 1, 2, 3, 4];
         let count = counted(&digests, None);
         assert!(count.names_one_sm() && !count.lacks_majority && count.voters() == 3);
-        assert_eq!((count.round.samples[0].unit, count.round.tally.planted_caught), (Some(2), 1));
+        assert_eq!(
+            (
+                count.round.samples[0].unit,
+                count.round.tally.planted_caught
+            ),
+            (Some(2), 1)
+        );
         assert!(counted(&digests[..8], Some(6)).is_wrong_everywhere());
         assert_eq!(counted(&[5; 8], None).round.tally.planted_caught, 0);
     }
 
     #[test]
     fn one_launch_that_is_spoilt_all_over_is_outvoted_by_the_others() {
-        let ballot = |digest| Ballot { digest, steps: 8, sm_before: 0, sm_after: 0 };
+        let ballot = |digest| Ballot {
+            digest,
+            steps: 8,
+            sm_before: 0,
+            sm_after: 0,
+        };
         let mut count = Count::new(Test::Special);
-        count.add(&[9, 1, 2, 3, 9, 5, 5, 5, 9, 5, 5, 5, 9, 5, 5, 5].map(ballot), &[0; 4], None, 8);
+        count.add(
+            &[9, 1, 2, 3, 9, 5, 5, 5, 9, 5, 5, 5, 9, 5, 5, 5].map(ballot),
+            &[0; 4],
+            None,
+            8,
+        );
         assert_eq!((count.lacks_majority, count.round.tally.wrong), (false, 3));
     }
 

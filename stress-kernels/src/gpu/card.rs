@@ -47,7 +47,10 @@ pub struct FarMemory {
 
 fn new_event() -> Result<sys::CUevent, Ending> {
     let mut event = std::ptr::null_mut();
-    call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32))?;
+    call!(cuEventCreate(
+        &mut event,
+        sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
+    ))?;
     Ok(event)
 }
 
@@ -60,7 +63,10 @@ impl<'a> Card<'a> {
     /// The first card that CUDA shows, as an ordinary program takes it.
     pub fn open_first() -> Result<Self, Ending> {
         let mut device = 0;
-        Self::open_chosen(|| call!(cuDeviceGet(&mut device, 0)).map(|()| device), || {})
+        Self::open_chosen(
+            || call!(cuDeviceGet(&mut device, 0)).map(|()| device),
+            || {},
+        )
     }
 
     fn open_chosen(
@@ -81,9 +87,23 @@ impl<'a> Card<'a> {
         on_progress: Arc<dyn Fn() + Send + Sync + 'a>,
     ) -> Result<Self, Ending> {
         let mut stream = std::ptr::null_mut();
-        call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        let queue = (0..QUEUE_DEPTH).map(|_| new_event()).collect::<Result<_, _>>()?;
-        Ok(Self { device, context, stream, queue, launches: 0, timers: Vec::new(), marks: 0, on_progress })
+        call!(cuStreamCreate(
+            &mut stream,
+            sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
+        ))?;
+        let queue = (0..QUEUE_DEPTH)
+            .map(|_| new_event())
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            device,
+            context,
+            stream,
+            queue,
+            launches: 0,
+            timers: Vec::new(),
+            marks: 0,
+            on_progress,
+        })
     }
 
     /// The same card, with a stream whose work runs beside this one's.
@@ -98,7 +118,8 @@ impl<'a> Card<'a> {
 
     fn attribute(&self, attribute: Attribute) -> Result<u32, Ending> {
         let mut value = 0;
-        call!(cuDeviceGetAttribute(&mut value, attribute, self.device)).map(|()| value.max(0) as u32)
+        call!(cuDeviceGetAttribute(&mut value, attribute, self.device))
+            .map(|()| value.max(0) as u32)
     }
 
     /// For a new thread, or a process with two cards. Every other call acts on the card that is current.
@@ -118,13 +139,23 @@ impl<'a> Card<'a> {
     pub fn fetch(&mut self, to: u64, from: FarMemory, bytes: u64) -> Result<(), Ending> {
         let (context, far_context) = (self.context, from.context as sys::CUcontext);
         self.enqueue(|stream| {
-            call!(cuMemcpyPeerAsync(to, context, from.address, far_context, bytes as usize, stream))
+            call!(cuMemcpyPeerAsync(
+                to,
+                context,
+                from.address,
+                far_context,
+                bytes as usize,
+                stream
+            ))
         })
     }
 
     /// An address of this card, for another card to fetch from.
     pub fn offer(&self, address: u64) -> FarMemory {
-        FarMemory { context: self.context as usize, address }
+        FarMemory {
+            context: self.context as usize,
+            address,
+        }
     }
 
     /// Host memory that the card copies to and from at its link's full speed.
@@ -149,7 +180,8 @@ impl<'a> Card<'a> {
     }
 
     pub fn l2_bytes(&self) -> Result<u64, Ending> {
-        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE).map(u64::from)
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
+            .map(u64::from)
     }
 
     pub fn free_and_total_bytes(&self) -> Result<(u64, u64), Ending> {
@@ -157,7 +189,11 @@ impl<'a> Card<'a> {
         call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free as u64, total as u64))
     }
 
-    pub fn load<const N: usize>(&self, ptx: &str, names: [&CStr; N]) -> Result<[Kernel; N], Ending> {
+    pub fn load<const N: usize>(
+        &self,
+        ptx: &str,
+        names: [&CStr; N],
+    ) -> Result<[Kernel; N], Ending> {
         let (ptx, mut module) = (CString::new(ptx).unwrap_or_default(), std::ptr::null_mut());
         call!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
         let mut kernels = [Kernel(std::ptr::null_mut()); N];
@@ -206,8 +242,10 @@ impl<'a> Card<'a> {
         threads: u32,
         parameters: &[u64],
     ) -> Result<(), Ending> {
-        let mut pointers: Vec<*mut c_void> =
-            parameters.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
+        let mut pointers: Vec<*mut c_void> = parameters
+            .iter()
+            .map(|word| std::ptr::from_ref(word).cast_mut().cast())
+            .collect();
         let [x, y] = grid.map(|blocks| blocks as u32);
         let no_extras = std::ptr::null_mut();
         self.enqueue(|stream| {
@@ -236,14 +274,23 @@ impl<'a> Card<'a> {
     /// Waits for every launch, oldest first, so that each one counts as progress.
     pub fn finish(&mut self) -> Result<(), Ending> {
         let pending = self.launches.saturating_sub(QUEUE_DEPTH)..std::mem::take(&mut self.launches);
-        pending.into_iter().try_for_each(|launch| self.wait_for(self.queue[launch % QUEUE_DEPTH]))
+        pending
+            .into_iter()
+            .try_for_each(|launch| self.wait_for(self.queue[launch % QUEUE_DEPTH]))
     }
 
     /// Waits for the copy, so that the caller's buffer is free again.
     pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> Result<(), Ending> {
         self.finish()?;
         let bytes = size_of_val(values);
-        self.enqueue(|stream| call!(cuMemcpyHtoDAsync_v2(address, values.as_ptr().cast(), bytes, stream)))?;
+        self.enqueue(|stream| {
+            call!(cuMemcpyHtoDAsync_v2(
+                address,
+                values.as_ptr().cast(),
+                bytes,
+                stream
+            ))
+        })?;
         self.finish()
     }
 
@@ -256,7 +303,12 @@ impl<'a> Card<'a> {
         self.finish()?;
         let bytes = size_of_val(values);
         self.enqueue(|stream| {
-            call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), address, bytes, stream))
+            call!(cuMemcpyDtoHAsync_v2(
+                values.as_mut_ptr().cast(),
+                address,
+                bytes,
+                stream
+            ))
         })?;
         self.finish()
     }
@@ -267,7 +319,10 @@ impl<'a> Card<'a> {
     }
 
     /// Counts what `work` queues towards the next [`Self::take_time`]. It does not wait.
-    pub fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, Ending>) -> Result<T, Ending> {
+    pub fn timed<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Ending>,
+    ) -> Result<T, Ending> {
         self.mark_time()?;
         let outcome = work(self);
         self.mark_time()?;

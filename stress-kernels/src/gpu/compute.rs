@@ -52,7 +52,9 @@ impl Compute {
             skipped: BTreeMap::new(),
         };
         if has(&[Test::Heat, Test::Matmul]) {
-            compute.products.insert(Test::Matmul, Matmul::in_fp32(card)?);
+            compute
+                .products
+                .insert(Test::Matmul, Matmul::in_fp32(card)?);
         }
         if has(&[Test::Heat, Test::Cublas]) && Test::Cublas.applies_to(gpu) {
             compute.of_cublas.push((Test::Cublas, Format::Bf16));
@@ -77,11 +79,18 @@ impl Compute {
             for about in vote_kernels::of(test, gpu) {
                 let least = about.module.least_cuda;
                 if least > cuda_version {
-                    let reason =
-                        format!("it needs a driver for CUDA {}.{} or later", least / 1000, least % 1000 / 10);
+                    let reason = format!(
+                        "it needs a driver for CUDA {}.{} or later",
+                        least / 1000,
+                        least % 1000 / 10
+                    );
                     compute.skipped.insert(test, reason);
                 } else {
-                    compute.votes.entry(test).or_default().push(load(card, about)?);
+                    compute
+                        .votes
+                        .entry(test)
+                        .or_default()
+                        .push(load(card, about)?);
                 }
             }
         }
@@ -118,7 +127,13 @@ impl Compute {
         seed: u64,
         found: &mut Round,
     ) -> Result<(), Ending> {
-        for vote in self.votes.get_mut(&Test::TensorFp16).into_iter().flatten().chain(&mut self.burner) {
+        for vote in self
+            .votes
+            .get_mut(&Test::TensorFp16)
+            .into_iter()
+            .flatten()
+            .chain(&mut self.burner)
+        {
             found.merge(vote.calibrate(memory, seed)?);
         }
         if let Some(matmul) = self.products.get_mut(&Test::Matmul) {
@@ -133,7 +148,11 @@ impl Compute {
     }
 
     pub fn do_without_cublas(&mut self, reason: &str) {
-        self.skipped.extend(self.of_cublas.drain(..).map(|(test, _)| (test, reason.into())));
+        self.skipped.extend(
+            self.of_cublas
+                .drain(..)
+                .map(|(test, _)| (test, reason.into())),
+        );
     }
 
     /// Has cuBLAS do ever larger products, from a tiny one up. Where that goes wrong, its tests are skipped.
@@ -151,21 +170,32 @@ impl Compute {
             }
         };
         for (test, format) in std::mem::take(&mut self.of_cublas) {
-            let products = Matmul::by_cublas(&memory.card, cublas, format)
-                .and_then(|matmul| self.products.entry(test).or_insert(matmul).calibrate(memory, seed));
+            let products = Matmul::by_cublas(&memory.card, cublas, format).and_then(|matmul| {
+                self.products
+                    .entry(test)
+                    .or_insert(matmul)
+                    .calibrate(memory, seed)
+            });
             found.merge(self.settle(test, products, memory, seed)?);
         }
         Ok(())
     }
 
-    pub fn round(&mut self, test: Test, memory: &mut CardMemory<'_>, seed: u64) -> Result<Round, Ending> {
+    pub fn round(
+        &mut self,
+        test: Test,
+        memory: &mut CardMemory<'_>,
+        seed: u64,
+    ) -> Result<Round, Ending> {
         if let Some(matmul) = self.products.get_mut(&test) {
             let product = matmul.round(memory, seed);
             return self.settle(test, product, memory, seed);
         }
         let votes = self.votes.get_mut(&test);
         let mut round = Round::default();
-        for vote in votes.ok_or_else(|| unproven("this agent does not know one of the tests; upgrade it"))? {
+        for vote in votes
+            .ok_or_else(|| unproven("this agent does not know one of the tests; upgrade it"))?
+        {
             round.follow_with(vote.round(memory, seed))?;
         }
         Ok(round)
@@ -210,7 +240,10 @@ impl Compute {
     pub fn can_run(&self, work: Work) -> bool {
         match work {
             Work::Cublas => self.products.contains_key(&Test::Cublas),
-            Work::Tensor => self.burner.as_ref().is_some_and(|vote| vote.test() == Test::TensorEntropy),
+            Work::Tensor => self
+                .burner
+                .as_ref()
+                .is_some_and(|vote| vote.test() == Test::TensorEntropy),
             Work::Fp32 => true,
         }
     }

@@ -60,8 +60,12 @@ pub fn round(
     time: Duration,
     seed: u64,
 ) -> Result<Round, Ending> {
-    let room = buffer.len().min(memory.arena.largest_chunk_bytes() as usize / 8);
-    let words = room.checked_sub(SPARE_WORDS).ok_or_else(super::too_little_memory)?;
+    let room = buffer
+        .len()
+        .min(memory.arena.largest_chunk_bytes() as usize / 8);
+    let words = room
+        .checked_sub(SPARE_WORDS)
+        .ok_or_else(super::too_little_memory)?;
     let slice = memory.arena.borrow(8 * room as u64, seed)?;
     let planted = fill(&mut buffer[..words], seed);
 
@@ -77,13 +81,21 @@ pub fn round(
         trips += 1;
     }
 
-    let mut round = check(&buffer[trips * SHIFT_WORDS..][..words], seed, planted, slice.first_word);
+    let mut round = check(
+        &buffer[trips * SHIFT_WORDS..][..words],
+        seed,
+        planted,
+        slice.first_word,
+    );
     round.tally.bytes_moved = (16 * words * trips) as u64;
     round.tally.busy_ns = memory.card.take_time()?.as_nanos() as u64;
     if round.tally.wrong > 0 {
         // Its counts come over the same link, and its planted error goes over it, so only its records are believed.
-        let own = [1, 2]
-            .map(|salt| memory.round(Test::March, slice.range(), derive(seed, salt), 0).unwrap_or_default());
+        let own = [1, 2].map(|salt| {
+            memory
+                .round(Test::March, slice.range(), derive(seed, salt), 0)
+                .unwrap_or_default()
+        });
         if own.iter().all(|march| !march.samples.is_empty()) {
             round.samples = own.into_iter().flat_map(|march| march.samples).collect();
         }

@@ -87,7 +87,9 @@ fn load(name: &str, target: u32) -> Option<Library> {
     // SAFETY: it is NVIDIA's library, whose initialisers are sound, and this is the signature in cublasLt.h.
     unsafe {
         let library = Library::new(name).ok()?;
-        let version = library.get::<unsafe extern "C" fn() -> usize>("cublasLtGetVersion").ok()?();
+        let version = library
+            .get::<unsafe extern "C" fn() -> usize>("cublasLtGetVersion")
+            .ok()?();
         (version >= least_version(target)).then_some(library)
     }
 }
@@ -98,12 +100,15 @@ impl Cublas {
     pub fn open(card: &Card<'_>) -> Result<Self, Ending> {
         let target = card.target()?;
         let drivers_major = super::driver::cuda_version()? / 1000;
-        let majors = MAJOR_VERSIONS.into_iter().filter(|&major| major <= drivers_major);
-        let mut names = majors
-            .flat_map(|major| ["", TOOLKIT_FOLDER].map(|folder| format!("{folder}libcublasLt.so.{major}")));
-        let library = names
-            .find_map(|name| load(&name, target))
-            .ok_or_else(|| unproven("the node has no cuBLAS that suits its driver and its cards"))?;
+        let majors = MAJOR_VERSIONS
+            .into_iter()
+            .filter(|&major| major <= drivers_major);
+        let mut names = majors.flat_map(|major| {
+            ["", TOOLKIT_FOLDER].map(|folder| format!("{folder}libcublasLt.so.{major}"))
+        });
+        let library = names.find_map(|name| load(&name, target)).ok_or_else(|| {
+            unproven("the node has no cuBLAS that suits its driver and its cards")
+        })?;
         let library: &Library = Box::leak(Box::new(library));
 
         let mut handle = null_mut();
@@ -111,7 +116,12 @@ impl Cublas {
         // No test covers the workspace, so it stays a small part of a small card.
         let workspace_bytes = MOST_WORKSPACE_BYTES.min(card.free_and_total_bytes()?.0 / 256);
         let workspace = card.must_allocate(workspace_bytes.max(1))?;
-        Ok(Self { library, handle, workspace, workspace_bytes })
+        Ok(Self {
+            library,
+            handle,
+            workspace,
+            workspace_bytes,
+        })
     }
 
     /// cuBLAS counts by columns, so it is asked for the transpose: B's lines times A's.
@@ -119,7 +129,11 @@ impl Cublas {
         let rows = (shape.row_tiles * TILE) as u64;
         let columns = (shape.column_tiles * TILE) as u64;
         let depth = shape.depth as u64;
-        let input = if format == Format::Fp8 { CUDA_R_8F_E4M3 } else { CUDA_R_16BF };
+        let input = if format == Format::Fp8 {
+            CUDA_R_8F_E4M3
+        } else {
+            CUDA_R_16BF
+        };
         let b = self.layout(input, depth, columns)?;
         let a = self.layout(input, depth, rows)?;
         let c = self.layout(CUDA_R_32F, columns, rows)?;
@@ -147,7 +161,12 @@ impl Cublas {
         if found < 1 || heuristic.status != 0 {
             return Err(unproven("cuBLAS has no way to do the product"));
         }
-        Ok(Plan { cublas: self, operation, layouts: [b, a, c], heuristic })
+        Ok(Plan {
+            cublas: self,
+            operation,
+            layouts: [b, a, c],
+            heuristic,
+        })
     }
 
     fn layout(self, element: u32, rows: u64, columns: u64) -> Result<Handle, Ending> {
@@ -162,7 +181,12 @@ impl Cublas {
 impl Plan {
     /// Queues the product. Each line of `a` and of `b` lies together, and `c` lies row by row.
     pub fn multiply(&self, card: &mut Card<'_>, a: u64, b: u64, c: u64) -> Result<(), Ending> {
-        let Cublas { library, handle, workspace, workspace_bytes } = self.cublas;
+        let Cublas {
+            library,
+            handle,
+            workspace,
+            workspace_bytes,
+        } = self.cublas;
         let [b_layout, a_layout, c_layout] = self.layouts;
         let (alpha, beta) = (1f32, 0f32);
         card.enqueue(|stream| {

@@ -19,7 +19,11 @@ macro_rules! call {
 pub(super) use call;
 
 pub fn outcome(function: &str, code: u32) -> Result<(), Ending> {
-    if code == 0 { Ok(()) } else { Err(explain(function, code, &error_name(code))) }
+    if code == 0 {
+        Ok(())
+    } else {
+        Err(explain(function, code, &error_name(code)))
+    }
 }
 
 fn error_name(code: u32) -> String {
@@ -27,7 +31,9 @@ fn error_name(code: u32) -> String {
     let mut name = std::ptr::null();
     // SAFETY: this is the signature in cuda.h, with the enum as its number. The name is a static C string.
     unsafe {
-        let known = sys::culib().get::<GetName>("cuGetErrorName").is_ok_and(|get| get(code, &mut name) == 0);
+        let known = sys::culib()
+            .get::<GetName>("cuGetErrorName")
+            .is_ok_and(|get| get(code, &mut name) == 0);
         if known && !name.is_null() {
             CStr::from_ptr(name).to_string_lossy().into()
         } else {
@@ -69,7 +75,12 @@ fn devices() -> Result<Vec<(sys::CUdevice, String)>, Ending> {
         let hex = found.bytes.map(|byte| format!("{byte:02x}")).concat();
         Ok((
             device,
-            format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-")),
+            format!(
+                "GPU-{}",
+                [0..8, 8..12, 12..16, 16..20, 20..32]
+                    .map(|part| &hex[part])
+                    .join("-")
+            ),
         ))
     };
     (0..count).map(describe).collect()
@@ -80,14 +91,25 @@ pub fn visible_uuids() -> Result<Vec<String>, Ending> {
     const NO_DEVICE: u32 = 100;
     match initialise() {
         Err(error) if error.cuda_error == Some(NO_DEVICE) => Ok(Vec::new()),
-        started => Ok(started.and_then(|()| devices())?.into_iter().map(|it| it.1).collect()),
+        started => Ok(started
+            .and_then(|()| devices())?
+            .into_iter()
+            .map(|it| it.1)
+            .collect()),
     }
 }
 
 /// CUDA and NVML number cards differently, so only the UUID says which is which.
 pub fn find(uuid: &str) -> Result<sys::CUdevice, Ending> {
-    devices()?.into_iter().find(|it| it.1 == uuid).map(|it| it.0).ok_or_else(|| {
-        Ending::new(ending::Kind::Setup, "NVML lists the card, but CUDA does not")
+    devices()?
+        .into_iter()
+        .find(|it| it.1 == uuid)
+        .map(|it| it.0)
+        .ok_or_else(|| {
+            Ending::new(
+                ending::Kind::Setup,
+                "NVML lists the card, but CUDA does not",
+            )
             .with_remedy("Check that the agent may open the card's /dev/nvidia* file.")
-    })
+        })
 }

@@ -8,25 +8,45 @@ pub const OUT_OF_MEMORY: u32 = 2;
 pub fn explain(call: &str, code: u32, name: &str) -> Ending {
     let (kind, remedy) = match code {
         OUT_OF_MEMORY => (Kind::Busy, ""),
-        46 => (Kind::Busy, "If it is idle, check its compute mode with `nvidia-smi -q -d COMPUTE`."),
-        34 => (Kind::Setup, "Take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH."),
-        3 | 100 | 101 | 304 => {
-            (Kind::Setup, "Check that the agent may open /dev/nvidia*, /dev/nvidia-uvm included.")
-        }
+        46 => (
+            Kind::Busy,
+            "If it is idle, check its compute mode with `nvidia-smi -q -d COMPUTE`.",
+        ),
+        34 => (
+            Kind::Setup,
+            "Take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH.",
+        ),
+        3 | 100 | 101 | 304 => (
+            Kind::Setup,
+            "Check that the agent may open /dev/nvidia*, /dev/nvidia-uvm included.",
+        ),
         35 | 222 => (Kind::Setup, "Install driver 470 or later."),
-        209 | 218 => (Kind::Setup, "The kernels need a Maxwell card or later, and driver 470 or later."),
-        221 | 223 => {
-            (Kind::Setup, "Install the driver's libnvidia-ptxjitcompiler, and unset CUDA_DISABLE_PTX_JIT.")
-        }
-        802 => (Kind::Setup, "Start nvidia-fabricmanager, in the driver's version."),
-        803 | 804 => (Kind::Setup, "Make the driver's libraries match its kernel module, and reboot."),
+        209 | 218 => (
+            Kind::Setup,
+            "The kernels need a Maxwell card or later, and driver 470 or later.",
+        ),
+        221 | 223 => (
+            Kind::Setup,
+            "Install the driver's libnvidia-ptxjitcompiler, and unset CUDA_DISABLE_PTX_JIT.",
+        ),
+        802 => (
+            Kind::Setup,
+            "Start nvidia-fabricmanager, in the driver's version.",
+        ),
+        803 | 804 => (
+            Kind::Setup,
+            "Make the driver's libraries match its kernel module, and reboot.",
+        ),
         // Before there is a context, an unknown error is most often a missing nvidia-uvm module.
         999 if call == "cuInit" => (Kind::Setup, "Reload the nvidia-uvm module, or reboot."),
         214 | 220 | 226 | 700 | 702 | 714..=719 | 721 | 999 => (Kind::Crashed, ""),
         _ => (Kind::ToolFailed, ""),
     };
     let detail = format!("{call} gave CUDA error {code} ({name})");
-    Ending { cuda_error: Some(code), ..Ending::new(kind, detail).with_remedy(remedy) }
+    Ending {
+        cuda_error: Some(code),
+        ..Ending::new(kind, detail).with_remedy(remedy)
+    }
 }
 
 #[cfg(test)]

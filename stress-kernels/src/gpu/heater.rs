@@ -26,11 +26,31 @@ pub struct Load {
 
 /// The likeliest first. A product fills the SMs, so a sweep beside it may take more than it gives.
 const LOADS: [Load; 5] = [
-    Load { name: "cublas+memory", work: Work::Cublas, sweeps: true },
-    Load { name: "tensor+memory", work: Work::Tensor, sweeps: true },
-    Load { name: "cublas", work: Work::Cublas, sweeps: false },
-    Load { name: "fp32+memory", work: Work::Fp32, sweeps: true },
-    Load { name: "fp32", work: Work::Fp32, sweeps: false },
+    Load {
+        name: "cublas+memory",
+        work: Work::Cublas,
+        sweeps: true,
+    },
+    Load {
+        name: "tensor+memory",
+        work: Work::Tensor,
+        sweeps: true,
+    },
+    Load {
+        name: "cublas",
+        work: Work::Cublas,
+        sweeps: false,
+    },
+    Load {
+        name: "fp32+memory",
+        work: Work::Fp32,
+        sweeps: true,
+    },
+    Load {
+        name: "fp32",
+        work: Work::Fp32,
+        sweeps: false,
+    },
 ];
 
 pub struct Heater {
@@ -41,18 +61,30 @@ pub struct Heater {
 
 impl Heater {
     pub fn new(power_limit_w: Option<u32>) -> Self {
-        Self { power_limit_w, tried: Vec::new() }
+        Self {
+            power_limit_w,
+            tried: Vec::new(),
+        }
     }
 
     /// The load of the next round, and how long that is to last. Every card can run fp32.
     pub fn next(&self, can_run: impl Fn(Work) -> bool) -> (Load, Duration) {
-        let usable = self.tried.iter().rev().filter(|(load, _)| can_run(load.work));
+        let usable = self
+            .tried
+            .iter()
+            .rev()
+            .filter(|(load, _)| can_run(load.work));
         let best = usable.max_by_key(|(_, watts)| *watts);
-        let untried = LOADS.into_iter().find(|&load| can_run(load.work) && !self.has_tried(load));
+        let untried = LOADS
+            .into_iter()
+            .find(|&load| can_run(load.work) && !self.has_tried(load));
         match (best, untried) {
             (Some(&(load, watts)), _) if self.is_enough(watts) => (load, ROUND_TIME),
             (_, Some(load)) => (load, TRIAL_TIME),
-            (best, None) => (best.map_or(LOADS[LOADS.len() - 1], |&(load, _)| load), ROUND_TIME),
+            (best, None) => (
+                best.map_or(LOADS[LOADS.len() - 1], |&(load, _)| load),
+                ROUND_TIME,
+            ),
         }
     }
 
@@ -69,7 +101,9 @@ impl Heater {
 
     /// With no sensor there is nothing to choose by.
     fn is_enough(&self, watts: Option<u32>) -> bool {
-        let enough_w = self.power_limit_w.map(|limit| limit.saturating_mul(ENOUGH_PERCENT) / 100);
+        let enough_w = self
+            .power_limit_w
+            .map(|limit| limit.saturating_mul(ENOUGH_PERCENT) / 100);
         watts.is_none_or(|watts| enough_w.is_some_and(|enough| watts >= enough))
     }
 }
@@ -79,7 +113,10 @@ mod tests {
     use super::*;
 
     /// The loads of six rounds on a 700 W card.
-    fn rounds(watts: impl Fn(&str) -> Option<u32>, can_run: impl Fn(usize, Work) -> bool) -> String {
+    fn rounds(
+        watts: impl Fn(&str) -> Option<u32>,
+        can_run: impl Fn(usize, Work) -> bool,
+    ) -> String {
         let mut heater = Heater::new(Some(700));
         let names = (0..6).map(|round| {
             let (load, _) = heater.next(|work| can_run(round, work));
@@ -92,14 +129,26 @@ mod tests {
     #[test]
     fn the_load_that_draws_the_most_is_kept() {
         let watts = |name: &str| Some(if name == "cublas" { 650 } else { 500 });
-        assert_eq!(rounds(watts, |_, _| true), "cublas+ tensor+ cublas fp32+ fp32 cublas");
-        assert_eq!(rounds(watts, |_, work| work == Work::Fp32), "fp32+ fp32 fp32+ fp32+ fp32+ fp32+");
+        assert_eq!(
+            rounds(watts, |_, _| true),
+            "cublas+ tensor+ cublas fp32+ fp32 cublas"
+        );
+        assert_eq!(
+            rounds(watts, |_, work| work == Work::Fp32),
+            "fp32+ fp32 fp32+ fp32+ fp32+ fp32+"
+        );
     }
 
     #[test]
     fn the_search_ends_at_the_power_limit_or_with_no_sensor_and_goes_on_when_cublas_drops_out() {
-        assert_eq!(rounds(|_| None, |_, work| work != Work::Cublas), ["tensor+"; 6].join(" "));
+        assert_eq!(
+            rounds(|_| None, |_, work| work != Work::Cublas),
+            ["tensor+"; 6].join(" ")
+        );
         let until_round_two = |round, work| work != Work::Cublas || round < 2;
-        assert_eq!(rounds(|_| Some(690), until_round_two), "cublas+ cublas+ tensor+ tensor+ tensor+ tensor+");
+        assert_eq!(
+            rounds(|_| Some(690), until_round_two),
+            "cublas+ cublas+ tensor+ tensor+ tensor+ tensor+"
+        );
     }
 }

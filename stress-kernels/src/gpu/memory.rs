@@ -50,8 +50,13 @@ pub struct CardMemory<'a> {
 
 impl<'a> CardMemory<'a> {
     pub fn new(mut card: Card<'a>) -> Result<Self, Ending> {
-        let kernels = card.load(PTX, [c"memory_write", c"memory_check", c"memory_check_write"])?;
-        let ledger = card.allocate(size_of::<DeviceLedger>() as u64)?.ok_or_else(too_little_memory)?;
+        let kernels = card.load(
+            PTX,
+            [c"memory_write", c"memory_check", c"memory_check_write"],
+        )?;
+        let ledger = card
+            .allocate(size_of::<DeviceLedger>() as u64)?
+            .ok_or_else(too_little_memory)?;
         card.write(ledger, &[DeviceLedger::zeroed()])?;
         let (arena, l2_bytes) = (Arena::default(), card.l2_bytes()?);
         Ok(Self {
@@ -107,9 +112,17 @@ impl<'a> CardMemory<'a> {
         self.arena = std::mem::take(&mut sweeper.arena);
 
         let (swept, worked): (Result<Round, Ending>, _) = outcome?;
-        let busy_ns =
-            [&worked, &swept].into_iter().flatten().map(|round| round.tally.busy_ns).max().unwrap_or(0);
-        let (first, second) = if worked.is_ok() { (worked, swept) } else { (swept, worked) };
+        let busy_ns = [&worked, &swept]
+            .into_iter()
+            .flatten()
+            .map(|round| round.tally.busy_ns)
+            .max()
+            .unwrap_or(0);
+        let (first, second) = if worked.is_ok() {
+            (worked, swept)
+        } else {
+            (swept, worked)
+        };
         let mut round = first?;
         round.follow_with(second)?;
         round.tally.busy_ns = busy_ns;
@@ -128,8 +141,14 @@ impl<'a> CardMemory<'a> {
                 write: Some(background),
             })?;
             let written: Vec<u64> = self.card.read(span.address, span.words as usize)?;
-            if span.range().zip(written).all(|(word, value)| value != pattern.word(word) ^ background) {
-                return Err(wrong_everywhere("the memory kernel wrote the wrong data to every word"));
+            if span
+                .range()
+                .zip(written)
+                .all(|(word, value)| value != pattern.word(word) ^ background)
+            {
+                return Err(wrong_everywhere(
+                    "the memory kernel wrote the wrong data to every word",
+                ));
             }
         }
         self.take_ledger()?;
@@ -143,7 +162,8 @@ impl<'a> CardMemory<'a> {
 
     /// Doubles the span until a launch is long enough. Writing takes half as long as a march element.
     pub fn calibrate(&mut self) -> Result<(), Ending> {
-        while 2 * self.longest_span_words <= MOST_SPAN_WORDS.min(self.arena.words() / FEWEST_SPANS) {
+        while 2 * self.longest_span_words <= MOST_SPAN_WORDS.min(self.arena.words() / FEWEST_SPANS)
+        {
             self.span_words = self.longest_span_words;
             let (began, pattern) = (Instant::now(), Pattern::hashed(0));
             self.sweep(&Sweep {
@@ -162,7 +182,13 @@ impl<'a> CardMemory<'a> {
         Ok(())
     }
 
-    pub fn round(&mut self, test: Test, words: Range<u64>, seed: u64, number: u64) -> Result<Round, Ending> {
+    pub fn round(
+        &mut self,
+        test: Test,
+        words: Range<u64>,
+        seed: u64,
+        number: u64,
+    ) -> Result<Round, Ending> {
         self.round_with_holds(test, words, seed, number, None)
     }
 
@@ -177,7 +203,8 @@ impl<'a> CardMemory<'a> {
     ) -> Result<Round, Ending> {
         // Other boundaries each round, so that two cells do not always share a launch.
         let longest = self.longest_span_words / ALIGNMENT_WORDS;
-        self.span_words = fastrand::Rng::with_seed(seed).u64(longest / 2..=longest) * ALIGNMENT_WORDS;
+        self.span_words =
+            fastrand::Rng::with_seed(seed).u64(longest / 2..=longest) * ALIGNMENT_WORDS;
         self.card.mark_time()?;
         let plan = march::plan(test, words, self.l2_bytes, seed, number);
         let mut round = march::run(&mut Sweeper(self, hold), &plan, seed)?;
@@ -230,7 +257,9 @@ impl Memory for Sweeper<'_, '_, '_> {
 impl Memory for CardMemory<'_> {
     fn poke(&mut self, word: u64, value: u64) -> Result<(), Ending> {
         let spans = self.arena.spans(&(word..word + 1), 1);
-        spans.iter().try_for_each(|span| self.card.write(span.address, &[value]))
+        spans
+            .iter()
+            .try_for_each(|span| self.card.write(span.address, &[value]))
     }
 
     fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
@@ -256,7 +285,12 @@ impl Memory for CardMemory<'_> {
                 sweep.write.unwrap_or(0),
                 self.ledger,
             ];
-            self.card.launch(kernel, [span.words.div_ceil(BLOCK_WORDS) as usize, 1], THREADS, &parameters)?;
+            self.card.launch(
+                kernel,
+                [span.words.div_ceil(BLOCK_WORDS) as usize, 1],
+                THREADS,
+                &parameters,
+            )?;
         }
         Ok(())
     }
@@ -264,12 +298,20 @@ impl Memory for CardMemory<'_> {
     fn take_ledger(&mut self) -> Result<Ledger, Ending> {
         let ledger = self.card.read::<DeviceLedger>(self.ledger, 1)?[0];
         self.card.write(self.ledger, &[DeviceLedger::zeroed()])?;
-        let records = ledger.records.into_iter().take(ledger.records_claimed as usize);
+        let records = ledger
+            .records
+            .into_iter()
+            .take(ledger.records_claimed as usize);
         Ok(Ledger {
             words_done: ledger.vectors_done.wrapping_mul(2),
             wrong: ledger.wrong_words,
             samples: records
-                .map(|[word, expected, got, sm]| BadWord { word, expected, got, unit: sm as u32 })
+                .map(|[word, expected, got, sm]| BadWord {
+                    word,
+                    expected,
+                    got,
+                    unit: sm as u32,
+                })
                 .collect(),
         })
     }

@@ -31,5 +31,8 @@ pub(crate) use self::rig::GpuRig;
 const LONGEST_LAUNCH: Duration = Duration::from_millis(100);
 
 fn too_little_memory() -> Ending {
-    Ending::new(ending::Kind::Busy, "too little of the card's memory is free")
+    Ending::new(
+        ending::Kind::Busy,
+        "too little of the card's memory is free",
+    )
 }

@@ -45,7 +45,13 @@ pub struct PeerRig<'a> {
 /// One pass over a span, whose data depend on a word's place in it and not in the arena.
 fn sweep(span: Span, seed: u64, expect: Option<u64>, write: Option<u64>) -> Sweep {
     let pattern = Pattern::hashed(seed.wrapping_sub(span.first_word));
-    Sweep { words: span.range(), descending: false, pattern, expect, write }
+    Sweep {
+        words: span.range(),
+        descending: false,
+        pattern,
+        expect,
+        write,
+    }
 }
 
 impl<'a> End<'a> {
@@ -53,26 +59,46 @@ impl<'a> End<'a> {
         card.make_current()?;
         let mut memory = CardMemory::new(card)?;
         memory.sweep_whole_chunks();
-        let mut take = || memory.arena.take_exactly(&memory.card, bytes)?.ok_or_else(too_little_memory);
+        let mut take = || {
+            memory
+                .arena
+                .take_exactly(&memory.card, bytes)?
+                .ok_or_else(too_little_memory)
+        };
         let (outgoing, incoming) = (take()?, take()?);
-        Ok(Self { memory, outgoing, incoming })
+        Ok(Self {
+            memory,
+            outgoing,
+            incoming,
+        })
     }
 
     fn pack(&mut self, seed: u64) -> Result<Parcel, Ending> {
         self.memory.card.make_current()?;
-        self.memory.sweep(&sweep(self.outgoing, seed, None, Some(0)))?;
-        let planted_word = derive(seed, 0) % self.outgoing.words;
         self.memory
-            .poke(self.outgoing.first_word + planted_word, Pattern::hashed(seed).word(planted_word) ^ 1)?;
+            .sweep(&sweep(self.outgoing, seed, None, Some(0)))?;
+        let planted_word = derive(seed, 0) % self.outgoing.words;
+        self.memory.poke(
+            self.outgoing.first_word + planted_word,
+            Pattern::hashed(seed).word(planted_word) ^ 1,
+        )?;
         self.memory.take_ledger()?;
-        Ok(Parcel { from: self.memory.card.offer(self.outgoing.address), seed, planted_word })
+        Ok(Parcel {
+            from: self.memory.card.offer(self.outgoing.address),
+            seed,
+            planted_word,
+        })
     }
 
     fn receive(&mut self, parcel: Parcel, copies: u64) -> Result<Round, Ending> {
-        let Self { memory, incoming, .. } = self;
+        let Self {
+            memory, incoming, ..
+        } = self;
         memory.card.make_current()?;
         for _ in 0..copies {
-            memory.card.timed(|card| card.fetch(incoming.address, parcel.from, 8 * incoming.words))?;
+            memory
+                .card
+                .timed(|card| card.fetch(incoming.address, parcel.from, 8 * incoming.words))?;
             // The check leaves the complement behind, so a copy that never took place cannot pass on the last one.
             memory.sweep(&sweep(*incoming, parcel.seed, Some(0), Some(!0)))?;
         }
@@ -88,8 +114,10 @@ impl<'a> End<'a> {
                 ledger.words_done, round.tally.checked
             )));
         }
-        let (planted, others): (Vec<_>, Vec<_>) =
-            ledger.samples.iter().partition(|bad| bad.word == incoming.first_word + parcel.planted_word);
+        let (planted, others): (Vec<_>, Vec<_>) = ledger
+            .samples
+            .iter()
+            .partition(|bad| bad.word == incoming.first_word + parcel.planted_word);
         // Among more errors than were recorded, the planted ones are counted but cannot be told.
         round.planted(planted.len() as u64 == copies || ledger.wrong > ledger.samples.len() as u64);
         let describe = |bad: &&BadWord| Miscompare {
@@ -115,13 +143,20 @@ impl<'a> PeerRig<'a> {
 
         // Both buffers together leave three quarters of a card free, for a desktop.
         let bytes = (first_free.min(second_free) / 8).min(LARGEST_CHUNK) / 512 * 512;
-        Ok(Self { ends: [End::new(first, bytes)?, End::new(second, bytes)?], direct, copies: 1 })
+        Ok(Self {
+            ends: [End::new(first, bytes)?, End::new(second, bytes)?],
+            direct,
+            copies: 1,
+        })
     }
 }
 
 impl Rig for PeerRig<'_> {
     fn coverage(&self) -> Coverage {
-        Coverage { code_path: if self.direct { "direct" } else { "staged" }.into(), ..Coverage::default() }
+        Coverage {
+            code_path: if self.direct { "direct" } else { "staged" }.into(),
+            ..Coverage::default()
+        }
     }
 
     fn round(&mut self, _: Test, seed: u64, _: u64) -> Result<Round, Ending> {
@@ -129,9 +164,14 @@ impl Rig for PeerRig<'_> {
         let copies = self.copies;
         let for_second = first.pack(derive(seed, 1))?;
         let for_first = second.pack(derive(seed, 2))?;
-        let (both, time) =
-            clocked(|| beside(|| second.receive(for_second, copies), || first.receive(for_first, copies)));
-        self.copies = ((copies as f64 * ROUND_TIME.div_duration_f64(time)) as u64).clamp(1, MOST_COPIES);
+        let (both, time) = clocked(|| {
+            beside(
+                || second.receive(for_second, copies),
+                || first.receive(for_first, copies),
+            )
+        });
+        self.copies =
+            ((copies as f64 * ROUND_TIME.div_duration_f64(time)) as u64).clamp(1, MOST_COPIES);
 
         let (at_second, at_first) = both?;
         let mut round = at_first?;

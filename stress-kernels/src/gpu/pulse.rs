@@ -22,7 +22,9 @@ const SHORTEST_SWEEP: Duration = Duration::from_millis(10);
 
 /// The same for every process of the node.
 fn now() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+    clock_gettime(ClockId::Monotonic)
+        .try_into()
+        .unwrap_or_default()
 }
 
 fn period_at(time: Duration) -> Duration {
@@ -54,14 +56,24 @@ pub fn round<'a>(
         let mut round = Round::default();
         for second in (first_second..).take(PERIODS_MS.len()) {
             let salt = second % PERIODS_MS.len() as u64;
-            round.follow_with(one_second(vote, memory, Duration::from_secs(second), derive(seed, salt)))?;
+            round.follow_with(one_second(
+                vote,
+                memory,
+                Duration::from_secs(second),
+                derive(seed, salt),
+            ))?;
         }
         Ok(round)
     })
 }
 
 /// A pulse that this card is too late for is left out, so that the next is in step again. One always runs.
-fn one_second(vote: &Vote, memory: &mut CardMemory<'_>, start: Duration, seed: u64) -> Result<Round, Ending> {
+fn one_second(
+    vote: &Vote,
+    memory: &mut CardMemory<'_>,
+    start: Duration,
+    seed: u64,
+) -> Result<Round, Ending> {
     let (steps, launches) = vote.lasting(period_at(start) / 2);
     let (slice, room) = vote.borrow(memory, MOST_IN_A_BATCH, seed)?;
     let launches = launches.clamp(1, room);
@@ -96,14 +108,19 @@ mod tests {
             let time = Duration::from_nanos(random.u64(..1 << 50));
             let pulse = next_pulse(time);
             assert!(pulse > time && pulse - time <= period_at(time) && phase_at(pulse).is_zero());
-            assert_eq!(next_pulse(time + (pulse - time).mul_f64(random.f64() * 0.99)), pulse);
+            assert_eq!(
+                next_pulse(time + (pulse - time).mul_f64(random.f64() * 0.99)),
+                pulse
+            );
         }
     }
 
     #[test]
     fn any_round_has_every_period() {
-        let mut periods: Vec<_> =
-            (1234..).take(7).map(|second| period_at(Duration::from_secs(second))).collect();
+        let mut periods: Vec<_> = (1234..)
+            .take(7)
+            .map(|second| period_at(Duration::from_secs(second)))
+            .collect();
         periods.sort();
         assert_eq!(periods, PERIODS_MS.map(Duration::from_millis));
     }

@@ -45,10 +45,19 @@ pub(crate) struct GpuRig<'a> {
 
 /// What may be taken of the free memory, and what is left for a desktop.
 fn bytes_to_take(gpu: &Gpu, stress: &Stress, free_bytes: u64) -> (u64, u64) {
-    let headroom_bytes = if gpu.desktop { DESKTOP_HEADROOM_BYTES.min(free_bytes / 8) } else { 0 };
+    let headroom_bytes = if gpu.desktop {
+        DESKTOP_HEADROOM_BYTES.min(free_bytes / 8)
+    } else {
+        0
+    };
     let reserve_bytes = DRIVERS_RESERVE_BYTES.min(free_bytes / 256) / PAGE_BYTES * PAGE_BYTES;
-    let wanted = Some(stress.memory_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
-    (wanted.min(free_bytes - headroom_bytes.max(reserve_bytes)), headroom_bytes)
+    let wanted = Some(stress.memory_bytes)
+        .filter(|&bytes| bytes > 0)
+        .unwrap_or(u64::MAX);
+    (
+        wanted.min(free_bytes - headroom_bytes.max(reserve_bytes)),
+        headroom_bytes,
+    )
 }
 
 impl<'a> GpuRig<'a> {
@@ -61,8 +70,13 @@ impl<'a> GpuRig<'a> {
         let card = Card::open(&gpu.uuid, || supervisor.alive())?;
         let tests: Vec<_> = stress.tests.iter().map(TestPlan::test).collect();
         let compute = Compute::load(&card, gpu, &tests)?;
-        let holds_hot = compute.burner.as_ref().filter(|_| tests.contains(&Test::Retention));
-        let hold_ballots = holds_hot.map(|vote| card.must_allocate(vote.launch_bytes())).transpose()?;
+        let holds_hot = compute
+            .burner
+            .as_ref()
+            .filter(|_| tests.contains(&Test::Retention));
+        let hold_ballots = holds_hot
+            .map(|vote| card.must_allocate(vote.launch_bytes()))
+            .transpose()?;
         let (free_bytes, _) = card.free_and_total_bytes()?;
         let pinned = card.pinned_words(copy::MOST_BYTES.min(free_bytes).max(FIRST_CHUNK_BYTES))?;
         let memory = CardMemory::new(card)?;
@@ -103,18 +117,24 @@ impl<'a> GpuRig<'a> {
 
     /// Kernels load lazily and fail on a full card, so all of them run before the rest of the memory is taken.
     fn set_up(&mut self, gpu: &Gpu, stress: &Stress, seed: u64) -> Result<(), Ending> {
-        self.memory.arena.grow(&self.memory.card, FIRST_CHUNK_BYTES)?;
+        self.memory
+            .arena
+            .grow(&self.memory.card, FIRST_CHUNK_BYTES)?;
         self.check_link(seed)?;
-        self.compute.self_check(&mut self.memory, seed, &mut self.early)?;
+        self.compute
+            .self_check(&mut self.memory, seed, &mut self.early)?;
         self.early.merge(self.memory.self_check(seed)?);
         self.second.arena = self.memory.arena.clone();
         self.early.merge(self.second.self_check(seed)?);
         let empty_launch_ns = self.time_an_empty_launch()?;
 
         let (limit, _) = bytes_to_take(gpu, stress, self.free_and_total_bytes()?.0);
-        self.memory.arena.take_chunk(&self.memory.card, LARGEST_CHUNK, limit)?;
+        self.memory
+            .arena
+            .take_chunk(&self.memory.card, LARGEST_CHUNK, limit)?;
         self.check_link(!seed)?;
-        self.compute.calibrate(&mut self.memory, seed, &mut self.early)?;
+        self.compute
+            .calibrate(&mut self.memory, seed, &mut self.early)?;
         self.try_cublas(stress, seed)?;
 
         let (free_bytes, total_bytes) = self.free_and_total_bytes()?;
@@ -144,7 +164,9 @@ impl<'a> GpuRig<'a> {
         // The least of a few tries, since the first loads the kernel and the host may stall in any.
         let mut least = Duration::MAX;
         for _ in 0..4 {
-            card.timed(|card| (0..EMPTY_LAUNCHES).try_for_each(|_| card.launch(nothing, [1, 1], 32, &[])))?;
+            card.timed(|card| {
+                (0..EMPTY_LAUNCHES).try_for_each(|_| card.launch(nothing, [1, 1], 32, &[]))
+            })?;
             least = least.min(card.take_time()?);
         }
         Ok(least.as_nanos() as f32 / EMPTY_LAUNCHES as f32)
@@ -153,14 +175,17 @@ impl<'a> GpuRig<'a> {
     /// Our own kernels have just run, so a crash or a stall in here is put down to the library.
     fn try_cublas(&mut self, stress: &Stress, seed: u64) -> Result<(), Ending> {
         if stress.second_try {
-            self.compute
-                .do_without_cublas("the tool failed in its first try, and the second left cuBLAS out");
+            self.compute.do_without_cublas(
+                "the tool failed in its first try, and the second left cuBLAS out",
+            );
         }
         if !self.compute.wants_cublas() {
             return Ok(());
         }
         self.supervisor.enter(Stage::TryingCublas);
-        let outcome = self.compute.try_cublas(&mut self.memory, seed, &mut self.early);
+        let outcome = self
+            .compute
+            .try_cublas(&mut self.memory, seed, &mut self.early);
         self.supervisor.enter(Stage::Testing);
         outcome.map_err(|ending| unproven(format!("while cuBLAS was tried, {}", ending.detail)))
     }
@@ -168,7 +193,11 @@ impl<'a> GpuRig<'a> {
     /// Every result comes over the link, so with a bad one no other test means anything.
     fn check_link(&mut self, seed: u64) -> Result<(), Ending> {
         let found = copy::round(&mut self.memory, self.pinned, Duration::ZERO, seed)?;
-        if found.samples.iter().any(|sample| sample.site() == Site::Link) {
+        if found
+            .samples
+            .iter()
+            .any(|sample| sample.site() == Site::Link)
+        {
             self.early = found;
             return Err(Ending::new(
                 ending::Kind::Completed,
@@ -182,9 +211,13 @@ impl<'a> GpuRig<'a> {
     fn heat(&mut self, seed: u64) -> Result<Round, Ending> {
         let (load, time) = self.heater.next(|work| self.compute.can_run(work));
         let deadline = Instant::now() + time + SWEEPS_GRACE;
-        let mut work = |memory: &mut CardMemory<'a>| self.compute.heat(load.work, memory, time, seed);
+        let mut work =
+            |memory: &mut CardMemory<'a>| self.compute.heat(load.work, memory, time, seed);
         let mut round = match load.sweeps {
-            true => self.memory.alongside(&mut self.second, seed, || Instant::now() < deadline, work)?,
+            true => {
+                self.memory
+                    .alongside(&mut self.second, seed, || Instant::now() < deadline, work)?
+            }
             false => work(&mut self.memory)?,
         };
         self.heater.ran(load, self.supervisor.power_w());
@@ -200,13 +233,26 @@ impl<'a> GpuRig<'a> {
         // On the second stream, so that the timers of the two do not mix.
         let mut hold = || {
             if let Some((burner, ballots)) = self.compute.burner.as_mut().zip(self.hold_ballots) {
-                meanwhile.merge(burner.burn_in_place(&mut self.second.card, ballots, self.hold, seed)?);
+                meanwhile.merge(burner.burn_in_place(
+                    &mut self.second.card,
+                    ballots,
+                    self.hold,
+                    seed,
+                )?);
             }
             Ok(())
         };
         let all = 0..self.memory.arena.words();
-        let mut round = self.memory.round_with_holds(Test::Retention, all, seed, number, Some(&mut hold))?;
-        meanwhile.tally = Tally { flops: 0, busy_ns: 0, launches: 0, checked: 0, ..meanwhile.tally };
+        let mut round =
+            self.memory
+                .round_with_holds(Test::Retention, all, seed, number, Some(&mut hold))?;
+        meanwhile.tally = Tally {
+            flops: 0,
+            busy_ns: 0,
+            launches: 0,
+            checked: 0,
+            ..meanwhile.tally
+        };
         round.merge(meanwhile);
         Ok(round)
     }
@@ -216,8 +262,13 @@ impl<'a> GpuRig<'a> {
             (Test::Copy, _) => copy::round(&mut self.memory, self.pinned, copy::ROUND_TIME, seed),
             (Test::Heat, _) => self.heat(seed),
             (Test::Retention, _) => self.retention(seed, number),
-            (Test::Pulse, Some(burner)) => pulse::round(burner, &mut self.memory, &mut self.second, seed),
-            _ if test.sweeps_memory() => self.memory.round(test, 0..self.memory.arena.words(), seed, number),
+            (Test::Pulse, Some(burner)) => {
+                pulse::round(burner, &mut self.memory, &mut self.second, seed)
+            }
+            _ if test.sweeps_memory() => {
+                self.memory
+                    .round(test, 0..self.memory.arena.words(), seed, number)
+            }
             _ => self.compute.round(test, &mut self.memory, seed),
         }
     }
@@ -230,7 +281,13 @@ impl Rig for GpuRig<'_> {
 
     fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Round, Ending> {
         let Round { tally, samples } = std::mem::take(&mut self.early);
-        let mut round = Round { tally: Tally { wrong: tally.wrong, ..Tally::default() }, samples };
+        let mut round = Round {
+            tally: Tally {
+                wrong: tally.wrong,
+                ..Tally::default()
+            },
+            samples,
+        };
         round.follow_with(self.run(test, seed, number))?;
         Ok(round)
     }

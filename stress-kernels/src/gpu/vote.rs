@@ -85,17 +85,31 @@ impl Vote {
     }
 
     /// Memory for the ballots of up to `wanted` launches, and how many it holds.
-    pub fn borrow(&self, memory: &CardMemory<'_>, wanted: usize, seed: u64) -> Result<(Span, usize), Ending> {
+    pub fn borrow(
+        &self,
+        memory: &CardMemory<'_>,
+        wanted: usize,
+        seed: u64,
+    ) -> Result<(Span, usize), Ending> {
         let room = (memory.arena.largest_chunk_bytes() / self.launch_bytes()) as usize;
         let launches = wanted.min(room).clamp(1, MOST_IN_A_BATCH);
-        Ok((memory.arena.borrow(launches as u64 * self.launch_bytes(), seed)?, launches))
+        Ok((
+            memory
+                .arena
+                .borrow(launches as u64 * self.launch_bytes(), seed)?,
+            launches,
+        ))
     }
 
     /// The steps of each launch, and the number of launches, that keep the card busy for about this long.
     pub fn lasting(&self, time: Duration) -> (u32, usize) {
         let all_steps = (time.as_secs_f64() / self.seconds_a_step).max(1.0);
         let steps = (all_steps as u32).min(self.steps);
-        let steps = if steps > MOST_REPEATS { steps - steps % MOST_REPEATS } else { steps };
+        let steps = if steps > MOST_REPEATS {
+            steps - steps % MOST_REPEATS
+        } else {
+            steps
+        };
         (steps, (all_steps / f64::from(steps)).round() as usize)
     }
 
@@ -109,11 +123,21 @@ impl Vote {
         steps: u32,
     ) -> Result<Batch, Ending> {
         card.write(address, &vec![Ballot::zeroed(); room * self.warps()])?;
-        Ok(Batch { address, seed, steps, planted_warps: Vec::new() })
+        Ok(Batch {
+            address,
+            seed,
+            steps,
+            planted_warps: Vec::new(),
+        })
     }
 
     /// Queues more launches, for which the batch must have room.
-    pub fn launch(&self, card: &mut Card<'_>, batch: &mut Batch, launches: usize) -> Result<(), Ending> {
+    pub fn launch(
+        &self,
+        card: &mut Card<'_>,
+        batch: &mut Batch,
+        launches: usize,
+    ) -> Result<(), Ending> {
         card.timed(|card| {
             for number in (batch.launches() as u64..).take(launches) {
                 let planted_warp = derive(batch.seed, number) % self.warps() as u64;
@@ -137,7 +161,12 @@ impl Vote {
         count.round.tally.busy_ns += card.take_time()?.as_nanos() as u64;
         count.round.tally.launches += batch.launches() as u64;
         count.round.tally.flops += self.about.flops_a_step * u64::from(batch.steps) * warps as u64;
-        count.add(&card.read(batch.address, warps)?, &batch.planted_warps, truth, batch.steps);
+        count.add(
+            &card.read(batch.address, warps)?,
+            &batch.planted_warps,
+            truth,
+            batch.steps,
+        );
         Ok(())
     }
 
@@ -150,9 +179,14 @@ impl Vote {
         count: &mut Count,
     ) -> Result<Duration, Ending> {
         let (referee, seed, steps) = (self.about.referee, batch.seed, batch.steps);
-        let on_the_card = || self.launch(card, &mut batch, launches).and_then(|()| card.finish());
-        let ((truth, host_time), (launched, card_time)) =
-            beside(|| clocked(|| referee.digest(seed, steps)), || clocked(on_the_card))?;
+        let on_the_card = || {
+            self.launch(card, &mut batch, launches)
+                .and_then(|()| card.finish())
+        };
+        let ((truth, host_time), (launched, card_time)) = beside(
+            || clocked(|| referee.digest(seed, steps)),
+            || clocked(on_the_card),
+        )?;
         launched?;
         self.seconds_a_step = card_time.as_secs_f64() / (launches as f64 * f64::from(steps));
         self.close(card, batch, truth, count)?;
@@ -169,13 +203,20 @@ impl Vote {
     ) -> Result<Round, Ending> {
         let unit = self.test().unit();
         if count.is_wrong_everywhere() {
-            return Err(wrong_everywhere(format!("every SM gave the same wrong answer to the {unit} check")));
+            return Err(wrong_everywhere(format!(
+                "every SM gave the same wrong answer to the {unit} check"
+            )));
         }
         if count.names_one_sm() && !count.lacks_majority {
             return Ok(count.round);
         }
         let round = memory.blame_memory_first(count.round, slice.range(), seed)?;
-        if count.lacks_majority && round.samples.iter().all(|it| it.site() == miscompare::Site::Compute) {
+        if count.lacks_majority
+            && round
+                .samples
+                .iter()
+                .all(|it| it.site() == miscompare::Site::Compute)
+        {
             return self.split_vote(round);
         }
         Ok(round)
@@ -189,7 +230,10 @@ impl Vote {
                 self.test().unit()
             )));
         }
-        round.samples.iter_mut().for_each(|sample| sample.unit = None);
+        round
+            .samples
+            .iter_mut()
+            .for_each(|sample| sample.unit = None);
         Ok(round)
     }
 
@@ -199,7 +243,13 @@ impl Vote {
         let mut count = Count::new(self.test());
         for number in 0..MOST_BATCHES as u64 {
             let batch_seed = derive(seed, number);
-            let batch = self.open(&mut memory.card, slice.address, launches, batch_seed, self.steps)?;
+            let batch = self.open(
+                &mut memory.card,
+                slice.address,
+                launches,
+                batch_seed,
+                self.steps,
+            )?;
             let host_time = self.cast(&mut memory.card, batch, launches, &mut count)?;
             if count.voters() >= self.sm_count || count.round.tally.wrong > 0 {
                 let steps_before = self.steps;
@@ -230,7 +280,11 @@ impl Vote {
         for _ in 0..CALIBRATION_ROUNDS {
             let steps_before = self.steps;
             found.follow_with(self.round(memory, seed))?;
-            rounds_at_this_length = if self.steps == steps_before { rounds_at_this_length + 1 } else { 0 };
+            rounds_at_this_length = if self.steps == steps_before {
+                rounds_at_this_length + 1
+            } else {
+                0
+            };
             // One round that seems long enough may have been a stall of the host.
             if rounds_at_this_length == 2 {
                 break;
@@ -240,7 +294,12 @@ impl Vote {
     }
 
     /// One batch that keeps the card busy for about `time`. It need not reach every SM.
-    pub fn burn(&mut self, memory: &mut CardMemory<'_>, time: Duration, seed: u64) -> Result<Round, Ending> {
+    pub fn burn(
+        &mut self,
+        memory: &mut CardMemory<'_>,
+        time: Duration,
+        seed: u64,
+    ) -> Result<Round, Ending> {
         let (steps, wanted) = self.lasting(time);
         let (slice, launches) = self.borrow(memory, wanted, seed)?;
         let mut count = Count::new(self.test());
@@ -263,7 +322,11 @@ impl Vote {
             let batch = self.open(card, ballots, 1, derive(seed, number), self.steps)?;
             self.cast(card, batch, 1, &mut count)?;
         }
-        if count.lacks_majority { self.split_vote(count.round) } else { Ok(count.round) }
+        if count.lacks_majority {
+            self.split_vote(count.round)
+        } else {
+            Ok(count.round)
+        }
     }
 
     /// A tile of a product passes through three SMs: for its inputs, itself and its check.
@@ -281,7 +344,10 @@ impl Vote {
             };
             if !odd.is_empty() {
                 product.samples.retain(|sample| !is_unnamed(sample));
-                product.merge(Round { samples: odd, ..Round::default() });
+                product.merge(Round {
+                    samples: odd,
+                    ..Round::default()
+                });
             }
         }
         Ok(())

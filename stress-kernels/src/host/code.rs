@@ -45,20 +45,38 @@ impl Code {
     }
 
     pub fn digest(self, seed: u64, steps: u32, planted: bool) -> u32 {
-        dispatch!(self, avx2::digest(seed, steps, planted), chain::digest(seed, steps, planted))
+        dispatch!(
+            self,
+            avx2::digest(seed, steps, planted),
+            chain::digest(seed, steps, planted)
+        )
     }
 
     /// Multiplies one tile.
     pub fn multiply(self, a: &[f32], b: &[f32], c: &mut [f32]) {
-        dispatch!(self, avx2::multiply(a, b, c), multiply(a, b, c, |a, b, sum| a * b + sum))
+        dispatch!(
+            self,
+            avx2::multiply(a, b, c),
+            multiply(a, b, c, |a, b, sum| a * b + sum)
+        )
     }
 
     pub fn sum_tile(self, product: &Product, outputs: &[f32]) -> TileSum {
-        dispatch!(self, avx2::sum_tile(product, outputs), product.sum_tile(outputs))
+        dispatch!(
+            self,
+            avx2::sum_tile(product, outputs),
+            product.sum_tile(outputs)
+        )
     }
 
     /// Sweeps `words`, whose first has the number `first_word`, and returns how many it did.
-    pub fn sweep(self, sweep: &Sweep, first_word: u64, words: &mut [u64], on_error: OnError<'_>) -> u64 {
+    pub fn sweep(
+        self,
+        sweep: &Sweep,
+        first_word: u64,
+        words: &mut [u64],
+        on_error: OnError<'_>,
+    ) -> u64 {
         dispatch!(
             self,
             avx2::sweep(sweep, first_word, words, on_error),
@@ -139,7 +157,9 @@ mod avx2 {
 
     #[target_feature(enable = "avx2,fma")]
     pub fn sweep(sweep: &Sweep, first_word: u64, words: &mut [u64], on_error: OnError<'_>) -> u64 {
-        let Ok(vectors) = bytemuck::try_cast_slice_mut::<u64, __m256i>(words) else { return 0 };
+        let Ok(vectors) = bytemuck::try_cast_slice_mut::<u64, __m256i>(words) else {
+            return 0;
+        };
         let lines = vectors.as_chunks_mut::<2>().0;
         match (sweep.expect, sweep.write) {
             (None, _) => sweep_lines::<false, true>(sweep, first_word, lines, on_error),
@@ -157,21 +177,34 @@ mod avx2 {
         on_error: OnError<'_>,
     ) -> u64 {
         let all = |value: u64| _mm256_set1_epi64x(value as i64);
-        let (expect, write) = (all(sweep.expect.unwrap_or(0)), all(sweep.write.unwrap_or(0)));
-        let (mut index, step) =
-            if sweep.descending { (lines.len().wrapping_sub(1), usize::MAX) } else { (0, 1) };
+        let (expect, write) = (
+            all(sweep.expect.unwrap_or(0)),
+            all(sweep.write.unwrap_or(0)),
+        );
+        let (mut index, step) = if sweep.descending {
+            (lines.len().wrapping_sub(1), usize::MAX)
+        } else {
+            (0, 1)
+        };
         let word_of = |line: usize| first_word.wrapping_add(line.wrapping_mul(LINE) as u64);
         let start = word_of(index).wrapping_add(sweep.pattern.seed);
-        let spreads: [u64; LINE] =
-            std::array::from_fn(|lane| start.wrapping_add(lane as u64).wrapping_mul(sweep.pattern.spread));
+        let spreads: [u64; LINE] = std::array::from_fn(|lane| {
+            start
+                .wrapping_add(lane as u64)
+                .wrapping_mul(sweep.pattern.spread)
+        });
         let mut spreads: [__m256i; 2] = bytemuck::cast(spreads);
         let stride = all((step.wrapping_mul(LINE) as u64).wrapping_mul(sweep.pattern.spread));
 
         let mut done = 0;
         while let Some(line) = lines.get_mut(index) {
-            let data = spreads.map(|spread| _mm256_xor_si256(spread, _mm256_srli_epi64::<32>(spread)));
+            let data =
+                spreads.map(|spread| _mm256_xor_si256(spread, _mm256_srli_epi64::<32>(spread)));
             if CHECK {
-                let ahead = line.as_ptr().cast::<i8>().wrapping_add(step.wrapping_mul(PREFETCH_BYTES));
+                let ahead = line
+                    .as_ptr()
+                    .cast::<i8>()
+                    .wrapping_add(step.wrapping_mul(PREFETCH_BYTES));
                 _mm_prefetch::<_MM_HINT_T0>(ahead);
                 let (got, expected) = (*line, data.map(|data| _mm256_xor_si256(data, expect)));
                 let wrong = _mm256_or_si256(
@@ -179,7 +212,12 @@ mod avx2 {
                     _mm256_xor_si256(got[1], expected[1]),
                 );
                 if _mm256_testz_si256(wrong, wrong) == 0 {
-                    report(word_of(index), bytemuck::cast(expected), bytemuck::cast(got), on_error);
+                    report(
+                        word_of(index),
+                        bytemuck::cast(expected),
+                        bytemuck::cast(got),
+                        on_error,
+                    );
                 }
             }
             for (cell, data) in line.iter_mut().zip(data).filter(|_| WRITE) {
@@ -222,8 +260,16 @@ mod tests {
                 let words: &mut [u64] = bytemuck::cast_slice_mut(&mut map);
                 let (pattern, first) = (Pattern::hashed(u64::MAX - 70), 1 << 33);
                 let sweep = |words: &mut [u64], expect, write| {
-                    let (sweep, mut found) =
-                        (Sweep { words: 0..0, descending, pattern, expect, write }, Vec::new());
+                    let (sweep, mut found) = (
+                        Sweep {
+                            words: 0..0,
+                            descending,
+                            pattern,
+                            expect,
+                            write,
+                        },
+                        Vec::new(),
+                    );
                     assert_eq!(
                         code.sweep(&sweep, first, words, &mut |word, want, got| found
                             .push((word - first, want ^ got))),
@@ -232,7 +278,12 @@ mod tests {
                     found
                 };
                 sweep(words, None, Some(5));
-                assert!(words.iter().zip(first..).all(|(value, word)| *value == pattern.word(word) ^ 5));
+                assert!(
+                    words
+                        .iter()
+                        .zip(first..)
+                        .all(|(value, word)| *value == pattern.word(word) ^ 5)
+                );
                 words[0] ^= 1;
                 words[511] ^= 1 << 63;
                 let mut wanted = vec![(0, 1), (511, 1 << 63)];
@@ -248,12 +299,23 @@ mod tests {
         for code in [Code::best(), Code::PORTABLE] {
             let (seed, steps, answer) = chain::KNOWN_ANSWER;
             assert_eq!(code.digest(seed, steps, false), answer);
-            let product =
-                Product::new(product::Format::Fp32, Shape { row_tiles: 1, column_tiles: 1, depth: 40 }, 3);
-            let [a, b] = [product.a_seed, product.b_seed].map(|seed| product::matrix(seed, 40 * TILE));
+            let product = Product::new(
+                product::Format::Fp32,
+                Shape {
+                    row_tiles: 1,
+                    column_tiles: 1,
+                    depth: 40,
+                },
+                3,
+            );
+            let [a, b] =
+                [product.a_seed, product.b_seed].map(|seed| product::matrix(seed, 40 * TILE));
             let mut c = vec![f32::NAN; TILE * TILE];
             code.multiply(&a, &b, &mut c);
-            assert_eq!(code.sum_tile(&product, &c).answer(), u64::from(product.truth()[0]));
+            assert_eq!(
+                code.sum_tile(&product, &c).answer(),
+                u64::from(product.truth()[0])
+            );
         }
     }
 }

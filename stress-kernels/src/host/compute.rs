@@ -11,7 +11,11 @@ use crate::product::{self, Format, Product, Shape, TILE};
 use crate::round::{Round, wrong_everywhere};
 
 /// Small enough to stay in a core's own cache.
-const SHAPE: Shape = Shape { row_tiles: 1, column_tiles: 1, depth: 256 };
+const SHAPE: Shape = Shape {
+    row_tiles: 1,
+    column_tiles: 1,
+    depth: 256,
+};
 const PRODUCTS: usize = 256;
 const STEPS: u32 = 1 << 18;
 /// Three, so that even a lone core has a majority.
@@ -30,8 +34,13 @@ fn wrong_on(core: usize, expected: u64, got: u64) -> Miscompare {
 pub fn self_check(cores: &Cores, code: Code) -> Result<(), Ending> {
     let (seed, steps, truth) = chain::KNOWN_ANSWER;
     let answers = cores.on_each(|_| code.digest(black_box(seed), steps, false))?;
-    if answers.iter().all(|&answer| answer != truth && answer == answers[0]) {
-        return Err(wrong_everywhere("every core gave the same wrong answer to the fp32 check"));
+    if answers
+        .iter()
+        .all(|&answer| answer != truth && answer == answers[0])
+    {
+        return Err(wrong_everywhere(
+            "every core gave the same wrong answer to the fp32 check",
+        ));
     }
     Ok(())
 }
@@ -40,8 +49,10 @@ pub fn matmul(cores: &Cores, code: Code, seed: u64) -> Result<Vec<Round>, Ending
     let product = Product::new(Format::Fp32, SHAPE, seed);
     cores.on_each(|core| {
         // Each core makes its own inputs and truth, so that a bad one cannot spoil the others' answers.
-        let [a, b] = [product.a_seed, product.b_seed].map(|seed| product::matrix(seed, SHAPE.depth * TILE));
-        let (mut c, mut round, truth) = (vec![0.0; TILE * TILE], Round::default(), product.truth()[0]);
+        let [a, b] =
+            [product.a_seed, product.b_seed].map(|seed| product::matrix(seed, SHAPE.depth * TILE));
+        let (mut c, mut round, truth) =
+            (vec![0.0; TILE * TILE], Round::default(), product.truth()[0]);
         for repeat in 0..PRODUCTS {
             c.fill(0.5);
             code.multiply(black_box(&a), black_box(&b), &mut c);
@@ -68,14 +79,18 @@ pub fn vote(cores: &Cores, code: Code, seed: u64) -> Result<Vec<Round>, Ending> 
         let cast = |planted| code.digest(black_box(seed), STEPS, planted);
         (core, [false; BALLOTS].map(cast), cast(true))
     })?;
-    Ok(count(&ballots, || Code::PORTABLE.digest(seed, STEPS, false)))
+    Ok(count(&ballots, || {
+        Code::PORTABLE.digest(seed, STEPS, false)
+    }))
 }
 
 /// Each core's honest ballots and its planted one. With no majority, `referee` decides.
 fn count(ballots: &[(usize, [u32; BALLOTS], u32)], referee: impl Fn() -> u32) -> Vec<Round> {
     let mut answers: Vec<u32> = ballots.iter().flat_map(|(_, honest, _)| *honest).collect();
     answers.sort_unstable();
-    let majority = answers.chunk_by(u32::eq).find(|alike| 2 * alike.len() > answers.len());
+    let majority = answers
+        .chunk_by(u32::eq)
+        .find(|alike| 2 * alike.len() > answers.len());
     let right = majority.map_or_else(referee, |alike| alike[0]);
     let judge = |&(core, honest, planted): &(usize, [u32; BALLOTS], u32)| {
         let mut round = Round::default();
@@ -104,7 +119,10 @@ mod tests {
 
     #[test]
     fn the_odd_core_is_named_and_a_tie_goes_to_the_referee() {
-        assert_eq!(odd_cores(&[(0, [5; 3], 1), (4, [5, 6, 5], 1), (9, [5; 3], 1)]), [4]);
+        assert_eq!(
+            odd_cores(&[(0, [5; 3], 1), (4, [5, 6, 5], 1), (9, [5; 3], 1)]),
+            [4]
+        );
         assert_eq!(odd_cores(&[(0, [5; 3], 1), (1, [7; 3], 1)]), [0, 0, 0]);
         assert_eq!(count(&[(0, [5; 3], 5)], || 7)[0].tally.planted_caught, 0);
     }

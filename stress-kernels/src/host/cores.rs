@@ -16,10 +16,15 @@ pub struct Cores {
 
 impl Cores {
     pub fn find() -> Result<Self, Ending> {
-        let allowed =
-            sched_getaffinity(None).map_err(|error| unproven(format!("cannot list the cores: {error}")))?;
-        let ids: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
-        let at_once = thread::available_parallelism().map_or(1, usize::from).min(ids.len()).max(1);
+        let allowed = sched_getaffinity(None)
+            .map_err(|error| unproven(format!("cannot list the cores: {error}")))?;
+        let ids: Vec<_> = (0..CpuSet::MAX_CPU)
+            .filter(|&core| allowed.is_set(core))
+            .collect();
+        let at_once = thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(ids.len())
+            .max(1);
         Ok(Self { ids, at_once })
     }
 
@@ -27,7 +32,10 @@ impl Cores {
     pub fn on_each<T: Send>(&self, work: impl Fn(usize) -> T + Sync) -> Result<Vec<T>, Ending> {
         let mut results = Vec::new();
         for wave in self.ids.chunks(self.at_once) {
-            results.extend(together(wave.iter().map(|&core| (core, ())), |core, ()| work(core))?);
+            results.extend(together(
+                wave.iter().map(|&core| (core, ())),
+                |core, ()| work(core),
+            )?);
         }
         Ok(results)
     }
@@ -46,12 +54,18 @@ pub fn together<J: Send, T: Send>(
         Ok(work(core, job))
     };
     thread::scope(|scope| {
-        let start = |(core, job)| thread::Builder::new().spawn_scoped(scope, move || pinned(core, job));
+        let start =
+            |(core, job)| thread::Builder::new().spawn_scoped(scope, move || pinned(core, job));
         let threads: Result<Vec<_>, _> = jobs.into_iter().map(start).collect();
-        let threads = threads.map_err(|error| unproven(format!("cannot start a thread: {error}")))?;
+        let threads =
+            threads.map_err(|error| unproven(format!("cannot start a thread: {error}")))?;
         threads
             .into_iter()
-            .map(|thread| thread.join().map_err(|_| unproven("a test thread failed"))?)
+            .map(|thread| {
+                thread
+                    .join()
+                    .map_err(|_| unproven("a test thread failed"))?
+            })
             .collect()
     })
 }

@@ -15,8 +15,11 @@ const V1: Dialect = Dialect {
     usage: "memory.usage_in_bytes",
     droppable: "total_inactive_file",
 };
-const V2: Dialect =
-    Dialect { limits: &["memory.max", "memory.high"], usage: "memory.current", droppable: "inactive_file" };
+const V2: Dialect = Dialect {
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    droppable: "inactive_file",
+};
 
 pub struct MemoryLimits {
     meminfo: PathBuf,
@@ -44,7 +47,10 @@ impl MemoryLimits {
 
     fn under(root: &Path) -> Self {
         let mut cgroups = Vec::new();
-        for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
+        for line in fs::read_to_string(root.join("proc/self/cgroup"))
+            .unwrap_or_default()
+            .lines()
+        {
             let (mount, dialect, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
                 [_, "", path] => ("sys/fs/cgroup", &V2, path),
                 [_, controllers, path] if controllers.split(',').any(|name| name == "memory") => {
@@ -56,7 +62,10 @@ impl MemoryLimits {
             let ancestors = Path::new(path.trim_start_matches('/')).ancestors();
             cgroups.extend(ancestors.map(|ancestor| (root.join(mount).join(ancestor), dialect)));
         }
-        Self { meminfo: root.join("proc/meminfo"), cgroups }
+        Self {
+            meminfo: root.join("proc/meminfo"),
+            cgroups,
+        }
     }
 
     pub fn total(&self) -> Option<u64> {
@@ -65,14 +74,27 @@ impl MemoryLimits {
 
     pub fn available(&self) -> Option<u64> {
         let in_cgroup = |(folder, dialect): &(PathBuf, &Dialect)| {
-            let limit = dialect.limits.iter().filter_map(|name| number_in(&folder.join(name))).min()?;
+            let limit = dialect
+                .limits
+                .iter()
+                .filter_map(|name| number_in(&folder.join(name)))
+                .min()?;
             let droppable = field_in(&folder.join("memory.stat"), dialect.droppable).unwrap_or(0);
-            Some(limit.saturating_sub(
-                number_in(&folder.join(dialect.usage)).unwrap_or(0).saturating_sub(droppable),
-            ))
+            Some(
+                limit.saturating_sub(
+                    number_in(&folder.join(dialect.usage))
+                        .unwrap_or(0)
+                        .saturating_sub(droppable),
+                ),
+            )
         };
         let on_host = field_in(&self.meminfo, "MemAvailable:")?.saturating_mul(1024);
-        Some(self.cgroups.iter().filter_map(in_cgroup).fold(on_host, u64::min))
+        Some(
+            self.cgroups
+                .iter()
+                .filter_map(in_cgroup)
+                .fold(on_host, u64::min),
+        )
     }
 }
 
@@ -82,8 +104,12 @@ mod tests {
 
     fn available(files: &[(&str, &str)]) -> Option<u64> {
         let root = tempfile::tempdir().unwrap();
-        for (path, text) in
-            [("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n")].iter().chain(files)
+        for (path, text) in [(
+            "proc/meminfo",
+            "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n",
+        )]
+        .iter()
+        .chain(files)
         {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), text).unwrap();
@@ -99,7 +125,10 @@ mod tests {
             ("sys/fs/cgroup/pods/memory.max", "9000\n"),
             ("sys/fs/cgroup/pods/memory.high", "7000\n"),
             ("sys/fs/cgroup/pods/memory.current", "3000\n"),
-            ("sys/fs/cgroup/pods/memory.stat", "active_file 9\ninactive_file 500\n"),
+            (
+                "sys/fs/cgroup/pods/memory.stat",
+                "active_file 9\ninactive_file 500\n",
+            ),
         ];
         assert_eq!(available(&files), Some(4500));
     }

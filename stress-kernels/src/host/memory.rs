@@ -40,8 +40,10 @@ impl Pressure {
             && checked.elapsed() >= PRESSURE_INTERVAL
         {
             *checked = Instant::now();
-            self.felt
-                .fetch_or(self.limits.available().is_none_or(|left| left < self.floor), Ordering::Relaxed);
+            self.felt.fetch_or(
+                self.limits.available().is_none_or(|left| left < self.floor),
+                Ordering::Relaxed,
+            );
         }
         if self.felt.load(Ordering::Relaxed) {
             return Err(Ending::new(
@@ -82,10 +84,11 @@ impl<'a> HostMemory<'a> {
         supervisor: &'a dyn Supervisor,
     ) -> Result<Self, Ending> {
         let limits = MemoryLimits::of_this_process();
-        let (free_bytes, total_bytes) = limits.available().zip(limits.total()).ok_or_else(|| {
-            Ending::new(ending::Kind::Setup, "/proc/meminfo cannot be read")
-                .with_remedy("Mount /proc for the agent.")
-        })?;
+        let (free_bytes, total_bytes) =
+            limits.available().zip(limits.total()).ok_or_else(|| {
+                Ending::new(ending::Kind::Setup, "/proc/meminfo cannot be read")
+                    .with_remedy("Mount /proc for the agent.")
+            })?;
         let headroom_bytes = (free_bytes / 5).max(SMALLEST_HEADROOM);
         let pressure = Pressure {
             limits,
@@ -103,12 +106,20 @@ impl<'a> HostMemory<'a> {
         let too_little = || {
             Ending::new(
                 ending::Kind::Setup,
-                format!("only {} of host memory is available", text::bytes(free_bytes)),
+                format!(
+                    "only {} of host memory is available",
+                    text::bytes(free_bytes)
+                ),
             )
             .with_remedy("Give the agent at least 256 MiB, or test GPUs alone with --devices gpu.")
         };
-        let share = (most as usize).checked_div(threads).ok_or_else(too_little)? / PIECE_BYTES * PIECE_BYTES;
-        let until = supervisor.elapsed() + Duration::from_millis(stress.budget_ms) / BUDGET_SHARE_FOR_TAKING;
+        let share = (most as usize)
+            .checked_div(threads)
+            .ok_or_else(too_little)?
+            / PIECE_BYTES
+            * PIECE_BYTES;
+        let until = supervisor.elapsed()
+            + Duration::from_millis(stress.budget_ms) / BUDGET_SHARE_FOR_TAKING;
         let spread = (0..threads).map(|thread| (cores.ids[thread * cores.ids.len() / threads], ()));
         // A round lasts as long as its largest region, so a thread that is behind at the end catches up.
         let largest = AtomicU64::new(0);
@@ -126,7 +137,11 @@ impl<'a> HostMemory<'a> {
                 bytes += PIECE_BYTES as u64;
                 supervisor.alive();
             }
-            Ok(Region { core, map, words: 0..bytes / 8 })
+            Ok(Region {
+                core,
+                map,
+                words: 0..bytes / 8,
+            })
         })?;
 
         let (mut regions, mut words) = (taken.into_iter().collect::<Result<Vec<_>, Ending>>()?, 0);
@@ -144,29 +159,43 @@ impl<'a> HostMemory<'a> {
             code_path,
             empty_launch_ns: None,
         };
-        Ok(Self { coverage, pressure, regions, code, supervisor })
+        Ok(Self {
+            coverage,
+            pressure,
+            regions,
+            code,
+            supervisor,
+        })
     }
 
     /// Every thread runs the whole test on its own region, with its own planted error.
     pub fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Vec<Round>, Ending> {
         let (code, pressure, supervisor) = (self.code, &self.pressure, self.supervisor);
-        let rounds =
-            cores::together(self.regions.iter_mut().map(|region| (region.core, region)), |_, region| {
+        let rounds = cores::together(
+            self.regions.iter_mut().map(|region| (region.core, region)),
+            |_, region| {
                 let plan = march::plan(test, region.words.clone(), CACHE_BYTES, seed, number);
                 march::run(
-                    &mut Sweeper { region, code, pressure, supervisor, ledger: Ledger::default() },
+                    &mut Sweeper {
+                        region,
+                        code,
+                        pressure,
+                        supervisor,
+                        ledger: Ledger::default(),
+                    },
                     &plan,
                     seed,
                 )
-            })?;
+            },
+        )?;
         rounds.into_iter().collect()
     }
 }
 
 /// Address space only. Strict overcommit or `ulimit -v` may allow less than is free.
 fn reserve(bytes: usize) -> Option<MmapMut> {
-    let sizes =
-        std::iter::successors(Some(bytes), |bytes| Some(bytes / 2)).take_while(|&bytes| bytes >= PIECE_BYTES);
+    let sizes = std::iter::successors(Some(bytes), |bytes| Some(bytes / 2))
+        .take_while(|&bytes| bytes >= PIECE_BYTES);
     let map = sizes
         .map(|bytes| bytes / PIECE_BYTES * PIECE_BYTES)
         .find_map(|bytes| MmapMut::map_anon(bytes).ok())?;
@@ -185,11 +214,17 @@ struct Sweeper<'a> {
 
 impl Memory for Sweeper<'_> {
     fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
-        let (unit, origin, ledger) = (self.region.core as u32, self.region.words.start, &mut self.ledger);
+        let (unit, origin, ledger) = (
+            self.region.core as u32,
+            self.region.words.start,
+            &mut self.ledger,
+        );
         let cells = &mut self.region.cells()
             [(sweep.words.start - origin) as usize..(sweep.words.end - origin) as usize];
-        let mut pieces: Vec<_> =
-            (sweep.words.start..).step_by(PIECE_BYTES / 8).zip(cells.chunks_mut(PIECE_BYTES / 8)).collect();
+        let mut pieces: Vec<_> = (sweep.words.start..)
+            .step_by(PIECE_BYTES / 8)
+            .zip(cells.chunks_mut(PIECE_BYTES / 8))
+            .collect();
         if sweep.descending {
             pieces.reverse();
         }
@@ -202,7 +237,12 @@ impl Memory for Sweeper<'_> {
                 &mut |word, expected, got| {
                     ledger.wrong += 1;
                     if ledger.samples.len() < MAX_SAMPLES {
-                        ledger.samples.push(BadWord { word, expected, got, unit });
+                        ledger.samples.push(BadWord {
+                            word,
+                            expected,
+                            got,
+                            unit,
+                        });
                     }
                 },
             );

@@ -36,8 +36,14 @@ impl<'a> HostRig<'a> {
         let (cores, code) = (Cores::find()?, Code::best());
         compute::self_check(&cores, code)?;
         let sweeps = stress.tests.iter().any(|plan| plan.test().sweeps_memory());
-        let memory = sweeps.then(|| HostMemory::take(stress, &cores, code, supervisor)).transpose()?;
-        Ok(Self { cores, code, memory })
+        let memory = sweeps
+            .then(|| HostMemory::take(stress, &cores, code, supervisor))
+            .transpose()?;
+        Ok(Self {
+            cores,
+            code,
+            memory,
+        })
     }
 }
 
@@ -48,17 +54,23 @@ impl Rig for HostRig<'_> {
             code_path: self.code.name().into(),
             ..Coverage::default()
         };
-        self.memory.as_ref().map_or_else(cores_only, |memory| memory.coverage.clone())
+        self.memory
+            .as_ref()
+            .map_or_else(cores_only, |memory| memory.coverage.clone())
     }
 
     fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Round, Ending> {
-        self.memory.iter().try_for_each(|memory| memory.pressure.check())?;
+        self.memory
+            .iter()
+            .try_for_each(|memory| memory.pressure.check())?;
         let began = Instant::now();
         let parts = match (test, &mut self.memory) {
             (_, Some(memory)) if test.sweeps_memory() => memory.round(test, seed, number),
             (Test::Matmul, _) => compute::matmul(&self.cores, self.code, seed),
             (Test::Vote, _) => compute::vote(&self.cores, self.code, seed),
-            _ => Err(unproven("this agent does not know one of the tests; upgrade it")),
+            _ => Err(unproven(
+                "this agent does not know one of the tests; upgrade it",
+            )),
         }?;
         let mut round = Round::default();
         parts.into_iter().for_each(|part| round.merge(part));

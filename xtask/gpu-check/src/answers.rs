@@ -34,8 +34,13 @@ pub fn watch(longest: Duration) -> anyhow::Result<()> {
     let (nvml, began) = (Nvml::init()?, Instant::now());
     while began.elapsed() < longest {
         for index in 0..nvml.device_count()? {
-            let reading = nvml.device_by_index(index).and_then(|device| nvml::read(&device));
-            println!("{:.1} s, card {index}: {reading:?}", began.elapsed().as_secs_f64());
+            let reading = nvml
+                .device_by_index(index)
+                .and_then(|device| nvml::read(&device));
+            println!(
+                "{:.1} s, card {index}: {reading:?}",
+                began.elapsed().as_secs_f64()
+            );
         }
         std::thread::sleep(READING_INTERVAL);
     }
@@ -89,10 +94,20 @@ fn cuda() -> Value {
         let attribute = |device, which: u32| {
             let mut value = 0;
             let error = get(&mut value, which, device);
-            (which.to_string(), if error == 0 { json!(value) } else { json!({"error": error}) })
+            (
+                which.to_string(),
+                if error == 0 {
+                    json!(value)
+                } else {
+                    json!({"error": error})
+                },
+            )
         };
-        let devices =
-            (0..count).map(|device| ATTRIBUTES.map(|which| attribute(device, which)).collect::<Map<_, _>>());
+        let devices = (0..count).map(|device| {
+            ATTRIBUTES
+                .map(|which| attribute(device, which))
+                .collect::<Map<_, _>>()
+        });
         json!({"init": status, "attributes": devices.collect::<Value>()})
     }
 }

@@ -18,7 +18,12 @@ struct Goal {
 }
 
 const fn of_copy(test: &'static str) -> Goal {
-    Goal { test, yardstick: "a copy", key: "copy_gb_per_s", percent: Some(90.0) }
+    Goal {
+        test,
+        yardstick: "a copy",
+        key: "copy_gb_per_s",
+        percent: Some(90.0),
+    }
 }
 
 const GOALS: [Goal; 8] = [
@@ -27,9 +32,24 @@ const GOALS: [Goal; 8] = [
     of_copy("address"),
     of_copy("walking"),
     of_copy("random"),
-    Goal { test: "matmul", yardstick: "cuBLAS", key: "sgemm_gflop_per_s", percent: None },
-    Goal { test: "tensor-fp16", yardstick: "cuBLAS", key: "fp16_gflop_per_s", percent: Some(60.0) },
-    Goal { test: "cublas", yardstick: "cuBLAS unchecked", key: "fp16_gflop_per_s", percent: Some(90.0) },
+    Goal {
+        test: "matmul",
+        yardstick: "cuBLAS",
+        key: "sgemm_gflop_per_s",
+        percent: None,
+    },
+    Goal {
+        test: "tensor-fp16",
+        yardstick: "cuBLAS",
+        key: "fp16_gflop_per_s",
+        percent: Some(60.0),
+    },
+    Goal {
+        test: "cublas",
+        yardstick: "cuBLAS unchecked",
+        key: "fp16_gflop_per_s",
+        percent: Some(90.0),
+    },
 ];
 
 pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
@@ -48,7 +68,9 @@ pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
         summary.skip("the power while heating", "the card gave none");
         return Ok(());
     };
-    let heater = telemetry.and_then(|all| all.heater.as_deref()).unwrap_or("its heater");
+    let heater = telemetry
+        .and_then(|all| all.heater.as_deref())
+        .unwrap_or("its heater");
     let claim = format!(
         "{heater} held a mean of {percent}% of {limit} W while heating; the goal is {POWER_GOAL_PERCENT}%"
     );
@@ -56,30 +78,58 @@ pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
 }
 
 pub fn planted_errors(summary: &mut Summary, test: &TestResult) -> Result<()> {
-    let rate = test.gb_per_s.map(|rate| (rate, "GB/s")).or(test.gflop_per_s.map(|rate| (rate, "GFLOP/s")));
-    let speed = rate.map(|(rate, unit)| format!("; {rate:.0} {unit}")).unwrap_or_default();
-    let claim =
-        format!("{:14} caught {} of {} planted errors{speed}", test.name, test.planted_caught, test.planted);
-    summary.judge(test.planted > 0 && test.planted_caught == test.planted, &claim)
+    let rate = test
+        .gb_per_s
+        .map(|rate| (rate, "GB/s"))
+        .or(test.gflop_per_s.map(|rate| (rate, "GFLOP/s")));
+    let speed = rate
+        .map(|(rate, unit)| format!("; {rate:.0} {unit}"))
+        .unwrap_or_default();
+    let claim = format!(
+        "{:14} caught {} of {} planted errors{speed}",
+        test.name, test.planted_caught, test.planted
+    );
+    summary.judge(
+        test.planted > 0 && test.planted_caught == test.planted,
+        &claim,
+    )
 }
 
 pub fn speeds(summary: &mut Summary, card: &Device, yardsticks: &Value) -> Result<()> {
-    for Goal { test, yardstick, key, percent: goal } in GOALS {
-        let result = card.tests.iter().find(|it| it.role == Role::First && it.name == test);
+    for Goal {
+        test,
+        yardstick,
+        key,
+        percent: goal,
+    } in GOALS
+    {
+        let result = card
+            .tests
+            .iter()
+            .find(|it| it.role == Role::First && it.name == test);
         let Some(rate) = result.and_then(|it| it.gb_per_s.or(it.gflop_per_s)) else {
-            summary.skip(&format!("the speed of {test}"), "that test did not run on this card");
+            summary.skip(
+                &format!("the speed of {test}"),
+                "that test did not run on this card",
+            );
             continue;
         };
         let Some(ceiling) = yardsticks[key].as_f64() else {
-            let problem = yardsticks["cublas_problem"].as_str().unwrap_or("it gave no figure");
-            summary
-                .skip(&format!("the speed of {test}"), &format!("{yardstick} was not measured: {problem}"));
+            let problem = yardsticks["cublas_problem"]
+                .as_str()
+                .unwrap_or("it gave no figure");
+            summary.skip(
+                &format!("the speed of {test}"),
+                &format!("{yardstick} was not measured: {problem}"),
+            );
             continue;
         };
         let percent = 100.0 * rate / ceiling;
         let claim = format!("{test:14} runs at {percent:.0}% of the {ceiling:.0} of {yardstick}");
         match goal {
-            Some(goal) => summary.goal(percent >= goal, &format!("{claim}; the goal is {goal}%"))?,
+            Some(goal) => {
+                summary.goal(percent >= goal, &format!("{claim}; the goal is {goal}%"))?
+            }
             None => summary.remark(&claim)?,
         }
     }

@@ -47,14 +47,37 @@ pub fn run_each_once(uuid: String) -> Result<()> {
     };
     // The heater and the pulses run the other tests' kernels, and cuBLAS's are not ours to check.
     let has_own_kernels = |test: &Test| ![Test::Heat, Test::Pulse, Test::Cublas].contains(test);
-    let tests = Test::all().filter(has_own_kernels).filter(|test| test.applies_to(&gpu));
-    let tests = tests.map(|test| TestPlan { test: test.into(), min_rounds: 1, first_round: 0 }).collect();
+    let tests = Test::all()
+        .filter(has_own_kernels)
+        .filter(|test| test.applies_to(&gpu));
+    let tests = tests
+        .map(|test| TestPlan {
+            test: test.into(),
+            min_rounds: 1,
+            first_round: 0,
+        })
+        .collect();
     // A second try leaves cuBLAS out, which on some cards would also do the test of fp8.
-    let stress =
-        Stress { second_try: true, gpu: Some(gpu), tests, memory_bytes: MEMORY_BYTES, ..Stress::default() };
-    let counter = Counter { began: Instant::now(), wrong: AtomicU64::new(0) };
+    let stress = Stress {
+        second_try: true,
+        gpu: Some(gpu),
+        tests,
+        memory_bytes: MEMORY_BYTES,
+        ..Stress::default()
+    };
+    let counter = Counter {
+        began: Instant::now(),
+        wrong: AtomicU64::new(0),
+    };
     let ending = stress_kernels::run(&stress, 1, &counter);
-    ensure!(ending.kind() == ending::Kind::Completed, "{}", ending.detail);
-    ensure!(counter.wrong.into_inner() == 0, "the kernels gave wrong values");
+    ensure!(
+        ending.kind() == ending::Kind::Completed,
+        "{}",
+        ending.detail
+    );
+    ensure!(
+        counter.wrong.into_inner() == 0,
+        "the kernels gave wrong values"
+    );
     Ok(())
 }

@@ -38,7 +38,12 @@ pub struct Ran {
 impl Runner {
     pub fn new() -> io::Result<Self> {
         let own_program = std::env::current_exe()?;
-        Ok(Self { own_program, library_path: None, folder: tempfile::tempdir()?, began: Instant::now() })
+        Ok(Self {
+            own_program,
+            library_path: None,
+            folder: tempfile::tempdir()?,
+            began: Instant::now(),
+        })
     }
 
     pub fn spent(&self) -> Duration {
@@ -62,7 +67,11 @@ impl Runner {
         command.stdin(Stdio::null());
         command.stdout(File::create(&path)?);
         command.stderr(File::create(path.with_extension("log"))?);
-        command.envs(self.library_path.iter().map(|folders| ("LD_LIBRARY_PATH", folders)));
+        command.envs(
+            self.library_path
+                .iter()
+                .map(|folders| ("LD_LIBRARY_PATH", folders)),
+        );
         command.process_group(0).spawn()
     }
 
@@ -78,13 +87,17 @@ impl Runner {
 
     pub fn run(&self, name: &str, command: Command, limit: Duration) -> io::Result<Ran> {
         if self.time_left().is_zero() {
-            return Ok(Ran { out_of_time: true, ..Ran::default() });
+            return Ok(Ran {
+                out_of_time: true,
+                ..Ran::default()
+            });
         }
         let mut child = self.start(name, command)?;
         let status = child.wait_timeout(limit.min(self.time_left()))?;
         Self::stop(child)?;
         let path = self.folder.path().join(name);
-        let text = |path: &Path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let text =
+            |path: &Path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Ok(Ran {
             succeeded: status.is_some_and(|status| status.success()),
             out_of_time: status.is_none(),
@@ -95,7 +108,8 @@ impl Runner {
 
     /// Writes all that the steps have printed so far.
     pub fn archive(&self, path: &Path) -> io::Result<()> {
-        let mut archive = tar::Builder::new(GzEncoder::new(File::create(path)?, Compression::default()));
+        let mut archive =
+            tar::Builder::new(GzEncoder::new(File::create(path)?, Compression::default()));
         archive.append_dir_all("details", self.folder.path())?;
         archive.into_inner()?.finish().map(drop)
     }

@@ -11,14 +11,24 @@ use crate::summary::Summary;
 const TOOLS: [&str; 4] = ["memcheck", "racecheck", "initcheck", "synccheck"];
 const PROGRAMS: [&str; 2] = ["compute-sanitizer", "/usr/local/cuda/bin/compute-sanitizer"];
 /// It counts these among its errors, although it looked at nothing.
-const REFUSALS: [&str; 2] = ["Device not supported", "terminated before first instrumented API call"];
+const REFUSALS: [&str; 2] = [
+    "Device not supported",
+    "terminated before first instrumented API call",
+];
 
 /// `None` if it is not installed.
 fn run_under(runner: &Runner, tool: &str, name: &str, uuid: &str) -> Result<Option<Ran>> {
     for program in PROGRAMS {
         let mut command = Command::new(program);
         // Taking memory until none is left makes failed calls, which are no errors here.
-        command.args(["--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]);
+        command.args([
+            "--tool",
+            tool,
+            "--error-exitcode",
+            "86",
+            "--report-api-errors",
+            "no",
+        ]);
         command.arg(&runner.own_program).args(["kernels", uuid]);
         match runner.run(&format!("{name}-{tool}.txt"), command, BRIEF_STEP) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -30,10 +40,15 @@ fn run_under(runner: &Runner, tool: &str, name: &str, uuid: &str) -> Result<Opti
 
 fn why_nothing_was_checked(ran: &Ran) -> Option<String> {
     let output = format!("{}{}", ran.stdout, ran.stderr);
-    match REFUSALS.into_iter().find(|refusal| output.contains(refusal)) {
+    match REFUSALS
+        .into_iter()
+        .find(|refusal| output.contains(refusal))
+    {
         Some(refusal) => Some(format!("it said \"{refusal}\"")),
         // Each of its reports has a backtrace.
-        None if ran.out_of_time && !output.contains("backtrace") => Some("it ran out of time".into()),
+        None if ran.out_of_time && !output.contains("backtrace") => {
+            Some("it ran out of time".into())
+        }
         None if ran.succeeded && !output.contains("SUMMARY: ") => Some("it gave no summary".into()),
         None => None,
     }
@@ -42,7 +57,10 @@ fn why_nothing_was_checked(ran: &Ran) -> Option<String> {
 pub fn check(runner: &Runner, summary: &mut Summary, name: &str, uuid: &str) -> Result<()> {
     for tool in TOOLS {
         let Some(ran) = run_under(runner, tool, name, uuid)? else {
-            summary.skip("the kernels under compute-sanitizer", "that is not installed");
+            summary.skip(
+                "the kernels under compute-sanitizer",
+                "that is not installed",
+            );
             return Ok(());
         };
         let what = format!("compute-sanitizer's {tool}");

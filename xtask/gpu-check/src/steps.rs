@@ -24,9 +24,15 @@ struct Check {
 pub fn check(out: &Path, suite: &str, seconds: u64) -> Result<bool> {
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     let summary = Summary::new(File::create(out.join("summary.txt"))?);
-    let mut check = Check { runner: Runner::new()?, summary, archive: out.join("details.tar.gz") };
+    let mut check = Check {
+        runner: Runner::new()?,
+        summary,
+        archive: out.join("details.tar.gz"),
+    };
     if let Err(error) = check.all_steps(suite, seconds) {
-        check.summary.judge(false, &format!("the check stopped: {error:#}"))?;
+        check
+            .summary
+            .judge(false, &format!("the check stopped: {error:#}"))?;
     }
     check.runner.archive(&check.archive)?;
     let took = check.runner.spent().as_secs();
@@ -41,8 +47,12 @@ impl Check {
         self.find_wheels()?;
         self.save_answers("driver-answers-before.json")?;
 
-        self.summary.say(&format!("Running the {suite} suite on every card, for {seconds} s"))?;
-        let watcher = self.runner.start("readings-under-load.txt", self.runner.own_step(&["watch"]))?;
+        self.summary.say(&format!(
+            "Running the {suite} suite on every card, for {seconds} s"
+        ))?;
+        let watcher = self
+            .runner
+            .start("readings-under-load.txt", self.runner.own_step(&["watch"]))?;
         let report = self.burn_in("burn-in.json", &format!("--suite={suite}"), seconds);
         Runner::stop(watcher)?;
         let report = report?;
@@ -50,8 +60,10 @@ impl Check {
         // What matters most is safe now, even if the check is killed.
         self.runner.archive(&self.archive)?;
 
-        self.summary.judge(!report.devices.is_empty(), "a GPU was found")?;
-        self.summary.remark(&format!("not tested: {}", report.not_tested.join("; ")))?;
+        self.summary
+            .judge(!report.devices.is_empty(), "a GPU was found")?;
+        self.summary
+            .remark(&format!("not tested: {}", report.not_tested.join("; ")))?;
         let mut measured = Vec::new();
         for card in &report.devices {
             self.card(card)?;
@@ -62,14 +74,19 @@ impl Check {
                 self.ceilings_and_sanitizer(card, uuid)?;
             }
         }
-        if measured.is_empty() { Ok(()) } else { self.special_alone(3 * seconds) }
+        if measured.is_empty() {
+            Ok(())
+        } else {
+            self.special_alone(3 * seconds)
+        }
     }
 
     /// They come after the folders that the loader was given already.
     fn find_wheels(&mut self) -> Result<()> {
         let wheels = wheels::cublas_folders(&self.runner);
         for folder in &wheels {
-            self.summary.say(&format!("Looking for cuBLAS in {} too", folder.display()))?;
+            self.summary
+                .say(&format!("Looking for cuBLAS in {} too", folder.display()))?;
         }
         let given = std::env::var_os("LD_LIBRARY_PATH");
         let folders = given.iter().flat_map(std::env::split_paths).chain(wheels);
@@ -78,38 +95,60 @@ impl Check {
     }
 
     fn save_answers(&mut self, name: &str) -> Result<()> {
-        let ran = self.runner.run(name, self.runner.own_step(&["answers"]), BRIEF_STEP)?;
-        self.summary.judge(ran.succeeded, &format!("the answers of the driver and NVML are saved as {name}"))
+        let ran = self
+            .runner
+            .run(name, self.runner.own_step(&["answers"]), BRIEF_STEP)?;
+        self.summary.judge(
+            ran.succeeded,
+            &format!("the answers of the driver and NVML are saved as {name}"),
+        )
     }
 
     /// Any finding fails the check.
     fn burn_in(&mut self, name: &str, tests: &str, seconds: u64) -> Result<Report> {
         let store = tempfile::tempdir()?;
         let mut command = Command::new(self.runner.own_program.with_file_name("fleetctl"));
-        command.args(["burn-in", "--nodes=all", "--devices=gpu", "--format=json", tests]);
+        command.args([
+            "burn-in",
+            "--nodes=all",
+            "--devices=gpu",
+            "--format=json",
+            tests,
+        ]);
         command.arg(format!("--duration={seconds}s"));
         command.arg("--data-dir").arg(store.path());
         command.env_remove("FLEETCTL_COORDINATOR");
         let limit = Duration::from_secs(2 * seconds + 100);
-        let ran = self.runner.run(name, command, limit).context("fleetctl must lie beside gpu-check")?;
+        let ran = self
+            .runner
+            .run(name, command, limit)
+            .context("fleetctl must lie beside gpu-check")?;
         let report: Report = serde_json::from_str(&ran.stdout)
             .with_context(|| format!("the burn-in gave no report: {}", ran.stderr))?;
 
         if report.simulated && !self.summary.simulated {
             self.summary.simulated = true;
-            self.summary.say("SIMULATED: the figures below are a model's, and none is a GPU's.")?;
+            self.summary
+                .say("SIMULATED: the figures below are a model's, and none is a GPU's.")?;
         }
         for finding in &report.findings {
-            self.summary
-                .judge(false, &format!("{}: {} {}", finding.code, finding.summary, finding.next_step))?;
+            self.summary.judge(
+                false,
+                &format!(
+                    "{}: {} {}",
+                    finding.code, finding.summary, finding.next_step
+                ),
+            )?;
         }
         Ok(report)
     }
 
     fn card(&mut self, card: &Device) -> Result<()> {
         let model = card.model.as_deref().unwrap_or("unknown");
-        self.summary
-            .judge(card.verdict == Verdict::Pass, &format!("{} ({model}): {}", card.id, card.verdict))?;
+        self.summary.judge(
+            card.verdict == Verdict::Pass,
+            &format!("{} ({model}): {}", card.id, card.verdict),
+        )?;
         goals::load(&mut self.summary, card)?;
         let mut tests = card.tests.iter().filter(|test| test.role == Role::First);
         tests.try_for_each(|test| goals::planted_errors(&mut self.summary, test))
@@ -118,9 +157,16 @@ impl Check {
     fn ceilings_and_sanitizer(&mut self, card: &Device, uuid: &str) -> Result<()> {
         let name = card.id.replace('/', "-");
         let step = self.runner.own_step(&["yardsticks", uuid]);
-        let ran = self.runner.run(&format!("{name}-yardsticks.json"), step, BRIEF_STEP)?;
-        self.summary.judge(ran.succeeded, "the card's own ceilings were measured")?;
-        goals::speeds(&mut self.summary, card, &serde_json::from_str(&ran.stdout).unwrap_or_default())?;
+        let ran = self
+            .runner
+            .run(&format!("{name}-yardsticks.json"), step, BRIEF_STEP)?;
+        self.summary
+            .judge(ran.succeeded, "the card's own ceilings were measured")?;
+        goals::speeds(
+            &mut self.summary,
+            card,
+            &serde_json::from_str(&ran.stdout).unwrap_or_default(),
+        )?;
 
         // If this fails, a sanitizer's refusal is not all that is wrong.
         let ran = self.runner.run(
@@ -128,22 +174,37 @@ impl Check {
             self.runner.own_step(&["kernels", uuid]),
             BRIEF_STEP,
         )?;
-        self.summary.judge(ran.succeeded, "the kernels ran once more, on a little memory")?;
+        self.summary.judge(
+            ran.succeeded,
+            "the kernels ran once more, on a little memory",
+        )?;
         sanitizer::check(&self.runner, &mut self.summary, &name, uuid)
     }
 
     /// Its rounds are short, so a fault that shows once in 100,000 of them needs minutes.
     fn special_alone(&mut self, wanted_seconds: u64) -> Result<()> {
-        let seconds = wanted_seconds.min(self.runner.time_left().saturating_sub(BURN_IN_SLACK).as_secs());
+        let seconds = wanted_seconds.min(
+            self.runner
+                .time_left()
+                .saturating_sub(BURN_IN_SLACK)
+                .as_secs(),
+        );
         if seconds == 0 {
-            self.summary.skip("the special test alone", "no time was left");
+            self.summary
+                .skip("the special test alone", "no time was left");
             return Ok(());
         }
-        self.summary.say(&format!("Running the special test alone, for {seconds} s"))?;
+        self.summary
+            .say(&format!("Running the special test alone, for {seconds} s"))?;
         let report = self.burn_in("special.json", "--tests=special", seconds)?;
         for card in &report.devices {
-            self.summary.judge(card.verdict == Verdict::Pass, &format!("{}: {}", card.id, card.verdict))?;
-            card.tests.iter().try_for_each(|test| goals::planted_errors(&mut self.summary, test))?;
+            self.summary.judge(
+                card.verdict == Verdict::Pass,
+                &format!("{}: {}", card.id, card.verdict),
+            )?;
+            card.tests
+                .iter()
+                .try_for_each(|test| goals::planted_errors(&mut self.summary, test))?;
         }
         Ok(())
     }

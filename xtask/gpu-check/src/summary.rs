@@ -16,7 +16,12 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(file: File) -> Self {
-        Self { file, simulated: false, passed: true, not_checked: Vec::new() }
+        Self {
+            file,
+            simulated: false,
+            passed: true,
+            not_checked: Vec::new(),
+        }
     }
 
     pub fn say(&mut self, line: &str) -> Result<()> {
@@ -34,7 +39,11 @@ impl Summary {
     }
 
     pub fn goal(&mut self, met: bool, claim: &str) -> Result<()> {
-        if self.simulated { self.remark(claim) } else { self.judge(met, claim) }
+        if self.simulated {
+            self.remark(claim)
+        } else {
+            self.judge(met, claim)
+        }
     }
 
     /// It fails nothing, and is said at the end, where it is not missed.

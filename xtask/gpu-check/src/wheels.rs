@@ -12,8 +12,14 @@ const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cublas/lib"];
 pub fn cublas_folders(runner: &Runner) -> Vec<PathBuf> {
     let mut python = Command::new("python3");
     python.args(["-c", r"import sys; print(*sys.path, sep='\n')"]);
-    let package_folders = runner.run("python-path.txt", python, BRIEF_STEP).unwrap_or_default().stdout;
-    let candidates =
-        package_folders.lines().flat_map(|folder| WHEEL_FOLDERS.map(|below| Path::new(folder).join(below)));
-    candidates.filter(|folder| folder.is_absolute() && folder.is_dir()).collect()
+    let package_folders = runner
+        .run("python-path.txt", python, BRIEF_STEP)
+        .unwrap_or_default()
+        .stdout;
+    let candidates = package_folders
+        .lines()
+        .flat_map(|folder| WHEEL_FOLDERS.map(|below| Path::new(folder).join(below)));
+    candidates
+        .filter(|folder| folder.is_absolute() && folder.is_dir())
+        .collect()
 }

@@ -49,11 +49,16 @@ fn failed(ending: Ending) -> anyhow::Error {
 
 pub fn measure(uuid: &str) -> Result<Value> {
     let mut card = Card::open(uuid, || {}).map_err(failed)?;
-    let bytes = (card.free_and_total_bytes().map_err(failed)?.0 / 4).min(LARGEST_COPY_BYTES) / 512 * 512;
-    let (from, to) = (filled(&mut card, bytes as usize / 4)?, filled(&mut card, bytes as usize / 4)?);
+    let bytes =
+        (card.free_and_total_bytes().map_err(failed)?.0 / 4).min(LARGEST_COPY_BYTES) / 512 * 512;
+    let (from, to) = (
+        filled(&mut card, bytes as usize / 4)?,
+        filled(&mut card, bytes as usize / 4)?,
+    );
     // A copy reads and writes each byte, and the memory tests count both too.
-    let copy =
-        billions_a_second(&mut card, 2.0 * bytes as f64, |card| card.copy(to, from, bytes).map_err(failed))?;
+    let copy = billions_a_second(&mut card, 2.0 * bytes as f64, |card| {
+        card.copy(to, from, bytes).map_err(failed)
+    })?;
     Ok(match cublas(&mut card) {
         Ok((fp32, fp16)) => {
             json!({"copy_gb_per_s": copy, "sgemm_gflop_per_s": fp32, "fp16_gflop_per_s": fp16})
@@ -64,12 +69,17 @@ pub fn measure(uuid: &str) -> Result<Value> {
 
 /// Not zeros, which draw less power and so run faster.
 fn filled(card: &mut Card<'_>, floats: usize) -> Result<u64> {
-    let address =
-        card.allocate(4 * floats as u64).map_err(failed)?.context("the card has too little memory")?;
+    let address = card
+        .allocate(4 * floats as u64)
+        .map_err(failed)?
+        .context("the card has too little memory")?;
     // Each word is an ordinary number, as one fp32 and as two fp16.
-    let values: Vec<u32> =
-        (0..floats as u32).map(|index| index.wrapping_mul(0x9E37_79B1) & 0x83FF_83FF | 0x3C00_3C00).collect();
-    card.write(address, &values).map(|()| address).map_err(failed)
+    let values: Vec<u32> = (0..floats as u32)
+        .map(|index| index.wrapping_mul(0x9E37_79B1) & 0x83FF_83FF | 0x3C00_3C00)
+        .collect();
+    card.write(address, &values)
+        .map(|()| address)
+        .map_err(failed)
 }
 
 fn billions_a_second(
@@ -79,7 +89,8 @@ fn billions_a_second(
 ) -> Result<f64> {
     let began = Instant::now();
     loop {
-        card.timed(|card| Ok((0..REPEATS).try_for_each(|_| work(card)))).map_err(failed)??;
+        card.timed(|card| Ok((0..REPEATS).try_for_each(|_| work(card))))
+            .map_err(failed)??;
         let seconds = card.take_time().map_err(failed)?.as_secs_f64();
         if began.elapsed() >= SETTLING_TIME {
             return Ok(amount * f64::from(REPEATS) / seconds / 1e9);
@@ -90,7 +101,9 @@ fn billions_a_second(
 /// In fp32, and in fp16 where the card has that.
 fn cublas(card: &mut Card<'_>) -> Result<(f64, Option<f64>)> {
     let drivers_major = stress_kernels::gpu::cuda_version().map_err(failed)? / 1000;
-    let majors = CUBLAS_VERSIONS.into_iter().filter(|&major| major <= drivers_major);
+    let majors = CUBLAS_VERSIONS
+        .into_iter()
+        .filter(|&major| major <= drivers_major);
     let mut names = majors.flat_map(|major| {
         ["", "/usr/local/cuda/lib64/"].map(|folder| format!("{folder}libcublas.so.{major}"))
     });
@@ -101,17 +114,26 @@ fn cublas(card: &mut Card<'_>) -> Result<(f64, Option<f64>)> {
             .find_map(|name| Library::new(name).ok())
             .context("none that suits the driver is installed")?;
         let library = std::mem::ManuallyDrop::new(library);
-        let [a, b, c] = [filled(card, SIDE * SIDE)?, filled(card, SIDE * SIDE)?, filled(card, SIDE * SIDE)?];
+        let [a, b, c] = [
+            filled(card, SIDE * SIDE)?,
+            filled(card, SIDE * SIDE)?,
+            filled(card, SIDE * SIDE)?,
+        ];
         let status = library.get::<Create>("cublasCreate_v2")?(&mut handle);
         ensure!(status == 0, "cublasCreate gave {status}");
         // Otherwise its work would be on another stream than the timers.
         let status = library.get::<SetStream>("cublasSetStream_v2")?(handle, card.stream().cast());
         ensure!(status == 0, "cublasSetStream gave {status}");
         let sgemm = library.get::<Sgemm>("cublasSgemm_v2")?;
-        let (gemm, flops, half) =
-            (library.get::<GemmEx>("cublasGemmEx")?, 2.0 * (SIDE as f64).powi(3), CUDA_R_16F);
+        let (gemm, flops, half) = (
+            library.get::<GemmEx>("cublasGemmEx")?,
+            2.0 * (SIDE as f64).powi(3),
+            CUDA_R_16F,
+        );
         let fp32 = billions_a_second(card, flops, |_| {
-            let status = sgemm(handle, 0, 1, side, side, side, &1.0, a, side, b, side, &0.0, c, side);
+            let status = sgemm(
+                handle, 0, 1, side, side, side, &1.0, a, side, b, side, &0.0, c, side,
+            );
             ensure!(status == 0, "cublasSgemm gave {status}");
             Ok(())
         })?;

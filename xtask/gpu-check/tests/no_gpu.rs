@@ -10,6 +10,10 @@ fn a_machine_with_no_gpu_does_not_pass() {
         .envs(["LD_LIBRARY_PATH", "FLEETCTL_SYSFS"].map(|name| (name, folder.path())))
         .current_dir(&folder);
     let output = command.output().unwrap();
-    let summary = std::fs::read_to_string(folder.path().join("gpu-check-results/summary.txt")).unwrap();
-    assert!(!output.status.success() && summary.contains("FAIL a GPU was found"), "{summary}");
+    let summary =
+        std::fs::read_to_string(folder.path().join("gpu-check-results/summary.txt")).unwrap();
+    assert!(
+        !output.status.success() && summary.contains("FAIL a GPU was found"),
+        "{summary}"
+    );
 }

@@ -34,7 +34,9 @@ pub enum Planted {
 
 pub const NO_HARDWARE: [Planted; 7] = {
     use Planted::*;
-    [Nothing, UnevenJobs, BuggyJob, PinnedJob, SizeBug, BadDriver, BadRack]
+    [
+        Nothing, UnevenJobs, BuggyJob, PinnedJob, SizeBug, BadDriver, BadRack,
+    ]
 };
 
 #[derive(Clone, Copy)]
@@ -47,38 +49,71 @@ pub struct Shape {
 }
 
 /// As CSV. A node has four cards, and a planted cause fails half of the runs that it touches.
-pub fn table(seed: u64, planted: Planted, Shape { nodes, rows, gangs, background }: Shape) -> String {
+pub fn table(
+    seed: u64,
+    planted: Planted,
+    Shape {
+        nodes,
+        rows,
+        gangs,
+        background,
+    }: Shape,
+) -> String {
     let mut random = Rng::with_seed(seed);
-    let fleet: Vec<_> =
-        (0..nodes).map(|node| (MODELS[node as usize % MODELS.len()], random.u32(..3))).collect();
-    let (mut text, mut written) =
-        ("run,job,node,gpu,rack,model,arch,memory_mib,driver,temp_c,outcome,error\n".to_owned(), 0);
+    let fleet: Vec<_> = (0..nodes)
+        .map(|node| (MODELS[node as usize % MODELS.len()], random.u32(..3)))
+        .collect();
+    let (mut text, mut written) = (
+        "run,job,node,gpu,rack,model,arch,memory_mib,driver,temp_c,outcome,error\n".to_owned(),
+        0,
+    );
     for run in 0.. {
-        let (job, size) =
-            (random.u32(..10), if gangs && random.u8(..5) == 0 { 2 << random.u32(..3) } else { 1 });
+        let (job, size) = (
+            random.u32(..10),
+            if gangs && random.u8(..5) == 0 {
+                2 << random.u32(..3)
+            } else {
+                1
+            },
+        );
         let pinned = planted == Planted::PinnedJob && job == 0 && random.u8(..5) > 0;
         let first = if pinned { 5 } else { random.u32(..4 * nodes) } / size * size;
-        let cards: Vec<_> =
-            (first..first + size).map(|card| (card / 4 % nodes, card % 4, random.u32(55..92))).collect();
+        let cards: Vec<_> = (first..first + size)
+            .map(|card| (card / 4 % nodes, card % 4, random.u32(55..92)))
+            .collect();
         let any = |holds: &dyn Fn(u32, u32, u32) -> bool| {
-            cards.iter().any(|&(node, gpu, celsius)| holds(node, gpu, celsius))
+            cards
+                .iter()
+                .any(|&(node, gpu, celsius)| holds(node, gpu, celsius))
         };
         let on_bad_card = any(&|node, gpu, _| (node, gpu) == (1, 1));
         let extra = match planted {
             Planted::UnevenJobs => f64::from(job) / 45.0,
             Planted::BuggyJob | Planted::PinnedJob if job == 0 => 0.5,
-            Planted::SizeBug if job == 0 && any(&|node, _, _| fleet[node as usize].0.2 > 13_000) => 0.5,
+            Planted::SizeBug
+                if job == 0 && any(&|node, _, _| fleet[node as usize].0.2 > 13_000) =>
+            {
+                0.5
+            }
             Planted::BadDriver if any(&|node, _, _| fleet[node as usize].1 == 0) => 0.15,
             Planted::BadRack if any(&|node, _, _| node / 4 == 1) => 0.3,
             Planted::BadCard if on_bad_card => 0.5,
-            Planted::HotCard if any(&|node, gpu, celsius| (node, gpu) == (1, 1) && celsius >= 75) => 0.95,
+            Planted::HotCard
+                if any(&|node, gpu, celsius| (node, gpu) == (1, 1) && celsius >= 75) =>
+            {
+                0.95
+            }
             Planted::BadNode if any(&|node, _, _| node == 1) => 0.5,
             Planted::CardAndJob if on_bad_card || job == 0 => 0.5,
             Planted::ManyCards if any(&|node, gpu, _| (4 * node + gpu) % 200 == 5) => 0.5,
             _ => 0.0,
         };
         let failed = random.f64() < extra || cards.iter().any(|_| random.f64() < background);
-        let outcome = if failed { "fail,CUDA error: unspecified launch failure" } else { "pass," };
+        let outcome = if failed {
+            "fail,CUDA error: unspecified launch failure"
+        } else {
+            "pass,"
+        };
         for (node, gpu, celsius) in cards {
             let ((model, arch, mib), driver) = fleet[node as usize];
             writeln!(

@@ -9,7 +9,10 @@ use fleet_proto::{
 pub const SUSPECT: &str = "n1/gpu1";
 
 pub fn spec(suspect: Option<&str>) -> ReproduceSpec {
-    let job = Some(Job { command: vec!["job".into()], directory: "/".into() });
+    let job = Some(Job {
+        command: vec!["job".into()],
+        directory: "/".into(),
+    });
     ReproduceSpec {
         job,
         suspects: suspect.into_iter().map(Into::into).collect(),
@@ -30,7 +33,10 @@ fn node(number: u32, cards: u32) -> Inventory {
         memory_mib,
         ..Gpu::default()
     };
-    let driver = Some(Driver { version: "550.1".into(), ..Driver::default() });
+    let driver = Some(Driver {
+        version: "550.1".into(),
+        ..Driver::default()
+    });
     Inventory {
         node: format!("n{number}"),
         job_user: "user".into(),
@@ -46,19 +52,41 @@ pub fn experiment(
     [nodes, cards]: [u32; 2],
     chance: impl Fn(&Placement<'_>) -> f64,
 ) -> Report {
-    let (mut random, mut evidence) =
-        (fastrand::Rng::with_seed(seed), Evidence::new((1..=nodes).map(|number| node(number, cards))));
-    evidence.nodes.values_mut().for_each(|node| node.surveyed = true);
+    let (mut random, mut evidence) = (
+        fastrand::Rng::with_seed(seed),
+        Evidence::new((1..=nodes).map(|number| node(number, cards))),
+    );
+    evidence
+        .nodes
+        .values_mut()
+        .for_each(|node| node.surveyed = true);
     for number in 1..=spec.max_trials {
-        let Some(next) = Experiment::new(spec, &evidence).next(1, &|_| true).pop() else { break };
-        let (failed, task) =
-            (random.f64() < chance(&next), Task { id: number.to_string(), ..next.task(spec, number) });
+        let Some(next) = Experiment::new(spec, &evidence).next(1, &|_| true).pop() else {
+            break;
+        };
+        let (failed, task) = (
+            random.f64() < chance(&next),
+            Task {
+                id: number.to_string(),
+                ..next.task(spec, number)
+            },
+        );
         evidence.add_task(task.clone());
-        let end = JobEnd { exit_status: Some(failed.into()), ..JobEnd::default() };
-        for fact in [Fact::JobEnd(end), Fact::Ending(Ending::new(ending::Kind::Completed, ""))] {
+        let end = JobEnd {
+            exit_status: Some(failed.into()),
+            ..JobEnd::default()
+        };
+        for fact in [
+            Fact::JobEnd(end),
+            Fact::Ending(Ending::new(ending::Kind::Completed, "")),
+        ] {
             evidence.observe(
                 &task.node,
-                &Observation { task: task.id.clone(), fact: Some(fact), ..Observation::default() },
+                &Observation {
+                    task: task.id.clone(),
+                    fact: Some(fact),
+                    ..Observation::default()
+                },
             );
         }
     }

@@ -23,13 +23,21 @@ fn burn(uuid: &str, budget: Duration) -> Result<u32, Ending> {
     let [inputs, multiply] = card.load(PRODUCT, [c"matmul_inputs", c"matmul_product"])?;
     let [compare] = card.load(COMPARE, [c"compare"])?;
     let (quads, product_bytes) = (DEPTH * SIDE / 4, 4 * SIDE * SIDE);
-    let [a, b, scratch] =
-        [card.must_allocate(16 * quads)?, card.must_allocate(16 * quads)?, card.must_allocate(32)?];
+    let [a, b, scratch] = [
+        card.must_allocate(16 * quads)?,
+        card.must_allocate(16 * quads)?,
+        card.must_allocate(32)?,
+    ];
     let copies = card.free_and_total_bytes()?.0 * 9 / 10 / product_bytes;
     let (products, count) = (card.must_allocate(copies * product_bytes)?, scratch + 16);
     card.write(count, &[0_u32])?;
     for (seed, matrix) in [(1, a), (1 << 20, b)] {
-        card.launch(inputs, [quads as usize / THREADS as usize, 1], THREADS, &[matrix, quads, seed])?;
+        card.launch(
+            inputs,
+            [quads as usize / THREADS as usize, 1],
+            THREADS,
+            &[matrix, quads, seed],
+        )?;
     }
     let began = Instant::now();
     loop {
@@ -55,9 +63,15 @@ pub fn run(uuid: Option<&str>) -> Result<()> {
     }
     let (program, began, mut passed) = (std::env::current_exe()?, Instant::now(), true);
     let start = |uuid: &String| Command::new(&program).args(["baseline", uuid]).spawn();
-    for mut child in visible_uuids().map_err(failed)?.iter().map(start).collect::<Result<Vec<_>, _>>()? {
-        passed &=
-            child.wait_timeout(PATIENCE.saturating_sub(began.elapsed()))?.is_some_and(|it| it.success());
+    for mut child in visible_uuids()
+        .map_err(failed)?
+        .iter()
+        .map(start)
+        .collect::<Result<Vec<_>, _>>()?
+    {
+        passed &= child
+            .wait_timeout(PATIENCE.saturating_sub(began.elapsed()))?
+            .is_some_and(|it| it.success());
         child.kill().and_then(|()| child.wait())?;
     }
     ensure!(passed, "a card failed");

@@ -19,10 +19,15 @@ const LINK_TEST: Duration = Duration::from_secs(1);
 const BOOTING: Duration = Duration::from_millis(8);
 
 async fn serve(number: usize, dial: Dial, mut reconnect: watch::Receiver<()>) -> String {
-    let (inventory, bad) =
-        (fake_node::inventory(number, super::CARDS), super::bad_card(number).unwrap_or_default());
-    let (mut outbox, mut seen, mut due) =
-        (Outbox::new(format!("{:032x}", fastrand::u128(..)), &[]), HashSet::new(), BTreeMap::new());
+    let (inventory, bad) = (
+        fake_node::inventory(number, super::CARDS),
+        super::bad_card(number).unwrap_or_default(),
+    );
+    let (mut outbox, mut seen, mut due) = (
+        Outbox::new(format!("{:032x}", fastrand::u128(..)), &[]),
+        HashSet::new(),
+        BTreeMap::new(),
+    );
     loop {
         let ((events, mut heard), mut stream) = (mpsc::channel(16), None);
         let mut link = Box::pin(link::maintain(dial.clone(), events));
@@ -63,31 +68,48 @@ async fn serve(number: usize, dial: Dial, mut reconnect: watch::Receiver<()>) ->
 /// At each line on stdin, every node drops its connection and dials again. It ends with stdin.
 pub fn run(first: usize, count: usize, folder: &Path) -> Result<()> {
     let command = std::fs::read_to_string(folder.join("join-command"))?;
-    let [token, _, _, _, address, _, pin] = command.split_whitespace().collect::<Vec<_>>()[..] else {
+    let [token, _, _, _, address, _, pin] = command.split_whitespace().collect::<Vec<_>>()[..]
+    else {
         bail!("an unknown join command")
     };
     let invitation = Some((
         token.split_once('=').context("no token")?.1.to_owned(),
         pin.parse().map_err(anyhow::Error::msg)?,
     ));
-    let (addresses, (order, reconnect)) =
-        (address.parse::<fleet_proto::Addresses>().map_err(anyhow::Error::msg)?, watch::channel(()));
+    let (addresses, (order, reconnect)) = (
+        address
+            .parse::<fleet_proto::Addresses>()
+            .map_err(anyhow::Error::msg)?,
+        watch::channel(()),
+    );
     std::thread::spawn(move || {
-        std::io::stdin().lines().for_each(|_| order.send_replace(()));
+        std::io::stdin()
+            .lines()
+            .for_each(|_| order.send_replace(()));
         std::process::exit(0)
     });
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut nodes = JoinSet::new();
-        for number in first..first + count {
-            let (node, credentials) =
-                (fake_node::inventory(number, 0).node, folder.join(format!("keys/{number}")));
-            nodes.spawn(serve(
-                number,
-                Dial { addresses: addresses.clone(), node, credentials, invitation: invitation.clone() },
-                reconnect.clone(),
-            ));
-            sleep(BOOTING).await;
-        }
-        bail!("a node stopped: {:?}", nodes.join_next().await)
-    })
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            let mut nodes = JoinSet::new();
+            for number in first..first + count {
+                let (node, credentials) = (
+                    fake_node::inventory(number, 0).node,
+                    folder.join(format!("keys/{number}")),
+                );
+                nodes.spawn(serve(
+                    number,
+                    Dial {
+                        addresses: addresses.clone(),
+                        node,
+                        credentials,
+                        invitation: invitation.clone(),
+                    },
+                    reconnect.clone(),
+                ));
+                sleep(BOOTING).await;
+            }
+            bail!("a node stopped: {:?}", nodes.join_next().await)
+        })
 }

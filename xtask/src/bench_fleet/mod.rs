@@ -27,7 +27,10 @@ fn bad_card(node: usize) -> Option<String> {
 fn wait_for(what: &str, mut holds: impl FnMut() -> bool) -> Result<Duration> {
     let began = Instant::now();
     while !holds() {
-        ensure!(began.elapsed() < Duration::from_secs(600), "it never came to be that {what}");
+        ensure!(
+            began.elapsed() < Duration::from_secs(600),
+            "it never came to be that {what}"
+        );
         std::thread::sleep(Duration::from_millis(200));
     }
     Ok(began.elapsed())
@@ -47,11 +50,15 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
             .stdin(Stdio::piped());
         command
     };
-    let mut coordinator = fleetctl("coordinator --listen 127.0.0.1:0 --data-dir . --until-stdin-closes");
     let mut coordinator =
-        coordinator.stderr(File::create(folder.join("log"))?).stdout(Stdio::null()).spawn()?;
-    let logged =
-        |words: &str| fs::read_to_string(folder.join("log")).map_or(0, |log| log.matches(words).count());
+        fleetctl("coordinator --listen 127.0.0.1:0 --data-dir . --until-stdin-closes");
+    let mut coordinator = coordinator
+        .stderr(File::create(folder.join("log"))?)
+        .stdout(Stdio::null())
+        .spawn()?;
+    let logged = |words: &str| {
+        fs::read_to_string(folder.join("log")).map_or(0, |log| log.matches(words).count())
+    };
     wait_for("the coordinator listens", || logged("listening on") > 0)?;
     let generate = |first: usize| {
         let numbers = [first, NODES_A_GENERATOR.min(nodes - first)].map(|it| it.to_string());
@@ -62,8 +69,10 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
             .stdin(Stdio::piped())
             .spawn()
     };
-    let mut generators: Vec<Child> =
-        (0..nodes).step_by(NODES_A_GENERATOR).map(generate).collect::<Result<_, _>>()?;
+    let mut generators: Vec<Child> = (0..nodes)
+        .step_by(NODES_A_GENERATOR)
+        .map(generate)
+        .collect::<Result<_, _>>()?;
     let joining = wait_for("all have joined", || logged(" joined ") >= nodes)?;
 
     let (budget, stagger) = (BUDGET.as_secs(), BUDGET.as_millis() as usize / nodes);
@@ -79,35 +88,52 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
     while burn_in.try_wait()?.is_none() {
         if rejoining.is_none() && began.elapsed() > BUDGET {
             let before = logged(" joined ");
-            generators.iter_mut().flat_map(|it| &mut it.stdin).try_for_each(|it| writeln!(it))?;
-            rejoining = Some(wait_for("all are back", || logged(" joined ") >= before + nodes)?);
+            generators
+                .iter_mut()
+                .flat_map(|it| &mut it.stdin)
+                .try_for_each(|it| writeln!(it))?;
+            rejoining = Some(wait_for("all are back", || {
+                logged(" joined ") >= before + nodes
+            })?);
         }
         let asked = Instant::now();
-        ensure!(fleetctl("nodes").stdout(Stdio::null()).status()?.success(), "`fleetctl nodes` failed");
+        ensure!(
+            fleetctl("nodes").stdout(Stdio::null()).status()?.success(),
+            "`fleetctl nodes` failed"
+        );
         slowest = slowest.max(asked.elapsed());
         wait_timeout::ChildExt::wait_timeout(&mut burn_in, POLL)?;
     }
     let took = began.elapsed();
     drop(coordinator.stdin.take());
     let used = coordinator.wait4()?.rusage;
-    generators.iter_mut().try_for_each(|it| it.wait().map(drop))?;
+    generators
+        .iter_mut()
+        .try_for_each(|it| it.wait().map(drop))?;
 
     let report: Report =
-        serde_json::from_reader(BufReader::new(File::open(folder.join("report"))?)).context("no report")?;
+        serde_json::from_reader(BufReader::new(File::open(folder.join("report"))?))
+            .context("no report")?;
     let unwell: Vec<_> = report
         .devices
         .iter()
         .filter(|it| it.verdict != Verdict::Pass)
         .map(|it| (it.id.clone(), it.verdict))
         .collect();
-    let planted: Vec<_> = (0..nodes).filter_map(bad_card).map(|id| (id, Verdict::Fail)).collect();
+    let planted: Vec<_> = (0..nodes)
+        .filter_map(bad_card)
+        .map(|id| (id, Verdict::Fail))
+        .collect();
     ensure!(
         report.devices.len() == nodes * CARDS as usize && unwell == planted,
         "{} cards did not pass, of which {} are bad",
         unwell.len(),
         planted.len()
     );
-    let (cpu, mib) = ((used.utime + used.stime).as_secs_f64(), used.maxrss as f64 / f64::from(1 << 20));
+    let (cpu, mib) = (
+        (used.utime + used.stime).as_secs_f64(),
+        used.maxrss as f64 / f64::from(1 << 20),
+    );
     println!(
         "{nodes} nodes: {cpu:.1} s of CPU, {mib:.0} MiB at most, and a store of {} MiB. They joined in {joining:.0?} and came back in {:.0?}. \
          The burn-in took {took:.0?}, with {} links, and failed the {} bad cards alone. `fleetctl nodes` took up to {slowest:.1?}.",
@@ -127,7 +153,10 @@ pub fn run() -> Result<()> {
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: files.maximum, ..files },
+        rustix::process::Rlimit {
+            current: files.maximum,
+            ..files
+        },
     )?;
     let (large, small) = (measure(10_000)?, measure(1000)?);
     let [cpu, memory] = [0, 1].map(|figure| large[figure] / small[figure]);

@@ -61,9 +61,14 @@ struct World {
 
 impl World {
     async fn new(nodes: usize, limits: Vec<Limit>) -> Self {
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let folder = tempfile::tempdir_in("/dev/shm")
+            .or_else(|_| tempfile::tempdir())
+            .unwrap();
         let (settings, now) = (
-            Settings { limits, ..Settings::plain(Database::in_folder(folder.path()), Mode::Standing) },
+            Settings {
+                limits,
+                ..Settings::plain(Database::in_folder(folder.path()), Mode::Standing)
+            },
             Instant::now(),
         );
         let store = Store::open(&settings.database).await.unwrap();
@@ -79,8 +84,12 @@ impl World {
             safe: 0,
             backlog: 0,
         };
-        let (executor, nodes) =
-            (Executor::restore(store.clone(), &settings, now).await.unwrap(), (0..nodes).map(node).collect());
+        let (executor, nodes) = (
+            Executor::restore(store.clone(), &settings, now)
+                .await
+                .unwrap(),
+            (0..nodes).map(node).collect(),
+        );
         let mut world = Self {
             settings,
             store,
@@ -106,7 +115,11 @@ impl World {
     }
 
     async fn start(&mut self, nodes: &str) {
-        let tests = vec![TestPlan { test: Test::March.into(), min_rounds: 1, first_round: 0 }];
+        let tests = vec![TestPlan {
+            test: Test::March.into(),
+            min_rounds: 1,
+            first_round: 0,
+        }];
         let spec = BurnInSpec {
             nodes: nodes.into(),
             stagger_ms: self.stagger_ms,
@@ -116,7 +129,10 @@ impl World {
             ..BurnInSpec::default()
         };
         self.step(vec![Request::Start(
-            Box::new(StartRunRequest { spec: Some(spec.into()), ..Default::default() }),
+            Box::new(StartRunRequest {
+                spec: Some(spec.into()),
+                ..Default::default()
+            }),
             oneshot::channel().0,
         )])
         .await;
@@ -136,24 +152,46 @@ impl World {
         if node.wire.is_some() {
             return;
         }
-        let Some(Said::Hello(hello)) = node.outbox.hello(node.inventory.clone(), Vec::new()).message else {
+        let Some(Said::Hello(hello)) = node
+            .outbox
+            .hello(node.inventory.clone(), Vec::new())
+            .message
+        else {
             panic!("no hello")
         };
-        let (start_id, (orders, down), (reply, session)) =
-            (hello.start_id.clone(), mpsc::channel(4096), oneshot::channel());
+        let (start_id, (orders, down), (reply, session)) = (
+            hello.start_id.clone(),
+            mpsc::channel(4096),
+            oneshot::channel(),
+        );
         node.backlog = node.backlog.max(hello.backlog);
-        self.step(vec![Request::Join(Box::new(hello), orders, reply)]).await;
-        self.nodes[number].wire =
-            Some(Wire { start_id, session: session.await.unwrap().unwrap(), up: VecDeque::new(), down });
+        self.step(vec![Request::Join(Box::new(hello), orders, reply)])
+            .await;
+        self.nodes[number].wire = Some(Wire {
+            start_id,
+            session: session.await.unwrap().unwrap(),
+            up: VecDeque::new(),
+            down,
+        });
     }
 
     /// `kept` of the events on their way still arrive, some time.
     async fn cut(&mut self, number: usize, kept: usize, silent: bool) {
         let node = &mut self.nodes[number];
         let Some(wire) = node.wire.take() else { return };
-        node.strays.extend(wire.up.into_iter().take(kept).map(|event| (wire.start_id.clone(), event)));
+        node.strays.extend(
+            wire.up
+                .into_iter()
+                .take(kept)
+                .map(|event| (wire.start_id.clone(), event)),
+        );
         let node = node.inventory.node.clone();
-        self.step(vec![Request::Leave { node, session: wire.session, silent }]).await;
+        self.step(vec![Request::Leave {
+            node,
+            session: wire.session,
+            silent,
+        }])
+        .await;
     }
 
     fn work(&mut self, number: usize, most: usize) {
@@ -161,7 +199,10 @@ impl World {
         for observation in node.unsaid.drain(..most.min(node.unsaid.len())) {
             self.last_mark += 1;
             node.marks.push(self.last_mark);
-            node.outbox.push(&Observation { unix_ms: self.last_mark, ..observation });
+            node.outbox.push(&Observation {
+                unix_ms: self.last_mark,
+                ..observation
+            });
         }
         if let Some(wire) = &mut node.wire {
             let mut take = |said| {
@@ -169,7 +210,8 @@ impl World {
                     wire.up.push_back(event)
                 }
             };
-            node.outbox.pump(|message| (take(message().message), true).1);
+            node.outbox
+                .pump(|message| (take(message().message), true).1);
         }
     }
 
@@ -177,25 +219,35 @@ impl World {
     fn write_spool(&mut self, number: usize, torn: Option<usize>) {
         let node = &mut self.nodes[number];
         match (node.outbox.spool_write(), torn) {
-            (Some(SpoolWrite::Append(bytes)), _) => {
-                node.spool.extend(bytes.into_iter().take(torn.unwrap_or(usize::MAX)))
-            }
+            (Some(SpoolWrite::Append(bytes)), _) => node
+                .spool
+                .extend(bytes.into_iter().take(torn.unwrap_or(usize::MAX))),
             (Some(SpoolWrite::Replace(bytes)), None) => node.spool = bytes,
             _ => {}
         }
-        node.safe = if torn.is_none() { node.marks.len() } else { node.safe };
+        node.safe = if torn.is_none() {
+            node.marks.len()
+        } else {
+            node.safe
+        };
     }
 
     async fn deliver(&mut self, number: usize, most: usize, strays: bool) {
         let node = &mut self.nodes[number];
         let events: Vec<_> = match &mut node.wire {
-            Some(wire) if !strays => {
-                wire.up.drain(..most.min(wire.up.len())).map(|it| (wire.start_id.clone(), it)).collect()
-            }
+            Some(wire) if !strays => wire
+                .up
+                .drain(..most.min(wire.up.len()))
+                .map(|it| (wire.start_id.clone(), it))
+                .collect(),
             _ => node.strays.drain(..most.min(node.strays.len())).collect(),
         };
         let request = |(start_id, event): (String, _)| {
-            Request::Event(Box::new(Incoming::new(&node.inventory.node, &start_id, event)))
+            Request::Event(Box::new(Incoming::new(
+                &node.inventory.node,
+                &start_id,
+                event,
+            )))
         };
         let requests = events.into_iter().map(request).collect();
         self.step(requests).await;
@@ -207,14 +259,17 @@ impl World {
             match *order {
                 Order::Acknowledged(sequence) => {
                     node.outbox.acknowledge(sequence);
-                    node.safe = node.safe.max(sequence.saturating_sub(node.backlog) as usize);
+                    node.safe = node
+                        .safe
+                        .max(sequence.saturating_sub(node.backlog) as usize);
                 }
                 Order::Start(task) if node.tasks.insert(task.id.clone()) => {
                     assert!(
                         self.started.insert(task.id.clone()),
                         "a new agent was given its forerunner's task"
                     );
-                    node.unsaid.extend(fake_node::observations(&node.inventory, &task, BAD));
+                    node.unsaid
+                        .extend(fake_node::observations(&node.inventory, &task, BAD));
                 }
                 _ => {}
             }
@@ -231,8 +286,12 @@ impl World {
     }
 
     async fn crash_coordinator(&mut self) {
-        self.nodes.iter_mut().for_each(|node| (node.wire, node.strays) = Default::default());
-        self.executor = Executor::restore(self.store.clone(), &self.settings, self.now).await.unwrap();
+        self.nodes
+            .iter_mut()
+            .for_each(|node| (node.wire, node.strays) = Default::default());
+        self.executor = Executor::restore(self.store.clone(), &self.settings, self.now)
+            .await
+            .unwrap();
     }
 
     /// With no more faults, for those nodes, until the run is over and they have nothing left to say.
@@ -266,8 +325,12 @@ impl World {
     }
 
     async fn stored_marks(&self) -> Vec<u64> {
-        let Database::Sqlite(path) = &self.settings.database else { panic!("it is SQLite") };
-        let mut connection = sqlx::SqliteConnection::connect(path.to_str().unwrap()).await.unwrap();
+        let Database::Sqlite(path) = &self.settings.database else {
+            panic!("it is SQLite")
+        };
+        let mut connection = sqlx::SqliteConnection::connect(path.to_str().unwrap())
+            .await
+            .unwrap();
         let rows = sqlx::query_scalar::<_, Vec<u8>>(
             "SELECT observation FROM events WHERE source NOT LIKE 'coordinator/%'",
         );
@@ -292,7 +355,11 @@ async fn schedule(seed: u64) -> Verdict {
             57..60 => world.deliver(node, most, true).await,
             60..70 => world.write_spool(node, None),
             70..83 => world.connect(node).await,
-            83..91 => world.wait(if random.u8(..20) == 0 { 50_000 } else { 500 }).await,
+            83..91 => {
+                world
+                    .wait(if random.u8(..20) == 0 { 50_000 } else { 500 })
+                    .await
+            }
             91..96 => world.cut(node, most, random.bool()).await,
             96..98 => world.crash_agent(node, &mut random).await,
             _ => world.crash_coordinator().await,
@@ -300,8 +367,13 @@ async fn schedule(seed: u64) -> Verdict {
     }
     let (report, marks) = (world.calm(0..2).await, world.stored_marks().await);
     let distinct: BTreeSet<_> = marks.iter().copied().collect();
-    assert_eq!(distinct.len(), marks.len(), "seed {seed} stored an event twice");
-    let lost = (1..=world.last_mark).find(|mark| !distinct.contains(mark) && !world.excused.contains(mark));
+    assert_eq!(
+        distinct.len(),
+        marks.len(),
+        "seed {seed} stored an event twice"
+    );
+    let lost = (1..=world.last_mark)
+        .find(|mark| !distinct.contains(mark) && !world.excused.contains(mark));
     assert_eq!(lost, None, "seed {seed} lost an event");
     let verdicts = [0, 1].map(|card| report.devices[card].verdict);
     assert!(

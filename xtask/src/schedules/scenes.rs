@@ -30,7 +30,12 @@ async fn a_node_that_falls_silent_is_told_from_a_network_that_fails_and_from_an_
         }
         let findings = world.calm(gone..3).await.findings;
         assert_eq!(
-            (findings.len(), &*findings[0].code, findings[0].cause, findings[0].nodes.len()),
+            (
+                findings.len(),
+                &*findings[0].code,
+                findings[0].cause,
+                findings[0].nodes.len()
+            ),
             (1, code, cause, gone)
         );
     }
@@ -52,7 +57,11 @@ async fn a_reboot_under_load_is_evidence_and_a_spool_outlives_its_agent() {
         ("node-went-down", &["n00000".to_owned()][..])
     );
     assert_eq!(
-        report.devices.iter().map(|it| it.verdict).collect::<Vec<_>>(),
+        report
+            .devices
+            .iter()
+            .map(|it| it.verdict)
+            .collect::<Vec<_>>(),
         [Verdict::Untested, Verdict::Pass, Verdict::Pass]
     );
 }
@@ -76,7 +85,11 @@ async fn an_agent_cannot_speak_as_the_coordinator() {
             earlier_sequence: 1,
             ..Event::default()
         };
-        world.step(vec![Request::Event(Box::new(Incoming::new("n00000", "first", forged)))]).await;
+        world
+            .step(vec![Request::Event(Box::new(Incoming::new(
+                "n00000", "first", forged,
+            )))])
+            .await;
     }
     world.cut(0, 0, false).await;
     assert_eq!(world.calm(0..0).await.findings[0].code, "node-unreachable");
@@ -89,12 +102,22 @@ async fn a_node_that_was_not_in_the_plan_is_never_loaded() {
     world.start("all").await;
     world.crash_coordinator().await;
     let report = world.calm(0..2).await;
-    assert_eq!((report.devices[1].verdict, world.nodes[1].tasks.len()), (Verdict::Untested, 0));
+    assert_eq!(
+        (report.devices[1].verdict, world.nodes[1].tasks.len()),
+        (Verdict::Untested, 0)
+    );
 }
 
 /// Run 1 has begun on the second node, and run 2 waits for room on the third.
 async fn one_node_at_a_time() -> World {
-    let mut world = World::new(3, vec![Limit { nodes: 1, ..Limit::default() }]).await;
+    let mut world = World::new(
+        3,
+        vec![Limit {
+            nodes: 1,
+            ..Limit::default()
+        }],
+    )
+    .await;
     world.start("n00001").await;
     world.start("n00002").await;
     world.wait(2000).await;
@@ -105,7 +128,13 @@ async fn one_node_at_a_time() -> World {
 async fn a_cancelled_node_that_is_out_of_touch_counts_until_its_lease_is_over() {
     let mut world = one_node_at_a_time().await;
     world.cut(1, 0, true).await;
-    world.step(vec![Request::Cancel { run: 1, actor: String::new(), reply: oneshot::channel().0 }]).await;
+    world
+        .step(vec![Request::Cancel {
+            run: 1,
+            actor: String::new(),
+            reply: oneshot::channel().0,
+        }])
+        .await;
     for (milliseconds, tasks) in [(2000, 0), (2000, 0), (60_000, 1)] {
         world.wait(milliseconds).await;
         world.hear(2, usize::MAX);
@@ -115,7 +144,14 @@ async fn a_cancelled_node_that_is_out_of_touch_counts_until_its_lease_is_over() 
 
 #[tokio::test]
 async fn a_surveyed_node_keeps_its_room_from_an_older_run() {
-    let mut world = World::new(3, vec![Limit { nodes: 1, ..Limit::default() }]).await;
+    let mut world = World::new(
+        3,
+        vec![Limit {
+            nodes: 1,
+            ..Limit::default()
+        }],
+    )
+    .await;
     // Its stagger keeps run 1 from its second node until run 2 has the room.
     world.stagger_ms = 60_000;
     world.start("n[00000-00001]").await;
@@ -124,12 +160,16 @@ async fn a_surveyed_node_keeps_its_room_from_an_older_run() {
         world.work(0, usize::MAX);
         world.deliver(0, usize::MAX, false).await;
         world.wait(1000).await;
-        [0, 2].into_iter().for_each(|node| world.hear(node, usize::MAX));
+        [0, 2]
+            .into_iter()
+            .for_each(|node| world.hear(node, usize::MAX));
     }
     world.wait(100_000).await;
     world.work(2, usize::MAX);
     world.now += Duration::from_secs(2);
     world.deliver(2, usize::MAX, false).await;
-    [1, 2].into_iter().for_each(|node| world.hear(node, usize::MAX));
+    [1, 2]
+        .into_iter()
+        .for_each(|node| world.hear(node, usize::MAX));
     assert_eq!([1, 2].map(|node| world.nodes[node].tasks.len()), [0, 2]);
 }
