@@ -30,7 +30,7 @@ pub fn observation(task: &Task, fact: Fact) -> Observation {
     Observation {
         task: task.id.clone(),
         device: task.device().into(),
-        unix_ms: fleet_proto::unix_ms(),
+        unix_ms: fleet_platform::unix_ms(),
         fact: Some(fact),
     }
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use fleet_proto::tls::write_private;
-use fleet_proto::{Load, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_platform::write_private;
+use fleet_proto::Load;
 use prost::Message;
 use tokio::sync::Mutex;
 

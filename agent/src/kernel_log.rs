@@ -26,7 +26,7 @@ pub struct KernelLog<'a> {
 /// The kernel stamps its records by this clock.
 pub fn boot_unix_ms() -> u64 {
     let uptime = clock_gettime(ClockId::Monotonic);
-    fleet_proto::unix_ms()
+    fleet_platform::unix_ms()
         .saturating_sub((uptime.tv_sec * 1000 + uptime.tv_nsec / 1_000_000) as u64)
 }
 
@@ -106,9 +106,9 @@ impl<'a> KernelLog<'a> {
             match (at, uptime_ms) {
                 _ if fresh => Some(Moment {
                     uptime_ms,
-                    ..Moment::utc(fleet_proto::unix_ms())
+                    ..Moment::utc(fleet_platform::unix_ms())
                 }),
-                (Some(at), _) if at.unix_ms.is_some() => Some(at.near(fleet_proto::unix_ms())),
+                (Some(at), _) if at.unix_ms.is_some() => Some(at.near(fleet_platform::unix_ms())),
                 // A file may hold lines from an earlier boot.
                 (_, Some(uptime)) if is_live => Some(Moment {
                     uptime_ms,

@@ -50,4 +50,5 @@ pub struct Config {
     /// A standing agent's.
     pub status_file: PathBuf,
     pub lock_dir: PathBuf,
+    pub timings: fleet_proto::Timings,
 }

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use fleet_proto::access_client::AccessClient;
-use fleet_proto::agents_client::AgentsClient;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::tls::{Key, Pin, Tls};
 use fleet_proto::{
-    Address, Addresses, AgentMessage, CoordinatorMessage, EnrolRequest, HEARTBEAT, RenewRequest,
-    SILENCE,
+    AgentMessage, CoordinatorMessage, EnrolRequest, HEARTBEAT, RenewRequest, SILENCE,
 };
+use fleet_rpc::access_client::AccessClient;
+use fleet_rpc::agents_client::AgentsClient;
+use fleet_rpc::tls::{Key, Pin, Tls};
+use fleet_rpc::{Address, Addresses};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, interval_at, timeout};
 use tokio_stream::StreamExt;
@@ -54,7 +54,7 @@ impl From<Status> for Problem {
             status.code(),
             Code::Unauthenticated | Code::PermissionDenied
         );
-        let cause = std::error::Error::source(&status).map(fleet_proto::root_cause);
+        let cause = std::error::Error::source(&status).map(fleet_rpc::root_cause);
         let text = fleet_proto::text::printable(cause.as_deref().unwrap_or(status.message()));
         if refused {
             Self::Refused(text)

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fleet_logs::Signatures;
+use fleet_platform::unix_ms;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
-use fleet_proto::{Inventory, NodeHistory, Observation, unix_ms};
+use fleet_proto::{Inventory, NodeHistory, Observation};
 use tokio::sync::mpsc;
 use tokio::time::{interval, timeout};
 

@@ -105,7 +105,7 @@ impl Outbox {
             } else {
                 0
             },
-            unix_ms: fleet_proto::unix_ms(),
+            unix_ms: fleet_platform::unix_ms(),
         };
         AgentMessage {
             message: Some(Said::Hello(hello)),

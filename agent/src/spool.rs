@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fleet_proto::tls::write_private;
+use fleet_platform::write_private;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::outbox::{Outbox, SpoolWrite};

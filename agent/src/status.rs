@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fleet_proto::{AgentStatus, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::AgentStatus;
 use prost::Message;
 use tokio::sync::watch;
 

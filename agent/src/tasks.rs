@@ -223,7 +223,7 @@ fn let_go() -> Ending {
 impl Agent {
     fn status(&self, has_heard_lately: bool) -> AgentStatus {
         AgentStatus {
-            unix_ms: fleet_proto::unix_ms(),
+            unix_ms: fleet_platform::unix_ms(),
             verdict: self.verdict.clone(),
             connected: has_heard_lately
                 && self
@@ -385,7 +385,7 @@ impl Agent {
             task.id.clone(),
             Running {
                 task: task.clone(),
-                began_unix_ms: fleet_proto::unix_ms(),
+                began_unix_ms: fleet_platform::unix_ms(),
                 stop: Some(stop),
             },
         );

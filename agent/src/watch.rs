@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use fleet_logs::Signatures;
+use fleet_platform::unix_ms;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{Boot, Clue, Ending, Gpu, Inventory, Moment, Observation, ProbeAnswer, unix_ms};
+use fleet_proto::{Boot, Clue, Ending, Gpu, Inventory, Moment, Observation, ProbeAnswer};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};

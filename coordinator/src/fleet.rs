@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fleet_diagnosis::{Acknowledgement, Finding, Ledger, Word};
-use fleet_proto::{AcknowledgeRequest, NodeVerdict, Run, text, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::{AcknowledgeRequest, NodeVerdict, Run, text};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tonic::Status;
 

@@ -18,7 +18,8 @@ mod webhook;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fleet_proto::{Address, Invitation, Limit};
+use fleet_proto::{Invitation, Limit};
+use fleet_rpc::Address;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -118,6 +119,7 @@ pub struct Settings {
     /// With one, a node is loaded only while it is held.
     pub scheduler: Option<Arc<dyn fleet_scheduler::Scheduler>>,
     pub quarantine: Option<Quarantine>,
+    pub timings: fleet_proto::Timings,
 }
 
 impl Settings {
@@ -136,6 +138,7 @@ impl Settings {
             webhook: None,
             scheduler: None,
             quarantine: None,
+            timings: fleet_proto::Timings::default(),
         }
     }
 }

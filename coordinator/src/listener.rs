@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use fleet_proto::Address;
+use fleet_rpc::Address;
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_stream::{Stream, StreamExt};

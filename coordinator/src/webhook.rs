@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleet_proto::unix_ms;
+use fleet_platform::unix_ms;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use ureq::http::Uri;
@@ -50,7 +50,7 @@ fn client() -> ureq::Agent {
         .map(|it| Certificate::from_der(it).to_owned())
         .collect();
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(fleet_proto::tls::provider()))
+        .unversioned_rustls_crypto_provider(Arc::new(fleet_rpc::tls::provider()))
         .root_certs(RootCerts::new_with_certs(&roots));
     let config = ureq::Agent::config_builder()
         .tls_config(tls.build())

@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use fleet_diagnosis::timestamp;
-use fleet_proto::access_client::AccessClient;
-use fleet_proto::control_client::ControlClient;
+use fleet_platform::unix_ms;
 use fleet_proto::revoke_request::What;
 use fleet_proto::text::count;
-use fleet_proto::tls::{Key, Pin, Tls};
 use fleet_proto::*;
 use fleet_report::{Style, access};
+use fleet_rpc::Address;
+use fleet_rpc::Addresses;
+use fleet_rpc::access_client::AccessClient;
+use fleet_rpc::control_client::ControlClient;
+use fleet_rpc::tls::{Key, Pin, Tls};
 use serde_json::json;
 use tonic::transport::Channel;
 
@@ -198,7 +201,7 @@ pub async fn login(remote: Remote, joining: Joining) -> Result<u8> {
     };
     // Before the token is spent.
     let trial = path.with_extension("trial");
-    tls::write_private(&trial, &[])
+    fleet_platform::write_private(&trial, &[])
         .and_then(|()| std::fs::remove_file(trial))
         .with_context(unwritable)?;
 

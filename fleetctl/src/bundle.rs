@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use fleet_diagnosis::{CardLife, Cause, Device, Report};
+use fleet_platform::unix_ms;
 use fleet_proto::text::printable;
-use fleet_proto::{CardLifeRequest, ids, unix_ms};
+use fleet_proto::{CardLifeRequest, ids};
 use fleet_report::bundle::{BUG_REPORT, Dossier, LAST_WORD};
 use serde_json::json;
 

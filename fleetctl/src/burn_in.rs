@@ -234,7 +234,7 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
             spec.stagger_ms
         ));
     }
-    let end = fleet_diagnosis::timestamp(fleet_proto::unix_ms() + preview.duration_ms);
+    let end = fleet_diagnosis::timestamp(fleet_platform::unix_ms() + preview.duration_ms);
     lines.push(format!(
         "It should take {}, and end at {end}. Retests add to that.",
         duration(preview.duration_ms)

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use fleet_coordinator::{
     Coordinator, Database, Listener, Mode, Quarantine, Settings, Web, WebSettings,
 };
-use fleet_proto::{Address, Invitation, tls};
+use fleet_proto::Invitation;
+use fleet_rpc::Address;
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::QuarantineMode;
@@ -65,7 +66,7 @@ fn invite(invitation: &Invitation, data_dir: &Path) -> Result<()> {
             "\nFor the next 24 hours, this joins a node:\n\n    {command}\n`fleetctl token` makes more, for nodes and for people.\n\n"
         ));
     }
-    tls::write_private(&path, command.as_bytes())
+    fleet_platform::write_private(&path, command.as_bytes())
         .with_context(|| format!("cannot write {}", path.display()))?;
     tracing::info!(
         "the command that joins a node, for the next 24 hours, is in {}",

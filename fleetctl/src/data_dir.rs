@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fleet_proto::Address;
+use fleet_rpc::Address;
 
 const LOCK_FILE: &str = "lock";
 const EMBEDDED: &str = "embedded ";

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fleet_agent::Config;
-use fleet_proto::access_client::AccessClient;
+use fleet_platform::unix_ms;
 use fleet_proto::text::{count, duration};
-use fleet_proto::{GreetRequest, Greeting, Inventory, unix_ms};
+use fleet_proto::{GreetRequest, Greeting, Inventory};
 use fleet_report::Style;
 use fleet_report::checks::{Check, Grade, checks_text};
+use fleet_rpc::access_client::AccessClient;
 use rustix::fs::{Access, access};
 
 use crate::cli::{Doctor, Remote};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use fleet_coordinator::{Coordinator, Database, Listener, Mode, Settings};
-use fleet_proto::Address;
+use fleet_rpc::Address;
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -125,7 +125,7 @@ pub async fn detach(data_dir: DataDir) -> Result<Address> {
 /// Carries one detached run, and ends with it.
 pub async fn background(data_dir: &Path) -> Result<u8> {
     rustix::process::setsid().context("cannot leave the terminal's session")?;
-    let (started_ms, stopped) = (fleet_proto::unix_ms(), stop_signal(false)?);
+    let (started_ms, stopped) = (fleet_platform::unix_ms(), stop_signal(false)?);
     let mut session = Session::for_background(data_dir).await?;
     let carry = async {
         let began = Instant::now();

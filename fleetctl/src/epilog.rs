@@ -143,7 +143,7 @@ async fn store(connection: &Connection) -> Result<u8> {
     let outcomes = table
         .identified()
         .map(|it| fleet_proto::Outcome {
-            unix_ms: fleet_proto::unix_ms(),
+            unix_ms: fleet_platform::unix_ms(),
             ..it
         })
         .collect();

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fleet_agent::status::{self, LET_GO_FILE, REWRITTEN_EVERY_MS};
+use fleet_platform::unix_ms;
 use fleet_proto::text::{duration, printable};
-use fleet_proto::{AgentStatus, NodeVerdict, unix_ms};
+use fleet_proto::{AgentStatus, NodeVerdict};
 use serde_json::json;
 
 use crate::cli::{self, Asker, Health, LetGo, OwnAgent};

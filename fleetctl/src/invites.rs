@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use fleet_proto::access_client::AccessClient;
-use fleet_proto::tls::Pin;
-use fleet_proto::{Address, CreateTokenRequest, Grant, Role};
+use fleet_proto::{CreateTokenRequest, Grant, Role};
+use fleet_rpc::Address;
+use fleet_rpc::access_client::AccessClient;
+use fleet_rpc::tls::Pin;
 use fleet_scheduler::Kubernetes;
 use tokio::time::sleep;
 
@@ -58,7 +59,7 @@ fn publish(place: &str, account: &Path, [token, pin]: [&str; 2]) -> Result<()> {
             .and_then(|it| it.fill_secret(name, &entries))
             .map_err(anyhow::Error::msg),
         None => Ok(entries.iter().try_for_each(|(name, text)| {
-            fleet_proto::tls::write_private(&Path::new(place).join(name), text.as_bytes())
+            fleet_platform::write_private(&Path::new(place).join(name), text.as_bytes())
         })?),
     }
 }

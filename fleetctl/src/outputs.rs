@@ -66,7 +66,9 @@ pub fn render(
                 .flat_map(|nodes| format!("{nodes}\n").into_bytes())
                 .collect()
         }
-        View::Prometheus => fleet_report::metrics::of_report(report, fleet_proto::unix_ms()).into(),
+        View::Prometheus => {
+            fleet_report::metrics::of_report(report, fleet_platform::unix_ms()).into()
+        }
     })
 }
 

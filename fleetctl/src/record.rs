@@ -39,7 +39,7 @@ pub async fn run(arguments: Record) -> Result<u8> {
     let outputs = Outputs::open(&arguments.views)?;
     let (mut recording, started_unix_ms) = (
         Recording::start(&services::this_machine()?, &signatures).await,
-        fleet_proto::unix_ms(),
+        fleet_platform::unix_ms(),
     );
 
     let (signals, (copies, printed)) = (relay_signals()?, mpsc::channel(64));

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use fleet_proto::tls::Tls;
-use fleet_proto::{Address, Addresses};
+use fleet_rpc::tls::Tls;
+use fleet_rpc::{Address, Addresses};
 use tonic::transport::Channel;
 
 use crate::cli::Remote;

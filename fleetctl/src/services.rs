@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail, ensure};
 use fleet_agent::Jobs;
 use fleet_agent::link::Dial;
-use fleet_proto::{Address, Addresses, ids};
+use fleet_proto::ids;
+use fleet_rpc::{Address, Addresses};
 use tokio_util::sync::CancellationToken;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -112,6 +113,7 @@ pub fn agent_config(own: &cli::OwnAgent, paths: cli::NodePaths) -> Result<fleet_
         state_dir,
         status_file,
         lock_dir,
+        timings: fleet_proto::Timings::default(),
     })
 }
 
@@ -192,7 +194,7 @@ pub async fn agent(arguments: cli::Agent) -> Result<u8> {
         stop_signal(arguments.service.until_stdin_closes)?,
     );
     while !stopped.is_cancelled() {
-        let own_pin = fleet_proto::tls::Tls::read(&dial.credentials)
+        let own_pin = fleet_rpc::tls::Tls::read(&dial.credentials)
             .ok()
             .flatten()
             .map(|tls| tls.pin);

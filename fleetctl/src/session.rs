@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use fleet_diagnosis::Report;
-use fleet_proto::control_client::ControlClient;
 use fleet_proto::{ListNodesRequest, ListRunsRequest, Node, ReportPiece, Run, RunRequest};
+use fleet_rpc::control_client::ControlClient;
 use serde::de::DeserializeOwned;
 
 use tonic::transport::Channel;

@@ -36,7 +36,7 @@ pub async fn run(arguments: Triage) -> Result<u8> {
         paths.push("-".into());
     }
     let period_ms = crate::cli::milliseconds(arguments.since);
-    let since_ms = fleet_proto::unix_ms().saturating_sub(period_ms);
+    let since_ms = fleet_platform::unix_ms().saturating_sub(period_ms);
     let histories = match &arguments.nodes {
         Some(nodes) => {
             histories(

@@ -216,7 +216,7 @@ impl Node {
         for card in &node.spec.cards {
             fs::write(
                 node.state_file(card),
-                serde_json::to_vec(&CardState::idle(card, fleet_proto::unix_ms()))?,
+                serde_json::to_vec(&CardState::idle(card, fleet_platform::unix_ms()))?,
             )?;
             let (pci, class) = (
                 card.profile.pci,
@@ -351,7 +351,7 @@ impl Node {
         let before = io::read_to_string(&file)?;
         let mut state: CardState = serde_json::from_str(&before)?;
         let (was_lost, xids_before) = (state.lost, state.xids.len());
-        state.advance(card, fleet_proto::unix_ms());
+        state.advance(card, fleet_platform::unix_ms());
         if state.lost && !was_lost {
             state.xids.push((79, "GPU has fallen off the bus.".into()));
         }

@@ -1,7 +1,5 @@
 //! Small conveniences on the generated types.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use crate::{
     BurnInSpec, Ending, Gpu, Inventory, Job, ReproduceSpec, Run, RunSpec, Stress, Tally, Task,
     Test, Trial,
@@ -16,13 +14,6 @@ pub const THERMAL_CAP: u64 = 0x20;
 pub const HARDWARE_SLOWDOWN: u64 = 0x8;
 pub const POWER_BRAKE: u64 = 0x80;
 pub const IDLE: u64 = 0x1;
-
-/// The wall clock, in the unit of every `unix_ms` field.
-pub fn unix_ms() -> u64 {
-    SystemTime::now()
-        .duration_since(UNIX_EPOCH)
-        .map_or(0, |since| since.as_millis() as u64)
-}
 
 impl Tally {
     pub fn add(&mut self, other: &Self) {

@@ -1,8 +1,7 @@
-//! The facts and the gRPC contract, with ids and hostlists. Internal to fleetctl: the `.proto` files
+//! The facts, with typed ids and hostlists. Internal to fleetctl: the `.proto` files
 //! are public, and this crate's Rust API is not.
 
-mod address;
-mod codec;
+pub mod digest;
 mod facts;
 pub mod hostlist;
 pub mod ids;
@@ -12,20 +11,17 @@ mod selection;
 pub mod tables;
 mod test_kinds;
 pub mod text;
-pub mod tls;
+mod timings;
 
-#[allow(clippy::large_enum_variant, reason = "generated")]
+#[allow(clippy::large_enum_variant, missing_docs, reason = "generated")]
 mod generated {
-    tonic::include_proto!("fleetctl.v1");
+    include!(concat!(env!("OUT_DIR"), "/fleetctl.v1.rs"));
 }
 
-pub use address::{Address, Addresses, root_cause};
-pub use facts::{HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, THERMAL_CAP, THERMAL_SLOWDOWN, unix_ms};
+pub use facts::{HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, THERMAL_CAP, THERMAL_SLOWDOWN};
 pub use generated::*;
 pub use selection::Selection;
-
-/// For gRPC reflection.
-pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
+pub use timings::{Timings, TimingsError};
 
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 

@@ -1,8 +1,8 @@
 //! The webhook's message. Slack, Mattermost and Rocket.Chat read `text`, Discord `content`, and programs `findings`.
 
 use fleet_diagnosis::Finding;
+use fleet_proto::digest::{hex, sha256};
 use fleet_proto::text::{count, printable, shorten};
-use fleet_proto::tls::{hex, sha256};
 use serde_json::{Value, json};
 
 use crate::wording;

@@ -1,7 +1,8 @@
 //! A run as JSON lines. Each has `event`, `time`, `run` and `simulated`, and they are a public contract.
 
 use fleet_diagnosis::{Report, timestamp};
-use fleet_proto::{Notice, Progress, Run, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::{Notice, Progress, Run};
 use serde_json::{Value, json};
 
 fn line(event: &str, run: Option<u64>, simulated: bool, body: Value) -> String {

@@ -76,7 +76,7 @@ impl Kubernetes {
             }
         });
         let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(Arc::new(fleet_proto::tls::provider()))
+            .unversioned_rustls_crypto_provider(Arc::new(fleet_rpc::tls::provider()))
             .root_certs(RootCerts::new_with_certs(&roots.collect::<Vec<_>>()));
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())

@@ -1,6 +1,7 @@
 //! What the agent of a node would say, with no cards behind it. It is the load on the coordinator in its benchmark
 //! and its simulation.
 
+use fleet_platform::unix_ms;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::*;

@@ -133,7 +133,7 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
 /// Without a temperature there is no reading: the guard would be blind.
 pub fn read(device: &Device<'_>) -> Result<Reading, NvmlError> {
     Ok(Reading {
-        unix_ms: fleet_proto::unix_ms(),
+        unix_ms: fleet_platform::unix_ms(),
         temperature_c: Some(device.temperature(TemperatureSensor::Gpu)? as i32),
         // Before the reasons for throttling, which then cannot be older than the margin that they are to bear out.
         margin_c: nvml_raw::margin(device),

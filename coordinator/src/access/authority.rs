@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use fleet_proto::tls::{Pin, SERVER_NAME, hex, sha256};
+use fleet_proto::digest::{hex, sha256};
+use fleet_rpc::tls::{Pin, SERVER_NAME};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
     DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
@@ -123,8 +124,9 @@ impl Authority {
         params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // Some browsers refuse one that lasts over 825 days.
-        params.not_before =
-            rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(fleet_proto::unix_ms()) - DAY;
+        params.not_before = rcgen::date_time_ymd(1970, 1, 1)
+            + Duration::from_millis(fleet_platform::unix_ms())
+            - DAY;
         params.not_after = params.not_before + 820 * DAY;
         Ok(key.serialize_pem() + &params.signed_by(&key, &self.issuer)?.pem() + &self.certificate)
     }

@@ -40,7 +40,7 @@ impl Caller {
             name: node.into(),
             jobs: false,
         });
-        let issued_unix_ms = fleet_proto::unix_ms();
+        let issued_unix_ms = fleet_platform::unix_ms();
         let expires_unix_ms = issued_unix_ms + 4 * crate::scope::MAX_DURATION_MS;
         Self::Holder(
             Credential {
@@ -115,7 +115,7 @@ impl Caller {
         let left = Duration::from_millis(
             credential
                 .expires_unix_ms
-                .saturating_sub(fleet_proto::unix_ms()),
+                .saturating_sub(fleet_platform::unix_ms()),
         );
         tokio::time::timeout(left, cancelled.cancelled())
             .await

@@ -1,6 +1,7 @@
 //! Trading a token for a certificate, and renewing one.
 
-use fleet_proto::{Credential, EnrolRequest, Enrolment, Grant, Role, Token, ids, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::{Credential, EnrolRequest, Enrolment, Grant, Role, Token, ids};
 use tonic::Status;
 
 use super::authority::Applicant;

@@ -7,8 +7,9 @@ mod enrolment;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use fleet_proto::tls::{hex, sha256};
-use fleet_proto::{Credential, Grant, Invitation, Role, Token, ids, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::digest::{hex, sha256};
+use fleet_proto::{Credential, Grant, Invitation, Role, Token, ids};
 use ring::rand::SecureRandom;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;

@@ -50,7 +50,7 @@ impl OpenTask {
 
     /// The coordinator's own word on it, where its agent will give none.
     pub fn closed(&self, id: &str, ending: Ending) -> Event {
-        let (unix_ms, fact) = (fleet_proto::unix_ms(), Some(Fact::Ending(ending)));
+        let (unix_ms, fact) = (fleet_platform::unix_ms(), Some(Fact::Ending(ending)));
         let observation = Observation {
             task: id.into(),
             device: self.device.clone(),
@@ -151,7 +151,7 @@ impl ActiveRun {
     }
 
     pub fn elapsed_ms(&self) -> u64 {
-        fleet_proto::unix_ms().saturating_sub(self.run.started_unix_ms)
+        fleet_platform::unix_ms().saturating_sub(self.run.started_unix_ms)
     }
 
     pub fn add_task(&mut self, task: Task, agent_start_id: String, now: Instant) {

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use fleet_diagnosis::{Evidence, Experiment, Word};
+use fleet_platform::unix_ms;
 use fleet_proto::run::State;
-use fleet_proto::{CardEvent, Outcome, Run, Task, unix_ms};
+use fleet_proto::{CardEvent, Outcome, Run, Task};
 
 use super::{ActiveRun, Executor, GIVE_UP, TICK};
 use crate::Error;

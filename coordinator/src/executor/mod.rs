@@ -13,12 +13,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fleet_platform::unix_ms;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::run::State;
 use fleet_proto::{
     Ending, HEARTBEAT, Hello, Node, Observation, Progress, Run, RunPreview, RunSpec,
-    StartRunRequest, unix_ms,
+    StartRunRequest,
 };
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};

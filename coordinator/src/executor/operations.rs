@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use fleet_diagnosis::{Evidence, NodeEvidence};
+use fleet_platform::unix_ms;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::run::State;
-use fleet_proto::{
-    Inventory, Node, Run, RunPreview, RunSpec, StartRunRequest, hostlist, text, unix_ms,
-};
+use fleet_proto::{Inventory, Node, Run, RunPreview, RunSpec, StartRunRequest, hostlist, text};
 use tonic::Status;
 
 use super::{ActiveRun, Executor};

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use fleet_platform::unix_ms;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{CardEvent, Clue, Hello, Inventory, NodeVerdict, ids, unix_ms};
+use fleet_proto::{CardEvent, Clue, Hello, Inventory, NodeVerdict, ids};
 use tokio::sync::mpsc;
 use tonic::Status;
 

@@ -1,9 +1,10 @@
 //! The service for joining, and for admins.
 
+use fleet_platform::unix_ms;
 use fleet_proto::access_entry::Entry;
-use fleet_proto::access_server::Access;
 use fleet_proto::revoke_request::What;
 use fleet_proto::*;
+use fleet_rpc::access_server::Access;
 use tonic::{Request as Call, Status};
 
 use super::{Answer, Services, items, to_the_end};

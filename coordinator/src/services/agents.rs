@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fleet_platform::unix_ms;
 use fleet_proto::agent_message::Message as Said;
-use fleet_proto::agents_server::Agents;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{AgentMessage, CoordinatorMessage, Hello, SILENCE, unix_ms};
+use fleet_proto::{AgentMessage, CoordinatorMessage, Hello, SILENCE};
+use fleet_rpc::agents_server::Agents;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, interval_at, sleep_until, timeout};
 use tokio_stream::StreamExt;

@@ -1,8 +1,9 @@
 //! The service for operators. It checks and passes on requests, and reads what is past from the store.
 
 use fleet_diagnosis::Sheet;
-use fleet_proto::control_server::Control;
+use fleet_platform::unix_ms;
 use fleet_proto::*;
+use fleet_rpc::control_server::Control;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};

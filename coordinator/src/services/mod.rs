@@ -7,10 +7,11 @@ mod views;
 
 use std::sync::Arc;
 
-use fleet_proto::access_server::AccessServer;
-use fleet_proto::agents_server::AgentsServer;
-use fleet_proto::control_server::ControlServer;
-use fleet_proto::{Address, MAX_MESSAGE_BYTES};
+use fleet_proto::MAX_MESSAGE_BYTES;
+use fleet_rpc::Address;
+use fleet_rpc::access_server::AccessServer;
+use fleet_rpc::agents_server::AgentsServer;
+use fleet_rpc::control_server::ControlServer;
 use tokio::sync::{Semaphore, oneshot};
 use tokio_stream::StreamExt;
 use tonic::service::Interceptor;
@@ -114,7 +115,7 @@ impl Services {
         reporter.set_serving::<AccessServer<Self>>().await;
         let reflection = || {
             let own = tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(fleet_proto::DESCRIPTORS);
+                .register_encoded_file_descriptor_set(fleet_rpc::DESCRIPTORS);
             own.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
         Ok(server

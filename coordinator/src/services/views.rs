@@ -1,7 +1,8 @@
 //! What the gRPC service and the web pages both read.
 
 use fleet_diagnosis::{CardLife, Lives, Report};
-use fleet_proto::{Inventory, Run, ids, outcome, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::{Inventory, Run, ids, outcome};
 use tonic::Status;
 
 use super::Services;

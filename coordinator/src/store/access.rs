@@ -15,7 +15,7 @@ impl Writer {
             [actor, action, detail].map(|it| fleet_proto::text::shorten(it, 4000));
         let entry = AuditEntry {
             number,
-            unix_ms: fleet_proto::unix_ms(),
+            unix_ms: fleet_platform::unix_ms(),
             actor,
             action,
             detail,

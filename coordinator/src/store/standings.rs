@@ -1,7 +1,7 @@
 //! The SQL of the fleet's state, and of the messages that wait for the webhook.
 
 use fleet_diagnosis::Standing;
-use fleet_proto::tls::{hex, sha256};
+use fleet_proto::digest::{hex, sha256};
 use sqlx::{query_as, query_scalar};
 
 use super::writer::{Value, text};
@@ -37,7 +37,7 @@ impl Writer {
     pub async fn queue_webhook(&mut self, message: Vec<u8>) -> Result<()> {
         let values = [
             self.next_number("webhooks", "number").await?.into(),
-            fleet_proto::unix_ms().into(),
+            fleet_platform::unix_ms().into(),
             message.into(),
         ];
         self.execute("INSERT INTO webhooks VALUES ($1, $2, $3)", values)

@@ -1,6 +1,7 @@
 //! One suite for both databases.
 
 use fleet_diagnosis::{Lives, life_of, sightings};
+use fleet_platform::unix_ms;
 use fleet_proto::card_event::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::*;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use fleet_proto::Role;
-use fleet_proto::tls::{SERVER_NAME, provider};
+use fleet_rpc::tls::{SERVER_NAME, provider};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::{Request, header};

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use fleet_proto::{Progress, Run, unix_ms};
+use fleet_platform::unix_ms;
+use fleet_proto::{Progress, Run};
 use fleet_report::html::{self, served};
 use fleet_report::metrics;
 use http_body_util::Full;

@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use fleet_proto::digest::{hex, sha256};
 use fleet_proto::text::{command_line, shorten};
-use fleet_proto::tls::{hex, sha256};
 use fleet_proto::{BurnInSpec, CardEvent, Inventory, ReproduceSpec, Run, Test, ids};
 
 use super::{Fault, Rigour, is_mere_absence, state, subject_of, subject_of_node};

@@ -11,7 +11,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
-use fleet_proto::{Addresses, Selection, Test};
+use fleet_proto::{Selection, Test};
+use fleet_rpc::Addresses;
 
 pub use self::access::{Revoke, Role, Token};
 pub use self::examples::with_examples;

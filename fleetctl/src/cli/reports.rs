@@ -125,7 +125,7 @@ fn end(text: &str) -> Result<u64, String> {
     let time = humantime::parse_rfc3339_weak(text)
         .or_else(|_| humantime::parse_rfc3339(&format!("{text}T23:59:59Z")));
     let from_now =
-        || Some(fleet_proto::unix_ms().saturating_add(milliseconds(duration(text).ok()?)));
+        || Some(fleet_platform::unix_ms().saturating_add(milliseconds(duration(text).ok()?)));
     let date = time
         .ok()
         .and_then(|time| time.duration_since(UNIX_EPOCH).ok())

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use fleet_proto::tls::Pin;
-use fleet_proto::{Address, Addresses, Limit, ids};
+use fleet_proto::{Limit, ids};
+use fleet_rpc::tls::Pin;
+use fleet_rpc::{Address, Addresses};
 
 use super::*;
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use fleet_agent::link::Dial;
 use fleet_agent::{Config, Lifetime};
-use fleet_proto::Address;
+use fleet_rpc::Address;
 use tokio_util::sync::CancellationToken;
 
 use crate::access;

@@ -5,7 +5,8 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use fleet_coordinator::{Coordinator, Listener};
-use fleet_proto::{Address, Selection};
+use fleet_proto::Selection;
+use fleet_rpc::Address;
 use tokio::process::Command;
 use tokio::task::JoinSet;
 

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use fleet_proto::agent_message::Message as Said;
-use fleet_proto::agents_client::AgentsClient;
-use fleet_proto::control_client::ControlClient;
-use fleet_proto::tls::Tls;
 use fleet_proto::*;
+use fleet_rpc::Address;
+use fleet_rpc::access_client;
+use fleet_rpc::agents_client::AgentsClient;
+use fleet_rpc::control_client::ControlClient;
+use fleet_rpc::tls::Tls;
 use tokio_stream::StreamExt;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};

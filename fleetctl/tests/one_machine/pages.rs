@@ -78,7 +78,7 @@ fn off_loopback_they_take_a_viewers_token_or_a_users_certificate() {
         Certificate::from_pem(&read(".local/state/fleetctl/coordinator/ca.pem")).unwrap();
     let status = |certificate: Option<ClientCert>, authorization: &str| {
         let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(fleet_proto::tls::provider().into());
+            .unversioned_rustls_crypto_provider(fleet_rpc::tls::provider().into());
         let tls = tls
             .root_certs(RootCerts::new_with_certs(std::slice::from_ref(&authority)))
             .client_cert(certificate);

@@ -3,8 +3,8 @@
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use fleet_proto::Address;
-use fleet_proto::tls::Tls;
+use fleet_rpc::Address;
+use fleet_rpc::tls::Tls;
 use serde_json::Value;
 use tonic::transport::Channel;
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
-use fleet_proto::tls::{Pin, Tls};
+use fleet_rpc::tls::{Pin, Tls};
 use tokio_stream::StreamExt;
 use tonic_reflection::pb::v1 as reflection;
 

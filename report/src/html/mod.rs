@@ -24,7 +24,7 @@ const SCRIPT: &str = concat!(
 
 /// Lets a page run its own script, and load nothing.
 pub fn content_policy() -> String {
-    let digest = BASE64_STANDARD.encode(fleet_proto::tls::sha256(SCRIPT.as_bytes()));
+    let digest = BASE64_STANDARD.encode(fleet_proto::digest::sha256(SCRIPT.as_bytes()));
     format!(
         "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     )

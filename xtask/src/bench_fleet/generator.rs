@@ -78,7 +78,7 @@ pub fn run(first: usize, count: usize, folder: &Path) -> Result<()> {
     ));
     let (addresses, (order, reconnect)) = (
         address
-            .parse::<fleet_proto::Addresses>()
+            .parse::<fleet_rpc::Addresses>()
             .map_err(anyhow::Error::msg)?,
         watch::channel(()),
     );

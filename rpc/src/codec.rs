@@ -10,9 +10,9 @@ const FIRST_BYTES: usize = 512;
 const SENT_FROM_BYTES: usize = 2048;
 
 #[derive(Default)]
-pub struct Frugal<Out, In>(PhantomData<(Out, In)>);
+pub struct SmallBuffers<Out, In>(PhantomData<(Out, In)>);
 
-impl<Out: Message + 'static, In: Message + Default + 'static> Codec for Frugal<Out, In> {
+impl<Out: Message + 'static, In: Message + Default + 'static> Codec for SmallBuffers<Out, In> {
     type Encode = Out;
     type Decode = In;
     type Encoder = ProstEncoder<Out>;

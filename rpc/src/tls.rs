@@ -1,13 +1,14 @@
 //! A client's side of mutual TLS: whom it trusts, and the file with its key and certificate.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, str::FromStr};
 
+use fleet_platform::{unix_ms, write_private};
+use fleet_proto::digest::{hex, sha256};
 use rcgen::{CertificateParams, KeyPair};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::WebPkiSupportedAlgorithms;
@@ -20,16 +21,6 @@ use tonic::transport::{ClientTlsConfig, Endpoint, Identity};
 /// The name in every coordinator's certificate. The CA tells fleets apart, so any address may lead to it.
 pub const SERVER_NAME: &str = "coordinator.fleetctl";
 const MAX_FILE_BYTES: u64 = 64 << 10;
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-pub fn sha256(bytes: &[u8]) -> Vec<u8> {
-    ring::digest::digest(&ring::digest::SHA256, bytes)
-        .as_ref()
-        .into()
-}
 
 /// Names a CA by the digest of its certificate.
 #[derive(Clone, Debug, PartialEq)]
@@ -162,7 +153,7 @@ impl Tls {
                 .validity()
                 .not_after
                 .timestamp();
-            Some(end <= (crate::unix_ms() / 1000) as i64)
+            Some(end <= (unix_ms() / 1000) as i64)
         };
         self.identity.as_ref().and_then(expired).unwrap_or(false)
     }
@@ -188,23 +179,6 @@ fn read(path: &Path) -> io::Result<String> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
         file => io::read_to_string(file?.take(MAX_FILE_BYTES)),
     }
-}
-
-/// Replaces a file as a whole, durably, with one that only its owner can read.
-pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let folder = path
-        .parent()
-        .filter(|it| !it.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)
-        .and_then(|()| file.as_file().sync_all())?;
-    file.persist(path)?;
-    fs::File::open(folder)?.sync_all()
 }
 
 /// A private key, which never leaves its machine.
