@@ -8,8 +8,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(paths, ["."])?;
     prost_build::Config::new()
         .btree_map(["."])
-        // Only a link's task has one, and a coordinator keeps a task for every card.
+        // Only a link's tasks have these, and a coordinator keeps a task for every card.
         .boxed(".fleetctl.v1.Stress.peer")
+        .boxed(".fleetctl.v1.Task.member")
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -80,7 +80,7 @@ pub async fn carry_out(
                     .err()
                     .unwrap_or(Ending::new(Kind::Completed, ""))
             }
-            None => Ending::new(
+            Some(Work::WatchFarEnd(_)) | None => Ending::new(
                 Kind::ToolFailed,
                 "this agent does not know the task; upgrade it",
             ),

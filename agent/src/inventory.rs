@@ -63,6 +63,7 @@ pub async fn take(config: &Config) -> Inventory {
         ),
     };
     Inventory {
+        capabilities: Vec::new(),
         node: config.node.clone(),
         labels: config.labels.clone(),
         agent_version: env!("CARGO_PKG_VERSION").into(),

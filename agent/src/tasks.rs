@@ -261,7 +261,7 @@ impl Agent {
                     ),
                     Some(Order::Acknowledged(sequence)) => self.outbox.acknowledge(sequence),
                     Some(Order::Verdict(verdict)) => self.verdict = Some(verdict),
-                    Some(Order::Renew(_)) | None => {}
+                    Some(Order::Renew(_) | Order::Go(_) | Order::EndMember(_)) | None => {}
                 }
             }
         }

@@ -28,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use self::access::Access;
 use self::executor::Executor;
 pub use self::listener::Listener;
+pub use self::planner::rerun;
 use self::services::Services;
 pub use self::steward::Quarantine;
 pub use self::store::{Database, Store};

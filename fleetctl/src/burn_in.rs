@@ -36,7 +36,7 @@ async fn spec(session: &mut Session, arguments: &BurnIn, suite: &Suite) -> Resul
         Some(run) => retest::spec(session, run, &arguments.only).await?,
         None => BurnInSpec {
             nodes: if arguments.nodes.is_empty() {
-                retest::nodes_of(&arguments.only)
+                fleet_proto::ids::nodes_of(&arguments.only)
                     .filter(|nodes| !nodes.is_empty())
                     .unwrap_or("all".into())
             } else {

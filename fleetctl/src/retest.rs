@@ -1,134 +1,35 @@
-//! `burn-in --retest`: what did not pass in an earlier run, with the same suite and seed.
+//! Asks the coordinator for the burn-in that `--retest` means.
 
-mod company;
+use anyhow::{Context, Result};
+use fleet_proto::{BurnInSpec, PlanRetestRequest};
+use tonic::Code;
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use anyhow::{Context, Result, ensure};
-use fleet_diagnosis::{Device, Report, Verdict};
-use fleet_proto::{BurnInSpec, ids};
-
-use self::company::Candidates;
 use crate::session::Session;
 
 /// With `only`, those devices or nodes whatever their verdict was.
 pub async fn spec(session: &mut Session, run: u64, only: &[String]) -> Result<BurnInSpec> {
-    let report = session.report(run).await?.0;
-    let id = report.run.as_ref().map_or(run, |run| run.id);
-    let earlier = session
-        .runs(0)
-        .await?
-        .into_iter()
-        .find(|run| run.id == id)
-        .and_then(|run| run.burn_in().cloned());
-    let earlier = earlier.with_context(|| format!("run {id} is no burn-in"))?;
-
-    let failed = report
-        .devices
-        .iter()
-        .filter(|device| device.verdict != Verdict::Pass)
-        .map(|device| device.id.clone());
-    let named = report
-        .findings
-        .iter()
-        .flat_map(|finding| finding.nodes.clone());
-    let mut chosen: BTreeSet<_> = if only.is_empty() {
-        failed.chain(named).collect()
-    } else {
-        only.iter().cloned().collect()
+    let request = PlanRetestRequest {
+        run,
+        only: only.to_vec(),
     };
-    ensure!(
-        !chosen.is_empty(),
-        "everything passed in run {id}, so there is nothing to retest"
-    );
-
-    // Alone, a straggler would pass and a hang would have no control, so some cards that passed run beside them.
-    let is_chosen = |device: &&Device| is_among(device, &chosen);
-    let own: Vec<_> = report.devices.iter().filter(is_chosen).collect();
-    let mut findings = report.findings.clone();
-    if !only.is_empty() {
-        // An open finding of that run may come of an earlier release's rules, and still needs its company to be cleared.
-        let open = session.fleet("all".into()).await?.0.findings;
-        findings.extend(
-            open.into_iter()
-                .filter(|it| it.open.as_ref().is_some_and(|open| open.run == Some(id))),
-        );
+    match session.client.plan_retest(request).await {
+        Err(status) if status.code() == Code::Unimplemented => plan_here(session, run, only).await,
+        answer => Ok(answer?.into_inner()),
     }
-    let compared = findings.iter().filter(|it| {
-        it.replay
-            .as_ref()
-            .is_some_and(|command| command.contains("--retest"))
-    });
-    let compared: BTreeSet<_> = compared
-        .flat_map(|it| it.devices.iter().chain(&it.nodes))
-        .collect();
-    let lonely = own
-        .iter()
-        .copied()
-        .filter(|it| compared.contains(&it.id) || compared.contains(&it.node));
-    let passed: Vec<_> = report
-        .devices
-        .iter()
-        .filter(|it| it.verdict == Verdict::Pass && !is_chosen(it))
-        .collect();
-    // What most nodes have is judged by whole nodes, of which the sound have to be the most.
-    let of_majority = findings
-        .iter()
-        .filter(|it| fleet_diagnosis::needs_majority(&it.code));
-    let odd: BTreeSet<_> = of_majority.clone().flat_map(|it| it.places()).collect();
-    let own_nodes: BTreeSet<_> = own.iter().map(|it| it.node.as_str()).collect();
-    let odd_retested = odd.intersection(&own_nodes).count();
-    let needed = of_majority
-        .map(|it| fleet_diagnosis::sound_nodes_needed(&it.code, odd_retested))
-        .max();
-
-    let candidates = Candidates::new(&report.nodes, &report.devices, &odd);
-    let mut company = candidates.peers(lonely, &passed);
-    company.extend(candidates.sound_nodes(&own, needed.unwrap_or(0)));
-    chosen.extend(company);
-    let accepted_port_counts = accepted_port_counts(&report, &chosen);
-    let only: Vec<_> = chosen.into_iter().collect();
-    let nodes = nodes_of(&only).unwrap_or(earlier.nodes.clone());
-    let unknown = report.nodes.iter().filter(|node| {
-        node.driver.is_none() && only.iter().any(|id| ids::node_of(id) == node.name)
-    });
-    Ok(BurnInSpec {
-        nodes,
-        only: only.clone(),
-        accepted_port_counts,
-        expect_nodes: fleet_proto::hostlist::fold(unknown.map(|node| &node.name)),
-        ..earlier
-    })
 }
 
-/// Whether `names` has the device's id, its UUID or its node.
-fn is_among(device: &Device, names: &BTreeSet<String>) -> bool {
-    names.contains(&device.id)
-        || names.contains(&device.node)
-        || device.uuid.iter().any(|uuid| names.contains(uuid))
-}
-
-/// Of the nodes in the retest, the numbers of ports that the earlier run accepted.
-fn accepted_port_counts(report: &Report, chosen: &BTreeSet<String>) -> BTreeMap<String, u32> {
-    let is_retested = |device: &&Device| is_among(device, chosen);
-    let retested: BTreeSet<_> = report
-        .devices
-        .iter()
-        .filter(is_retested)
-        .map(|it| &it.node)
-        .collect();
-    let accepted = report
-        .nodes
-        .iter()
-        .filter(|it| retested.contains(&it.name) && it.infiniband_ports_accepted);
-    accepted
-        .filter_map(|node| Some((node.name.clone(), node.infiniband_ports? as u32)))
-        .collect()
-}
-
-/// As a hostlist, unless a card is given by its UUID.
-pub fn nodes_of(only: &[String]) -> Option<String> {
-    only.iter()
-        .all(|name| !name.starts_with("GPU-"))
-        .then(|| fleet_proto::hostlist::fold(only.iter().map(|id| ids::node_of(id))))
+/// A coordinator of the first release plans no retests, so the same planner runs on what it can tell.
+async fn plan_here(session: &mut Session, run: u64, only: &[String]) -> Result<BurnInSpec> {
+    let (report, _) = session.report(run).await?;
+    let id = report.run.as_ref().map_or(run, |run| run.id);
+    let runs = session.runs(0).await?;
+    let earlier = runs.iter().find(|run| run.id == id);
+    let earlier = earlier.with_context(|| format!("run {id} is no longer stored"))?;
+    let (state, _) = session.fleet("all".into()).await?;
+    Ok(fleet_coordinator::rerun::spec(
+        earlier,
+        &report,
+        &state.findings,
+        only,
+    )?)
 }

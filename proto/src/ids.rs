@@ -1,4 +1,107 @@
-//! The names of nodes, devices and labels.
+//! The ids of runs, tasks, nodes and devices, what evidence can be about, and the rules for names.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Deref;
+
+use serde::{Deserialize, Serialize};
+
+/// Defines an id that is text in messages and files. It reads as a `&str`, and no other id can take its place.
+macro_rules! text_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(String);
+
+        impl From<String> for $name {
+            fn from(text: String) -> Self {
+                Self(text)
+            }
+        }
+
+        impl From<&str> for $name {
+            fn from(text: &str) -> Self {
+                Self(text.to_owned())
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(id: $name) -> Self {
+                id.0
+            }
+        }
+
+        impl Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl AsRef<str> for $name {
+            fn as_ref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+                out.pad(&self.0)
+            }
+        }
+    };
+}
+
+text_id! {
+    /// The name that a node's agent gives.
+    NodeName
+}
+
+text_id! {
+    /// `NODE/gpuN`, with N as `nvidia-smi` counts, or `NODE/host`.
+    DeviceId
+}
+
+text_id! {
+    /// Names one task among those of all runs.
+    TaskId
+}
+
+impl DeviceId {
+    /// The card with that index on that node.
+    pub fn gpu(node: &str, index: u32) -> Self {
+        Self(gpu(node, index))
+    }
+
+    /// The node's own memory and cores.
+    pub fn host(node: &str) -> Self {
+        Self(host(node))
+    }
+
+    /// The name of the node that it is on.
+    pub fn node(&self) -> &str {
+        node_of(&self.0)
+    }
+}
+
+/// What a task tests, and so what its evidence is filed under.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Subject {
+    /// A node as a whole.
+    Node(NodeName),
+    /// One card or one host.
+    Device(DeviceId),
+    /// The link between two devices, which need not be on one node.
+    Link([DeviceId; 2]),
+}
 
 pub const MAX_NAME_BYTES: usize = 253;
 pub const MAX_LABELS: usize = 64;
@@ -15,6 +118,16 @@ pub fn host(node: &str) -> String {
 
 pub fn node_of(device: &str) -> &str {
     device.split_once('/').map_or(device, |(node, _)| node)
+}
+
+/// The nodes of these devices or nodes as a hostlist, unless a card is given by its UUID.
+pub fn nodes_of(names: &[String]) -> Option<String> {
+    if names.iter().any(|name| name.starts_with("GPU-")) {
+        return None;
+    }
+    Some(crate::hostlist::fold(
+        names.iter().map(|name| node_of(name)),
+    ))
 }
 
 /// A node's name must survive a hostlist, a device id and a shell unquoted.

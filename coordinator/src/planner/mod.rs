@@ -5,6 +5,7 @@
 
 pub mod gate;
 mod links;
+pub mod rerun;
 mod retest;
 pub mod trials;
 

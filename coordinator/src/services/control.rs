@@ -96,6 +96,24 @@ impl Control for Services {
             .map(Response::new)
     }
 
+    async fn plan_retest(&self, call: Call<PlanRetestRequest>) -> Answer<BurnInSpec> {
+        self.caller(&call)?.with_role(Role::Viewer)?;
+        let PlanRetestRequest { run, only } = call.into_inner();
+        let run = self.find(run).await?;
+        let open = self.fleet_view("all", |state| Ok(state.findings)).await?;
+
+        let turn = self.reports.turn().await;
+        let stored = self.store.load(run).await?;
+        let plan = move || {
+            let report = fleet_diagnosis::judge(&stored.run, &stored.evidence);
+            Ok(crate::rerun::spec(&stored.run, &report, &open, &only))
+        };
+        match turn.work(plan).await? {
+            Ok(spec) => Ok(Response::new(spec)),
+            Err(refusal) => Err(Status::failed_precondition(refusal.to_string())),
+        }
+    }
+
     async fn start_run(&self, call: Call<StartRunRequest>) -> Answer<Run> {
         let caller = self.caller(&call)?.with_role(Role::Operator)?;
         let mut request = call.into_inner();
