@@ -37,7 +37,8 @@ fn descendants() -> Vec<u32> {
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let mut children = HashMap::<_, Vec<u32>>::new();
     pids.for_each(|pid| children.entry(parent(pid)).or_default().push(pid));
-    let (mut found, mut next) = (vec![std::process::id()], 0);
+    let mut found = vec![std::process::id()];
+    let mut next = 0;
     while let Some(&pid) = found.get(next) {
         found.extend(children.remove(&Some(pid)).into_iter().flatten());
         next += 1;

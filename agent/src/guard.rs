@@ -28,10 +28,8 @@ const DESKTOP_UTILIZATION_PERCENT: u32 = 50;
 
 /// Whether an idle agent must leave the card to someone else.
 pub fn busy(gpu: &Gpu, usage: &Usage) -> Option<Ending> {
-    let (used_mib, utilization) = (
-        usage.used_mib.unwrap_or(0),
-        usage.utilization_percent.unwrap_or(0),
-    );
+    let used_mib = usage.used_mib.unwrap_or(0);
+    let utilization = usage.utilization_percent.unwrap_or(0);
     // In a container the process list can be empty, and then only the memory shows a user.
     let idle_mib = if gpu.desktop {
         (gpu.memory_mib / 4).max(2048)

@@ -48,7 +48,8 @@ pub async fn take(config: &Config) -> Inventory {
     let mut patience = 2 * DEADLINE;
     while let Ok(Some(Ok(gpu))) = tokio::time::timeout(patience, probes.join_next()).await {
         let index = gpu.index as usize;
-        (gpus[index], patience) = (gpu, AFTER_A_NEIGHBOUR);
+        gpus[index] = gpu;
+        patience = AFTER_A_NEIGHBOUR;
     }
     let restricted_by = restrict(&mut gpus).await;
     let boot_id = read_line("/proc/sys/kernel/random/boot_id");

@@ -53,7 +53,9 @@ impl Journal {
             Some(watts) => cards.insert(device.into(), watts),
             None => cards.remove(device),
         };
-        let (now, count, total) = (unix_ms(), cards.len() as u32, cards.values().sum::<u32>());
+        let now = unix_ms();
+        let count = cards.len() as u32;
+        let total = cards.values().sum::<u32>();
         if count == load.cards
             && (count == 0
                 || (total.abs_diff(load.watts) < STEP_WATTS && now < load.unix_ms + STALE_MS))
@@ -74,7 +76,8 @@ impl Journal {
             last_joined_unix_ms,
             ..load.clone()
         };
-        let (folder, load) = (self.folder.clone(), load.clone());
+        let folder = self.folder.clone();
+        let load = load.clone();
         if let (Ok(Err(error)), true) = (
             tokio::task::spawn_blocking(move || {
                 write_private(&folder.join(FILE), &load.encode_to_vec())

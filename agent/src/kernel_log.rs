@@ -66,7 +66,8 @@ impl<'a> KernelLog<'a> {
     /// For what is logged from now on.
     pub fn open_at_end(path: &Path, signatures: &'a Signatures) -> io::Result<Self> {
         let mut log = Self::open(path, signatures)?;
-        (log.read, log.caught_up) = (log.file.seek(SeekFrom::End(0))?, true);
+        log.read = log.file.seek(SeekFrom::End(0))?;
+        log.caught_up = true;
         Ok(log)
     }
 
@@ -76,7 +77,9 @@ impl<'a> KernelLog<'a> {
 
     /// The node's own clues since the last look, each with a time by the wall clock where one can be had.
     pub fn look(&mut self) -> io::Result<Vec<Clue>> {
-        let (mut buffer, mut taken, fresh) = (vec![0; READ_BYTES], 0, self.caught_up);
+        let mut buffer = vec![0; READ_BYTES];
+        let mut taken = 0;
+        let fresh = self.caught_up;
         while taken < BYTES_A_LOOK {
             match self.file.read(&mut buffer) {
                 // Records were overwritten before they were read. The next read gives the oldest that is left.
@@ -92,13 +95,15 @@ impl<'a> KernelLog<'a> {
         }
         self.read += taken as u64;
         self.caught_up |= taken < BYTES_A_LOOK;
-        let (open_file, boot_ms) = (self.file.metadata()?, boot_unix_ms());
+        let open_file = self.file.metadata()?;
+        let boot_ms = boot_unix_ms();
         let is_live = open_file.file_type().is_char_device();
         let rotated = |now: std::fs::Metadata| {
             now.ino() != open_file.ino() || (now.is_file() && now.len() < self.read)
         };
         if taken == 0 && std::fs::metadata(&self.path).is_ok_and(rotated) {
-            (self.file, self.read) = (open(&self.path)?, 0);
+            self.file = open(&self.path)?;
+            self.read = 0;
         }
 
         let dated = |at: Option<Moment>| {
@@ -138,10 +143,8 @@ mod tests {
 
     #[test]
     fn old_lines_keep_their_time_and_a_rotated_file_is_followed() {
-        let (folder, signatures) = (
-            tempfile::tempdir().unwrap(),
-            Signatures::new(Vec::new()).unwrap(),
-        );
+        let folder = tempfile::tempdir().unwrap();
+        let signatures = Signatures::new(Vec::new()).unwrap();
         let path = folder.path().join("kern.log");
         assert!(problem(&path).contains("cannot be read"));
         std::fs::write(

@@ -97,7 +97,8 @@ pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
             .as_ref()
             .is_some_and(|(_, pin)| *pin != tls.pin)
     });
-    let (mut delay, mut told) = (FIRST_RETRY, HashMap::new());
+    let mut delay = FIRST_RETRY;
+    let mut told = HashMap::new();
     while !link.events.is_closed() {
         for address in &addresses {
             let problem = match link.session(address).await.err() {
@@ -119,7 +120,8 @@ pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
                 None => "it closed the stream".into(),
             };
             if std::mem::take(&mut link.joined) {
-                (delay, told) = (FIRST_RETRY, HashMap::new());
+                delay = FIRST_RETRY;
+                told = HashMap::new();
             }
             if told.insert(address.to_string(), problem.clone()).as_ref() != Some(&problem) {
                 tracing::warn!(
@@ -226,7 +228,8 @@ impl Link {
             .await?
             .into_inner();
         tracing::info!("joined the coordinator at {address}");
-        (self.joined, self.enrolled) = (true, false);
+        self.joined = true;
+        self.enrolled = false;
         while let Some(message) = answer(incoming.message()).await? {
             if let Some(Order::Renew(_)) = message.message {
                 match self.renew(channel.clone()).await {

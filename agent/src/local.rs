@@ -23,7 +23,8 @@ const MOST_OBSERVATIONS: usize = 200_000;
 
 /// What this machine can tell with no agent: the kernel's buffer, and the cards as they are now.
 pub async fn look_back(config: &Config, signatures: &Signatures) -> NodeHistory {
-    let (mut inventory, mut observations) = (inventory::take(config).await, Vec::new());
+    let mut inventory = inventory::take(config).await;
+    let mut observations = Vec::new();
     let mut read = || -> std::io::Result<()> {
         let mut log = KernelLog::open(&config.kernel_log, signatures)?;
         while !log.caught_up() {
@@ -70,11 +71,10 @@ pub struct Recording<'a> {
 
 impl<'a> Recording<'a> {
     pub async fn start(config: &Config, signatures: &'a Signatures) -> Self {
-        let (inventory, (sender, seen)) = (inventory::take(config).await, mpsc::channel(64));
-        let (watch, kernel_log) = (
-            watch::cards(&inventory, &sender),
-            KernelLog::open_at_end(&config.kernel_log, signatures).ok(),
-        );
+        let inventory = inventory::take(config).await;
+        let (sender, seen) = mpsc::channel(64);
+        let watch = watch::cards(&inventory, &sender);
+        let kernel_log = KernelLog::open_at_end(&config.kernel_log, signatures).ok();
         let (observations, held, taken_up, first_holders) = Default::default();
         Self {
             inventory,
@@ -118,10 +118,8 @@ impl<'a> Recording<'a> {
                 .keys()
                 .map(|&pid| family::is_descendant(pid))
                 .collect();
-            let (device, strangers) = (
-                &observation.device,
-                kin.iter().filter(|it| it.is_none()).count(),
-            );
+            let device = &observation.device;
+            let strangers = kin.iter().filter(|it| it.is_none()).count();
             self.held
                 .extend(kin.contains(&Some(true)).then(|| device.clone()));
             self.taken_up.extend(
@@ -145,10 +143,8 @@ impl<'a> Recording<'a> {
         self.watch.alarm.send_replace(());
         timeout(LAST_WORDS, self.keep_up()).await.ok();
         self.look();
-        let (inventory, visible) = (
-            &self.inventory,
-            std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default(),
-        );
+        let inventory = &self.inventory;
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
         // Otherwise CUDA counts cards in an order of its own.
         let by_bus = std::env::var("CUDA_DEVICE_ORDER").is_ok_and(|order| order == "PCI_BUS_ID");
         let ways: [&dyn Fn(&fleet_proto::Gpu) -> bool; 4] = [

@@ -78,7 +78,8 @@ impl Outbox {
             );
         } else if self.events.len() < TELEMETRY_BOUND || !dispensable {
             self.last_sequence += 1;
-            let (sequence, observation) = (self.last_sequence, observation.encode_to_vec());
+            let sequence = self.last_sequence;
+            let observation = observation.encode_to_vec();
             self.events.push_back(Event {
                 sequence,
                 observation,
@@ -129,8 +130,8 @@ impl Outbox {
             .is_some()
         {
             self.stale = self.stale.map(|stale| stale + self.spooled.min(1));
-            (self.sent, self.spooled) =
-                (self.sent.saturating_sub(1), self.spooled.saturating_sub(1));
+            self.sent = self.sent.saturating_sub(1);
+            self.spooled = self.spooled.saturating_sub(1);
         }
     }
 
@@ -147,8 +148,8 @@ impl Outbox {
         for event in self.events.range(first..) {
             let mut event = event.clone();
             if event.earlier_start_id.is_empty() {
-                (event.earlier_start_id, event.earlier_sequence) =
-                    (self.start_id.clone(), event.sequence);
+                event.earlier_start_id = self.start_id.clone();
+                event.earlier_sequence = event.sequence;
             }
             let record = event.encode_to_vec();
             bytes.extend(
@@ -200,7 +201,8 @@ mod tests {
             [1, 2, 3, 4, 5]
         );
         for at in 0..spool.len() {
-            let (mut flipped, mut zeroed) = (spool.clone(), spool.clone());
+            let mut flipped = spool.clone();
+            let mut zeroed = spool.clone();
             flipped[at] ^= 4;
             zeroed[at..].fill(0);
             for damaged in [&spool[..at], &flipped, &zeroed] {

@@ -97,10 +97,8 @@ fn capped(reading: &Reading) -> bool {
 fn summarise(readings: &[Reading]) -> Option<TelemetryWindow> {
     let spread = |field: fn(&Reading) -> Option<f32>| {
         let values: Vec<f32> = readings.iter().filter_map(field).collect();
-        let (min, max) = (
-            values.iter().copied().reduce(f32::min)?,
-            values.iter().copied().reduce(f32::max)?,
-        );
+        let min = values.iter().copied().reduce(f32::min)?;
+        let max = values.iter().copied().reduce(f32::max)?;
         Some(Spread {
             min,
             mean: values.iter().sum::<f32>() / values.len() as f32,

@@ -69,7 +69,8 @@ impl Spool {
             } else {
                 Vec::new()
             };
-            let ((writes, queue), (closing, closed)) = (mpsc::channel(1), oneshot::channel());
+            let (writes, queue) = mpsc::channel(1);
+            let (closing, closed) = oneshot::channel();
             let spool = Self {
                 writes,
                 failed: Arc::default(),

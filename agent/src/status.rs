@@ -34,9 +34,11 @@ pub fn keep(
     state_dir: &Path,
     status: watch::Receiver<AgentStatus>,
 ) -> watch::Receiver<bool> {
-    let (request, (asking, is_asked)) = (state_dir.join(LET_GO_FILE), watch::channel(false));
+    let request = state_dir.join(LET_GO_FILE);
+    let (asking, is_asked) = watch::channel(false);
     let keep = move || {
-        let (mut written, mut has_warned) = (AgentStatus::default(), false);
+        let mut written = AgentStatus::default();
+        let mut has_warned = false;
         while status.has_changed().is_ok() {
             let until_ms = std::fs::read_to_string(&request)
                 .ok()

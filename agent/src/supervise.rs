@@ -158,19 +158,20 @@ impl Supervision {
             .collect::<Vec<_>>()
             .join(",");
         let uuid = Some(&*uuids).filter(|uuids| !uuids.is_empty());
-        let (journal, run, device) = (self.journal.clone(), task.run, task.device().to_owned());
+        let journal = self.journal.clone();
+        let run = task.run;
+        let device = task.device().to_owned();
         // Not waited for, so that a slow disk never holds up the guard.
         let note = |reading: &Reading| {
-            let (journal, device, watts) = (
-                journal.clone(),
-                device.clone(),
-                reading.power_w.unwrap_or(0),
-            );
+            let journal = journal.clone();
+            let device = device.clone();
+            let watts = reading.power_w.unwrap_or(0);
             journal.map(|journal| {
                 tokio::spawn(async move { journal.note(run, &device, Some(watts)).await })
             })
         };
-        let (mut monitor, mut task) = (None, task.clone());
+        let mut monitor = None;
+        let mut task = task.clone();
         tokio::time::sleep(Duration::from_millis(stress.start_after_ms)).await;
         let mut peers_monitor = None;
         if let Some(peer) = &stress.peer {

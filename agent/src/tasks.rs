@@ -89,9 +89,10 @@ pub async fn run(
             text::count(inventory.gpus.len(), "GPU")
         ),
     }
-    let ((link_sender, mut link_events), (updates, mut task_updates)) =
-        (mpsc::channel(64), mpsc::unbounded_channel());
-    let (mut link, mut outcome) = (tokio::spawn(link::maintain(dial, link_sender)), Ok(()));
+    let (link_sender, mut link_events) = mpsc::channel(64);
+    let (updates, mut task_updates) = mpsc::unbounded_channel();
+    let mut link = tokio::spawn(link::maintain(dial, link_sender));
+    let mut outcome = Ok(());
     let (seen, mut watched) = mpsc::channel(64);
     let watched_cards = inventory
         .gpus
@@ -156,7 +157,8 @@ pub async fn run(
             );
         }
     }
-    let (mut ticks, mut leaving_since) = (interval(Duration::from_millis(250)), None::<Instant>);
+    let mut ticks = interval(Duration::from_millis(250));
+    let mut leaving_since = None::<Instant>;
     while leaving_since.is_none_or(|since| {
         since.elapsed() < FAREWELL && !(agent.running.is_empty() && agent.outbox.is_empty())
     }) {

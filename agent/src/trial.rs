@@ -58,7 +58,8 @@ impl Cards<'_> {
     }
 
     async fn hottest_over(&mut self, window: Duration) -> Result<Option<i32>, Ending> {
-        let (began, mut hottest) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut hottest = None;
         while began.elapsed() < window {
             hottest = hottest.max(self.next().await?.temperature_c);
         }
@@ -66,7 +67,8 @@ impl Cards<'_> {
     }
 
     async fn cool(&mut self) -> Result<(), Ending> {
-        let (began, mut before) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut before = None;
         loop {
             let now = self.hottest_over(COOLING_WINDOW).await?;
             if before.replace(now).is_some_and(|before| now >= before)
@@ -91,13 +93,11 @@ async fn heat(task: &Task, gpu: &Gpu) -> Result<(), Ending> {
         heating: Some(HEATING),
         ..Stress::default()
     };
-    let (task, mut supervision) = (
-        Task {
-            devices: vec![ids::gpu(&task.node, gpu.index)],
-            ..task.clone()
-        },
-        Supervision::default(),
-    );
+    let task = Task {
+        devices: vec![ids::gpu(&task.node, gpu.index)],
+        ..task.clone()
+    };
+    let mut supervision = Supervision::default();
     let Err(ending) = supervision.watch(&task, &stress, &|_| {}).await;
     if let Some(mut worker) = supervision.worker {
         worker.kill().await;
@@ -160,7 +160,8 @@ pub async fn run(
             kernel_log,
         })
         .await;
-    let (mut group, mut windows) = (None, interval(TELEMETRY_WINDOW));
+    let mut group = None;
+    let mut windows = interval(TELEMETRY_WINDOW);
     let end = loop {
         tokio::select! {
             reading = cards.next() => supervision.recorder.reading(reading?),

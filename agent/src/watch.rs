@@ -88,16 +88,19 @@ impl Watch {
 pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> Watch {
     seen.try_send(boot(inventory)).ok();
     let watch = cards(inventory, &seen);
-    let (path, alarm) = (config.kernel_log.clone(), watch.alarm.clone());
+    let path = config.kernel_log.clone();
+    let alarm = watch.alarm.clone();
     let follow = move || -> Result<(), String> {
         let signatures = Signatures::new(Vec::new())?;
         let mut log =
             KernelLog::open(&path, &signatures).map_err(|_| kernel_log::problem(&path))?;
-        let (mut minute, mut sent) = (Instant::now(), 0);
+        let mut minute = Instant::now();
+        let mut sent = 0;
         while !seen.is_closed() {
             let clues = log.look().map_err(|error| error.to_string())?;
             if minute.elapsed() > MINUTE {
-                (minute, sent) = (Instant::now(), 0);
+                minute = Instant::now();
+                sent = 0;
             }
             for clue in clues.into_iter().take(CLUES_A_MINUTE - sent) {
                 sent += 1;
@@ -145,7 +148,8 @@ impl CardWatch {
     }
 
     async fn follow(&mut self, mut probe: Process) -> Ending {
-        let (mut windows, mut was_slowed) = (interval(WINDOW), 0);
+        let mut windows = interval(WINDOW);
+        let mut was_slowed = 0;
         loop {
             let facts = tokio::select! {
                 _ = windows.tick() => self.recorder.flush(),

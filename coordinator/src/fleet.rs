@@ -77,7 +77,8 @@ impl Fleet {
         simulated: bool,
     ) -> Result<(), Error> {
         let mut ledger = self.ledger_to_change().await;
-        let (changes, mut writer) = (ledger.take_in(words), self.store.write().await?);
+        let changes = ledger.take_in(words);
+        let mut writer = self.store.write().await?;
         writer.save_standings(&changes.standings).await?;
         if self.has_webhook && !changes.findings.is_empty() {
             writer
@@ -132,10 +133,8 @@ impl Fleet {
             .map(|it| it.0)
             .collect();
         let mut ledger = self.ledger_to_change().await;
-        let (changes, what) = (
-            ledger.acknowledge(&nodes, name, code, silence),
-            text::shorten(format!("{name} {code}").trim(), 200),
-        );
+        let changes = ledger.acknowledge(&nodes, name, code, silence);
+        let what = text::shorten(format!("{name} {code}").trim(), 200);
         if changes.findings.is_empty() {
             let state = if until.is_some() { "open" } else { "silenced" };
             return Err(Status::not_found(format!(
@@ -161,7 +160,8 @@ impl Fleet {
 
     pub async fn forget(&self, nodes: &BTreeSet<String>) -> Result<(), Error> {
         let mut ledger = self.ledger_to_change().await;
-        let ((gone, changed), mut writer) = (ledger.forget(nodes), self.store.write().await?);
+        let (gone, changed) = ledger.forget(nodes);
+        let mut writer = self.store.write().await?;
         for subject in &gone {
             writer.delete_standing(subject).await?;
         }

@@ -169,7 +169,8 @@ async fn confirm(store: Store, is_shared: bool) -> Error {
 impl Coordinator {
     /// Returns once it is the active one. For SQLite, the caller makes sure that no other uses the file.
     pub async fn open(settings: &Settings) -> Result<Self, Error> {
-        let (store, mut confirming) = (Store::open(&settings.database).await?, JoinSet::new());
+        let store = Store::open(&settings.database).await?;
+        let mut confirming = JoinSet::new();
         confirming.spawn(confirm(
             store.clone(),
             matches!(settings.database, Database::Postgres(_)),
@@ -177,7 +178,8 @@ impl Coordinator {
         let access = Arc::new(Access::restore(store.clone(), settings).await?);
         let executor = Executor::restore(store.clone(), settings, Instant::now()).await?;
         if settings.mode == Mode::Standing {
-            let (mut writer, version) = (store.write().await?, env!("CARGO_PKG_VERSION"));
+            let mut writer = store.write().await?;
+            let version = env!("CARGO_PKG_VERSION");
             let limits: String = settings
                 .limits
                 .iter()
@@ -223,9 +225,11 @@ impl Coordinator {
         mut web: Option<Web>,
         shutdown: CancellationToken,
     ) -> Result<(), Error> {
-        let ((queues, inbox), stop, mut servers) =
-            (executor::queues(), shutdown.child_token(), JoinSet::new());
-        let (room, mut public) = (Arc::new(Semaphore::new(services::BYTES_WAITING)), None);
+        let (queues, inbox) = executor::queues();
+        let stop = shutdown.child_token();
+        let mut servers = JoinSet::new();
+        let room = Arc::new(Semaphore::new(services::BYTES_WAITING));
+        let mut public = None;
         for listener in listeners {
             let services = Services {
                 queues: queues.clone(),

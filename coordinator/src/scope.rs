@@ -159,13 +159,11 @@ pub fn preview(
     let (reachable, unreachable): (Vec<_>, Vec<_>) =
         nodes.iter().partition(|node| online(&node.node));
     let limits: Vec<_> = gate::own_limits(spec).chain(site.iter().cloned()).collect();
-    let (mut peak_gpu_watts, mut waves) = (
-        reachable
-            .iter()
-            .map(|node| gate::watts(spec, node))
-            .sum::<u64>(),
-        1,
-    );
+    let mut peak_gpu_watts = reachable
+        .iter()
+        .map(|node| gate::watts(spec, node))
+        .sum::<u64>();
+    let mut waves = 1;
     for limit in &limits {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for node in &reachable {

@@ -93,14 +93,12 @@ impl Round {
         );
         let mut taken = Vec::new();
         for (step, mark) in plan.steps() {
-            let (action, detail) = (
-                if mark.is_some() {
-                    "quarantine"
-                } else {
-                    "end-quarantine"
-                },
-                format!("{}: {}", step.node, step.reason),
-            );
+            let action = if mark.is_some() {
+                "quarantine"
+            } else {
+                "end-quarantine"
+            };
+            let detail = format!("{}: {}", step.node, step.reason);
             match if rule.dry_run {
                 Err(format!("a dry run, or it would {action} {detail}"))
             } else {
@@ -145,18 +143,19 @@ impl Steward {
 
     /// Ends only when the store fails.
     pub async fn run(mut self) -> Result<(), Error> {
-        let (mut round, mut verdicts) = (Round::default(), Arc::<[NodeVerdict]>::default());
+        let mut round = Round::default();
+        let mut verdicts = Arc::<[NodeVerdict]>::default();
         let [mut next_verdicts, mut next_hardware, mut next_look] = [Instant::now(); 3];
         loop {
             // The wishes first: a run's verdicts are in the ledger before it gives its nodes up.
             let mut has_news = self.wishes.has_changed().unwrap_or(false);
-            let (wishes, now) = (self.wishes.borrow_and_update().clone(), Instant::now());
+            let wishes = self.wishes.borrow_and_update().clone();
+            let now = Instant::now();
             if self.fleet.take_news(now >= next_hardware) || now >= next_verdicts {
-                (verdicts, has_news) = (self.fleet.verdicts().await?.into(), true);
-                (next_verdicts, next_hardware) = (
-                    now + VERDICTS_LAST,
-                    now + NEW_HARDWARE_SHARE * now.elapsed(),
-                );
+                verdicts = self.fleet.verdicts().await?.into();
+                has_news = true;
+                next_verdicts = now + VERDICTS_LAST;
+                next_hardware = now + NEW_HARDWARE_SHARE * now.elapsed();
                 self.executor
                     .send(Request::Verdicts(verdicts.to_vec()))
                     .await
@@ -229,7 +228,8 @@ mod tests {
             condemned: it == "bad",
             ..NodeVerdict::default()
         });
-        let (scheduler, mut round) = (Fickle(Mutex::new((view.into(), false))), Round::default());
+        let scheduler = Fickle(Mutex::new((view.into(), false)));
+        let mut round = Round::default();
         for expected in [Mark::Hold, Mark::Quarantine] {
             round.pass(
                 &scheduler,

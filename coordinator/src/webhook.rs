@@ -111,7 +111,8 @@ impl Webhook {
             let Some((number, queued_ms, message)) = store.oldest_webhook().await? else {
                 continue;
             };
-            let (webhook, message) = (self.clone(), serde_json::from_slice::<Value>(&message)?);
+            let webhook = self.clone();
+            let message = serde_json::from_slice::<Value>(&message)?;
             let id = message["id"].as_str().unwrap_or("").to_owned();
             let Ok(outcome) = tokio::task::spawn_blocking(move || webhook.post(&message)).await
             else {

@@ -59,7 +59,8 @@ fn everywhere(table: &Table, all: Count) -> Finding {
 
 /// `events` are the cards' own records, oldest first. `source` names the outcomes.
 pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
-    let (lives, lines) = (Lives::new(events), sheet.rows() as u64);
+    let lives = Lives::new(events);
+    let lines = sheet.rows() as u64;
     // These say where each card is now, and which others have been in its slot.
     for event in events.iter().filter(|event| event.gpu.is_some()) {
         let node = fleet_proto::ids::node_of(&event.device).into();
@@ -75,10 +76,8 @@ pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
         });
     }
     sheet.add_slots();
-    let (given, table) = (
-        sheet.runs() - events.iter().filter(|event| event.gpu.is_some()).count(),
-        Table::new(sheet),
-    );
+    let given = sheet.runs() - events.iter().filter(|event| event.gpu.is_some()).count();
+    let table = Table::new(sheet);
     let faulty = lives.open_faults();
     let suspects: Vec<_> = table.axes[Sheet::DEVICE]
         .marks

@@ -101,7 +101,8 @@ impl Attempt {
     fn take_health(&mut self, mut health: Health) {
         if self.health_before.is_none() {
             // This one is from before the load, when a link may be narrow and slow.
-            (health.pcie_width, health.pcie_generation) = (None, None);
+            health.pcie_width = None;
+            health.pcie_generation = None;
         }
         self.health_before = Some(self.health_before.unwrap_or_default().or(health));
         health.pcie_generation = health.pcie_generation.max(self.health.pcie_generation);

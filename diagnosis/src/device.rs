@@ -41,7 +41,8 @@ pub fn role(attempt: &Attempt) -> Role {
 }
 
 pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
-    let (gpu, first) = (target.gpu.as_ref(), target.attempt(Purpose::First));
+    let gpu = target.gpu.as_ref();
+    let first = target.attempt(Purpose::First);
     let field = |field: fn(&Gpu) -> &String| gpu.map(field).and_then(|text| known(text));
     let host_mib = || {
         target
@@ -147,18 +148,13 @@ fn health(attempt: &Attempt) -> Health {
 }
 
 pub fn link(attempt: &Attempt) -> LinkResult {
-    let (
-        TestResult {
-            checked,
-            wrong,
-            gb_per_s,
-            ..
-        },
-        devices,
-    ) = (
-        result(&attempt.total(), Role::First),
-        attempt.task.devices.clone(),
-    );
+    let TestResult {
+        checked,
+        wrong,
+        gb_per_s,
+        ..
+    } = result(&attempt.total(), Role::First);
+    let devices = attempt.task.devices.clone();
     LinkResult {
         devices,
         direct: attempt.coverage.as_ref().map(|it| it.code_path == "direct"),

@@ -83,7 +83,8 @@ fn slowing(before: &Device, after: &Device, least_percent: f64) -> Vec<String> {
 }
 
 fn change(before: Option<&Device>, after: Option<&Device>, text: String) -> Option<Change> {
-    let (now, both) = (after.or(before)?, || after.into_iter().chain(before));
+    let now = after.or(before)?;
+    let both = || after.into_iter().chain(before);
     Some(Change {
         id: now.id.clone(),
         uuid: now.uuid.clone(),
@@ -134,7 +135,8 @@ pub fn diff(before: &Report, after: &Report, slower_percent: f64) -> Diff {
         .filter_map(|it| Some((it.uuid.as_ref()?, it)))
         .collect();
     let by_id: HashMap<_, _> = before.devices.iter().map(|it| (&it.id, it)).collect();
-    let (blamed, mut matched) = ([before, after].map(blame), BTreeSet::new());
+    let blamed = [before, after].map(blame);
+    let mut matched = BTreeSet::new();
     let summary = |run: usize, it: &Device| {
         blamed[run]
             .get(&*it.id)
@@ -291,11 +293,9 @@ fn nodes(
             }
             (Some(old), None) => (&mut diff.mended, old),
         };
-        let (id, code, text) = (
-            now.name.clone(),
-            Some(finding.code.clone()),
-            finding.summary.clone(),
-        );
+        let id = now.name.clone();
+        let code = Some(finding.code.clone());
+        let text = finding.summary.clone();
         list.push(Change {
             id,
             uuid: None,
@@ -306,7 +306,8 @@ fn nodes(
         });
     }
     for ((old, new), names) in drivers {
-        let (id, text) = (hostlist::fold(names), format!("driver {old} is now {new}"));
+        let id = hostlist::fold(names);
+        let text = format!("driver {old} is now {new}");
         diff.changed.push(Change {
             id,
             uuid: None,

@@ -112,7 +112,8 @@ impl Evidence {
 
     /// Returns the attempt that it belongs to. A node speaks only of its own tasks, and only until they end.
     pub fn observe(&mut self, node: &str, observation: &Observation) -> Option<&Attempt> {
-        let (evidence, fact) = (self.nodes.get_mut(node)?, observation.fact.as_ref()?);
+        let evidence = self.nodes.get_mut(node)?;
+        let fact = observation.fact.as_ref()?;
         let attempt = evidence
             .attempts
             .iter_mut()
@@ -120,13 +121,11 @@ impl Evidence {
         if let Fact::Inventory(inventory) = fact
             && !inventory.has_too_many_cards()
         {
-            (evidence.inventory, evidence.surveyed) = (
-                Inventory {
-                    node: node.into(),
-                    ..inventory.clone()
-                },
-                true,
-            );
+            evidence.inventory = Inventory {
+                node: node.into(),
+                ..inventory.clone()
+            };
+            evidence.surveyed = true;
         }
         attempt.observe(fact, observation.unix_ms);
         Some(attempt)

@@ -50,10 +50,8 @@ pub fn explain(meanings: &Meanings, query: &str) -> Vec<Explanation> {
     let query = query.trim().to_lowercase();
     let (words, digits) =
         query.split_at(query.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-    let (words, number) = (
-        words.trim_matches(|c: char| !c.is_alphanumeric()),
-        digits.parse::<u32>().ok(),
-    );
+    let words = words.trim_matches(|c: char| !c.is_alphanumeric());
+    let number = digits.parse::<u32>().ok();
     let mut found = Vec::new();
     found.extend(
         number

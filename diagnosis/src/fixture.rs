@@ -59,10 +59,12 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
         units: 28,
         ..Coverage::default()
     };
-    let (mut samples, mut window, mut ending) =
-        (Vec::new(), TelemetryWindow::default(), Kind::Completed);
+    let mut samples = Vec::new();
+    let mut window = TelemetryWindow::default();
+    let mut ending = Kind::Completed;
     let mut extra = Vec::new();
-    let (mut before, mut after) = (Health::default(), Health::default());
+    let mut before = Health::default();
+    let mut after = Health::default();
     let mut ports_after = Vec::new();
     for word in words {
         let (word, argument) = word.split_once(':').unwrap_or((word, ""));
@@ -162,12 +164,15 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
             }),
             "h100" => {
                 let gpu = stress.gpu.as_mut().unwrap();
-                (gpu.model, gpu.arch) = ("NVIDIA H100 80GB HBM3".into(), "sm_90".into());
-                (gpu.memory_mib, gpu.max_sm_clock_mhz) = (81_559, Some(1980));
+                gpu.model = "NVIDIA H100 80GB HBM3".into();
+                gpu.arch = "sm_90".into();
+                gpu.memory_mib = 81_559;
+                gpu.max_sm_clock_mhz = Some(1980);
             }
             "target" => {
                 let gpu = stress.gpu.as_mut().unwrap();
-                (gpu.target_c, gpu.max_sm_clock_mhz) = (Some(number as i32), Some(2100));
+                gpu.target_c = Some(number as i32);
+                gpu.max_sm_clock_mhz = Some(2100);
             }
             "xid" => extra.push(Fact::Clue(Clue {
                 code: "xid".into(),
@@ -186,11 +191,9 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
                         max: mhz,
                     })
                 };
-                (
-                    window.sm_clock_mhz,
-                    window.thermal_cap_sm_clock_mhz,
-                    window.thermal_cap_readings,
-                ) = (clock(1900.0), clock(number as f32), 100);
+                window.sm_clock_mhz = clock(1900.0);
+                window.thermal_cap_sm_clock_mhz = clock(number as f32);
+                window.thermal_cap_readings = 100;
             }
             "blind-driver" => {
                 (node.inventory.driver, node.inventory.pci_problem) = (

@@ -53,7 +53,8 @@ pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Car
             .gpus
             .iter()
             .find(|gpu| inventory.gpu_id(gpu.index) == device)?;
-        let (uuid, unix_ms) = (known(&gpu.uuid)?, run.ended_unix_ms?);
+        let uuid = known(&gpu.uuid)?;
+        let unix_ms = run.ended_unix_ms?;
         Some(CardEvent {
             kind: kind.into(),
             uuid,
@@ -137,11 +138,9 @@ pub struct Lives<'a> {
 
 impl<'a> Lives<'a> {
     pub fn new(events: &'a [CardEvent]) -> Self {
-        let (mut by_uuid, mut slots, mut tenants) = (
-            BTreeMap::<_, Vec<_>>::new(),
-            BTreeMap::new(),
-            BTreeMap::new(),
-        );
+        let mut by_uuid = BTreeMap::<_, Vec<_>>::new();
+        let mut slots = BTreeMap::new();
+        let mut tenants = BTreeMap::new();
         for event in events {
             by_uuid.entry(&*event.uuid).or_default().push(event);
             if event.kind() == Kind::Seen {
@@ -261,7 +260,9 @@ pub fn life_in_outcomes(
 /// `events` are one card's, oldest first, and `outcomes` those of the jobs that ran on it.
 pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
     let last_seen = events.iter().rfind(|event| event.gpu.is_some())?;
-    let (gpu, mut incidents, mut last_fault) = (last_seen.gpu.as_ref()?, 0, None);
+    let gpu = last_seen.gpu.as_ref()?;
+    let mut incidents = 0;
+    let mut last_fault = None;
     let mut told = Vec::new();
     for event in events {
         let kind = match event.kind() {
@@ -281,11 +282,9 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
             Kind::Xid => "xid",
             Kind::Unspecified => continue,
         };
-        let (run, code, time) = (
-            Some(event.run).filter(|&run| run > 0),
-            known(&event.code),
-            timestamp(event.unix_ms),
-        );
+        let run = Some(event.run).filter(|&run| run > 0);
+        let code = known(&event.code);
+        let time = timestamp(event.unix_ms);
         told.push(LifeEvent {
             time,
             kind: kind.into(),

@@ -193,7 +193,8 @@ fn left_out(spec: &BurnInSpec, targets: &[Target<'_>]) -> Vec<String> {
         )
     });
     if tested < total {
-        let (left, total) = (text::bytes(total - tested), text::bytes(total));
+        let left = text::bytes(total - tested);
+        let total = text::bytes(total);
         lines.push(format!(
             "{left} of the {total} of host memory (in use, kept free, or beyond the time budget)"
         ));

@@ -64,10 +64,8 @@ pub fn judge_recording(mut recorded: Recorded) -> (Report, Outcome) {
         attempt
     };
 
-    let (passed, stopped) = (
-        end.exit_status == Some(0),
-        stopped || end.signal == Some(SIGPIPE),
-    );
+    let passed = end.exit_status == Some(0);
+    let stopped = stopped || end.signal == Some(SIGPIPE);
     let mut report = triage(
         Meanings::built_in(),
         end.logs.clone(),
@@ -114,7 +112,8 @@ pub fn judge_recording(mut recorded: Recorded) -> (Report, Outcome) {
         ..Outcome::default()
     };
     for &gpu in &used {
-        let (attempt, id) = (watched(gpu), inventory.gpu_id(gpu.index));
+        let attempt = watched(gpu);
+        let id = inventory.gpu_id(gpu.index);
         let mut card = inventory.outcome_card(Some(gpu));
         card.factors.extend(
             attempt

@@ -125,7 +125,8 @@ mod tests {
     fn a_run_of_any_length_keeps_its_peak_its_end_and_even_steps() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..50 {
-            let (windows, mut trace) = (random.u64(1..3000), Trace::default());
+            let windows = random.u64(1..3000);
+            let mut trace = Trace::default();
             let peak_at = random.u64(..windows);
             for number in 0..windows {
                 let max = if number == peak_at { 93.0 } else { 70.0 };

@@ -160,21 +160,17 @@ pub async fn token(
         .coordinator
         .as_ref()
         .filter(|it| matches!(it.0[..], [Address::Tls(_), ..]));
-    let (command, details) = (
-        join_command(&invitation, through),
-        invitation.details.unwrap_or_default(),
-    );
+    let command = join_command(&invitation, through);
+    let details = invitation.details.unwrap_or_default();
     output::say(&format!(
         "Token {} is for the {grant}, until {}. It is shown only now:",
         details.id,
         timestamp(details.expires_unix_ms)
     ));
     let mut value = access::token_json(&details);
-    (value["token"], value["ca_pin"], value["command"]) = (
-        json!(invitation.token),
-        json!(invitation.ca_pin),
-        json!(command),
-    );
+    value["token"] = json!(invitation.token);
+    value["ca_pin"] = json!(invitation.ca_pin);
+    value["command"] = json!(command);
     print(&client, command + "\n", &value)
 }
 
@@ -192,7 +188,8 @@ pub async fn login(remote: Remote, joining: Joining) -> Result<u8> {
         matches!(addresses.0[..], [Address::Tls(_), ..]),
         "{addresses} has no TLS, so it needs no login"
     );
-    let (path, key) = (remote::credentials_path(&remote)?, Key::generate()?);
+    let path = remote::credentials_path(&remote)?;
+    let key = Key::generate()?;
     let unwritable = || {
         format!(
             "cannot write {}: choose another file with --credentials",

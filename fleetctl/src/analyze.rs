@@ -72,7 +72,9 @@ pub async fn run(
 }
 
 async fn store(session: &mut Session, outcomes: &mut Outcomes<'_>, format: Format) -> Result<u8> {
-    let (mut rest, mut runs, mut added) = (outcomes.identified().peekable(), 0, 0);
+    let mut rest = outcomes.identified().peekable();
+    let mut runs = 0;
+    let mut added = 0;
     while rest.peek().is_some() {
         let mut bytes = 0;
         let mut has_room = |next: &fleet_proto::Outcome| {

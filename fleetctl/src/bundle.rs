@@ -25,7 +25,8 @@ const MOST_BUG_REPORT_BYTES: u64 = 1 << 30;
 /// With its name in the archive.
 fn read_bug_report(path: &Path) -> Result<(&'static str, Vec<u8>)> {
     let read = || {
-        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        let file = File::open(path)?;
+        let mut bytes = Vec::new();
         ensure!(
             file.metadata()?.len() <= MOST_BUG_REPORT_BYTES,
             "it is larger than 1 GiB"
@@ -198,10 +199,8 @@ async fn bundle(session: &mut Session, arguments: &Bundle) -> Result<u8> {
         .iter_mut()
         .filter(|it| it.kind == "job-failed")
         .for_each(|it| it.text.clear());
-    let ((report, card, is_cleared), node) = (
-        evidence(session, &life, arguments.run).await?,
-        ids::node_of(&life.device),
-    );
+    let (report, card, is_cleared) = evidence(session, &life, arguments.run).await?;
+    let node = ids::node_of(&life.device);
     let inventory = session
         .nodes(node.into())
         .await

@@ -115,7 +115,8 @@ async fn start(
 ) -> Result<u8> {
     let wanted = spec(session, arguments, suite).await?;
     let (spec, preview) = previewed(session, arguments, wanted).await?;
-    let (burn_in, spec) = (spec.burn_in().cloned().unwrap_or_default(), Some(spec));
+    let burn_in = spec.burn_in().cloned().unwrap_or_default();
+    let spec = Some(spec);
     if arguments.dry_run {
         return dry_run(&burn_in, &preview, arguments.views.plain());
     }
@@ -170,10 +171,8 @@ fn dry_run(spec: &BurnInSpec, preview: &RunPreview, format: cli::Format) -> Resu
 }
 
 fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
-    let (nodes, mut lines) = (
-        hostlist::fold(&preview.online_nodes),
-        preview.warnings.clone(),
-    );
+    let nodes = hostlist::fold(&preview.online_nodes);
+    let mut lines = preview.warnings.clone();
     if !preview.unreachable_nodes.is_empty() {
         lines.push(format!(
             "Offline or absent, and so untested: {}.",
@@ -183,10 +182,8 @@ fn plan(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
     if nodes.is_empty() {
         return lines;
     }
-    let (node_count, hosts) = (
-        count(preview.online_nodes.len(), "node"),
-        count(preview.online_nodes.len(), "host"),
-    );
+    let node_count = count(preview.online_nodes.len(), "node");
+    let hosts = count(preview.online_nodes.len(), "host");
     let devices = match (
         preview.gpus,
         spec.host

@@ -49,10 +49,8 @@ fn with_defaults(
     text: &str,
 ) -> Result<Command> {
     for (key, value) in section {
-        let (name, line) = (
-            key.get_ref().replace('_', "-"),
-            line_at(text, key.span().start),
-        );
+        let name = key.get_ref().replace('_', "-");
+        let line = line_at(text, key.span().start);
         let known: Vec<_> = if is_flags {
             verb.get_arguments().filter_map(Arg::get_long).collect()
         } else {
@@ -177,7 +175,8 @@ pub fn command() -> Command {
 }
 
 pub fn parse_arguments() -> Result<Verb> {
-    let (arguments, mut command) = (std::env::args_os().collect::<Vec<_>>(), command());
+    let arguments = std::env::args_os().collect::<Vec<_>>();
+    let mut command = command();
     let name = arguments
         .get(1)
         .and_then(|it| it.to_str())

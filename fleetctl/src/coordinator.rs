@@ -105,10 +105,8 @@ async fn term(
         std::fs::write(data_dir.join("ca.pem"), certificate)
             .with_context(|| format!("cannot write in {}", data_dir.display()))?;
     }
-    let (public, own) = (
-        &listeners[0].address,
-        &listeners[listeners.len() - 1].address,
-    );
+    let public = &listeners[0].address;
+    let own = &listeners[listeners.len() - 1].address;
     let mut inviting = tokio::task::JoinSet::new();
     for invite in &arguments.invite {
         inviting.spawn(crate::invites::keep_fresh(
@@ -162,10 +160,8 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
         arguments.invite.is_empty() || matches!(listen, Address::Tls(_)),
         "--invite needs a --listen with TLS"
     );
-    let (scheduler, mode) = (
-        crate::quarantine::scheduler(&arguments.scheduling)?,
-        arguments.quarantine,
-    );
+    let scheduler = crate::quarantine::scheduler(&arguments.scheduling)?;
+    let mode = arguments.quarantine;
     ensure!(
         mode == QuarantineMode::Off || scheduler.is_some(),
         "--quarantine needs --scheduler"
@@ -219,23 +215,19 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
         },
     )
     .ok();
-    let (is_shared, mut told) = (
-        matches!(settings.database, Database::Postgres(_)),
-        String::new(),
-    );
+    let is_shared = matches!(settings.database, Database::Postgres(_));
+    let mut told = String::new();
     while !stopped.is_cancelled() {
-        let (began, outcome) = (
-            std::time::Instant::now(),
-            term(
-                &settings,
-                &addresses,
-                web.as_ref(),
-                &arguments,
-                &path,
-                &stopped,
-            )
-            .await,
-        );
+        let began = std::time::Instant::now();
+        let outcome = term(
+            &settings,
+            &addresses,
+            web.as_ref(),
+            &arguments,
+            &path,
+            &stopped,
+        )
+        .await;
         match outcome {
             Err(error)
                 if is_shared

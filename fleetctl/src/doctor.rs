@@ -31,7 +31,8 @@ fn check(name: &'static str, grade: Grade, detail: impl Into<String>, remedy: &s
 }
 
 async fn driver(node: &Inventory) -> Vec<Check> {
-    let (cards, on_bus) = (node.gpus.len(), node.pci_cards.len());
+    let cards = node.gpus.len();
+    let on_bus = node.pci_cards.len();
     let driver = match node.driver_problem() {
         Some(driver) if driver.absent && on_bus == 0 => check(
             "driver",
@@ -169,7 +170,8 @@ async fn greet(remote: &Remote) -> Result<(Greeting, u64)> {
         .await
         .map_err(|refusal| anyhow::anyhow!("{}", refusal.message()))?;
     // The second call has no handshake in its time.
-    let (before, greeting) = (unix_ms(), client.greet(GreetRequest {}).await?.into_inner());
+    let before = unix_ms();
+    let greeting = client.greet(GreetRequest {}).await?.into_inner();
     Ok((greeting, before.midpoint(unix_ms())))
 }
 
@@ -209,14 +211,12 @@ async fn coordinator(config: &Config, mut remote: Remote) -> Vec<Check> {
             fleet_diagnosis::timestamp(it.expires_unix_ms)
         )
     });
-    let (skew_ms, way) = (
-        own_ms.abs_diff(greeting.unix_ms),
-        if own_ms > greeting.unix_ms {
-            "ahead of"
-        } else {
-            "behind"
-        },
-    );
+    let skew_ms = own_ms.abs_diff(greeting.unix_ms);
+    let way = if own_ms > greeting.unix_ms {
+        "ahead of"
+    } else {
+        "behind"
+    };
     vec![
         check(
             "coordinator",

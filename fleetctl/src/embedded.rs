@@ -55,7 +55,8 @@ impl Embedded {
             ),
             None => None,
         };
-        let (stop_agent, stop_coordinator) = (CancellationToken::new(), CancellationToken::new());
+        let stop_agent = CancellationToken::new();
+        let stop_coordinator = CancellationToken::new();
         Ok(Self {
             agent: with_agent.then(|| {
                 tokio::spawn(fleet_agent::run(
@@ -94,22 +95,18 @@ impl Embedded {
 pub async fn detach(data_dir: DataDir) -> Result<Address> {
     let path = data_dir.path.clone();
     drop(data_dir);
-    let (log, mut command) = (
-        path.join("background.log"),
-        Command::new(std::env::current_exe()?),
-    );
+    let log = path.join("background.log");
+    let mut command = Command::new(std::env::current_exe()?);
     command
         .arg("background")
         .arg(&path)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(std::fs::File::create(&log)?);
-    let (mut child, began) = (
-        command
-            .spawn()
-            .context("cannot start the background process")?,
-        Instant::now(),
-    );
+    let mut child = command
+        .spawn()
+        .context("cannot start the background process")?;
+    let began = Instant::now();
     while child.try_wait()?.is_none() && began.elapsed() < JOIN_DEADLINE {
         tokio::time::sleep(Duration::from_millis(100)).await;
         if let Err(Holder::BurnIn(address)) = DataDir::take(&path)? {
@@ -125,7 +122,8 @@ pub async fn detach(data_dir: DataDir) -> Result<Address> {
 /// Carries one detached run, and ends with it.
 pub async fn background(data_dir: &Path) -> Result<u8> {
     rustix::process::setsid().context("cannot leave the terminal's session")?;
-    let (started_ms, stopped) = (fleet_platform::unix_ms(), stop_signal(false)?);
+    let started_ms = fleet_platform::unix_ms();
+    let stopped = stop_signal(false)?;
     let mut session = Session::for_background(data_dir).await?;
     let carry = async {
         let began = Instant::now();

@@ -96,11 +96,10 @@ fn note_of(id: &str) -> Result<PathBuf> {
 }
 
 fn rows() -> Result<String> {
-    let (id, exit_code) = (variable("SLURM_JOB_ID")?, variable("SLURM_JOB_EXIT_CODE2")?);
-    let (nodes, note) = (
-        hostlist::expand(&variable("SLURM_JOB_NODELIST")?)?,
-        note_of(&id).ok(),
-    );
+    let id = variable("SLURM_JOB_ID")?;
+    let exit_code = variable("SLURM_JOB_EXIT_CODE2")?;
+    let nodes = hostlist::expand(&variable("SLURM_JOB_NODELIST")?)?;
+    let note = note_of(&id).ok();
     let details = note
         .as_ref()
         .and_then(|path| fs::read_to_string(path).ok())
@@ -134,10 +133,8 @@ async fn store(connection: &Connection) -> Result<u8> {
         let id = variable("SLURM_JOB_ID")?;
         return Ok(fs::write(note_of(&id)?, details(&id)?).map(|()| 0)?);
     }
-    let (rows, signatures) = (
-        tokio::task::spawn_blocking(rows).await??,
-        Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?,
-    );
+    let rows = tokio::task::spawn_blocking(rows).await??;
+    let signatures = Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?;
     let mut table = Outcomes::new(&signatures, &[]);
     table.read(rows.as_bytes())?;
     let outcomes = table

@@ -61,7 +61,8 @@ pub async fn until_over(
                 .into_inner();
             while let Some(progress) = stream.message().await? {
                 let run = progress.run.clone().unwrap_or_default();
-                (*id, last_heard) = (run.id, Instant::now());
+                *id = run.id;
+                last_heard = Instant::now();
                 show(&progress);
                 if run.is_over() {
                     return Ok(run);
@@ -118,7 +119,8 @@ pub async fn to_report(
             if interrupted {
                 display
                     .line("Stopping the load, and keeping the results so far. Ctrl-C again leaves at once.");
-                let (first, run) = (Instant::now(), id);
+                let first = Instant::now();
+                let run = id;
                 let again = async {
                     while first.elapsed() < SAME_PRESS {
                         interrupts.next().await;

@@ -101,8 +101,9 @@ pub async fn keep_fresh(invite: Invite, own: Address, account: PathBuf) {
         let keep = async {
             // Again and again, since a secret may be made anew and empty.
             for round in 0.. {
-                let (place, account, it) =
-                    (invite.place.clone(), account.clone(), invitation.clone());
+                let place = invite.place.clone();
+                let account = account.clone();
+                let it = invitation.clone();
                 match tokio::task::spawn_blocking(move || {
                     publish(&place, &account, [&it.token, &it.ca_pin])
                 })

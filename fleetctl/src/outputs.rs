@@ -146,7 +146,8 @@ impl Target {
 impl Outputs {
     /// It fails now, and not after hours of testing, if a file cannot be written.
     pub fn open(views: &Views) -> Result<Self> {
-        let (mut stdout, mut files) = (views.format, Vec::<Target>::new());
+        let mut stdout = views.format;
+        let mut files = Vec::<Target>::new();
         for file in views
             .output
             .iter()

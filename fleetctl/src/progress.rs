@@ -123,7 +123,8 @@ fn status(progress: &Progress) -> String {
         0..500 => "finishing".into(),
         remaining_ms => format!("about {} left", duration(remaining_ms)),
     };
-    let (done, devices) = (progress.devices_done, count(progress.devices, "device"));
+    let done = progress.devices_done;
+    let devices = count(progress.devices, "device");
     format!(
         "{} gone, {left}; {} running, {done} of {devices} done",
         duration(progress.elapsed_ms),

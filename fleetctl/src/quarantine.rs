@@ -82,10 +82,8 @@ pub async fn run(
                 .map_err(|why| anyhow!("stopped at {}: {why}", step.node))?;
         }
         let mut value = json!(plan);
-        (value["dry_run"], value["simulated"]) = (
-            json!(dry_run),
-            json!(verdicts.iter().any(|it| it.simulated)),
-        );
+        value["dry_run"] = json!(dry_run);
+        value["simulated"] = json!(verdicts.iter().any(|it| it.simulated));
         print(&client, told(&plan, dry_run), &value)
             .map(|_| if plan.stopped.is_some() { 14 } else { 0 })
     })

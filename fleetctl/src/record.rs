@@ -32,17 +32,14 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 const STORE_DEADLINE: Duration = Duration::from_secs(30);
 
 pub async fn run(arguments: Record) -> Result<u8> {
-    let (job, signatures) = (
-        reproduce::job_here(&arguments.command)?,
-        Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?,
-    );
+    let job = reproduce::job_here(&arguments.command)?;
+    let signatures = Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?;
     let outputs = Outputs::open(&arguments.views)?;
-    let (mut recording, started_unix_ms) = (
-        Recording::start(&services::this_machine()?, &signatures).await,
-        fleet_platform::unix_ms(),
-    );
+    let mut recording = Recording::start(&services::this_machine()?, &signatures).await;
+    let started_unix_ms = fleet_platform::unix_ms();
 
-    let (signals, (copies, printed)) = (relay_signals()?, mpsc::channel(64));
+    let signals = relay_signals()?;
+    let (copies, printed) = mpsc::channel(64);
     let (tees, [stdout, stderr]) = tee::both(copies)?;
     let spawned = Command::new(&job.command[0])
         .args(&job.command[1..])
@@ -70,10 +67,8 @@ pub async fn run(arguments: Record) -> Result<u8> {
     let status = end.shell_status() as u8;
 
     tees.into_iter().for_each(tee::Tee::hand_over);
-    let ((history, cards), name) = (
-        recording.finish().await,
-        arguments.name.clone().unwrap_or_else(|| job.name()),
-    );
+    let (history, cards) = recording.finish().await;
+    let name = arguments.name.clone().unwrap_or_else(|| job.name());
     let (report, outcome) = fleet_diagnosis::judge_recording(Recorded {
         job,
         name,
@@ -131,11 +126,9 @@ async fn follow(
     mut printed: mpsc::Receiver<(Stream, Vec<u8>)>,
     mut transcript: Transcript<'_>,
 ) -> Result<(JobEnd, bool)> {
-    let (began, pid, mut stopped) = (
-        Instant::now(),
-        child.id().and_then(|pid| Pid::from_raw(pid as i32)),
-        false,
-    );
+    let began = Instant::now();
+    let pid = child.id().and_then(|pid| Pid::from_raw(pid as i32));
+    let mut stopped = false;
     let status = loop {
         tokio::select! {
             biased;
@@ -147,7 +140,8 @@ async fn follow(
             Some((stream, bytes)) = printed.recv() => transcript.feed(stream, &bytes),
         }
     };
-    let (ms, ended) = (began.elapsed().as_millis() as u64, Instant::now());
+    let ms = began.elapsed().as_millis() as u64;
+    let ended = Instant::now();
     while let (Ok(Some((stream, bytes))), true) = (
         timeout(QUIET, printed.recv()).await,
         ended.elapsed() < LONGEST_DRAIN,

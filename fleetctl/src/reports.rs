@@ -19,7 +19,8 @@ use crate::{cli, follow};
 const MOST_SAVED_BYTES: u64 = 2 << 30;
 
 fn saved(path: &Path) -> Result<(Report, Json)> {
-    let (file, mut json) = (std::fs::File::open(path)?, Vec::new());
+    let file = std::fs::File::open(path)?;
+    let mut json = Vec::new();
     ensure!(
         file.metadata()?.len() <= MOST_SAVED_BYTES,
         "it is larger than 2 GiB"
@@ -112,10 +113,8 @@ pub async fn acknowledge(
         user: fleet_agent::own_user_name(),
     };
     Session::with(&client, Need::Store, async |session| {
-        let (findings, until) = (
-            session::all(session.client.acknowledge(request).await).await?,
-            until.map(timestamp),
-        );
+        let findings = session::all(session.client.acknowledge(request).await).await?;
+        let until = until.map(timestamp);
         let state = until.as_ref().map_or("Open again".into(), |until| {
             format!("Silenced until {until}")
         });

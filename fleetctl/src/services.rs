@@ -39,8 +39,10 @@ pub fn log_to_stderr(service: &cli::Service) {
 
 /// Cancelled by Ctrl-C and SIGTERM, and if asked by the end of standard input.
 pub fn stop_signal(on_end_of_stdin: bool) -> Result<CancellationToken> {
-    let (token, mut interrupts) = (CancellationToken::new(), Interrupts::catch()?);
-    let (on_signal, on_end) = (token.clone(), token.clone());
+    let token = CancellationToken::new();
+    let mut interrupts = Interrupts::catch()?;
+    let on_signal = token.clone();
+    let on_end = token.clone();
     tokio::spawn(async move {
         interrupts.next().await;
         on_signal.cancel();
@@ -96,14 +98,12 @@ pub fn places(own: &cli::OwnAgent) -> Result<(String, PathBuf, PathBuf)> {
 
 /// It runs the caller's job as the caller.
 pub fn agent_config(own: &cli::OwnAgent, paths: cli::NodePaths) -> Result<fleet_agent::Config> {
-    let (
-        (node, state_dir, status_file),
-        cli::NodePaths {
-            sysfs,
-            kernel_log,
-            lock_dir,
-        },
-    ) = (places(own)?, paths);
+    let (node, state_dir, status_file) = places(own)?;
+    let cli::NodePaths {
+        sysfs,
+        kernel_log,
+        lock_dir,
+    } = paths;
     Ok(fleet_agent::Config {
         node,
         labels: Default::default(),
@@ -151,10 +151,8 @@ pub fn dial(config: &fleet_agent::Config, addresses: Addresses) -> Dial {
 }
 
 fn jobs(arguments: &cli::Agent) -> Result<Jobs> {
-    let (kind, user) = (
-        arguments.coordinator.0.first(),
-        arguments.job_user.as_deref(),
-    );
+    let kind = arguments.coordinator.0.first();
+    let user = arguments.job_user.as_deref();
     if !arguments.allow_jobs {
         return user.map_or(Ok(Jobs::Refused), |_| {
             bail!("--job-user needs --allow-jobs")
@@ -189,10 +187,8 @@ pub async fn agent(arguments: cli::Agent) -> Result<u8> {
         jobs,
         ..agent_config(&arguments.own, arguments.paths)?
     };
-    let (mut dial, stopped) = (
-        dial(&config, arguments.coordinator),
-        stop_signal(arguments.service.until_stdin_closes)?,
-    );
+    let mut dial = dial(&config, arguments.coordinator);
+    let stopped = stop_signal(arguments.service.until_stdin_closes)?;
     while !stopped.is_cancelled() {
         let own_pin = fleet_rpc::tls::Tls::read(&dial.credentials)
             .ok()
@@ -207,10 +203,8 @@ pub async fn agent(arguments: cli::Agent) -> Result<u8> {
             break;
         }
         dial.invitation = access::invitation(&arguments.joining)?;
-        let (trusted, this_fleet) = (
-            dial.invitation.clone().map(|it| it.1).or(own_pin),
-            stopped.child_token(),
-        );
+        let trusted = dial.invitation.clone().map(|it| it.1).or(own_pin);
+        let this_fleet = stopped.child_token();
         let serving = fleet_agent::run(
             config.clone(),
             dial.clone(),

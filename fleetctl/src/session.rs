@@ -49,7 +49,8 @@ pub async fn connect(remote: &Remote) -> Result<ControlClient<Channel>> {
 }
 
 pub async fn all<T>(call: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
-    let (mut stream, mut items) = (call?.into_inner(), Vec::new());
+    let mut stream = call?.into_inner();
+    let mut items = Vec::new();
     while let Some(item) = stream.message().await? {
         items.push(item);
     }
@@ -127,7 +128,8 @@ impl Session {
 
     /// Until each agent has joined or failed, or none has for a long time.
     async fn wait_for(&mut self, crew: &Crew) -> Result<()> {
-        let (mut awaited, mut last_news) = (crew.nodes.clone(), Instant::now());
+        let mut awaited = crew.nodes.clone();
+        let mut last_news = Instant::now();
         while !awaited.is_empty() && last_news.elapsed() < embedded::JOIN_DEADLINE {
             tokio::time::sleep(4 * POLL).await;
             let joined = self
@@ -209,7 +211,8 @@ impl Session {
     }
 
     async fn embed(data_dir: DataDir, need: Need) -> Result<Self> {
-        let (place, began) = (Place::Local(data_dir.path.clone()), Instant::now());
+        let place = Place::Local(data_dir.path.clone());
+        let began = Instant::now();
         let embedded = Embedded::start(data_dir, need != Need::Store, None).await?;
         let mut session = Self {
             client: connect(&embedded.address.clone().into()).await?,

@@ -59,12 +59,11 @@ pub struct Suite {
 }
 
 fn expectations(text: &str, table: &BTreeMap<Spanned<String>, Value>) -> Result<Expectations> {
-    let (mut expect, known) = (
-        Expectations::default(),
-        fleet_diagnosis::expectation_names(),
-    );
+    let mut expect = Expectations::default();
+    let known = fleet_diagnosis::expectation_names();
     for (key, value) in table {
-        let (line, name) = (line_at(text, key.span().start), key.get_ref());
+        let line = line_at(text, key.span().start);
+        let name = key.get_ref();
         match (known.clone().find(|it| it.0 == name), value) {
             (None, Value::Boolean(on)) if name == "majority" => expect.majority = *on,
             (Some((_, false)), Value::String(words)) => {
@@ -98,7 +97,8 @@ impl Suite {
         {
             return Self::parse(name, text, false);
         }
-        let (path, names) = (Path::new(name), SHIPPED.map(|it| it.0));
+        let path = Path::new(name);
+        let names = SHIPPED.map(|it| it.0);
         ensure!(
             path.exists(),
             "{name} is no file and no suite; the nearest of {} is {}",
@@ -134,7 +134,9 @@ impl Suite {
         };
         let [only, skipped] = [&file.tests, &file.skip]
             .map(|words| words.iter().map(test).collect::<Result<Vec<_>>>());
-        let (only, skipped, usual) = (only?, skipped?, Thresholds::USUAL);
+        let only = only?;
+        let skipped = skipped?;
+        let usual = Thresholds::USUAL;
         let thresholds = Thresholds {
             slower_percent: file
                 .thresholds

@@ -21,7 +21,8 @@ fn terminal_like(real: &File) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
-    let (theirs, mut modes) = (ioctl_tiocgptpeer(&ours, flags)?, tcgetattr(real)?);
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    let mut modes = tcgetattr(real)?;
     modes.output_modes.remove(OutputModes::OPOST);
     tcsetattr(&theirs, OptionalActions::Now, &modes)
         .and(tcsetwinsize(&theirs, tcgetwinsize(real)?))?;

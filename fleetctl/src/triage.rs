@@ -175,7 +175,8 @@ fn read_all(paths: &[PathBuf], signatures: &Signatures) -> Result<Vec<Log>> {
 }
 
 pub fn explain(arguments: Explain) -> Result<u8> {
-    let (meanings, query) = (rules::load(&arguments.rules)?.1, arguments.what.join(" "));
+    let meanings = rules::load(&arguments.rules)?.1;
+    let query = arguments.what.join(" ");
     let codes = fleet_diagnosis::finding_codes(&meanings);
     let found = fleet_diagnosis::explain(&meanings, &query);
     if !query.is_empty() && found.is_empty() {

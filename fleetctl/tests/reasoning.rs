@@ -169,10 +169,8 @@ fn one_ranks_trouble_explains_everyones_timeout() {
 
 #[test]
 fn an_xid_from_another_day_or_another_card_is_set_aside() {
-    let (now, old) = (
-        xid("04T10:15:01Z", "3b", 48, "job"),
-        xid("01T07:40:00Z", "3b", 48, "job"),
-    );
+    let now = xid("04T10:15:01Z", "3b", 48, "job");
+    let old = xid("01T07:40:00Z", "3b", 48, "job");
     check(&[ILLEGAL, &now], "ecc-uncorrected n7/0000:3b:00.0");
     assert!(check(&[ILLEGAL, &old], "gpu-fault").notes[0].contains("another time"));
     let elsewhere = format!("running on device 0, pci bus id: 0000:af:00.0\n{ILLEGAL}");

@@ -115,10 +115,8 @@ impl Cluster {
     }
 
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
-        let (node, mut command) = (
-            self.world.node(name)?,
-            self.world.command_on(name, &self.fleetctl)?,
-        );
+        let node = self.world.node(name)?;
+        let mut command = self.world.command_on(name, &self.fleetctl)?;
         command
             .args(["agent", "--coordinator", &self.address()])
             .env_remove("FLEETCTL_LABELS")

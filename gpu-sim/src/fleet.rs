@@ -111,10 +111,8 @@ impl Fleet {
     /// The paths of recordings count from `folder`.
     fn parse_in(text: &str, folder: &Path) -> Result<Self> {
         let file: FleetFile = toml::from_str(text)?;
-        let (scale, mut random) = (
-            file.scale.unwrap_or(4096),
-            fastrand::Rng::with_seed(file.seed),
-        );
+        let scale = file.scale.unwrap_or(4096);
+        let mut random = fastrand::Rng::with_seed(file.seed);
         ensure!(scale > 0, "`scale` must be at least 1");
         let mut nodes: Vec<NodeSpec> = Vec::new();
         let mut uuids = HashSet::new();

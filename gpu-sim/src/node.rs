@@ -218,14 +218,12 @@ impl Node {
                 node.state_file(card),
                 serde_json::to_vec(&CardState::idle(card, fleet_platform::unix_ms()))?,
             )?;
-            let (pci, class) = (
-                card.profile.pci,
-                if card.model.is_consumer() {
-                    "0x030000"
-                } else {
-                    "0x030200"
-                },
-            );
+            let pci = card.profile.pci;
+            let class = if card.model.is_consumer() {
+                "0x030000"
+            } else {
+                "0x030200"
+            };
             let port = format!("../../devices/pci0000:00/0000:00:{:02x}.0", card.index + 1);
             node.write_sysfs(
                 &port,
@@ -255,10 +253,8 @@ impl Node {
             }
         }
         for (adapter, &rate) in node.spec.infiniband.iter().enumerate() {
-            let (port, state) = (
-                format!("../../class/infiniband/mlx5_{adapter}/ports/1"),
-                if rate > 0 { "4: ACTIVE" } else { "1: DOWN" },
-            );
+            let port = format!("../../class/infiniband/mlx5_{adapter}/ports/1");
+            let state = if rate > 0 { "4: ACTIVE" } else { "1: DOWN" };
             node.write_sysfs(
                 &port,
                 &[
@@ -293,10 +289,8 @@ impl Node {
         if let Some(folder) = std::env::var_os(NODE_VARIABLE) {
             return read(folder.into());
         }
-        let (folders, visible) = (
-            fs::read_dir(std::env::var_os(FLEET_VARIABLE)?).ok()?,
-            std::env::var("CUDA_VISIBLE_DEVICES").ok()?,
-        );
+        let folders = fs::read_dir(std::env::var_os(FLEET_VARIABLE)?).ok()?;
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
         folders
             .flatten()
             .filter_map(|entry| read(entry.path()))
@@ -350,7 +344,8 @@ impl Node {
         file.lock()?;
         let before = io::read_to_string(&file)?;
         let mut state: CardState = serde_json::from_str(&before)?;
-        let (was_lost, xids_before) = (state.lost, state.xids.len());
+        let was_lost = state.lost;
+        let xids_before = state.xids.len();
         state.advance(card, fleet_platform::unix_ms());
         if state.lost && !was_lost {
             state.xids.push((79, "GPU has fallen off the bus.".into()));

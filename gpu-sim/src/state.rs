@@ -75,8 +75,8 @@ impl CardState {
     }
 
     pub(crate) fn brown_out(&mut self) {
-        (self.brown_outs, self.braked_until_ms) =
-            (self.brown_outs + 1, self.at_ms + 2 * LOAD_TAIL_MS);
+        self.brown_outs = self.brown_outs + 1;
+        self.braked_until_ms = self.at_ms + 2 * LOAD_TAIL_MS;
     }
 
     pub(crate) fn braked(&self) -> bool {

@@ -80,7 +80,8 @@ impl World {
 
     /// A command that finds this node's cards, driver and sysfs.
     pub fn command_on(&self, node: &str, program: impl AsRef<OsStr>) -> Result<Command> {
-        let (node, mut command) = (self.node(node)?, Command::new(program));
+        let node = self.node(node)?;
+        let mut command = Command::new(program);
         let [(search_path, mut libraries), fleet] = self.environment();
         libraries.extend([OsStr::new(":"), node.libraries().as_os_str()]);
         command.envs([(search_path, libraries), fleet]);

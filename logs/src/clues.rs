@@ -52,8 +52,9 @@ impl Clues {
             .rev()
             .find(|earlier| same_source(earlier, &clue) && soon_after(earlier))
         {
-            (earlier.count, earlier.last_line, earlier.last_at) =
-                (earlier.count + 1, clue.line, clue.at.or(earlier.last_at));
+            earlier.count = earlier.count + 1;
+            earlier.last_line = clue.line;
+            earlier.last_at = clue.at.or(earlier.last_at);
             return;
         }
         // The first is the likeliest cause, and the latest the likeliest to belong to the job.

@@ -34,7 +34,8 @@ impl<R: Read> Read for Counted<'_, R> {
 
 /// Reads one log. What was found before a problem is kept, and the problem is stated.
 pub fn read(name: &str, raw: impl Read, signatures: &Signatures) -> Log {
-    let (mut scanner, raw_bytes) = (Scanner::new(signatures), Cell::new(0));
+    let mut scanner = Scanner::new(signatures);
+    let raw_bytes = Cell::new(0);
     let outcome = match text_of(Box::new(Counted(raw, &raw_bytes))) {
         Ok(Some(text)) => pump(text, &raw_bytes, &mut scanner)
             .map_err(|error| (Problem::Unreadable, error.to_string())),
@@ -141,7 +142,10 @@ fn pump(
     raw_bytes: &Cell<u64>,
     scanner: &mut Scanner<'_>,
 ) -> io::Result<bool> {
-    let (mut buffer, mut total, mut unbroken, mut any) = (vec![0; BUFFER_BYTES], 0, 0, false);
+    let mut buffer = vec![0; BUFFER_BYTES];
+    let mut total = 0;
+    let mut unbroken = 0;
+    let mut any = false;
     loop {
         let piece = match text.read(&mut buffer) {
             Ok(0) => return Ok(any),

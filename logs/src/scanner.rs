@@ -98,7 +98,8 @@ impl<'a> Scanner<'a> {
                 .lines()
                 .find_map(time::in_line);
         }
-        let (mut from, mut counted) = (0, 0);
+        let mut from = 0;
+        let mut counted = 0;
         while from < text.len() {
             let every_line = self.smi.is_open() || self.half.is_some();
             let found = || {
@@ -110,10 +111,8 @@ impl<'a> Scanner<'a> {
             let Some(hit) = every_line.then_some(from).or_else(found) else {
                 break;
             };
-            let (back, ahead) = (
-                hit.saturating_sub(REACH).max(from),
-                text.len().min(hit + REACH),
-            );
+            let back = hit.saturating_sub(REACH).max(from);
+            let ahead = text.len().min(hit + REACH);
             let start = memrchr2(b'\n', b'\r', &text[back..hit]).map_or(back, |at| back + at + 1);
             let end = memchr2(b'\n', b'\r', &text[hit..ahead]).map_or(ahead, |at| hit + at);
             self.line += memchr_iter(b'\n', &text[counted..start]).count() as u64;
@@ -139,7 +138,8 @@ impl<'a> Scanner<'a> {
         for line in whole.lines().filter(|line| !line.trim().is_empty()) {
             let rewritten = self.smi.rewrite(line);
             let (mut found, told) = self.recognise(rewritten.as_deref().unwrap_or(line));
-            let (mut number, mut quoted) = (self.line, line.to_owned());
+            let mut number = self.line;
+            let mut quoted = line.to_owned();
             if let Some((first_number, first)) = self.half.take().filter(|_| !told) {
                 // A terminal wraps in mid-word, and a program at a space.
                 let joined =
@@ -149,7 +149,9 @@ impl<'a> Scanner<'a> {
                         .filter(|it| it.1)
                         .map(|it| (text, it.0))
                 }) {
-                    (found, number, quoted) = (clues, first_number, text);
+                    found = clues;
+                    number = first_number;
+                    quoted = text;
                 }
             }
             if !told && number == self.line && found.iter().any(|clue| clue.code != CONTEXT) {
@@ -175,8 +177,9 @@ impl<'a> Scanner<'a> {
                     clue.pci_address.clone_from(&self.smi.pci_address);
                 }
                 self.clues_seen += 1;
-                (clue.line, clue.column, clue.at) =
-                    (number, self.clues_seen, time::in_line(&whole));
+                clue.line = number;
+                clue.column = self.clues_seen;
+                clue.at = time::in_line(&whole);
                 self.clues.add(clue, |clue| {
                     self.progress.note(&lead_up, self.line);
                     let words: Vec<_> = quoted.split_whitespace().collect();

@@ -84,10 +84,8 @@ impl SignatureSpec {
             compile(pattern)
                 .map_err(|error| format!("the signature for {} is not a regex: {error}", self.code))
         };
-        let (pattern, unless) = (
-            compiled(&self.pattern)?,
-            self.unless.as_deref().map(compiled).transpose()?,
-        );
+        let pattern = compiled(&self.pattern)?;
+        let unless = self.unless.as_deref().map(compiled).transpose()?;
         if pattern.is_match(b"") {
             return Err(format!("the pattern for {} matches every line", self.code));
         }
@@ -157,10 +155,8 @@ impl Signatures {
             .iter()
             .map(|pattern| format!("(?:{pattern})"))
             .collect();
-        let (set, search) = (
-            set.build().map_err(too_large)?,
-            compile(&alternatives.join("|")).map_err(too_large)?,
-        );
+        let set = set.build().map_err(too_large)?;
+        let search = compile(&alternatives.join("|")).map_err(too_large)?;
         Ok(Self {
             all,
             set,

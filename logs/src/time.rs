@@ -69,10 +69,8 @@ fn by_calendar(line: &str) -> Option<Moment> {
     };
     let month =
         number(&["month", "short_month", "us_month"]).or_else(|| Some(named()? as i16 + 1))?;
-    let (year, day) = (
-        number(&["year", "late_year", "us_year", "mid_year"]),
-        number(&["day", "named_day", "short_day", "us_day", "early_day"])?,
-    );
+    let year = number(&["year", "late_year", "us_year", "mid_year"]);
+    let day = number(&["day", "named_day", "short_day", "us_day", "early_day"])?;
     let [hour, minute, second] =
         ["hour", "minute", "second"].map(|name| number(&[name]).unwrap_or(0) as i8);
     let hour = found.name("half").map_or(hour, |half| {

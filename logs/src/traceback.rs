@@ -13,15 +13,18 @@ pub enum Traceback {
 
 impl Traceback {
     pub fn at_end_of(text: &[u8]) -> Self {
-        let (text, mut found, mut patience) =
-            (String::from_utf8_lossy(text), Self::None, LINES_A_FRAME);
+        let text = String::from_utf8_lossy(text);
+        let mut found = Self::None;
+        let mut patience = LINES_A_FRAME;
         for line in text.trim_end().lines().rev() {
             if line.contains("Exception ignored in") {
                 return Self::Ignored;
             } else if line.contains("Traceback (most") {
-                (found, patience) = (Self::Raised, 1);
+                found = Self::Raised;
+                patience = 1;
             } else if line.contains("File \"") {
-                (found, patience) = (Self::Raised, LINES_A_FRAME);
+                found = Self::Raised;
+                patience = LINES_A_FRAME;
             } else if patience == 1 || line.contains("Error: ") {
                 break;
             } else {

@@ -111,10 +111,8 @@ impl Columns {
     /// The columns that failures may follow.
     pub fn factors(&self) -> impl Iterator<Item = (usize, &str)> {
         let is_factor = |name: &str| {
-            let (first, last) = (
-                name.split('_').next().unwrap_or(""),
-                name.rsplit('_').next().unwrap_or(""),
-            );
+            let first = name.split('_').next().unwrap_or("");
+            let last = name.rsplit('_').next().unwrap_or("");
             let has_role = NAMES.iter().any(|(_, known)| known.contains(&name));
             let is_effect = name.is_empty() || EFFECTS.contains(&first) || EFFECTS.contains(&last);
             !has_role && !is_effect && (!self.is_sacct() || OF_SACCT.contains(&name))

@@ -74,7 +74,8 @@ fn splitter(separator: u8) -> csv::ReaderBuilder {
 }
 
 pub fn read(mut text: impl BufRead, rows: &mut Rows<'_>) -> Result<()> {
-    let (mut line, mut nearest) = (Vec::new(), None::<(u64, Vec<&str>)>);
+    let mut line = Vec::new();
+    let mut nearest = None::<(u64, Vec<&str>)>;
     for number in 1..=MOST_TITLE_LINES {
         line.clear();
         if text.read_until(b'\n', &mut line)? == 0 {
@@ -131,12 +132,11 @@ fn separated(
     header_line: u64,
     rows: &mut Rows<'_>,
 ) -> Result<()> {
-    let (mut reader, mut record) = (
-        splitter(separator).from_reader(text),
-        csv::ByteRecord::new(),
-    );
+    let mut reader = splitter(separator).from_reader(text);
+    let mut record = csv::ByteRecord::new();
     while reader.read_byte_record(&mut record)? {
-        let (all, end) = (record.as_slice(), reader.position().line());
+        let all = record.as_slice();
+        let end = reader.position().line();
         let inner_breaks = || all.iter().filter(|&&byte| byte == b'\n').count() as u64;
         let line = || {
             format!(

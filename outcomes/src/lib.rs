@@ -45,7 +45,8 @@ impl<'a> Outcomes<'a> {
     /// Each with an id that follows from its name and its content, so that the same run has the same id in any file.
     /// Runs that are alike and have no name are numbered.
     pub fn identified(&mut self) -> impl Iterator<Item = Outcome> {
-        let (names, mut repeats) = (self.0.run_names(), foldhash::HashMap::<_, u64>::default());
+        let names = self.0.run_names();
+        let mut repeats = foldhash::HashMap::<_, u64>::default();
         self.0.sheet().outcomes().map(move |(run, mut outcome)| {
             outcome.cards.sort_by_key(Message::encode_to_vec);
             // The result is left out, as a later version may class the same error better.

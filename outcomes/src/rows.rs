@@ -88,7 +88,8 @@ impl<'a> Rows<'a> {
                 is_measure: ["memory_mib", "temp_c"].contains(&name),
             });
         }
-        (self.is_sacct, self.columns) = (columns.is_sacct(), columns);
+        self.is_sacct = columns.is_sacct();
+        self.columns = columns;
         Ok(())
     }
 
@@ -129,7 +130,8 @@ impl<'a> Rows<'a> {
         {
             return Ok(());
         }
-        let (width, result) = (self.columns.names.len(), cells::result(outcome));
+        let width = self.columns.names.len();
+        let result = cells::result(outcome);
         if result.is_none()
             && cells
                 .iter()

@@ -149,7 +149,8 @@ fn a_mistake_is_named_with_its_line() {
 fn a_damaged_table_is_read_or_refused() {
     let mut read_anyway = 0;
     for seed in 0..2000 {
-        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), CLEAN.as_bytes().to_vec());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = CLEAN.as_bytes().to_vec();
         for _ in 0..random.usize(1..4) {
             bytes[random.usize(..CLEAN.len())] =
                 *random.choice(b",;\"\n\r[]-.0\xff\xc3{ ").unwrap();

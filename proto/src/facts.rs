@@ -187,10 +187,8 @@ impl Job {
         .iter()
         .any(|name| program.starts_with(name));
         let is_script = |word: &&String| word.ends_with(".py") || word.ends_with(".sh");
-        let (arguments, is_shell) = (
-            self.command.iter().skip(1),
-            ["sh", "bash"].contains(&&*program),
-        );
+        let arguments = self.command.iter().skip(1);
+        let is_shell = ["sh", "bash"].contains(&&*program);
         let script = arguments
             .clone()
             .find(is_script)

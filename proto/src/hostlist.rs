@@ -44,7 +44,8 @@ fn too_many() -> String {
 }
 
 fn expand_term(term: &str, room: usize) -> Result<Vec<String>, String> {
-    let (mut names, mut rest) = (vec![String::new()], term);
+    let mut names = vec![String::new()];
+    let mut rest = term;
     while !rest.is_empty() {
         let (choices, after) = if let Some(opened) = rest.strip_prefix('[') {
             let (ranges, after) = opened.split_once(']').ok_or("a '[' is not closed")?;

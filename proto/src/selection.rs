@@ -37,7 +37,9 @@ impl FromStr for Selection {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut selection, mut hosts, mut all) = (Self::default(), Vec::new(), false);
+        let mut selection = Self::default();
+        let mut hosts = Vec::new();
+        let mut all = false;
         for term in hostlist::terms(text) {
             if term == "all" {
                 all = true;

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use crate::layout::Style;
 
 fn parted(entries: &[AccessEntry]) -> (Vec<&Token>, Vec<&Credential>) {
-    let (mut tokens, mut credentials) = (Vec::new(), Vec::new());
+    let mut tokens = Vec::new();
+    let mut credentials = Vec::new();
     for entry in entries.iter().filter_map(|it| it.entry.as_ref()) {
         match entry {
             Entry::Token(token) => tokens.push(token),
@@ -56,12 +57,10 @@ pub fn access_text(entries: &[AccessEntry], now_ms: u64, style: Style) -> String
     let mut rows: Vec<_> = tokens
         .iter()
         .map(|token| {
-            let (grant, uses) = (
-                token.grant.clone().unwrap_or_default(),
-                token
-                    .uses_left
-                    .map(|left| text::count(left, "use") + " left"),
-            );
+            let grant = token.grant.clone().unwrap_or_default();
+            let uses = token
+                .uses_left
+                .map(|left| text::count(left, "use") + " left");
             let name = if grant.name.is_empty() {
                 "any new node"
             } else {

@@ -58,7 +58,8 @@ impl Dossier<'_> {
     }
 
     fn identity(&self) -> String {
-        let (card, host) = (self.card, self.node.and_then(|it| it.host.as_ref()));
+        let card = self.card;
+        let host = self.node.and_then(|it| it.host.as_ref());
         let driver = self
             .report
             .nodes
@@ -101,10 +102,8 @@ impl Dossier<'_> {
         let gpu = self
             .node
             .and_then(|node| node.gpus.iter().find(|gpu| gpu.uuid == self.life.uuid));
-        let (now, test) = (
-            gpu.and_then(|it| it.health).unwrap_or_default(),
-            self.card.health.as_ref(),
-        );
+        let now = gpu.and_then(|it| it.health).unwrap_or_default();
+        let test = self.card.health.as_ref();
         let rise = |field: fn(&fleet_diagnosis::Health) -> Option<u64>| {
             said(test.and_then(field).map(|it| format!("rose by {it}")))
         };

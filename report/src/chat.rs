@@ -26,7 +26,8 @@ pub fn message(findings: &[Finding], simulated: bool) -> Value {
         .filter_map(|it| Some(&*it.open.as_ref()?.id))
         .collect();
     let id = hex(&sha256(ids.join(" ").as_bytes())[..8]);
-    let (mut lines, mut shown) = (String::new(), 0);
+    let mut lines = String::new();
+    let mut shown = 0;
     for finding in findings {
         let parts = [
             wording::title(finding),
@@ -40,7 +41,8 @@ pub fn message(findings: &[Finding], simulated: bool) -> Value {
         if (lines.clone() + &entry).encode_utf16().count() > MOST_CHARACTERS {
             break;
         }
-        (lines, shown) = (lines + &entry, shown + 1);
+        lines = lines + &entry;
+        shown = shown + 1;
     }
     lines
         .extend((shown < findings.len()).then(|| format!("and {} more\n", findings.len() - shown)));

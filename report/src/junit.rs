@@ -130,7 +130,8 @@ fn write_case(out: &mut Writer<Vec<u8>>, suite: &str, case: &Case<'_>) -> io::Re
 }
 
 pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
-    let (blame, mut suites) = (Blame::of(report), Vec::<(String, Vec<Case<'_>>)>::new());
+    let blame = Blame::of(report);
+    let mut suites = Vec::<(String, Vec<Case<'_>>)>::new();
     for devices in report
         .devices
         .chunk_by(|left, right| left.node == right.node)

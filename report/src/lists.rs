@@ -103,7 +103,8 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
 }
 
 pub fn run_json(run: &Run) -> Value {
-    let (mut value, spec) = (json!(RunSummary::from(run)), run.burn_in());
+    let mut value = json!(RunSummary::from(run));
+    let spec = run.burn_in();
     value["hostlist"] = json!(run.nodes);
     value["suite"] = json!(spec.map(|spec| &spec.suite));
     value["cause"] = json!(known(&run.cause));

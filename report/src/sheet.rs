@@ -50,10 +50,8 @@ fn row(
     finding: Option<&Finding>,
 ) -> impl Iterator<Item = String> {
     let of_device = |field: fn(&Device) -> &Option<String>| device.and_then(|it| field(it).clone());
-    let (tested, run) = (
-        device.and_then(|it| it.tested.as_ref()),
-        report.run.as_ref(),
-    );
+    let tested = device.and_then(|it| it.tested.as_ref());
+    let run = report.run.as_ref();
     [
         device
             .map(|it| it.node.clone())
@@ -119,7 +117,8 @@ fn speed_cells(device: Option<&Device>) -> impl Iterator<Item = String> {
 }
 
 pub fn csv(report: &Report) -> std::io::Result<Vec<u8>> {
-    let (blame, mut out) = (Blame::of(report), csv::Writer::from_writer(Vec::new()));
+    let blame = Blame::of(report);
+    let mut out = csv::Writer::from_writer(Vec::new());
     out.write_record(HEADER.map(String::from).into_iter().chain(speed_header()))?;
     for device in &report.devices {
         out.write_record(row(report, Some(device), blame.behind(device)))?;

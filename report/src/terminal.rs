@@ -105,10 +105,8 @@ fn signed_off(device: &Device) -> ([String; 6], Option<Color>) {
         .tested
         .as_ref()
         .map(|it| format!("{}, run {}", it.time.get(..10).unwrap_or(""), it.run));
-    let (tested, reason) = (
-        tested.unwrap_or("never".into()),
-        device.reason.clone().unwrap_or_default(),
-    );
+    let tested = tested.unwrap_or("never".into());
+    let reason = device.reason.clone().unwrap_or_default();
     (
         [
             device.id.clone(),
@@ -145,7 +143,8 @@ fn speed_table(report: &Report, style: Style) -> String {
 
 fn links(report: &Report) -> Option<String> {
     let speeds = || report.links.iter().filter_map(|link| link.gb_per_s);
-    let (least, most) = (speeds().reduce(f64::min)?, speeds().reduce(f64::max)?);
+    let least = speeds().reduce(f64::min)?;
+    let most = speeds().reduce(f64::max)?;
     let direct = report
         .links
         .iter()
@@ -253,10 +252,8 @@ fn row(key: RowKey<'_>, devices: &[&Device]) -> ([String; 6], Option<Color>) {
         .map(|celsius| format!("{celsius:.0} C"))
         .unwrap_or_default();
     let colour = colour(key.verdict);
-    let (nodes, reason) = (
-        hostlist::fold(devices.iter().map(|device| &device.node)),
-        key.reason.unwrap_or(""),
-    );
+    let nodes = hostlist::fold(devices.iter().map(|device| &device.node));
+    let reason = key.reason.unwrap_or("");
     (
         [
             nodes,

@@ -50,14 +50,12 @@ pub fn heading(report: &Report) -> (String, Vec<String>) {
         ),
     };
     let suite = report.scope.iter().map(|scope| {
-        let (tests, budget) = (
-            if scope.tests.len() > 6 {
-                count(scope.tests.len(), "test")
-            } else {
-                scope.tests.join(", ")
-            },
-            duration((scope.budget_seconds * 1000.0) as u64),
-        );
+        let tests = if scope.tests.len() > 6 {
+            count(scope.tests.len(), "test")
+        } else {
+            scope.tests.join(", ")
+        };
+        let budget = duration((scope.budget_seconds * 1000.0) as u64);
         format!(
             "Suite {} ({tests}), {budget} a device, seed {}",
             scope.suite, scope.seed

@@ -78,7 +78,8 @@ impl ServerCertVerifier for Pin {
     ) -> Result<ServerCertVerified, rustls::Error> {
         let unknown =
             || rustls::Error::General(format!("its CA is not the one with the pin {self}"));
-        let (own, mut roots) = (ParsedCertificate::try_from(own)?, RootCertStore::empty());
+        let own = ParsedCertificate::try_from(own)?;
+        let mut roots = RootCertStore::empty();
         roots.add(
             others
                 .iter()

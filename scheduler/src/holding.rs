@@ -100,7 +100,8 @@ impl Holder {
                 );
             }
         };
-        let (mut answers, mut unmarked) = (Vec::new(), Vec::new());
+        let mut answers = Vec::new();
+        let mut unmarked = Vec::new();
         for (node, wish) in wishes {
             let held = self.judge(wish, view.get(node));
             self.held
@@ -156,7 +157,8 @@ mod tests {
 
     #[test]
     fn a_node_is_held_only_when_it_is_seen_marked_and_idle() {
-        let (mut holder, paper) = (Holder::default(), Paper::of("a b c busy out theirs"));
+        let mut holder = Holder::default();
+        let paper = Paper::of("a b c busy out theirs");
         let mut pass = |names| pass(&mut holder, &paper, names, Wish::default());
         assert_eq!(
             pass("a b c busy out theirs unknown"),
@@ -184,7 +186,8 @@ mod tests {
 
     #[test]
     fn its_own_allocation_and_a_drain_that_it_was_told_of_are_no_obstacle() {
-        let (mut holder, paper) = (Holder::default(), Paper::of("busy theirs"));
+        let mut holder = Holder::default();
+        let paper = Paper::of("busy theirs");
         let wish = Wish {
             allocation: "7".into(),
             on_drained: true,

@@ -58,10 +58,8 @@ impl Kubernetes {
     pub fn new(account: &Path) -> Result<Self, String> {
         let variable =
             |name| std::env::var(name).map_err(|_| format!("{name} is not set, as it is in a pod"));
-        let (host, port) = (
-            variable("KUBERNETES_SERVICE_HOST")?,
-            variable("KUBERNETES_SERVICE_PORT")?,
-        );
+        let host = variable("KUBERNETES_SERVICE_HOST")?;
+        let port = variable("KUBERNETES_SERVICE_PORT")?;
         let server = if host.contains(':') {
             format!("https://[{host}]:{port}")
         } else {

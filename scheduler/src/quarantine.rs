@@ -31,7 +31,9 @@ pub fn plan(
     most_percent: u8,
     in_use: impl Fn(&str) -> bool,
 ) -> Result<Plan, String> {
-    let (view, mut plan, mut staying) = (scheduler.look(&BTreeSet::new())?, Plan::default(), 0);
+    let view = scheduler.look(&BTreeSet::new())?;
+    let mut plan = Plan::default();
+    let mut staying = 0;
     for verdict in verdicts {
         let step = |reason: String| Step {
             node: verdict.node.clone(),
@@ -56,13 +58,11 @@ pub fn plan(
             },
         }
     }
-    let (out, all) = (
-        staying + plan.take_out.len(),
-        verdicts
-            .iter()
-            .filter(|it| view.contains_key(&it.node))
-            .count(),
-    );
+    let out = staying + plan.take_out.len();
+    let all = verdicts
+        .iter()
+        .filter(|it| view.contains_key(&it.node))
+        .count();
     if !plan.take_out.is_empty() && 100 * out > usize::from(most_percent) * all {
         plan.stopped = Some(format!(
             "{out} of {all} nodes would be out, which is over {most_percent}%. Look for a common cause, and if there is none, raise --max-quarantined"

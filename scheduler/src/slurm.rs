@@ -21,10 +21,8 @@ pub struct Slurm;
 /// Gives what it printed.
 pub fn command(program: &str, arguments: &[&str]) -> Result<String, String> {
     let run = || {
-        let (mut said, mut command) = (
-            [tempfile::tempfile()?, tempfile::tempfile()?],
-            Command::new(program),
-        );
+        let mut said = [tempfile::tempfile()?, tempfile::tempfile()?];
+        let mut command = Command::new(program);
         // A user's own settings would narrow or reshape the lists.
         for (name, _) in std::env::vars_os().filter(|it| {
             ["SINFO_", "SQUEUE_"]
@@ -50,7 +48,8 @@ pub fn command(program: &str, arguments: &[&str]) -> Result<String, String> {
                 .and_then(|()| child.wait())
                 .and(Err(std::io::Error::other("it did not answer in time")));
         };
-        let (file, mut bytes) = (&mut said[usize::from(!status.success())], Vec::new());
+        let file = &mut said[usize::from(!status.success())];
+        let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
         let text = String::from_utf8_lossy(&bytes).into_owned();
         if status.success() {

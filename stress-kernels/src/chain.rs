@@ -35,9 +35,12 @@ impl Lanes {
     #[inline(always)]
     fn step(&mut self, flip: u32) {
         for lane in 0..LANES {
-            let (x, y, z) = (self.x[lane], self.y[lane], self.z[lane]);
+            let x = self.x[lane];
+            let y = self.y[lane];
+            let z = self.z[lane];
             let fused = x.mul_add(y, z).to_bits();
-            let (product, sum) = ((y * z).to_bits(), (z + x).to_bits());
+            let product = (y * z).to_bits();
+            let sum = (z + x).to_bits();
             let planted = fused ^ if lane == 0 { flip } else { 0 };
             self.digest[lane] = absorb(absorb(absorb(self.digest[lane], planted), product), sum);
             let noise = absorb(self.noise[lane], sum);
@@ -91,7 +94,8 @@ mod tests {
         const INVERSE: u32 = 0x0E8B_2F51;
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
-            let (digest, bits) = (random.u32(..), random.u32(..));
+            let digest = random.u32(..);
+            let bits = random.u32(..);
             assert_eq!(
                 absorb(digest, bits)
                     .wrapping_sub(bits)

@@ -94,7 +94,8 @@ pub fn plan(test: Test, words: Range<u64>, cache_bytes: u64, seed: u64, number: 
             .chain(pass(Some(!0), None))
             .collect();
     }
-    let (zero, one) = (Some(0), Some(!0));
+    let zero = Some(0);
+    let one = Some(!0);
     let far_words = (cache_bytes * EVICTION_FACTOR / 8).next_multiple_of(64);
     let far_end = words.start..words.end.min(words.start + far_words);
     vec![
@@ -224,7 +225,8 @@ mod tests {
                 } else {
                     sweep.words.start + step
                 };
-                let (data, got) = (sweep.pattern.word(word), self.cells[word as usize]);
+                let data = sweep.pattern.word(word);
+                let got = self.cells[word as usize];
                 if let Some(expected) = sweep
                     .expect
                     .map(|b| data ^ b)
@@ -348,7 +350,8 @@ mod tests {
     fn an_alias_is_traced_to_the_other_address() {
         let found = round(Test::March, 5, true, |cells, written, _| {
             if written == 20 || written == 70 {
-                (cells[20], cells[70]) = (cells[written], cells[written]);
+                cells[20] = cells[written];
+                cells[70] = cells[written];
             }
         });
         assert_eq!(

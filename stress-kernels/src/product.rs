@@ -205,7 +205,8 @@ impl Product {
     /// The host's twin of `matmul_check`, for a product of one tile.
     #[inline(always)]
     pub fn sum_tile(&self, outputs: &[f32]) -> TileSum {
-        let (mut sum, columns) = (TileSum::default(), weights(self.column_seed, 1));
+        let mut sum = TileSum::default();
+        let columns = weights(self.column_seed, 1);
         for (row, line) in outputs.chunks_exact(TILE).enumerate() {
             let line_sum = dot(line.iter().map(|&value| value as i32 as u32), &columns);
             sum.checksum = sum
@@ -248,10 +249,8 @@ mod tests {
             },
             9,
         );
-        let (a, b) = (
-            matrix(product.a_seed, depth * TILE),
-            matrix(product.b_seed, depth * TILE),
-        );
+        let a = matrix(product.a_seed, depth * TILE);
+        let b = matrix(product.b_seed, depth * TILE);
         let output = |at: usize| {
             (0..depth).fold(0.0, |sum, k| {
                 sum + a[k * TILE + at / TILE] * b[k * TILE + at % TILE]
@@ -308,7 +307,8 @@ mod tests {
     #[test]
     fn a_planted_error_comes_out_again_only_if_it_was_seen() {
         let (product, mut outputs) = multiplied(16);
-        let (clean, truth) = (product.sum_tile(&outputs), product.truth()[0]);
+        let clean = product.sum_tile(&outputs);
+        let truth = product.truth()[0];
         let planted = product.plant(&mut outputs[3 * TILE + 6..], 3, 6);
         assert_eq!(
             without_planted(product.sum_tile(&outputs), planted, truth),

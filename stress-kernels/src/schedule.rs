@@ -113,7 +113,8 @@ impl<R: Rig> Schedule<'_, R> {
             let Some(temperature_c) = self.supervisor.temperature(Duration::ZERO) else {
                 break;
             };
-            let (levelled, after) = (!self.rising(window, 1), self.supervisor.elapsed());
+            let levelled = !self.rising(window, 1);
+            let after = self.supervisor.elapsed();
             let out_of_time = after.as_millis() >= heating.limit_ms.into()
                 && !self.rising(window.min(STEEP_WINDOW), 1);
             if levelled
@@ -236,10 +237,8 @@ impl<R: Rig> Schedule<'_, R> {
 
     fn round(&mut self, index: usize) -> Result<(), Ending> {
         let slot = &mut self.slots[index];
-        let (test, number) = (
-            slot.plan.test(),
-            slot.plan.first_round.wrapping_add(slot.tally.rounds),
-        );
+        let test = slot.plan.test();
+        let number = slot.plan.first_round.wrapping_add(slot.tally.rounds);
         let began = self.supervisor.elapsed();
         let Round { mut tally, samples } =
             self.rig
@@ -254,7 +253,8 @@ impl<R: Rig> Schedule<'_, R> {
                 "the {test} test missed the error that was planted to prove it"
             )));
         }
-        (tally.rounds, tally.failed_rounds) = (1, u64::from(tally.wrong > 0));
+        tally.rounds = 1;
+        tally.failed_rounds = u64::from(tally.wrong > 0);
         slot.tally.add(&tally);
         if tally.wrong > 0 && slot.tally.failed_rounds <= DESCRIBED_ROUNDS {
             let temperature_c = self.supervisor.temperature(Duration::ZERO);
@@ -411,10 +411,8 @@ mod tests {
 
     #[test]
     fn a_heavy_heat_sink_that_creeps_upward_is_neither_level_nor_let_go() {
-        let (bench, mut stress) = (
-            Bench::new(|second| (50 + second / 3).min(85)),
-            stress(60, &[(Test::Heat, 1), (Test::March, 1)]),
-        );
+        let bench = Bench::new(|second| (50 + second / 3).min(85));
+        let mut stress = stress(60, &[(Test::Heat, 1), (Test::March, 1)]);
         stress.heating = Some(Heating {
             window_ms: 15_000,
             limit_ms: 30_000,

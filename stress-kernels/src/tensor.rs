@@ -92,10 +92,8 @@ impl Tensor {
     fn terms(self, lane: usize, output: usize) -> Vec<[usize; 4]> {
         match self.layout {
             Layout::QuadPairs => {
-                let (row, column) = (
-                    (lane & 1) + (output & 2) + lane / 16 * 4,
-                    (output & 5) + (lane & 2),
-                );
+                let row = (lane & 1) + (output & 2) + lane / 16 * 4;
+                let column = (output & 5) + (lane & 2);
                 let holder = |index: usize| (lane & 12) + index % 4 + index / 4 * 16;
                 (0..2)
                     .map(|register| [holder(row), register, holder(column), register])
@@ -155,10 +153,8 @@ impl Tensor {
                     .flat_map(|product| terms.iter().map(move |terms| (product, terms)))
                 {
                     let dot = |&[a_lane, a, b_lane, b]: &[usize; 4]| {
-                        let (a, b) = (
-                            registers[a_lane][product / 4 * 4 + a],
-                            registers[b_lane][8 + product % 4 * 2 + b],
-                        );
+                        let a = registers[a_lane][product / 4 * 4 + a];
+                        let b = registers[b_lane][8 + product % 4 * 2 + b];
                         a.into_iter()
                             .zip(b)
                             .map(|(a, b)| i64::from(a) * i64::from(b))

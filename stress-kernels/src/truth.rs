@@ -18,7 +18,8 @@ pub fn fp64(seed: u64, steps: u32) -> u32 {
         |bits: u64| f64::from_bits((bits & 0x800F_FFFF_FFFF_FFFF) | 0x3FF0_0000_0000_0000);
     over_lanes(seed, |first| {
         let [mut x, mut y, mut z] = [first, mix(first), mix(!first)].map(near_one);
-        let (mut noise, mut digest) = (0, 0);
+        let mut noise = 0;
+        let mut digest = 0;
         for _ in 0..steps {
             let [fused, product, sum] = [x.mul_add(y, z), y * z, z + x].map(f64::to_bits);
             digest = [fused, product, sum].into_iter().fold(digest, absorb_wide);
@@ -36,10 +37,13 @@ pub fn fp64(seed: u64, steps: u32) -> u32 {
 
 pub fn integers(seed: u64, steps: u32) -> u32 {
     over_lanes(seed, |first| {
-        let (mut x, mut y) = (first as u32, (first >> 32) as u32);
-        let (mut noise, mut digest) = (0, 0);
+        let mut x = first as u32;
+        let mut y = (first >> 32) as u32;
+        let mut noise = 0;
+        let mut digest = 0;
         for done in 0..steps {
-            let (wide, shifted) = (u64::from(x) * u64::from(y), x << (y & 31) | y >> (x & 31));
+            let wide = u64::from(x) * u64::from(y);
+            let shifted = x << (y & 31) | y >> (x & 31);
             let counted = (x ^ y).count_ones().wrapping_add(x.min(y));
             digest = absorb(absorb(absorb_wide(digest, wide), shifted), counted);
             noise = absorb(noise, (wide as u32).wrapping_add(done));
@@ -56,10 +60,8 @@ pub fn shared_memory(seed: u64, steps: u32) -> u32 {
         let rows =
             (0..u64::from(steps)).flat_map(|pass| (0..SHARED_ROWS).map(move |row| (pass, row)));
         rows.fold(0, |digest, (pass, row)| {
-            let (low, turn) = (
-                scramble(first.wrapping_add(pass / 2 * SHARED_ROWS + row)),
-                (pass & 1).wrapping_neg(),
-            );
+            let low = scramble(first.wrapping_add(pass / 2 * SHARED_ROWS + row));
+            let turn = (pass & 1).wrapping_neg();
             absorb_wide(absorb_wide(digest, low ^ turn), scramble(low) ^ turn)
         })
     })

@@ -226,7 +226,8 @@ pub fn run() -> Result<()> {
         let rate = |which: usize| {
             READING_PASSES * bytes as f64 / MIB / median(rounds.iter().map(|round| round[which]))
         };
-        let (own, ceiling) = (rate(0), rate(1));
+        let own = rate(0);
+        let ceiling = rate(1);
         let share = median(rounds.iter().map(|[march, unchecked]| unchecked / march));
         let peer = stressapptest(bytes, cores.len() as u32)?;
         println!(

@@ -18,13 +18,13 @@ const CAPACITY: i32 = 12;
 
 /// Many ranks of a training job, with the noise of their libraries, and about one line in 200 that a pattern stops on.
 fn write_log(path: &Path, bytes: usize) -> Result<()> {
-    let (mut out, mut random, mut written) = (
-        BufWriter::new(File::create(path)?),
-        fastrand::Rng::with_seed(1),
-        0,
-    );
+    let mut out = BufWriter::new(File::create(path)?);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut written = 0;
     for step in 0.. {
-        let (rank, loss, ms) = (random.u32(..64), 2.0 + random.f32(), random.u32(380..420));
+        let rank = random.u32(..64);
+        let loss = 2.0 + random.f32();
+        let ms = random.u32(380..420);
         let time = format!(
             "2026-01-{:02} {:02}:{:02}:{:02}",
             1 + step / 864_000 % 28,
@@ -90,11 +90,9 @@ fn measure(command: &mut Command, status: i32) -> Result<(f64, f64)> {
 pub fn run() -> Result<()> {
     crate::build_release()?;
     let folder = crate::target_dir().join("bench");
-    let (large, small, patterns) = (
-        folder.join("large.log"),
-        folder.join("small.log"),
-        folder.join("patterns"),
-    );
+    let large = folder.join("large.log");
+    let small = folder.join("small.log");
+    let patterns = folder.join("patterns");
     fs::create_dir_all(&folder)?;
     write_log(&large, 1 << 30)?;
     write_log(&small, 1 << 26)?;
@@ -129,7 +127,8 @@ pub fn run() -> Result<()> {
         .map(|_| Ok((triage(&large)?, ripgrep()?.0)))
         .collect::<Result<Vec<_>>>()?;
     runs.sort_by(|left, right| (left.0.0 / left.1).total_cmp(&(right.0.0 / right.1)));
-    let (((seconds, mib), peer), small_mib) = (runs[RUNS / 2], triage(&small)?.1);
+    let ((seconds, mib), peer) = runs[RUNS / 2];
+    let small_mib = triage(&small)?.1;
     fs::remove_dir_all(folder)?;
 
     println!(

@@ -22,7 +22,8 @@ pub struct CudaTools {
 impl CudaTools {
     pub fn install() -> Result<Self> {
         let folder = crate::target_dir().join("cuda-tools");
-        let (receipt, wanted) = (folder.join("installed"), WHEELS.join("\n"));
+        let receipt = folder.join("installed");
+        let wanted = WHEELS.join("\n");
         if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
             eprintln!("Installing {} into {}", WHEELS.join(", "), folder.display());
             let pip = [

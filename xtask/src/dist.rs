@@ -49,10 +49,8 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 
 fn build() -> Result<PathBuf> {
-    let (tools, target) = (
-        target_dir().join("dist-tools"),
-        format!("{}-unknown-linux-gnu", std::env::consts::ARCH),
-    );
+    let tools = target_dir().join("dist-tools");
+    let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
     if !tools.join("bin/cargo-zigbuild").exists() {
         output_of(
             Command::new("python3")
@@ -149,19 +147,13 @@ fn add_control(tree: &Path, architecture: &str, (major, minor): (u32, u32)) -> R
 
 pub fn run(binary: Option<PathBuf>, folder: Option<PathBuf>) -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    let (binary, folder) = (
-        std::path::absolute(binary.map_or_else(build, Ok)?)?,
-        folder.unwrap_or(target_dir().join("dist")),
-    );
-    let (scratch, name, glibc) = (
-        tempfile::tempdir()?,
-        format!("fleetctl-{VERSION}-{}", std::env::consts::ARCH),
-        glibc_needed(&binary)?,
-    );
-    let (tree, tarball) = (
-        scratch.path().join(&name),
-        folder.join(format!("{name}.tar.gz")),
-    );
+    let binary = std::path::absolute(binary.map_or_else(build, Ok)?)?;
+    let folder = folder.unwrap_or(target_dir().join("dist"));
+    let scratch = tempfile::tempdir()?;
+    let name = format!("fleetctl-{VERSION}-{}", std::env::consts::ARCH);
+    let glibc = glibc_needed(&binary)?;
+    let tree = scratch.path().join(&name);
+    let tarball = folder.join(format!("{name}.tar.gz"));
     fs::create_dir_all(&folder)?;
     lay_out(&binary, &tree)?;
     output_of(

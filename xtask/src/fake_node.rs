@@ -51,10 +51,8 @@ pub fn inventory(number: usize, cards: u32) -> Inventory {
 pub fn observations(node: &Inventory, task: &Task, bad: &str) -> Vec<Observation> {
     let mut facts = Vec::new();
     if let Some(stress) = task.stress() {
-        let (is_link, is_bad) = (
-            stress.peer.is_some(),
-            stress.peer.is_none() && task.device() == bad,
-        );
+        let is_link = stress.peer.is_some();
+        let is_bad = stress.peer.is_none() && task.device() == bad;
         let code_path = if is_link { "direct" } else { "ptx" }.into();
         facts.push(Fact::Coverage(Coverage {
             tested_bytes: MEMORY_BYTES,
@@ -95,7 +93,8 @@ pub fn observations(node: &Inventory, task: &Task, bad: &str) -> Vec<Observation
             })
         }));
         facts.extend(stress.tests.iter().map(|plan| {
-            let (rounds, amount) = (plan.min_rounds.into(), 1 << 40);
+            let rounds = plan.min_rounds.into();
+            let amount = 1 << 40;
             Fact::Tally(Tally {
                 test: plan.test,
                 rounds,

@@ -127,7 +127,9 @@ fn count(opcodes: &[&str], (name, modifiers, _): &Need) -> usize {
 
 /// The opcodes between each backward branch and its label.
 fn loops(code: &str) -> Vec<Vec<&str>> {
-    let (mut opcodes, mut labels, mut loops) = (Vec::new(), HashMap::new(), Vec::new());
+    let mut opcodes = Vec::new();
+    let mut labels = HashMap::new();
+    let mut loops = Vec::new();
     for line in code.lines() {
         if let Some(label) = line.strip_suffix(':') {
             labels.insert(label, opcodes.len());

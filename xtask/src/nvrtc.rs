@@ -39,13 +39,15 @@ impl Nvrtc {
     }
 
     pub fn compile(&self, name: &str, source: &str, options: &[String]) -> Result<String> {
-        let (c_name, source) = (CString::new(name)?, CString::new(source)?);
+        let c_name = CString::new(name)?;
+        let source = CString::new(source)?;
         let options = options
             .iter()
             .map(|option| CString::new(&**option))
             .collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (mut program, none) = (std::ptr::null_mut(), std::ptr::null());
+        let mut program = std::ptr::null_mut();
+        let none = std::ptr::null();
         // SAFETY: the signatures are those of nvrtc.h, and every string outlives the calls.
         unsafe {
             let create = self.library.get::<Create>("nvrtcCreateProgram")?;

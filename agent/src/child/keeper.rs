@@ -117,12 +117,10 @@ fn command(task: &Task, trial: &Trial, folder: &Path) -> io::Result<Command> {
             );
         }
     }
-    let (uuids, free_port) = (
-        trial.gpus.iter().map(|gpu| &*gpu.uuid),
-        std::net::TcpListener::bind("0.0.0.0:0")?
-            .local_addr()?
-            .port(),
-    );
+    let uuids = trial.gpus.iter().map(|gpu| &*gpu.uuid);
+    let free_port = std::net::TcpListener::bind("0.0.0.0:0")?
+        .local_addr()?
+        .port();
     command
         .envs(&trial.varied)
         .env("CUDA_VISIBLE_DEVICES", uuids.collect::<Vec<_>>().join(","))
@@ -166,14 +164,13 @@ fn keep(
     trial: &Trial,
     signatures: &Signatures,
 ) -> io::Result<JobEnd> {
-    let (began, (sender, news)) = (Instant::now(), mpsc::sync_channel(16));
+    let began = Instant::now();
+    let (sender, news) = mpsc::sync_channel(16);
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {
-            let (program, directory) = (
-                command.get_program().display(),
-                command.get_current_dir().unwrap_or(Path::new("")).display(),
-            );
+            let program = command.get_program().display();
+            let directory = command.get_current_dir().unwrap_or(Path::new("")).display();
             return Ok(JobEnd {
                 not_started: format!("cannot start {program} in {directory}: {error}"),
                 ..JobEnd::default()
@@ -200,8 +197,9 @@ fn keep(
             .or_else(|_| sender.send(News::AgentGone))
     })?;
 
-    let (mut transcript, mut open, mut ended) =
-        (Transcript::new(signatures), 2, None::<(JobEnd, Instant)>);
+    let mut transcript = Transcript::new(signatures);
+    let mut open = 2;
+    let mut ended = None::<(JobEnd, Instant)>;
     loop {
         match news.recv_timeout(POLL) {
             Ok(News::Printed(stream, bytes)) => transcript.feed(stream, &bytes),
@@ -212,13 +210,12 @@ fn keep(
             Err(RecvTimeoutError::Timeout) => {}
         }
         if ended.is_none() {
-            let (status, ms) = (child.try_wait()?, began.elapsed().as_millis() as u64);
+            let status = child.try_wait()?;
+            let ms = began.elapsed().as_millis() as u64;
             if status.is_some() || (1..=ms).contains(&trial.timeout_ms) {
                 family::kill_descendants();
-                let (exit_status, signal) = (
-                    status.and_then(|it| it.code()),
-                    status.and_then(|it| it.signal()),
-                );
+                let exit_status = status.and_then(|it| it.code());
+                let signal = status.and_then(|it| it.signal());
                 ended = Some((
                     JobEnd {
                         exit_status,

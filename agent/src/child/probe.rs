@@ -44,10 +44,8 @@ impl Pipe {
 pub fn driver(mut pipe: Pipe) -> io::Result<()> {
     pipe.die_when_closed()?;
     let working = Nvml::init().and_then(|nvml| {
-        let (version, cuda_version) = (
-            nvml.sys_driver_version()?,
-            nvml.sys_cuda_driver_version().unwrap_or(0) as u32,
-        );
+        let version = nvml.sys_driver_version()?;
+        let cuda_version = nvml.sys_cuda_driver_version().unwrap_or(0) as u32;
         Ok((
             Driver {
                 version,
@@ -110,10 +108,12 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
             settled => break settled,
         }
     };
-    (gpu.index, gpu.obstacle) = (index, busy.or(gpu.obstacle));
+    gpu.index = index;
+    gpu.obstacle = busy.or(gpu.obstacle);
     send(Answer::Gpu(gpu));
 
-    let (mut readings, mut failures) = (0u64, 0);
+    let mut readings = 0u64;
+    let mut failures = 0;
     loop {
         match nvml::read(&device) {
             Ok(reading) => {
@@ -124,7 +124,8 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
                 if readings.is_multiple_of(READINGS_A_HEALTH) {
                     send(Answer::Health(super::health::read(&device)));
                 }
-                (readings, failures) = (readings + 1, 0);
+                readings = readings + 1;
+                failures = 0;
             }
             Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
                 return error;
@@ -138,7 +139,9 @@ fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
 /// The constant watch's slow readings, the card's holders whenever they change, and its Xids.
 fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, NvmlError> {
     let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
-    let (device, mut holders, mut failures) = (nvml.device_by_index(index)?, None, 0);
+    let device = nvml.device_by_index(index)?;
+    let mut holders = None;
+    let mut failures = 0;
     let events = nvml.create_event_set().ok().and_then(|set| {
         device
             .register_events(EventTypes::CRITICAL_XID_ERROR, set)
@@ -162,7 +165,8 @@ fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, Nv
         if holders.replace(now.clone()).as_ref() != Some(&now) {
             send(Answer::Holders(now));
         }
-        let (began, wait_ms) = (Instant::now(), STANDING_INTERVAL.as_millis() as u32);
+        let began = Instant::now();
+        let wait_ms = STANDING_INTERVAL.as_millis() as u32;
         let mut pause = STANDING_INTERVAL;
         if let Some(XidError::Value(number)) = events
             .as_ref()

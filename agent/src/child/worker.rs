@@ -134,7 +134,8 @@ pub fn run(mut pipe: Pipe) -> io::Result<()> {
         .stress()
         .ok_or_else(|| io::Error::other("the task is not a test"))?;
     let heard = Arc::default();
-    let (incoming, shared) = (pipe.try_clone()?, Arc::clone(&heard));
+    let incoming = pipe.try_clone()?;
+    let shared = Arc::clone(&heard);
     std::thread::Builder::new().spawn(move || listen(incoming, &shared))?;
 
     let outgoing = Mutex::new(Outgoing {

@@ -63,7 +63,8 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 impl Authority {
     /// A key and its certificate, as PEM.
     pub fn generate() -> Result<String, Error> {
-        let (key, mut params) = (new_key()?, named("fleetctl CA"));
+        let key = new_key()?;
+        let mut params = named("fleetctl CA");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         Ok(key.serialize_pem() + &params.self_signed(&key)?.pem())
@@ -73,10 +74,8 @@ impl Authority {
     pub fn of(pem: &str) -> Result<Self, Error> {
         let wrong = |why: &str| Error::Authority(why.into());
         let block = |label: &str| {
-            let (start, end) = (
-                pem.find(&format!("-----BEGIN {label}-----"))?,
-                format!("-----END {label}-----"),
-            );
+            let start = pem.find(&format!("-----BEGIN {label}-----"))?;
+            let end = format!("-----END {label}-----");
             Some(format!("{}{end}\n", pem[start..].split_once(&end)?.0))
         };
         let certificate = block("CERTIFICATE").ok_or_else(|| wrong("it has no PEM certificate"))?;
@@ -106,7 +105,8 @@ impl Authority {
 
     /// With a new key, which lives in this process alone. A client with no certificate gets in only to enrol.
     pub fn server(&self) -> Result<ServerTlsConfig, Error> {
-        let (key, mut params) = (new_key()?, named(SERVER_NAME));
+        let key = new_key()?;
+        let mut params = named(SERVER_NAME);
         params.subject_alt_names = vec![rcgen::SanType::DnsName(SERVER_NAME.try_into()?)];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let chain = params.signed_by(&key, &self.issuer)?.pem() + &self.certificate;
@@ -120,7 +120,8 @@ impl Authority {
     /// A new key and its chain, as PEM, for the web pages under those names.
     pub fn web_identity(&self, names: Vec<String>) -> Result<String, Error> {
         const DAY: Duration = Duration::from_secs(24 * 3600);
-        let (key, mut params) = (new_key()?, named(SERVER_NAME));
+        let key = new_key()?;
+        let mut params = named(SERVER_NAME);
         params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // Some browsers refuse one that lasts over 825 days.

@@ -38,7 +38,8 @@ impl Known {
         }
 
         let offered = token.grant.clone().unwrap_or_default();
-        let (is_node, is_open) = (offered.role() == Role::Agent, offered.name.is_empty());
+        let is_node = offered.role() == Role::Agent;
+        let is_open = offered.name.is_empty();
         let given = Grant {
             name: if is_open {
                 request.node.clone()
@@ -151,7 +152,8 @@ impl Access {
         caller: &Caller,
         signing_request: &[u8],
     ) -> Result<Enrolment, Status> {
-        let (applicant, _changing) = (Applicant::of(signing_request)?, self.changing.lock().await);
+        let applicant = Applicant::of(signing_request)?;
+        let _changing = self.changing.lock().await;
         let old = match caller {
             Caller::Holder(_, streams) if streams.is_cancelled() => return Err(caller::revoked()),
             Caller::Holder(old, _)

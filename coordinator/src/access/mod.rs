@@ -101,7 +101,8 @@ impl Access {
             _ if !settings.tls => None,
             Some(pem) => Some(pem),
             None => {
-                let (pem, mut writer) = (Authority::generate()?, store.write().await?);
+                let pem = Authority::generate()?;
+                let mut writer = store.write().await?;
                 writer.save_authority(&pem).await?;
                 writer
                     .audit(
@@ -128,13 +129,11 @@ impl Access {
             .await?
             .into_iter()
             .for_each(|credential| known.put(credential));
-        let (authority, node_lifetime_ms) = (
-            pem.as_deref().map(Authority::of).transpose()?,
-            settings
-                .certificate_lifetime_ms
-                .min(LONGEST_LIFE_MS)
-                .next_multiple_of(1000),
-        );
+        let authority = pem.as_deref().map(Authority::of).transpose()?;
+        let node_lifetime_ms = settings
+            .certificate_lifetime_ms
+            .min(LONGEST_LIFE_MS)
+            .next_multiple_of(1000);
         Ok(Self {
             store,
             authority,
@@ -242,10 +241,8 @@ impl Access {
         lifetime_ms: u64,
         uses: Option<u32>,
     ) -> Result<Invitation, Status> {
-        let (ca_pin, is_open) = (
-            self.authority()?.pin.to_string(),
-            grant.role() == Role::Agent && grant.name.is_empty(),
-        );
+        let ca_pin = self.authority()?.pin.to_string();
+        let is_open = grant.role() == Role::Agent && grant.name.is_empty();
         let problem = match () {
             () if grant.role() == Role::Unspecified => "this coordinator does not know that role",
             () if !is_open && ids::check_node_name(&grant.name).is_err() => {
@@ -262,7 +259,8 @@ impl Access {
         if !problem.is_empty() {
             return Err(Status::invalid_argument(problem));
         }
-        let (id, secret) = (hex(&random::<4>()?), hex(&random::<16>()?));
+        let id = hex(&random::<4>()?);
+        let secret = hex(&random::<16>()?);
         let token = Token {
             id: id.clone(),
             uses_left: uses.or((!is_open).then_some(1)),

@@ -138,7 +138,8 @@ impl Executor {
 
     pub(super) fn close_overdue(&mut self, now: Instant) {
         // Counting the others takes a look at every node, and all that are given up in one tick fell silent together.
-        let (mut silence, mut late) = (None, Vec::new());
+        let mut silence = None;
+        let mut late = Vec::new();
         self.unwatched.retain(|_, since| now - *since <= GIVE_UP);
         for active in self.runs.values() {
             // A cancel does not wait for a node that is away: its lease stops the load there.

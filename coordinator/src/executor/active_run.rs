@@ -34,10 +34,8 @@ pub struct OpenTask {
 
 impl OpenTask {
     fn new(task: &Task, start_id: String, since: Instant) -> Self {
-        let (deadline, budget_ms) = (
-            Duration::from_millis(task.deadline_ms),
-            task.stress().map(|it| it.budget_ms),
-        );
+        let deadline = Duration::from_millis(task.deadline_ms);
+        let budget_ms = task.stress().map(|it| it.budget_ms);
         Self {
             node: task.node.clone(),
             device: task.device().into(),
@@ -50,14 +48,16 @@ impl OpenTask {
 
     /// The coordinator's own word on it, where its agent will give none.
     pub fn closed(&self, id: &str, ending: Ending) -> Event {
-        let (unix_ms, fact) = (fleet_platform::unix_ms(), Some(Fact::Ending(ending)));
+        let unix_ms = fleet_platform::unix_ms();
+        let fact = Some(Fact::Ending(ending));
         let observation = Observation {
             task: id.into(),
             device: self.device.clone(),
             unix_ms,
             fact,
         };
-        let (node, source) = (self.node.clone(), format!("coordinator/{id}"));
+        let node = self.node.clone();
+        let source = format!("coordinator/{id}");
         Event {
             node,
             source,
@@ -211,10 +211,8 @@ impl ActiveRun {
                 .map(|gpu| format!("gpu{} is busy", gpu.index)),
             _ => None,
         };
-        let (news, ended) = (
-            news.map(|news| format!("{}: {news}", subject())),
-            attempt.ending.is_some(),
-        );
+        let news = news.map(|news| format!("{}: {news}", subject()));
+        let ended = attempt.ending.is_some();
         if ended {
             self.open.remove(&observation.task);
             self.unsettled.insert(node.into());

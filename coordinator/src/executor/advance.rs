@@ -163,7 +163,8 @@ impl Executor {
             self.plan(active, now)
         };
         active.between_tasks.clear();
-        (active.stale, active.rests_until) = (plan.waiting, now + REST * began.elapsed());
+        active.stale = plan.waiting;
+        active.rests_until = now + REST * began.elapsed();
 
         let issue = |(number, task): (usize, Task)| {
             // The run's start time keeps ids apart for an agent that outlives a store, and the epoch for one that
@@ -203,7 +204,8 @@ impl Executor {
         if plan.waiting || !active.open.is_empty() {
             return Ok(None);
         }
-        let (run, evidence) = (active.run.clone(), std::mem::take(&mut active.evidence));
+        let run = active.run.clone();
+        let evidence = std::mem::take(&mut active.evidence);
         if evidence.nodes.len() <= NODES_JUDGED_IN_PLACE {
             return Ok(Some(judge(run, evidence)));
         }

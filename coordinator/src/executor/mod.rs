@@ -213,9 +213,11 @@ impl Executor {
         mut self,
         mut queues: [mpsc::Receiver<Request>; 3],
     ) -> Result<(), Error> {
-        let (mut latest_joins, mut events_from) = (VecDeque::new(), Instant::now());
+        let mut latest_joins = VecDeque::new();
+        let mut events_from = Instant::now();
         loop {
-            let ([operators, joins, agents], mut requests) = (&mut queues, Vec::new());
+            let [operators, joins, agents] = &mut queues;
+            let mut requests = Vec::new();
             tokio::select! {
                 Some(request) = operators.recv() => requests.push(request),
                 Some(request) = joins.recv() => requests.push(request),
@@ -227,10 +229,8 @@ impl Executor {
                     .take(QUEUE)
                     .chain(operators.try_recv()),
             );
-            let (now, has_events) = (
-                Instant::now(),
-                requests.iter().any(|it| matches!(it, Request::Event(_))),
-            );
+            let now = Instant::now();
+            let has_events = requests.iter().any(|it| matches!(it, Request::Event(_)));
             latest_joins.extend(
                 requests
                     .iter()
@@ -331,8 +331,8 @@ impl Executor {
             active.publish(|name| self.registry.online(name), now);
         }
         if now >= self.next_pruning && self.unpruned.is_empty() {
-            (self.next_pruning, self.unpruned) =
-                (now + PRUNING, self.registry.nodes.keys().cloned().collect());
+            self.next_pruning = now + PRUNING;
+            self.unpruned = self.registry.nodes.keys().cloned().collect();
         }
         let nodes: Vec<_> = self
             .unpruned
@@ -361,7 +361,9 @@ impl Executor {
     }
 
     async fn note_clues(&self, events: &[Event]) -> Result<(), Error> {
-        let (mut of_cards, mut words, mut simulated) = (Vec::new(), Vec::new(), false);
+        let mut of_cards = Vec::new();
+        let mut words = Vec::new();
+        let mut simulated = false;
         for Event {
             node, observation, ..
         } in events

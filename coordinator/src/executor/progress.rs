@@ -57,10 +57,8 @@ impl ActiveRun {
                 it.saturating_sub((now - task.since).as_millis() as u64)
             })
         };
-        let (nodes, running_ms) = (
-            || self.evidence.nodes.values(),
-            self.open.values().map(left_ms).max().unwrap_or(0),
-        );
+        let nodes = || self.evidence.nodes.values();
+        let running_ms = self.open.values().map(left_ms).max().unwrap_or(0);
         let queued = nodes()
             .filter(|node| node.attempts.is_empty() && online(node.name()))
             .count() as u64;
@@ -107,9 +105,11 @@ impl ActiveRun {
     }
 
     pub fn publish_end(self, run: Run) {
-        let (elapsed_ms, notices) = (self.elapsed_ms(), self.notices.into());
+        let elapsed_ms = self.elapsed_ms();
+        let notices = self.notices.into();
         self.progress.send_modify(|last| {
-            let (devices, trials_done) = (last.devices, last.trials_done);
+            let devices = last.devices;
+            let trials_done = last.trials_done;
             *last = Progress {
                 run: Some(run),
                 elapsed_ms,

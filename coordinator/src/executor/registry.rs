@@ -119,10 +119,8 @@ pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
             .iter()
             .any(|it| it == fleet_proto::BURN_IN_CAPABILITY)
     {
-        let (ours, theirs) = (
-            env!("CARGO_PKG_VERSION"),
-            fleet_proto::text::shorten(&inventory.agent_version, 40),
-        );
+        let ours = env!("CARGO_PKG_VERSION");
+        let theirs = fleet_proto::text::shorten(&inventory.agent_version, 40);
         let older = if hello.protocol > fleet_proto::PROTOCOL {
             "coordinator"
         } else {
@@ -261,12 +259,10 @@ impl Registry {
                 "{}",
                 if silent { "went silent" } else { "left" }
             );
-            (
-                node.session,
-                node.left,
-                node.last_seen_ms,
-                node.left_silently,
-            ) = (None, now, unix_ms(), silent);
+            node.session = None;
+            node.left = now;
+            node.last_seen_ms = unix_ms();
+            node.left_silently = silent;
             node.last_silence = node.fell_silent().or(node.last_silence);
             self.changed.insert(name.into());
         }
@@ -319,7 +315,9 @@ impl Registry {
                 Err(mpsc::error::TrySendError::Full(_))
             )
         }) {
-            (node.session, node.left, node.last_seen_ms) = (None, now, unix_ms());
+            node.session = None;
+            node.left = now;
+            node.last_seen_ms = unix_ms();
         }
     }
 
@@ -382,7 +380,8 @@ mod tests {
 
     #[test]
     fn a_fault_is_dated_by_the_coordinators_clock() {
-        let (mut registry, week_ms) = (Registry::default(), 7 * 24 * 3_600_000);
+        let mut registry = Registry::default();
+        let week_ms = 7 * 24 * 3_600_000;
         let mut hello = Hello {
             unix_ms: unix_ms() - week_ms,
             ..hello("n1", "a")
@@ -417,8 +416,9 @@ mod tests {
 
     #[test]
     fn a_name_belongs_to_one_agent_and_an_old_stream_cannot_end_a_new_one() {
-        let (mut registry, now, (stream, _orders)) =
-            (Registry::default(), Instant::now(), mpsc::channel(1));
+        let mut registry = Registry::default();
+        let now = Instant::now();
+        let (stream, _orders) = mpsc::channel(1);
         let mut join = |hello| {
             registry
                 .join(&hello, stream.clone(), now)

@@ -66,13 +66,12 @@ impl<'a> Meter<'a> {
     }
 
     fn has_room(&self, node: &Inventory, watts: u64) -> bool {
-        let (used, most) = (
-            self.used
-                .get(&group(&self.limit, node))
-                .copied()
-                .unwrap_or_default(),
-            ceilings(&self.limit),
-        );
+        let used = self
+            .used
+            .get(&group(&self.limit, node))
+            .copied()
+            .unwrap_or_default();
+        let most = ceilings(&self.limit);
         used.0 < most.0 && used.1 + watts <= most.1
     }
 }

@@ -14,7 +14,8 @@ const LONGEST_MS: u64 = 60 * SECOND;
 
 /// On cards that no other task holds.
 pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
-    let (targets, mut tasks) = (node.targets(spec), Vec::new());
+    let targets = node.targets(spec);
+    let mut tasks = Vec::new();
     let mut held: BTreeSet<_> = node
         .open_attempts()
         .flat_map(|attempt| attempt.task.devices.clone())
@@ -28,7 +29,8 @@ pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
             [first] if first.ending.is_some() && first.trouble().is_some() => Purpose::Retest,
             _ => continue,
         };
-        let ([own, peer], devices) = (link.ends, link.ends.map(|end| end.id.clone()).to_vec());
+        let [own, peer] = link.ends;
+        let devices = link.ends.map(|end| end.id.clone()).to_vec();
         if devices.iter().all(|id| !held.contains(id)) {
             held.extend(devices.clone());
             let tests = vec![TestPlan {

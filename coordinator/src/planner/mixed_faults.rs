@@ -101,7 +101,8 @@ fn random_setup(random: &mut Rng) -> Setup {
 
 impl Fleet {
     fn random(random: &mut Rng) -> Self {
-        let (nodes, cards) = (random.usize(1..=4), 1 << random.u32(1..=3));
+        let nodes = random.usize(1..=4);
+        let cards = 1 << random.u32(1..=3);
         let mut fleet = Self {
             nodes,
             cards,
@@ -118,7 +119,8 @@ impl Fleet {
                 continue;
             }
             // A room or an image is shared by several nodes.
-            let (setup, first) = (random_setup(random), if random.bool() { node } else { 0 });
+            let setup = random_setup(random);
+            let first = if random.bool() { node } else { 0 };
             fleet
                 .setups
                 .extend((first..=node).map(|node| (format!("n{node}"), setup)));
@@ -321,7 +323,8 @@ impl Outcome {
         ];
         facts.extend(stress.tests.iter().map(tally).map(Fact::Tally));
         if !self.samples.is_empty() {
-            let (test, total) = (Test::March.into(), self.samples.len() as u64);
+            let test = Test::March.into();
+            let total = self.samples.len() as u64;
             facts.push(Fact::Miscompares(Miscompares {
                 test,
                 total,

@@ -65,8 +65,9 @@ pub fn next(
     unsettled: &mut BTreeSet<String>,
     around: &Surroundings<'_>,
 ) -> Plan {
-    let (mut gate, mut tasks, mut queue) =
-        (Gate::new(spec, evidence, around), Vec::new(), Vec::new());
+    let mut gate = Gate::new(spec, evidence, around);
+    let mut tasks = Vec::new();
+    let mut queue = Vec::new();
     let mut expected = false;
     unsettled.retain(|name| {
         let Some(node) = evidence

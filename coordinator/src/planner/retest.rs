@@ -38,7 +38,8 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) 
             .push(target);
     }
 
-    let (mut tasks, loaded) = (Vec::new(), !load.nodes.is_empty());
+    let mut tasks = Vec::new();
+    let loaded = !load.nodes.is_empty();
     for suspect in targets.iter().filter(|target| target.fit_for_load()) {
         let Some(stress) = suspect
             .first_trouble()
@@ -82,11 +83,9 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) 
             .find(free)
             .filter(|control| load.admit(control.node))
         {
-            let (purpose, control_for, mut tests) = (
-                Purpose::Control.into(),
-                suspect.id.clone(),
-                stress.tests.clone(),
-            );
+            let purpose = Purpose::Control.into();
+            let control_for = suspect.id.clone();
+            let mut tests = stress.tests.clone();
             tests.retain(|plan| can_run(control, plan.test()));
             tasks.push(task(
                 spec,

@@ -195,7 +195,8 @@ fn a_busy_card_keeps_its_node_out_unless_it_is_shared() {
     let mut world = World::new(&[("busy", 2)], &[]);
     world.spec.host = true;
     assert_eq!(world.waves(), ["?busy"]);
-    (world.spec.share_node, world.unsettled) = (true, ["busy".into()].into());
+    world.spec.share_node = true;
+    world.unsettled = ["busy".into()].into();
     assert_eq!(world.waves(), ["busy/gpu1"]);
 }
 
@@ -235,7 +236,8 @@ fn with_one_node_at_a_time_the_control_waits_its_turn() {
 fn starts_keep_to_the_stagger_and_to_the_limits_of_racks_and_of_power() {
     let surveys = |limits: &[Limit], starts| {
         let mut world = World::new(&[("a1", 2), ("a2", 2), ("a3", 1), ("b1", 2)], &[]);
-        (world.spec.limits, world.starts) = (limits.into(), starts);
+        world.spec.limits = limits.into();
+        world.starts = starts;
         let waves = world.waves().into_iter().map(|wave| {
             wave.split(' ')
                 .filter(|it| it.contains('?'))
@@ -264,7 +266,8 @@ fn starts_keep_to_the_stagger_and_to_the_limits_of_racks_and_of_power() {
 
 #[test]
 fn a_run_waits_for_power_that_another_is_using_and_for_a_node_that_is_expected_back() {
-    let (mut world, other) = (World::new(&[("a", 2)], &[]), Inventory::default());
+    let mut world = World::new(&[("a", 2)], &[]);
+    let other = Inventory::default();
     let limits = &[Limit {
         watts: 500,
         ..Limit::default()
@@ -295,10 +298,8 @@ fn in_any_order_no_device_is_shared_no_limit_passed_and_every_suspect_gets_both_
             .into_iter()
             .filter(|_| random.bool())
             .collect();
-        let (mut world, mut running) = (
-            World::new(&[("a", 2), ("b", 1), ("c", 3)], &bad),
-            Vec::new(),
-        );
+        let mut world = World::new(&[("a", 2), ("b", 1), ("c", 3)], &bad);
+        let mut running = Vec::new();
         world.spec.max_parallel = random.u32(..4);
         loop {
             running.extend(world.plan());

@@ -50,7 +50,8 @@ pub fn next(
             .and_then(|it| it.task.trial())
             .is_some_and(|trial| trial.heat_first);
         if let Some(Work::Trial(trial)) = &mut task.work {
-            (trial.timeout_ms, trial.cool_first) = (timeout_ms, was_heated && !trial.heat_first);
+            trial.timeout_ms = timeout_ms;
+            trial.cool_first = was_heated && !trial.heat_first;
         }
         let deadline_ms = if timeout_ms == 0 {
             MAX_DURATION_MS

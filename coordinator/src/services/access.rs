@@ -16,11 +16,10 @@ impl Access for Services {
     type ListAuditStream = Items<AuditEntry>;
 
     async fn enrol(&self, call: Call<EnrolRequest>) -> Answer<Enrolment> {
-        let (from, access) = (
-            call.remote_addr()
-                .map_or("this machine".into(), |it| it.ip().to_string()),
-            self.access.clone(),
-        );
+        let from = call
+            .remote_addr()
+            .map_or("this machine".into(), |it| it.ip().to_string());
+        let access = self.access.clone();
         to_the_end(async move {
             let outcome = access.enrol(call.get_ref(), &from).await;
             outcome.inspect_err(|refusal| {
@@ -31,7 +30,8 @@ impl Access for Services {
     }
 
     async fn renew(&self, call: Call<RenewRequest>) -> Answer<Enrolment> {
-        let (caller, access) = (self.caller(&call)?, self.access.clone());
+        let caller = self.caller(&call)?;
+        let access = self.access.clone();
         to_the_end(async move { access.renew(&caller, &call.get_ref().signing_request).await })
             .await
     }
@@ -50,7 +50,8 @@ impl Access for Services {
     }
 
     async fn create_token(&self, call: Call<CreateTokenRequest>) -> Answer<Invitation> {
-        let (caller, services) = (self.caller(&call)?.with_role(Role::Admin)?, self.clone());
+        let caller = self.caller(&call)?.with_role(Role::Admin)?;
+        let services = self.clone();
         let CreateTokenRequest {
             grant,
             lifetime_ms,
@@ -75,10 +76,8 @@ impl Access for Services {
     }
 
     async fn list_access(&self, call: Call<ListAccessRequest>) -> Answer<Items<AccessEntry>> {
-        let (caller, (tokens, credentials)) = (
-            self.caller(&call)?.with_role(Role::Admin)?,
-            self.access.list(),
-        );
+        let caller = self.caller(&call)?.with_role(Role::Admin)?;
+        let (tokens, credentials) = self.access.list();
         let entries = tokens
             .into_iter()
             .map(Entry::Token)
@@ -92,10 +91,8 @@ impl Access for Services {
     }
 
     async fn revoke(&self, call: Call<RevokeRequest>) -> Answer<Revoked> {
-        let (caller, access) = (
-            self.caller(&call)?.with_role(Role::Admin)?,
-            self.access.clone(),
-        );
+        let caller = self.caller(&call)?.with_role(Role::Admin)?;
+        let access = self.access.clone();
         let RevokeRequest {
             what,
             with_certificates,
@@ -123,10 +120,8 @@ impl Access for Services {
     }
 
     async fn list_audit(&self, call: Call<ListAuditRequest>) -> Answer<Items<AuditEntry>> {
-        let (caller, limit) = (
-            self.caller(&call)?.with_role(Role::Admin)?,
-            call.into_inner().limit,
-        );
+        let caller = self.caller(&call)?.with_role(Role::Admin)?;
+        let limit = call.into_inner().limit;
         Ok(items(
             &caller,
             self.store

@@ -64,7 +64,8 @@ impl Services {
         start_id: &str,
         mut incoming: Streaming<AgentMessage>,
     ) -> Result<bool, Status> {
-        let (own_room, mut paid_until) = (Arc::new(Semaphore::new(EVENTS_WAITING)), Instant::now());
+        let own_room = Arc::new(Semaphore::new(EVENTS_WAITING));
+        let mut paid_until = Instant::now();
         loop {
             let Ok(message) = timeout(SILENCE, incoming.message()).await else {
                 return Ok(true);
@@ -115,29 +116,25 @@ impl Agents for Services {
     type SessionStream = Items<CoordinatorMessage>;
 
     async fn session(&self, call: Call<Streaming<AgentMessage>>) -> Answer<Self::SessionStream> {
-        let (caller, mut incoming) = (self.caller(&call)?, call.into_inner());
+        let caller = self.caller(&call)?;
+        let mut incoming = call.into_inner();
         let hello = timeout(SILENCE, hello(&mut incoming))
             .await
             .map_err(|_| Status::deadline_exceeded("no hello came"))??;
-        let (node, start_id) = (
-            hello
-                .inventory
-                .as_ref()
-                .map(|it| it.node.clone())
-                .unwrap_or_default(),
-            hello.start_id.clone(),
-        );
-        let (caller, services, answered) = (
-            caller.speaking_for(&node)?,
-            self.clone(),
-            CancellationToken::new(),
-        );
-        let ((orders, outgoing), (answer, joined), (complain, mut complaint)) = (
-            mpsc::channel(ORDERS_QUEUED),
-            oneshot::channel(),
-            oneshot::channel(),
-        );
-        let (answering, lapse) = (answered.clone().drop_guard(), caller.clone().lapse());
+        let node = hello
+            .inventory
+            .as_ref()
+            .map(|it| it.node.clone())
+            .unwrap_or_default();
+        let start_id = hello.start_id.clone();
+        let caller = caller.speaking_for(&node)?;
+        let services = self.clone();
+        let answered = CancellationToken::new();
+        let (orders, outgoing) = mpsc::channel(ORDERS_QUEUED);
+        let (answer, joined) = oneshot::channel();
+        let (complain, mut complaint) = oneshot::channel();
+        let answering = answered.clone().drop_guard();
+        let lapse = caller.clone().lapse();
         // On a task of its own: if this call is dropped half way, the node must still be seen to leave.
         tokio::spawn(async move {
             let (reply, session) = oneshot::channel();

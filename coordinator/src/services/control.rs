@@ -41,11 +41,9 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let HistoryRequest { nodes, period_ms } = call.into_inner();
         let nodes = self.ask(|reply| Request::Nodes(nodes, reply)).await?;
-        let (store, since_ms, (pieces, stream)) = (
-            self.store.clone(),
-            unix_ms().saturating_sub(period_ms),
-            mpsc::channel(4),
-        );
+        let store = self.store.clone();
+        let since_ms = unix_ms().saturating_sub(period_ms);
+        let (pieces, stream) = mpsc::channel(4);
         tokio::spawn(async move {
             for Node {
                 inventory,
@@ -152,7 +150,8 @@ impl Control for Services {
     }
 
     async fn forget_nodes(&self, call: Call<ForgetNodesRequest>) -> Answer<ForgottenNodes> {
-        let (caller, services) = (self.caller(&call)?.with_role(Role::Admin)?, self.clone());
+        let caller = self.caller(&call)?.with_role(Role::Admin)?;
+        let services = self.clone();
         let nodes =
             Selection::parse_names(&call.into_inner().nodes).map_err(Status::invalid_argument)?;
         to_the_end(async move {
@@ -176,7 +175,8 @@ impl Control for Services {
     async fn analyze(&self, call: Call<AnalyzeRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let turn = self.reports.turn().await;
-        let (ignored, mut sheet) = (call.into_inner().ignore, Sheet::default());
+        let ignored = call.into_inner().ignore;
+        let mut sheet = Sheet::default();
         let add = |mut outcome: Outcome| {
             outcome
                 .cards
@@ -185,7 +185,8 @@ impl Control for Services {
             sheet.add(&outcome);
         };
         self.store.each_outcome(add).await?;
-        let (events, nodes) = (self.store.card_events().await?, self.store.nodes().await?);
+        let events = self.store.card_events().await?;
+        let nodes = self.store.nodes().await?;
         let simulated = nodes.iter().any(|(node, _)| node.simulated());
         let report = move || fleet_diagnosis::Report {
             simulated,
@@ -209,10 +210,8 @@ impl Control for Services {
     }
 
     async fn list_verdicts(&self, call: Call<ListVerdictsRequest>) -> Answer<Items<NodeVerdict>> {
-        let (caller, _turn) = (
-            self.caller(&call)?.with_role(Role::Viewer)?,
-            self.reports.turn().await,
-        );
+        let caller = self.caller(&call)?.with_role(Role::Viewer)?;
+        let _turn = self.reports.turn().await;
         Ok(items(&caller, self.fleet.verdicts().await?))
     }
 
@@ -220,10 +219,8 @@ impl Control for Services {
         &self,
         call: Call<AcknowledgeRequest>,
     ) -> Answer<Items<AcknowledgedFinding>> {
-        let (caller, fleet) = (
-            self.caller(&call)?.with_role(Role::Operator)?,
-            self.fleet.clone(),
-        );
+        let caller = self.caller(&call)?.with_role(Role::Operator)?;
+        let fleet = self.fleet.clone();
         let actor = caller.name(&call.get_ref().user);
         let findings = to_the_end(async move { fleet.acknowledge(&actor, call.get_ref()).await })
             .await?

@@ -65,7 +65,8 @@ impl Services {
 
     pub async fn card_life(&self, name: String) -> Result<Packed, Status> {
         let turn = self.reports.turn().await;
-        let (mut events, mut outcomes) = (self.store.card_events().await?, Vec::new());
+        let mut events = self.store.card_events().await?;
+        let mut outcomes = Vec::new();
         let uuid = match Lives::new(&events).find(&name)[..] {
             [] => None,
             [only] => Some(only.to_owned()),

@@ -35,7 +35,8 @@ fn kind(observation: &Observation) -> &'static str {
 impl Store {
     /// Commits the batch as one, and says of each event whether it is new.
     pub async fn append(&self, events: &[Event]) -> Result<Vec<bool>> {
-        let (mut writer, now_ms) = (self.write().await?, fleet_platform::unix_ms());
+        let mut writer = self.write().await?;
+        let now_ms = fleet_platform::unix_ms();
         let first = writer.next_number("events", "id").await?;
         let row = |(
             id,

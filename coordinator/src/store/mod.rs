@@ -170,10 +170,8 @@ async fn prepare(connection: &mut AnyConnection, blob: &str) -> Result<i64> {
 impl Store {
     /// On PostgreSQL it waits until no other coordinator is active. On SQLite, the caller sees to that.
     pub async fn open(database: &Database) -> Result<Self> {
-        let (url, is_shared) = (
-            database.url("rwc")?,
-            matches!(database, Database::Postgres(_)),
-        );
+        let url = database.url("rwc")?;
+        let is_shared = matches!(database, Database::Postgres(_));
         if let Database::Sqlite(path) = database {
             make_private(path).map_err(sqlx::Error::Io)?;
         }

@@ -128,7 +128,8 @@ impl Store {
                 .stress()
                 .and_then(|it| it.gpu.as_ref())
                 .map_or(Value::Text(None), |gpu| text(&gpu.uuid));
-            let (start_id, bytes) = (text(&issue.agent_start_id), task.encode_to_vec().into());
+            let start_id = text(&issue.agent_start_id);
+            let bytes = task.encode_to_vec().into();
             [
                 text(&task.id),
                 task.run.into(),
@@ -165,7 +166,8 @@ impl Store {
         let first =
             query_scalar::<_, String>("SELECT node FROM run_nodes WHERE run_id = $1 LIMIT 1")
                 .bind(id);
-        let (node, mut writer) = (first.fetch_optional(&self.pool).await?, self.write().await?);
+        let node = first.fetch_optional(&self.pool).await?;
+        let mut writer = self.write().await?;
         let Some(node) = node else {
             writer
                 .execute("DELETE FROM runs WHERE id = $1", [id.into()])
@@ -191,7 +193,8 @@ impl Store {
 
     /// Rebuilds a run's state. Events are folded as they are read, so memory does not grow with its length.
     pub async fn load(&self, run: Run) -> Result<StoredRun> {
-        let (mut connection, id) = (self.pool.acquire().await?, run.id as i64);
+        let mut connection = self.pool.acquire().await?;
+        let id = run.id as i64;
         let nodes = query_scalar("SELECT inventory FROM run_nodes WHERE run_id = $1").bind(id);
         let evidence = Evidence::new(decoded::<Inventory>(
             nodes.fetch_all(&mut *connection).await?,

@@ -32,13 +32,11 @@ fn event(node: &str, sequence: u64, rounds: u64) -> Event {
 }
 
 async fn create_run(store: &Store, ended_unix_ms: Option<u64>) -> Run {
-    let (nodes, mut writer) = (
-        ["n1", "n2"].map(|name| Inventory {
-            node: name.into(),
-            ..Inventory::default()
-        }),
-        store.write().await.unwrap(),
-    );
+    let nodes = ["n1", "n2"].map(|name| Inventory {
+        node: name.into(),
+        ..Inventory::default()
+    });
+    let mut writer = store.write().await.unwrap();
     let run = Run {
         ended_unix_ms,
         ..writer.create_run(Run::default(), &nodes).await.unwrap()
@@ -151,9 +149,8 @@ async fn pruning_spares_boots_clues_and_the_newest_run(store: &Store) {
         .append(&(10..).zip(facts).map(watched).collect::<Vec<_>>())
         .await
         .unwrap();
-    let (later, history) = (unix_ms() + 1000, async |since| {
-        store.history("n1", since).await.unwrap().len()
-    });
+    let later = unix_ms() + 1000;
+    let history = async |since| store.history("n1", since).await.unwrap().len();
     store
         .prune_watch(&["n1".into()], later - 60_000)
         .await
@@ -162,10 +159,8 @@ async fn pruning_spares_boots_clues_and_the_newest_run(store: &Store) {
     store.prune_watch(&["n1".into()], later).await.unwrap();
     assert_eq!(history(0).await, 2);
 
-    let (old, events) = (
-        create_run(store, Some(5)).await,
-        count(store, "events").await,
-    );
+    let old = create_run(store, Some(5)).await;
+    let events = count(store, "events").await;
     let task = Task {
         id: "old".into(),
         run: old.id,
@@ -209,10 +204,8 @@ async fn pruning_spares_boots_clues_and_the_newest_run(store: &Store) {
 }
 
 async fn a_change_that_is_dropped_leaves_no_trace(store: &Store) {
-    let (before, mut writer) = (
-        store.audit_log(99).await.unwrap(),
-        store.write().await.unwrap(),
-    );
+    let before = store.audit_log(99).await.unwrap();
+    let mut writer = store.write().await.unwrap();
     writer.audit("someone", "nothing", "").await.unwrap();
     drop(writer);
     let outcomes = ["a", "b", "a"].map(|id| Outcome {

@@ -140,7 +140,8 @@ impl Writer {
         rows: Vec<[Value; N]>,
         clause: &'static str,
     ) -> Result<Vec<i64>> {
-        let (mut rows, mut returned) = (rows.into_iter(), Vec::new());
+        let mut rows = rows.into_iter();
+        let mut returned = Vec::new();
         while let Some(power) = rows.len().min(ROWS_A_STATEMENT).checked_ilog2() {
             let places = |row: usize| {
                 (1..=N)

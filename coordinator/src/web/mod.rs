@@ -60,7 +60,8 @@ fn acceptor(
     authority: &Authority,
     identity: &str,
 ) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
-    let (provider, mut roots) = (Arc::new(provider()), rustls::RootCertStore::empty());
+    let provider = Arc::new(provider());
+    let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(
         authority.certificate.as_bytes(),
     )?)?;

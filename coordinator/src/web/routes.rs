@@ -68,10 +68,8 @@ async fn metrics_page(services: &Services, gzip: bool) -> Result<Vec<u8>, Status
     let nodes = services
         .ask(|reply| Request::Nodes("all".into(), reply))
         .await?;
-    let (runs, webhooks) = (
-        services.store.unfinished_runs().await?.len(),
-        services.store.waiting_webhooks().await?,
-    );
+    let runs = services.store.unfinished_runs().await?.len();
+    let webhooks = services.store.waiting_webhooks().await?;
     let own = metrics::of_coordinator(&nodes, runs, webhooks);
     drop(nodes);
     services

@@ -82,10 +82,8 @@ impl<'a> Population<'a> {
     }
 
     fn place(&mut self, run: u32, stratum: u8) {
-        let (one, before) = (
-            self.one(run),
-            std::mem::replace(&mut self.strata[run as usize], stratum),
-        );
+        let one = self.one(run);
+        let before = std::mem::replace(&mut self.strata[run as usize], stratum);
         let shift = |counts: &mut Counts| {
             if let Some(count) = counts.get_mut(usize::from(before)) {
                 *count = *count - one;
@@ -205,9 +203,11 @@ impl<'a> Population<'a> {
 
     /// The marks that these runs have, in order, each with its counts among them.
     pub fn tally(&self, runs: &[u32]) -> Vec<(u32, Counts)> {
-        let (mut scratch, mut seen) = (self.scratch.borrow_mut(), Vec::new());
+        let mut scratch = self.scratch.borrow_mut();
+        let mut seen = Vec::new();
         for &run in runs {
-            let (stratum, one) = (usize::from(self.strata[run as usize]), self.one(run));
+            let stratum = usize::from(self.strata[run as usize]);
+            let one = self.one(run);
             for &mark in self.table.marks_of(run) {
                 let count = &mut scratch[mark as usize][stratum];
                 if count.runs == 0 {

@@ -63,7 +63,8 @@ impl Term {
     }
 
     pub fn describe(&self, table: &Table, negated: bool) -> String {
-        let (axis, labels) = (self.axis(table), self.labels(table));
+        let axis = self.axis(table);
+        let labels = self.labels(table);
         let name = axis.factor();
         match (axis.order, negated) {
             _ if axis.name == HEATED => if negated {

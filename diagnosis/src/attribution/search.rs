@@ -106,7 +106,8 @@ impl<'a> Search<'a> {
     }
 
     fn anchors(&self, standing: impl Iterator<Item = Anchor>) -> Vec<Anchor> {
-        let (table, population) = (self.table, &self.population);
+        let table = self.table;
+        let population = &self.population;
         let promising = |&mark: &u32| {
             let counts = population.by_mark[mark as usize];
             // A job may fail only on a rare card, and seem sound on the whole.
@@ -170,7 +171,9 @@ impl<'a> Search<'a> {
                 .retain(|entry| pooled(entry.1).failed >= if gathers { 1 } else { LEAST_FAILURES });
             entries.sort_by(|left, right| pooled(left.1).rate().total_cmp(&pooled(right.1).rate()));
         }
-        let (mut marks, mut sum, mut best) = (Vec::new(), Counts::default(), None::<(f64, Rule)>);
+        let mut marks = Vec::new();
+        let mut sum = Counts::default();
+        let mut best = None::<(f64, Rule)>;
         for &(mark, counts) in entries.iter().rev() {
             if !gathers {
                 (marks, sum) = Default::default();
@@ -215,7 +218,8 @@ impl<'a> Search<'a> {
     }
 
     fn best_rule(&self, anchor: Anchor) -> Option<Rule> {
-        let (table, plain) = (self.table, Rule(vec![self.first_term(anchor)?]));
+        let table = self.table;
+        let plain = Rule(vec![self.first_term(anchor)?]);
         let first = plain.0[0].axis(table);
         let mut candidates = vec![(self.score(&plain), plain.clone())];
         if narrows(first.kind, Kind::Gpus) {
@@ -297,7 +301,8 @@ impl<'a> Search<'a> {
         else {
             return false;
         };
-        let (mut observed, mut expected) = (0.0, 0.0);
+        let mut observed = 0.0;
+        let mut expected = 0.0;
         for &(size, inside) in on_axis(tally, sizes) {
             let outside = pooled(minus(self.population.by_mark[size as usize], inside));
             if outside.runs > 0 {
@@ -310,12 +315,12 @@ impl<'a> Search<'a> {
 
     /// `None` if a rival explains what the rule does not, and leaves it too little of its own.
     fn scrutinise(&self, rule: Rule) -> Option<Explanation> {
-        let (table, population, runs) = (self.table, &self.population, self.population.runs(&rule));
-        let (inside, total, is_hardware) = (
-            population.count(&rule),
-            population.total,
-            rule.blames_hardware(table),
-        );
+        let table = self.table;
+        let population = &self.population;
+        let runs = self.population.runs(&rule);
+        let inside = population.count(&rule);
+        let total = population.total;
+        let is_hardware = rule.blames_hardware(table);
         let tally = population.tally(&runs);
         if self.only_marks_large_runs(&rule, &tally) {
             return None;
@@ -336,7 +341,9 @@ impl<'a> Search<'a> {
                 .filter(|term| !terms.contains(term) || own_axis(term))
                 .map(|term| Rule(vec![term.clone()])),
         );
-        let (mut confounded, mut ruled_out, mut next) = (Vec::new(), Vec::new(), 0);
+        let mut confounded = Vec::new();
+        let mut ruled_out = Vec::new();
+        let mut next = 0;
         // For a rival's first term: the tallies of all its runs, and of those that it shares with the rule.
         let mut tallies = BTreeMap::<Vec<u32>, [Vec<(u32, Counts)>; 2]>::new();
         let shared = |other: &Rule| {
@@ -374,7 +381,8 @@ impl<'a> Search<'a> {
                     self.odds(minus(own, both), minus(total, other)),
                 )
             };
-            let ((within, beyond), their_own) = (given(inside, theirs), given(theirs, inside));
+            let (within, beyond) = given(inside, theirs);
+            let their_own = given(theirs, inside);
             let rival_matters = their_own.0 + their_own.1 >= TOLD_APART;
             // Out of all the cards that the rival covers, one is bound to look worst, unless it was named beforehand.
             let needed = match is_hardware && (rival_matters || !rival.blames_hardware(table)) {

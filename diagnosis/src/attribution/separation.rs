@@ -12,7 +12,8 @@ fn own_term<'a>(rule: &'a Rule, other: &Rule) -> Option<&'a Term> {
 
 /// `None` if the term is not about a sort of card.
 fn describes(term: &Term, table: &Table, card: &CardModel) -> Option<bool> {
-    let (axis, labels) = (term.axis(table), term.labels(table));
+    let axis = term.axis(table);
+    let labels = term.labels(table);
     let is = |name: &str| labels.iter().any(|label| label.eq_ignore_ascii_case(name));
     match (&*axis.name, axis.order) {
         ("arch", _) => Some(is(&card.arch()) || is(card.generation())),

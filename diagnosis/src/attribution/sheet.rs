@@ -120,7 +120,8 @@ impl Sheet {
 
     /// Fills a whole column with a number for each run.
     pub fn fill(&mut self, name: &str, number: impl Fn(u32) -> Option<u32>) {
-        let (index, mut last) = (self.column(name), (None, String::new()));
+        let index = self.column(name);
+        let mut last = (None, String::new());
         for (row, &run) in self.run_of_row.iter().enumerate() {
             if number(run) != last.0 {
                 last = (
@@ -156,13 +157,11 @@ impl Sheet {
     /// The same slot failing in every box is one fault of their design, and not many bad cards.
     pub(crate) fn add_slots(&mut self) {
         const FEWEST_NODES: usize = 4;
-        let (devices, mut slots) = (
-            &self.columns[Self::DEVICE],
-            Column {
-                name: SLOT.into(),
-                ..Column::default()
-            },
-        );
+        let devices = &self.columns[Self::DEVICE];
+        let mut slots = Column {
+            name: SLOT.into(),
+            ..Column::default()
+        };
         let slot_of = |device: &String| device.rsplit('/').next().unwrap_or("").to_owned();
         let mut nodes = HashMap::<_, usize>::new();
         devices
@@ -237,18 +236,21 @@ impl Sheet {
     /// A card keeps its record when it moves, and is named by its last slot, or by its UUID if another has that
     /// now. A row with no UUID counts for a card only if no other has been in its slot.
     pub(super) fn follow_cards_by_uuid(&mut self) {
-        let (slots, uuids) = (&self.columns[Self::DEVICE], &self.columns[Self::UUID]);
+        let slots = &self.columns[Self::DEVICE];
+        let uuids = &self.columns[Self::UUID];
         if uuids.values.is_empty() {
             return;
         }
-        let (mut last_slot, mut tenants) = (HashMap::new(), HashMap::<_, (&str, bool)>::new());
+        let mut last_slot = HashMap::new();
+        let mut tenants = HashMap::<_, (&str, bool)>::new();
         for (slot, uuid) in (0..self.rows())
             .map(|row| (slots.text(row), uuids.text(row)))
             .filter(|it| !it.1.is_empty())
         {
             last_slot.insert(uuid, slot);
             let (last, changed) = tenants.entry(slot).or_insert((uuid, false));
-            (*changed, *last) = (*changed || *last != uuid, uuid);
+            *changed = *changed || *last != uuid;
+            *last = uuid;
         }
         let mut cards = Column {
             name: slots.name.clone(),

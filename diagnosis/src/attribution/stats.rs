@@ -71,7 +71,9 @@ impl Count {
 
     /// Wilson's 95% interval.
     pub fn interval(self) -> (f64, f64) {
-        let (runs, failed, square) = (f64::from(self.runs), f64::from(self.failed), Z_95 * Z_95);
+        let runs = f64::from(self.runs);
+        let failed = f64::from(self.failed);
+        let square = Z_95 * Z_95;
         let half = Z_95 * (failed * (1.0 - self.rate()) + square / 4.0).sqrt();
         let bound = |half: f64| ((failed + square / 2.0 + half) / (runs + square)).clamp(0.0, 1.0);
         (bound(-half), bound(half))
@@ -98,23 +100,22 @@ impl Count {
     }
 
     fn best_fit(self) -> f64 {
-        let (part, (failed, passed)) = (
-            |n: f64| {
-                if n > 0.0 {
-                    n * (n / f64::from(self.runs)).ln()
-                } else {
-                    0.0
-                }
-            },
-            self.sides(),
-        );
+        let part = |n: f64| {
+            if n > 0.0 {
+                n * (n / f64::from(self.runs)).ln()
+            } else {
+                0.0
+            }
+        };
+        let (failed, passed) = self.sides();
         part(failed) + part(passed)
     }
 }
 
 /// The log of the chance that `inside` truly fails at least `ratio` times as often, by a logistic approximation.
 pub fn at_least(ratio: f64, inside: Count, outside: Count) -> f64 {
-    let (own, others) = (inside.if_any().1, outside.if_sound().1);
+    let own = inside.if_any().1;
+    let others = outside.if_sound().1;
     let variance = (1.0 - own) / f64::from(inside.failed + 1)
         + (1.0 - others) / (f64::from(outside.failed) + SOUND_PRIOR.0);
     -(-1.7 * (own / others / ratio).ln() / variance.sqrt())
@@ -173,16 +174,14 @@ mod tests {
                 "rate {rate}"
             );
         }
-        let (bad, sound) = (
-            Count {
-                runs: 20,
-                failed: 12,
-            },
-            Count {
-                runs: 20,
-                failed: 0,
-            },
-        );
+        let bad = Count {
+            runs: 20,
+            failed: 12,
+        };
+        let sound = Count {
+            runs: 20,
+            failed: 0,
+        };
         assert!(
             contrast(bad, sound, Looks::Repeated) > 8.0
                 && contrast(sound, bad, Looks::Repeated) <= 0.0

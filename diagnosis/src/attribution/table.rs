@@ -66,15 +66,11 @@ struct Projection<'a> {
 impl Projection<'_> {
     /// It tells nearly every failure from every pass, and changes from run to run on a node, as an error code does.
     fn records_the_result(&self, sheet: &Sheet) -> bool {
-        let (nodes, first) = (
-            &sheet.columns[Sheet::NODE],
-            self.marks.iter().copied().min().unwrap_or(0),
-        );
-        let (mut counts, mut last_on_node, mut changes) = (
-            vec![[0u32; 2]; self.marks.len() + 1],
-            vec![None; nodes.values.len()],
-            0,
-        );
+        let nodes = &sheet.columns[Sheet::NODE];
+        let first = self.marks.iter().copied().min().unwrap_or(0);
+        let mut counts = vec![[0u32; 2]; self.marks.len() + 1];
+        let mut last_on_node = vec![None; nodes.values.len()];
+        let mut changes = 0;
         for row in
             (0..sheet.rows()).filter(|&row| sheet.result_of_row(row) != RunResult::NoEvidence)
         {
@@ -172,10 +168,8 @@ impl Table {
 
     /// Returns the mark of each of the column's values.
     fn add_axis(&mut self, column: &Column, kind: Kind, order: Order, numbers: &[f64]) -> Vec<u32> {
-        let (first, mut values) = (
-            self.labels.len() as u32,
-            (0..column.values.len()).collect::<Vec<_>>(),
-        );
+        let first = self.labels.len() as u32;
+        let mut values = (0..column.values.len()).collect::<Vec<_>>();
         match order {
             Order::None => {}
             Order::AtLeast => {
@@ -185,14 +179,12 @@ impl Table {
                 values.sort_by(|&left, &right| numbers[right].total_cmp(&numbers[left]))
             }
         }
-        let (mut marks, in_a_level) = (
-            vec![0; values.len()],
-            if order == Order::None {
-                1
-            } else {
-                values.len().div_ceil(MOST_LEVELS).max(1)
-            },
-        );
+        let mut marks = vec![0; values.len()];
+        let in_a_level = if order == Order::None {
+            1
+        } else {
+            values.len().div_ceil(MOST_LEVELS).max(1)
+        };
         for level in values.chunks(in_a_level) {
             level
                 .iter()
@@ -209,7 +201,8 @@ impl Table {
     }
 
     fn add_runs(&mut self, sheet: &Sheet, projections: &[Projection<'_>]) {
-        let (rows, mut own) = (sheet.rows_by_run(), Vec::new());
+        let rows = sheet.rows_by_run();
+        let mut own = Vec::new();
         self.marks.reserve(sheet.results.len() * projections.len());
         for rows in rows.chunk_by(|&left, &right| {
             sheet.run_of_row[left as usize] == sheet.run_of_row[right as usize]

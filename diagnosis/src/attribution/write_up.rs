@@ -51,9 +51,8 @@ pub fn rates(table: &Table) -> Vec<Rate> {
     let mut rates = Vec::new();
     for axis in table.axes.iter().filter(|axis| axis.order != Order::AtMost) {
         let rate = |mark: u32| {
-            let (Count { runs, failed }, round) = (counts[mark as usize], |share: f64| {
-                (1e4 * share).round() / 1e4
-            });
+            let Count { runs, failed } = counts[mark as usize];
+            let round = |share: f64| (1e4 * share).round() / 1e4;
             let (low, high) = counts[mark as usize].interval();
             Rate {
                 factor: axis.name.clone(),
@@ -133,7 +132,8 @@ impl<'a> Case<'a> {
 
     /// The labels of that kind in the rule's runs, each with its failures.
     fn places(&self, kind: Kind) -> BTreeMap<&'a str, u32> {
-        let (table, mut places) = (self.table, BTreeMap::new());
+        let table = self.table;
+        let mut places = BTreeMap::new();
         let counted = table
             .runs()
             .filter(|&run| table.results[run as usize] != RunResult::NoEvidence);
@@ -155,7 +155,8 @@ impl<'a> Case<'a> {
 
     /// The cards that have nearly all of the rule's failures, if they are at most one in twenty.
     fn few_cards(&self) -> Vec<&'a str> {
-        let (all, mut cards) = (self.explanation.inside.failed, self.places(Kind::Device));
+        let all = self.explanation.inside.failed;
+        let mut cards = self.places(Kind::Device);
         cards.retain(|_, failed| *failed >= 5 && 10 * *failed >= all);
         let few = cards.len() <= (self.table.axes[Sheet::DEVICE].marks.len() / 20).max(1);
         if few && 10 * cards.values().sum::<u32>() >= 9 * all {
@@ -255,20 +256,17 @@ impl<'a> Case<'a> {
 }
 
 pub fn finding(table: &Table, explanation: &Explanation) -> Finding {
-    let (
-        case,
-        Explanation {
-            rule,
-            inside,
-            elsewhere,
-            confounded,
-            ruled_out,
-            ..
-        },
-    ) = (Case::new(table, explanation), explanation);
-    let (code, strings) = (case.code(), |names: Vec<&str>| {
-        names.into_iter().map(String::from).collect::<Vec<_>>()
-    });
+    let case = Case::new(table, explanation);
+    let Explanation {
+        rule,
+        inside,
+        elsewhere,
+        confounded,
+        ruled_out,
+        ..
+    } = explanation;
+    let code = case.code();
+    let strings = |names: Vec<&str>| names.into_iter().map(String::from).collect::<Vec<_>>();
     let follows = case.follows(code);
     let is_new = |factor: &&str| !follows.contains(factor);
     let rivals: BTreeSet<_> = confounded

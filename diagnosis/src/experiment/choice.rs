@@ -222,7 +222,8 @@ impl<'a> Experiment<'a> {
 
     /// The rule's placements and the controls that are most like them, in turn.
     fn by_turns(&self, failure: RunResult, rule: &Rule, open: &[u32]) -> Vec<u32> {
-        let (table, last) = (&self.table, self.trials.len().saturating_sub(1) as u32);
+        let table = &self.table;
+        let last = self.trials.len().saturating_sub(1) as u32;
         let culprit = table
             .runs()
             .find(|&run| rule.holds(table, run))
@@ -317,7 +318,8 @@ impl<'a> Experiment<'a> {
         }
         let believed = |rule: Rule| {
             let own: Count = self.count(failure, |run| rule.holds(table, run));
-            let (inside, outside) = (own.if_any(), (all - own).if_sound());
+            let inside = own.if_any();
+            let outside = (all - own).if_sound();
             let weight = inside.0 + outside.0 + at_least(LEAST_RATIO, own, all - own)
                 - rule.cost(table, &self.suspects);
             Belief {
@@ -372,10 +374,8 @@ impl<'a> Experiment<'a> {
     }
 
     pub(super) fn fails_anywhere(&self, failure: RunResult) -> bool {
-        let (belief, failures) = (
-            self.beliefs(failure)[0].weight,
-            self.count(failure, |_| true).failed,
-        );
+        let belief = self.beliefs(failure)[0].weight;
+        let failures = self.count(failure, |_| true).failed;
         self.is_spread(failure)
             && (belief >= SURE || (belief >= FAIRLY_SURE.0 && failures >= FAIRLY_SURE.1))
     }

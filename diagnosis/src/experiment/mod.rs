@@ -91,10 +91,8 @@ impl<'a> Experiment<'a> {
             .zip(&mut trials)
             .filter(|(run, _)| too_few.holds(&table, *run))
         {
-            (trial.result, trial.reason) = (
-                RunResult::NoEvidence,
-                "the job does not run on so few cards".into(),
-            );
+            trial.result = RunResult::NoEvidence;
+            trial.reason = "the job does not run on so few cards".into();
         }
         Self::of(spec, evidence, trials, placements)
     }

@@ -126,7 +126,8 @@ fn groups<'a>(cards: &[&'a Gpu], size: usize) -> Vec<(usize, Vec<&'a Gpu>)> {
 
 /// The suspects' nodes come first, and then the nodes that differ the most.
 pub fn all<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Placement<'a>> {
-    let (mut ranked, mut alike) = (Vec::new(), BTreeMap::<_, usize>::new());
+    let mut ranked = Vec::new();
+    let mut alike = BTreeMap::<_, usize>::new();
     for (node, cards) in evidence
         .nodes
         .values()

@@ -29,7 +29,8 @@ pub fn done<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Done<'a>> {
             .map(move |attempt| (&node.inventory, attempt))
     });
     let read = |(node, attempt): (_, &'a Attempt)| {
-        let (trial, ending) = (attempt.task.trial()?, attempt.ending.as_ref()?);
+        let trial = attempt.task.trial()?;
+        let ending = attempt.ending.as_ref()?;
         let (result, reason) = match attempt.job.as_deref() {
             _ if ending.kind() == Kind::CardLost => (RunResult::Fail, "card-lost".into()),
             None => (RunResult::NoEvidence, ending.detail.clone()),
@@ -59,7 +60,8 @@ pub fn done<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Done<'a>> {
                     .into(),
             ),
         };
-        let (gpus, varied) = (trial.gpus.iter().collect(), trial.varied.clone());
+        let gpus = trial.gpus.iter().collect();
+        let varied = trial.varied.clone();
         let placement = Placement {
             node,
             gpus,

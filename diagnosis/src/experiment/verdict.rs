@@ -147,10 +147,8 @@ impl Experiment<'_> {
     }
 
     fn unexplained(&self, failure: RunResult) -> Finding {
-        let (all, nodes) = (
-            self.count(failure, |_| true),
-            self.failed_on(failure, Kind::Node),
-        );
+        let all = self.count(failure, |_| true);
+        let nodes = self.failed_on(failure, Kind::Node);
         let cards = self.failed_on(failure, Kind::Device);
         let failed = || self.trials.iter().filter(|trial| trial.result == failure);
         let said = failed()
@@ -246,7 +244,8 @@ impl Experiment<'_> {
     }
 
     fn not_tested(&self) -> Vec<String> {
-        let (mut unusable, mut untried) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let mut unusable = BTreeMap::<_, Vec<_>>::new();
+        let mut untried = Vec::new();
         let tried: Vec<_> = self
             .trials
             .iter()
@@ -278,7 +277,8 @@ impl Experiment<'_> {
     }
 
     fn notes(&self, run: &Run) -> Vec<String> {
-        let (failure, mut notes) = (self.failure(), Vec::new());
+        let failure = self.failure();
+        let mut notes = Vec::new();
         if let Some(trial) = self.trials.iter().find(|trial| {
             trial.placement.sanitize
                 && trial

@@ -108,7 +108,8 @@ pub struct Ledger(BTreeMap<String, Standing>);
 impl Standing {
     /// Returns the faults that are news.
     fn take_in(&mut self, word: Word) -> Vec<Fault> {
-        let (mut earlier, mut news) = (std::mem::take(&mut self.faults), Vec::new());
+        let mut earlier = std::mem::take(&mut self.faults);
+        let mut news = Vec::new();
         let was_tested = self.tested.is_some() || word.tested.is_some();
         for mut fault in word
             .faults
@@ -132,8 +133,9 @@ impl Standing {
                 }
                 Some(old) if old.verdict == fault.verdict => {
                     for (open, old) in fault.finding.open.iter_mut().zip(old.finding.open) {
-                        (open.id, open.since, open.acknowledgement) =
-                            (old.id, old.since, old.acknowledgement);
+                        open.id = old.id;
+                        open.since = old.since;
+                        open.acknowledgement = old.acknowledgement;
                     }
                 }
                 _ => news.extend(Some(fault.clone()).filter(|it| !is_mere_absence(&it.finding))),
@@ -163,7 +165,8 @@ impl Standing {
             .as_ref()
             .map(|_| word.time)
             .or(self.tested_from.take());
-        (self.place, self.tested) = (word.place, word.tested.or(self.tested.take()));
+        self.place = word.place;
+        self.tested = word.tested.or(self.tested.take());
         news
     }
 
@@ -224,7 +227,8 @@ impl Ledger {
     }
 
     pub fn take_in(&mut self, words: Vec<Word>) -> Changes {
-        let (mut standings, mut news) = (BTreeMap::new(), Vec::new());
+        let mut standings = BTreeMap::new();
+        let mut news = Vec::new();
         for word in words {
             let subject = word.subject.clone();
             let standing = match self.0.get_mut(&subject) {
@@ -261,7 +265,8 @@ impl Ledger {
                     .map(|subject| (subject, device.id.clone())),
             );
         }
-        let (mut standings, mut found) = (Vec::new(), Vec::new());
+        let mut standings = Vec::new();
+        let mut found = Vec::new();
         for (subject, place) in places {
             let is_named = [&place, ids::node_of(&place)].contains(&name)
                 || subject

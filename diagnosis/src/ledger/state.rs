@@ -188,8 +188,8 @@ impl Ledger {
                     format!("{} never tested", count(untested, "device")),
                 ),
             };
-            let (condemned, simulated) =
-                (faults.iter().any(|it| condemns(&it.0)), node.simulated());
+            let condemned = faults.iter().any(|it| condemns(&it.0));
+            let simulated = node.simulated();
             NodeVerdict {
                 node: node.node.clone(),
                 verdict: verdict.to_string(),
@@ -209,20 +209,21 @@ impl Ledger {
         is_wanted: impl Fn(&Inventory) -> bool,
         now_ms: u64,
     ) -> Report {
-        let (now, mut all, mut devices, mut summaries) =
-            (timestamp(now_ms), Vec::new(), Vec::new(), Vec::new());
+        let now = timestamp(now_ms);
+        let mut all = Vec::new();
+        let mut devices = Vec::new();
+        let mut summaries = Vec::new();
         let mut nodes: Vec<_> = nodes
             .iter()
             .zip(self.rows(nodes))
             .filter(|it| is_wanted(it.0))
             .collect();
         nodes.sort_by(|left, right| hostlist::compare(&left.0.node, &right.0.node));
-        let (simulated, mut excluded) = (nodes.iter().any(|it| it.0.simulated()), Vec::new());
+        let simulated = nodes.iter().any(|it| it.0.simulated());
+        let mut excluded = Vec::new();
         for (node, rows) in nodes {
-            let (mut faults, mut verdict) = (
-                self.faults(&subject_of_node(&node.node), &node.node, &now),
-                Verdict::Pass,
-            );
+            let mut faults = self.faults(&subject_of_node(&node.node), &node.node, &now);
+            let mut verdict = Verdict::Pass;
             for (mut device, subjects) in rows {
                 let own: Vec<_> = subjects
                     .iter()

@@ -33,10 +33,8 @@ impl Site {
             .values_mut()
             .flat_map(|node| &mut node.inventory.gpus)
         {
-            (gpu.uuid, gpu.pci_address) = (
-                self.uuids[gpu.index as usize].into(),
-                format!("0000:0{}:00.0", gpu.index),
-            );
+            gpu.uuid = self.uuids[gpu.index as usize].into();
+            gpu.pci_address = format!("0000:0{}:00.0", gpu.index);
         }
         self.nodes = evidence
             .nodes
@@ -62,22 +60,18 @@ impl Site {
             duration_ms,
             ..BurnInSpec::default()
         };
-        let (spec, state, ended_unix_ms) = (
-            Some(spec.into()),
-            run::State::Finished.into(),
-            Some(self.runs * DAY_MS),
-        );
-        let (run, evidence) = (
-            Run {
-                id: self.runs,
-                spec,
-                state,
-                ended_unix_ms,
-                started_unix_ms: self.runs * DAY_MS - DAY_MS / 4,
-                ..Run::default()
-            },
-            self.evidence(log),
-        );
+        let spec = Some(spec.into());
+        let state = run::State::Finished.into();
+        let ended_unix_ms = Some(self.runs * DAY_MS);
+        let run = Run {
+            id: self.runs,
+            spec,
+            state,
+            ended_unix_ms,
+            started_unix_ms: self.runs * DAY_MS - DAY_MS / 4,
+            ..Run::default()
+        };
+        let evidence = self.evidence(log);
         let changes = self
             .ledger
             .take_in(words_of_run(&run, &evidence, &judge(&run, &evidence)));
@@ -209,11 +203,9 @@ fn a_logged_fault_counts_once_and_only_if_no_test_came_after_it() {
     let mut site = Site::new();
     site.usual(SOUND);
     let mut news = |unix_ms| {
-        let (device, code, kind) = (
-            "n1/gpu0".into(),
-            "card-lost".into(),
-            card_event::Kind::Fault.into(),
-        );
+        let device = "n1/gpu0".into();
+        let code = "card-lost".into();
+        let kind = card_event::Kind::Fault.into();
         let word = word_of_fault(
             &site.nodes[0],
             &CardEvent {
@@ -325,8 +317,8 @@ fn a_doubt_about_a_node_does_not_condemn_it_once_its_failed_card_is_replaced() {
         nodes: vec!["n1".into()],
         ..doubt
     });
-    (report.devices[0].uuid, report.devices[0].pci_address) =
-        (Some("GPU-a".into()), Some("0000:00:00.0".into()));
+    report.devices[0].uuid = Some("GPU-a".into());
+    report.devices[0].pci_address = Some("0000:00:00.0".into());
     let run = Run {
         id: 2,
         spec: Some(BurnInSpec::default().into()),

@@ -45,7 +45,8 @@ pub struct Word {
 
 impl Word {
     fn of_node(name: &str, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
-        let (subject, place) = (subject_of_node(name), name.into());
+        let subject = subject_of_node(name);
+        let place = name.into();
         Self {
             subject,
             place,
@@ -130,9 +131,8 @@ fn options(spec: &ReproduceSpec) -> String {
 
 /// Each of its subjects keeps a copy, which must not grow with their number.
 fn brief(finding: &Finding) -> Finding {
-    let (mut finding, cut) = (finding.clone(), |text: &mut String| {
-        *text = shorten(text, LONGEST_TEXT)
-    });
+    let mut finding = finding.clone();
+    let cut = |text: &mut String| *text = shorten(text, LONGEST_TEXT);
     finding.evidence.retain(|_| {
         finding.cause == Cause::Hardware || finding.devices.len() + finding.nodes.len() == 1
     });
@@ -185,10 +185,8 @@ impl<'a> Index<'a> {
                 }
                 (None, _) => format!("fleetctl burn-in --retest {}", run.id),
             };
-            let (ended_ms, seed) = (
-                run.ended_unix_ms.unwrap_or(run.started_unix_ms),
-                number.to_string(),
-            );
+            let ended_ms = run.ended_unix_ms.unwrap_or(run.started_unix_ms);
+            let seed = number.to_string();
             let open = open(&seed, ended_ms, Some(run.id), Some(retest));
             index.bare.push(Finding {
                 devices: Vec::new(),
@@ -282,10 +280,8 @@ fn fault(finding: Finding, verdict: Verdict, given: &Rigour, failed_tests: u64) 
     };
     if finding.cause == Cause::Hardware || OF_A_LOAD.iter().any(|code| code.id == finding.code) {
         let shown = Some(given.tests & failed_tests).filter(|&tests| tests != 0);
-        (needs.tests, needs.budget_seconds) = (
-            shown.unwrap_or(given.tests & !bits([Test::Retention])),
-            given.budget_seconds,
-        );
+        needs.tests = shown.unwrap_or(given.tests & !bits([Test::Retention]));
+        needs.budget_seconds = given.budget_seconds;
     }
     let verdict = if finding.cause == Cause::Hardware {
         verdict.min(Verdict::Suspect)
@@ -424,7 +420,8 @@ fn of_trials(
             .map(|job| job.name.clone() + &options(spec)),
         ..Rigour::default()
     };
-    let (mut passes, mut failed) = (HashMap::<_, usize>::new(), HashSet::new());
+    let mut passes = HashMap::<_, usize>::new();
+    let mut failed = HashSet::new();
     for trial in &report.trials {
         let node = trial.devices.first().map(|id| ids::node_of(id));
         for name in trial.devices.iter().map(String::as_str).chain(node) {

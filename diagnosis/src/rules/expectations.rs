@@ -67,7 +67,8 @@ pub fn apply(case: &Case<'_>, notes: &mut Vec<String>) -> Vec<Judgement> {
         .iter()
         .filter_map(|card| Some((card, card.gpu.as_ref().filter(|gpu| !gpu.uuid.is_empty())?)))
         .collect();
-    let (mut judgements, mut unjudged) = (Vec::new(), Vec::new());
+    let mut judgements = Vec::new();
+    let mut unjudged = Vec::new();
     for (name, read) in SETTINGS {
         let mut values = BTreeMap::<_, Vec<_>>::new();
         cards.iter().for_each(|(card, gpu)| {
@@ -81,7 +82,8 @@ pub fn apply(case: &Case<'_>, notes: &mut Vec<String>) -> Vec<Judgement> {
             .filter(|it| !it.1.is_empty())
             .map(|(model, all)| (model, majority(all)))
             .collect();
-        let (stated, mut odd) = (expect.stated.get(name), BTreeMap::<_, Vec<_>>::new());
+        let stated = expect.stated.get(name);
+        let mut odd = BTreeMap::<_, Vec<_>>::new();
         for (card, gpu) in &cards {
             let own = read(card, gpu).unwrap_or("not reported".into());
             match stated.or(usual
@@ -102,24 +104,20 @@ pub fn apply(case: &Case<'_>, notes: &mut Vec<String>) -> Vec<Judgement> {
             }
         }
         for ((own, wanted), cards) in odd {
-            let (mut nodes, source) = (
-                cards
-                    .iter()
-                    .map(|card| card.node.name().to_owned())
-                    .collect::<Vec<_>>(),
-                if stated.is_some() {
-                    "the suite asks for"
-                } else {
-                    "most have"
-                },
-            );
+            let mut nodes = cards
+                .iter()
+                .map(|card| card.node.name().to_owned())
+                .collect::<Vec<_>>();
+            let source = if stated.is_some() {
+                "the suite asks for"
+            } else {
+                "most have"
+            };
             nodes.dedup();
-            let (summary, next_step) = (
-                format!("{name} is {own}, where {source} {wanted}."),
-                format!(
-                    "Bring {} into line, and test again.",
-                    hostlist::fold(&nodes)
-                ),
+            let summary = format!("{name} is {own}, where {source} {wanted}.");
+            let next_step = format!(
+                "Bring {} into line, and test again.",
+                hostlist::fold(&nodes)
             );
             let finding = codes::DIFFERS_FROM_SPEC
                 .finding(Confidence::Confirmed, summary, next_step)

@@ -14,10 +14,8 @@ fn wholly_wrong(attempt: &Attempt) -> bool {
 }
 
 fn account(attempt: &Attempt) -> String {
-    let (total, way) = (
-        attempt.total(),
-        attempt.coverage.as_ref().map_or("", |it| &it.code_path),
-    );
+    let total = attempt.total();
+    let way = attempt.coverage.as_ref().map_or("", |it| &it.code_path);
     format!(
         "{}, {way}: {} of {} wrong",
         attempt.task.devices.join(" and "),
@@ -57,14 +55,13 @@ pub fn apply(node: &NodeEvidence, targets: &[Target<'_>]) -> Vec<Judgement> {
         ));
     }
     for link in damaged {
-        let (devices, recurred) = (
-            link.ends.map(|end| end.id.clone()).to_vec(),
-            link.attempts
-                .iter()
-                .filter(|it| it.total().wrong > 0)
-                .count()
-                > 1,
-        );
+        let devices = link.ends.map(|end| end.id.clone()).to_vec();
+        let recurred = link
+            .attempts
+            .iter()
+            .filter(|it| it.total().wrong > 0)
+            .count()
+            > 1;
         let (confidence, again) = if recurred {
             (Confidence::Confirmed, "in a new process too")
         } else {

@@ -155,7 +155,8 @@ pub fn apply<'a>(case: &Case<'a>) -> (Vec<Judgement>, Vec<String>) {
             .collect::<HashSet<_>>()
     };
     // The hardware's own word needs no other, and one shared cause is a better explanation than several bad cards.
-    let (mut judgements, mut notes) = (shared_failure::apply(case), Vec::new());
+    let mut judgements = shared_failure::apply(case);
+    let mut notes = Vec::new();
     let mut explained = judged(&judgements);
     for (node, targets) in case.nodes() {
         judgements.extend(power::apply(node, targets));

@@ -97,7 +97,8 @@ fn weigh(case: &Case<'_>, target: &Target<'_>) -> Option<(Finding, Verdict)> {
         > 1;
     let recurred = came_again && is_own;
     let control = case.clean_control(target);
-    let (Symptom { summary, .. }, node) = (&symptom, target.node.name());
+    let Symptom { summary, .. } = &symptom;
+    let node = target.node.name();
 
     if recurred && (control.is_some() || symptom.localised) {
         return Some((
@@ -155,7 +156,8 @@ fn confirmed(
     control: Option<&Target<'_>>,
     wrong_values: bool,
 ) -> Finding {
-    let (node, card) = (target.node.name(), whereabouts(target));
+    let node = target.node.name();
+    let card = whereabouts(target);
     let next_step = match symptom.component {
         Component::HostMemory => {
             format!(

@@ -231,10 +231,8 @@ fn on_software(code: Code, group: &Group<'_>, what: &str) -> Judgement {
     } else {
         ("host", "kernel")
     };
-    let (nodes, version) = (
-        hostlist::fold(group.iter().map(|target| target.node.name())),
-        group[0].software(),
-    );
+    let nodes = hostlist::fold(group.iter().map(|target| target.node.name()));
+    let version = group[0].software();
     let summary = format!(
         "{what} Faulty hardware is not that uniform: suspect {software} {version}, on {}, or fleetctl itself.",
         text::count(group.len(), noun)

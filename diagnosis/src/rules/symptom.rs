@@ -70,10 +70,8 @@ pub fn of(target: &Target<'_>) -> Symptom {
         return symptom;
     }
     // Memory errors at many addresses, all read by the one SM that also miscomputes, are that SM's.
-    let (readers, computers) = (
-        distinct(&memory, |sample| sample.unit),
-        distinct(&compute, |sample| sample.unit),
-    );
+    let readers = distinct(&memory, |sample| sample.unit);
+    let computers = distinct(&compute, |sample| sample.unit);
     let one_reader = readers.len() == 1
         && readers == computers
         && distinct(&memory, |sample| sample.offset).len() > FEW_CELLS;

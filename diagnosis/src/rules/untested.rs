@@ -94,7 +94,8 @@ fn link_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
         .tests
         .iter()
         .find(|plan| plan.test() == fleet_proto::Test::Peer)?;
-    let (node, own) = (target.node, target.node.targets(case.spec));
+    let node = target.node;
+    let own = target.node.targets(case.spec);
     let links = node.links(&own);
     let unproven = links.iter().find(|link| {
         link.ends.iter().any(|end| end.id == target.id)
@@ -180,10 +181,8 @@ fn uncovered(attempt: &Attempt) -> Option<Reason> {
         stress.gpu.is_some() && stress.tests.iter().any(|plan| plan.test().sweeps_memory())
     })?;
     let coverage = attempt.coverage.clone().unwrap_or_default();
-    let (tested, wanted) = (
-        coverage.tested_bytes,
-        coverage.free_bytes.saturating_sub(coverage.headroom_bytes),
-    );
+    let tested = coverage.tested_bytes;
+    let wanted = coverage.free_bytes.saturating_sub(coverage.headroom_bytes);
     let short = tested == 0
         || (stress.memory_bytes == 0
             && 100 * u128::from(tested) < COVERED_PERCENT * u128::from(wanted));
@@ -238,13 +237,11 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
         .map(|(target, _)| target.node.name().into())
         .collect();
     nodes.dedup();
-    let (folded, details) = (
-        text::shorten(&hostlist::fold(&nodes), LONGEST_HOSTLIST),
-        members
-            .iter()
-            .map(|(_, detail)| &**detail)
-            .collect::<BTreeSet<_>>(),
-    );
+    let folded = text::shorten(&hostlist::fold(&nodes), LONGEST_HOSTLIST);
+    let details = members
+        .iter()
+        .map(|(_, detail)| &**detail)
+        .collect::<BTreeSet<_>>();
     let what = format!(
         "{} of {folded} {} not tested",
         text::count(devices.len(), "device"),
@@ -297,7 +294,8 @@ fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Jud
 
 /// Cards that have no entry in the report, and so no verdict of their own.
 fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
-    let (inventory, name) = (&node.inventory, node.name());
+    let inventory = &node.inventory;
+    let name = node.name();
     let finding = if !node.surveyed && node.targets(case.spec).is_empty() {
         let Reason { code, detail, .. } = never_started(case, node);
         code.finding(
@@ -338,7 +336,8 @@ fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
 
 /// Cards on the bus that the driver does not show: broken, kept from the agent, or it is not known which.
 fn unlisted(node: &NodeEvidence) -> Option<Judgement> {
-    let (inventory, name) = (&node.inventory, node.name());
+    let inventory = &node.inventory;
+    let name = node.name();
     let unseen: Vec<_> = inventory
         .pci_cards
         .iter()

@@ -19,10 +19,8 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
             .gpus
             .iter()
             .find(|gpu| inventory.gpu_id(gpu.index) == device);
-        let (at, pci_address) = (
-            Some(Moment::utc(unix_ms)),
-            gpu.map(|gpu| gpu.pci_address.clone()).unwrap_or_default(),
-        );
+        let at = Some(Moment::utc(unix_ms));
+        let pci_address = gpu.map(|gpu| gpu.pci_address.clone()).unwrap_or_default();
         Clue {
             code: code.into(),
             about_node: true,
@@ -35,7 +33,8 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
             ..Clue::default()
         }
     };
-    let (mut clues, mut boot) = (Vec::new(), None);
+    let mut clues = Vec::new();
+    let mut boot = None;
     for Observation {
         fact,
         unix_ms,
@@ -149,7 +148,8 @@ pub fn circumstances(histories: &[NodeHistory], device: &str, at: Option<Moment>
     let at_ms = at
         .and_then(|at| at.unix_ms)
         .map_or(u64::MAX, |at| at as u64);
-    let (mut holders, mut hottest) = (None, None::<f32>);
+    let mut holders = None;
+    let mut hottest = None::<f32>;
     for observation in observations {
         match &observation.fact {
             Some(Fact::Holders(now)) if observation.unix_ms <= at_ms => {

@@ -181,7 +181,8 @@ impl<'a> Case<'a> {
     }
 
     fn findings(&mut self) -> Vec<Finding> {
-        let (items, mut of_job) = (self.items, self.job_failures());
+        let items = self.items;
+        let mut of_job = self.job_failures();
         let mut of_nodes: Vec<_> = items
             .iter()
             .filter(|item| item.clue.about_node && item.meaning.role != Weight::Remark)

@@ -29,10 +29,8 @@ pub fn what_xids_follow<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<D
         .iter()
         .filter(|item| xid_of(item.clue).is_some_and(|xid| KERNEL_FAULT_XIDS.contains(&xid)))
         .collect();
-    let (mut programs, mut cards) = (
-        BTreeMap::<_, BTreeSet<_>>::new(),
-        BTreeMap::<_, BTreeSet<_>>::new(),
-    );
+    let mut programs = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut cards = BTreeMap::<_, BTreeSet<_>>::new();
     for fault in faults.iter().filter(|fault| !fault.clue.program.is_empty()) {
         // python3.11 and pt_main_thread may be one program, or any number.
         let name = &*fault.clue.program;

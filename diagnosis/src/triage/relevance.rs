@@ -34,7 +34,8 @@ const READINGS: [&str; 5] = [
 
 /// Whether its process went on soundly after it. `of_log` are the failures in its log.
 pub fn got_over(item: &Item<'_>, of_log: &[&Item<'_>]) -> bool {
-    let (clue, role) = (item.clue, item.meaning.role);
+    let clue = item.clue;
+    let role = item.meaning.role;
     // No process survives a fault in a kernel: progress after one is another rank's.
     if item.is_hardware() || role == Weight::Symptom || item.meaning.late {
         return false;
@@ -103,7 +104,8 @@ impl<'i, 'a> Scene<'i, 'a> {
 
     /// Why a node's clue has nothing to do with the job's failure, if so.
     pub fn unrelated(&self, item: &Item<'_>) -> Option<&'static str> {
-        let (clue, failure) = (item.clue, self.failure);
+        let clue = item.clue;
+        let failure = self.failure;
         if clue.pid.is_some() && clue.pid == failure.clue.pid {
             return None;
         }
@@ -143,15 +145,14 @@ impl<'i, 'a> Scene<'i, 'a> {
     }
 
     fn at_another_time(&self, item: &Item<'_>) -> Option<bool> {
-        let (clue, failure) = (item.clue, self.failure);
+        let clue = item.clue;
+        let failure = self.failure;
         let at = self
             .echo
             .and_then(|echo| echo.clue.at)
             .or(failure.clue.at)?;
-        let (first, last) = (
-            clue.at?.ms_after(&at)?,
-            clue.last_at.or(clue.at)?.ms_after(&at)?,
-        );
+        let first = clue.at?.ms_after(&at)?;
+        let last = clue.last_at.or(clue.at)?.ms_after(&at)?;
         let own_end = failure.log.last_at.filter(|_| !item.same_log(failure));
         let end = own_end
             .and_then(|end| end.ms_after(&at))

@@ -19,7 +19,8 @@ pub struct WriteUp<'a> {
 
 /// Lines that say the same of the same card are quoted once, with their count.
 fn folded<'a>(said: impl IntoIterator<Item = (&'a Log, &'a Clue)>) -> Vec<Exhibit> {
-    let (mut exhibits, mut seen) = (Vec::<Exhibit>::new(), BTreeMap::<_, usize>::new());
+    let mut exhibits = Vec::<Exhibit>::new();
+    let mut seen = BTreeMap::<_, usize>::new();
     for (log, clue) in said {
         let key = (
             &log.name,

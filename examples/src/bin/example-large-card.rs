@@ -9,7 +9,8 @@ fn main() -> std::process::ExitCode {
     fleet_examples::main(|card, kernels| {
         let bytes = card.free_and_total_bytes()?.0 / 2;
         let narrowed = bytes % (1 << fleet_examples::setting("SIZE_BITS", 32).min(63));
-        let (out, count) = (card.must_allocate(narrowed.max(4))?, bytes / 4);
+        let out = card.must_allocate(narrowed.max(4))?;
+        let count = bytes / 4;
         let last_block = count.saturating_sub(THREADS.into());
         card.launch(
             kernels.fill,

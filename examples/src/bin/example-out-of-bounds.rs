@@ -6,10 +6,8 @@ const ELEMENTS: u64 = 4096;
 
 fn main() -> std::process::ExitCode {
     fleet_examples::main(|card, kernels| {
-        let (batch, out) = (
-            fleet_examples::setting("BATCH", 1 << 24).max(1),
-            card.must_allocate(4 * ELEMENTS)?,
-        );
+        let batch = fleet_examples::setting("BATCH", 1 << 24).max(1);
+        let out = card.must_allocate(4 * ELEMENTS)?;
         card.launch(
             kernels.squares_unguarded,
             blocks(ELEMENTS.next_multiple_of(batch)),

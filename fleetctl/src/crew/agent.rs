@@ -33,13 +33,12 @@ fn pour(mut from: impl io::Read, mut to: impl Write) -> io::Result<()> {
 
 /// Joins the one connection to that socket with standard input and output. The end of either is the agent's.
 fn bridge(socket: &Path, stop: CancellationToken) -> Result<()> {
-    let (listener, mut stdout) = (
-        UnixListener::bind(socket)?,
-        File::from(io::stdout().as_fd().try_clone_to_owned()?),
-    );
+    let listener = UnixListener::bind(socket)?;
+    let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     stdout.write_all(GREETING.as_bytes())?;
     let carry = move || -> io::Result<()> {
-        let (_until_the_end, stream) = (stop.clone().drop_guard(), listener.accept()?.0);
+        let _until_the_end = stop.clone().drop_guard();
+        let stream = listener.accept()?.0;
         let inward = stream.try_clone()?;
         std::thread::Builder::new().spawn(move || (pour(io::stdin(), inward), stop.cancel()))?;
         pour(stream, stdout)
@@ -55,13 +54,11 @@ pub async fn run(
     }: TemporaryAgent,
 ) -> Result<u8> {
     let folder = crate::data_dir::private_folder()?;
-    let (config, stopped) = (
-        Config {
-            state_dir: folder.path().into(),
-            ..this_machine_as(name)?
-        },
-        stop_signal(port.is_some())?,
-    );
+    let config = Config {
+        state_dir: folder.path().into(),
+        ..this_machine_as(name)?
+    };
+    let stopped = stop_signal(port.is_some())?;
     fleet_agent::KERNEL_CACHE.get_or_init(|| folder.path().join("kernels"));
     let dial = match port {
         Some(port) => {

@@ -51,7 +51,8 @@ struct Carrier {
 
 impl Reach {
     pub fn crew(&self, connection: &Connection) -> Result<Option<Crew>> {
-        let (allocation, binary) = (Allocation::of_this_process()?, self.remote_binary.clone());
+        let allocation = Allocation::of_this_process()?;
+        let binary = self.remote_binary.clone();
         if let Some(hosts) = &self.ssh {
             let nodes = Selection::parse_names(hosts).map_err(anyhow::Error::msg)?;
             ensure!(
@@ -82,7 +83,8 @@ impl Reach {
 
     /// Inside an allocation, `all` is its nodes, whatever else a coordinator has. A crew's nodes are expected.
     pub fn spec(&self, mut kind: run_spec::Kind, connection: &Connection) -> Result<RunSpec> {
-        let (crew, allocation) = (self.crew(connection)?, Allocation::of_this_process()?);
+        let crew = self.crew(connection)?;
+        let allocation = Allocation::of_this_process()?;
         let allocation =
             allocation.filter(|_| crew.is_none() && connection.remote.coordinator.is_some());
         let (selection, expected) = match &mut kind {
@@ -130,11 +132,9 @@ impl Crew {
         folder: &std::path::Path,
         listeners: &mut Vec<Listener>,
     ) -> Result<Launched> {
-        let ((losing, lost), stop, mut carriers) = (
-            mpsc::unbounded_channel(),
-            CancellationToken::new(),
-            JoinSet::new(),
-        );
+        let (losing, lost) = mpsc::unbounded_channel();
+        let stop = CancellationToken::new();
+        let mut carriers = JoinSet::new();
         let carrier = Carrier {
             stop: stop.clone(),
             lost: losing,

@@ -48,14 +48,10 @@ pub async fn launch(
     listeners: &mut Vec<Listener>,
     carriers: &mut JoinSet<()>,
 ) -> Result<()> {
-    let (listener, count) = (
-        Listener::bind(&Address::Tls("0.0.0.0:0".into())).await?,
-        crew.nodes.len(),
-    );
-    let (address, invitation) = (
-        listener.address.to_string(),
-        coordinator.invite_guests(count as u32).await?,
-    );
+    let listener = Listener::bind(&Address::Tls("0.0.0.0:0".into())).await?;
+    let count = crew.nodes.len();
+    let address = listener.address.to_string();
+    let invitation = coordinator.invite_guests(count as u32).await?;
     listeners.push(listener);
     let mut command = Command::new("srun");
     command.args([
@@ -93,13 +89,11 @@ pub async fn launch(
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
-    let (mut child, nodes) = (
-        command
-            .process_group(0)
-            .spawn()
-            .context("cannot start srun")?,
-        crew.nodes.clone(),
-    );
+    let mut child = command
+        .process_group(0)
+        .spawn()
+        .context("cannot start srun")?;
+    let nodes = crew.nodes.clone();
     tokio::spawn(relay_complaints("srun".into(), child.stderr.take()));
     carriers.spawn(async move {
         let stdin = child.stdin.take();

@@ -36,10 +36,8 @@ fn receiver(bytes: usize) -> String {
 
 fn start(host: &str, binary: Option<&str>, bytes: usize) -> Result<Child> {
     let own = std::env::var("FLEETCTL_SSH").unwrap_or("ssh".into());
-    let (mut words, agent) = (
-        own.split_whitespace(),
-        ["temporary-agent", "--name", host].map(String::from),
-    );
+    let mut words = own.split_whitespace();
+    let agent = ["temporary-agent", "--name", host].map(String::from);
     let program = binary.map_or_else(
         || {
             ["sh", "-c", &receiver(bytes), "fleetctl"]
@@ -84,7 +82,8 @@ async fn tunnel(
         .take()
         .zip(child.stdout.take())
         .context("ssh has no pipes")?;
-    let (mut from_agent, mut noise) = (BufReader::new(from_agent), Vec::new());
+    let mut from_agent = BufReader::new(from_agent);
+    let mut noise = Vec::new();
     let greeted = async {
         let mut start = (&mut from_agent).take(MOST_NOISE_BYTES);
         while !noise.ends_with(GREETING.as_bytes()) {
@@ -153,12 +152,10 @@ pub async fn launch(
         let mut listener = Listener::bind(&Address::Unix(socket.clone())).await?;
         listener.only_for = Some(host.clone());
         listeners.push(listener);
-        let (binary, payload, turns, carrier) = (
-            crew.binary.clone(),
-            payload.clone(),
-            turns.clone(),
-            carrier.clone(),
-        );
+        let binary = crew.binary.clone();
+        let payload = payload.clone();
+        let turns = turns.clone();
+        let carrier = carrier.clone();
         carriers.spawn(async move {
             if let Err(error) = carry(&host, binary, &payload, socket, turns, &carrier).await {
                 say(&format!("{host}: {error:#}. `ssh {host} true` must work with no question, and the host must run this binary or --remote-binary."));

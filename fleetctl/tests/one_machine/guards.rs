@@ -74,12 +74,12 @@ fn enrol(site: &Site, name: &str) -> Tls {
 
 #[tokio::test]
 async fn no_certificate_or_that_of_another_ca_opens_nothing() {
-    let (site, other) = (Site::new(), Site::new());
-    let (_, _) = (
-        site.user("ann", "--role admin"),
-        other.user("ann", "--role admin"),
-    );
-    let (own, foreign) = (site.tls("ann"), other.tls("ann"));
+    let site = Site::new();
+    let other = Site::new();
+    let _ = site.user("ann", "--role admin");
+    let _ = other.user("ann", "--role admin");
+    let own = site.tls("ann");
+    let foreign = other.tls("ann");
     list_runs(site.channel(&own).await).await.unwrap();
 
     let bare = site
@@ -137,8 +137,10 @@ async fn no_certificate_or_that_of_another_ca_opens_nothing() {
 fn a_token_that_is_wrong_expired_spent_revoked_or_for_another_is_refused() {
     let site = Site::new();
     let for_ann = |options: &str| site.token(&format!("--role viewer --name ann --ttl {options}"));
-    let (brief, spent, revoked, mut wrong) =
-        (for_ann("1ms"), for_ann("1h"), for_ann("1h"), for_ann("1h"));
+    let brief = for_ann("1ms");
+    let spent = for_ann("1h");
+    let revoked = for_ann("1h");
+    let mut wrong = for_ann("1h");
     site.log_in_with(&brief, "ann", 1, "this token has expired");
     site.log_in_with(&spent, "ann", 0, "Logged in as the viewer ann");
     site.log_in_with(&spent, "again", 1, "this token is spent");
@@ -183,10 +185,8 @@ fn a_token_that_is_wrong_expired_spent_revoked_or_for_another_is_refused() {
 #[tokio::test]
 async fn an_agent_speaks_for_its_own_node_alone_and_a_user_for_none() {
     let site = Site::new();
-    let (agent, _) = (
-        site.channel(&enrol(&site, "n1")).await,
-        site.user("n2", "--role admin"),
-    );
+    let agent = site.channel(&enrol(&site, "n1")).await;
+    let _ = site.user("n2", "--role admin");
     assert_eq!(
         session(&agent, [hello("n2", PROTOCOL)])
             .await
@@ -227,10 +227,8 @@ async fn an_agent_speaks_for_its_own_node_alone_and_a_user_for_none() {
 fn each_role_does_its_part_and_no_more_and_every_change_is_on_record() {
     let site = Site::new();
     site.agent("n1", "n1", &site.token("")).says("joined").log();
-    let (viewer, operator) = (
-        site.user("vi", "--role viewer"),
-        site.user("op", "--role operator"),
-    );
+    let viewer = site.user("vi", "--role viewer");
+    let operator = site.user("op", "--role operator");
     let (runner, expect) = (
         site.user("jo", "--role operator --jobs"),
         |arguments: String, status, words| site.machine.expect(&arguments, status, words),
@@ -315,11 +313,9 @@ fn each_role_does_its_part_and_no_more_and_every_change_is_on_record() {
 #[test]
 fn revoking_ends_open_streams_and_the_load() {
     let site = Site::new();
-    let (token, viewer, operator) = (
-        site.token(""),
-        site.user("vi", "--role viewer"),
-        site.user("op", "--role operator"),
-    );
+    let token = site.token("");
+    let viewer = site.user("vi", "--role viewer");
+    let operator = site.user("op", "--role operator");
     let mut agent = site.agent("n1", "n1", &token);
     agent.says("joined");
     site.machine.expect(
@@ -368,10 +364,8 @@ fn revoking_ends_open_streams_and_the_load() {
 #[tokio::test]
 async fn an_oversized_message_is_refused_and_a_flood_holds_up_no_one() {
     let site = Site::new();
-    let (agent, operator) = (
-        site.channel(&enrol(&site, "n1")).await,
-        site.user("op", "--role operator"),
-    );
+    let agent = site.channel(&enrol(&site, "n1")).await;
+    let operator = site.user("op", "--role operator");
     let outcomes = vec![Outcome {
         error: "x".repeat(MAX_MESSAGE_BYTES),
         ..Outcome::default()

@@ -135,7 +135,8 @@ fn a_run_detaches_with_no_coordinator_and_keeps_a_second_one_out() {
 
 #[test]
 fn mistakes_get_their_cause_and_the_way_out() {
-    let (machine, taken) = (Machine::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let machine = Machine::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let nowhere = machine.0.path().join("socket");
     for (arguments, status, words) in [
         (

@@ -91,11 +91,9 @@ fn off_loopback_they_take_a_viewers_token_or_a_users_certificate() {
             .as_u16()
     };
     let token = |options| site.token(options)["token"].as_str().unwrap().to_owned();
-    let (viewer, admin, agent) = (
-        token("--role viewer --name ann"),
-        token("--role admin --name bo"),
-        token(""),
-    );
+    let viewer = token("--role viewer --name ann");
+    let admin = token("--role admin --name bo");
+    let agent = token("");
     let bearer = |token: &str| status(None, &format!("Bearer {token}"));
     assert_eq!(
         [&*viewer, "", &viewer[..viewer.len() - 1], &admin, &agent].map(bearer),

@@ -74,7 +74,8 @@ fn the_first_start_gives_a_join_command_and_the_certificate_is_renewed() {
 #[test]
 fn a_cloned_agent_is_noticed_and_a_retired_node_forgotten() {
     let site = Site::new();
-    let (token, viewer) = (site.token(""), site.user("vi", "--role viewer"));
+    let token = site.token("");
+    let viewer = site.user("vi", "--role viewer");
     let mut agent = site.agent("n1", "n1", &token);
     agent.says("joined");
     site.agent("n1", "n1", &token)
@@ -102,10 +103,8 @@ fn a_cloned_agent_is_noticed_and_a_retired_node_forgotten() {
 #[test]
 fn a_backup_restores_runs_and_the_ca_so_that_agents_come_back_by_themselves() {
     let mut site = Site::new();
-    let (agent, operator) = (
-        site.agent("n1", "n1", &site.token("")),
-        site.user("op", "--role operator"),
-    );
+    let agent = site.agent("n1", "n1", &site.token(""));
+    let operator = site.user("op", "--role operator");
     agent.says("joined");
     let burn_in =
         format!("burn-in --nodes all --tests vote --duration 1s --format json {operator}");
@@ -136,21 +135,17 @@ fn a_backup_restores_runs_and_the_ca_so_that_agents_come_back_by_themselves() {
 
 #[tokio::test]
 async fn a_sites_own_ca_is_used_and_what_else_it_signed_opens_nothing() {
-    let (machine, key, mut params) = (
-        Machine::new(),
-        rcgen::KeyPair::generate().unwrap(),
-        rcgen::CertificateParams::default(),
-    );
+    let machine = Machine::new();
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut params = rcgen::CertificateParams::default();
     machine.write("ca.key", &key.serialize_pem().replace('\n', "\r\n"));
     machine.write("leaf.pem", &params.self_signed(&key).unwrap().pem());
     params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     params
         .distinguished_name
         .push(rcgen::DnType::CommonName, "the site");
-    let (ca, stranger) = (
-        rcgen::CertifiedIssuer::self_signed(params, key).unwrap(),
-        rcgen::KeyPair::generate().unwrap(),
-    );
+    let ca = rcgen::CertifiedIssuer::self_signed(params, key).unwrap();
+    let stranger = rcgen::KeyPair::generate().unwrap();
     machine.write("ca.pem", &ca.pem());
     machine.write("other.key", &stranger.serialize_pem());
     machine.expect(
@@ -266,7 +261,8 @@ fn flags_beat_variables_and_variables_the_config_file() {
 #[test]
 fn without_tls_runs_work_and_jobs_do_not() {
     let site = Site::on(Machine::new(), "--insecure");
-    let (machine, address) = (&site.machine, &site.address);
+    let machine = &site.machine;
+    let address = &site.address;
     let agent = Service::start(
         machine,
         &format!("agent --coordinator {address} --name far --label rack=r9"),

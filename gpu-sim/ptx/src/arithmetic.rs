@@ -102,7 +102,9 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
                     unit: $unit,
                     widths: &$widths,
                     function: for_this_processor!(Lanewise, (slots: &mut [Lanes], to: Slot, from: [Slot; 3], mask: u32) -> () {
-                        let (first, second, third) = (&slots[from[0]], &slots[from[1]], &slots[from[2]]);
+                        let first = &slots[from[0]];
+                        let second = &slots[from[1]];
+                        let third = &slots[from[2]];
                         let mut results = [0; 32];
                         for lane in 0..32 {
                             let ($a, $b, $c): (u64, u64, u64) = (first[lane], second[lane], third[lane]);

@@ -205,7 +205,8 @@ impl<'a> Decoder<'a> {
                 }
             }
             (["ld", "param", _], [to, name]) => {
-                let (width, name) = (width?, name.trim_matches(['[', ']']));
+                let width = width?;
+                let name = name.trim_matches(['[', ']']);
                 let index = self.parameters.iter().position(|&known| known == name);
                 let index =
                     index.filter(|&index| 8 * self.kernel.parameter_bytes[index] == width as usize);
@@ -334,10 +335,8 @@ impl<'a> Decoder<'a> {
             .and_then(|rest| rest.strip_suffix(']'))
             .ok_or("expected [address]")?;
         let (base, offset) = inner.split_once('+').unwrap_or((inner, "0"));
-        let (base, offset) = (
-            self.value(base, 64)?,
-            immediate(offset).ok_or("a wrong offset")?,
-        );
+        let base = self.value(base, 64)?;
+        let offset = immediate(offset).ok_or("a wrong offset")?;
         Ok(Access {
             shared: space == "shared",
             base,

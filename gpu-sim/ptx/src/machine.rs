@@ -89,7 +89,8 @@ impl Machine {
         sm: u32,
         device: &mut impl Device,
     ) -> Result<(), Fault> {
-        let (kernel, threads) = (launch.kernel, launch.block.iter().product::<u32>() as usize);
+        let kernel = launch.kernel;
+        let threads = launch.block.iter().product::<u32>() as usize;
         let warps = threads.div_ceil(32);
         self.warps
             .resize_with(self.warps.len().max(warps), Warp::default);
@@ -223,7 +224,8 @@ impl Warp {
         mask: u32,
         memory: &mut Memory<'_, D>,
     ) -> Result<(), (usize, Problem)> {
-        let (slots, flags) = (&mut self.slots[..], &mut self.flags[..]);
+        let slots = &mut self.slots[..];
+        let flags = &mut self.flags[..];
         macro_rules! sized {
             ($function:ident, $access:expr) => {
                 match ($access.element_bytes, $access.elements) {
@@ -278,8 +280,8 @@ impl Warp {
                 ref access,
             } => {
                 for lane in lanes(mask) {
-                    let (address, mut old) =
-                        (slots[access.base][lane].wrapping_add(access.offset), [0; 8]);
+                    let address = slots[access.base][lane].wrapping_add(access.offset);
+                    let mut old = [0; 8];
                     memory
                         .read(access.shared, address, &mut old[..access.element_bytes])
                         .map_err(|problem| (lane, problem))?;

@@ -63,7 +63,8 @@ impl Module {
             )
             .map(|value| (line, value))
         };
-        let ((_, version), (target_line, target)) = (header(".version ")?, header(".target sm_")?);
+        let (_, version) = header(".version ")?;
+        let (target_line, target) = header(".target sm_")?;
         let (size_line, address_size) = header(".address_size ")?;
         if !TARGET_SINCE
             .iter()
@@ -100,7 +101,8 @@ fn kernel<'a>(
     start: usize,
     lines: &mut impl Iterator<Item = Line<'a>>,
 ) -> Result<Kernel, ParseError> {
-    let (mut decoder, mut statements) = (Decoder::new(name, version, target), Vec::new());
+    let mut decoder = Decoder::new(name, version, target);
+    let mut statements = Vec::new();
     for (line, text) in lines {
         if text == "}" {
             return decoder.finish(&statements);

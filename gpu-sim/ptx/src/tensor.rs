@@ -122,18 +122,19 @@ impl Mma {
 
     pub fn apply(&self, slots: &mut [Lanes]) {
         // For Volta, each product has eight rows of its own in both.
-        let (mut a, mut b) = ([[0.0; 32]; 32], [[0.0; 32]; 32]);
-        let (sizes, packed, volta) = (self.sizes(), self.packed(), self.products() > 1);
+        let mut a = [[0.0; 32]; 32];
+        let mut b = [[0.0; 32]; 32];
+        let sizes = self.sizes();
+        let packed = self.packed();
+        let volta = self.products() > 1;
         #[allow(
             clippy::needless_range_loop,
             reason = "a lane indexes each slot, not the slots"
         )]
         for lane in 0..32 {
-            let (group, place, own_row) = (
-                lane >> 2,
-                lane % 4,
-                lane / 4 % 4 * 8 + lane % 4 + lane / 16 * 4,
-            );
+            let group = lane >> 2;
+            let place = lane % 4;
+            let own_row = lane / 4 % 4 * 8 + lane % 4 + lane / 16 * 4;
             for (matrix, operand, halves) in [(&mut a, 1, self.rows / 8), (&mut b, 2, 1)] {
                 for (register, &slot) in
                     self.registers[operand][..sizes[operand]].iter().enumerate()

@@ -276,7 +276,9 @@ proptest! {
     /// With 12-bit factors the true result fits a double, so rounding it once is the reference.
     #[test]
     fn fma_rounds_once(a in -4096..4096i32, b in -4096..4096i32, c in -1_000_000..1_000_000i32) {
-        let (a, b, c) = (a as f32 * 1.25, b as f32 * 0.75, c as f32 / 64.0);
+        let a = a as f32 * 1.25;
+        let b = b as f32 * 0.75;
+        let c = c as f32 / 64.0;
         let expected = (f64::from(a) * f64::from(b) + f64::from(c)) as f32;
         let statement = format!("fma.rn.f32 %r1, 0f{:08X}, 0f{:08X}, 0f{:08X}", a.to_bits(), b.to_bits(), c.to_bits());
         prop_assert_eq!(result(&statement), u64::from(expected.to_bits()));
@@ -301,11 +303,9 @@ fn on_ada(text: &str) -> Vec<u64> {
 /// One element of A is 3 and one of B is 5, at the same depth. The manual's figures say where their product lands.
 #[test]
 fn a_tensor_product_lands_where_the_manual_says() {
-    let (f16, bf16, tf32) = (
-        [0x4200_0000u32, 0x4500_0000],
-        [0x4040_0000, 0x40A0_0000],
-        [0x4040_0000, 0x40A0_0000],
-    );
+    let f16 = [0x4200_0000u32, 0x4500_0000];
+    let bf16 = [0x4040_0000, 0x40A0_0000];
+    let tf32 = [0x4040_0000, 0x40A0_0000];
     // The instruction, its numbers of outputs and of A's and B's registers, A's and B's lane and register, and D's.
     for (name, sizes, values, a, b, d) in [
         // Row 9 and column 3, at depths 13, 13, 6, 27, 27 and 5.
@@ -393,10 +393,8 @@ fn a_tensor_product_lands_where_the_manual_says() {
                 first + register
             )
         };
-        let (outputs, inputs) = (
-            list(1, sizes[0]),
-            put(a, 10, values[0]) + &put(b, 20, values[1]),
-        );
+        let outputs = list(1, sizes[0]);
+        let inputs = put(a, 10, values[0]) + &put(b, 20, values[1]);
         let body = format!(
             "{zeros}{inputs}mma.sync.aligned.{name} {outputs}, {}, {}, {outputs}; st.global.u32 [%rd0], %r{};",
             list(10, sizes[1]),
@@ -417,7 +415,8 @@ fn a_tensor_product_lands_where_the_manual_says() {
 /// Row 1 of A and column 3 of B, at depth 2. No narrower type holds their product.
 #[test]
 fn an_fp64_tensor_product_lands_where_the_manual_says() {
-    let (a, b) = (1_048_577f64.to_bits(), 2_097_151f64.to_bits());
+    let a = 1_048_577f64.to_bits();
+    let b = 2_097_151f64.to_bits();
     let text = source(&format!(
         "mov.u64 %rd1, 0; mov.u64 %rd2, 0; mov.u64 %rd3, 0; mov.u64 %rd4, 0; \
          setp.eq.s32 %p1, %r0, 6; @%p1 mov.u64 %rd3, {a}; setp.eq.s32 %p1, %r0, 14; @%p1 mov.u64 %rd4, {b}; \

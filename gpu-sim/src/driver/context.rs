@@ -160,11 +160,9 @@ impl Context {
             queues: queues.into(),
             changed: Condvar::new(),
         });
-        let (executor, heart, silicon) = (
-            context.clone(),
-            context.clone(),
-            Silicon::new(card.clone(), state.loaded_ms),
-        );
+        let executor = context.clone();
+        let heart = context.clone();
+        let silicon = Silicon::new(card.clone(), state.loaded_ms);
         std::thread::Builder::new()
             .spawn(move || executor.execute(silicon))
             .map_err(|_| UNKNOWN)?;
@@ -233,7 +231,8 @@ impl Context {
     pub fn allocate(&self, bytes: usize) -> Status<u64> {
         require(bytes > 0, INVALID_VALUE)?;
         let mut memory = self.settled_memory()?;
-        let (address, held) = (memory.allocate(bytes).ok_or(OUT_OF_MEMORY)?, memory.held());
+        let address = memory.allocate(bytes).ok_or(OUT_OF_MEMORY)?;
+        let held = memory.held();
         let ours = |client: &&mut (u32, u64)| client.0 == std::process::id();
         let note = |state: &mut CardState| {
             state
@@ -297,10 +296,8 @@ impl Context {
     ) -> Status {
         let mut queues = self.queues()?;
         let (module_index, kernel) = *queues.functions.get(function).ok_or(INVALID_HANDLE)?;
-        let (module, is_new) = (
-            queues.modules[module_index].clone(),
-            !queues.launched.contains(&(module_index, kernel)),
-        );
+        let module = queues.modules[module_index].clone();
+        let is_new = !queues.launched.contains(&(module_index, kernel));
         let within = |sides: [u32; 3], limits: [u32; 3]| {
             sides
                 .iter()
@@ -368,7 +365,8 @@ impl Context {
         require(event < self.queues()?.events.len(), INVALID_HANDLE)?;
         let after = self.submit(stream, Work::Record(event))?;
         let event = &mut self.queues()?.events[event];
-        (event.stream, event.after) = (stream, after);
+        event.stream = stream;
+        event.after = after;
         Ok(())
     }
 

@@ -41,12 +41,14 @@ export! {
     }
 
     fn nvmlEventSetWait_v2(set: usize, event: Out<'_, nvmlEventData_t>, timeout_ms: u32) {
-        let (began, handle) = (Instant::now(), HANDLE.load(Relaxed));
+        let began = Instant::now();
+        let handle = HANDLE.load(Relaxed);
         check(set)?;
         while began.elapsed().as_millis() <= timeout_ms.into() {
             if let Some(&(number, _)) = card(handle)?.1.xids.get(DELIVERED.load(Relaxed)) {
                 DELIVERED.fetch_add(1, Relaxed);
-                let (device, eventData) = (handle as _, number.into());
+                let device = handle as _;
+                let eventData = number.into();
                 return give(event, nvmlEventData_t { device, eventType: XID_EVENT, eventData, gpuInstanceId: !0, computeInstanceId: !0 });
             }
             std::thread::sleep(Duration::from_millis(250));

@@ -115,7 +115,8 @@ export! {
     }
 
     fn nvmlDeviceGetSramEccErrorStatus(handle: usize, status: Option<&mut nvmlEccSramErrorStatus_t>) {
-        let ((card, _), status) = (card(handle)?, status.ok_or(INVALID_ARGUMENT)?);
+        let (card, _) = card(handle)?;
+        let status = status.ok_or(INVALID_ARGUMENT)?;
         let is_exceeded = card.profile.sram_threshold_exceeded.ok_or(NOT_SUPPORTED)?;
         check_version::<nvmlEccSramErrorStatus_t>(status.version, 1)?;
         status.bThresholdExceeded = (is_exceeded || card.has(Kind::SramThreshold {})).into();
@@ -123,7 +124,8 @@ export! {
     }
 
     fn nvmlDeviceGetRepairStatus(handle: usize, status: Option<&mut nvmlRepairStatus_v1_t>) {
-        let ((card, _), status) = (card(handle)?, status.ok_or(INVALID_ARGUMENT)?);
+        let (card, _) = card(handle)?;
+        let status = status.ok_or(INVALID_ARGUMENT)?;
         let is_pending = card.profile.part_repair_pending.ok_or(NOT_SUPPORTED)?;
         check_version::<nvmlRepairStatus_v1_t>(status.version, 1)?;
         status.bChannelRepairPending = 0;

@@ -111,7 +111,8 @@ fn between_cards(
     }
     write(target, to, &data)?;
 
-    let (source, target) = (&source.card, &target.card);
+    let source = &source.card;
+    let target = &target.card;
     let speed = source.nvlink_speed().min(target.nvlink_speed());
     Ok(match source.nvlinks_up().min(target.nvlinks_up()) {
         links @ 1.. if direct => seconds(
@@ -141,7 +142,8 @@ export! {
     }
 
     fn cuCtxEnablePeerAccess(other: usize, flags: u32) {
-        let (own, other) = (current()?, retained(other)?);
+        let own = current()?;
+        let other = retained(other)?;
         require(flags == 0, INVALID_VALUE).and(require(can_reach(&own.card, &other.card), PEER_ACCESS_UNSUPPORTED))?;
         own.reaches.fetch_or(1 << other.card.index, Relaxed);
         Ok(())
@@ -163,7 +165,8 @@ export! {
     }
 
     fn cuMemcpyPeerAsync(to: u64, to_context: usize, from: u64, from_context: usize, bytes: usize, stream: usize) {
-        let (target, source) = (retained(to_context)?, retained(from_context)?);
+        let target = retained(to_context)?;
+        let source = retained(from_context)?;
         current()?.queue_copy(stream, Box::new(move |_, _| between_cards(&target, to, &source, from, bytes)))
     }
 
@@ -178,7 +181,8 @@ export! {
     }
 
     fn cuMemcpyPeer(to: u64, to_context: usize, from: u64, from_context: usize, bytes: usize) {
-        let (target, source) = (retained(to_context)?, retained(from_context)?);
+        let target = retained(to_context)?;
+        let source = retained(from_context)?;
         current()?.queue_copy(DEFAULT_STREAM, Box::new(move |_, _| between_cards(&target, to, &source, from, bytes)))?;
         current()?.synchronize(DEFAULT_STREAM)
     }

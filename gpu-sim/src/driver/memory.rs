@@ -33,10 +33,8 @@ impl DeviceMemory {
     /// The context takes the lowest 2%, and others hold `taken` bytes above it.
     pub fn new(bytes: u64, taken: u64, seed: u64) -> io::Result<Self> {
         let first_free = (bytes / 50 + taken).next_multiple_of(UNIT).min(bytes) as usize;
-        let (cells, random) = (
-            MmapMut::map_anon(bytes as usize)?,
-            fastrand::Rng::with_seed(seed),
-        );
+        let cells = MmapMut::map_anon(bytes as usize)?;
+        let random = fastrand::Rng::with_seed(seed);
         Ok(Self {
             cells,
             allocations: Vec::new(),
@@ -82,7 +80,8 @@ impl DeviceMemory {
             _ => None,
         });
         self.faulty_words = places.map(|share| self.word_at(share)).collect();
-        (self.poisoned, self.dead_lines) = (None, 0);
+        self.poisoned = None;
+        self.dead_lines = 0;
         for fault in &self.faults {
             match *fault {
                 Kind::EccUncorrected { at } => self.poisoned = Some(self.word_at(at)),
@@ -208,8 +207,8 @@ impl DeviceMemory {
                 self.written.insert(cell, Instant::now());
             }
             if let Kind::CoupledBits { at, victim, bit } = self.faults[index] {
-                let ((aggressor, mask), (victim, _)) =
-                    (self.bit_at(at, bit), self.bit_at(victim, bit));
+                let (aggressor, mask) = self.bit_at(at, bit);
+                let (victim, _) = self.bit_at(victim, bit);
                 self.cells[victim] ^= if aggressor == cell { risen & mask } else { 0 };
             }
         }
@@ -287,11 +286,9 @@ mod tests {
     #[test]
     fn new_memory_is_garbage_and_ends_where_it_was_asked_to() {
         let mut memory = DeviceMemory::new(51_200, 0, 1).unwrap();
-        let (first, second, mut bytes) = (
-            memory.allocate(100).unwrap(),
-            memory.allocate(8).unwrap(),
-            [0; 8],
-        );
+        let first = memory.allocate(100).unwrap();
+        let second = memory.allocate(8).unwrap();
+        let mut bytes = [0; 8];
         assert!(first > 1 << 32 && memory.read(first + 92, &mut bytes) && bytes != [0; 8]);
         assert!(
             !memory.read(first + 96, &mut bytes)

@@ -275,10 +275,14 @@ export! {
         for field in fields.ok_or(INVALID_ARGUMENT)? {
             field.nvmlReturn = NOT_SUPPORTED;
             if let Some(count) = super::health::counter(card, &state, field.fieldId, field.scopeId) {
-                (field.nvmlReturn, field.valueType, field.value.ullVal) = (0, UNSIGNED_LONG_LONG, count);
+                field.nvmlReturn = 0;
+                field.valueType = UNSIGNED_LONG_LONG;
+                field.value.ullVal = count;
             }
             if let Some(degrees) = super::thermal::field(card, &state, field.fieldId) {
-                (field.nvmlReturn, field.valueType, field.value.siVal) = (0, SIGNED_INT, degrees);
+                field.nvmlReturn = 0;
+                field.valueType = SIGNED_INT;
+                field.value.siVal = degrees;
             }
         }
         Ok(())

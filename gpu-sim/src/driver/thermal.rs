@@ -90,7 +90,8 @@ export! {
 
     fn nvmlDeviceGetMarginTemperature(handle: usize, margin: Option<&mut nvmlMarginTemperature_t>) {
         since(MARGIN_SINCE)?;
-        let ((card, state), margin) = (card(handle)?, margin.ok_or(INVALID_ARGUMENT)?);
+        let (card, state) = card(handle)?;
+        let margin = margin.ok_or(INVALID_ARGUMENT)?;
         only_if(card.profile.thermal.form == LimitForm::Margins)?;
         if margin.version != (1 << 24 | size_of::<nvmlMarginTemperature_t>() as u32) {
             return Err(ARGUMENT_VERSION_MISMATCH);

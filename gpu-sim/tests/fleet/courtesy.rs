@@ -70,7 +70,8 @@ fn on_a_terminal_several_nodes_are_loaded_only_after_a_yes() {
         let terminal =
             pty::ioctl_tiocgptpeer(&keyboard, pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY)
                 .unwrap();
-        let (mut keyboard, mut command) = (File::from(keyboard), cluster.fleetctl());
+        let mut keyboard = File::from(keyboard);
+        let mut command = cluster.fleetctl();
         command.args(
             "burn-in --nodes all --devices gpu --duration 1s --tests vote --format json".split(' '),
         );

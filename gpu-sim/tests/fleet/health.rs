@@ -248,10 +248,8 @@ fn cards_that_fail_only_together_blame_the_box() {
 #[test]
 fn a_node_that_went_down_says_under_what_load_and_does_not_resume_it() {
     let mut cluster = cluster(&[PAIR]);
-    let (child, journal) = (
-        start_burn_in(&cluster, "--nodes all --duration 1h"),
-        cluster.world.folder_of("n1").unwrap().join("state/load"),
-    );
+    let child = start_burn_in(&cluster, "--nodes all --duration 1h");
+    let journal = cluster.world.folder_of("n1").unwrap().join("state/load");
     let load = || Load::decode(&*std::fs::read(&journal).unwrap_or_default()).unwrap();
     eventually("both cards are on record", || {
         load().cards == 2 && load().watts > 0

@@ -39,10 +39,8 @@ fn script(cluster: &Cluster, options: &str, script: &str) -> Outcome {
 }
 
 fn example(cluster: &Cluster, options: &str, name: &str, setting: (&str, &str)) -> Outcome {
-    let (program, mut command) = (
-        beside_this_program(&format!("example-{name}")).unwrap(),
-        cluster.fleetctl(),
-    );
+    let program = beside_this_program(&format!("example-{name}")).unwrap();
+    let mut command = cluster.fleetctl();
     command.envs([setting]);
     Outcome::of(start(
         command,
@@ -114,7 +112,8 @@ fn a_sound_program_finds_the_bad_card_by_its_own_check_or_by_its_output_and_the_
 fn what_a_job_showed_is_cleared_only_by_that_job_and_is_what_a_bundle_holds() {
     const JOB: &str = "test $FLEETCTL_DEVICE != n1/gpu0 || test -e mended";
     let cluster = cluster(&[PAIR, &PAIR.replace("n1", "n2")]);
-    let (folder, suspect) = (cluster.world.folder(), "--suspect n1/gpu0 --max-trials 40");
+    let folder = cluster.world.folder();
+    let suspect = "--suspect n1/gpu0 --max-trials 40";
     let is_open = || {
         let findings = run(&cluster, "report --latest --format json").json["findings"].take();
         findings

@@ -90,10 +90,8 @@ fn max_parallel_loads_one_node_after_the_other() {
 
 #[test]
 fn a_cap_in_kilowatts_holds_and_a_dry_run_shows_it() {
-    let (cluster, options) = (
-        cluster(&[RACKS]),
-        "--nodes gpu[09-11] --duration 1s --tests vote --max-kw-per rack=0.3",
-    );
+    let cluster = cluster(&[RACKS]);
+    let options = "--nodes gpu[09-11] --duration 1s --tests vote --max-kw-per rack=0.3";
     let plan = Outcome::of(start_burn_in(&cluster, &format!("{options} --dry-run"))).json;
     assert_eq!(
         (plan["peak_gpu_kw"].as_f64(), plan["seconds"].as_f64()),

@@ -113,7 +113,8 @@ fn a_bundle_has_what_a_vendor_asks_for_and_nothing_of_other_cards() {
         .output()
         .unwrap()
         .stdout;
-    let (all, card) = (String::from_utf8(all).unwrap(), &report["devices"][0]);
+    let all = String::from_utf8(all).unwrap();
+    let card = &report["devices"][0];
     let facts = [&card["uuid"], &card["vbios"], &report["nodes"][0]["driver"]]
         .map(|it| it.as_str().unwrap());
     let words = [
@@ -140,8 +141,8 @@ fn a_bundle_has_what_a_vendor_asks_for_and_nothing_of_other_cards() {
 
 /// Gives each request's body, and answers the first with a failure.
 fn chat_tool() -> (String, mpsc::Receiver<Value>) {
-    let (listener, (bodies, received)) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (bodies, received) = mpsc::channel();
     let url = format!("http://{}/hooks/s3cret", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for (number, stream) in listener.incoming().flatten().enumerate() {
@@ -173,7 +174,8 @@ fn chat_tool() -> (String, mpsc::Receiver<Value>) {
 
 #[test]
 fn the_webhook_is_told_of_each_finding_once_and_retried_with_one_id() {
-    let (mut cluster, (url, received)) = (with_a_stuck_bit(), chat_tool());
+    let mut cluster = with_a_stuck_bit();
+    let (url, received) = chat_tool();
     let restart = |cluster: &mut Cluster| {
         cluster
             .kill(None)

@@ -83,7 +83,8 @@ fn encoded(text: &str) -> String {
 }
 
 fn render(report: &Report, served: bool) -> std::io::Result<String> {
-    let ((title, details), data) = (wording::heading(report), cards::packed(report)?);
+    let (title, details) = wording::heading(report);
+    let data = cards::packed(report)?;
     let body = html! {
         p.outcome { (wording::outcome(report)) }
         @if report.has_verdicts() && !report.devices.is_empty() {

@@ -122,10 +122,8 @@ impl Arena {
     /// Cuts `words` into ascending spans of at most `most_words`.
     pub fn spans(&self, words: &Range<u64>, most_words: u64) -> Vec<Span> {
         let cut = |&chunk: &Span| {
-            let (start, end) = (
-                words.start.max(chunk.first_word),
-                words.end.min(chunk.range().end),
-            );
+            let start = words.start.max(chunk.first_word);
+            let end = words.end.min(chunk.range().end);
             (start..end)
                 .step_by(most_words as usize)
                 .map(move |first| chunk.part(first..end.min(first + most_words)))
@@ -135,10 +133,8 @@ impl Arena {
 
     /// A slice for a compute test, in a place that the seed picks.
     pub fn borrow(&self, bytes: u64, seed: u64) -> Result<Span, Ending> {
-        let (words, mut random) = (
-            bytes.div_ceil(8).next_multiple_of(ALIGNMENT_WORDS),
-            fastrand::Rng::with_seed(seed),
-        );
+        let words = bytes.div_ceil(8).next_multiple_of(ALIGNMENT_WORDS);
+        let mut random = fastrand::Rng::with_seed(seed);
         let roomy: Vec<_> = self
             .chunks
             .iter()

@@ -137,7 +137,8 @@ impl<'a> Card<'a> {
 
     /// Queues a copy from another card's memory into this one's.
     pub fn fetch(&mut self, to: u64, from: FarMemory, bytes: u64) -> Result<(), Ending> {
-        let (context, far_context) = (self.context, from.context as sys::CUcontext);
+        let context = self.context;
+        let far_context = from.context as sys::CUcontext;
         self.enqueue(|stream| {
             call!(cuMemcpyPeerAsync(
                 to,
@@ -160,7 +161,8 @@ impl<'a> Card<'a> {
 
     /// Host memory that the card copies to and from at its link's full speed.
     pub fn pinned_words(&self, bytes: u64) -> Result<&'static mut [u64], Ending> {
-        let (mut start, words) = (std::ptr::null_mut(), bytes as usize / 8);
+        let mut start = std::ptr::null_mut();
+        let words = bytes as usize / 8;
         call!(cuMemHostAlloc(&mut start, 8 * words, 0))?;
         // SAFETY: the driver gave that many bytes, aligned to a page, and they are never freed.
         unsafe {
@@ -185,7 +187,8 @@ impl<'a> Card<'a> {
     }
 
     pub fn free_and_total_bytes(&self) -> Result<(u64, u64), Ending> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free as u64, total as u64))
     }
 
@@ -194,7 +197,8 @@ impl<'a> Card<'a> {
         ptx: &str,
         names: [&CStr; N],
     ) -> Result<[Kernel; N], Ending> {
-        let (ptx, mut module) = (CString::new(ptx).unwrap_or_default(), std::ptr::null_mut());
+        let ptx = CString::new(ptx).unwrap_or_default();
+        let mut module = std::ptr::null_mut();
         call!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
         let mut kernels = [Kernel(std::ptr::null_mut()); N];
         for (kernel, name) in kernels.iter_mut().zip(names) {

@@ -188,7 +188,8 @@ impl Plan {
             workspace_bytes,
         } = self.cublas;
         let [b_layout, a_layout, c_layout] = self.layouts;
-        let (alpha, beta) = (1f32, 0f32);
+        let alpha = 1f32;
+        let beta = 0f32;
         card.enqueue(|stream| {
             call!(library, cublasLtMatmul(
                 handle => Handle, self.operation => Handle,

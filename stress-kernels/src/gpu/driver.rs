@@ -69,7 +69,8 @@ fn devices() -> Result<Vec<(sys::CUdevice, String)>, Ending> {
     let mut count = 0;
     call!(cuDeviceGetCount(&mut count))?;
     let describe = |ordinal| {
-        let (mut device, mut found) = (0, sys::CUuuid { bytes: [0; 16] });
+        let mut device = 0;
+        let mut found = sys::CUuuid { bytes: [0; 16] };
         call!(cuDeviceGet(&mut device, ordinal))?;
         call!(cuDeviceGetUuid(&mut found, device))?;
         let hex = found.bytes.map(|byte| format!("{byte:02x}")).concat();

@@ -58,7 +58,8 @@ impl<'a> CardMemory<'a> {
             .allocate(size_of::<DeviceLedger>() as u64)?
             .ok_or_else(too_little_memory)?;
         card.write(ledger, &[DeviceLedger::zeroed()])?;
-        let (arena, l2_bytes) = (Arena::default(), card.l2_bytes()?);
+        let arena = Arena::default();
+        let l2_bytes = card.l2_bytes()?;
         Ok(Self {
             card,
             arena,
@@ -131,7 +132,8 @@ impl<'a> CardMemory<'a> {
 
     /// Has the host read back what the writing kernels wrote, then runs one tiny round.
     pub fn self_check(&mut self, seed: u64) -> Result<Round, Ending> {
-        let (span, pattern) = (self.arena.borrow(4096, seed)?, Pattern::hashed(seed));
+        let span = self.arena.borrow(4096, seed)?;
+        let pattern = Pattern::hashed(seed);
         for (expect, background) in [(None, 0), (Some(0), !0)] {
             self.sweep(&Sweep {
                 words: span.range(),
@@ -165,7 +167,8 @@ impl<'a> CardMemory<'a> {
         while 2 * self.longest_span_words <= MOST_SPAN_WORDS.min(self.arena.words() / FEWEST_SPANS)
         {
             self.span_words = self.longest_span_words;
-            let (began, pattern) = (Instant::now(), Pattern::hashed(0));
+            let began = Instant::now();
+            let pattern = Pattern::hashed(0);
             self.sweep(&Sweep {
                 words: 0..self.span_words,
                 descending: false,
@@ -223,7 +226,8 @@ impl<'a> CardMemory<'a> {
         if round.tally.wrong > 0 {
             let memory = self.round(Test::March, slice, seed, 0)?;
             if memory.tally.wrong > 0 {
-                (round.tally.wrong, round.samples) = (memory.tally.wrong, memory.samples);
+                round.tally.wrong = memory.tally.wrong;
+                round.samples = memory.samples;
             }
         }
         Ok(round)

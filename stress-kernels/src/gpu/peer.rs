@@ -65,7 +65,8 @@ impl<'a> End<'a> {
                 .take_exactly(&memory.card, bytes)?
                 .ok_or_else(too_little_memory)
         };
-        let (outgoing, incoming) = (take()?, take()?);
+        let outgoing = take()?;
+        let incoming = take()?;
         Ok(Self {
             memory,
             outgoing,

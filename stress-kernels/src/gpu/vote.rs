@@ -178,7 +178,9 @@ impl Vote {
         launches: usize,
         count: &mut Count,
     ) -> Result<Duration, Ending> {
-        let (referee, seed, steps) = (self.about.referee, batch.seed, batch.steps);
+        let referee = self.about.referee;
+        let seed = batch.seed;
+        let steps = batch.steps;
         let on_the_card = || {
             self.launch(card, &mut batch, launches)
                 .and_then(|()| card.finish())

@@ -113,7 +113,8 @@ fn sweep_portably(sweep: &Sweep, first_word: u64, words: &mut [u64], on_error: O
 /// Works on blocks of 4 x 16 outputs, which fit the vector registers.
 #[inline(always)]
 fn multiply(a: &[f32], b: &[f32], c: &mut [f32], multiply_add: impl Fn(f32, f32, f32) -> f32) {
-    let (a, b) = (a.as_chunks::<TILE>().0, b.as_chunks::<TILE>().0);
+    let a = a.as_chunks::<TILE>().0;
+    let b = b.as_chunks::<TILE>().0;
     for row in (0..TILE / 4).map(|block| 4 * block) {
         for column in (0..TILE / 16).map(|block| 16 * block) {
             let mut sums = [[0.0; 16]; 4];
@@ -177,10 +178,8 @@ mod avx2 {
         on_error: OnError<'_>,
     ) -> u64 {
         let all = |value: u64| _mm256_set1_epi64x(value as i64);
-        let (expect, write) = (
-            all(sweep.expect.unwrap_or(0)),
-            all(sweep.write.unwrap_or(0)),
-        );
+        let expect = all(sweep.expect.unwrap_or(0));
+        let write = all(sweep.write.unwrap_or(0));
         let (mut index, step) = if sweep.descending {
             (lines.len().wrapping_sub(1), usize::MAX)
         } else {
@@ -206,7 +205,8 @@ mod avx2 {
                     .cast::<i8>()
                     .wrapping_add(step.wrapping_mul(PREFETCH_BYTES));
                 _mm_prefetch::<_MM_HINT_T0>(ahead);
-                let (got, expected) = (*line, data.map(|data| _mm256_xor_si256(data, expect)));
+                let got = *line;
+                let expected = data.map(|data| _mm256_xor_si256(data, expect));
                 let wrong = _mm256_or_si256(
                     _mm256_xor_si256(got[0], expected[0]),
                     _mm256_xor_si256(got[1], expected[1]),
@@ -258,18 +258,17 @@ mod tests {
             for descending in [false, true] {
                 let mut map = memmap2::MmapMut::map_anon(4096).unwrap();
                 let words: &mut [u64] = bytemuck::cast_slice_mut(&mut map);
-                let (pattern, first) = (Pattern::hashed(u64::MAX - 70), 1 << 33);
+                let pattern = Pattern::hashed(u64::MAX - 70);
+                let first = 1 << 33;
                 let sweep = |words: &mut [u64], expect, write| {
-                    let (sweep, mut found) = (
-                        Sweep {
-                            words: 0..0,
-                            descending,
-                            pattern,
-                            expect,
-                            write,
-                        },
-                        Vec::new(),
-                    );
+                    let sweep = Sweep {
+                        words: 0..0,
+                        descending,
+                        pattern,
+                        expect,
+                        write,
+                    };
+                    let mut found = Vec::new();
                     assert_eq!(
                         code.sweep(&sweep, first, words, &mut |word, want, got| found
                             .push((word - first, want ^ got))),

@@ -51,8 +51,9 @@ pub fn matmul(cores: &Cores, code: Code, seed: u64) -> Result<Vec<Round>, Ending
         // Each core makes its own inputs and truth, so that a bad one cannot spoil the others' answers.
         let [a, b] =
             [product.a_seed, product.b_seed].map(|seed| product::matrix(seed, SHAPE.depth * TILE));
-        let (mut c, mut round, truth) =
-            (vec![0.0; TILE * TILE], Round::default(), product.truth()[0]);
+        let mut c = vec![0.0; TILE * TILE];
+        let mut round = Round::default();
+        let truth = product.truth()[0];
         for repeat in 0..PRODUCTS {
             c.fill(0.5);
             code.multiply(black_box(&a), black_box(&b), &mut c);

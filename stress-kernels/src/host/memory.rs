@@ -144,12 +144,14 @@ impl<'a> HostMemory<'a> {
             })
         })?;
 
-        let (mut regions, mut words) = (taken.into_iter().collect::<Result<Vec<_>, Ending>>()?, 0);
+        let mut regions = taken.into_iter().collect::<Result<Vec<_>, Ending>>()?;
+        let mut words = 0;
         for region in &mut regions {
             region.words = words..words + region.words.end;
             words = region.words.end;
         }
-        let (units, code_path) = (cores.ids.len() as u32, code.name().into());
+        let units = cores.ids.len() as u32;
+        let code_path = code.name().into();
         let coverage = Coverage {
             tested_bytes: 8 * words,
             free_bytes,
@@ -170,7 +172,9 @@ impl<'a> HostMemory<'a> {
 
     /// Every thread runs the whole test on its own region, with its own planted error.
     pub fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Vec<Round>, Ending> {
-        let (code, pressure, supervisor) = (self.code, &self.pressure, self.supervisor);
+        let code = self.code;
+        let pressure = &self.pressure;
+        let supervisor = self.supervisor;
         let rounds = cores::together(
             self.regions.iter_mut().map(|region| (region.core, region)),
             |_, region| {
@@ -214,11 +218,9 @@ struct Sweeper<'a> {
 
 impl Memory for Sweeper<'_> {
     fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
-        let (unit, origin, ledger) = (
-            self.region.core as u32,
-            self.region.words.start,
-            &mut self.ledger,
-        );
+        let unit = self.region.core as u32;
+        let origin = self.region.words.start;
+        let ledger = &mut self.ledger;
         let cells = &mut self.region.cells()
             [(sweep.words.start - origin) as usize..(sweep.words.end - origin) as usize];
         let mut pieces: Vec<_> = (sweep.words.start..)

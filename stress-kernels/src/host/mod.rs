@@ -33,7 +33,8 @@ impl<'a> HostRig<'a> {
         rustix::process::nice(NICENESS).ok();
         std::fs::write("/proc/self/oom_score_adj", "1000").ok();
 
-        let (cores, code) = (Cores::find()?, Code::best());
+        let cores = Cores::find()?;
+        let code = Code::best();
         compute::self_check(&cores, code)?;
         let sweeps = stress.tests.iter().any(|plan| plan.test().sweeps_memory());
         let memory = sweeps

@@ -31,7 +31,8 @@ pub fn collect() -> Value {
 
 /// Prints a line for each reading of each card, T.Limit included, until it is stopped.
 pub fn watch(longest: Duration) -> anyhow::Result<()> {
-    let (nvml, began) = (Nvml::init()?, Instant::now());
+    let nvml = Nvml::init()?;
+    let began = Instant::now();
     while began.elapsed() < longest {
         for index in 0..nvml.device_count()? {
             let reading = nvml

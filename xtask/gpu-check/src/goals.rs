@@ -54,7 +54,8 @@ const GOALS: [Goal; 8] = [
 
 pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
     if let Some(coverage) = &card.coverage {
-        let (tested, free) = (bytes(coverage.tested_bytes), bytes(coverage.free_bytes));
+        let tested = bytes(coverage.tested_bytes);
+        let free = bytes(coverage.free_bytes);
         summary.remark(&format!("memory tested: {tested} of {free} free"))?;
     }
     let telemetry = card.telemetry.as_ref();

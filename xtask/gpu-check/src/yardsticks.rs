@@ -51,10 +51,8 @@ pub fn measure(uuid: &str) -> Result<Value> {
     let mut card = Card::open(uuid, || {}).map_err(failed)?;
     let bytes =
         (card.free_and_total_bytes().map_err(failed)?.0 / 4).min(LARGEST_COPY_BYTES) / 512 * 512;
-    let (from, to) = (
-        filled(&mut card, bytes as usize / 4)?,
-        filled(&mut card, bytes as usize / 4)?,
-    );
+    let from = filled(&mut card, bytes as usize / 4)?;
+    let to = filled(&mut card, bytes as usize / 4)?;
     // A copy reads and writes each byte, and the memory tests count both too.
     let copy = billions_a_second(&mut card, 2.0 * bytes as f64, |card| {
         card.copy(to, from, bytes).map_err(failed)
@@ -107,7 +105,8 @@ fn cublas(card: &mut Card<'_>) -> Result<(f64, Option<f64>)> {
     let mut names = majors.flat_map(|major| {
         ["", "/usr/local/cuda/lib64/"].map(|folder| format!("{folder}libcublas.so.{major}"))
     });
-    let (mut handle, side) = (std::ptr::null_mut(), SIDE as i32);
+    let mut handle = std::ptr::null_mut();
+    let side = SIDE as i32;
     // SAFETY: the signatures are those of cublas_api.h, the card's context is current, and each matrix is SIDE square.
     unsafe {
         let library = names
@@ -125,11 +124,9 @@ fn cublas(card: &mut Card<'_>) -> Result<(f64, Option<f64>)> {
         let status = library.get::<SetStream>("cublasSetStream_v2")?(handle, card.stream().cast());
         ensure!(status == 0, "cublasSetStream gave {status}");
         let sgemm = library.get::<Sgemm>("cublasSgemm_v2")?;
-        let (gemm, flops, half) = (
-            library.get::<GemmEx>("cublasGemmEx")?,
-            2.0 * (SIDE as f64).powi(3),
-            CUDA_R_16F,
-        );
+        let gemm = library.get::<GemmEx>("cublasGemmEx")?;
+        let flops = 2.0 * (SIDE as f64).powi(3);
+        let half = CUDA_R_16F;
         let fp32 = billions_a_second(card, flops, |_| {
             let status = sgemm(
                 handle, 0, 1, side, side, side, &1.0, a, side, b, side, &0.0, c, side,

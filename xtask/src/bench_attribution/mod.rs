@@ -101,7 +101,8 @@ fn is_right(planted: Planted, report: &Report) -> bool {
 
 fn sound_fleet(seed: u64) -> String {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (nodes, background) = (8 << random.u32(..6), [0.005, 0.02, 0.05][random.usize(..3)]);
+    let nodes = 8 << random.u32(..6);
+    let background = [0.005, 0.02, 0.05][random.usize(..3)];
     let shape = Shape {
         nodes,
         rows: 4 * nodes * (5 << random.u32(..4)),
@@ -112,7 +113,8 @@ fn sound_fleet(seed: u64) -> String {
 }
 
 fn false_alarms(signatures: &Signatures) -> Result<()> {
-    let (mut ours, mut peers) = (0, 0);
+    let mut ours = 0;
+    let mut peers = 0;
     for text in (0..FLEETS).map(sound_fleet) {
         ours += usize::from(!blamed(&analysed(&text, signatures)?).is_empty());
         peers += usize::from(!three_strikes(&text).is_empty());
@@ -195,10 +197,8 @@ fn trials_needed() -> Result<()> {
         let reports: Vec<_> = (0..2 * TRIES).map(run).collect();
         let mut trials: Vec<_> = reports.iter().map(|report| report.trials.len()).collect();
         trials.sort_unstable();
-        let (right, median) = (
-            reports.iter().filter(|it| blamed(it) == [SUSPECT]).count(),
-            trials[trials.len() / 2],
-        );
+        let right = reports.iter().filter(|it| blamed(it) == [SUSPECT]).count();
+        let median = trials[trials.len() / 2];
         let named = if suspect.is_some() {
             "named"
         } else {
@@ -215,7 +215,8 @@ fn trials_needed() -> Result<()> {
 
 fn cpu_seconds<T>(work: impl FnOnce() -> T) -> (T, f64) {
     let now = || rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
-    let (began, result) = (now(), work());
+    let began = now();
+    let result = work();
     let spent = now() - began;
     (result, spent.tv_sec as f64 + spent.tv_nsec as f64 / 1e9)
 }
@@ -242,7 +243,8 @@ fn speed(signatures: &Signatures) -> Result<()> {
         let (sheet, parsing) = cpu_seconds(|| parsed(&text, signatures));
         let (report, judging) =
             cpu_seconds(|| sheet.map(|sheet| fleet_diagnosis::analyze("", sheet, &[])));
-        let (whole, found) = (parsing + judging, blamed(&report?).len());
+        let whole = parsing + judging;
+        let found = blamed(&report?).len();
         println!(
             "{rows} rows over 10,000 GPUs: {whole:.2} s of CPU, {:.1} times its own parsing and {:.1} times the csv crate's; {found} blamed, of 50 bad.",
             whole / parsing,

@@ -63,19 +63,16 @@ pub fn table(
     let fleet: Vec<_> = (0..nodes)
         .map(|node| (MODELS[node as usize % MODELS.len()], random.u32(..3)))
         .collect();
-    let (mut text, mut written) = (
-        "run,job,node,gpu,rack,model,arch,memory_mib,driver,temp_c,outcome,error\n".to_owned(),
-        0,
-    );
+    let mut text =
+        "run,job,node,gpu,rack,model,arch,memory_mib,driver,temp_c,outcome,error\n".to_owned();
+    let mut written = 0;
     for run in 0.. {
-        let (job, size) = (
-            random.u32(..10),
-            if gangs && random.u8(..5) == 0 {
-                2 << random.u32(..3)
-            } else {
-                1
-            },
-        );
+        let job = random.u32(..10);
+        let size = if gangs && random.u8(..5) == 0 {
+            2 << random.u32(..3)
+        } else {
+            1
+        };
         let pinned = planted == Planted::PinnedJob && job == 0 && random.u8(..5) > 0;
         let first = if pinned { 5 } else { random.u32(..4 * nodes) } / size * size;
         let cards: Vec<_> = (first..first + size)

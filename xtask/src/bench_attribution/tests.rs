@@ -284,10 +284,8 @@ fn a_job_that_goes_bad_everywhere_at_some_trial_blames_no_hardware() {
 
 #[test]
 fn what_only_looks_like_a_cause_is_none() {
-    let (header, sound) = (
-        "job,node,gpu,outcome",
-        [(99, "a,n#,0,pass"), (99, "a,n#,1,pass")],
-    );
+    let header = "job,node,gpu,outcome";
+    let sound = [(99, "a,n#,0,pass"), (99, "a,n#,1,pass")];
     assert_eq!(
         told(&rows(header, &[sound[0], sound[1], (30, "a,n1,0,127")])),
         "job-cannot-run device n1/gpu0"

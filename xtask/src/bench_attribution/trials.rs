@@ -52,10 +52,8 @@ pub fn experiment(
     [nodes, cards]: [u32; 2],
     chance: impl Fn(&Placement<'_>) -> f64,
 ) -> Report {
-    let (mut random, mut evidence) = (
-        fastrand::Rng::with_seed(seed),
-        Evidence::new((1..=nodes).map(|number| node(number, cards))),
-    );
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut evidence = Evidence::new((1..=nodes).map(|number| node(number, cards)));
     evidence
         .nodes
         .values_mut()
@@ -64,13 +62,11 @@ pub fn experiment(
         let Some(next) = Experiment::new(spec, &evidence).next(1, &|_| true).pop() else {
             break;
         };
-        let (failed, task) = (
-            random.f64() < chance(&next),
-            Task {
-                id: number.to_string(),
-                ..next.task(spec, number)
-            },
-        );
+        let failed = random.f64() < chance(&next);
+        let task = Task {
+            id: number.to_string(),
+            ..next.task(spec, number)
+        };
         evidence.add_task(task.clone());
         let end = JobEnd {
             exit_status: Some(failed.into()),

@@ -22,14 +22,16 @@ fn burn(uuid: &str, budget: Duration) -> Result<u32, Ending> {
     let mut card = Card::open(uuid, || {})?;
     let [inputs, multiply] = card.load(PRODUCT, [c"matmul_inputs", c"matmul_product"])?;
     let [compare] = card.load(COMPARE, [c"compare"])?;
-    let (quads, product_bytes) = (DEPTH * SIDE / 4, 4 * SIDE * SIDE);
+    let quads = DEPTH * SIDE / 4;
+    let product_bytes = 4 * SIDE * SIDE;
     let [a, b, scratch] = [
         card.must_allocate(16 * quads)?,
         card.must_allocate(16 * quads)?,
         card.must_allocate(32)?,
     ];
     let copies = card.free_and_total_bytes()?.0 * 9 / 10 / product_bytes;
-    let (products, count) = (card.must_allocate(copies * product_bytes)?, scratch + 16);
+    let products = card.must_allocate(copies * product_bytes)?;
+    let count = scratch + 16;
     card.write(count, &[0_u32])?;
     for (seed, matrix) in [(1, a), (1 << 20, b)] {
         card.launch(
@@ -61,7 +63,9 @@ pub fn run(uuid: Option<&str>) -> Result<()> {
         ensure!(differed == 0, "{differed} outputs differ");
         return Ok(());
     }
-    let (program, began, mut passed) = (std::env::current_exe()?, Instant::now(), true);
+    let program = std::env::current_exe()?;
+    let began = Instant::now();
+    let mut passed = true;
     let start = |uuid: &String| Command::new(&program).args(["baseline", uuid]).spawn();
     for mut child in visible_uuids()
         .map_err(failed)?

@@ -144,7 +144,8 @@ pub fn planted(fleet: usize) -> Vec<(String, &'static Kind)> {
 }
 
 pub fn file(fleet: usize) -> String {
-    let (mut random, planted) = (fastrand::Rng::with_seed(fleet as u64), planted(fleet));
+    let mut random = fastrand::Rng::with_seed(fleet as u64);
+    let planted = planted(fleet);
     let has = |word: &str| planted.iter().any(|(_, kind)| kind.name.contains(word));
     let (model, sms, slowdown_c) = MODELS[match () {
         () if has("ECC") => 4,

@@ -24,10 +24,8 @@ const PROGRAMS: [&str; 4] = ["fleetctl", "gpu-sim", "libgpu_sim.so", "xtask"];
 type Measured = (Report, Vec<String>);
 
 fn measure(folder: &Path, fleet: usize) -> Result<Measured> {
-    let (file, saved) = (
-        folder.join(format!("{fleet}.toml")),
-        folder.join(format!("{fleet}.json")),
-    );
+    let file = folder.join(format!("{fleet}.toml"));
+    let saved = folder.join(format!("{fleet}.json"));
     if let Some(measured) = fs::read(&saved)
         .ok()
         .and_then(|json| serde_json::from_slice(&json).ok())
@@ -103,14 +101,14 @@ pub fn run(fresh: bool) -> Result<()> {
         }
     }
     // Planted, found, and found by the baseline.
-    let (mut counts, mut sound) = (BTreeMap::<_, [usize; 3]>::new(), Vec::new());
+    let mut counts = BTreeMap::<_, [usize; 3]>::new();
+    let mut sound = Vec::new();
     for fleet in 0..FLEETS {
-        let ((report, failed), planted) = (measure(&folder, fleet)?, fleets::planted(fleet));
+        let (report, failed) = measure(&folder, fleet)?;
+        let planted = fleets::planted(fleet);
         for (node, kind) in &planted {
-            let (found, all) = (
-                is_found(&report, node, kind),
-                counts.entry(kind.name).or_default(),
-            );
+            let found = is_found(&report, node, kind);
+            let all = counts.entry(kind.name).or_default();
             *all = [
                 all[0] + 1,
                 all[1] + usize::from(found),

@@ -19,17 +19,14 @@ const LINK_TEST: Duration = Duration::from_secs(1);
 const BOOTING: Duration = Duration::from_millis(8);
 
 async fn serve(number: usize, dial: Dial, mut reconnect: watch::Receiver<()>) -> String {
-    let (inventory, bad) = (
-        fake_node::inventory(number, super::CARDS),
-        super::bad_card(number).unwrap_or_default(),
-    );
-    let (mut outbox, mut seen, mut due) = (
-        Outbox::new(format!("{:032x}", fastrand::u128(..)), &[]),
-        HashSet::new(),
-        BTreeMap::new(),
-    );
+    let inventory = fake_node::inventory(number, super::CARDS);
+    let bad = super::bad_card(number).unwrap_or_default();
+    let mut outbox = Outbox::new(format!("{:032x}", fastrand::u128(..)), &[]);
+    let mut seen = HashSet::new();
+    let mut due = BTreeMap::new();
     loop {
-        let ((events, mut heard), mut stream) = (mpsc::channel(16), None);
+        let (events, mut heard) = mpsc::channel(16);
+        let mut stream = None;
         let mut link = Box::pin(link::maintain(dial.clone(), events));
         loop {
             let next = due.first_key_value().map(|((at, _), _)| *at);
@@ -45,7 +42,8 @@ async fn serve(number: usize, dial: Dial, mut reconnect: watch::Receiver<()>) ->
                         Some(Order::Acknowledged(sequence)) => outbox.acknowledge(sequence),
                         Some(Order::Start(task)) if seen.insert(task.id.clone()) => {
                             let takes = task.stress().map_or(Duration::ZERO, |it| LINK_TEST.max(Duration::from_millis(it.budget_ms)));
-                            let (all, now) = (fake_node::observations(&inventory, &task, &bad), Instant::now());
+                            let all = fake_node::observations(&inventory, &task, &bad);
+                            let now = Instant::now();
                             // A third at a time, as windows end.
                             let at = |index: usize| now + takes * (3 * (index + 1)).div_ceil(all.len()) as u32 / 3;
                             due.extend(all.iter().enumerate().map(|(index, it)| ((at(index), (seen.len(), index)), Box::new(it.clone()))));
@@ -76,12 +74,10 @@ pub fn run(first: usize, count: usize, folder: &Path) -> Result<()> {
         token.split_once('=').context("no token")?.1.to_owned(),
         pin.parse().map_err(anyhow::Error::msg)?,
     ));
-    let (addresses, (order, reconnect)) = (
-        address
-            .parse::<fleet_rpc::Addresses>()
-            .map_err(anyhow::Error::msg)?,
-        watch::channel(()),
-    );
+    let addresses = address
+        .parse::<fleet_rpc::Addresses>()
+        .map_err(anyhow::Error::msg)?;
+    let (order, reconnect) = watch::channel(());
     std::thread::spawn(move || {
         std::io::stdin()
             .lines()
@@ -94,10 +90,8 @@ pub fn run(first: usize, count: usize, folder: &Path) -> Result<()> {
         .block_on(async {
             let mut nodes = JoinSet::new();
             for number in first..first + count {
-                let (node, credentials) = (
-                    fake_node::inventory(number, 0).node,
-                    folder.join(format!("keys/{number}")),
-                );
+                let node = fake_node::inventory(number, 0).node;
+                let credentials = folder.join(format!("keys/{number}"));
                 nodes.spawn(serve(
                     number,
                     Dial {

@@ -75,7 +75,8 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
         .collect::<Result<_, _>>()?;
     let joining = wait_for("all have joined", || logged(" joined ") >= nodes)?;
 
-    let (budget, stagger) = (BUDGET.as_secs(), BUDGET.as_millis() as usize / nodes);
+    let budget = BUDGET.as_secs();
+    let stagger = BUDGET.as_millis() as usize / nodes;
     let mut burn_in = fleetctl(&format!(
         "burn-in --nodes all --devices gpu --duration {budget}s --stagger {stagger}ms --format json"
     ));
@@ -84,7 +85,8 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
         .stdout(File::create(folder.join("report"))?)
         .stderr(File::create(folder.join("progress"))?)
         .spawn()?;
-    let (mut slowest, mut rejoining) = (Duration::ZERO, None);
+    let mut slowest = Duration::ZERO;
+    let mut rejoining = None;
     while burn_in.try_wait()?.is_none() {
         if rejoining.is_none() && began.elapsed() > BUDGET {
             let before = logged(" joined ");
@@ -130,10 +132,8 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
         unwell.len(),
         planted.len()
     );
-    let (cpu, mib) = (
-        (used.utime + used.stime).as_secs_f64(),
-        used.maxrss as f64 / f64::from(1 << 20),
-    );
+    let cpu = (used.utime + used.stime).as_secs_f64();
+    let mib = used.maxrss as f64 / f64::from(1 << 20);
     println!(
         "{nodes} nodes: {cpu:.1} s of CPU, {mib:.0} MiB at most, and a store of {} MiB. They joined in {joining:.0?} and came back in {:.0?}. \
          The burn-in took {took:.0?}, with {} links, and failed the {} bad cards alone. `fleetctl nodes` took up to {slowest:.1?}.",
@@ -158,7 +158,8 @@ pub fn run() -> Result<()> {
             ..files
         },
     )?;
-    let (large, small) = (measure(10_000)?, measure(1000)?);
+    let large = measure(10_000)?;
+    let small = measure(1000)?;
     let [cpu, memory] = [0, 1].map(|figure| large[figure] / small[figure]);
     println!("Ten times the nodes take {cpu:.1} times the CPU and {memory:.1} times the memory.");
     ensure!(

@@ -64,13 +64,11 @@ impl World {
         let folder = tempfile::tempdir_in("/dev/shm")
             .or_else(|_| tempfile::tempdir())
             .unwrap();
-        let (settings, now) = (
-            Settings {
-                limits,
-                ..Settings::plain(Database::in_folder(folder.path()), Mode::Standing)
-            },
-            Instant::now(),
-        );
+        let settings = Settings {
+            limits,
+            ..Settings::plain(Database::in_folder(folder.path()), Mode::Standing)
+        };
+        let now = Instant::now();
         let store = Store::open(&settings.database).await.unwrap();
         let node = |number| Node {
             inventory: fake_node::inventory(number, 1),
@@ -84,12 +82,10 @@ impl World {
             safe: 0,
             backlog: 0,
         };
-        let (executor, nodes) = (
-            Executor::restore(store.clone(), &settings, now)
-                .await
-                .unwrap(),
-            (0..nodes).map(node).collect(),
-        );
+        let executor = Executor::restore(store.clone(), &settings, now)
+            .await
+            .unwrap();
+        let nodes = (0..nodes).map(node).collect();
         let mut world = Self {
             settings,
             store,
@@ -159,11 +155,9 @@ impl World {
         else {
             panic!("no hello")
         };
-        let (start_id, (orders, down), (reply, session)) = (
-            hello.start_id.clone(),
-            mpsc::channel(4096),
-            oneshot::channel(),
-        );
+        let start_id = hello.start_id.clone();
+        let (orders, down) = mpsc::channel(4096);
+        let (reply, session) = oneshot::channel();
         node.backlog = node.backlog.max(hello.backlog);
         self.step(vec![Request::Join(Box::new(hello), orders, reply)])
             .await;
@@ -345,9 +339,11 @@ impl World {
 
 /// Gives the verdict on the bad card.
 async fn schedule(seed: u64) -> Verdict {
-    let (mut random, mut world) = (Rng::with_seed(seed), World::with_a_run(2).await);
+    let mut random = Rng::with_seed(seed);
+    let mut world = World::with_a_run(2).await;
     for _ in 0..random.usize(40..160) {
-        let (node, most) = (random.usize(..2), random.usize(1..5));
+        let node = random.usize(..2);
+        let most = random.usize(1..5);
         match random.u8(..100) {
             0..20 => world.hear(node, most),
             20..42 => world.work(node, most),
@@ -365,7 +361,8 @@ async fn schedule(seed: u64) -> Verdict {
             _ => world.crash_coordinator().await,
         }
     }
-    let (report, marks) = (world.calm(0..2).await, world.stored_marks().await);
+    let report = world.calm(0..2).await;
+    let marks = world.stored_marks().await;
     let distinct: BTreeSet<_> = marks.iter().copied().collect();
     assert_eq!(
         distinct.len(),

@@ -43,7 +43,8 @@ async fn a_node_that_falls_silent_is_told_from_a_network_that_fails_and_from_an_
 
 #[tokio::test]
 async fn a_reboot_under_load_is_evidence_and_a_spool_outlives_its_agent() {
-    let (mut world, mut random) = (under_load(3).await, Rng::with_seed(1));
+    let mut world = under_load(3).await;
+    let mut random = Rng::with_seed(1);
     world.work(1, usize::MAX);
     world.write_spool(1, None);
     for node in [0, 1] {
