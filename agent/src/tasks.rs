@@ -29,7 +29,7 @@ const REMEMBERED_TASKS: usize = 4096;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lifetime {
     /// It also keeps the constant watch.
-    Standing,
+    Daemon,
     OneCommand,
 }
 
@@ -66,7 +66,7 @@ pub async fn run(
     lifetime: Lifetime,
     shutdown: CancellationToken,
 ) -> Result<(), String> {
-    let (spool, spooled) = (lifetime == Lifetime::Standing)
+    let (spool, spooled) = (lifetime == Lifetime::Daemon)
         .then(|| Spool::open(&config.state_dir))
         .transpose()?
         .unzip();
@@ -97,7 +97,7 @@ pub async fn run(
     let watched_cards = inventory
         .gpus
         .iter()
-        .filter(|_| lifetime == Lifetime::Standing)
+        .filter(|_| lifetime == Lifetime::Daemon)
         .cloned()
         .collect();
     let mut card_watch = crate::watch::start(
@@ -135,7 +135,7 @@ pub async fn run(
     };
     let told = watch::Sender::new(agent.status(false));
     let mut is_asked_to_let_go = None;
-    if lifetime == Lifetime::Standing {
+    if lifetime == Lifetime::Daemon {
         let Config {
             status_file,
             state_dir,
@@ -174,7 +174,7 @@ pub async fn run(
                 if let Some(Fact::Clue(clue)) = &observation.fact {
                     agent.on_clue(clue);
                 }
-                if lifetime == Lifetime::Standing {
+                if lifetime == Lifetime::Daemon {
                     agent.outbox.push(&observation);
                 }
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fleet_diagnosis::{Acknowledgement, Finding, Ledger, Word};
+use fleet_diagnosis::{Acknowledgement, Finding, FleetState, StateUpdate};
 use fleet_platform::unix_ms;
 use fleet_proto::{AcknowledgeRequest, NodeVerdict, Run, text};
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -18,7 +18,7 @@ const LONGEST_REASON: usize = 500;
 
 #[derive(Clone)]
 pub struct Fleet {
-    ledger: Arc<Mutex<Ledger>>,
+    ledger: Arc<Mutex<FleetState>>,
     store: Store,
     has_webhook: bool,
     /// Since the verdicts were last asked for: a change in the ledger, and one in some node's cards.
@@ -28,19 +28,19 @@ pub struct Fleet {
 impl Fleet {
     pub async fn restore(store: Store, has_webhook: bool) -> Result<Self, Error> {
         Ok(Self {
-            ledger: Arc::new(Mutex::new(Ledger::new(store.standings().await?))),
+            ledger: Arc::new(Mutex::new(FleetState::new(store.standings().await?))),
             store,
             has_webhook,
             news: Arc::default(),
         })
     }
 
-    pub async fn ledger(&self) -> OwnedMutexGuard<Ledger> {
+    pub async fn state(&self) -> OwnedMutexGuard<FleetState> {
         self.ledger.clone().lock_owned().await
     }
 
-    async fn ledger_to_change(&self) -> OwnedMutexGuard<Ledger> {
-        let ledger = self.ledger().await;
+    async fn ledger_to_change(&self) -> OwnedMutexGuard<FleetState> {
+        let ledger = self.state().await;
         self.news[0].store(true, Ordering::SeqCst);
         ledger
     }
@@ -63,16 +63,16 @@ impl Fleet {
             .into_iter()
             .map(|it| it.0)
             .collect();
-        let ledger = self.ledger().await;
+        let ledger = self.state().await;
         tokio::task::spawn_blocking(move || ledger.verdicts(&nodes, unix_ms()))
             .await
-            .map_err(|_| Error::Steward)
+            .map_err(|_| Error::Reconciler)
     }
 
     /// A run ends in the transaction that stores its verdicts and queues its news, so a crash repeats neither.
     pub async fn take_in(
         &self,
-        words: Vec<Word>,
+        words: Vec<StateUpdate>,
         ended: Option<&Run>,
         simulated: bool,
     ) -> Result<(), Error> {

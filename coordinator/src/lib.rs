@@ -7,10 +7,10 @@ mod fleet;
 mod job_scope;
 mod listener;
 mod planner;
+mod reconciler;
 mod reports;
 mod scope;
 mod services;
-mod steward;
 mod store;
 mod web;
 mod webhook;
@@ -29,8 +29,8 @@ use self::access::Access;
 use self::executor::Executor;
 pub use self::listener::Listener;
 pub use self::planner::rerun;
+pub use self::reconciler::Quarantine;
 use self::services::Services;
-pub use self::steward::Quarantine;
 pub use self::store::{Database, Store};
 pub use self::web::{Web, WebSettings};
 pub use self::webhook::Webhook;
@@ -72,7 +72,7 @@ pub enum Error {
     #[error("run {0} could not be judged, which is a bug in fleetctl")]
     Judging(u64),
     #[error("the fleet's state could not be acted on, which is a bug in fleetctl")]
-    Steward,
+    Reconciler,
     #[error("the gRPC server failed: {0}")]
     Server(#[from] tonic::transport::Error),
     #[error("the gRPC server failed: {0}")]
@@ -97,7 +97,7 @@ impl Error {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     /// It remembers its nodes, and takes unfinished runs up again.
-    Standing,
+    Daemon,
     /// It lives as long as one command, so a run that it finds unfinished was interrupted.
     Embedded,
 }
@@ -177,7 +177,7 @@ impl Coordinator {
         ));
         let access = Arc::new(Access::restore(store.clone(), settings).await?);
         let executor = Executor::restore(store.clone(), settings, Instant::now()).await?;
-        if settings.mode == Mode::Standing {
+        if settings.mode == Mode::Daemon {
             let mut writer = store.write().await?;
             let version = env!("CARGO_PKG_VERSION");
             let limits: String = settings
@@ -247,8 +247,8 @@ impl Coordinator {
             }
             servers.spawn(listener.serve(services.router().await?, stop.clone()));
         }
-        if self.settings.mode == Mode::Standing {
-            let steward = steward::Steward {
+        if self.settings.mode == Mode::Daemon {
+            let reconciler = reconciler::Reconciler {
                 fleet: self.executor.fleet.clone(),
                 store: self.store.clone(),
                 executor: queues.operators.clone(),
@@ -256,7 +256,7 @@ impl Coordinator {
                 scheduler: self.settings.scheduler,
                 quarantine: self.settings.quarantine,
             };
-            let stewarding = stop.clone().run_until_cancelled_owned(steward.run());
+            let stewarding = stop.clone().run_until_cancelled_owned(reconciler.run());
             servers.spawn(async { stewarding.await.unwrap_or(Ok(())) });
         }
         if let Some(webhook) = self.settings.webhook {

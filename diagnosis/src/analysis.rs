@@ -3,8 +3,8 @@
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{CardEvent, Outcome, outcome, text};
 
-use crate::attribution::{self, Count, Explanation, Kind, Looks, Sheet, Table, counted};
-use crate::life::Lives;
+use crate::attribution::{self, Count, Explanation, Kind, Looks, OutcomeTable, Table, counted};
+use crate::history::CardHistories;
 use crate::{Cause, Confidence, Finding, Rate, Report, Source, Verb, codes};
 
 const HARDLY_BACKGROUND: f64 = 0.2;
@@ -58,8 +58,8 @@ fn everywhere(table: &Table, all: Count) -> Finding {
 }
 
 /// `events` are the cards' own records, oldest first. `source` names the outcomes.
-pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
-    let lives = Lives::new(events);
+pub fn analyze(source: &str, mut sheet: OutcomeTable, events: &[CardEvent]) -> Report {
+    let lives = CardHistories::new(events);
     let lines = sheet.rows() as u64;
     // These say where each card is now, and which others have been in its slot.
     for event in events.iter().filter(|event| event.gpu.is_some()) {
@@ -79,7 +79,7 @@ pub fn analyze(source: &str, mut sheet: Sheet, events: &[CardEvent]) -> Report {
     let given = sheet.runs() - events.iter().filter(|event| event.gpu.is_some()).count();
     let table = Table::new(sheet);
     let faulty = lives.open_faults();
-    let suspects: Vec<_> = table.axes[Sheet::DEVICE]
+    let suspects: Vec<_> = table.axes[OutcomeTable::DEVICE]
         .marks
         .clone()
         .filter(|&mark| faulty.contains_key(table.label(mark)))

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use fleet_proto::hostlist;
 use serde::Serialize;
 
-use crate::ledger::ENOUGH_PEERS;
+use crate::fleet_state::ENOUGH_PEERS;
 use crate::{Cause, Device, Finding, Report, Role, RunSummary, Verdict};
 
 /// A shorter round of computing or copying is mostly its launch.

@@ -13,8 +13,8 @@ mod experiment;
 mod explain;
 #[cfg(test)]
 mod fixture;
-mod ledger;
-mod life;
+mod fleet_state;
+mod history;
 mod not_tested;
 mod recording;
 mod report;
@@ -23,18 +23,16 @@ mod speeds;
 mod trace;
 mod triage;
 
-pub use analysis::analyze;
-pub use attempt::{Attempt, Trouble};
-pub use attribution::Sheet;
+pub use analysis::*;
+pub use attempt::*;
+pub use attribution::OutcomeTable;
 pub use burn_in::{judge, timestamp};
-pub use diff::{Change, Diff, diff};
-pub use evidence::{Evidence, NodeEvidence, Target};
-pub use experiment::{Experiment, Placement};
+pub use diff::*;
+pub use evidence::*;
+pub use experiment::*;
 pub use explain::{Explanation, explain, finding_codes};
-pub use ledger::{Changes, Ledger, Standing, Word, word_of_fault, words_of_run};
-pub use life::{
-    CardLife, LifeEvent, Lives, event_of_clue, events_of_run, life_in_outcomes, life_of, sightings,
-};
+pub use fleet_state::*;
+pub use history::*;
 pub use recording::{Recorded, judge_recording};
 pub use report::*;
 pub use rules::expectation_names;
@@ -57,4 +55,4 @@ pub fn sound_nodes_needed(code: &str, odd: usize) -> usize {
     odd + 1
 }
 
-pub use triage::{Meaning, Meanings, Weight, result_of, result_of_status, triage};
+pub use triage::*;

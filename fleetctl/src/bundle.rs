@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use fleet_diagnosis::{CardLife, Cause, Device, Report};
+use fleet_diagnosis::{CardHistory, Cause, Device, Report};
 use fleet_platform::unix_ms;
 use fleet_proto::text::printable;
 use fleet_proto::{CardLifeRequest, ids};
@@ -107,7 +107,7 @@ fn pack(path: &Path, folder: &str, files: &[(&str, Vec<u8>)]) -> io::Result<()> 
 /// The report, the card as it appears there, and whether it has been cleared since.
 async fn evidence(
     session: &mut Session,
-    life: &CardLife,
+    life: &CardHistory,
     run: Option<u64>,
 ) -> Result<(Report, Device, bool)> {
     let own = |report: &Report| {
@@ -186,7 +186,7 @@ async fn bundle(session: &mut Session, arguments: &Bundle) -> Result<u8> {
         .as_deref()
         .map(read_bug_report)
         .transpose()?;
-    let (mut life, _): (CardLife, _) = session::joined(
+    let (mut life, _): (CardHistory, _) = session::joined(
         session
             .client
             .get_card_life(CardLifeRequest {

@@ -186,7 +186,7 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
         limits: arguments.limits.all(),
         keep_telemetry_ms: cli::milliseconds(arguments.keep_telemetry),
         keep_runs_ms: arguments.keep_runs.map(cli::milliseconds),
-        ..Settings::plain(database, Mode::Standing)
+        ..Settings::plain(database, Mode::Daemon)
     };
     let identity = key_pair("web", &arguments.web_cert, &arguments.web_key)?;
     let host_name = rustix::system::uname().nodename().to_string_lossy().into();

@@ -208,7 +208,7 @@ pub async fn agent(arguments: cli::Agent) -> Result<u8> {
         let serving = fleet_agent::run(
             config.clone(),
             dial.clone(),
-            fleet_agent::Lifetime::Standing,
+            fleet_agent::Lifetime::Daemon,
             this_fleet.clone(),
         );
         let watching = async {

@@ -8,7 +8,7 @@ mod rows;
 use std::io::{BufReader, Read};
 
 use anyhow::{Context, Result};
-use fleet_diagnosis::Sheet;
+use fleet_diagnosis::OutcomeTable;
 use fleet_logs::Signatures;
 use fleet_proto::Outcome;
 use prost::Message;
@@ -38,7 +38,7 @@ impl<'a> Outcomes<'a> {
         )
     }
 
-    pub fn into_sheet(mut self) -> Sheet {
+    pub fn into_sheet(mut self) -> OutcomeTable {
         std::mem::take(self.0.sheet())
     }
 

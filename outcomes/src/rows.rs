@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
-use fleet_diagnosis::Sheet;
+use fleet_diagnosis::OutcomeTable;
 use fleet_logs::Signatures;
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{hostlist, text};
@@ -26,7 +26,7 @@ struct Factor {
 pub struct Rows<'a> {
     signatures: &'a Signatures,
     ignored: &'a [String],
-    sheet: Sheet,
+    sheet: OutcomeTable,
     columns: Columns,
     is_sacct: bool,
     factors: Vec<Factor>,
@@ -194,7 +194,7 @@ impl<'a> Rows<'a> {
                     "that makes over {MAX_ROWS} rows; take a shorter period"
                 );
                 self.sheet.add_row(run, result, &error);
-                self.sheet.set(Sheet::JOB, job);
+                self.sheet.set(OutcomeTable::JOB, job);
                 self.card(run, node, gpu, cells::known(uuid));
                 for &Factor {
                     cell,
@@ -232,7 +232,7 @@ impl<'a> Rows<'a> {
             .rsplit(|c: char| !c.is_ascii_digit())
             .next()
             .filter(|_| !index.contains('.'));
-        self.sheet.set(Sheet::NODE, node);
+        self.sheet.set(OutcomeTable::NODE, node);
         if !index.is_empty() {
             self.scratch.clear();
             write!(
@@ -241,10 +241,10 @@ impl<'a> Rows<'a> {
                 number.filter(|number| !number.is_empty()).unwrap_or(index)
             )
             .ok();
-            self.sheet.set(Sheet::DEVICE, &self.scratch);
+            self.sheet.set(OutcomeTable::DEVICE, &self.scratch);
         }
         if !uuid.is_empty() {
-            self.sheet.set(Sheet::UUID, uuid);
+            self.sheet.set(OutcomeTable::UUID, uuid);
         }
         self.sizes[run as usize].0 += u32::from(!index.is_empty() || !uuid.is_empty());
     }
@@ -278,7 +278,7 @@ impl<'a> Rows<'a> {
     }
 
     /// With the number of GPUs of each run, which is known only once all rows are in.
-    pub fn sheet(&mut self) -> &mut Sheet {
+    pub fn sheet(&mut self) -> &mut OutcomeTable {
         let sizes = std::mem::take(&mut self.sizes);
         let size = |run: u32| {
             sizes

@@ -1,6 +1,6 @@
 //! The cover page of a return request.
 
-use fleet_diagnosis::{CardLife, Device, Report, Role};
+use fleet_diagnosis::{CardHistory, Device, Report, Role};
 use fleet_proto::Inventory;
 
 use crate::markdown::{self, code, plain, table};
@@ -11,7 +11,7 @@ pub const LAST_WORD: &str =
     "fleetctl's verdict is supporting evidence. The vendor's own diagnostic has the last word.";
 
 pub struct Dossier<'a> {
-    pub life: &'a CardLife,
+    pub life: &'a CardHistory,
     /// Cut down to the card and its controls.
     pub report: &'a Report,
     pub card: &'a Device,

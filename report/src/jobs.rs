@@ -1,7 +1,7 @@
 //! The tables of the verbs that are about users' jobs.
 
 use comfy_table::Color;
-use fleet_diagnosis::{CardLife, Device, Rate, Spread};
+use fleet_diagnosis::{CardHistory, Device, Rate, Spread};
 use fleet_proto::text::count;
 
 use crate::layout::{Style, short_model};
@@ -77,7 +77,7 @@ pub(crate) fn watched(devices: &[Device], style: Style) -> String {
     )
 }
 
-pub(crate) fn life_summary(life: &CardLife) -> String {
+pub(crate) fn life_summary(life: &CardHistory) -> String {
     let offender = if life.repeat_offender {
         "REPEAT OFFENDER: "
     } else {
@@ -91,7 +91,7 @@ pub(crate) fn life_summary(life: &CardLife) -> String {
     )
 }
 
-pub fn life_text(life: &CardLife, style: Style) -> String {
+pub fn life_text(life: &CardHistory, style: Style) -> String {
     let serial = life
         .serial
         .as_ref()
@@ -103,7 +103,7 @@ pub fn life_text(life: &CardLife, style: Style) -> String {
         life.uuid,
         life.device
     );
-    let row = |event: &fleet_diagnosis::LifeEvent| {
+    let row = |event: &fleet_diagnosis::HistoryEvent| {
         let said = event
             .code
             .as_ref()

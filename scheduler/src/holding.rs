@@ -9,14 +9,14 @@ use crate::{Mark, NodeState, Scheduler};
 
 /// A run's wish for one node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wish {
+pub struct HoldRequest {
     /// Differs for every wish, so that an answer to an old one is not taken for a new one's.
     pub number: u64,
     pub allocation: String,
     pub on_drained: bool,
 }
 
-pub type Wishes = BTreeMap<String, Wish>;
+pub type HoldRequests = BTreeMap<String, HoldRequest>;
 
 pub struct Answer {
     pub node: String,
@@ -39,7 +39,7 @@ fn unable(why: &str) -> Ending {
 
 impl Holder {
     /// `None` for a node that has yet to be marked.
-    fn judge(&self, wish: &Wish, state: Option<&NodeState>) -> Option<Result<(), Ending>> {
+    fn judge(&self, wish: &HoldRequest, state: Option<&NodeState>) -> Option<Result<(), Ending>> {
         let Some(state) = state else {
             return Some(Err(unable("the scheduler does not know it")));
         };
@@ -77,7 +77,7 @@ impl Holder {
     pub fn pass(
         &mut self,
         scheduler: &dyn Scheduler,
-        wishes: &Wishes,
+        wishes: &HoldRequests,
         own: &BTreeSet<String>,
     ) -> (Vec<Answer>, Option<String>) {
         let numbers: BTreeSet<_> = wishes.values().map(|wish| wish.number).collect();
@@ -137,11 +137,11 @@ mod tests {
     use super::*;
     use crate::fixture::Paper;
 
-    fn pass(holder: &mut Holder, paper: &Paper, names: &str, wish: Wish) -> String {
+    fn pass(holder: &mut Holder, paper: &Paper, names: &str, wish: HoldRequest) -> String {
         let wishes = names.split_whitespace().zip(0..).map(|(name, number)| {
             (
                 name.into(),
-                Wish {
+                HoldRequest {
                     number,
                     ..wish.clone()
                 },
@@ -159,7 +159,7 @@ mod tests {
     fn a_node_is_held_only_when_it_is_seen_marked_and_idle() {
         let mut holder = Holder::default();
         let paper = Paper::of("a b c busy out theirs");
-        let mut pass = |names| pass(&mut holder, &paper, names, Wish::default());
+        let mut pass = |names| pass(&mut holder, &paper, names, HoldRequest::default());
         assert_eq!(
             pass("a b c busy out theirs unknown"),
             "-busy+out-theirs-unknown"
@@ -188,7 +188,7 @@ mod tests {
     fn its_own_allocation_and_a_drain_that_it_was_told_of_are_no_obstacle() {
         let mut holder = Holder::default();
         let paper = Paper::of("busy theirs");
-        let wish = Wish {
+        let wish = HoldRequest {
             allocation: "7".into(),
             on_drained: true,
             number: 0,

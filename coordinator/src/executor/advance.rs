@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fleet_diagnosis::{Evidence, Experiment, Word};
+use fleet_diagnosis::{Evidence, Experiment, StateUpdate};
 use fleet_platform::unix_ms;
 use fleet_proto::run::State;
 use fleet_proto::{CardEvent, Outcome, Run, Task};
@@ -22,7 +22,7 @@ pub struct Judged {
     run: Run,
     card_events: Vec<CardEvent>,
     trials: Vec<Outcome>,
-    words: Vec<Word>,
+    words: Vec<StateUpdate>,
     report: Option<Packed>,
 }
 
@@ -48,7 +48,7 @@ fn judge(mut run: Run, mut evidence: Evidence) -> Judged {
         .values_mut()
         .for_each(|node| (node.attempts, node.plain_links) = Default::default());
     let card_events = fleet_diagnosis::events_of_run(&run, &evidence, &report);
-    let words = fleet_diagnosis::words_of_run(&run, &evidence, &report);
+    let words = fleet_diagnosis::updates_of_run(&run, &evidence, &report);
     drop(evidence);
     Judged {
         words,

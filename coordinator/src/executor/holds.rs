@@ -7,7 +7,7 @@ use fleet_diagnosis::NodeEvidence;
 use fleet_proto::Run;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::run::State;
-use fleet_scheduler::holding::{Answer, Wish, Wishes};
+use fleet_scheduler::holding::{Answer, HoldRequest, HoldRequests};
 use tokio::sync::watch;
 
 use super::{ActiveRun, Executor};
@@ -15,7 +15,7 @@ use super::{ActiveRun, Executor};
 #[derive(Default)]
 pub struct Holds {
     is_needed: bool,
-    pub wishes: watch::Sender<Wishes>,
+    pub wishes: watch::Sender<HoldRequests>,
     wishes_made: u64,
     held: BTreeSet<String>,
 }
@@ -41,7 +41,7 @@ impl Holds {
                 .as_ref()
                 .map(|it| (it.allocation.clone(), it.on_drained))
                 .unwrap_or_default();
-            let wish = Wish {
+            let wish = HoldRequest {
                 number: self.wishes_made,
                 allocation,
                 on_drained,

@@ -172,7 +172,7 @@ impl Executor {
             next_heartbeat: now,
             next_pruning: now,
         };
-        let is_standing = settings.mode == Mode::Standing;
+        let is_standing = settings.mode == Mode::Daemon;
         for (inventory, last_seen_ms) in executor
             .store
             .nodes()
@@ -378,7 +378,7 @@ impl Executor {
             };
             // What a test saw is left to its own verdict.
             words.extend(
-                fleet_diagnosis::word_of_fault(&node.inventory, &event)
+                fleet_diagnosis::update_of_fault(&node.inventory, &event)
                     .filter(|_| observation.task.is_empty()),
             );
             simulated |= node.inventory.simulated();

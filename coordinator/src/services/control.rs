@@ -1,6 +1,6 @@
 //! The service for operators. It checks and passes on requests, and reads what is past from the store.
 
-use fleet_diagnosis::Sheet;
+use fleet_diagnosis::OutcomeTable;
 use fleet_platform::unix_ms;
 use fleet_proto::*;
 use fleet_rpc::control_server::Control;
@@ -176,7 +176,7 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let turn = self.reports.turn().await;
         let ignored = call.into_inner().ignore;
-        let mut sheet = Sheet::default();
+        let mut sheet = OutcomeTable::default();
         let add = |mut outcome: Outcome| {
             outcome
                 .cards

@@ -1,6 +1,6 @@
 //! What the gRPC service and the web pages both read.
 
-use fleet_diagnosis::{CardLife, Lives, Report};
+use fleet_diagnosis::{CardHistories, CardHistory, Report};
 use fleet_platform::unix_ms;
 use fleet_proto::{Inventory, Run, ids, outcome};
 use tonic::Status;
@@ -54,7 +54,7 @@ impl Services {
             .collect();
         let wanted = crate::scope::resolve(selection, "", &nodes.iter().collect::<Vec<_>>())?;
         let wanted: std::collections::HashSet<_> = wanted.into_iter().map(|it| it.node).collect();
-        let ledger = self.fleet.ledger().await;
+        let ledger = self.fleet.state().await;
         turn.work(move || {
             let report = ledger.report(&nodes, |node| wanted.contains(&node.node), unix_ms());
             drop(ledger);
@@ -67,7 +67,7 @@ impl Services {
         let turn = self.reports.turn().await;
         let mut events = self.store.card_events().await?;
         let mut outcomes = Vec::new();
-        let uuid = match Lives::new(&events).find(&name)[..] {
+        let uuid = match CardHistories::new(&events).find(&name)[..] {
             [] => None,
             [only] => Some(only.to_owned()),
             ref several => {
@@ -89,8 +89,8 @@ impl Services {
             .iter()
             .flat_map(|it| &it.cards)
             .rfind(|card| is_meant(card));
-        let life = fleet_diagnosis::life_of(&events, &outcomes)
-            .or_else(|| fleet_diagnosis::life_in_outcomes(in_outcomes?, &outcomes));
+        let life = fleet_diagnosis::history_of(&events, &outcomes)
+            .or_else(|| fleet_diagnosis::history_in_outcomes(in_outcomes?, &outcomes));
         let life = life.ok_or_else(|| {
             Status::not_found(format!(
                 "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
@@ -102,6 +102,6 @@ impl Services {
             .await?
             .as_ref()
             .is_some_and(Inventory::simulated);
-        turn.make(move || CardLife { simulated, ..life }).await
+        turn.make(move || CardHistory { simulated, ..life }).await
     }
 }

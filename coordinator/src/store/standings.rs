@@ -1,6 +1,6 @@
 //! The SQL of the fleet's state, and of the messages that wait for the webhook.
 
-use fleet_diagnosis::Standing;
+use fleet_diagnosis::DeviceState;
 use fleet_proto::digest::{hex, sha256};
 use sqlx::{query_as, query_scalar};
 
@@ -13,8 +13,9 @@ fn key(subject: &str) -> Value {
 }
 
 impl Writer {
-    pub async fn save_standings(&mut self, standings: &[(String, Standing)]) -> Result<()> {
-        let row = |pair: &(String, Standing)| Ok([key(&pair.0), serde_json::to_vec(pair)?.into()]);
+    pub async fn save_standings(&mut self, standings: &[(String, DeviceState)]) -> Result<()> {
+        let row =
+            |pair: &(String, DeviceState)| Ok([key(&pair.0), serde_json::to_vec(pair)?.into()]);
         let clause = "ON CONFLICT (subject_sha256) DO UPDATE SET standing = excluded.standing";
         self.insert(
             "standings",
@@ -47,7 +48,7 @@ impl Writer {
 }
 
 impl Store {
-    pub async fn standings(&self) -> Result<Vec<(String, Standing)>> {
+    pub async fn standings(&self) -> Result<Vec<(String, DeviceState)>> {
         let rows: Vec<Vec<u8>> = query_scalar("SELECT standing FROM standings")
             .fetch_all(&self.pool)
             .await?;

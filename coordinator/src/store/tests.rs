@@ -1,6 +1,6 @@
 //! One suite for both databases.
 
-use fleet_diagnosis::{Lives, life_of, sightings};
+use fleet_diagnosis::{CardHistories, history_of, sightings};
 use fleet_platform::unix_ms;
 use fleet_proto::card_event::Kind;
 use fleet_proto::observation::Fact;
@@ -262,7 +262,7 @@ async fn a_card_is_followed_across_slots_and_its_faults_count_once(store: &Store
     store.add_card_events(&events).await.unwrap();
 
     let mut events = store.card_events().await.unwrap();
-    let lives = Lives::new(&events);
+    let lives = CardHistories::new(&events);
     assert_eq!(
         [lives.find("a/gpu0"), lives.find("sGPU-1")],
         [["GPU-2"], ["GPU-1"]]
@@ -272,7 +272,7 @@ async fn a_card_is_followed_across_slots_and_its_faults_count_once(store: &Store
         ["b/gpu0"]
     );
     events.retain(|event| event.uuid == "GPU-1");
-    let life = life_of(&events, &[]).unwrap();
+    let life = history_of(&events, &[]).unwrap();
     assert_eq!(
         (life.events.len(), &*life.device, life.repeat_offender),
         (4, "b/gpu0", true)

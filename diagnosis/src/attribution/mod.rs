@@ -1,19 +1,19 @@
 //! What do failures follow? One engine, for tables of past jobs and for experiments.
 
+mod outcome_table;
 mod population;
 mod rule;
 mod search;
 mod separation;
-mod sheet;
 mod stats;
 mod table;
 mod write_up;
 
 use fleet_proto::outcome::Result as RunResult;
 
+pub use self::outcome_table::OutcomeTable;
 pub use self::rule::{Rule, Term, narrows};
 pub use self::search::Explanation;
-pub use self::sheet::Sheet;
 pub use self::stats::{Count, Looks, at_least};
 pub use self::table::{HEATED, Kind, Table, VARIED};
 pub use self::write_up::{counted, finding, rates};

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fleet_proto::outcome::Result as RunResult;
 
-use super::sheet::{ABSENT, Column, SLOT, Sheet};
+use super::outcome_table::{ABSENT, Column, OutcomeTable, SLOT};
 
 /// The factor of a variable that an experiment varies is this and then its name.
 pub const VARIED: &str = "env:";
@@ -65,8 +65,8 @@ struct Projection<'a> {
 
 impl Projection<'_> {
     /// It tells nearly every failure from every pass, and changes from run to run on a node, as an error code does.
-    fn records_the_result(&self, sheet: &Sheet) -> bool {
-        let nodes = &sheet.columns[Sheet::NODE];
+    fn records_the_result(&self, sheet: &OutcomeTable) -> bool {
+        let nodes = &sheet.columns[OutcomeTable::NODE];
         let first = self.marks.iter().copied().min().unwrap_or(0);
         let mut counts = vec![[0u32; 2]; self.marks.len() + 1];
         let mut last_on_node = vec![None; nodes.values.len()];
@@ -108,8 +108,8 @@ fn kind_of(name: &str) -> Kind {
 }
 
 /// Whether it only names nodes or cards over again, as a host name or a serial does.
-fn is_alias(column: &Column, sheet: &Sheet) -> bool {
-    let nodes = &sheet.columns[Sheet::NODE];
+fn is_alias(column: &Column, sheet: &OutcomeTable) -> bool {
+    let nodes = &sheet.columns[OutcomeTable::NODE];
     let mut node_of = vec![ABSENT; column.values.len()];
     let on_one_node = |row| {
         node_of
@@ -124,7 +124,7 @@ fn is_alias(column: &Column, sheet: &Sheet) -> bool {
 }
 
 impl Table {
-    pub fn new(mut sheet: Sheet) -> Self {
+    pub fn new(mut sheet: OutcomeTable) -> Self {
         sheet.follow_cards_by_uuid();
         let mut table = Self {
             axes: Vec::new(),
@@ -200,7 +200,7 @@ impl Table {
         marks
     }
 
-    fn add_runs(&mut self, sheet: &Sheet, projections: &[Projection<'_>]) {
+    fn add_runs(&mut self, sheet: &OutcomeTable, projections: &[Projection<'_>]) {
         let rows = sheet.rows_by_run();
         let mut own = Vec::new();
         self.marks.reserve(sheet.results.len() * projections.len());
@@ -252,7 +252,7 @@ impl Table {
 
     /// Jobs, nodes and devices have the first marks.
     pub fn identities(&self) -> Range<u32> {
-        0..self.axes[Sheet::DEVICE].marks.end
+        0..self.axes[OutcomeTable::DEVICE].marks.end
     }
 
     pub fn labels_of(&self, run: u32, kind: Kind) -> impl Iterator<Item = &str> {
@@ -263,7 +263,7 @@ impl Table {
     }
 
     pub fn has_one_job(&self) -> bool {
-        self.axes[Sheet::JOB].marks.len() == 1
+        self.axes[OutcomeTable::JOB].marks.len() == 1
     }
 }
 

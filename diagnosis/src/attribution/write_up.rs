@@ -9,7 +9,7 @@ use super::rule::{Rule, Term};
 use super::search::Explanation;
 use super::stats::Count;
 use super::table::{Kind, Order, Table};
-use super::{Sheet, separation};
+use super::{OutcomeTable, separation};
 use crate::codes::{self, Code};
 use crate::{Cause, Confidence, Finding, Rate};
 
@@ -158,7 +158,7 @@ impl<'a> Case<'a> {
         let all = self.explanation.inside.failed;
         let mut cards = self.places(Kind::Device);
         cards.retain(|_, failed| *failed >= 5 && 10 * *failed >= all);
-        let few = cards.len() <= (self.table.axes[Sheet::DEVICE].marks.len() / 20).max(1);
+        let few = cards.len() <= (self.table.axes[OutcomeTable::DEVICE].marks.len() / 20).max(1);
         if few && 10 * cards.values().sum::<u32>() >= 9 * all {
             cards.into_keys().collect()
         } else {

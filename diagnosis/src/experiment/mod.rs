@@ -11,7 +11,7 @@ use fleet_proto::{Outcome, ReproduceSpec};
 pub use self::placement::Placement;
 use self::trials::Done;
 use crate::Evidence;
-use crate::attribution::{self, Count, Explanation, FAILURES, Kind, Looks, Sheet, Table};
+use crate::attribution::{self, Count, Explanation, FAILURES, Kind, Looks, OutcomeTable, Table};
 
 pub struct Experiment<'a> {
     spec: &'a ReproduceSpec,
@@ -103,7 +103,7 @@ impl<'a> Experiment<'a> {
         trials: Vec<Done<'a>>,
         placements: Vec<Placement<'a>>,
     ) -> Self {
-        let mut sheet = Sheet::default();
+        let mut sheet = OutcomeTable::default();
         trials
             .iter()
             .for_each(|trial| sheet.add(&trial.outcome(spec)));
@@ -127,7 +127,7 @@ impl<'a> Experiment<'a> {
                 .iter()
                 .any(|name| name == label || by_uuid(name))
         };
-        let hardware = table.axes[Sheet::NODE].marks.start..table.identities().end;
+        let hardware = table.axes[OutcomeTable::NODE].marks.start..table.identities().end;
         let suspects: Vec<_> = hardware.filter(|&mark| named(table.label(mark))).collect();
         let mut explanations = attribution::explain(&table, Looks::Repeated, &suspects);
         explanations

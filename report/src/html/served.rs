@@ -1,6 +1,6 @@
 //! The pages that only a coordinator has.
 
-use fleet_diagnosis::{CardLife, Report, timestamp};
+use fleet_diagnosis::{CardHistory, Report, timestamp};
 use fleet_proto::text::{count, duration, printable, shorten};
 use fleet_proto::{Progress, Run};
 use maud::html;
@@ -90,7 +90,7 @@ pub fn live(run: &Run, progress: &Progress) -> String {
     )
 }
 
-pub fn life(life: &CardLife) -> String {
+pub fn life(life: &CardHistory) -> String {
     let rows = html! {
         @for event in life.events.iter().rev() { tr {
             td { (event.time) }

@@ -8,7 +8,7 @@ mod trials;
 use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
-use fleet_diagnosis::{Cause, Report, Sheet};
+use fleet_diagnosis::{Cause, OutcomeTable, Report};
 use fleet_logs::Signatures;
 use fleet_outcomes::Outcomes;
 
@@ -25,7 +25,7 @@ const SMALL: Shape = Shape {
     background: 0.02,
 };
 
-fn parsed(text: &str, signatures: &Signatures) -> Result<Sheet> {
+fn parsed(text: &str, signatures: &Signatures) -> Result<OutcomeTable> {
     let mut outcomes = Outcomes::new(signatures, &[]);
     outcomes
         .read(text.as_bytes())

@@ -66,7 +66,7 @@ impl World {
             .unwrap();
         let settings = Settings {
             limits,
-            ..Settings::plain(Database::in_folder(folder.path()), Mode::Standing)
+            ..Settings::plain(Database::in_folder(folder.path()), Mode::Daemon)
         };
         let now = Instant::now();
         let store = Store::open(&settings.database).await.unwrap();

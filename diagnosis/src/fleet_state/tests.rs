@@ -1,6 +1,6 @@
 use fleet_proto::*;
 
-use super::{Ledger, word_of_fault, words_of_run};
+use super::{FleetState, update_of_fault, updates_of_run};
 use crate::{
     Acknowledgement, Confidence, Evidence, Finding, Report, codes, fixture, judge, timestamp,
 };
@@ -11,7 +11,7 @@ const DAY_MS: u64 = 86_400_000;
 
 #[derive(Default)]
 struct Site {
-    ledger: Ledger,
+    ledger: FleetState,
     nodes: Vec<Inventory>,
     runs: u64,
     /// Of the cards of every node, by index.
@@ -74,7 +74,7 @@ impl Site {
         let evidence = self.evidence(log);
         let changes = self
             .ledger
-            .take_in(words_of_run(&run, &evidence, &judge(&run, &evidence)));
+            .take_in(updates_of_run(&run, &evidence, &judge(&run, &evidence)));
         changes
             .findings
             .into_iter()
@@ -206,7 +206,7 @@ fn a_logged_fault_counts_once_and_only_if_no_test_came_after_it() {
         let device = "n1/gpu0".into();
         let code = "card-lost".into();
         let kind = card_event::Kind::Fault.into();
-        let word = word_of_fault(
+        let word = update_of_fault(
             &site.nodes[0],
             &CardEvent {
                 device,
@@ -325,7 +325,7 @@ fn a_doubt_about_a_node_does_not_condemn_it_once_its_failed_card_is_replaced() {
         ..Run::default()
     };
     site.ledger
-        .take_in(words_of_run(&run, &Evidence::default(), &report));
+        .take_in(updates_of_run(&run, &Evidence::default(), &report));
     let verdict = |site: &Site| site.ledger.verdicts(&site.nodes, 0).remove(0);
     assert!(verdict(&site).condemned);
     site.uuids[0] = "GPU-new";

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fleet_proto::NodeVerdict;
-use fleet_scheduler::holding::{Answer, Holder, Wishes};
+use fleet_scheduler::holding::{Answer, HoldRequests, Holder};
 use fleet_scheduler::{Scheduler, quarantine};
 use tokio::sync::{mpsc, watch};
 
@@ -29,11 +29,11 @@ pub struct Quarantine {
     pub dry_run: bool,
 }
 
-pub struct Steward {
+pub struct Reconciler {
     pub fleet: Fleet,
     pub store: Store,
     pub executor: mpsc::Sender<Request>,
-    pub wishes: watch::Receiver<Wishes>,
+    pub wishes: watch::Receiver<HoldRequests>,
     pub scheduler: Option<Arc<dyn Scheduler>>,
     pub quarantine: Option<Quarantine>,
 }
@@ -52,7 +52,7 @@ impl Round {
         scheduler: &dyn Scheduler,
         rule: Option<Quarantine>,
         verdicts: &[NodeVerdict],
-        wishes: &Wishes,
+        wishes: &HoldRequests,
     ) -> (Vec<Answer>, Vec<(&'static str, String)>) {
         let mut warnings = Vec::new();
         let (taken, is_unsure) = rule
@@ -78,7 +78,7 @@ impl Round {
         scheduler: &dyn Scheduler,
         rule: Quarantine,
         verdicts: &[NodeVerdict],
-        wishes: &Wishes,
+        wishes: &HoldRequests,
         warnings: &mut Vec<String>,
     ) -> (Vec<(&'static str, String)>, bool) {
         let plan = quarantine::plan(scheduler, verdicts, rule.most_percent, |node| {
@@ -115,13 +115,13 @@ impl Round {
     }
 }
 
-impl Steward {
+impl Reconciler {
     async fn consult(
         &self,
         scheduler: Arc<dyn Scheduler>,
         mut round: Round,
         verdicts: Arc<[NodeVerdict]>,
-        wishes: Wishes,
+        wishes: HoldRequests,
     ) -> Result<Round, Error> {
         let rule = self.quarantine;
         let work = move || {
@@ -130,7 +130,7 @@ impl Steward {
         };
         let (round, answers, taken) = tokio::task::spawn_blocking(work)
             .await
-            .map_err(|_| Error::Steward)?;
+            .map_err(|_| Error::Reconciler)?;
         self.executor.send(Request::Holds(answers)).await.ok();
         for (action, detail) in taken {
             tracing::info!("{action} {detail}");
@@ -238,7 +238,7 @@ mod tests {
                     dry_run: false,
                 }),
                 &verdicts,
-                &Wishes::new(),
+                &HoldRequests::new(),
             );
             let view = scheduler.look(&BTreeSet::new()).unwrap();
             assert_eq!(names.map(|it| view[it].mark), [Some(expected), None]);

@@ -47,14 +47,14 @@ impl Column {
     }
 }
 
-pub struct Sheet {
+pub struct OutcomeTable {
     pub(super) columns: Vec<Column>,
     pub(super) run_of_row: Vec<u32>,
     pub(super) results: Vec<RunResult>,
     errors: BTreeMap<u32, String>,
 }
 
-impl Default for Sheet {
+impl Default for OutcomeTable {
     fn default() -> Self {
         let columns = ["job", "node", "device", "uuid"].map(|name| Column {
             name: name.into(),
@@ -69,7 +69,7 @@ impl Default for Sheet {
     }
 }
 
-impl Sheet {
+impl OutcomeTable {
     pub const JOB: usize = 0;
     pub const NODE: usize = 1;
     /// As `NODE/gpuN`.

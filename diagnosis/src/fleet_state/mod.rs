@@ -3,14 +3,14 @@
 mod state;
 #[cfg(test)]
 mod tests;
-mod words;
+mod update;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::{Inventory, ids};
 use serde::{Deserialize, Serialize};
 
-pub use self::words::{ENOUGH_PEERS, Word, word_of_fault, words_of_run};
+pub use self::update::{ENOUGH_PEERS, StateUpdate, update_of_fault, updates_of_run};
 use crate::{Acknowledgement, Device, Finding, Tested, Verdict, codes};
 
 /// How thorough a test was, or has to be to clear a finding.
@@ -71,7 +71,7 @@ fn is_mere_absence(finding: &Finding) -> bool {
 /// What is known of one subject. It is stored as JSON, so a field keeps its name and its meaning.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct DeviceState {
     /// A device's id, or a node's name, as of the last word on it.
     place: String,
     tested: Option<Tested>,
@@ -97,17 +97,17 @@ fn subject_of_node(name: &str) -> String {
 #[derive(Default)]
 pub struct Changes {
     /// To be stored, by subject.
-    pub standings: Vec<(String, Standing)>,
+    pub standings: Vec<(String, DeviceState)>,
     /// Those that were not open before, or not as grave.
     pub findings: Vec<Finding>,
 }
 
 #[derive(Default)]
-pub struct Ledger(BTreeMap<String, Standing>);
+pub struct FleetState(BTreeMap<String, DeviceState>);
 
-impl Standing {
+impl DeviceState {
     /// Returns the faults that are news.
-    fn take_in(&mut self, word: Word) -> Vec<Fault> {
+    fn take_in(&mut self, word: StateUpdate) -> Vec<Fault> {
         let mut earlier = std::mem::take(&mut self.faults);
         let mut news = Vec::new();
         let was_tested = self.tested.is_some() || word.tested.is_some();
@@ -171,7 +171,7 @@ impl Standing {
     }
 
     /// An agent that restarts reads its kernel's log again.
-    fn has_heard(&self, word: &Word) -> bool {
+    fn has_heard(&self, word: &StateUpdate) -> bool {
         word.faults
             .iter()
             .any(|fault| fault.logged.is_some() && fault.logged <= self.tested_from)
@@ -221,12 +221,12 @@ fn joined(faults: impl IntoIterator<Item = Fault>) -> Vec<Finding> {
     faults.into_iter().map(|fault| fault.finding).collect()
 }
 
-impl Ledger {
-    pub fn new(standings: impl IntoIterator<Item = (String, Standing)>) -> Self {
+impl FleetState {
+    pub fn new(standings: impl IntoIterator<Item = (String, DeviceState)>) -> Self {
         Self(standings.into_iter().collect())
     }
 
-    pub fn take_in(&mut self, words: Vec<Word>) -> Changes {
+    pub fn take_in(&mut self, words: Vec<StateUpdate>) -> Changes {
         let mut standings = BTreeMap::new();
         let mut news = Vec::new();
         for word in words {
@@ -299,13 +299,16 @@ impl Ledger {
 
     /// Drops the nodes and their hosts, and returns those subjects. A card may turn up again elsewhere, so it keeps its
     /// findings, but no longer counts as missing.
-    pub fn forget(&mut self, nodes: &BTreeSet<String>) -> (Vec<String>, Vec<(String, Standing)>) {
-        let is_there = |standing: &Standing| nodes.contains(ids::node_of(&standing.place));
+    pub fn forget(
+        &mut self,
+        nodes: &BTreeSet<String>,
+    ) -> (Vec<String>, Vec<(String, DeviceState)>) {
+        let is_there = |standing: &DeviceState| nodes.contains(ids::node_of(&standing.place));
         let gone = self.0.extract_if(.., |subject, it| {
             is_there(it) && !subject.starts_with("card/")
         });
         let gone = gone.map(|(subject, _)| subject).collect();
-        let unplace = |(subject, standing): (&String, &mut Standing)| {
+        let unplace = |(subject, standing): (&String, &mut DeviceState)| {
             standing.place.clear();
             (subject.clone(), standing.clone())
         };

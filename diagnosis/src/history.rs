@@ -16,7 +16,7 @@ const EVENTS_CITED: usize = 3;
 
 /// Its JSON is a public contract, as the report's is.
 #[derive(Debug, Deserialize, Serialize)]
-pub struct CardLife {
+pub struct CardHistory {
     pub uuid: String,
     pub serial: Option<String>,
     pub model: Option<String>,
@@ -28,11 +28,11 @@ pub struct CardLife {
     pub repeat_offender: bool,
     pub jobs: u32,
     pub failed_jobs: u32,
-    pub events: Vec<LifeEvent>,
+    pub events: Vec<HistoryEvent>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct LifeEvent {
+pub struct HistoryEvent {
     pub time: String,
     /// `seen`, `passed`, `fault`, `xid` or `job-failed`.
     pub kind: String,
@@ -130,13 +130,13 @@ pub fn event_of_clue(inventory: &Inventory, clue: &Clue, unix_ms: u64) -> Option
     })
 }
 
-pub struct Lives<'a> {
+pub struct CardHistories<'a> {
     by_uuid: BTreeMap<&'a str, Vec<&'a CardEvent>>,
     /// The card that is in each slot now.
     tenants: BTreeMap<&'a str, &'a str>,
 }
 
-impl<'a> Lives<'a> {
+impl<'a> CardHistories<'a> {
     pub fn new(events: &'a [CardEvent]) -> Self {
         let mut by_uuid = BTreeMap::<_, Vec<_>>::new();
         let mut slots = BTreeMap::new();
@@ -237,17 +237,17 @@ impl<'a> Lives<'a> {
 }
 
 /// The life of a card that no agent has seen, and only tables of outcomes name.
-pub fn life_in_outcomes(
+pub fn history_in_outcomes(
     card: &fleet_proto::outcome::Card,
     outcomes: &[Outcome],
-) -> Option<CardLife> {
+) -> Option<CardHistory> {
     let model = card.factors.get("model").cloned().unwrap_or_default();
     let gpu = Some(fleet_proto::Gpu {
         uuid: card.uuid.clone(),
         model,
         ..Default::default()
     });
-    life_of(
+    history_of(
         &[CardEvent {
             device: card.device.clone(),
             gpu,
@@ -258,7 +258,7 @@ pub fn life_in_outcomes(
 }
 
 /// `events` are one card's, oldest first, and `outcomes` those of the jobs that ran on it.
-pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
+pub fn history_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardHistory> {
     let last_seen = events.iter().rfind(|event| event.gpu.is_some())?;
     let gpu = last_seen.gpu.as_ref()?;
     let mut incidents = 0;
@@ -285,7 +285,7 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
         let run = Some(event.run).filter(|&run| run > 0);
         let code = known(&event.code);
         let time = timestamp(event.unix_ms);
-        told.push(LifeEvent {
+        told.push(HistoryEvent {
             time,
             kind: kind.into(),
             device: event.device.clone(),
@@ -305,7 +305,7 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
         failed
             .iter()
             .filter(|outcome| outcome.unix_ms > 0)
-            .map(|outcome| LifeEvent {
+            .map(|outcome| HistoryEvent {
                 time: timestamp(outcome.unix_ms),
                 kind: "job-failed".into(),
                 device: outcome
@@ -326,7 +326,7 @@ pub fn life_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardLife> {
             }),
     );
     told.sort_by(|left, right| left.time.cmp(&right.time));
-    Some(CardLife {
+    Some(CardHistory {
         uuid: gpu.uuid.clone(),
         serial: known(&gpu.serial),
         model: known(&gpu.model),

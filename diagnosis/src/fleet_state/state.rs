@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use fleet_proto::text::count;
 use fleet_proto::{BurnInSpec, Inventory, NodeVerdict, Test, TestPlan, hostlist, ids};
 
-use super::{Fault, Ledger, joined, subject_of, subject_of_node};
+use super::{Fault, FleetState, joined, subject_of, subject_of_node};
 use crate::device::{describe, known};
 use crate::{
     Cause, Confidence, Device, DeviceKind, Finding, Node, NodeEvidence, Report, Verb, Verdict,
@@ -37,7 +37,7 @@ pub(super) fn devices(inventory: &Inventory) -> Vec<Device> {
 /// A device, and the subjects whose standing is its own.
 type Row = (Device, Vec<String>);
 
-impl Ledger {
+impl FleetState {
     /// For each node. A faulty card that the driver no longer lists keeps a row until another takes its place.
     pub(super) fn rows(&self, nodes: &[Inventory]) -> impl Iterator<Item = Vec<Row>> {
         let present: HashSet<_> = nodes

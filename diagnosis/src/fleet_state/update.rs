@@ -30,7 +30,7 @@ const OF_A_LOAD: [codes::Code; 3] = [
     codes::BELOW_RATING,
 ];
 
-pub struct Word {
+pub struct StateUpdate {
     pub(super) subject: String,
     pub(super) place: String,
     /// `None` adds faults, and settles none.
@@ -43,7 +43,7 @@ pub struct Word {
     pub(super) time: String,
 }
 
-impl Word {
+impl StateUpdate {
     fn of_node(name: &str, verdict: Option<Verdict>, rigour: Rigour, faults: Vec<Fault>) -> Self {
         let subject = subject_of_node(name);
         let place = name.into();
@@ -236,7 +236,7 @@ impl<'a> Index<'a> {
     }
 }
 
-pub fn words_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Word> {
+pub fn updates_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<StateUpdate> {
     let index = Index::new(run, report);
     let words = match (run.burn_in(), run.reproduce()) {
         (Some(spec), _) => of_burn_in(run, spec, report, &index),
@@ -246,7 +246,7 @@ pub fn words_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Word
     let time = timestamp(run.started_unix_ms);
     words
         .into_iter()
-        .map(|word| Word {
+        .map(|word| StateUpdate {
             time: time.clone(),
             ..word
         })
@@ -296,7 +296,12 @@ fn fault(finding: Finding, verdict: Verdict, given: &Rigour, failed_tests: u64) 
     }
 }
 
-fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) -> Vec<Word> {
+fn of_burn_in(
+    run: &Run,
+    spec: &BurnInSpec,
+    report: &Report,
+    index: &Index<'_>,
+) -> Vec<StateUpdate> {
     let time = timestamp(run.ended_unix_ms.unwrap_or(run.started_unix_ms));
     let tested = Tested {
         run: run.id,
@@ -370,9 +375,9 @@ fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) 
                 faults.is_empty() || faults.iter().any(|it| it.finding.nodes.is_empty());
             let tested = Some(tested.clone())
                 .filter(|_| device.verdict != Verdict::Untested && has_own_verdict);
-            words.push(Word {
+            words.push(StateUpdate {
                 tested,
-                ..Word::of_device(device, Some(device.verdict), given, faults)
+                ..StateUpdate::of_device(device, Some(device.verdict), given, faults)
             });
         }
         let faults = index.blaming(&node.name).filter(|it| !is_mere_absence(it));
@@ -397,7 +402,7 @@ fn of_burn_in(run: &Run, spec: &BurnInSpec, report: &Report, index: &Index<'_>) 
             .collect();
         let was_tested =
             !devices.is_empty() && devices.iter().all(|it| it.verdict != Verdict::Untested);
-        words.push(Word::of_node(
+        words.push(StateUpdate::of_node(
             &node.name,
             was_tested.then_some(Verdict::Pass),
             given,
@@ -412,7 +417,7 @@ fn of_trials(
     evidence: &Evidence,
     report: &Report,
     index: &Index<'_>,
-) -> Vec<Word> {
+) -> Vec<StateUpdate> {
     let rigour = Rigour {
         job: report
             .job
@@ -458,14 +463,14 @@ fn of_trials(
         passes.contains_key(name.as_str())
             || index.blaming.keys().any(|it| ids::node_of(it) == *name)
     }) {
-        words.push(Word::of_node(
+        words.push(StateUpdate::of_node(
             name,
             verdict(name),
             rigour.clone(),
             faults(name),
         ));
         let of_card = |card: &Device| {
-            Word::of_device(card, verdict(&card.id), rigour.clone(), faults(&card.id))
+            StateUpdate::of_device(card, verdict(&card.id), rigour.clone(), faults(&card.id))
         };
         words.extend(state::devices(&node.inventory).iter().map(of_card));
     }
@@ -473,7 +478,7 @@ fn of_trials(
 }
 
 /// Of a fault that a node's driver has logged. No test has confirmed it, so the card is only suspect.
-pub fn word_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<Word> {
+pub fn update_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<StateUpdate> {
     let meaning = Meanings::built_in()
         .get(&event.code)
         .filter(|_| event.kind() == fleet_proto::card_event::Kind::Fault)?;
@@ -505,5 +510,10 @@ pub fn word_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<Word> {
         },
         logged: Some(timestamp(event.unix_ms)),
     }];
-    Some(Word::of_device(&card, None, Rigour::default(), faults))
+    Some(StateUpdate::of_device(
+        &card,
+        None,
+        Rigour::default(),
+        faults,
+    ))
 }
