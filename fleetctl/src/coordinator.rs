@@ -186,6 +186,7 @@ pub async fn run(arguments: cli::Coordinator) -> Result<u8> {
         limits: arguments.limits.all(),
         keep_telemetry_ms: cli::milliseconds(arguments.keep_telemetry),
         keep_runs_ms: arguments.keep_runs.map(cli::milliseconds),
+        timings: arguments.service.timings.unwrap_or_default(),
         ..Settings::plain(database, Mode::Daemon)
     };
     let identity = key_pair("web", &arguments.web_cert, &arguments.web_key)?;

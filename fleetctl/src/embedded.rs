@@ -42,6 +42,7 @@ impl Embedded {
         let settings = Settings {
             tls: crew.is_some_and(Crew::needs_tls),
             certificate_lifetime_ms: GUESTS_LIFETIME_MS,
+            timings: crate::services::timings_from_environment()?,
             ..Settings::plain(Database::in_folder(&data_dir.path), Mode::Embedded)
         };
         let coordinator = Coordinator::open(&settings)

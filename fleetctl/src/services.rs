@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail, ensure};
 use fleet_agent::Jobs;
 use fleet_agent::link::Dial;
-use fleet_proto::ids;
+use fleet_proto::{Timings, ids};
 use fleet_rpc::{Address, Addresses};
 use tokio_util::sync::CancellationToken;
 use tracing::Level;
@@ -96,6 +96,14 @@ pub fn places(own: &cli::OwnAgent) -> Result<(String, PathBuf, PathBuf)> {
     Ok((node, state_dir, status_file))
 }
 
+/// The deadlines of an agent or a coordinator that runs inside a command, and so has no flags.
+pub fn timings_from_environment() -> Result<Timings> {
+    let text = std::env::var_os(cli::TIMINGS_VARIABLE).unwrap_or_default();
+    text.to_string_lossy().parse().map_err(|error| {
+        tonic::Status::invalid_argument(format!("{}: {error}", cli::TIMINGS_VARIABLE)).into()
+    })
+}
+
 /// It runs the caller's job as the caller.
 pub fn agent_config(own: &cli::OwnAgent, paths: cli::NodePaths) -> Result<fleet_agent::Config> {
     let (node, state_dir, status_file) = places(own)?;
@@ -113,7 +121,7 @@ pub fn agent_config(own: &cli::OwnAgent, paths: cli::NodePaths) -> Result<fleet_
         state_dir,
         status_file,
         lock_dir,
-        timings: fleet_proto::Timings::default(),
+        timings: timings_from_environment()?,
     })
 }
 
@@ -185,6 +193,7 @@ pub async fn agent(arguments: cli::Agent) -> Result<u8> {
     let config = fleet_agent::Config {
         labels,
         jobs,
+        timings: arguments.service.timings.unwrap_or_default(),
         ..agent_config(&arguments.own, arguments.paths)?
     };
     let mut dial = dial(&config, arguments.coordinator);

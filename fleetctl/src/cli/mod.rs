@@ -315,6 +315,7 @@ pub const SYSFS_VARIABLE: &str = "FLEETCTL_SYSFS";
 pub const KERNEL_LOG_VARIABLE: &str = "FLEETCTL_KERNEL_LOG";
 pub const STATE_VARIABLE: &str = "FLEETCTL_STATE_DIR";
 pub const LOCK_VARIABLE: &str = "FLEETCTL_LOCK_DIR";
+pub const TIMINGS_VARIABLE: &str = "FLEETCTL_TIMINGS";
 pub const DEFAULT_LOCK_DIR: &str = "/run/lock/fleetctl";
 pub const DEFAULT_SYSFS: &str = "/sys";
 pub const DEFAULT_KERNEL_LOG: &str = "/dev/kmsg";

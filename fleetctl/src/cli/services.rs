@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use fleet_proto::{Limit, ids};
+use fleet_proto::{Limit, Timings, ids};
 use fleet_rpc::tls::Pin;
 use fleet_rpc::{Address, Addresses};
 
@@ -100,6 +100,11 @@ pub struct Service {
     /// Stop when standard input closes, so as not to outlive the program that started it
     #[arg(long)]
     pub until_stdin_closes: bool,
+    /// Advanced: change deadlines, as in stall=1m,lease=45s. Give the coordinator and its agents
+    /// the same heartbeat, silence and lease
+    /// [default: heartbeat=5s,silence=20s,lease=30s,stall=30s,nvml=45s]
+    #[arg(long, env = TIMINGS_VARIABLE, value_name = "NAME=DURATION,...")]
+    pub timings: Option<Timings>,
 }
 
 #[derive(Args)]

@@ -156,6 +156,9 @@ pub struct TemporaryAgent {
     /// Of the machine that srun was started on. With none, standard input and output are the connection.
     #[arg(long)]
     pub port: Option<u16>,
+    /// The deadlines of the command that started it, since ssh passes no variables on.
+    #[arg(long)]
+    pub timings: Option<fleet_proto::Timings>,
     #[command(flatten)]
     pub joining: Joining,
 }

@@ -50,14 +50,18 @@ pub async fn run(
     TemporaryAgent {
         name,
         port,
+        timings,
         joining,
     }: TemporaryAgent,
 ) -> Result<u8> {
     let folder = crate::data_dir::private_folder()?;
-    let config = Config {
+    let mut config = Config {
         state_dir: folder.path().into(),
         ..this_machine_as(name)?
     };
+    if let Some(timings) = timings {
+        config.timings = timings;
+    }
     let stopped = stop_signal(port.is_some())?;
     fleet_agent::KERNEL_CACHE.get_or_init(|| folder.path().join("kernels"));
     let dial = match port {

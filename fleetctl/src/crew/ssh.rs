@@ -37,7 +37,12 @@ fn receiver(bytes: usize) -> String {
 fn start(host: &str, binary: Option<&str>, bytes: usize) -> Result<Child> {
     let own = std::env::var("FLEETCTL_SSH").unwrap_or("ssh".into());
     let mut words = own.split_whitespace();
-    let agent = ["temporary-agent", "--name", host].map(String::from);
+    let mut agent = Vec::from(["temporary-agent", "--name", host].map(String::from));
+    // Only if it is set, since an older --remote-binary does not know the flag.
+    let timings = std::env::var(crate::cli::TIMINGS_VARIABLE).unwrap_or_default();
+    if !timings.is_empty() {
+        agent.push(format!("--timings={timings}"));
+    }
     let program = binary.map_or_else(
         || {
             ["sh", "-c", &receiver(bytes), "fleetctl"]
