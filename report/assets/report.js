@@ -1,179 +1,150 @@
-// Search, filters, and each device's details. It follows charts.js in one script.
+// Brings the page to life: search, filters, and the dialog of a device's details. It uses details.js.
 
-const CARDS_SHOWN = 24;
-/** Evenly chosen, so that a chart is quick in any fleet. */
-const MOST_PEERS = 2000;
-/** @type {Record<string, string>} */
-const SIGNS = { fail: "X", suspect: "!", untested: "?", pass: "" };
-const SPEED_NAMES = {
-  memory_gb_per_s: "Memory, GB/s",
-  fp32_gflop_per_s: "FP32, GFLOP/s",
-  tensor_gflop_per_s: "Tensor, GFLOP/s",
-  pcie_gb_per_s: "PCIe, GB/s",
-  peer_gb_per_s: "Best link to a peer, GB/s",
+const MOST_DEVICES_LISTED = 24;
+const DEVICE_FRAGMENT = "#device=";
+
+/**
+ * Reads the data that html/cards.rs has packed into the page.
+ * @type {() => Promise<Data>}
+ */
+const unpackData = () => {
+  const base64 = document.getElementById("data")?.textContent ?? "";
+  const gzipped = Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0));
+  const json = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(json).json();
 };
 
-/** @type {() => Promise<Data>} */
-const unpack = () => {
-  const bytes = Uint8Array.from(atob(document.getElementById("data")?.textContent ?? ""), (byte) => byte.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-};
-
-/** @type {(header: string[], rows: (string | number | null)[][]) => Element | null} */
-const table = (header, rows) => {
-  /** @type {(tag: string, cells: (string | number | null)[]) => Element} */
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, String(cell ?? ""))));
-  const whole = element("table", {}, row("th", header), ...rows.map((cells) => row("td", cells)));
-  return rows.length > 0 ? element("div", { class: "scroll" }, whole) : null;
-};
-
-/** @type {(facts: [string, unknown][]) => Element} */
-const factList = (facts) => {
-  const known = facts.filter(([, value]) => (value ?? null) !== null);
-  const items = known.map(([name, value]) =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, String(value))),
-  );
-  return element("dl", {}, ...items);
-};
-
-/** @type {(card: Card, data: Data) => Child[]} */
-const overview = (card, data) => {
-  const alike = data.devices.filter((it) => it !== card && it.model === card.model);
-  const stride = Math.ceil(alike.length / MOST_PEERS);
-  const peers = alike.flatMap((it, number) => (number % stride === 0 && it.telemetry ? [it.telemetry.series] : []));
-  const sign = element("i", { class: `cell ${card.verdict}` }, SIGNS[card.verdict]);
-  const verdict = `${card.verdict}${card.reason ? ` (${card.reason})` : ""}`;
-  return [
-    data.has_verdicts ? element("h3", {}, sign, ` ${card.id}: ${verdict}`) : element("h3", {}, card.id),
-    card.summary ? element("p", {}, `${card.summary} `, element("b", {}, "Next: "), card.next_step) : null,
-    factList([
-      ...Object.entries(data.labels[card.node] ?? {}),
-      ["Slot", card.slot],
-      ["PCI address", card.pci_address],
-      ["Serial", card.serial],
-      ["Model", card.model],
-      ["UUID", card.uuid],
-      ["VBIOS", card.vbios],
-      ["Last tested", card.tested && `${card.tested.time}, run ${card.tested.run}`],
-    ]),
-    ...charts(card, peers),
-  ];
-};
-
-/** @type {(card: Card) => Child[]} */
-const figures = (card) => {
-  /** @type {(test: TestResult) => string} */
-  const speed = (test) => {
-    if (test.gflop_per_s !== null) return `${test.gflop_per_s} GFLOP/s`;
-    return test.gb_per_s === null ? "" : `${test.gb_per_s} GB/s`;
-  };
-  const errors = card.errors.map((it) => {
-    const offset = it.offset === null ? null : `0x${it.offset.toString(16)}`;
-    return [it.test, it.role, offset, it.unit, it.part, it.expected, it.got, it.temperature_c];
-  });
-  const tests = card.tests.map((it) => [it.name, it.role, it.rounds, it.failed_rounds, it.wrong, speed(it)]);
-  const speeds = Object.entries(SPEED_NAMES).flatMap(([field, name]) => {
-    const it = card.speeds?.[field];
-    return it ? [[name, it.measured, it.rated, it.peers]] : [];
-  });
-  return [
-    table(["Speed", "Measured", "Rated", "Median of its model"], speeds),
-    factList([
-      ["Heater", card.telemetry?.heater],
-      ["Percent of the power limit, while heating", card.telemetry?.heating_power_percent],
-    ]),
-    factList(Object.entries(card.health ?? {})),
-    table(["Test", "Role", "Rounds", "Failed rounds", "Wrong values", "Speed"], tests),
-    table(["Wrong value in", "Role", "Offset", "SM or core", "Part", "Expected", "Got", "C"], errors),
-  ];
-};
-
-/** @type {(card: Card) => Element | null} */
-const servedLinks = (card) => {
-  if (!document.body.classList.contains("served")) return null;
-  const life = card.uuid && element("a", { href: `/cards/${encodeURIComponent(card.uuid)}` }, "History");
-  const href = `/runs/${card.tested?.run}#device=${encodeURIComponent(card.id)}`;
-  return element("p", {}, life, " ", card.tested && element("a", { href }, "Its last burn-in"));
+/**
+ * Opens the dialog for the device that the URL names, or closes it if the URL names none.
+ * @type {(dialog: HTMLDialogElement, data: Data) => void}
+ */
+const updateDialog = (dialog, data) => {
+  const id = new URLSearchParams(location.hash.slice(1)).get("device");
+  const card = data.devices.find((device) => device.id === id);
+  if (!card) {
+    dialog.close();
+    return;
+  }
+  const closeButton = element("button", {}, "Close");
+  closeButton.addEventListener("click", () => dialog.close());
+  // The dialog covers the page's own warning about simulated GPUs, so it repeats it.
+  const warning = document.getElementById("simulated")?.textContent;
+  const banner = warning ? element("p", { class: "mark" }, warning) : null;
+  dialog.replaceChildren(element("div", {}, banner, closeButton, ...deviceDetails(card, data)));
+  if (!dialog.open) dialog.showModal();
 };
 
 /** @type {(data: Data) => void} */
-const followAddress = (data) => {
+const setUpDialog = (data) => {
   const dialog = /** @type {HTMLDialogElement} */ (document.getElementById("card"));
-  const show = () => {
-    const id = new URLSearchParams(location.hash.slice(1)).get("device");
-    const card = data.devices.find((it) => it.id === id);
-    if (!card) return dialog.close();
-    const [close, mark] = [element("button", {}, "Close"), document.getElementById("simulated")?.textContent];
-    close.addEventListener("click", () => dialog.close());
-    const banner = mark ? element("p", { class: "mark" }, mark) : null;
-    dialog.replaceChildren(
-      element("div", {}, banner, close, ...overview(card, data), servedLinks(card), ...figures(card)),
-    );
-    if (!dialog.open) dialog.showModal();
-  };
   dialog.addEventListener("close", () => {
-    if (!dialog.open && location.hash.startsWith("#device=")) history.replaceState(null, "", "#closed");
+    // Otherwise a second click on the same device would not change the URL, and so would open nothing.
+    if (!dialog.open && location.hash.startsWith(DEVICE_FRAGMENT)) history.replaceState(null, "", "#closed");
   });
-  addEventListener("hashchange", show);
-  show();
+  addEventListener("hashchange", () => updateDialog(dialog, data));
+  updateDialog(dialog, data);
 };
 
-/** @type {(cards: Card[], data: Data, title: string) => void} */
-const listCards = (cards, data, title) => {
-  const order = Object.keys(SIGNS);
-  const sorted = [...cards].sort((left, right) => order.indexOf(left.verdict) - order.indexOf(right.verdict));
-  const articles = sorted.slice(0, CARDS_SHOWN).map((card) => element("article", {}, ...overview(card, data)));
-  const rest =
-    cards.length > CARDS_SHOWN
-      ? [element("p", {}, `And ${cards.length - CARDS_SHOWN} more: search, or choose one on the map.`)]
-      : [];
-  document
-    .getElementById("cards")
-    ?.replaceChildren(...(cards.length > 0 ? [element("h2", {}, title)] : []), ...articles, ...rest);
+/**
+ * Shows the charts of these devices under a title, the worst verdict first.
+ * @type {(title: string, cards: Card[], data: Data) => void}
+ */
+const listDevices = (title, cards, data) => {
+  const section = document.getElementById("cards");
+  if (!section) return;
+  section.replaceChildren();
+  if (cards.length === 0) return;
+
+  const verdicts = Object.keys(SIGNS);
+  const sorted = [...cards].sort((left, right) => verdicts.indexOf(left.verdict) - verdicts.indexOf(right.verdict));
+  const articles = sorted.slice(0, MOST_DEVICES_LISTED).map((card) => deviceArticle(card, data));
+  section.append(element("h2", {}, title), ...articles);
+  const leftOut = cards.length - articles.length;
+  if (leftOut > 0) section.append(element("p", {}, `And ${leftOut} more. Search for one, or click it on the map.`));
 };
 
-/** @type {(data: Data) => void} */
-const followFilters = (data) => {
-  const filters = document.getElementById("filters");
-  if (!filters) return listCards(data.devices, data, "Cards");
-  const [search, ...boxes] = filters.querySelectorAll("input");
-  /** @type {(node: string) => string} */
-  const nodeText = (node) => [node, ...Object.entries(data.labels[node] ?? {}).map((it) => it.join("="))].join(" ");
-  const texts = data.devices.map((it) =>
-    [nodeText(it.node), it.id, it.model, it.serial, it.uuid, it.pci_address, it.reason].join(" ").toLowerCase(),
-  );
+/**
+ * Lists the devices that a search found. With no search it lists the faulty ones, or all of a small healthy fleet.
+ * @type {(found: Card[], isSearch: boolean, data: Data) => void}
+ */
+const listFoundDevices = (found, isSearch, data) => {
+  const faulty = found.filter((card) => card.verdict === "fail" || card.verdict === "suspect");
+  if (isSearch) listDevices("Devices that match", found, data);
+  else if (faulty.length > 0) listDevices("Failed and suspect devices", faulty, data);
+  else listDevices("Devices", found.length > MOST_DEVICES_LISTED ? [] : found, data);
+};
+
+/**
+ * The text that a search looks through for a node: its name and its labels.
+ * @type {(node: string, data: Data) => string}
+ */
+const nodeSearchText = (node, data) => {
+  const labels = Object.entries(data.labels[node] ?? {}).map(([key, value]) => `${key}=${value}`);
+  return [node, ...labels].join(" ").toLowerCase();
+};
+
+/** @type {(card: Card, data: Data) => string} */
+const deviceSearchText = (card, data) => {
+  const own = [card.id, card.model, card.serial, card.uuid, card.pci_address, card.reason];
+  return `${nodeSearchText(card.node, data)} ${own.join(" ").toLowerCase()}`;
+};
+
+/** @type {(filter: Filter, text: string, verdict: string) => boolean} */
+const passesFilter = (filter, text, verdict) =>
+  filter.verdicts.includes(verdict) && filter.words.every((word) => text.includes(word));
+
+/**
+ * Dims the devices that were not found, and hides the nodes and racks in which nothing was.
+ * @type {(filter: Filter, found: Card[], data: Data) => void}
+ */
+const filterMap = (filter, found, data) => {
+  const foundIds = new Set(found.map((card) => card.id));
+  const foundNodes = new Set(found.map((card) => card.node));
+  for (const node of document.querySelectorAll(".node")) {
+    const name = node.getAttribute("data-name") ?? "";
+    const verdict = node.getAttribute("data-verdict") ?? "";
+    const isShown = foundNodes.has(name) || passesFilter(filter, nodeSearchText(name, data), verdict);
+    node.toggleAttribute("hidden", !isShown);
+    for (const cell of node.querySelectorAll("a")) {
+      const id = decodeURIComponent(cell.hash.slice(DEVICE_FRAGMENT.length));
+      cell.classList.toggle("dim", !foundIds.has(id));
+    }
+  }
+  for (const rack of document.querySelectorAll(".rack")) {
+    rack.toggleAttribute("hidden", !rack.querySelector(".node:not([hidden])"));
+  }
+};
+
+/** @type {(controls: HTMLElement, data: Data) => void} */
+const setUpFilters = (controls, data) => {
+  const [search, ...checkboxes] = controls.querySelectorAll("input");
+  const searchTexts = data.devices.map((card) => deviceSearchText(card, data));
   const apply = () => {
-    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const verdicts = boxes.filter((box) => box.checked).map((box) => box.value);
-    /** @type {(text: string, verdict: string) => boolean} */
-    const fits = (text, verdict) => verdicts.includes(verdict) && words.every((word) => text.includes(word));
-    const found = data.devices.filter((it, number) => fits(texts[number], it.verdict));
-    const [ids, nodes] = [new Set(found.map((it) => it.id)), new Set(found.map((it) => it.node))];
-    for (const node of document.querySelectorAll(".node")) {
-      const [name, verdict] = ["data-name", "data-verdict"].map((key) => node.getAttribute(key) ?? "");
-      node.toggleAttribute("hidden", !nodes.has(name) && !fits(nodeText(name).toLowerCase(), verdict));
-      for (const cell of node.querySelectorAll("a")) {
-        cell.classList.toggle("dim", !ids.has(decodeURIComponent(cell.hash.slice("#device=".length))));
-      }
-    }
-    for (const rack of document.querySelectorAll(".rack")) {
-      rack.toggleAttribute("hidden", !rack.querySelector(".node:not([hidden])"));
-    }
-    filters.querySelector("output")?.replaceChildren(`${found.length} of ${data.devices.length} devices`);
-    const unwell = found.filter((it) => it.verdict === "fail" || it.verdict === "suspect");
-    if (words.length > 0) listCards(found, data, "Devices that match");
-    else if (unwell.length > 0 || found.length > CARDS_SHOWN) listCards(unwell, data, "Devices that are unwell");
-    else listCards(found, data, "Devices");
+    const filter = {
+      words: search.value.toLowerCase().split(/\s+/).filter(Boolean),
+      verdicts: checkboxes.filter((checkbox) => checkbox.checked).map((checkbox) => checkbox.value),
+    };
+    const found = data.devices.filter((card, index) => passesFilter(filter, searchTexts[index], card.verdict));
+    filterMap(filter, found, data);
+    controls.querySelector("output")?.replaceChildren(`${found.length} of ${data.devices.length} devices`);
+    listFoundDevices(found, filter.words.length > 0, data);
   };
-  filters.hidden = false;
-  filters.addEventListener("input", apply);
+  controls.hidden = false;
+  controls.addEventListener("input", apply);
   apply();
 };
 
-addEventListener("beforeprint", () => document.querySelector("#actions details")?.setAttribute("open", ""));
+// Paper cannot be clicked, so every finding and all its evidence is unfolded for printing.
+addEventListener("beforeprint", () => {
+  for (const folded of document.querySelectorAll("#actions details")) folded.setAttribute("open", "");
+});
 
-unpack().then((data) => {
-  followFilters(data);
-  followAddress(data);
+unpackData().then((data) => {
+  // A report with no verdicts has no map, and so nothing to filter.
+  const controls = document.getElementById("filters");
+  if (controls) setUpFilters(controls, data);
+  else listDevices("Cards", data.devices, data);
+  setUpDialog(data);
+  // The checks in a browser wait for this.
   document.body.dataset.ready = "true";
 });

@@ -1,8 +1,18 @@
-// The parts of the report that the page's script reads. docs/report.md describes them.
+// The types of the page's script. Most are parts of the report, which docs/report.md describes.
+
+/** A reading that is charted over time. */
 type Measure = "temperature_c" | "power_w" | "sm_clock_mhz";
+/** The readings over a test: one value of each measure for each step. */
 type Series = Record<Measure, (number | null)[]> & { seconds: number[]; errors_at: number[] };
+type Point = { time: number; value: number };
+
 type Attributes = Record<string, string | number>;
+/** What an element can hold. Null stands for nothing. */
 type Child = Node | string | null;
+/** The content of a table's cell. Null leaves it empty. */
+type Cell = string | number | null;
+/** What the user has typed in the search box, and the verdicts that are ticked. */
+type Filter = { words: string[]; verdicts: string[] };
 
 interface WrongValue {
   test: string;
@@ -31,8 +41,9 @@ interface Speed {
   peers: number | null;
 }
 
-type Name = "reason" | "model" | "uuid" | "pci_address" | "serial" | "slot" | "vbios" | "summary" | "next_step";
-type Card = Record<Name, string | null> & {
+type TextField = "reason" | "model" | "uuid" | "pci_address" | "serial" | "slot" | "vbios" | "summary" | "next_step";
+/** A card or a host, with the `summary` and `next_step` of the finding behind its verdict. */
+type Card = Record<TextField, string | null> & {
   id: string;
   node: string;
   kind: string;
@@ -46,6 +57,7 @@ type Card = Record<Name, string | null> & {
   errors: WrongValue[];
 };
 
+/** What html/cards.rs packs into the page. */
 interface Data {
   has_verdicts: boolean;
   labels: Record<string, Record<string, string>>;

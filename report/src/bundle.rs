@@ -1,248 +1,304 @@
-//! The cover page of a return request.
+//! The cover page of a return request: the archive that `fleetctl bundle` packs for a vendor.
 
-use fleet_diagnosis::{CardHistory, Device, Report, Role};
+use fleet_diagnosis::{
+    Action, CardHistory, Device, Health, HistoryEvent, Report, Role, TestResult,
+};
 use fleet_proto::Inventory;
+use fleet_proto::text::printable;
 
+use crate::blame::DevicesById;
 use crate::markdown::{self, code, plain, table};
-use crate::wording::SIMULATED;
+use crate::wording;
 
+/// The command that makes NVIDIA's own report of a node, which vendors ask for.
 pub const BUG_REPORT: &str = "sudo nvidia-bug-report.sh";
-pub const LAST_WORD: &str =
+
+/// Reminds the reader that fleetctl does not decide a return.
+pub const DISCLAIMER: &str =
     "fleetctl's verdict is supporting evidence. The vendor's own diagnostic has the last word.";
 
-pub struct Dossier<'a> {
-    pub life: &'a CardHistory,
-    /// Cut down to the card and its controls.
+/// The cover quotes only the latest lines, and `xid.txt` has them all.
+const MOST_XID_LINES: usize = 20;
+
+/// What is known about the card that is to be returned.
+pub struct ReturnRequest<'a> {
+    /// Everything that has been recorded about the card.
+    pub history: &'a CardHistory,
+    /// The report of the run, cut down to the card and its controls.
     pub report: &'a Report,
+    /// The card's entry in that report.
     pub card: &'a Device,
-    /// As it is now, if the card is still in it.
+    /// The node's current inventory, if the card is still in it.
     pub node: Option<&'a Inventory>,
-    /// The file's name in the archive.
+    /// The name that NVIDIA's bug report has in the archive, if the user gave one.
     pub bug_report: Option<&'a str>,
-    /// A later test has cleared what the report shows.
+    /// Whether a later test has cleared the findings that the report shows.
     pub is_cleared: bool,
 }
 
-fn said(value: Option<impl ToString>) -> String {
-    value.map_or("not reported".into(), |it| it.to_string())
+fn or_not_reported(value: Option<impl ToString>) -> String {
+    value.map_or("not reported".into(), |value| value.to_string())
 }
 
-impl Dossier<'_> {
+fn fact_row(name: &str, value: Option<impl ToString>) -> [String; 2] {
+    [name.into(), or_not_reported(value)]
+}
+
+fn counter_row(
+    name: &str,
+    in_test: Option<impl ToString>,
+    now: Option<impl ToString>,
+) -> [String; 3] {
+    [name.into(), or_not_reported(in_test), or_not_reported(now)]
+}
+
+fn test_row(device: &Device, test: &TestResult) -> [String; 6] {
+    [
+        device.id.clone(),
+        test.role.to_string(),
+        test.name.clone(),
+        format!("{} of {}", test.failed_rounds, test.rounds),
+        test.wrong.to_string(),
+        test.checked.to_string(),
+    ]
+}
+
+/// Whether an event came from the kernel log, and not from a run's verdict.
+fn is_from_kernel_log(event: &HistoryEvent) -> bool {
+    event.run.is_none() && ["xid", "fault"].contains(&&*event.kind)
+}
+
+impl ReturnRequest<'_> {
+    /// The lines that the kernel has logged about the card, oldest first.
     pub fn xid_lines(&self) -> Vec<String> {
-        let logged = self
-            .life
-            .events
-            .iter()
-            .filter(|it| it.run.is_none() && ["xid", "fault"].contains(&&*it.kind));
-        logged
-            .map(|it| {
-                fleet_proto::text::printable(&format!("{} {} {}", it.time, it.device, it.text))
-            })
+        let events = self.history.events.iter();
+        events
+            .filter(|event| is_from_kernel_log(event))
+            .map(|event| printable(&format!("{} {} {}", event.time, event.device, event.text)))
             .collect()
     }
 
-    /// Why this is no ground for a return, if it is none.
+    /// Says why the evidence does not support a return, if it does not.
     pub fn doubt(&self) -> Option<&'static str> {
-        let replaces =
-            |it: &fleet_diagnosis::Finding| it.action == fleet_diagnosis::Action::Replace;
-        match () {
-            () if self.report.findings.is_empty() => {
-                Some("fleetctl has no finding against this card.")
-            }
-            () if self.is_cleared => Some("A retest has cleared these findings since."),
-            () if !self.report.findings.iter().any(replaces) => {
-                Some("No finding calls for a replacement yet. Take each finding's next step first.")
-            }
-            () => None,
+        let findings = &self.report.findings;
+        if findings.is_empty() {
+            Some("fleetctl has no finding against this card.")
+        } else if self.is_cleared {
+            Some("A later retest has cleared these findings.")
+        } else if findings
+            .iter()
+            .all(|finding| finding.action != Action::Replace)
+        {
+            Some("No finding calls for a replacement yet. Take each finding's next step first.")
+        } else {
+            None
         }
+    }
+
+    /// Writes the cover page, in Markdown.
+    pub fn cover(&self) -> String {
+        let sections = [
+            ("The card", self.identity()),
+            ("Findings", self.findings()),
+            ("Failed tests and their controls", self.tests()),
+            ("Error counters", self.counters()),
+            ("Xid errors in the kernel log", self.latest_xids()),
+            ("Other files", self.other_files()),
+        ];
+        let mut out = self.introduction();
+        for (title, body) in sections {
+            out += &format!("\n## {title}\n{body}");
+        }
+        out
+    }
+
+    fn introduction(&self) -> String {
+        let name = self.card.serial.as_ref().unwrap_or(&self.history.uuid);
+        let mut out = format!("# Return request: {}\n", plain(name));
+        out += &markdown::simulated_warning(self.report);
+        out += &format!("\n{DISCLAIMER}\n");
+        if let Some(doubt) = self.doubt() {
+            out += &format!("\n**{doubt}**\n");
+        }
+        out
     }
 
     fn identity(&self) -> String {
         let card = self.card;
-        let host = self.node.and_then(|it| it.host.as_ref());
-        let driver = self
-            .report
-            .nodes
-            .iter()
-            .find(|it| it.name == card.node)
-            .and_then(|it| it.driver.clone());
-        let facts = [
-            ("Model", card.model.clone()),
-            (
-                "Serial",
-                card.serial
-                    .clone()
-                    .or(Some("not reported: read it off the card's label".into())),
-            ),
-            ("UUID", card.uuid.clone()),
-            ("VBIOS", card.vbios.clone()),
-            ("Device", Some(card.id.clone())),
-            ("PCI address", card.pci_address.clone()),
-            ("Slot", card.slot.clone()),
-            ("Memory, MiB", card.memory_mib.map(|it| it.to_string())),
-            (
-                "Power limit, W",
-                card.power_limit_w.map(|it| it.to_string()),
-            ),
-            ("Driver", driver),
-            ("Host's processor", host.map(|it| it.cpu_model.clone())),
-            ("Host's kernel", host.map(|it| it.kernel.clone())),
-            (
-                "Peak temperature in the test, C",
-                card.peak_c().map(|it| it.to_string()),
-            ),
+        let host = self.node.and_then(|node| node.host.as_ref());
+        let node_in_report = self.report.nodes.iter().find(|node| node.name == card.node);
+        let driver = node_in_report.and_then(|node| node.driver.as_ref());
+        let serial = card.serial.as_deref();
+        let serial = serial.unwrap_or("not reported: read it off the card's label");
+        let rows = [
+            fact_row("Model", card.model.as_ref()),
+            fact_row("Serial", Some(serial)),
+            fact_row("UUID", card.uuid.as_ref()),
+            fact_row("VBIOS", card.vbios.as_ref()),
+            fact_row("Device", Some(&card.id)),
+            fact_row("PCI address", card.pci_address.as_ref()),
+            fact_row("Slot", card.slot.as_ref()),
+            fact_row("Memory, MiB", card.memory_mib),
+            fact_row("Power limit, W", card.power_limit_w),
+            fact_row("Driver", driver),
+            fact_row("Host's processor", host.map(|host| &host.cpu_model)),
+            fact_row("Host's kernel", host.map(|host| &host.kernel)),
+            fact_row("Highest temperature in the test, C", card.peak_c()),
         ];
-        table(
-            ["Fact", "Value"],
-            facts.map(|(name, value)| [name.into(), said(value)]),
-        )
+        table(["Fact", "Value"], rows)
+    }
+
+    fn findings(&self) -> String {
+        let mut out = format!("\n{}.\n", plain(&wording::report_title(self.report)));
+        // The first section has said where the card is, so no finding needs to.
+        let no_devices = DevicesById::new();
+        for (number, finding) in (1..).zip(&self.report.findings) {
+            out += &markdown::finding(number, finding, &no_devices);
+        }
+        out
+    }
+
+    /// The card's failed tests and its retests, and the tests of its controls.
+    fn tests(&self) -> String {
+        let mut rows = Vec::new();
+        for device in &self.report.devices {
+            for test in &device.tests {
+                let is_evidence = if device.id == self.card.id {
+                    test.wrong > 0 || test.role == Role::Retest
+                } else {
+                    test.role == Role::Control
+                };
+                if is_evidence {
+                    rows.push(test_row(device, test));
+                }
+            }
+        }
+        if rows.is_empty() {
+            return "\nNo test gave a wrong value, and none was repeated.\n".into();
+        }
+        let header = [
+            "Device",
+            "Role",
+            "Test",
+            "Failed rounds",
+            "Wrong values",
+            "Values checked",
+        ];
+        table(header, rows)
     }
 
     fn counters(&self) -> String {
-        let gpu = self
-            .node
-            .and_then(|node| node.gpus.iter().find(|gpu| gpu.uuid == self.life.uuid));
-        let now = gpu.and_then(|it| it.health).unwrap_or_default();
-        let test = self.card.health.as_ref();
-        let rise = |field: fn(&fleet_diagnosis::Health) -> Option<u64>| {
-            said(test.and_then(field).map(|it| format!("rose by {it}")))
+        let mut gpus = self.node.iter().flat_map(|node| &node.gpus);
+        let gpu = gpus.find(|gpu| gpu.uuid == self.history.uuid);
+        let now = gpu.and_then(|gpu| gpu.health).unwrap_or_default();
+        let in_test = self.card.health.as_ref();
+        let rise = |counter: fn(&Health) -> Option<u64>| {
+            in_test
+                .and_then(counter)
+                .map(|rise| format!("rose by {rise}"))
         };
         let rows = [
-            (
+            counter_row(
                 "Corrected ECC errors",
-                rise(|it| it.ecc_corrected),
-                said(now.ecc_corrected),
+                rise(|health| health.ecc_corrected),
+                now.ecc_corrected,
             ),
-            (
+            counter_row(
                 "Uncorrected ECC errors",
-                rise(|it| it.ecc_uncorrected),
-                said(now.ecc_uncorrected),
+                rise(|health| health.ecc_uncorrected),
+                now.ecc_uncorrected,
             ),
-            (
+            counter_row(
                 "Retired pages",
-                said(test.and_then(|it| it.retired_pages)),
-                said(now.retired_pages),
+                in_test.and_then(|health| health.retired_pages),
+                now.retired_pages,
             ),
-            (
+            counter_row(
                 "Remapped rows",
-                said(test.and_then(|it| it.remapped_rows)),
-                said(now.remapped_rows),
+                in_test.and_then(|health| health.remapped_rows),
+                now.remapped_rows,
             ),
-            (
+            counter_row(
                 "A remap failed",
-                said(test.and_then(|it| it.remap_failed)),
-                said(now.remap_failed),
+                in_test.and_then(|health| health.remap_failed),
+                now.remap_failed,
             ),
-            (
+            counter_row(
                 "SRAM errors past the threshold",
-                said(test.and_then(|it| it.sram_threshold_exceeded)),
-                said(now.sram_threshold_exceeded),
+                in_test.and_then(|health| health.sram_threshold_exceeded),
+                now.sram_threshold_exceeded,
             ),
-            (
+            counter_row(
                 "PCIe replays",
-                rise(|it| it.pcie_replays),
-                said(now.pcie_replays),
+                rise(|health| health.pcie_replays),
+                now.pcie_replays,
             ),
-            (
+            counter_row(
                 "NVLink errors",
-                rise(|it| it.nvlink_errors),
-                said(now.nvlink_errors),
+                rise(|health| health.nvlink_errors),
+                now.nvlink_errors,
             ),
         ];
-        table(
-            ["Counter", "In the test", "At the node's last survey"],
-            rows.map(|(name, then, now)| [name.into(), then, now]),
+        table(["Counter", "In the test", "Latest reading"], rows)
+    }
+
+    fn latest_xids(&self) -> String {
+        let lines = self.xid_lines();
+        if lines.is_empty() {
+            return "\nNone is on record.\n".into();
+        }
+        let mut out = String::from("\n");
+        for line in &lines[lines.len().saturating_sub(MOST_XID_LINES)..] {
+            out += &format!("- {}\n", code(line));
+        }
+        out + "\n`xid.txt` has them all.\n"
+    }
+
+    fn other_files(&self) -> String {
+        let bug_report = match self.bug_report {
+            Some(name) => format!("`{name}`: NVIDIA's own report of the node."),
+            None => {
+                format!("**Missing:** the output of `{BUG_REPORT}`. The vendor will ask for it.")
+            }
+        };
+        format!(
+            "\n- `report.html` and `report.json`: the run, for this card and its controls.\n\
+             - `history.json`: the card's slots, verdicts and failed jobs.\n\
+             - {bug_report}\n"
         )
     }
+}
 
-    fn tests(&self) -> String {
-        let results = self.report.devices.iter().flat_map(|device| {
-            let is_own = device.id == self.card.id;
-            let telling = device.tests.iter().filter(move |it| {
-                if is_own {
-                    it.wrong > 0 || it.role == Role::Retest
-                } else {
-                    it.role == Role::Control
-                }
-            });
-            telling.map(|it| {
-                let rounds = format!("{} of {}", it.failed_rounds, it.rounds);
-                [
-                    device.id.clone(),
-                    it.role.to_string(),
-                    it.name.clone(),
-                    rounds,
-                    it.wrong.to_string(),
-                    it.checked.to_string(),
-                ]
-            })
-        });
-        match results.collect::<Vec<_>>() {
-            rows if rows.is_empty() => {
-                "\nNo test gave a wrong value, and none was repeated.\n".into()
-            }
-            rows => table(
-                [
-                    "Device",
-                    "Role",
-                    "Test",
-                    "Failed rounds",
-                    "Wrong values",
-                    "Checked",
-                ],
-                rows,
-            ),
+// TEMPORARY: everything from here on.
+pub use DISCLAIMER as LAST_WORD;
+
+pub struct Dossier<'a> {
+    pub life: &'a CardHistory,
+    pub report: &'a Report,
+    pub card: &'a Device,
+    pub node: Option<&'a Inventory>,
+    pub bug_report: Option<&'a str>,
+    pub is_cleared: bool,
+}
+
+impl Dossier<'_> {
+    fn request(&self) -> ReturnRequest<'_> {
+        ReturnRequest {
+            history: self.life,
+            report: self.report,
+            card: self.card,
+            node: self.node,
+            bug_report: self.bug_report,
+            is_cleared: self.is_cleared,
         }
     }
-
+    pub fn xid_lines(&self) -> Vec<String> {
+        self.request().xid_lines()
+    }
+    pub fn doubt(&self) -> Option<&'static str> {
+        self.request().doubt()
+    }
     pub fn cover(&self) -> String {
-        let mut out = format!(
-            "# Return request: {}\n",
-            plain(self.card.serial.as_ref().unwrap_or(&self.life.uuid))
-        );
-        out.extend(
-            self.report
-                .simulated
-                .then(|| format!("\n> **{SIMULATED}**\n")),
-        );
-        out += &format!("\n{LAST_WORD}\n");
-        out.extend(self.doubt().map(|doubt| format!("\n**{doubt}**\n")));
-        out += &format!("\n## The card\n{}", self.identity());
-        out += &format!(
-            "\n## Findings\n\n{}.\n",
-            plain(&crate::wording::heading(self.report).0)
-        );
-        out.extend(
-            (1..)
-                .zip(&self.report.findings)
-                .map(|(number, it)| markdown::finding(number, it, &Default::default())),
-        );
-        out += &format!(
-            "\n## Failing tests, and their controls\n{}\n## Counters\n{}\n## Xid lines\n\n",
-            self.tests(),
-            self.counters()
-        );
-        let lines = self.xid_lines();
-        out.extend(
-            lines
-                .iter()
-                .rev()
-                .take(20)
-                .rev()
-                .map(|line| format!("- {}\n", code(line))),
-        );
-        out += if lines.is_empty() {
-            "None is on record.\n"
-        } else {
-            "\n`xid.txt` has them all.\n"
-        };
-        out += "\n## Other files\n\n- `report.html` and `report.json`: the run, for this card and its controls.\n";
-        out += "- `history.json`: the card's slots, verdicts and failed jobs.\n";
-        out + &match self.bug_report {
-            Some(name) => format!("- `{name}`: NVIDIA's own report of the node.\n"),
-            None => format!(
-                "- **Missing:** the output of `{BUG_REPORT}`, which the vendor will ask for.\n"
-            ),
-        }
+        self.request().cover()
     }
 }

@@ -1,66 +1,106 @@
-//! A run as JSON lines. Each has `event`, `time`, `run` and `simulated`, and they are a public contract.
+//! A run as JSON lines, which are a public contract.
+//!
+//! Each line has `event`, `time`, `run` and `simulated`, and a body under the event's own name.
 
 use fleet_diagnosis::{Report, timestamp};
-use fleet_platform::unix_ms;
 use fleet_proto::{Notice, Progress, Run};
 use serde_json::{Value, json};
 
-fn line(event: &str, run: Option<u64>, simulated: bool, body: Value) -> String {
-    json!({"event": event, "time": timestamp(unix_ms()), "run": run, "simulated": simulated, event: body})
-        .to_string()
-        + "\n"
+use crate::blame::all_findings;
+use crate::lists::run_json;
+
+/// What every line says besides its event.
+struct Envelope {
+    now_ms: u64,
+    run: Option<u64>,
+    simulated: bool,
 }
 
-pub fn started(run: &Run) -> String {
-    line(
-        "start",
-        Some(run.id),
-        run.simulated,
-        crate::lists::run_json(run),
-    )
+impl Envelope {
+    fn of_run(run: &Run, now_ms: u64) -> Self {
+        Self {
+            now_ms,
+            run: Some(run.id),
+            simulated: run.simulated,
+        }
+    }
+
+    fn line(&self, event: &str, body: Value) -> String {
+        let line = json!({
+            "event": event,
+            "time": timestamp(self.now_ms),
+            "run": self.run,
+            "simulated": self.simulated,
+            event: body,
+        });
+        line.to_string() + "\n"
+    }
 }
 
-pub fn progress(run: &Run, progress: &Progress) -> String {
+/// Writes the `start` event, which describes the run.
+pub fn start_line(run: &Run, now_ms: u64) -> String {
+    Envelope::of_run(run, now_ms).line("start", run_json(run))
+}
+
+/// Writes a `progress` event, which says how far the run has come.
+pub fn progress_line(run: &Run, progress: &Progress, now_ms: u64) -> String {
     let body = json!({
-        "seconds": progress.elapsed_ms / 1000, "seconds_left": progress.remaining_ms / 1000, "devices": progress.devices,
-        "running": progress.devices_running, "done": progress.devices_done, "trials": progress.trials_done,
+        "seconds": progress.elapsed_ms / 1000,
+        "seconds_left": progress.remaining_ms / 1000,
+        "devices": progress.devices,
+        "running": progress.devices_running,
+        "done": progress.devices_done,
+        "trials": progress.trials_done,
     });
-    line("progress", Some(run.id), run.simulated, body)
+    Envelope::of_run(run, now_ms).line("progress", body)
 }
 
-pub fn notice(run: &Run, notice: &Notice) -> String {
-    line(
-        "notice",
-        Some(run.id),
-        run.simulated,
-        json!({"text": notice.text}),
-    )
+/// Writes a `notice` event, which tells of something that has just happened.
+pub fn notice_line(run: &Run, notice: &Notice, now_ms: u64) -> String {
+    Envelope::of_run(run, now_ms).line("notice", json!({"text": notice.text}))
 }
 
-/// The last is the `result`.
-pub fn of_report(report: &Report) -> String {
-    let line = |event, body| {
-        line(
-            event,
-            report.run.as_ref().map(|run| run.id),
-            report.simulated,
-            body,
-        )
+/// Writes an event for each device, trial, rate and finding of a report, and last the `result`.
+pub fn report_lines(report: &Report, now_ms: u64) -> String {
+    let envelope = Envelope {
+        now_ms,
+        run: report.run.as_ref().map(|run| run.id),
+        simulated: report.simulated,
     };
     let mut out = String::new();
-    out.extend(report.devices.iter().map(|it| line("device", json!(it))));
-    out.extend(report.trials.iter().map(|it| line("trial", json!(it))));
-    out.extend(report.rates.iter().map(|it| line("rate", json!(it))));
-    out.extend(
-        report
-            .findings
-            .iter()
-            .chain(&report.acknowledged)
-            .map(|it| line("finding", json!(it))),
-    );
+    for device in &report.devices {
+        out += &envelope.line("device", json!(device));
+    }
+    for trial in &report.trials {
+        out += &envelope.line("trial", json!(trial));
+    }
+    for rate in &report.rates {
+        out += &envelope.line("rate", json!(rate));
+    }
+    for finding in all_findings(report) {
+        out += &envelope.line("finding", json!(finding));
+    }
     let result = json!({
-        "kind": report.kind, "cause": report.cause, "exit_status": report.cause.exit_status(), "exclude": report.exclude,
-        "not_tested": report.not_tested, "notes": report.notes,
+        "kind": report.kind,
+        "cause": report.cause,
+        "exit_status": report.cause.exit_status(),
+        "exclude": report.exclude,
+        "not_tested": report.not_tested,
+        "notes": report.notes,
     });
-    out + &line("result", result)
+    out + &envelope.line("result", result)
+}
+
+// TEMPORARY: everything from here on.
+pub fn started(run: &Run) -> String {
+    start_line(run, fleet_platform::unix_ms())
+}
+pub fn progress(run: &Run, progress: &Progress) -> String {
+    progress_line(run, progress, fleet_platform::unix_ms())
+}
+pub fn notice(run: &Run, notice: &Notice) -> String {
+    notice_line(run, notice, fleet_platform::unix_ms())
+}
+pub fn of_report(report: &Report) -> String {
+    report_lines(report, fleet_platform::unix_ms())
 }

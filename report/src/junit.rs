@@ -1,186 +1,161 @@
-//! JUnit XML: a suite for each node, and a case for each device. What was not tested is an error, so no build passes on it.
+//! The report as JUnit XML: a suite for each node, and a case for each device.
+//!
+//! A device that was not tested is an error, so that no build passes on it.
 
 use std::io;
+use std::time::Duration;
 
 use fleet_diagnosis::{Cause, Device, Finding, Report, Verdict};
 use fleet_proto::text::printable;
-use quick_xml::Writer;
-use quick_xml::events::{BytesDecl, BytesText, Event};
+use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use crate::blame::{Blame, brief};
+use crate::blame::{Blame, acknowledgement, brief, name_on_node};
 use crate::wording;
 
-struct Case<'a> {
-    name: String,
-    seconds: f64,
-    /// `failure`, `error` or `skipped`.
-    flaw: Option<&'static str>,
-    finding: Option<&'a Finding>,
-    details: Vec<String>,
-}
-
-/// XML 1.0 has no way to write these.
-fn allowed(text: &str) -> String {
+/// Shortens text, and takes out the characters that XML 1.0 has no way to write.
+fn xml_text(text: &str) -> String {
     printable(&brief(text)).replace(['\u{fffe}', '\u{ffff}'], " ")
 }
 
-fn unless_silenced(flaw: &'static str, finding: Option<&Finding>) -> Option<&'static str> {
-    let silenced = finding.and_then(|it| it.open.as_ref()?.acknowledgement.as_ref());
-    Some(silenced.map_or(flaw, |_| "skipped"))
-}
-
-fn of_device<'a>(device: &Device, finding: Option<&'a Finding>) -> Case<'a> {
-    Case {
-        name: device.id.rsplit('/').next().unwrap_or("").into(),
-        seconds: device.tests.iter().map(|test| test.seconds).sum(),
-        flaw: match device.verdict {
-            Verdict::Pass => None,
-            Verdict::Untested => unless_silenced("error", finding),
-            Verdict::Fail | Verdict::Suspect => unless_silenced("failure", finding),
-        },
-        finding,
-        details: vec![format!(
-            "{}: {}. {}",
-            device.id,
-            device.verdict,
-            device.whereabouts()
-        )],
-    }
-}
-
-fn of_finding((number, finding): (usize, &Finding)) -> Case<'_> {
-    let flaw = unless_silenced(
-        if finding.cause == Cause::Undetermined {
-            "error"
-        } else {
-            "failure"
-        },
-        Some(finding),
-    );
-    let name = format!("{number}. {}", wording::title(finding));
-    Case {
-        name,
-        seconds: 0.0,
-        flaw,
-        finding: Some(finding),
-        details: Vec::new(),
-    }
-}
-
-fn counts<'a>(cases: impl Iterator<Item = &'a Case<'a>> + Clone) -> [(&'static str, String); 5] {
-    let with = |flaw| {
-        cases
-            .clone()
-            .filter(|case| case.flaw == Some(flaw))
-            .count()
-            .to_string()
+/// The status of a case that did not pass. Its description starts with `lines`.
+fn non_success(
+    kind: NonSuccessKind,
+    finding: Option<&Finding>,
+    mut lines: Vec<String>,
+) -> TestCaseStatus {
+    let mut status = match finding.and_then(acknowledgement) {
+        Some(_) => TestCaseStatus::skipped(),
+        None => TestCaseStatus::non_success(kind),
     };
-    let seconds = format!(
-        "{:.3}",
-        cases.clone().map(|case| case.seconds).sum::<f64>().abs()
-    );
-    [
-        ("tests", cases.clone().count().to_string()),
-        ("failures", with("failure")),
-        ("errors", with("error")),
-        ("skipped", with("skipped")),
-        ("time", seconds),
-    ]
-}
-
-fn write_case(out: &mut Writer<Vec<u8>>, suite: &str, case: &Case<'_>) -> io::Result<()> {
-    let attributes = [
-        ("classname", suite),
-        ("name", &allowed(&case.name)),
-        ("time", &format!("{:.3}", case.seconds.abs())),
-    ];
-    let element = out.create_element("testcase").with_attributes(attributes);
-    let Some(flaw) = case.flaw else {
-        return element.write_empty().map(drop);
-    };
-    let mut lines = case.details.clone();
-    if let Some(finding) = case.finding {
+    status.set_type("").set_message("");
+    if let Some(finding) = finding {
+        status.set_type(xml_text(&finding.code));
+        status.set_message(xml_text(&finding.summary));
         lines.extend(finding.evidence.iter().map(wording::exhibit));
-        lines.extend(
-            wording::commands(finding)
-                .map(|(label, command)| format!("{label}: {}", brief(command))),
-        );
-        lines.extend(
-            wording::standing(finding)
-                .into_iter()
-                .chain([format!("Next: {}", brief(&finding.next_step))]),
-        );
+        for (label, command) in wording::commands(finding) {
+            lines.push(format!("{label}: {}", brief(command)));
+        }
+        lines.extend(wording::open_status(finding));
+        lines.push(format!("Next: {}", brief(&finding.next_step)));
     }
-    let text = lines
-        .iter()
-        .map(|line| allowed(line))
-        .collect::<Vec<_>>()
-        .join("\n");
-    let [code, summary] = case
-        .finding
-        .map_or([""; 2], |it| [&it.code, &it.summary])
-        .map(allowed);
-    let inner = |out: &mut Writer<_>| {
-        let element = out
-            .create_element(flaw)
-            .with_attributes([("type", &*code), ("message", &*summary)]);
-        element.write_text_content(BytesText::new(&text)).map(drop)
-    };
-    element.write_inner_content(inner).map(drop)
+    let lines: Vec<_> = lines.iter().map(|line| xml_text(line)).collect();
+    status.set_description(lines.join("\n"));
+    status
 }
 
+fn device_case(device: &Device, finding: Option<&Finding>) -> TestCase {
+    let status = |kind| {
+        let place = device.whereabouts();
+        let first_line = format!("{}: {}. {place}", device.id, device.verdict);
+        non_success(kind, finding, vec![first_line])
+    };
+    let status = match device.verdict {
+        Verdict::Pass => TestCaseStatus::success(),
+        Verdict::Untested => status(NonSuccessKind::Error),
+        Verdict::Fail | Verdict::Suspect => status(NonSuccessKind::Failure),
+    };
+    let seconds = device.tests.iter().map(|test| test.seconds).sum();
+    let mut case = TestCase::new(xml_text(name_on_node(device)), status);
+    case.time = Duration::try_from_secs_f64(seconds).ok();
+    case
+}
+
+fn finding_case(number: usize, finding: &Finding) -> TestCase {
+    let kind = match finding.cause {
+        Cause::Undetermined => NonSuccessKind::Error,
+        _ => NonSuccessKind::Failure,
+    };
+    let name = xml_text(&format!("{number}. {}", wording::title(finding)));
+    TestCase::new(name, non_success(kind, Some(finding), Vec::new()))
+}
+
+/// Adds a suite of these cases. Each case, each suite and the whole get a `time`.
+fn add_suite(xml: &mut quick_junit::Report, name: &str, cases: Vec<TestCase>) {
+    let mut suite = TestSuite::new(name);
+    let mut suite_time = Duration::ZERO;
+    for mut case in cases {
+        let case_time = case.time.unwrap_or_default();
+        suite_time = suite_time.saturating_add(case_time);
+        case.set_classname(name).set_time(case_time);
+        suite.add_test_case(case);
+    }
+    suite.set_time(suite_time);
+    xml.set_time(xml.time.unwrap_or_default().saturating_add(suite_time));
+    xml.add_test_suite(suite);
+}
+
+/// Writes the report as JUnit XML. Findings that belong to no device get a suite of their own.
 pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
     let blame = Blame::of(report);
-    let mut suites = Vec::<(String, Vec<Case<'_>>)>::new();
-    for devices in report
-        .devices
-        .chunk_by(|left, right| left.node == right.node)
-        .filter(|_| report.has_verdicts())
-    {
-        suites.push((
-            allowed(&devices[0].node),
-            devices
-                .iter()
-                .map(|it| of_device(it, blame.behind(it)))
-                .collect(),
+    let mark = if report.simulated { " (simulated)" } else { "" };
+    let mut xml = quick_junit::Report::new(format!("fleetctl {}{mark}", report.kind));
+    if report.has_verdicts() {
+        for devices in report
+            .devices
+            .chunk_by(|left, right| left.node == right.node)
+        {
+            let name = xml_text(&devices[0].node) + mark;
+            let case = |device| device_case(device, blame.behind(device));
+            add_suite(&mut xml, &name, devices.iter().map(case).collect());
+        }
+    }
+
+    let mut cases = Vec::new();
+    for (number, finding) in (1..).zip(blame.without_a_device()) {
+        cases.push(finding_case(number, finding));
+    }
+    if cases.is_empty() && xml.test_suites.is_empty() {
+        // Some build servers refuse a file that has no case at all.
+        cases.push(TestCase::new(
+            report.kind.to_string(),
+            TestCaseStatus::success(),
         ));
     }
-    let mut others: Vec<_> = (1..).zip(blame.others()).map(of_finding).collect();
-    if others.is_empty() && suites.is_empty() {
-        others.push(Case {
-            name: report.kind.to_string(),
-            seconds: 0.0,
-            flaw: None,
-            finding: None,
-            details: Vec::new(),
-        });
+    if !cases.is_empty() {
+        add_suite(&mut xml, &format!("findings{mark}"), cases);
     }
-    suites.extend((!others.is_empty()).then(|| ("findings".into(), others)));
 
-    let mut out = Writer::new_with_indent(Vec::new(), ' ', 2);
-    out.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
-    let mark = if report.simulated { " (simulated)" } else { "" };
-    let write_suite = |out: &mut Writer<_>, (name, cases): &(String, Vec<Case<'_>>)| {
-        let name = format!("{name}{mark}");
-        let suite = out
-            .create_element("testsuite")
-            .with_attribute(("name", &*name));
-        let suite = suite.with_attributes(counts(cases.iter()).iter().map(|it| (it.0, &*it.1)));
-        suite
-            .write_inner_content(|out| {
-                cases
-                    .iter()
-                    .try_for_each(|case| write_case(out, &name, case))
-            })
-            .map(drop)
-    };
-    out.create_element("testsuites")
-        .with_attribute(("name", &*format!("fleetctl {}{mark}", report.kind)))
-        .with_attributes(
-            counts(suites.iter().flat_map(|it| &it.1))
-                .iter()
-                .map(|it| (it.0, &*it.1)),
-        )
-        .write_inner_content(|out| suites.iter().try_for_each(|suite| write_suite(out, suite)))?;
-    Ok([out.into_inner(), b"\n".into()].concat())
+    let mut out = Vec::new();
+    xml.serialize(&mut out).map_err(io::Error::other)?;
+    Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::fixture::{burn_in, card, failed_card, finding};
+
+    #[test]
+    fn each_verdict_has_its_element_and_text_stays_text() {
+        let mut untested = card("n1", 3);
+        untested["verdict"] = json!("untested");
+        let mut open = finding("n1/gpu0");
+        open["summary"] = json!("<a>\u{ffff}\0\"");
+        let mut silenced = finding("n1/gpu1");
+        let acknowledgement = json!({"by": "ann", "reason": "why", "until": "May"});
+        silenced["open"] =
+            json!({"id": "f1", "since": "April", "acknowledgement": acknowledgement});
+        let devices = vec![
+            failed_card("n1", 0),
+            failed_card("n1", 1),
+            card("n1", 2),
+            untested,
+        ];
+
+        let xml = super::junit(&burn_in(devices, vec![open, silenced])).unwrap();
+        let xml = String::from_utf8(xml).unwrap();
+        for expected in [
+            r#"<testsuites name="fleetctl burn-in (simulated)" tests="4" skipped="1" failures="1""#,
+            r#"<testsuite name="n1 (simulated)" tests="4" skipped="1" errors="1" failures="1""#,
+            r#"<testcase name="gpu2" classname="n1 (simulated)" time="0.000"/>"#,
+            r#"<failure message="&lt;a&gt;  &quot;" type="memory-stuck-bit">n1/gpu0: fail. "#,
+            "\nmarch: 3 wrong values\nNext: Replace the card.</failure>",
+            r#"<skipped message="Bit 17 reads 1." type="memory-stuck-bit">"#,
+            r#"<error message="" type="">n1/gpu3: untested. </error>"#,
+        ] {
+            assert!(xml.contains(expected), "{expected} is not in {xml}");
+        }
+        assert_eq!(xml.matches(" time=").count(), 6);
+    }
 }

@@ -1,40 +1,46 @@
 //! Views of the report and of the coordinator's lists. Internal to fleetctl.
-//! Each format escapes text from nodes itself, so that it stays text.
+//!
+//! A view only presents what `fleet_diagnosis` has decided, and takes the time as an argument.
+//! Text from nodes, logs and users can hold anything, so each format escapes it in its own way.
 
 pub mod access;
 mod blame;
 pub mod bundle;
 pub mod chat;
 pub mod checks;
+mod csv;
 mod diff;
 pub mod events;
+#[cfg(test)]
+mod fixture;
+mod history;
 pub mod html;
-mod jobs;
 mod junit;
 mod layout;
 pub mod lists;
 mod markdown;
 pub mod metrics;
-mod sheet;
 mod speeds;
 mod terminal;
 mod wording;
 
-pub use diff::diff_text;
-pub use jobs::life_text;
-pub use junit::junit;
-pub use layout::Style;
-pub use markdown::markdown;
-pub use sheet::csv;
-pub use terminal::text;
-pub use wording::{SIMULATED, title};
+pub use self::csv::csv;
+pub use self::diff::diff_text;
+pub use self::history::history_text;
+// TEMPORARY
+pub use self::history::history_text as life_text;
+pub use self::junit::junit;
+pub use self::layout::Style;
+pub use self::markdown::markdown;
+pub use self::terminal::text;
+pub use self::wording::{SIMULATED, title};
 
-/// Pretty, with a final newline.
+/// Writes a value as indented JSON, with a final newline.
 pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
     serde_json::to_string_pretty(value).map(|text| text + "\n")
 }
 
-/// The report's JSON Schema.
+/// Builds the JSON Schema of the report, which `docs/report.schema.json` publishes.
 pub fn schema() -> schemars::Schema {
     let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
     settings
@@ -46,10 +52,9 @@ pub fn schema() -> schemars::Schema {
 mod tests {
     #[test]
     fn the_published_schema_is_the_current_one() {
-        let is_current =
-            super::json(&super::schema()).unwrap() == include_str!("../../docs/report.schema.json");
+        let current = super::json(&super::schema()).unwrap();
         assert!(
-            is_current,
+            current == include_str!("../../docs/report.schema.json"),
             "run `fleetctl schema > docs/report.schema.json`"
         );
     }

@@ -1,193 +1,263 @@
-//! The lists of nodes and of runs. Their JSON is a public contract, as the report's is.
+//! The lists of nodes, of runs and of explanations. Their JSON is a public contract.
 
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
-use fleet_diagnosis::{Explanation, RunSummary, timestamp};
+use fleet_diagnosis::{Cause, Explanation, RunSummary, timestamp};
 use fleet_proto::{Gpu, Inventory, Node, Run, hostlist, text};
 use serde_json::{Value, json};
 
-use crate::layout::{Style, counted_models};
+use crate::layout::{Style, Table};
+use crate::wording::{counted_models, or_blank};
 
-fn known(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
+const BYTES_IN_A_MIB: u64 = 1 << 20;
+
+/// Protobuf writes an unknown text as an empty one, and our JSON as null.
+pub(crate) fn non_empty(text: &str) -> Option<&str> {
+    if text.is_empty() { None } else { Some(text) }
 }
 
-fn inventories(nodes: &[Node]) -> Vec<(&Node, &Inventory)> {
+/// The nodes that have an inventory, in the order of their names.
+fn with_inventories(nodes: &[Node]) -> Vec<(&Node, &Inventory)> {
     let mut nodes: Vec<_> = nodes
         .iter()
         .filter_map(|node| Some((node, node.inventory.as_ref()?)))
         .collect();
-    nodes.sort_by(|left, right| hostlist::compare(&left.1.node, &right.1.node));
+    nodes.sort_by(|(_, left), (_, right)| hostlist::compare(&left.node, &right.node));
     nodes
 }
 
-/// With no card on the bus, a missing driver is no problem.
-fn problem(inventory: &Inventory) -> Option<&str> {
-    inventory
-        .driver_problem()
-        .filter(|_| !inventory.pci_cards.is_empty())
-        .map(|driver| &*driver.problem)
+/// What is wrong with the driver. A node with no card on its PCI bus needs none.
+fn driver_problem(inventory: &Inventory) -> Option<&str> {
+    if inventory.pci_cards.is_empty() {
+        return None;
+    }
+    Some(&inventory.driver_problem()?.problem)
 }
 
+fn gpu_json(gpu: &Gpu, inventory: &Inventory) -> Value {
+    json!({
+        "id": inventory.gpu_id(gpu.index),
+        "model": non_empty(&gpu.model),
+        "uuid": non_empty(&gpu.uuid),
+        "pci_address": non_empty(&gpu.pci_address),
+        "serial": non_empty(&gpu.serial),
+        "arch": non_empty(&gpu.arch),
+        "memory_mib": (gpu.memory_mib > 0).then_some(gpu.memory_mib),
+        "power_limit_w": gpu.power_limit_w,
+    })
+}
+
+fn node_json(node: &Node, inventory: &Inventory) -> Value {
+    let host = inventory.host.clone().unwrap_or_default();
+    let gpus: Value = inventory
+        .gpus
+        .iter()
+        .map(|gpu| gpu_json(gpu, inventory))
+        .collect();
+    json!({
+        "name": inventory.node,
+        "online": node.online,
+        "last_seen": timestamp(node.last_seen_unix_ms),
+        "runs": node.runs,
+        "has_twin": node.has_twin,
+        "labels": inventory.labels,
+        "agent_version": inventory.agent_version,
+        "job_user": non_empty(&inventory.job_user),
+        "simulated": inventory.simulated(),
+        "driver": non_empty(inventory.driver_version()),
+        "driver_problem": driver_problem(inventory),
+        "host": {
+            "model": non_empty(&host.cpu_model),
+            "cores": host.cores,
+            "memory_mib": host.memory_bytes / BYTES_IN_A_MIB,
+            "kernel": host.kernel,
+        },
+        "gpus": gpus,
+    })
+}
+
+/// Lists the nodes and their cards as JSON.
 pub fn nodes_json(nodes: &[Node]) -> Value {
-    let describe = |(node, inventory): (&Node, &Inventory)| {
-        let gpu = |gpu: &Gpu| {
-            json!({
-                "id": inventory.gpu_id(gpu.index), "model": known(&gpu.model), "uuid": known(&gpu.uuid),
-                "pci_address": known(&gpu.pci_address), "serial": known(&gpu.serial), "arch": known(&gpu.arch),
-                "memory_mib": Some(gpu.memory_mib).filter(|&mib| mib > 0), "power_limit_w": gpu.power_limit_w,
-            })
-        };
-        let host = inventory.host.clone().unwrap_or_default();
-        json!({
-            "name": inventory.node, "online": node.online, "last_seen": timestamp(node.last_seen_unix_ms), "runs": node.runs, "has_twin": node.has_twin,
-            "labels": inventory.labels, "agent_version": inventory.agent_version, "job_user": known(&inventory.job_user), "simulated": inventory.simulated(),
-            "driver": known(inventory.driver_version()), "driver_problem": problem(inventory),
-            "host": {"model": known(&host.cpu_model), "cores": host.cores, "memory_mib": host.memory_bytes >> 20, "kernel": host.kernel},
-            "gpus": inventory.gpus.iter().map(gpu).collect::<Value>(),
-        })
-    };
-    inventories(nodes).into_iter().map(describe).collect()
+    with_inventories(nodes)
+        .into_iter()
+        .map(|(node, inventory)| node_json(node, inventory))
+        .collect()
 }
 
-/// Nodes that are alike share a row.
-pub fn nodes_text(nodes: &[Node], style: Style) -> String {
-    let (mut groups, nodes): (BTreeMap<_, Vec<&str>>, _) = (BTreeMap::new(), inventories(nodes));
-    for (node, inventory) in &nodes {
-        let state = match node.runs.first() {
-            _ if !node.online => format!("offline since {}", timestamp(node.last_seen_unix_ms)),
-            _ if node.has_twin => "two agents have this name".into(),
-            Some(run) => format!("in run {run}"),
-            None => "online".into(),
-        };
-        let gpus = match inventory.gpus.len() {
-            0 if inventory.pci_cards.is_empty() => "none".into(),
-            0 => format!("{} on the PCI bus", inventory.pci_cards.len()),
-            _ => counted_models(inventory.gpus.iter().map(|gpu| &*gpu.model)),
-        };
-        let simulated = if inventory.simulated() {
-            " (simulated)"
-        } else {
-            ""
-        };
-        let driver = format!(
-            "{}{simulated}",
-            problem(inventory).unwrap_or(inventory.driver_version())
-        );
-        let labels = inventory
-            .labels
-            .iter()
+/// What the table says of a node. Nodes for which it is the same share a row.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct NodeRow {
+    online: bool,
+    state: String,
+    gpus: String,
+    driver: String,
+    labels: String,
+}
+
+impl NodeRow {
+    fn of(node: &Node, inventory: &Inventory) -> Self {
+        let driver = driver_problem(inventory).unwrap_or(inventory.driver_version());
+        let labels = inventory.labels.iter();
+        let labels: Vec<_> = labels
             .map(|(key, value)| format!("{key}={value}"))
-            .collect::<Vec<_>>()
-            .join(",");
-        groups
-            .entry((node.online, [state, gpus, driver, labels]))
-            .or_default()
-            .push(&inventory.node);
+            .collect();
+        Self {
+            online: node.online,
+            state: node_state(node),
+            gpus: node_gpus(inventory),
+            driver: marked(driver.into(), inventory.simulated()),
+            labels: labels.join(","),
+        }
+    }
+}
+
+fn marked(text: String, simulated: bool) -> String {
+    if simulated {
+        text + " (simulated)"
+    } else {
+        text
+    }
+}
+
+fn node_state(node: &Node) -> String {
+    if !node.online {
+        format!("offline since {}", timestamp(node.last_seen_unix_ms))
+    } else if node.has_twin {
+        "two agents have this name".into()
+    } else if let Some(run) = node.runs.first() {
+        format!("in run {run}")
+    } else {
+        "online".into()
+    }
+}
+
+fn node_gpus(inventory: &Inventory) -> String {
+    if !inventory.gpus.is_empty() {
+        counted_models(inventory.gpus.iter().map(|gpu| &*gpu.model))
+    } else if inventory.pci_cards.is_empty() {
+        "none".into()
+    } else {
+        format!("{} on the PCI bus", inventory.pci_cards.len())
+    }
+}
+
+/// Lists the nodes as a table, in which nodes that are alike share a row.
+pub fn nodes_text(nodes: &[Node], style: Style) -> String {
+    let mut groups = BTreeMap::<NodeRow, Vec<&str>>::new();
+    for (node, inventory) in with_inventories(nodes) {
+        let row = NodeRow::of(node, inventory);
+        groups.entry(row).or_default().push(&inventory.node);
+    }
+    if groups.is_empty() {
+        return "No node has joined. `fleetctl token` gives the command to run on each.\n".into();
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by(|left, right| hostlist::compare(left.1[0], right.1[0]));
-    let rows = groups
-        .into_iter()
-        .map(|((online, [state, gpus, driver, labels]), names)| {
-            (
-                [hostlist::fold(names), state, gpus, driver, labels],
-                (!online).then_some(Color::Red),
-            )
-        });
-    match nodes.is_empty() {
-        true => "No node has joined. `fleetctl token` gives the command to run on each.\n".into(),
-        false => style.table(["NODES", "STATE", "GPUS", "DRIVER", "LABELS"], 1, rows),
+    groups.sort_by(|(_, left), (_, right)| hostlist::compare(left[0], right[0]));
+
+    let mut table = Table::new(["Nodes", "State", "GPUs", "Driver", "Labels"]).colouring("State");
+    for (row, names) in groups {
+        let cells = [
+            hostlist::fold(names),
+            row.state,
+            row.gpus,
+            row.driver,
+            row.labels,
+        ];
+        table.add_coloured_row(cells, (!row.online).then_some(Color::Red));
     }
+    table.render(style)
 }
 
+/// Describes a run as JSON.
 pub fn run_json(run: &Run) -> Value {
     let mut value = json!(RunSummary::from(run));
-    let spec = run.burn_in();
     value["hostlist"] = json!(run.nodes);
-    value["suite"] = json!(spec.map(|spec| &spec.suite));
-    value["cause"] = json!(known(&run.cause));
+    value["suite"] = json!(run.burn_in().map(|spec| &spec.suite));
+    value["cause"] = json!(non_empty(&run.cause));
     value["simulated"] = json!(run.simulated);
     value
 }
 
-pub(crate) fn what(run: &Run) -> String {
-    let job = run
-        .reproduce()
-        .and_then(|spec| spec.job.as_ref())
-        .map(|job| format!("reproduce {}", job.name()));
-    job.or(run.burn_in().map(|spec| format!("burn-in {}", spec.suite)))
-        .unwrap_or_default()
-        + if run.simulated { " (simulated)" } else { "" }
+/// What kind of run it is, as in "burn-in quick" or "reproduce train.py".
+pub(crate) fn run_kind(run: &Run) -> String {
+    let kind = if let Some(job) = run.reproduce().and_then(|spec| spec.job.as_ref()) {
+        format!("reproduce {}", job.name())
+    } else if let Some(spec) = run.burn_in() {
+        format!("burn-in {}", spec.suite)
+    } else {
+        String::new()
+    };
+    marked(kind, run.simulated)
 }
 
+fn run_row(run: &Run) -> [String; 7] {
+    let took_ms = run
+        .ended_unix_ms
+        .map(|ended| ended.saturating_sub(run.started_unix_ms));
+    [
+        run.id.to_string(),
+        timestamp(run.started_unix_ms),
+        or_blank(took_ms.map(text::duration)),
+        run.state().name().into(),
+        run.cause.clone(),
+        run_kind(run),
+        run.nodes.clone(),
+    ]
+}
+
+/// Lists the runs as a table.
 pub fn runs_text(runs: &[Run], style: Style) -> String {
-    let row = |run: &Run| {
-        let took = run
-            .ended_unix_ms
-            .map(|ended| text::duration(ended.saturating_sub(run.started_unix_ms)))
-            .unwrap_or_default();
-        let cells = [
-            run.id.to_string(),
-            timestamp(run.started_unix_ms),
-            took,
-            run.state().name().into(),
-            run.cause.clone(),
-            what(run),
-            run.nodes.clone(),
-        ];
-        (cells, (run.cause == "hardware").then_some(Color::Red))
+    if runs.is_empty() {
+        return "No run yet. Start one with `fleetctl burn-in --nodes all`.\n".into();
+    }
+    let header = ["Run", "Started", "Took", "State", "Cause", "Kind", "Nodes"];
+    let mut table = Table::new(header).colouring("Cause");
+    for run in runs {
+        let found_bad_hardware = run.cause == Cause::Hardware.to_string();
+        table.add_coloured_row(run_row(run), found_bad_hardware.then_some(Color::Red));
+    }
+    table.render(style)
+}
+
+fn explanation_title(explanation: &Explanation) -> String {
+    let code = &explanation.code;
+    let title = match &*explanation.kind {
+        "finding" => code.clone(),
+        "xid" => format!("Xid {code}"),
+        "runtime-legacy" => format!("Before CUDA 10.1, runtime error {code}"),
+        api @ ("runtime" | "driver") => format!("CUDA {api} error {code}"),
+        library => format!("{library} error {code}"),
     };
-    match runs.is_empty() {
-        true => "No run yet. Start one with `fleetctl burn-in --nodes all`.\n".into(),
-        false => style.table(
-            ["RUN", "STARTED", "TOOK", "STATE", "CAUSE", "WHAT", "NODES"],
-            4,
-            runs.iter().map(row),
-        ),
+    match &explanation.name {
+        Some(name) => format!("{title}: {name}"),
+        None => title,
     }
 }
 
-pub fn explanations_text(explanations: &[Explanation], style: Style) -> String {
-    let one = |it: &Explanation| {
-        let kind = match &*it.kind {
-            "finding" => String::new(),
-            "xid" => "Xid ".into(),
-            "runtime-legacy" => "Before CUDA 10.1, runtime error ".into(),
-            "runtime" | "driver" => format!("CUDA {} error ", it.kind),
-            library => format!("{library} error "),
-        };
-        let title = format!(
-            "{kind}{}{}",
-            it.code,
-            it.name
-                .as_ref()
-                .map(|name| format!(": {name}"))
-                .unwrap_or_default()
-        );
-        let action = it
-            .action
-            .as_ref()
-            .map(|action| format!(" Action: {action}."))
-            .unwrap_or_default();
-        let cause = format!(
-            "{}: {}.{action}",
-            if it.kind == "finding" {
-                "Cause"
-            } else {
-                "Usual cause"
-            },
-            it.usual_cause
-        );
-        let lines = [&cause, &it.text].map(|line| {
-            if line.is_empty() {
-                String::new()
-            } else {
-                style.paragraph("  ", line)
-            }
-        });
-        style.bold(&style.paragraph("", &title)) + &lines.concat()
+fn explanation_text(explanation: &Explanation, style: Style) -> String {
+    // A finding has one cause, while an error code can have several.
+    let label = match &*explanation.kind {
+        "finding" => "Cause",
+        _ => "Usual cause",
     };
-    explanations.iter().map(one).collect::<Vec<_>>().join("\n")
+    let mut advice = format!("{label}: {}.", explanation.usual_cause);
+    if let Some(action) = &explanation.action {
+        advice += &format!(" Action: {action}.");
+    }
+    let mut out = style.heading("", &explanation_title(explanation));
+    out += &style.paragraph("  ", &advice);
+    if !explanation.text.is_empty() {
+        out += &style.paragraph("  ", &explanation.text);
+    }
+    out
+}
+
+/// Shows the answers of `fleetctl explain`, with an empty line between them.
+pub fn explanations_text(explanations: &[Explanation], style: Style) -> String {
+    let texts: Vec<_> = explanations
+        .iter()
+        .map(|explanation| explanation_text(explanation, style))
+        .collect();
+    texts.join("\n")
 }

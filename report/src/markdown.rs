@@ -1,174 +1,194 @@
-//! Markdown for a ticket: what to do, the evidence, and the devices that did not pass.
-
-use std::collections::HashMap;
+//! The report as Markdown, for a ticket: what to do, why, and the devices that did not pass.
 
 use fleet_diagnosis::{Device, Finding, Report, Verdict};
 use fleet_proto::text::printable;
 
-use crate::wording::{self, SIMULATED};
+use crate::blame::{DevicesById, all_findings, devices_by_id};
+use crate::wording::{self, SIMULATED, Span, or_blank};
 
-/// A ticket holds about 64 KB.
+/// These limits keep the text within the 64 KB or so that a ticket holds.
 const MOST_FINDINGS: usize = 30;
 const MOST_ROWS: usize = 100;
+const MOST_DEVICES_LOCATED: usize = 4;
 
-/// For the middle of a line. A word that a tracker would link, or take for a mention, becomes code.
-pub fn plain(text: &str) -> String {
-    let escaped = |c: char| {
-        if "\\`*_[]<>|&~!$#".contains(c) {
-            format!("\\{c}")
-        } else {
-            c.into()
+/// The characters that can start markup in the middle of a line.
+const MARKUP_CHARACTERS: &str = "\\`*_[]<>|&~!$#";
+/// A tracker makes a mention or a link of a word with one of these, whatever is escaped in it.
+const LINK_MARKS: [&str; 3] = ["@", "://", "www."];
+
+fn escape_word(word: &str) -> String {
+    if LINK_MARKS.iter().any(|mark| word.contains(mark)) {
+        // A bar would end a table's cell, even inside code.
+        return code(&word.replace('|', "/"));
+    }
+    let mut escaped = String::new();
+    for character in word.chars() {
+        if MARKUP_CHARACTERS.contains(character) {
+            escaped.push('\\');
         }
-    };
-    let word = |word: &str| match ["@", "://", "www."].iter().any(|mark| word.contains(mark)) {
-        true => code(&word.replace('|', "/")),
-        false => word.chars().map(escaped).collect(),
-    };
-    printable(text)
-        .split(' ')
-        .map(word)
-        .collect::<Vec<_>>()
-        .join(" ")
+        escaped.push(character);
+    }
+    escaped
 }
 
-pub fn code(text: &str) -> String {
-    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
-    let fence = "`".repeat(longest + 1);
-    let space = if longest > 0 { " " } else { "" };
-    format!("{fence}{space}{}{space}{fence}", printable(text))
+/// Escapes text for the middle of a line, so that none of it is read as markup.
+pub(crate) fn plain(text: &str) -> String {
+    let words: Vec<_> = printable(text).split(' ').map(escape_word).collect();
+    words.join(" ")
 }
 
-pub fn table<const N: usize>(
+/// Writes text as inline code, fenced by more backticks than it has in a row.
+pub(crate) fn code(text: &str) -> String {
+    let backtick_runs = text.split(|character| character != '`');
+    let longest_run = backtick_runs.map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest_run + 1);
+    let padding = if longest_run > 0 { " " } else { "" };
+    format!("{fence}{padding}{}{padding}{fence}", printable(text))
+}
+
+/// Like [`plain`], except that a command between backticks stays code. It is not for tables.
+fn sentence(text: &str) -> String {
+    let escape = |span| match span {
+        Span::Prose(prose) => plain(prose),
+        Span::Code(command) => code(command),
+    };
+    wording::spans(text).into_iter().map(escape).collect()
+}
+
+/// Writes a table after an empty line, and escapes its cells.
+pub(crate) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let row = |cells: [String; N]| format!("| {} |\n", cells.map(|cell| plain(&cell)).join(" | "));
-    format!(
-        "\n| {} |\n|{}\n{}",
-        header.join(" | "),
-        "---|".repeat(N),
-        rows.into_iter().map(row).collect::<String>()
-    )
+    let mut out = format!("\n| {} |\n|{}\n", header.join(" | "), "---|".repeat(N));
+    for cells in rows {
+        out += &format!("| {} |\n", cells.map(|cell| plain(&cell)).join(" | "));
+    }
+    out
 }
 
-pub fn finding(number: usize, finding: &Finding, devices: &HashMap<&str, &Device>) -> String {
-    let mut items = vec![
-        format!("**Finding:** {}", plain(&finding.summary)),
-        format!("**Next:** {}", plain(&finding.next_step)),
-    ];
-    let cards = finding
-        .devices
-        .iter()
-        .take(4)
-        .filter_map(|id| devices.get(&**id));
-    items.extend(cards.map(|it| {
-        let names = [it.model.clone(), Some(it.whereabouts()), it.uuid.clone()];
-        let names: Vec<_> = names
-            .into_iter()
-            .flatten()
-            .filter(|it| !it.is_empty())
-            .collect();
-        format!(
-            "**Where:** {}",
-            plain(&format!("{}: {}", it.id, names.join(", ")))
-        )
-    }));
-    items.extend(
-        finding
-            .evidence
-            .iter()
-            .map(|it| format!("**Evidence:** {}", code(&wording::exhibit(it)))),
-    );
-    items.extend(
-        wording::commands(finding)
-            .map(|(label, command)| format!("**{label}:** {}", code(command))),
-    );
-    items.extend(wording::standing(finding).map(|line| plain(&line)));
-    format!(
-        "\n### {number}. {}\n\n- {}\n",
-        plain(&wording::title(finding)),
-        items.join("\n- ")
-    )
-}
-
-fn rest(all: usize, shown: usize) -> String {
-    if all > shown {
-        format!(
-            "\nAnd {} more, which the HTML and CSV reports list.\n",
-            all - shown
-        )
+/// The warning about simulated GPUs, or nothing if the report is of real ones.
+pub(crate) fn simulated_warning(report: &Report) -> String {
+    if report.simulated {
+        format!("\n> **{SIMULATED}**\n")
     } else {
         String::new()
     }
 }
 
-pub fn markdown(report: &Report) -> String {
-    let (title, details) = wording::heading(report);
-    let mut out = format!("## {}\n", plain(&title));
-    out.extend(report.simulated.then(|| format!("\n> **{SIMULATED}**\n")));
-    out += &format!("\n**{}**\n", plain(&wording::outcome(report)));
-    out.extend(
-        report
-            .exclude
-            .iter()
-            .map(|nodes| format!("\nKeep jobs off {}.\n", code(nodes))),
-    );
-    let devices = report.devices.iter().map(|it| (&*it.id, it)).collect();
-    let findings = report.findings.iter().chain(&report.acknowledged);
-    out.extend(
-        (1..=MOST_FINDINGS)
-            .zip(findings.clone())
-            .map(|(number, it)| finding(number, it, &devices)),
-    );
-    out += &rest(findings.count(), MOST_FINDINGS);
+fn location(device: &Device) -> String {
+    let facts = [
+        or_blank(device.model.as_ref()),
+        device.whereabouts(),
+        or_blank(device.uuid.as_ref()),
+    ];
+    format!("{}: {}", device.id, wording::comma_list(facts))
+}
 
-    let mut unwell: Vec<_> = report
-        .devices
-        .iter()
-        .filter(|it| report.has_verdicts() && it.verdict != Verdict::Pass)
-        .collect();
-    unwell.sort_by_key(|it| it.verdict);
-    if !unwell.is_empty() {
-        let row = |it: &&Device| {
-            let [reason, model] =
-                [&it.reason, &it.model].map(|text| text.clone().unwrap_or_default());
-            [
-                it.id.clone(),
-                it.verdict.to_string(),
-                reason,
-                model,
-                it.whereabouts(),
-            ]
-        };
-        out += "\n### Devices that did not pass\n";
-        out += &table(
-            ["Device", "Verdict", "Reason", "Model", "Where"],
-            unwell.iter().take(MOST_ROWS).map(row),
-        );
-        out += &rest(unwell.len(), MOST_ROWS);
+/// Writes a finding as a heading and a list. Its cards are looked up in `devices`, to say where
+/// they are.
+pub(crate) fn finding(number: usize, finding: &Finding, devices: &DevicesById<'_>) -> String {
+    let mut out = format!("\n### {number}. {}\n\n", plain(&wording::title(finding)));
+    out += &format!("- **Finding:** {}\n", sentence(&finding.summary));
+    out += &format!("- **Next:** {}\n", sentence(&finding.next_step));
+    for id in finding.devices.iter().take(MOST_DEVICES_LOCATED) {
+        if let Some(device) = devices.get(id.as_str()) {
+            out += &format!("- **Where:** {}\n", plain(&location(device)));
+        }
     }
-    if !report.rates.is_empty() {
-        let row = |it: &fleet_diagnosis::Rate| {
-            let interval = format!("{:.0}% to {:.0}%", 100.0 * it.low, 100.0 * it.high);
-            [
-                it.factor.clone(),
-                it.value.clone(),
-                format!("{} of {}", it.failed, it.runs),
-                interval,
-            ]
-        };
-        out += "\n### Failure rates\n";
-        out += &table(
-            ["Factor", "Value", "Failed", "95% interval"],
-            report.rates.iter().take(MOST_ROWS).map(row),
-        );
+    for exhibit in &finding.evidence {
+        out += &format!("- **Evidence:** {}\n", code(&wording::exhibit(exhibit)));
     }
-    out += "\n### Scope\n\n";
-    out.extend(
-        details
-            .iter()
-            .chain(&report.notes)
-            .map(|line| format!("- Note: {}\n", plain(line))),
-    );
-    out + &format!("- Not tested: {}.\n", plain(&report.not_tested.join("; ")))
+    for (label, command) in wording::commands(finding) {
+        out += &format!("- **{label}:** {}\n", code(command));
+    }
+    if let Some(status) = wording::open_status(finding) {
+        out += &format!("- {}\n", plain(&status));
+    }
+    out
+}
+
+/// Says how many entries were left out of a list, if any were.
+fn left_out(all: usize, most_shown: usize) -> String {
+    match all.saturating_sub(most_shown) {
+        0 => String::new(),
+        more => format!("\nAnd {more} more, which the HTML and CSV reports list.\n"),
+    }
+}
+
+fn findings(report: &Report) -> String {
+    let devices = devices_by_id(report);
+    let mut out = String::new();
+    for (number, listed) in (1..=MOST_FINDINGS).zip(all_findings(report)) {
+        out += &finding(number, listed, &devices);
+    }
+    out + &left_out(all_findings(report).count(), MOST_FINDINGS)
+}
+
+fn device_row(device: &Device) -> [String; 5] {
+    [
+        device.id.clone(),
+        device.verdict.to_string(),
+        or_blank(device.reason.as_ref()),
+        or_blank(device.model.as_ref()),
+        device.whereabouts(),
+    ]
+}
+
+fn devices_not_passed(report: &Report) -> String {
+    let mut devices: Vec<_> = report.devices.iter().collect();
+    devices.retain(|device| device.verdict != Verdict::Pass);
+    if devices.is_empty() || !report.has_verdicts() {
+        return String::new();
+    }
+    devices.sort_by_key(|device| device.verdict);
+    let rows = devices.iter().copied().take(MOST_ROWS).map(device_row);
+    let mut out = String::from("\n### Devices that did not pass\n");
+    out += &table(["Device", "Verdict", "Reason", "Model", "Where"], rows);
+    out + &left_out(devices.len(), MOST_ROWS)
+}
+
+fn rates(report: &Report) -> String {
+    if report.rates.is_empty() {
+        return String::new();
+    }
+    let rows = report.rates.iter().take(MOST_ROWS).map(wording::rate_cells);
+    format!("\n### Failure rates\n{}", table(wording::RATE_HEADER, rows))
+}
+
+fn scope(report: &Report) -> String {
+    let mut out = String::from("\n### Scope\n\n");
+    for line in wording::scope_lines(report) {
+        // The label keeps the text off the start of the line, where more characters are markup.
+        out += &format!("- Note: {}\n", plain(&line));
+    }
+    out + &format!("- Not tested: {}\n", sentence(&wording::not_tested(report)))
+}
+
+/// Writes the report as Markdown.
+pub fn markdown(report: &Report) -> String {
+    let mut out = format!("## {}\n", plain(&wording::report_title(report)));
+    out += &simulated_warning(report);
+    out += &format!("\n**{}**\n", plain(&wording::outcome(report)));
+    if let Some(nodes) = &report.exclude {
+        out += &format!("\nKeep jobs off {}.\n", code(nodes));
+    }
+    out += &findings(report);
+    out += &devices_not_passed(report);
+    out += &rates(report);
+    out + &scope(report)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sentence;
+
+    #[test]
+    fn a_command_in_a_sentence_stays_code_and_a_stray_backtick_is_escaped() {
+        assert_eq!(
+            sentence("Run `nvidia-smi -q` on *"),
+            r"Run `nvidia-smi -q` on \*"
+        );
+        assert_eq!(sentence("`a` `<b>"), r"\`a\` \`\<b\>");
+    }
 }

@@ -1,214 +1,247 @@
-//! Prometheus's text format. A card's labels are dcgm-exporter's, so the two join on `UUID`.
+//! Metrics in Prometheus's text format, for `/metrics` and for node_exporter's textfile collector.
+//!
+//! Their names and labels are a public contract. A card's labels are those of dcgm-exporter, so
+//! that a query can join the two on `UUID`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicU64;
+use std::time::UNIX_EPOCH;
 
-use fleet_diagnosis::{Device, DeviceKind, Finding, Report};
+use fleet_diagnosis::{Device, DeviceKind, Finding, Report, Verdict};
 use fleet_proto::text::{printable, shorten};
 use fleet_proto::{Node, ids};
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
 
-use crate::wording::VERDICTS;
+use crate::blame::{DevicesById, acknowledgement, all_findings, devices_by_id};
+use crate::wording::{VERDICTS, or_blank};
 
+/// The `Content-Type` of this format.
+pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
+
+const MOST_LABEL_CHARACTERS: usize = 300;
+
+/// The names and values that tell one series of a metric from the others.
 type Labels = Vec<(&'static str, String)>;
 
-/// A series may appear only once, so a repeat is dropped.
-fn gauge(name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) -> String {
-    let label = |(name, value): &(&str, String)| {
-        format!(
-            "{name}=\"{}\"",
-            printable(&shorten(value, 300))
-                .replace('\\', "\\\\")
-                .replace('"', "\\\"")
-        )
-    };
-    let series = |(labels, value): (Labels, f64)| {
-        let labels: Vec<_> = labels
-            .iter()
-            .filter(|it| !it.1.is_empty())
-            .map(label)
-            .collect();
-        (
-            if labels.is_empty() {
-                String::new()
-            } else {
-                format!("{{{}}}", labels.join(","))
-            },
-            value,
-        )
-    };
-    let samples: BTreeMap<_, _> = samples.into_iter().map(series).collect();
-    let mut out = format!("# HELP fleetctl_{name} {help}\n# TYPE fleetctl_{name} gauge\n");
-    out.extend(
-        samples
-            .iter()
-            .map(|(labels, value)| format!("fleetctl_{name}{labels} {value}\n")),
-    );
-    if samples.is_empty() {
-        String::new()
-    } else {
-        out
+const NO_LABELS: Labels = Vec::new();
+
+/// Writes one metric. Labels with no value are left out, and a repeated series counts once.
+fn gauge(name: &str, help: &str, series: impl IntoIterator<Item = (Labels, u64)>) -> String {
+    let family = Family::<Labels, Gauge<u64, AtomicU64>>::default();
+    for (mut labels, value) in series {
+        labels.retain(|(_, text)| !text.is_empty());
+        for (_, text) in &mut labels {
+            *text = printable(&shorten(text, MOST_LABEL_CHARACTERS));
+        }
+        family.get_or_create(&labels).set(value);
     }
+    let mut registry = Registry::with_prefix("fleetctl");
+    registry.register(name, help, family);
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    prometheus_text::encode(&mut text, &registry).ok();
+
+    // The series come in a new order each time. Sorting leaves `# HELP` and `# TYPE` in front.
+    let mut lines: Vec<_> = text.split_inclusive('\n').collect();
+    lines.sort_unstable();
+    lines.concat()
 }
 
-/// dcgm-exporter has had both spellings.
-fn of_node(name: &str) -> Labels {
+/// Different versions of dcgm-exporter use different spellings, so both are given.
+fn node_labels(name: &str) -> Labels {
     vec![("Hostname", name.into()), ("hostname", name.into())]
 }
 
-fn of_id(id: &str) -> Labels {
-    let index = id.rsplit_once("/gpu").map(|it| it.1);
-    [
-        of_node(ids::node_of(id)),
-        index.map(|it| ("gpu", it.into())).into_iter().collect(),
-    ]
-    .concat()
+fn gpu_index(device_id: &str) -> Option<&str> {
+    let (_node, index) = device_id.rsplit_once("/gpu")?;
+    Some(index)
 }
 
-fn of_device(device: &Device) -> Labels {
-    let mut labels = of_id(&device.id);
+/// The labels that a device's id alone gives.
+fn id_labels(device_id: &str) -> Labels {
+    let mut labels = node_labels(ids::node_of(device_id));
+    labels.push(("gpu", or_blank(gpu_index(device_id))));
+    labels
+}
+
+fn device_labels(device: &Device) -> Labels {
+    let mut labels = id_labels(&device.id);
     if device.kind == DeviceKind::Gpu {
-        let name = labels.get(2).map(|index| format!("nvidia{}", index.1));
-        let bus = device
-            .pci_address
-            .as_ref()
-            .map(|it| format!("{:0>16}", it.to_uppercase()));
-        let more = [
-            ("UUID", device.uuid.clone()),
-            ("pci_bus_id", bus),
-            ("device", name),
-            ("modelName", device.model.clone()),
-        ];
-        labels.extend(more.map(|(name, value)| (name, value.unwrap_or_default())));
+        // dcgm-exporter writes a PCI address in capitals, with eight digits for its domain.
+        let address = device.pci_address.as_ref();
+        let bus_id = address.map(|address| format!("{:0>16}", address.to_uppercase()));
+        let device_file = gpu_index(&device.id).map(|index| format!("nvidia{index}"));
+        labels.extend([
+            ("UUID", or_blank(device.uuid.as_ref())),
+            ("pci_bus_id", or_blank(bus_id)),
+            ("device", or_blank(device_file)),
+            ("modelName", or_blank(device.model.as_ref())),
+        ]);
     }
     labels
 }
 
-fn of_finding(finding: &Finding, devices: &HashMap<&str, &Device>) -> Vec<(Labels, f64)> {
-    let cards = finding.devices.iter().map(|id| {
-        devices
-            .get(&**id)
-            .map_or_else(|| of_id(id), |it| of_device(it))
-    });
-    let mut culprits: Vec<_> = cards
-        .chain(finding.nodes.iter().map(|name| of_node(name)))
-        .collect();
-    culprits.resize(culprits.len().max(1), Vec::new());
-    let silenced = finding
-        .open
-        .as_ref()
-        .is_some_and(|open| open.acknowledgement.is_some());
-    let own = vec![
-        ("code", finding.code.clone()),
+fn verdict_series(device: &Device) -> (Labels, u64) {
+    let mut labels = device_labels(device);
+    labels.push(("verdict", device.verdict.to_string()));
+    (labels, 1)
+}
+
+/// When the device was last tested. In the report of one run, that is when the run ended.
+fn tested_series(device: &Device, report: &Report) -> Option<(Labels, u64)> {
+    let time = match &device.tested {
+        Some(tested) => &tested.time,
+        None if device.verdict == Verdict::Untested => return None,
+        None => report.run.as_ref()?.ended.as_ref()?,
+    };
+    let time = humantime::parse_rfc3339(time).ok()?;
+    let unix_seconds = time.duration_since(UNIX_EPOCH).ok()?.as_secs();
+    Some((device_labels(device), unix_seconds))
+}
+
+/// One series for each device and node that a finding blames, or a single one if it blames none.
+fn finding_series(finding: &Finding, devices: &DevicesById<'_>) -> Vec<(Labels, u64)> {
+    let mut culprits = Vec::new();
+    for id in &finding.devices {
+        culprits.push(match devices.get(id.as_str()) {
+            Some(device) => device_labels(device),
+            None => id_labels(id),
+        });
+    }
+    culprits.extend(finding.nodes.iter().map(|name| node_labels(name)));
+    if culprits.is_empty() {
+        culprits.push(NO_LABELS);
+    }
+    let finding_labels = [
+        ("code", finding.code.to_string()),
         ("cause", finding.cause.to_string()),
         ("confidence", finding.confidence.to_string()),
         ("action", finding.action.to_string()),
-        ("acknowledged", silenced.to_string()),
+        (
+            "acknowledged",
+            acknowledgement(finding).is_some().to_string(),
+        ),
     ];
     culprits
         .into_iter()
-        .map(|labels| ([labels, own.clone()].concat(), 1.0))
+        .map(|culprit| ([&culprit[..], &finding_labels].concat(), 1))
         .collect()
 }
 
+/// Writes the metrics of a report: verdicts, findings and times.
 pub fn of_report(report: &Report, now_ms: u64) -> String {
-    let devices = || report.devices.iter().filter(|_| report.has_verdicts());
-    let verdicts = |kind| {
-        let sample = |it: &Device| {
-            (
-                [of_device(it), vec![("verdict", it.verdict.to_string())]].concat(),
-                1.0,
-            )
-        };
-        devices().filter(move |it| it.kind == kind).map(sample)
+    let judged: &[Device] = if report.has_verdicts() {
+        &report.devices
+    } else {
+        &[]
     };
-    let tested = |device: &Device| {
-        let of_run = report
-            .run
-            .as_ref()
-            .filter(|_| device.verdict != fleet_diagnosis::Verdict::Untested);
-        let time = device
-            .tested
-            .as_ref()
-            .map(|it| &it.time)
-            .or(of_run.and_then(|run| run.ended.as_ref()))?;
-        let since = humantime::parse_rfc3339(time)
-            .ok()?
-            .duration_since(std::time::UNIX_EPOCH)
-            .ok()?;
-        Some((of_device(device), since.as_secs() as f64))
-    };
-    let count = |verdict: fleet_diagnosis::Verdict| {
+    let of_kind = |kind| judged.iter().filter(move |device| device.kind == kind);
+    let count_series = |verdict: Verdict| {
+        let devices = judged.iter().filter(|device| device.verdict == verdict);
         (
             vec![("verdict", verdict.to_string())],
-            devices().filter(|it| it.verdict == verdict).count() as f64,
+            devices.count() as u64,
         )
     };
-    let by_id = report.devices.iter().map(|it| (&*it.id, it)).collect();
-    let findings = report
-        .findings
-        .iter()
-        .chain(&report.acknowledged)
-        .flat_map(|it| of_finding(it, &by_id));
+    let devices = devices_by_id(report);
     [
         gauge(
             "gpu_verdict",
-            "1 for the verdict that the card has.",
-            verdicts(DeviceKind::Gpu),
+            "1 for the verdict that the card has",
+            of_kind(DeviceKind::Gpu).map(verdict_series),
         ),
         gauge(
             "host_verdict",
-            "1 for the verdict that the host's memory and cores have.",
-            verdicts(DeviceKind::Host),
+            "1 for the verdict that the host's memory and cores have",
+            of_kind(DeviceKind::Host).map(verdict_series),
         ),
         gauge(
             "gpu_tested_timestamp_seconds",
-            "When a burn-in last tested the card.",
-            devices()
-                .filter(|it| it.kind == DeviceKind::Gpu)
-                .filter_map(tested),
+            "When a burn-in last tested the card",
+            of_kind(DeviceKind::Gpu).filter_map(|card| tested_series(card, report)),
         ),
-        gauge("finding", "1 for each culprit of each finding.", findings),
+        gauge(
+            "finding",
+            "1 for each culprit of each finding",
+            all_findings(report).flat_map(|finding| finding_series(finding, &devices)),
+        ),
         gauge(
             "devices",
-            "Cards and hosts, by verdict.",
-            VERDICTS.map(count),
+            "Cards and hosts, by verdict",
+            VERDICTS.map(count_series),
         ),
         gauge(
             "simulated",
-            "1 if any of these GPUs is simulated.",
-            [(Vec::new(), u8::from(report.simulated).into())],
+            "1 if any of these GPUs is simulated",
+            [(NO_LABELS, report.simulated.into())],
         ),
         gauge(
             "report_timestamp_seconds",
-            "When these figures were made.",
-            [(Vec::new(), (now_ms / 1000) as f64)],
+            "When these figures were made",
+            [(NO_LABELS, now_ms / 1000)],
         ),
     ]
     .concat()
 }
 
+/// Writes the metrics that only a running coordinator has.
 pub fn of_coordinator(nodes: &[Node], active_runs: usize, waiting_webhooks: u64) -> String {
-    let online = |node: &Node| {
-        Some((
-            of_node(&node.inventory.as_ref()?.node),
-            u8::from(node.online).into(),
-        ))
+    let online_series = |node: &Node| {
+        let name = &node.inventory.as_ref()?.node;
+        Some((node_labels(name), node.online.into()))
     };
     [
         gauge(
             "node_online",
-            "1 while the node's agent is connected.",
-            nodes.iter().filter_map(online),
+            "1 while the node's agent is connected",
+            nodes.iter().filter_map(online_series),
         ),
         gauge(
             "runs_active",
-            "Runs that have not ended.",
-            [(Vec::new(), active_runs as f64)],
+            "Runs that have not ended",
+            [(NO_LABELS, active_runs as u64)],
         ),
         gauge(
             "webhooks_waiting",
-            "Messages that the webhook has not yet taken.",
-            [(Vec::new(), waiting_webhooks as f64)],
+            "Messages that the webhook has not yet taken",
+            [(NO_LABELS, waiting_webhooks)],
         ),
     ]
     .concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn series_are_sorted_escaped_and_unique_and_a_metric_with_none_is_left_out() {
+        let series = |text: &str| (vec![("name", text.into()), ("blank", String::new())], 7);
+        let expected = r#"# HELP fleetctl_example Some help.
+# TYPE fleetctl_example gauge
+fleetctl_example{name="a\"\\ "} 7
+fleetctl_example{name="b"} 7
+fleetctl_example{name="c"} 7
+"#;
+        let all = ["c", "b", "a\"\\\n", "b"].map(series);
+        assert_eq!(gauge("example", "Some help", all), expected);
+        assert_eq!(gauge("example", "Some help", []), "");
+    }
+
+    #[test]
+    fn a_report_gives_plain_prometheus_text() {
+        let text = of_report(&crate::fixture::one_failure(), 5000);
+        let card =
+            r#"Hostname="n1",hostname="n1",gpu="0",device="nvidia0",modelName="NVIDIA H200""#;
+        for line in [
+            format!("fleetctl_gpu_verdict{{{card},verdict=\"fail\"}} 1\n"),
+            format!("fleetctl_gpu_tested_timestamp_seconds{{{card}}} 1767225660\n"),
+            "fleetctl_devices{verdict=\"suspect\"} 0\n".into(),
+        ] {
+            assert!(text.contains(&line), "{line} is not in {text}");
+        }
+        assert!(text.ends_with("\nfleetctl_report_timestamp_seconds 5\n"));
+    }
 }

@@ -1,78 +1,216 @@
-//! Sentences that every format for people shares.
+//! The phrases and sentences that all the formats for people share.
 
-use fleet_diagnosis::{Cause, Exhibit, Finding, Report, Verb, Verdict};
+use std::collections::BTreeMap;
+
+use fleet_diagnosis::{Cause, Exhibit, Finding, Rate, Report, RunSummary, Scope, Verb, Verdict};
 use fleet_proto::hostlist;
 use fleet_proto::text::{command_line, count, duration};
 
-pub const SIMULATED: &str =
-    "SIMULATED: these GPUs are gpu-sim's, and say nothing of real hardware.";
-pub const VERDICTS: [Verdict; 4] = [
+/// The warning that every view of simulated GPUs carries.
+pub const SIMULATED: &str = "SIMULATED: these results come from gpu-sim, not from real hardware.";
+
+/// Every verdict, the worst first.
+pub(crate) const VERDICTS: [Verdict; 4] = [
     Verdict::Fail,
     Verdict::Suspect,
     Verdict::Untested,
     Verdict::Pass,
 ];
 
-/// What was judged: a title, and lines below it.
-pub fn heading(report: &Report) -> (String, Vec<String>) {
-    let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
-    let title = match (&report.run, report.kind) {
-        (Some(run), _) => {
-            let after = run
-                .seconds
-                .map(|seconds| format!(" after {}", duration((seconds * 1000.0) as u64)));
-            let what = report.scope.as_ref().map_or_else(
-                || format!("with {}", count(report.trials.len(), "trial")),
-                |scope| format!("of {}", scope.hostlist),
-            );
-            format!(
-                "Run {}, {} {what}: {}{}",
-                run.id,
-                run.kind,
-                run.state,
-                after.unwrap_or_default()
-            )
-        }
-        (None, Verb::Analyze) => format!(
-            "Analysis of {}, {}",
-            report.sources.first().map_or("", |it| &it.name),
-            count(lines, "row")
-        ),
-        (None, Verb::Fleet) => format!(
-            "The state of the fleet, {}",
-            count(report.nodes.len(), "node")
-        ),
-        (None, Verb::Record) => "Recorded by fleetctl".into(),
-        (None, _) => format!(
-            "Triage of {}, {}",
-            count(report.sources.len(), "log"),
-            count(lines, "line")
-        ),
-    };
-    let suite = report.scope.iter().map(|scope| {
-        let tests = if scope.tests.len() > 6 {
-            count(scope.tests.len(), "test")
-        } else {
-            scope.tests.join(", ")
-        };
-        let budget = duration((scope.budget_seconds * 1000.0) as u64);
-        format!(
-            "Suite {} ({tests}), {budget} a device, seed {}",
-            scope.suite, scope.seed
-        )
-    });
-    let job = report
-        .job
-        .iter()
-        .map(|job| format!("Job: {}", command_line(&job.command)));
-    let skipped = report
-        .sources
-        .iter()
-        .filter_map(|source| Some(format!("{}: {}.", source.name, source.problem.as_ref()?)));
-    (title, suite.chain(job).chain(skipped.take(5)).collect())
+/// Longer lists of tests and of devices are given as counts.
+const MOST_TESTS_NAMED: usize = 6;
+const MOST_DEVICES_NAMED: usize = 4;
+const MOST_SOURCE_PROBLEMS: usize = 5;
+
+/// A stretch of a sentence in which commands stand between backticks.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Span<'a> {
+    /// Ordinary text.
+    Prose(&'a str),
+    /// What stood between two backticks.
+    Code(&'a str),
 }
 
-pub fn exhibit(exhibit: &Exhibit) -> String {
+/// Splits text at its backticks. Unless they pair up around some text, it is all prose.
+pub(crate) fn spans(text: &str) -> Vec<Span<'_>> {
+    let mut spans = Vec::new();
+    let mut rest = text;
+    while let Some((prose, after_backtick)) = rest.split_once('`') {
+        match after_backtick.split_once('`') {
+            Some((code, after_code)) if !code.is_empty() => {
+                spans.extend([Span::Prose(prose), Span::Code(code)]);
+                rest = after_code;
+            }
+            _ => return vec![Span::Prose(text)],
+        }
+    }
+    spans.push(Span::Prose(rest));
+    spans
+}
+
+/// Joins the parts with commas, and leaves out the empty ones.
+pub(crate) fn comma_list(parts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut list = String::new();
+    for part in parts {
+        if !list.is_empty() && !part.as_ref().is_empty() {
+            list += ", ";
+        }
+        list += part.as_ref();
+    }
+    list
+}
+
+/// Writes a value that may be missing, as nothing if it is.
+pub(crate) fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// A card's model without the maker's name.
+pub(crate) fn short_model(model: &str) -> &str {
+    if model.is_empty() {
+        "unknown GPU"
+    } else {
+        model.trim_start_matches("NVIDIA ")
+    }
+}
+
+/// Counts cards by model, as in "2 x GeForce RTX 3060, 1 x TITAN Xp".
+pub(crate) fn counted_models<'a>(models: impl IntoIterator<Item = &'a str>) -> String {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    for model in models {
+        *counts.entry(short_model(model)).or_default() += 1;
+    }
+    comma_list(
+        counts
+            .iter()
+            .map(|(model, cards)| format!("{cards} x {model}")),
+    )
+}
+
+fn seconds_text(seconds: f64) -> String {
+    duration((seconds * 1000.0) as u64)
+}
+
+/// One line that says what the report is about.
+pub(crate) fn report_title(report: &Report) -> String {
+    if let Some(run) = &report.run {
+        return run_title(run, report);
+    }
+    let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
+    match report.kind {
+        Verb::Analyze => {
+            let table = or_blank(report.sources.first().map(|source| &source.name));
+            format!("Analysis of {table}, {}", count(lines, "row"))
+        }
+        Verb::Fleet => {
+            let nodes = count(report.nodes.len(), "node");
+            format!("The state of the fleet, {nodes}")
+        }
+        Verb::Record => "Recorded by fleetctl".into(),
+        Verb::Triage | Verb::BurnIn | Verb::Reproduce => {
+            let logs = count(report.sources.len(), "log");
+            format!("Triage of {logs}, {}", count(lines, "line"))
+        }
+    }
+}
+
+fn run_title(run: &RunSummary, report: &Report) -> String {
+    let extent = match &report.scope {
+        Some(scope) => format!("of {}", scope.hostlist),
+        None => format!("with {}", count(report.trials.len(), "trial")),
+    };
+    let title = format!("Run {}, {} {extent}: {}", run.id, run.kind, run.state);
+    match run.seconds {
+        Some(seconds) => format!("{title} after {}", seconds_text(seconds)),
+        None => title,
+    }
+}
+
+/// Says which tests a burn-in ran, for how long and with which seed.
+pub(crate) fn suite(scope: &Scope) -> String {
+    let tests = if scope.tests.len() > MOST_TESTS_NAMED {
+        count(scope.tests.len(), "test")
+    } else {
+        scope.tests.join(", ")
+    };
+    let budget = seconds_text(scope.budget_seconds);
+    format!(
+        "Suite {} ({tests}), {budget} per device, seed {}",
+        scope.suite, scope.seed
+    )
+}
+
+/// The command of the user's job, as it could be typed in a shell.
+pub(crate) fn job_command(report: &Report) -> Option<String> {
+    Some(command_line(&report.job.as_ref()?.command))
+}
+
+/// Says why each of the first few logs that could not be read in full was not.
+pub(crate) fn source_problems(report: &Report) -> impl Iterator<Item = String> {
+    report
+        .sources
+        .iter()
+        .filter_map(|source| Some(format!("{}: {}.", source.name, source.problem.as_ref()?)))
+        .take(MOST_SOURCE_PROBLEMS)
+}
+
+/// What was run or read, and the report's notes, a line each.
+pub(crate) fn scope_lines(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    lines.extend(report.scope.as_ref().map(suite));
+    lines.extend(job_command(report).map(|command| format!("Job: {command}")));
+    lines.extend(source_problems(report));
+    lines.extend(report.notes.iter().cloned());
+    lines
+}
+
+/// The sentence that follows "Not tested:".
+pub(crate) fn not_tested(report: &Report) -> String {
+    format!("{}.", report.not_tested.join("; "))
+}
+
+/// How many of the report's devices have that verdict.
+pub(crate) fn devices_with(report: &Report, verdict: Verdict) -> usize {
+    let verdicts = report.devices.iter().map(|device| device.verdict);
+    verdicts.filter(|&given| given == verdict).count()
+}
+
+/// Counts the devices by verdict, as in "Of 12 devices: 1 fail, 11 pass."
+fn verdict_counts(report: &Report) -> String {
+    let mut counts = Vec::new();
+    for verdict in VERDICTS {
+        let devices = devices_with(report, verdict);
+        if devices > 0 {
+            counts.push(format!("{devices} {verdict}"));
+        }
+    }
+    let devices = count(report.devices.len(), "device");
+    format!("Of {devices}: {}.", counts.join(", "))
+}
+
+/// The report's result, in a sentence or two.
+pub(crate) fn outcome(report: &Report) -> String {
+    match report.cause {
+        Cause::None if report.kind == Verb::Analyze => {
+            "No card, node, job or other factor is linked to failures.".into()
+        }
+        Cause::None if !report.has_verdicts() => "No failure found in these logs.".into(),
+        Cause::None if !report.acknowledged.is_empty() => {
+            format!("Every open finding is silenced. {}", verdict_counts(report))
+        }
+        Cause::None => {
+            let devices = count(report.devices.len(), "device");
+            format!("No fault found: {devices} passed.")
+        }
+        cause if report.has_verdicts() && !report.devices.is_empty() => {
+            format!("Cause: {cause}. {}", verdict_counts(report))
+        }
+        cause => format!("Cause: {cause}."),
+    }
+}
+
+/// One piece of evidence. A quoted line starts with the place that it came from.
+pub(crate) fn exhibit(exhibit: &Exhibit) -> String {
     let Some(file) = &exhibit.file else {
         return exhibit.text.clone();
     };
@@ -81,103 +219,109 @@ pub fn exhibit(exhibit: &Exhibit) -> String {
         (None, Some(time)) => format!("{file}, {time}"),
         (None, None) => file.clone(),
     };
-    let repeats = exhibit
-        .count
-        .filter(|&count| count > 1)
-        .map(|count| format!(" ({count} times)"));
-    format!("{place}{}: {}", repeats.unwrap_or_default(), exhibit.text)
-}
-
-pub fn outcome(report: &Report) -> String {
-    let tally = |verdict| {
-        Some(
-            report
-                .devices
-                .iter()
-                .filter(|device| device.verdict == verdict)
-                .count(),
-        )
-        .filter(|&n| n > 0)
-        .map(|n| format!("{n} {verdict}"))
-    };
-    let tallies: Vec<_> = VERDICTS.into_iter().filter_map(tally).collect();
-    let devices = count(report.devices.len(), "device");
-    match report.cause {
-        Cause::None if report.kind == Verb::Analyze => {
-            "The failures follow nothing in particular.".into()
-        }
-        Cause::None if !report.has_verdicts() => "No failure found in these logs.".into(),
-        Cause::None if !report.acknowledged.is_empty() => {
-            format!(
-                "No finding is open but those that are silenced. Of {devices}: {}.",
-                tallies.join(", ")
-            )
-        }
-        Cause::None => format!("No fault found: {devices} passed."),
-        cause if tallies.is_empty() || !report.has_verdicts() => format!("Cause: {cause}."),
-        cause => format!("Cause: {cause}. Of {devices}: {}.", tallies.join(", ")),
+    match exhibit.count {
+        Some(times) if times > 1 => format!("{place} ({times} times): {}", exhibit.text),
+        _ => format!("{place}: {}", exhibit.text),
     }
 }
 
-pub fn culprits(finding: &Finding) -> String {
-    let devices = if finding.devices.len() > 4 {
+/// The devices and nodes that a finding blames. It is empty if there are none.
+pub(crate) fn culprits(finding: &Finding) -> String {
+    let devices = if finding.devices.len() > MOST_DEVICES_NAMED {
         count(finding.devices.len(), "device")
     } else {
         finding.devices.join(", ")
     };
-    let parts = [devices, hostlist::fold(&finding.nodes)];
-    parts
-        .into_iter()
-        .filter(|part| !part.is_empty())
-        .collect::<Vec<_>>()
-        .join(", ")
+    comma_list([devices, hostlist::fold(&finding.nodes)])
 }
 
-/// "hardware, confirmed".
-pub fn grounds(finding: &Finding) -> String {
+/// A finding's cause and how sure that is, as in "hardware, confirmed".
+pub(crate) fn cause_and_confidence(finding: &Finding) -> String {
     match finding.cause {
         Cause::Undetermined => finding.cause.to_string(),
         cause => format!("{cause}, {}", finding.confidence),
     }
 }
 
+/// Names a finding in one line, as in "n02/gpu0: memory-stuck-bit (hardware, confirmed)".
 pub fn title(finding: &Finding) -> String {
-    let culprits = Some(culprits(finding))
-        .filter(|text| !text.is_empty())
-        .map(|text| text + ": ");
-    format!(
-        "{}{} ({})",
-        culprits.unwrap_or_default(),
-        finding.code,
-        grounds(finding)
-    )
+    let what = format!("{} ({})", finding.code, cause_and_confidence(finding));
+    let culprits = culprits(finding);
+    if culprits.is_empty() {
+        what
+    } else {
+        format!("{culprits}: {what}")
+    }
 }
 
-/// Of a finding in the fleet's state.
-pub fn standing(finding: &Finding) -> Option<String> {
+/// For a finding in the fleet's state: its id, how long it has been open, and who silenced it.
+pub(crate) fn open_status(finding: &Finding) -> Option<String> {
     let open = finding.open.as_ref()?;
-    let run = open
-        .run
-        .map(|run| format!(", and last seen in run {run}"))
-        .unwrap_or_default();
-    let silenced = open
-        .acknowledgement
-        .as_ref()
-        .map(|it| format!(" Silenced by {} until {}: {}", it.by, it.until, it.reason));
-    Some(format!(
-        "Finding {}, open since {}{run}.{}",
-        open.id,
-        open.since,
-        silenced.unwrap_or_default()
-    ))
+    let mut status = format!("Finding {}, open since {}", open.id, open.since);
+    if let Some(run) = open.run {
+        status += &format!(", last seen in run {run}");
+    }
+    status += ".";
+    if let Some(silence) = &open.acknowledgement {
+        status += &format!(
+            " Silenced by {} until {}: {}",
+            silence.by, silence.until, silence.reason
+        );
+    }
+    Some(status)
 }
 
-/// Each with its label.
-pub fn commands(finding: &Finding) -> impl Iterator<Item = (&'static str, &String)> {
-    let retest = finding.open.as_ref().and_then(|open| open.retest.as_ref());
-    let replay = finding.replay.as_ref().filter(|&it| Some(it) != retest);
-    retest
-        .map(|it| ("Retest", it))
-        .into_iter()
-        .chain(replay.map(|it| ("Replay", it)))
+/// One line about a silenced finding.
+pub(crate) fn silenced(finding: &Finding) -> String {
+    format!("{}. {}", title(finding), or_blank(open_status(finding)))
+}
+
+/// The commands that go with a finding, each after its label.
+pub(crate) fn commands(finding: &Finding) -> Vec<(&'static str, &str)> {
+    let retest = finding
+        .open
+        .as_ref()
+        .and_then(|open| open.retest.as_deref());
+    let mut commands = Vec::new();
+    if let Some(retest) = retest {
+        commands.push(("Retest", retest));
+    }
+    if let Some(replay) = finding.replay.as_deref()
+        && Some(replay) != retest
+    {
+        commands.push(("Replay", replay));
+    }
+    commands
+}
+
+/// The 95% interval of a failure rate, as in "12% to 31%".
+pub(crate) fn interval(rate: &Rate) -> String {
+    format!("{:.0}% to {:.0}%", 100.0 * rate.low, 100.0 * rate.high)
+}
+
+/// The titles of the columns that [`rate_cells`] fills.
+pub(crate) const RATE_HEADER: [&str; 4] = ["Factor", "Value", "Runs failed", "95% interval"];
+
+/// A failure rate as a row of a table.
+pub(crate) fn rate_cells(rate: &Rate) -> [String; 4] {
+    [
+        rate.factor.clone(),
+        rate.value.clone(),
+        format!("{} of {}", rate.failed, rate.runs),
+        interval(rate),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_backticks_in_pairs_mark_code() {
+        let paired = [Span::Prose("Run "), Span::Code("a b"), Span::Prose(".")];
+        assert_eq!(spans("Run `a b`."), paired);
+        for text in ["`a` and `b", "``a``", "none"] {
+            assert_eq!(spans(text), [Span::Prose(text)]);
+        }
+    }
 }

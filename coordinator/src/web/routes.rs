@@ -1,6 +1,7 @@
-//! The routes. They are a public contract.
+//! Turns a request into a response. The routes, statuses and headers are a public contract.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -10,157 +11,177 @@ use fleet_report::html::{self, served};
 use fleet_report::metrics;
 use http_body_util::Full;
 use hyper::body::Bytes;
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{Method, Response, StatusCode};
+use hyper::{Method, StatusCode};
+use percent_encoding::percent_decode_str;
 use tonic::{Code, Status};
 
+use super::visitor::{Visitor, header_text};
 use crate::executor::Request;
 use crate::reports::unpack;
 use crate::services::Services;
 
+type Response = hyper::Response<Full<Bytes>>;
+
 const HTML: &str = "text/html; charset=utf-8";
-const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const RUNS_LISTED: u32 = 200;
-/// A run tells its progress only while someone watches, twice a second.
-const FOR_PROGRESS: std::time::Duration = std::time::Duration::from_secs(2);
+/// The id that stands for the newest run.
+const LATEST_RUN: u64 = 0;
+/// A run publishes its progress only while someone watches, so a page waits this long for it.
+const PROGRESS_WAIT: Duration = Duration::from_secs(2);
 
-fn encoded(text: String, gzip: bool) -> io::Result<Vec<u8>> {
-    if !gzip {
-        return Ok(text.into());
+/// Answers a request. The visitor is checked first, so a stranger learns nothing of the routes.
+pub(super) async fn answer(services: &Services, visitor: &Visitor, request: &Parts) -> Response {
+    let mut response = route(services, visitor, request)
+        .await
+        .unwrap_or_else(problem);
+    set_header(&mut response, header::CACHE_CONTROL, "no-store");
+    set_header(&mut response, header::X_CONTENT_TYPE_OPTIONS, "nosniff");
+    let policy = format!("{}; frame-ancestors 'none'", html::content_policy());
+    set_header(&mut response, header::CONTENT_SECURITY_POLICY, &policy);
+    response
+}
+
+async fn route(
+    services: &Services,
+    visitor: &Visitor,
+    request: &Parts,
+) -> Result<Response, Status> {
+    visitor.admit(&services.access, &request.headers)?;
+    if ![Method::GET, Method::HEAD].contains(&request.method) {
+        return Err(Status::unimplemented("these pages can only be read"));
     }
-    let mut out = GzEncoder::new(Vec::new(), Compression::fast());
-    out.write_all(text.as_bytes()).and_then(|()| out.finish())
-}
-
-async fn progress(services: &Services, run: &Run) -> Result<Option<Progress>, Status> {
-    let Some(mut watched) = services.ask(|reply| Request::Watch(run.id, reply)).await? else {
-        return Ok(None);
+    let reply = Reply {
+        gzip: header_text(&request.headers, header::ACCEPT_ENCODING).contains("gzip"),
     };
-    tokio::time::timeout(FOR_PROGRESS, watched.changed())
-        .await
-        .ok();
-    Ok(Some(watched.borrow().clone()))
-}
-
-async fn run_page(services: &Services, id: &str, gzip: bool) -> Result<Vec<u8>, Status> {
-    let id = if id == "latest" {
-        Some(0)
-    } else {
-        id.parse().ok().filter(|&id| id > 0)
-    };
-    let run = services
-        .find(id.ok_or_else(|| Status::not_found("a run has a number"))?)
-        .await?;
-    if let Some(progress) = progress(services, &run).await? {
-        return Ok(encoded(served::live(&run, &progress), gzip)?);
+    let path = percent_decode_str(request.uri.path().trim_matches('/')).decode_utf8_lossy();
+    match path.split_once('/').unwrap_or((&path, "")) {
+        ("", "") => fleet_page(services, reply).await,
+        ("metrics", "") => metrics_page(services, reply).await,
+        ("runs", "") => runs_page(services, reply).await,
+        ("runs", id) => run_page(services, id, reply).await,
+        ("cards", name) => card_page(services, name, reply).await,
+        _ => Err(Status::not_found("there is no such page")),
     }
-    let report = services.run_report(services.find(run.id).await?).await?;
-    services
-        .reports
-        .turn()
-        .await
-        .work(move || encoded(served::report(&unpack(&report)?)?, gzip))
-        .await
 }
 
-async fn metrics_page(services: &Services, gzip: bool) -> Result<Vec<u8>, Status> {
+async fn fleet_page(services: &Services, reply: Reply) -> Result<Response, Status> {
+    let render = move |report| reply.ok(HTML, served::report(&report)?);
+    services.fleet_view("all", render).await
+}
+
+async fn metrics_page(services: &Services, reply: Reply) -> Result<Response, Status> {
+    let of_coordinator = coordinator_metrics(services).await?;
+    let render = move |report| {
+        let text = metrics::of_report(&report, unix_ms()) + &of_coordinator;
+        reply.ok(metrics::CONTENT_TYPE, text)
+    };
+    services.fleet_view("all", render).await
+}
+
+async fn coordinator_metrics(services: &Services) -> Result<String, Status> {
     let nodes = services
         .ask(|reply| Request::Nodes("all".into(), reply))
         .await?;
     let runs = services.store.unfinished_runs().await?.len();
     let webhooks = services.store.waiting_webhooks().await?;
-    let own = metrics::of_coordinator(&nodes, runs, webhooks);
-    drop(nodes);
-    services
-        .fleet_view("all", move |report| {
-            encoded(metrics::of_report(&report, unix_ms()) + &own, gzip)
-        })
-        .await
+    Ok(metrics::of_coordinator(&nodes, runs, webhooks))
 }
 
-async fn page(services: &Services, path: &str, gzip: bool) -> Result<Vec<u8>, Status> {
-    match path.split_once('/').unwrap_or((path, "")) {
-        ("", "") => {
-            services
-                .fleet_view("all", move |report| encoded(served::report(&report)?, gzip))
-                .await
+async fn runs_page(services: &Services, reply: Reply) -> Result<Response, Status> {
+    let runs = services.store.runs(RUNS_LISTED).await?;
+    Ok(reply.ok(HTML, served::runs(&runs))?)
+}
+
+/// A run's progress while it goes on, and then its report.
+async fn run_page(services: &Services, id: &str, reply: Reply) -> Result<Response, Status> {
+    let id = match id.parse() {
+        Ok(number @ 1..) => number,
+        _ if id == "latest" => LATEST_RUN,
+        _ => return Err(Status::not_found("give a run's number, or `latest`")),
+    };
+    let run = services.find(id).await?;
+    if let Some(progress) = progress(services, &run).await? {
+        return Ok(reply.ok(HTML, served::live(&run, &progress))?);
+    }
+    // It may have ended only just now, so it is read again.
+    let ended_run = services.find(run.id).await?;
+    let report = services.run_report(ended_run).await?;
+    let render = move || reply.ok(HTML, served::report(&unpack(&report)?)?);
+    services.reports.turn().await.work(render).await
+}
+
+/// How far a run has come, unless it has ended.
+async fn progress(services: &Services, run: &Run) -> Result<Option<Progress>, Status> {
+    let Some(mut watched) = services.ask(|reply| Request::Watch(run.id, reply)).await? else {
+        return Ok(None);
+    };
+    // If nothing new comes in time, the last that was published will do.
+    tokio::time::timeout(PROGRESS_WAIT, watched.changed())
+        .await
+        .ok();
+    Ok(Some(watched.borrow().clone()))
+}
+
+async fn card_page(services: &Services, name: &str, reply: Reply) -> Result<Response, Status> {
+    let history = unpack(&services.card_life(name.into()).await?)?;
+    Ok(reply.ok(HTML, served::card_history(&history))?)
+}
+
+/// How the client wants its answer.
+#[derive(Clone, Copy)]
+struct Reply {
+    gzip: bool,
+}
+
+impl Reply {
+    /// A large fleet's page is tens of MiB. It is compressed here, on the thread that made it and
+    /// before the next one is begun, so that a slow client holds only the compressed bytes.
+    fn ok(self, content_type: &str, text: String) -> io::Result<Response> {
+        if !self.gzip {
+            return Ok(response(content_type, text));
         }
-        ("metrics", "") => metrics_page(services, gzip).await,
-        ("runs", "") => Ok(encoded(
-            served::runs(&services.store.runs(RUNS_LISTED).await?),
-            gzip,
-        )?),
-        ("runs", id) => run_page(services, id, gzip).await,
-        ("cards", name) => Ok(encoded(
-            served::life(&unpack(&services.card_life(name.into()).await?)?),
-            gzip,
-        )?),
-        _ => Err(Status::not_found("there is no such page")),
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        encoder.write_all(text.as_bytes())?;
+        let mut response = response(content_type, encoder.finish()?);
+        set_header(&mut response, header::CONTENT_ENCODING, "gzip");
+        Ok(response)
     }
 }
 
-pub async fn answer(
-    services: &Services,
-    request: &Parts,
-    admitted: Result<(), Status>,
-) -> Response<Full<Bytes>> {
-    let path = percent_encoding::percent_decode_str(request.uri.path().trim_matches('/'))
-        .decode_utf8_lossy();
-    let gzip = request
-        .headers
-        .get(header::ACCEPT_ENCODING)
-        .and_then(|it| it.to_str().ok())
-        .is_some_and(|it| it.contains("gzip"));
-    let body = match admitted {
-        Ok(()) if [Method::GET, Method::HEAD].contains(&request.method) => {
-            page(services, &path, gzip).await
-        }
-        Ok(()) => Err(Status::unimplemented("these pages can only be read")),
-        Err(refusal) => Err(refusal),
+/// The page that says why a request was refused or failed.
+fn problem(error: Status) -> Response {
+    let status = match error.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound | Code::InvalidArgument => StatusCode::NOT_FOUND,
+        Code::Unimplemented => StatusCode::METHOD_NOT_ALLOWED,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
     };
-    let (status, extra) = match body.as_ref().map_err(Status::code) {
-        Ok(_) => (
-            StatusCode::OK,
-            gzip.then_some((header::CONTENT_ENCODING, "gzip")),
-        ),
-        Err(Code::Unauthenticated) => (
-            StatusCode::UNAUTHORIZED,
-            Some((header::WWW_AUTHENTICATE, "Basic realm=\"fleetctl\"")),
-        ),
-        Err(Code::Unimplemented) => (
-            StatusCode::METHOD_NOT_ALLOWED,
-            Some((header::ALLOW, "GET, HEAD")),
-        ),
-        Err(Code::PermissionDenied) => (StatusCode::FORBIDDEN, None),
-        Err(Code::NotFound | Code::InvalidArgument) => (StatusCode::NOT_FOUND, None),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
-    };
-    let kind = if path == "metrics" && body.is_ok() {
-        METRICS
-    } else {
-        HTML
-    };
-    let body = body
-        .unwrap_or_else(|refusal| served::problem(&status.to_string(), refusal.message()).into());
-    let mut response = Response::new(Full::from(body));
+    let mut response = response(HTML, served::problem(&status.to_string(), error.message()));
     *response.status_mut() = status;
-    let usual = [
-        (header::CONTENT_TYPE, kind),
-        (header::CACHE_CONTROL, "no-store"),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    let headers = response.headers_mut();
-    headers.extend(
-        usual
-            .into_iter()
-            .chain(extra)
-            .map(|(name, value)| (name, HeaderValue::from_static(value))),
-    );
-    let policy = HeaderValue::from_str(&format!(
-        "{}; frame-ancestors 'none'",
-        html::content_policy()
-    ));
-    headers.extend(policy.map(|policy| (header::CONTENT_SECURITY_POLICY, policy)));
+    if status == StatusCode::UNAUTHORIZED {
+        set_header(
+            &mut response,
+            header::WWW_AUTHENTICATE,
+            "Basic realm=\"fleetctl\"",
+        );
+    } else if status == StatusCode::METHOD_NOT_ALLOWED {
+        set_header(&mut response, header::ALLOW, "GET, HEAD");
+    }
     response
+}
+
+fn response(content_type: &str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    set_header(&mut response, header::CONTENT_TYPE, content_type);
+    response
+}
+
+/// Every value is our own and is plain ASCII, so none is refused.
+fn set_header(response: &mut Response, name: HeaderName, value: &str) {
+    if let Ok(value) = HeaderValue::from_str(value) {
+        response.headers_mut().insert(name, value);
+    }
 }

@@ -1,4 +1,4 @@
-//! Each device's details, compressed for the page's script to draw when they are wanted.
+//! Each device's details, compressed into the page for its script to draw when they are wanted.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter};
@@ -12,6 +12,10 @@ use serde::Serialize;
 
 use crate::blame::{Blame, brief};
 
+/// The gzip level, which trades the page's size against the time to make it.
+const GZIP_LEVEL: u32 = 4;
+
+/// A device, and the text of the finding behind its verdict. It is `Card` in `assets/types.d.ts`.
 #[derive(Serialize)]
 struct Card<'a> {
     #[serde(flatten)]
@@ -20,43 +24,45 @@ struct Card<'a> {
     next_step: Option<String>,
 }
 
+/// All that the script reads. It is `Data` in `assets/types.d.ts`.
 #[derive(Serialize)]
 struct Data<'a> {
     has_verdicts: bool,
+    /// Each node's labels, by its name.
     labels: BTreeMap<&'a str, &'a BTreeMap<String, String>>,
     devices: Vec<Card<'a>>,
 }
 
-/// JSON, gzip, base 64.
-pub fn packed(report: &Report) -> io::Result<String> {
-    let blame = Blame::of(report);
-    let card = |device| {
-        let finding = blame.behind(device);
-        Card {
-            device,
-            summary: finding.map(|it| brief(&it.summary)),
-            next_step: finding.map(|it| brief(&it.next_step)),
+impl<'a> Data<'a> {
+    fn of(report: &'a Report) -> Self {
+        let blame = Blame::of(report);
+        let card = |device| {
+            let finding = blame.behind(device);
+            Card {
+                device,
+                summary: finding.map(|finding| brief(&finding.summary)),
+                next_step: finding.map(|finding| brief(&finding.next_step)),
+            }
+        };
+        let nodes = report.nodes.iter();
+        Self {
+            has_verdicts: report.has_verdicts(),
+            labels: nodes.map(|node| (&*node.name, &node.labels)).collect(),
+            devices: report.devices.iter().map(card).collect(),
         }
-    };
-    let data = Data {
-        has_verdicts: report.has_verdicts(),
-        labels: report
-            .nodes
-            .iter()
-            .map(|node| (&*node.name, &node.labels))
-            .collect(),
-        devices: report.devices.iter().map(card).collect(),
-    };
-    let mut out = BufWriter::new(GzEncoder::new(Vec::new(), Compression::new(4)));
-    serde_json::to_writer(&mut out, &data)?;
-    Ok(BASE64_STANDARD.encode(
-        out.into_inner()
-            .map_err(|error| error.into_error())?
-            .finish()?,
-    ))
+    }
 }
 
-pub fn section(report: &Report) -> Markup {
+/// The script's data: JSON, compressed with gzip, in base 64.
+pub(super) fn packed_data(report: &Report) -> io::Result<String> {
+    let mut writer = BufWriter::new(GzEncoder::new(Vec::new(), Compression::new(GZIP_LEVEL)));
+    serde_json::to_writer(&mut writer, &Data::of(report))?;
+    let encoder = writer.into_inner().map_err(|error| error.into_error())?;
+    Ok(BASE64_STANDARD.encode(encoder.finish()?))
+}
+
+/// The empty section that the script fills with charts.
+pub(super) fn section(report: &Report) -> Markup {
     html! {
         @if !report.devices.is_empty() {
             noscript { p { "Search and each card's charts need JavaScript." } }

@@ -1,115 +1,164 @@
-//! What to do, and the evidence for it.
-
-use std::collections::HashMap;
+//! The findings, each told once: what to do, to which card, and why.
 
 use fleet_diagnosis::{Device, Finding, Report};
+use fleet_proto::hostlist;
 use fleet_proto::text::{count, printable, shorten};
 use maud::{Markup, html};
 
-use super::{encoded, sign, table};
-use crate::layout::short_model;
-use crate::wording;
+use super::{badge, device_link, map, sentence, table};
+use crate::blame::{DevicesById, devices_by_id};
+use crate::wording::{self, comma_list, or_blank, short_model};
 
-/// Past these, a finding has only its row, and then only its cards' details, so that a page stays small.
-const FINDINGS_IN_FULL: usize = 200;
-const ROWS: usize = 2000;
-const FIRST_ROWS: usize = 25;
+/// The rows after these are folded away.
+const ROWS_SHOWN_AT_FIRST: usize = 25;
+/// To keep a page small, later findings have no summary or evidence, and the last have no row.
+const MOST_FINDINGS_IN_FULL: usize = 200;
+const MOST_ROWS: usize = 2000;
+/// A finding with more devices names them together, and does not say where each one is.
+const MOST_DEVICES_LOCATED: usize = 2;
+const MOST_CULPRIT_CHARACTERS: usize = 200;
 
-fn row(
-    report: &Report,
-    number: usize,
-    finding: &Finding,
-    devices: &HashMap<&str, &Device>,
-) -> Markup {
-    let cards: Vec<_> = finding
-        .devices
-        .iter()
-        .filter(|_| finding.devices.len() <= 2)
-        .filter_map(|id| devices.get(&**id))
-        .collect();
-    let rack = |card: &Device| {
-        let found = report
-            .nodes
-            .binary_search_by(|it| fleet_proto::hostlist::compare(&it.name, &card.node));
-        report
-            .nodes
-            .get(found.ok()?)?
-            .labels
-            .get("rack")
-            .map(|rack| format!("rack {rack}"))
-    };
+const HEADER: [&str; 4] = ["Action", "Applies to", "Location", "Finding and next step"];
+
+fn rack_of<'a>(device: &Device, report: &'a Report) -> Option<&'a str> {
+    let nodes = &report.nodes;
+    let position = nodes.binary_search_by(|node| hostlist::compare(&node.name, &device.node));
+    map::rack(nodes.get(position.ok()?)?)
+}
+
+fn location(device: &Device, report: &Report) -> Markup {
+    let rack = rack_of(device, report).map(|rack| format!("rack {rack}"));
+    let place = comma_list([or_blank(rack), device.whereabouts()]);
     html! {
-        tr {
-            td.action { (finding.action) }
-            td.culprit {
-                @if cards.is_empty() { b { (printable(&shorten(&wording::culprits(finding), 200))) } }
-                @for card in &cards { div {
-                    @if report.has_verdicts() { i class={ "cell " (card.verdict) } title=(card.verdict) { (sign(card.verdict)) } }
-                    a href={ "#device=" (encoded(&card.id)) } { (printable(&card.id)) }
-                } }
-                @for job in &finding.jobs { div { (printable(job)) } }
+        div { (printable(&place)) }
+        small { (printable(device.model.as_deref().map_or("", short_model))) }
+    }
+}
+
+/// What the finding blames: links to its `located` devices, or else names, and then its jobs.
+fn culprits(finding: &Finding, located: &[&Device], report: &Report) -> Markup {
+    html! {
+        @if located.is_empty() {
+            b { (printable(&shorten(&wording::culprits(finding), MOST_CULPRIT_CHARACTERS))) }
+        }
+        @for device in located {
+            div {
+                @if report.has_verdicts() { (badge(device.verdict)) }
+                (device_link(device))
             }
-            td { @for card in &cards {
-                div { (printable(&rack(card).into_iter().chain([card.whereabouts()]).collect::<Vec<_>>().join(", "))) }
-                small { (printable(card.model.as_deref().map_or("", short_model))) }
-            } }
+        }
+        @for job in &finding.jobs { div { (printable(job)) } }
+    }
+}
+
+fn headline(finding: &Finding) -> Markup {
+    html! {
+        b { (printable(&finding.code)) }
+        " "
+        small { (wording::cause_and_confidence(finding)) }
+    }
+}
+
+/// The headline, which unfolds to show the evidence and the commands if there are any.
+fn headline_with_evidence(finding: &Finding) -> Markup {
+    let evidence = html! {
+        @for exhibit in &finding.evidence { li { (printable(&wording::exhibit(exhibit))) } }
+        @if !finding.confounded_with.is_empty() {
+            li {
+                "The failures could just as well follow: "
+                (printable(&finding.confounded_with.join(", ")))
+            }
+        }
+        @for (label, command) in wording::commands(finding) {
+            li { (label) ": " code { (printable(command)) } }
+        }
+        @if let Some(status) = wording::open_status(finding) { li { (printable(&status)) } }
+    };
+    let evidence = evidence.into_string();
+    if evidence.is_empty() {
+        return headline(finding);
+    }
+    html! {
+        details.evidence {
+            summary { (headline(finding)) " " span { "Evidence" } }
+            ul { (maud::PreEscaped(evidence)) }
+        }
+    }
+}
+
+fn row(number: usize, finding: &Finding, devices: &DevicesById<'_>, report: &Report) -> Markup {
+    let mut located = Vec::new();
+    if finding.devices.len() <= MOST_DEVICES_LOCATED {
+        located.extend(
+            finding
+                .devices
+                .iter()
+                .filter_map(|id| devices.get(id.as_str()).copied()),
+        );
+    }
+    html! {
+        tr id={ "finding-" (number) } {
+            td.action { (finding.action) }
+            td.culprit { (culprits(finding, &located, report)) }
+            td.location { @for device in &located { (location(device, report)) } }
             td {
-                @if number <= FINDINGS_IN_FULL { a href={ "#finding-" (number) } { (printable(&finding.code)) } } @else { (printable(&finding.code)) }
-                " " small { (wording::grounds(finding)) }
-                div { @for (number, part) in printable(&finding.next_step).split('`').enumerate() {
-                    @if number % 2 == 1 { code { (part) } } @else { (part) }
-                } }
+                @if number <= MOST_FINDINGS_IN_FULL {
+                    (headline_with_evidence(finding))
+                    div { (sentence(&finding.summary)) }
+                } @else {
+                    (headline(finding))
+                }
+                div { b { "Next: " } (sentence(&finding.next_step)) }
             }
         }
     }
 }
 
-pub fn actions(report: &Report) -> Markup {
-    let devices = report.devices.iter().map(|it| (&*it.id, it)).collect();
-    let rows = |from: usize, to: usize| {
-        let rows = html! { @for (number, finding) in (1..=to).zip(&report.findings).skip(from) { (row(report, number, finding, &devices)) } };
-        table(
-            [
-                "Action",
-                "What",
-                "Where to find it",
-                "Why, and the next step",
-            ],
-            rows,
-        )
-    };
+/// The table of open findings, and the nodes to keep jobs off.
+pub(super) fn section(report: &Report) -> Markup {
+    let findings = report.findings.len();
+    if findings == 0 {
+        return html! {};
+    }
+    let devices = devices_by_id(report);
+    let mut rows = (1..=MOST_ROWS)
+        .zip(&report.findings)
+        .map(|(number, finding)| row(number, finding, &devices, report));
     html! {
-        @if !report.findings.is_empty() { section #actions {
+        section #actions {
             h2 { "What to do" }
-            (rows(0, FIRST_ROWS))
-            @if report.findings.len() > FIRST_ROWS { details {
-                summary { (count(report.findings.len() - FIRST_ROWS, "more finding")) }
-                (rows(FIRST_ROWS, ROWS))
-                @if report.findings.len() > ROWS { p { "The first " (ROWS) " are listed. The map and the CSV report have every device." } }
-            } }
-            @if let Some(nodes) = &report.exclude { p { "Keep jobs off " code { (printable(nodes)) } } }
-        } }
-        @if !report.acknowledged.is_empty() { section {
-            h2 { "Silenced" }
-            ul { @for finding in report.acknowledged.iter().take(ROWS) {
-                li { b { (printable(&wording::title(finding))) } ". " (printable(&wording::standing(finding).unwrap_or_default())) }
-            } }
-        } }
+            (table(HEADER, rows.by_ref().take(ROWS_SHOWN_AT_FIRST)))
+            @if findings > ROWS_SHOWN_AT_FIRST {
+                details {
+                    summary { (count(findings - ROWS_SHOWN_AT_FIRST, "more finding")) }
+                    (table(HEADER, rows))
+                    @if findings > MOST_ROWS {
+                        p {
+                            "Only the first " (MOST_ROWS) " findings are listed. "
+                            "The map and the CSV report have every device."
+                        }
+                    }
+                }
+            }
+            @if let Some(nodes) = &report.exclude {
+                p { "Keep jobs off " code { (printable(nodes)) } }
+            }
+        }
     }
 }
 
-pub fn evidence(report: &Report) -> Markup {
+/// The findings that `fleetctl ack` has silenced.
+pub(super) fn silenced_section(report: &Report) -> Markup {
     html! {
-        @if !report.findings.is_empty() { section {
-            h2 { "Evidence" }
-            @for (number, finding) in (1..=FINDINGS_IN_FULL).zip(&report.findings) { article id={ "finding-" (number) } {
-                h3 { (number) ". " (printable(&wording::title(finding))) }
-                p { (printable(&finding.summary)) }
-                ul { @for exhibit in &finding.evidence { li { (printable(&wording::exhibit(exhibit))) } } }
-                @if !finding.confounded_with.is_empty() { p { "It cannot be told from: " (printable(&finding.confounded_with.join(", "))) } }
-                @for (label, command) in wording::commands(finding) { p { (label) ": " code { (printable(command)) } } }
-                @if let Some(line) = wording::standing(finding) { p { small { (printable(&line)) } } }
-            } }
-        } }
+        @if !report.acknowledged.is_empty() {
+            section {
+                h2 { "Silenced findings" }
+                ul {
+                    @for finding in report.acknowledged.iter().take(MOST_ROWS) {
+                        li { (printable(&wording::silenced(finding))) }
+                    }
+                }
+            }
+        }
     }
 }

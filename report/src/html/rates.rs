@@ -1,80 +1,149 @@
 //! Failure rates by factor, each with its interval, and the trials of an experiment.
 
 use fleet_diagnosis::{Rate, Report, Trial};
-use fleet_proto::text::printable;
+use fleet_proto::text::{count, printable};
 use maud::{Markup, html};
 
 use super::table;
+use crate::wording;
 
 const MOST_TRIALS: usize = 1000;
 
-fn rate(rate: &Rate) -> Markup {
-    let [low, share, high] = [
-        rate.low,
-        f64::from(rate.failed) / f64::from(rate.runs.max(1)),
-        rate.high,
-    ]
-    .map(|it| 100.0 * it);
+/// The rates of one factor, such as `node`, with one rate for each of its values.
+struct Factor<'a> {
+    name: &'a str,
+    rates: &'a [Rate],
+    /// A finding says that the failures follow this factor.
+    is_followed: bool,
+}
+
+/// The factors worth a table, with those that the failures follow first.
+fn factors(report: &Report) -> Vec<Factor<'_>> {
+    let mut factors = Vec::new();
+    for rates in report
+        .rates
+        .chunk_by(|left, right| left.factor == right.factor)
+    {
+        let name = &rates[0].factor;
+        let mut findings = report.findings.iter();
+        let is_followed = findings.any(|finding| finding.follows.contains(name));
+        factors.push(Factor {
+            name,
+            rates,
+            is_followed,
+        });
+    }
+    // A factor with one value compares nothing, so it is shown only if there is no better one.
+    if factors.iter().any(|factor| factor.rates.len() > 1) {
+        factors.retain(|factor| factor.rates.len() > 1 || factor.is_followed);
+    }
+    factors.sort_by_key(|factor| !factor.is_followed);
+    factors
+}
+
+fn rate_row(rate: &Rate) -> Markup {
+    let percent = 100.0 * f64::from(rate.failed) / f64::from(rate.runs.max(1));
+    let bar_start = 100.0 * rate.low;
+    let bar_width = 100.0 * rate.high - bar_start;
     html! {
         tr {
             td { (printable(&rate.value)) }
             td { (rate.failed) " of " (rate.runs) }
-            td { div.interval {
-                span style={ (format!("left:{low:.1}%;width:{:.1}%", high - low)) } {}
-                b style={ (format!("left:{share:.1}%")) } {}
-            } }
-            td { (format!("{share:.0}% ({low:.0}% to {high:.0}%)")) }
+            td {
+                div.interval {
+                    span style=(format!("left:{bar_start:.1}%;width:{bar_width:.1}%")) {}
+                    b style=(format!("left:{percent:.1}%")) {}
+                }
+            }
+            td { (format!("{percent:.0}% ({})", wording::interval(rate))) }
         }
     }
 }
 
-fn trial(trial: &Trial) -> Markup {
-    let varied = trial
-        .varied
-        .iter()
-        .map(|(name, value)| format!("{name}={value}"));
-    let flags = [(trial.heated, "heated"), (trial.sanitized, "sanitized")]
-        .into_iter()
-        .filter(|it| it.0)
-        .map(|it| it.1.into());
+fn factor_table(factor: &Factor<'_>) -> Markup {
+    let header = [
+        "Value",
+        "Runs failed",
+        "Failure rate, 0 to 100%",
+        "Rate (95% interval)",
+    ];
+    html! {
+        article {
+            h3 {
+                "By " (printable(factor.name))
+                @if factor.is_followed { ", which the failures follow" }
+            }
+            (table(header, factor.rates.iter().map(rate_row)))
+        }
+    }
+}
+
+/// A table of failure rates for each factor.
+pub(super) fn section(report: &Report) -> Markup {
+    let factors = factors(report);
+    html! {
+        @if !factors.is_empty() {
+            section #rates {
+                h2 { "Failure rates" }
+                p {
+                    small {
+                        "The dot is the share of runs that failed, and the bar is its 95% "
+                        "interval. Each table lists the values with the strongest evidence of a "
+                        "high failure rate."
+                    }
+                }
+                @for factor in &factors { (factor_table(factor)) }
+            }
+        }
+    }
+}
+
+/// What set a trial apart from a plain run of the job.
+fn conditions(trial: &Trial) -> String {
+    let mut conditions = Vec::new();
+    for (name, value) in &trial.varied {
+        conditions.push(format!("{name}={value}"));
+    }
+    if trial.heated {
+        conditions.push("heated".into());
+    }
+    if trial.sanitized {
+        conditions.push("sanitized".into());
+    }
+    conditions.join(", ")
+}
+
+fn trial_row(trial: &Trial) -> Markup {
+    let reason = wording::or_blank(trial.reason.as_ref());
     html! {
         tr {
             td { (trial.number) }
             td { (printable(&trial.devices.join(", "))) }
-            td { (printable(&varied.chain(flags).collect::<Vec<_>>().join(", "))) }
-            td { b { (trial.outcome) } " " (printable(trial.reason.as_deref().unwrap_or(""))) }
-            td { @if !trial.output.is_empty() { details { summary { "Output" } pre { @for line in trial.output.lines() { (printable(line)) "\n" } } } } }
+            td { (printable(&conditions(trial))) }
+            td { b { (trial.outcome) } " " (printable(&reason)) }
+            td {
+                @if !trial.output.is_empty() {
+                    details {
+                        summary { "Show" }
+                        pre { @for line in trial.output.lines() { (printable(line)) "\n" } }
+                    }
+                }
+            }
         }
     }
 }
 
-pub fn section(report: &Report) -> Markup {
-    let followed = |factor: &str| {
-        report
-            .findings
-            .iter()
-            .any(|it| it.follows.iter().any(|name| name == factor))
-    };
-    let mut factors: Vec<_> = report
-        .rates
-        .chunk_by(|left, right| left.factor == right.factor)
-        .collect();
-    if factors.iter().any(|rates| rates.len() > 1) {
-        factors.retain(|rates| rates.len() > 1 || followed(&rates[0].factor));
-    }
-    factors.sort_by_key(|rates| !followed(&rates[0].factor));
+/// The trials of an experiment, folded away.
+pub(super) fn trials_section(report: &Report) -> Markup {
+    let header = ["Trial", "Devices", "Conditions", "Outcome", "Output"];
     html! {
-        @if !factors.is_empty() { section #rates {
-            h2 { "Failure rates" }
-            p { small { "The dot is the share of runs that failed, from 0 to 100%, and the bar its 95% interval. Each factor shows the values that most surely fail often." } }
-            @for rates in factors { article {
-                h3 { "By " (printable(&rates[0].factor)) @if followed(&rates[0].factor) { ", which the failures follow" } }
-                (table(["Value", "Failed", "0 to 100%", "Rate"], html! { @for it in rates { (rate(it)) } }))
-            } }
-        } }
-        @if !report.trials.is_empty() { section { details {
-            summary { (fleet_proto::text::count(report.trials.len(), "trial")) }
-            (table(["Trial", "Devices", "With", "Outcome", ""], html! { @for it in report.trials.iter().take(MOST_TRIALS) { (trial(it)) } }))
-        } } }
+        @if !report.trials.is_empty() {
+            section {
+                details {
+                    summary { (count(report.trials.len(), "trial")) }
+                    (table(header, report.trials.iter().take(MOST_TRIALS).map(trial_row)))
+                }
+            }
+        }
     }
 }

@@ -1,41 +1,40 @@
-//! Each card's speeds, under the rating and the median of its model.
+//! The page's table of each card's speeds, under the rating and the median of its model.
 
 use fleet_diagnosis::Report;
 use fleet_proto::text::printable;
 use maud::{Markup, html};
 
-use super::{encoded, sign, table};
+use super::{badge, device_link, table};
 use crate::speeds::{self, Row};
 
-/// Past this, only the cards that are unwell get a row. Every card's details have its speeds.
+/// Past this, only failed and suspect cards get a row. Every card's details have its speeds.
 const MOST_CARDS: usize = 64;
 
-fn row(
-    Row {
-        card,
-        cells: [name, figures @ ..],
-    }: &Row<'_>,
-) -> Markup {
+fn row(row: &Row<'_>) -> Markup {
+    let [name, figures @ ..] = &row.cells;
     html! {
-        tr.summary[card.is_none()] {
+        tr.summary[row.card.is_none()] {
             td {
-                @if let Some(card) = card {
-                    i class={ "cell " (card.verdict) } { (sign(card.verdict)) }
-                    " " a href={ "#device=" (encoded(&card.id)) } { (printable(name)) }
-                } @else { (printable(name)) }
+                @match row.card {
+                    Some(card) => { (badge(card.verdict)) " " (device_link(card)) }
+                    None => { (printable(name)) }
+                }
             }
             @for figure in figures { td { (figure) } }
         }
     }
 }
 
-pub fn section(report: &Report) -> Markup {
+/// The table, if any speed was measured.
+pub(super) fn section(report: &Report) -> Markup {
     let rows = speeds::rows(report, MOST_CARDS);
     html! {
-        @if !rows.is_empty() { section #speeds {
-            h2 { "Speeds" }
-            p { small { (speeds::caption(report)) } }
-            (table(speeds::HEADER, html! { @for it in &rows { (row(it)) } }))
-        } }
+        @if !rows.is_empty() {
+            section #speeds {
+                h2 { "Speeds" }
+                p { small { (speeds::caption(report)) } }
+                (table(speeds::HEADER, rows.iter().map(row)))
+            }
+        }
     }
 }

@@ -1,0 +1,166 @@
+//! The report as CSV: a row for each device, and one for each finding that belongs to no device.
+//!
+//! The columns are a public contract, and a new one goes at the end.
+
+use std::io;
+
+use fleet_diagnosis::{Device, Finding, Report, Speeds};
+use fleet_proto::hostlist;
+use fleet_proto::text::printable;
+
+use crate::blame::{Blame, acknowledgement, brief};
+use crate::wording::or_blank;
+
+/// The columns that hold text. Those of [`figure_header`] follow them.
+const TEXT_HEADER: [&str; 20] = [
+    "node",
+    "device",
+    "verdict",
+    "code",
+    "cause",
+    "confidence",
+    "action",
+    "model",
+    "uuid",
+    "serial",
+    "pci_address",
+    "slot",
+    "vbios",
+    "peak_c",
+    "run",
+    "tested",
+    "silenced_until",
+    "simulated",
+    "summary",
+    "next_step",
+];
+
+/// A spreadsheet runs a cell that starts like a formula, so such a cell gets a `'` in front.
+/// Some locales split a row at semicolons, so each of them counts as the start of a cell too.
+fn escape_formulas(text: &str) -> String {
+    let escape = |part: &str| {
+        let start = part.trim_start_matches([' ', '"']);
+        if start.starts_with(['=', '+', '-', '@']) {
+            format!("'{part}")
+        } else {
+            part.to_owned()
+        }
+    };
+    let parts: Vec<_> = printable(text).split(';').map(escape).collect();
+    parts.join(";")
+}
+
+/// The cells under [`TEXT_HEADER`], for a device, a finding, or a device and its finding.
+fn text_cells(report: &Report, device: Option<&Device>, finding: Option<&Finding>) -> [String; 20] {
+    let of_device = |field: fn(&Device) -> &Option<String>| {
+        or_blank(device.and_then(|device| field(device).as_ref()))
+    };
+    let of_finding = |text: fn(&Finding) -> String| or_blank(finding.map(text));
+    let node = match device {
+        Some(device) => device.node.clone(),
+        None => of_finding(|finding| hostlist::fold(finding.places())),
+    };
+    let id = match device {
+        Some(device) => device.id.clone(),
+        None => of_finding(|finding| finding.devices.join(" ")),
+    };
+    let verdict = match device {
+        Some(device) if report.has_verdicts() => Some(device.verdict),
+        _ => None,
+    };
+    // In the fleet's state each device has its own last run. Otherwise it is the report's run.
+    let (run, tested) = match (
+        device.and_then(|device| device.tested.as_ref()),
+        &report.run,
+    ) {
+        (Some(tested), _) => (Some(tested.run), Some(&tested.time)),
+        (None, Some(run)) => (Some(run.id), run.ended.as_ref()),
+        (None, None) => (None, None),
+    };
+    let silence = finding.and_then(acknowledgement);
+    [
+        node,
+        id,
+        or_blank(verdict),
+        of_finding(|finding| finding.code.to_string()),
+        of_finding(|finding| finding.cause.to_string()),
+        of_finding(|finding| finding.confidence.to_string()),
+        of_finding(|finding| finding.action.to_string()),
+        of_device(|device| &device.model),
+        of_device(|device| &device.uuid),
+        of_device(|device| &device.serial),
+        of_device(|device| &device.pci_address),
+        of_device(|device| &device.slot),
+        of_device(|device| &device.vbios),
+        or_blank(device.and_then(Device::peak_c)),
+        or_blank(run),
+        or_blank(tested),
+        or_blank(silence.map(|silence| &silence.until)),
+        report.simulated.to_string(),
+        of_finding(|finding| brief(&finding.summary)),
+        of_finding(|finding| brief(&finding.next_step)),
+    ]
+}
+
+/// Each speed is followed by the card's rating and by the median of its peers.
+fn figure_header() -> Vec<String> {
+    let mut header = Vec::new();
+    for name in Speeds::NAMES {
+        header.extend([
+            name.into(),
+            format!("rated_{name}"),
+            format!("peers_{name}"),
+        ]);
+    }
+    header.push("heating_power_percent".into());
+    header
+}
+
+fn figure_cells(device: Option<&Device>) -> Vec<String> {
+    let speeds = device.and_then(|device| device.speeds.as_deref());
+    let mut cells = Vec::new();
+    for speed in speeds.map(Speeds::all).unwrap_or_default() {
+        cells.push(or_blank(speed.map(|speed| speed.measured)));
+        cells.push(or_blank(speed.and_then(|speed| speed.rated)));
+        cells.push(or_blank(speed.and_then(|speed| speed.peers)));
+    }
+    cells.push(or_blank(device.and_then(Device::heating_power_percent)));
+    cells
+}
+
+fn row(
+    report: &Report,
+    device: Option<&Device>,
+    finding: Option<&Finding>,
+) -> impl Iterator<Item = String> {
+    let texts = text_cells(report, device, finding).map(|text| escape_formulas(&text));
+    texts.into_iter().chain(figure_cells(device))
+}
+
+/// Writes the report as CSV, with a header.
+pub fn csv(report: &Report) -> io::Result<Vec<u8>> {
+    let blame = Blame::of(report);
+    let mut out = ::csv::Writer::from_writer(Vec::new());
+    out.write_record(
+        TEXT_HEADER
+            .map(String::from)
+            .into_iter()
+            .chain(figure_header()),
+    )?;
+    for device in &report.devices {
+        out.write_record(row(report, Some(device), blame.behind(device)))?;
+    }
+    for finding in blame.without_a_device() {
+        out.write_record(row(report, None, Some(finding)))?;
+    }
+    out.into_inner().map_err(|error| error.into_error())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_cell_starts_a_formula() {
+        let cells = ["=1+1", "\t@SUM(A1)", "a;-2", "x = 1"].map(super::escape_formulas);
+        assert_eq!(cells, ["'=1+1", "' @SUM(A1)", "a;'-2", "x = 1"]);
+    }
+}

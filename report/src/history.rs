@@ -1,0 +1,102 @@
+//! A card's history, as `fleetctl history` shows it in a terminal.
+
+use comfy_table::Color;
+use fleet_diagnosis::{CardHistory, HistoryEvent};
+use fleet_proto::text::count;
+
+use crate::layout::{Style, Table};
+use crate::wording::{SIMULATED, or_blank, short_model};
+
+/// The titles of the columns in a table of events.
+pub(crate) const HEADER: [&str; 5] = ["Time", "Device", "Event", "Run", "Detail"];
+
+/// Whether an event is a hardware fault, which every view makes stand out.
+pub(crate) fn is_fault(event: &HistoryEvent) -> bool {
+    event.kind == "fault"
+}
+
+/// Says how often the card has been faulty, and how the jobs on it have fared.
+pub(crate) fn summary(history: &CardHistory) -> String {
+    let warning = if history.repeat_offender {
+        "REPEAT OFFENDER: "
+    } else {
+        ""
+    };
+    let faults = match history.incidents {
+        0 => "No hardware fault has been found on this card.".into(),
+        1 => "This card has been found faulty once.".into(),
+        incidents => format!("This card has been found faulty on {incidents} separate occasions."),
+    };
+    let jobs = match history.jobs {
+        0 => "No job is on record for it.".into(),
+        jobs => format!(
+            "{} of {} on it failed.",
+            history.failed_jobs,
+            count(jobs, "job")
+        ),
+    };
+    format!("{warning}{faults} {jobs}")
+}
+
+fn title(history: &CardHistory) -> String {
+    let model = short_model(history.model.as_deref().unwrap_or_default());
+    let mut title = format!("{model} {}", history.uuid);
+    if let Some(serial) = &history.serial {
+        title += &format!(", serial {serial}");
+    }
+    format!("{title}, last seen as {}", history.device)
+}
+
+fn event_row(event: &HistoryEvent) -> [String; 5] {
+    let detail = match &event.code {
+        Some(code) => format!("{code}: {}", event.text),
+        None => event.text.clone(),
+    };
+    [
+        event.time.clone(),
+        event.device.clone(),
+        event.kind.to_string(),
+        or_blank(event.run),
+        detail,
+    ]
+}
+
+/// Lists a card's events, oldest first, and ends with a summary.
+pub fn history_text(history: &CardHistory, style: Style) -> String {
+    let mut out = style.heading("", &title(history));
+    if history.simulated {
+        out += &style.paragraph("", SIMULATED);
+    }
+    let mut table = Table::new(HEADER).colouring("Event");
+    for event in &history.events {
+        table.add_coloured_row(event_row(event), is_fault(event).then_some(Color::Red));
+    }
+    out += &format!("\n{}\n", table.render(style));
+    out + &style.paragraph("", &summary(history))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    fn summary(incidents: u32, jobs: u32) -> String {
+        let history = json!({
+            "uuid": "GPU-1", "device": "n1/gpu0", "events": [], "jobs": jobs, "failed_jobs": 0,
+            "incidents": incidents, "repeat_offender": incidents > 1,
+        });
+        super::summary(&serde_json::from_value(history).unwrap())
+    }
+
+    #[test]
+    fn the_summary_counts_jobs_only_if_there_were_some() {
+        assert_eq!(
+            summary(1, 0),
+            "This card has been found faulty once. No job is on record for it."
+        );
+        assert_eq!(
+            summary(2, 5),
+            "REPEAT OFFENDER: This card has been found faulty on 2 separate occasions. \
+             0 of 5 jobs on it failed."
+        );
+    }
+}
