@@ -70,7 +70,7 @@ pub async fn carry_out(
             Some(Work::Stress(stress)) => match node_in_use(stress, &config, &held).await {
                 Some(busy) => busy,
                 None => supervision
-                    .watch(&task, stress, &emit)
+                    .watch(&task, stress, &config.timings, &emit)
                     .await
                     .map_or_else(|ending| ending, |never| match never {}),
             },

@@ -13,18 +13,21 @@ use crate::process::Process;
 use crate::sysfs::{self, read_line};
 use crate::{Config, journal};
 
-/// Without persistence mode, the first call starts the driver on every card of the box.
-const DEADLINE: Duration = Duration::from_secs(45);
-/// Once one card has answered the driver is up, so a card that hangs holds up the rest no longer than this.
-const AFTER_A_NEIGHBOUR: Duration = Duration::from_secs(10);
 const MAX_CARDS: u32 = fleet_proto::ids::MAX_CARDS as u32;
 
+/// How long to wait for a card once another has answered, which shows that the driver is up.
+/// It is 10 s by default, and always leaves a busy card the time to settle.
+fn deadline_after_a_neighbour(nvml_deadline: Duration) -> Duration {
+    (nvml_deadline * 2 / 9).max(2 * crate::child::SETTLING)
+}
+
 pub async fn take(config: &Config) -> Inventory {
-    let DriverProbe { driver, cards } = probe_driver().await;
+    let deadline = config.timings.nvml;
+    let DriverProbe { driver, cards } = probe_driver(deadline).await;
     let mut probes = JoinSet::new();
     for index in 0..cards.min(MAX_CARDS) {
         probes.spawn(async move {
-            watch_card(index).await.map_or_else(
+            watch_card(index, deadline).await.map_or_else(
                 |why| Gpu {
                     index,
                     obstacle: Some(why),
@@ -45,13 +48,13 @@ pub async fn take(config: &Config) -> Inventory {
             ..Gpu::default()
         })
         .collect();
-    let mut patience = 2 * DEADLINE;
+    let mut patience = 2 * deadline;
     while let Ok(Some(Ok(gpu))) = tokio::time::timeout(patience, probes.join_next()).await {
         let index = gpu.index as usize;
         gpus[index] = gpu;
-        patience = AFTER_A_NEIGHBOUR;
+        patience = deadline_after_a_neighbour(deadline);
     }
-    let restricted_by = restrict(&mut gpus).await;
+    let restricted_by = restrict(&mut gpus, deadline).await;
     let boot_id = read_line("/proc/sys/kernel/random/boot_id");
     let (pci_cards, pci_problem) = match sysfs::pci_cards(&config.sysfs) {
         Ok(cards) => (cards, String::new()),
@@ -84,11 +87,11 @@ pub async fn take(config: &Config) -> Inventory {
 }
 
 /// Leaves out the cards that are not the agent's, and names what says so.
-async fn restrict(gpus: &mut Vec<Gpu>) -> String {
+async fn restrict(gpus: &mut Vec<Gpu>, deadline: Duration) -> String {
     const OF_CUDA: &str = "CUDA_VISIBLE_DEVICES";
     if let Some(list) = std::env::var(OF_CUDA).ok().filter(|_| !gpus.is_empty()) {
         // If CUDA does not start, the tests will say why.
-        if let Ok((Answer::Visible(visible), _)) = first_answer(&[VISIBLE], &list).await {
+        if let Ok((Answer::Visible(visible), _)) = first_answer(&[VISIBLE], &list, deadline).await {
             gpus.retain(|gpu| visible.uuids.contains(&gpu.uuid));
             return OF_CUDA.into();
         }
@@ -120,8 +123,14 @@ async fn restrict(gpus: &mut Vec<Gpu>) -> String {
     .into()
 }
 
-/// Why CUDA does not start on these cards, if it does not. It loads none of them.
+// TEMPORARY
+/// [`try_cuda`] with the default timings.
 pub async fn cuda_problem(gpus: &[Gpu]) -> Option<Ending> {
+    try_cuda(gpus, &fleet_proto::Timings::default()).await.err()
+}
+
+/// Starts CUDA on these cards without loading them. The error says why it does not start.
+pub async fn try_cuda(gpus: &[Gpu], timings: &fleet_proto::Timings) -> Result<(), Ending> {
     first_answer(
         &[VISIBLE],
         &gpus
@@ -129,17 +138,19 @@ pub async fn cuda_problem(gpus: &[Gpu]) -> Option<Ending> {
             .map(|gpu| &*gpu.uuid)
             .collect::<Vec<_>>()
             .join(","),
+        timings.nvml,
     )
-    .await
-    .err()
+    .await?;
+    Ok(())
 }
 
 async fn first_answer(
     arguments: &[&str],
     visible_cards: &str,
+    deadline: Duration,
 ) -> Result<(Answer, Process), Ending> {
     let mut probe = Process::start(arguments, visible_cards)?;
-    match tokio::time::timeout(DEADLINE, probe.receive::<ProbeAnswer>())
+    match tokio::time::timeout(deadline, probe.receive::<ProbeAnswer>())
         .await
         .map(|answer| answer?.answer)
     {
@@ -148,13 +159,13 @@ async fn first_answer(
         Ok(None) => Err(probe.post_mortem("NVML probe").await),
         Err(_) => Err(Ending::new(
             Kind::NoTelemetry,
-            format!("NVML did not answer within {} s", DEADLINE.as_secs()),
+            format!("NVML did not answer within {} s", deadline.as_secs()),
         )),
     }
 }
 
-async fn probe_driver() -> DriverProbe {
-    let problem = match first_answer(&[PROBE], "").await {
+async fn probe_driver(deadline: Duration) -> DriverProbe {
+    let problem = match first_answer(&[PROBE], "", deadline).await {
         Ok((Answer::Driver(found), _)) => return found,
         Ok(_) => "the NVML probe gave a wrong answer".into(),
         Err(ending) => ending.detail,
@@ -173,8 +184,8 @@ async fn probe_driver() -> DriverProbe {
 }
 
 /// Describes a card. The process then sends readings.
-pub async fn watch_card(index: u32) -> Result<(Gpu, Process), Ending> {
-    match first_answer(&[PROBE, &index.to_string()], "").await? {
+pub async fn watch_card(index: u32, deadline: Duration) -> Result<(Gpu, Process), Ending> {
+    match first_answer(&[PROBE, &index.to_string()], "", deadline).await? {
         (Answer::Gpu(gpu), probe) => Ok((gpu, probe)),
         _ => Err(Ending::new(
             Kind::ToolFailed,

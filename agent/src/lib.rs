@@ -28,7 +28,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-pub use inventory::{cuda_problem, take as take_inventory};
+pub use inventory::{cuda_problem, take as take_inventory, try_cuda};
 pub use jobs::{Jobs, own_user_name};
 pub use local::{Recording, look_back};
 pub use process::KERNEL_CACHE;

@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{
-    AgentMessage, CoordinatorMessage, EnrolRequest, HEARTBEAT, RenewRequest, SILENCE,
-};
+use fleet_proto::{AgentMessage, CoordinatorMessage, EnrolRequest, RenewRequest, Timings};
 use fleet_rpc::access_client::AccessClient;
 use fleet_rpc::agents_client::AgentsClient;
 use fleet_rpc::tls::{Key, Pin, Tls};
@@ -64,14 +62,18 @@ impl From<Status> for Problem {
     }
 }
 
-async fn answer<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Problem> {
-    Ok(timeout(SILENCE, call)
+async fn answer<T>(
+    silence: Duration,
+    call: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Problem> {
+    Ok(timeout(silence, call)
         .await
         .map_err(|_| Problem::Passing("it has gone silent".into()))??)
 }
 
 struct Link {
     dial: Dial,
+    timings: Timings,
     tls: Option<Tls>,
     events: mpsc::Sender<LinkEvent>,
     /// On the last try.
@@ -80,12 +82,23 @@ struct Link {
     enrolled: bool,
 }
 
-/// Returns only when the agent is turned away for good, with the reason.
+// TEMPORARY
+/// [`stay_connected`] with the default timings.
 pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
+    stay_connected(dial, Timings::default(), events).await
+}
+
+/// Returns only when the agent is turned away for good, with the reason.
+pub async fn stay_connected(
+    dial: Dial,
+    timings: Timings,
+    events: mpsc::Sender<LinkEvent>,
+) -> String {
     let addresses = dial.addresses.0.clone();
     let mut link = Link {
         tls: Tls::read(&dial.credentials).ok().flatten(),
         dial,
+        timings,
         events,
         joined: false,
         enrolled: false,
@@ -170,10 +183,13 @@ impl Link {
             signing_request,
             node: self.dial.node.clone(),
         };
-        let certificates = answer(AccessClient::new(channel).enrol(request))
-            .await?
-            .into_inner()
-            .certificates;
+        let certificates = answer(
+            self.timings.silence,
+            AccessClient::new(channel).enrol(request),
+        )
+        .await?
+        .into_inner()
+        .certificates;
         self.tls = Some(
             key.save_with(&certificates, &self.dial.credentials)
                 .map_err(|error| self.unusable(error))?,
@@ -189,10 +205,13 @@ impl Link {
                 .signing_request()
                 .map_err(|error| self.unusable(error))?,
         };
-        let certificates = answer(AccessClient::new(channel).renew(request))
-            .await?
-            .into_inner()
-            .certificates;
+        let certificates = answer(
+            self.timings.silence,
+            AccessClient::new(channel).renew(request),
+        )
+        .await?
+        .into_inner()
+        .certificates;
         self.tls = Some(
             key.save_with(&certificates, &self.dial.credentials)
                 .map_err(|error| self.unusable(error))?,
@@ -215,7 +234,10 @@ impl Link {
             .map_err(Problem::Passing)?;
         let (sender, outgoing) = mpsc::channel(MESSAGES_IN_FLIGHT);
         self.events.send(LinkEvent::Opened(sender)).await.ok();
-        let mut beats = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
+        let mut beats = interval_at(
+            Instant::now() + self.timings.heartbeat,
+            self.timings.heartbeat,
+        );
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         // The heartbeats end with the rest, so that the coordinator sees at once when an agent has gone.
         let outgoing = ReceiverStream::new(outgoing)
@@ -224,13 +246,16 @@ impl Link {
         let outgoing = outgoing
             .merge(IntervalStream::new(beats).map(|_| Some(AgentMessage::default())))
             .map_while(|it| it);
-        let mut incoming = answer(AgentsClient::new(channel.clone()).session(outgoing))
-            .await?
-            .into_inner();
+        let mut incoming = answer(
+            self.timings.silence,
+            AgentsClient::new(channel.clone()).session(outgoing),
+        )
+        .await?
+        .into_inner();
         tracing::info!("joined the coordinator at {address}");
         self.joined = true;
         self.enrolled = false;
-        while let Some(message) = answer(incoming.message()).await? {
+        while let Some(message) = answer(self.timings.silence, incoming.message()).await? {
             if let Some(Order::Renew(_)) = message.message {
                 match self.renew(channel.clone()).await {
                     Ok(()) => return Err(Problem::Renewed),

@@ -73,7 +73,7 @@ impl<'a> Recording<'a> {
     pub async fn start(config: &Config, signatures: &'a Signatures) -> Self {
         let inventory = inventory::take(config).await;
         let (sender, seen) = mpsc::channel(64);
-        let watch = watch::cards(&inventory, &sender);
+        let watch = watch::cards(config, &inventory, &sender);
         let kernel_log = KernelLog::open_at_end(&config.kernel_log, signatures).ok();
         let (observations, held, taken_up, first_holders) = Default::default();
         Self {

@@ -8,7 +8,8 @@ use fleet_proto::observation::Fact;
 use fleet_proto::probe_answer::Answer;
 use fleet_proto::worker_answer::Stage;
 use fleet_proto::{
-    Ending, FarEnd, Gpu, Health, ProbeAnswer, Reading, Stress, Task, WorkerAnswer, WorkerOrder,
+    Ending, FarEnd, Gpu, Health, ProbeAnswer, Reading, Stress, Task, Timings, WorkerAnswer,
+    WorkerOrder,
 };
 use tokio::time::{Instant, interval, sleep_until, timeout};
 
@@ -19,7 +20,6 @@ use crate::recorder::{self, Recorder};
 use crate::rendezvous::Ticket;
 use crate::{guard, inventory};
 
-const STALL: Duration = Duration::from_secs(30);
 /// Until its first sign of life a worker starts CUDA and compiles, while its neighbours do the same. Loading cuBLAS
 /// may take as long.
 const FIRST_STALL: Duration = Duration::from_secs(120);
@@ -36,8 +36,8 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub async fn start(wanted: &Gpu) -> Result<Self, Ending> {
-        let (gpu, probe) = inventory::watch_card(wanted.index).await?;
+    pub async fn start(wanted: &Gpu, timings: &Timings) -> Result<Self, Ending> {
+        let (gpu, probe) = inventory::watch_card(wanted.index, timings.nvml).await?;
         if gpu.uuid != wanted.uuid {
             return Err(Ending::new(
                 Kind::ToolFailed,
@@ -150,6 +150,7 @@ impl Supervision {
         &mut self,
         task: &Task,
         stress: &Stress,
+        timings: &Timings,
         emit: &impl Fn(Fact),
     ) -> Result<std::convert::Infallible, Ending> {
         let uuids = stress
@@ -175,10 +176,10 @@ impl Supervision {
         tokio::time::sleep(Duration::from_millis(stress.start_after_ms)).await;
         let mut peers_monitor = None;
         if let Some(peer) = &stress.peer {
-            peers_monitor = Some(Monitor::start(peer).await?);
+            peers_monitor = Some(Monitor::start(peer, timings).await?);
         }
         if let Some(gpu) = &stress.gpu {
-            let monitor = monitor.insert(Monitor::start(gpu).await?);
+            let monitor = monitor.insert(Monitor::start(gpu, timings).await?);
             let reading = monitor.next().await?;
             self.recorder.reading(reading);
             guard::must_stop(&monitor.gpu, &reading).map_or(Ok(()), Err)?;
@@ -211,9 +212,9 @@ impl Supervision {
         let mut stage = None;
         let ending = loop {
             let patience = if matches!(stage, None | Some(Stage::TryingCublas)) {
-                FIRST_STALL
+                FIRST_STALL.max(timings.stall)
             } else {
-                STALL
+                timings.stall
             };
             tokio::select! {
                 // If the agent itself was held up, what has arrived meanwhile counts before any deadline does.

@@ -91,7 +91,7 @@ pub async fn run(
     }
     let (link_sender, mut link_events) = mpsc::channel(64);
     let (updates, mut task_updates) = mpsc::unbounded_channel();
-    let mut link = tokio::spawn(link::maintain(dial, link_sender));
+    let mut link = tokio::spawn(link::stay_connected(dial, config.timings, link_sender));
     let mut outcome = Ok(());
     let (seen, mut watched) = mpsc::channel(64);
     let watched_cards = inventory
@@ -195,7 +195,7 @@ pub async fn run(
                     }
                     _ => {}
                 }
-                told.send_replace(agent.status(silence < fleet_proto::SILENCE));
+                told.send_replace(agent.status(silence < agent.config.timings.silence));
             }
         }
         if leaving_since.is_some() {

@@ -81,7 +81,7 @@ impl Cards<'_> {
 }
 
 /// With the burn-in's own heater, under its guard.
-async fn heat(task: &Task, gpu: &Gpu) -> Result<(), Ending> {
+async fn heat(task: &Task, gpu: &Gpu, config: &Config) -> Result<(), Ending> {
     let tests = vec![TestPlan {
         test: Test::Heat.into(),
         min_rounds: 1,
@@ -98,7 +98,9 @@ async fn heat(task: &Task, gpu: &Gpu) -> Result<(), Ending> {
         ..task.clone()
     };
     let mut supervision = Supervision::default();
-    let Err(ending) = supervision.watch(&task, &stress, &|_| {}).await;
+    let Err(ending) = supervision
+        .watch(&task, &stress, &config.timings, &|_| {})
+        .await;
     if let Some(mut worker) = supervision.worker {
         worker.kill().await;
     }
@@ -132,12 +134,12 @@ pub async fn run(
             .gpus
             .iter()
             .filter(|_| trial.heat_first)
-            .map(|gpu| heat(task, gpu)),
+            .map(|gpu| heat(task, gpu, config)),
     )
     .await?;
     // A card that is lost or in use before the job starts says nothing of the job.
     let start = async |gpu| {
-        Monitor::start(gpu)
+        Monitor::start(gpu, &config.timings)
             .await
             .map_err(|ending| about(&task.node, gpu, ending))
     };

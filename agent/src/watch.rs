@@ -21,7 +21,6 @@ use crate::recorder::Recorder;
 const LOG_INTERVAL: Duration = Duration::from_millis(250);
 /// 80,000 cards give under 300 windows a second. A clue from the kernel closes a window early.
 const WINDOW: Duration = Duration::from_secs(300);
-const SILENCE: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(300);
 /// A flood of Xids says no more than its start does. Past this many clues a minute, the rest are dropped.
 const CLUES_A_MINUTE: usize = 300;
@@ -49,13 +48,16 @@ fn boot(inventory: &Inventory) -> Observation {
 /// It ends when this is dropped.
 pub struct Watch {
     watchers: JoinSet<()>,
+    /// How long a card's probe may be silent.
+    silence: Duration,
     /// Closes each card's window.
     pub alarm: watch::Sender<()>,
 }
 
-pub fn cards(inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
+pub fn cards(config: &Config, inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
     let mut watch = Watch {
         watchers: JoinSet::new(),
+        silence: (config.timings.nvml * 4 / 3).max(2 * crate::child::STANDING_INTERVAL),
         alarm: watch::Sender::default(),
     };
     watch.take_up(inventory, seen);
@@ -74,6 +76,7 @@ impl Watch {
                 gpu: gpu.clone(),
                 device: inventory.gpu_id(gpu.index),
                 tells_xids: !inventory.kernel_log_problem.is_empty(),
+                silence: self.silence,
                 last_xid: None,
                 recorder: Recorder::default(),
                 alarms: self.alarm.subscribe(),
@@ -87,7 +90,7 @@ impl Watch {
 /// The kernel's log, and the cards of `inventory`.
 pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> Watch {
     seen.try_send(boot(inventory)).ok();
-    let watch = cards(inventory, &seen);
+    let watch = cards(config, inventory, &seen);
     let path = config.kernel_log.clone();
     let alarm = watch.alarm.clone();
     let follow = move || -> Result<(), String> {
@@ -125,6 +128,7 @@ struct CardWatch {
     device: String,
     /// NVML gives only an Xid's number, so it is asked only where the kernel log cannot be read.
     tells_xids: bool,
+    silence: Duration,
     last_xid: Option<(u32, Instant)>,
     recorder: Recorder,
     alarms: watch::Receiver<()>,
@@ -154,7 +158,7 @@ impl CardWatch {
             let facts = tokio::select! {
                 _ = windows.tick() => self.recorder.flush(),
                 Ok(()) = self.alarms.changed() => self.recorder.flush(),
-                answer = timeout(SILENCE, probe.receive::<ProbeAnswer>()) => match answer.map(|answer| answer?.answer) {
+                answer = timeout(self.silence, probe.receive::<ProbeAnswer>()) => match answer.map(|answer| answer?.answer) {
                     Ok(Some(Answer::Reading(reading))) => {
                         self.recorder.reading(reading);
                         let slowed = reading.throttle_reasons.is_some_and(|reasons| reasons & fleet_proto::THERMAL_SLOWDOWN != 0);
@@ -166,7 +170,7 @@ impl CardWatch {
                     Ok(Some(Answer::Xid(number))) => self.xid(number),
                     Ok(Some(Answer::Ending(ending))) => return ending,
                     Ok(_) => return probe.post_mortem("NVML probe").await,
-                    Err(_) => return Ending::new(Kind::NoTelemetry, format!("NVML did not answer for {} s", SILENCE.as_secs())),
+                    Err(_) => return Ending::new(Kind::NoTelemetry, format!("NVML did not answer for {} s", self.silence.as_secs())),
                 },
             };
             for fact in facts {

@@ -15,6 +15,8 @@ use std::process::ExitCode;
 use prost::Message;
 use rustix::process::{Signal, getpid, kill_process};
 
+pub(crate) use probe::{SETTLING, STANDING_INTERVAL};
+
 pub(crate) const WORKER: &str = "worker";
 pub(crate) const PROBE: &str = "probe";
 pub(crate) const VISIBLE: &str = "visible-cards";

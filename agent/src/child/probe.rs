@@ -18,10 +18,10 @@ const READING_INTERVAL: Duration = Duration::from_millis(100);
 const READINGS_A_USAGE: u64 = 3;
 const READINGS_A_HEALTH: u64 = 4;
 /// A process that has just ended, our own last worker above all, may be listed for a moment longer.
-const SETTLING: Duration = Duration::from_secs(2);
+pub(crate) const SETTLING: Duration = Duration::from_secs(2);
 /// A single failed query is not a failed card.
 const FAILURES_TOLERATED: u32 = 5;
-const STANDING_INTERVAL: Duration = Duration::from_secs(5);
+pub(crate) const STANDING_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Pipe {
     fn answer(&mut self, answer: Answer) -> io::Result<()> {
