@@ -1,62 +1,70 @@
-//! A lock on each card, which all agents of a node share: the standing one, and those inside jobs' environments.
+//! A lock on each card, which all agents of a node share: the daemon, and the agents that run
+//! inside jobs' environments.
 
-use std::fs::{self, File, TryLockError};
-use std::io;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::time::Duration;
 
+use fleet_platform::shared_lock;
 use fleet_proto::ending::Kind;
-use fleet_proto::{Ending, Task, ids};
-use rustix::fs::OFlags;
+use fleet_proto::task::Work;
+use fleet_proto::{Ending, Gpu, Task, ids};
 
-/// A child that has been forked holds a copy for a moment.
+use crate::far_end;
+
+/// A child that has just been forked holds a copy of a lock for a moment, so one try is too few.
 const TRIES: usize = 10;
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 
-/// Only a standing agent makes the folder, so that a passing one leaves nothing behind.
-pub fn prepare(folder: &Path) -> io::Result<()> {
-    if folder.is_dir() {
-        return Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?);
-    }
-    fs::create_dir_all(folder)
-        .and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o1777)))
+/// The locks on a task's cards, which last until this is dropped.
+#[derive(Default)]
+pub(crate) struct CardLocks {
+    files: Vec<File>,
 }
 
-/// Anyone may have made it. To lock a file, it is enough to read it.
-fn open(folder: &Path, uuid: &str) -> io::Result<File> {
-    let path = folder.join(uuid.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
-    if let Ok(made) = File::create_new(&path) {
-        made.set_permissions(fs::Permissions::from_mode(0o644))?;
-    }
-    File::options()
-        .read(true)
-        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
-        .open(path)
-}
-
-/// The locks last as long as the files. With no folder there are none, and NVML alone shows who uses a card.
-pub async fn take(folder: &Path, task: &Task) -> Result<Vec<File>, Ending> {
-    let stressed = task.stress().into_iter().flat_map(|it| it.gpus());
-    let cards: Vec<_> = stressed
-        .chain(task.trial().into_iter().flat_map(|it| &it.gpus))
-        .collect();
-    let mut locks = Vec::new();
-    for gpu in cards {
-        let (Ok(file), mut tries) = (open(folder, &gpu.uuid), 1..TRIES) else {
+/// Locks the cards that a task holds. Only a daemon makes the folder, so that a temporary agent
+/// leaves nothing behind. With no folder there are no locks, and NVML alone shows who uses a card.
+pub(crate) async fn take(folder: &Path, task: &Task) -> Result<CardLocks, Ending> {
+    let mut locks = CardLocks::default();
+    for gpu in cards_held_by(task) {
+        let name = gpu
+            .uuid
+            .replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        let Ok(file) = shared_lock::open(&folder.join(name)) else {
             continue;
         };
-        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            if tries.next().is_none() {
-                let busy = Ending::new(Kind::Busy, "another fleetctl on its node is using it");
-                return Err(Ending {
-                    device: ids::gpu(&task.node, gpu.index),
-                    ..busy
-                });
-            }
-            tokio::time::sleep(BETWEEN_TRIES).await;
+        if is_locked_by_another(&file).await {
+            return Err(Ending {
+                device: ids::gpu(&task.node, gpu.index),
+                ..Ending::new(Kind::Busy, "another fleetctl on its node is using it")
+            });
         }
-        locks.push(file);
+        locks.files.push(file);
     }
     Ok(locks)
+}
+
+fn cards_held_by(task: &Task) -> Vec<&Gpu> {
+    match &task.work {
+        Some(Work::Stress(stress)) => {
+            let far_card = far_end::held_with_the_worker(task);
+            stress.gpu.iter().chain(far_card).collect()
+        }
+        Some(Work::Trial(trial)) => trial.gpus.iter().collect(),
+        Some(Work::WatchFarEnd(watch)) => watch.gpu.iter().collect(),
+        Some(Work::Survey(_)) | None => Vec::new(),
+    }
+}
+
+/// Tries to lock the file. A file system that has no locks does not count as another's lock.
+async fn is_locked_by_another(file: &File) -> bool {
+    for attempt in 1..=TRIES {
+        if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return false;
+        }
+        if attempt < TRIES {
+            tokio::time::sleep(BETWEEN_TRIES).await;
+        }
+    }
+    true
 }

@@ -1,4 +1,4 @@
-//! When a card must not be loaded. Pure.
+//! The guard, which decides when a card must not be loaded. This module does no I/O.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -8,38 +8,51 @@ use fleet_proto::{
     Ending, Gpu, HARDWARE_SLOWDOWN, Reading, THERMAL_CAP, THERMAL_SLOWDOWN, Usage, text,
 };
 
-/// The longest that any load goes on with no word from whoever watches it.
-pub const LONGEST_BLIND: Duration = Duration::from_secs(15);
+/// The longest that any load goes on without a reading, which is called going blind.
+pub(crate) const LONGEST_BLIND: Duration = Duration::from_secs(15);
 const SHORTEST_BLIND: Duration = Duration::from_secs(3);
-/// Of a card whose temperature is level. A neighbour's teardown can silence NVML for several seconds.
+/// A card whose temperature is level may go blind for at least this long, because a neighbour's
+/// teardown can silence NVML for several seconds.
 const BLIND_WHEN_LEVEL: Duration = Duration::from_secs(10);
-/// About five seconds' worth. The temperature is level if none of these lies more than a degree below the newest.
+/// The temperature is level if none of this many readings, about five seconds' worth, lies more
+/// than `LEVEL_WITHIN_C` below the newest.
 const LEVEL_READINGS: usize = 50;
-/// Faster than a card with no fan heats.
+const LEVEL_WITHIN_C: i32 = 1;
+/// Even a card with no fan heats more slowly than this.
 const WORST_RISE_C_A_SECOND: i32 = 3;
-/// A card goes on heating for a moment after its load is stopped.
+/// The load stops this far below shutdown, since a card goes on heating for a moment afterwards.
 const BELOW_SHUTDOWN_C: i32 = 3;
-/// The driver throttles to hold the memory at its maximum, so a card this far above has lost that fight.
+/// The driver throttles to hold the memory at its maximum. This far above, it has failed to.
 const ABOVE_MEMORY_MAX_C: i32 = 5;
-/// For a card that states no limit. The lowest shutdown temperature known to us is 91 C.
-const FALLBACK_C: i32 = 89;
-/// A desktop that keeps the card this busy is a game or a render.
+/// The limit for a card that states none. The lowest shutdown temperature known to us is 91 C.
+const FALLBACK_LIMIT_C: i32 = 89;
+/// A desktop that keeps the card this busy is running a game or a render.
 const DESKTOP_UTILIZATION_PERCENT: u32 = 50;
+/// An idle card has at most a twentieth of its memory in use, or 1 GiB if that is more.
+const IDLE_MEMORY: MemoryAllowance = MemoryAllowance {
+    one_part_in: 20,
+    at_least_mib: 1024,
+};
+/// An idle desktop may hold a quarter of the memory, or 2 GiB if that is more.
+const IDLE_DESKTOP_MEMORY: MemoryAllowance = MemoryAllowance {
+    one_part_in: 4,
+    at_least_mib: 2048,
+};
 
-/// Whether an idle agent must leave the card to someone else.
-pub fn busy(gpu: &Gpu, usage: &Usage) -> Option<Ending> {
+struct MemoryAllowance {
+    one_part_in: u64,
+    at_least_mib: u64,
+}
+
+/// Why a card that we do not load yet has to be left to someone else, if it has.
+pub(crate) fn busy(gpu: &Gpu, usage: &Usage) -> Option<Ending> {
     let used_mib = usage.used_mib.unwrap_or(0);
     let utilization = usage.utilization_percent.unwrap_or(0);
-    // In a container the process list can be empty, and then only the memory shows a user.
-    let idle_mib = if gpu.desktop {
-        (gpu.memory_mib / 4).max(2048)
-    } else {
-        (gpu.memory_mib / 20).max(1024)
-    };
-    // Where the card's memory is a NUMA node of the host, it stays in use after its process has ended.
+    // Memory that is a NUMA node of the host stays in use after its process has ended.
     let is_left_over = gpu.coherent_memory && usage.utilization_percent == Some(0);
     let detail = match usage.compute_processes.unwrap_or(0) {
-        0 if used_mib > idle_mib && !is_left_over => {
+        // In a container the list of processes can be empty, and only the memory shows a user.
+        0 if used_mib > idle_memory_mib(gpu) && !is_left_over => {
             format!("{} of its memory is in use", text::bytes(used_mib << 20))
         }
         0 if gpu.desktop && utilization >= DESKTOP_UTILIZATION_PERCENT => {
@@ -52,117 +65,61 @@ pub fn busy(gpu: &Gpu, usage: &Usage) -> Option<Ending> {
     Some(Ending::new(Kind::Busy, detail))
 }
 
-/// The degrees that are left to each of a card's limits, in one reading.
-struct Headroom {
-    to_slowdown: Option<i32>,
-    to_shutdown: Option<i32>,
-    /// They come of T.Limit, which may follow any sensor, and not of the core's own temperature.
-    is_of_margin: bool,
+fn idle_memory_mib(gpu: &Gpu) -> u64 {
+    let allowance = if gpu.desktop {
+        IDLE_DESKTOP_MEMORY
+    } else {
+        IDLE_MEMORY
+    };
+    (gpu.memory_mib / allowance.one_part_in).max(allowance.at_least_mib)
 }
 
-impl Headroom {
-    fn of(gpu: &Gpu, reading: &Reading) -> Self {
-        let between = |high: Option<i32>, low: Option<i32>| Some(high?.saturating_sub(low?));
-        let by_margin = Self {
-            to_slowdown: between(reading.margin_c, gpu.slowdown_margin_c),
-            to_shutdown: between(reading.margin_c, gpu.shutdown_margin_c),
-            is_of_margin: true,
-        };
-        if by_margin.to_stop().is_some() {
-            return by_margin;
-        }
-        Self {
-            to_slowdown: between(gpu.slowdown_c, reading.temperature_c),
-            to_shutdown: between(gpu.shutdown_c, reading.temperature_c),
-            is_of_margin: false,
-        }
+/// Why our own test of a card has to stop, if it has.
+pub(crate) fn must_stop(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
+    if let Some(ending) = too_hot(gpu, reading) {
+        return Some(ending);
     }
-
-    /// `None` for a card that states no limit.
-    fn to_stop(&self) -> Option<i32> {
-        let short_of_shutdown = self
-            .to_shutdown
-            .map(|degrees| degrees.saturating_sub(BELOW_SHUTDOWN_C));
-        self.to_slowdown.into_iter().chain(short_of_shutdown).min()
-    }
+    // NVML may give the host's process ids, so our worker can be told from others only by count.
+    let processes = reading.usage?.compute_processes?;
+    let detail = "another process began to use it, so the test gave it up";
+    (processes > 1).then(|| Ending::new(Kind::Busy, detail))
 }
 
-fn shows(reading: &Reading, reasons: u64) -> bool {
-    reading
-        .throttle_reasons
-        .is_some_and(|shown| shown & reasons != 0)
-}
-
-/// How long the load may go on after each reading, if no other comes.
-#[derive(Default)]
-pub struct Patience {
-    recent_degrees_left: VecDeque<i32>,
-}
-
-impl Patience {
-    /// NVML pauses while a box's cards start up or close down. A card that is cool, or level, can wait that out.
-    pub fn after(&mut self, gpu: &Gpu, reading: &Reading) -> Duration {
-        let by_fallback = reading
-            .temperature_c
-            .map_or(0, |celsius| FALLBACK_C.saturating_sub(celsius));
-        let left_c = Headroom::of(gpu, reading).to_stop().unwrap_or(by_fallback);
-        let recent = &mut self.recent_degrees_left;
-        recent.push_back(left_c);
-        if recent.len() > LEVEL_READINGS {
-            recent.pop_front();
-        }
-        let is_level = recent.len() == LEVEL_READINGS
-            && recent
-                .iter()
-                .all(|&before| before.saturating_sub(left_c) <= 1);
-        let least = if is_level {
-            BLIND_WHEN_LEVEL
-        } else {
-            SHORTEST_BLIND
-        };
-        Duration::from_secs((left_c / WORST_RISE_C_A_SECOND).max(0) as u64)
-            .clamp(least, LONGEST_BLIND)
-    }
-}
-
-/// The load stops at any limit. The card is blamed only by its own word: a temperature past the limit that it states,
-/// or its flags for throttling.
-pub fn too_hot(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
+/// Why a card is too hot for any load, if it is.
+///
+/// The load stops at any limit. But the card is blamed, with `TooHot`, only on its own evidence: a
+/// temperature past a limit that it states, or its flags for throttling.
+pub(crate) fn too_hot(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
     let celsius = reading.temperature_c?;
+    let reasons = reading.throttle_reasons.unwrap_or(0);
+    let is_slowed = reasons & (HARDWARE_SLOWDOWN | THERMAL_SLOWDOWN) != 0;
+    let is_throttled = is_slowed || reasons & THERMAL_CAP != 0;
+
     let mut headroom = Headroom::of(gpu, reading);
-    let is_slowed = shows(reading, HARDWARE_SLOWDOWN | THERMAL_SLOWDOWN);
-    let is_throttled = is_slowed || shows(reading, THERMAL_CAP);
-    // A target may lie a degree or two below the slowdown, and a sound card swings about its target.
-    if gpu.target_c.is_some() && headroom.to_shutdown.is_some() && !is_slowed {
-        headroom.to_slowdown = None;
+    // A target may lie just below the slowdown, and a sound card swings about its target.
+    if gpu.target_c.is_some() && headroom.to_shutdown_c.is_some() && !is_slowed {
+        headroom.to_slowdown_c = None;
     }
-    let hot_memory = reading.memory_temperature_c.filter(|&memory_c| {
-        gpu.memory_max_c
-            .is_some_and(|most| memory_c >= most.saturating_add(ABOVE_MEMORY_MAX_C))
-    });
+    let degrees_left = headroom.to_stop_c();
 
     let stopped = format!("the guard stopped the load at {celsius} C");
-    let (is_blamed, detail) = match (headroom.to_stop(), reading.margin_c, hot_memory) {
-        (Some(..=0), Some(margin), _) if headroom.is_of_margin => (
-            is_throttled,
-            format!("{stopped}, with a T.Limit of {margin} C"),
-        ),
-        (Some(..=0), ..) => (true, stopped),
-        (.., Some(memory_c)) => (true, format!("{stopped}, with its memory at {memory_c} C")),
-        (None, ..) if celsius >= FALLBACK_C && is_slowed => (true, stopped),
-        (None, ..) if celsius >= FALLBACK_C => (
-            false,
-            format!("the card states no thermal limit, so the load was stopped at {celsius} C"),
-        ),
-        _ => return None,
-    };
-    let ending = match is_blamed {
-        true => Ending::new(Kind::TooHot, detail),
-        false if headroom.is_of_margin => Ending::new(
+    let ending = if degrees_left.is_some_and(|degrees| degrees <= 0) {
+        match headroom.margin_c {
+            None => Ending::new(Kind::TooHot, stopped),
+            Some(margin) => stopped_by_margin(&stopped, margin, is_throttled),
+        }
+    } else if let Some(memory_c) = overheated_memory_c(gpu, reading) {
+        let detail = format!("{stopped}, with its memory at {memory_c} C");
+        Ending::new(Kind::TooHot, detail)
+    } else if degrees_left.is_some() || celsius < FALLBACK_LIMIT_C {
+        return None;
+    } else if is_slowed {
+        Ending::new(Kind::TooHot, stopped)
+    } else {
+        Ending::new(
             Kind::NoTelemetry,
-            detail + ", though the card showed no throttling",
-        ),
-        false => Ending::new(Kind::NoTelemetry, detail),
+            format!("the card states no thermal limit, so the load was stopped at {celsius} C"),
+        )
     };
     Some(Ending {
         temperature_c: Some(celsius),
@@ -170,19 +127,96 @@ pub fn too_hot(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
     })
 }
 
-/// Whether our own test of a card must stop. Its pids may be the host's, so our worker is known only by count.
-pub fn must_stop(gpu: &Gpu, reading: &Reading) -> Option<Ending> {
-    let strangers = reading
-        .usage
-        .and_then(|usage| usage.compute_processes)
-        .is_some_and(|processes| processes > 1);
-    let given_up = || {
-        Ending::new(
-            Kind::Busy,
-            "another process began to use it, so the test gave it up",
-        )
-    };
-    too_hot(gpu, reading).or(strangers.then(given_up))
+fn stopped_by_margin(stopped: &str, margin_c: i32, is_throttled: bool) -> Ending {
+    let detail = format!("{stopped}, with a T.Limit of {margin_c} C");
+    if is_throttled {
+        return Ending::new(Kind::TooHot, detail);
+    }
+    Ending::new(
+        Kind::NoTelemetry,
+        detail + ", though the card showed no throttling",
+    )
+}
+
+/// The memory's temperature, if it is far past the card's maximum.
+fn overheated_memory_c(gpu: &Gpu, reading: &Reading) -> Option<i32> {
+    let memory_c = reading.memory_temperature_c?;
+    let limit_c = gpu.memory_max_c?.saturating_add(ABOVE_MEMORY_MAX_C);
+    (memory_c >= limit_c).then_some(memory_c)
+}
+
+/// The degrees that are left to each of a card's limits, in one reading.
+struct Headroom {
+    to_slowdown_c: Option<i32>,
+    to_shutdown_c: Option<i32>,
+    /// The T.Limit that they were worked out from, which may follow any of the card's sensors.
+    /// It is absent if they come from the core's temperature.
+    margin_c: Option<i32>,
+}
+
+impl Headroom {
+    fn of(gpu: &Gpu, reading: &Reading) -> Self {
+        let between = |high: Option<i32>, low: Option<i32>| Some(high?.saturating_sub(low?));
+        let by_margin = Self {
+            to_slowdown_c: between(reading.margin_c, gpu.slowdown_margin_c),
+            to_shutdown_c: between(reading.margin_c, gpu.shutdown_margin_c),
+            margin_c: reading.margin_c,
+        };
+        if by_margin.to_stop_c().is_some() {
+            return by_margin;
+        }
+        Self {
+            to_slowdown_c: between(gpu.slowdown_c, reading.temperature_c),
+            to_shutdown_c: between(gpu.shutdown_c, reading.temperature_c),
+            margin_c: None,
+        }
+    }
+
+    /// The degrees that are left until the load has to stop, unless the card states no limit.
+    fn to_stop_c(&self) -> Option<i32> {
+        let short_of_shutdown = self
+            .to_shutdown_c
+            .map(|degrees| degrees.saturating_sub(BELOW_SHUTDOWN_C));
+        let limits = [self.to_slowdown_c, short_of_shutdown];
+        limits.into_iter().flatten().min()
+    }
+}
+
+/// Says how long a load may go on after each reading, if no other comes. NVML pauses while a
+/// node's cards start up or close down, and a card that is cool, or level, can wait that out.
+#[derive(Default)]
+pub(crate) struct ShelfLife {
+    recent_degrees_left: VecDeque<i32>,
+}
+
+impl ShelfLife {
+    /// Takes in a card's newest reading, and says how long it is good for.
+    pub(crate) fn after(&mut self, gpu: &Gpu, reading: &Reading) -> Duration {
+        let to_fallback_c = reading
+            .temperature_c
+            .map_or(0, |celsius| FALLBACK_LIMIT_C.saturating_sub(celsius));
+        let left_c = Headroom::of(gpu, reading)
+            .to_stop_c()
+            .unwrap_or(to_fallback_c);
+        self.recent_degrees_left.push_back(left_c);
+        if self.recent_degrees_left.len() > LEVEL_READINGS {
+            self.recent_degrees_left.pop_front();
+        }
+
+        let shortest = if self.is_level(left_c) {
+            BLIND_WHEN_LEVEL
+        } else {
+            SHORTEST_BLIND
+        };
+        let seconds_to_limit = (left_c / WORST_RISE_C_A_SECOND).max(0);
+        Duration::from_secs(seconds_to_limit as u64).clamp(shortest, LONGEST_BLIND)
+    }
+
+    fn is_level(&self, left_c: i32) -> bool {
+        let recent = &self.recent_degrees_left;
+        let is_near = |before: &i32| before.saturating_sub(left_c) <= LEVEL_WITHIN_C;
+        recent.len() == LEVEL_READINGS && recent.iter().all(is_near)
+    }
 }
 
 #[cfg(test)]
@@ -223,9 +257,9 @@ mod tests {
             slowdown_c: Some(93),
             ..Gpu::default()
         };
-        let mut patience = Patience::default();
+        let mut shelf_life = ShelfLife::default();
         let mut seconds = |celsius| {
-            patience
+            shelf_life
                 .after(
                     &gpu,
                     &Reading {
@@ -247,16 +281,16 @@ mod tests {
         assert_eq!(seconds(Some(90)), 3);
     }
 
-    /// Of a card with these offsets on T.Limit, at a core temperature that says nothing.
+    /// How the guard ends the test of a card with these limits on T.Limit, whose core is cool.
     fn at_margin(
-        offsets: (i32, i32),
+        (slowdown_margin_c, shutdown_margin_c): (i32, i32),
         target_c: Option<i32>,
         margin: i32,
         reasons: u64,
     ) -> Option<Kind> {
         let gpu = Gpu {
-            slowdown_margin_c: Some(offsets.0),
-            shutdown_margin_c: Some(offsets.1),
+            slowdown_margin_c: Some(slowdown_margin_c),
+            shutdown_margin_c: Some(shutdown_margin_c),
             target_c,
             ..Gpu::default()
         };

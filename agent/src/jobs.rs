@@ -1,53 +1,71 @@
 //! Whether an agent runs users' jobs, and as whom.
 
-use nix::unistd::{Uid, User};
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use std::io;
 
+use fleet_platform::users::{self, User};
+
+/// What an agent does with a user's job.
 #[derive(Clone, Default)]
 pub enum Jobs {
+    /// It runs none.
     #[default]
     Refused,
+    /// It runs them under its own account.
     AsItself,
+    /// It is root, and runs them under the account of this name.
     As(String),
 }
 
-pub fn own_user_name() -> String {
-    User::from_uid(Uid::effective())
-        .ok()
-        .flatten()
-        .map_or_else(|| format!("uid {}", Uid::effective()), |user| user.name)
+/// Why an agent cannot run jobs as it was told to.
+#[derive(Debug, thiserror::Error)]
+pub enum JobsError {
+    /// The node has no account of this name.
+    #[error("there is no user {0} on this node")]
+    NoSuchUser(String),
+    /// Jobs would run as root, and no one has asked for that.
+    #[error(
+        "this agent is root, so say with --job-user who runs the jobs. `--job-user root` keeps root"
+    )]
+    WouldRunAsRoot,
+    /// The agent cannot switch to the account of this name.
+    #[error("only root can run jobs as {0}")]
+    NotRoot(String),
+    /// The agent's memory could not be hidden from the jobs.
+    #[error("cannot hide the agent's memory from the jobs that it runs: {0}")]
+    Exposed(io::Error),
 }
 
 impl Jobs {
-    /// For a standing agent, which runs other people's commands.
-    pub fn allowed(user: Option<&str>) -> Result<Self, String> {
-        let find = |name| {
-            User::from_name(name)
-                .ok()
-                .flatten()
-                .ok_or(format!("there is no user {name} on this node"))
+    /// Prepares a daemon to run other people's commands, as `user` or else as itself.
+    pub fn allowed(user: Option<&str>) -> Result<Self, JobsError> {
+        let jobs = match user {
+            Some(name) => Self::run_as(name)?,
+            None if users::is_superuser() => return Err(JobsError::WouldRunAsRoot),
+            None => Self::AsItself,
         };
-        let jobs = match (user.map(find).transpose()?, Uid::effective()) {
-            (None, own) if own.is_root() => {
-                return Err("this agent is root, so say with --job-user who runs the jobs. `--job-user root` keeps root".into());
-            }
-            (Some(user), own) if user.uid != own && !own.is_root() => {
-                return Err(format!("only root can run jobs as {}", user.name));
-            }
-            (Some(user), own) if user.uid != own => Self::As(user.name),
-            _ => Self::AsItself,
-        };
-        // A job of the same account can then read neither the agent's memory nor its environment.
-        set_dumpable_behavior(DumpableBehavior::NotDumpable)
-            .map(|()| jobs)
-            .map_err(|error| error.to_string())
+        // The agent holds the node's key, and a job may run under the same account.
+        fleet_platform::process::hide_own_memory().map_err(JobsError::Exposed)?;
+        Ok(jobs)
     }
 
-    /// Empty if none are run.
+    fn run_as(name: &str) -> Result<Self, JobsError> {
+        let Ok(Some(user)) = User::find(name) else {
+            return Err(JobsError::NoSuchUser(name.into()));
+        };
+        if user.is_current() {
+            Ok(Self::AsItself)
+        } else if users::is_superuser() {
+            Ok(Self::As(user.name().into()))
+        } else {
+            Err(JobsError::NotRoot(user.name().into()))
+        }
+    }
+
+    /// The name of the account that jobs run under. It is empty if none are run.
     pub fn user_name(&self) -> String {
         match self {
             Self::Refused => String::new(),
-            Self::AsItself => own_user_name(),
+            Self::AsItself => users::current_name(),
             Self::As(name) => name.clone(),
         }
     }

@@ -1,10 +1,15 @@
 //! The process on each node: it takes inventory, and supervises the workers that load the devices.
-//! Internal to fleetctl. It calls neither CUDA nor NVML itself, because a sick card hangs its callers.
+//!
+//! Internal to fleetctl. It calls neither CUDA nor NVML itself, because a sick card hangs its
+//! callers. Those calls are made by the children in [`child`], which the agent can abandon.
+//!
+//! To follow a task, read `main_loop`, which takes orders from the [`link`] and fills the
+//! [`outbox`]; `tasks`, the table of what runs; `run_task`, one task from start to end; and then
+//! `supervise`, `trial` or `far_end` for each kind of work. `guard` says when a load must stop.
 
 mod card_lock;
-mod carry_out;
 pub mod child;
-mod family;
+mod far_end;
 mod guard;
 mod inventory;
 mod jobs;
@@ -12,14 +17,17 @@ mod journal;
 mod kernel_log;
 pub mod link;
 mod local;
+mod main_loop;
+mod monitor;
 pub mod outbox;
 mod process;
+mod pulse_barrier;
 mod recorder;
-mod rendezvous;
+mod run_task;
 mod spool;
 pub mod status;
+mod steps;
 mod supervise;
-mod sysfs;
 mod tasks;
 mod transcript;
 mod trial;
@@ -28,27 +36,53 @@ mod watch;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-pub use inventory::{cuda_problem, take as take_inventory, try_cuda};
-pub use jobs::{Jobs, own_user_name};
+// TEMPORARY
+pub use fleet_platform::users::current_name as own_user_name;
+pub use inventory::{take as take_inventory, try_cuda};
+pub use jobs::{Jobs, JobsError};
 pub use local::{Recording, look_back};
+pub use main_loop::{AgentError, Lifetime, serve};
 pub use process::KERNEL_CACHE;
-pub use tasks::{Lifetime, run};
+pub use spool::SpoolError;
 pub use transcript::{Stream, Transcript};
 
+/// An agent's settings.
 #[derive(Clone)]
 pub struct Config {
+    /// The name that the node has in the fleet.
     pub node: String,
+    /// The node's labels, by which runs can select it and failures can be grouped.
     pub labels: BTreeMap<String, String>,
-
     /// Where the host's `/sys` is mounted.
     pub sysfs: PathBuf,
-    /// `/dev/kmsg`, or a file that it is copied to.
+    /// The kernel's log: `/dev/kmsg`, or a file that it is copied to.
     pub kernel_log: PathBuf,
+    /// Whether users' jobs are run, and as whom.
     pub jobs: Jobs,
-    /// For what must outlast a restart of the node.
+    /// The folder for what must outlast a restart of the node.
     pub state_dir: PathBuf,
-    /// A standing agent's.
+    /// Where a daemon keeps its status, for commands on the node to read.
     pub status_file: PathBuf,
+    /// The folder of the locks on the cards, which all agents of the node share.
     pub lock_dir: PathBuf,
+    /// How long the agent waits for the coordinator, for NVML and for its workers.
     pub timings: fleet_proto::Timings,
+}
+
+// TEMPORARY
+/// [`serve`], with its error as text.
+pub async fn run(
+    config: Config,
+    dial: link::Dial,
+    lifetime: Lifetime,
+    shutdown: tokio_util::sync::CancellationToken,
+) -> Result<(), String> {
+    let outcome = serve(config, dial, lifetime, shutdown).await;
+    outcome.map_err(|error| error.to_string())
+}
+
+// TEMPORARY
+/// [`try_cuda`] with the default timings.
+pub async fn cuda_problem(gpus: &[fleet_proto::Gpu]) -> Option<fleet_proto::Ending> {
+    try_cuda(gpus, &fleet_proto::Timings::default()).await.err()
 }

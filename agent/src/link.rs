@@ -1,85 +1,73 @@
-//! Keeps a stream to the active coordinator open, whatever happens to it, and keeps the node's certificate fresh.
+//! Keeps a stream to the active coordinator open, whatever happens to it, and keeps the node's
+//! certificate fresh.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{AgentMessage, CoordinatorMessage, EnrolRequest, RenewRequest, Timings};
+use fleet_proto::{AgentMessage, CoordinatorMessage, EnrolRequest, RenewRequest, Timings, text};
 use fleet_rpc::access_client::AccessClient;
 use fleet_rpc::agents_client::AgentsClient;
 use fleet_rpc::tls::{Key, Pin, Tls};
 use fleet_rpc::{Address, Addresses};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, interval_at, timeout};
-use tokio_stream::StreamExt;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
 use tokio_stream::wrappers::{IntervalStream, ReceiverStream};
+use tokio_stream::{Stream, StreamExt};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
+/// Past this many messages on their way to the coordinator, events wait in the outbox.
 const MESSAGES_IN_FLIGHT: usize = 256;
 
 /// How to reach the coordinator.
 #[derive(Clone)]
 pub struct Dial {
+    /// The coordinators, of which one is active. They are tried in turn.
     pub addresses: Addresses,
+    /// The name that the node asks for a certificate in.
     pub node: String,
-    /// The node's key and certificate.
+    /// The file with the node's key and certificate.
     pub credentials: PathBuf,
-    /// A token, and the CA to trust with it. It is used only where there is no certificate that works.
+    /// A token, and the CA to trust with it. It is used only if no certificate works.
     pub invitation: Option<(String, Pin)>,
 }
 
+/// What the link tells its agent.
 pub enum LinkEvent {
-    /// A new stream, which takes a hello first. The one before is gone.
+    /// There is a new stream, which takes a hello first. The one before is gone.
     Opened(mpsc::Sender<AgentMessage>),
+    /// The coordinator has sent this.
     Received(Box<CoordinatorMessage>),
 }
 
+/// Why a call to the coordinator failed.
 enum Problem {
-    Passing(String),
+    /// A later try may work.
+    Transient(String),
     /// Trying again with the same credential cannot help.
     Refused(String),
-    /// A stream lasts only as long as the certificate that opened it.
-    Renewed,
 }
 
 impl From<Status> for Problem {
     fn from(status: Status) -> Self {
-        let refused = matches!(
-            status.code(),
-            Code::Unauthenticated | Code::PermissionDenied
-        );
         let cause = std::error::Error::source(&status).map(fleet_rpc::root_cause);
-        let text = fleet_proto::text::printable(cause.as_deref().unwrap_or(status.message()));
-        if refused {
-            Self::Refused(text)
-        } else {
-            Self::Passing(text)
+        let reason = text::printable(cause.as_deref().unwrap_or(status.message()));
+        match status.code() {
+            Code::Unauthenticated | Code::PermissionDenied => Self::Refused(reason),
+            _ => Self::Transient(reason),
         }
     }
 }
 
-async fn answer<T>(
-    silence: Duration,
-    call: impl Future<Output = Result<T, Status>>,
-) -> Result<T, Problem> {
-    Ok(timeout(silence, call)
-        .await
-        .map_err(|_| Problem::Passing("it has gone silent".into()))??)
-}
-
-struct Link {
-    dial: Dial,
-    timings: Timings,
-    tls: Option<Tls>,
-    events: mpsc::Sender<LinkEvent>,
-    /// On the last try.
-    joined: bool,
-    /// Since it last joined.
-    enrolled: bool,
+/// How a session ended, when nothing failed.
+enum SessionEnd {
+    ClosedByCoordinator,
+    /// A stream lasts only as long as the certificate that opened it, so a new one is opened.
+    Renewed,
 }
 
 // TEMPORARY
@@ -88,7 +76,8 @@ pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
     stay_connected(dial, Timings::default(), events).await
 }
 
-/// Returns only when the agent is turned away for good, with the reason.
+/// Connects, and connects again whenever the stream ends. It returns only when the agent is turned
+/// away for good or no one takes the events, and gives the reason.
 pub async fn stay_connected(
     dial: Dial,
     timings: Timings,
@@ -96,180 +85,196 @@ pub async fn stay_connected(
 ) -> String {
     let addresses = dial.addresses.0.clone();
     let mut link = Link {
-        tls: Tls::read(&dial.credentials).ok().flatten(),
+        tls: stored_certificate(&dial),
         dial,
         timings,
         events,
-        joined: false,
-        enrolled: false,
+        has_just_enrolled: false,
+        retry_delay: FIRST_RETRY,
+        logged_problems: HashMap::new(),
     };
-    // A new pin means a new fleet, where the old certificate is of no use.
-    link.tls.take_if(|tls| {
-        link.dial
-            .invitation
-            .as_ref()
-            .is_some_and(|(_, pin)| *pin != tls.pin)
-    });
-    let mut delay = FIRST_RETRY;
-    let mut told = HashMap::new();
     while !link.events.is_closed() {
         for address in &addresses {
-            let problem = match link.session(address).await.err() {
-                Some(Problem::Refused(_)) if link.tls.is_some() && link.may_enrol() => {
+            let problem = match link.session(address).await {
+                Ok(SessionEnd::Renewed) => break,
+                // The certificate may have been revoked, and the invitation may still be good.
+                Err(Problem::Refused(_)) if link.tls.is_some() && link.may_enrol() => {
                     link.tls = None;
                     continue;
                 }
-                Some(Problem::Renewed) => {
-                    delay = FIRST_RETRY;
-                    break;
-                }
-                Some(Problem::Refused(why)) => {
-                    return format!("cannot join the coordinator at {address}: {why}");
+                Err(Problem::Refused(reason)) => {
+                    return format!("cannot join the coordinator at {address}: {reason}");
                 }
                 _ if link.tls.as_ref().is_some_and(Tls::has_expired) => {
                     "this node's certificate has expired: join it again with a new token".into()
                 }
-                Some(Problem::Passing(why)) => why,
-                None => "it closed the stream".into(),
+                Err(Problem::Transient(reason)) => reason,
+                Ok(SessionEnd::ClosedByCoordinator) => "it closed the stream".into(),
             };
-            if std::mem::take(&mut link.joined) {
-                delay = FIRST_RETRY;
-                told = HashMap::new();
-            }
-            if told.insert(address.to_string(), problem.clone()).as_ref() != Some(&problem) {
-                tracing::warn!(
-                    "no connection to the coordinator at {address}: {problem}; trying again"
-                );
-            }
+            link.log_once(address, problem);
         }
-        // The jitter keeps a fleet from coming back all at once.
-        tokio::time::sleep(delay.mul_f64(0.5 + fastrand::f64())).await;
-        delay = (2 * delay).min(SLOWEST_RETRY);
+        link.back_off().await;
     }
     "the agent has stopped".into()
 }
 
+/// The node's certificate, unless the invitation is to another fleet, where it would be of no use.
+fn stored_certificate(dial: &Dial) -> Option<Tls> {
+    let tls = Tls::read(&dial.credentials).ok()??;
+    match &dial.invitation {
+        Some((_token, pin)) if *pin != tls.pin => None,
+        _ => Some(tls),
+    }
+}
+
+struct Link {
+    dial: Dial,
+    timings: Timings,
+    tls: Option<Tls>,
+    events: mpsc::Sender<LinkEvent>,
+    /// It has not joined since it got its certificate, so to get another would not help.
+    has_just_enrolled: bool,
+    retry_delay: Duration,
+    /// The last problem that was logged for each address since the last session.
+    logged_problems: HashMap<String, String>,
+}
+
 impl Link {
+    /// Holds one stream until it ends.
+    async fn session(&mut self, address: &Address) -> Result<SessionEnd, Problem> {
+        if matches!(address, Address::Tls(_)) && self.needs_certificate() {
+            self.enrol(address).await?;
+        }
+        let channel = connect(address, self.tls.as_ref()).await?;
+        let (sender, outgoing) = mpsc::channel(MESSAGES_IN_FLIGHT);
+        self.events.send(LinkEvent::Opened(sender)).await.ok();
+        let outgoing = with_heartbeats(outgoing, self.timings.heartbeat);
+        let mut client = AgentsClient::new(channel.clone());
+        let mut incoming = self.answer(client.session(outgoing)).await?.into_inner();
+
+        tracing::info!("joined the coordinator at {address}");
+        self.has_just_enrolled = false;
+        self.retry_delay = FIRST_RETRY;
+        self.logged_problems.clear();
+
+        while let Some(message) = self.answer(incoming.message()).await? {
+            if let Some(Order::Renew(_)) = message.message {
+                match self.renew(channel.clone()).await {
+                    Ok(()) => return Ok(SessionEnd::Renewed),
+                    Err(Problem::Transient(reason) | Problem::Refused(reason)) => {
+                        tracing::warn!("cannot renew this node's certificate: {reason}");
+                    }
+                }
+            }
+            let received = LinkEvent::Received(Box::new(message));
+            self.events.send(received).await.ok();
+        }
+        Ok(SessionEnd::ClosedByCoordinator)
+    }
+
     fn may_enrol(&self) -> bool {
-        self.dial.invitation.is_some() && !self.enrolled
+        self.dial.invitation.is_some() && !self.has_just_enrolled
     }
 
-    fn unusable(&self, error: std::io::Error) -> Problem {
-        Problem::Refused(format!(
-            "cannot use {}: {error}",
-            self.dial.credentials.display()
-        ))
+    fn needs_certificate(&self) -> bool {
+        match &self.tls {
+            Some(tls) => tls.has_expired() && self.may_enrol(),
+            None => true,
+        }
     }
 
+    /// Trades the invitation's token for a certificate.
     async fn enrol(&mut self, address: &Address) -> Result<(), Problem> {
-        let (token, pin) = self.dial.invitation.clone().ok_or_else(|| {
-            Problem::Refused(
-                "this node has no certificate. `fleetctl token` there gives the command that joins it".into(),
-            )
-        })?;
-        let key = Key::at(&self.dial.credentials).map_err(|error| self.unusable(error))?;
-        let signing_request = key
-            .signing_request()
-            .map_err(|error| self.unusable(error))?;
-        let channel = address
-            .connect(Some(&Tls {
-                pin,
-                identity: None,
-            }))
-            .await
-            .map_err(Problem::Passing)?;
+        let Some((token, pin)) = self.dial.invitation.clone() else {
+            let reason = "this node has no certificate. \
+                          `fleetctl token` there gives the command that joins it";
+            return Err(Problem::Refused(reason.into()));
+        };
+        let (key, signing_request) = self.signing_request()?;
+        let anonymous = Tls {
+            pin,
+            identity: None,
+        };
+        let mut client = AccessClient::new(connect(address, Some(&anonymous)).await?);
         let request = EnrolRequest {
             token,
             signing_request,
             node: self.dial.node.clone(),
         };
-        let certificates = answer(
-            self.timings.silence,
-            AccessClient::new(channel).enrol(request),
-        )
-        .await?
-        .into_inner()
-        .certificates;
-        self.tls = Some(
-            key.save_with(&certificates, &self.dial.credentials)
-                .map_err(|error| self.unusable(error))?,
-        );
-        self.enrolled = true;
+        let issued = self.answer(client.enrol(request)).await?.into_inner();
+        let saved = key.save_with(&issued.certificates, &self.dial.credentials);
+        self.tls = Some(saved.map_err(|error| self.unusable_credentials(error))?);
+        self.has_just_enrolled = true;
         Ok(())
     }
 
+    /// Trades the present certificate for a new one.
     async fn renew(&mut self, channel: Channel) -> Result<(), Problem> {
-        let key = Key::at(&self.dial.credentials).map_err(|error| self.unusable(error))?;
-        let request = RenewRequest {
-            signing_request: key
-                .signing_request()
-                .map_err(|error| self.unusable(error))?,
-        };
-        let certificates = answer(
-            self.timings.silence,
-            AccessClient::new(channel).renew(request),
-        )
-        .await?
-        .into_inner()
-        .certificates;
-        self.tls = Some(
-            key.save_with(&certificates, &self.dial.credentials)
-                .map_err(|error| self.unusable(error))?,
-        );
+        let (key, signing_request) = self.signing_request()?;
+        let mut client = AccessClient::new(channel);
+        let request = RenewRequest { signing_request };
+        let issued = self.answer(client.renew(request)).await?.into_inner();
+        let saved = key.save_with(&issued.certificates, &self.dial.credentials);
+        self.tls = Some(saved.map_err(|error| self.unusable_credentials(error))?);
         tracing::info!("renewed this node's certificate");
         Ok(())
     }
 
-    async fn session(&mut self, address: &Address) -> Result<(), Problem> {
-        let lacks_one = self
-            .tls
-            .as_ref()
-            .is_none_or(|tls| tls.has_expired() && self.may_enrol());
-        if matches!(address, Address::Tls(_)) && lacks_one {
-            self.enrol(address).await?;
-        }
-        let channel = address
-            .connect(self.tls.as_ref())
-            .await
-            .map_err(Problem::Passing)?;
-        let (sender, outgoing) = mpsc::channel(MESSAGES_IN_FLIGHT);
-        self.events.send(LinkEvent::Opened(sender)).await.ok();
-        let mut beats = interval_at(
-            Instant::now() + self.timings.heartbeat,
-            self.timings.heartbeat,
-        );
-        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        // The heartbeats end with the rest, so that the coordinator sees at once when an agent has gone.
-        let outgoing = ReceiverStream::new(outgoing)
-            .map(Some)
-            .chain(tokio_stream::once(None));
-        let outgoing = outgoing
-            .merge(IntervalStream::new(beats).map(|_| Some(AgentMessage::default())))
-            .map_while(|it| it);
-        let mut incoming = answer(
-            self.timings.silence,
-            AgentsClient::new(channel.clone()).session(outgoing),
-        )
-        .await?
-        .into_inner();
-        tracing::info!("joined the coordinator at {address}");
-        self.joined = true;
-        self.enrolled = false;
-        while let Some(message) = answer(self.timings.silence, incoming.message()).await? {
-            if let Some(Order::Renew(_)) = message.message {
-                match self.renew(channel.clone()).await {
-                    Ok(()) => return Err(Problem::Renewed),
-                    Err(Problem::Passing(why) | Problem::Refused(why)) => {
-                        tracing::warn!("cannot renew this node's certificate: {why}")
-                    }
-                    Err(Problem::Renewed) => {}
-                }
-            }
-            self.events
-                .send(LinkEvent::Received(Box::new(message)))
-                .await
-                .ok();
-        }
-        Ok(())
+    /// The node's key, and a request to certify it.
+    fn signing_request(&self) -> Result<(Key, Vec<u8>), Problem> {
+        let unusable = |error| self.unusable_credentials(error);
+        let key = Key::at(&self.dial.credentials).map_err(unusable)?;
+        let request = key.signing_request().map_err(unusable)?;
+        Ok((key, request))
     }
+
+    fn unusable_credentials(&self, error: std::io::Error) -> Problem {
+        let path = self.dial.credentials.display();
+        Problem::Refused(format!("cannot use {path}: {error}"))
+    }
+
+    /// Waits for the coordinator's answer, for as long as it may be silent.
+    async fn answer<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T, Problem> {
+        match timeout(self.timings.silence, call).await {
+            Ok(answer) => Ok(answer?),
+            Err(_) => Err(Problem::Transient("it has gone silent".into())),
+        }
+    }
+
+    /// Logs a problem, unless it is the one that this address had the last time.
+    fn log_once(&mut self, address: &Address, problem: String) {
+        let address = address.to_string();
+        if self.logged_problems.get(&address) != Some(&problem) {
+            tracing::warn!(
+                "no connection to the coordinator at {address}: {problem}; trying again"
+            );
+            self.logged_problems.insert(address, problem);
+        }
+    }
+
+    /// Waits before the next round of tries, and twice as long the next time.
+    async fn back_off(&mut self) {
+        // The jitter keeps a fleet from coming back all at once.
+        let jitter = 0.5 + fastrand::f64();
+        sleep(self.retry_delay.mul_f64(jitter)).await;
+        self.retry_delay = (2 * self.retry_delay).min(SLOWEST_RETRY);
+    }
+}
+
+async fn connect(address: &Address, tls: Option<&Tls>) -> Result<Channel, Problem> {
+    address.connect(tls).await.map_err(Problem::Transient)
+}
+
+/// Adds an empty message every `period`. The heartbeats end when the messages do, so that the
+/// coordinator sees at once that an agent has gone.
+fn with_heartbeats(
+    messages: mpsc::Receiver<AgentMessage>,
+    period: Duration,
+) -> impl Stream<Item = AgentMessage> {
+    let mut ticks = interval_at(Instant::now() + period, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let heartbeats = IntervalStream::new(ticks).map(|_| Some(AgentMessage::default()));
+    let end_mark = tokio_stream::once(None);
+    let messages = ReceiverStream::new(messages).map(Some).chain(end_mark);
+    messages.merge(heartbeats).map_while(std::convert::identity)
 }

@@ -1,60 +1,53 @@
-//! Events that the coordinator has not yet acknowledged, and their copy for the disk. No I/O.
+//! Events that the coordinator has not yet acknowledged, and their copy for the disk, which is
+//! called the spool. This module does no I/O.
 
 use std::collections::VecDeque;
 
-use fleet_proto::agent_message::Message as Said;
+use fleet_proto::agent_message::Message as Content;
 use fleet_proto::observation::Fact;
 use fleet_proto::{AgentMessage, Event, Hello, Inventory, Observation};
 use prost::Message;
 
-/// Past this many, telemetry and the watch's news are dropped. Results never are: leases end the tasks that make them.
+/// Past this many events, telemetry and what the watch sees are dropped. Results never are: leases
+/// end the tasks that make them.
 const TELEMETRY_BOUND: usize = 50_000;
-/// A larger one would be refused, and sent again for ever.
+/// A larger observation would be refused, and sent again for ever.
 const MAX_OBSERVATION_BYTES: usize = fleet_proto::MAX_MESSAGE_BYTES - 1024;
-/// After it, each record is its length and its CRC-32, as little-endian 32-bit numbers, and an `Event`.
+/// The start of a spool. Each record after it is a length and a CRC-32, both little-endian 32-bit
+/// numbers, and then an `Event`.
 const SPOOL_HEADER: &[u8] = b"fleetctl spool 1\n";
 /// The spool is written anew once this many of its records are acknowledged.
-const STALE_RECORDS: usize = 4096;
+const MAX_STALE_RECORDS: usize = 4096;
 
+/// A change to the spool's file.
 pub enum SpoolWrite {
+    /// These bytes go at its end.
     Append(Vec<u8>),
+    /// These bytes take its place.
     Replace(Vec<u8>),
 }
 
+/// The events that one start of an agent has still to hand in, in order.
 pub struct Outbox {
     start_id: String,
     events: VecDeque<Event>,
     last_sequence: u64,
-    /// The last sequence of what earlier starts left.
+    /// The sequence of the last event that earlier starts left.
     backlog: u64,
-    /// How many from the front have gone out on the current stream, and how many are in the spool.
+    /// How many events from the front have gone out on the current stream.
     sent: usize,
+    /// How many events from the front are in the spool.
     spooled: usize,
-    /// Acknowledged records in the spool. `None` when what it holds is not known.
-    stale: Option<usize>,
-}
-
-/// Up to the first that is torn or damaged, so that no event is taken without those before it.
-fn records(spool: &[u8]) -> impl Iterator<Item = Event> {
-    let mut rest = spool.strip_prefix(SPOOL_HEADER).unwrap_or_default();
-    std::iter::from_fn(move || {
-        let (length, after) = rest.split_first_chunk()?;
-        let (checksum, after) = after.split_first_chunk()?;
-        let (record, after) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-        rest = after;
-        let intact = crc32fast::hash(record) == u32::from_le_bytes(*checksum);
-        Event::decode(record)
-            .ok()
-            .filter(|event| intact && !event.earlier_start_id.is_empty())
-    })
+    /// How many records in the spool are acknowledged. It is `None` if its content is not known.
+    stale_records: Option<usize>,
 }
 
 impl Outbox {
-    /// It begins with whatever earlier starts left in the spool.
+    /// An outbox that begins with whatever earlier starts left in the spool.
     pub fn new(start_id: String, spool: &[u8]) -> Self {
         let events: VecDeque<_> = (1..)
             .zip(records(spool))
-            .map(|(sequence, it)| Event { sequence, ..it })
+            .map(|(sequence, event)| Event { sequence, ..event })
             .collect();
         let backlog = events.len() as u64;
         Self {
@@ -64,116 +57,145 @@ impl Outbox {
             backlog,
             sent: 0,
             spooled: 0,
-            stale: None,
+            stale_records: None,
         }
     }
 
+    /// Queues an observation, unless it is too large, or can be spared and the outbox is full.
     pub fn push(&mut self, observation: &Observation) {
-        let dispensable =
-            observation.task.is_empty() || matches!(observation.fact, Some(Fact::Telemetry(_)));
         if observation.encoded_len() > MAX_OBSERVATION_BYTES {
             tracing::warn!(
                 "dropped an observation of {}, which was too large to send",
                 observation.device
             );
-        } else if self.events.len() < TELEMETRY_BOUND || !dispensable {
-            self.last_sequence += 1;
-            let sequence = self.last_sequence;
-            let observation = observation.encode_to_vec();
-            self.events.push_back(Event {
-                sequence,
-                observation,
-                ..Event::default()
-            });
+            return;
         }
+        let can_be_spared =
+            observation.task.is_empty() || matches!(observation.fact, Some(Fact::Telemetry(_)));
+        if can_be_spared && self.events.len() >= TELEMETRY_BOUND {
+            return;
+        }
+        self.last_sequence += 1;
+        self.events.push_back(Event {
+            sequence: self.last_sequence,
+            observation: observation.encode_to_vec(),
+            ..Event::default()
+        });
     }
 
-    /// Opens a new stream, which starts again from the oldest event.
+    /// The first message of a new stream. The stream starts again from the oldest event.
     pub fn hello(&mut self, inventory: Inventory, running_tasks: Vec<String>) -> AgentMessage {
         self.sent = 0;
+        let oldest = self.events.front();
+        let has_backlog = oldest.is_some_and(|event| event.sequence <= self.backlog);
         let hello = Hello {
             protocol: fleet_proto::PROTOCOL,
             start_id: self.start_id.clone(),
             capabilities: vec![fleet_proto::BURN_IN_CAPABILITY.into()],
             inventory: Some(inventory),
             running_tasks,
-            backlog: if self
-                .events
-                .front()
-                .is_some_and(|it| it.sequence <= self.backlog)
-            {
-                self.backlog
-            } else {
-                0
-            },
+            backlog: if has_backlog { self.backlog } else { 0 },
             unix_ms: fleet_platform::unix_ms(),
         };
         AgentMessage {
-            message: Some(Said::Hello(hello)),
+            message: Some(Content::Hello(hello)),
         }
     }
 
-    /// Offers the unsent events in order, until `send` says that it has no room.
+    /// Offers the unsent events in order, until `send` returns false because it has no room. It
+    /// is given a way to make each message, so that none is copied in vain.
     pub fn pump(&mut self, mut send: impl FnMut(&dyn Fn() -> AgentMessage) -> bool) {
-        let offer = |event: &&Event| {
-            send(&|| AgentMessage {
-                message: Some(Said::Event((*event).clone())),
-            })
-        };
-        self.sent += self.events.range(self.sent..).take_while(offer).count();
-    }
-
-    pub fn acknowledge(&mut self, sequence: u64) {
-        while self
-            .events
-            .pop_front_if(|event| event.sequence <= sequence)
-            .is_some()
-        {
-            self.stale = self.stale.map(|stale| stale + self.spooled.min(1));
-            self.sent = self.sent.saturating_sub(1);
-            self.spooled = self.spooled.saturating_sub(1);
+        while let Some(event) = self.events.get(self.sent) {
+            let message = || AgentMessage {
+                message: Some(Content::Event(event.clone())),
+            };
+            if !send(&message) {
+                return;
+            }
+            self.sent += 1;
         }
     }
 
-    /// What brings the spool up to date, if it is not.
+    /// Forgets the events up to this sequence, which the coordinator has stored.
+    pub fn acknowledge(&mut self, sequence: u64) {
+        let is_stored = |event: &mut Event| event.sequence <= sequence;
+        while self.events.pop_front_if(is_stored).is_some() {
+            self.sent = self.sent.saturating_sub(1);
+            if self.spooled > 0 {
+                self.spooled -= 1;
+                self.stale_records = self.stale_records.map(|stale| stale + 1);
+            }
+        }
+    }
+
+    /// The write that brings the spool up to date, if it is not. It counts as done until
+    /// [`Self::spool_failed`] is called.
     pub fn spool_write(&mut self) -> Option<SpoolWrite> {
-        let anew = self
-            .stale
-            .is_none_or(|stale| stale > 0 && (self.spooled == 0 || stale >= STALE_RECORDS));
-        let (first, mut bytes) = if anew {
-            (0, SPOOL_HEADER.to_vec())
+        let write = if self.spool_needs_replacing() {
+            self.stale_records = Some(0);
+            SpoolWrite::Replace(self.encode_from(0, SPOOL_HEADER))
+        } else if self.spooled < self.events.len() {
+            SpoolWrite::Append(self.encode_from(self.spooled, &[]))
         } else {
-            (self.spooled, Vec::new())
+            return None;
         };
+        self.spooled = self.events.len();
+        Some(write)
+    }
+
+    /// Notes that a write failed, so that the next replaces the whole spool.
+    pub fn spool_failed(&mut self) {
+        self.stale_records = None;
+    }
+
+    /// Whether every event has been acknowledged.
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
+    fn spool_needs_replacing(&self) -> bool {
+        match self.stale_records {
+            None => true,
+            Some(0) => false,
+            Some(stale) => self.spooled == 0 || stale >= MAX_STALE_RECORDS,
+        }
+    }
+
+    /// The records of the events from this position on, after `prefix`.
+    fn encode_from(&self, first: usize, prefix: &[u8]) -> Vec<u8> {
+        let mut bytes = prefix.to_vec();
         for event in self.events.range(first..) {
+            // A later start sends it under this id, so that it is stored only once.
             let mut event = event.clone();
             if event.earlier_start_id.is_empty() {
                 event.earlier_start_id = self.start_id.clone();
                 event.earlier_sequence = event.sequence;
             }
             let record = event.encode_to_vec();
-            bytes.extend(
-                [record.len() as u32, crc32fast::hash(&record)]
-                    .map(u32::to_le_bytes)
-                    .concat(),
-            );
+            bytes.extend((record.len() as u32).to_le_bytes());
+            bytes.extend(crc32fast::hash(&record).to_le_bytes());
             bytes.extend(record);
         }
-        self.spooled = self.events.len();
-        if anew {
-            self.stale = Some(0);
-            return Some(SpoolWrite::Replace(bytes));
+        bytes
+    }
+}
+
+/// The events of a spool, up to the first that is torn or damaged. So no event is taken without
+/// those before it.
+fn records(spool: &[u8]) -> impl Iterator<Item = Event> {
+    let mut rest = spool.strip_prefix(SPOOL_HEADER).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (length, after) = rest.split_first_chunk()?;
+        let (checksum, after) = after.split_first_chunk()?;
+        let (record, after) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+        rest = after;
+        if crc32fast::hash(record) != u32::from_le_bytes(*checksum) {
+            return None;
         }
-        (!bytes.is_empty()).then_some(SpoolWrite::Append(bytes))
-    }
-
-    pub fn spool_failed(&mut self) {
-        self.stale = None;
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.events.is_empty()
-    }
+        let event = Event::decode(record).ok()?;
+        // A run of zeros reads as an empty record with the right checksum.
+        (!event.earlier_start_id.is_empty()).then_some(event)
+    })
 }
 
 #[cfg(test)]
@@ -183,12 +205,12 @@ mod tests {
     #[test]
     fn a_spool_that_is_cut_or_damaged_anywhere_gives_the_events_before_that() {
         let mut outbox = Outbox::new("first".into(), &[]);
-        (0..5).for_each(|unix_ms| {
+        for unix_ms in 0..5 {
             outbox.push(&Observation {
                 unix_ms,
                 ..Observation::default()
-            })
-        });
+            });
+        }
         let Some(SpoolWrite::Replace(spool)) = outbox.spool_write() else {
             panic!("the first write is whole")
         };
@@ -196,7 +218,7 @@ mod tests {
         assert_eq!(
             whole
                 .iter()
-                .map(|it| it.earlier_sequence)
+                .map(|event| event.earlier_sequence)
                 .collect::<Vec<_>>(),
             [1, 2, 3, 4, 5]
         );

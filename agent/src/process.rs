@@ -1,36 +1,39 @@
-//! The agent's end of a child process.
+//! The agent's end of one of its children. The other end is in [`crate::child`].
 
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use fleet_proto::{Ending, ending, text};
+use fleet_platform::pipe::{PipeToChild, spawn_with_pipe};
+use fleet_platform::process::{signal_of, start_in_own_group, this_program};
+use fleet_proto::ending::Kind;
+use fleet_proto::{Ending, ProbeAnswer, probe_answer, text};
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
-use tokio::process::{Child, ChildStderr, Command};
+use tokio::process::{Child, ChildStderr};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-use crate::child::MAX_FRAME_BYTES;
+use crate::child::{MAX_FRAME_BYTES, frame};
 
 const STDERR_TAIL_BYTES: usize = 400;
-const BRIEF: Duration = Duration::from_secs(1);
+/// How long a post-mortem waits for the exit status, and again for the end of stderr.
+const POST_MORTEM_DEADLINE: Duration = Duration::from_secs(1);
+const SEND_DEADLINE: Duration = Duration::from_millis(20);
 
-/// Where the driver keeps the kernels that it compiles, in place of the account's home.
+/// If it is set, the driver keeps the kernels that it compiles here, and not in the account's home.
 pub static KERNEL_CACHE: OnceLock<PathBuf> = OnceLock::new();
 
-pub struct Process {
+/// A child, and the pipe to it. The child is killed when this is dropped.
+pub(crate) struct Process {
     child: Child,
-    pipe: FramedRead<UnixStream, LengthDelimitedCodec>,
-    stderr: JoinHandle<Vec<u8>>,
-    /// It has processes of its own to end first.
+    pipe: FramedRead<PipeToChild, LengthDelimitedCodec>,
+    stderr_tail: JoinHandle<Vec<u8>>,
+    /// It has processes of its own to end first, so it is never killed.
     ends_by_itself: bool,
 }
 
@@ -42,119 +45,119 @@ impl Drop for Process {
     }
 }
 
-async fn tail(stderr: Option<ChildStderr>) -> Vec<u8> {
-    let (mut tail, Some(mut stderr)) = (Vec::new(), stderr) else {
-        return Vec::new();
-    };
-    while stderr
-        .read_buf(&mut tail)
-        .await
-        .is_ok_and(|bytes| bytes > 0)
-    {
-        tail.drain(..tail.len().saturating_sub(STDERR_TAIL_BYTES));
-    }
-    tail
-}
-
 impl Process {
-    /// `visible_cards` are the only ones that CUDA shows it. The process is killed when this is dropped.
-    pub fn start(arguments: &[&str], visible_cards: &str) -> Result<Self, Ending> {
-        let start = || -> io::Result<Self> {
-            let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-            ours.set_nonblocking(true)?;
-            // This path is still the running binary after an upgrade has replaced the file.
-            let mut command = Command::new("/proc/self/exe");
-            command
-                .arg0("fleetctl")
-                .args(arguments)
-                .env("CUDA_VISIBLE_DEVICES", visible_cards)
-                .env("RUST_BACKTRACE", "0")
-                .envs(KERNEL_CACHE.get().map(|folder| ("CUDA_CACHE_PATH", folder)));
-            // The agent's settings may hold secrets, and no child needs any.
-            for (name, _) in std::env::vars_os()
-                .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLEETCTL_"))
-            {
-                command.env_remove(name);
-            }
-            command
-                .stdin(OwnedFd::from(theirs))
-                .stdout(Stdio::null())
-                .stderr(Stdio::piped());
-            // In a group of its own, so that Ctrl-C reaches it as a cancel and not as a crash.
-            let mut child = command.process_group(0).spawn()?;
-            let pipe = LengthDelimitedCodec::builder()
-                .max_frame_length(MAX_FRAME_BYTES)
-                .new_read(UnixStream::from_std(ours)?);
-            Ok(Self {
-                stderr: tokio::spawn(tail(child.stderr.take())),
-                child,
-                pipe,
-                ends_by_itself: false,
-            })
-        };
-        start().map_err(|error| {
+    /// Starts this program again with these arguments. CUDA shows it only `visible_cards`.
+    pub(crate) fn start(arguments: &[&str], visible_cards: &str) -> Result<Self, Ending> {
+        Self::spawn(command(arguments, visible_cards)).map_err(|error| {
             Ending::new(
-                ending::Kind::ToolFailed,
+                Kind::ToolFailed,
                 format!("cannot start a child process: {error}"),
             )
         })
     }
 
-    /// It is then asked to end, by the closing of its pipe, and never killed.
-    pub fn ending_by_itself(mut self) -> Self {
+    fn spawn(command: Command) -> io::Result<Self> {
+        let (mut child, pipe) = spawn_with_pipe(command)?;
+        let pipe = LengthDelimitedCodec::builder()
+            .max_frame_length(MAX_FRAME_BYTES)
+            .new_read(pipe);
+        Ok(Self {
+            stderr_tail: tokio::spawn(read_tail(child.stderr.take())),
+            child,
+            pipe,
+            ends_by_itself: false,
+        })
+    }
+
+    /// Makes this a child that is asked to end, by the closing of its pipe, and is never killed.
+    pub(crate) fn ending_by_itself(mut self) -> Self {
         self.ends_by_itself = true;
         self
     }
 
-    /// A child that does not read cannot hold the agent up. Its silence is noticed elsewhere.
-    pub async fn send(&mut self, message: &impl Message) {
-        timeout(Duration::from_millis(20), self.send_large(message))
-            .await
-            .ok();
+    /// Sends a small message. A child that does not read cannot hold the agent up, and its
+    /// silence is noticed elsewhere.
+    pub(crate) async fn send(&mut self, message: &impl Message) {
+        timeout(SEND_DEADLINE, self.send_large(message)).await.ok();
     }
 
-    pub async fn send_large(&mut self, message: &impl Message) {
-        let body = message.encode_to_vec();
-        let frame = [&(body.len() as u32).to_be_bytes(), &body[..]].concat();
-        self.pipe.get_mut().write_all(&frame).await.ok();
+    /// Sends a message that may not fit the pipe's buffer, however long the child takes to read.
+    pub(crate) async fn send_large(&mut self, message: &impl Message) {
+        self.pipe.get_mut().write_all(&frame(message)).await.ok();
     }
 
-    /// `None` once the child has closed its end, or written nonsense. Safe to cancel.
-    pub async fn receive<M: Message + Default>(&mut self) -> Option<M> {
-        M::decode(self.pipe.next().await?.ok()?).ok()
+    /// The child's next message, or `None` once it has closed its end or written nonsense.
+    /// Safe to cancel.
+    pub(crate) async fn receive<M: Message + Default>(&mut self) -> Option<M> {
+        let body = self.pipe.next().await?.ok()?;
+        M::decode(body).ok()
     }
 
-    /// Says how a child that stopped answering came to its end.
-    pub async fn post_mortem(&mut self, role: &str) -> Ending {
-        let how = match timeout(BRIEF, self.child.wait()).await {
-            Ok(Ok(status)) => status
-                .signal()
-                .map_or(format!("ended with {status}"), |signal| {
-                    format!("was killed by signal {signal}")
-                }),
+    /// As [`Self::receive`], for a child that is a probe.
+    pub(crate) async fn probe_answer(&mut self) -> Option<probe_answer::Answer> {
+        self.receive::<ProbeAnswer>().await?.answer
+    }
+
+    /// Says how a child that stopped answering came to its end. `role` is what users call it.
+    pub(crate) async fn post_mortem(&mut self, role: &str) -> Ending {
+        let how = match timeout(POST_MORTEM_DEADLINE, self.child.wait()).await {
+            Ok(Ok(status)) => match signal_of(status) {
+                Some(signal) => format!("was killed by signal {signal}"),
+                None => format!("ended with {status}"),
+            },
             _ => "stopped answering".into(),
         };
-        let said = timeout(BRIEF, &mut self.stderr)
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_default();
-        let said = text::printable(String::from_utf8_lossy(&said).trim());
-        let separator = if said.is_empty() { "" } else { ": " };
+        let stderr = match timeout(POST_MORTEM_DEADLINE, &mut self.stderr_tail).await {
+            Ok(Ok(tail)) => text::printable(String::from_utf8_lossy(&tail).trim()),
+            _ => String::new(),
+        };
+        let separator = if stderr.is_empty() { "" } else { ": " };
         Ending::new(
-            ending::Kind::ToolFailed,
-            format!("the {role} {how}{separator}{said}"),
+            Kind::ToolFailed,
+            format!("the {role} {how}{separator}{stderr}"),
         )
     }
 
-    /// Kills it, and waits. On a hung card that may take for ever.
-    pub async fn kill(&mut self) {
-        let asked = if self.ends_by_itself {
-            self.pipe.get_mut().shutdown().await
+    /// Ends the child, and waits for that. On a hung card it may take for ever.
+    pub(crate) async fn kill(&mut self) {
+        if self.ends_by_itself {
+            self.pipe.get_mut().shutdown().await.ok();
         } else {
-            self.child.start_kill()
-        };
-        asked.ok();
+            self.child.start_kill().ok();
+        }
         self.child.wait().await.ok();
     }
+}
+
+fn command(arguments: &[&str], visible_cards: &str) -> Command {
+    let mut command = this_program();
+    command
+        .args(arguments)
+        .env("CUDA_VISIBLE_DEVICES", visible_cards)
+        .env("RUST_BACKTRACE", "0")
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped());
+    if let Some(folder) = KERNEL_CACHE.get() {
+        command.env("CUDA_CACHE_PATH", folder);
+    }
+    // The agent's settings may hold secrets, and no child needs any.
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"FLEETCTL_") {
+            command.env_remove(name);
+        }
+    }
+    // Ctrl-C must reach the child as the agent's cancellation, and not as a crash.
+    start_in_own_group(&mut command);
+    command
+}
+
+/// Reads a child's stderr to its end, and keeps the last of it.
+async fn read_tail(stderr: Option<ChildStderr>) -> Vec<u8> {
+    let mut tail = Vec::new();
+    if let Some(mut stderr) = stderr {
+        while let Ok(1..) = stderr.read_buf(&mut tail).await {
+            tail.drain(..tail.len().saturating_sub(STDERR_TAIL_BYTES));
+        }
+    }
+    tail
 }

@@ -1,99 +1,82 @@
-//! The outbox's copy on disk. A thread of its own writes it, so that a slow disk never holds up a lease.
+//! The outbox's copy on disk. A thread of its own writes it, so that a slow disk never holds up a
+//! lease.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fleet_platform::write_private;
+use fleet_platform::{create_private_folder, write_private};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::outbox::{Outbox, SpoolWrite};
 
+const SPOOL_FILE: &str = "spool";
+const LOCK_FILE: &str = "lock";
+/// How long after a failed write the next is tried.
 const RETRY: Duration = Duration::from_secs(5);
 
-pub struct Spool {
+/// Why a daemon cannot keep its spool in its state folder.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use {}: {cause}. Choose another with --state-dir", folder.display())]
+pub struct SpoolError {
+    folder: PathBuf,
+    cause: io::Error,
+}
+
+/// The way to the thread that writes the spool.
+pub(crate) struct Spool {
     writes: mpsc::Sender<SpoolWrite>,
+    /// Set by the thread when a write has failed, and it is ready to try a whole one again.
     failed: Arc<AtomicBool>,
-    closed: oneshot::Receiver<()>,
+    thread_ended: oneshot::Receiver<()>,
+    /// Keeps other agents out of the state folder.
     _lock: File,
 }
 
-fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = File::options().append(true).open(path)?;
-    file.write_all(bytes).and_then(|()| file.sync_data())
-}
-
-fn keep_writing(path: &Path, mut writes: mpsc::Receiver<SpoolWrite>, failed: &AtomicBool) {
-    let mut broken = false;
-    while let Some(write) = writes.blocking_recv() {
-        let outcome = match write {
-            // It would leave a gap.
-            SpoolWrite::Append(_) if broken => continue,
-            SpoolWrite::Append(bytes) => append(path, &bytes),
-            SpoolWrite::Replace(bytes) => write_private(path, &bytes),
-        };
-        if let (Err(error), false) = (&outcome, broken) {
-            tracing::warn!(
-                "cannot write {}: {error}. Until there is room, results wait in memory",
-                path.display()
-            );
-        }
-        broken = outcome.is_err();
-        if broken {
-            std::thread::sleep(RETRY);
-            failed.store(true, Ordering::Relaxed);
-        }
-    }
-}
-
 impl Spool {
-    /// With what it holds.
-    pub fn open(folder: &Path) -> Result<(Self, Vec<u8>), String> {
-        let open = || {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(folder)?;
-            let lock = File::create(folder.join("lock"))?;
-            lock.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => io::Error::other("another agent is using it"),
-                TryLockError::Error(error) => error,
-            })?;
-            let path = folder.join("spool");
-            let held = if path.exists() {
-                fs::read(&path)?
-            } else {
-                Vec::new()
-            };
-            let (writes, queue) = mpsc::channel(1);
-            let (closing, closed) = oneshot::channel();
-            let spool = Self {
-                writes,
-                failed: Arc::default(),
-                closed,
-                _lock: lock,
-            };
-            let failed = spool.failed.clone();
-            std::thread::Builder::new().spawn(move || {
-                keep_writing(&path, queue, &failed);
-                closing.send(())
-            })?;
-            io::Result::Ok((spool, held))
-        };
-        open().map_err(|error| {
-            format!(
-                "cannot use {}: {error}. Choose another with --state-dir",
-                folder.display()
-            )
+    /// Opens the spool in a state folder, and gives what earlier starts left in it.
+    pub(crate) fn open(folder: &Path) -> Result<(Self, Vec<u8>), SpoolError> {
+        Self::try_open(folder).map_err(|cause| SpoolError {
+            folder: folder.into(),
+            cause,
         })
     }
 
-    /// While the disk is behind, it does nothing.
-    pub fn catch_up(&self, outbox: &mut Outbox) {
+    fn try_open(folder: &Path) -> io::Result<(Self, Vec<u8>)> {
+        create_private_folder(folder)?;
+        let lock = File::create(folder.join(LOCK_FILE))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other("another agent is using it"),
+            TryLockError::Error(error) => error,
+        })?;
+        let path = folder.join(SPOOL_FILE);
+        let left_over = if path.exists() {
+            fs::read(&path)?
+        } else {
+            Vec::new()
+        };
+
+        let (writes, queue) = mpsc::channel(1);
+        let (end_sender, thread_ended) = oneshot::channel();
+        let spool = Self {
+            writes,
+            failed: Arc::default(),
+            thread_ended,
+            _lock: lock,
+        };
+        let failed = spool.failed.clone();
+        std::thread::Builder::new().spawn(move || {
+            write_until_closed(&path, queue, &failed);
+            end_sender.send(()).ok();
+        })?;
+        Ok((spool, left_over))
+    }
+
+    /// Hands the thread what the spool lacks. It does nothing while the disk is behind.
+    pub(crate) fn catch_up(&self, outbox: &mut Outbox) {
         if self.failed.swap(false, Ordering::Relaxed) {
             outbox.spool_failed();
         }
@@ -104,10 +87,43 @@ impl Spool {
         }
     }
 
-    pub async fn close(self, outbox: &mut Outbox) {
+    /// Brings the spool up to date, and waits until that is on disk.
+    pub(crate) async fn close(self, outbox: &mut Outbox) {
+        // Waits for room, so that the last write is not skipped.
         self.writes.reserve().await.ok();
         self.catch_up(outbox);
         drop(self.writes);
-        self.closed.await.ok();
+        self.thread_ended.await.ok();
     }
+}
+
+fn write_until_closed(path: &Path, mut writes: mpsc::Receiver<SpoolWrite>, failed: &AtomicBool) {
+    let mut is_broken = false;
+    while let Some(write) = writes.blocking_recv() {
+        let outcome = match write {
+            // To append after a failed write would leave a gap.
+            SpoolWrite::Append(_) if is_broken => continue,
+            SpoolWrite::Append(bytes) => append(path, &bytes),
+            SpoolWrite::Replace(bytes) => write_private(path, &bytes),
+        };
+        let Err(error) = outcome else {
+            is_broken = false;
+            continue;
+        };
+        if !is_broken {
+            tracing::warn!(
+                "cannot write {}: {error}. Until there is room, results wait in memory",
+                path.display()
+            );
+        }
+        is_broken = true;
+        std::thread::sleep(RETRY);
+        failed.store(true, Ordering::Relaxed);
+    }
+}
+
+fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::options().append(true).open(path)?;
+    file.write_all(bytes)?;
+    file.sync_data()
 }

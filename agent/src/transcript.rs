@@ -1,118 +1,129 @@
-//! What a job prints: scanned as it comes, and kept within bounds.
+//! What a job prints: scanned for clues as it comes, and kept within bounds.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use fleet_logs::{Scanner, Signatures};
 use fleet_proto::{JobEnd, Log};
 use sha2::{Digest, Sha256};
 
+/// This much is kept of the start of the output, and `TAIL_BYTES` of its end.
 const HEAD_BYTES: usize = 4 << 10;
 const TAIL_BYTES: usize = 12 << 10;
-const LONGEST_LINE: usize = 64 << 10;
-const MOST_CLUES: usize = 128;
+/// A line that grows past this is passed on unfinished.
+const MAX_LINE_BYTES: usize = 64 << 10;
+const MAX_CLUES: usize = 128;
 
+/// One of the two streams that a job prints on.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
+    /// Its standard output.
     Out,
+    /// Its standard error.
     Err,
 }
 
+/// Both streams of one job, joined only between lines.
 pub struct Transcript<'a> {
     scanner: Scanner<'a>,
-    /// Each stream's unfinished line, so that the two are joined only between lines.
-    unfinished: [Vec<u8>; 2],
-    stdout: Sha256,
+    unfinished_out: Vec<u8>,
+    unfinished_err: Vec<u8>,
+    stdout_digest: Sha256,
     head: Vec<u8>,
     tail: VecDeque<u8>,
-    dropped: u64,
+    /// How much lay between the head and the tail.
+    dropped_bytes: u64,
 }
 
 impl<'a> Transcript<'a> {
+    /// An empty transcript, which will look for these signatures.
     pub fn new(signatures: &'a Signatures) -> Self {
-        let (unfinished, stdout, head, tail, dropped) = Default::default();
         Self {
             scanner: Scanner::new(signatures),
-            unfinished,
-            stdout,
-            head,
-            tail,
-            dropped,
+            unfinished_out: Vec::new(),
+            unfinished_err: Vec::new(),
+            stdout_digest: Sha256::new(),
+            head: Vec::new(),
+            tail: VecDeque::new(),
+            dropped_bytes: 0,
         }
     }
 
+    /// Takes in what the job has printed. It may end in the middle of a line.
     pub fn feed(&mut self, stream: Stream, bytes: &[u8]) {
         if stream == Stream::Out {
-            self.stdout.update(bytes);
+            self.stdout_digest.update(bytes);
         }
-        let held = &mut self.unfinished[stream as usize];
-        held.extend_from_slice(bytes);
-        let last_end = bytes
-            .iter()
-            .rev()
-            .position(|byte| b"\n\r".contains(byte))
-            .map(|back| held.len() - back);
-        if let Some(whole) = last_end.or((held.len() > LONGEST_LINE).then_some(held.len())) {
-            let lines: Vec<_> = held.drain(..whole).collect();
-            self.add(&lines);
+        let unfinished = self.unfinished(stream);
+        let held_before = unfinished.len();
+        unfinished.extend_from_slice(bytes);
+        let ready = match bytes.iter().rposition(|byte| b"\n\r".contains(byte)) {
+            Some(last_line_end) => held_before + last_line_end + 1,
+            None if unfinished.len() > MAX_LINE_BYTES => unfinished.len(),
+            None => return,
+        };
+        let lines: Vec<_> = unfinished.drain(..ready).collect();
+        self.add(&lines);
+    }
+
+    /// Completes `end` with the output and its clues, as a log of this name.
+    pub fn finish(mut self, name: &str, end: JobEnd) -> JobEnd {
+        for stream in [Stream::Out, Stream::Err] {
+            let mut line = std::mem::take(self.unfinished(stream));
+            if !line.is_empty() {
+                line.push(b'\n');
+                self.add(&line);
+            }
+        }
+        let mut output = self.head;
+        if self.dropped_bytes > 0 {
+            output.extend(format!("\n[{} bytes left out]\n", self.dropped_bytes).bytes());
+        }
+        output.extend(self.tail);
+        let log = Log {
+            name: name.into(),
+            ..self.scanner.finish()
+        };
+        JobEnd {
+            stdout_sha256: self.stdout_digest.finalize().to_vec(),
+            output: String::from_utf8_lossy(&output).into(),
+            logs: vec![trim_to_fit(log)],
+            ..end
+        }
+    }
+
+    fn unfinished(&mut self, stream: Stream) -> &mut Vec<u8> {
+        match stream {
+            Stream::Out => &mut self.unfinished_out,
+            Stream::Err => &mut self.unfinished_err,
         }
     }
 
     fn add(&mut self, lines: &[u8]) {
         self.scanner.feed(lines);
-        let (head, rest) = lines.split_at(lines.len().min(HEAD_BYTES - self.head.len()));
+        let room_in_head = HEAD_BYTES - self.head.len();
+        let (head, rest) = lines.split_at(lines.len().min(room_in_head));
         self.head.extend_from_slice(head);
         self.tail.extend(rest);
-        self.dropped += self
-            .tail
-            .drain(..self.tail.len().saturating_sub(TAIL_BYTES))
-            .len() as u64;
+        let excess = self.tail.len().saturating_sub(TAIL_BYTES);
+        self.tail.drain(..excess);
+        self.dropped_bytes += excess as u64;
     }
+}
 
-    pub fn finish(mut self, name: &str, end: JobEnd) -> JobEnd {
-        for line in std::mem::take(&mut self.unfinished)
-            .into_iter()
-            .filter(|line| !line.is_empty())
-        {
-            self.add(&[&line[..], b"\n"].concat());
-        }
-        if self.dropped > 0 {
-            self.head
-                .extend(format!("\n[{} bytes left out]\n", self.dropped).bytes());
-        }
-        self.head.extend(self.tail);
-        JobEnd {
-            stdout_sha256: self.stdout.finalize().to_vec(),
-            output: String::from_utf8_lossy(&self.head).into(),
-            logs: vec![Self::trimmed(Log {
-                name: name.into(),
-                ..self.scanner.finish()
-            })],
-            ..end
-        }
+/// Drops clues until the log fits a message. One clue of each code is kept before a second of any.
+pub(crate) fn trim_to_fit(mut log: Log) -> Log {
+    let mut counts: HashMap<String, usize> = HashMap::new();
+    let mut ranked = Vec::new();
+    for clue in std::mem::take(&mut log.clues) {
+        let count = counts.entry(clue.code.clone()).or_default();
+        *count += 1;
+        ranked.push((*count, clue));
     }
-
-    /// So that it fits a message. One clue of each code is kept before a second of any.
-    pub fn trimmed(mut log: Log) -> Log {
-        let mut seen = std::collections::HashMap::<_, usize>::new();
-        let mut ranked: Vec<_> = log
-            .clues
-            .drain(..)
-            .map(|clue| {
-                (
-                    *seen
-                        .entry(clue.code.clone())
-                        .and_modify(|n| *n += 1)
-                        .or_default(),
-                    clue,
-                )
-            })
-            .collect();
-        ranked.sort_by_key(|it| it.0);
-        log.clues
-            .extend(ranked.into_iter().take(MOST_CLUES).map(|it| it.1));
-        log.clues.sort_by_key(|clue| clue.column);
-        log
-    }
+    ranked.sort_by_key(|(nth_of_its_code, _)| *nth_of_its_code);
+    ranked.truncate(MAX_CLUES);
+    log.clues = ranked.into_iter().map(|(_, clue)| clue).collect();
+    log.clues.sort_by_key(|clue| clue.column);
+    log
 }
 
 #[cfg(test)]

@@ -1,23 +1,24 @@
-//! Watches over one trial of a user's job: its cards, their heat, and its keeper.
+//! Supervises one trial of a user's job: its cards, their heat, and the child that runs the job.
 
-use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
+use fleet_platform::os_text;
 use fleet_proto::ending::Kind;
 use fleet_proto::keeper_answer::Answer;
 use fleet_proto::observation::Fact;
 use fleet_proto::{
-    Ending, Gpu, Heating, KeeperAnswer, KeeperOrder, Reading, Stress, Task, Test, TestPlan, Trial,
-    ids,
+    Ending, Gpu, Heating, JobEnd, KeeperAnswer, KeeperOrder, Reading, Stress, Task, Test, TestPlan,
+    Trial, ids,
 };
 use futures_util::future::{select_all, try_join_all};
-use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::time::{Instant, interval, timeout};
 
-use crate::child::KEEPER;
+use crate::child::JOB_RUNNER;
+use crate::monitor::{GRACE_PERIOD, Monitor};
 use crate::process::Process;
-use crate::supervise::{LAST_WORD, Monitor, Supervision};
-use crate::{Config, Jobs, guard};
+use crate::run_task::TaskContext;
+use crate::supervise::{Supervision, run_stress};
+use crate::{Jobs, guard};
 
 const HEATING: Heating = Heating {
     window_ms: 5000,
@@ -29,11 +30,142 @@ const COOLING_WINDOW: Duration = Duration::from_secs(5);
 const LONGEST_COOLING: Duration = Duration::from_secs(180);
 const TELEMETRY_WINDOW: Duration = Duration::from_secs(30);
 
-struct Cards<'a> {
-    node: &'a str,
-    monitors: Vec<Monitor>,
+/// Runs a trial. It succeeds once the job's end is known, whether or not the job failed.
+pub(crate) async fn run(
+    supervision: &mut Supervision,
+    context: &TaskContext<'_>,
+    trial: &Trial,
+) -> Result<(), Ending> {
+    if trial.gpus.is_empty() {
+        return Err(Ending::new(Kind::ToolFailed, "the trial names no card"));
+    }
+    let order = KeeperOrder {
+        task: Some(context.task.clone()),
+        user: job_user(&context.config.jobs)?,
+        kernel_log: os_text::to_bytes(context.config.kernel_log.as_os_str()),
+    };
+    let mut cards = prepare_cards(context, trial).await?;
+    let end = run_job(supervision, context, &order, &mut cards).await?;
+
+    // A card that was lost under the job may take a moment to show it.
+    let grace = if end.exit_status == Some(0) {
+        Duration::ZERO
+    } else {
+        GRACE_PERIOD / 2
+    };
+    context.emit(Fact::JobEnd(end));
+    match timeout(grace, cards.guard()).await {
+        Ok(ending) if ending.kind() == Kind::CardLost => Err(ending),
+        _ => Ok(()),
+    }
 }
 
+/// The account that the job is to run as, which is empty for the agent's own.
+fn job_user(jobs: &Jobs) -> Result<String, Ending> {
+    match jobs {
+        Jobs::Refused => Err(Ending::new(Kind::Setup, "this agent runs no jobs")
+            .with_remedy("Start it with --allow-jobs.")),
+        Jobs::AsItself => Ok(String::new()),
+        Jobs::As(name) => Ok(name.clone()),
+    }
+}
+
+/// Checks the cards, heats or cools them, and waits for the rest of the task's step.
+async fn prepare_cards<'a>(context: &TaskContext<'a>, trial: &Trial) -> Result<Cards<'a>, Ending> {
+    if trial.heat_first {
+        // Heating is a load, so a member of a step must not begin it before the others are ready.
+        if context.membership.is_some() {
+            let mut cards = Cards::start(context, &trial.gpus).await?;
+            cards.guard_until_go(context).await?;
+        }
+        try_join_all(trial.gpus.iter().map(|gpu| heat(context, gpu))).await?;
+    }
+    // A card that is lost or in use before the job starts says nothing of the job.
+    let mut cards = Cards::start(context, &trial.gpus).await?;
+    if trial.cool_first {
+        cards.cool().await?;
+    }
+    if !trial.heat_first {
+        cards.guard_until_go(context).await?;
+    }
+    Ok(cards)
+}
+
+/// Heats a card with the burn-in's own heater, under its guard.
+async fn heat(context: &TaskContext<'_>, gpu: &Gpu) -> Result<(), Ending> {
+    let stress = Stress {
+        gpu: Some(gpu.clone()),
+        tests: vec![TestPlan {
+            test: Test::Heat.into(),
+            min_rounds: 1,
+            first_round: 0,
+        }],
+        heating: Some(HEATING),
+        ..Stress::default()
+    };
+    let node = &context.task.node;
+    let task = Task {
+        devices: vec![ids::gpu(node, gpu.index)],
+        ..context.task.clone()
+    };
+    let unreported = TaskContext {
+        task: &task,
+        config: context.config,
+        membership: None,
+        updates: None,
+    };
+    let mut supervision = Supervision::default();
+    let ending = run_stress(&mut supervision, &unreported, &stress).await;
+    if let Some(mut worker) = supervision.child {
+        worker.kill().await;
+    }
+    match ending.kind() {
+        Kind::Completed => Ok(()),
+        _ => Err(about(node, gpu, ending)),
+    }
+}
+
+/// Starts the job runner, and records the cards until it says how the job ended.
+async fn run_job(
+    supervision: &mut Supervision,
+    context: &TaskContext<'_>,
+    order: &KeeperOrder,
+    cards: &mut Cards<'_>,
+) -> Result<JobEnd, Ending> {
+    let runner = Process::start(&[JOB_RUNNER], "")?.ending_by_itself();
+    let runner = supervision.child.insert(runner);
+    let recorder = &mut supervision.recorder;
+    runner.send_large(order).await;
+
+    let mut job_group = None;
+    let mut windows = interval(TELEMETRY_WINDOW);
+    loop {
+        let message = tokio::select! {
+            reading = cards.next() => {
+                recorder.reading(reading?);
+                continue;
+            }
+            _ = windows.tick() => {
+                context.emit_all(recorder.flush());
+                continue;
+            }
+            message = runner.receive::<KeeperAnswer>() => message,
+        };
+        match message.and_then(|message| message.answer) {
+            Some(Answer::ProcessGroup(leader)) => job_group = Some(leader),
+            Some(Answer::JobEnd(end)) => return Ok(end),
+            None => {
+                // The runner has died, so no one else will end the job.
+                if let Some(leader) = job_group {
+                    fleet_platform::process::kill_group(leader);
+                }
+                return Err(runner.post_mortem("job runner").await);
+            }
+        }
+    }
+}
+
+/// Makes an ending name the card that it is about.
 fn about(node: &str, gpu: &Gpu, ending: Ending) -> Ending {
     Ending {
         device: ids::gpu(node, gpu.index),
@@ -41,20 +173,53 @@ fn about(node: &str, gpu: &Gpu, ending: Ending) -> Ending {
     }
 }
 
-impl Cards<'_> {
+/// The monitors of a trial's cards, of which there is at least one.
+struct Cards<'a> {
+    node: &'a str,
+    monitors: Vec<Monitor>,
+}
+
+impl<'a> Cards<'a> {
+    async fn start(context: &TaskContext<'a>, gpus: &[Gpu]) -> Result<Self, Ending> {
+        let node = &context.task.node;
+        let start = async |gpu| {
+            let started = Monitor::start(gpu, &context.config.timings).await;
+            started.map_err(|ending| about(node, gpu, ending))
+        };
+        let monitors = try_join_all(gpus.iter().map(start)).await?;
+        Ok(Self { node, monitors })
+    }
+
     /// The next reading of any card, unless its load has to stop. Safe to cancel.
     async fn next(&mut self) -> Result<Reading, Ending> {
+        // The first that has a reading wins, so the cards take turns at being first.
         self.monitors.rotate_left(1);
-        let (reading, index, _) = select_all(
-            self.monitors
-                .iter_mut()
-                .map(|monitor| Box::pin(monitor.next())),
-        )
-        .await;
+        let monitors = self.monitors.iter_mut();
+        let (reading, index, _) =
+            select_all(monitors.map(|monitor| Box::pin(monitor.next()))).await;
         let gpu = &self.monitors[index].gpu;
-        reading
-            .and_then(|reading| guard::too_hot(gpu, &reading).map_or(Ok(reading), Err))
-            .map_err(|ending| about(self.node, gpu, ending))
+        let reading = reading.map_err(|ending| about(self.node, gpu, ending))?;
+        match guard::too_hot(gpu, &reading) {
+            Some(ending) => Err(about(self.node, gpu, ending)),
+            None => Ok(reading),
+        }
+    }
+
+    /// Reads the cards until one of them must not be loaded, and says why. Safe to cancel.
+    async fn guard(&mut self) -> Ending {
+        loop {
+            if let Err(ending) = self.next().await {
+                return ending;
+            }
+        }
+    }
+
+    async fn guard_until_go(&mut self, context: &TaskContext<'_>) -> Result<(), Ending> {
+        tokio::select! {
+            biased;
+            _addresses = context.wait_for_go() => Ok(()),
+            ending = self.guard() => Err(ending),
+        }
     }
 
     async fn hottest_over(&mut self, window: Duration) -> Result<Option<i32>, Ending> {
@@ -66,131 +231,17 @@ impl Cards<'_> {
         Ok(hottest)
     }
 
+    /// Waits until the hottest card has stopped cooling down.
     async fn cool(&mut self) -> Result<(), Ending> {
         let began = Instant::now();
-        let mut before = None;
-        loop {
+        let mut before = self.hottest_over(COOLING_WINDOW).await?;
+        while began.elapsed() <= LONGEST_COOLING {
             let now = self.hottest_over(COOLING_WINDOW).await?;
-            if before.replace(now).is_some_and(|before| now >= before)
-                || began.elapsed() > LONGEST_COOLING
-            {
-                return Ok(());
+            if now >= before {
+                break;
             }
+            before = now;
         }
-    }
-}
-
-/// With the burn-in's own heater, under its guard.
-async fn heat(task: &Task, gpu: &Gpu, config: &Config) -> Result<(), Ending> {
-    let tests = vec![TestPlan {
-        test: Test::Heat.into(),
-        min_rounds: 1,
-        first_round: 0,
-    }];
-    let stress = Stress {
-        gpu: Some(gpu.clone()),
-        tests,
-        heating: Some(HEATING),
-        ..Stress::default()
-    };
-    let task = Task {
-        devices: vec![ids::gpu(&task.node, gpu.index)],
-        ..task.clone()
-    };
-    let mut supervision = Supervision::default();
-    let Err(ending) = supervision
-        .watch(&task, &stress, &config.timings, &|_| {})
-        .await;
-    if let Some(mut worker) = supervision.worker {
-        worker.kill().await;
-    }
-    if ending.kind() == Kind::Completed {
         Ok(())
-    } else {
-        Err(about(&task.node, gpu, ending))
-    }
-}
-
-pub async fn run(
-    supervision: &mut Supervision,
-    task: &Task,
-    trial: &Trial,
-    config: &Config,
-    emit: &impl Fn(Fact),
-) -> Result<(), Ending> {
-    let user = match &config.jobs {
-        _ if trial.gpus.is_empty() => {
-            return Err(Ending::new(Kind::ToolFailed, "the trial names no card"));
-        }
-        Jobs::Refused => {
-            return Err(Ending::new(Kind::Setup, "this agent runs no jobs")
-                .with_remedy("Start it with --allow-jobs."));
-        }
-        Jobs::AsItself => String::new(),
-        Jobs::As(name) => name.clone(),
-    };
-    try_join_all(
-        trial
-            .gpus
-            .iter()
-            .filter(|_| trial.heat_first)
-            .map(|gpu| heat(task, gpu, config)),
-    )
-    .await?;
-    // A card that is lost or in use before the job starts says nothing of the job.
-    let start = async |gpu| {
-        Monitor::start(gpu, &config.timings)
-            .await
-            .map_err(|ending| about(&task.node, gpu, ending))
-    };
-    let mut cards = Cards {
-        node: &task.node,
-        monitors: try_join_all(trial.gpus.iter().map(start)).await?,
-    };
-    if trial.cool_first {
-        cards.cool().await?;
-    }
-
-    let keeper = supervision
-        .worker
-        .insert(Process::start(&[KEEPER], "")?.ending_by_itself());
-    let kernel_log = config.kernel_log.as_os_str().as_bytes().into();
-    keeper
-        .send_large(&KeeperOrder {
-            task: Some(task.clone()),
-            user,
-            kernel_log,
-        })
-        .await;
-    let mut group = None;
-    let mut windows = interval(TELEMETRY_WINDOW);
-    let end = loop {
-        tokio::select! {
-            reading = cards.next() => supervision.recorder.reading(reading?),
-            _ = windows.tick() => supervision.recorder.flush().into_iter().for_each(emit),
-            answer = keeper.receive::<KeeperAnswer>() => match answer.and_then(|it| it.answer) {
-                Some(Answer::ProcessGroup(pid)) => group = Pid::from_raw(pid as i32),
-                Some(Answer::JobEnd(end)) => break end,
-                None => {
-                    group.map(|group| kill_process_group(group, Signal::KILL));
-                    return Err(keeper.post_mortem("job's keeper").await);
-                }
-            },
-        }
-    };
-    let failed = end.exit_status != Some(0);
-    emit(Fact::JobEnd(end));
-    match timeout(
-        if failed {
-            LAST_WORD / 2
-        } else {
-            Duration::ZERO
-        },
-        cards.hottest_over(LAST_WORD),
-    )
-    .await
-    {
-        Ok(Err(ending)) if ending.kind() == Kind::CardLost => Err(ending),
-        _ => Ok(()),
     }
 }

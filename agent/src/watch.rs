@@ -1,5 +1,8 @@
-//! The constant watch: the kernel log, and each card's temperature and holders. It puts no load on anything.
+//! The constant watch, outside any task: the kernel's log, and each card's temperature and the
+//! processes that hold it. It puts no load on anything.
 
+use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use fleet_logs::Signatures;
@@ -7,26 +10,32 @@ use fleet_platform::unix_ms;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{Boot, Clue, Ending, Gpu, Inventory, Moment, Observation, ProbeAnswer};
+use fleet_proto::{
+    Boot, Clue, Ending, Gpu, Inventory, Moment, Observation, Reading, THERMAL_SLOWDOWN, Timings,
+};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};
 
-use crate::Config;
-use crate::child::WATCH;
+use crate::child::{WATCH_CARD, WATCH_INTERVAL};
 use crate::kernel_log::{self, KernelLog};
 use crate::process::Process;
 use crate::recorder::Recorder;
 
 const LOG_INTERVAL: Duration = Duration::from_millis(250);
-/// 80,000 cards give under 300 windows a second. A clue from the kernel closes a window early.
+/// At this length, 80,000 cards give under 300 windows a second.
 const WINDOW: Duration = Duration::from_secs(300);
+/// How long after a probe has failed the next one is started.
 const RETRY: Duration = Duration::from_secs(300);
-/// A flood of Xids says no more than its start does. Past this many clues a minute, the rest are dropped.
+/// A flood of Xids says no more than its start does, so past this many the rest are dropped.
 const CLUES_A_MINUTE: usize = 300;
 const MINUTE: Duration = Duration::from_secs(60);
+/// A card that has slowed itself for this many readings in a row is reported at once. It may take
+/// the node down before its window is over.
+const SLOWED_READINGS_TO_REPORT: u64 = 3;
 
-pub fn observed(device: &str, fact: Fact) -> Observation {
+/// A fact that belongs to no task, stamped with the present time. The device may be empty.
+pub(crate) fn observed(device: &str, fact: Fact) -> Observation {
     Observation {
         task: String::new(),
         device: device.into(),
@@ -35,157 +44,183 @@ pub fn observed(device: &str, fact: Fact) -> Observation {
     }
 }
 
-fn boot(inventory: &Inventory) -> Observation {
-    observed(
-        "",
-        Fact::Boot(Boot {
-            id: inventory.boot_id.clone(),
-            unix_ms: kernel_log::boot_unix_ms(),
-        }),
-    )
+/// Says which boot of the node this is, and when it began.
+pub(crate) fn boot(inventory: &Inventory) -> Observation {
+    let boot = Boot {
+        id: inventory.boot_id.clone(),
+        unix_ms: fleet_platform::boot_unix_ms(),
+    };
+    observed("", Fact::Boot(boot))
 }
 
-/// It ends when this is dropped.
-pub struct Watch {
-    watchers: JoinSet<()>,
+/// The watch over a node. Its probes end when this is dropped.
+pub(crate) struct NodeWatch {
+    cards: JoinSet<()>,
+    /// A change closes the window of every card.
+    alarm: watch::Sender<()>,
     /// How long a card's probe may be silent.
     silence: Duration,
-    /// Closes each card's window.
-    pub alarm: watch::Sender<()>,
+    observations: mpsc::Sender<Observation>,
 }
 
-pub fn cards(config: &Config, inventory: &Inventory, seen: &mpsc::Sender<Observation>) -> Watch {
-    let mut watch = Watch {
-        watchers: JoinSet::new(),
-        silence: (config.timings.nvml * 4 / 3).max(2 * crate::child::STANDING_INTERVAL),
-        alarm: watch::Sender::default(),
-    };
-    watch.take_up(inventory, seen);
-    watch
-}
-
-impl Watch {
-    /// A card cannot be reset while any process has it open. The kernel's log is still followed.
-    pub fn let_go(&mut self) {
-        self.watchers = JoinSet::new();
+impl NodeWatch {
+    /// A watch over nothing yet, which will send what it sees to `observations`.
+    pub(crate) fn new(timings: &Timings, observations: mpsc::Sender<Observation>) -> Self {
+        Self {
+            cards: JoinSet::new(),
+            alarm: watch::Sender::default(),
+            // It is 60 s by default, and always leaves room for the probe's own pause.
+            silence: (timings.nvml * 4 / 3).max(2 * WATCH_INTERVAL),
+            observations,
+        }
     }
 
-    pub fn take_up(&mut self, inventory: &Inventory, seen: &mpsc::Sender<Observation>) {
+    /// Starts a probe for each card of the inventory.
+    pub(crate) fn watch_cards(&mut self, inventory: &Inventory) {
         for gpu in &inventory.gpus {
-            let watch = CardWatch {
+            let card = CardWatch {
                 gpu: gpu.clone(),
                 device: inventory.gpu_id(gpu.index),
-                tells_xids: !inventory.kernel_log_problem.is_empty(),
                 silence: self.silence,
+                reports_xids: !inventory.kernel_log_problem.is_empty(),
                 last_xid: None,
                 recorder: Recorder::default(),
                 alarms: self.alarm.subscribe(),
-                seen: seen.clone(),
+                observations: self.observations.clone(),
             };
-            self.watchers.spawn(watch.run());
+            self.cards.spawn(card.run());
+        }
+    }
+
+    /// Ends the probes, because a card cannot be reset while any process has it open. The kernel's
+    /// log is still followed.
+    pub(crate) fn let_go(&mut self) {
+        self.cards = JoinSet::new();
+    }
+
+    /// Makes each card send its telemetry now, so that it can be set beside an error.
+    pub(crate) fn close_windows(&self) {
+        self.alarm.send_replace(());
+    }
+
+    /// Follows the kernel's log on a thread of its own, until no one takes the observations.
+    pub(crate) fn follow_kernel_log(&self, path: &Path) {
+        let warn = |error: io::Error| tracing::warn!("the kernel log is not watched: {error}");
+        let path = path.to_owned();
+        let alarm = self.alarm.clone();
+        let observations = self.observations.clone();
+        let follow = move || send_clues(&path, &alarm, &observations).unwrap_or_else(warn);
+        if let Err(error) = std::thread::Builder::new().spawn(follow) {
+            warn(error);
         }
     }
 }
 
-/// The kernel's log, and the cards of `inventory`.
-pub fn start(config: &Config, inventory: &Inventory, seen: mpsc::Sender<Observation>) -> Watch {
-    seen.try_send(boot(inventory)).ok();
-    let watch = cards(config, inventory, &seen);
-    let path = config.kernel_log.clone();
-    let alarm = watch.alarm.clone();
-    let follow = move || -> Result<(), String> {
-        let signatures = Signatures::new(Vec::new())?;
-        let mut log =
-            KernelLog::open(&path, &signatures).map_err(|_| kernel_log::problem(&path))?;
-        let mut minute = Instant::now();
-        let mut sent = 0;
-        while !seen.is_closed() {
-            let clues = log.look().map_err(|error| error.to_string())?;
-            if minute.elapsed() > MINUTE {
-                minute = Instant::now();
-                sent = 0;
-            }
-            for clue in clues.into_iter().take(CLUES_A_MINUTE - sent) {
-                sent += 1;
-                alarm.send_replace(());
-                seen.blocking_send(observed("", Fact::Clue(clue))).ok();
-            }
-            std::thread::sleep(LOG_INTERVAL);
+fn send_clues(
+    path: &Path,
+    alarm: &watch::Sender<()>,
+    observations: &mpsc::Sender<Observation>,
+) -> io::Result<()> {
+    let signatures = Signatures::new(Vec::new()).map_err(io::Error::other)?;
+    let mut log = KernelLog::open(path, &signatures)
+        .map_err(|error| io::Error::other(kernel_log::explain(path, &error)))?;
+    let mut minute_began = Instant::now();
+    let mut sent_this_minute = 0;
+    while !observations.is_closed() {
+        let clues = log.new_clues()?;
+        if minute_began.elapsed() > MINUTE {
+            minute_began = Instant::now();
+            sent_this_minute = 0;
         }
-        Ok(())
-    };
-    let thread = std::thread::Builder::new().spawn(move || {
-        follow().inspect_err(|why| tracing::warn!("the kernel log is not watched: {why}"))
-    });
-    thread
-        .inspect_err(|error| tracing::warn!("the kernel log is not watched: {error}"))
-        .ok();
-    watch
+        for clue in clues.into_iter().take(CLUES_A_MINUTE - sent_this_minute) {
+            sent_this_minute += 1;
+            alarm.send_replace(());
+            let observation = observed("", Fact::Clue(clue));
+            observations.blocking_send(observation).ok();
+        }
+        std::thread::sleep(LOG_INTERVAL);
+    }
+    Ok(())
 }
 
+/// The watch over one card.
 struct CardWatch {
     gpu: Gpu,
     device: String,
-    /// NVML gives only an Xid's number, so it is asked only where the kernel log cannot be read.
-    tells_xids: bool,
     silence: Duration,
+    /// NVML gives only an Xid's number, so it is used only where the kernel's log cannot be read.
+    reports_xids: bool,
+    /// The number of the Xid that was reported last, and when that was.
     last_xid: Option<(u32, Instant)>,
     recorder: Recorder,
     alarms: watch::Receiver<()>,
-    seen: mpsc::Sender<Observation>,
+    observations: mpsc::Sender<Observation>,
 }
 
 impl CardWatch {
     async fn run(mut self) {
         loop {
-            let ending = match Process::start(&[WATCH, &self.gpu.index.to_string()], "") {
+            let ending = match Process::start(&[WATCH_CARD, &self.gpu.index.to_string()], "") {
                 Ok(probe) => self.follow(probe).await,
                 Err(ending) => ending,
             };
-            let of_card = matches!(ending.kind(), Kind::CardLost | Kind::NoTelemetry)
-                .then_some(Fact::Ending(ending));
-            for fact in self.recorder.flush().into_iter().chain(of_card) {
-                self.seen.send(observed(&self.device, fact)).await.ok();
+            self.close_window().await;
+            // Any other ending is the agent's own failure, and says nothing of the card.
+            if matches!(ending.kind(), Kind::CardLost | Kind::NoTelemetry) {
+                self.send(Fact::Ending(ending)).await;
             }
             sleep(RETRY).await;
         }
     }
 
+    /// Passes on what a probe says, until it fails.
     async fn follow(&mut self, mut probe: Process) -> Ending {
         let mut windows = interval(WINDOW);
-        let mut was_slowed = 0;
+        let mut slowed_readings = 0;
         loop {
-            let facts = tokio::select! {
-                _ = windows.tick() => self.recorder.flush(),
-                Ok(()) = self.alarms.changed() => self.recorder.flush(),
-                answer = timeout(self.silence, probe.receive::<ProbeAnswer>()) => match answer.map(|answer| answer?.answer) {
-                    Ok(Some(Answer::Reading(reading))) => {
-                        self.recorder.reading(reading);
-                        let slowed = reading.throttle_reasons.is_some_and(|reasons| reasons & fleet_proto::THERMAL_SLOWDOWN != 0);
-                        was_slowed = if slowed { was_slowed + 1 } else { 0 };
-                        // An overheating card must not wait for its window: it may take the node down first.
-                        if was_slowed == 3u64 { self.recorder.flush() } else { Vec::new() }
-                    }
-                    Ok(Some(Answer::Holders(holders))) => vec![Fact::Holders(holders)],
-                    Ok(Some(Answer::Xid(number))) => self.xid(number),
-                    Ok(Some(Answer::Ending(ending))) => return ending,
-                    Ok(_) => return probe.post_mortem("NVML probe").await,
-                    Err(_) => return Ending::new(Kind::NoTelemetry, format!("NVML did not answer for {} s", self.silence.as_secs())),
-                },
+            let answer = tokio::select! {
+                _ = windows.tick() => None,
+                Ok(()) = self.alarms.changed() => None,
+                answer = timeout(self.silence, probe.probe_answer()) => Some(answer),
             };
-            for fact in facts {
-                self.seen.send(observed(&self.device, fact)).await.ok();
+            let Some(answer) = answer else {
+                self.close_window().await;
+                continue;
+            };
+            let Ok(answer) = answer else {
+                let detail = format!("NVML did not answer for {} s", self.silence.as_secs());
+                return Ending::new(Kind::NoTelemetry, detail);
+            };
+            match answer {
+                Some(Answer::Reading(reading)) => {
+                    self.on_reading(reading, &mut slowed_readings).await;
+                }
+                Some(Answer::Holders(holders)) => self.send(Fact::Holders(holders)).await,
+                Some(Answer::Xid(number)) => self.on_xid(number).await,
+                Some(Answer::Ending(ending)) => return ending,
+                _ => return probe.post_mortem("NVML probe").await,
             }
         }
     }
 
-    fn xid(&mut self, number: u32) -> Vec<Fact> {
-        if !self.tells_xids
-            || self
-                .last_xid
-                .is_some_and(|(last, at)| last == number && at.elapsed() < MINUTE)
-        {
-            return Vec::new();
+    async fn on_reading(&mut self, reading: Reading, slowed_readings: &mut u64) {
+        self.recorder.reading(reading);
+        if reading.throttle_reasons.unwrap_or(0) & THERMAL_SLOWDOWN == 0 {
+            *slowed_readings = 0;
+            return;
+        }
+        *slowed_readings += 1;
+        if *slowed_readings == SLOWED_READINGS_TO_REPORT {
+            self.close_window().await;
+        }
+    }
+
+    async fn on_xid(&mut self, number: u32) {
+        let is_repeat = self
+            .last_xid
+            .is_some_and(|(last, at)| last == number && at.elapsed() < MINUTE);
+        if !self.reports_xids || is_repeat {
+            return;
         }
         self.last_xid = Some((number, Instant::now()));
         let at = Some(Moment::utc(unix_ms()));
@@ -200,10 +235,18 @@ impl CardWatch {
             values: [("number".into(), number.to_string())].into(),
             ..Clue::default()
         };
-        self.recorder
-            .flush()
-            .into_iter()
-            .chain([Fact::Clue(clue)])
-            .collect()
+        self.close_window().await;
+        self.send(Fact::Clue(clue)).await;
+    }
+
+    async fn close_window(&mut self) {
+        for fact in self.recorder.flush() {
+            self.send(fact).await;
+        }
+    }
+
+    async fn send(&self, fact: Fact) {
+        let observation = observed(&self.device, fact);
+        self.observations.send(observation).await.ok();
     }
 }

@@ -1,7 +1,21 @@
 //! All that differs by operating system. Internal to fleetctl: this crate's Rust API is not public.
+//!
+//! It is written for Linux. Its functions speak of what their callers want, such as "a file that
+//! only its owner can read", and keep modes, descriptors and signals to themselves.
 
 mod clock;
-mod private_file;
+pub mod hardware;
+pub mod host;
+pub mod kernel_log;
+pub mod os_text;
+mod permissions;
+pub mod pipe;
+pub mod process;
+pub mod process_tree;
+pub mod shared_lock;
+pub mod users;
 
-pub use clock::unix_ms;
-pub use private_file::write_private;
+pub use clock::{boot_unix_ms, monotonic, unix_ms};
+pub use permissions::{
+    create_private_file, create_private_folder, restrict_to_owner, write_private, write_public,
+};

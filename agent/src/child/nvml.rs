@@ -1,4 +1,4 @@
-//! What NVML says of a card. A query that the card lacks gives nothing, never zero.
+//! What NVML says of a card. A query that the card lacks gives `None`, never zero.
 
 use fleet_proto::ending::Kind;
 use fleet_proto::{Driver, Ending, Gpu, Holders, Reading, Usage};
@@ -7,9 +7,10 @@ use nvml_wrapper::enum_wrappers::device::{
     Clock, ComputeMode, TemperatureSensor, TemperatureThreshold,
 };
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::PciInfo;
 use nvml_wrapper_sys::bindings::{self as raw, field_id};
 
-use super::nvml_raw::{self, memory, processes};
+use super::nvml_raw::{self, compute_processes, graphics_processes, memory};
 
 /// Anything else is an offset or a placeholder, not a limit in degrees.
 const PLAUSIBLE_LIMITS_C: std::ops::RangeInclusive<i32> = 60..=130;
@@ -18,14 +19,18 @@ const PLAUSIBLE_MARGIN_LIMITS_C: std::ops::RangeInclusive<i32> = -30..=10;
 /// A card with no sensor in its memory may answer 0.
 const PLAUSIBLE_MEMORY_C: std::ops::RangeInclusive<i32> = 1..=150;
 /// A process that computes and draws, and holds more than this, is a job and no part of a desktop.
-const LARGEST_DESKTOP_PROCESS: u64 = 1 << 30;
-const MEMORY_NOT_KNOWN: u64 = !0;
+const LARGEST_DESKTOP_PROCESS_BYTES: u64 = 1 << 30;
+/// What NVML gives as a process's memory where it cannot tell.
+const MEMORY_NOT_KNOWN: u64 = u64::MAX;
+const MAX_PROCESS_NAME_BYTES: usize = 256;
 
-pub fn unusable_driver(error: &NvmlError) -> Driver {
+/// Says why NVML did not start, and what to do about it.
+pub(super) fn unusable_driver(error: &NvmlError) -> Driver {
     let (problem, remedy) = match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => (
             "no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)".into(),
-            "Install the NVIDIA driver. In a container, pass the GPUs in and set NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
+            "Install the NVIDIA driver. In a container, pass the GPUs in and \
+             set NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
         ),
         NvmlError::DriverNotLoaded => (
             "the NVIDIA kernel module is not loaded".into(),
@@ -37,7 +42,8 @@ pub fn unusable_driver(error: &NvmlError) -> Driver {
         ),
         NvmlError::Unknown | NvmlError::NoPermission => (
             format!("NVML may not open the cards ({error})"),
-            "In a container, restart it: a reload of systemd can take its devices away. Elsewhere, check /dev/nvidia*.",
+            "In a container, restart it: a reload of systemd can take its devices away. \
+             Elsewhere, check /dev/nvidia*.",
         ),
         other => (
             format!("NVML does not start: {other}"),
@@ -56,7 +62,8 @@ pub fn unusable_driver(error: &NvmlError) -> Driver {
     }
 }
 
-pub fn ending(error: &NvmlError) -> Ending {
+/// The ending of a task whose card can no longer be read.
+pub(super) fn ending(error: &NvmlError) -> Ending {
     match error {
         NvmlError::GpuLost => Ending::new(
             Kind::CardLost,
@@ -69,43 +76,51 @@ pub fn ending(error: &NvmlError) -> Ending {
     }
 }
 
-pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
-    let pci = |pci: nvml_wrapper::struct_wrappers::device::PciInfo| {
-        format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)
+/// The address as sysfs writes it.
+fn pci_address(pci: PciInfo) -> String {
+    format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)
+}
+
+fn watts(milliwatts: u32) -> u32 {
+    milliwatts / 1000
+}
+
+/// A setting of the card that allows no test.
+fn setup_obstacle(device: &Device<'_>) -> Option<Ending> {
+    let (problem, remedy) = if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
+        (
+            "MIG is on, and fleetctl tests only whole cards",
+            "Turn MIG off with `nvidia-smi -mig 0`.",
+        )
+    } else if matches!(device.compute_mode(), Ok(ComputeMode::Prohibited)) {
+        (
+            "its compute mode is Prohibited",
+            "Allow work with `nvidia-smi -c DEFAULT`.",
+        )
+    } else {
+        return None;
     };
-    let partitioned = device
-        .mig_mode()
-        .is_ok_and(|mode| mode.current != 0)
-        .then(|| {
-            Ending::new(
-                Kind::Setup,
-                "MIG is on, and fleetctl tests only whole cards",
-            )
-            .with_remedy("Turn MIG off with `nvidia-smi -mig 0`.")
-        });
-    let prohibited = matches!(device.compute_mode(), Ok(ComputeMode::Prohibited)).then(|| {
-        Ending::new(Kind::Setup, "its compute mode is Prohibited")
-            .with_remedy("Allow work with `nvidia-smi -c DEFAULT`.")
-    });
+    Some(Ending::new(Kind::Setup, problem).with_remedy(remedy))
+}
+
+/// What a card is, with its limits and its health. The caller fills in its index.
+pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
     let margin_limit = |id| {
         nvml_raw::degrees(device, id).filter(|offset| PLAUSIBLE_MARGIN_LIMITS_C.contains(offset))
     };
     Ok(Gpu {
         index: 0,
         uuid: device.uuid()?,
-        pci_address: device.pci_info().map(pci).unwrap_or_default(),
+        pci_address: device.pci_info().map(pci_address).unwrap_or_default(),
         serial: device.serial().unwrap_or_default(),
         model: device.name().unwrap_or_default(),
         arch: device
             .cuda_compute_capability()
-            .map(|it| format!("sm_{}{}", it.major, it.minor))
+            .map(|version| format!("sm_{}{}", version.major, version.minor))
             .unwrap_or_default(),
         memory_mib: memory(device).map_or(0, |memory| memory.total >> 20),
         vbios: device.vbios_version().unwrap_or_default(),
-        power_limit_w: device
-            .enforced_power_limit()
-            .ok()
-            .map(|milliwatts| milliwatts / 1000),
+        power_limit_w: device.enforced_power_limit().ok().map(watts),
         slowdown_c: threshold(device, TemperatureThreshold::Slowdown),
         shutdown_c: threshold(device, TemperatureThreshold::Shutdown),
         slowdown_margin_c: margin_limit(field_id::NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT),
@@ -117,32 +132,26 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
         coherent_memory: nvml_raw::has_c2c_link(device),
         desktop: device.is_display_active().unwrap_or(false)
             || usage(device).graphics_processes.unwrap_or(0) > 0,
-        obstacle: partitioned.or(prohibited),
+        obstacle: setup_obstacle(device),
         health: Some(super::health::read(device)),
         ecc: device
             .is_ecc_enabled()
             .ok()
             .map(|mode| mode.currently_enabled),
-        default_power_limit_w: device
-            .power_management_limit_default()
-            .ok()
-            .map(|milliwatts| milliwatts / 1000),
+        default_power_limit_w: device.power_management_limit_default().ok().map(watts),
     })
 }
 
-/// Without a temperature there is no reading: the guard would be blind.
+/// Reads a card's sensors. Without a temperature it fails, because the guard would be blind.
 pub fn read(device: &Device<'_>) -> Result<Reading, NvmlError> {
     Ok(Reading {
         unix_ms: fleet_platform::unix_ms(),
         temperature_c: Some(device.temperature(TemperatureSensor::Gpu)? as i32),
-        // Before the reasons for throttling, which then cannot be older than the margin that they are to bear out.
+        // The reasons for throttling are to bear the margin out, so they must be read after it.
         margin_c: nvml_raw::margin(device),
         memory_temperature_c: nvml_raw::degrees(device, field_id::NVML_FI_DEV_MEMORY_TEMP)
             .filter(|celsius| PLAUSIBLE_MEMORY_C.contains(celsius)),
-        power_w: device
-            .power_usage()
-            .ok()
-            .map(|milliwatts| milliwatts / 1000),
+        power_w: device.power_usage().ok().map(watts),
         sm_clock_mhz: device.clock_info(Clock::SM).ok(),
         memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
         fan_percent: device.fan_speed(0).ok(),
@@ -154,69 +163,59 @@ pub fn read(device: &Device<'_>) -> Result<Reading, NvmlError> {
     })
 }
 
+/// Who uses a card, and how much.
 pub fn usage(device: &Device<'_>) -> Usage {
-    let library = device.nvml().lib();
-    let computing = processes(
-        device,
-        library.nvmlDeviceGetComputeRunningProcesses.as_ref().ok(),
-    );
-    let drawing = processes(
-        device,
-        library.nvmlDeviceGetGraphicsRunningProcesses.as_ref().ok(),
-    );
-    // Browsers and compositors are in both lists, and belong to the desktop.
-    let of_desktop = |process: &raw::nvmlProcessInfo_v1_t| {
-        let small = process.usedGpuMemory <= LARGEST_DESKTOP_PROCESS
-            || process.usedGpuMemory == MEMORY_NOT_KNOWN;
-        small
-            && drawing
-                .iter()
-                .flatten()
-                .any(|other| other.pid == process.pid)
+    let computing = compute_processes(device);
+    let drawing = graphics_processes(device);
+    let count_jobs = |processes: Vec<raw::nvmlProcessInfo_v1_t>| {
+        let drawing = drawing.as_deref().unwrap_or_default();
+        let jobs = processes
+            .iter()
+            .filter(|process| !is_part_of_desktop(process, drawing));
+        jobs.count() as u32
     };
     Usage {
-        compute_processes: computing
-            .map(|all| all.iter().filter(|process| !of_desktop(process)).count() as u32),
+        compute_processes: computing.map(count_jobs),
         graphics_processes: drawing.as_ref().map(|all| all.len() as u32),
         used_mib: memory(device).map(|memory| memory.used >> 20),
         utilization_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
     }
 }
 
-pub fn holders(device: &Device<'_>) -> Holders {
-    let computing = processes(
-        device,
-        device
-            .nvml()
-            .lib()
-            .nvmlDeviceGetComputeRunningProcesses
-            .as_ref()
-            .ok(),
-    );
-    let named = |process: &raw::nvmlProcessInfo_v1_t| {
-        (
-            process.pid,
-            device
-                .nvml()
-                .sys_process_name(process.pid, 256)
-                .unwrap_or_default(),
-        )
-    };
-    Holders {
-        processes: computing.iter().flatten().map(named).collect(),
-    }
+/// Browsers and compositors both compute and draw, and hold little memory.
+fn is_part_of_desktop(
+    process: &raw::nvmlProcessInfo_v1_t,
+    drawing: &[raw::nvmlProcessInfo_v1_t],
+) -> bool {
+    let bytes = process.usedGpuMemory;
+    let is_small = bytes <= LARGEST_DESKTOP_PROCESS_BYTES || bytes == MEMORY_NOT_KNOWN;
+    is_small && drawing.iter().any(|other| other.pid == process.pid)
 }
 
-/// A card with T.Limit may give an offset here, or nothing.
+/// The processes that compute on a card, with their names where those can be found.
+pub(super) fn holders(device: &Device<'_>) -> Holders {
+    let library = device.nvml();
+    let mut holders = Holders::default();
+    for process in compute_processes(device).unwrap_or_default() {
+        let name = library.sys_process_name(process.pid, MAX_PROCESS_NAME_BYTES);
+        holders
+            .processes
+            .insert(process.pid, name.unwrap_or_default());
+    }
+    holders
+}
+
+/// One of the card's limits in degrees. A card with T.Limit may give an offset, which is ignored.
 fn threshold(device: &Device<'_>, which: TemperatureThreshold) -> Option<i32> {
     let celsius = device.temperature_threshold(which).ok()? as i32;
     PLAUSIBLE_LIMITS_C.contains(&celsius).then_some(celsius)
 }
 
-/// Two transfers a clock, over the whole width of the bus.
+/// The memory's bandwidth in theory: two transfers a clock, over the whole width of the bus.
 fn peak_gb_per_s(device: &Device<'_>) -> Option<u32> {
-    let bytes_a_clock = 2 * u64::from(device.memory_bus_width().ok()?) / 8;
-    (bytes_a_clock * u64::from(device.max_clock_info(Clock::Memory).ok()?) / 1000)
-        .try_into()
-        .ok()
+    let bus_bits = u64::from(device.memory_bus_width().ok()?);
+    let clock_mhz = u64::from(device.max_clock_info(Clock::Memory).ok()?);
+    let bytes_a_clock = 2 * bus_bits / 8;
+    let mb_per_s = bytes_a_clock * clock_mhz;
+    (mb_per_s / 1000).try_into().ok()
 }

@@ -23,26 +23,32 @@ static LIBRARY: LazyLock<Option<Library>> =
 /// NVML's answer for one field.
 #[derive(Debug)]
 pub struct Field {
+    /// NVML's return code for this field, which is 0 for success.
     pub status: u32,
+    /// NVML's number for the type of the value.
     pub value_type: u32,
-    /// Of a whole number that the card gave.
+    /// The value, if the query succeeded and gave a whole number.
     pub value: Option<i128>,
 }
 
 /// What a fabric says of a card, in NVML's numbers.
 #[derive(Debug)]
 pub struct FabricInfo {
+    /// How far the card has come in registering with Fabric Manager.
     pub state: u8,
+    /// The return code of that registration, which is 0 for success.
     pub status: u32,
+    /// Flags for the fabric's health. They are all 0 where the driver gives none.
     pub health_mask: u32,
 }
 
-/// What a versioned structure has in its first word.
+/// What a versioned structure has in its first word: its version, and its size.
 fn version_of<T>(version: u32) -> u32 {
     version << 24 | size_of::<T>() as u32
 }
 
-/// Each is asked for by its id and its scope. The wrapper has no scopes, and refuses signed fields.
+/// Reads fields, each given as its id and its scope. The wrapper has no scopes, and refuses
+/// signed fields.
 pub fn fields(device: &Device<'_>, wanted: impl IntoIterator<Item = (u32, u32)>) -> Vec<Field> {
     let Ok(get) = &device.nvml().lib().nvmlDeviceGetFieldValues else {
         return Vec::new();
@@ -62,10 +68,14 @@ pub fn fields(device: &Device<'_>, wanted: impl IntoIterator<Item = (u32, u32)>)
         } else {
             status
         };
+        let value = match status {
+            SUCCESS => whole_number(field),
+            _ => None,
+        };
         Field {
             status,
             value_type: field.valueType,
-            value: whole_number(field).filter(|_| status == SUCCESS),
+            value,
         }
     };
     fields.iter().map(answer).collect()
@@ -92,16 +102,26 @@ fn whole_number(field: &raw::nvmlFieldValue_t) -> Option<i128> {
     }
 }
 
-/// It may be below zero, whichever type the driver calls it.
-pub fn degrees(device: &Device<'_>, id: u32) -> Option<i32> {
+/// Reads a field that holds degrees. It may be below zero, whichever type the driver calls it.
+pub(super) fn degrees(device: &Device<'_>, id: u32) -> Option<i32> {
     Some(fields(device, [(id, 0)]).first()?.value? as i32)
 }
 
-/// Uses the first version of the call. Driver 470 lacks the third, and 535 changed the size of its entries.
-pub fn processes(
-    device: &Device<'_>,
-    list: Option<&ListProcesses>,
-) -> Option<Vec<raw::nvmlProcessInfo_v1_t>> {
+/// The processes that compute on a card.
+pub(super) fn compute_processes(device: &Device<'_>) -> Option<Vec<raw::nvmlProcessInfo_v1_t>> {
+    let list = &device.nvml().lib().nvmlDeviceGetComputeRunningProcesses;
+    processes(device, list.as_ref().ok()?)
+}
+
+/// The processes that draw on a card.
+pub(super) fn graphics_processes(device: &Device<'_>) -> Option<Vec<raw::nvmlProcessInfo_v1_t>> {
+    let list = &device.nvml().lib().nvmlDeviceGetGraphicsRunningProcesses;
+    processes(device, list.as_ref().ok()?)
+}
+
+/// `list` is the first version of a call. Driver 470 lacks the third, and 535 changed the size of
+/// its entries.
+fn processes(device: &Device<'_>, list: &ListProcesses) -> Option<Vec<raw::nvmlProcessInfo_v1_t>> {
     let mut entries = vec![
         raw::nvmlProcessInfo_v1_t {
             pid: 0,
@@ -111,26 +131,25 @@ pub fn processes(
     ];
     let mut count = MAX_PROCESSES as u32;
     // SAFETY: the handle is live, and the buffer holds `count` entries.
-    let status = unsafe { list?(device.handle(), &mut count, entries.as_mut_ptr()) };
+    let status = unsafe { list(device.handle(), &mut count, entries.as_mut_ptr()) };
     entries.truncate(count as usize);
     (status == SUCCESS).then_some(entries)
 }
 
-/// The wrapper uses a version of this call that driver 470 lacks.
-pub fn memory(device: &Device<'_>) -> Option<raw::nvmlMemory_t> {
+/// The card's memory in bytes. The wrapper uses a version of this call that driver 470 lacks.
+pub(super) fn memory(device: &Device<'_>) -> Option<raw::nvmlMemory_t> {
+    let get = device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
     let mut memory = raw::nvmlMemory_t {
         total: 0,
         free: 0,
         used: 0,
     };
     // SAFETY: the handle is live, and the result has the type in nvml.h.
-    let status = unsafe {
-        device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?(device.handle(), &mut memory)
-    };
+    let status = unsafe { get(device.handle(), &mut memory) };
     (status == SUCCESS).then_some(memory)
 }
 
-/// T.Limit. Drivers before 570 lack the call.
+/// T.Limit: the degrees left until the driver throttles. Drivers before 570 lack the call.
 pub fn margin(device: &Device<'_>) -> Option<i32> {
     let get = device
         .nvml()
@@ -148,7 +167,7 @@ pub fn margin(device: &Device<'_>) -> Option<i32> {
     (status == SUCCESS).then_some(margin.marginTemperature)
 }
 
-/// The driver answers only for root.
+/// Whether the card's SRAM has had more errors than NVIDIA allows. The driver tells only root.
 pub fn sram_threshold_exceeded(device: &Device<'_>) -> Option<bool> {
     let get = device
         .nvml()
@@ -157,7 +176,7 @@ pub fn sram_threshold_exceeded(device: &Device<'_>) -> Option<bool> {
         .as_ref()
         .ok()?;
     let version = version_of::<raw::nvmlEccSramErrorStatus_t>(1);
-    // SAFETY: the handle is live, and the result is plain data that states its own version and size.
+    // SAFETY: the handle is live, and the result is plain data that states its version and size.
     unsafe {
         let mut status = raw::nvmlEccSramErrorStatus_t {
             version,
@@ -167,7 +186,7 @@ pub fn sram_threshold_exceeded(device: &Device<'_>) -> Option<bool> {
     }
 }
 
-/// Of a memory channel or a TPC.
+/// Whether a memory channel or a TPC waits for a reset to be replaced by a spare.
 pub fn part_repair_pending(device: &Device<'_>) -> Option<bool> {
     let get = device
         .nvml()
@@ -187,20 +206,23 @@ pub fn part_repair_pending(device: &Device<'_>) -> Option<bool> {
         .then_some(repair.bChannelRepairPending != 0 || repair.bTpcRepairPending != 0)
 }
 
+/// Whether the card has found bad memory that it cannot replace.
 pub fn unrepairable_memory(device: &Device<'_>) -> Option<bool> {
     type Get = unsafe extern "C" fn(raw::nvmlDevice_t, *mut [u32; 2]) -> u32;
-    // nvml.h has the flag alone, and DCGM's copy a version before it. Zeros are no version, so that layout is refused.
+    let library = LIBRARY.as_ref()?;
+    // In nvml.h the result is the flag alone, and in DCGM's copy a version comes before it. Zero is
+    // no version, so a driver with that second layout refuses the call.
     let mut words = [0; 2];
     // SAFETY: the handle is live, and the result has room for either layout.
     let status = unsafe {
-        LIBRARY
-            .as_ref()?
-            .get::<Get>("nvmlDeviceGetUnrepairableMemoryFlag_v1")
-            .ok()?(device.handle(), &mut words)
+        let get = library.get::<Get>("nvmlDeviceGetUnrepairableMemoryFlag_v1");
+        get.ok()?(device.handle(), &mut words)
     };
-    (status == SUCCESS && words[0] <= 1).then_some(words[0] == 1)
+    let [flag, _] = words;
+    (status == SUCCESS && flag <= 1).then_some(flag == 1)
 }
 
+/// Whether a chip-to-chip link makes the card's memory part of the host's, as on a GH200.
 pub fn has_c2c_link(device: &Device<'_>) -> bool {
     let Ok(get) = &device.nvml().lib().nvmlDeviceGetC2cModeInfoV else {
         return false;
@@ -211,30 +233,39 @@ pub fn has_c2c_link(device: &Device<'_>) -> bool {
     status == SUCCESS && mode.isC2cEnabled != 0
 }
 
-/// Driver 535 has only the first call, which says nothing of the fabric's health.
+/// The card's place in an NVSwitch fabric.
 pub fn fabric(device: &Device<'_>) -> Option<FabricInfo> {
+    fabric_with_health(device).or_else(|| fabric_without_health(device))
+}
+
+fn fabric_with_health(device: &Device<'_>) -> Option<FabricInfo> {
     let library = device.nvml().lib();
-    // SAFETY: the handle is live, and each result is plain data. The third version of the structure begins as the
-    // second does, which is the one that is stated.
+    let get = library.nvmlDeviceGetGpuFabricInfoV.as_ref().ok()?;
+    let version = version_of::<raw::nvmlGpuFabricInfo_v2_t>(2);
+    // SAFETY: the handle is live, and the result is plain data. It is the third version of the
+    // structure, which begins as the second does, and the second is the one that is stated.
     unsafe {
-        let version = version_of::<raw::nvmlGpuFabricInfo_v2_t>(2);
         let mut info = raw::nvmlGpuFabricInfoV_t {
             version,
             ..std::mem::zeroed()
         };
-        if library
-            .nvmlDeviceGetGpuFabricInfoV
-            .as_ref()
-            .is_ok_and(|get| get(device.handle(), &mut info) == SUCCESS)
-        {
-            return Some(FabricInfo {
-                state: info.state,
-                status: info.status,
-                health_mask: info.healthMask,
-            });
-        }
+        let status = get(device.handle(), &mut info);
+        (status == SUCCESS).then_some(FabricInfo {
+            state: info.state,
+            status: info.status,
+            health_mask: info.healthMask,
+        })
+    }
+}
+
+/// The only call that driver 535 has.
+fn fabric_without_health(device: &Device<'_>) -> Option<FabricInfo> {
+    let library = device.nvml().lib();
+    let get = library.nvmlDeviceGetGpuFabricInfo.as_ref().ok()?;
+    // SAFETY: the handle is live, and the result is plain data, for which zeros are valid.
+    unsafe {
         let mut info: raw::nvmlGpuFabricInfo_t = std::mem::zeroed();
-        let status = library.nvmlDeviceGetGpuFabricInfo.as_ref().ok()?(device.handle(), &mut info);
+        let status = get(device.handle(), &mut info);
         (status == SUCCESS).then_some(FabricInfo {
             state: info.state,
             status: info.status,

@@ -1,27 +1,42 @@
-//! The children that talk to NVML. The agent abandons one that hangs.
+//! The children that talk to NVML, called probes. The agent abandons one that hangs.
 
+use std::convert::Infallible;
 use std::io;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use fleet_proto::ending::Kind;
 use fleet_proto::probe_answer::Answer;
-use fleet_proto::{Driver, DriverProbe, Ending, ProbeAnswer, Reading, VisibleCards, ending};
-use nvml_wrapper::Nvml;
+use fleet_proto::{Driver, DriverProbe, Ending, Gpu, ProbeAnswer, Reading, VisibleCards};
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, EventSet, Nvml};
 
-use super::{Pipe, nvml};
+use super::{Pipe, die, health, nvml};
 use crate::guard;
 
+/// How often a card is read while a task holds it.
 const READING_INTERVAL: Duration = Duration::from_millis(100);
-/// Listing processes is slow, so only every few readings have it.
-const READINGS_A_USAGE: u64 = 3;
-const READINGS_A_HEALTH: u64 = 4;
-/// A process that has just ended, our own last worker above all, may be listed for a moment longer.
+/// How often a card is read for the constant watch.
+pub(crate) const WATCH_INTERVAL: Duration = Duration::from_secs(5);
+/// Listing processes is slow, so only one reading in this many has the usage.
+const READINGS_PER_USAGE: u64 = 3;
+const READINGS_PER_HEALTH: u64 = 4;
+/// How long a card may look busy before it counts as busy. A process that has just ended, our own
+/// last worker above all, may be listed for a moment longer.
 pub(crate) const SETTLING: Duration = Duration::from_secs(2);
-/// A single failed query is not a failed card.
+/// A single failed query is not a failed card, so this many in a row are passed over.
 const FAILURES_TOLERATED: u32 = 5;
-pub(crate) const STANDING_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What a card is read for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// The card is described, and then read often enough for the guard.
+    Task,
+    /// The card is read seldom, and its holders and Xids are reported.
+    Watch,
+}
 
 impl Pipe {
     fn answer(&mut self, answer: Answer) -> io::Result<()> {
@@ -30,32 +45,25 @@ impl Pipe {
         })
     }
 
-    /// Even a call that never returns must not keep this process beyond its agent.
+    fn answer_or_die(&mut self, answer: Answer) {
+        if self.answer(answer).is_err() {
+            die();
+        }
+    }
+
+    /// Even a call that never returns must not keep this process alive beyond its agent.
     fn die_when_closed(&self) -> io::Result<()> {
-        let mut watched = self.try_clone()?;
-        let watch = move || {
-            watched.receive::<()>().ok();
-            super::die()
-        };
-        std::thread::Builder::new().spawn(watch).map(drop)
+        self.when_closed(|| die())
     }
 }
 
-pub fn driver(mut pipe: Pipe) -> io::Result<()> {
+/// Answers with the driver and the number of its cards, or with why it is of no use.
+pub(super) fn describe_driver(mut pipe: Pipe) -> io::Result<()> {
     pipe.die_when_closed()?;
-    let working = Nvml::init().and_then(|nvml| {
-        let version = nvml.sys_driver_version()?;
-        let cuda_version = nvml.sys_cuda_driver_version().unwrap_or(0) as u32;
-        Ok((
-            Driver {
-                version,
-                cuda_version,
-                ..Driver::default()
-            },
-            nvml.device_count()?,
-        ))
-    });
-    let (mut driver, cards) = working.unwrap_or_else(|error| (nvml::unusable_driver(&error), 0));
+    let (mut driver, cards) = match working_driver() {
+        Ok(found) => found,
+        Err(error) => (nvml::unusable_driver(&error), 0),
+    };
     driver.simulated = stress_kernels::gpu::driver_is_simulated();
     pipe.answer(Answer::Driver(DriverProbe {
         driver: Some(driver),
@@ -63,118 +71,141 @@ pub fn driver(mut pipe: Pipe) -> io::Result<()> {
     }))
 }
 
-pub fn visible(mut pipe: Pipe) -> io::Result<()> {
-    pipe.die_when_closed()?;
-    pipe.answer(
-        stress_kernels::gpu::visible_uuids().map_or_else(Answer::Ending, |uuids| {
-            Answer::Visible(VisibleCards { uuids })
-        }),
-    )
+/// The driver, and how many cards it has.
+fn working_driver() -> Result<(Driver, u32), NvmlError> {
+    let library = Nvml::init()?;
+    let driver = Driver {
+        version: library.sys_driver_version()?,
+        cuda_version: library.sys_cuda_driver_version().unwrap_or(0) as u32,
+        ..Driver::default()
+    };
+    Ok((driver, library.device_count()?))
 }
 
-/// Describes the card, and then reads it for as long as anyone listens.
-/// Not by UUID: that look-up answers "lost" when any card of the box is.
-pub fn card(mut pipe: Pipe, index: u32, standing: bool) -> io::Result<()> {
+/// Answers with the cards that CUDA shows this process, or with why CUDA does not start.
+pub(super) fn list_visible_cards(mut pipe: Pipe) -> io::Result<()> {
+    pipe.die_when_closed()?;
+    pipe.answer(match stress_kernels::gpu::visible_uuids() {
+        Ok(uuids) => Answer::Visible(VisibleCards { uuids }),
+        Err(ending) => Answer::Ending(ending),
+    })
+}
+
+/// Reads a card for as long as the agent listens, and at last says why it no longer can.
+/// The card is found by its index, because a look-up by UUID fails when any card is lost.
+pub(super) fn read_card(mut pipe: Pipe, index: u32, purpose: Purpose) -> io::Result<()> {
     pipe.die_when_closed()?;
     let ending = match Nvml::init() {
-        Ok(nvml) if standing => {
-            nvml::ending(&stand_watch(&mut pipe, &nvml, index).unwrap_or_else(|error| error))
+        Ok(library) => {
+            let Err(error) = match purpose {
+                Purpose::Task => read_for_task(&mut pipe, &library, index),
+                Purpose::Watch => read_for_watch(&mut pipe, &library, index),
+            };
+            nvml::ending(&error)
         }
-        Ok(nvml) => nvml::ending(&watch(&mut pipe, &nvml, index)),
         Err(error) => {
-            let Driver {
-                problem, remedy, ..
-            } = nvml::unusable_driver(&error);
-            Ending::new(ending::Kind::Setup, problem).with_remedy(remedy)
+            let driver = nvml::unusable_driver(&error);
+            Ending::new(Kind::Setup, driver.problem).with_remedy(driver.remedy)
         }
     };
     pipe.answer(Answer::Ending(ending))
 }
 
-/// Returns only with the error that ended the readings.
-fn watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> NvmlError {
-    let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
-    let (mut gpu, device) = match nvml
-        .device_by_index(index)
-        .and_then(|device| Ok((nvml::describe(&device)?, device)))
-    {
-        Ok(found) => found,
-        Err(error) => return error,
-    };
-    let began = Instant::now();
-    let busy = loop {
-        match guard::busy(&gpu, &nvml::usage(&device)) {
-            Some(_) if began.elapsed() < SETTLING => std::thread::sleep(READING_INTERVAL),
-            settled => break settled,
-        }
-    };
+fn read_for_task(pipe: &mut Pipe, library: &Nvml, index: u32) -> Result<Infallible, NvmlError> {
+    let device = library.device_by_index(index)?;
+    let mut gpu = nvml::describe(&device)?;
     gpu.index = index;
-    gpu.obstacle = busy.or(gpu.obstacle);
-    send(Answer::Gpu(gpu));
+    if let Some(busy) = busy_once_settled(&gpu, &device) {
+        gpu.obstacle = Some(busy);
+    }
+    pipe.answer_or_die(Answer::Gpu(gpu));
 
-    let mut readings = 0u64;
+    let mut readings: u64 = 0;
     let mut failures = 0;
     loop {
-        match nvml::read(&device) {
-            Ok(reading) => {
-                let usage = readings
-                    .is_multiple_of(READINGS_A_USAGE)
-                    .then(|| nvml::usage(&device));
-                send(Answer::Reading(Reading { usage, ..reading }));
-                if readings.is_multiple_of(READINGS_A_HEALTH) {
-                    send(Answer::Health(super::health::read(&device)));
-                }
-                readings = readings + 1;
-                failures = 0;
+        if let Some(mut reading) = read_tolerantly(&device, &mut failures)? {
+            if readings.is_multiple_of(READINGS_PER_USAGE) {
+                reading.usage = Some(nvml::usage(&device));
             }
-            Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
-                return error;
+            pipe.answer_or_die(Answer::Reading(reading));
+            if readings.is_multiple_of(READINGS_PER_HEALTH) {
+                pipe.answer_or_die(Answer::Health(health::read(&device)));
             }
-            Err(_) => failures += 1,
+            readings += 1;
         }
-        std::thread::sleep(READING_INTERVAL);
+        sleep(READING_INTERVAL);
     }
 }
 
-/// The constant watch's slow readings, the card's holders whenever they change, and its Xids.
-fn stand_watch(pipe: &mut Pipe, nvml: &Nvml, index: u32) -> Result<NvmlError, NvmlError> {
-    let mut send = |answer| pipe.answer(answer).unwrap_or_else(|_| super::die());
-    let device = nvml.device_by_index(index)?;
-    let mut holders = None;
-    let mut failures = 0;
-    let events = nvml.create_event_set().ok().and_then(|set| {
-        device
-            .register_events(EventTypes::CRITICAL_XID_ERROR, set)
-            .ok()
-    });
+/// Why the card is someone else's, if it goes on looking so for the whole time to settle.
+fn busy_once_settled(gpu: &Gpu, device: &Device<'_>) -> Option<Ending> {
+    let began = Instant::now();
     loop {
-        match nvml::read(&device) {
-            Ok(reading) => {
-                failures = 0;
-                send(Answer::Reading(Reading {
-                    usage: Some(nvml::usage(&device)),
-                    ..reading
-                }));
+        let busy = guard::busy(gpu, &nvml::usage(device))?;
+        if began.elapsed() >= SETTLING {
+            return Some(busy);
+        }
+        sleep(READING_INTERVAL);
+    }
+}
+
+/// Sends slow readings, the card's holders whenever they change, and its Xids.
+fn read_for_watch(pipe: &mut Pipe, library: &Nvml, index: u32) -> Result<Infallible, NvmlError> {
+    let device = library.device_by_index(index)?;
+    let xid_events = subscribe_to_xids(library, &device);
+    let mut last_holders = None;
+    let mut failures = 0;
+    loop {
+        if let Some(mut reading) = read_tolerantly(&device, &mut failures)? {
+            reading.usage = Some(nvml::usage(&device));
+            pipe.answer_or_die(Answer::Reading(reading));
+        }
+        let holders = nvml::holders(&device);
+        if last_holders.as_ref() != Some(&holders) {
+            last_holders = Some(holders.clone());
+            pipe.answer_or_die(Answer::Holders(holders));
+        }
+
+        let wait_began = Instant::now();
+        let pause = match xid_events.as_ref().and_then(wait_for_xid) {
+            Some(number) => {
+                pipe.answer_or_die(Answer::Xid(number));
+                READING_INTERVAL
             }
-            Err(error) if failures == FAILURES_TOLERATED || matches!(error, NvmlError::GpuLost) => {
-                return Ok(error);
-            }
-            Err(_) => failures += 1,
+            None => WATCH_INTERVAL,
+        };
+        sleep(pause.saturating_sub(wait_began.elapsed()));
+    }
+}
+
+fn subscribe_to_xids<'a>(library: &'a Nvml, device: &Device<'a>) -> Option<EventSet<'a>> {
+    let events = library.create_event_set().ok()?;
+    device
+        .register_events(EventTypes::CRITICAL_XID_ERROR, events)
+        .ok()
+}
+
+/// Waits for an Xid until the next reading is due, and gives its number.
+fn wait_for_xid(events: &EventSet<'_>) -> Option<u32> {
+    let event = events.wait(WATCH_INTERVAL.as_millis() as u32).ok()?;
+    match event.event_data? {
+        XidError::Value(number) => Some(number as u32),
+        XidError::Unknown => None,
+    }
+}
+
+/// Reads the card, or gives `None` for a failure that is passed over. `failures` counts those.
+fn read_tolerantly(device: &Device<'_>, failures: &mut u32) -> Result<Option<Reading>, NvmlError> {
+    match nvml::read(device) {
+        Ok(reading) => {
+            *failures = 0;
+            Ok(Some(reading))
         }
-        let now = nvml::holders(&device);
-        if holders.replace(now.clone()).as_ref() != Some(&now) {
-            send(Answer::Holders(now));
+        Err(lost @ NvmlError::GpuLost) => Err(lost),
+        Err(error) if *failures == FAILURES_TOLERATED => Err(error),
+        Err(_) => {
+            *failures += 1;
+            Ok(None)
         }
-        let began = Instant::now();
-        let wait_ms = STANDING_INTERVAL.as_millis() as u32;
-        let mut pause = STANDING_INTERVAL;
-        if let Some(XidError::Value(number)) = events
-            .as_ref()
-            .and_then(|set| set.wait(wait_ms).ok()?.event_data)
-        {
-            send(Answer::Xid(number as u32));
-            pause = READING_INTERVAL;
-        }
-        std::thread::sleep(pause.saturating_sub(began.elapsed()));
     }
 }

@@ -1,4 +1,4 @@
-//! The child that loads one device for one task.
+//! The child that loads one device for one task, called a worker.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,17 +13,81 @@ use stress_kernels::Supervisor;
 use super::{Pipe, die};
 use crate::guard;
 
+/// The worker waits this much longer for a reading than the agent does, so that an agent which is
+/// alive stops the load first, and can say why.
 const AGENTS_HEAD_START: Duration = Duration::from_millis(500);
+/// The least time between two messages that say only that the worker is alive.
 const ALIVE_INTERVAL: Duration = Duration::from_millis(250);
-/// Longer than any window in which a temperature has to level off.
+/// How long temperatures are kept. It is longer than any window in which one has to level off.
 const HISTORY: Duration = Duration::from_secs(120);
+
+/// Takes a task from the agent, runs its tests, and sends what they find.
+pub(super) fn run(mut pipe: Pipe) -> io::Result<()> {
+    let task: Task = pipe.receive()?;
+    let stress = task
+        .stress()
+        .ok_or_else(|| io::Error::other("the task is not a test"))?;
+    let heard = Arc::default();
+    let incoming = pipe.try_clone()?;
+    let heard_by_listener = Arc::clone(&heard);
+    std::thread::Builder::new().spawn(move || listen(incoming, &heard_by_listener))?;
+
+    let outgoing = Mutex::new(Outgoing {
+        pipe,
+        last_sent: None,
+        stage: Stage::Testing,
+    });
+    let agent = Agent {
+        began: Instant::now(),
+        outgoing,
+        heard,
+    };
+    let ending = stress_kernels::run(stress, task.seed, &agent);
+    agent.observe(Fact::Ending(ending));
+    Ok(())
+}
+
+/// Takes in the agent's orders. This is also the worker's own guard: if the agent is frozen or
+/// gone, no one watches the temperature, so the worker dies.
+fn listen(mut pipe: Pipe, heard: &Mutex<Heard>) -> ! {
+    let mut patience = guard::LONGEST_BLIND;
+    while let Ok(order) = pipe.receive_within::<WorkerOrder>(patience + AGENTS_HEAD_START) {
+        patience = Duration::from_millis(order.patience_ms);
+        lock(heard).update(&order);
+    }
+    die()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// What the agent has said so far.
 #[derive(Default)]
 struct Heard {
-    temperatures: VecDeque<(Instant, i32)>,
+    /// The oldest first.
+    temperatures: VecDeque<Temperature>,
     power_w: Option<u32>,
     pulse_now: bool,
+}
+
+struct Temperature {
+    at: Instant,
+    celsius: i32,
+}
+
+impl Heard {
+    fn update(&mut self, order: &WorkerOrder) {
+        let reading = order.reading.unwrap_or_default();
+        if let Some(celsius) = reading.temperature_c {
+            let at = Instant::now();
+            self.temperatures.push_back(Temperature { at, celsius });
+        }
+        self.temperatures
+            .pop_front_if(|oldest| oldest.at.elapsed() > HISTORY);
+        self.power_w = reading.power_w;
+        self.pulse_now = order.pulse_now;
+    }
 }
 
 struct Outgoing {
@@ -32,30 +96,29 @@ struct Outgoing {
     stage: Stage,
 }
 
-struct Agent {
-    began: Instant,
-    outgoing: Mutex<Outgoing>,
-    heard: Arc<Mutex<Heard>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Outgoing {
+    /// Sends the present stage, with a fact or as a mere sign of life.
     fn send(&mut self, fact: Option<Fact>) {
         let observation = fact.map(|fact| Observation {
             fact: Some(fact),
             ..Observation::default()
         });
-        self.pipe
-            .send(&WorkerAnswer {
-                observation,
-                stage: self.stage.into(),
-            })
-            .unwrap_or_else(|_| die());
+        let answer = WorkerAnswer {
+            observation,
+            stage: self.stage.into(),
+        };
+        if self.pipe.send(&answer).is_err() {
+            die();
+        }
         self.last_sent = Some(Instant::now());
     }
+}
+
+/// The agent, as the tests see it.
+struct Agent {
+    began: Instant,
+    outgoing: Mutex<Outgoing>,
+    heard: Arc<Mutex<Heard>>,
 }
 
 impl Supervisor for Agent {
@@ -65,10 +128,10 @@ impl Supervisor for Agent {
 
     fn alive(&self) {
         let mut outgoing = lock(&self.outgoing);
-        if outgoing
+        let is_due = outgoing
             .last_sent
-            .is_none_or(|sent| sent.elapsed() >= ALIVE_INTERVAL)
-        {
+            .is_none_or(|sent| sent.elapsed() >= ALIVE_INTERVAL);
+        if is_due {
             outgoing.send(None);
         }
     }
@@ -93,61 +156,10 @@ impl Supervisor for Agent {
 
     fn temperature(&self, ago: Duration) -> Option<i32> {
         let history = &lock(&self.heard).temperatures;
-        // Counted from the newest reading, or readings that stop would look like a temperature that is level.
-        let (newest, _) = history.back()?;
-        history
-            .iter()
-            .rev()
-            .find(|(at, _)| *newest - *at >= ago)
-            .map(|&(_, celsius)| celsius)
+        // It counts back from the newest reading and not from now. Otherwise readings that have
+        // stopped would look like a temperature that is level.
+        let newest = history.back()?;
+        let then = history.iter().rfind(|older| newest.at - older.at >= ago)?;
+        Some(then.celsius)
     }
-}
-
-/// The worker's own guard, for when the agent is frozen or gone. The agent's is the quicker.
-fn listen(mut pipe: Pipe, heard: &Mutex<Heard>) -> ! {
-    let mut patience = guard::LONGEST_BLIND;
-    while let Ok(order) = pipe
-        .0
-        .set_read_timeout(Some(patience + AGENTS_HEAD_START))
-        .and_then(|()| pipe.receive::<WorkerOrder>())
-    {
-        patience = Duration::from_millis(order.patience_ms);
-        let reading = order.reading.unwrap_or_default();
-        let mut heard = lock(heard);
-        heard.temperatures.extend(
-            reading
-                .temperature_c
-                .map(|celsius| (Instant::now(), celsius)),
-        );
-        heard
-            .temperatures
-            .pop_front_if(|(at, _)| at.elapsed() > HISTORY);
-        heard.power_w = reading.power_w;
-        heard.pulse_now = order.pulse_now;
-    }
-    die()
-}
-
-pub fn run(mut pipe: Pipe) -> io::Result<()> {
-    let task: Task = pipe.receive()?;
-    let stress = task
-        .stress()
-        .ok_or_else(|| io::Error::other("the task is not a test"))?;
-    let heard = Arc::default();
-    let incoming = pipe.try_clone()?;
-    let shared = Arc::clone(&heard);
-    std::thread::Builder::new().spawn(move || listen(incoming, &shared))?;
-
-    let outgoing = Mutex::new(Outgoing {
-        pipe,
-        last_sent: None,
-        stage: Stage::Testing,
-    });
-    let agent = Agent {
-        began: Instant::now(),
-        outgoing,
-        heard,
-    };
-    agent.observe(Fact::Ending(stress_kernels::run(stress, task.seed, &agent)));
-    Ok(())
 }
