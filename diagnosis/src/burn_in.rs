@@ -195,6 +195,7 @@ fn scope(run: &Run, spec: &BurnInSpec) -> Scope {
             .collect(),
         budget_seconds: spec.duration_ms as f64 / 1000.0,
         seed: spec.seed,
+        partial: Some(!spec.only.is_empty()),
     }
 }
 

@@ -3,7 +3,7 @@
 use fleet_proto::tables::{self, CUDA_ERRORS};
 use serde::Serialize;
 
-use crate::{Meanings, codes};
+use crate::Meanings;
 
 #[derive(Debug, Serialize)]
 pub struct Explanation {
@@ -26,14 +26,17 @@ pub fn finding_codes(meanings: &Meanings) -> Vec<Explanation> {
         action: Some(action),
         text,
     };
-    let own = codes::ALL.iter().map(|(code, meaning)| {
-        finding(
-            code.id,
-            code.cause.to_string(),
-            code.action.to_string(),
-            meaning.trim().into(),
-        )
-    });
+    let own = crate::Code::ALL
+        .iter()
+        .filter(|code| code.is_found_by_tests())
+        .map(|code| {
+            finding(
+                code.id,
+                code.cause.to_string(),
+                code.action.to_string(),
+                code.meaning().into(),
+            )
+        });
     let of_logs = meanings.all().map(|it| {
         finding(
             &it.code,

@@ -6,11 +6,13 @@ mod attempt;
 mod attribution;
 mod burn_in;
 mod codes;
+pub mod commands;
 mod device;
 mod diff;
 mod evidence;
 mod experiment;
 mod explain;
+mod finding;
 #[cfg(test)]
 mod fixture;
 mod fleet_state;
@@ -27,6 +29,8 @@ pub use analysis::*;
 pub use attempt::*;
 pub use attribution::OutcomeTable;
 pub use burn_in::{judge, timestamp};
+pub use codes::{Code, LogMeaning, Property};
+pub use commands::NextStep;
 pub use diff::*;
 pub use evidence::*;
 pub use experiment::*;
@@ -39,7 +43,8 @@ pub use rules::expectation_names;
 
 /// Whether a finding comes of a comparison with other cards or nodes.
 pub fn needs_peers(code: &str) -> bool {
-    codes::NEED_PEERS.iter().any(|it| it.id == code)
+    // TEMPORARY
+    Code::from_id(code).is_some_and(|code| code.has(Property::ComparesCards))
 }
 
 /// Whether it comes of what most nodes have.

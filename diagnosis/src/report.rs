@@ -190,6 +190,8 @@ pub struct Scope {
     pub tests: Vec<String>,
     pub budget_seconds: f64,
     pub seed: u64,
+    /// Whether `--only` or `--retest` chose among the nodes' devices. Older reports lack it.
+    pub partial: Option<bool>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -474,6 +476,19 @@ pub struct WrongValue {
 }
 
 impl Report {
+    /// Whether the run took only chosen devices, and so says nothing of the others on its nodes.
+    pub fn is_partial(&self) -> bool {
+        match self.scope.as_ref().and_then(|scope| scope.partial) {
+            Some(partial) => partial,
+            None => {
+                // A report saved before that field existed says so only in this line.
+                const OLD_LINE: &str =
+                    "the other devices of these nodes (left out by --only or --retest)";
+                self.not_tested.iter().any(|line| line == OLD_LINE)
+            }
+        }
+    }
+
     /// Whether its devices' verdicts come of tests.
     pub fn has_verdicts(&self) -> bool {
         matches!(self.kind, Verb::BurnIn | Verb::Fleet)

@@ -21,7 +21,7 @@ mod wiring;
 use std::collections::{HashMap, HashSet};
 
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Run, Test, Thresholds, hostlist, text};
+use fleet_proto::{BurnInSpec, Run, Thresholds, hostlist, text};
 
 pub use self::expectations::expectation_names;
 use crate::{Attempt, Cause, Component, Evidence, Finding, NodeEvidence, Target, Verdict};
@@ -72,30 +72,11 @@ impl<'a> Case<'a> {
 
     /// Only names that the coordinator has checked go into it, so it is safe to paste.
     fn replay(&self, devices: &[String], needs_peers: bool) -> String {
-        let only = devices.join(",");
         if needs_peers || self.spec.own_suite {
-            return format!("fleetctl burn-in --retest {} --only {only}", self.run.id);
-        }
-        let tests: Vec<_> = self
-            .spec
-            .tests
-            .iter()
-            .map(|plan| plan.test())
-            .map(Test::name)
-            .collect();
-        let tests = if self.spec.is_whole_suite() {
-            String::new()
+            crate::commands::retest(self.run.id, devices)
         } else {
-            format!(" --tests {}", tests.join(","))
-        };
-        let duration =
-            humantime::format_duration(std::time::Duration::from_millis(self.spec.duration_ms))
-                .to_string()
-                .replace(' ', "");
-        format!(
-            "fleetctl burn-in --only {only} --suite {}{tests} --duration {duration} --seed {}",
-            self.spec.suite, self.spec.seed
-        )
+            crate::commands::same_burn_in(self.spec, devices)
+        }
     }
 
     /// Its control, if that stayed clean. One with other software cannot tell the card from its own.

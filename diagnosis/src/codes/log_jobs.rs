@@ -1,0 +1,136 @@
+//! The codes by which logs blame a job's own code, or a resource that it ran out of.
+
+area! {
+    log_jobs:
+
+    /// A sanitizer or debugger traced the failure to a bad access in a kernel.
+    BadAccessTraced = entry("bad-access-traced", Cause::Code, Action::FixCode)
+        .properties(&[Late])
+        .in_logs(
+            Weight::Cause,
+            "Fix the kernel that it names. Build with -lineinfo to get the source line.",
+        );
+
+    /// An assertion in a kernel failed: an index or a value was out of range.
+    DeviceAssertion = entry("device-assertion", Cause::Code, Action::FixCode)
+        .properties(&[Late])
+        .in_logs(
+            Weight::Cause,
+            "Check labels, indices and input ranges. CUDA_LAUNCH_BLOCKING=1, or one batch on the \
+             CPU, shows the call.",
+        );
+
+    /// A kernel was launched with a shape or resources that the card does not allow.
+    BadLaunch = entry("bad-launch", Cause::Code, Action::FixCode)
+        .job_result(JobResult::ProgramError)
+        .in_logs(
+            Weight::Cause,
+            "Check its grid, block, registers and shared memory against the input's size.",
+        );
+
+    /// A CUDA library refused a call's arguments or its order.
+    CudaMisuse = entry("cuda-misuse", Cause::Code, Action::FixCode)
+        .properties(&[ExplainedByVersions, Yields])
+        .in_logs(
+            Weight::Cause,
+            "Find the call with CUDA_LAUNCH_BLOCKING=1. `fleetctl explain` describes the error.",
+        );
+
+    /// The ranks did not make the same collective calls.
+    CollectiveMismatch = entry("collective-mismatch", Cause::Code, Action::FixCode)
+        .properties(&[Late])
+        .in_logs(
+            Weight::Cause,
+            "Look for a branch that only some ranks take. TORCH_DISTRIBUTED_DEBUG=DETAIL names \
+             the call.",
+        );
+
+    /// Tensors of the wrong shape, type or device met.
+    ShapeOrTypeError = entry("shape-or-type-error", Cause::Code, Action::FixCode)
+        .job_result(JobResult::ProgramError)
+        .in_logs(
+            Weight::Cause,
+            "Fix the call at the end of the traceback, or the data that it was given.",
+        );
+
+    /// The program raised an error of its own.
+    ProgramError = entry("program-error", Cause::Code, Action::FixCode)
+        .job_result(JobResult::ProgramError)
+        .in_logs(
+            Weight::Cause,
+            "Fix the call at the end of the traceback, or the data that it was given.",
+        );
+
+    /// The numbers stopped being finite before the crash, which is only the last link.
+    NumbersWentBadFirst = entry("numbers-went-bad-first", Cause::Code, Action::FixCode)
+        .in_logs(
+            Weight::Cause,
+            "Start at the first line below: check that batch, the learning rate and the loss.",
+        );
+
+    /// One program faults in the same way on several cards.
+    XidFollowsProgram = entry("xid-follows-program", Cause::Code, Action::FixCode)
+        .twin_of(Code::FailuresFollowJob)
+        .in_logs(
+            Weight::Cause,
+            "Run it under `compute-sanitizer --tool memcheck PROGRAM` (for PyTorch, with \
+             PYTORCH_NO_CUDA_MEMORY_CACHING=1).",
+        );
+
+    /// The GPU ran out of memory.
+    GpuOutOfMemory = entry("gpu-out-of-memory", Cause::Capacity, Action::UseLessMemory)
+        .job_result(JobResult::OutOfMemory)
+        .twin_of(Code::JobOutOfMemory)
+        .in_logs(
+            Weight::Cause,
+            "Lower the batch size, the sequence length or the cache, shard the model, or check \
+             with nvidia-smi who else holds the card.",
+        );
+
+    /// The host, or the job's share of it, ran out of memory. This is not GPU memory.
+    HostOutOfMemory = entry("host-out-of-memory", Cause::Capacity, Action::RaiseLimit)
+        .properties(&[Late])
+        .job_result(JobResult::OutOfMemory)
+        .twin_of(Code::JobOutOfMemory)
+        .in_logs(
+            Weight::Cause,
+            "Raise Slurm's --mem or the pod's memory limit, or use fewer loader workers.",
+        );
+
+    /// Shared memory, /dev/shm, is full. This is neither GPU memory nor the memory limit.
+    SharedMemoryFull = entry("shared-memory-full", Cause::Capacity, Action::RaiseLimit)
+        .properties(&[Late])
+        .job_result(JobResult::OutOfMemory)
+        .in_logs(
+            Weight::Cause,
+            "Pass --shm-size or --ipc=host to Docker, or mount an emptyDir with medium Memory at \
+             /dev/shm.",
+        );
+
+    /// A disk or a quota is full.
+    DiskFull = entry("disk-full", Cause::Capacity, Action::RaiseLimit)
+        .in_logs(Weight::Cause, "Free some space, or write checkpoints and caches elsewhere.");
+
+    /// The job reached its time limit.
+    TimeLimit = entry("time-limit", Cause::Capacity, Action::RaiseLimit)
+        .properties(&[Yields])
+        .job_result(JobResult::NoEvidence)
+        .in_logs(
+            Weight::Cause,
+            "Raise the limit or resume from a checkpoint. If its output stopped long before, \
+             look for a hang.",
+        );
+
+    /// No node has as many free GPUs as were asked for.
+    NoGpuFree = entry("no-gpu-free", Cause::Capacity, Action::RaiseLimit)
+        .properties(&[Yields])
+        .job_result(JobResult::NoEvidence)
+        .in_logs(
+            Weight::Cause,
+            "Wait, ask for fewer, or check that the device plugin advertises them.",
+        );
+
+    /// A limit of CUDA or of MPS was reached.
+    CudaLimit = entry("cuda-limit", Cause::Capacity, Action::RaiseLimit)
+        .in_logs(Weight::Cause, "`fleetctl explain` describes the error.");
+}

@@ -1,0 +1,222 @@
+//! The codes for what logs show without showing its cause.
+
+area! {
+    log_undetermined:
+
+    /// A kernel faulted. A bug and a bad card both do that, and these logs do not say which.
+    GpuFault = entry("gpu-fault", Cause::Undetermined, Action::Retest)
+        .properties(&[ExcludesNoNode])
+        .in_logs(
+            Weight::Symptom,
+            "Run the job under `compute-sanitizer --tool memcheck PROGRAM` (for PyTorch, with \
+             PYTORCH_NO_CUDA_MEMORY_CACHING=1): a bad access that it traces is code. Run \
+             `fleetctl burn-in --nodes NODE --suite standard`: a card that fails is hardware.",
+        );
+
+    /// The driver reported an error that can come from the card, the driver or the program.
+    XidUnexplained = entry("xid-unexplained", Cause::Undetermined, Action::Retest)
+        .in_logs(
+            Weight::Symptom,
+            "Reset the card and run `fleetctl burn-in --nodes NODE --suite standard`. If it \
+             passes, try another driver release.",
+        );
+
+    /// The driver could not start a card. That can be the card, its slot, the firmware or the
+    /// driver.
+    CardDidNotStart = entry("card-did-not-start", Cause::Undetermined, Action::Reboot)
+        .component(Component::Device)
+        .twin_of(Code::CardMissing)
+        .in_logs(
+            Weight::Symptom,
+            "Power-cycle the node, read dmesg, and try another driver release. Then run \
+             `fleetctl burn-in --nodes NODE --suite standard`.",
+        );
+
+    /// The card needs a reset, and this does not say why.
+    CardNeedsReset = entry("card-needs-reset", Cause::Undetermined, Action::ResetGpu)
+        .component(Component::Device)
+        .twin_of(Code::RecoveryNeeded)
+        .in_logs(Weight::Symptom, "Give triage the node's kernel log, whose first Xid does.");
+
+    /// Some of the card's sensors do not answer.
+    SensorError = entry("sensor-error", Cause::Undetermined, Action::Reboot)
+        .component(Component::Device)
+        .in_logs(
+            Weight::Symptom,
+            "Give triage the node's kernel log, power-cycle the node, and run `fleetctl burn-in \
+             --nodes NODE --suite standard`.",
+        );
+
+    /// The card's record of its own errors is damaged. It may still compute soundly.
+    InforomCorrupt = entry("inforom-corrupt", Cause::Undetermined, Action::Diagnose)
+        .component(Component::Device)
+        .in_logs(
+            Weight::Symptom,
+            "Run `fleetctl burn-in --nodes NODE --suite standard`, and tell the vendor.",
+        );
+
+    /// An NVSwitch reported an error that is not fatal.
+    NvswitchError = entry("nvswitch-error", Cause::Undetermined, Action::Retest)
+        .component(Component::Interconnect)
+        .in_logs(
+            Weight::Symptom,
+            "Read Fabric Manager's log, and watch whether it recurs on one link.",
+        );
+
+    /// A PCIe transaction failed, and the link survived.
+    PcieError = entry("pcie-error", Cause::Undetermined, Action::Retest)
+        .component(Component::Pcie)
+        .in_logs(
+            Weight::Symptom,
+            "Find the device with `lspci -t`. Check ACS and the IOMMU, and reseat it if this \
+             recurs.",
+        );
+
+    /// An InfiniBand transfer gave up. A dead peer, a setting and a bad link all do that.
+    NetworkError = entry("network-error", Cause::Undetermined, Action::Retest)
+        .component(Component::Network)
+        .in_logs(
+            Weight::Symptom,
+            "Give triage the peer's logs, and check both ports with ibstat and perfquery.",
+        );
+
+    /// The scheduler lost a node.
+    NodeFailed = entry("node-failed", Cause::Undetermined, Action::Retest)
+        .in_logs(
+            Weight::Symptom,
+            "Give triage that node's `journalctl -k -b -1`, and read its BMC's event log.",
+        );
+
+    /// The node restarted.
+    NodeRebooted = entry("node-rebooted", Cause::Undetermined, Action::Retest)
+        .properties(&[NodeOutage])
+        .in_logs(
+            Weight::Symptom,
+            "If no one meant that, give triage its `journalctl -k -b -1`, and read its BMC's \
+             event log.",
+        );
+
+    /// The process crashed on the host. That is most often a bug or mismatched libraries.
+    ProcessCrashed = entry("process-crashed", Cause::Undetermined, Action::Retest)
+        .in_logs(
+            Weight::Symptom,
+            "Get a backtrace with `python -X faulthandler` or gdb. If it follows one node, run a \
+             burn-in there.",
+        );
+
+    /// A CUDA library failed without saying why. A full card, an earlier fault and a wrong version
+    /// all do that.
+    LibraryCallFailed = entry("library-call-failed", Cause::Undetermined, Action::Retest)
+        .properties(&[FailsAtStart, ExplainedByVersions])
+        .in_logs(
+            Weight::Vague,
+            "Run it again with CUDA_LAUNCH_BLOCKING=1, and watch the card's memory with \
+             nvidia-smi.",
+        );
+
+    /// The kernel or the driver reported trouble of no known kind.
+    KernelTrouble = entry("kernel-trouble", Cause::Undetermined, Action::Reboot)
+        .in_logs(
+            Weight::Vague,
+            "Read the lines around it, reboot the node, and run `fleetctl burn-in --nodes NODE \
+             --suite standard`.",
+        );
+
+    /// The test did not do its work, so its result means nothing, even if it says OK.
+    ToolDidNotRun = entry("tool-did-not-run", Cause::Undetermined, Action::Retest)
+        .in_logs(
+            Weight::Vague,
+            "Mend the tool's set-up, or run `fleetctl burn-in --nodes NODE --suite standard`.",
+        );
+
+    /// Ranks waited in vain for another. That is a consequence, and its cause is not in these logs.
+    CollectiveTimeout = entry("collective-timeout", Cause::Undetermined, Action::Retest)
+        .properties(&[RunsUntilTimeLimit])
+        .in_logs(
+            Weight::Vague,
+            "Give triage every rank's log, and add --nodes to bring in the nodes' kernel logs.",
+        );
+
+    /// The process was killed from outside, most often for host memory.
+    ProcessKilled = entry("process-killed", Cause::Undetermined, Action::Retest)
+        .properties(&[GivesNoReason])
+        .in_logs(
+            Weight::Vague,
+            "Give triage the node's kernel log, or the output of `sacct` or `kubectl describe \
+             pod`.",
+        );
+
+    /// A process ended because another did, whose error is not in these logs.
+    PeerWentAway = entry("peer-went-away", Cause::Undetermined, Action::Retest)
+        .properties(&[GivesNoReason])
+        .in_logs(
+            Weight::Aftermath,
+            "Give triage every rank's log, and add --nodes to bring in the nodes' kernel logs.",
+        );
+
+    /// The driver cleaned up after a process that ended or an earlier error.
+    ChannelCleanup = entry("channel-cleanup", Cause::Undetermined, Action::Retest)
+        .properties(&[ExcludesNoNode])
+        .in_logs(
+            Weight::Aftermath,
+            "Give triage the job's log, and the kernel log from before this line.",
+        );
+
+    /// Something failed that no signature knows.
+    UnknownFailure = entry("unknown-failure", Cause::Undetermined, Action::Retest)
+        .properties(&[FailsAtStart, GivesNoReason])
+        .in_logs(
+            Weight::Aftermath,
+            "Read the lines below. To rule the hardware out, run `fleetctl burn-in --nodes NODE \
+             --suite standard`; to teach triage this message, use --rules.",
+        );
+
+    /// The loss stopped being finite. Bad data, a bad setting and a bad card all do that.
+    LossNotFinite = entry("loss-not-finite", Cause::Undetermined, Action::Retest)
+        .properties(&[RunsUntilTimeLimit])
+        .in_logs(
+            Weight::Precursor,
+            "Run the same seed on another card: the same step again is code or data. Otherwise \
+             run `fleetctl burn-in --nodes NODE --suite standard`.",
+        );
+
+    /// A numeric warning was printed.
+    NumericWarning = entry("numeric-warning", Cause::Undetermined, Action::Retest)
+        .in_logs(Weight::Remark, "Look at it if the loss goes bad.");
+
+    /// A card's NVLinks are inactive, which is normal without a bridge.
+    NvlinkInactive = entry("nvlink-inactive", Cause::Undetermined, Action::Retest)
+        .component(Component::Interconnect)
+        .in_logs(Weight::Remark, "If it has links, read the kernel log.");
+
+    /// The driver logged an Xid that needs no action.
+    XidNotice = entry("xid-notice", Cause::Undetermined, Action::Retest)
+        .in_logs(Weight::Remark, "`fleetctl explain` describes it.");
+
+    /// The job was stopped by hand.
+    Interrupted = entry("interrupted", Cause::Undetermined, Action::Retest)
+        .in_logs(Weight::Remark, "Nothing is wrong, unless it was stopped because it hung.");
+
+    /// A log could not be read to its end, so it cannot be called clean.
+    LogUnreadable = entry("log-unreadable", Cause::Undetermined, Action::Retest)
+        .in_logs(Weight::Vague, "Mend what is said below, and run triage again.");
+
+    /// A stress test failed every card that it ran on, so the test, the driver or the box is as
+    /// likely as the cards.
+    StressTestFailedEverywhere =
+        entry("stress-test-failed-everywhere", Cause::Undetermined, Action::Retest)
+        .in_logs(
+            Weight::Symptom,
+            "Run `fleetctl burn-in --nodes NODE --suite standard`, which checks against the true \
+             answer.",
+        );
+
+    /// A card is near its shutdown temperature, or its hardware has slowed it.
+    CardNearLimit = entry("card-near-limit", Cause::Undetermined, Action::Retest)
+        .component(Component::Cooling)
+        .in_logs(
+            Weight::Symptom,
+            "Check its fans and its power, and run `fleetctl burn-in --nodes NODE --suite \
+             standard`, which heats it under a guard.",
+        );
+}

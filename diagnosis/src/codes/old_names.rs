@@ -1,0 +1,82 @@
+// TEMPORARY
+#![allow(dead_code)]
+use super::Code;
+pub const MEMORY_STUCK_BIT: Code = Code::MemoryStuckBit;
+pub const MEMORY_ADDRESS_ALIAS: Code = Code::MemoryAddressAlias;
+pub const MEMORY_DATA_LINE: Code = Code::MemoryDataLine;
+pub const MEMORY_ERRORS: Code = Code::MemoryErrors;
+pub const COMPUTE_BAD_UNIT: Code = Code::ComputeBadUnit;
+pub const WRONG_RESULTS: Code = Code::WrongResults;
+pub const ERROR_NOT_CONFIRMED: Code = Code::ErrorNotConfirmed;
+pub const DEVICE_HANGS: Code = Code::DeviceHangs;
+pub const DEVICE_CRASHES: Code = Code::DeviceCrashes;
+pub const DEVICE_LOST: Code = Code::DeviceLost;
+pub const OVERHEATS: Code = Code::Overheats;
+pub const SLOWED_BY_HEAT: Code = Code::SlowedByHeat;
+pub const NODE_TOO_HOT: Code = Code::NodeTooHot;
+pub const ROOM_TOO_HOT: Code = Code::RoomTooHot;
+pub const HARDWARE_SLOWDOWN: Code = Code::HardwareSlowdown;
+pub const WRONG_UNLIKE_PEERS: Code = Code::WrongUnlikePeers;
+pub const NODE_FAILS_EVERY_CARD: Code = Code::NodeFailsEveryCard;
+pub const MEMORY_WEAK_CELL: Code = Code::MemoryWeakCell;
+pub const MEMORY_ADDRESS_LINE: Code = Code::MemoryAddressLine;
+pub const MEMORY_BEYOND_REPAIR: Code = Code::MemoryBeyondRepair;
+pub const MEMORY_REPAIR_DUE: Code = Code::MemoryRepairDue;
+pub const ECC_FAILED: Code = Code::EccFailed;
+pub const ECC_RISING: Code = Code::EccRising;
+pub const PCIE_DAMAGES_COPIES: Code = Code::PcieDamagesCopies;
+pub const PCIE_NARROW: Code = Code::PcieNarrow;
+pub const PCIE_REPLAYS: Code = Code::PcieReplays;
+pub const LINK_DAMAGES_COPIES: Code = Code::LinkDamagesCopies;
+pub const NVLINK_ERRORS: Code = Code::NvlinkErrors;
+pub const NVLINK_DOWN: Code = Code::NvlinkDown;
+pub const INFINIBAND_PORT: Code = Code::InfinibandPort;
+pub const CARD_MISSING: Code = Code::CardMissing;
+pub const CARDS_FAIL_TOGETHER: Code = Code::CardsFailTogether;
+pub const POWER_BRAKED: Code = Code::PowerBraked;
+pub const NODE_WENT_DOWN: Code = Code::NodeWentDown;
+pub const STRAGGLER: Code = Code::Straggler;
+pub const HOTTER_THAN_PEERS: Code = Code::HotterThanPeers;
+pub const BELOW_SPEC: Code = Code::BelowSpec;
+pub const BELOW_RATING: Code = Code::BelowRating;
+pub const HELD_BACK_TOGETHER: Code = Code::HeldBackTogether;
+pub const FABRIC_UNHEALTHY: Code = Code::FabricUnhealthy;
+pub const DIFFERS_FROM_SPEC: Code = Code::DiffersFromSpec;
+pub const PEER_COPIES_BLOCKED: Code = Code::PeerCopiesBlocked;
+pub const WRONG_ON_EVERY_UNIT: Code = Code::WrongOnEveryUnit;
+pub const SAME_FAILURE_EVERYWHERE: Code = Code::SameFailureEverywhere;
+pub const DRIVER_UNUSABLE: Code = Code::DriverUnusable;
+pub const SETUP_PREVENTS_TEST: Code = Code::SetupPreventsTest;
+pub const NOTHING_TO_TEST: Code = Code::NothingToTest;
+pub const FAILURE_UNEXPLAINED: Code = Code::FailureUnexplained;
+pub const RECOVERY_NEEDED: Code = Code::RecoveryNeeded;
+pub const CARD_UNSEEN: Code = Code::CardUnseen;
+pub const BUSY: Code = Code::Busy;
+pub const NODE_UNREACHABLE: Code = Code::NodeUnreachable;
+pub const NODE_WENT_SILENT: Code = Code::NodeWentSilent;
+pub const NODES_CUT_OFF: Code = Code::NodesCutOff;
+pub const CANCELLED: Code = Code::Cancelled;
+pub const NEVER_TESTED: Code = Code::NeverTested;
+pub const NOT_FINISHED: Code = Code::NotFinished;
+pub const NO_TEMPERATURE: Code = Code::NoTemperature;
+pub const MEMORY_NOT_COVERED: Code = Code::MemoryNotCovered;
+pub const TOOL_FAILED: Code = Code::ToolFailed;
+pub const FAILURES_FOLLOW_CARD: Code = Code::FailuresFollowCard;
+pub const FAILS_WHEN_HOT: Code = Code::FailsWhenHot;
+pub const FAILURES_FOLLOW_NODE: Code = Code::FailuresFollowNode;
+pub const FAULT_ON_RECORD: Code = Code::FaultOnRecord;
+pub const FAILURES_FOLLOW_JOB: Code = Code::FailuresFollowJob;
+pub const JOB_OUT_OF_MEMORY: Code = Code::JobOutOfMemory;
+pub const FAILURES_FOLLOW_SETUP: Code = Code::FailuresFollowSetup;
+pub const JOB_CANNOT_RUN: Code = Code::JobCannotRun;
+pub const FACTORS_CONFOUNDED: Code = Code::FactorsConfounded;
+pub const NO_CONTROL: Code = Code::NoControl;
+pub const NOT_REPRODUCED: Code = Code::NotReproduced;
+pub const TOO_FEW_RUNS: Code = Code::TooFewRuns;
+pub const OUTPUTS_DIFFER: Code = Code::OutputsDiffer;
+impl std::ops::Deref for Code {
+    type Target = super::Entry;
+    fn deref(&self) -> &Self::Target {
+        self.entry()
+    }
+}

@@ -1,0 +1,100 @@
+//! The shell commands that findings suggest.
+//!
+//! Only names that the coordinator has checked go into them, so they are safe to paste.
+
+use std::fmt;
+use std::time::Duration;
+
+use fleet_proto::{BurnInSpec, hostlist};
+use serde::{Deserialize, Serialize};
+
+/// The value of `--nodes` for these nodes: a hostlist, or `all` if there are none.
+pub fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let hostlist = hostlist::fold(nodes);
+    if hostlist.is_empty() {
+        return "all".into();
+    }
+    // A shell would take the brackets for a pattern of file names.
+    if hostlist.contains('[') {
+        format!("'{hostlist}'")
+    } else {
+        hostlist
+    }
+}
+
+/// A burn-in of whole nodes with the standard suite.
+pub fn burn_in_of_nodes(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let nodes = nodes_argument(nodes);
+    format!("fleetctl burn-in --nodes {nodes} --suite standard")
+}
+
+/// A burn-in of only these devices or nodes, with the default suite.
+pub fn burn_in_of_devices(ids: &[String]) -> String {
+    format!("fleetctl burn-in --only {}", ids.join(","))
+}
+
+/// A repeat of an earlier run on these devices or nodes, to which sound ones are added as needed.
+pub fn retest(run: u64, ids: &[String]) -> String {
+    format!("fleetctl burn-in --retest {run} --only {}", ids.join(","))
+}
+
+/// A burn-in of only these devices or nodes with the tests, the time and the seed of `spec`.
+/// It needs no stored run, but the suite has to be a built-in one.
+pub fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
+    let mut command = format!("{} --suite {}", burn_in_of_devices(ids), spec.suite);
+    if !spec.is_whole_suite() {
+        let tests: Vec<_> = spec.tests.iter().map(|plan| plan.test().name()).collect();
+        command += &format!(" --tests {}", tests.join(","));
+    }
+    let duration = humantime::format_duration(Duration::from_millis(spec.duration_ms));
+    let duration = duration.to_string().replace(' ', "");
+    format!("{command} --duration {duration} --seed {}", spec.seed)
+}
+
+/// Advice that is written before it is known which nodes it is for.
+///
+/// In the catalogue and in users' rules, `--nodes NODE` stands for those nodes. `Display` leaves
+/// that as it is.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(transparent)]
+pub struct NextStep(String);
+
+impl NextStep {
+    const PLACEHOLDER: &str = "--nodes NODE";
+
+    /// The advice for these nodes, or for all nodes if none is named.
+    pub fn for_nodes(&self, nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+        let flag = format!("--nodes {}", nodes_argument(nodes));
+        self.0.replace(Self::PLACEHOLDER, &flag)
+    }
+
+    /// The advice for one node.
+    pub fn for_node(&self, node: &str) -> String {
+        self.for_nodes([node])
+    }
+}
+
+impl From<&str> for NextStep {
+    fn from(template: &str) -> Self {
+        Self(template.into())
+    }
+}
+
+impl fmt::Display for NextStep {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::NextStep;
+
+    #[test]
+    fn a_step_names_its_nodes_as_a_shell_needs_them() {
+        let step = NextStep::from("Check NODE_RANK. Run `x --nodes NODE`.");
+        assert_eq!(step.for_node("n1"), "Check NODE_RANK. Run `x --nodes n1`.");
+        assert!(step.for_nodes(["n2", "n1"]).contains("--nodes 'n[1-2]'`"));
+        assert!(step.for_nodes([""; 0]).contains("--nodes all`"));
+    }
+}
