@@ -12,10 +12,13 @@ pub const THERMAL_SLOWDOWN: u64 = 0x40;
 pub const THERMAL_CAP: u64 = 0x20;
 /// The hardware halves the clocks or worse. It comes with the flag for heat or the brake, or by itself.
 pub const HARDWARE_SLOWDOWN: u64 = 0x8;
+/// The power supply has told the card to slow down.
 pub const POWER_BRAKE: u64 = 0x80;
+/// The clocks are low because there is nothing to do.
 pub const IDLE: u64 = 0x1;
 
 impl Tally {
+    /// Adds the other's counts to these.
     pub fn add(&mut self, other: &Self) {
         for (total, more) in [
             (&mut self.rounds, other.rounds),
@@ -35,6 +38,7 @@ impl Tally {
 }
 
 impl crate::Thresholds {
+    /// Those of every suite that states none.
     pub const USUAL: Self = Self {
         slower_percent: 12,
         hotter_c: 0,
@@ -56,6 +60,7 @@ impl crate::Health {
 }
 
 impl crate::Role {
+    /// As `--role` takes it, such as `operator`.
     pub fn name(self) -> String {
         self.as_str_name()
             .trim_start_matches("ROLE_")
@@ -81,27 +86,24 @@ impl std::fmt::Display for crate::Grant {
 
 impl std::fmt::Display for crate::Limit {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let nodes = (self.nodes > 0).then(|| crate::text::count(self.nodes, "node"));
-        let power = (self.watts > 0).then(|| format!("{} kW", self.watts as f64 / 1000.0));
-        let scope = if self.label.is_empty() {
-            "in all".into()
+        let mut bounds = Vec::new();
+        if self.nodes > 0 {
+            bounds.push(crate::text::count(self.nodes, "node"));
+        }
+        if self.watts > 0 {
+            bounds.push(format!("{} kW", self.watts as f64 / 1000.0));
+        }
+        let bounds = bounds.join(" and ");
+        if self.label.is_empty() {
+            write!(out, "{bounds} in all")
         } else {
-            format!("for each {}", self.label)
-        };
-        write!(
-            out,
-            "{} {scope}",
-            nodes
-                .into_iter()
-                .chain(power)
-                .collect::<Vec<_>>()
-                .join(" and ")
-        )
+            write!(out, "{bounds} for each {}", self.label)
+        }
     }
 }
 
 impl crate::Load {
-    /// "went down when the third card joined, at 780 W".
+    /// What became of the node under this load: "went down when the third card joined, at 780 W".
     pub fn account(&self) -> String {
         const JOINING_MS: u64 = 10_000;
         let ordinals = [
@@ -109,7 +111,7 @@ impl crate::Load {
         ];
         let ordinal = ordinals
             .get(self.cards.wrapping_sub(1) as usize)
-            .map_or(format!("{}th", self.cards), |&it| it.into());
+            .map_or(format!("{}th", self.cards), |&word| word.into());
         match self.unix_ms.saturating_sub(self.last_joined_unix_ms) {
             ..JOINING_MS => format!(
                 "went down when the {ordinal} card joined, at {} W",
@@ -126,6 +128,7 @@ impl crate::Load {
 }
 
 impl Ending {
+    /// An ending of that kind, with a sentence that says what happened.
     pub fn new(kind: ending::Kind, detail: impl Into<String>) -> Self {
         Self {
             kind: kind.into(),
@@ -134,6 +137,7 @@ impl Ending {
         }
     }
 
+    /// Adds the way out.
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self {
             remedy: remedy.into(),
@@ -150,6 +154,7 @@ impl Stress {
 }
 
 impl Task {
+    /// Its work, if it loads a device.
     pub fn stress(&self) -> Option<&Stress> {
         match &self.work {
             Some(task::Work::Stress(stress)) => Some(stress),
@@ -157,11 +162,27 @@ impl Task {
         }
     }
 
+    /// Its work, if it runs a user's job.
     pub fn trial(&self) -> Option<&Trial> {
         match &self.work {
             Some(task::Work::Trial(trial)) => Some(trial),
             _ => None,
         }
+    }
+
+    /// Whether it only holds and guards the second card of a link.
+    pub fn watches_far_end(&self) -> bool {
+        matches!(self.work, Some(task::Work::WatchFarEnd(_)))
+    }
+
+    /// Whether it only takes an inventory.
+    pub fn is_survey(&self) -> bool {
+        matches!(self.work, Some(task::Work::Survey(_)))
+    }
+
+    /// The id of its step, unless it is the only task of that.
+    pub fn step(&self) -> Option<&str> {
+        self.member.as_ref().map(|member| member.step.as_str())
     }
 
     /// The first device that it holds, or nothing for a survey.
@@ -173,9 +194,7 @@ impl Task {
 impl Job {
     /// The program, and for an interpreter or a launcher its script too.
     pub fn name(&self) -> String {
-        let base = |word: &String| word.rsplit('/').next().unwrap_or("").to_owned();
-        let program = self.command.first().map(base).unwrap_or_default();
-        let launches = [
+        const LAUNCHERS: [&str; 7] = [
             "python",
             "torchrun",
             "deepspeed",
@@ -183,26 +202,30 @@ impl Job {
             "mpirun",
             "srun",
             "julia",
-        ]
-        .iter()
-        .any(|name| program.starts_with(name));
-        let is_script = |word: &&String| word.ends_with(".py") || word.ends_with(".sh");
-        let arguments = self.command.iter().skip(1);
-        let is_shell = ["sh", "bash"].contains(&&*program);
-        let script = arguments
-            .clone()
-            .find(is_script)
-            .or(arguments.clone().find(|word| !word.starts_with('-')));
-        let name = script
-            .filter(|_| launches || is_shell)
-            .map_or(program.clone(), |script| {
-                format!("{program} {}", base(script))
-            });
+        ];
+        let file_name = |word: &String| word.rsplit('/').next().unwrap_or("").to_owned();
+        let Some((program, arguments)) = self.command.split_first() else {
+            return String::new();
+        };
+        let mut name = file_name(program);
+
+        let is_launcher = LAUNCHERS.iter().any(|launcher| name.starts_with(launcher));
+        let is_shell = name == "sh" || name == "bash";
+        let by_suffix = arguments
+            .iter()
+            .find(|word| word.ends_with(".py") || word.ends_with(".sh"));
+        let first_operand = arguments.iter().find(|word| !word.starts_with('-'));
+        if let Some(script) = by_suffix.or(first_operand)
+            && (is_launcher || is_shell)
+        {
+            name = format!("{name} {}", file_name(script));
+        }
         crate::text::shorten(&name, 80)
     }
 }
 
 impl crate::JobEnd {
+    /// The status that a shell would give: 127 if the job did not start, and 128 more than a signal.
     pub fn shell_status(&self) -> i32 {
         let not_started = (!self.not_started.is_empty()).then_some(127);
         not_started
@@ -212,19 +235,24 @@ impl crate::JobEnd {
     }
 }
 
-fn folded(name: &str) -> impl Iterator<Item = u8> {
+fn lower_case(name: &str) -> impl Iterator<Item = u8> {
     name.bytes().map(|byte| byte.to_ascii_lowercase())
 }
 
 impl RunSpec {
+    /// Puts a burn-in's `only` in the order that [`BurnInSpec::takes`] searches it in.
     pub fn sort(&mut self) {
         if let Some(run_spec::Kind::BurnIn(spec)) = &mut self.kind {
-            spec.only
-                .sort_by(|left, right| folded(left).cmp(folded(right)).then(left.cmp(right)));
+            spec.only.sort_by(|left, right| {
+                lower_case(left)
+                    .cmp(lower_case(right))
+                    .then(left.cmp(right))
+            });
             spec.only.dedup();
         }
     }
 
+    /// The spec of the burn-in, if it is one.
     pub fn burn_in(&self) -> Option<&BurnInSpec> {
         match &self.kind {
             Some(run_spec::Kind::BurnIn(spec)) => Some(spec),
@@ -232,6 +260,7 @@ impl RunSpec {
         }
     }
 
+    /// The spec of the experiment, if it is one.
     pub fn reproduce(&self) -> Option<&ReproduceSpec> {
         match &self.kind {
             Some(run_spec::Kind::Reproduce(spec)) => Some(spec),
@@ -244,15 +273,19 @@ impl BurnInSpec {
     /// Whether `only`, which [`RunSpec::sort`] has put in order, admits a device.
     pub fn takes(&self, id: &str, uuid: &str) -> bool {
         let alike = |name: &str| {
-            let from = self.only.partition_point(|it| folded(it).lt(folded(name)));
-            let to = self.only.partition_point(|it| folded(it).le(folded(name)));
+            let from = self
+                .only
+                .partition_point(|listed| lower_case(listed).lt(lower_case(name)));
+            let to = self
+                .only
+                .partition_point(|listed| lower_case(listed).le(lower_case(name)));
             self.only.get(from..to).unwrap_or_default()
         };
         self.only.is_empty()
             || !alike(uuid).is_empty()
             || [id, ids::node_of(id)]
                 .into_iter()
-                .any(|name| alike(name).iter().any(|it| it == name))
+                .any(|name| alike(name).iter().any(|listed| listed == name))
     }
 
     /// Whether it has every basic test of the quick suite, as every stored run of that suite has.
@@ -273,20 +306,24 @@ impl From<BurnInSpec> for RunSpec {
 }
 
 impl Run {
+    /// The spec of the burn-in, if it is one.
     pub fn burn_in(&self) -> Option<&BurnInSpec> {
         self.spec.as_ref().and_then(RunSpec::burn_in)
     }
 
+    /// The spec of the experiment, if it is one.
     pub fn reproduce(&self) -> Option<&ReproduceSpec> {
         self.spec.as_ref().and_then(RunSpec::reproduce)
     }
 
+    /// Whether it has finished, or its cancelling has.
     pub fn is_over(&self) -> bool {
         matches!(self.state(), run::State::Finished | run::State::Cancelled)
     }
 }
 
 impl run::State {
+    /// As lists of runs show it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Unspecified => "unknown",
@@ -299,36 +336,36 @@ impl run::State {
 }
 
 impl Inventory {
+    /// Whether the node's agent is new enough to have that capability.
+    pub fn can(&self, capability: crate::Capability) -> bool {
+        self.capabilities.contains(&capability.into())
+    }
+
+    /// The id of its card with that index.
     pub fn gpu_id(&self, index: u32) -> String {
         ids::gpu(&self.node, index)
     }
 
     /// A card of this node as an outcome holds it, or with `None` the node alone.
     pub fn outcome_card(&self, gpu: Option<&crate::Gpu>) -> crate::outcome::Card {
-        let of_card = gpu.map(|gpu| {
-            [
-                ("arch", gpu.arch.clone()),
-                ("memory_mib", gpu.memory_mib.to_string()),
-                ("model", gpu.model.clone()),
-            ]
-        });
-        let own = of_card
-            .into_iter()
-            .flatten()
-            .chain([("driver", self.driver_version().into())]);
-        let labels = self
-            .labels
-            .clone()
-            .into_iter()
-            .filter(|(key, _)| !["job", "node", "device", "uuid"].contains(&&**key));
-        crate::outcome::Card {
+        // A label may not pose as one of an outcome's own columns.
+        let mut factors = self.labels.clone();
+        factors.retain(|key, _| !["job", "node", "device", "uuid"].contains(&key.as_str()));
+        factors.insert("driver".into(), self.driver_version().into());
+        let mut card = crate::outcome::Card {
             node: self.node.clone(),
-            device: gpu.map(|gpu| self.gpu_id(gpu.index)).unwrap_or_default(),
-            uuid: gpu.map(|gpu| gpu.uuid.clone()).unwrap_or_default(),
-            factors: labels
-                .chain(own.map(|(name, value)| (name.into(), value)))
-                .collect(),
+            factors,
+            ..Default::default()
+        };
+        if let Some(gpu) = gpu {
+            card.device = self.gpu_id(gpu.index);
+            card.uuid = gpu.uuid.clone();
+            card.factors.insert("arch".into(), gpu.arch.clone());
+            card.factors
+                .insert("memory_mib".into(), gpu.memory_mib.to_string());
+            card.factors.insert("model".into(), gpu.model.clone());
         }
+        card
     }
 
     /// Whether `name` is this card's id or UUID, or its node's name.
@@ -336,20 +373,24 @@ impl Inventory {
         name == self.node || name == self.gpu_id(gpu.index) || name.eq_ignore_ascii_case(&gpu.uuid)
     }
 
+    /// Whether it lists more cards than any node may have.
     pub fn has_too_many_cards(&self) -> bool {
         self.gpus.len().max(self.pci_cards.len()) > ids::MAX_CARDS
     }
 
+    /// The version of NVIDIA's driver, or nothing if there is none.
     pub fn driver_version(&self) -> &str {
         self.driver.as_ref().map_or("", |driver| &driver.version)
     }
 
+    /// The driver, if it is of no use.
     pub fn driver_problem(&self) -> Option<&crate::Driver> {
         self.driver
             .as_ref()
             .filter(|driver| !driver.problem.is_empty())
     }
 
+    /// Whether its driver is the simulator's.
     pub fn simulated(&self) -> bool {
         self.driver.as_ref().is_some_and(|driver| driver.simulated)
     }

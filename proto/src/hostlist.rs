@@ -5,10 +5,11 @@ use std::cmp::Ordering;
 use crate::ids::MAX_NAME_BYTES;
 use crate::text::shorten;
 
-/// Ten times the largest fleet that fleetctl is built for.
+/// The most names in one list: ten times the largest fleet that fleetctl is built for.
 pub const MAX_NAMES: usize = 100_000;
 const MAX_DIGITS: usize = 18;
 
+/// Why a text is not a hostlist.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{:?} is not a hostlist: {reason}. An example: gpu[01-16,20]", shorten(.text, 80))]
 pub struct HostlistError {
@@ -97,7 +98,7 @@ fn numbers(ranges: &str, room: usize) -> Result<Vec<String>, String> {
 
 fn number(digits: &str) -> Option<u64> {
     let plain = digits.len() <= MAX_DIGITS && digits.bytes().all(|byte| byte.is_ascii_digit());
-    digits.parse().ok().filter(|_| plain)
+    if plain { digits.parse().ok() } else { None }
 }
 
 /// A name split around its last number.
@@ -127,6 +128,7 @@ impl<'a> Numbered<'a> {
         }
     }
 
+    /// What the names in one pair of brackets have in common.
     fn family(&self) -> (&'a str, &'a str, bool) {
         (self.prefix, self.suffix, !self.digits.is_empty())
     }
@@ -163,33 +165,39 @@ fn fold_family(family: &[Numbered<'_>]) -> String {
     if family.len() == 1 {
         return format!("{prefix}{digits}{suffix}");
     }
-    let mut ranges: Vec<(&str, &str)> = Vec::new();
+    let mut ranges: Vec<Range<'_>> = Vec::new();
     for name in family {
-        let successor = |(low, high): &(&str, &str)| {
-            number(high).map(|high| format!("{:0width$}", high + 1, width = low.len()))
-        };
         match ranges.last_mut() {
-            Some(range) if successor(range).as_deref() == Some(name.digits) => {
-                range.1 = name.digits
-            }
-            _ => ranges.push((name.digits, name.digits)),
+            Some(range) if range.is_followed_by(name.digits) => range.high = name.digits,
+            _ => ranges.push(Range {
+                low: name.digits,
+                high: name.digits,
+            }),
         }
     }
-    let written = |(low, high): (&str, &str)| {
-        if low == high {
-            low.to_owned()
+    let written: Vec<_> = ranges.iter().map(Range::written).collect();
+    format!("{prefix}[{}]{suffix}", written.join(","))
+}
+
+/// Consecutive numbers, as their digits. The lowest sets the padding of all.
+struct Range<'a> {
+    low: &'a str,
+    high: &'a str,
+}
+
+impl Range<'_> {
+    fn is_followed_by(&self, digits: &str) -> bool {
+        let width = self.low.len();
+        number(self.high).is_some_and(|high| format!("{:0width$}", high + 1) == digits)
+    }
+
+    fn written(&self) -> String {
+        if self.low == self.high {
+            self.low.to_owned()
         } else {
-            format!("{low}-{high}")
+            format!("{}-{}", self.low, self.high)
         }
-    };
-    format!(
-        "{prefix}[{}]{suffix}",
-        ranges
-            .into_iter()
-            .map(written)
-            .collect::<Vec<_>>()
-            .join(",")
-    )
+    }
 }
 
 #[cfg(test)]

@@ -75,6 +75,16 @@ text_id! {
     TaskId
 }
 
+/// A run's number. The first is 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RunId(pub u64);
+
+impl fmt::Display for RunId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
 impl DeviceId {
     /// The card with that index on that node.
     pub fn gpu(node: &str, index: u32) -> Self {
@@ -103,19 +113,24 @@ pub enum Subject {
     Link([DeviceId; 2]),
 }
 
+/// The longest name of a node, and the longest key or value of a label. It is DNS's limit.
 pub const MAX_NAME_BYTES: usize = 253;
+/// The most labels that one node may have.
 pub const MAX_LABELS: usize = 64;
-/// On one node. The work of planning grows with the square of it.
+/// The most cards that one node may have. The work of planning grows with the square of it.
 pub const MAX_CARDS: usize = 128;
 
+/// The id of a card, as messages and reports hold it.
 pub fn gpu(node: &str, index: u32) -> String {
     format!("{node}/gpu{index}")
 }
 
+/// The id of a node's host, as messages and reports hold it.
 pub fn host(node: &str) -> String {
     format!("{node}/host")
 }
 
+/// The node in a device's id. A node's name gives itself.
 pub fn node_of(device: &str) -> &str {
     device.split_once('/').map_or(device, |(node, _)| node)
 }
@@ -166,6 +181,7 @@ pub fn check_label(key: &str, value: &str) -> Result<(), String> {
     ))
 }
 
+/// Reads `KEY=VALUE`.
 pub fn parse_label(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
     check_label(key, value).map(|()| (key.to_owned(), value.to_owned()))

@@ -23,6 +23,7 @@ pub use generated::*;
 pub use selection::Selection;
 pub use timings::{Timings, TimingsError};
 
+/// The largest gRPC message that a coordinator takes from a known caller.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
 /// Each end of an agent's stream says something this often, and gives the stream up after that much silence.

@@ -9,24 +9,27 @@ const WITHOUT_TENSOR_CORES: [&str; 10] = [
 ];
 
 impl Gpu {
-    /// sm_61 is 61, and 0 is unknown.
+    /// The compute capability as a number: sm_61 is 61. It is 0 if that is unknown.
     pub fn target(&self) -> u32 {
         self.arch.trim_start_matches("sm_").parse().unwrap_or(0)
     }
 
+    /// Volta and later have them, but for the smallest Turing cards.
     pub fn has_tensor_cores(&self) -> bool {
         let is_cut_down = self.target() == 75
             && WITHOUT_TENSOR_CORES
                 .iter()
-                .any(|it| self.model.contains(it));
+                .any(|name| self.model.contains(name));
         self.target() >= 70 && !is_cut_down
     }
 
+    /// Whether it is a consumer card, which has no serial and adds fp16 products at half the rate.
     pub fn is_geforce(&self) -> bool {
         self.model.contains("GeForce") || self.model.contains("TITAN")
     }
 
-    /// Its maker chooses its memory, its power and its cooling, so its name says little of them.
+    /// Whether it is a laptop's. The maker then chooses its memory, power and cooling, so its name
+    /// says little of them.
     pub fn is_laptop(&self) -> bool {
         let ends_in_m = self.is_geforce() && self.model.ends_with('M');
         ends_in_m
@@ -45,7 +48,7 @@ impl Gpu {
         (same_size && !self.is_laptop()).then_some(card)
     }
 
-    /// The lower figure, where both the card and the table give one.
+    /// The peak speed of its memory. Where both the card and the table give one, it is the lower.
     pub fn rated_memory_gb_per_s(&self) -> Option<u32> {
         let listed = self.listed().map(|card| card.peak_gb_s);
         self.peak_gb_per_s
@@ -55,35 +58,38 @@ impl Gpu {
             .min()
     }
 
-    /// Of a module whose links are wired in its baseboard. A card that takes a bridge has no rating.
+    /// How many NVLinks a module has in its baseboard. A card that takes a bridge has no rating.
     pub fn rated_nvlinks(&self) -> Option<u32> {
         self.listed()?.nvlinks
     }
 
-    /// A module on a baseboard, which has NVLinks without any bridge.
+    /// Whether it is a module on a baseboard, which has NVLinks without any bridge.
     pub fn is_module(&self) -> bool {
         self.rated_nvlinks().is_some() || self.model.contains("SXM")
     }
 
-    /// At its top clock, which a card under load seldom holds.
+    /// The fp32 speed of so many SMs at the top clock, which a card under load seldom holds.
     pub fn rated_fp32_gflop_per_s(&self, sms: u32) -> Option<f64> {
         self.at_top_clock(sms, fp32_flops_an_sm_clock(self.target()))
     }
 
-    /// Dense fp16 with fp32 sums, at its top clock.
+    /// The same for the tensor cores, in dense fp16 with fp32 sums.
     pub fn rated_tensor_gflop_per_s(&self, sms: u32) -> Option<f64> {
+        if !self.has_tensor_cores() {
+            return None;
+        }
         let flops = tensor_flops_an_sm_clock(self.target(), self.is_geforce());
         self.at_top_clock(sms, flops)
-            .filter(|_| self.has_tensor_cores())
     }
 
     fn at_top_clock(&self, sms: u32, flops_an_sm_clock: u32) -> Option<f64> {
         let gigahertz = f64::from(self.max_sm_clock_mhz?) / 1000.0;
-        Some(f64::from(sms) * f64::from(flops_an_sm_clock) * gigahertz).filter(|&rate| rate > 0.0)
+        let rate = f64::from(sms) * f64::from(flops_an_sm_clock) * gigahertz;
+        (rate > 0.0).then_some(rate)
     }
 }
 
-/// A fused multiply-add counts as two.
+/// The fp32 operations that one SM does in a clock. A fused multiply-add counts as two.
 pub fn fp32_flops_an_sm_clock(target: u32) -> u32 {
     match target {
         60 | 70..=80 => 128,
@@ -91,7 +97,7 @@ pub fn fp32_flops_an_sm_clock(target: u32) -> u32 {
     }
 }
 
-/// From Turing on, a GeForce adds in fp32 at half the rate.
+/// The same for its tensor cores. From Turing on, a GeForce adds in fp32 at half the rate.
 pub fn tensor_flops_an_sm_clock(target: u32, is_geforce: bool) -> u32 {
     match target {
         80 => 2048,
@@ -102,7 +108,7 @@ pub fn tensor_flops_an_sm_clock(target: u32, is_geforce: bool) -> u32 {
     }
 }
 
-/// Of one lane. A generation that is newer than these counts as the last.
+/// The raw rate of one PCIe lane. A generation that is newer than these counts as the last.
 pub fn pcie_gigatransfers(generation: u32) -> f64 {
     match generation {
         ..=1 => 2.5,
@@ -114,7 +120,7 @@ pub fn pcie_gigatransfers(generation: u32) -> f64 {
     }
 }
 
-/// Each way, after the line code.
+/// What a PCIe link can carry each way, once the line code has taken its share.
 pub fn pcie_gb_per_s(generation: u32, lanes: u32) -> f64 {
     let payload_share = if generation < 3 {
         8.0 / 10.0

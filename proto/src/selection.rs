@@ -5,25 +5,27 @@ use std::str::FromStr;
 
 use crate::{hostlist, ids};
 
-/// Names add nodes and labels narrow them, so a mix never loads more than either part would.
+/// A choice of nodes. Names add nodes and labels narrow them, so a mix never loads more than either
+/// part would.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
-    /// `None` is every node.
+    /// The nodes that were named. `None` is every node.
     pub names: Option<BTreeSet<String>>,
     /// A node needs one of the values of each key.
     pub labels: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Selection {
+    /// Whether it takes the node with that name and those labels.
     pub fn admits(&self, name: &str, labels: &BTreeMap<String, String>) -> bool {
-        self.names.as_ref().is_none_or(|names| names.contains(name))
-            && self
-                .labels
-                .iter()
-                .all(|(key, values)| labels.get(key).is_some_and(|value| values.contains(value)))
+        let is_named = self.names.as_ref().is_none_or(|names| names.contains(name));
+        let has_label = |(key, values): (&String, &BTreeSet<String>)| {
+            labels.get(key).is_some_and(|value| values.contains(value))
+        };
+        is_named && self.labels.iter().all(has_label)
     }
 
-    /// A hostlist of valid node names, as `--expect-nodes` takes.
+    /// Reads a hostlist of valid node names, as `--expect-nodes` takes.
     pub fn parse_names(text: &str) -> Result<BTreeSet<String>, String> {
         let names = hostlist::expand(text).map_err(|error| error.to_string())?;
         names
@@ -83,7 +85,7 @@ mod tests {
                 .into(),
             )
         });
-        hostlist::fold(admitted.map(|node| node.0))
+        hostlist::fold(admitted.map(|(name, ..)| name))
     }
 
     #[test]

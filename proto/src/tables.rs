@@ -1,57 +1,83 @@
-//! NVIDIA's Xids, CUDA errors and card models. Names and numbers are fact; causes, actions and notes are judgements.
+//! NVIDIA's Xids, CUDA errors and card models. Names and numbers are fact. Causes, actions and
+//! notes are judgements.
 
 use std::sync::LazyLock;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+/// A kind of error that NVIDIA's driver writes to the kernel's log.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Xid {
+    /// The number after `Xid`.
     pub code: u32,
+    /// What NVIDIA calls it.
     pub name: String,
+    /// Whose fault it is most often, such as `hardware`, `code` or `either`.
     pub usual_cause: String,
+    /// The part of the card that it is about.
     pub component: String,
+    /// What to do first, as one word.
     pub action: String,
+    /// What else an operator should know of it.
     pub note: String,
 }
 
+/// An error that a call of CUDA returns.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct CudaError {
-    /// `runtime-legacy` has the numbers from before CUDA 10.1.
+    /// The API whose number this is. `runtime-legacy` has the numbers from before CUDA 10.1.
     pub api: String,
+    /// The value that the call returns.
     pub code: u32,
+    /// The name of the constant, such as `CUDA_ERROR_OUT_OF_MEMORY`.
     pub name: String,
+    /// The text that CUDA gives for it.
     pub message: String,
+    /// `yes` if every later call in the same process fails too.
     pub sticky: String,
+    /// Whose fault it is most often.
     pub usual_cause: String,
+    /// What else an operator should know of it.
     pub note: String,
 }
 
+/// What one model of card is built with.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct CardModel {
+    /// The name that the driver gives.
     pub model: String,
     compute_capability: f32,
+    /// How many streaming multiprocessors it has.
     pub sm_count: u32,
+    /// The size of its memory.
     pub memory_mib: u64,
+    /// The peak speed of its memory.
     pub peak_gb_s: u32,
+    /// The size of its L2 cache.
     pub l2_kib: u64,
+    /// Its default power limit.
     pub tdp_w: u32,
+    /// The temperature at which the hardware slows down, where that is known.
     pub slowdown_c: Option<u32>,
+    /// The temperature at which it switches off, where that is known.
     pub shutdown_c: Option<u32>,
-    /// Only of modules, whose links need no bridge.
+    /// How many NVLinks it has, if it is a module, whose links need no bridge.
     pub nvlinks: Option<u32>,
 }
 
 impl CardModel {
-    /// sm_61 is 61.
+    /// The compute capability as a number: sm_61 is 61.
     pub fn target(&self) -> u32 {
         (self.compute_capability * 10.0).round() as u32
     }
 
+    /// The compute capability as compilers write it, such as `sm_61`.
     pub fn arch(&self) -> String {
         format!("sm_{}", self.target())
     }
 
+    /// NVIDIA's name for its architecture.
     pub fn generation(&self) -> &'static str {
         match self.target() {
             ..50 => "Kepler",
@@ -67,9 +93,12 @@ impl CardModel {
     }
 }
 
+/// The models whose figures are known.
 pub static CARDS: LazyLock<Vec<CardModel>> =
     LazyLock::new(|| rows(include_str!("../data/cards.csv")));
+/// The Xids that are known.
 pub static XIDS: LazyLock<Vec<Xid>> = LazyLock::new(|| rows(include_str!("../data/xid.csv")));
+/// The errors of the driver's API and of the runtime's.
 pub static CUDA_ERRORS: LazyLock<Vec<CudaError>> =
     LazyLock::new(|| rows(include_str!("../data/cuda-errors.csv")));
 
@@ -80,10 +109,12 @@ fn rows<T: DeserializeOwned>(text: &str) -> Vec<T> {
         .collect()
 }
 
+/// The Xid with that number.
 pub fn xid(code: u32) -> Option<&'static Xid> {
     XIDS.iter().find(|xid| xid.code == code)
 }
 
+/// The error whose constant has that name, in any case.
 pub fn cuda_error(name: &str) -> Option<&'static CudaError> {
     CUDA_ERRORS
         .iter()

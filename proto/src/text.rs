@@ -2,12 +2,12 @@
 
 /// Makes text from outside safe to print: control and direction characters become spaces.
 pub fn printable(text: &str) -> String {
-    text.replace(
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}'),
-        " ",
-    )
+    let changes_direction =
+        |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|c: char| c.is_control() || changes_direction(c), " ")
 }
 
+/// Cuts text after so many characters, and marks the cut with three dots.
 pub fn shorten(text: &str, most_chars: usize) -> String {
     match text.char_indices().nth(most_chars) {
         Some((end, _)) => format!("{}...", &text[..end]),
@@ -15,25 +15,27 @@ pub fn shorten(text: &str, most_chars: usize) -> String {
     }
 }
 
-/// As it could be typed in a shell.
+/// A command as it could be typed in a shell.
 pub fn command_line(words: &[String]) -> String {
-    let quoted = |word: &String| match !word.is_empty()
-        && word
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c))
-    {
-        true => word.clone(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
-    };
-    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+    let quoted: Vec<_> = words.iter().map(|word| shell_word(word)).collect();
+    quoted.join(" ")
 }
 
-/// "1 node", "3 nodes".
+fn shell_word(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        return word.to_owned();
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+/// A number with its noun: "1 node", "3 nodes".
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// A size in the largest binary unit that it fills: "11.0 GiB".
 pub fn bytes(bytes: u64) -> String {
     let (unit, shift) = [("TiB", 40), ("GiB", 30), ("MiB", 20)]
         .into_iter()
@@ -42,7 +44,7 @@ pub fn bytes(bytes: u64) -> String {
     format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64)
 }
 
-/// "45s", "2m05s", "4h00m".
+/// A time to the nearest second or minute: "45s", "2m05s", "4h00m".
 pub fn duration(ms: u64) -> String {
     match ms.saturating_add(500) / 1000 {
         seconds @ ..60 => format!("{seconds}s"),

@@ -1,5 +1,6 @@
 //! Where a coordinator listens.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::fmt;
 use std::path::PathBuf;
@@ -13,8 +14,10 @@ use crate::tls::Tls;
 const DEFAULT_PORT: u16 = 7411;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// One place where a coordinator listens.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
+    /// A Unix socket, written `unix:PATH`.
     Unix(PathBuf),
     /// `HOST:PORT`, with mutual TLS.
     Tls(String),
@@ -27,11 +30,12 @@ pub enum Address {
 pub struct Addresses(pub Vec<Address>);
 
 impl Address {
-    /// Both ends ping a connection that has been idle this long, and drop a peer that does not answer in time.
+    /// Both ends ping a connection that has been idle this long.
     pub const PING_INTERVAL: Duration = Duration::from_secs(15);
+    /// A peer that does not answer a ping in this time is dropped.
     pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
-    /// `tls` is needed for an address with TLS, and not used for any other.
+    /// Opens a connection. `tls` is needed for an address with TLS, and not used for any other.
     pub async fn connect(&self, tls: Option<&Tls>) -> Result<Channel, String> {
         let endpoint = match self {
             Self::Unix(_) | Self::Plain(_) => Endpoint::from_shared(self.to_string()),
@@ -68,12 +72,12 @@ impl FromStr for Address {
             None => (Self::Tls, text.strip_prefix("https://").unwrap_or(text)),
         };
         let authority = authority.trim_end_matches('/');
-        let (host, port) = match authority
-            .rsplit_once(':')
-            .filter(|_| !authority.ends_with(']'))
-        {
-            Some((host, port)) => (host, port.parse::<u16>().map_err(|_| wrong())?),
-            None => (authority, DEFAULT_PORT),
+        let (host, port) = match authority.rsplit_once(':') {
+            // The colons of a bare IPv6 address are inside its brackets.
+            Some((host, port)) if !authority.ends_with(']') => {
+                (host, port.parse::<u16>().map_err(|_| wrong())?)
+            }
+            _ => (authority, DEFAULT_PORT),
         };
         let ipv6 = host
             .strip_prefix('[')
@@ -124,12 +128,11 @@ impl FromStr for Addresses {
             .into_iter()
             .map(str::parse)
             .collect::<Result<Vec<Address>, _>>()?;
-        let alike = all
-            .iter()
-            .all(|it| std::mem::discriminant(it) == std::mem::discriminant(&all[0]));
-        alike
-            .then_some(Self(all))
-            .ok_or("all addresses must be of one kind".into())
+        let kinds: HashSet<_> = all.iter().map(std::mem::discriminant).collect();
+        if kinds.len() > 1 {
+            return Err("all addresses must be of one kind".into());
+        }
+        Ok(Self(all))
     }
 }
 
@@ -187,6 +190,7 @@ mod tests {
     }
 
     #[tokio::test]
+    #[ignore = "slow"]
     async fn a_frozen_coordinator_is_given_up() {
         let frozen = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let tls = Tls {

@@ -27,6 +27,7 @@ const MAX_FILE_BYTES: u64 = 64 << 10;
 pub struct Pin(String);
 
 impl Pin {
+    /// The pin of a CA's certificate, given as DER.
     pub fn of(certificate: &[u8]) -> Self {
         Self(hex(&sha256(certificate)))
     }
@@ -58,6 +59,7 @@ impl fmt::Display for Pin {
     deprecated,
     reason = "for its lack of a post-quantum key exchange, which docs/security.md states"
 )]
+/// The cryptography of every TLS connection that fleetctl makes or takes.
 pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
@@ -80,13 +82,8 @@ impl ServerCertVerifier for Pin {
             || rustls::Error::General(format!("its CA is not the one with the pin {self}"));
         let own = ParsedCertificate::try_from(own)?;
         let mut roots = RootCertStore::empty();
-        roots.add(
-            others
-                .iter()
-                .find(|it| Self::of(it) == *self)
-                .ok_or_else(unknown)?
-                .clone(),
-        )?;
+        let authority = others.iter().find(|other| Self::of(other) == *self);
+        roots.add(authority.ok_or_else(unknown)?.clone())?;
         rustls::client::verify_server_cert_signed_by_trust_anchor(
             &own,
             &roots,
@@ -120,15 +117,17 @@ impl ServerCertVerifier for Pin {
     }
 }
 
+/// What a client needs to reach a coordinator over TLS.
 #[derive(Clone)]
 pub struct Tls {
+    /// The CA that the coordinator must have.
     pub pin: Pin,
     /// A key, its certificate and the CA's, as PEM. Without it, a client can only enrol.
     pub identity: Option<String>,
 }
 
 impl Tls {
-    /// `None` if the text has no certificate yet.
+    /// Reads credentials from PEM. `None` if the text has no certificate yet.
     pub fn of(pem: String) -> Option<Self> {
         let authority = CertificateDer::pem_slice_iter(pem.as_bytes())
             .flatten()
@@ -140,20 +139,17 @@ impl Tls {
         })
     }
 
+    /// Reads a credentials file. `None` if it is missing, or has no certificate yet.
     pub fn read(path: &Path) -> io::Result<Option<Self>> {
         read(path).map(Self::of)
     }
 
-    /// By this machine's clock.
+    /// Whether its certificate has expired, by this machine's clock.
     pub fn has_expired(&self) -> bool {
         let expired = |pem: &String| {
             let own = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
-            let end = x509_parser::parse_x509_certificate(&own)
-                .ok()?
-                .1
-                .validity()
-                .not_after
-                .timestamp();
+            let (_, parsed) = x509_parser::parse_x509_certificate(&own).ok()?;
+            let end = parsed.validity().not_after.timestamp();
             Some(end <= (unix_ms() / 1000) as i64)
         };
         self.identity.as_ref().and_then(expired).unwrap_or(false)
@@ -164,17 +160,17 @@ impl Tls {
         endpoint: Endpoint,
         handshake: Duration,
     ) -> Result<Endpoint, tonic::transport::Error> {
-        let config = ClientTlsConfig::new()
+        let mut config = ClientTlsConfig::new()
             .domain_name(SERVER_NAME)
             .timeout(handshake);
-        let config = self.identity.iter().fold(config, |config, pem| {
-            config.identity(Identity::from_pem(pem, pem))
-        });
+        if let Some(pem) = &self.identity {
+            config = config.identity(Identity::from_pem(pem, pem));
+        }
         endpoint.tls_config_with_verifier(config, Arc::new(self.pin.clone()))
     }
 }
 
-/// Empty if there is no such file.
+/// The text of a credentials file, which is empty if there is no such file.
 fn read(path: &Path) -> io::Result<String> {
     match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
@@ -186,24 +182,28 @@ fn read(path: &Path) -> io::Result<String> {
 pub struct Key(KeyPair);
 
 impl Key {
+    /// A new key, kept only in memory.
     pub fn generate() -> io::Result<Self> {
         KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
             .map(Self)
             .map_err(io::Error::other)
     }
 
-    /// A new one is saved before it is used, so that a crash while joining does not lock its owner out.
+    /// The key in that file, or a new one. That is saved before it is used, so that a crash while
+    /// joining does not lock its owner out.
     pub fn at(path: &Path) -> io::Result<Self> {
-        match read(path)? {
-            pem if pem.is_empty() => Self::generate().and_then(|key| {
-                write_private(path, key.0.serialize_pem().as_bytes()).map(|()| key)
-            }),
-            pem => KeyPair::from_pem(&pem)
-                .map(Self)
-                .map_err(|_| io::Error::other("it does not begin with a key")),
+        let pem = read(path)?;
+        if pem.is_empty() {
+            let key = Self::generate()?;
+            write_private(path, key.0.serialize_pem().as_bytes())?;
+            return Ok(key);
         }
+        let key = KeyPair::from_pem(&pem)
+            .map_err(|_| io::Error::other("it does not begin with a key"))?;
+        Ok(Self(key))
     }
 
+    /// Asks a CA for a certificate for this key. It is DER.
     pub fn signing_request(&self) -> io::Result<Vec<u8>> {
         let request = CertificateParams::default()
             .serialize_request(&self.0)
@@ -211,6 +211,7 @@ impl Key {
         Ok(request.der().to_vec())
     }
 
+    /// Writes the key and its certificates as one credentials file.
     pub fn save_with(&self, certificates: &str, path: &Path) -> io::Result<Tls> {
         let pem = self.0.serialize_pem() + certificates;
         let tls = Tls::of(pem.clone())
