@@ -1,58 +1,82 @@
-//! Checks what an operator asked for, and works out which nodes that is and what it would draw. Pure.
+//! Checks the burn-in that an operator asked for, and works out which nodes that is and what it
+//! would draw. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::{
-    BurnInSpec, Inventory, Limit, RunPreview, RunSpec, Selection, Test, hostlist, text,
+    BurnInSpec, Inventory, Limit, RunPreview, RunSpec, Selection, Test, hostlist, ids, text,
 };
 use tonic::Status;
 
-use crate::planner::gate;
+use crate::planner::gate::{self, Usage};
 
-pub const MAX_DURATION_MS: u64 = 30 * 24 * 3600 * 1000;
+const DAY_MS: u64 = 24 * 3600 * 1000;
+/// The longest that any run may last.
+pub const MAX_DURATION_MS: u64 = 30 * DAY_MS;
 const MAX_LIMITS: usize = 16;
 const MAX_MIN_ROUNDS: u32 = 1000;
+const MAX_WARNINGS: usize = 20;
 /// Suggestions are worked out for this many unknown names.
 const NAMES_EXPLAINED: usize = 3;
+const SUGGESTIONS_A_NAME: usize = 3;
 
+/// Refuses a request with that message, unless the condition holds.
+pub fn require(condition: bool, otherwise: impl Into<String>) -> Result<(), Status> {
+    if condition {
+        Ok(())
+    } else {
+        Err(Status::invalid_argument(otherwise))
+    }
+}
+
+/// The burn-in that was asked for, if it makes sense and is within the limits.
 pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
-    let spec = spec.and_then(RunSpec::burn_in).ok_or_else(|| {
-        Status::invalid_argument("this coordinator does not know that kind of run; upgrade it")
-    })?;
-    let tests: BTreeSet<_> = spec.tests.iter().map(|plan| plan.test()).collect();
-    let problem = match () {
-        () if !spec.gpus && !spec.host => "no kind of device was chosen",
-        () if tests.is_empty() || tests.len() < spec.tests.len() => {
-            "each test may be named once, and one is needed"
-        }
-        () if tests.contains(&Test::Unspecified) => {
-            "this coordinator does not know one of the tests; upgrade it"
-        }
-        () if !spec.gpus && !tests.iter().any(|test| test.applies_to_host()) => {
-            "none of these tests applies to a host"
-        }
-        () if spec
-            .tests
-            .iter()
-            .any(|plan| !(1..=MAX_MIN_ROUNDS).contains(&plan.min_rounds)) =>
-        {
-            "a test needs from 1 to 1000 rounds"
-        }
-        () if spec
-            .thresholds
-            .is_some_and(|it| it.hold_ms > MAX_DURATION_MS / 30) =>
-        {
-            "the retention test holds for at most a day"
-        }
-        () if spec.stagger_ms > MAX_DURATION_MS / 30 => "--stagger is at most a day",
-        () if spec.limits.len() > MAX_LIMITS => "a run has at most 16 limits",
-        () if spec.duration_ms > MAX_DURATION_MS => "a burn-in lasts at most 30 days",
-        () if fleet_proto::ids::check_node_name(&spec.suite).is_err() => {
-            "a suite's name is one plain word"
-        }
-        () => return Ok(spec),
+    let Some(spec) = spec.and_then(RunSpec::burn_in) else {
+        return Err(Status::invalid_argument(
+            "this coordinator does not know that kind of run; upgrade it",
+        ));
     };
-    Err(Status::invalid_argument(problem))
+    require(spec.gpus || spec.host, "no kind of device was chosen")?;
+
+    let tests: BTreeSet<_> = spec.tests.iter().map(|plan| plan.test()).collect();
+    require(
+        !tests.is_empty() && tests.len() == spec.tests.len(),
+        "each test may be named once, and one is needed",
+    )?;
+    require(
+        !tests.contains(&Test::Unspecified),
+        "this coordinator does not know one of the tests; upgrade it",
+    )?;
+    require(
+        spec.gpus || tests.iter().any(|test| test.applies_to_host()),
+        "none of these tests applies to a host",
+    )?;
+    for plan in &spec.tests {
+        require(
+            (1..=MAX_MIN_ROUNDS).contains(&plan.min_rounds),
+            "a test needs from 1 to 1000 rounds",
+        )?;
+    }
+
+    let hold_ms = spec.thresholds.map_or(0, |thresholds| thresholds.hold_ms);
+    require(
+        hold_ms <= DAY_MS,
+        "the retention test holds for at most a day",
+    )?;
+    require(spec.stagger_ms <= DAY_MS, "--stagger is at most a day")?;
+    require(
+        spec.limits.len() <= MAX_LIMITS,
+        "a run has at most 16 limits",
+    )?;
+    require(
+        spec.duration_ms <= MAX_DURATION_MS,
+        "a burn-in lasts at most 30 days",
+    )?;
+    require(
+        ids::check_node_name(&spec.suite).is_ok(),
+        "a suite's name is one plain word",
+    )?;
+    Ok(spec)
 }
 
 /// The known nodes that are selected, and a bare entry for each expected node that is absent.
@@ -66,171 +90,197 @@ pub fn resolve(
         .map_err(|why| Status::invalid_argument(format!("--nodes: {why}")))?;
     let expected = Selection::parse_names(expect_nodes)
         .map_err(|why| Status::invalid_argument(format!("--expect-nodes: {why}")))?;
-    let names: BTreeSet<&str> = known.iter().map(|node| &*node.node).collect();
+    let known_names: BTreeSet<&str> = known.iter().map(|node| &*node.node).collect();
+    check_names(&selection, &known_names, &expected)?;
+    check_labels(&selection, known)?;
 
+    let mut resolved = Vec::new();
+    for &node in known {
+        if selection.admits(&node.node, &node.labels) {
+            resolved.push(node.clone());
+        }
+    }
+    for node in expected {
+        if !known_names.contains(node.as_str()) {
+            resolved.push(Inventory {
+                node,
+                ..Inventory::default()
+            });
+        }
+    }
+    Ok(resolved)
+}
+
+fn check_names(
+    selection: &Selection,
+    known: &BTreeSet<&str>,
+    expected: &BTreeSet<String>,
+) -> Result<(), Status> {
+    let is_unknown = |name: &&String| !known.contains(name.as_str()) && !expected.contains(*name);
     let unknown: Vec<_> = selection
         .names
         .iter()
         .flatten()
-        .filter(|name| !names.contains(name.as_str()) && !expected.contains(*name))
+        .filter(is_unknown)
         .collect();
-    if !unknown.is_empty() {
-        let hint = hint("names", &unknown, &names);
-        return Err(Status::not_found(format!(
-            "no node is called {}. {hint}",
-            text::shorten(&hostlist::fold(unknown), 200)
-        )));
+    if unknown.is_empty() {
+        return Ok(());
     }
-    let labels: BTreeSet<String> = known
-        .iter()
-        .flat_map(|node| &node.labels)
-        .map(|(key, value)| format!("{key}={value}"))
-        .collect();
-    let asked = selection
-        .labels
-        .iter()
-        .flat_map(|(key, values)| values.iter().map(move |value| format!("{key}={value}")));
-    if let Some(unknown) = asked.into_iter().find(|label| !labels.contains(label)) {
-        let hint = hint(
-            "labels",
-            &[&unknown],
-            &labels.iter().map(String::as_str).collect(),
-        );
-        return Err(Status::not_found(format!(
-            "no node has the label {unknown}. {hint}"
-        )));
-    }
-
-    let selected = known
-        .iter()
-        .filter(|node| selection.admits(&node.node, &node.labels))
-        .map(|&node| node.clone());
-    let absent = expected
-        .into_iter()
-        .filter(|name| !names.contains(name.as_str()))
-        .map(|node| Inventory {
-            node,
-            ..Inventory::default()
-        });
-    Ok(selected.chain(absent).collect())
+    let hint = hint("names", &unknown, known);
+    let names = text::shorten(&hostlist::fold(unknown), 200);
+    Err(Status::not_found(format!(
+        "no node is called {names}. {hint}"
+    )))
 }
 
-fn hint(what: &str, unknown: &[&String], known: &BTreeSet<&str>) -> String {
-    let mut near = Vec::new();
-    for name in unknown
-        .iter()
-        .take(NAMES_EXPLAINED)
-        .map(|name| name.to_lowercase())
-    {
-        let distance = |other: &str| match other.to_lowercase() {
-            other if other.split('.').next() == name.split('.').next() => 0,
-            other => strsim::damerau_levenshtein(&name, &other),
-        };
-        let mut ranked: Vec<_> = known
-            .iter()
-            .map(|&other| (distance(other), other))
-            .collect();
-        ranked.sort_unstable();
-        near.extend(
-            ranked
-                .into_iter()
-                .take(3)
-                .map(|(_, other)| other)
-                .filter(|other| !near.contains(other))
-                .collect::<Vec<_>>(),
-        );
-    }
-    match near.is_empty() {
-        true => format!("The coordinator knows no {what} yet"),
-        false => format!(
-            "The nearest {what}: {}. `fleetctl nodes` lists them all",
-            near.join(", ")
-        ),
-    }
-}
-
-/// `site` are the coordinator's own limits.
-pub fn preview(
-    spec: &BurnInSpec,
-    site: &[Limit],
-    nodes: &[Inventory],
-    online: impl Fn(&str) -> bool,
-) -> Result<RunPreview, Status> {
-    let (reachable, unreachable): (Vec<_>, Vec<_>) =
-        nodes.iter().partition(|node| online(&node.node));
-    let limits: Vec<_> = gate::own_limits(spec).chain(site.iter().cloned()).collect();
-    let mut peak_gpu_watts = reachable
-        .iter()
-        .map(|node| gate::watts(spec, node))
-        .sum::<u64>();
-    let mut waves = 1;
-    for limit in &limits {
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for node in &reachable {
-            let watts = gate::watts(spec, node);
-            if limit.watts > 0 && watts > limit.watts {
-                return Err(Status::failed_precondition(format!(
-                    "the cards of {} may draw {watts} W, past the limit of {limit}: raise it, or choose cards with --only",
-                    node.node
+fn check_labels(selection: &Selection, known: &[&Inventory]) -> Result<(), Status> {
+    let pairs = known.iter().flat_map(|node| &node.labels);
+    let labels: BTreeSet<String> = pairs.map(|(key, value)| format!("{key}={value}")).collect();
+    for (key, values) in &selection.labels {
+        for value in values {
+            let label = format!("{key}={value}");
+            if !labels.contains(&label) {
+                let hint = hint(
+                    "labels",
+                    &[&label],
+                    &labels.iter().map(String::as_str).collect(),
+                );
+                return Err(Status::not_found(format!(
+                    "no node has the label {label}. {hint}"
                 )));
             }
-            groups
-                .entry(gate::group(limit, node))
-                .or_default()
-                .push(watts);
         }
-        // At worst, the hungriest nodes run together.
-        let mut peak = 0;
-        for watts in groups.values_mut() {
-            watts.sort_unstable_by(|left, right| right.cmp(left));
-            let (most_nodes, most_watts) = gate::ceilings(limit);
-            peak += watts
-                .iter()
-                .take(most_nodes as usize)
-                .sum::<u64>()
-                .min(most_watts);
-            waves = waves.max(
-                (watts.len() as u64)
-                    .div_ceil((most_watts / watts[0].max(1)).min(most_nodes.into())),
-            );
-        }
-        peak_gpu_watts = peak_gpu_watts.min(peak);
     }
-    let is_known = |limit: &&Limit| {
-        limit.label.is_empty()
-            || nodes
-                .iter()
-                .any(|node| node.labels.contains_key(&limit.label))
+    Ok(())
+}
+
+/// A sentence that suggests the known names or labels that are spelt most like the unknown ones.
+fn hint(what: &str, unknown: &[&String], known: &BTreeSet<&str>) -> String {
+    let mut nearest = Vec::new();
+    for name in unknown.iter().take(NAMES_EXPLAINED) {
+        let mut ranked: Vec<_> = known
+            .iter()
+            .map(|&other| (spelling_distance(name, other), other))
+            .collect();
+        ranked.sort_unstable();
+        for (_, other) in ranked.into_iter().take(SUGGESTIONS_A_NAME) {
+            if !nearest.contains(&other) {
+                nearest.push(other);
+            }
+        }
+    }
+    if nearest.is_empty() {
+        return format!("The coordinator knows no {what} yet");
+    }
+    format!(
+        "The nearest {what}: {}. `fleetctl nodes` lists them all",
+        nearest.join(", ")
+    )
+}
+
+/// Case does not count, and nor does a domain after the same host name.
+fn spelling_distance(left: &str, right: &str) -> usize {
+    let left = left.to_lowercase();
+    let right = right.to_lowercase();
+    if left.split('.').next() == right.split('.').next() {
+        return 0;
+    }
+    strsim::damerau_levenshtein(&left, &right)
+}
+
+/// What one limit makes of a run.
+struct UnderLimit {
+    peak_watts: u64,
+    /// How many times the budget it takes for all nodes to have had their turn.
+    waves: u64,
+}
+
+fn under_limit(
+    spec: &BurnInSpec,
+    limit: &Limit,
+    nodes: &[&Inventory],
+) -> Result<UnderLimit, Status> {
+    let most = Usage::allowed_by(limit);
+    let mut watts_by_group = BTreeMap::<_, Vec<_>>::new();
+    for node in nodes {
+        let watts = gate::watts(spec, node);
+        if watts > most.watts {
+            return Err(Status::failed_precondition(format!(
+                "the cards of {} may draw {watts} W, past the limit of {limit}: raise it, \
+                 or choose cards with --only",
+                node.node
+            )));
+        }
+        watts_by_group
+            .entry(gate::group(limit, node))
+            .or_default()
+            .push(watts);
+    }
+
+    let mut outcome = UnderLimit {
+        peak_watts: 0,
+        waves: 1,
     };
-    if let Some(limit) = spec.limits.iter().find(|limit| !is_known(limit)) {
-        return Err(Status::not_found(format!(
-            "none of these nodes has the label {}; `fleetctl nodes` lists theirs",
-            limit.label
-        )));
+    for watts in watts_by_group.values_mut() {
+        // At worst, the hungriest nodes run together.
+        watts.sort_unstable_by(|left, right| right.cmp(left));
+        let hungriest: u64 = watts.iter().take(most.nodes as usize).sum();
+        outcome.peak_watts += hungriest.min(most.watts);
+        let at_once = (most.watts / watts[0].max(1)).min(most.nodes.into());
+        outcome.waves = outcome.waves.max((watts.len() as u64).div_ceil(at_once));
     }
-    let all = reachable.iter().flat_map(|node| gate::cards(spec, node));
-    let staggered_ms =
-        (reachable.len() as u64).saturating_sub(1) * spec.stagger_ms + spec.duration_ms;
+    Ok(outcome)
+}
+
+/// What the burn-in would load, and for how long. `site_limits` are the coordinator's own.
+pub fn preview(
+    spec: &BurnInSpec,
+    site_limits: &[Limit],
+    nodes: &[Inventory],
+    is_online: impl Fn(&str) -> bool,
+) -> Result<RunPreview, Status> {
+    let (reachable, unreachable): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| is_online(&node.node));
+    let mut limits = gate::own_limits(spec);
+    limits.extend_from_slice(site_limits);
+
+    let mut peak_gpu_watts: u64 = reachable.iter().map(|node| gate::watts(spec, node)).sum();
+    let mut waves = 1;
+    for limit in &limits {
+        let limited = under_limit(spec, limit, &reachable)?;
+        peak_gpu_watts = peak_gpu_watts.min(limited.peak_watts);
+        waves = waves.max(limited.waves);
+    }
+    for Limit { label, .. } in &spec.limits {
+        if !label.is_empty() && !nodes.iter().any(|node| node.labels.contains_key(label)) {
+            return Err(Status::not_found(format!(
+                "none of these nodes has the label {label}; `fleetctl nodes` lists theirs"
+            )));
+        }
+    }
+
+    let cards = reachable.iter().flat_map(|node| gate::cards(spec, node));
+    let last_start_ms = (reachable.len() as u64).saturating_sub(1) * spec.stagger_ms;
+    let warnings = reachable.iter().filter_map(|node| crash_warning(node));
     Ok(RunPreview {
-        gpus: all.clone().count() as u32,
-        gpus_of_unknown_power: all.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
+        gpus: cards.clone().count() as u32,
+        gpus_of_unknown_power: cards.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
         peak_gpu_watts,
         limits,
-        warnings: reachable
-            .iter()
-            .filter_map(|node| {
-                Some(format!(
-                    "When it was last under load, {} {}.",
-                    node.node,
-                    node.collapse.as_ref()?.account()
-                ))
-            })
-            .take(20)
-            .collect(),
-        duration_ms: staggered_ms.max(waves * spec.duration_ms),
+        warnings: warnings.take(MAX_WARNINGS).collect(),
+        duration_ms: (last_start_ms + spec.duration_ms).max(waves * spec.duration_ms),
         online_nodes: reachable.iter().map(|node| node.node.clone()).collect(),
         unreachable_nodes: unreachable.iter().map(|node| node.node.clone()).collect(),
     })
+}
+
+fn crash_warning(node: &Inventory) -> Option<String> {
+    let load = node.collapse.as_ref()?;
+    Some(format!(
+        "When it was last under load, {} {}.",
+        node.node,
+        load.account()
+    ))
 }
 
 #[cfg(test)]

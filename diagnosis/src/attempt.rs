@@ -1,6 +1,7 @@
 //! One task, with its observations folded to a summary.
 
 use fleet_proto::ending::Kind;
+use fleet_proto::ids::Subject;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
@@ -17,36 +18,51 @@ const MAX_ERROR_ROUNDS: usize = 64;
 /// What calls for a retest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trouble {
+    /// A value that was read back or computed was wrong.
     WrongResults,
+    /// No kernel finished for too long.
     Hung,
+    /// A kernel or the driver faulted.
     Crashed,
 }
 
+/// One task, and a summary of what was observed in it.
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
+    /// The task. For a link, its devices are both cards.
     pub task: Task,
+    /// How much of the device was under test.
     pub coverage: Option<Coverage>,
+    /// The end of heating, if it came to that.
     pub heated: Option<Heated>,
-    /// In the order of their tests. A map would take twice the room, which at 80,000 cards is 100 MiB.
+    /// Each test's totals, sorted by test. A map would take twice the room, which at 80,000 cards
+    /// is 100 MiB.
     pub tallies: Vec<Tally>,
+    /// The first rounds that went wrong.
     pub errors: Vec<Miscompares>,
-    /// All windows as one, and the newest alone.
+    /// All telemetry windows, merged into one.
     pub telemetry: TelemetryWindow,
+    /// The newest window alone.
     pub latest: TelemetryWindow,
+    /// The course of the readings, for a chart.
     pub trace: Trace,
-    /// Before the load, and since.
+    /// The first value of each of the device's counters.
     pub health_before: Option<Health>,
+    /// The last value of each.
     pub health: Health,
-    /// Of a link's second card, if that counted errors.
+    /// What a link's second card counted, if it counted errors.
     pub far_end: Option<Box<FarEnd>>,
+    /// The node's InfiniBand ports after the task.
     pub ports: Vec<Port>,
     /// What the kernel logged of the device meanwhile.
     pub clues: Vec<Clue>,
+    /// The tests that the node's software could not run.
     pub skipped: Vec<Skipped>,
+    /// How it ended, once it has.
     pub ending: Option<Ending>,
     /// The tool failed in it, and a second try has taken its place.
     pub is_superseded: bool,
-    /// Of a trial: how its job ended, and what its logs say of that.
+    /// For a trial: how its job ended, and what its logs say of that.
     pub job: Option<Box<(JobEnd, Failure)>>,
 }
 
@@ -57,47 +73,52 @@ impl Attempt {
             Fact::Coverage(coverage) => self.coverage = Some(coverage.clone()),
             Fact::Heated(heated) => self.heated = Some(heated.clone()),
             Fact::Skipped(skipped) if !self.skips(skipped.test()) => {
-                self.skipped.push(skipped.clone())
+                self.skipped.push(skipped.clone());
             }
-            Fact::Tally(tally) => match self
-                .tallies
-                .binary_search_by_key(&tally.test(), Tally::test)
-            {
-                Ok(index) => self.tallies[index] = *tally,
-                Err(index) => {
-                    let planned = self.task.stress().map_or(0, |stress| stress.tests.len());
-                    self.tallies
-                        .reserve_exact(planned.saturating_sub(self.tallies.len()));
-                    self.tallies.insert(index, *tally);
-                }
-            },
+            Fact::Tally(tally) => self.take_tally(*tally),
             Fact::Miscompares(errors) if self.errors.len() < MAX_ERROR_ROUNDS => {
-                self.errors.push(errors.clone())
+                self.errors.push(errors.clone());
             }
             Fact::Telemetry(window) => {
-                (self.telemetry, self.latest) = (merged(&self.telemetry, window), *window)
+                self.telemetry = merged(&self.telemetry, window);
+                self.latest = *window;
             }
             Fact::Health(health) => self.take_health(*health),
             Fact::FarEnd(rises) => self.far_end = Some(Box::new(*rises)),
             Fact::Ports(now) => self.ports.clone_from(&now.ports),
             Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => {
-                self.clues.push(clue.clone())
+                self.clues.push(clue.clone());
             }
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
             Fact::JobEnd(end) => {
-                self.job = Some(Box::new((
-                    JobEnd {
-                        logs: Vec::new(),
-                        ..end.clone()
-                    },
-                    Failure::of(end),
-                )))
+                let without_logs = JobEnd {
+                    logs: Vec::new(),
+                    ..end.clone()
+                };
+                self.job = Some(Box::new((without_logs, Failure::of(end))));
             }
             _ => {}
         }
     }
 
-    /// A query that fails once must not lose a counter's rise, so each field keeps its first and its last value.
+    /// A tally replaces the one before it of the same test.
+    fn take_tally(&mut self, tally: Tally) {
+        match self
+            .tallies
+            .binary_search_by_key(&tally.test(), Tally::test)
+        {
+            Ok(index) => self.tallies[index] = tally,
+            Err(index) => {
+                let planned = self.task.stress().map_or(0, |stress| stress.tests.len());
+                self.tallies
+                    .reserve_exact(planned.saturating_sub(self.tallies.len()));
+                self.tallies.insert(index, tally);
+            }
+        }
+    }
+
+    /// A query that fails once must not lose a counter's rise, so each field keeps its first and
+    /// its last value.
     fn take_health(&mut self, mut health: Health) {
         if self.health_before.is_none() {
             // This one is from before the load, when a link may be narrow and slow.
@@ -109,7 +130,19 @@ impl Attempt {
         self.health = health.or(self.health);
     }
 
-    /// It was in the task, and the node's software could run it.
+    /// What it is evidence of. A trial on several cards says nothing of one alone, so its subject
+    /// is the node.
+    pub fn subject(&self) -> Subject {
+        match &self.task.devices[..] {
+            [device] => Subject::Device(device.as_str().into()),
+            [near, far] if self.is_of_link() => {
+                Subject::Link([near.as_str().into(), far.as_str().into()])
+            }
+            _ => Subject::Node(self.task.node.as_str().into()),
+        }
+    }
+
+    /// Whether the test was in the task, and the node's software could run it.
     pub fn has_test(&self, test: Test) -> bool {
         let is_planned = self
             .task
@@ -122,39 +155,40 @@ impl Attempt {
         self.skipped.iter().any(|skipped| skipped.test() == test)
     }
 
-    /// By its readings. A host has none, and takes its budget.
+    /// How long it took, by its readings. A host has none, and is taken to have used its budget.
     pub fn seconds(&self) -> f64 {
-        let ms = match self.telemetry.readings {
+        let window = &self.telemetry;
+        let ms = match window.readings {
             0 => self.task.stress().map_or(0, |stress| stress.budget_ms),
-            _ => self
-                .telemetry
-                .end_unix_ms
-                .saturating_sub(self.telemetry.start_unix_ms),
+            _ => window.end_unix_ms.saturating_sub(window.start_unix_ms),
         };
         ms as f64 / 1000.0
     }
 
-    /// The tool itself failed, for the first time, and left nothing to retest. Cards that were loaded together cannot
-    /// be so again by one of them alone.
+    /// Whether the tool itself failed, for the first time, and left nothing to retest.
     pub fn wants_second_try(&self) -> bool {
+        // A load on all cards together cannot be repeated by one of them alone.
         let may_repeat = self
             .task
             .stress()
-            .is_some_and(|it| !it.second_try && it.purpose() != Purpose::Together);
+            .is_some_and(|stress| !stress.second_try && stress.purpose() != Purpose::Together);
         may_repeat
             && self.ended(Kind::ToolFailed).is_some()
             && !self.is_superseded
             && self.trouble().is_none()
     }
 
+    /// The totals of one test so far.
     pub fn tally(&self, test: Test) -> Option<&Tally> {
         self.tallies.iter().find(|tally| tally.test() == test)
     }
 
+    /// The card under test. For a link, it is the one that makes the copies.
     pub fn gpu(&self) -> Option<&fleet_proto::Gpu> {
         self.task.stress()?.gpu.as_ref()
     }
 
+    /// Why the device was loaded, or `None` for a survey or a trial.
     pub fn purpose(&self) -> Option<Purpose> {
         self.task.stress().map(|stress| stress.purpose())
     }
@@ -168,12 +202,15 @@ impl Attempt {
             _ if end.exit_status == Some(0) => "passed".into(),
             finding => format!(
                 "failed ({})",
-                finding.as_ref().map_or("unknown-failure", |it| &it.code)
+                finding
+                    .as_ref()
+                    .map_or("unknown-failure", |finding| &finding.code)
             ),
         };
         Some(format!("trial {} {how}", self.task.trial()?.number))
     }
 
+    /// Whether it tests the link between two cards.
     pub fn is_of_link(&self) -> bool {
         self.task
             .stress()
@@ -185,28 +222,32 @@ impl Attempt {
         Some(counter(&self.health)?.saturating_sub(counter(self.health_before.as_ref()?)?))
     }
 
+    /// Its ending, if that is of this kind.
     pub fn ended(&self, kind: Kind) -> Option<&Ending> {
         self.ending.as_ref().filter(|ending| ending.kind() == kind)
     }
 
+    /// The totals of all its tests together.
     pub fn total(&self) -> Tally {
         let mut total = Tally::default();
-        self.tallies.iter().for_each(|tally| total.add(tally));
-        // Errors are sent at once and tallies now and then, so a task that was cut off may have only the first.
-        total.wrong = total.wrong.max(
-            self.errors
-                .iter()
-                .fold(0, |sum, errors| errors.total.saturating_add(sum)),
-        );
+        for tally in &self.tallies {
+            total.add(tally);
+        }
+        // Errors are sent at once, and tallies only now and then. A task that was cut off may have
+        // errors that no tally counts.
+        let reported = self.errors.iter().map(|errors| errors.total);
+        total.wrong = total.wrong.max(reported.fold(0, u64::saturating_add));
         total.failed_rounds = total.failed_rounds.max(self.errors.len() as u64);
         total.rounds = total.rounds.max(total.failed_rounds);
         total
     }
 
+    /// The wrong values that were kept, of all rounds.
     pub fn samples(&self) -> impl Iterator<Item = &Miscompare> {
         self.errors.iter().flat_map(|errors| &errors.samples)
     }
 
+    /// What went wrong in it that a retest should try to repeat.
     pub fn trouble(&self) -> Option<Trouble> {
         match self.ending.as_ref().map(Ending::kind) {
             Some(Kind::WrongEverywhere) => None,
@@ -217,8 +258,8 @@ impl Attempt {
         }
     }
 
-    /// Every test did its rounds, found nothing, and caught what was planted in it. One that the node's software cannot
-    /// run is excused, and is listed as not tested.
+    /// Whether every test did its rounds, found nothing, and caught what was planted in it.
+    /// A test that the node's software cannot run is excused, and is listed as not tested.
     pub fn is_clean(&self) -> bool {
         let proven = |plan: &fleet_proto::TestPlan| {
             self.tally(plan.test()).is_some_and(|tally| {
@@ -228,15 +269,14 @@ impl Attempt {
                     && tally.planted_caught == tally.planted
             })
         };
+        let Some(stress) = self.task.stress() else {
+            return false;
+        };
+        let is_settled = |plan| proven(plan) || self.skips(plan.test());
         self.ended(Kind::Completed).is_some()
             && self.trouble().is_none()
-            && self.task.stress().is_some_and(|stress| {
-                stress.tests.iter().any(proven)
-                    && stress
-                        .tests
-                        .iter()
-                        .all(|plan| proven(plan) || self.skips(plan.test()))
-            })
+            && stress.tests.iter().any(proven)
+            && stress.tests.iter().all(is_settled)
     }
 }
 
@@ -250,6 +290,7 @@ fn blended(old: Option<Spread>, new: Option<Spread>, share: f32) -> Option<Sprea
     old.zip(new).map(both).or(old).or(new)
 }
 
+/// One window that covers the readings of both.
 fn merged(all: &TelemetryWindow, more: &TelemetryWindow) -> TelemetryWindow {
     let readings = all.readings.saturating_add(more.readings);
     let thermal_cap_readings = all

@@ -5,16 +5,21 @@ use std::time::{Duration, Instant};
 
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
-use fleet_proto::run::State;
-use fleet_proto::{Ending, Hello};
+use fleet_proto::{Ending, Hello, Inventory, Task};
 use tonic::Status;
 
-use super::{Executor, GIVE_UP, Stream};
+use super::registry::Registry;
+use super::{Executor, Stream, dispatch};
 
 /// Nodes that fall silent within this long of each other do so for one reason.
 const AT_ONCE: Duration = Duration::from_secs(30);
 
+pub(super) fn cancelled() -> Ending {
+    Ending::new(Kind::Cancelled, "the run was cancelled")
+}
+
 impl Executor {
+    /// Takes an agent in, sends it its tasks again, and stops those that no run wants.
     pub(super) fn join(
         &mut self,
         hello: &Hello,
@@ -28,151 +33,95 @@ impl Executor {
             .map_or("", |inventory| &inventory.node);
         tracing::info!(node = name, "joined");
         self.catching_up.insert(name.into());
+
         let mut unwanted: BTreeSet<_> = hello.running_tasks.iter().collect();
         for active in self.runs.values_mut() {
-            let Some(node) = active.evidence.nodes.get(name) else {
-                continue;
-            };
-            let cancelling = active.run.state() == State::Cancelling;
-            active.stale = true;
-            for task in node.open_attempts().map(|attempt| &attempt.task) {
-                // A new agent is never given the old one's load: that load may be what took the node down.
-                let Some(open) = active
-                    .open
-                    .get(&task.id)
-                    .filter(|it| it.start_id == hello.start_id)
-                else {
+            active.needs_planning |= active.evidence.nodes.contains_key(name);
+            for task in active.evidence.open_tasks(name) {
+                if !dispatch::is_still_its_agent(active, task, &self.registry) {
                     continue;
-                };
-                if cancelling && !hello.running_tasks.contains(&task.id) && task.trial().is_some() {
-                    // Sent again, a job that never arrived would start with no environment, only to be stopped.
-                    self.uncommitted.push(open.closed(
-                        &task.id,
-                        Ending::new(Kind::Cancelled, "the run was cancelled"),
-                    ));
+                }
+                let has_arrived = hello.running_tasks.contains(&task.id);
+                if active.is_cancelling() && task.trial().is_some() && !has_arrived {
+                    // Sent again, the job would start with no environment, only to be stopped.
+                    active.close(task, cancelled(), &mut self.uncommitted);
                     continue;
                 }
                 unwanted.remove(&task.id);
-                if self.holds.secure(name, &active.run) {
-                    self.registry.send(name, active.order(task), now);
-                }
-                if cancelling {
+                dispatch::send_task(active, task, &mut self.holds, &mut self.registry, now);
+                if active.is_cancelling() {
                     self.registry
                         .send(name, Order::StopTask(task.id.clone()), now);
                 }
             }
         }
-        unwanted
-            .into_iter()
-            .for_each(|id| self.registry.send(name, Order::StopTask(id.clone()), now));
+        for id in unwanted {
+            self.registry.send(name, Order::StopTask(id.clone()), now);
+        }
         Ok(session)
     }
 
-    /// Once a new agent has handed in its spool, what its forerunner left open will stay so.
+    /// Closes the tasks that an earlier agent left open, once the new one has handed in its spool.
     pub(super) fn close_orphans(&mut self) {
-        let has_caught_up = |name: &String| {
-            self.registry
-                .nodes
-                .get(name)
-                .is_none_or(|node| !node.has_backlog())
-        };
-        for name in self.catching_up.extract_if(.., has_caught_up) {
-            let Some(now) = self.registry.nodes.get(&name).filter(|node| node.online()) else {
+        let nodes = &self.registry.nodes;
+        let caught_up = self.catching_up.extract_if(.., |name| {
+            nodes.get(name).is_none_or(|node| !node.has_backlog())
+        });
+        for name in caught_up {
+            let Some(node) = nodes.get(&name).filter(|node| node.online()) else {
                 continue;
             };
-            for (active, then) in self
-                .runs
-                .values()
-                .filter_map(|it| Some((it, it.evidence.nodes.get(&name)?)))
-            {
-                for task in then.open_attempts().map(|attempt| &attempt.task) {
-                    let Some(open) = active
-                        .open
-                        .get(&task.id)
-                        .filter(|it| it.start_id != now.start_id)
-                    else {
-                        continue;
-                    };
-                    let rebooted =
-                        task.stress().is_some() && now.inventory.boot_id != then.inventory.boot_id;
-                    let ending = match now
-                        .inventory
-                        .collapse
-                        .as_ref()
-                        .filter(|load| load.run == task.run)
-                    {
-                        Some(load) => Ending::new(Kind::WentDown, load.account()),
-                        None if rebooted => Ending::new(Kind::WentDown, "restarted under the load"),
-                        None => {
-                            Ending::new(Kind::Unreachable, "the agent restarted during the test")
-                        }
-                    };
-                    self.uncommitted.push(open.closed(&task.id, ending));
+            for active in self.runs.values() {
+                let Some(in_run) = active.evidence.nodes.get(&*name) else {
+                    continue;
+                };
+                for task in active.evidence.open_tasks(&name) {
+                    if !dispatch::is_still_its_agent(active, task, &self.registry) {
+                        let ending = ending_of_orphan(task, &in_run.inventory, &node.inventory);
+                        active.close(task, ending, &mut self.uncommitted);
+                    }
                 }
             }
         }
     }
 
-    fn silence(&self, since: Instant) -> Ending {
-        let nodes = || self.registry.nodes.values();
-        let about_then = |other: Instant| other.max(since) - other.min(since) <= AT_ONCE;
-        let others_silent = nodes()
-            .filter(|node| node.last_silence.is_some_and(about_then))
-            .count()
-            .saturating_sub(1) as u32;
-        let others_in_touch = nodes()
-            .filter(|node| node.online() && !node.last_silence.is_some_and(about_then))
-            .count() as u32;
-        let detail = match (others_silent, others_in_touch) {
-            (0, 0) => "the node went silent during the test",
-            (0, _) => "the node went silent during the test, while others stayed in touch",
-            (_, 0) => "all nodes went silent at once, during the test",
-            _ => "several nodes went silent at once, during the test",
-        };
-        Ending {
-            others_silent,
-            others_in_touch,
-            ..Ending::new(Kind::Silent, detail)
-        }
-    }
-
+    /// Closes the tasks of nodes that have stayed away too long, and tasks far past their deadlines.
     pub(super) fn close_overdue(&mut self, now: Instant) {
-        // Counting the others takes a look at every node, and all that are given up in one tick fell silent together.
+        let give_up = self.settings.timings.give_up();
+        self.unwatched.retain(|_, since| now - *since <= give_up);
+        // Working it out takes a look at every node. All that are given up in one tick fell silent
+        // together, so they share it.
         let mut silence = None;
-        let mut late = Vec::new();
-        self.unwatched.retain(|_, since| now - *since <= GIVE_UP);
+
         for active in self.runs.values() {
-            // A cancel does not wait for a node that is away: its lease stops the load there.
-            let cancelling = active.run.state() == State::Cancelling;
             for (id, task) in &active.open {
                 let node = self.registry.nodes.get(&task.node);
-                let ending = match node.map_or(Some(Duration::MAX), |node| node.away(now)) {
-                    Some(away) if cancelling => {
-                        self.unwatched.extend(
-                            now.checked_sub(away)
-                                .map(|since| (task.node.clone(), since)),
-                        );
-                        Ending::new(
-                            Kind::Unreachable,
-                            "the node was out of touch when the run was cancelled",
-                        )
+                let away = node.map_or(Some(Duration::MAX), |node| node.away(now));
+                let ending = match away {
+                    // A cancel does not wait for a node that is away: its lease stops the load there.
+                    Some(away) if active.is_cancelling() => {
+                        if let Some(since) = now.checked_sub(away) {
+                            self.unwatched.insert(task.node.clone(), since);
+                        }
+                        let detail = "the node was out of touch when the run was cancelled";
+                        Ending::new(Kind::Unreachable, detail)
                     }
-                    None if cancelling && !self.holds.allow(&task.node) => {
-                        Ending::new(Kind::Cancelled, "the run was cancelled")
-                    }
-                    Some(away) if away > GIVE_UP => {
+                    // The task was never sent, because its node is not held.
+                    None if active.is_cancelling() && !self.holds.allow(&task.node) => cancelled(),
+                    Some(away) if away > give_up => {
                         match node.and_then(|node| node.fell_silent()) {
-                            Some(since) if !task.device.is_empty() => {
-                                silence.get_or_insert_with(|| self.silence(since)).clone()
-                            }
+                            Some(since) if task.device.is_some() => silence
+                                .get_or_insert_with(|| ending_of_silence(&self.registry, since))
+                                .clone(),
                             _ => Ending::new(
                                 Kind::Unreachable,
                                 "the agent went away during the test",
                             ),
                         }
                     }
-                    _ if now > task.since + task.deadline + 2 * GIVE_UP => {
-                        late.push((task.node.clone(), id.clone()));
+                    _ if now > task.since + task.deadline + 2 * give_up => {
+                        self.registry
+                            .send(&task.node, Order::StopTask(id.to_string()), now);
                         Ending::new(
                             Kind::ToolFailed,
                             "the agent did not end the task by its deadline",
@@ -180,10 +129,48 @@ impl Executor {
                     }
                     _ => continue,
                 };
-                self.uncommitted.push(task.closed(id, ending));
+                self.uncommitted.close(id, task, ending);
             }
         }
-        late.into_iter()
-            .for_each(|(node, id)| self.registry.send(&node, Order::StopTask(id), now));
+    }
+}
+
+/// Why a task was left open, by the node's inventory `before` it and `after` its agent's return.
+fn ending_of_orphan(task: &Task, before: &Inventory, after: &Inventory) -> Ending {
+    if let Some(load) = &after.collapse
+        && load.run == task.run
+    {
+        return Ending::new(Kind::WentDown, load.account());
+    }
+    if task.stress().is_some() && after.boot_id != before.boot_id {
+        return Ending::new(Kind::WentDown, "restarted under the load");
+    }
+    Ending::new(Kind::Unreachable, "the agent restarted during the test")
+}
+
+/// The ending for a node that fell silent at `since`. What other nodes did then tells a dead node
+/// from a broken network.
+fn ending_of_silence(registry: &Registry, since: Instant) -> Ending {
+    let is_about_then = |other: Instant| other.max(since) - other.min(since) <= AT_ONCE;
+    let mut silent = 0u32;
+    let mut others_in_touch = 0;
+    for node in registry.nodes.values() {
+        if node.last_silence.is_some_and(is_about_then) {
+            silent += 1;
+        } else if node.online() {
+            others_in_touch += 1;
+        }
+    }
+    let others_silent = silent.saturating_sub(1);
+    let detail = match (others_silent, others_in_touch) {
+        (0, 0) => "the node went silent during the test",
+        (0, _) => "the node went silent during the test, while others stayed in touch",
+        (_, 0) => "all nodes went silent at once, during the test",
+        _ => "several nodes went silent at once, during the test",
+    };
+    Ending {
+        others_silent,
+        others_in_touch,
+        ..Ending::new(Kind::Silent, detail)
     }
 }

@@ -1,148 +1,147 @@
-//! A run in progress.
+//! A run in progress: its evidence, its open tasks, and the planner's notes on it.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use fleet_diagnosis::Evidence;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::ending::Kind;
+use fleet_proto::ids::{DeviceId, NodeName, RunId, TaskId};
 use fleet_proto::observation::Fact;
-use fleet_proto::stress::Purpose;
+use fleet_proto::run::State;
 use fleet_proto::task::Work;
-use fleet_proto::{BurnInSpec, Ending, Notice, Observation, Progress, Run, Selection, Task, text};
-use prost::Message;
+use fleet_proto::{Ending, Observation, Progress, Run, Selection, Task};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::advance::Judged;
-use super::progress::Counts;
-use crate::store::{Event, StoredRun};
+use super::events::Uncommitted;
+use super::notices::Notices;
+use super::progress::DeviceCounts;
+use crate::store::StoredRun;
 
-const NOTICES_KEPT: usize = 256;
-
+/// What the executor keeps of a task until it ends.
 pub struct OpenTask {
-    pub node: String,
-    /// Empty for a survey.
-    pub device: String,
-    /// Of the agent that it went to.
+    pub node: NodeName,
+    /// The first device that it holds. A survey holds none.
+    pub device: Option<DeviceId>,
+    /// The start id of the agent that it went to.
     pub start_id: String,
+    /// When its deadline began to count.
     pub since: Instant,
     pub deadline: Duration,
-    /// How long it should take, if that is known.
+    /// How long it should take, if it has a budget of its own.
     pub budget_ms: Option<u64>,
 }
 
 impl OpenTask {
     fn new(task: &Task, start_id: String, since: Instant) -> Self {
-        let deadline = Duration::from_millis(task.deadline_ms);
-        let budget_ms = task.stress().map(|it| it.budget_ms);
+        let budget_ms = match &task.work {
+            Some(Work::Stress(stress)) => Some(stress.budget_ms),
+            // It ends with its partner, so it adds no time.
+            Some(Work::WatchFarEnd(_)) => Some(0),
+            Some(Work::Survey(_) | Work::Trial(_)) | None => None,
+        };
         Self {
-            node: task.node.clone(),
-            device: task.device().into(),
+            node: task.node.as_str().into(),
+            device: task.devices.first().map(|device| device.as_str().into()),
             start_id,
             since,
-            deadline,
+            deadline: Duration::from_millis(task.deadline_ms),
             budget_ms,
-        }
-    }
-
-    /// The coordinator's own word on it, where its agent will give none.
-    pub fn closed(&self, id: &str, ending: Ending) -> Event {
-        let unix_ms = fleet_platform::unix_ms();
-        let fact = Some(Fact::Ending(ending));
-        let observation = Observation {
-            task: id.into(),
-            device: self.device.clone(),
-            unix_ms,
-            fact,
-        };
-        let node = self.node.clone();
-        let source = format!("coordinator/{id}");
-        Event {
-            node,
-            source,
-            sequence: 1,
-            bytes: observation.encode_to_vec(),
-            observation,
         }
     }
 }
 
 pub struct ActiveRun {
     pub run: Run,
-    /// Empty unless it is a burn-in.
-    pub spec: BurnInSpec,
-    /// What a job's trials are given. It is never stored.
+    /// The variables that a job's trials are given. They are never stored.
     pub environment: Vec<Vec<u8>>,
     pub evidence: Evidence,
-    pub open: HashMap<String, OpenTask>,
+    pub open: HashMap<TaskId, OpenTask>,
+    /// How many tasks it has issued so far.
     pub task_count: usize,
-    /// The planner's list of nodes to look at.
-    pub unsettled: BTreeSet<String>,
-    /// Nodes on which a task has ended since the planner last looked. No other run gets their power meanwhile.
-    pub between_tasks: BTreeSet<String>,
+    /// The nodes that the planner has yet to look at.
+    pub unsettled: BTreeSet<NodeName>,
+    /// Nodes on which a task has ended since the planner last looked. No other run gets their
+    /// power meanwhile.
+    pub between_tasks: BTreeSet<NodeName>,
+    /// These were not in the plan that the operator saw, so they are never loaded.
     pub offline_at_start: BTreeSet<String>,
-    /// The planner may have something new to say.
-    pub stale: bool,
-    /// When this coordinator took it up.
+    /// Something has happened to which the planner may have an answer.
+    pub needs_planning: bool,
+    /// When this coordinator took the run up.
     pub since: Instant,
-    pub rests_until: Instant,
+    /// The planner is not asked again before this.
+    pub next_planning: Instant,
+    /// When the stagger lets the next node start.
     pub next_start: Instant,
-    /// It has taken the evidence.
+    /// The thread that is judging the finished run. It owns the evidence, which is empty here.
     pub judging: Option<JoinHandle<Judged>>,
     pub progress: watch::Sender<Progress>,
-    pub(super) counts: Counts,
-    pub(super) notices: VecDeque<Notice>,
+    pub(super) counts: DeviceCounts,
+    pub(super) notices: Notices,
 }
 
 impl ActiveRun {
-    /// Deadlines count from now: the clock of a coordinator that takes over need not agree with its forerunner's.
-    pub fn new(
-        StoredRun {
-            run,
-            evidence,
-            mut issues,
-            task_count,
-        }: StoredRun,
-        now: Instant,
-    ) -> Self {
-        let tasks = evidence
+    /// Deadlines count from `now`, because the clock of a coordinator that takes over need not
+    /// agree with that of the one before.
+    pub fn new(mut stored: StoredRun, now: Instant) -> Self {
+        let evidence = stored.evidence;
+        let mut open = HashMap::new();
+        for task in evidence
             .nodes
-            .values()
-            .flat_map(|node| node.open_attempts())
-            .map(|attempt| &attempt.task);
-        let open = |task: &Task| {
-            Some((
-                task.id.clone(),
-                OpenTask::new(task, issues.remove(&task.id)?.agent_start_id, now),
-            ))
+            .keys()
+            .flat_map(|name| evidence.open_tasks(name))
+        {
+            if let Some(issue) = stored.issues.remove(task.id.as_str()) {
+                open.insert(
+                    task.id.as_str().into(),
+                    OpenTask::new(task, issue.agent_start_id, now),
+                );
+            }
+        }
+        let progress = Progress {
+            run: Some(stored.run.clone()),
+            ..Progress::default()
         };
         Self {
-            spec: run.burn_in().cloned().unwrap_or_default(),
-            open: tasks.filter_map(open).collect(),
-            unsettled: evidence.nodes.keys().cloned().collect(),
+            open,
+            unsettled: evidence
+                .nodes
+                .values()
+                .map(|node| node.name().into())
+                .collect(),
             between_tasks: BTreeSet::new(),
-            offline_at_start: Selection::parse_names(&run.offline_nodes).unwrap_or_default(),
-            counts: Counts::of(&evidence),
-            progress: watch::Sender::new(Progress {
-                run: Some(run.clone()),
-                ..Progress::default()
-            }),
-            notices: VecDeque::new(),
+            offline_at_start: Selection::parse_names(&stored.run.offline_nodes).unwrap_or_default(),
+            counts: DeviceCounts::of(&evidence),
+            progress: watch::Sender::new(progress),
+            notices: Notices::default(),
             environment: Vec::new(),
-            stale: true,
+            needs_planning: true,
             since: now,
-            rests_until: now,
+            next_planning: now,
             next_start: now,
             judging: None,
-            task_count,
-            run,
+            task_count: stored.task_count,
+            run: stored.run,
             evidence,
         }
     }
 
-    /// As it is sent.
-    pub fn order(&self, task: &Task) -> Order {
+    pub fn id(&self) -> RunId {
+        RunId(self.run.id)
+    }
+
+    pub fn is_cancelling(&self) -> bool {
+        self.run.state() == State::Cancelling
+    }
+
+    pub fn elapsed_ms(&self) -> u64 {
+        fleet_platform::unix_ms().saturating_sub(self.run.started_unix_ms)
+    }
+
+    /// The order that starts a task. A trial gets its environment only here, so that it is never stored.
+    pub fn start_order(&self, task: &Task) -> Order {
         let mut task = task.clone();
         if let Some(Work::Trial(trial)) = &mut task.work {
             trial.environment.clone_from(&self.environment);
@@ -150,87 +149,43 @@ impl ActiveRun {
         Order::Start(task)
     }
 
-    pub fn elapsed_ms(&self) -> u64 {
-        fleet_platform::unix_ms().saturating_sub(self.run.started_unix_ms)
-    }
-
+    /// Notes a task that has been stored.
     pub fn add_task(&mut self, task: Task, agent_start_id: String, now: Instant) {
-        match task.stress() {
-            Some(stress) if stress.purpose() == Purpose::Retest => {
-                self.notice(format!("{}: retesting in a new process", task.device()))
-            }
-            Some(stress) if stress.purpose() == Purpose::Control => self.notice(format!(
-                "{}: control for {}",
-                task.device(),
-                stress.control_for
-            )),
-            Some(stress) if stress.purpose() == Purpose::Together => self.notice(format!(
-                "{}: again, with its node's other cards",
-                task.device()
-            )),
-            _ => {}
-        }
-        self.open
-            .insert(task.id.clone(), OpenTask::new(&task, agent_start_id, now));
-        self.counts.outdate(&task.node);
+        self.notices.note_task(&task);
+        self.open.insert(
+            task.id.as_str().into(),
+            OpenTask::new(&task, agent_start_id, now),
+        );
+        self.counts.mark_changed(&task.node);
         self.task_count += 1;
         self.evidence.add_task(task);
     }
 
-    pub fn observe(&mut self, node: &str, observation: &Observation) {
-        let Some(attempt) = self.evidence.observe(node, observation) else {
-            return;
-        };
-        let subject = || {
-            if attempt.task.devices.is_empty() {
-                node.into()
-            } else {
-                attempt.task.devices.join(",")
-            }
-        };
-        let news = match &observation.fact {
-            Some(Fact::Miscompares(errors)) if attempt.errors.len() == 1 => {
-                let heat = errors
-                    .temperature_c
-                    .map(|celsius| format!(" at {celsius} C"))
-                    .unwrap_or_default();
-                Some(format!(
-                    "{} in the {} test{heat}",
-                    text::count(errors.total, "wrong value"),
-                    errors.test()
-                ))
-            }
-            Some(Fact::Ending(ending))
-                if ![Kind::Completed, Kind::Cancelled].contains(&ending.kind()) =>
-            {
-                Some(ending.detail.clone())
-            }
-            Some(Fact::JobEnd(_)) => attempt.trial_news(),
-            Some(Fact::Inventory(inventory)) => inventory
-                .busy_card()
-                .map(|gpu| format!("gpu{} is busy", gpu.index)),
-            _ => None,
-        };
-        let news = news.map(|news| format!("{}: {news}", subject()));
-        let ended = attempt.ending.is_some();
-        if ended {
-            self.open.remove(&observation.task);
-            self.unsettled.insert(node.into());
-            self.between_tasks.insert(node.into());
-            self.counts.outdate(node);
-            self.stale = true;
+    /// Ends one of its tasks in the coordinator's own name, with the next commit.
+    pub fn close(&self, task: &Task, ending: Ending, batch: &mut Uncommitted) {
+        if let Some((id, open)) = self.open.get_key_value(task.id.as_str()) {
+            batch.close(id, open, ending);
         }
-        news.into_iter().for_each(|news| self.notice(news));
     }
 
-    fn notice(&mut self, text: String) {
-        let number = self.notices.back().map_or(1, |last| last.number + 1);
-        self.notices.push_back(Notice {
-            number,
-            text: text::shorten(&text, 500),
-        });
-        if self.notices.len() > NOTICES_KEPT {
-            self.notices.pop_front();
+    /// Takes in a committed observation. If it moved a step on, this gives that step's id.
+    pub fn observe(&mut self, node: &str, observation: &Observation) -> Option<TaskId> {
+        let attempt = self.evidence.observe(node, observation)?;
+        let fact = observation.fact.as_ref()?;
+        self.notices.note_fact(attempt, fact);
+        match fact {
+            Fact::Ready(_) => {}
+            Fact::Ending(_) => {
+                self.open.remove(observation.task.as_str());
+            }
+            _ => return None,
         }
+        if attempt.ending.is_some() {
+            self.unsettled.insert(node.into());
+            self.between_tasks.insert(node.into());
+            self.counts.mark_changed(node);
+            self.needs_planning = true;
+        }
+        attempt.task.step().map(TaskId::from)
     }
 }

@@ -1,23 +1,27 @@
-//! Under a scheduler, a task is sent only once its node is held.
+//! Under a scheduler, a task is sent only once its node is held, which keeps jobs off that node.
+//! The executor only publishes the nodes that it wants. The reconciler makes the slow calls.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use fleet_diagnosis::NodeEvidence;
-use fleet_proto::Run;
+use fleet_diagnosis::{Attempt, NodeEvidence};
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::run::State;
+use fleet_proto::ids::NodeName;
+use fleet_proto::{Ending, Run, Task};
 use fleet_scheduler::holding::{Answer, HoldRequest, HoldRequests};
 use tokio::sync::watch;
 
-use super::{ActiveRun, Executor};
+use super::{ActiveRun, Executor, absence, dispatch};
 
+/// The nodes that the runs want held, and those that are.
 #[derive(Default)]
 pub struct Holds {
+    /// There is a scheduler. Without one, any node may be loaded at once.
     is_needed: bool,
-    pub wishes: watch::Sender<HoldRequests>,
-    wishes_made: u64,
-    held: BTreeSet<String>,
+    pub requests: watch::Sender<HoldRequests>,
+    /// Numbers the requests, so that a late answer to an earlier one is not taken for this one's.
+    requests_made: u64,
+    held: BTreeSet<NodeName>,
 }
 
 impl Holds {
@@ -28,119 +32,139 @@ impl Holds {
         }
     }
 
+    /// Whether the node may be loaded now.
     pub fn allow(&self, node: &str) -> bool {
         !self.is_needed || self.held.contains(node)
     }
 
-    /// Whether the node may be loaded now. If not, it is asked for.
+    /// The same, and if it may not, the node is asked for.
     pub fn secure(&mut self, node: &str, run: &Run) -> bool {
-        if !self.allow(node) && !self.wishes.borrow().contains_key(node) {
-            self.wishes_made += 1;
-            let (allocation, on_drained) = run
-                .spec
-                .as_ref()
-                .map(|it| (it.allocation.clone(), it.on_drained))
-                .unwrap_or_default();
-            let wish = HoldRequest {
-                number: self.wishes_made,
-                allocation,
-                on_drained,
+        if self.allow(node) {
+            return true;
+        }
+        if !self.requests.borrow().contains_key(node) {
+            self.requests_made += 1;
+            let spec = run.spec.as_ref();
+            let request = HoldRequest {
+                number: self.requests_made,
+                allocation: spec.map(|spec| spec.allocation.clone()).unwrap_or_default(),
+                on_drained: spec.is_some_and(|spec| spec.on_drained),
             };
-            self.wishes
-                .send_modify(|wishes| drop(wishes.insert(node.into(), wish)));
+            self.requests.send_modify(|requests| {
+                requests.insert(node.into(), request);
+            });
         }
-        self.allow(node)
+        false
     }
 
-    /// For a run that is taken up again, before its marks can be taken for spare.
+    /// Asks again for the nodes of a run that is taken up after a restart. Otherwise the reconciler
+    /// would take their drains for left-overs, and lift them.
     pub fn resume(&mut self, active: &ActiveRun) {
-        for node in active
-            .evidence
-            .nodes
-            .values()
-            .filter(|node| node.is_working() || has_flaw(node))
-        {
-            self.secure(node.name(), &active.run);
+        for node in active.evidence.nodes.values() {
+            if node.is_working() || has_flaw(node) {
+                self.secure(node.name(), &active.run);
+            }
         }
     }
 
-    pub fn give_up(&mut self, is_spare: impl Fn(&str) -> bool) {
-        self.wishes.send_if_modified(|wishes| {
-            let spare = wishes.extract_if(.., |node, _| is_spare(node)).count();
-            self.held.retain(|node| wishes.contains_key(node));
-            spare > 0
+    fn give_up(&mut self, is_spare: impl Fn(&str) -> bool) {
+        self.requests.send_if_modified(|requests| {
+            let before = requests.len();
+            requests.retain(|node, _| !is_spare(node));
+            self.held.retain(|node| requests.contains_key(&**node));
+            requests.len() < before
         });
+    }
+
+    fn is_awaited(&self, answer: &Answer) -> bool {
+        let requests = self.requests.borrow();
+        requests
+            .get(&answer.node)
+            .is_some_and(|request| request.number == answer.number)
     }
 }
 
 fn has_flaw(node: &NodeEvidence) -> bool {
-    node.attempts
-        .iter()
-        .any(|attempt| attempt.task.stress().is_some() && !attempt.is_clean())
+    let is_flawed = |attempt: &Attempt| attempt.task.stress().is_some() && !attempt.is_clean();
+    node.attempts.iter().any(is_flawed)
 }
 
 impl ActiveRun {
-    /// A node that has passed goes back at once. One with any flaw is kept for its retest, and for its verdict.
+    /// A node that has passed goes back at once. One with any flaw is kept for its retest, and for
+    /// its verdict.
     fn needs(&self, name: &str) -> bool {
-        self.evidence.nodes.get(name).is_some_and(|node| {
-            let is_in_use = node.is_working()
-                || self.unsettled.contains(name)
-                || self.run.reproduce().is_some();
-            is_in_use || has_flaw(node)
-        })
+        let Some(node) = self.evidence.nodes.get(name) else {
+            return false;
+        };
+        let is_in_use =
+            node.is_working() || self.unsettled.contains(name) || self.run.reproduce().is_some();
+        is_in_use || has_flaw(node)
     }
 }
 
 impl Executor {
     pub(super) fn give_up_spare_holds(&mut self) {
-        // A run that is being judged has given its evidence away.
-        if self.runs.values().all(|active| active.judging.is_none()) {
-            self.holds.give_up(|name| {
-                !self.unwatched.contains_key(name) && !self.runs.values().any(|it| it.needs(name))
-            });
+        // A run that is being judged has given its evidence away, and cannot say what it needs.
+        if self.runs.values().any(|active| active.judging.is_some()) {
+            return;
+        }
+        self.holds.give_up(|name| {
+            !self.unwatched.contains_key(name)
+                && !self.runs.values().any(|active| active.needs(name))
+        });
+    }
+
+    pub(super) fn take_hold_answers(&mut self, answers: Vec<Answer>, now: Instant) {
+        let mut refused = BTreeSet::new();
+        for answer in answers {
+            if !self.holds.is_awaited(&answer) {
+                continue;
+            }
+            match answer.held {
+                Ok(()) => self.send_waiting_tasks(&answer.node, now),
+                Err(why) => {
+                    self.close_refused_tasks(&answer.node, &why, now);
+                    refused.insert(answer.node);
+                }
+            }
+        }
+        self.holds.give_up(|name| refused.contains(name));
+    }
+
+    /// Sends the tasks that waited for this node's hold, with their partners on other nodes.
+    fn send_waiting_tasks(&mut self, node: &str, now: Instant) {
+        let is_news = self.holds.held.insert(node.into());
+        if !is_news {
+            return;
+        }
+        for active in self.runs.values() {
+            let mut waiting: Vec<&Task> = Vec::new();
+            for own in active.evidence.open_tasks(node) {
+                let members = dispatch::with_partners(active, own);
+                // A step with two members on this node comes up twice.
+                if !waiting.iter().any(|task| task.id == own.id) {
+                    waiting.extend(members);
+                }
+            }
+            for task in waiting {
+                if active.is_cancelling() {
+                    // It will never be sent, so no agent will report on it.
+                    active.close(task, absence::cancelled(), &mut self.uncommitted);
+                } else {
+                    dispatch::send_task(active, task, &mut self.holds, &mut self.registry, now);
+                }
+            }
         }
     }
 
-    pub(super) fn take_answers(&mut self, answers: Vec<Answer>, now: Instant) {
-        let mut refused = BTreeSet::new();
-        for Answer { node, number, held } in answers {
-            let is_current = self
-                .holds
-                .wishes
-                .borrow()
-                .get(&node)
-                .is_some_and(|wish| wish.number == number);
-            if !is_current || (held.is_ok() && !self.holds.held.insert(node.clone())) {
-                continue;
+    fn close_refused_tasks(&mut self, node: &str, why: &Ending, now: Instant) {
+        for active in self.runs.values() {
+            for task in active.evidence.open_tasks(node) {
+                // The hold may have been lost under a task that is running.
+                self.registry
+                    .send(node, Order::StopTask(task.id.clone()), now);
+                active.close(task, why.clone(), &mut self.uncommitted);
             }
-            let start_id = self.registry.nodes.get(&node).map(|it| it.start_id.clone());
-            for active in self.runs.values() {
-                for task in active
-                    .evidence
-                    .nodes
-                    .get(&node)
-                    .into_iter()
-                    .flat_map(|it| it.open_attempts())
-                    .map(|it| &it.task)
-                {
-                    let Some(open) = active.open.get(&task.id) else {
-                        continue;
-                    };
-                    let is_wanted = active.run.state() == State::Running
-                        && Some(&open.start_id) == start_id.as_ref();
-                    match &held {
-                        Ok(()) if is_wanted => self.registry.send(&node, active.order(task), now),
-                        Ok(()) => {}
-                        Err(ending) => {
-                            self.registry
-                                .send(&node, Order::StopTask(task.id.clone()), now);
-                            self.uncommitted.push(open.closed(&task.id, ending.clone()));
-                        }
-                    }
-                }
-            }
-            refused.extend(held.is_err().then_some(node));
         }
-        self.holds.give_up(|name| refused.contains(name));
     }
 }

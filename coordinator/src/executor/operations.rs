@@ -1,4 +1,5 @@
-//! What operators ask of the executor.
+//! What operators ask of the executor: to list nodes, to preview, start and cancel runs, and to
+//! forget nodes.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -6,6 +7,7 @@ use std::time::Instant;
 use fleet_diagnosis::{Evidence, NodeEvidence};
 use fleet_platform::unix_ms;
 use fleet_proto::coordinator_message::Message as Order;
+use fleet_proto::ids::RunId;
 use fleet_proto::run::State;
 use fleet_proto::{Inventory, Node, Run, RunPreview, RunSpec, StartRunRequest, hostlist, text};
 use tonic::Status;
@@ -14,172 +16,172 @@ use super::{ActiveRun, Executor};
 use crate::store::StoredRun;
 use crate::{Error, job_scope, scope};
 
-fn folded<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
-    Some(text::shorten(&hostlist::fold(names), 200)).filter(|names| !names.is_empty())
+const HOSTLIST_CHARS_IN_A_MESSAGE: usize = 200;
+const HOSTLIST_CHARS_IN_THE_AUDIT_LOG: usize = 1000;
+
+/// The names as a hostlist for a message, or `None` if there are none.
+fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
+    let list = hostlist::fold(names);
+    (!list.is_empty()).then(|| text::shorten(&list, HOSTLIST_CHARS_IN_A_MESSAGE))
+}
+
+/// A run that has passed every check.
+struct Checked {
+    preview: RunPreview,
+    nodes: Vec<Inventory>,
 }
 
 impl Executor {
-    fn resolve(&self, nodes: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
-        scope::resolve(
-            nodes,
-            expect_nodes,
-            &self
-                .registry
-                .nodes
-                .values()
-                .map(|node| &node.inventory)
-                .collect::<Vec<_>>(),
-        )
+    fn resolve(&self, selection: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
+        let known: Vec<_> = self
+            .registry
+            .nodes
+            .values()
+            .map(|node| &node.inventory)
+            .collect();
+        scope::resolve(selection, expect_nodes, &known)
     }
 
     pub(super) fn nodes(&self, selection: &str, now: Instant) -> Result<Vec<Node>, Status> {
-        let describe = |inventory: Inventory| {
-            let works_on = |active: &&ActiveRun| {
+        let mut listed = Vec::new();
+        for inventory in self.resolve(selection, "")? {
+            let name = inventory.node.as_str();
+            let Some(node) = self.registry.nodes.get(name) else {
+                continue;
+            };
+            let works_on_it = |active: &&ActiveRun| {
                 active
                     .evidence
                     .nodes
-                    .get(&inventory.node)
+                    .get(name)
                     .is_some_and(NodeEvidence::is_working)
             };
-            let node = self.registry.nodes.get(&inventory.node)?;
-            Some(Node {
+            let runs = self
+                .runs
+                .values()
+                .filter(works_on_it)
+                .map(|active| active.run.id)
+                .collect();
+            listed.push(Node {
                 online: node.online(),
                 last_seen_unix_ms: node.last_seen_ms(unix_ms()),
-                runs: self
-                    .runs
-                    .values()
-                    .filter(works_on)
-                    .map(|active| active.run.id)
-                    .collect(),
+                runs,
                 has_twin: node.has_twin(now),
                 inventory: Some(inventory),
-            })
-        };
-        Ok(self
-            .resolve(selection, "")?
-            .into_iter()
-            .filter_map(describe)
-            .collect())
+            });
+        }
+        Ok(listed)
     }
 
-    /// A node belongs to one run from that run's start to its end: any of its cards may be wanted as a control.
+    /// A node belongs to one run from that run's start to its end, because any of its cards may be
+    /// wanted as a control.
     fn check_free<'a>(
         &self,
         names: impl Iterator<Item = &'a String> + Clone,
     ) -> Result<(), Status> {
-        for active in self.runs.values() {
-            let in_it = |name: &&String| {
-                active
-                    .evidence
-                    .nodes
-                    .get(*name)
-                    .is_some_and(|node| !node.never_joined())
+        for (id, active) in &self.runs {
+            let is_in_run = |name: &&String| {
+                let node = active.evidence.nodes.get(name.as_str());
+                node.is_some_and(|node| !node.never_joined())
             };
-            if let Some(taken) = folded(names.clone().filter(in_it)) {
-                let id = active.run.id;
+            if let Some(taken) = listed(names.clone().filter(is_in_run)) {
                 return Err(Status::failed_precondition(format!(
-                    "run {id} has {taken}: wait for it with `fleetctl watch {id}`, cancel it, or choose other nodes"
+                    "run {id} has {taken}: wait for it with `fleetctl watch {id}`, cancel it, \
+                     or choose other nodes"
                 )));
             }
         }
         Ok(())
     }
 
-    pub(super) fn preview(
+    pub(super) fn preview(&self, mut spec: Option<RunSpec>) -> Result<RunPreview, Status> {
+        if let Some(spec) = &mut spec {
+            spec.sort();
+        }
+        Ok(self.check_run(spec.as_ref(), &[])?.preview)
+    }
+
+    /// `environment` is that of a job's trials.
+    fn check_run(
         &self,
         spec: Option<&RunSpec>,
-    ) -> Result<(RunPreview, Vec<Inventory>), Status> {
-        let online = |name: &str| self.registry.online(name);
+        environment: &[Vec<u8>],
+    ) -> Result<Checked, Status> {
+        let is_online = |name: &str| self.registry.online(name);
         if let Some(spec) = spec.and_then(RunSpec::reproduce) {
-            let nodes =
-                job_scope::check(spec, &[]).and_then(|()| self.some_nodes(&spec.nodes, ""))?;
-            return Ok((job_scope::preview(spec, &nodes, online)?, nodes));
+            job_scope::check(spec, environment)?;
+            let nodes = self.free_nodes(&spec.nodes, "")?;
+            let preview = job_scope::preview(spec, &nodes, is_online)?;
+            return Ok(Checked { preview, nodes });
         }
         let spec = scope::checked(spec)?;
-        let nodes = self.some_nodes(&spec.nodes, &spec.expect_nodes)?;
-        Ok((
-            scope::preview(spec, &self.settings.limits, &nodes, online)?,
-            nodes,
-        ))
+        let nodes = self.free_nodes(&spec.nodes, &spec.expect_nodes)?;
+        let preview = scope::preview(spec, &self.settings.limits, &nodes, is_online)?;
+        Ok(Checked { preview, nodes })
     }
 
-    fn some_nodes(&self, nodes: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
-        let nodes = self.resolve(nodes, expect_nodes)?;
-        match (nodes.is_empty(), self.registry.nodes.is_empty()) {
-            (true, true) => Err(Status::not_found(
+    /// The selected nodes, if there are any and no run has one of them.
+    fn free_nodes(&self, selection: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
+        let nodes = self.resolve(selection, expect_nodes)?;
+        if nodes.is_empty() && self.registry.nodes.is_empty() {
+            return Err(Status::not_found(
                 "no agent has joined: start `fleetctl agent` on each node",
-            )),
-            (true, false) => Err(Status::not_found("no node matches all of --nodes")),
-            _ => self
-                .check_free(nodes.iter().map(|node| &node.node))
-                .map(|()| nodes),
+            ));
         }
+        if nodes.is_empty() {
+            return Err(Status::not_found("no node matches all of --nodes"));
+        }
+        self.check_free(nodes.iter().map(|node| &node.node))?;
+        Ok(nodes)
     }
 
+    /// Gives the run's nodes, unless it would load one that the operator was not shown.
     fn check_start(&self, request: &StartRunRequest) -> Result<Vec<Inventory>, Status> {
-        request
-            .spec
-            .as_ref()
-            .and_then(RunSpec::reproduce)
-            .map_or(Ok(()), |spec| job_scope::check(spec, &request.environment))?;
-        let (preview, nodes) = self.preview(request.spec.as_ref())?;
-        let shown = request
-            .confirmed
-            .as_ref()
-            .map(|it| it.online_nodes.iter().collect::<BTreeSet<_>>());
-        match shown.and_then(|shown| {
-            folded(
-                preview
-                    .online_nodes
-                    .iter()
-                    .filter(|name| !shown.contains(name)),
-            )
-        }) {
-            Some(unshown) => Err(Status::aborted(format!(
-                "{unshown} came online after the plan was shown, so nothing was started; run the command again"
-            ))),
-            None => Ok(nodes),
+        let checked = self.check_run(request.spec.as_ref(), &request.environment)?;
+        if let Some(confirmed) = &request.confirmed {
+            let shown: BTreeSet<_> = confirmed.online_nodes.iter().collect();
+            let online = checked.preview.online_nodes.iter();
+            if let Some(unshown) = listed(online.filter(|name| !shown.contains(name))) {
+                return Err(Status::aborted(format!(
+                    "{unshown} came online after the plan was shown, so nothing was started; \
+                     run the command again"
+                )));
+            }
         }
+        Ok(checked.nodes)
     }
 
+    /// The outer error is the store's, and stops the coordinator. The inner one is a refusal.
     pub(super) async fn start(
         &mut self,
         mut request: StartRunRequest,
         now: Instant,
     ) -> Result<Result<Run, Status>, Error> {
-        request.spec.iter_mut().for_each(RunSpec::sort);
+        if let Some(spec) = &mut request.spec {
+            spec.sort();
+        }
         let nodes = match self.check_start(&request) {
             Ok(nodes) => nodes,
             Err(refusal) => return Ok(Err(refusal)),
         };
+        let names = nodes.iter().map(|node| &node.node);
+        let offline = names.clone().filter(|name| !self.registry.online(name));
         let run = Run {
             spec: request.spec,
             state: State::Running.into(),
             started_unix_ms: unix_ms(),
             started_by: request.user,
-            nodes: hostlist::fold(nodes.iter().map(|node| &node.node)),
+            nodes: hostlist::fold(names),
             simulated: nodes.iter().any(Inventory::simulated),
-            offline_nodes: hostlist::fold(
-                nodes
-                    .iter()
-                    .map(|node| &node.node)
-                    .filter(|name| !self.registry.online(name)),
-            ),
+            offline_nodes: hostlist::fold(offline),
             ..Run::default()
         };
-        let job = run
-            .reproduce()
-            .and_then(|spec| spec.job.as_ref())
-            .map(|job| format!("the job {:?}", job.command));
+
         let mut writer = self.store.write().await?;
         let run = writer.create_run(run, &nodes).await?;
-        let detail = format!(
-            "run {} on {}: {}",
-            run.id,
-            text::shorten(&run.nodes, 1000),
-            job.unwrap_or("a burn-in".into())
-        );
-        writer.audit(&run.started_by, "start-run", &detail).await?;
+        writer
+            .audit(&run.started_by, "start-run", &audit_detail(&run))
+            .await?;
         writer.commit().await?;
         tracing::info!(
             run = run.id,
@@ -187,21 +189,22 @@ impl Executor {
             by = run.started_by,
             "started"
         );
+
         let stored = StoredRun {
             run: run.clone(),
             evidence: Evidence::new(nodes),
             ..StoredRun::default()
         };
-        self.runs
-            .entry(run.id)
-            .or_insert(ActiveRun::new(stored, now))
-            .environment = request.environment;
+        let mut active = ActiveRun::new(stored, now);
+        active.environment = request.environment;
+        self.runs.insert(active.id(), active);
         Ok(Ok(run))
     }
 
+    /// Gives the run as it is now, or `None` if it is over.
     pub(super) async fn cancel(
         &mut self,
-        id: u64,
+        id: RunId,
         actor: &str,
         now: Instant,
     ) -> Result<Option<Run>, Error> {
@@ -210,12 +213,12 @@ impl Executor {
         };
         if active.run.state() == State::Running && active.judging.is_none() {
             active.run.set_state(State::Cancelling);
-            active.stale = true;
+            active.needs_planning = true;
             // The load stops first, so that a store that is in trouble cannot keep it going.
-            active.open.iter().for_each(|(id, task)| {
+            for (task_id, task) in &active.open {
                 self.registry
-                    .send(&task.node, Order::StopTask(id.clone()), now)
-            });
+                    .send(&task.node, Order::StopTask(task_id.to_string()), now);
+            }
             let mut writer = self.store.write().await?;
             writer.update_run(&active.run).await?;
             writer
@@ -231,22 +234,30 @@ impl Executor {
         nodes: &BTreeSet<String>,
         enrolled: &BTreeSet<String>,
     ) -> Result<(), Status> {
-        if let Some(unknown) = folded(
-            nodes
-                .difference(enrolled)
-                .filter(|name| !self.registry.nodes.contains_key(*name)),
-        ) {
+        let has_joined = |name: &str| self.registry.nodes.contains_key(name);
+        if let Some(unknown) = listed(nodes.difference(enrolled).filter(|name| !has_joined(name))) {
             return Err(Status::not_found(format!(
                 "no node is called {unknown}; `fleetctl nodes` lists them"
             )));
         }
-        if let Some(online) = folded(nodes.iter().filter(|name| self.registry.online(name))) {
+        if let Some(online) = listed(nodes.iter().filter(|name| self.registry.online(name))) {
             return Err(Status::failed_precondition(format!(
                 "{online} is online: stop its agent, or revoke it, first"
             )));
         }
         self.check_free(nodes.iter())?;
-        self.registry.nodes.retain(|name, _| !nodes.contains(name));
+        self.registry
+            .nodes
+            .retain(|name, _| !nodes.contains(&**name));
         Ok(())
     }
+}
+
+fn audit_detail(run: &Run) -> String {
+    let nodes = text::shorten(&run.nodes, HOSTLIST_CHARS_IN_THE_AUDIT_LOG);
+    let work = match run.reproduce().and_then(|spec| spec.job.as_ref()) {
+        Some(job) => format!("the job {:?}", job.command),
+        None => "a burn-in".into(),
+    };
+    format!("run {} on {nodes}: {work}", run.id)
 }

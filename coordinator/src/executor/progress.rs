@@ -1,122 +1,155 @@
-//! What a run's watchers are told.
+//! What a run's watchers are told of how far it has come.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
-use fleet_diagnosis::{Attempt, Evidence};
+use fleet_diagnosis::{Attempt, Evidence, Target};
+use fleet_proto::ids::NodeName;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, DeviceProgress, Progress, Run};
+use fleet_proto::{BurnInSpec, DeviceProgress, Progress, Run, Test};
 
 use super::active_run::{ActiveRun, OpenTask};
 
 const DEVICES_SHOWN: usize = 16;
 
-/// For each node, its devices and how many of them are done. Only the nodes with news are counted again.
-pub struct Counts {
-    by_node: HashMap<String, (u32, u32)>,
-    outdated: HashSet<String>,
+#[derive(Clone, Copy, Default)]
+struct Count {
+    devices: u32,
+    done: u32,
 }
 
-impl Counts {
+/// How many devices each node has, and how many are done. Only nodes with news are counted again.
+pub struct DeviceCounts {
+    by_node: HashMap<NodeName, Count>,
+    changed: HashSet<NodeName>,
+}
+
+impl DeviceCounts {
     pub fn of(evidence: &Evidence) -> Self {
+        let changed = evidence
+            .nodes
+            .values()
+            .map(|node| node.name().into())
+            .collect();
         Self {
             by_node: HashMap::new(),
-            outdated: evidence.nodes.keys().cloned().collect(),
+            changed,
         }
     }
 
-    pub fn outdate(&mut self, node: &str) {
-        self.outdated.insert(node.into());
+    pub fn mark_changed(&mut self, node: &str) {
+        self.changed.insert(node.into());
     }
 
-    fn totals(&mut self, spec: &BurnInSpec, evidence: &Evidence) -> (u32, u32) {
-        for name in self.outdated.drain() {
-            let targets = evidence
-                .nodes
-                .get(&name)
-                .map(|node| node.targets(spec))
-                .unwrap_or_default();
-            let done = targets.iter().filter(|it| {
-                it.obstacle.is_some()
-                    || (it.attempts().next().is_some()
-                        && it.attempts().all(|it| it.ending.is_some()))
-            });
-            self.by_node
-                .insert(name, (targets.len() as u32, done.count() as u32));
+    fn total(&mut self, spec: &BurnInSpec, evidence: &Evidence) -> Count {
+        for name in self.changed.drain() {
+            let node = evidence.nodes.get(&*name);
+            let targets = node.map(|node| node.targets(spec)).unwrap_or_default();
+            let done = targets.iter().filter(|target| is_done(target)).count();
+            self.by_node.insert(
+                name,
+                Count {
+                    devices: targets.len() as u32,
+                    done: done as u32,
+                },
+            );
         }
-        self.by_node
-            .values()
-            .fold((0, 0), |all, own| (all.0 + own.0, all.1 + own.1))
+        let mut total = Count::default();
+        for count in self.by_node.values() {
+            total.devices += count.devices;
+            total.done += count.done;
+        }
+        total
     }
+}
+
+fn is_done(target: &Target<'_>) -> bool {
+    let has_begun = target.attempts().next().is_some();
+    let is_at_rest = target.attempts().all(|attempt| attempt.ending.is_some());
+    target.obstacle.is_some() || (has_begun && is_at_rest)
 }
 
 impl ActiveRun {
-    fn remaining_ms(&self, online: impl Fn(&str) -> bool, now: Instant) -> u64 {
-        let left_ms = |task: &OpenTask| {
-            task.budget_ms.map_or(self.spec.duration_ms, |it| {
-                it.saturating_sub((now - task.since).as_millis() as u64)
-            })
+    /// An estimate from the budgets. It leaves out retests, and cards that are still heating.
+    fn remaining_ms(
+        &self,
+        spec: &BurnInSpec,
+        is_online: impl Fn(&str) -> bool,
+        now: Instant,
+    ) -> u64 {
+        let left_ms = |task: &OpenTask| match task.budget_ms {
+            Some(budget_ms) => budget_ms.saturating_sub((now - task.since).as_millis() as u64),
+            // A survey has its node's whole test before it.
+            None => spec.duration_ms,
         };
-        let nodes = || self.evidence.nodes.values();
         let running_ms = self.open.values().map(left_ms).max().unwrap_or(0);
-        let queued = nodes()
-            .filter(|node| node.attempts.is_empty() && online(node.name()))
+        let nodes = self.evidence.nodes.values();
+        let queued = nodes
+            .clone()
+            .filter(|node| node.attempts.is_empty() && is_online(node.name()))
             .count() as u64;
-        let is_limited = self.spec.max_parallel > 0 || !self.spec.limits.is_empty();
-        let at_once = nodes()
-            .filter(|node| is_limited && node.is_working())
-            .count() as u64;
-        let in_waves_ms = running_ms
-            + if at_once == 0 {
-                0
-            } else {
-                queued.div_ceil(at_once) * self.spec.duration_ms
-            };
-        in_waves_ms.max(queued * self.spec.stagger_ms + queued.min(1) * self.spec.duration_ms)
+        if queued == 0 {
+            return running_ms;
+        }
+
+        // Under a limit, the queue goes through in waves about as large as the present one.
+        let is_limited = spec.max_parallel > 0 || !spec.limits.is_empty();
+        let working = nodes.filter(|node| node.is_working()).count() as u64;
+        let waves = if is_limited && working > 0 {
+            queued.div_ceil(working)
+        } else {
+            0
+        };
+        let by_waves_ms = running_ms + waves * spec.duration_ms;
+        let by_stagger_ms = queued * spec.stagger_ms + spec.duration_ms;
+        by_waves_ms.max(by_stagger_ms)
     }
 
-    pub fn publish(&mut self, online: impl Fn(&str) -> bool, now: Instant) {
-        let (devices, devices_done) = self.counts.totals(&self.spec, &self.evidence);
-        let attempts = || self.evidence.nodes.values().flat_map(|node| &node.attempts);
-        let mut running: Vec<_> = attempts()
-            .filter(|it| it.ending.is_none() && !it.task.devices.is_empty())
-            .collect();
-        running.sort_by_cached_key(|attempt| attempt.errors.is_empty());
-        let trials = self.run.reproduce().map(|_| {
-            attempts()
-                .filter(|it| it.task.trial().is_some() && it.ending.is_some())
-                .count()
-        });
-        self.progress.send_replace(Progress {
+    /// Gives the watchers the present state.
+    pub fn publish(&mut self, is_online: impl Fn(&str) -> bool, now: Instant) {
+        let mut progress = Progress {
             run: Some(self.run.clone()),
             elapsed_ms: self.elapsed_ms(),
-            trials_done: trials.unwrap_or(0) as u32,
-            remaining_ms: self.remaining_ms(online, now),
-            devices,
-            devices_running: running.len() as u32,
-            devices_done,
-            running: running
-                .into_iter()
-                .take(DEVICES_SHOWN)
-                .map(device_progress)
-                .collect(),
-            notices: self.notices.iter().cloned().collect(),
-        });
+            notices: self.notices.to_vec(),
+            ..Progress::default()
+        };
+        if let Some(spec) = self.run.burn_in() {
+            let count = self.counts.total(spec, &self.evidence);
+            progress.devices = count.devices;
+            progress.devices_done = count.done;
+            progress.remaining_ms = self.remaining_ms(spec, is_online, now);
+        }
+
+        let mut running = Vec::new();
+        for attempt in self.evidence.attempts() {
+            match attempt.ending {
+                None if !attempt.task.is_survey() => running.push(attempt),
+                Some(_) if attempt.task.trial().is_some() => progress.trials_done += 1,
+                _ => {}
+            }
+        }
+        // Those in trouble come first.
+        running.sort_by_cached_key(|attempt| attempt.errors.is_empty());
+        progress.devices_running = running.len() as u32;
+        progress.running = running
+            .into_iter()
+            .take(DEVICES_SHOWN)
+            .map(device_progress)
+            .collect();
+        self.progress.send_replace(progress);
     }
 
+    /// Gives the watchers the finished run, which ends their streams.
     pub fn publish_end(self, run: Run) {
         let elapsed_ms = self.elapsed_ms();
-        let notices = self.notices.into();
         self.progress.send_modify(|last| {
-            let devices = last.devices;
-            let trials_done = last.trials_done;
             *last = Progress {
                 run: Some(run),
                 elapsed_ms,
-                devices,
-                devices_done: devices,
-                trials_done,
-                notices,
+                devices: last.devices,
+                devices_done: last.devices,
+                trials_done: last.trials_done,
+                notices: self.notices.to_vec(),
                 ..Progress::default()
             };
         });
@@ -124,21 +157,17 @@ impl ActiveRun {
 }
 
 fn device_progress(attempt: &Attempt) -> DeviceProgress {
-    let heats = attempt.task.stress().is_some_and(|stress| {
-        stress
-            .tests
-            .iter()
-            .any(|plan| plan.test() == fleet_proto::Test::Heat)
-    });
     let activity = match attempt.purpose() {
         None => "trial",
         Some(Purpose::Retest) => "retest",
         Some(Purpose::Control) => "control",
         Some(Purpose::Together) => "together",
-        _ if attempt.is_of_link() => "link",
-        _ if attempt.coverage.is_none() => "starting",
-        _ if heats && attempt.heated.is_none() => "heating",
-        _ => "testing",
+        Some(Purpose::First) if attempt.is_of_link() => "link",
+        Some(Purpose::First) if attempt.coverage.is_none() => "starting",
+        Some(Purpose::First) if attempt.has_test(Test::Heat) && attempt.heated.is_none() => {
+            "heating"
+        }
+        Some(Purpose::First) => "testing",
     };
     let total = attempt.total();
     DeviceProgress {

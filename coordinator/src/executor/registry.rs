@@ -1,47 +1,69 @@
-//! The nodes that the coordinator knows, and the stream to each. No I/O, and the time is an argument.
+//! The nodes that the coordinator knows, and the stream to each. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fleet_platform::unix_ms;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{CardEvent, Clue, Hello, Inventory, NodeVerdict, ids};
+use fleet_proto::ids::NodeName;
+use fleet_proto::{CardEvent, Clue, Gpu, Hello, Inventory, NodeVerdict};
+use prost::Message;
 use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::TrySendError;
 use tonic::Status;
 
-/// Boxed, because a queue sets room aside, and there is one for every node.
+use super::hello::{self, MAX_HELLO_BYTES};
+
+/// The queue of orders to one agent. They are boxed, because a queue sets room aside for each.
 pub type Stream = mpsc::Sender<Box<Order>>;
 
-const MAX_START_ID_BYTES: usize = 128;
-const MAX_HELLO_BYTES: usize = 256 << 10;
-/// A refused agent tries again sooner than this.
+/// How long a second agent with a node's name is remembered. It tries again sooner than this.
 const TWIN_MEMORY: Duration = Duration::from_secs(30);
 
+/// One open stream of an agent.
 struct Session {
     number: u64,
     stream: Stream,
+    /// The highest sequence number that has been committed.
     acknowledged: u64,
-    /// The last sequence of what earlier agents left.
+    /// The last sequence number of the events that earlier agents left.
     backlog: u64,
     /// When another agent last asked for its name.
     twin_seen: Option<Instant>,
 }
 
+/// A node that has joined at some time.
 pub struct Node {
     pub inventory: Inventory,
-    /// Of the last agent that joined. Empty if none has since the coordinator started.
+    /// That of the last agent that joined. Empty if none has since the coordinator started.
     pub start_id: String,
     last_seen_ms: u64,
     session: Option<Session>,
+    /// When its last stream ended.
     left: Instant,
+    /// That stream went quiet, and was not closed.
     left_silently: bool,
-    /// It outlasts a return, since the nodes behind a mended switch come back one by one.
+    /// When it last fell silent. This outlasts its return, since the nodes behind a mended switch
+    /// come back one by one.
     pub last_silence: Option<Instant>,
-    /// How far its clock is ahead.
+    /// How far its clock is ahead of the coordinator's.
     skew_ms: i64,
 }
 
 impl Node {
+    fn offline(inventory: Inventory, last_seen_ms: u64, now: Instant) -> Self {
+        Self {
+            inventory,
+            start_id: String::new(),
+            last_seen_ms,
+            session: None,
+            left: now,
+            left_silently: false,
+            last_silence: None,
+            skew_ms: 0,
+        }
+    }
+
     pub fn online(&self) -> bool {
         self.session.is_some()
     }
@@ -54,121 +76,78 @@ impl Node {
         }
     }
 
+    /// How long it has been offline, if it is.
     pub fn away(&self, now: Instant) -> Option<Duration> {
         (!self.online()).then(|| now - self.left)
     }
 
+    /// When it left, if it did so without closing its connection.
     pub fn fell_silent(&self) -> Option<Instant> {
         self.left_silently.then_some(self.left)
     }
 
+    /// Whether it is still handing in what earlier agents left.
     pub fn has_backlog(&self) -> bool {
         self.session
             .as_ref()
             .is_some_and(|session| session.acknowledged < session.backlog)
     }
 
+    /// Whether a second agent with its name has just been refused.
     pub fn has_twin(&self, now: Instant) -> bool {
-        self.session
-            .as_ref()
-            .and_then(|session| session.twin_seen)
-            .is_some_and(|seen| now - seen < TWIN_MEMORY)
+        let seen = self.session.as_ref().and_then(|session| session.twin_seen);
+        seen.is_some_and(|seen| now - seen < TWIN_MEMORY)
     }
 
-    /// By the coordinator's clock, since a card's faults and passes are weighed in the order of their times.
+    /// What a line of its kernel's log adds to a card's history. That is dated by the coordinator's
+    /// clock, because a card's faults and passes are weighed in the order of their times.
     pub fn card_event(&self, clue: &Clue) -> Option<CardEvent> {
-        let event = fleet_diagnosis::event_of_clue(
-            &self.inventory,
-            clue,
-            unix_ms().saturating_add_signed(self.skew_ms),
-        )?;
-        Some(CardEvent {
-            unix_ms: event.unix_ms.saturating_sub_signed(self.skew_ms),
-            ..event
-        })
+        let now_on_node_ms = unix_ms().saturating_add_signed(self.skew_ms);
+        let mut event = fleet_diagnosis::event_of_clue(&self.inventory, clue, now_on_node_ms)?;
+        event.unix_ms = event.unix_ms.saturating_sub_signed(self.skew_ms);
+        Some(event)
+    }
+
+    fn end_session(&mut self, now: Instant) {
+        self.session = None;
+        self.left = now;
+        self.last_seen_ms = unix_ms();
+    }
+
+    /// An agent that has let its queue fill loses its stream, and is sent everything again when it
+    /// returns.
+    fn send(&mut self, order: Order, now: Instant) {
+        let Some(session) = &self.session else {
+            return;
+        };
+        if let Err(TrySendError::Full(_)) = session.stream.try_send(Box::new(order)) {
+            self.end_session(now);
+        }
     }
 }
 
+/// All known nodes.
 #[derive(Default)]
 pub struct Registry {
-    pub nodes: BTreeMap<String, Node>,
+    pub nodes: BTreeMap<NodeName, Node>,
+    /// How many sessions there have been, which numbers them.
     sessions: u64,
     /// Nodes whose row in the store is out of date.
-    changed: BTreeSet<String>,
-    /// Of cards, still to be stored.
+    changed: BTreeSet<NodeName>,
+    /// Cards that were seen in a new place, which is still to be stored.
     pub sightings: Vec<CardEvent>,
+    /// A node or a card has appeared or gone since this was last cleared.
     pub has_new_hardware: bool,
-    verdicts: BTreeMap<String, NodeVerdict>,
-}
-
-pub fn is_start_id(text: &str) -> bool {
-    (1..=MAX_START_ID_BYTES).contains(&text.len())
-        && text.bytes().all(|it| it.is_ascii_alphanumeric())
-}
-
-pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
-    let inventory = hello
-        .inventory
-        .as_ref()
-        .filter(|inventory| inventory.host.is_some());
-    let inventory =
-        inventory.ok_or_else(|| Status::invalid_argument("the hello has no inventory"))?;
-    if hello.protocol != fleet_proto::PROTOCOL
-        || !hello
-            .capabilities
-            .iter()
-            .any(|it| it == fleet_proto::BURN_IN_CAPABILITY)
-    {
-        let ours = env!("CARGO_PKG_VERSION");
-        let theirs = fleet_proto::text::shorten(&inventory.agent_version, 40);
-        let older = if hello.protocol > fleet_proto::PROTOCOL {
-            "coordinator"
-        } else {
-            "agent"
-        };
-        return Err(Status::failed_precondition(format!(
-            "agent {theirs} speaks protocol {}, and coordinator {ours} protocol {}: upgrade the {older}",
-            hello.protocol,
-            fleet_proto::PROTOCOL
-        )));
-    }
-    if inventory.has_too_many_cards() || inventory.labels.len() > ids::MAX_LABELS {
-        return Err(Status::invalid_argument(format!(
-            "a node may have {} cards and {} labels",
-            ids::MAX_CARDS,
-            ids::MAX_LABELS
-        )));
-    }
-    if prost::Message::encoded_len(hello) > MAX_HELLO_BYTES || !is_start_id(&hello.start_id) {
-        return Err(Status::invalid_argument(
-            "a hello has up to 256 KiB, and a start id of up to 128 letters and digits",
-        ));
-    }
-    let labels = inventory
-        .labels
-        .iter()
-        .try_for_each(|(key, value)| ids::check_label(key, value));
-    labels
-        .and(ids::check_node_name(&inventory.node))
-        .map(|()| inventory)
-        .map_err(Status::invalid_argument)
+    /// What each node's agent was last told of its state.
+    verdicts: BTreeMap<NodeName, NodeVerdict>,
 }
 
 impl Registry {
+    /// Adds a node from the store, as offline.
     pub fn remember(&mut self, inventory: Inventory, last_seen_ms: u64, now: Instant) {
-        self.nodes.insert(
-            inventory.node.clone(),
-            Node {
-                inventory,
-                start_id: String::new(),
-                last_seen_ms,
-                session: None,
-                left: now,
-                left_silently: false,
-                last_silence: None,
-                skew_ms: 0,
-            },
-        );
+        let name = inventory.node.as_str().into();
+        self.nodes
+            .insert(name, Node::offline(inventory, last_seen_ms, now));
     }
 
     pub fn online(&self, name: &str) -> bool {
@@ -177,187 +156,164 @@ impl Registry {
 
     /// Returns the session's number. An agent may replace its own stream, but not another agent's.
     pub fn join(&mut self, hello: &Hello, stream: Stream, now: Instant) -> Result<u64, Status> {
-        let inventory = check(hello)?.clone();
-        let name = inventory.node.clone();
-        if let Some(other) = self
-            .nodes
-            .get_mut(&name)
-            .filter(|it| it.start_id != hello.start_id)
-            .and_then(|it| it.session.as_mut())
+        let inventory = hello::check(hello)?.clone();
+        let name = NodeName::from(inventory.node.as_str());
+        if let Some(known) = self.nodes.get_mut(&name)
+            && known.start_id != hello.start_id
+            && let Some(session) = &mut known.session
         {
-            if other.twin_seen.replace(now).is_none() {
-                tracing::warn!(node = name, "a second agent has asked for this name");
+            if session.twin_seen.replace(now).is_none() {
+                tracing::warn!(node = &*name, "a second agent has asked for this name");
             }
             return Err(Status::already_exists(format!(
                 "another agent is connected as {name}: give each its own --name"
             )));
         }
+
+        self.note_moved_cards(&inventory);
         self.sessions += 1;
-        let session = Some(Session {
+        let mut node = Node::offline(inventory, 0, now);
+        node.start_id = hello.start_id.clone();
+        node.last_silence = self.nodes.get(&name).and_then(|known| known.last_silence);
+        node.session = Some(Session {
             number: self.sessions,
             stream,
             acknowledged: 0,
             backlog: hello.backlog,
             twin_seen: None,
         });
-        let skew_ms = if hello.unix_ms == 0 {
-            0
-        } else {
-            hello.unix_ms.wrapping_sub(unix_ms()) as i64
-        };
-        self.sight(&inventory);
-        let last_silence = self.nodes.get(&name).and_then(|node| node.last_silence);
-        self.nodes.insert(
-            name.clone(),
-            Node {
-                inventory,
-                start_id: hello.start_id.clone(),
-                last_seen_ms: 0,
-                session,
-                left: now,
-                left_silently: false,
-                last_silence,
-                skew_ms,
-            },
-        );
-        if let Some(verdict) = self.verdicts.get(&name) {
-            self.send(&name, Order::Verdict(verdict.clone()), now);
+        if hello.unix_ms != 0 {
+            node.skew_ms = hello.unix_ms.wrapping_sub(unix_ms()) as i64;
         }
+        if let Some(verdict) = self.verdicts.get(&name) {
+            node.send(Order::Verdict(verdict.clone()), now);
+        }
+        self.nodes.insert(name.clone(), node);
         self.changed.insert(name);
         Ok(self.sessions)
     }
 
     /// Notes the cards that were not where they are now.
-    fn sight(&mut self, fresh: &Inventory) {
-        let before = self
-            .nodes
-            .get(&fresh.node)
-            .filter(|node| !node.start_id.is_empty())
-            .map_or(&[][..], |node| &node.inventory.gpus);
-        let is_known = |gpu: &fleet_proto::Gpu| {
-            before.iter().any(|it| {
-                (it.index, &it.uuid, &it.pci_address) == (gpu.index, &gpu.uuid, &gpu.pci_address)
+    fn note_moved_cards(&mut self, fresh: &Inventory) {
+        let node = self.nodes.get(fresh.node.as_str());
+        let before: &[Gpu] = match node {
+            Some(node) if !node.start_id.is_empty() => &node.inventory.gpus,
+            _ => &[],
+        };
+        let was_there = |gpu: &Gpu| {
+            before.iter().any(|old| {
+                old.index == gpu.index && old.uuid == gpu.uuid && old.pci_address == gpu.pci_address
             })
         };
-        self.has_new_hardware |= !self.nodes.contains_key(&fresh.node)
-            || before.len() != fresh.gpus.len()
-            || !fresh.gpus.iter().all(is_known);
-        self.sightings.extend(
-            fleet_diagnosis::sightings(fresh, unix_ms())
-                .filter(|it| !it.gpu.as_ref().is_some_and(is_known)),
-        );
-    }
+        let has_same_cards = before.len() == fresh.gpus.len() && fresh.gpus.iter().all(was_there);
+        self.has_new_hardware |= node.is_none() || !has_same_cards;
 
-    pub fn leave(&mut self, name: &str, number: u64, silent: bool, now: Instant) {
-        if let Some(node) = self.nodes.get_mut(name).filter(|node| {
-            node.session
-                .as_ref()
-                .is_some_and(|session| session.number == number)
-        }) {
-            tracing::info!(
-                node = name,
-                "{}",
-                if silent { "went silent" } else { "left" }
-            );
-            node.session = None;
-            node.left = now;
-            node.last_seen_ms = unix_ms();
-            node.left_silently = silent;
-            node.last_silence = node.fell_silent().or(node.last_silence);
-            self.changed.insert(name.into());
+        for sighting in fleet_diagnosis::sightings(fresh, unix_ms()) {
+            if !sighting.gpu.as_ref().is_some_and(was_there) {
+                self.sightings.push(sighting);
+            }
         }
     }
 
-    /// A survey renews what the hello said of the hardware. The name and labels stay as they were checked.
-    pub fn refresh(&mut self, name: &str, start_id: &str, fresh: &Inventory) {
-        let Some(node) = self
-            .nodes
-            .get(name)
-            .filter(|node| node.start_id == start_id && fresh.host.is_some())
-        else {
+    /// Ends the session with that number. One that has been replaced is left alone.
+    pub fn leave(&mut self, name: &str, number: u64, silent: bool, now: Instant) {
+        let Some(node) = self.nodes.get_mut(name) else {
             return;
         };
+        if node
+            .session
+            .as_ref()
+            .is_none_or(|session| session.number != number)
+        {
+            return;
+        }
+        node.end_session(now);
+        node.left_silently = silent;
+        if silent {
+            tracing::info!(node = name, "went silent");
+            node.last_silence = Some(now);
+        } else {
+            tracing::info!(node = name, "left");
+        }
+        self.changed.insert(name.into());
+    }
+
+    /// A survey renews what the hello said of the hardware. The name and labels stay as they were
+    /// checked.
+    pub fn refresh(&mut self, name: &str, start_id: &str, surveyed: &Inventory) {
+        let Some(node) = self.nodes.get(name) else {
+            return;
+        };
+        if node.start_id != start_id || surveyed.host.is_none() {
+            return;
+        }
         let fresh = Inventory {
             node: name.into(),
             labels: node.inventory.labels.clone(),
-            ..fresh.clone()
+            ..surveyed.clone()
         };
-        if fresh != node.inventory
-            && !fresh.has_too_many_cards()
-            && prost::Message::encoded_len(&fresh) <= MAX_HELLO_BYTES
+        if fresh == node.inventory
+            || fresh.has_too_many_cards()
+            || fresh.encoded_len() > MAX_HELLO_BYTES
         {
-            self.sight(&fresh);
-            self.nodes
-                .entry(name.into())
-                .and_modify(|node| node.inventory = fresh);
-            self.changed.insert(name.into());
+            return;
         }
+        self.note_moved_cards(&fresh);
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.inventory = fresh;
+        }
+        self.changed.insert(name.into());
     }
 
+    /// The nodes that need storing, each with the time when it was last seen.
     pub fn take_changed(&mut self, now_ms: u64) -> Vec<(Inventory, u64)> {
         let changed = std::mem::take(&mut self.changed);
-        changed
-            .iter()
-            .filter_map(|name| self.nodes.get(name))
+        let nodes = changed.iter().filter_map(|name| self.nodes.get(name));
+        nodes
             .map(|node| (node.inventory.clone(), node.last_seen_ms(now_ms)))
             .collect()
     }
 
-    /// An agent that has let its queue fill loses its stream, and is sent everything again when it returns.
+    /// Does nothing if the node is offline.
     pub fn send(&mut self, name: &str, order: Order, now: Instant) {
-        let Some(node) = self.nodes.get_mut(name) else {
-            return;
-        };
-
-        if node.session.as_ref().is_some_and(|session| {
-            matches!(
-                session.stream.try_send(Box::new(order)),
-                Err(mpsc::error::TrySendError::Full(_))
-            )
-        }) {
-            node.session = None;
-            node.left = now;
-            node.last_seen_ms = unix_ms();
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.send(order, now);
         }
     }
 
+    /// Tells the agent with that start id that its events up to `sequence` are committed.
     pub fn acknowledge(&mut self, name: &str, start_id: &str, sequence: u64, now: Instant) {
-        if let Some(session) = self
-            .nodes
-            .get_mut(name)
-            .filter(|node| node.start_id == start_id)
-            .and_then(|node| node.session.as_mut())
+        if let Some(node) = self.nodes.get_mut(name)
+            && node.start_id == start_id
+            && let Some(session) = &mut node.session
         {
             session.acknowledged = sequence.max(session.acknowledged);
-            self.send(name, Order::Acknowledged(sequence), now);
+            node.send(Order::Acknowledged(sequence), now);
         }
     }
 
+    /// Sends a node its verdict, if that has changed.
     pub fn tell_verdict(&mut self, verdict: NodeVerdict, now: Instant) {
-        if self
-            .verdicts
-            .insert(verdict.node.clone(), verdict.clone())
-            .as_ref()
-            != Some(&verdict)
-        {
-            self.send(&verdict.node.clone(), Order::Verdict(verdict), now);
+        let name = NodeName::from(verdict.node.as_str());
+        if self.verdicts.get(&name) != Some(&verdict) {
+            self.send(&name, Order::Verdict(verdict.clone()), now);
+            self.verdicts.insert(name, verdict);
         }
     }
 
-    /// Renews every lease.
+    /// Repeats each agent's last acknowledgement, which renews its leases.
     pub fn heartbeat(&mut self, now: Instant) {
-        let due = self
-            .nodes
-            .iter()
-            .filter_map(|(name, node)| Some((name.clone(), node.session.as_ref()?.acknowledged)));
-        for (name, sequence) in due.collect::<Vec<_>>() {
-            self.send(&name, Order::Acknowledged(sequence), now);
+        for node in self.nodes.values_mut() {
+            if let Some(session) = &node.session {
+                node.send(Order::Acknowledged(session.acknowledged), now);
+            }
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use fleet_proto::ids;
     use tonic::Code;
 
     use super::*;

@@ -1,56 +1,81 @@
-//! Tests the link between every two cards of a node that have passed, and a second time where that goes wrong.
+//! Tests the link between every two cards of a node that have passed, and a second time where that
+//! goes wrong.
 
 use std::collections::BTreeSet;
 
 use fleet_diagnosis::NodeEvidence;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Stress, Task, Test, TestPlan};
+use fleet_proto::task::Work;
+use fleet_proto::{BurnInSpec, Capability, Inventory, Stress, Task, Test, TestPlan, WatchFarEnd};
 
-use super::{SECOND, task};
+use super::{SECOND_MS, Step, tasks};
 
-/// Each link gets this part of a device's budget. A box of eight cards takes seven turns.
+/// Each link gets one part in so many of a device's budget. A box of eight cards takes seven turns.
 const BUDGET_SHARE: u64 = 60;
-const LONGEST_MS: u64 = 60 * SECOND;
+const LONGEST_MS: u64 = 60 * SECOND_MS;
 
-/// On cards that no other task holds.
-pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Task> {
+/// The tests that can start now, on cards that no other task holds.
+pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Step> {
+    let Some(plan) = spec.tests.iter().find(|plan| plan.test() == Test::Peer) else {
+        return Vec::new();
+    };
     let targets = node.targets(spec);
-    let mut tasks = Vec::new();
-    let mut held: BTreeSet<_> = node
+    let mut held: BTreeSet<String> = node
         .open_attempts()
         .flat_map(|attempt| attempt.task.devices.clone())
         .collect();
-    let Some(plan) = spec.tests.iter().find(|plan| plan.test() == Test::Peer) else {
-        return tasks;
-    };
+
+    let mut steps = Vec::new();
     for link in node.links(&targets) {
         let purpose = match link.attempts[..] {
             [] => Purpose::First,
             [first] if first.ending.is_some() && first.trouble().is_some() => Purpose::Retest,
             _ => continue,
         };
-        let [own, peer] = link.ends;
-        let devices = link.ends.map(|end| end.id.clone()).to_vec();
-        if devices.iter().all(|id| !held.contains(id)) {
-            held.extend(devices.clone());
-            let tests = vec![TestPlan {
+        let [near, far] = link.ends;
+        let devices = vec![near.id.to_string(), far.id.to_string()];
+        if devices.iter().any(|device| held.contains(device)) {
+            continue;
+        }
+        held.extend(devices.clone());
+
+        let stress = Stress {
+            purpose: purpose.into(),
+            gpu: near.gpu.clone(),
+            peer: far.gpu.clone().map(Box::new),
+            tests: vec![TestPlan {
                 first_round: 0,
                 ..*plan
-            }];
-            let stress = Stress {
-                purpose: purpose.into(),
-                gpu: own.gpu.clone(),
-                peer: peer.gpu.clone().map(Box::new),
-                tests,
-                budget_ms: (spec.duration_ms / BUDGET_SHARE).min(LONGEST_MS),
-                share_node: spec.share_node,
-                ..Stress::default()
-            };
-            tasks.push(Task {
-                devices,
-                ..task(spec, own, stress)
-            });
-        }
+            }],
+            budget_ms: (spec.duration_ms / BUDGET_SHARE).min(LONGEST_MS),
+            share_node: spec.share_node,
+            ..Stress::default()
+        };
+        let on_both_cards = Task {
+            devices,
+            ..tasks::load(spec, near, stress)
+        };
+        steps.push(step(&node.inventory, on_both_cards));
     }
-    tasks
+    steps
+}
+
+/// Makes a link's test a step with a member for each card: one copies, and the other watches the
+/// far end. An agent that has no steps gets the test as it is, one task that holds both cards.
+pub fn step(node: &Inventory, mut test: Task) -> Step {
+    if !node.can(Capability::Steps) {
+        return Step::single(test);
+    }
+    let far_card = test
+        .stress()
+        .and_then(|stress| stress.peer.as_deref())
+        .cloned();
+    let far_end = Task {
+        node: test.node.clone(),
+        devices: test.devices.pop().into_iter().collect(),
+        deadline_ms: test.deadline_ms,
+        work: Some(Work::WatchFarEnd(WatchFarEnd { gpu: far_card })),
+        ..Task::default()
+    };
+    Step::together(vec![test], vec![far_end])
 }

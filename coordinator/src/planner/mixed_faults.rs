@@ -6,6 +6,7 @@ use fleet_diagnosis::{Action, Cause, Report, Verdict, judge};
 use fleet_proto::ending::Kind;
 use fleet_proto::miscompare::Site;
 use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
 use fleet_proto::*;
 
 use super::*;
@@ -13,7 +14,7 @@ use super::*;
 const FLEETS: u64 = 1500;
 const READINGS: u32 = 600;
 
-/// Of one card.
+/// What is wrong with one card.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     StuckBit {
@@ -37,7 +38,7 @@ enum Fault {
     UncorrectedEcc,
 }
 
-/// Of a node whose cards are sound.
+/// What is amiss around a node whose cards are sound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Setup {
     BadDriver,
@@ -204,7 +205,7 @@ impl Fleet {
     }
 }
 
-/// Of one task on one card.
+/// What one task on one card comes to.
 struct Outcome {
     gb_per_s: f64,
     health: Health,
@@ -357,15 +358,19 @@ fn burn_in(fleet: &Fleet, random: &mut Rng) -> Report {
     let around = Surroundings {
         presence: &|_| Presence::Online,
         limits: &[],
-        others: &[],
+        loaded_elsewhere: &[],
+        elapsed_ms: 0,
         starts: usize::MAX,
     };
+    let spec = RunSpec::from(spec);
     let mut ids = 0..;
     loop {
-        let tasks = next(&spec, &evidence, &mut names.clone(), &around).tasks;
+        let mut unsettled = names.iter().map(|name| name.as_str().into()).collect();
+        let plan = next(&spec, &evidence, &mut unsettled, &around);
+        let tasks: Vec<_> = plan.steps.iter().flat_map(Step::tasks).cloned().collect();
         if tasks.is_empty() {
             let run = Run {
-                spec: Some(spec.into()),
+                spec: Some(spec),
                 state: run::State::Finished.into(),
                 ..Run::default()
             };
@@ -399,7 +404,9 @@ fn mistakes(fleet: &Fleet, report: &Report) -> Vec<String> {
             .iter()
             .filter(|finding| finding.devices.contains(&card.id));
         let is_blamed = card.verdict == Verdict::Fail
-            || findings.any(|it| it.cause == Cause::Hardware || it.action == Action::Replace);
+            || findings.any(|finding| {
+                finding.cause == Cause::Hardware || finding.action == Action::Replace
+            });
         let setups = fleet.setups.iter().filter(|(node, _)| *node == card.node);
         let harmless = [Setup::PowerCap, Setup::NarrowSlots, Setup::OurToolFailsOnce];
         let should_pass = setups

@@ -1,4 +1,5 @@
-//! A retest replays what failed, as hot as it was then, beside a sound device that does the same.
+//! The retests within a burn-in. Each replays what failed, as hot as it was then, beside a control:
+//! a sound device that does the same.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -6,202 +7,226 @@ use fleet_diagnosis::{Attempt, Target};
 use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, Heating, Miscompares, Stress, Task, Test, TestPlan};
 
-use super::{Gate, SECOND, can_run, task};
+use super::gate::Gate;
+use super::{SECOND_MS, tasks};
 
-/// After heating. A retest ends sooner at its first error.
-const LONGEST_RETEST_MS: u64 = 120 * SECOND;
-/// For the load before to have died away.
+/// The time that a retest gets after heating. It ends sooner at its first error.
+const LONGEST_RETEST_MS: u64 = 120 * SECOND_MS;
+/// A pause before a retest, in which the earlier load dies away.
 const SETTLING_MS: u64 = 600;
 const RETEST_ROUNDS: u32 = 3;
 
-pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], load: &mut Gate<'a>) -> Vec<Task> {
-    let stresses = || {
-        targets
-            .iter()
-            .flat_map(|target| target.attempts())
-            .filter_map(|attempt| attempt.task.stress())
-    };
-    let controlled: BTreeSet<&str> = stresses().map(|stress| &*stress.control_for).collect();
+/// What a control must have in common with its suspect.
+#[derive(PartialEq, Eq, Hash)]
+struct Sort<'a> {
+    is_card: bool,
+    software: &'a str,
+}
 
-    // A card that was busy as a control has an owner by now.
-    let usable = |target: &&Target<'_>| {
-        target.is_sound()
-            && target
-                .attempts()
-                .all(|attempt| attempt.ending.is_none() || attempt.is_clean())
-    };
-    let mut sound: HashMap<_, Vec<&Target<'a>>> = HashMap::new();
-    for target in targets.iter().filter(usable) {
-        sound
-            .entry((target.gpu.is_some(), target.software()))
-            .or_default()
-            .push(target);
+impl<'a> Sort<'a> {
+    fn of(target: &Target<'a>) -> Self {
+        Self {
+            is_card: target.gpu.is_some(),
+            software: target.software(),
+        }
+    }
+}
+
+/// How a candidate for control differs from the suspect. The least is the best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Difference {
+    is_other_model: bool,
+    is_on_other_node: bool,
+}
+
+/// The retests and controls that can start now. `targets` come node by node.
+pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], gate: &mut Gate<'a>) -> Vec<Task> {
+    let mut with_a_control = BTreeSet::new();
+    let mut candidates: HashMap<Sort<'_>, Vec<&Target<'a>>> = HashMap::new();
+    for target in targets {
+        let loads = target
+            .attempts()
+            .filter_map(|attempt| attempt.task.stress());
+        with_a_control.extend(loads.map(|stress| stress.control_for.as_str()));
+        if can_be_control(target) {
+            candidates.entry(Sort::of(target)).or_default().push(target);
+        }
     }
 
-    let mut tasks = Vec::new();
-    let loaded = !load.nodes.is_empty();
+    let mut planned = Vec::new();
     for suspect in targets.iter().filter(|target| target.fit_for_load()) {
-        let Some(stress) = suspect
+        let finished_trouble = suspect
             .first_trouble()
-            .filter(|trouble| trouble.ending.is_some())
-            .and_then(replay)
-        else {
+            .filter(|trouble| trouble.ending.is_some());
+        let Some(replay) = finished_trouble.and_then(replay) else {
             continue;
         };
-        let node = suspect.node.name();
         if suspect.attempt(Purpose::Retest).is_none() {
             // Alone on its node, so that what recurs is its own and not its supply's.
-            if load.nodes.contains(node) || !load.admit(suspect.node) {
+            if gate.is_loaded(suspect.node) || !gate.admit(&[suspect.node]) {
                 continue;
             }
-            tasks.push(task(
-                spec,
-                suspect,
-                Stress {
-                    purpose: Purpose::Retest.into(),
-                    ..stress.clone()
-                },
-            ));
+            let stress = Stress {
+                purpose: Purpose::Retest.into(),
+                ..replay.clone()
+            };
+            planned.push(tasks::load(spec, suspect, stress));
         }
-
-        if controlled.contains(&*suspect.id) {
-            continue;
-        }
-        let likeness =
-            |other: &Target<'_>| (other.model() != suspect.model(), other.node.name() != node);
-        let candidates = sound
-            .get(&(suspect.gpu.is_some(), suspect.software()))
-            .map_or(&[][..], Vec::as_slice);
-        let in_doubt = suspect.tests_in_doubt();
-        let candidates = candidates.iter().filter(|other| other.has_run(&in_doubt));
-        let best = candidates.clone().map(|other| likeness(other)).min();
-        let free = |other: &&&Target<'_>| {
-            Some(likeness(other)) == best && !load.nodes.contains(other.node.name())
-        };
-        if let Some(control) = candidates
-            .clone()
-            .find(free)
-            .filter(|control| load.admit(control.node))
+        if !with_a_control.contains(&*suspect.id)
+            && let Some(alike) = candidates.get(&Sort::of(suspect))
+            && let Some(control) = free_control(suspect, alike, gate)
+            && gate.admit(&[control.node])
         {
-            let purpose = Purpose::Control.into();
-            let control_for = suspect.id.clone();
-            let mut tests = stress.tests.clone();
-            tests.retain(|plan| can_run(control, plan.test()));
-            tasks.push(task(
-                spec,
-                control,
-                Stress {
-                    purpose,
-                    control_for,
-                    gpu: control.gpu.clone(),
-                    tests,
-                    ..stress
-                },
-            ));
+            planned.push(control_task(spec, suspect, control, replay));
         }
     }
-    if tasks.is_empty() && !loaded && !load.is_holding_back {
-        let nodes = targets.chunk_by(|left, right| left.node.name() == right.node.name());
-        tasks.extend(
-            nodes
-                .flat_map(|node| {
-                    Some(together(spec, node))
-                        .filter(|all| !all.is_empty() && load.admit(node[0].node))
-                })
-                .flatten(),
-        );
+
+    if gate.is_idle() && !gate.is_holding_back() {
+        for of_node in targets.chunk_by(|left, right| left.node.name() == right.node.name()) {
+            let loads = all_cards_together(spec, of_node);
+            if !loads.is_empty() && gate.admit(&[of_node[0].node]) {
+                planned.extend(loads);
+            }
+        }
     }
-    tasks
+    planned
 }
 
-/// A card that failed in company and passed alone gets its company again, once.
-fn together(spec: &BurnInSpec, node: &[Target<'_>]) -> Vec<Task> {
-    let cards: Vec<_> = node
+/// A card that was found busy when it was a control has an owner by now, and is not tried again.
+fn can_be_control(target: &Target<'_>) -> bool {
+    target.is_sound()
+        && target
+            .attempts()
+            .all(|attempt| attempt.ending.is_none() || attempt.is_clean())
+}
+
+/// One of the candidates that are most like the suspect. If none of those is free, it is waited for.
+fn free_control<'t, 'a>(
+    suspect: &Target<'a>,
+    candidates: &[&'t Target<'a>],
+    gate: &Gate<'_>,
+) -> Option<&'t Target<'a>> {
+    let difference = |other: &Target<'_>| Difference {
+        is_other_model: other.model() != suspect.model(),
+        is_on_other_node: other.node.name() != suspect.node.name(),
+    };
+    let in_doubt = suspect.tests_in_doubt();
+    let mut able = candidates
         .iter()
-        .filter(|it| it.gpu.is_some() && it.fit_for_load())
-        .filter_map(|it| Some((it, it.attempt(Purpose::First)?.task.stress()?)))
-        .collect();
-    let passed_alone = cards
+        .copied()
+        .filter(|other| other.has_run(&in_doubt));
+    let least = able.clone().map(difference).min()?;
+    able.find(|other| difference(other) == least && !gate.is_loaded(other.node))
+}
+
+fn control_task(
+    spec: &BurnInSpec,
+    suspect: &Target<'_>,
+    control: &Target<'_>,
+    mut replay: Stress,
+) -> Task {
+    replay.set_purpose(Purpose::Control);
+    replay.control_for = suspect.id.to_string();
+    replay.gpu = control.gpu.clone();
+    replay
+        .tests
+        .retain(|plan| tasks::can_run(control, plan.test()));
+    tasks::load(spec, control, replay)
+}
+
+/// A card that failed while its neighbours were loaded, and passed alone, is loaded with them once more.
+fn all_cards_together(spec: &BurnInSpec, of_node: &[Target<'_>]) -> Vec<Task> {
+    let mut cards = Vec::new();
+    for card in of_node
+        .iter()
+        .filter(|target| target.gpu.is_some() && target.fit_for_load())
+    {
+        if let Some(first) = card
+            .attempt(Purpose::First)
+            .and_then(|attempt| attempt.task.stress())
+        {
+            cards.push((card, first));
+        }
+    }
+    let one_passed_alone = cards
         .iter()
         .any(|(card, _)| card.attempt(Purpose::Retest).is_some_and(Attempt::is_clean));
-    if cards.len() < 2
-        || !passed_alone
-        || cards
-            .iter()
-            .any(|(card, _)| card.attempt(Purpose::Together).is_some())
-    {
+    let is_done = cards
+        .iter()
+        .any(|(card, _)| card.attempt(Purpose::Together).is_some());
+    if cards.len() < 2 || !one_passed_alone || is_done {
         return Vec::new();
     }
-    let again = |(card, first): &(&Target<'_>, &Stress)| {
-        let start_after_ms = SETTLING_MS + first.start_after_ms;
-        task(
-            spec,
-            card,
-            Stress {
-                purpose: Purpose::Together.into(),
-                budget_ms: shortened(first),
-                start_after_ms,
-                ..(*first).clone()
-            },
-        )
-    };
-    cards.iter().map(again).collect()
+
+    let mut loads = Vec::new();
+    for (card, first) in cards {
+        let stress = Stress {
+            purpose: Purpose::Together.into(),
+            budget_ms: retest_budget_ms(first),
+            start_after_ms: SETTLING_MS + first.start_after_ms,
+            ..first.clone()
+        };
+        loads.push(tasks::load(spec, card, stress));
+    }
+    loads
 }
 
-fn shortened(first: &Stress) -> u64 {
-    first
-        .budget_ms
-        .min(first.heating.map_or(0, |heating| heating.limit_ms) + LONGEST_RETEST_MS)
+fn retest_budget_ms(first: &Stress) -> u64 {
+    let heating_ms = first.heating.map_or(0, |heating| heating.limit_ms);
+    first.budget_ms.min(heating_ms + LONGEST_RETEST_MS)
 }
 
-/// After wrong results, only the tests that gave them. After a hang or a crash, all of them.
+/// The load that should bring the trouble back.
 fn replay(trouble: &Attempt) -> Option<Stress> {
     let first = trouble.task.stress()?;
-    let replayed = |plan: &TestPlan| {
-        let failed = trouble
-            .errors
-            .iter()
-            .find(|errors| errors.test == plan.test);
-        let by_vote =
-            |errors: &&Miscompares| errors.samples.iter().any(|sample| sample.part == plan.test);
-        let again = failed
-            .or(trouble.errors.iter().find(by_vote))
-            .map(|errors| TestPlan {
-                first_round: errors.round,
-                min_rounds: RETEST_ROUNDS,
-                ..*plan
-            });
-        again.or((trouble.errors.is_empty() || plan.test() == Test::Heat).then_some(*plan))
-    };
-    let mut tests: Vec<_> = first.tests.iter().filter_map(replayed).collect();
-    let until_c = trouble
+    let mut tests: Vec<_> = first
+        .tests
+        .iter()
+        .filter_map(|plan| replay_test(trouble, plan))
+        .collect();
+
+    let hottest_error_c = trouble
         .errors
         .iter()
         .filter_map(|errors| errors.temperature_c)
         .max();
-    let heating = first.heating.map(|heating| Heating { until_c, ..heating });
+    let heating = first.heating.map(|heating| Heating {
+        until_c: hottest_error_c,
+        ..heating
+    });
     if heating.is_some() && tests.iter().all(|plan| plan.test() != Test::Heat) {
-        tests.insert(
-            0,
-            TestPlan {
-                test: Test::Heat.into(),
-                min_rounds: 1,
-                first_round: 0,
-            },
-        );
+        tests.insert(0, tasks::one_round(Test::Heat));
     }
+    // A host takes as much memory as time allows, and has to take no less this time.
+    let memory_bytes = match &trouble.coverage {
+        Some(coverage) if first.gpu.is_none() => coverage.tested_bytes,
+        _ => 0,
+    };
     Some(Stress {
         tests,
         heating,
-        budget_ms: shortened(first),
-        // A host takes as much as time allows, and has to take no less this time.
-        memory_bytes: trouble
-            .coverage
-            .as_ref()
-            .filter(|_| first.gpu.is_none())
-            .map_or(0, |coverage| coverage.tested_bytes),
+        budget_ms: retest_budget_ms(first),
+        memory_bytes,
         control_for: String::new(),
         start_after_ms: SETTLING_MS,
         ..first.clone()
     })
+}
+
+/// After wrong results, only the tests that gave them are replayed, from the round that failed.
+/// After a hang or a crash, all of them are.
+fn replay_test(trouble: &Attempt, plan: &TestPlan) -> Option<TestPlan> {
+    let is_its_own = |errors: &&Miscompares| errors.test == plan.test;
+    let is_named_by_a_vote =
+        |errors: &&Miscompares| errors.samples.iter().any(|sample| sample.part == plan.test);
+    let own_errors = trouble.errors.iter().find(is_its_own);
+    match own_errors.or_else(|| trouble.errors.iter().find(is_named_by_a_vote)) {
+        Some(errors) => Some(TestPlan {
+            first_round: errors.round,
+            min_rounds: RETEST_ROUNDS,
+            ..*plan
+        }),
+        None if trouble.errors.is_empty() || plan.test() == Test::Heat => Some(*plan),
+        None => None,
+    }
 }

@@ -1,5 +1,8 @@
+//! The planner, driven wave by wave through made-up results.
+
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
+use fleet_proto::stress::Purpose;
 use fleet_proto::*;
 
 use super::*;
@@ -9,8 +12,10 @@ struct World {
     evidence: Evidence,
     bad: Vec<&'static str>,
     tasks: Vec<Task>,
-    unsettled: BTreeSet<String>,
+    unsettled: BTreeSet<NodeName>,
     starts: usize,
+    /// The id of a task that ends as a failure of the tool.
+    tool_fails_once: Option<String>,
 }
 
 impl World {
@@ -56,8 +61,9 @@ impl World {
             evidence: Evidence::new(nodes.iter().map(inventory)),
             bad: bad.into(),
             tasks: Vec::new(),
-            unsettled: nodes.iter().map(|it| it.0.into()).collect(),
+            unsettled: nodes.iter().map(|&(name, _)| name.into()).collect(),
             starts: usize::MAX,
+            tool_fails_once: None,
         }
     }
 
@@ -72,12 +78,20 @@ impl World {
         let around = Surroundings {
             presence,
             limits: &[],
-            others: &[],
+            loaded_elsewhere: &[],
             starts: self.starts,
+            elapsed_ms: 0,
         };
-        let mut tasks = next(&self.spec, &self.evidence, &mut self.unsettled, &around).tasks;
-        for task in &mut tasks {
-            task.id = self.tasks.len().to_string();
+        let spec = self.spec.clone().into();
+        let plan = next(&spec, &self.evidence, &mut self.unsettled, &around);
+        let mut numbers = self.tasks.len()..;
+        let mut new_id = || numbers.next().unwrap().to_string().into();
+        let tasks: Vec<_> = plan
+            .steps
+            .into_iter()
+            .flat_map(|step| step.into_tasks(&mut new_id))
+            .collect();
+        for task in &tasks {
             self.tasks.push(task.clone());
             self.evidence.add_task(task.clone());
         }
@@ -85,7 +99,7 @@ impl World {
     }
 
     fn finish(&mut self, task: &Task) {
-        self.unsettled.insert(task.node.clone());
+        self.unsettled.insert(task.node.as_str().into());
         let tally = |plan: &TestPlan| {
             Fact::Tally(Tally {
                 test: plan.test,
@@ -98,6 +112,7 @@ impl World {
         };
         let mut facts = match task.stress() {
             Some(stress) => stress.tests.iter().map(tally).collect(),
+            None if task.watches_far_end() => Vec::new(),
             None => vec![Fact::Inventory(
                 self.evidence.nodes[&task.node].inventory.clone(),
             )],
@@ -109,15 +124,20 @@ impl World {
             total: 1,
             samples: Vec::new(),
         };
-        facts.extend(
-            self.bad
-                .contains(&task.device())
-                .then_some(Fact::Miscompares(errors)),
-        );
-        for fact in facts
-            .into_iter()
-            .chain([Fact::Ending(Ending::new(Kind::Completed, ""))])
-        {
+        if task.member.is_some() {
+            facts.insert(0, Fact::Ready(Ready::default()));
+        }
+        if self.bad.contains(&task.device()) {
+            facts.push(Fact::Miscompares(errors));
+        }
+        let fails = self.tool_fails_once.take_if(|id| *id == task.id).is_some();
+        let kind = if fails {
+            Kind::ToolFailed
+        } else {
+            Kind::Completed
+        };
+        facts.push(Fact::Ending(Ending::new(kind, "")));
+        for fact in facts {
             self.evidence.observe(
                 &task.node,
                 &Observation {
@@ -132,6 +152,7 @@ impl World {
     /// Each wave of tasks, as text, until there are none.
     fn waves(&mut self) -> Vec<String> {
         let name = |task: &Task| match task.stress().map(|stress| stress.purpose()) {
+            None if task.watches_far_end() => format!("+{}", task.device()),
             None => format!("?{}", task.node),
             Some(Purpose::First) => task.devices.join("-"),
             Some(Purpose::Together) => format!("together:{}", task.device()),
@@ -215,6 +236,69 @@ fn every_two_cards_that_passed_get_a_test_of_their_link() {
     );
 }
 
+/// Two nodes of two cards with their links to test. Only the agent of `new` has steps.
+fn old_and_new_agents() -> World {
+    let mut world = World::new(&[("new", 2), ("old", 2)], &[]);
+    let new = world.evidence.nodes.get_mut("new").unwrap();
+    new.inventory.capabilities = vec![Capability::Steps.into()];
+    world.spec.tests.push(tasks::one_round(Test::Peer));
+    world
+}
+
+#[test]
+fn a_link_is_a_step_of_two_members_only_for_an_agent_that_has_steps() {
+    let mut world = old_and_new_agents();
+    assert_eq!(world.waves()[2..], ["new/gpu0 +new/gpu1 old/gpu0-old/gpu1"]);
+
+    let places: Vec<_> = world.tasks[6..]
+        .iter()
+        .map(|task| task.member.as_deref().cloned())
+        .collect();
+    let member = |index, passive| {
+        Some(Member {
+            step: "6".into(),
+            index,
+            count: 2,
+            passive,
+        })
+    };
+    assert_eq!(places, [member(0, false), member(1, true), None]);
+}
+
+#[test]
+fn a_link_whose_far_end_fails_in_the_tool_is_tried_again_as_a_new_step() {
+    let mut world = old_and_new_agents();
+    world.tool_fails_once = Some("7".into());
+    assert_eq!(world.waves()[3..], ["new/gpu0 +new/gpu1"]);
+    assert!(world.tasks[9].stress().unwrap().second_try);
+    assert_eq!(world.tasks[10].step(), Some("9"));
+}
+
+#[test]
+fn the_limits_admit_all_nodes_of_a_step_or_none() {
+    let mut world = World::new(&[("a", 1), ("b", 1), ("c", 1)], &[]);
+    world.spec.max_parallel = 2;
+    let around = Surroundings {
+        presence: &|_| Presence::Online,
+        limits: &[],
+        loaded_elsewhere: &[],
+        starts: 0,
+        elapsed_ms: 0,
+    };
+    let [a, b, c] = ["a", "b", "c"].map(|name| &world.evidence.nodes[name]);
+    let mut gate = gate::Gate::new(&world.spec, &world.evidence, &around);
+
+    assert!(!gate.admit(&[a, b, c]));
+    assert!(
+        gate.is_idle() && !gate.is_holding_back(),
+        "three never fit, so they are not waited for"
+    );
+    assert!(gate.admit(&[a]));
+    assert!(!gate.admit(&[b, c]));
+    assert!(!gate.is_loaded(b) && gate.is_holding_back());
+    assert!(gate.admit(&[a, c]), "a has its room already");
+}
+
 #[test]
 fn with_one_node_at_a_time_the_control_waits_its_turn() {
     let mut world = World::new(&[("a", 1), ("b", 1)], &["a/gpu0"]);
@@ -240,7 +324,7 @@ fn starts_keep_to_the_stagger_and_to_the_limits_of_racks_and_of_power() {
         world.starts = starts;
         let waves = world.waves().into_iter().map(|wave| {
             wave.split(' ')
-                .filter(|it| it.contains('?'))
+                .filter(|task| task.contains('?'))
                 .collect::<String>()
         });
         waves
@@ -276,11 +360,20 @@ fn a_run_waits_for_power_that_another_is_using_and_for_a_node_that_is_expected_b
         let around = Surroundings {
             presence: &|_| presence,
             limits,
-            others: &[(&other, watts)],
+            loaded_elsewhere: &[LoadedNode {
+                inventory: &other,
+                watts,
+            }],
+            elapsed_ms: 0,
             starts: 9,
         };
-        let plan = next(&world.spec, &world.evidence, &mut world.unsettled, &around);
-        (plan.tasks.len(), plan.waiting)
+        let plan = next(
+            &world.spec.clone().into(),
+            &world.evidence,
+            &mut world.unsettled,
+            &around,
+        );
+        (plan.steps.len(), plan.waiting)
     };
     assert_eq!(plan(Presence::Online, 400), (0, true));
     assert_eq!(

@@ -7,7 +7,7 @@ use fleet_proto::*;
 use fleet_rpc::access_server::Access;
 use tonic::{Request as Call, Status};
 
-use super::{Answer, Services, items, to_the_end};
+use super::{Answer, Services, items, row_limit, to_the_end};
 use crate::access::{Caller, Items, Revocation};
 
 #[tonic::async_trait]
@@ -18,7 +18,7 @@ impl Access for Services {
     async fn enrol(&self, call: Call<EnrolRequest>) -> Answer<Enrolment> {
         let from = call
             .remote_addr()
-            .map_or("this machine".into(), |it| it.ip().to_string());
+            .map_or("this machine".into(), |address| address.ip().to_string());
         let access = self.access.clone();
         to_the_end(async move {
             let outcome = access.enrol(call.get_ref(), &from).await;
@@ -37,10 +37,9 @@ impl Access for Services {
     }
 
     async fn greet(&self, call: Call<GreetRequest>) -> Answer<Greeting> {
-        let credential = if let Caller::Holder(credential, _) = self.caller(&call)? {
-            Some(credential)
-        } else {
-            None
+        let credential = match self.caller(&call)? {
+            Caller::Holder(credential, _) => Some(credential),
+            _ => None,
         };
         Ok(tonic::Response::new(Greeting {
             credential,
@@ -58,14 +57,11 @@ impl Access for Services {
             uses,
         } = call.into_inner();
         to_the_end(async move {
+            let actor = caller.name("");
+            let grant = grant.unwrap_or_default();
             let invitation = services
                 .access
-                .invite(
-                    &caller.name(""),
-                    grant.unwrap_or_default(),
-                    lifetime_ms,
-                    uses,
-                )
+                .invite(&actor, grant, lifetime_ms, uses)
                 .await?;
             Ok(Invitation {
                 address: services.public_address.to_string(),
@@ -78,16 +74,12 @@ impl Access for Services {
     async fn list_access(&self, call: Call<ListAccessRequest>) -> Answer<Items<AccessEntry>> {
         let caller = self.caller(&call)?.with_role(Role::Admin)?;
         let (tokens, credentials) = self.access.list();
+        let tokens = tokens.into_iter().map(Entry::Token);
+        let credentials = credentials.into_iter().map(Entry::Credential);
         let entries = tokens
-            .into_iter()
-            .map(Entry::Token)
-            .chain(credentials.into_iter().map(Entry::Credential));
-        Ok(items(
-            &caller,
-            entries
-                .map(|entry| AccessEntry { entry: Some(entry) })
-                .collect(),
-        ))
+            .chain(credentials)
+            .map(|entry| AccessEntry { entry: Some(entry) });
+        Ok(items(&caller, entries.collect()))
     }
 
     async fn revoke(&self, call: Call<RevokeRequest>) -> Answer<Revoked> {
@@ -97,18 +89,18 @@ impl Access for Services {
             what,
             with_certificates,
         } = call.into_inner();
-        let what =
-            match what.ok_or_else(|| Status::invalid_argument("name a token, nodes or a user"))? {
-                // Someone may paste the whole token, whose secret is not for the audit log.
-                What::TokenId(id) => Revocation::Token {
-                    id: id.split('.').next().unwrap_or("").into(),
-                    with_certificates,
-                },
-                What::Nodes(nodes) => Revocation::Nodes(
-                    Selection::parse_names(&nodes).map_err(Status::invalid_argument)?,
-                ),
-                What::User(user) => Revocation::User(user),
-            };
+        let what = what.ok_or_else(|| Status::invalid_argument("name a token, nodes or a user"))?;
+        let what = match what {
+            // Someone may paste the whole token, whose secret is not for the audit log.
+            What::TokenId(id) => Revocation::Token {
+                id: id.split('.').next().unwrap_or("").into(),
+                with_certificates,
+            },
+            What::Nodes(nodes) => {
+                Revocation::Nodes(Selection::parse_names(&nodes).map_err(Status::invalid_argument)?)
+            }
+            What::User(user) => Revocation::User(user),
+        };
         to_the_end(async move {
             let (tokens, certificates) = access.revoke(&caller.name(""), &what).await?;
             Ok(Revoked {
@@ -121,12 +113,10 @@ impl Access for Services {
 
     async fn list_audit(&self, call: Call<ListAuditRequest>) -> Answer<Items<AuditEntry>> {
         let caller = self.caller(&call)?.with_role(Role::Admin)?;
-        let limit = call.into_inner().limit;
-        Ok(items(
-            &caller,
-            self.store
-                .audit_log(if limit == 0 { u32::MAX } else { limit })
-                .await?,
-        ))
+        let entries = self
+            .store
+            .audit_log(row_limit(call.into_inner().limit))
+            .await?;
+        Ok(items(&caller, entries))
     }
 }

@@ -1,27 +1,74 @@
-//! The service for operators. It checks and passes on requests, and reads what is past from the store.
+//! The service for operators. It checks each caller's role, passes what is live on to the executor,
+//! and reads what is past from the store.
 
 use fleet_diagnosis::OutcomeTable;
 use fleet_platform::unix_ms;
+use fleet_proto::ids::RunId;
 use fleet_proto::*;
 use fleet_rpc::control_server::Control;
 use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::SendError;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::{Request as Call, Response, Status};
 
-use super::{Answer, Services, items, to_the_end};
+use super::{Answer, Services, items, row_limit, to_the_end};
 use crate::access::{Caller, Items};
 use crate::executor::Request;
 use crate::reports::{self, Packed};
+use crate::store::Store;
 
 const MAX_FACTORS: usize = 128;
 const MAX_OUTCOME_ID_BYTES: usize = 256;
+/// The most observations in one message of `GetHistory`.
 const HISTORY_PIECE: usize = 512;
 
 fn in_pieces(caller: &Caller, report: Packed) -> Answer<Items<ReportPiece>> {
-    Ok(Response::new(
-        caller.guard(tokio_stream::iter(reports::pieces(report)?)),
-    ))
+    let pieces = tokio_stream::iter(reports::pieces(report)?);
+    Ok(Response::new(caller.guard(pieces)))
+}
+
+fn is_well_formed(outcome: &Outcome) -> bool {
+    (1..=MAX_OUTCOME_ID_BYTES).contains(&outcome.id.len())
+        && !outcome.cards.is_empty()
+        && outcome
+            .cards
+            .iter()
+            .all(|card| card.factors.len() <= MAX_FACTORS)
+}
+
+/// Sends each node's observations, in pieces. It stops when the reader goes away.
+async fn send_histories(
+    store: Store,
+    nodes: Vec<Node>,
+    since_ms: u64,
+    reader: mpsc::Sender<Result<NodeHistory, Status>>,
+) -> Result<(), SendError<Result<NodeHistory, Status>>> {
+    for node in nodes {
+        let name = node
+            .inventory
+            .as_ref()
+            .map_or("", |inventory| &inventory.node);
+        let observations = match store.history(name, since_ms).await {
+            Ok(observations) => observations,
+            Err(error) => return reader.send(Err(error.into())).await,
+        };
+        let mut pieces: Vec<_> = observations.chunks(HISTORY_PIECE).collect();
+        if pieces.is_empty() {
+            // A node that has seen nothing is still listed.
+            pieces.push(&[]);
+        }
+        for piece in pieces {
+            let history = NodeHistory {
+                inventory: node.inventory.clone(),
+                online: node.online,
+                last_seen_unix_ms: node.last_seen_unix_ms,
+                observations: piece.into(),
+            };
+            reader.send(Ok(history)).await?;
+        }
+    }
+    Ok(())
 }
 
 #[tonic::async_trait]
@@ -41,57 +88,24 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let HistoryRequest { nodes, period_ms } = call.into_inner();
         let nodes = self.ask(|reply| Request::Nodes(nodes, reply)).await?;
-        let store = self.store.clone();
         let since_ms = unix_ms().saturating_sub(period_ms);
-        let (pieces, stream) = mpsc::channel(4);
-        tokio::spawn(async move {
-            for Node {
-                inventory,
-                online,
-                last_seen_unix_ms,
-                ..
-            } in nodes
-            {
-                let observations = match store
-                    .history(inventory.as_ref().map_or("", |it| &it.node), since_ms)
-                    .await
-                {
-                    Ok(observations) => observations,
-                    Err(error) => return pieces.send(Err(error.into())).await,
-                };
-                for part in observations
-                    .chunks(HISTORY_PIECE)
-                    .chain(observations.is_empty().then_some(&[][..]))
-                {
-                    pieces
-                        .send(Ok(NodeHistory {
-                            inventory: inventory.clone(),
-                            online,
-                            last_seen_unix_ms,
-                            observations: part.into(),
-                        }))
-                        .await?;
-                }
-            }
-            Ok(())
-        });
+        let (reader, stream) = mpsc::channel(4);
+        tokio::spawn(send_histories(self.store.clone(), nodes, since_ms, reader));
         Ok(Response::new(caller.guard(ReceiverStream::new(stream))))
     }
 
     async fn list_nodes(&self, call: Call<ListNodesRequest>) -> Answer<Items<Node>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        Ok(items(
-            &caller,
-            self.ask(|reply| Request::Nodes(call.into_inner().nodes, reply))
-                .await?,
-        ))
+        let selection = call.into_inner().nodes;
+        let nodes = self.ask(|reply| Request::Nodes(selection, reply)).await?;
+        Ok(items(&caller, nodes))
     }
 
     async fn preview_run(&self, call: Call<PreviewRunRequest>) -> Answer<RunPreview> {
         self.caller(&call)?.with_role(Role::Viewer)?;
-        self.ask(|reply| Request::Preview(call.into_inner().spec.map(Box::new), reply))
-            .await
-            .map(Response::new)
+        let spec = call.into_inner().spec.map(Box::new);
+        let preview = self.ask(|reply| Request::Preview(spec, reply)).await?;
+        Ok(Response::new(preview))
     }
 
     async fn plan_retest(&self, call: Call<PlanRetestRequest>) -> Answer<BurnInSpec> {
@@ -119,34 +133,26 @@ impl Control for Services {
             .spec
             .as_ref()
             .is_some_and(|spec| spec.burn_in().is_none());
-        request.user = if is_job { caller.with_jobs()? } else { caller }.name(&request.user);
-        self.ask(|reply| Request::Start(Box::new(request), reply))
-            .await
-            .map(Response::new)
+        let caller = if is_job { caller.with_jobs()? } else { caller };
+        request.user = caller.name(&request.user);
+        let run = self
+            .ask(|reply| Request::Start(Box::new(request), reply))
+            .await?;
+        Ok(Response::new(run))
     }
 
     async fn add_outcomes(&self, call: Call<AddOutcomesRequest>) -> Answer<AddedOutcomes> {
         let caller = self.caller(&call)?.with_role(Role::Operator)?;
         let outcomes = call.into_inner().outcomes;
-        let whole = |it: &Outcome| {
-            (1..=MAX_OUTCOME_ID_BYTES).contains(&it.id.len())
-                && !it.cards.is_empty()
-                && it
-                    .cards
-                    .iter()
-                    .all(|card| card.factors.len() <= MAX_FACTORS)
-        };
-        if !outcomes.iter().all(whole) {
+        if !outcomes.iter().all(is_well_formed) {
             return Err(Status::invalid_argument(format!(
-                "an outcome needs a node and an id of up to {MAX_OUTCOME_ID_BYTES} bytes, and has up to {MAX_FACTORS} factors"
+                "an outcome needs a node and an id of up to {MAX_OUTCOME_ID_BYTES} bytes, \
+                 and has up to {MAX_FACTORS} factors"
             )));
         }
-        Ok(Response::new(AddedOutcomes {
-            added: self
-                .store
-                .add_outcomes(&outcomes, Some(&caller.name("")))
-                .await?,
-        }))
+        let actor = caller.name("");
+        let added = self.store.add_outcomes(&outcomes, Some(&actor)).await?;
+        Ok(Response::new(AddedOutcomes { added }))
     }
 
     async fn forget_nodes(&self, call: Call<ForgetNodesRequest>) -> Answer<ForgottenNodes> {
@@ -161,7 +167,11 @@ impl Control for Services {
                 .cloned()
                 .collect();
             services
-                .ask(|reply| Request::Forget(nodes.clone(), enrolled, reply))
+                .ask(|reply| Request::Forget {
+                    nodes: nodes.clone(),
+                    enrolled,
+                    reply,
+                })
                 .await?;
             services.fleet.forget(&nodes).await?;
             services.access.forget(&caller.name(""), &nodes).await?;
@@ -176,13 +186,12 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let turn = self.reports.turn().await;
         let ignored = call.into_inner().ignore;
-        let mut sheet = OutcomeTable::default();
+        let mut table = OutcomeTable::default();
         let add = |mut outcome: Outcome| {
-            outcome
-                .cards
-                .iter_mut()
-                .for_each(|card| card.factors.retain(|name, _| !ignored.contains(name)));
-            sheet.add(&outcome);
+            for card in &mut outcome.cards {
+                card.factors.retain(|name, _| !ignored.contains(name));
+            }
+            table.add(&outcome);
         };
         self.store.each_outcome(add).await?;
         let events = self.store.card_events().await?;
@@ -190,7 +199,7 @@ impl Control for Services {
         let simulated = nodes.iter().any(|(node, _)| node.simulated());
         let report = move || fleet_diagnosis::Report {
             simulated,
-            ..fleet_diagnosis::analyze("the store", sheet, &events)
+            ..fleet_diagnosis::analyze("the store", table, &events)
         };
         in_pieces(&caller, turn.make(report).await?)
     }
@@ -202,11 +211,11 @@ impl Control for Services {
 
     async fn get_fleet(&self, call: Call<ListNodesRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        in_pieces(
-            &caller,
-            self.fleet_view(&call.into_inner().nodes, |report| reports::pack(&report))
-                .await?,
-        )
+        let selection = call.into_inner().nodes;
+        let state = self
+            .fleet_view(&selection, |report| reports::pack(&report))
+            .await?;
+        in_pieces(&caller, state)
     }
 
     async fn list_verdicts(&self, call: Call<ListVerdictsRequest>) -> Answer<Items<NodeVerdict>> {
@@ -222,73 +231,59 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Operator)?;
         let fleet = self.fleet.clone();
         let actor = caller.name(&call.get_ref().user);
-        let findings = to_the_end(async move { fleet.acknowledge(&actor, call.get_ref()).await })
-            .await?
-            .into_inner();
-        let describe = |it: &fleet_diagnosis::Finding| AcknowledgedFinding {
-            id: it
+        let change = async move { fleet.acknowledge(&actor, call.get_ref()).await };
+        let findings = to_the_end(change).await?.into_inner();
+        let describe = |finding: &fleet_diagnosis::Finding| AcknowledgedFinding {
+            id: finding
                 .open
                 .as_ref()
                 .map(|open| open.id.clone())
                 .unwrap_or_default(),
-            code: it.code.clone(),
-            title: fleet_report::title(it),
+            code: finding.code.clone(),
+            title: fleet_report::title(finding),
         };
         Ok(items(&caller, findings.iter().map(describe).collect()))
     }
 
     async fn list_runs(&self, call: Call<ListRunsRequest>) -> Answer<Items<Run>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        let limit = Some(call.into_inner().limit).filter(|&limit| limit > 0);
-        Ok(items(
-            &caller,
-            self.store.runs(limit.unwrap_or(u32::MAX)).await?,
-        ))
+        let runs = self.store.runs(row_limit(call.into_inner().limit)).await?;
+        Ok(items(&caller, runs))
     }
 
     async fn watch_run(&self, call: Call<RunRequest>) -> Answer<Items<Progress>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-
         let id = self.find(call.into_inner().run).await?.id;
-        Ok(match self.ask(|reply| Request::Watch(id, reply)).await? {
-            Some(progress) => {
-                Response::new(caller.guard(WatchStream::from_changes(progress).map(Ok)))
-            }
-            None => items(
-                &caller,
-                vec![Progress {
-                    run: Some(self.find(id).await?),
-                    ..Progress::default()
-                }],
-            ),
-        })
+        if let Some(progress) = self.ask(|reply| Request::Watch(id, reply)).await? {
+            let changes = WatchStream::from_changes(progress).map(Ok);
+            return Ok(Response::new(caller.guard(changes)));
+        }
+        // It is read again, because it may have ended since it was found.
+        let ended = Progress {
+            run: Some(self.find(id).await?),
+            ..Progress::default()
+        };
+        Ok(items(&caller, vec![ended]))
     }
 
     async fn cancel_run(&self, call: Call<RunRequest>) -> Answer<Run> {
-        let caller = self.caller(&call)?.with_role(Role::Operator)?;
-
+        let actor = self.caller(&call)?.with_role(Role::Operator)?.name("");
         let id = self.find(call.into_inner().run).await?.id;
-        Ok(Response::new(
-            match self
-                .ask(|reply| Request::Cancel {
-                    run: id,
-                    actor: caller.name(""),
-                    reply,
-                })
-                .await?
-            {
-                Some(run) => run,
-                None => self.find(id).await?,
-            },
-        ))
+        let request = |reply| Request::Cancel {
+            run: RunId(id),
+            actor,
+            reply,
+        };
+        let run = match self.ask(request).await? {
+            Some(cancelling) => cancelling,
+            None => self.find(id).await?,
+        };
+        Ok(Response::new(run))
     }
 
     async fn get_report(&self, call: Call<RunRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        in_pieces(
-            &caller,
-            self.run_report(self.find(call.into_inner().run).await?)
-                .await?,
-        )
+        let run = self.find(call.into_inner().run).await?;
+        in_pieces(&caller, self.run_report(run).await?)
     }
 }

@@ -1,33 +1,48 @@
 //! What the gRPC service and the web pages both read.
 
+use std::collections::HashSet;
+
 use fleet_diagnosis::{CardHistories, CardHistory, Report};
 use fleet_platform::unix_ms;
-use fleet_proto::{Inventory, Run, ids, outcome};
+use fleet_proto::{CardEvent, Inventory, Outcome, Run, ids, outcome};
 use tonic::Status;
 
 use super::Services;
 use crate::reports::Packed;
+use crate::scope;
+
+/// The UUID of the one card that an agent has seen under that UUID, serial or id.
+fn uuid_of(name: &str, events: &[CardEvent]) -> Result<Option<String>, Status> {
+    match CardHistories::new(events).find(name)[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(only.to_owned())),
+        ref several => Err(Status::invalid_argument(format!(
+            "{name} fits {} cards: give more of it",
+            several.len()
+        ))),
+    }
+}
 
 impl Services {
+    /// The run with that id. 0 is the newest.
     pub async fn find(&self, id: u64) -> Result<Run, Status> {
-        let newest = self.store.runs(1).await?.pop();
-        let newest = newest.ok_or_else(|| {
-            Status::not_found("there is no run yet: start one with `fleetctl burn-in`")
-        })?;
-        let missing = format!(
-            "there is no run {id}: the newest is {}, and `fleetctl runs` lists them",
-            newest.id
-        );
+        let Some(newest) = self.store.runs(1).await?.pop() else {
+            return Err(Status::not_found(
+                "there is no run yet: start one with `fleetctl burn-in`",
+            ));
+        };
         if id == 0 {
-            Ok(newest)
-        } else {
-            self.store
-                .run(id)
-                .await?
-                .ok_or_else(|| Status::not_found(missing))
+            return Ok(newest);
         }
+        self.store.run(id).await?.ok_or_else(|| {
+            Status::not_found(format!(
+                "there is no run {id}: the newest is {}, and `fleetctl runs` lists them",
+                newest.id
+            ))
+        })
     }
 
+    /// The run's report, judged anew from its observations unless it has just ended.
     pub async fn run_report(&self, run: Run) -> Result<Packed, Status> {
         if let Some(kept) = self.reports.kept(run.id) {
             return Ok(kept);
@@ -38,70 +53,67 @@ impl Services {
             .await
     }
 
-    /// A view of the state of those nodes.
+    /// A view of the state of the selected nodes.
     pub async fn fleet_view<T: Send + 'static>(
         &self,
         selection: &str,
         view: impl FnOnce(Report) -> std::io::Result<T> + Send + 'static,
     ) -> Result<T, Status> {
         let turn = self.reports.turn().await;
-        let nodes: Vec<_> = self
-            .store
-            .nodes()
-            .await?
+        let stored = self.store.nodes().await?;
+        let nodes: Vec<_> = stored.into_iter().map(|(inventory, _)| inventory).collect();
+        let selected = scope::resolve(selection, "", &nodes.iter().collect::<Vec<_>>())?;
+        let names: HashSet<_> = selected
             .into_iter()
-            .map(|it| it.0)
+            .map(|inventory| inventory.node)
             .collect();
-        let wanted = crate::scope::resolve(selection, "", &nodes.iter().collect::<Vec<_>>())?;
-        let wanted: std::collections::HashSet<_> = wanted.into_iter().map(|it| it.node).collect();
-        let ledger = self.fleet.state().await;
+        let state = self.fleet.state().await;
         turn.work(move || {
-            let report = ledger.report(&nodes, |node| wanted.contains(&node.node), unix_ms());
-            drop(ledger);
+            let report = state.report(&nodes, |node| names.contains(&node.node), unix_ms());
+            // A view can take seconds, and nothing can change the state while it is held.
+            drop(state);
             view(report)
         })
         .await
     }
 
+    /// The history of the card with that UUID, serial or id.
     pub async fn card_life(&self, name: String) -> Result<Packed, Status> {
         let turn = self.reports.turn().await;
         let mut events = self.store.card_events().await?;
-        let mut outcomes = Vec::new();
-        let uuid = match CardHistories::new(&events).find(&name)[..] {
-            [] => None,
-            [only] => Some(only.to_owned()),
-            ref several => {
-                return Err(Status::invalid_argument(format!(
-                    "{name} fits {} cards: give more of it",
-                    several.len()
-                )));
-            }
-        };
+        let uuid = uuid_of(&name, &events)?;
+        events.retain(|event| Some(&event.uuid) == uuid.as_ref());
+
+        // A card that no agent has seen may still be in imported outcomes.
         let is_meant = |card: &outcome::Card| match &uuid {
             Some(uuid) => card.uuid == *uuid,
             None => !name.is_empty() && (card.device == name || card.uuid == name),
         };
-        self.store
-            .each_outcome(|it| outcomes.extend(Some(it).filter(|it| it.cards.iter().any(is_meant))))
-            .await?;
-        events.retain(|event| Some(&event.uuid) == uuid.as_ref());
+        let mut outcomes = Vec::new();
+        let keep_if_meant = |outcome: Outcome| {
+            if outcome.cards.iter().any(is_meant) {
+                outcomes.push(outcome);
+            }
+        };
+        self.store.each_outcome(keep_if_meant).await?;
         let in_outcomes = outcomes
             .iter()
-            .flat_map(|it| &it.cards)
+            .flat_map(|outcome| &outcome.cards)
             .rfind(|card| is_meant(card));
-        let life = fleet_diagnosis::history_of(&events, &outcomes)
+
+        let history = fleet_diagnosis::history_of(&events, &outcomes)
             .or_else(|| fleet_diagnosis::history_in_outcomes(in_outcomes?, &outcomes));
-        let life = life.ok_or_else(|| {
-            Status::not_found(format!(
+        let Some(history) = history else {
+            return Err(Status::not_found(format!(
                 "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
-            ))
-        })?;
-        let simulated = self
-            .store
-            .node(ids::node_of(&life.device))
-            .await?
-            .as_ref()
-            .is_some_and(Inventory::simulated);
-        turn.make(move || CardHistory { simulated, ..life }).await
+            )));
+        };
+        let node = self.store.node(ids::node_of(&history.device)).await?;
+        let simulated = node.as_ref().is_some_and(Inventory::simulated);
+        turn.make(move || CardHistory {
+            simulated,
+            ..history
+        })
+        .await
     }
 }

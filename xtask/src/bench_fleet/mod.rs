@@ -13,13 +13,14 @@ use wait4::Wait4;
 
 const CARDS: u32 = 8;
 const NODES_A_GENERATOR: usize = 2500;
-/// Each card's budget, and the time over which the nodes start, so that both sizes of fleet get a run equally long.
+/// Each card's budget. The nodes also start over this time, so that both sizes of fleet get an
+/// equally long run.
 const BUDGET: Duration = Duration::from_secs(60);
 const MOST_MIB: f64 = 2048.0;
 const MOST_GROWTH: f64 = 15.0;
 const POLL: Duration = Duration::from_secs(10);
 
-/// One node in 500 has one.
+/// The node's card with a stuck bit. One node in 500 has one.
 fn bad_card(node: usize) -> Option<String> {
     (node % 500 == 7).then(|| crate::fake_node::inventory(node, 0).gpu_id(3))
 }
@@ -36,8 +37,35 @@ fn wait_for(what: &str, mut holds: impl FnMut() -> bool) -> Result<Duration> {
     Ok(began.elapsed())
 }
 
-/// The coordinator's CPU seconds and peak MiB.
-fn measure(nodes: usize) -> Result<[f64; 2]> {
+/// What the coordinator took.
+struct Cost {
+    cpu_seconds: f64,
+    peak_mib: f64,
+}
+
+/// The bad cards must have failed, and all others passed. It gives how many are bad.
+fn check_verdicts(report: &Report, nodes: usize) -> Result<usize> {
+    let not_passed = report
+        .devices
+        .iter()
+        .filter(|device| device.verdict != Verdict::Pass);
+    let unwell: Vec<_> = not_passed
+        .map(|device| (device.id.clone(), device.verdict))
+        .collect();
+    let planted: Vec<_> = (0..nodes)
+        .filter_map(bad_card)
+        .map(|id| (id, Verdict::Fail))
+        .collect();
+    ensure!(
+        report.devices.len() == nodes * CARDS as usize && unwell == planted,
+        "{} cards did not pass, of which {} are bad",
+        unwell.len(),
+        planted.len()
+    );
+    Ok(planted.len())
+}
+
+fn measure(nodes: usize) -> Result<Cost> {
     let folder = crate::target_dir().join("bench-fleet");
     fs::remove_dir_all(&folder).ok();
     fs::create_dir_all(&folder)?;
@@ -61,7 +89,8 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
     };
     wait_for("the coordinator listens", || logged("listening on") > 0)?;
     let generate = |first: usize| {
-        let numbers = [first, NODES_A_GENERATOR.min(nodes - first)].map(|it| it.to_string());
+        let numbers =
+            [first, NODES_A_GENERATOR.min(nodes - first)].map(|number| number.to_string());
         Command::new(std::env::current_exe()?)
             .arg("generator")
             .args(numbers)
@@ -90,10 +119,12 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
     while burn_in.try_wait()?.is_none() {
         if rejoining.is_none() && began.elapsed() > BUDGET {
             let before = logged(" joined ");
-            generators
+            for stdin in generators
                 .iter_mut()
-                .flat_map(|it| &mut it.stdin)
-                .try_for_each(|it| writeln!(it))?;
+                .flat_map(|generator| &mut generator.stdin)
+            {
+                writeln!(stdin)?;
+            }
             rejoining = Some(wait_for("all are back", || {
                 logged(" joined ") >= before + nodes
             })?);
@@ -109,41 +140,31 @@ fn measure(nodes: usize) -> Result<[f64; 2]> {
     let took = began.elapsed();
     drop(coordinator.stdin.take());
     let used = coordinator.wait4()?.rusage;
-    generators
-        .iter_mut()
-        .try_for_each(|it| it.wait().map(drop))?;
+    for generator in &mut generators {
+        generator.wait()?;
+    }
 
     let report: Report =
         serde_json::from_reader(BufReader::new(File::open(folder.join("report"))?))
             .context("no report")?;
-    let unwell: Vec<_> = report
-        .devices
-        .iter()
-        .filter(|it| it.verdict != Verdict::Pass)
-        .map(|it| (it.id.clone(), it.verdict))
-        .collect();
-    let planted: Vec<_> = (0..nodes)
-        .filter_map(bad_card)
-        .map(|id| (id, Verdict::Fail))
-        .collect();
-    ensure!(
-        report.devices.len() == nodes * CARDS as usize && unwell == planted,
-        "{} cards did not pass, of which {} are bad",
-        unwell.len(),
-        planted.len()
-    );
+    let bad_cards = check_verdicts(&report, nodes)?;
     let cpu = (used.utime + used.stime).as_secs_f64();
     let mib = used.maxrss as f64 / f64::from(1 << 20);
     println!(
-        "{nodes} nodes: {cpu:.1} s of CPU, {mib:.0} MiB at most, and a store of {} MiB. They joined in {joining:.0?} and came back in {:.0?}. \
-         The burn-in took {took:.0?}, with {} links, and failed the {} bad cards alone. `fleetctl nodes` took up to {slowest:.1?}.",
+        "{nodes} nodes: {cpu:.1} s of CPU, {mib:.0} MiB at most, and a store of {} MiB. \
+         They joined in {joining:.0?} and came back in {:.0?}. \
+         The burn-in took {took:.0?}, with {} links, and failed the {} bad cards alone. \
+         `fleetctl nodes` took up to {slowest:.1?}.",
         fs::metadata(folder.join("fleet.db"))?.len() >> 20,
         rejoining.context("the run ended before the reconnect")?,
         report.links.len(),
-        planted.len(),
+        bad_cards,
     );
     fs::remove_dir_all(&folder)?;
-    Ok([cpu, mib])
+    Ok(Cost {
+        cpu_seconds: cpu,
+        peak_mib: mib,
+    })
 }
 
 pub fn run() -> Result<()> {
@@ -160,10 +181,11 @@ pub fn run() -> Result<()> {
     )?;
     let large = measure(10_000)?;
     let small = measure(1000)?;
-    let [cpu, memory] = [0, 1].map(|figure| large[figure] / small[figure]);
+    let cpu = large.cpu_seconds / small.cpu_seconds;
+    let memory = large.peak_mib / small.peak_mib;
     println!("Ten times the nodes take {cpu:.1} times the CPU and {memory:.1} times the memory.");
     ensure!(
-        large[1] < MOST_MIB && cpu.max(memory) <= MOST_GROWTH,
+        large.peak_mib < MOST_MIB && cpu.max(memory) <= MOST_GROWTH,
         "that is past {MOST_MIB} MiB or {MOST_GROWTH} times"
     );
     Ok(())

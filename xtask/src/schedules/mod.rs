@@ -1,5 +1,5 @@
-//! The agent's outbox against the coordinator's executor and store, on a simulated network, disk and clock.
-//! It is here because neither of the two may depend on the other.
+//! The agent's outbox against the coordinator's executor and store, on a simulated network, disk
+//! and clock. It is here because neither of the two may depend on the other.
 
 mod scenes;
 
@@ -18,9 +18,12 @@ use prost::Message;
 use sqlx::Connection;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::fake_node;
+use crate::fake_node::{self, FakeAgent};
 
 const BAD: &str = "n00000/gpu0";
+/// The README's test command runs so many schedules, and the slow tests the rest.
+const QUICK_SCHEDULES: u64 = 50;
+const ALL_SCHEDULES: u64 = 1000;
 
 struct Wire {
     start_id: String,
@@ -36,7 +39,7 @@ struct Node {
     wire: Option<Wire>,
     /// Events of closed streams that are still on their way.
     strays: VecDeque<(String, Event)>,
-    tasks: BTreeSet<String>,
+    agent: FakeAgent,
     unsaid: VecDeque<Observation>,
     /// The marks of this start's events, by sequence, and how many of them are safe from a crash.
     marks: Vec<u64>,
@@ -56,6 +59,7 @@ struct World {
     excused: BTreeSet<u64>,
     started: BTreeSet<String>,
     stagger_ms: u64,
+    tests: Vec<Test>,
     _folder: tempfile::TempDir,
 }
 
@@ -76,7 +80,7 @@ impl World {
             spool: Vec::new(),
             wire: None,
             strays: VecDeque::new(),
-            tasks: BTreeSet::new(),
+            agent: FakeAgent::default(),
             unsaid: VecDeque::new(),
             marks: Vec::new(),
             safe: 0,
@@ -96,11 +100,21 @@ impl World {
             excused: BTreeSet::new(),
             started: BTreeSet::new(),
             stagger_ms: 0,
+            tests: vec![Test::March],
             _folder: folder,
         };
         for node in 0..world.nodes.len() {
             world.connect(node).await;
         }
+        world
+    }
+
+    /// The second node has three cards, so that steps for their links meet the faults too.
+    async fn with_links() -> Self {
+        let mut world = Self::new(2, Vec::new()).await;
+        world.nodes[1].inventory = fake_node::inventory(1, 3);
+        world.tests.push(Test::Peer);
+        world.start("all").await;
         world
     }
 
@@ -111,11 +125,12 @@ impl World {
     }
 
     async fn start(&mut self, nodes: &str) {
-        let tests = vec![TestPlan {
-            test: Test::March.into(),
+        let plan = |&test: &Test| TestPlan {
+            test: test.into(),
             min_rounds: 1,
             first_round: 0,
-        }];
+        };
+        let tests = self.tests.iter().map(plan).collect();
         let spec = BurnInSpec {
             nodes: nodes.into(),
             stagger_ms: self.stagger_ms,
@@ -135,7 +150,7 @@ impl World {
     }
 
     async fn step(&mut self, requests: Vec<Request>) {
-        self.executor.step(requests, self.now).await.unwrap();
+        self.executor.turn(requests, self.now).await.unwrap();
     }
 
     async fn wait(&mut self, milliseconds: u64) {
@@ -179,7 +194,7 @@ impl World {
                 .take(kept)
                 .map(|event| (wire.start_id.clone(), event)),
         );
-        let node = node.inventory.node.clone();
+        let node = node.inventory.node.as_str().into();
         self.step(vec![Request::Leave {
             node,
             session: wire.session,
@@ -199,13 +214,12 @@ impl World {
             });
         }
         if let Some(wire) = &mut node.wire {
-            let mut take = |said| {
-                if let Some(Said::Event(event)) = said {
-                    wire.up.push_back(event)
+            node.outbox.pump(|message| {
+                if let Some(Said::Event(event)) = message().message {
+                    wire.up.push_back(event);
                 }
-            };
-            node.outbox
-                .pump(|message| (take(message().message), true).1);
+                true
+            });
         }
     }
 
@@ -232,7 +246,7 @@ impl World {
             Some(wire) if !strays => wire
                 .up
                 .drain(..most.min(wire.up.len()))
-                .map(|it| (wire.start_id.clone(), it))
+                .map(|event| (wire.start_id.clone(), event))
                 .collect(),
             _ => node.strays.drain(..most.min(node.strays.len())).collect(),
         };
@@ -257,15 +271,18 @@ impl World {
                         .safe
                         .max(sequence.saturating_sub(node.backlog) as usize);
                 }
-                Order::Start(task) if node.tasks.insert(task.id.clone()) => {
-                    assert!(
-                        self.started.insert(task.id.clone()),
-                        "a new agent was given its forerunner's task"
-                    );
-                    node.unsaid
-                        .extend(fake_node::observations(&node.inventory, &task, BAD));
+                order => {
+                    if let Order::Start(task) = &order
+                        && !node.agent.seen.contains(&task.id)
+                    {
+                        assert!(
+                            self.started.insert(task.id.clone()),
+                            "a new agent was given its forerunner's task"
+                        );
+                    }
+                    let response = node.agent.obey(order, &node.inventory, BAD);
+                    node.unsaid.extend(response.observations);
                 }
-                _ => {}
             }
         }
     }
@@ -276,27 +293,51 @@ impl World {
         let node = &mut self.nodes[number];
         self.excused.extend(node.marks.drain(..).skip(node.safe));
         node.outbox = Outbox::new(random.u64(..).to_string(), &node.spool);
-        (node.safe, node.backlog, node.tasks, node.unsaid) = Default::default();
+        node.safe = 0;
+        node.backlog = 0;
+        node.agent = FakeAgent::default();
+        node.unsaid.clear();
     }
 
     async fn crash_coordinator(&mut self) {
-        self.nodes
-            .iter_mut()
-            .for_each(|node| (node.wire, node.strays) = Default::default());
+        for node in &mut self.nodes {
+            node.wire = None;
+            node.strays.clear();
+        }
         self.executor = Executor::restore(self.store.clone(), &self.settings, self.now)
             .await
             .unwrap();
+    }
+
+    /// Lets one node hear and say all that it has to, with no fault.
+    async fn serve(&mut self, node: usize) {
+        self.connect(node).await;
+        self.hear(node, usize::MAX);
+        self.work(node, usize::MAX);
+        self.deliver(node, usize::MAX, false).await;
+        self.hear(node, usize::MAX);
+    }
+
+    async fn serve_until_a_step(&mut self, node: usize) {
+        let is_ready = |observation: &Observation| {
+            matches!(observation.fact, Some(observation::Fact::Ready(_)))
+        };
+        for _ in 0..20 {
+            self.wait(1000).await;
+            self.hear(node, usize::MAX);
+            if self.nodes[node].unsaid.iter().any(is_ready) {
+                return;
+            }
+            self.serve(node).await;
+        }
+        panic!("no step was sent");
     }
 
     /// With no more faults, for those nodes, until the run is over and they have nothing left to say.
     async fn calm(&mut self, nodes: std::ops::Range<usize>) -> Report {
         for _ in 0..200 {
             for node in nodes.clone() {
-                self.connect(node).await;
-                self.hear(node, usize::MAX);
-                self.work(node, usize::MAX);
-                self.deliver(node, usize::MAX, false).await;
-                self.hear(node, usize::MAX);
+                self.serve(node).await;
             }
             self.wait(2000).await;
             let run = self.store.run(1).await.unwrap().unwrap();
@@ -332,7 +373,7 @@ impl World {
             .await
             .unwrap()
             .iter()
-            .map(|it| Observation::decode(&**it).unwrap().unix_ms)
+            .map(|bytes| Observation::decode(&**bytes).unwrap().unix_ms)
             .collect()
     }
 }
@@ -340,7 +381,16 @@ impl World {
 /// Gives the verdict on the bad card.
 async fn schedule(seed: u64) -> Verdict {
     let mut random = Rng::with_seed(seed);
-    let mut world = World::with_a_run(2).await;
+    let has_links = seed % 2 == 1;
+    let mut world = if has_links {
+        World::with_links().await
+    } else {
+        World::with_a_run(2).await
+    };
+    if has_links {
+        // Otherwise few schedules would get as far as the links.
+        world.serve_until_a_step(1).await;
+    }
     for _ in 0..random.usize(40..160) {
         let node = random.usize(..2);
         let most = random.usize(1..5);
@@ -372,19 +422,40 @@ async fn schedule(seed: u64) -> Verdict {
     let lost = (1..=world.last_mark)
         .find(|mark| !distinct.contains(mark) && !world.excused.contains(mark));
     assert_eq!(lost, None, "seed {seed} lost an event");
-    let verdicts = [0, 1].map(|card| report.devices[card].verdict);
+    let verdicts: Vec<_> = report.devices.iter().map(|card| card.verdict).collect();
+    let (&of_bad_card, of_sound_cards) = verdicts.split_first().unwrap();
+    let is_unblamed = |verdict: &Verdict| matches!(verdict, Verdict::Pass | Verdict::Untested);
     assert!(
-        verdicts[0] != Verdict::Pass && [Verdict::Pass, Verdict::Untested].contains(&verdicts[1]),
+        of_bad_card != Verdict::Pass && of_sound_cards.iter().all(is_unblamed),
         "seed {seed}: {verdicts:?}"
     );
+    if has_links
+        && of_sound_cards
+            .iter()
+            .all(|&verdict| verdict == Verdict::Pass)
+    {
+        assert_eq!(
+            report.links.len(),
+            3,
+            "seed {seed} passed cards with a link untested"
+        );
+    }
     world.store.close().await;
-    verdicts[0]
+    of_bad_card
 }
 
 #[tokio::test]
 async fn no_schedule_of_crashes_drops_and_resends_loses_or_repeats_an_event() {
+    for seed in 0..QUICK_SCHEDULES {
+        schedule(seed).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn many_more_schedules_lose_no_event_and_come_to_every_verdict() {
     let mut verdicts = BTreeSet::new();
-    for seed in 0..1000 {
+    for seed in QUICK_SCHEDULES..ALL_SCHEDULES {
         verdicts.insert(schedule(seed).await);
     }
     assert_eq!(

@@ -61,7 +61,7 @@ async fn a_reboot_under_load_is_evidence_and_a_spool_outlives_its_agent() {
         report
             .devices
             .iter()
-            .map(|it| it.verdict)
+            .map(|card| card.verdict)
             .collect::<Vec<_>>(),
         [Verdict::Untested, Verdict::Pass, Verdict::Pass]
     );
@@ -104,7 +104,7 @@ async fn a_node_that_was_not_in_the_plan_is_never_loaded() {
     world.crash_coordinator().await;
     let report = world.calm(0..2).await;
     assert_eq!(
-        (report.devices[1].verdict, world.nodes[1].tasks.len()),
+        (report.devices[1].verdict, world.nodes[1].agent.seen.len()),
         (Verdict::Untested, 0)
     );
 }
@@ -131,7 +131,7 @@ async fn a_cancelled_node_that_is_out_of_touch_counts_until_its_lease_is_over() 
     world.cut(1, 0, true).await;
     world
         .step(vec![Request::Cancel {
-            run: 1,
+            run: ids::RunId(1),
             actor: String::new(),
             reply: oneshot::channel().0,
         }])
@@ -139,7 +139,7 @@ async fn a_cancelled_node_that_is_out_of_touch_counts_until_its_lease_is_over() 
     for (milliseconds, tasks) in [(2000, 0), (2000, 0), (60_000, 1)] {
         world.wait(milliseconds).await;
         world.hear(2, usize::MAX);
-        assert_eq!(world.nodes[2].tasks.len(), tasks);
+        assert_eq!(world.nodes[2].agent.seen.len(), tasks);
     }
 }
 
@@ -157,7 +157,7 @@ async fn a_surveyed_node_keeps_its_room_from_an_older_run() {
     world.stagger_ms = 60_000;
     world.start("n[00000-00001]").await;
     world.start("n00002").await;
-    while world.nodes[2].tasks.is_empty() {
+    while world.nodes[2].agent.seen.is_empty() {
         world.work(0, usize::MAX);
         world.deliver(0, usize::MAX, false).await;
         world.wait(1000).await;
@@ -172,5 +172,8 @@ async fn a_surveyed_node_keeps_its_room_from_an_older_run() {
     [1, 2]
         .into_iter()
         .for_each(|node| world.hear(node, usize::MAX));
-    assert_eq!([1, 2].map(|node| world.nodes[node].tasks.len()), [0, 2]);
+    assert_eq!(
+        [1, 2].map(|node| world.nodes[node].agent.seen.len()),
+        [0, 2]
+    );
 }
