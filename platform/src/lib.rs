@@ -4,15 +4,21 @@
 //! only its owner can read", and keep modes, descriptors and signals to themselves.
 
 mod clock;
+pub mod folders;
 pub mod hardware;
 pub mod host;
+pub mod interrupts;
 pub mod kernel_log;
+pub mod local_socket;
 pub mod os_text;
 mod permissions;
 pub mod pipe;
 pub mod process;
 pub mod process_tree;
 pub mod shared_lock;
+pub mod signal_relay;
+pub mod tee;
+pub mod this_process;
 pub mod users;
 
 pub use clock::{boot_unix_ms, monotonic, unix_ms};
