@@ -20,6 +20,7 @@ mod history;
 mod not_tested;
 mod recording;
 mod report;
+pub mod return_request;
 mod rules;
 mod speeds;
 mod trace;
