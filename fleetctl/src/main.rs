@@ -1,161 +1,94 @@
-//! The one binary: client, coordinator, agent, and the agent's children.
+//! The `fleetctl` binary: the client, the coordinator, the agent and the agent's children.
+//!
+//! Its modules are layers. Each imports only from those listed after it, which
+//! `tests/layers.rs` checks.
+//!
+//! - `commands`: one file for each verb, with its arguments. No verb imports another.
+//! - `client`: sessions with a coordinator, the embedded coordinator, and following a run.
+//! - `launcher`: temporary agents, started through SSH or Slurm.
+//! - `output`: messages, progress, logs and report files.
+//! - `config`: the config file, suites, rules files, and this node's settings.
+//! - `cli`: the flags and value parsers that several verbs share.
+//! - `exit` and `shutdown`: how the process ends, and what asks it to.
 
-mod access;
-mod analyze;
-mod bundle;
-mod burn_in;
 mod cli;
+mod client;
+mod commands;
 mod config;
-mod coordinator;
-mod crew;
-mod data_dir;
-mod doctor;
-mod embedded;
-mod epilog;
-mod follow;
-mod health;
-mod invites;
-mod launch;
+mod exit;
+mod launcher;
 mod output;
-mod outputs;
-mod progress;
-mod quarantine;
-mod queries;
-mod record;
-mod reference;
-mod remote;
-mod reports;
-mod reproduce;
-mod retest;
-mod rules;
-mod services;
-mod session;
-mod suite;
-mod tee;
-mod toml_file;
-mod triage;
+mod shutdown;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
+use clap::FromArgMatches;
 
-use crate::cli::Verb;
-use crate::output::say;
+use crate::commands::Verb;
 
-/// glibc's keeps what each thread has freed to that thread, which costs a coordinator of 10,000 nodes hundreds of MiB.
+/// glibc's allocator keeps what a thread has freed for that thread alone. That costs a
+/// coordinator of 10,000 nodes hundreds of MiB.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const COULD_NOT_RUN: u8 = 1;
-const WRONG_USAGE: u8 = 2;
+/// The runtime's threads for every verb but `coordinator`. The default is one for each core, and
+/// a GPU node may have hundreds.
+const WORKER_THREADS: usize = 2;
+
+/// How long to wait for the runtime's threads at exit. One that reads stdin never ends.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(100);
 
 fn main() -> ExitCode {
-    let arguments: Vec<String> = std::env::args_os()
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    let words: Vec<String> = arguments
+        .iter()
         .skip(1)
         .map(|argument| argument.to_string_lossy().into())
         .collect();
-    if let Some(status) = fleet_agent::child::run_if_asked(&arguments) {
+    if let Some(status) = fleet_agent::child::run_if_asked(&words) {
         return status;
     }
-    let verb = match config::parse_arguments() {
+    let verb = match parse(&arguments) {
         Ok(verb) => verb,
-        Err(error) => {
-            let status = match error.downcast_ref::<clap::Error>() {
-                Some(usage) => (usage.print().ok(), usage.exit_code() as u8).1,
-                None => complain(&error).max(WRONG_USAGE),
-            };
-            // To Nagios a 2 is a dead card, and to Slurm any failure of an epilog is a sick node.
-            return match arguments.first().map(String::as_str) {
-                Some("health") if status != 0 => health::NOT_KNOWN,
-                Some("epilog") => 0,
-                _ => status,
-            }
-            .into();
-        }
+        Err(error) => return refuse(words.first().map(String::as_str), &error),
     };
-    // Only a standing coordinator has work for many threads, and an agent's node may have hundreds of cores.
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    if !matches!(verb, Verb::Coordinator(_)) {
-        runtime.worker_threads(2);
-    }
-    let outcome = runtime
-        .enable_all()
-        .build()
-        .map_err(Into::into)
-        .and_then(|runtime| {
-            let outcome = runtime.block_on(dispatch(verb));
-            // A thread that waits on stdin would hold up an orderly shutdown for ever.
-            runtime.shutdown_timeout(std::time::Duration::from_millis(100));
-            outcome
-        });
-    ExitCode::from(outcome.unwrap_or_else(|error| complain(&error)))
+    run(verb).unwrap_or_else(|error| {
+        output::error(&error);
+        exit::status_of(&error)
+    })
 }
 
-/// Returns the exit status.
-async fn dispatch(verb: Verb) -> Result<u8> {
-    match verb {
-        Verb::BurnIn(arguments) => burn_in::run(arguments).await,
-        Verb::Triage(arguments) => triage::run(arguments).await,
-        Verb::Reproduce(arguments) => reproduce::run(arguments).await,
-        Verb::Record(arguments) => record::run(arguments).await,
-        Verb::Analyze(arguments) => analyze::run(arguments).await,
-        Verb::History { card, client } => queries::history(card, &client).await,
-        Verb::Explain(arguments) => triage::explain(arguments),
-        Verb::Nodes { nodes, client } => queries::nodes(nodes, &client).await,
-        Verb::Suites { name, format } => suite::show(name.as_deref(), format),
-        Verb::Runs { limit, client } => queries::runs(limit, &client).await,
-        Verb::Report(arguments) => reports::report(arguments).await,
-        Verb::Diff(arguments) => reports::diff(arguments).await,
-        Verb::Ack(arguments) => reports::acknowledge(arguments).await,
-        Verb::Bundle(arguments) => bundle::run(arguments).await,
-        Verb::Schema => reference::schema(),
-        Verb::Completions { shell } => reference::completions(shell),
-        Verb::Man { folder } => reference::man(&folder),
-        Verb::Watch { run, client, views } => queries::watch(run, &client, &views).await,
-        Verb::Cancel { run, client } => queries::cancel(run, &client).await,
-        Verb::Coordinator(arguments) => coordinator::run(arguments).await,
-        Verb::Backup { file, data_dir } => coordinator::back_up(&file, data_dir).await,
-        Verb::Token(arguments) => access::token(arguments).await,
-        Verb::Login { remote, joining } => access::login(remote, joining).await,
-        Verb::Access(client) => access::list(&client).await,
-        Verb::Revoke(arguments) => access::revoke(arguments).await,
-        Verb::Audit { limit, client } => access::audit(limit, &client).await,
-        Verb::Forget { nodes, client } => access::forget(nodes, &client).await,
-        Verb::Agent(arguments) => services::agent(arguments).await,
-        Verb::Health(arguments) => Ok(health::answer(&arguments)),
-        Verb::LetGo(arguments) => health::let_go(&arguments).await,
-        Verb::Doctor(arguments) => doctor::run(arguments).await,
-        Verb::Quarantine(arguments) => quarantine::run(arguments).await,
-        Verb::Epilog(connection) => Ok(epilog::run(&connection).await),
-        Verb::TemporaryAgent(arguments) => crew::agent::run(arguments).await,
-        Verb::Background { data_dir } => embedded::background(&data_dir).await,
-    }
+/// Parses the command line, with the config file's values as its defaults.
+fn parse(arguments: &[OsString]) -> Result<Verb> {
+    let command_line = config::file::apply(commands::command_line(), arguments)?;
+    let matches = command_line.try_get_matches_from(arguments)?;
+    Ok(Verb::from_arg_matches(&matches)?)
 }
 
-fn complain(error: &anyhow::Error) -> u8 {
-    let status = error.downcast_ref::<tonic::Status>();
-    let mut message = String::new();
-    // Some errors repeat their source's words.
-    for cause in error.chain() {
-        let text = cause
-            .downcast_ref::<tonic::Status>()
-            .map_or_else(|| cause.to_string(), |status| status.message().into());
-        if !message.contains(&text) {
-            message += &format!(": {text}");
+/// Says why the command line did not parse. clap gives `--help` and `--version` as errors too.
+fn refuse(verb_name: Option<&str>, error: &anyhow::Error) -> ExitCode {
+    match error.downcast_ref::<clap::Error>() {
+        Some(clap_error) => {
+            clap_error.print().ok();
+            if !clap_error.use_stderr() {
+                return ExitCode::SUCCESS;
+            }
         }
+        None => output::error(error),
     }
-    // A service's last words are a line of its log.
-    if tracing::dispatcher::has_been_set() {
-        tracing::error!(
-            "{}",
-            fleet_proto::text::printable(message.trim_start_matches(": "))
-        );
-    } else {
-        say(&format!("fleetctl{message}"));
+    commands::wrong_usage_status(verb_name)
+}
+
+fn run(verb: Verb) -> Result<ExitCode> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if !matches!(verb, Verb::Coordinator(_)) {
+        builder.worker_threads(WORKER_THREADS);
     }
-    if status.is_some_and(|status| status.code() == tonic::Code::InvalidArgument) {
-        WRONG_USAGE
-    } else {
-        COULD_NOT_RUN
-    }
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(verb.run());
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+    outcome
 }

@@ -2,7 +2,9 @@
 
 use clap::Command;
 
-const EXAMPLES: &str = "\
+/// One example on each line, without the leading `fleetctl`. A test parses them all.
+pub const EXAMPLES: &str = "\
+burn-in
 burn-in --nodes all
 burn-in --nodes 'gpu[01-16]' --suite standard -o report.html -o results.xml
 burn-in --retest latest
@@ -17,9 +19,10 @@ explain xid 79
 nodes --nodes rack=r1
 suites standard
 runs --limit 5
+report
 report 12 -o report.html
-report --latest -o delivery.csv
-report --latest --format hostlist
+report --fleet -o delivery.csv
+report --fleet --format hostlist
 diff 11 12
 ack n02/gpu1 --reason 'ticket 4711' --until 14d
 ack n02/gpu1 --undo
@@ -44,42 +47,16 @@ schema
 completions bash
 man /usr/local/share/man/man1";
 
+/// Puts a verb's examples before whatever else follows its help.
 pub fn with_examples(verb: Command) -> Command {
-    let own = EXAMPLES
-        .lines()
-        .filter(|line| line.split(' ').next() == Some(verb.get_name()));
-    let lines: String = own.map(|line| format!("  fleetctl {line}\n")).collect();
-    let rest = verb
-        .get_after_help()
-        .map(|text| format!("\n{text}"))
-        .unwrap_or_default();
-    verb.after_help(format!("Examples:\n{lines}{rest}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::{CommandFactory, Parser};
-
-    use super::*;
-    use crate::cli::Verb;
-
-    #[test]
-    fn every_verb_has_an_example_and_every_example_parses() {
-        for line in EXAMPLES.lines() {
-            let line = format!("fleetctl {}", line.replace("ticket ", "").replace('\'', ""));
-            Verb::try_parse_from(line.split(' ')).map(drop).unwrap();
-        }
-        for verb in Verb::command()
-            .get_subcommands()
-            .filter(|verb| !verb.is_hide_set())
-        {
-            assert!(
-                EXAMPLES
-                    .lines()
-                    .any(|line| line.starts_with(verb.get_name())),
-                "{}",
-                verb.get_name()
-            );
+    let mut text = String::from("Examples:\n");
+    for example in EXAMPLES.lines() {
+        if example.split(' ').next() == Some(verb.get_name()) {
+            text += &format!("  fleetctl {example}\n");
         }
     }
+    if let Some(rest) = verb.get_after_help() {
+        text += &format!("\n{rest}");
+    }
+    verb.after_help(text)
 }

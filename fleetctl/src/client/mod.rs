@@ -1,0 +1,14 @@
+//! How a command talks to a coordinator: a configured one, or one that runs inside the command.
+
+pub mod admin;
+pub mod agent_status;
+pub mod data_dir;
+mod embedded;
+pub mod follow;
+pub mod invitation;
+pub mod remote;
+pub mod replies;
+mod session;
+pub mod start;
+
+pub use self::session::{Need, Session};

@@ -1,0 +1,99 @@
+//! The flags of `fleetctl burn-in`.
+
+use std::time::Duration;
+
+use fleet_proto::Test;
+
+use crate::cli::{Connection, Limits, Reach, ReportOptions, parse};
+
+/// A value of `--devices`.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum DeviceKind {
+    #[value(alias = "gpus")]
+    Gpu,
+    Host,
+}
+
+/// What `fleetctl burn-in` takes on the command line.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The nodes to test: `all`, a hostlist such as gpu[01-16,20], or labels such as rack=r1
+    /// [default: this machine, if there is no coordinator and no Slurm allocation]
+    #[arg(long, value_parser = parse::selection, value_name = "SELECTION")]
+    pub nodes: Vec<String>,
+    /// Test only these devices: ids such as n02/gpu1, UUIDs, or whole nodes
+    #[arg(long, value_delimiter = ',', value_name = "DEVICE")]
+    pub only: Vec<String>,
+    /// Test again whatever did not pass in this run (a number, or `latest`), with the same suite
+    /// and seed
+    #[arg(
+        long,
+        value_parser = parse::run_id,
+        conflicts_with_all = ["nodes", "expect_nodes", "suite", "tests", "devices"],
+        value_name = "RUN"
+    )]
+    pub retest: Option<u64>,
+    /// Nodes that ought to exist. One that has never joined is reported as untested
+    #[arg(long, value_parser = parse::node_names, value_name = "HOSTLIST")]
+    pub expect_nodes: Vec<String>,
+    /// What to test on each node. `host` is its memory and CPU cores
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "gpu,host",
+        ignore_case = true
+    )]
+    pub devices: Vec<DeviceKind>,
+    /// The suite of tests: quick, standard, soak, acceptance, or a TOML file. `fleetctl suites`
+    /// describes them
+    #[arg(long, default_value = "quick")]
+    pub suite: String,
+    /// How long to test each device, such as 90s or 2h. It takes longer if that is too short for
+    /// every test to run [default: the suite's]
+    #[arg(long, value_parser = parse::duration)]
+    pub duration: Option<Duration>,
+    /// Run only these tests, such as heat,march,tensor-bf16
+    #[arg(long, value_delimiter = ',')]
+    pub tests: Vec<Test>,
+    /// The seed for all test data [default: a random one, which the report gives]
+    #[arg(long)]
+    pub seed: Option<u64>,
+    /// Load at most this many nodes at once
+    #[arg(long, value_name = "NODES", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_parallel: Option<u32>,
+    /// How long to wait after starting one node before starting the next
+    #[arg(long, default_value = "50ms", value_parser = parse::duration, value_name = "DURATION")]
+    pub stagger: Duration,
+    /// Print the plan, and start nothing
+    #[arg(long, conflicts_with_all = ["detach", "output"])]
+    pub dry_run: bool,
+    /// Test a node's idle GPUs even if another of its GPUs is in use
+    #[arg(long)]
+    pub share_node: bool,
+    /// Print the run's number and return at once. `fleetctl watch` follows the run
+    #[arg(long, conflicts_with = "output")]
+    pub detach: bool,
+    /// Do not ask before loading several nodes
+    #[arg(long, short)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub limits: Limits,
+    #[command(flatten)]
+    pub reach: Reach,
+    #[command(flatten)]
+    pub connection: Connection,
+    #[command(flatten)]
+    pub report: ReportOptions,
+}
+
+impl Arguments {
+    /// Whether any flag says which nodes to test.
+    pub fn chooses_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+            || !self.only.is_empty()
+            || self.retest.is_some()
+            || self.reach.ssh.is_some()
+            || self.reach.srun
+    }
+}

@@ -1,0 +1,31 @@
+//! `fleetctl history`: shows what is on record of one card.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use fleet_report::Style;
+
+use crate::cli::Query;
+use crate::client::{Need, Session};
+use crate::output;
+
+/// What `fleetctl history` takes on the command line.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The GPU: an id such as n01/gpu0, a serial number, a UUID or the start of a UUID
+    #[arg(value_name = "DEVICE")]
+    card: String,
+    #[command(flatten)]
+    query: Query,
+}
+
+/// Prints the card's history, oldest event first.
+pub async fn run(Arguments { card, query }: Arguments) -> Result<ExitCode> {
+    let history = Session::with(&query.connection, Need::Store, async |session| {
+        session.card_history(&card).await
+    })
+    .await?;
+    let text = fleet_report::history_text(&history.parsed, Style::of_stdout());
+    output::answer(query.format, &text, &history.json)?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,32 @@
+//! `fleetctl nodes`: lists the nodes and their GPUs.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use fleet_report::Style;
+use fleet_report::lists::{nodes_json, nodes_text};
+
+use crate::cli::{Query, parse};
+use crate::client::{Need, Session};
+use crate::output;
+
+/// What `fleetctl nodes` takes on the command line.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The nodes to list: `all`, a hostlist such as gpu[01-16], or labels such as rack=r1
+    #[arg(long, default_value = "all", value_parser = parse::selection, value_name = "SELECTION")]
+    nodes: String,
+    #[command(flatten)]
+    query: Query,
+}
+
+/// Prints the selected nodes.
+pub async fn run(Arguments { nodes, query }: Arguments) -> Result<ExitCode> {
+    let nodes = Session::with(&query.connection, Need::Agent, async |session| {
+        session.nodes(&nodes).await
+    })
+    .await?;
+    let text = nodes_text(&nodes, Style::of_stdout());
+    output::answer(query.format, &text, &nodes_json(&nodes))?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,9 @@
+//! The settings that do not come from flags: operators' TOML files, and the environment.
+
+pub mod file;
+pub mod folders;
+pub mod job;
+pub mod rules;
+pub mod suite;
+pub mod text_file;
+pub mod this_node;

@@ -1,0 +1,15 @@
+//! Starts temporary agents, which last as long as one command: through ssh, or through srun in a
+//! Slurm allocation. The agents themselves are `fleetctl temporary-agent`.
+
+mod allocation;
+mod launch;
+mod processes;
+mod run_spec;
+mod slurm;
+mod ssh;
+
+pub use self::allocation::Allocation;
+pub use self::launch::Launcher;
+pub use self::processes::TemporaryAgents;
+pub use self::run_spec::run_spec;
+pub use self::ssh::GREETING;
