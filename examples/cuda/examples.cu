@@ -1,4 +1,5 @@
 // The kernels of the example programs. One has a bug, on purpose.
+//@ loop squares squares_unguarded fill: none
 
 extern "C" __global__ void squares(unsigned* out, unsigned count) {
     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;

@@ -21,6 +21,7 @@ mod generated {
 pub use facts::{HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, THERMAL_CAP, THERMAL_SLOWDOWN};
 pub use generated::*;
 pub use selection::Selection;
+pub use test_kinds::{TestCards, UnknownTest};
 pub use timings::{Timings, TimingsError};
 
 /// The largest gRPC message that a coordinator takes from a known caller.

@@ -4,13 +4,15 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 
-// One-to-one, so data read from a wrong address says where it came from. Twin: `scramble` in pattern.rs.
+// One-to-one, so data read from a wrong address says where it came from.
+// The host's copy is `scramble` in pattern.rs.
 INLINE u64 scramble(u64 value, u64 odd = 0x9E3779B97F4A7C15ull) {
     u64 spread = value * odd;
     return spread ^ (spread >> 32);
 }
 
-// Slower and better mixed than `scramble`. Twin: `mix` in pattern.rs.
+// Slower and better mixed than `scramble`.
+// The host's copy is `mix` in pattern.rs.
 INLINE u64 mix(u64 value) {
     return scramble(scramble(value));
 }

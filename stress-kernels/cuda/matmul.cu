@@ -14,7 +14,8 @@ INLINE float small_integer(u64 bits, u32 shift) {
     return (float)((int)((u32)(bits >> shift) & 127) - 64);
 }
 
-// Twin: `quad` in product.rs.
+// The host's copy is `quad` in product.rs.
+//@ loop matmul_inputs: none
 extern "C" __global__ void matmul_inputs(float4* matrix, u32 quads, u64 seed) {
     u32 quad = blockIdx.x * blockDim.x + threadIdx.x;
     if (quad >= quads) return;
@@ -29,7 +30,9 @@ INLINE u32 element_bits(u64 seed, u32 line, u32 k, u32 depth) {
     return (u32)(mix(seed + index / 4) >> (index % 4 * 16));
 }
 
-// The same matrix for cuBLAS: a line of the product's side lies together. The depth is 2^depth_bits.
+// The same matrix for cuBLAS: a line of the product's side lies together. The depth is
+// 2^depth_bits.
+//@ loop matmul_inputs_bf16: none
 extern "C" __global__ void matmul_inputs_bf16(u32* matrix, u32 words, u64 seed, u32 depth_bits) {
     u32 word = blockIdx.x * blockDim.x + threadIdx.x, depth = 1 << depth_bits, packed = 0;
     if (word >= words) return;
@@ -41,14 +44,16 @@ extern "C" __global__ void matmul_inputs_bf16(u32* matrix, u32 words, u64 seed, 
     matrix[word] = packed;
 }
 
-// And in e4m3, which holds the integers from -8 to 7.
+// The same matrix in e4m3, which holds the integers from -8 to 7.
+//@ loop matmul_inputs_fp8: none
 extern "C" __global__ void matmul_inputs_fp8(u32* matrix, u32 words, u64 seed, u32 depth_bits) {
     u32 word = blockIdx.x * blockDim.x + threadIdx.x, depth = 1 << depth_bits, packed = 0;
     if (word >= words) return;
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
         u32 at = 4 * word + i, bits = element_bits(seed, at >> depth_bits, at & (depth - 1), depth);
-        // Scaled by 2^-120, an fp32 has the exponent and the fraction of the e4m3 in its bits 20 to 26.
+        // Scaled by 2^-120, an fp32 has the exponent and the fraction of the e4m3 in its bits 20 to
+        // 26.
         u32 scaled = __float_as_uint(__fmul_rn((float)((int)(bits & 15) - 8), __uint_as_float(7 << 23)));
         packed |= ((scaled >> 24 & 0x80) | (scaled >> 20 & 0x7F)) << (8 * i);
     }
@@ -57,6 +62,7 @@ extern "C" __global__ void matmul_inputs_fp8(u32* matrix, u32 words, u64 seed, u
 
 // c[m][n] = sum over k of a[k][m] * b[k][n]. A block makes one tile, and a thread 8 x 8 of it.
 // The inputs lie tile by tile, so that a block reads each in one run.
+//@ loop matmul_product: 2 LDG.128, 32 LDS.128, 512 FFMA
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 matmul_product(const float4* __restrict__ a, const float4* __restrict__ b, float4* __restrict__ c,
                u32 depth, TileSum* sums) {
@@ -105,13 +111,14 @@ matmul_product(const float4* __restrict__ a, const float4* __restrict__ b, float
     if (threadIdx.x == 0) sums[blockIdx.y * gridDim.x + blockIdx.x].sm = sm == sm_id() ? sm : ~0u;
 }
 
-// Twin: `weight` in product.rs.
+// The host's copy is `weight` in product.rs.
 INLINE u32 weight(u64 seed, u32 index) {
     return (u32)mix(seed + index) | 1;
 }
 
 // Freivalds' check, two-sided and for each tile, so that a wrong product names the SM that made it.
 // Each output is then spoilt: a later product that did not run cannot pass on this one's answer.
+//@ loop matmul_check: 1 LDG.128, 1 STG.128, 4 F2I, 4 ISETP
 extern "C" __global__ void __launch_bounds__(THREADS)
 matmul_check(float4* c, u64 row_seed, u64 column_seed, TileSum* sums) {
     u32 pitch = gridDim.x * (TILE / 4), quad = blockIdx.x * (TILE / 4) + threadIdx.x % 32;

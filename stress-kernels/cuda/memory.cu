@@ -1,4 +1,5 @@
-// One element of a memory test over one span: check what is there, write what comes next, or both.
+// One sweep of a memory test over one span. It checks what is there, writes what comes next, or
+// both.
 #include "common.cuh"
 
 // The launcher, gpu/memory.rs, holds the same numbers and layouts.
@@ -11,7 +12,7 @@ struct Record {
     u64 word, expected, got, sm;
 };
 
-struct Ledger {
+struct Log {
     u64 vectors_done, wrong_words, records_claimed, padding;
     Record records[RECORDS];
 };
@@ -32,21 +33,22 @@ INLINE void store(Vector* address, u64 low, u64 high) {
 }
 
 // A thread records only its first errors, so that wholly bad memory does not stall on one atomic.
-INLINE void note(Ledger* ledger, u32& wrong, u64 word, u64 expected, u64 got) {
+INLINE void note(Log* log, u32& wrong, u64 word, u64 expected, u64 got) {
     if (got == expected || ++wrong > 2) return;
-    u64 slot = atomicAdd(&ledger->records_claimed, 1ull);
+    u64 slot = atomicAdd(&log->records_claimed, 1ull);
     if (slot >= RECORDS) return;
-    Record* record = &ledger->records[slot];
+    Record* record = &log->records[slot];
     record->word = word;
     record->expected = expected;
     record->got = got;
     record->sm = sm_id();
 }
 
-// A word holds scramble(its number + seed, spread) ^ background. A spread of 0 leaves the background alone.
+// A word holds scramble(its number + seed, spread) ^ background. A spread of 0 leaves the
+// background alone.
 template <bool CHECK, bool WRITE>
 INLINE void sweep(Vector* span, u32 vectors, u32 descending, u64 first_word, u64 seed, u64 spread,
-                  u64 expected_background, u64 next_background, Ledger* ledger) {
+                  u64 expected_background, u64 next_background, Log* log) {
     __shared__ u32 block_done;
     if (threadIdx.x == 0) block_done = 0;
     __syncthreads();
@@ -71,29 +73,32 @@ INLINE void sweep(Vector* span, u32 vectors, u32 descending, u64 first_word, u64
             u64 low = scramble(word + seed, spread), high = scramble(word + seed + 1, spread);
             u64 want_low = low ^ expected_background, want_high = high ^ expected_background;
             if (CHECK && ((got[i].low ^ want_low) | (got[i].high ^ want_high))) {
-                note(ledger, wrong, word, want_low, got[i].low);
-                note(ledger, wrong, word + 1, want_high, got[i].high);
+                note(log, wrong, word, want_low, got[i].low);
+                note(log, wrong, word + 1, want_high, got[i].high);
             }
             if (WRITE) store(span + place[i], low ^ next_background, high ^ next_background);
             done++;
         }
     }
 
-    if (CHECK && wrong) atomicAdd(&ledger->wrong_words, (u64)wrong);
+    if (CHECK && wrong) atomicAdd(&log->wrong_words, (u64)wrong);
     done = warp_sum(done);
     if (threadIdx.x % 32 == 0) atomicAdd(&block_done, done);
     __syncthreads();
-    if (threadIdx.x == 0) atomicAdd(&ledger->vectors_done, (u64)block_done);
+    if (threadIdx.x == 0) atomicAdd(&log->vectors_done, (u64)block_done);
 }
 
 #define SWEEP(name, check, write)                                                                        \
     extern "C" __global__ void __launch_bounds__(THREADS)                                                \
     name(Vector* span, u32 vectors, u32 descending, u64 first_word, u64 seed, u64 spread,                \
-         u64 expected_background, u64 next_background, Ledger* ledger) {                                 \
+         u64 expected_background, u64 next_background, Log* log) {                                       \
         sweep<check, write>(span, vectors, descending, first_word, seed, spread, expected_background,    \
-                            next_background, ledger);                                                    \
+                            next_background, log);                                                       \
     }
 
+//@ loop memory_write: 4 STG.128
 SWEEP(memory_write, false, true)
+//@ loop memory_check: 4 LDG.128, 8 ISETP, 8 ATOMG.ADD
 SWEEP(memory_check, true, false)
+//@ loop memory_check_write: 4 LDG.128, 4 STG.128, 8 ISETP, 8 ATOMG.ADD
 SWEEP(memory_check_write, true, true)

@@ -1,7 +1,8 @@
-// The votes of the fp32 and fp64 units on values far from 1. Twin: ranges.rs.
+// The votes of the fp32 and fp64 units on values far from 1.
+// The host's copy is in ranges.rs.
 //
 // Every input is finite, so no result is a NaN, and IEEE 754 fixes each bit of the rest.
-#include "ballot.cuh"
+#include "vote.cuh"
 
 struct Single {
     typedef u32 Bits;
@@ -59,5 +60,7 @@ INLINE u32 ranges(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     return digest;
 }
 
+//@ loop ranges_fp32: 5 FFMA, 5 FMUL, 5 FADD
 VOTE(ranges_fp32, ranges<Single>)
+//@ loop ranges_fp64: 5 DFMA, 5 DMUL, 5 DADD
 VOTE(ranges_fp64, ranges<Double>)

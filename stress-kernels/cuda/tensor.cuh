@@ -1,11 +1,12 @@
 // The votes of the tensor cores: each format on three sorts of input.
-#include "ballot.cuh"
+#include "vote.cuh"
 
 // Eight accumulators keep a tensor core busy.
 #define A_FRAGMENTS 2
 #define B_FRAGMENTS 4
 
-// A format says how random bits become a register of inputs. In fp64 its masks are for the register's upper half.
+// A format says how random bits become a register of inputs. In fp64 its masks are for the
+// register's upper half.
 //   EXACT_KEEP, EXACT_SET: integers, so small that a sum of REPEATS products is exact.
 //   FULL: the sign, the whole fraction and the lowest bit of the exponent.
 //   ORDINARY, TINY, HUGE: the rest of the exponent. No sum of such products overflows.
@@ -24,10 +25,12 @@ FORMAT(Tf32, u32, 256, 0x80780000, 0x41800000, 0x80FFE000, 0x3F000000, 0x1E00000
 FORMAT(Fp64, u64, 256, 0x800FFFFF, 0x41300000, 0x801FFFFF, 0x3FE00000, 0x1F600000, 0x7E000000)
 // They are any bytes.
 FORMAT(Int8, u32, 256, 0xFFFFFFFF, 0, 0, 0, 0, 0)
-// They are 8 to 15 with either sign. Ada keeps only 13 bits of a sum, which 32 such products just fit.
+// They are 8 to 15 with either sign. Ada keeps only 13 bits of a sum, which 32 such products just
+// fit.
 FORMAT(Fp8, u32, 1, 0x87878787, 0x50505050, 0, 0, 0, 0)
 
-// The host knows these sums. Twin: tensor.rs.
+// The host knows these sums.
+// The host's copy is in tensor.rs.
 struct Exact {
     template <class F>
     static INLINE typename F::Word input(u64 random, u32) {
@@ -42,7 +45,8 @@ INLINE typename F::Word full_entropy(u64 random, u32 exponent) {
     return (typename F::Word)(sizeof(typename F::Word) == 8 ? upper << 32 | (u32)random : upper);
 }
 
-// Every bit of the multipliers is used. The rounding is not specified, so the majority of SMs decides.
+// Every bit of the multipliers is used. The rounding is not specified, so the majority of SMs
+// decides.
 struct Entropy {
     template <class F>
     static INLINE typename F::Word input(u64 random, u32) {
@@ -50,7 +54,8 @@ struct Entropy {
     }
 };
 
-// Each fragment has its own range: ordinary and tiny for A, and subnormal, tiny, huge and ordinary for B.
+// Each fragment has its own range: ordinary and tiny for A, and subnormal, tiny, huge and ordinary
+// for B.
 struct Ranges {
     template <class F>
     static INLINE typename F::Word input(u64 random, u32 fragment) {
@@ -97,7 +102,8 @@ INLINE u32 tensor(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     };                                                                                                   \
     VOTE(tensor_##name, (tensor<name##_shape, Exact>))
 
-// Makes the kernels tensor_NAME_entropy and tensor_NAME_ranges, with the instruction of tensor_NAME.
+// Makes the kernels tensor_NAME_entropy and tensor_NAME_ranges, with the instruction of
+// tensor_NAME.
 #define INEXACT_VOTES(name)                                                                              \
     VOTE(tensor_##name##_entropy, (tensor<name##_shape, Entropy>))                                       \
     VOTE(tensor_##name##_ranges, (tensor<name##_shape, Ranges>))

@@ -1,4 +1,11 @@
-// For Ampere and everything after it.
+// The tensor votes for Ampere and everything after it.
+//@ target: 80
+//@ ptx-version: 7.0
+//@ loop tensor_fp16 tensor_fp16_entropy tensor_fp16_ranges: 8 HMMA
+//@ loop tensor_bf16 tensor_bf16_entropy tensor_bf16_ranges: 8 HMMA
+//@ loop tensor_tf32 tensor_tf32_entropy tensor_tf32_ranges: 8 HMMA
+//@ loop tensor_fp64 tensor_fp64_entropy tensor_fp64_ranges: 8 DMMA
+//@ loop tensor_int8: 8 IMMA
 #include "tensor.cuh"
 
 WIDE_VOTE(fp16, Fp16, "m16n8k16", "f32.f16.f16.f32")

@@ -1,3 +1,9 @@
+// The tensor votes for Turing alone.
+//@ target: 75
+//@ ptx-version: 6.5
+//@ assemble-for: 75
+//@ loop tensor_fp16 tensor_fp16_entropy tensor_fp16_ranges: 8 HMMA
+//@ loop tensor_int8: 8 IMMA
 #include "tensor.cuh"
 
 EXACT_VOTE(fp16, Fp16, 4,

@@ -1,3 +1,8 @@
+// The tensor votes for Volta alone.
+//@ target: 70
+//@ ptx-version: 6.4
+//@ assemble-for: 70
+//@ loop tensor_fp16 tensor_fp16_entropy tensor_fp16_ranges: 8 HMMA
 #include "tensor.cuh"
 
 EXACT_VOTE(fp16, Fp16, 8,

@@ -1,5 +1,6 @@
-// The votes of every unit but the tensor cores. Their twins are in chain.rs and truth.rs.
-#include "ballot.cuh"
+// The votes of every unit but the tensor cores. The host's copy of `fp32` is in chain.rs, and those
+// of the others are in their tests' files, in src/catalogue.
+#include "vote.cuh"
 
 // Keeps the sign and the mantissa, so that no result overflows or is denormal.
 INLINE float near_one(u32 bits) {
@@ -53,7 +54,8 @@ INLINE u32 integers(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     return digest;
 }
 
-// Little but fused multiply-adds, for heat on a card with no tensor cores. The majority of SMs judges it.
+// Little but fused multiply-adds, for heat on a card with no tensor cores. The majority of SMs
+// judges it.
 #define MOST_REPEATS 256
 INLINE u32 fused(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     u32 digest = 0, repeats = min(steps, MOST_REPEATS);
@@ -86,8 +88,9 @@ APPROXIMATE(logarithm, "lg2")
 APPROXIMATE(sine, "sin")
 APPROXIMATE(cosine, "cos")
 
-// The bits of these results are not specified, so the SMs' majority judges them. The truth bounds them:
-// a step counts only if four identities hold to within 2^-13, which is over 50 times what the manual allows.
+// The bits of these results are not specified, so the SMs' majority judges them. The truth bounds
+// them: a step counts only if four identities hold to within 2^-13, which is over 50 times what the
+// manual allows.
 INLINE u32 special(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     u32 digest = 0, untrue = 0;
 #pragma unroll 1
@@ -107,7 +110,8 @@ INLINE u32 special(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     return digest;
 }
 
-// A block takes all 48 KiB that it may have. Each lane reads what its neighbour wrote, the other way up each pass.
+// A block takes all 48 KiB that it may have. Each lane reads what its neighbour wrote, the other
+// way up each pass.
 #define ROWS 24
 INLINE u32 shared_memory(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     __shared__ uint4 cells[ROWS][THREADS];
@@ -132,8 +136,9 @@ INLINE u32 shared_memory(u64 first, u32 steps, u32 flip, u32& done, u32*) {
     return digest;
 }
 
-// A warp's lanes meet on its own cells, in shared memory and in its ballot, which starts as zeros.
-// The operations commute, so their order does not matter. The planted bit moves one cell's sum by 1, for good.
+// A warp's lanes meet on its own cells, in shared memory and in its WarpResult, which starts as
+// zeros. The operations commute, so their order does not matter. The planted bit moves one cell's
+// sum by 1, for good.
 INLINE u32 atomics(u64 first, u32 steps, u32 flip, u32& done, u32* global) {
     __shared__ u32 cells[THREADS / 32][4];
     u32* shared = cells[threadIdx.x / 32];
@@ -157,13 +162,21 @@ INLINE u32 atomics(u64 first, u32 steps, u32 flip, u32& done, u32* global) {
     return tickets + (threadIdx.x % 32 < 31 ? digest : 0);
 }
 
-// Its time is what any launch costs, and a speed is judged only on launches that are far longer.
+// Measures what any launch costs. A speed is judged only on launches that are far longer.
+//@ loop nothing: none
 extern "C" __global__ void nothing() {}
 
+//@ loop vote_fp32: 1 FFMA, 1 FMUL, 1 FADD
 VOTE(vote_fp32, fp32)
+//@ loop vote_fused: 32 FFMA
 VOTE(vote_fused, fused)
+//@ loop vote_fp64: 1 DFMA, 1 DMUL, 1 DADD
 VOTE(vote_fp64, fp64)
+//@ loop vote_int: 2 IMAD, 1 POPC, 2 SHF
 VOTE(vote_int, integers)
+//@ loop vote_special: 6 MUFU
 VOTE(vote_special, special)
+//@ loop vote_shared: 1 STS.128, 1 LDS.128
 VOTE(vote_shared, shared_memory)
+//@ loop vote_atomics: 4 ATOMS, 1 ATOMG
 VOTE(vote_atomics, atomics)

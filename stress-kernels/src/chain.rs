@@ -1,8 +1,12 @@
-//! The work that SMs and cores vote on: a chain of fp32 operations on full-entropy values.
+//! The work that SMs and cores vote on: a chain of fp32 operations whose inputs use every bit.
+//!
+//! This is the host's copy of `fp32` in `cuda/vote.cu`. Everything is inlined, so that it is
+//! compiled with the vector instructions of its caller.
 
+use crate::digest::absorb;
 use crate::pattern::mix;
 
-const LANES: usize = 32;
+const LANES: usize = crate::digest::LANES as usize;
 
 /// The state of each lane, laid out so that the compiler can vectorise it.
 struct Lanes {
@@ -13,25 +17,14 @@ struct Lanes {
     digest: [u32; LANES],
 }
 
+/// A number between 1 and 2 with the sign and the fraction of `bits`, so that no result overflows.
 #[inline(always)]
 fn near_one(bits: u32) -> f32 {
     f32::from_bits((bits & 0x807F_FFFF) | 0x3F80_0000)
 }
 
-/// One-to-one in either argument, so a difference that has entered a digest stays there. See `ballot.cuh`.
-#[inline(always)]
-pub fn absorb(digest: u32, bits: u32) -> u32 {
-    digest
-        .rotate_left(13)
-        .wrapping_mul(0x9E37_79B1)
-        .wrapping_add(bits)
-}
-
-pub fn absorb_wide(digest: u32, bits: u64) -> u32 {
-    absorb(absorb(digest, bits as u32), (bits >> 32) as u32)
-}
-
 impl Lanes {
+    /// Takes every lane one step on. `flip` is XORed into the first lane's first result.
     #[inline(always)]
     fn step(&mut self, flip: u32) {
         for lane in 0..LANES {
@@ -54,7 +47,7 @@ impl Lanes {
 
 /// What a warp of `vote_fp32` hands in. With `planted`, one result has its lowest bit flipped.
 #[inline(always)]
-pub fn digest(seed: u64, steps: u32, planted: bool) -> u32 {
+pub(crate) fn digest(seed: u64, steps: u32, planted: bool) -> u32 {
     let first: [u64; LANES] = std::array::from_fn(|lane| mix(seed.wrapping_add(lane as u64)));
     let second = first.map(mix);
     let mut lanes = Lanes {
@@ -71,13 +64,27 @@ pub fn digest(seed: u64, steps: u32, planted: bool) -> u32 {
     lanes.digest.into_iter().fold(0, u32::wrapping_add)
 }
 
-/// A fused multiply-add counts as two.
-pub fn flops(steps: u32) -> u64 {
+/// The operations of one warp in this many steps. A fused multiply-add counts as two.
+pub(crate) fn flops(steps: u32) -> u64 {
     4 * LANES as u64 * u64::from(steps)
 }
 
-/// Seed, steps and digest, worked out in exact rational arithmetic with no floating-point unit.
-pub const KNOWN_ANSWER: (u64, u32, u32) = (1, 16, 0x5E6B_EC74);
+/// A chain and its digest.
+pub(crate) struct KnownAnswer {
+    /// The seed of its inputs.
+    pub seed: u64,
+    /// Its length.
+    pub steps: u32,
+    /// What it must give.
+    pub digest: u32,
+}
+
+/// This digest was worked out in exact rational arithmetic, with no floating-point unit.
+pub(crate) const KNOWN_ANSWER: KnownAnswer = KnownAnswer {
+    seed: 1,
+    steps: 16,
+    digest: 0x5E6B_EC74,
+};
 
 #[cfg(test)]
 mod tests {
@@ -85,25 +92,8 @@ mod tests {
 
     #[test]
     fn agrees_with_exact_arithmetic() {
-        let (seed, steps, answer) = KNOWN_ANSWER;
-        assert_eq!(digest(seed, steps, false), answer);
-    }
-
-    #[test]
-    fn absorbing_can_be_undone_so_two_digests_never_meet() {
-        const INVERSE: u32 = 0x0E8B_2F51;
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..10_000 {
-            let digest = random.u32(..);
-            let bits = random.u32(..);
-            assert_eq!(
-                absorb(digest, bits)
-                    .wrapping_sub(bits)
-                    .wrapping_mul(INVERSE)
-                    .rotate_right(13),
-                digest
-            );
-        }
+        let known = KNOWN_ANSWER;
+        assert_eq!(digest(known.seed, known.steps, false), known.digest);
     }
 
     #[test]

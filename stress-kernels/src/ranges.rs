@@ -1,15 +1,18 @@
-//! What a warp hands in for the votes of `ranges.cu`, worked out on the host.
+//! The host's copy of the votes in `cuda/ranges.cu`, whose values lie far from 1.
 
-use crate::chain::{absorb, absorb_wide};
+use crate::digest::{LANES, absorb, absorb_wide, over_lanes};
 use crate::pattern::scramble;
-use crate::truth::over_lanes;
 
-/// A fused multiply-add, a product and a sum in each of the five ranges.
-pub const FLOPS_A_STEP: u64 = 20;
+/// The operations of one warp in one step. In each of five ranges, a lane does a fused
+/// multiply-add, which counts as two, a product and a sum.
+pub(crate) const FLOPS_PER_STEP: u64 = LANES * 5 * 4;
 
+/// The floating-point format of a vote.
 #[derive(Clone, Copy)]
-pub enum Precision {
+pub(crate) enum Precision {
+    /// It computes in fp32.
     Single,
+    /// It computes in fp64.
     Double,
 }
 
@@ -36,7 +39,8 @@ impl Precision {
         }
     }
 
-    /// Either sign, any fraction, and an exponent field of `least` plus the bits of `spread`.
+    /// A number with any sign and any fraction, whose exponent field is `least` plus some of the
+    /// bits of `spread`.
     fn within(self, random: u64, least: u64, spread: u64) -> u64 {
         let shift = self.fraction_bits();
         let kept = self.sign() | spread << shift | ((1 << shift) - 1);
@@ -57,43 +61,62 @@ impl Precision {
         }
     }
 
-    /// Of one step: tiny, huge, subnormal, cancelling, and far apart.
+    /// The x, y and z of each of the five ranges, for one step.
     fn inputs(self, counter: u64) -> [[u64; 3]; 5] {
+        // These are exponent fields.
         let one = self.bias();
         let tiny = one / 2 - 15;
         let huge = one + one / 2 - 11;
         let top = 2 * one - 15;
+
         let a = scramble(counter);
         let b = scramble(a);
         let c = scramble(b);
-
-        let [x, y] = [a, c].map(|random| self.within(random, one - 7, 15));
+        let x = self.within(a, one - 7, 15);
+        let y = self.within(c, one - 7, 15);
         let [_, product, _] = self.results([x, y, 0]);
+
+        let near_underflow = [
+            self.within(a, tiny, 15),
+            self.within(b, tiny, 31),
+            self.within(c, 1, 7),
+        ];
+        let near_overflow = [
+            self.within(b, huge, 15),
+            self.within(c, huge, 15),
+            self.within(a, top, 15),
+        ];
+        let subnormal = [self.within(c, 0, 0), x, self.within(b, 0, 0)];
+        let cancelling = [x, y, product ^ self.sign()];
+        let far_apart = [b, a, c].map(|random| self.within(random, one / 2, one));
         [
-            [
-                self.within(a, tiny, 15),
-                self.within(b, tiny, 31),
-                self.within(c, 1, 7),
-            ],
-            [
-                self.within(b, huge, 15),
-                self.within(c, huge, 15),
-                self.within(a, top, 15),
-            ],
-            [self.within(c, 0, 0), x, self.within(b, 0, 0)],
-            [x, y, product ^ self.sign()],
-            [b, a, c].map(|random| self.within(random, one / 2, one)),
+            near_underflow,
+            near_overflow,
+            subnormal,
+            cancelling,
+            far_apart,
         ]
     }
 
-    pub fn digest(self, seed: u64, steps: u32) -> u32 {
-        let take = |digest, bits: u64| match self {
+    fn absorb(self, digest: u32, bits: u64) -> u32 {
+        match self {
             Self::Single => absorb(digest, bits as u32),
             Self::Double => absorb_wide(digest, bits),
-        };
+        }
+    }
+
+    /// What a warp hands in after this many steps.
+    pub fn digest(self, seed: u64, steps: u32) -> u32 {
         over_lanes(seed, |first| {
-            let inputs = (0..steps).flat_map(|step| self.inputs(first.wrapping_add(step.into())));
-            inputs.flat_map(|inputs| self.results(inputs)).fold(0, take)
+            let mut digest = 0;
+            for step in 0..steps {
+                for inputs in self.inputs(first.wrapping_add(step.into())) {
+                    for result in self.results(inputs) {
+                        digest = self.absorb(digest, result);
+                    }
+                }
+            }
+            digest
         })
     }
 }
@@ -107,34 +130,28 @@ mod tests {
     #[test]
     fn the_results_cross_underflow_and_overflow_and_none_is_a_nan() {
         for precision in [Precision::Single, Precision::Double] {
-            let sort = |bits: u64| match precision {
+            let classify = |bits: u64| match precision {
                 Precision::Single => f32::from_bits(bits as u32).classify(),
                 Precision::Double => f64::from_bits(bits).classify(),
             };
-            let products = |range: usize| -> Vec<_> {
-                (0..5000)
-                    .map(|step| sort(precision.results(precision.inputs(step)[range])[1]))
-                    .collect()
+            let classify_product = |inputs| {
+                let [_, product, _] = precision.results(inputs);
+                classify(product)
             };
-            assert!(
-                [Subnormal, Normal]
-                    .iter()
-                    .all(|sort| products(0).contains(sort))
-            );
-            assert!(
-                [Infinite, Normal]
-                    .iter()
-                    .all(|sort| products(1).contains(sort))
-            );
-            for inputs in (0..5000).map(|step| precision.inputs(step)) {
-                assert!(matches!(sort(inputs[2][0]), Subnormal | Zero));
-                assert!(
-                    inputs
-                        .into_iter()
-                        .flat_map(|it| precision.results(it))
-                        .all(|bits| sort(bits) != Nan)
-                );
+            let mut tiny_products = Vec::new();
+            let mut huge_products = Vec::new();
+            for step in 0..5000 {
+                let ranges = precision.inputs(step);
+                let [near_underflow, near_overflow, [subnormal, ..], ..] = ranges;
+                tiny_products.push(classify_product(near_underflow));
+                huge_products.push(classify_product(near_overflow));
+                assert!(matches!(classify(subnormal), Subnormal | Zero));
+                for inputs in ranges {
+                    assert!(!precision.results(inputs).map(classify).contains(&Nan));
+                }
             }
+            assert!(tiny_products.contains(&Subnormal) && tiny_products.contains(&Normal));
+            assert!(huge_products.contains(&Infinite) && huge_products.contains(&Normal));
         }
     }
 }

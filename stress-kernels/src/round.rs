@@ -1,18 +1,39 @@
-//! What one round of a test found.
+//! One round of a test: what identifies it, what it found, and the device that it runs on.
 
 use std::time::{Duration, Instant};
 
 use fleet_proto::{Coverage, Ending, Miscompare, Tally, Test, ending};
 
-pub const MAX_SAMPLES: usize = 32;
+/// A round describes at most this many wrong values. The rest are only counted.
+pub(crate) const MAX_SAMPLES: usize = 32;
 
+/// Which round of a test to run. The same id always gives the same data, so a retest can replay it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RoundId {
+    /// The seed of its data, which is different for each test and each round.
+    pub seed: u64,
+    /// How many rounds of the test came before it.
+    pub number: u64,
+}
+
+impl RoundId {
+    /// Round 0, with this seed.
+    pub fn first(seed: u64) -> Self {
+        Self { seed, number: 0 }
+    }
+}
+
+/// What one round of a test found.
 #[derive(Debug, Default)]
-pub struct Round {
+pub(crate) struct Round {
+    /// The counts of its work and of its errors.
     pub tally: Tally,
+    /// The first of its wrong values.
     pub samples: Vec<Miscompare>,
 }
 
 impl Round {
+    /// Records a wrong value.
     pub fn wrong(&mut self, sample: Miscompare) {
         self.tally.wrong += 1;
         if self.samples.len() < MAX_SAMPLES {
@@ -20,71 +41,89 @@ impl Round {
         }
     }
 
+    /// Records that an error was planted, and whether the test's check caught it.
     pub fn planted(&mut self, caught: bool) {
         self.tally.planted += 1;
         self.tally.planted_caught += u64::from(caught);
     }
 
+    /// Adds what another part of the round found.
     pub fn merge(&mut self, other: Self) {
         self.tally.add(&other.tally);
         self.samples.extend(other.samples);
         self.samples.truncate(MAX_SAMPLES);
     }
 
-    /// Merges a further step. Once something is wrong, a failure of our own in that step must not hide it: the task
-    /// would be tried again, and might pass.
+    /// Adds what a further step found, or passes its failure on.
+    ///
+    /// Once a value has been wrong, a failure of fleetctl's own is dropped. It would have the task
+    /// run again, and the device might then pass.
     pub fn follow_with(&mut self, step: Result<Self, Ending>) -> Result<(), Ending> {
         match step {
-            Err(ending) if ending.kind() == ending::Kind::ToolFailed && self.tally.wrong > 0 => {
-                Ok(())
-            }
-            step => step.map(|round| self.merge(round)),
+            Ok(found) => self.merge(found),
+            Err(failure) if failure.kind() == ending::Kind::ToolFailed && self.tally.wrong > 0 => {}
+            Err(failure) => return Err(failure),
         }
+        Ok(())
     }
 }
 
-/// A device that is set up for testing.
-pub trait Rig {
+/// A device that is set up for testing: a card, a pair of cards, or a host.
+pub(crate) trait Rig {
+    /// How much of the device the tests reach.
     fn coverage(&self) -> Coverage;
-    /// A round with the same seed and number has the same data.
-    fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Round, Ending>;
-    /// Why this node's software cannot run the test. A round may find that out, and then counts for nothing.
+
+    /// Runs one round of a test.
+    fn round(&mut self, test: Test, id: RoundId) -> Result<Round, Ending>;
+
+    /// Why the node's software cannot run the test, if it cannot. A round that finds this out
+    /// counts for nothing.
     fn why_skipped(&self, _test: Test) -> Option<&str> {
         None
     }
-    /// The load of the last round of heating.
+
+    /// The name of the load that the heater ran last.
     fn heater(&self) -> &str {
         ""
     }
 }
 
-/// Runs `aside` on another thread while `here` runs on this one.
-pub fn beside<A: Send, B>(
+/// Runs `aside` on another thread while `here` runs on this one, and returns both results.
+pub(crate) fn beside<A: Send, B>(
     aside: impl FnOnce() -> A + Send,
     here: impl FnOnce() -> B,
 ) -> Result<(A, B), Ending> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, aside);
-        let thread = thread.map_err(|error| unproven(format!("cannot start a thread: {error}")))?;
+        let thread = std::thread::Builder::new()
+            .spawn_scoped(scope, aside)
+            .map_err(|error| tool_failure(format!("cannot start a thread: {error}")))?;
         let from_here = here();
         let from_aside = thread
             .join()
-            .map_err(|_| unproven("a test thread failed"))?;
+            .map_err(|_| tool_failure("a test thread failed"))?;
         Ok((from_aside, from_here))
     })
 }
 
-/// With the time that it took, by the wall clock.
-pub fn clocked<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+/// Runs `work`, and returns its result with the time that it took by the wall clock.
+pub(crate) fn clocked<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     let began = Instant::now();
-    (work(), began.elapsed())
+    let result = work();
+    (result, began.elapsed())
 }
 
-pub fn unproven(detail: impl Into<String>) -> Ending {
+/// A failure of fleetctl's own, which says nothing about the device.
+pub(crate) fn tool_failure(detail: impl Into<String>) -> Ending {
     Ending::new(ending::Kind::ToolFailed, detail)
 }
 
-pub fn wrong_everywhere(detail: impl Into<String>) -> Ending {
+/// How a task ends when it has a test that this agent cannot run on its device.
+pub(crate) fn unknown_test() -> Ending {
+    tool_failure("this agent does not know one of the tests; upgrade it")
+}
+
+/// How a task ends when every SM or core gives the same wrong answer, which points to software.
+pub(crate) fn wrong_everywhere(detail: impl Into<String>) -> Ending {
     Ending::new(ending::Kind::WrongEverywhere, detail)
 }
 
@@ -95,9 +134,9 @@ mod tests {
     #[test]
     fn our_own_failure_hides_no_wrong_value_and_a_crash_is_never_hidden() {
         let mut round = Round::default();
-        assert!(round.follow_with(Err(unproven(""))).is_err());
+        assert!(round.follow_with(Err(tool_failure(""))).is_err());
         round.wrong(Miscompare::default());
-        assert!(round.follow_with(Err(unproven(""))).is_ok() && round.samples.len() == 1);
+        assert!(round.follow_with(Err(tool_failure(""))).is_ok() && round.samples.len() == 1);
         assert!(
             round
                 .follow_with(Err(Ending::new(ending::Kind::Crashed, "")))

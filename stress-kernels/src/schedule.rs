@@ -1,34 +1,73 @@
-//! Which test runs next, and when a device is done: heat first, then every test in turn while hot, and last
-//! the pulses.
+//! Decides which test runs next, and when a device is done.
+//!
+//! A card is heated first. Then the tests take turns while it is hot, and the pulses come last.
 
 use std::time::Duration;
 
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::worker_answer::Stage;
-use fleet_proto::{
-    Ending, Heated, Heating, Miscompares, Skipped, Stress, Tally, Test, TestPlan, ending,
-};
+use fleet_proto::{Ending, Heated, Heating, Miscompares, Skipped, Stress, Tally, TestPlan, ending};
 
 use crate::Supervisor;
-use crate::gpu::PULSE_ROUND_TIME;
+use crate::catalogue::{self, Turn};
 use crate::pattern::derive;
-use crate::round::{Rig, Round, unproven};
+use crate::round::{Rig, Round, RoundId, tool_failure};
 
-/// Later failed rounds of a test are counted, and not described.
+/// This many failed rounds of a test are described. Later ones are only counted.
 const DESCRIBED_ROUNDS: u64 = 8;
+/// A temperature that has risen by no more than this within a window is level.
+const LEVEL_WITHIN_C: i32 = 1;
 /// Past its time limit, heating goes on only while the temperature still rises within this long.
 const STEEP_WINDOW: Duration = Duration::from_secs(5);
-/// A card that takes less than this for each degree is heating fast, and is watched past its budget.
-const FAST_SECONDS_A_DEGREE: u64 = 5;
-/// Pulses get this part of the budget.
-const BUDGET_SHARE_FOR_PULSES: u32 = 10;
+/// A card that takes less than this for each degree is heating fast, and is watched past its
+/// budget.
+const FAST_SECONDS_PER_DEGREE: u64 = 5;
+/// A test that runs last gets the budget divided by this.
+const LAST_TURN_DIVISOR: u32 = 10;
+/// How often a card asks whether the node's other cards are ready to pulse.
 const WAITING_INTERVAL: Duration = Duration::from_millis(20);
 
+/// One test of the task, with what it has done so far.
 struct Slot {
     plan: TestPlan,
+    turn: Turn,
     tally: Tally,
     spent: Duration,
+}
+
+impl Slot {
+    fn new(plan: &TestPlan) -> Self {
+        Self {
+            plan: *plan,
+            turn: catalogue::turn(plan.test()),
+            tally: Tally {
+                test: plan.test,
+                ..Tally::default()
+            },
+            spent: Duration::ZERO,
+        }
+    }
+
+    fn has_done_its_minimum(&self) -> bool {
+        self.tally.rounds >= u64::from(self.plan.min_rounds)
+    }
+
+    /// For a test that runs last, how many rounds it gets and how long each takes.
+    fn last_turn(&self, budget: Duration) -> Option<(u32, Duration)> {
+        let Turn::Last { round_time } = self.turn else {
+            return None;
+        };
+        let rounds_that_fit = (budget / LAST_TURN_DIVISOR).div_duration_f64(round_time) as u32;
+        Some((rounds_that_fit.max(self.plan.min_rounds), round_time))
+    }
+}
+
+/// The power that a card drew after one round of heating.
+struct PowerSample {
+    /// The name of that round's load.
+    heater: String,
+    watts: u32,
 }
 
 struct Schedule<'a, R> {
@@ -36,239 +75,253 @@ struct Schedule<'a, R> {
     supervisor: &'a dyn Supervisor,
     seed: u64,
     slots: Vec<Slot>,
+    /// When the set-up ended, counted from the start of the task.
     load_began: Duration,
-    /// A retest has its answer at the first error.
+    /// Whether the first error ends the task. A retest has its answer then.
     ends_at_error: bool,
 }
 
-pub fn run(
+/// Runs the task's tests on a device that has been set up.
+pub(crate) fn run(
     rig: &mut impl Rig,
     stress: &Stress,
     seed: u64,
     supervisor: &dyn Supervisor,
 ) -> Result<(), Ending> {
     supervisor.observe(Fact::Coverage(rig.coverage()));
-    let slot = |plan: &TestPlan| Slot {
-        plan: *plan,
-        tally: Tally {
-            test: plan.test,
-            ..Tally::default()
-        },
-        spent: Duration::ZERO,
-    };
     let mut schedule = Schedule {
         rig,
         supervisor,
         seed,
-        slots: stress.tests.iter().map(slot).collect(),
+        slots: stress.tests.iter().map(Slot::new).collect(),
         load_began: supervisor.elapsed(),
         ends_at_error: stress.purpose() == Purpose::Retest,
     };
     schedule.drop_skipped()?;
-    let heating = stress.heating.unwrap_or_default();
+
     let mut budget = Duration::from_millis(stress.budget_ms);
     // The test of a link is brief, so the start of CUDA is not taken out of it.
     if stress.peer.is_some() {
         budget += schedule.load_began;
     }
-    let pulse_rounds = schedule.slot_of(Test::Pulse).map_or(0, |index| {
-        let in_budget =
-            (budget / BUDGET_SHARE_FOR_PULSES).div_duration_f64(PULSE_ROUND_TIME) as u32;
-        in_budget.max(schedule.slots[index].plan.min_rounds)
-    });
+    let mut budget_for_turns = budget;
+    for (rounds, round_time) in schedule
+        .slots
+        .iter()
+        .filter_map(|slot| slot.last_turn(budget))
+    {
+        budget_for_turns = budget_for_turns.saturating_sub(round_time.saturating_mul(rounds));
+    }
+
+    let heating = stress.heating.unwrap_or_default();
     schedule.heat(heating)?;
-    let budget = budget.saturating_sub(PULSE_ROUND_TIME.saturating_mul(pulse_rounds));
-    schedule.test(budget, Duration::from_millis(heating.window_ms))?;
-    schedule.pulse(pulse_rounds)
+    schedule.take_turns(budget_for_turns, Duration::from_millis(heating.window_ms))?;
+    schedule.run_last_turns(budget)
 }
 
-/// Of the time. The march finds the most.
-fn share(test: Test) -> u32 {
-    if test == Test::March { 3 } else { 1 }
-}
-
-fn mean(values: impl Iterator<Item = u32> + Clone) -> Option<u32> {
-    let sum: u64 = values.clone().map(u64::from).sum();
-    sum.checked_div(values.count() as u64)
-        .map(|mean| mean as u32)
+/// The mean power of the rounds that used this heater.
+fn mean_power_w(samples: &[PowerSample], heater: &str) -> Option<u32> {
+    let mut total_w = 0;
+    let mut rounds = 0;
+    for sample in samples.iter().filter(|sample| sample.heater == heater) {
+        total_w += u64::from(sample.watts);
+        rounds += 1;
+    }
+    total_w.checked_div(rounds).map(|mean| mean as u32)
 }
 
 impl<R: Rig> Schedule<'_, R> {
-    fn slot_of(&self, test: Test) -> Option<usize> {
-        self.slots.iter().position(|slot| slot.plan.test() == test)
-    }
-
+    /// Runs the heater alone, until the temperature is level or the time for heating is up.
     fn heat(&mut self, heating: Heating) -> Result<(), Ending> {
         let window = Duration::from_millis(heating.window_ms);
-        // After each round: which heater it was, and what the card drew.
-        let mut draws = Vec::new();
-        while let Some(index) = self.slot_of(Test::Heat).filter(|_| !self.answered()) {
+        let mut power_samples = Vec::new();
+        while !self.has_its_answer()
+            && let Some(index) = self.slots.iter().position(|slot| slot.turn == Turn::Heater)
+        {
             self.round(index)?;
             let heater = self.rig.heater().to_owned();
-            draws.extend(
-                self.supervisor
-                    .power_w()
-                    .map(|watts| (heater.clone(), watts)),
-            );
+            if let Some(watts) = self.supervisor.power_w() {
+                power_samples.push(PowerSample {
+                    heater: heater.clone(),
+                    watts,
+                });
+            }
             let Some(temperature_c) = self.supervisor.temperature(Duration::ZERO) else {
                 break;
             };
-            let levelled = !self.rising(window, 1);
-            let after = self.supervisor.elapsed();
-            let out_of_time = after.as_millis() >= heating.limit_ms.into()
-                && !self.rising(window.min(STEEP_WINDOW), 1);
-            if levelled
-                || out_of_time
-                || heating.until_c.is_some_and(|until| temperature_c >= until)
-            {
-                let power_w = mean(
-                    draws
-                        .iter()
-                        .filter(|(name, _)| *name == heater)
-                        .map(|(_, watts)| *watts),
-                );
-                let after_ms = after.as_millis() as u64;
+            let levelled = !self.is_rising(window, LEVEL_WITHIN_C);
+            let after_ms = self.supervisor.elapsed().as_millis() as u64;
+            let is_out_of_time = after_ms >= heating.limit_ms
+                && !self.is_rising(window.min(STEEP_WINDOW), LEVEL_WITHIN_C);
+            let is_hot_enough = heating
+                .until_c
+                .is_some_and(|wanted| temperature_c >= wanted);
+            if levelled || is_out_of_time || is_hot_enough {
                 self.supervisor.observe(Fact::Heated(Heated {
                     temperature_c,
                     after_ms,
                     levelled,
+                    power_w: mean_power_w(&power_samples, &heater),
                     heater,
-                    power_w,
                 }));
                 break;
             }
         }
         // From here on the heater shares the time with the tests.
-        self.slots
-            .iter_mut()
-            .for_each(|slot| slot.spent = Duration::ZERO);
-        Ok(())
-    }
-
-    fn test(&mut self, budget: Duration, window: Duration) -> Result<(), Ending> {
-        while !self.answered() {
-            let go_on = self.supervisor.elapsed() < budget
-                || self.rising(
-                    window,
-                    (window.as_secs() / FAST_SECONDS_A_DEGREE).max(1) as i32,
-                );
-            let steady = || {
-                self.slots
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, slot)| slot.plan.test() != Test::Pulse)
-            };
-            // The heater gets as long as all the tests together, which keeps the card hot through the light ones.
-            let others = steady()
-                .map(|(_, slot)| slot.plan.test())
-                .filter(|&test| test != Test::Heat);
-            let heaters_share = others.map(share).sum::<u32>().max(1);
-            let lead = |slot: &Slot| match slot.plan.test() {
-                Test::Heat => slot.spent / heaters_share,
-                test => slot.spent / share(test),
-            };
-            let due = steady()
-                .filter(|(_, slot)| go_on || slot.tally.rounds < slot.plan.min_rounds.into());
-            let Some((next, _)) = due.min_by_key(|(_, slot)| lead(slot)) else {
-                break;
-            };
-            self.round(next)?;
+        for slot in &mut self.slots {
+            slot.spent = Duration::ZERO;
         }
         Ok(())
     }
 
-    /// Waits until every card of the node has done its other tests, so that all pulse at once.
-    fn pulse(&mut self, rounds: u32) -> Result<(), Ending> {
-        let Some(index) = self.slot_of(Test::Pulse).filter(|_| !self.answered()) else {
+    /// Runs the tests and the heater in turn until the budget is spent, the card has stopped
+    /// heating fast, and each test has done its minimum of rounds.
+    fn take_turns(&mut self, budget: Duration, window: Duration) -> Result<(), Ending> {
+        let fast_rise_c = (window.as_secs() / FAST_SECONDS_PER_DEGREE).max(1) as i32;
+        while !self.has_its_answer() {
+            let has_time =
+                self.supervisor.elapsed() < budget || self.is_rising(window, fast_rise_c);
+            let Some(index) = self.next_turn(has_time) else {
+                break;
+            };
+            self.round(index)?;
+        }
+        Ok(())
+    }
+
+    /// The slot that is furthest behind its share of the time. Of two equals it is the earlier.
+    fn next_turn(&self, has_time: bool) -> Option<usize> {
+        let mut all_shares = 0;
+        for slot in &self.slots {
+            if let Turn::Share(share) = slot.turn {
+                all_shares += share;
+            }
+        }
+        let mut due = Vec::new();
+        for (index, slot) in self.slots.iter().enumerate() {
+            let share = match slot.turn {
+                // As much as all the tests together keeps the card hot through the light ones.
+                Turn::Heater => all_shares,
+                Turn::Share(share) => share,
+                Turn::Last { .. } => continue,
+            };
+            if has_time || !slot.has_done_its_minimum() {
+                due.push((slot.spent / share.max(1), index));
+            }
+        }
+        let (_, index) = due.into_iter().min()?;
+        Some(index)
+    }
+
+    /// Runs the tests that come last, once every card of the node has done its other tests.
+    fn run_last_turns(&mut self, budget: Duration) -> Result<(), Ending> {
+        let mut rounds_due = Vec::new();
+        for slot in &self.slots {
+            if let Some((rounds, _)) = slot.last_turn(budget) {
+                rounds_due.push((slot.plan.test, rounds));
+            }
+        }
+        if rounds_due.is_empty() || self.has_its_answer() {
             return Ok(());
-        };
+        }
         self.supervisor.enter(Stage::ReadyToPulse);
         while !self.supervisor.may_pulse() {
             std::thread::sleep(WAITING_INTERVAL);
             self.supervisor.alive();
         }
-        for _ in 0..rounds {
-            if !self.answered() {
-                self.round(index)?;
+        for (test, rounds) in rounds_due {
+            for _ in 0..rounds {
+                // A slot moves when an earlier one is skipped, so it is looked up each time.
+                let index = self.slots.iter().position(|slot| slot.plan.test == test);
+                match index {
+                    Some(index) if !self.has_its_answer() => self.round(index)?,
+                    _ => break,
+                }
             }
         }
         Ok(())
     }
 
-    /// Gives up the tests that the node's software cannot run. With none left, nothing could pass the device.
+    /// Gives up the tests that the node's software cannot run. If that leaves none, the task fails,
+    /// because nothing could pass the device.
     fn drop_skipped(&mut self) -> Result<(), Ending> {
-        let mut last_reason = None;
+        let mut last_complaint = None;
         self.slots.retain(|slot| {
-            let Some(reason) = self.rig.why_skipped(slot.plan.test()) else {
+            let test = slot.plan.test();
+            let Some(reason) = self.rig.why_skipped(test) else {
                 return true;
             };
             self.supervisor.observe(Fact::Skipped(Skipped {
                 test: slot.plan.test,
                 reason: reason.into(),
             }));
-            last_reason = Some(format!(
-                "the {} test cannot run: {reason}",
-                slot.plan.test()
-            ));
+            last_complaint = Some(format!("the {test} test cannot run: {reason}"));
             false
         });
-        match last_reason.filter(|_| self.slots.is_empty()) {
-            Some(reason) => Err(Ending::new(ending::Kind::Setup, reason)
-                .with_remedy("Mend that, or choose other tests.")),
-            None => Ok(()),
+        if self.slots.is_empty()
+            && let Some(complaint) = last_complaint
+        {
+            let failure = Ending::new(ending::Kind::Setup, complaint);
+            return Err(failure.with_remedy("Mend that, or choose other tests."));
         }
+        Ok(())
     }
 
-    fn answered(&self) -> bool {
+    /// Whether this is a retest that has found an error.
+    fn has_its_answer(&self) -> bool {
         self.ends_at_error && self.slots.iter().any(|slot| slot.tally.wrong > 0)
     }
 
+    /// Whether the temperature rose by more than that within the last `window`.
+    ///
     /// A card counts as rising until it has been under load for a whole window.
-    fn rising(&self, window: Duration, by_more_than_c: i32) -> bool {
-        let Some(now) = self.supervisor.temperature(Duration::ZERO) else {
+    fn is_rising(&self, window: Duration, by_more_than_c: i32) -> bool {
+        let Some(now_c) = self.supervisor.temperature(Duration::ZERO) else {
             return false;
         };
-        self.supervisor.elapsed() < self.load_began + window
-            || self
-                .supervisor
-                .temperature(window)
-                .is_none_or(|before| now > before + by_more_than_c)
+        if self.supervisor.elapsed() < self.load_began + window {
+            return true;
+        }
+        let before_c = self.supervisor.temperature(window);
+        before_c.is_none_or(|before_c| now_c > before_c + by_more_than_c)
     }
 
+    /// Runs the next round of one slot's test, and reports what it found.
     fn round(&mut self, index: usize) -> Result<(), Ending> {
         let slot = &mut self.slots[index];
         let test = slot.plan.test();
         let number = slot.plan.first_round.wrapping_add(slot.tally.rounds);
+        let seed = derive(derive(self.seed, test as u64), number);
+
         let began = self.supervisor.elapsed();
-        let Round { mut tally, samples } =
-            self.rig
-                .round(test, derive(derive(self.seed, test as u64), number), number)?;
+        let Round { mut tally, samples } = self.rig.round(test, RoundId { seed, number })?;
         slot.spent += self.supervisor.elapsed().saturating_sub(began);
 
-        if tally.wrong == 0 && self.rig.why_skipped(test).is_some() {
+        let has_failed = tally.wrong > 0;
+        if !has_failed && self.rig.why_skipped(test).is_some() {
             return self.drop_skipped();
         }
-        if tally.wrong == 0 && (tally.planted == 0 || tally.planted_caught < tally.planted) {
-            return Err(unproven(format!(
+        let is_proven = tally.planted > 0 && tally.planted_caught >= tally.planted;
+        if !has_failed && !is_proven {
+            return Err(tool_failure(format!(
                 "the {test} test missed the error that was planted to prove it"
             )));
         }
+
         tally.rounds = 1;
-        tally.failed_rounds = u64::from(tally.wrong > 0);
+        tally.failed_rounds = u64::from(has_failed);
         slot.tally.add(&tally);
-        if tally.wrong > 0 && slot.tally.failed_rounds <= DESCRIBED_ROUNDS {
-            let temperature_c = self.supervisor.temperature(Duration::ZERO);
-            let found = Miscompares {
+        if has_failed && slot.tally.failed_rounds <= DESCRIBED_ROUNDS {
+            self.supervisor.observe(Fact::Miscompares(Miscompares {
                 test: test.into(),
                 round: number,
-                temperature_c,
+                temperature_c: self.supervisor.temperature(Duration::ZERO),
                 total: tally.wrong,
                 samples,
-            };
-            self.supervisor.observe(Fact::Miscompares(found));
+            }));
         }
         self.supervisor.observe(Fact::Tally(slot.tally));
-        // The heater may have given cuBLAS up, too.
+        // A round of one test may have given up another: the heater borrows cuBLAS.
         self.drop_skipped()
     }
 }
@@ -277,12 +330,13 @@ impl<R: Rig> Schedule<'_, R> {
 mod tests {
     use std::sync::Mutex;
 
-    use fleet_proto::Coverage;
+    use fleet_proto::{Coverage, Test};
 
     use super::*;
 
-    /// A device whose rounds take a second each, and whose temperature is a function of the seconds gone.
-    struct Bench {
+    /// A device whose rounds take a second each, and whose temperature is a function of the seconds
+    /// gone.
+    struct FakeDevice {
         temperature: fn(i32) -> i32,
         wrong_in_round: Option<u64>,
         blind: bool,
@@ -290,7 +344,7 @@ mod tests {
         facts: Mutex<Vec<Fact>>,
     }
 
-    impl Supervisor for Bench {
+    impl Supervisor for FakeDevice {
         fn elapsed(&self) -> Duration {
             Duration::from_secs(self.rounds.lock().unwrap().len() as u64)
         }
@@ -305,21 +359,21 @@ mod tests {
         }
     }
 
-    impl Rig for &Bench {
+    impl Rig for &FakeDevice {
         fn coverage(&self) -> Coverage {
             Coverage::default()
         }
-        fn round(&mut self, test: Test, seed: u64, number: u64) -> Result<Round, Ending> {
-            self.rounds.lock().unwrap().push((test, seed));
+        fn round(&mut self, test: Test, id: RoundId) -> Result<Round, Ending> {
+            self.rounds.lock().unwrap().push((test, id.seed));
             let mut round = Round::default();
             round.planted(!self.blind);
             round.tally.wrong =
-                u64::from(test == Test::March && self.wrong_in_round == Some(number));
+                u64::from(test == Test::March && self.wrong_in_round == Some(id.number));
             Ok(round)
         }
     }
 
-    impl Bench {
+    impl FakeDevice {
         fn new(temperature: fn(i32) -> i32) -> Self {
             Self {
                 temperature,
@@ -356,12 +410,12 @@ mod tests {
     }
 
     fn count(rounds: &[(Test, u64)], test: Test) -> usize {
-        rounds.iter().filter(|round| round.0 == test).count()
+        rounds.iter().filter(|&&(ran, _)| ran == test).count()
     }
 
     #[test]
     fn every_test_gets_its_rounds_whatever_the_budget() {
-        let rounds = Bench::new(|_| 60)
+        let rounds = FakeDevice::new(|_| 60)
             .run(&stress(
                 0,
                 &[(Test::Heat, 1), (Test::March, 6), (Test::Vote, 1)],
@@ -375,8 +429,8 @@ mod tests {
 
     #[test]
     fn testing_starts_once_the_temperature_is_level() {
-        let bench = Bench::new(|second| (40 + 3 * second).min(70));
-        let rounds = bench
+        let device = FakeDevice::new(|second| (40 + 3 * second).min(70));
+        let rounds = device
             .run(&stress(60, &[(Test::Heat, 1), (Test::March, 1)]))
             .unwrap();
         assert_eq!((count(&rounds[..12], Test::March), rounds.len()), (0, 60));
@@ -386,14 +440,14 @@ mod tests {
             levelled: true,
             ..Heated::default()
         });
-        assert!(bench.facts.lock().unwrap().contains(&heated));
+        assert!(device.facts.lock().unwrap().contains(&heated));
     }
 
     #[test]
     fn the_heater_has_half_the_time_and_the_pulses_come_last() {
         let tests =
             [Test::Heat, Test::Pulse, Test::March, Test::Vote, Test::Int].map(|test| (test, 1));
-        let rounds = Bench::new(|_| 60).run(&stress(700, &tests)).unwrap();
+        let rounds = FakeDevice::new(|_| 60).run(&stress(700, &tests)).unwrap();
         let (steady, pulses) = rounds.split_at(630);
         assert!(
             (310..=320).contains(&count(steady, Test::Heat)) && count(steady, Test::Pulse) == 0
@@ -402,8 +456,16 @@ mod tests {
     }
 
     #[test]
+    fn the_march_has_three_times_the_time_of_another_test() {
+        let tests = [Test::March, Test::Vote, Test::Int].map(|test| (test, 1));
+        let rounds = FakeDevice::new(|_| 60).run(&stress(100, &tests)).unwrap();
+        assert_eq!(count(&rounds, Test::March), 60);
+        assert_eq!(count(&rounds, Test::Vote), 20);
+    }
+
+    #[test]
     fn a_card_that_is_still_heating_is_watched_past_its_budget() {
-        let rounds = Bench::new(|second| (40 + 2 * second).min(80))
+        let rounds = FakeDevice::new(|second| (40 + 2 * second).min(80))
             .run(&stress(3, &[(Test::March, 1)]))
             .unwrap();
         assert_eq!(rounds.len(), 22);
@@ -411,16 +473,16 @@ mod tests {
 
     #[test]
     fn a_heavy_heat_sink_that_creeps_upward_is_neither_level_nor_let_go() {
-        let bench = Bench::new(|second| (50 + second / 3).min(85));
+        let device = FakeDevice::new(|second| (50 + second / 3).min(85));
         let mut stress = stress(60, &[(Test::Heat, 1), (Test::March, 1)]);
         stress.heating = Some(Heating {
             window_ms: 15_000,
             limit_ms: 30_000,
             until_c: None,
         });
-        assert!(bench.run(&stress).unwrap().len() > 105);
+        assert!(device.run(&stress).unwrap().len() > 105);
         assert!(
-            bench
+            device
                 .facts
                 .lock()
                 .unwrap()
@@ -431,9 +493,9 @@ mod tests {
 
     #[test]
     fn a_retest_replays_the_failed_seed_and_ends_at_its_answer() {
-        let faulty = || Bench {
+        let faulty = || FakeDevice {
             wrong_in_round: Some(4),
-            ..Bench::new(|_| 60)
+            ..FakeDevice::new(|_| 60)
         };
         let mut stress = stress(9, &[(Test::March, 1)]);
         let first = faulty().run(&stress).unwrap();
@@ -447,9 +509,9 @@ mod tests {
 
     #[test]
     fn a_missed_planted_error_is_our_failure() {
-        let ending = Bench {
+        let ending = FakeDevice {
             blind: true,
-            ..Bench::new(|_| 60)
+            ..FakeDevice::new(|_| 60)
         }
         .run(&stress(9, &[(Test::Vote, 1)]))
         .unwrap_err();

@@ -1,7 +1,9 @@
-//! The host's march beside stressapptest, and beside the same reads and writes with no check.
+//! Measures the host's march beside stressapptest, and beside the same reads and writes with no
+//! check.
 //!
-//! What a shared machine's memory gives can halve from one second to the next. So the march and the unchecked loop take
-//! turns, one round each, in one process, and each round is held against its neighbour.
+//! What a shared machine's memory gives can halve from one second to the next. So the march and the
+//! unchecked loop take turns, one round each, in one process, and each round is held against its
+//! neighbour.
 #![allow(unsafe_code, reason = "the vector boundary")]
 
 use std::process::Command;
@@ -15,13 +17,14 @@ use memmap2::MmapMut;
 use stress_kernels::Supervisor;
 use stress_kernels::host::{Cores, together};
 
-/// Each takes its memory afresh, since some pages are slower than others.
+/// Each run takes its memory afresh, since some pages are slower than others.
 const RUNS: usize = 7;
 const ROUNDS: u32 = 12;
-const BYTES_A_THREAD: usize = 1 << 30;
+const BYTES_PER_THREAD: usize = 1 << 30;
 const MOST_THREADS: usize = 4;
+/// How long stressapptest runs for.
 const SECONDS: u64 = 4;
-/// Of the six passes of a round.
+/// Five of a round's six passes read, and speeds are given in bytes read.
 const READING_PASSES: f64 = 5.0;
 const LEAST_TIMES_STRESSAPPTEST: f64 = 1.5;
 const LEAST_SHARE_OF_UNCHECKED: f64 = 0.9;
@@ -38,11 +41,26 @@ struct Turns {
 }
 
 struct State {
-    /// With the core of each.
+    /// The memory of the unchecked loop: one map for each core.
     maps: Vec<(usize, MmapMut)>,
+    /// The time of all the march's rounds so far.
     march_so_far: Duration,
-    /// The seconds of each round: the march's, and the unchecked loop's.
-    rounds: Vec<[f64; 2]>,
+    rounds: Vec<RoundTimes>,
+}
+
+/// What one round of the march took, and the unchecked loop just after it.
+struct RoundTimes {
+    march_seconds: f64,
+    unchecked_seconds: f64,
+}
+
+/// The figures of one run. The speeds are in MiB/s.
+struct Run {
+    march: f64,
+    stressapptest: f64,
+    unchecked: f64,
+    /// The march's speed as a share of the unchecked loop's, round against round.
+    share_of_unchecked: f64,
 }
 
 impl Supervisor for Turns {
@@ -53,17 +71,23 @@ impl Supervisor for Turns {
     fn alive(&self) {}
 
     fn observe(&self, fact: Fact) {
-        let (Fact::Tally(tally), Ok(mut state)) = (fact, self.state.lock()) else {
+        let Fact::Tally(tally) = fact else {
             return;
         };
-        let so_far = Duration::from_nanos(tally.busy_ns);
-        let march = so_far - std::mem::replace(&mut state.march_so_far, so_far);
+        let Ok(mut state) = self.state.lock() else {
+            return;
+        };
+        let march_so_far = Duration::from_nanos(tally.busy_ns);
+        let march_time = march_so_far - state.march_so_far;
+        state.march_so_far = march_so_far;
+
         let began = Instant::now();
         let jobs = state.maps.iter_mut().map(|(core, map)| (*core, map));
         if together(jobs, |_, map| fastest_passes(bytemuck::cast_slice_mut(map))).is_ok() {
-            state
-                .rounds
-                .push([march, began.elapsed()].map(|time| time.as_secs_f64()));
+            state.rounds.push(RoundTimes {
+                march_seconds: march_time.as_secs_f64(),
+                unchecked_seconds: began.elapsed().as_secs_f64(),
+            });
         }
     }
 
@@ -72,22 +96,20 @@ impl Supervisor for Turns {
     }
 }
 
-/// On huge pages, as the march is.
+/// Takes one thread's memory, on huge pages as the march does.
 fn huge_pages() -> std::io::Result<MmapMut> {
-    let mut map = MmapMut::map_anon(BYTES_A_THREAD)?;
+    let mut map = MmapMut::map_anon(BYTES_PER_THREAD)?;
     map.advise(memmap2::Advice::HugePage).ok();
     map.fill(1);
     Ok(map)
 }
 
-fn take_turns(cores: &[usize]) -> Result<Vec<[f64; 2]>> {
-    let maps = together(cores.iter().map(|&core| (core, ())), |core, ()| {
-        huge_pages().map(|map| (core, map))
-    });
-    let maps = maps
-        .map_err(|ending| anyhow::anyhow!(ending.detail))?
-        .into_iter()
-        .collect::<Result<_, _>>()?;
+/// Runs the march and the unchecked loop in turn on these cores.
+fn take_turns(cores: &[usize]) -> Result<Vec<RoundTimes>> {
+    let jobs = cores.iter().map(|&core| (core, ()));
+    let taken = together(jobs, |core, ()| huge_pages().map(|map| (core, map)))
+        .map_err(|ending| anyhow::anyhow!(ending.detail))?;
+    let maps = taken.into_iter().collect::<Result<_, _>>()?;
     let state = State {
         maps,
         march_so_far: Duration::ZERO,
@@ -103,7 +125,7 @@ fn take_turns(cores: &[usize]) -> Result<Vec<[f64; 2]>> {
             min_rounds: ROUNDS,
             first_round: 0,
         }],
-        memory_bytes: (cores.len() * BYTES_A_THREAD) as u64,
+        memory_bytes: (cores.len() * BYTES_PER_THREAD) as u64,
         ..Stress::default()
     };
     // On a thread of its own, since it lowers the priority of the one that it runs on.
@@ -118,30 +140,29 @@ fn take_turns(cores: &[usize]) -> Result<Vec<[f64; 2]>> {
         "{}",
         ending.detail
     );
-    Ok(turns
+    let state = turns
         .state
         .into_inner()
         .ok()
-        .context("the unchecked loop failed")?
-        .rounds)
+        .context("the unchecked loop failed")?;
+    Ok(state.rounds)
 }
 
+/// Runs stressapptest, and returns the MiB/s that it read.
 fn stressapptest(bytes: u64, threads: u32) -> Result<f64> {
     let arguments = format!("-M {} -m {threads} -s {SECONDS}", bytes >> 20);
     let output = crate::output_of(Command::new("stressapptest").args(arguments.split(' ')))?;
-    let rate = output
-        .lines()
-        .find(|line| line.contains("Memory Copy:"))
-        .and_then(|it| it.rsplit(' ').next());
-    let rate: f64 = rate
-        .context("stressapptest gave no rate")?
-        .trim_end_matches("MB/s")
-        .parse()?;
+    let line = output.lines().find(|line| line.contains("Memory Copy:"));
+    let last_word = line
+        .and_then(|line| line.rsplit(' ').next())
+        .context("stressapptest gave no rate")?;
+    let rate: f64 = last_word.trim_end_matches("MB/s").parse()?;
     // It counts each byte twice, as read and as written.
     Ok(rate / 2.0)
 }
 
-/// Asks for the line a page further on, as the march does. Without that, this loop would be no ceiling for it.
+/// Asks for the line a page further on, as the march does. Without that, this loop would be no
+/// ceiling for it.
 #[inline(always)]
 #[cfg_attr(
     not(target_arch = "x86_64"),
@@ -209,39 +230,58 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
+/// Makes one run on these cores, and prints its figures.
+fn measure(cores: &[usize]) -> Result<Run> {
+    let bytes = (cores.len() * BYTES_PER_THREAD) as u64;
+    let rounds = take_turns(cores)?;
+    let mib_read = READING_PASSES * bytes as f64 / MIB;
+    let shares = rounds
+        .iter()
+        .map(|round| round.unchecked_seconds / round.march_seconds);
+    let run = Run {
+        march: mib_read / median(rounds.iter().map(|round| round.march_seconds)),
+        unchecked: mib_read / median(rounds.iter().map(|round| round.unchecked_seconds)),
+        share_of_unchecked: median(shares),
+        stressapptest: stressapptest(bytes, cores.len() as u32)?,
+    };
+    println!(
+        "{} MiB, {} threads: march {:.0}, stressapptest {:.0}, unchecked {:.0} MiB/s; share {:.0}%",
+        bytes >> 20,
+        cores.len(),
+        run.march,
+        run.stressapptest,
+        run.unchecked,
+        100.0 * run.share_of_unchecked
+    );
+    Ok(run)
+}
+
+/// Runs the benchmark, and fails if the march misses either of its goals.
 pub fn run() -> Result<()> {
     if cfg!(debug_assertions) {
         return crate::again_in_release();
     }
     let cores = Cores::find().map_err(|ending| anyhow::anyhow!(ending.detail))?;
     let cores = &cores.ids[..cores.at_once.min(MOST_THREADS)];
-    let mut only = rustix::thread::CpuSet::new();
-    cores.iter().for_each(|&core| only.set(core));
-    rustix::thread::sched_setaffinity(None, &only)?;
-    let bytes = (cores.len() * BYTES_A_THREAD) as u64;
+    let mut affinity = rustix::thread::CpuSet::new();
+    for &core in cores {
+        affinity.set(core);
+    }
+    rustix::thread::sched_setaffinity(None, &affinity)?;
 
     let mut runs = Vec::new();
     for _ in 0..RUNS {
-        let rounds = take_turns(cores)?;
-        let rate = |which: usize| {
-            READING_PASSES * bytes as f64 / MIB / median(rounds.iter().map(|round| round[which]))
-        };
-        let own = rate(0);
-        let ceiling = rate(1);
-        let share = median(rounds.iter().map(|[march, unchecked]| unchecked / march));
-        let peer = stressapptest(bytes, cores.len() as u32)?;
-        println!(
-            "{} MiB, {} threads: march {own:.0}, stressapptest {peer:.0}, unchecked {ceiling:.0} MiB/s; share {:.0}%",
-            bytes >> 20,
-            cores.len(),
-            100.0 * share
-        );
-        runs.push([own, peer, ceiling, own / peer, share]);
+        runs.push(measure(cores)?);
     }
-    let [own, peer, ceiling, times, share] =
-        std::array::from_fn(|column| median(runs.iter().map(|run| run[column])));
+    let median_of = |figure: fn(&Run) -> f64| median(runs.iter().map(figure));
+    let march = median_of(|run| run.march);
+    let peer = median_of(|run| run.stressapptest);
+    let unchecked = median_of(|run| run.unchecked);
+    let times = median_of(|run| run.march / run.stressapptest);
+    let share = median_of(|run| run.share_of_unchecked);
     println!(
-        "Medians: march {own:.0} MiB/s, {times:.2} times stressapptest's {peer:.0}, {:.0}% of the unchecked {ceiling:.0}",
+        "Medians: march {march:.0} MiB/s, {times:.2} times stressapptest's {peer:.0}, \
+         {:.0}% of the unchecked {unchecked:.0}",
         100.0 * share
     );
     ensure!(

@@ -6,20 +6,27 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-/// NVRTC stays at 11.8 because CUDA 13 cannot target Maxwell; ptxas 12.9 knows both sm_50 and sm_120.
+/// NVRTC stays at 11.8 because CUDA 13 cannot target Maxwell; ptxas 12.9 knows both sm_50 and
+/// sm_120.
 const WHEELS: [&str; 3] = [
     "nvidia-cuda-nvrtc-cu11==11.8.89",
     "nvidia-cuda-nvcc-cu12==12.9.86",
     "nvidia-cuda-nvdisasm==13.5.76",
 ];
 
+/// Where the tools have been installed.
 pub struct CudaTools {
+    /// The folder of NVRTC, the library that compiles CUDA C to PTX.
     pub nvrtc_folder: PathBuf,
+    /// The assembler, which turns PTX into machine code.
     pub ptxas: PathBuf,
+    /// The disassembler, which lists machine code.
     pub nvdisasm: PathBuf,
 }
 
 impl CudaTools {
+    /// Installs the tools below the target folder with pip, unless these versions are there
+    /// already.
     pub fn install() -> Result<Self> {
         let folder = crate::target_dir().join("cuda-tools");
         let receipt = folder.join("installed");

@@ -6,6 +6,7 @@ mod bench_fleet;
 mod bench_host;
 mod bench_triage;
 mod cuda_tools;
+mod directives;
 mod dist;
 mod fake_node;
 mod findings_page;
@@ -15,6 +16,7 @@ mod pack;
 mod ptx;
 #[cfg(test)]
 mod schedules;
+mod tests_page;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -38,12 +40,14 @@ enum Chore {
         /// Pack this binary, and build none
         #[arg(long)]
         binary: Option<PathBuf>,
-        /// [default: target/dist]
+        /// The folder to write the packages to [default: target/dist]
         #[arg(long)]
         out: Option<PathBuf>,
     },
     /// Write the manual's page of finding codes
     Findings,
+    /// Write the manual's table of tests
+    Tests,
     /// Measure fleetctl beside a peer
     #[command(subcommand)]
     Bench(Bench),
@@ -65,7 +69,8 @@ enum Bench {
     Triage,
     /// False alarms, power and speed of the engine behind `analyze` and `reproduce`
     Attribution,
-    /// Planted faults found and sound cards blamed, on the simulator. It goes on where it was stopped
+    /// Planted faults found and sound cards blamed, on the simulator. It goes on where it was
+    /// stopped
     Detection {
         /// Start again, with the current code
         #[arg(long)]
@@ -82,6 +87,7 @@ fn main() -> Result<()> {
         Chore::Ptx { check } => ptx::regenerate(check),
         Chore::Dist { binary, out } => dist::run(binary, out),
         Chore::Findings => findings_page::write(),
+        Chore::Tests => tests_page::write(),
         Chore::GpuCheck => pack::gpu_check(),
         Chore::Bench(Bench::Attribution) => bench_attribution::run(),
         Chore::Bench(Bench::Detection { fresh }) => bench_detection::run(fresh),
@@ -106,7 +112,8 @@ fn target_dir() -> PathBuf {
     workspace_root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
-/// The whole workspace: a part of it would get other features, and be built anew.
+/// Builds the whole workspace for release. A part of it alone would get other features, and so be
+/// built a second time.
 fn build_release() -> Result<()> {
     let mut build = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     build
@@ -116,7 +123,7 @@ fn build_release() -> Result<()> {
     Ok(())
 }
 
-/// For a benchmark that does some of the work itself.
+/// Runs this chore again from a release build, for a benchmark that does some of the work itself.
 fn again_in_release() -> Result<()> {
     build_release()?;
     let status = Command::new(target_dir().join("release/xtask"))

@@ -21,14 +21,18 @@ type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
 type TextSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Text = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 
+/// NVIDIA's compiler library, which turns CUDA C into PTX.
 pub struct Nvrtc {
     library: Library,
+    /// This is never called. It only has to stay loaded, for NVRTC to find.
     _builtins: Library,
 }
 
 impl Nvrtc {
+    /// Loads NVRTC 11.8 from this folder.
     pub fn load(folder: &Path) -> Result<Self> {
-        // SAFETY: these are NVIDIA's libraries. NVRTC finds its builtins by name once they are loaded.
+        // SAFETY: these are NVIDIA's libraries. NVRTC finds its builtins by name once they are
+        // loaded.
         unsafe {
             let _builtins = Library::new(folder.join("libnvrtc-builtins.so.11.8"))?;
             Ok(Self {
@@ -38,6 +42,7 @@ impl Nvrtc {
         }
     }
 
+    /// Compiles one source file to PTX. A warning counts as an error.
     pub fn compile(&self, name: &str, source: &str, options: &[String]) -> Result<String> {
         let c_name = CString::new(name)?;
         let source = CString::new(source)?;
@@ -71,7 +76,11 @@ impl Nvrtc {
         }
     }
 
-    /// `program` must be live, and `getter` must have a twin whose name ends in `Size`.
+    /// Fetches a text from NVRTC with the function `getter`.
+    ///
+    /// # Safety
+    ///
+    /// `program` must be live, and NVRTC must also have `getter` with `Size` appended.
     unsafe fn text(&self, program: Program, getter: &str) -> Result<String> {
         let mut size = 0;
         // SAFETY: the buffer has the size that NVRTC asked for.

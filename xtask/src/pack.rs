@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 const SIZE_LIMIT_MIB: f64 = 60.0;
 const PROGRAMS: [&str; 2] = ["fleetctl", "gpu-check"];
 
+/// Builds both programs, and puts them in `target/gpu-check` and in a tarball beside it.
 pub fn gpu_check() -> Result<()> {
     crate::build_release()?;
     let target = crate::target_dir();
@@ -22,11 +23,10 @@ pub fn gpu_check() -> Result<()> {
         mib < SIZE_LIMIT_MIB,
         "the pack has {mib:.1} MiB, and must stay under {SIZE_LIMIT_MIB}"
     );
-    crate::output_of(Command::new("tar").current_dir(&target).args([
-        "-czf",
-        "gpu-check.tar.gz",
-        "gpu-check",
-    ]))?;
+    let mut tar = Command::new("tar");
+    tar.current_dir(&target)
+        .args(["-czf", "gpu-check.tar.gz", "gpu-check"]);
+    crate::output_of(&mut tar)?;
 
     println!(
         "Packed {0} ({mib:.1} MiB) and {0}.tar.gz. On the machine with the GPU:",

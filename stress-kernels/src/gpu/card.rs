@@ -1,4 +1,6 @@
-//! One stream of work on one card. Nothing is freed: a worker's exit does that.
+//! One stream of work on one card, as safe calls over the CUDA driver.
+//!
+//! Nothing is ever freed, because a worker's exit does that.
 #![allow(unsafe_code, reason = "the CUDA boundary")]
 
 use std::ffi::{CStr, CString, c_void};
@@ -12,9 +14,11 @@ use fleet_proto::Ending;
 use super::driver::{call, find, initialise};
 use super::driver_error::OUT_OF_MEMORY;
 
-/// Launches queued ahead. The shortest take a quarter of a millisecond, and a busy host may wake us several late.
+/// How many launches are queued ahead. The shortest take a quarter of a millisecond, and a busy
+/// host may wake this thread several milliseconds late.
 const QUEUE_DEPTH: usize = 32;
 
+/// A kernel that has been loaded, and can be launched.
 #[derive(Clone, Copy)]
 pub struct Kernel(sys::CUfunction);
 
@@ -23,12 +27,42 @@ unsafe impl Send for Kernel {}
 // SAFETY: as for `Send`. Launching does not change it.
 unsafe impl Sync for Kernel {}
 
+/// How many blocks a launch has.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    /// The number of blocks along x.
+    pub columns: usize,
+    /// The number of blocks along y.
+    pub rows: usize,
+}
+
+impl Grid {
+    /// A grid with one row of this many blocks.
+    pub fn line(blocks: usize) -> Self {
+        Self {
+            columns: blocks,
+            rows: 1,
+        }
+    }
+}
+
+/// How much memory a card has.
+#[derive(Clone, Copy)]
+pub struct MemoryInfo {
+    /// What no process has allocated.
+    pub free_bytes: u64,
+    /// All that CUDA can allocate on it.
+    pub total_bytes: u64,
+}
+
+/// A CUDA stream on one card.
 pub struct Card<'a> {
     device: sys::CUdevice,
     context: sys::CUcontext,
     stream: sys::CUstream,
     /// One event behind each launch in flight.
     queue: Vec<sys::CUevent>,
+    /// How many pieces of work have been queued since the last wait for all of them.
     launches: usize,
     /// The start and the end of each timed stretch, of which the first `marks` are in use.
     timers: Vec<sys::CUevent>,
@@ -36,11 +70,13 @@ pub struct Card<'a> {
     on_progress: Arc<dyn Fn() + Send + Sync + 'a>,
 }
 
-// SAFETY: the driver's handles may be used on any thread, and a call there fails unless the context is current.
+// SAFETY: the driver's handles may be used on any thread, and a call there fails unless the context
+// is current.
 unsafe impl Send for Card<'_> {}
 
+/// An address in one card's memory, as another card needs it for a copy.
 #[derive(Clone, Copy)]
-pub struct FarMemory {
+pub(crate) struct FarMemory {
     context: usize,
     address: u64,
 }
@@ -55,18 +91,21 @@ fn new_event() -> Result<sys::CUevent, Ending> {
 }
 
 impl<'a> Card<'a> {
-    /// Makes the card's context current on this thread. `on_progress` is called as work finishes.
+    /// Opens the card with this UUID, and makes its context current on this thread.
+    ///
+    /// `on_progress` is called whenever some work finishes.
     pub fn open(uuid: &str, on_progress: impl Fn() + Send + Sync + 'a) -> Result<Self, Ending> {
         Self::open_chosen(|| find(uuid), on_progress)
     }
 
-    /// The first card that CUDA shows, as an ordinary program takes it.
+    /// Opens the first card that CUDA shows, as an ordinary program does.
     pub fn open_first() -> Result<Self, Ending> {
-        let mut device = 0;
-        Self::open_chosen(
-            || call!(cuDeviceGet(&mut device, 0)).map(|()| device),
-            || {},
-        )
+        let first_device = || {
+            let mut device = 0;
+            call!(cuDeviceGet(&mut device, 0))?;
+            Ok(device)
+        };
+        Self::open_chosen(first_device, || {})
     }
 
     fn open_chosen(
@@ -111,32 +150,38 @@ impl<'a> Card<'a> {
         Self::with_stream(self.device, self.context, self.on_progress.clone())
     }
 
-    /// For a library that is to queue its work here.
+    /// The stream itself, for a library that is to queue its work on it.
     pub fn stream(&self) -> sys::CUstream {
         self.stream
     }
 
     fn attribute(&self, attribute: Attribute) -> Result<u32, Ending> {
         let mut value = 0;
-        call!(cuDeviceGetAttribute(&mut value, attribute, self.device))
-            .map(|()| value.max(0) as u32)
+        call!(cuDeviceGetAttribute(&mut value, attribute, self.device))?;
+        Ok(value.max(0) as u32)
     }
 
-    /// For a new thread, or a process with two cards. Every other call acts on the card that is current.
+    /// Makes this the card that the thread's calls act on. A new thread needs that, and so does a
+    /// process with two cards.
     pub fn make_current(&self) -> Result<(), Ending> {
         call!(cuCtxSetCurrent(self.context))
     }
 
-    /// Lets this card reach the other's memory, if it can. Otherwise copies go through the host.
+    /// Lets this card reach the other's memory, and says whether it can. If not, copies between
+    /// them go through the host.
     pub fn reach(&self, other: &Card<'_>) -> Result<bool, Ending> {
-        let mut can = 0;
-        call!(cuDeviceCanAccessPeer(&mut can, self.device, other.device))?;
+        let mut is_possible = 0;
+        call!(cuDeviceCanAccessPeer(
+            &mut is_possible,
+            self.device,
+            other.device
+        ))?;
         self.make_current()?;
-        Ok(can == 1 && call!(cuCtxEnablePeerAccess(other.context, 0)).is_ok())
+        Ok(is_possible == 1 && call!(cuCtxEnablePeerAccess(other.context, 0)).is_ok())
     }
 
     /// Queues a copy from another card's memory into this one's.
-    pub fn fetch(&mut self, to: u64, from: FarMemory, bytes: u64) -> Result<(), Ending> {
+    pub(crate) fn fetch(&mut self, to: u64, from: FarMemory, bytes: u64) -> Result<(), Ending> {
         let context = self.context;
         let far_context = from.context as sys::CUcontext;
         self.enqueue(|stream| {
@@ -152,7 +197,7 @@ impl<'a> Card<'a> {
     }
 
     /// An address of this card, for another card to fetch from.
-    pub fn offer(&self, address: u64) -> FarMemory {
+    pub(crate) fn offer(&self, address: u64) -> FarMemory {
         FarMemory {
             context: self.context as usize,
             address,
@@ -162,8 +207,8 @@ impl<'a> Card<'a> {
     /// Host memory that the card copies to and from at its link's full speed.
     pub fn pinned_words(&self, bytes: u64) -> Result<&'static mut [u64], Ending> {
         let mut start = std::ptr::null_mut();
-        let words = bytes as usize / 8;
-        call!(cuMemHostAlloc(&mut start, 8 * words, 0))?;
+        let words = bytes as usize / size_of::<u64>();
+        call!(cuMemHostAlloc(&mut start, words * size_of::<u64>(), 0))?;
         // SAFETY: the driver gave that many bytes, aligned to a page, and they are never freed.
         unsafe {
             start.cast::<u64>().write_bytes(0, words);
@@ -171,27 +216,36 @@ impl<'a> Card<'a> {
         }
     }
 
-    /// sm_86 is 86.
+    /// The card's compute capability, where 86 means 8.6.
     pub fn target(&self) -> Result<u32, Ending> {
         let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        Ok(10 * major + self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+        let minor = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok(10 * major + minor)
     }
 
+    /// How many SMs the card has.
     pub fn sm_count(&self) -> Result<u32, Ending> {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
+    /// The size of the card's L2 cache.
     pub fn l2_bytes(&self) -> Result<u64, Ending> {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
             .map(u64::from)
     }
 
-    pub fn free_and_total_bytes(&self) -> Result<(u64, u64), Ending> {
+    /// How much memory the card has, and how much of it is free now.
+    pub fn memory_info(&self) -> Result<MemoryInfo, Ending> {
         let mut free = 0;
         let mut total = 0;
-        call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free as u64, total as u64))
+        call!(cuMemGetInfo_v2(&mut free, &mut total))?;
+        Ok(MemoryInfo {
+            free_bytes: free as u64,
+            total_bytes: total as u64,
+        })
     }
 
+    /// Compiles a module of PTX, and returns its kernels with these names.
     pub fn load<const N: usize>(
         &self,
         ptx: &str,
@@ -208,7 +262,8 @@ impl<'a> Card<'a> {
         Ok(kernels)
     }
 
-    /// Straight from the driver, never from a pool.
+    /// Allocates device memory, straight from the driver and never from a pool, and returns its
+    /// address.
     pub fn must_allocate(&self, bytes: u64) -> Result<u64, Ending> {
         let mut address = 0;
         let outcome = call!(cuMemAlloc_v2(&mut address, bytes as usize));
@@ -216,7 +271,7 @@ impl<'a> Card<'a> {
         outcome.map(|()| address)
     }
 
-    /// `None` when it does not fit.
+    /// The same as [`Self::must_allocate`], but gives `None` if the card has no room.
     pub fn allocate(&self, bytes: u64) -> Result<Option<u64>, Ending> {
         match self.must_allocate(bytes) {
             Err(error) if error.cuda_error == Some(OUT_OF_MEMORY) => Ok(None),
@@ -238,11 +293,12 @@ impl<'a> Card<'a> {
         call!(cuEventRecord(event, self.stream))
     }
 
-    /// Queues a launch. A 32-bit parameter is the low half of its word.
+    /// Queues a launch with this many threads in each block. A 32-bit parameter is the low half of
+    /// its word.
     pub fn launch(
         &mut self,
         kernel: Kernel,
-        grid: [usize; 2],
+        grid: Grid,
         threads: u32,
         parameters: &[u64],
     ) -> Result<(), Ending> {
@@ -250,18 +306,18 @@ impl<'a> Card<'a> {
             .iter()
             .map(|word| std::ptr::from_ref(word).cast_mut().cast())
             .collect();
-        let [x, y] = grid.map(|blocks| blocks as u32);
+        let dynamic_shared_bytes = 0;
         let no_extras = std::ptr::null_mut();
         self.enqueue(|stream| {
             call!(cuLaunchKernel(
                 kernel.0,
-                x,
-                y,
+                grid.columns as u32,
+                grid.rows as u32,
                 1,
                 threads,
                 1,
                 1,
-                0,
+                dynamic_shared_bytes,
                 stream,
                 pointers.as_mut_ptr(),
                 no_extras
@@ -277,13 +333,14 @@ impl<'a> Card<'a> {
 
     /// Waits for every launch, oldest first, so that each one counts as progress.
     pub fn finish(&mut self) -> Result<(), Ending> {
-        let pending = self.launches.saturating_sub(QUEUE_DEPTH)..std::mem::take(&mut self.launches);
-        pending
-            .into_iter()
-            .try_for_each(|launch| self.wait_for(self.queue[launch % QUEUE_DEPTH]))
+        let launches = std::mem::take(&mut self.launches);
+        for launch in launches.saturating_sub(QUEUE_DEPTH)..launches {
+            self.wait_for(self.queue[launch % QUEUE_DEPTH])?;
+        }
+        Ok(())
     }
 
-    /// Waits for the copy, so that the caller's buffer is free again.
+    /// Copies values to the card, after all earlier work, and waits for the copy.
     pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> Result<(), Ending> {
         self.finish()?;
         let bytes = size_of_val(values);
@@ -298,11 +355,14 @@ impl<'a> Card<'a> {
         self.finish()
     }
 
+    /// Copies `count` values from the card, after all earlier work.
     pub fn read<T: Pod>(&mut self, address: u64, count: usize) -> Result<Vec<T>, Ending> {
         let mut values = vec![T::zeroed(); count];
-        self.read_into(address, &mut values).map(|()| values)
+        self.read_into(address, &mut values)?;
+        Ok(values)
     }
 
+    /// The same as [`Self::read`], into a buffer that the caller has.
     pub fn read_into<T: Pod>(&mut self, address: u64, values: &mut [T]) -> Result<(), Ending> {
         self.finish()?;
         let bytes = size_of_val(values);

@@ -1,100 +1,139 @@
-//! The compute tests of one task: its votes and its products, and which of them this node's software cannot run.
+//! The votes and products that one task has loaded, and which of them the node's software cannot
+//! run.
 
-use std::collections::BTreeMap;
-use std::ffi::CString;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::ending::Kind;
 use fleet_proto::{Ending, Gpu, Test};
 
 use super::card::Card;
 use super::cublas::Cublas;
-use super::heater::Work;
 use super::matmul::Matmul;
 use super::memory::CardMemory;
+use super::needs::{Needs, ProductKind};
 use super::vote::Vote;
-use super::vote_kernels::{self, VoteKernel};
-use crate::pattern::derive;
+use super::vote_kernel::{Module, Referee, VoteKernel};
+use crate::catalogue;
+use crate::digest::LANES;
 use crate::product::Format;
-use crate::round::{Round, unproven};
+use crate::round::{Round, tool_failure, unknown_test};
 
-/// The units that our own product passes through, the one that also makes addresses first.
+/// The votes on the units that any product passes through. After a wrong product they are held in
+/// this order. The integer unit is first because it also makes the addresses.
 const UNITS_OF_A_PRODUCT: [Test; 3] = [Test::Int, Test::Vote, Test::Shared];
+/// The vote on the further unit that a product by cuBLAS passes through.
+const UNIT_OF_CUBLAS: Test = Test::TensorBf16;
 
-pub struct Compute {
-    /// A test of the tensor cores may have one for each format.
+/// The compute kernels of one task.
+#[derive(Default)]
+pub(crate) struct Compute {
+    /// The votes of each test. A test of the tensor cores may have one for each format.
     votes: BTreeMap<Test, Vec<Vote>>,
-    /// Under `Matmul`, `Cublas` and `TensorFp8`.
+    /// The tests whose votes must be at full length from their first round.
+    timed_votes: BTreeSet<Test>,
     products: BTreeMap<Test, Matmul>,
-    /// The hottest vote, for heat, retention and pulses.
-    pub burner: Option<Vote>,
-    /// The products that are to be asked of cuBLAS.
-    of_cublas: Vec<(Test, Format)>,
-    pub skipped: BTreeMap<Test, String>,
+    /// The vote that draws the most power, if a test needs it.
+    burner: Option<Vote>,
+    /// The products that cuBLAS has yet to be tried on, with bf16 before fp8.
+    untried_cublas: BTreeSet<(Format, Test)>,
+    /// The tests that cannot run, each with the reason.
+    skipped: BTreeMap<Test, String>,
 }
 
-fn load(card: &Card<'_>, about: VoteKernel) -> Result<Vote, Ending> {
-    let name = CString::new(about.name.clone()).unwrap_or_default();
-    let [kernel] = card.load(about.module.ptx, [&name])?;
-    Vote::new(card, about, kernel)
+/// The needs of these tests, and of the tests that they borrow.
+fn needs_of(tests: &[Test], gpu: &Gpu) -> BTreeMap<Test, Needs> {
+    let mut all = BTreeMap::new();
+    for &test in tests {
+        let needs = catalogue::needs(test, gpu);
+        for &borrowed in needs.borrows {
+            all.insert(borrowed, catalogue::needs(borrowed, gpu));
+        }
+        all.insert(test, needs);
+    }
+    all
+}
+
+/// Loads the vote that draws the most power. It needs no answer from the host, and no memory but
+/// that for its results.
+fn load_burner(card: &Card<'_>, gpu: &Gpu, cuda_version: u32) -> Result<Vote, Ending> {
+    let tensor_votes = catalogue::needs(Test::TensorEntropy, gpu).votes;
+    if let Some(fp16) = tensor_votes.into_iter().next()
+        && fp16.module.oldest_cuda <= cuda_version
+    {
+        return Vote::load(card, Test::TensorEntropy, fp16);
+    }
+    /// A step of `vote_fused` is 32 fused multiply-adds, which count as two operations each.
+    const FLOPS_PER_LANE: u64 = 2 * 32;
+    let fused = VoteKernel {
+        module: Module::VOTES,
+        name: "vote_fused".into(),
+        referee: Referee::Majority,
+        first_steps: 1,
+        most_steps: 1 << 17,
+        flops_per_step: FLOPS_PER_LANE * LANES,
+    };
+    Vote::load(card, Test::Vote, fused)
 }
 
 impl Compute {
-    /// Loads our own kernels for these tests, and those that would name the SM behind a wrong product.
+    /// Loads our own kernels for these tests, and the votes that would trace a wrong product to
+    /// its SM.
     pub fn load(card: &Card<'_>, gpu: &Gpu, tests: &[Test]) -> Result<Self, Ending> {
-        let has = |wanted: &[Test]| tests.iter().any(|test| wanted.contains(test));
         let cuda_version = super::driver::cuda_version()?;
-        let mut compute = Self {
-            votes: BTreeMap::new(),
-            products: BTreeMap::new(),
-            burner: None,
-            of_cublas: Vec::new(),
-            skipped: BTreeMap::new(),
-        };
-        if has(&[Test::Heat, Test::Matmul]) {
-            compute
-                .products
-                .insert(Test::Matmul, Matmul::in_fp32(card)?);
+        let mut all_needs = needs_of(tests, gpu);
+        let mut compute = Self::default();
+
+        for (&test, needs) in &all_needs {
+            match needs.product {
+                Some(ProductKind::OwnFp32) => {
+                    compute.products.insert(test, Matmul::in_fp32(card)?);
+                }
+                Some(ProductKind::Cublas(format)) => {
+                    compute.untried_cublas.insert((format, test));
+                }
+                None => {}
+            }
         }
-        if has(&[Test::Heat, Test::Cublas]) && Test::Cublas.applies_to(gpu) {
-            compute.of_cublas.push((Test::Cublas, Format::Bf16));
-        }
-        if has(&[Test::TensorFp8]) && !vote_kernels::has_fp8_instruction(gpu.target()) {
-            compute.of_cublas.push((Test::TensorFp8, Format::Fp8));
-        }
-        if has(&[Test::Heat, Test::Retention, Test::Pulse]) {
-            compute.burner = Some(load(card, vote_kernels::hottest(gpu, cuda_version))?);
+        if all_needs.values().any(|needs| needs.burner) {
+            compute.burner = Some(load_burner(card, gpu, cuda_version)?);
         }
 
-        let mut wanted = tests.to_vec();
-        if !compute.products.is_empty() || !compute.of_cublas.is_empty() {
-            wanted.extend(UNITS_OF_A_PRODUCT);
+        if !compute.products.is_empty() || compute.wants_cublas() {
+            all_needs.extend(needs_of(&UNITS_OF_A_PRODUCT, gpu));
         }
-        if !compute.of_cublas.is_empty() {
-            wanted.push(Test::TensorBf16);
+        if compute.wants_cublas() {
+            all_needs.extend(needs_of(&[UNIT_OF_CUBLAS], gpu));
         }
-        wanted.sort();
-        wanted.dedup();
-        for test in wanted {
-            for about in vote_kernels::of(test, gpu) {
-                let least = about.module.least_cuda;
-                if least > cuda_version {
-                    let reason = format!(
-                        "it needs a driver for CUDA {}.{} or later",
-                        least / 1000,
-                        least % 1000 / 10
-                    );
-                    compute.skipped.insert(test, reason);
-                } else {
-                    compute
-                        .votes
-                        .entry(test)
-                        .or_default()
-                        .push(load(card, about)?);
-                }
+        for (test, needs) in all_needs {
+            if needs.is_timed {
+                compute.timed_votes.insert(test);
+            }
+            for kernel in needs.votes {
+                compute.load_vote(card, test, kernel, cuda_version)?;
             }
         }
         Ok(compute)
+    }
+
+    /// Loads one vote, or skips its test if the driver is too old to compile it.
+    fn load_vote(
+        &mut self,
+        card: &Card<'_>,
+        test: Test,
+        kernel: VoteKernel,
+        cuda_version: u32,
+    ) -> Result<(), Ending> {
+        let oldest_cuda = kernel.module.oldest_cuda;
+        if cuda_version < oldest_cuda {
+            let major = oldest_cuda / 1000;
+            let minor = oldest_cuda % 1000 / 10;
+            let reason = format!("it needs a driver for CUDA {major}.{minor} or later");
+            self.skipped.insert(test, reason);
+        } else {
+            let vote = Vote::load(card, test, kernel)?;
+            self.votes.entry(test).or_default().push(vote);
+        }
+        Ok(())
     }
 
     /// Gives each of our own kernels one tiny launch, and adds what those find to `found`.
@@ -104,8 +143,8 @@ impl Compute {
         seed: u64,
         found: &mut Round,
     ) -> Result<(), Ending> {
-        let mut order: Vec<_> = self.votes.keys().copied().collect();
-        // The integer unit makes every other kernel's addresses.
+        let mut order: Vec<Test> = self.votes.keys().copied().collect();
+        // The integer unit goes first, because it makes every other kernel's addresses.
         order.sort_by_key(|&test| test != Test::Int);
         for test in order {
             found.merge(self.round(test, memory, seed)?);
@@ -113,49 +152,58 @@ impl Compute {
         if let Some(burner) = &mut self.burner {
             found.merge(burner.round(memory, seed)?);
         }
-        if let Some(matmul) = self.products.get_mut(&Test::Matmul) {
-            let product = matmul.checked_product(memory, seed)?;
-            found.merge(self.name_the_sm(Test::Matmul, product, memory, seed)?);
-        }
-        Ok(())
+        self.on_each_product(Matmul::checked_product, memory, seed, found)
     }
 
-    /// Brings the work whose speed or power matters to its full size.
+    /// Brings the work whose speed or power matters to its full size, and adds what that finds to
+    /// `found`.
     pub fn calibrate(
         &mut self,
         memory: &mut CardMemory<'_>,
         seed: u64,
         found: &mut Round,
     ) -> Result<(), Ending> {
-        for vote in self
-            .votes
-            .get_mut(&Test::TensorFp16)
-            .into_iter()
-            .flatten()
-            .chain(&mut self.burner)
-        {
-            found.merge(vote.calibrate(memory, seed)?);
+        for test in &self.timed_votes {
+            for vote in self.votes.get_mut(test).into_iter().flatten() {
+                found.merge(vote.calibrate(memory, seed)?);
+            }
         }
-        if let Some(matmul) = self.products.get_mut(&Test::Matmul) {
-            let products = matmul.calibrate(memory, seed)?;
-            found.merge(self.name_the_sm(Test::Matmul, products, memory, seed)?);
+        if let Some(burner) = &mut self.burner {
+            found.merge(burner.calibrate(memory, seed)?);
+        }
+        self.on_each_product(Matmul::calibrate, memory, seed, found)
+    }
+
+    /// Runs `step` on each product that is loaded so far, and adds what it finds to `found`.
+    fn on_each_product(
+        &mut self,
+        step: fn(&mut Matmul, &mut CardMemory<'_>, u64) -> Result<Round, Ending>,
+        memory: &mut CardMemory<'_>,
+        seed: u64,
+        found: &mut Round,
+    ) -> Result<(), Ending> {
+        for matmul in self.products.values_mut() {
+            let mut round = step(matmul, memory, seed)?;
+            trace_to_sm(&mut self.votes, matmul.is_own(), &mut round, memory, seed)?;
+            found.merge(round);
         }
         Ok(())
     }
 
+    /// Whether a test needs cuBLAS, which has not been tried yet.
     pub fn wants_cublas(&self) -> bool {
-        !self.of_cublas.is_empty()
+        !self.untried_cublas.is_empty()
     }
 
+    /// Skips every test that is waiting for cuBLAS.
     pub fn do_without_cublas(&mut self, reason: &str) {
-        self.skipped.extend(
-            self.of_cublas
-                .drain(..)
-                .map(|(test, _)| (test, reason.into())),
-        );
+        for (_, test) in std::mem::take(&mut self.untried_cublas) {
+            self.skipped.insert(test, reason.into());
+        }
     }
 
-    /// Has cuBLAS do ever larger products, from a tiny one up. Where that goes wrong, its tests are skipped.
+    /// Has cuBLAS do ever larger products, from a tiny one up. Where that goes wrong, its tests are
+    /// skipped.
     pub fn try_cublas(
         &mut self,
         memory: &mut CardMemory<'_>,
@@ -164,23 +212,22 @@ impl Compute {
     ) -> Result<(), Ending> {
         let cublas = match Cublas::open(&memory.card) {
             Ok(cublas) => cublas,
-            Err(why) => {
-                self.do_without_cublas(&why.detail);
+            Err(refusal) => {
+                self.do_without_cublas(&refusal.detail);
                 return memory.card.finish();
             }
         };
-        for (test, format) in std::mem::take(&mut self.of_cublas) {
-            let products = Matmul::by_cublas(&memory.card, cublas, format).and_then(|matmul| {
-                self.products
-                    .entry(test)
-                    .or_insert(matmul)
-                    .calibrate(memory, seed)
+        for (format, test) in std::mem::take(&mut self.untried_cublas) {
+            let outcome = Matmul::by_cublas(&memory.card, cublas, format).and_then(|matmul| {
+                let matmul = self.products.entry(test).or_insert(matmul);
+                matmul.calibrate(memory, seed)
             });
-            found.merge(self.settle(test, products, memory, seed)?);
+            found.merge(self.judge_product(test, outcome, memory, seed)?);
         }
         Ok(())
     }
 
+    /// Runs one round of a test: its product, or else each of its votes.
     pub fn round(
         &mut self,
         test: Test,
@@ -188,89 +235,84 @@ impl Compute {
         seed: u64,
     ) -> Result<Round, Ending> {
         if let Some(matmul) = self.products.get_mut(&test) {
-            let product = matmul.round(memory, seed);
-            return self.settle(test, product, memory, seed);
+            let outcome = matmul.round(memory, seed);
+            return self.judge_product(test, outcome, memory, seed);
         }
-        let votes = self.votes.get_mut(&test);
+        let votes = self.votes.get_mut(&test).ok_or_else(unknown_test)?;
         let mut round = Round::default();
-        for vote in votes
-            .ok_or_else(|| unproven("this agent does not know one of the tests; upgrade it"))?
-        {
+        for vote in votes {
             round.follow_with(vote.round(memory, seed))?;
         }
         Ok(round)
     }
 
-    /// After a surprise from cuBLAS, its test is given up and nothing is blamed.
-    fn settle(
+    /// Traces a product's errors to an SM. If cuBLAS failed in any way but a crash, its test is
+    /// given up instead, and nothing is blamed.
+    fn judge_product(
         &mut self,
         test: Test,
-        product: Result<Round, Ending>,
+        outcome: Result<Round, Ending>,
         memory: &mut CardMemory<'_>,
         seed: u64,
     ) -> Result<Round, Ending> {
-        match product {
-            Err(surprise) if test != Test::Matmul && surprise.kind() != Kind::Crashed => {
-                // The library also fails when the card has, and then this call says so.
+        let is_own = self.products.get(&test).is_some_and(Matmul::is_own);
+        match outcome {
+            Ok(mut round) => {
+                trace_to_sm(&mut self.votes, is_own, &mut round, memory, seed)?;
+                Ok(round)
+            }
+            Err(failure) if is_own || failure.kind() == Kind::Crashed => Err(failure),
+            Err(failure) => {
+                // The library also fails when the card has crashed, and then this call says so.
                 memory.card.take_time()?;
                 self.products.remove(&test);
-                self.skipped.insert(test, surprise.detail);
+                self.skipped.insert(test, failure.detail);
                 Ok(Round::default())
             }
-            product => self.name_the_sm(test, product?, memory, seed),
         }
     }
 
-    fn name_the_sm(
-        &mut self,
-        test: Test,
-        mut product: Round,
-        memory: &mut CardMemory<'_>,
-        seed: u64,
-    ) -> Result<Round, Ending> {
-        let tensor_cores = (test != Test::Matmul).then_some(Test::TensorBf16);
-        for unit in UNITS_OF_A_PRODUCT.into_iter().chain(tensor_cores) {
-            for vote in self.votes.get_mut(&unit).into_iter().flatten() {
-                vote.name_the_sm(&mut product, memory, seed)?;
-            }
-        }
-        Ok(product)
+    /// Whether the test's product is loaded, and has not been given up.
+    pub fn has_product(&self, test: Test) -> bool {
+        self.products.contains_key(&test)
     }
 
-    pub fn can_run(&self, work: Work) -> bool {
-        match work {
-            Work::Cublas => self.products.contains_key(&Test::Cublas),
-            Work::Tensor => self
-                .burner
-                .as_ref()
-                .is_some_and(|vote| vote.test() == Test::TensorEntropy),
-            Work::Fp32 => true,
-        }
+    /// Why the node's software cannot run the test, if it cannot.
+    pub fn why_skipped(&self, test: Test) -> Option<&str> {
+        self.skipped.get(&test).map(String::as_str)
     }
 
-    /// Keeps the SMs at that work for about `time`, or until cuBLAS drops out.
-    pub fn heat(
-        &mut self,
-        work: Work,
-        memory: &mut CardMemory<'_>,
-        time: Duration,
-        seed: u64,
-    ) -> Result<Round, Ending> {
-        let began = Instant::now();
-        let mut round = Round::default();
-        for seed in (0..).map(|number| derive(seed, number)) {
-            round.follow_with(match (work, &mut self.burner) {
-                (Work::Tensor, Some(burner)) => {
-                    burner.burn(memory, time.saturating_sub(began.elapsed()), seed)
-                }
-                (Work::Cublas, _) => self.round(Test::Cublas, memory, seed),
-                _ => self.round(Test::Matmul, memory, seed),
-            })?;
-            // A batch that is a little short is not worth another.
-            if began.elapsed() >= time.mul_f32(0.8) || !self.can_run(work) {
-                break;
-            }
-        }
-        Ok(round)
+    /// The vote that draws the most power. It is there for a test whose needs ask for it.
+    pub fn burner(&self) -> Result<&Vote, Ending> {
+        self.burner.as_ref().ok_or_else(no_burner)
     }
+
+    /// The same as [`Self::burner`], for work that also times it.
+    pub fn burner_mut(&mut self) -> Result<&mut Vote, Ending> {
+        self.burner.as_mut().ok_or_else(no_burner)
+    }
+}
+
+fn no_burner() -> Ending {
+    tool_failure("a test used the burner without asking for it")
+}
+
+/// After a wrong product, holds a vote on each unit that it passed through, until one names an SM.
+fn trace_to_sm(
+    votes: &mut BTreeMap<Test, Vec<Vote>>,
+    is_own_product: bool,
+    product: &mut Round,
+    memory: &mut CardMemory<'_>,
+    seed: u64,
+) -> Result<(), Ending> {
+    let mut units = UNITS_OF_A_PRODUCT.to_vec();
+    if !is_own_product {
+        units.push(UNIT_OF_CUBLAS);
+    }
+    for unit in units {
+        for vote in votes.get_mut(&unit).into_iter().flatten() {
+            vote.name_the_sm(product, memory, seed)?;
+        }
+    }
+    Ok(())
 }

@@ -10,13 +10,15 @@ use libloading::Library;
 
 use super::card::Card;
 use crate::product::{Format, Shape, TILE};
-use crate::round::unproven;
+use crate::round::tool_failure;
 
-/// Besides the loader's own path.
+/// The library is looked for here, after the loader's own path.
 const TOOLKIT_FOLDER: &str = "/usr/local/cuda/lib64/";
 const MAJOR_VERSIONS: [u32; 3] = [13, 12, 11];
 /// What NVIDIA advises for Hopper and Blackwell.
 const MOST_WORKSPACE_BYTES: u64 = 32 << 20;
+/// No test covers the workspace, so on a small card it is at most the free memory divided by this.
+const WORKSPACE_DIVISOR: u64 = 256;
 
 // From library_types.h, cublas_api.h and cublasLt.h.
 const CUDA_R_32F: u32 = 0;
@@ -29,6 +31,7 @@ const PREF_MAX_WORKSPACE_BYTES: u32 = 1;
 
 type Handle = *mut c_void;
 
+/// `cublasLtMatmulHeuristicResult_t`, in which the library names the algorithm that it has chosen.
 #[repr(C)]
 #[derive(Default)]
 struct Heuristic {
@@ -43,19 +46,23 @@ struct Heuristic {
 macro_rules! call {
     ($library:expr, $function:ident($($argument:expr => $type:ty),* $(,)?)) => {{
         let name = stringify!($function);
-        // SAFETY: the signature is the header's, and each caller passes live handles and buffers of the stated size.
+        // SAFETY: the signature is the header's, and each caller passes live handles and buffers of
+        // the stated size.
         let status = unsafe {
-            $library.get::<unsafe extern "C" fn($($type),*) -> u32>(name).map(|function| function($($argument),*))
+            $library.get::<unsafe extern "C" fn($($type),*) -> u32>(name)
+                .map(|function| function($($argument),*))
         };
         match status {
             Ok(0) => Ok(()),
-            Ok(status) => Err(unproven(format!("{name} gave status {status}"))),
-            Err(_) => Err(unproven(format!("cuBLAS lacks {name}"))),
+            Ok(status) => Err(tool_failure(format!("{name} gave status {status}"))),
+            Err(_) => Err(tool_failure(format!("cuBLAS lacks {name}"))),
         }
     }};
 }
 
-/// An older library would compile its kernels for minutes, if it ran at all. 120800 means 12.8.
+/// The oldest library for a card with this compute capability, where 120800 means 12.8.
+///
+/// An older one would compile its kernels for minutes, if it ran at all.
 fn least_version(target: u32) -> usize {
     match target {
         ..89 => 110_000,
@@ -67,7 +74,7 @@ fn least_version(target: u32) -> usize {
 
 /// The library, set up for one card. Like the card's own handles, nothing of it is ever freed.
 #[derive(Clone, Copy)]
-pub struct Cublas {
+pub(super) struct Cublas {
     library: &'static Library,
     handle: Handle,
     workspace: u64,
@@ -75,16 +82,19 @@ pub struct Cublas {
 }
 
 /// How one shape of product is to be done.
-pub struct Plan {
+pub(super) struct Plan {
     cublas: Cublas,
     operation: Handle,
-    /// Of B, A and C.
-    layouts: [Handle; 3],
+    a_layout: Handle,
+    b_layout: Handle,
+    c_layout: Handle,
     heuristic: Heuristic,
 }
 
+/// Loads the library with this file name, if it is there and new enough for the card.
 fn load(name: &str, target: u32) -> Option<Library> {
-    // SAFETY: it is NVIDIA's library, whose initialisers are sound, and this is the signature in cublasLt.h.
+    // SAFETY: it is NVIDIA's library, whose initialisers are sound, and this is the signature in
+    // cublasLt.h.
     unsafe {
         let library = Library::new(name).ok()?;
         let version = library
@@ -94,27 +104,37 @@ fn load(name: &str, target: u32) -> Option<Library> {
     }
 }
 
+/// The newest library that a driver for this major version of CUDA can run on this card.
+fn find(drivers_major: u32, target: u32) -> Option<Library> {
+    for major in MAJOR_VERSIONS
+        .into_iter()
+        .filter(|&major| major <= drivers_major)
+    {
+        for folder in ["", TOOLKIT_FOLDER] {
+            if let Some(library) = load(&format!("{folder}libcublasLt.so.{major}"), target) {
+                return Some(library);
+            }
+        }
+    }
+    None
+}
+
 impl Cublas {
-    /// Takes the newest that the driver can run and that knows the card. An error of kind `ToolFailed` says why there
-    /// is none.
+    /// Loads the newest library that the driver can run and that knows the card.
+    ///
+    /// If there is none, an error of kind `ToolFailed` says why.
     pub fn open(card: &Card<'_>) -> Result<Self, Ending> {
         let target = card.target()?;
         let drivers_major = super::driver::cuda_version()? / 1000;
-        let majors = MAJOR_VERSIONS
-            .into_iter()
-            .filter(|&major| major <= drivers_major);
-        let mut names = majors.flat_map(|major| {
-            ["", TOOLKIT_FOLDER].map(|folder| format!("{folder}libcublasLt.so.{major}"))
-        });
-        let library = names.find_map(|name| load(&name, target)).ok_or_else(|| {
-            unproven("the node has no cuBLAS that suits its driver and its cards")
+        let library = find(drivers_major, target).ok_or_else(|| {
+            tool_failure("the node has no cuBLAS that suits its driver and its cards")
         })?;
         let library: &Library = Box::leak(Box::new(library));
 
         let mut handle = null_mut();
         call!(library, cublasLtCreate(&mut handle => *mut Handle))?;
-        // No test covers the workspace, so it stays a small part of a small card.
-        let workspace_bytes = MOST_WORKSPACE_BYTES.min(card.free_and_total_bytes()?.0 / 256);
+        let workspace_bytes =
+            MOST_WORKSPACE_BYTES.min(card.memory_info()?.free_bytes / WORKSPACE_DIVISOR);
         let workspace = card.must_allocate(workspace_bytes.max(1))?;
         Ok(Self {
             library,
@@ -124,7 +144,9 @@ impl Cublas {
         })
     }
 
-    /// cuBLAS counts by columns, so it is asked for the transpose: B's lines times A's.
+    /// Asks the library how to do a product of this shape.
+    ///
+    /// cuBLAS lays matrices out by columns, so it is asked for the transpose: B's lines times A's.
     pub fn plan(self, format: Format, shape: Shape) -> Result<Plan, Ending> {
         let rows = (shape.row_tiles * TILE) as u64;
         let columns = (shape.column_tiles * TILE) as u64;
@@ -143,7 +165,8 @@ impl Cublas {
             &mut operation => *mut Handle, CUBLAS_COMPUTE_32F => u32, CUDA_R_32F => u32,
         ))?;
         call!(self.library, cublasLtMatmulDescSetAttribute(
-            operation => Handle, DESC_TRANSA => u32, &CUBLAS_OP_T => *const u32, size_of::<u32>() => usize,
+            operation => Handle, DESC_TRANSA => u32,
+            &CUBLAS_OP_T => *const u32, size_of::<u32>() => usize,
         ))?;
         let mut preference = null_mut();
         call!(self.library, cublasLtMatmulPreferenceCreate(&mut preference => *mut Handle))?;
@@ -155,16 +178,19 @@ impl Cublas {
         let mut heuristic = Heuristic::default();
         let mut found = 0;
         call!(self.library, cublasLtMatmulAlgoGetHeuristic(
-            self.handle => Handle, operation => Handle, b => Handle, a => Handle, c => Handle, c => Handle,
-            preference => Handle, 1 => i32, &mut heuristic => *mut Heuristic, &mut found => *mut i32,
+            self.handle => Handle, operation => Handle,
+            b => Handle, a => Handle, c => Handle, c => Handle, preference => Handle,
+            1 => i32, &mut heuristic => *mut Heuristic, &mut found => *mut i32,
         ))?;
         if found < 1 || heuristic.status != 0 {
-            return Err(unproven("cuBLAS has no way to do the product"));
+            return Err(tool_failure("cuBLAS has no way to do the product"));
         }
         Ok(Plan {
             cublas: self,
             operation,
-            layouts: [b, a, c],
+            a_layout: a,
+            b_layout: b,
+            c_layout: c,
             heuristic,
         })
     }
@@ -172,7 +198,8 @@ impl Cublas {
     fn layout(self, element: u32, rows: u64, columns: u64) -> Result<Handle, Ending> {
         let mut layout = null_mut();
         call!(self.library, cublasLtMatrixLayoutCreate(
-            &mut layout => *mut Handle, element => u32, rows => u64, columns => u64, rows as i64 => i64,
+            &mut layout => *mut Handle, element => u32,
+            rows => u64, columns => u64, rows as i64 => i64,
         ))?;
         Ok(layout)
     }
@@ -187,7 +214,12 @@ impl Plan {
             workspace,
             workspace_bytes,
         } = self.cublas;
-        let [b_layout, a_layout, c_layout] = self.layouts;
+        let Self {
+            a_layout,
+            b_layout,
+            c_layout,
+            ..
+        } = *self;
         let alpha = 1f32;
         let beta = 0f32;
         card.enqueue(|stream| {

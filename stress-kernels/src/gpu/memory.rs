@@ -1,82 +1,111 @@
-//! Carries out memory sweeps with the kernels of `memory.cu`.
+//! Carries out memory sweeps on a card, with the kernels of `cuda/memory.cu`.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use fleet_proto::{Ending, Test};
+use fleet_proto::Ending;
 
-use super::arena::{ALIGNMENT_WORDS, Arena, LARGEST_CHUNK};
-use super::card::{Card, Kernel};
+use super::arena::{Arena, LARGEST_CHUNK};
+use super::card::{Card, Grid, Kernel};
 use super::{LONGEST_LAUNCH, too_little_memory};
-use crate::march::{self, BadWord, Ledger, Memory, Sweep};
+use crate::catalogue::{march, random};
 use crate::pattern::{Pattern, derive};
-use crate::round::{Round, beside, wrong_everywhere};
+use crate::round::{Round, RoundId, beside, wrong_everywhere};
+use crate::sweep::{
+    self, ALIGNMENT_WORDS, BadWord, Memory, ONES, Planner, Scope, Sweep, SweepLog, WORD_BYTES,
+    ZEROS,
+};
 
 const PTX: &str = include_str!("../../ptx/memory.ptx");
+// These four must agree with `cuda/memory.cu`.
 const THREADS: u32 = 256;
-const BLOCK_WORDS: u64 = THREADS as u64 * 16 * 2;
+const VECTORS_PER_THREAD: u64 = 16;
+const VECTOR_WORDS: u64 = 2;
 const RECORDS: usize = 32;
-/// Only launches keep an order on a GPU, so a sweep has at least this many.
+
+const BLOCK_WORDS: u64 = THREADS as u64 * VECTORS_PER_THREAD * VECTOR_WORDS;
+/// A GPU keeps an order only between launches, so a sweep has at least this many.
 const FEWEST_SPANS: u64 = 16;
 /// No span crosses a chunk, so spans as long as one would have the same boundaries in every round.
-const MOST_SPAN_WORDS: u64 = LARGEST_CHUNK / 8 / 2;
-/// Of a sweep beside other work: far more than any cache, and over in milliseconds.
-const MOST_WORDS_ALONGSIDE: u64 = (2 << 30) / 8;
+const MOST_SPAN_WORDS: u64 = LARGEST_CHUNK / WORD_BYTES / 2;
+/// A sweep beside other work covers this much: far more than any cache, and over in milliseconds.
+const MOST_WORDS_ALONGSIDE: u64 = (2 << 30) / WORD_BYTES;
+/// How often sweeps beside other work ask whether they may go on.
+const PAUSE: Duration = Duration::from_millis(1);
+const SELF_CHECK_BYTES: u64 = 4096;
 
+/// `Record` in `cuda/memory.cu`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct DeviceLedger {
+struct DeviceRecord {
+    word: u64,
+    expected: u64,
+    got: u64,
+    sm: u64,
+}
+
+/// `Log` in `cuda/memory.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct DeviceLog {
     vectors_done: u64,
     wrong_words: u64,
     records_claimed: u64,
     padding: u64,
-    /// Word, expected, got and SM.
-    records: [[u64; 4]; RECORDS],
+    records: [DeviceRecord; RECORDS],
 }
 
-/// A card with the memory that it is testing.
-pub struct CardMemory<'a> {
+/// Waits between the writing of data and its check.
+type Hold<'a> = &'a mut dyn FnMut() -> Result<(), Ending>;
+
+/// A stream on a card, with the memory that it is testing.
+pub(crate) struct CardMemory<'a> {
+    /// The stream that the sweeps run on.
     pub card: Card<'a>,
+    /// The memory under test.
     pub arena: Arena,
-    /// Write, check, and both.
-    kernels: [Kernel; 3],
-    ledger: u64,
+    write_kernel: Kernel,
+    check_kernel: Kernel,
+    check_and_write_kernel: Kernel,
+    log_address: u64,
     l2_bytes: u64,
+    /// The most words that one launch can sweep in the time that a display's watchdog allows.
     longest_span_words: u64,
+    /// The words of one launch in the present round.
     span_words: u64,
 }
 
 impl<'a> CardMemory<'a> {
+    /// Loads the kernels. The arena starts empty.
     pub fn new(mut card: Card<'a>) -> Result<Self, Ending> {
-        let kernels = card.load(
-            PTX,
-            [c"memory_write", c"memory_check", c"memory_check_write"],
-        )?;
-        let ledger = card
-            .allocate(size_of::<DeviceLedger>() as u64)?
+        let names = [c"memory_write", c"memory_check", c"memory_check_write"];
+        let [write_kernel, check_kernel, check_and_write_kernel] = card.load(PTX, names)?;
+        let log_address = card
+            .allocate(size_of::<DeviceLog>() as u64)?
             .ok_or_else(too_little_memory)?;
-        card.write(ledger, &[DeviceLedger::zeroed()])?;
-        let arena = Arena::default();
-        let l2_bytes = card.l2_bytes()?;
+        card.write(log_address, &[DeviceLog::zeroed()])?;
         Ok(Self {
+            l2_bytes: card.l2_bytes()?,
             card,
-            arena,
-            kernels,
-            ledger,
-            l2_bytes,
+            arena: Arena::default(),
+            write_kernel,
+            check_kernel,
+            check_and_write_kernel,
+            log_address,
             longest_span_words: BLOCK_WORDS,
             span_words: BLOCK_WORDS,
         })
     }
 
-    /// For sweeps that run beside this one's work. It has a stream and a ledger of its own.
+    /// Another stream on the same card, with a log of its own, for sweeps beside this one's work.
     pub fn second_stream(&self) -> Result<Self, Ending> {
         Self::new(self.card.second_stream()?)
     }
 
-    /// Runs `work` on one chunk, while `sweeper` tests other memory on its own stream whenever `may_sweep` allows.
+    /// Runs `work` on one chunk, while `sweeper` tests other memory on its own stream whenever
+    /// `may_sweep` allows.
     pub fn alongside(
         &mut self,
         sweeper: &mut Self,
@@ -84,99 +113,82 @@ impl<'a> CardMemory<'a> {
         may_sweep: impl Fn() -> bool + Sync,
         work: impl FnOnce(&mut Self) -> Result<Round, Ending>,
     ) -> Result<Round, Ending> {
-        let (own, words) = self.arena.split(MOST_WORDS_ALONGSIDE, seed)?;
-        sweeper.arena = std::mem::replace(&mut self.arena, own);
+        let (own_chunk, other_words) = self.arena.split(MOST_WORDS_ALONGSIDE, seed)?;
+        sweeper.arena = std::mem::replace(&mut self.arena, own_chunk);
         sweeper.longest_span_words = self.longest_span_words;
-        let is_done = AtomicBool::new(words.is_empty());
-        let sweep = || {
-            sweeper.card.make_current()?;
-            let mut found = Round::default();
-            for number in (0..).take_while(|_| !is_done.load(Ordering::Relaxed)) {
-                if may_sweep() {
-                    found.follow_with(sweeper.round(
-                        Test::Random,
-                        words.clone(),
-                        derive(seed, number),
-                        number,
-                    ))?;
-                } else {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-            }
-            Ok(found)
-        };
-        let outcome = beside(sweep, || {
-            let worked = work(self);
-            is_done.store(true, Ordering::Relaxed);
-            worked
-        });
+        let is_done = AtomicBool::new(other_words.is_empty());
+        let outcome = beside(
+            || sweeper.sweep_until(&is_done, &may_sweep, other_words, seed),
+            || {
+                let worked = work(self);
+                is_done.store(true, Ordering::Relaxed);
+                worked
+            },
+        );
         self.arena = std::mem::take(&mut sweeper.arena);
-
-        let (swept, worked): (Result<Round, Ending>, _) = outcome?;
-        let busy_ns = [&worked, &swept]
-            .into_iter()
-            .flatten()
-            .map(|round| round.tally.busy_ns)
-            .max()
-            .unwrap_or(0);
-        let (first, second) = if worked.is_ok() {
-            (worked, swept)
-        } else {
-            (swept, worked)
-        };
-        let mut round = first?;
-        round.follow_with(second)?;
-        round.tally.busy_ns = busy_ns;
-        Ok(round)
+        let (swept, worked) = outcome?;
+        merge_concurrent(worked, swept)
     }
 
-    /// Has the host read back what the writing kernels wrote, then runs one tiny round.
+    /// Runs rounds of the `random` test on this thread, until `is_done` is set.
+    fn sweep_until(
+        &mut self,
+        is_done: &AtomicBool,
+        may_sweep: impl Fn() -> bool,
+        words: Range<u64>,
+        seed: u64,
+    ) -> Result<Round, Ending> {
+        self.card.make_current()?;
+        let mut found = Round::default();
+        let mut number = 0;
+        while !is_done.load(Ordering::Relaxed) {
+            if may_sweep() {
+                let id = RoundId {
+                    seed: derive(seed, number),
+                    number,
+                };
+                found.follow_with(self.round(random::plan, words.clone(), id))?;
+            } else {
+                std::thread::sleep(PAUSE);
+            }
+            number += 1;
+        }
+        Ok(found)
+    }
+
+    /// Has the host read back what each writing kernel wrote, and then runs one tiny march.
     pub fn self_check(&mut self, seed: u64) -> Result<Round, Ending> {
-        let span = self.arena.borrow(4096, seed)?;
+        let span = self.arena.borrow(SELF_CHECK_BYTES, seed)?;
         let pattern = Pattern::hashed(seed);
-        for (expect, background) in [(None, 0), (Some(0), !0)] {
-            self.sweep(&Sweep {
-                words: span.range(),
-                descending: false,
-                pattern,
-                expect,
-                write: Some(background),
-            })?;
+        let plain = Sweep::over(span.range(), pattern);
+        for (sweep, background) in [(plain.clone(), ZEROS), (plain.checking(ZEROS), ONES)] {
+            self.sweep(&sweep.writing(background))?;
             let written: Vec<u64> = self.card.read(span.address, span.words as usize)?;
-            if span
-                .range()
-                .zip(written)
-                .all(|(word, value)| value != pattern.word(word) ^ background)
-            {
+            let mut words = span.range().zip(written);
+            if words.all(|(word, value)| value != pattern.word(word) ^ background) {
                 return Err(wrong_everywhere(
                     "the memory kernel wrote the wrong data to every word",
                 ));
             }
         }
-        self.take_ledger()?;
-        self.round(Test::March, span.range(), seed, 0)
+        self.take_log()?;
+        self.march(span.range(), seed)
     }
 
-    /// For memory that is swept whole: one launch for each chunk.
+    /// Makes each launch cover a whole chunk, for sweeps whose order does not matter.
     pub fn sweep_whole_chunks(&mut self) {
-        self.span_words = LARGEST_CHUNK / 8;
+        self.span_words = LARGEST_CHUNK / WORD_BYTES;
     }
 
-    /// Doubles the span until a launch is long enough. Writing takes half as long as a march element.
+    /// Doubles the span of a launch until it is long enough.
     pub fn calibrate(&mut self) -> Result<(), Ending> {
-        while 2 * self.longest_span_words <= MOST_SPAN_WORDS.min(self.arena.words() / FEWEST_SPANS)
-        {
+        let most_words = MOST_SPAN_WORDS.min(self.arena.words() / FEWEST_SPANS);
+        while 2 * self.longest_span_words <= most_words {
             self.span_words = self.longest_span_words;
             let began = Instant::now();
-            let pattern = Pattern::hashed(0);
-            self.sweep(&Sweep {
-                words: 0..self.span_words,
-                descending: false,
-                pattern,
-                expect: None,
-                write: Some(0),
-            })?;
-            self.take_ledger()?;
+            self.sweep(&Sweep::over(0..self.span_words, Pattern::hashed(0)).writing(ZEROS))?;
+            self.take_log()?;
+            // A sweep that also checks takes twice as long, and the span is about to double.
             if 4 * began.elapsed() > LONGEST_LAUNCH {
                 break;
             }
@@ -185,93 +197,123 @@ impl<'a> CardMemory<'a> {
         Ok(())
     }
 
+    /// Runs one round of a memory test over these words.
     pub fn round(
         &mut self,
-        test: Test,
+        planner: Planner,
         words: Range<u64>,
-        seed: u64,
-        number: u64,
+        id: RoundId,
     ) -> Result<Round, Ending> {
-        self.round_with_holds(test, words, seed, number, None)
+        self.round_with_holds(planner, words, id, None)
     }
 
-    /// `hold` comes before each sweep that checks.
+    /// Runs one march, to see whether these words are sound.
+    pub fn march(&mut self, words: Range<u64>, seed: u64) -> Result<Round, Ending> {
+        self.round(march::plan, words, RoundId::first(seed))
+    }
+
+    /// The same as [`Self::round`], but calls `hold` before each sweep that checks.
     pub fn round_with_holds(
         &mut self,
-        test: Test,
+        planner: Planner,
         words: Range<u64>,
-        seed: u64,
-        number: u64,
-        hold: Hold<'_>,
+        id: RoundId,
+        hold: Option<Hold<'_>>,
     ) -> Result<Round, Ending> {
-        // Other boundaries each round, so that two cells do not always share a launch.
+        // Each round has other boundaries, so that two cells do not always share a launch.
         let longest = self.longest_span_words / ALIGNMENT_WORDS;
-        self.span_words =
-            fastrand::Rng::with_seed(seed).u64(longest / 2..=longest) * ALIGNMENT_WORDS;
+        let mut random = fastrand::Rng::with_seed(id.seed);
+        self.span_words = random.u64(longest / 2..=longest) * ALIGNMENT_WORDS;
+
         self.card.mark_time()?;
-        let plan = march::plan(test, words, self.l2_bytes, seed, number);
-        let mut round = march::run(&mut Sweeper(self, hold), &plan, seed)?;
+        let plan = planner(&Scope {
+            words,
+            cache_bytes: self.l2_bytes,
+            round: id,
+        });
+        let mut round = match hold {
+            Some(hold) => sweep::run(&mut WithHolds { memory: self, hold }, &plan, id.seed)?,
+            None => sweep::run(self, &plan, id.seed)?,
+        };
         self.card.mark_time()?;
         round.tally.busy_ns = self.card.take_time()?.as_nanos() as u64;
         Ok(round)
     }
 
-    /// A compute test reads and writes memory too. If that memory is bad, its errors are the ones to report.
+    /// After errors in a compute test, marches over the words that it used. If those are bad, their
+    /// errors take the place of the test's.
     pub fn blame_memory_first(
         &mut self,
         mut round: Round,
-        slice: Range<u64>,
+        words: Range<u64>,
         seed: u64,
     ) -> Result<Round, Ending> {
         if round.tally.wrong > 0 {
-            let memory = self.round(Test::March, slice, seed, 0)?;
-            if memory.tally.wrong > 0 {
-                round.tally.wrong = memory.tally.wrong;
-                round.samples = memory.samples;
+            let in_memory = self.march(words, seed)?;
+            if in_memory.tally.wrong > 0 {
+                round.tally.wrong = in_memory.tally.wrong;
+                round.samples = in_memory.samples;
             }
         }
         Ok(round)
     }
 }
 
-type Hold<'a> = Option<&'a mut dyn FnMut() -> Result<(), Ending>>;
-
-struct Sweeper<'a, 'c, 'h>(&'a mut CardMemory<'c>, Hold<'h>);
-
-impl Memory for Sweeper<'_, '_, '_> {
-    fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
-        let Self(memory, hold) = self;
-        if let (Some(hold), Some(_)) = (hold, sweep.expect) {
-            // The wait counts from when the last word was written.
-            memory.card.finish()?;
-            hold()?;
+/// Joins what two streams found at the same time. The card was busy for as long as the slower took.
+fn merge_concurrent(
+    worked: Result<Round, Ending>,
+    swept: Result<Round, Ending>,
+) -> Result<Round, Ending> {
+    let busy_ns_of =
+        |part: &Result<Round, Ending>| part.as_ref().map_or(0, |round| round.tally.busy_ns);
+    let busy_ns = busy_ns_of(&worked).max(busy_ns_of(&swept));
+    // The part that came through goes first, so that its errors outweigh a failure of the other.
+    let mut round;
+    match worked {
+        Ok(worked) => {
+            round = worked;
+            round.follow_with(swept)?;
         }
-        memory.sweep(sweep)
+        Err(failure) => {
+            round = swept?;
+            round.follow_with(Err(failure))?;
+        }
+    }
+    round.tally.busy_ns = busy_ns;
+    Ok(round)
+}
+
+/// A card's memory, which is left alone for a while before each check.
+struct WithHolds<'m, 'c, 'h> {
+    memory: &'m mut CardMemory<'c>,
+    hold: Hold<'h>,
+}
+
+impl Memory for WithHolds<'_, '_, '_> {
+    fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
+        if sweep.expect.is_some() {
+            // The wait counts from when the last word was written.
+            self.memory.card.finish()?;
+            (self.hold)()?;
+        }
+        self.memory.sweep(sweep)
     }
 
     fn poke(&mut self, word: u64, value: u64) -> Result<(), Ending> {
-        self.0.poke(word, value)
+        self.memory.poke(word, value)
     }
 
-    fn take_ledger(&mut self) -> Result<Ledger, Ending> {
-        self.0.take_ledger()
+    fn take_log(&mut self) -> Result<SweepLog, Ending> {
+        self.memory.take_log()
     }
 }
 
 impl Memory for CardMemory<'_> {
-    fn poke(&mut self, word: u64, value: u64) -> Result<(), Ending> {
-        let spans = self.arena.spans(&(word..word + 1), 1);
-        spans
-            .iter()
-            .try_for_each(|span| self.card.write(span.address, &[value]))
-    }
-
     fn sweep(&mut self, sweep: &Sweep) -> Result<(), Ending> {
-        let [write, check, both] = self.kernels;
         let kernel = match (sweep.expect, sweep.write) {
-            (None, _) => write,
-            (_, None) => check,
-            _ => both,
+            (None, _) => self.write_kernel,
+            (Some(_), None) => self.check_kernel,
+            (Some(_), Some(_)) => self.check_and_write_kernel,
         };
         let mut spans = self.arena.spans(&sweep.words, self.span_words);
         if sweep.descending {
@@ -280,43 +322,44 @@ impl Memory for CardMemory<'_> {
         for span in spans {
             let parameters = [
                 span.address,
-                span.words / 2,
+                span.words / VECTOR_WORDS,
                 sweep.descending.into(),
                 span.first_word,
                 sweep.pattern.seed,
                 sweep.pattern.spread,
-                sweep.expect.unwrap_or(0),
-                sweep.write.unwrap_or(0),
-                self.ledger,
+                sweep.expect.unwrap_or(ZEROS),
+                sweep.write.unwrap_or(ZEROS),
+                self.log_address,
             ];
-            self.card.launch(
-                kernel,
-                [span.words.div_ceil(BLOCK_WORDS) as usize, 1],
-                THREADS,
-                &parameters,
-            )?;
+            let grid = Grid::line(span.words.div_ceil(BLOCK_WORDS) as usize);
+            self.card.launch(kernel, grid, THREADS, &parameters)?;
         }
         Ok(())
     }
 
-    fn take_ledger(&mut self) -> Result<Ledger, Ending> {
-        let ledger = self.card.read::<DeviceLedger>(self.ledger, 1)?[0];
-        self.card.write(self.ledger, &[DeviceLedger::zeroed()])?;
-        let records = ledger
-            .records
-            .into_iter()
-            .take(ledger.records_claimed as usize);
-        Ok(Ledger {
-            words_done: ledger.vectors_done.wrapping_mul(2),
-            wrong: ledger.wrong_words,
-            samples: records
-                .map(|[word, expected, got, sm]| BadWord {
-                    word,
-                    expected,
-                    got,
-                    unit: sm as u32,
-                })
-                .collect(),
+    fn poke(&mut self, word: u64, value: u64) -> Result<(), Ending> {
+        for span in self.arena.spans(&(word..word + 1), 1) {
+            self.card.write(span.address, &[value])?;
+        }
+        Ok(())
+    }
+
+    fn take_log(&mut self) -> Result<SweepLog, Ending> {
+        let mut log = DeviceLog::zeroed();
+        self.card
+            .read_into(self.log_address, std::slice::from_mut(&mut log))?;
+        self.card.write(self.log_address, &[DeviceLog::zeroed()])?;
+        let records = log.records.iter().take(log.records_claimed as usize);
+        let samples = records.map(|record| BadWord {
+            word: record.word,
+            expected: record.expected,
+            got: record.got,
+            unit: record.sm as u32,
+        });
+        Ok(SweepLog {
+            words_done: log.vectors_done.wrapping_mul(VECTOR_WORDS),
+            wrong: log.wrong_words,
+            samples: samples.collect(),
         })
     }
 }

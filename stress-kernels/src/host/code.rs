@@ -2,18 +2,18 @@
 #![allow(unsafe_code, reason = "the vector boundary")]
 
 use crate::chain;
-use crate::march::Sweep;
 use crate::product::{Product, TILE, TileSum};
+use crate::sweep::Sweep;
 
-/// Words in a cache line. A slice to sweep holds whole lines, and starts on one.
-pub const LINE: usize = 8;
+/// The words in a cache line. A slice to sweep holds whole lines, and starts on one.
+pub(crate) const LINE: usize = 8;
 
-/// Told of each wrong word: its number, what was expected and what was read.
-pub type OnError<'a> = &'a mut dyn FnMut(u64, u64, u64);
+/// Is told of each wrong word: its number, what was expected and what was read.
+pub(crate) type OnError<'a> = &'a mut dyn FnMut(u64, u64, u64);
 
 /// Which loops to run. It can name AVX2 only on a processor that has it.
 #[derive(Clone, Copy)]
-pub struct Code {
+pub(crate) struct Code {
     avx2: bool,
 }
 
@@ -30,8 +30,10 @@ macro_rules! dispatch {
 }
 
 impl Code {
+    /// The loops that run on any processor.
     pub const PORTABLE: Self = Self { avx2: false };
 
+    /// The fastest loops that this processor can run.
     pub fn best() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
@@ -40,10 +42,12 @@ impl Code {
         Self::PORTABLE
     }
 
+    /// Its name, as the report's `code_path` gives it.
     pub fn name(self) -> &'static str {
         if self.avx2 { "avx2" } else { "portable" }
     }
 
+    /// Runs [`chain::digest`].
     pub fn digest(self, seed: u64, steps: u32, planted: bool) -> u32 {
         dispatch!(
             self,
@@ -52,7 +56,7 @@ impl Code {
         )
     }
 
-    /// Multiplies one tile.
+    /// Multiplies `a` and `b` into `c`, which is one tile.
     pub fn multiply(self, a: &[f32], b: &[f32], c: &mut [f32]) {
         dispatch!(
             self,
@@ -61,6 +65,7 @@ impl Code {
         )
     }
 
+    /// Runs [`Product::sum_tile`].
     pub fn sum_tile(self, product: &Product, outputs: &[f32]) -> TileSum {
         dispatch!(
             self,
@@ -138,7 +143,8 @@ mod avx2 {
 
     use super::{LINE, OnError, Product, Sweep, TileSum, chain};
 
-    /// The processor's own prefetcher stops at the end of a page, and the check leaves it less room to run ahead.
+    /// The processor's own prefetcher stops at the end of a page, and the check leaves it less room
+    /// to run ahead.
     const PREFETCH_BYTES: usize = 4096;
 
     #[target_feature(enable = "avx2,fma")]
@@ -180,6 +186,7 @@ mod avx2 {
         let all = |value: u64| _mm256_set1_epi64x(value as i64);
         let expect = all(sweep.expect.unwrap_or(0));
         let write = all(sweep.write.unwrap_or(0));
+        // A step of `usize::MAX` wraps round to go one line down.
         let (mut index, step) = if sweep.descending {
             (lines.len().wrapping_sub(1), usize::MAX)
         } else {
@@ -220,13 +227,17 @@ mod avx2 {
                     );
                 }
             }
-            for (cell, data) in line.iter_mut().zip(data).filter(|_| WRITE) {
-                let next = _mm256_xor_si256(data, write);
-                if CHECK {
-                    *cell = next;
-                } else {
-                    // SAFETY: `cell` is an aligned, exclusive reference, and the fence below precedes any other use.
-                    unsafe { _mm256_stream_si256(cell, next) };
+            if WRITE {
+                for (cell, data) in line.iter_mut().zip(data) {
+                    let next = _mm256_xor_si256(data, write);
+                    if CHECK {
+                        *cell = next;
+                    } else {
+                        // Nothing has read this line, so it is written past the cache.
+                        // SAFETY: `cell` is an aligned, exclusive reference, and the fence below
+                        // precedes any other use.
+                        unsafe { _mm256_stream_si256(cell, next) };
+                    }
                 }
             }
             spreads = spreads.map(|spread| _mm256_add_epi64(spread, stride));
@@ -269,11 +280,8 @@ mod tests {
                         write,
                     };
                     let mut found = Vec::new();
-                    assert_eq!(
-                        code.sweep(&sweep, first, words, &mut |word, want, got| found
-                            .push((word - first, want ^ got))),
-                        512
-                    );
+                    let mut note = |word, expected, got| found.push((word - first, expected ^ got));
+                    assert_eq!(code.sweep(&sweep, first, words, &mut note), 512);
                     found
                 };
                 sweep(words, None, Some(5));
@@ -296,17 +304,9 @@ mod tests {
     #[test]
     fn both_paths_compute_the_known_answers() {
         for code in [Code::best(), Code::PORTABLE] {
-            let (seed, steps, answer) = chain::KNOWN_ANSWER;
-            assert_eq!(code.digest(seed, steps, false), answer);
-            let product = Product::new(
-                product::Format::Fp32,
-                Shape {
-                    row_tiles: 1,
-                    column_tiles: 1,
-                    depth: 40,
-                },
-                3,
-            );
+            let known = chain::KNOWN_ANSWER;
+            assert_eq!(code.digest(known.seed, known.steps, false), known.digest);
+            let product = Product::new(product::Format::Fp32, Shape::one_tile(40), 3);
             let [a, b] =
                 [product.a_seed, product.b_seed].map(|seed| product::matrix(seed, 40 * TILE));
             let mut c = vec![f32::NAN; TILE * TILE];

@@ -5,19 +5,22 @@ use std::thread;
 use fleet_proto::Ending;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::round::unproven;
+use crate::round::tool_failure;
 
+/// The cores that this process can test.
 pub struct Cores {
-    /// The cores that this process may use.
+    /// The numbers of the cores in this process's affinity mask.
     pub ids: Vec<usize>,
-    /// How many its CPU quota lets it use at once. More would starve the agent, which shares the quota.
+    /// How many of them its CPU quota lets it use at once. More would starve the agent, which
+    /// shares the quota.
     pub at_once: usize,
 }
 
 impl Cores {
+    /// Reads this process's affinity mask and CPU quota.
     pub fn find() -> Result<Self, Ending> {
         let allowed = sched_getaffinity(None)
-            .map_err(|error| unproven(format!("cannot list the cores: {error}")))?;
+            .map_err(|error| tool_failure(format!("cannot list the cores: {error}")))?;
         let ids: Vec<_> = (0..CpuSet::MAX_CPU)
             .filter(|&core| allowed.is_set(core))
             .collect();
@@ -32,16 +35,15 @@ impl Cores {
     pub fn on_each<T: Send>(&self, work: impl Fn(usize) -> T + Sync) -> Result<Vec<T>, Ending> {
         let mut results = Vec::new();
         for wave in self.ids.chunks(self.at_once) {
-            results.extend(together(
-                wave.iter().map(|&core| (core, ())),
-                |core, ()| work(core),
-            )?);
+            let jobs = wave.iter().map(|&core| (core, ()));
+            results.extend(together(jobs, |core, ()| work(core))?);
         }
         Ok(results)
     }
 }
 
-/// Runs each job on its core, all at once.
+/// Runs all jobs at once, each on the core that it is paired with, and returns their results in
+/// order.
 pub fn together<J: Send, T: Send>(
     jobs: impl IntoIterator<Item = (usize, J)>,
     work: impl Fn(usize, J) -> T + Sync,
@@ -50,22 +52,24 @@ pub fn together<J: Send, T: Send>(
         let mut only = CpuSet::new();
         only.set(core);
         sched_setaffinity(None, &only)
-            .map_err(|error| unproven(format!("cannot run on core {core}: {error}")))?;
+            .map_err(|error| tool_failure(format!("cannot run on core {core}: {error}")))?;
         Ok(work(core, job))
     };
     thread::scope(|scope| {
-        let start =
-            |(core, job)| thread::Builder::new().spawn_scoped(scope, move || pinned(core, job));
-        let threads: Result<Vec<_>, _> = jobs.into_iter().map(start).collect();
-        let threads =
-            threads.map_err(|error| unproven(format!("cannot start a thread: {error}")))?;
-        threads
-            .into_iter()
-            .map(|thread| {
-                thread
-                    .join()
-                    .map_err(|_| unproven("a test thread failed"))?
-            })
-            .collect()
+        let mut threads = Vec::new();
+        for (core, job) in jobs {
+            let thread = thread::Builder::new()
+                .spawn_scoped(scope, move || pinned(core, job))
+                .map_err(|error| tool_failure(format!("cannot start a thread: {error}")))?;
+            threads.push(thread);
+        }
+        let mut results = Vec::new();
+        for thread in threads {
+            let outcome = thread
+                .join()
+                .map_err(|_| tool_failure("a test thread failed"))?;
+            results.push(outcome?);
+        }
+        Ok(results)
     })
 }

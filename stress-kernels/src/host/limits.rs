@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The files of one cgroup version: its limits, its usage, and the line for cache that is easy to drop.
+/// The files of one cgroup version: its limits, its usage, and the line for cache that is easy to
+/// drop.
 struct Dialect {
     limits: &'static [&'static str],
     usage: &'static str,
@@ -21,36 +22,68 @@ const V2: Dialect = Dialect {
     droppable: "inactive_file",
 };
 
+/// The files that limit this process's memory: the host's, and those of its cgroups.
 pub struct MemoryLimits {
     meminfo: PathBuf,
     /// This process's cgroup and all above it: any of them may be the tightest.
-    cgroups: Vec<(PathBuf, &'static Dialect)>,
+    cgroups: Vec<Cgroup>,
 }
 
+/// The number that is all that this file holds.
 fn number_in(path: &Path) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
+/// The number that follows `name` at the start of a line of this file.
 fn field_in(path: &Path, name: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
-    text.lines()
-        .map(str::split_whitespace)
-        .find_map(|mut words| words.next().filter(|&key| key == name).and(words.next()))?
-        .parse()
-        .ok()
+    for line in text.lines() {
+        let mut words = line.split_whitespace();
+        if words.next() == Some(name)
+            && let Some(value) = words.next()
+        {
+            return value.parse().ok();
+        }
+    }
+    None
+}
+
+/// The folder of one cgroup.
+struct Cgroup {
+    folder: PathBuf,
+    dialect: &'static Dialect,
+}
+
+impl Cgroup {
+    /// The bytes that are left under its limit, if it has one.
+    fn available(&self) -> Option<u64> {
+        let read = |name: &str| number_in(&self.folder.join(name));
+        let limit = self
+            .dialect
+            .limits
+            .iter()
+            .filter_map(|name| read(name))
+            .min()?;
+        let statistics = self.folder.join("memory.stat");
+        let droppable = field_in(&statistics, self.dialect.droppable).unwrap_or(0);
+        let in_use = read(self.dialect.usage)
+            .unwrap_or(0)
+            .saturating_sub(droppable);
+        Some(limit.saturating_sub(in_use))
+    }
 }
 
 impl MemoryLimits {
+    /// Finds the cgroups of this process.
     pub fn of_this_process() -> Self {
         Self::under(Path::new("/"))
     }
 
     fn under(root: &Path) -> Self {
         let mut cgroups = Vec::new();
-        for line in fs::read_to_string(root.join("proc/self/cgroup"))
-            .unwrap_or_default()
-            .lines()
-        {
+        // Each line is `ID:CONTROLLERS:PATH`, and version 2 names no controllers.
+        let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+        for line in memberships.lines() {
             let (mount, dialect, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
                 [_, "", path] => ("sys/fs/cgroup", &V2, path),
                 [_, controllers, path] if controllers.split(',').any(|name| name == "memory") => {
@@ -58,9 +91,12 @@ impl MemoryLimits {
                 }
                 _ => continue,
             };
-            // In a container the path may not exist, and the mount's root is the container's own cgroup.
-            let ancestors = Path::new(path.trim_start_matches('/')).ancestors();
-            cgroups.extend(ancestors.map(|ancestor| (root.join(mount).join(ancestor), dialect)));
+            // In a container the path may not exist, and the mount's root is the container's own
+            // cgroup.
+            for ancestor in Path::new(path.trim_start_matches('/')).ancestors() {
+                let folder = root.join(mount).join(ancestor);
+                cgroups.push(Cgroup { folder, dialect });
+            }
         }
         Self {
             meminfo: root.join("proc/meminfo"),
@@ -68,33 +104,16 @@ impl MemoryLimits {
         }
     }
 
+    /// The host's memory in bytes, if `/proc/meminfo` can be read.
     pub fn total(&self) -> Option<u64> {
         field_in(&self.meminfo, "MemTotal:").map(|kib| kib.saturating_mul(1024))
     }
 
+    /// The bytes that this process can take now, by the tightest of its limits.
     pub fn available(&self) -> Option<u64> {
-        let in_cgroup = |(folder, dialect): &(PathBuf, &Dialect)| {
-            let limit = dialect
-                .limits
-                .iter()
-                .filter_map(|name| number_in(&folder.join(name)))
-                .min()?;
-            let droppable = field_in(&folder.join("memory.stat"), dialect.droppable).unwrap_or(0);
-            Some(
-                limit.saturating_sub(
-                    number_in(&folder.join(dialect.usage))
-                        .unwrap_or(0)
-                        .saturating_sub(droppable),
-                ),
-            )
-        };
         let on_host = field_in(&self.meminfo, "MemAvailable:")?.saturating_mul(1024);
-        Some(
-            self.cgroups
-                .iter()
-                .filter_map(in_cgroup)
-                .fold(on_host, u64::min),
-        )
+        let in_cgroups = self.cgroups.iter().filter_map(Cgroup::available);
+        Some(in_cgroups.fold(on_host, u64::min))
     }
 }
 
@@ -104,13 +123,11 @@ mod tests {
 
     fn available(files: &[(&str, &str)]) -> Option<u64> {
         let root = tempfile::tempdir().unwrap();
-        for (path, text) in [(
+        let meminfo = (
             "proc/meminfo",
             "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n",
-        )]
-        .iter()
-        .chain(files)
-        {
+        );
+        for (path, text) in [meminfo].iter().chain(files) {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), text).unwrap();
         }

@@ -1,4 +1,4 @@
-//! A card's figures in a burn-in, held against its own ceilings.
+//! Compares a card's figures in a burn-in with the most that the same card can do.
 
 use anyhow::Result;
 use fleet_diagnosis::{Device, Role, TestResult};
@@ -7,13 +7,17 @@ use serde_json::Value;
 
 use crate::summary::Summary;
 
+/// The heater should draw this share of the power limit.
 const POWER_GOAL_PERCENT: u32 = 95;
 
+/// What one test's speed is compared with.
 struct Goal {
     test: &'static str,
+    /// The name of that in the summary.
     yardstick: &'static str,
-    /// In what `yardsticks` prints.
+    /// Its key in the JSON that the `yardsticks` step prints.
     key: &'static str,
+    /// The share of it that the test should reach. With none, the speed is only reported.
     percent: Option<f64>,
 }
 
@@ -52,6 +56,7 @@ const GOALS: [Goal; 8] = [
     },
 ];
 
+/// Reports the card's memory coverage, temperature and power, and judges the heater.
 pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
     if let Some(coverage) = &card.coverage {
         let tested = bytes(coverage.tested_bytes);
@@ -59,7 +64,9 @@ pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
         summary.remark(&format!("memory tested: {tested} of {free} free"))?;
     }
     let telemetry = card.telemetry.as_ref();
-    if let Some((heat, power)) = telemetry.and_then(|all| all.temperature_c.zip(all.power_w)) {
+    if let Some((heat, power)) =
+        telemetry.and_then(|telemetry| telemetry.temperature_c.zip(telemetry.power_w))
+    {
         summary.remark(&format!(
             "up to {:.0} C; {:.0} W on average and {:.0} W at most",
             heat.max, power.mean, power.max
@@ -70,22 +77,22 @@ pub fn load(summary: &mut Summary, card: &Device) -> Result<()> {
         return Ok(());
     };
     let heater = telemetry
-        .and_then(|all| all.heater.as_deref())
+        .and_then(|telemetry| telemetry.heater.as_deref())
         .unwrap_or("its heater");
     let claim = format!(
-        "{heater} held a mean of {percent}% of {limit} W while heating; the goal is {POWER_GOAL_PERCENT}%"
+        "{heater} held a mean of {percent}% of {limit} W while heating; \
+         the goal is {POWER_GOAL_PERCENT}%"
     );
     summary.goal(percent >= POWER_GOAL_PERCENT, &claim)
 }
 
+/// Judges whether a test caught all of its planted errors, and reports its speed.
 pub fn planted_errors(summary: &mut Summary, test: &TestResult) -> Result<()> {
-    let rate = test
-        .gb_per_s
-        .map(|rate| (rate, "GB/s"))
-        .or(test.gflop_per_s.map(|rate| (rate, "GFLOP/s")));
-    let speed = rate
-        .map(|(rate, unit)| format!("; {rate:.0} {unit}"))
-        .unwrap_or_default();
+    let speed = match (test.gb_per_s, test.gflop_per_s) {
+        (Some(rate), _) => format!("; {rate:.0} GB/s"),
+        (None, Some(rate)) => format!("; {rate:.0} GFLOP/s"),
+        (None, None) => String::new(),
+    };
     let claim = format!(
         "{:14} caught {} of {} planted errors{speed}",
         test.name, test.planted_caught, test.planted
@@ -96,43 +103,36 @@ pub fn planted_errors(summary: &mut Summary, test: &TestResult) -> Result<()> {
     )
 }
 
+/// Compares the speed of each test that has a goal with what the `yardsticks` step measured.
 pub fn speeds(summary: &mut Summary, card: &Device, yardsticks: &Value) -> Result<()> {
-    for Goal {
-        test,
-        yardstick,
-        key,
-        percent: goal,
-    } in GOALS
-    {
-        let result = card
-            .tests
-            .iter()
-            .find(|it| it.role == Role::First && it.name == test);
-        let Some(rate) = result.and_then(|it| it.gb_per_s.or(it.gflop_per_s)) else {
-            summary.skip(
-                &format!("the speed of {test}"),
-                "that test did not run on this card",
-            );
-            continue;
-        };
-        let Some(ceiling) = yardsticks[key].as_f64() else {
-            let problem = yardsticks["cublas_problem"]
-                .as_str()
-                .unwrap_or("it gave no figure");
-            summary.skip(
-                &format!("the speed of {test}"),
-                &format!("{yardstick} was not measured: {problem}"),
-            );
-            continue;
-        };
-        let percent = 100.0 * rate / ceiling;
-        let claim = format!("{test:14} runs at {percent:.0}% of the {ceiling:.0} of {yardstick}");
-        match goal {
-            Some(goal) => {
-                summary.goal(percent >= goal, &format!("{claim}; the goal is {goal}%"))?
-            }
-            None => summary.remark(&claim)?,
-        }
+    for goal in &GOALS {
+        speed(summary, card, goal, yardsticks)?;
     }
     Ok(())
+}
+
+fn speed(summary: &mut Summary, card: &Device, goal: &Goal, yardsticks: &Value) -> Result<()> {
+    let Goal {
+        test, yardstick, ..
+    } = *goal;
+    let what = format!("the speed of {test}");
+    let mut results = card.tests.iter();
+    let result = results.find(|result| result.role == Role::First && result.name == test);
+    let Some(rate) = result.and_then(|result| result.gb_per_s.or(result.gflop_per_s)) else {
+        summary.skip(&what, "that test did not run on this card");
+        return Ok(());
+    };
+    let Some(ceiling) = yardsticks[goal.key].as_f64() else {
+        let problem = yardsticks["cublas_problem"]
+            .as_str()
+            .unwrap_or("it gave no figure");
+        summary.skip(&what, &format!("{yardstick} was not measured: {problem}"));
+        return Ok(());
+    };
+    let percent = 100.0 * rate / ceiling;
+    let claim = format!("{test:14} runs at {percent:.0}% of the {ceiling:.0} of {yardstick}");
+    match goal.percent {
+        Some(least) => summary.goal(percent >= least, &format!("{claim}; the goal is {least}%")),
+        None => summary.remark(&claim),
+    }
 }

@@ -1,16 +1,19 @@
-//! One round of every test on a little memory: what a sanitizer can get through in seconds.
+//! Runs one round of every test on a little memory, which is what a sanitizer can get through in
+//! seconds.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use fleet_proto::observation::Fact;
 use fleet_proto::{Gpu, Stress, Test, TestPlan, ending};
-use stress_kernels::Supervisor;
+use stress_kernels::gpu::Card;
+use stress_kernels::{Supervisor, has_own_kernels};
 
 /// Not a whole number of blocks, so that the kernels' bounds checks have work to do.
 const MEMORY_BYTES: u64 = (3 << 20) + (12 << 10);
 
+/// A supervisor that only counts wrong values.
 struct Counter {
     began: Instant,
     wrong: AtomicU64,
@@ -34,32 +37,26 @@ impl Supervisor for Counter {
     }
 }
 
+/// Runs the kernels on this card, and fails if one does not finish or gives a wrong value.
 pub fn run_each_once(uuid: String) -> Result<()> {
+    let target = Card::open(&uuid, || {})
+        .and_then(|card| card.target())
+        .map_err(|failure| anyhow!(failure.detail))?;
     let gpu = Gpu {
-        arch: format!(
-            "sm_{}",
-            stress_kernels::gpu::Card::open(&uuid, || {})
-                .and_then(|card| card.target())
-                .map_err(|it| anyhow::anyhow!(it.detail))?
-        ),
+        arch: format!("sm_{target}"),
         uuid,
         ..Gpu::default()
     };
-    // The heater and the pulses run the other tests' kernels, and cuBLAS's are not ours to check.
-    let has_own_kernels = |test: &Test| ![Test::Heat, Test::Pulse, Test::Cublas].contains(test);
+    let one_round = |test: Test| TestPlan {
+        test: test.into(),
+        min_rounds: 1,
+        first_round: 0,
+    };
     let tests = Test::all()
-        .filter(has_own_kernels)
-        .filter(|test| test.applies_to(&gpu));
-    let tests = tests
-        .map(|test| TestPlan {
-            test: test.into(),
-            min_rounds: 1,
-            first_round: 0,
-        })
+        .filter(|&test| test.applies_to(&gpu) && has_own_kernels(test, &gpu))
+        .map(one_round)
         .collect();
-    // A second try leaves cuBLAS out, which on some cards would also do the test of fp8.
     let stress = Stress {
-        second_try: true,
         gpu: Some(gpu),
         tests,
         memory_bytes: MEMORY_BYTES,

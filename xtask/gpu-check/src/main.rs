@@ -1,7 +1,7 @@
 //! Checks the GPU path on a real card, in under eight minutes, on a machine with no Rust.
 //!
-//! The long loads are ordinary runs of `fleetctl burn-in`, under its guard. Every other step is brief,
-//! runs in a child with a deadline, and only on a card that has just passed.
+//! The long loads are ordinary runs of `fleetctl burn-in`, under its guard. Every other step is
+//! brief, runs in a child with a deadline, and only on a card that has just passed.
 
 mod answers;
 mod goals;
@@ -25,16 +25,19 @@ struct Arguments {
     /// The folder for the summary, and for an archive of the reports and the driver's answers
     #[arg(long, default_value = "gpu-check-results")]
     out: PathBuf,
-    /// The burn-in's time budget, in seconds. The `special` test then runs alone for up to three times as long
+    /// The burn-in's time budget, in seconds. The `special` test then runs alone for up to three
+    /// times as long
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..=150))]
     seconds: u64,
-    /// The burn-in's suite. `acceptance` adds power pulses, so use it only on a machine that is yours to strain
+    /// The burn-in's suite. `acceptance` adds power pulses, so use it only on a machine that is
+    /// yours to strain
     #[arg(long, default_value = "standard")]
     suite: String,
     #[command(subcommand)]
     step: Option<Step>,
 }
 
+/// The steps that the check runs in children of its own.
 #[derive(Subcommand)]
 enum Step {
     #[command(hide = true)]
@@ -47,6 +50,7 @@ enum Step {
     Kernels { uuid: String },
 }
 
+/// Returns whether the check, or the step, passed.
 fn run(arguments: Arguments) -> Result<bool> {
     match arguments.step {
         None => return steps::check(&arguments.out, &arguments.suite, arguments.seconds),
@@ -60,7 +64,8 @@ fn run(arguments: Arguments) -> Result<bool> {
 
 fn main() -> ExitCode {
     match run(Arguments::parse()) {
-        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("gpu-check: {error:#}");
             ExitCode::FAILURE

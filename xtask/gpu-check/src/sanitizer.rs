@@ -10,13 +10,13 @@ use crate::summary::Summary;
 
 const TOOLS: [&str; 4] = ["memcheck", "racecheck", "initcheck", "synccheck"];
 const PROGRAMS: [&str; 2] = ["compute-sanitizer", "/usr/local/cuda/bin/compute-sanitizer"];
-/// It counts these among its errors, although it looked at nothing.
+/// What compute-sanitizer prints when it could not check a program. It counts these as errors.
 const REFUSALS: [&str; 2] = [
     "Device not supported",
     "terminated before first instrumented API call",
 ];
 
-/// `None` if it is not installed.
+/// Runs the kernels under one tool. It gives `None` if compute-sanitizer is not installed.
 fn run_under(runner: &Runner, tool: &str, name: &str, uuid: &str) -> Result<Option<Ran>> {
     for program in PROGRAMS {
         let mut command = Command::new(program);
@@ -40,20 +40,23 @@ fn run_under(runner: &Runner, tool: &str, name: &str, uuid: &str) -> Result<Opti
 
 fn why_nothing_was_checked(ran: &Ran) -> Option<String> {
     let output = format!("{}{}", ran.stdout, ran.stderr);
-    match REFUSALS
+    if let Some(refusal) = REFUSALS
         .into_iter()
         .find(|refusal| output.contains(refusal))
     {
-        Some(refusal) => Some(format!("it said \"{refusal}\"")),
-        // Each of its reports has a backtrace.
-        None if ran.out_of_time && !output.contains("backtrace") => {
-            Some("it ran out of time".into())
-        }
-        None if ran.succeeded && !output.contains("SUMMARY: ") => Some("it gave no summary".into()),
-        None => None,
+        return Some(format!("it said \"{refusal}\""));
     }
+    // Each error that it finds comes with a backtrace.
+    if ran.out_of_time && !output.contains("backtrace") {
+        return Some("it ran out of time".into());
+    }
+    if ran.succeeded && !output.contains("SUMMARY: ") {
+        return Some("it gave no summary".into());
+    }
+    None
 }
 
+/// Judges the kernels on one card under each tool. `name` begins the names of the output files.
 pub fn check(runner: &Runner, summary: &mut Summary, name: &str, uuid: &str) -> Result<()> {
     for tool in TOOLS {
         let Some(ran) = run_under(runner, tool, name, uuid)? else {

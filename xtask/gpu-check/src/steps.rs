@@ -21,6 +21,7 @@ struct Check {
     archive: PathBuf,
 }
 
+/// Runs the whole check, writes its results into `out`, and returns whether it passed.
 pub fn check(out: &Path, suite: &str, seconds: u64) -> Result<bool> {
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     let summary = Summary::new(File::create(out.join("summary.txt"))?);
@@ -64,24 +65,25 @@ impl Check {
             .judge(!report.devices.is_empty(), "a GPU was found")?;
         self.summary
             .remark(&format!("not tested: {}", report.not_tested.join("; ")))?;
-        let mut measured = Vec::new();
+        let mut measured_models = Vec::new();
         for card in &report.devices {
             self.card(card)?;
             // One card of each model is enough for the yardsticks and the sanitizer.
-            let is_first = card.verdict == Verdict::Pass && !measured.contains(&&card.model);
-            if let Some(uuid) = card.uuid.as_deref().filter(|_| is_first) {
-                measured.push(&card.model);
+            if card.verdict == Verdict::Pass
+                && !measured_models.contains(&&card.model)
+                && let Some(uuid) = &card.uuid
+            {
+                measured_models.push(&card.model);
                 self.ceilings_and_sanitizer(card, uuid)?;
             }
         }
-        if measured.is_empty() {
-            Ok(())
-        } else {
-            self.special_alone(3 * seconds)
+        if !measured_models.is_empty() {
+            self.special_alone(3 * seconds)?;
         }
+        Ok(())
     }
 
-    /// They come after the folders that the loader was given already.
+    /// Adds the folders of Python's cuBLAS to the steps' library path, after those that it has.
     fn find_wheels(&mut self) -> Result<()> {
         let wheels = wheels::cublas_folders(&self.runner);
         for folder in &wheels {
@@ -104,7 +106,8 @@ impl Check {
         )
     }
 
-    /// Any finding fails the check.
+    /// Runs a burn-in with the option `tests`, and keeps its report as `name`. Any finding fails
+    /// the check.
     fn burn_in(&mut self, name: &str, tests: &str, seconds: u64) -> Result<Report> {
         let store = tempfile::tempdir()?;
         let mut command = Command::new(self.runner.own_program.with_file_name("fleetctl"));
@@ -150,8 +153,10 @@ impl Check {
             &format!("{} ({model}): {}", card.id, card.verdict),
         )?;
         goals::load(&mut self.summary, card)?;
-        let mut tests = card.tests.iter().filter(|test| test.role == Role::First);
-        tests.try_for_each(|test| goals::planted_errors(&mut self.summary, test))
+        for test in card.tests.iter().filter(|test| test.role == Role::First) {
+            goals::planted_errors(&mut self.summary, test)?;
+        }
+        Ok(())
     }
 
     fn ceilings_and_sanitizer(&mut self, card: &Device, uuid: &str) -> Result<()> {
@@ -168,7 +173,8 @@ impl Check {
             &serde_json::from_str(&ran.stdout).unwrap_or_default(),
         )?;
 
-        // If this fails, a sanitizer's refusal is not all that is wrong.
+        // The kernels first run with no sanitizer, so that their own failure is not taken for its
+        // refusal.
         let ran = self.runner.run(
             &format!("{name}-kernels.txt"),
             self.runner.own_step(&["kernels", uuid]),
@@ -181,14 +187,11 @@ impl Check {
         sanitizer::check(&self.runner, &mut self.summary, &name, uuid)
     }
 
-    /// Its rounds are short, so a fault that shows once in 100,000 of them needs minutes.
+    /// Runs the `special` test alone. Its rounds are short, so a fault that shows once in 100,000
+    /// of them needs minutes.
     fn special_alone(&mut self, wanted_seconds: u64) -> Result<()> {
-        let seconds = wanted_seconds.min(
-            self.runner
-                .time_left()
-                .saturating_sub(BURN_IN_SLACK)
-                .as_secs(),
-        );
+        let time_left = self.runner.time_left().saturating_sub(BURN_IN_SLACK);
+        let seconds = wanted_seconds.min(time_left.as_secs());
         if seconds == 0 {
             self.summary
                 .skip("the special test alone", "no time was left");
@@ -202,9 +205,9 @@ impl Check {
                 card.verdict == Verdict::Pass,
                 &format!("{}: {}", card.id, card.verdict),
             )?;
-            card.tests
-                .iter()
-                .try_for_each(|test| goals::planted_errors(&mut self.summary, test))?;
+            for test in &card.tests {
+                goals::planted_errors(&mut self.summary, test)?;
+            }
         }
         Ok(())
     }

@@ -5,10 +5,10 @@ use std::process::Command;
 
 use crate::runner::{BRIEF_STEP, Runner};
 
-/// Below a folder of packages: for CUDA 13, and for the ones before.
+/// Where cuBLAS lies below a folder of packages, for CUDA 13 and for earlier versions.
 const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cublas/lib"];
 
-/// None if there is no Python.
+/// The folders on Python's path that may hold cuBLAS. With no Python there are none.
 pub fn cublas_folders(runner: &Runner) -> Vec<PathBuf> {
     let mut python = Command::new("python3");
     python.args(["-c", r"import sys; print(*sys.path, sep='\n')"]);

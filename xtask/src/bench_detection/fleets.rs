@@ -2,24 +2,31 @@
 
 use fleet_diagnosis::Cause;
 
-pub const FAULTS_A_FLEET: usize = 4;
+const FAULTS_PER_FLEET: usize = 4;
+/// The name of the node that has no fault.
 pub const SOUND_NODE: &str = "sound";
 
+/// Which cards of its node a fault affects.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
-    /// gpu1 alone, so gpu0 is sound.
+    /// It affects gpu1 alone, so gpu0 is sound.
     Card,
-    /// gpu1, which then has no id: the finding names its node.
+    /// It takes gpu1 away, which then has no id, so the finding names the node.
     Slot,
+    /// It affects both cards.
     BothCards,
 }
 
+/// A kind of fault.
 pub struct Kind {
+    /// Its name in the benchmark's table.
     pub name: &'static str,
-    /// With `AT`, `NEAR`, `FAR`, `BIT`, `VALUE`, `SM`, `HOT` and `NODE` still to be chosen.
+    /// Its keys in the simulator's fleet file. A `;` separates two faults, and `AT`, `NEAR`, `FAR`,
+    /// `BIT`, `VALUE`, `SM`, `HOT` and `NODE` stand for values that each fleet chooses.
     keys: &'static str,
+    /// Which cards it affects.
     pub reach: Reach,
-    /// What the finding has to say.
+    /// The cause that the finding has to give.
     pub cause: Cause,
 }
 
@@ -41,7 +48,7 @@ const fn driver(name: &'static str, keys: &'static str) -> Kind {
     }
 }
 
-/// A `;` parts two faults.
+/// The faults that are planted.
 pub const KINDS: [Kind; 30] = [
     card(
         "stuck bit",
@@ -49,7 +56,8 @@ pub const KINDS: [Kind; 30] = [
     ),
     card(
         "stuck bit, only when hot",
-        "kind = 'runs-hot', load_c = 85; kind = 'stuck-bit', at = AT, bit = BIT, value = VALUE, above_c = 80",
+        "kind = 'runs-hot', load_c = 85; \
+         kind = 'stuck-bit', at = AT, bit = BIT, value = VALUE, above_c = 80",
     ),
     card(
         "coupled bits",
@@ -126,66 +134,121 @@ pub const KINDS: [Kind; 30] = [
     driver("miscompiling driver", "kind = 'miscompile', unit = 'fp32'"),
 ];
 
-/// With their SMs and slowdown temperatures. Those with tensor cores come last, and the very last has ECC.
-const MODELS: [(&str, u32, u32); 5] = [
-    ("GeForce GTX 1080 Ti", 28, 93),
-    ("TITAN Xp", 30, 93),
-    ("GeForce RTX 2080 Ti", 68, 93),
-    ("GeForce RTX 3060", 28, 95),
-    ("A10", 72, 93),
-];
-
-/// The nodes with a fault. Every kind comes equally often, and in other company each time.
-pub fn planted(fleet: usize) -> Vec<(String, &'static Kind)> {
-    let faults = fleet * FAULTS_A_FLEET..(fleet + 1) * FAULTS_A_FLEET;
-    faults
-        .map(|fault| (format!("n{fault}"), &KINDS[fault % KINDS.len()]))
-        .collect()
+/// A model of card that the simulator has.
+struct Model {
+    name: &'static str,
+    sms: u32,
+    /// The temperature at which it slows itself down.
+    slowdown_c: u32,
 }
 
+const fn model(name: &'static str, sms: u32, slowdown_c: u32) -> Model {
+    Model {
+        name,
+        sms,
+        slowdown_c,
+    }
+}
+
+const WITHOUT_ECC: [Model; 4] = [
+    model("GeForce GTX 1080 Ti", 28, 93),
+    model("TITAN Xp", 30, 93),
+    model("GeForce RTX 2080 Ti", 68, 93),
+    model("GeForce RTX 3060", 28, 95),
+];
+/// The models from this index on have tensor cores.
+const FIRST_WITH_TENSOR_CORES: usize = 2;
+const WITH_ECC: Model = model("A10", 72, 93);
+
+/// How far a coupled bit lies from the one that disturbs it, as a fraction of the memory.
+const NEAR_DISTANCE: f64 = 0.0044;
+
+/// A fault in one fleet.
+pub struct Planted {
+    /// The node that has it.
+    pub node: String,
+    /// What it is.
+    pub kind: &'static Kind,
+}
+
+/// The faults of a fleet. Every kind comes equally often, and in other company each time.
+pub fn planted(fleet: usize) -> Vec<Planted> {
+    let numbers = fleet * FAULTS_PER_FLEET..(fleet + 1) * FAULTS_PER_FLEET;
+    let plant = |number: usize| Planted {
+        node: format!("n{number}"),
+        kind: &KINDS[number % KINDS.len()],
+    };
+    numbers.map(plant).collect()
+}
+
+/// The simulator's file for a fleet.
 pub fn file(fleet: usize) -> String {
     let mut random = fastrand::Rng::with_seed(fleet as u64);
-    let planted = planted(fleet);
-    let has = |word: &str| planted.iter().any(|(_, kind)| kind.name.contains(word));
-    let (model, sms, slowdown_c) = MODELS[match () {
-        () if has("ECC") => 4,
-        () if has("tensor") => random.usize(2..4),
-        () => random.usize(..4),
-    }];
-    let node = |name: &str, cards| {
-        format!(
-            "[[node]]\nnames = '{name}'\ngpus = {:?}\n",
-            vec![model; cards]
-        )
+    let faults = planted(fleet);
+    let model = choose_model(&faults, &mut random);
+    let node = |name: &str, cards: usize| {
+        let gpus = vec![model.name; cards];
+        format!("[[node]]\nnames = '{name}'\ngpus = {gpus:?}\n")
     };
     let mut text = format!("seed = {fleet}\n{}", node(SOUND_NODE, 3));
-    text.extend(planted.iter().map(|(name, _)| node(name, 2)));
-    for (name, kind) in &planted {
-        let at = 0.03 + 0.96 * random.f64();
-        let choices = [
-            ("NEAR", at + if random.bool() { 0.0044 } else { -0.0044 }),
-            ("FAR", 0.03 + 0.96 * random.f64()),
-            ("AT", at),
-            ("BIT", random.u32(..64).into()),
-            ("VALUE", random.u32(..2).into()),
-            ("SM", random.u32(..sms).into()),
-            ("HOT", (slowdown_c + 1).into()),
-        ];
-        let keys = choices
-            .iter()
-            .fold(kind.keys.replace("NODE", name), |keys, (from, to)| {
-                keys.replace(from, &to.to_string())
-            });
-        let whole_node = kind.reach == Reach::BothCards && !keys.contains("peer");
-        let on = if whole_node {
-            name.clone()
-        } else {
-            format!("{name}/gpu1")
-        };
-        text.extend(
-            keys.split("; ")
-                .map(|keys| format!("[[fault]]\non = '{on}'\n{}\n", keys.replace(", ", "\n"))),
-        );
+    for fault in &faults {
+        text += &node(&fault.node, 2);
+    }
+    for fault in &faults {
+        text += &fault_tables(fault, model, &mut random);
     }
     text
+}
+
+/// A model that has the parts that these faults are in.
+fn choose_model(faults: &[Planted], random: &mut fastrand::Rng) -> &'static Model {
+    let has = |part: &str| faults.iter().any(|fault| fault.kind.name.contains(part));
+    if has("ECC") {
+        &WITH_ECC
+    } else if has("tensor") {
+        &WITHOUT_ECC[random.usize(FIRST_WITH_TENSOR_CORES..WITHOUT_ECC.len())]
+    } else {
+        &WITHOUT_ECC[random.usize(..WITHOUT_ECC.len())]
+    }
+}
+
+/// A place in memory, as a fraction of it, that keeps clear of both ends.
+fn random_place(random: &mut fastrand::Rng) -> f64 {
+    0.03 + 0.96 * random.f64()
+}
+
+/// The `[[fault]]` tables of one fault, with its values chosen.
+fn fault_tables(fault: &Planted, model: &Model, random: &mut fastrand::Rng) -> String {
+    let at = random_place(random);
+    let near = if random.bool() {
+        at + NEAR_DISTANCE
+    } else {
+        at - NEAR_DISTANCE
+    };
+    let choices = [
+        ("NEAR", near),
+        ("FAR", random_place(random)),
+        ("AT", at),
+        ("BIT", random.u32(..64).into()),
+        ("VALUE", random.u32(..2).into()),
+        ("SM", random.u32(..model.sms).into()),
+        ("HOT", (model.slowdown_c + 1).into()),
+    ];
+    let mut keys = fault.kind.keys.replace("NODE", &fault.node);
+    for (placeholder, value) in choices {
+        keys = keys.replace(placeholder, &value.to_string());
+    }
+
+    // A fault of a link affects both cards, but is planted on one.
+    let is_of_whole_node = fault.kind.reach == Reach::BothCards && !keys.contains("peer");
+    let on = if is_of_whole_node {
+        fault.node.clone()
+    } else {
+        format!("{}/gpu1", fault.node)
+    };
+    let mut tables = String::new();
+    for keys in keys.split("; ") {
+        tables += &format!("[[fault]]\non = '{on}'\n{}\n", keys.replace(", ", "\n"));
+    }
+    tables
 }

@@ -1,4 +1,5 @@
-//! How many planted faults a burn-in finds, and how many sound cards it blames, beside a baseline.
+//! Measures how many planted faults a burn-in finds and how many sound cards it blames, beside a
+//! baseline that works as gpu-burn does.
 
 pub mod baseline;
 mod fleets;
@@ -11,155 +12,220 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use fleet_diagnosis::{Cause, Finding, Report, Verdict};
 
-use self::fleets::{KINDS, Kind, Reach, SOUND_NODE};
+use self::fleets::{KINDS, Planted, Reach, SOUND_NODE};
 
 const FLEETS: usize = 50;
 const BUDGET_SECONDS: u64 = 5;
 const LEAST_FOUND_PERCENT: usize = 99;
 const LEAST_SOUND_CARDS: usize = 300;
-/// They are copied, so that a run that is resumed measures the same build.
+/// These are copied, so that a benchmark that is resumed measures the same build.
 const PROGRAMS: [&str; 4] = ["fleetctl", "gpu-sim", "libgpu_sim.so", "xtask"];
 
-/// The report, and the nodes on which the baseline failed.
-type Measured = (Report, Vec<String>);
+/// The outcomes of one kind of fault, or of all.
+#[derive(Clone, Copy, Default)]
+struct Score {
+    planted: usize,
+    found: usize,
+    found_by_baseline: usize,
+}
 
-fn measure(folder: &Path, fleet: usize) -> Result<Measured> {
-    let file = folder.join(format!("{fleet}.toml"));
-    let saved = folder.join(format!("{fleet}.json"));
-    if let Some(measured) = fs::read(&saved)
-        .ok()
-        .and_then(|json| serde_json::from_slice(&json).ok())
-    {
-        return Ok(measured);
+impl Score {
+    fn add(&mut self, found: bool, found_by_baseline: bool) {
+        self.planted += 1;
+        self.found += usize::from(found);
+        self.found_by_baseline += usize::from(found_by_baseline);
     }
-    fs::write(&file, fleets::file(fleet))?;
-    let simulator = |verb: &str| {
-        let mut command = Command::new(folder.join("gpu-sim"));
-        command.arg(verb).arg(&file).stdin(Stdio::null());
-        command
-    };
-    let options = format!(
-        "--nodes=all --devices=gpu --suite=standard --duration={BUDGET_SECONDS}s --seed={fleet} --format=json"
-    );
-    let output = simulator("run")
-        .args(["--", "burn-in"])
-        .args(options.split(' '))
-        .output()?;
-    let report = serde_json::from_slice(&output.stdout)
-        .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())?;
 
-    let nodes = fleets::planted(fleet)
+    fn print_row(self, name: &str) {
+        println!(
+            "| {name} | {} | {} | {} |",
+            self.planted, self.found, self.found_by_baseline
+        );
+    }
+}
+
+/// A card with no fault, and what the burn-in said of it.
+struct SoundCard {
+    fleet: usize,
+    id: String,
+    verdict: Verdict,
+}
+
+/// The outcomes of all fleets so far.
+#[derive(Default)]
+struct Results {
+    by_kind: BTreeMap<&'static str, Score>,
+    total: Score,
+    sound_cards: Vec<SoundCard>,
+}
+
+fn simulator(folder: &Path, verb: &str, fleet_file: &Path) -> Command {
+    let mut command = Command::new(folder.join("gpu-sim"));
+    command.arg(verb).arg(fleet_file).stdin(Stdio::null());
+    command
+}
+
+fn burn_in(folder: &Path, fleet_file: &Path, seed: usize) -> Result<Report> {
+    let mut command = simulator(folder, "run", fleet_file);
+    command.args([
+        "--",
+        "burn-in",
+        "--nodes=all",
+        "--devices=gpu",
+        "--suite=standard",
+    ]);
+    command.arg(format!("--duration={BUDGET_SECONDS}s"));
+    command.arg(format!("--seed={seed}"));
+    let output = command.arg("--format=json").output()?;
+    serde_json::from_slice(&output.stdout)
+        .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
+}
+
+/// Runs the baseline on each faulty node at once, and returns the nodes that it failed.
+fn baseline_failures(folder: &Path, fleet_file: &Path, fleet: usize) -> Result<Vec<String>> {
+    let mut nodes: Vec<String> = fleets::planted(fleet)
         .into_iter()
-        .map(|it| it.0)
-        .chain((fleet == 0).then(|| SOUND_NODE.into()));
-    let start = |node: String| {
-        let child = simulator("exec")
+        .map(|fault| fault.node)
+        .collect();
+    // One sound node shows that the baseline does not fail everything.
+    if fleet == 0 {
+        nodes.push(SOUND_NODE.into());
+    }
+    let mut children = Vec::new();
+    for node in nodes {
+        let mut command = simulator(folder, "exec", fleet_file);
+        command
             .args([&node, "--"])
             .arg(folder.join("xtask"))
-            .arg("baseline")
-            .stderr(Stdio::null())
-            .spawn();
-        child.map(|child| (node, child))
-    };
+            .arg("baseline");
+        children.push((node, command.stderr(Stdio::null()).spawn()?));
+    }
     let mut failed = Vec::new();
-    for (node, mut child) in nodes.map(start).collect::<Result<Vec<_>, _>>()? {
-        failed.extend((!child.wait()?.success()).then_some(node));
+    for (node, mut child) in children {
+        if !child.wait()?.success() {
+            failed.push(node);
+        }
     }
     ensure!(
         failed.iter().all(|node| node != SOUND_NODE),
         "the baseline fails sound cards"
     );
-    let measured = (report, failed);
+    Ok(failed)
+}
+
+/// Returns a fleet's report and the nodes that the baseline failed. They are saved, and measured
+/// only if they have not been yet.
+fn measure(folder: &Path, fleet: usize) -> Result<(Report, Vec<String>)> {
+    let saved = folder.join(format!("{fleet}.json"));
+    if let Ok(json) = fs::read(&saved)
+        && let Ok(measured) = serde_json::from_slice(&json)
+    {
+        return Ok(measured);
+    }
+    let fleet_file = folder.join(format!("{fleet}.toml"));
+    fs::write(&fleet_file, fleets::file(fleet))?;
+    let report = burn_in(folder, &fleet_file, fleet)?;
+    let failed_nodes = baseline_failures(folder, &fleet_file, fleet)?;
+    let measured = (report, failed_nodes);
     fs::write(saved, serde_json::to_vec(&measured)?)?;
     Ok(measured)
 }
 
-fn is_found(report: &Report, node: &str, kind: &Kind) -> bool {
-    let card = format!("{node}/gpu1");
+/// Whether a finding has the right cause and names the faulty card. For a fault that is not in one
+/// card's hardware, naming the node is enough.
+fn is_found(report: &Report, fault: &Planted) -> bool {
+    let kind = fault.kind;
+    let card = format!("{}/gpu1", fault.node);
+    let node_is_enough = kind.reach != Reach::Card || kind.cause != Cause::Hardware;
     let names_it = |finding: &Finding| {
-        let by_node = kind.reach != Reach::Card || kind.cause != Cause::Hardware;
-        finding.devices.contains(&card)
-            || (by_node && finding.nodes.iter().any(|name| name == node))
+        finding.devices.contains(&card) || (node_is_enough && finding.nodes.contains(&fault.node))
     };
-    report
-        .findings
-        .iter()
-        .any(|finding| finding.cause == kind.cause && names_it(finding))
+    let mut findings = report.findings.iter();
+    findings.any(|finding| finding.cause == kind.cause && names_it(finding))
 }
 
+impl Results {
+    fn add_fleet(&mut self, fleet: usize, report: Report, baseline_failures: &[String]) {
+        let mut sound_neighbours = Vec::new();
+        for fault in fleets::planted(fleet) {
+            let found = is_found(&report, &fault);
+            let found_by_baseline = baseline_failures.contains(&fault.node);
+            let of_kind = self.by_kind.entry(fault.kind.name).or_default();
+            of_kind.add(found, found_by_baseline);
+            self.total.add(found, found_by_baseline);
+            let outcome = if found { "found" } else { "MISSED" };
+            eprintln!(
+                "fleet {fleet}, {}, {}: {outcome}",
+                fault.node, fault.kind.name
+            );
+            if fault.kind.reach != Reach::BothCards {
+                sound_neighbours.push(format!("{}/gpu0", fault.node));
+            }
+        }
+        for card in report.devices {
+            if card.node == SOUND_NODE || sound_neighbours.contains(&card.id) {
+                self.sound_cards.push(SoundCard {
+                    fleet,
+                    id: card.id,
+                    verdict: card.verdict,
+                });
+            }
+        }
+    }
+
+    /// Describes each sound card that got one of these verdicts.
+    fn sound_cards_with(&self, verdicts: &[Verdict]) -> Vec<String> {
+        self.sound_cards
+            .iter()
+            .filter(|card| verdicts.contains(&card.verdict))
+            .map(|card| format!("fleet {}, {}: {}", card.fleet, card.id, card.verdict))
+            .collect()
+    }
+}
+
+/// Builds the programs, and copies them into an empty folder.
+fn start_afresh(folder: &Path) -> Result<()> {
+    crate::build_release()?;
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    fs::create_dir_all(folder)?;
+    let built = crate::target_dir().join("release");
+    for name in PROGRAMS {
+        fs::copy(built.join(name), folder.join(name))?;
+    }
+    Ok(())
+}
+
+/// Runs the benchmark, or with `fresh` unset goes on where it was stopped, and prints its table.
 pub fn run(fresh: bool) -> Result<()> {
     let folder = crate::target_dir().join("bench-detection");
     if fresh || !folder.join("xtask").exists() {
-        crate::build_release()?;
-        fs::remove_dir_all(&folder).ok();
-        fs::create_dir_all(&folder)?;
-        for name in PROGRAMS {
-            fs::copy(
-                crate::target_dir().join("release").join(name),
-                folder.join(name),
-            )?;
-        }
+        start_afresh(&folder)?;
     }
-    // Planted, found, and found by the baseline.
-    let mut counts = BTreeMap::<_, [usize; 3]>::new();
-    let mut sound = Vec::new();
+    let mut results = Results::default();
     for fleet in 0..FLEETS {
-        let (report, failed) = measure(&folder, fleet)?;
-        let planted = fleets::planted(fleet);
-        for (node, kind) in &planted {
-            let found = is_found(&report, node, kind);
-            let all = counts.entry(kind.name).or_default();
-            *all = [
-                all[0] + 1,
-                all[1] + usize::from(found),
-                all[2] + usize::from(failed.contains(node)),
-            ];
-            eprintln!(
-                "fleet {fleet}, {node}, {}: {}",
-                kind.name,
-                if found { "found" } else { "MISSED" }
-            );
-        }
-        let beside_a_fault = |id: &str| {
-            planted
-                .iter()
-                .any(|(node, kind)| kind.reach != Reach::BothCards && id == format!("{node}/gpu0"))
-        };
-        let cards = report
-            .devices
-            .into_iter()
-            .filter(|card| card.node == SOUND_NODE || beside_a_fault(&card.id));
-        sound.extend(cards.map(|card| (fleet, card.id, card.verdict)));
+        let (report, baseline_failures) = measure(&folder, fleet)?;
+        results.add_fleet(fleet, report, &baseline_failures);
     }
 
     println!("| Fault | Planted | Found | By the baseline |\n|---|---|---|---|");
-    let all: [usize; 3] =
-        std::array::from_fn(|column| counts.values().map(|row| row[column]).sum());
-    for (name, [planted, found, by_baseline]) in KINDS
-        .iter()
-        .map(|kind| (kind.name, counts[kind.name]))
-        .chain([("All", all)])
-    {
-        println!("| {name} | {planted} | {found} | {by_baseline} |");
+    for kind in &KINDS {
+        results.by_kind[kind.name].print_row(kind.name);
     }
-    let with = |verdicts: &[Verdict]| {
-        sound
-            .iter()
-            .filter(|card| verdicts.contains(&card.2))
-            .collect::<Vec<_>>()
-    };
-    let blamed = with(&[Verdict::Fail, Verdict::Suspect]);
-    println!(
-        "Of {} sound cards, blamed: {blamed:?}; untested: {:?}",
-        sound.len(),
-        with(&[Verdict::Untested])
-    );
+    let total = results.total;
+    total.print_row("All");
+    let sound = results.sound_cards.len();
+    let blamed = results.sound_cards_with(&[Verdict::Fail, Verdict::Suspect]);
+    let untested = results.sound_cards_with(&[Verdict::Untested]);
+    println!("Of {sound} sound cards, blamed: {blamed:?}; untested: {untested:?}");
+
     ensure!(
-        100 * all[1] >= LEAST_FOUND_PERCENT * all[0],
+        100 * total.found >= LEAST_FOUND_PERCENT * total.planted,
         "fewer than {LEAST_FOUND_PERCENT}% were found"
     );
     ensure!(
-        blamed.is_empty() && sound.len() >= LEAST_SOUND_CARDS,
+        blamed.is_empty() && sound >= LEAST_SOUND_CARDS,
         "a sound card was blamed, or too few ran"
     );
     Ok(())
