@@ -1,93 +1,106 @@
 //! Recognises the errors of CUDA and its libraries: by name, by message, or by number.
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, BuildError, MatchKind};
 use fleet_proto::tables::{self, CUDA_ERRORS, CudaError};
 
 use crate::fixed_regex;
 
-const NAMES: &str = r"(?-i)\b(CUDA_ERROR_[A-Z_]+|cudaError[A-Z]\w+|CU(BLAS|DNN)_STATUS_[A-Z_]+|nccl[A-Z]\w+Error|ncclInvalid\w+|ncclTimeout)";
-/// A message this long is CUDA's wherever it stands. "invalid argument" needs CUDA named beside it.
+/// What the name of an error looks like, in each API.
+const NAMES: &str = concat!(
+    r"(?-i)\b(CUDA_ERROR_[A-Z_]+|cudaError[A-Z]\w+|CU(BLAS|DNN)_STATUS_[A-Z_]+",
+    r"|nccl[A-Z]\w+Error|ncclInvalid\w+|ncclTimeout)"
+);
+/// How programs' own checking macros report an error.
+const CHECK_MACROS: &str = r"gpuAssert|CudaCheck|\bcode=[1-9]";
+/// A message this long is CUDA's wherever it stands. A shorter one, such as "invalid argument",
+/// counts only if the line also names CUDA.
 const DISTINCTIVE_BYTES: usize = 33;
 
-pub struct CudaErrors {
+/// Finds the errors of the table in a line.
+pub(crate) struct CudaErrors {
     messages: AhoCorasick,
+    /// The error of each pattern in `messages`.
     errors: Vec<&'static CudaError>,
 }
 
-/// cuBLAS and cuDNN print their names, and NCCL's messages are too plain.
-fn with_messages() -> impl Iterator<Item = &'static CudaError> {
-    CUDA_ERRORS
-        .iter()
-        .filter(|error| error.api.starts_with("runtime"))
-        .chain(CUDA_ERRORS.iter().filter(|error| error.api == "driver"))
-        .filter(|error| !error.message.is_empty())
-}
-
 impl CudaErrors {
-    pub fn new() -> Result<Self, String> {
-        let errors: Vec<_> = with_messages().collect();
-        let mut builder = AhoCorasick::builder();
-        let messages = builder
+    pub(crate) fn new() -> Result<Self, BuildError> {
+        let errors: Vec<_> = known_by_message().collect();
+        let messages = AhoCorasick::builder()
             .ascii_case_insensitive(true)
             .match_kind(MatchKind::LeftmostLongest)
-            .build(errors.iter().map(|error| &error.message));
-        Ok(Self {
-            messages: messages.map_err(|error| error.to_string())?,
-            errors,
-        })
+            .build(errors.iter().map(|error| &error.message))?;
+        Ok(Self { messages, errors })
     }
 
-    pub fn search_patterns() -> Vec<String> {
-        let starts = with_messages()
+    /// The patterns that make the bulk search stop on a line that may hold an error.
+    pub(crate) fn search_patterns() -> Vec<String> {
+        let mut patterns: Vec<_> = known_by_message()
             .filter_map(|error| error.message.get(..DISTINCTIVE_BYTES))
-            .map(regex::escape);
-        let mut patterns: Vec<_> = starts
-            .chain([NAMES.into(), r"gpuAssert|CudaCheck|\bcode=[1-9]".into()])
+            .map(regex::escape)
             .collect();
+        patterns.push(NAMES.into());
+        patterns.push(CHECK_MACROS.into());
         patterns.sort();
         patterns.dedup();
         patterns
     }
 
-    /// The error's name, which is empty when only an ambiguous number is given.
-    pub fn find(&self, line: &str) -> Option<&'static str> {
-        let names = fixed_regex!(NAMES)
-            .find_iter(line)
-            .filter_map(|name| tables::cuda_error(name.as_str()));
+    /// The name of the line's error. It is empty if the line gives only an ambiguous number.
+    pub(crate) fn find(&self, line: &str) -> Option<&'static str> {
         // NCCL wraps CUDA's errors in its own, and the inner one says more.
-        let (inner, outer): (Vec<_>, Vec<_>) = names.partition(|error| error.api != "nccl");
-        let about_cuda = fixed_regex!(r"(?i-u)cuda|gpuAssert|(?-i)\bcu[A-Z]").is_match(line);
-        let mut messages = self
+        let (of_nccl, of_cuda): (Vec<_>, Vec<_>) = fixed_regex!(NAMES)
+            .find_iter(line)
+            .filter_map(|name| tables::cuda_error(name.as_str()))
+            .partition(|error| error.api == "nccl");
+        if let Some(error) = of_cuda.first() {
+            return Some(&error.name);
+        }
+        let names_cuda = fixed_regex!(r"(?i-u)cuda|gpuAssert|(?-i)\bcu[A-Z]").is_match(line);
+        let by_message = self
             .messages
             .find_iter(line)
-            .map(|found| self.errors[found.pattern()]);
-        let by_message =
-            || messages.find(|error| about_cuda || error.message.len() >= DISTINCTIVE_BYTES);
-        let found = inner
-            .first()
-            .copied()
-            .or_else(by_message)
-            .or(outer.first().copied());
-        found
-            .map(|error| &*error.name)
-            .or_else(|| by_number(line).filter(|_| about_cuda && !line.contains("exit")))
+            .map(|found| self.errors[found.pattern()])
+            .find(|error| names_cuda || error.message.len() >= DISTINCTIVE_BYTES);
+        if let Some(error) = by_message.or(of_nccl.first().copied()) {
+            return Some(&error.name);
+        }
+        // The number in "the CUDA worker ended, exit code=214" is an exit status.
+        if names_cuda && !line.contains("exit") {
+            return by_number(line);
+        }
+        None
     }
 }
 
-/// CUDA 10.1 renumbered the runtime's errors, so a small number can mean two things.
+/// The errors that are recognised by their message. cuBLAS and cuDNN print their names instead,
+/// and NCCL's messages are too plain.
+fn known_by_message() -> impl Iterator<Item = &'static CudaError> {
+    let of_runtime = CUDA_ERRORS.iter().filter(|error| is_of_runtime(error));
+    let of_driver = CUDA_ERRORS.iter().filter(|error| error.api == "driver");
+    of_runtime
+        .chain(of_driver)
+        .filter(|error| !error.message.is_empty())
+}
+
+fn is_of_runtime(error: &CudaError) -> bool {
+    error.api.starts_with("runtime")
+}
+
+/// The name of the runtime's error whose number the line gives.
+///
+/// CUDA 10.1 renumbered the errors, so a small number can mean two things. The name is then empty.
 fn by_number(line: &str) -> Option<&'static str> {
-    let pattern = fixed_regex!(
-        r"(?i-u)(?:cuda[ _]?(?:runtime |driver )?(?:error|failure)(?: code)?|returned error|\berror=|\bcode=)[ :=(#]*([1-9]\d{0,2})\b"
-    );
+    let pattern = fixed_regex!(concat!(
+        r"(?i-u)(?:cuda[ _]?(?:runtime |driver )?(?:error|failure)(?: code)?",
+        r"|returned error|\berror=|\bcode=)[ :=(#]*([1-9]\d{0,2})\b"
+    ));
     let number: u32 = pattern.captures(line)?[1].parse().ok()?;
-    let meanings: Vec<_> = CUDA_ERRORS
+    let mut names = CUDA_ERRORS
         .iter()
-        .filter(|error| error.code == number && error.api.starts_with("runtime"))
-        .collect();
-    Some(
-        meanings
-            .first()
-            .filter(|first| meanings.iter().all(|other| other.name == first.name))
-            .map_or("", |error| &error.name),
-    )
+        .filter(|error| error.code == number && is_of_runtime(error))
+        .map(|error| error.name.as_str());
+    let first = names.next().unwrap_or("");
+    let is_unambiguous = names.all(|other| other == first);
+    Some(if is_unambiguous { first } else { "" })
 }

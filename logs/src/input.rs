@@ -1,112 +1,74 @@
-//! From whatever a file holds to a stream of UTF-8, within limits.
+//! Turns whatever a file holds into a stream of UTF-8, within limits.
 
 use std::cell::Cell;
 use std::io::{self, BufReader, Cursor, Read};
 
-use encoding_rs::{UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use fleet_proto::Log;
 use fleet_proto::log::Problem;
 
 use crate::{Scanner, Signatures};
 
+/// How much of a stream's start decides its format.
 const SNIFFED_BYTES: u64 = 4096;
 const BUFFER_BYTES: usize = 256 << 10;
+/// How many times over a file may be compressed.
 const MAX_LAYERS: usize = 3;
-/// Logs shrink some 10 to 100 times. A file may unpack to this much, or to this many times its size.
-const ALWAYS_UNPACKED: u64 = 32 << 20;
+/// Any file may unpack to this much.
+const ALWAYS_UNPACKED_BYTES: u64 = 32 << 20;
+/// Beyond that, it may unpack to this many times its size. Real logs shrink 10 to 100 times.
 const MAX_RATIO: u64 = 500;
 const MAX_LINE_BYTES: u64 = 32 << 20;
 /// 32 MiB: enough for every level of zstd but `--ultra` and `--long`.
 const MAX_ZSTD_WINDOW_LOG: u32 = 25;
+/// The control characters that a terminal's output holds.
+const TERMINAL_CONTROLS: &[u8] = b"\t\n\r\x1b\x08\x0c\x07";
+/// In text, at most one byte in this many is some other control character.
+const BYTES_PER_ODD_CONTROL: usize = 20;
 
-pub type Stream<'a> = Box<dyn Read + 'a>;
+type Stream<'a> = Box<dyn Read + 'a>;
 
-struct Counted<'a, R>(R, &'a Cell<u64>);
-
-impl<R: Read> Read for Counted<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0
-            .read(buffer)
-            .inspect(|&bytes| self.1.set(self.1.get() + bytes as u64))
-    }
-}
-
-/// Reads one log. What was found before a problem is kept, and the problem is stated.
+/// Reads one log. If reading fails midway, what was found until then is kept beside the problem.
 pub fn read(name: &str, raw: impl Read, signatures: &Signatures) -> Log {
     let mut scanner = Scanner::new(signatures);
-    let raw_bytes = Cell::new(0);
-    let outcome = match text_of(Box::new(Counted(raw, &raw_bytes))) {
-        Ok(Some(text)) => pump(text, &raw_bytes, &mut scanner)
-            .map_err(|error| (Problem::Unreadable, error.to_string())),
-        Ok(None) => Err((
+    let (problem, detail) = match feed_all(raw, &mut scanner) {
+        Ok(Content::Text) => (Problem::None, String::new()),
+        Ok(Content::Blank) => (Problem::NotText, "it is empty".into()),
+        Ok(Content::Binary) => (
             Problem::NotText,
             "it is not text; if it is an archive, unpack it".into(),
-        )),
-        Err(error) => Err((Problem::Unreadable, error.to_string())),
-    };
-    let log = scanner.finish();
-    let (problem, detail) = match outcome {
-        Ok(true) => (Problem::None, String::new()),
-        Ok(false) => (Problem::NotText, "it is empty".into()),
-        Err(problem) => problem,
+        ),
+        Err(error) => (Problem::Unreadable, error.to_string()),
     };
     Log {
         name: name.into(),
         problem: problem.into(),
         detail,
-        ..log
+        ..scanner.finish()
     }
 }
 
-/// Unpacks and decodes. `None` if it is not text.
+/// Unpacks a stream and decodes it to UTF-8. Gives `None` if it is not text.
 pub fn text_of(mut stream: Stream<'_>) -> io::Result<Option<Stream<'_>>> {
     for _ in 0..=MAX_LAYERS {
-        let mut head = Vec::new();
-        // A damaged stream fails again after its head, which is then already read.
-        let broken = stream
-            .by_ref()
-            .take(SNIFFED_BYTES)
-            .read_to_end(&mut head)
-            .err();
-        let whole: Stream<'_> = match broken {
-            Some(error) if head.is_empty() => return Err(error),
-            Some(error) => Box::new(Cursor::new(head.clone()).chain(Failing(Some(error)))),
-            None => Box::new(Cursor::new(head.clone()).chain(stream)),
-        };
-        let zeros = |parity: usize| {
-            head.iter()
-                .skip(parity)
-                .step_by(2)
-                .filter(|&&byte| byte == 0)
-                .count()
-        };
-        let utf16 = |encoding| {
-            DecodeReaderBytesBuilder::new()
-                .encoding(Some(encoding))
-                .strip_bom(true)
-                .clone()
-        };
-        stream = match head[..] {
-            [0x1f, 0x8b, ..] => {
-                Box::new(flate2::bufread::MultiGzDecoder::new(BufReader::new(whole)))
-            }
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+        let (head, whole) = peek(stream)?;
+        stream = match Format::of(&head) {
+            Format::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(BufReader::new(whole))),
+            Format::Zstd => {
                 let mut decoder = zstd::Decoder::new(whole)?;
                 decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
                 Box::new(decoder)
             }
-            _ if head.starts_with(&[0xff, 0xfe])
-                || (zeros(1) > head.len() / 3 && zeros(0) == 0) =>
-            {
-                return Ok(Some(Box::new(utf16(UTF_16LE).build(whole))));
+            Format::Utf16(encoding) => {
+                let decoder = DecodeReaderBytesBuilder::new()
+                    .encoding(Some(encoding))
+                    .strip_bom(true)
+                    .build(whole);
+                return Ok(Some(Box::new(decoder)));
             }
-            _ if head.starts_with(&[0xfe, 0xff])
-                || (zeros(0) > head.len() / 3 && zeros(1) == 0) =>
-            {
-                return Ok(Some(Box::new(utf16(UTF_16BE).build(whole))));
-            }
-            _ => return Ok(is_text(&head).then_some(whole)),
+            Format::Text => return Ok(Some(whole)),
+            Format::Binary => return Ok(None),
         };
     }
     Err(io::Error::other(format!(
@@ -114,62 +76,147 @@ pub fn text_of(mut stream: Stream<'_>) -> io::Result<Option<Stream<'_>>> {
     )))
 }
 
-struct Failing(Option<io::Error>);
-
-impl Read for Failing {
-    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        self.0.take().map_or(Ok(0), Err)
-    }
+/// What a file turned out to hold, once unpacked.
+enum Content {
+    Text,
+    Blank,
+    Binary,
 }
 
-/// A crash or a log rotation leaves one run of zeros in a log, so that one does not count.
-fn is_text(head: &[u8]) -> bool {
-    let hole = head
-        .split(|&byte| byte != 0)
-        .map(<[u8]>::len)
-        .max()
-        .unwrap_or(0);
-    let odd = head
-        .iter()
-        .filter(|&&byte| byte < 0x20 && !b"\t\n\r\x1b\x08\x0c\x07".contains(&byte))
-        .count();
-    odd - hole <= (head.len() - hole) / 20
-}
-
-/// Returns whether there was anything but blanks.
-fn pump(
-    mut text: Stream<'_>,
-    raw_bytes: &Cell<u64>,
-    scanner: &mut Scanner<'_>,
-) -> io::Result<bool> {
+/// Feeds a file's text to the scanner, until it ends or passes a limit.
+fn feed_all(raw: impl Read, scanner: &mut Scanner<'_>) -> io::Result<Content> {
+    let packed_bytes = Cell::new(0);
+    let counted = Counted {
+        inner: raw,
+        bytes: &packed_bytes,
+    };
+    let Some(mut text) = text_of(Box::new(counted))? else {
+        return Ok(Content::Binary);
+    };
     let mut buffer = vec![0; BUFFER_BYTES];
-    let mut total = 0;
-    let mut unbroken = 0;
-    let mut any = false;
+    let mut content = Content::Blank;
+    let mut unpacked_bytes = 0;
+    let mut line_bytes = 0;
     loop {
         let piece = match text.read(&mut buffer) {
-            Ok(0) => return Ok(any),
+            Ok(0) => return Ok(content),
             Ok(bytes) => &buffer[..bytes],
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             Err(error) => return Err(error),
         };
         scanner.feed(piece);
-        any = any || piece.iter().any(u8::is_ascii_graphic);
-        total += piece.len() as u64;
-        unbroken = memchr::memrchr2(b'\n', b'\r', piece)
-            .map_or(unbroken + piece.len() as u64, |at| {
-                (piece.len() - at) as u64
-            });
-        if total > ALWAYS_UNPACKED.max(MAX_RATIO.saturating_mul(raw_bytes.get())) {
-            return Err(io::Error::other(format!(
-                "it unpacks to over {MAX_RATIO} times its size; if that is right, unpack it first"
-            )));
+        if matches!(content, Content::Blank) && piece.iter().any(u8::is_ascii_graphic) {
+            content = Content::Text;
         }
-        if unbroken > MAX_LINE_BYTES {
-            return Err(io::Error::other(format!(
-                "it has a line of over {} MiB; if it is a log, split that with `fold`",
-                MAX_LINE_BYTES >> 20
-            )));
+        unpacked_bytes += piece.len() as u64;
+        line_bytes = match memchr::memrchr2(b'\n', b'\r', piece) {
+            Some(line_end) => (piece.len() - line_end) as u64,
+            None => line_bytes + piece.len() as u64,
+        };
+        check_ratio(packed_bytes.get(), unpacked_bytes)?;
+        check_line(line_bytes)?;
+    }
+}
+
+fn check_ratio(packed_bytes: u64, unpacked_bytes: u64) -> io::Result<()> {
+    if unpacked_bytes > ALWAYS_UNPACKED_BYTES.max(MAX_RATIO.saturating_mul(packed_bytes)) {
+        return Err(io::Error::other(format!(
+            "it unpacks to over {MAX_RATIO} times its size; if that is right, unpack it first"
+        )));
+    }
+    Ok(())
+}
+
+fn check_line(line_bytes: u64) -> io::Result<()> {
+    if line_bytes > MAX_LINE_BYTES {
+        return Err(io::Error::other(format!(
+            "it has a line of over {} MiB; if it is a log, split that with `fold`",
+            MAX_LINE_BYTES >> 20
+        )));
+    }
+    Ok(())
+}
+
+/// The first bytes of a stream, and a stream that still gives all of it.
+fn peek(mut stream: Stream<'_>) -> io::Result<(Vec<u8>, Stream<'_>)> {
+    let mut head = Vec::new();
+    let outcome = stream.by_ref().take(SNIFFED_BYTES).read_to_end(&mut head);
+    let rest: Stream<'_> = match outcome {
+        Ok(_) => stream,
+        Err(error) if head.is_empty() => return Err(error),
+        // What came before the damage is still worth reading, so the error waits until after it.
+        Err(error) => Box::new(FailsOnce(Some(error))),
+    };
+    let whole = Cursor::new(head.clone()).chain(rest);
+    Ok((head, Box::new(whole)))
+}
+
+/// What a stream holds, going by its first bytes.
+enum Format {
+    Gzip,
+    Zstd,
+    Utf16(&'static Encoding),
+    Text,
+    Binary,
+}
+
+impl Format {
+    fn of(head: &[u8]) -> Self {
+        // With no byte-order mark, ASCII text in UTF-16 shows by a zero in every other byte.
+        let zeros_from = |start: usize| {
+            let every_other = head.iter().skip(start).step_by(2);
+            every_other.filter(|&&byte| byte == 0).count()
+        };
+        let even_zeros = zeros_from(0);
+        let odd_zeros = zeros_from(1);
+        let many = head.len() / 3;
+        match head {
+            [0x1f, 0x8b, ..] => Self::Gzip,
+            // zstd starts with a frame, or with a frame that is to be skipped.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
+            [0xff, 0xfe, ..] => Self::Utf16(UTF_16LE),
+            _ if odd_zeros > many && even_zeros == 0 => Self::Utf16(UTF_16LE),
+            [0xfe, 0xff, ..] => Self::Utf16(UTF_16BE),
+            _ if even_zeros > many && odd_zeros == 0 => Self::Utf16(UTF_16BE),
+            _ if is_text(head) => Self::Text,
+            _ => Self::Binary,
+        }
+    }
+}
+
+/// A crash or a log rotation leaves one run of zeros in a log, so the longest does not count.
+fn is_text(head: &[u8]) -> bool {
+    let runs_of_zeros = head.split(|&byte| byte != 0);
+    let hole = runs_of_zeros.map(<[u8]>::len).max().unwrap_or(0);
+    let odd_controls = head
+        .iter()
+        .filter(|&&byte| byte < b' ' && !TERMINAL_CONTROLS.contains(&byte))
+        .count();
+    odd_controls - hole <= (head.len() - hole) / BYTES_PER_ODD_CONTROL
+}
+
+/// Counts the bytes that are read through it.
+struct Counted<'a, R> {
+    inner: R,
+    bytes: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.inner.read(buffer)?;
+        self.bytes.set(self.bytes.get() + bytes as u64);
+        Ok(bytes)
+    }
+}
+
+/// Gives its error at the first read, and is empty from then on.
+struct FailsOnce(Option<io::Error>);
+
+impl Read for FailsOnce {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        match self.0.take() {
+            Some(error) => Err(error),
+            None => Ok(0),
         }
     }
 }

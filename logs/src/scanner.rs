@@ -1,66 +1,98 @@
 //! Searches a log in bulk, and looks closely only at the lines that the search stops on.
 
-use fleet_proto::{Clue, Log, Moment, text};
+use fleet_proto::{Clue, Log, Moment};
 use memchr::{memchr_iter, memchr2, memrchr2};
 
 use crate::clues::Clues;
-use crate::headway::{self, Progress};
-use crate::signatures::{CONTEXT, HARMLESS, Signature};
+use crate::progress_lines::{self, ProgressLines};
+use crate::recognise::{Recognised, quotable};
 use crate::smi::Smi;
-use crate::traceback::Traceback;
-use crate::{Signatures, line, time};
+use crate::traceback::{self, Traceback};
+use crate::{Signatures, last_bytes, line, time};
 
 /// Of a longer line, this much on each side of a hit is looked at.
-const REACH: usize = 8 << 10;
+const REACH_BYTES: usize = 8 << 10;
 /// A line with no end in sight is searched in pieces of this size.
-const LONGEST_HELD: usize = 1 << 20;
+const LONGEST_HELD_BYTES: usize = 1 << 20;
 /// How much is kept of what came before: for the last time stamp, and for how the log ends.
-const TAIL: usize = 8 << 10;
+const TAIL_BYTES: usize = 8 << 10;
 /// How much of what came before a clue is searched for progress and for a traceback.
-const LEAD_UP: usize = 1500;
-const QUOTED_CHARS: usize = 400;
+const LEAD_UP_BYTES: usize = 1500;
+/// The last byte of a no-break space in UTF-8.
+const NO_BREAK_SPACE_END: u8 = 0xa0;
 
+/// Turns the text of one log into clues, a piece at a time and in bounded memory.
 pub struct Scanner<'a> {
     signatures: &'a Signatures,
     /// The start of a line whose end has not come.
     held: Vec<u8>,
+    /// The end of the text that has been scanned.
     tail: Vec<u8>,
     /// The number of the line that the scan has reached.
     line: u64,
+    /// The first time stamp near the start of the log.
     first_at: Option<Moment>,
     smi: Smi,
-    /// A line that told little, and may be the first half of one that was wrapped.
-    half: Option<(u64, String)>,
+    /// A line that only a fallback matched, and that may be the first half of a wrapped one.
+    first_half: Option<NumberedLine>,
     clues: Clues,
+    /// Counts every clue, repeats too, which orders the clues of one line.
     clues_seen: u64,
-    progress: Progress,
+    progress: ProgressLines,
+}
+
+/// A line as a clue would quote it, and its number in the file.
+struct NumberedLine {
+    number: u64,
+    text: String,
+}
+
+impl NumberedLine {
+    fn quotation(&self) -> String {
+        let words: Vec<_> = self.text.split_whitespace().collect();
+        quotable(&words.join(" "))
+    }
+}
+
+/// What stands around a line that is being looked at.
+#[derive(Clone, Copy)]
+struct Surroundings<'a> {
+    /// The file's whole line, which holds several lines where line ends were escaped.
+    whole_line: &'a str,
+    /// The text before it in the piece that is being scanned.
+    before: &'a [u8],
 }
 
 impl<'a> Scanner<'a> {
+    /// Starts at the first line of a log.
     pub fn new(signatures: &'a Signatures) -> Self {
-        let (held, tail, smi, clues, progress) = Default::default();
         Self {
             signatures,
-            held,
-            tail,
+            held: Vec::new(),
+            tail: Vec::new(),
             line: 1,
             first_at: None,
-            smi,
-            half: None,
-            clues,
+            smi: Smi::default(),
+            first_half: None,
+            clues: Clues::default(),
             clues_seen: 0,
-            progress,
+            progress: ProgressLines::default(),
         }
     }
 
-    /// The bytes may end anywhere.
+    /// Scans the next piece of the log. A piece may end anywhere, even within a character.
     pub fn feed(&mut self, bytes: &[u8]) {
         let mut held = std::mem::take(&mut self.held);
+        let held_before = held.len();
         held.extend_from_slice(bytes);
-        let last_end = memrchr2(b'\n', b'\r', bytes).map(|at| held.len() - bytes.len() + at + 1);
-        if let Some(whole) = last_end.or((held.len() > LONGEST_HELD).then_some(held.len())) {
-            self.scan(&held[..whole]);
-            held.drain(..whole);
+        let ready = match memrchr2(b'\n', b'\r', bytes) {
+            Some(line_end) => held_before + line_end + 1,
+            None if held.len() > LONGEST_HELD_BYTES => held.len(),
+            None => 0,
+        };
+        if ready > 0 {
+            self.scan(&held[..ready]);
+            held.drain(..ready);
         }
         self.held = held;
     }
@@ -70,211 +102,194 @@ impl<'a> Scanner<'a> {
         self.clues.take()
     }
 
+    /// Ends the log, and gives all that was found in it. The result has no name yet.
     pub fn finish(mut self) -> Log {
-        let cut_off = std::mem::take(&mut self.held);
-        self.scan(&cut_off);
+        let unfinished_line = std::mem::take(&mut self.held);
+        self.scan(&unfinished_line);
         self.progress.note(&self.tail, self.line);
+        let last_line_is_empty = self.tail.last().is_none_or(|&byte| byte == b'\n');
         Log {
-            lines: self.line - u64::from(self.tail.last().is_none_or(|&byte| byte == b'\n')),
+            lines: self.line - u64::from(last_line_is_empty),
             first_at: self.first_at,
             last_at: last_time(&self.tail),
             headway: self.progress.into_lines(),
-            finished_line: headway::finished_line(&self.tail, self.line),
+            finished_line: progress_lines::finished_line(&self.tail, self.line),
             clues: self.clues.take(),
             ..Log::default()
         }
     }
 
     fn scan(&mut self, text: &[u8]) {
-        // PowerShell appends UTF-16 to any file, and text from a web page has no-break spaces.
-        let odd = memchr2(0, 0xa0, text).map(|_| {
-            String::from_utf8_lossy(text)
-                .replace('\0', "")
-                .replace('\u{a0}', " ")
-        });
-        let text = odd.as_ref().map_or(text, String::as_bytes);
-        if self.tail.len() < TAIL && self.first_at.is_none() {
-            self.first_at = String::from_utf8_lossy(&text[..text.len().min(TAIL)])
-                .lines()
-                .find_map(time::in_line);
+        let cleaned = without_odd_spacing(text);
+        let text = cleaned.as_ref().map_or(text, String::as_bytes);
+        if self.tail.len() < TAIL_BYTES && self.first_at.is_none() {
+            self.first_at = first_time(text);
         }
         let mut from = 0;
+        // Line ends have been counted up to here.
         let mut counted = 0;
-        while from < text.len() {
-            let every_line = self.smi.is_open() || self.half.is_some();
-            let found = || {
-                self.signatures
-                    .search
-                    .shortest_match_at(text, from)
-                    .map(|end| end.saturating_sub(1).max(from))
-            };
-            let Some(hit) = every_line.then_some(from).or_else(found) else {
-                break;
-            };
-            let back = hit.saturating_sub(REACH).max(from);
-            let ahead = text.len().min(hit + REACH);
-            let start = memrchr2(b'\n', b'\r', &text[back..hit]).map_or(back, |at| back + at + 1);
-            let end = memchr2(b'\n', b'\r', &text[hit..ahead]).map_or(ahead, |at| hit + at);
-            self.line += memchr_iter(b'\n', &text[counted..start]).count() as u64;
+        while let Some(hit) = self.next_hit(text, from) {
+            let earliest = hit.saturating_sub(REACH_BYTES).max(from);
+            let latest = text.len().min(hit + REACH_BYTES);
+            let start = memrchr2(b'\n', b'\r', &text[earliest..hit])
+                .map_or(earliest, |offset| earliest + offset + 1);
+            let end =
+                memchr2(b'\n', b'\r', &text[hit..latest]).map_or(latest, |offset| hit + offset);
+            self.line += line_ends(&text[counted..start]);
             counted = start;
             if start < end {
                 self.look_at(&text[start..end], &text[..start]);
             }
-            from = end + usize::from(end < ahead);
+            let found_line_end = end < latest;
+            from = end + usize::from(found_line_end);
         }
-        self.line += memchr_iter(b'\n', &text[counted..]).count() as u64;
-        self.tail
-            .extend_from_slice(&text[text.len().saturating_sub(TAIL)..]);
-        self.tail.drain(..self.tail.len().saturating_sub(TAIL));
+        self.line += line_ends(&text[counted..]);
+        self.tail.extend_from_slice(last_bytes(text, TAIL_BYTES));
+        let excess = self.tail.len().saturating_sub(TAIL_BYTES);
+        self.tail.drain(..excess);
     }
 
+    /// A position within the next line that is worth a closer look.
+    fn next_hit(&self, text: &[u8], from: usize) -> Option<usize> {
+        if from >= text.len() {
+            return None;
+        }
+        let wants_every_line = self.smi.is_open() || self.first_half.is_some();
+        if wants_every_line {
+            return Some(from);
+        }
+        let end = self.signatures.search.shortest_match_at(text, from)?;
+        Some(end.saturating_sub(1).max(from))
+    }
+
+    /// Finds the clues in one line of the file.
     fn look_at(&mut self, raw: &[u8], before: &[u8]) {
-        let whole = line::unwrapped(raw);
-        let whole = if whole.contains("><") {
-            whole.replace("><", ">\n<")
-        } else {
-            whole
+        let mut whole_line = line::unwrapped(raw);
+        // XML may come all on one line.
+        if whole_line.contains("><") {
+            whole_line = whole_line.replace("><", ">\n<");
+        }
+        let around = Surroundings {
+            whole_line: &whole_line,
+            before,
         };
-        for line in whole.lines().filter(|line| !line.trim().is_empty()) {
-            let rewritten = self.smi.rewrite(line);
-            let (mut found, told) = self.recognise(rewritten.as_deref().unwrap_or(line));
-            let mut number = self.line;
-            let mut quoted = line.to_owned();
-            if let Some((first_number, first)) = self.half.take().filter(|_| !told) {
-                // A terminal wraps in mid-word, and a program at a space.
-                let joined =
-                    [" ", ""].map(|gap| format!("{first}{gap}{}", line::continuation(line)));
-                if let Some((text, clues)) = joined.into_iter().find_map(|text| {
-                    Some(self.recognise(&text))
-                        .filter(|it| it.1)
-                        .map(|it| (text, it.0))
-                }) {
-                    found = clues;
-                    number = first_number;
-                    quoted = text;
-                }
-            }
-            if !told && number == self.line && found.iter().any(|clue| clue.code != CONTEXT) {
-                self.half = Some((self.line, line.trim_end_matches([' ', '|', '│']).into()));
-            }
-            for mut clue in found {
-                let of_job = !clue.about_node && clue.code != CONTEXT;
-                let lead_up = if of_job {
-                    lead_up(&self.tail, before)
-                } else {
-                    Vec::new()
-                };
-                let traceback = Traceback::at_end_of(&lead_up);
-                if of_job
-                    && (traceback == Traceback::Ignored || line.contains("Exception ignored in"))
-                {
-                    continue;
-                }
-                clue.raised =
-                    of_job && (traceback == Traceback::Raised || line.contains("Traceback (most"));
-                line::attribute(&whole, &mut clue);
-                if clue.about_node && clue.pci_address.is_empty() && self.smi.is_open() {
-                    clue.pci_address.clone_from(&self.smi.pci_address);
-                }
-                self.clues_seen += 1;
-                clue.line = number;
-                clue.column = self.clues_seen;
-                clue.at = time::in_line(&whole);
-                self.clues.add(clue, |clue| {
-                    self.progress.note(&lead_up, self.line);
-                    let words: Vec<_> = quoted.split_whitespace().collect();
-                    clue.text = text::printable(&text::shorten(&words.join(" "), QUOTED_CHARS));
-                    // A traceback has no time of its own, and a card's counters stand far below their report's.
-                    let earlier = || last_time(before).or_else(|| last_time(&self.tail));
-                    clue.at = clue.at.or_else(earlier);
-                });
+        for line in whole_line.lines().filter(|line| !line.trim().is_empty()) {
+            let (clues, quoted) = self.recognise(line);
+            for clue in clues {
+                self.add(clue, line, &quoted, around);
             }
         }
     }
 
-    /// The line's clues, and whether it is more than a failure of unknown kind.
-    fn recognise(&self, line: &str) -> (Vec<Clue>, bool) {
-        let (context, others): (Vec<_>, Vec<_>) = self
+    /// A line's clues, and the line to quote for them. That is the line joined to the one before,
+    /// if only the two together say something specific.
+    fn recognise(&mut self, line: &str) -> (Vec<Clue>, NumberedLine) {
+        let rewritten = self.smi.rewrite(line);
+        let Recognised {
+            mut clues,
+            is_specific,
+        } = self
             .signatures
-            .candidates(line)
-            .partition(|signature| signature.spec.code == CONTEXT);
-        let mut clues: Vec<_> = context
-            .into_iter()
-            .filter_map(|signature| clue_of(signature, line))
-            .collect();
-        let first = |fallback: bool| {
-            others
-                .iter()
-                .filter(|signature| signature.is_fallback == fallback)
-                .find_map(|signature| clue_of(signature, line))
+            .recognise(rewritten.as_deref().unwrap_or(line));
+        let mut quoted = NumberedLine {
+            number: self.line,
+            text: line.into(),
         };
-        let cuda_error = || {
-            let values = [(
-                "name".into(),
-                self.signatures.cuda_errors.find(line)?.into(),
-            )]
-            .into();
-            Some(Clue {
-                code: "cuda-error".into(),
-                values,
-                ..Clue::default()
-            })
-        };
-        let known = first(false).or_else(cuda_error);
-        let told = known.is_some();
-        clues.extend(
-            known
-                .or_else(|| first(true))
-                .filter(|clue| clue.code != HARMLESS),
-        );
-        (clues, told)
-    }
-}
-
-fn lead_up(tail: &[u8], before: &[u8]) -> Vec<u8> {
-    let from_tail = LEAD_UP.saturating_sub(before.len());
-    [
-        &tail[tail.len().saturating_sub(from_tail)..],
-        &before[before.len().saturating_sub(LEAD_UP)..],
-    ]
-    .concat()
-}
-
-fn clue_of(signature: &Signature, line: &str) -> Option<Clue> {
-    let (pattern, found) = signature.captures(line)?;
-    let mut clue = Clue {
-        code: signature.spec.code.clone(),
-        about_node: signature.spec.about_node,
-        ..Clue::default()
-    };
-    for (name, group) in pattern
-        .capture_names()
-        .flatten()
-        .filter_map(|name| Some((name, found.name(name)?)))
-    {
-        let value = text::printable(&text::shorten(
-            String::from_utf8_lossy(group.as_bytes()).trim(),
-            QUOTED_CHARS,
-        ));
-        match name {
-            "pci" => clue.pci_address = line::pci_address(&value).unwrap_or_default(),
-            "gpu" => clue.gpu = value.parse().ok(),
-            "pid" => clue.pid = value.parse().ok(),
-            "program" => clue.program = value,
-            "node" => {
-                clue.node = fleet_proto::ids::check_node_name(&value)
-                    .map(|()| value)
-                    .unwrap_or_default()
-            }
-            _ => drop(clue.values.insert(name.into(), value)),
+        let first_half = self.first_half.take();
+        if is_specific {
+            return (clues, quoted);
         }
+        if let Some(joined) = first_half.and_then(|first| self.rejoin(&first, line)) {
+            (clues, quoted) = joined;
+        }
+        if quoted.number == self.line && clues.iter().any(|clue| !clue.is_context()) {
+            self.first_half = Some(NumberedLine {
+                number: self.line,
+                text: line.trim_end_matches([' ', '|', '│']).into(),
+            });
+        }
+        (clues, quoted)
     }
-    Some(clue)
+
+    /// Two lines as one, with its clues, if that one says something specific.
+    fn rejoin(&self, first: &NumberedLine, second: &str) -> Option<(Vec<Clue>, NumberedLine)> {
+        let second = line::continuation(second);
+        // A program wraps at a space, and a terminal in mid-word.
+        for gap in [" ", ""] {
+            let text = format!("{}{gap}{second}", first.text);
+            let recognised = self.signatures.recognise(&text);
+            if recognised.is_specific {
+                let number = first.number;
+                return Some((recognised.clues, NumberedLine { number, text }));
+            }
+        }
+        None
+    }
+
+    /// Fills in where a clue stands and who wrote it, and keeps it.
+    fn add(&mut self, mut clue: Clue, line: &str, quoted: &NumberedLine, around: Surroundings<'_>) {
+        let mut lead_up = Vec::new();
+        let is_of_job = !clue.about_node && !clue.is_context();
+        if is_of_job {
+            lead_up = self.lead_up(around.before);
+            let above = Traceback::at_end_of(&lead_up);
+            if above == Traceback::Ignored || line.contains(traceback::IGNORED) {
+                return;
+            }
+            clue.raised = above == Traceback::Raised || line.contains(Clue::TRACEBACK_HEADER);
+        }
+        line::attribute(around.whole_line, &mut clue);
+        if clue.about_node && clue.pci_address.is_empty() && self.smi.is_open() {
+            clue.pci_address.clone_from(&self.smi.pci_address);
+        }
+        self.clues_seen += 1;
+        clue.line = quoted.number;
+        clue.column = self.clues_seen;
+        clue.at = time::in_line(around.whole_line);
+        if clue.raised && traceback::is_exception(line) {
+            self.clues.end_traceback(&clue, || quoted.quotation());
+        }
+        self.clues.add(clue, |clue| {
+            self.progress.note(&lead_up, self.line);
+            clue.text = quoted.quotation();
+            // A traceback has no time of its own, and a card's counters stand far below the time
+            // of their report.
+            if clue.at.is_none() {
+                clue.at = last_time(around.before).or_else(|| last_time(&self.tail));
+            }
+        });
+    }
+
+    /// The text just before a line, which may start in an earlier piece.
+    fn lead_up(&self, before: &[u8]) -> Vec<u8> {
+        let missing = LEAD_UP_BYTES.saturating_sub(before.len());
+        [
+            last_bytes(&self.tail, missing),
+            last_bytes(before, LEAD_UP_BYTES),
+        ]
+        .concat()
+    }
+}
+
+/// The text without zeros and no-break spaces, or `None` if it has none.
+///
+/// PowerShell appends UTF-16 to any file, and text from a web page has no-break spaces.
+fn without_odd_spacing(text: &[u8]) -> Option<String> {
+    memchr2(0, NO_BREAK_SPACE_END, text)?;
+    let text = String::from_utf8_lossy(text);
+    Some(text.replace('\0', "").replace('\u{a0}', " "))
+}
+
+fn line_ends(text: &[u8]) -> u64 {
+    memchr_iter(b'\n', text).count() as u64
+}
+
+fn first_time(text: &[u8]) -> Option<Moment> {
+    let start = String::from_utf8_lossy(&text[..text.len().min(TAIL_BYTES)]);
+    start.lines().find_map(time::in_line)
 }
 
 fn last_time(text: &[u8]) -> Option<Moment> {
-    String::from_utf8_lossy(&text[text.len().saturating_sub(TAIL)..])
-        .lines()
-        .rev()
-        .find_map(time::in_line)
+    let end = String::from_utf8_lossy(last_bytes(text, TAIL_BYTES));
+    end.lines().rev().find_map(time::in_line)
 }

@@ -2,169 +2,207 @@
 
 use std::sync::OnceLock;
 
+use fleet_proto::Clue;
 use regex::bytes::{Captures, Regex, RegexBuilder, RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 
 use crate::cuda_errors::CudaErrors;
-use crate::smi;
+use crate::{fixed_regex, smi};
 
-macro_rules! files {
-    ($($name:literal),*) => { [$(include_str!(concat!("../signatures/", $name, ".toml"))),*] };
-}
-
-const BUILT_IN: [&str; 9] = files!(
-    "context",
-    "harmless",
-    "kernel",
-    "nvidia-smi",
-    "tools",
-    "cuda",
-    "nccl",
-    "schedulers",
-    "frameworks"
-);
-const FALLBACK: [&str; 1] = files!("fallback");
-const COMPILED_BYTES: usize = 16 << 20;
+/// The files of built-in signatures, in the order in which they are tried.
+const BUILT_IN: [&str; 9] = [
+    include_str!("../signatures/context.toml"),
+    include_str!("../signatures/harmless.toml"),
+    include_str!("../signatures/kernel.toml"),
+    include_str!("../signatures/nvidia-smi.toml"),
+    include_str!("../signatures/tools.toml"),
+    include_str!("../signatures/cuda.toml"),
+    include_str!("../signatures/nccl.toml"),
+    include_str!("../signatures/schedulers.toml"),
+    include_str!("../signatures/frameworks.toml"),
+];
+/// These are tried last, after the table of CUDA errors.
+const FALLBACK: &str = include_str!("../signatures/fallback.toml");
+const MAX_COMPILED_BYTES: usize = 16 << 20;
 const SEARCH_CACHE_BYTES: usize = 16 << 20;
 
-pub const CONTEXT: &str = "context";
-pub const HARMLESS: &str = "harmless";
+/// Why a set of signatures cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum SignatureError {
+    /// A `pattern` or an `unless` does not compile.
+    #[error("the signature for {code} is not a regex: {problem}")]
+    NotARegex {
+        /// The code that the signature gives.
+        code: String,
+        /// What the regex compiler objects to.
+        problem: regex::Error,
+    },
+    /// The pattern of the signature with this code matches an empty line.
+    #[error("the pattern for {0} matches every line")]
+    MatchesEveryLine(String),
+    /// The signature with this code does not match its `example`.
+    #[error("the signature for {0} does not match its own example")]
+    MissesItsExample(String),
+    /// Each pattern compiles alone, but all of them joined do not.
+    #[error("the signatures cannot be compiled together: {0}")]
+    TooLarge(regex::Error),
+    /// The signatures or tables within the program are damaged, which is a bug.
+    #[error("the built-in signatures cannot be read: {0}")]
+    BuiltIn(String),
+}
 
+// TEMPORARY: for the `?` in agent/src/watch.rs.
+impl From<SignatureError> for String {
+    fn from(error: SignatureError) -> Self {
+        error.to_string()
+    }
+}
+
+/// A signature as it is written in a TOML file.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SignatureSpec {
+    /// The code of the clue that a matching line gives.
     pub code: String,
+    /// A regex that a line must match, without regard to case.
     pub pattern: String,
+    /// A regex that the line must not match.
     pub unless: Option<String>,
+    /// A line that the signature must match.
     pub example: String,
-    /// The line is the node's own word, and not a job's.
+    /// Whether such a line comes from the node's kernel or driver, and not from a job.
     #[serde(default)]
     pub about_node: bool,
 }
 
+impl SignatureSpec {
+    fn compile(&self) -> Result<Compiled, regex::Error> {
+        Ok(Compiled {
+            pattern: compile(&self.pattern)?,
+            unless: self.unless.as_deref().map(compile).transpose()?,
+        })
+    }
+
+    /// Catches an operator's mistakes. The tests do the same for the built-in signatures.
+    fn check(&self) -> Result<(), SignatureError> {
+        let code = self.code.clone();
+        let compiled = match self.compile() {
+            Ok(compiled) => compiled,
+            Err(problem) => return Err(SignatureError::NotARegex { code, problem }),
+        };
+        if compiled.pattern.is_match(b"") {
+            return Err(SignatureError::MatchesEveryLine(code));
+        }
+        if compiled.captures(&self.example).is_none() {
+            return Err(SignatureError::MissesItsExample(code));
+        }
+        Ok(())
+    }
+}
+
+/// One file of built-in signatures.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    /// Applies to every signature in the file.
     #[serde(default)]
     about_node: bool,
     signature: Vec<SignatureSpec>,
 }
 
-pub(crate) struct Signature {
-    pub spec: SignatureSpec,
-    pub is_fallback: bool,
-    /// Most are never needed, and compiling them all would be most of a short run.
-    compiled: OnceLock<Option<(Regex, Option<Regex>)>>,
+/// The regexes of one signature.
+struct Compiled {
+    pattern: Regex,
+    unless: Option<Regex>,
 }
 
+impl Compiled {
+    fn captures<'a>(&self, line: &'a str) -> Option<Captures<'a>> {
+        if let Some(unless) = &self.unless
+            && unless.is_match(line.as_bytes())
+        {
+            return None;
+        }
+        self.pattern.captures(line.as_bytes())
+    }
+}
+
+/// One signature, ready to be tried on lines.
+pub(crate) struct Signature {
+    pub(crate) spec: SignatureSpec,
+    /// Whether it is tried only after the table of CUDA errors.
+    pub(crate) is_fallback: bool,
+    /// Filled at the first use. Most are never needed, and compiling them all would be most of a
+    /// short run.
+    compiled: OnceLock<Option<Compiled>>,
+}
+
+impl Signature {
+    fn new(spec: SignatureSpec, is_fallback: bool) -> Self {
+        Self {
+            spec,
+            is_fallback,
+            compiled: OnceLock::new(),
+        }
+    }
+
+    /// The pattern and its groups, if the signature matches the line.
+    pub(crate) fn captures<'a>(&self, line: &'a str) -> Option<(&Regex, Captures<'a>)> {
+        let compiled = self.compiled.get_or_init(|| self.spec.compile().ok());
+        let compiled = compiled.as_ref()?;
+        Some((&compiled.pattern, compiled.captures(line)?))
+    }
+}
+
+/// All signatures, compiled for searching logs.
 pub struct Signatures {
+    /// In the order in which they are tried.
     pub(crate) all: Vec<Signature>,
+    /// Tells which of their patterns match a line.
     set: RegexSet,
     /// Finds the lines that are worth a closer look.
     pub(crate) search: Regex,
     pub(crate) cuda_errors: CudaErrors,
 }
 
-fn compile(pattern: &str) -> Result<Regex, regex::Error> {
-    let mut builder = RegexBuilder::new(pattern);
-    builder
-        .unicode(false)
-        .case_insensitive(true)
-        .multi_line(true)
-        .crlf(true);
-    builder
-        .size_limit(COMPILED_BYTES)
-        .dfa_size_limit(SEARCH_CACHE_BYTES)
-        .build()
-}
-
-impl SignatureSpec {
-    fn check(&self) -> Result<(), String> {
-        let compiled = |pattern: &str| {
-            compile(pattern)
-                .map_err(|error| format!("the signature for {} is not a regex: {error}", self.code))
-        };
-        let pattern = compiled(&self.pattern)?;
-        let unless = self.unless.as_deref().map(compiled).transpose()?;
-        if pattern.is_match(b"") {
-            return Err(format!("the pattern for {} matches every line", self.code));
-        }
-        if !pattern.is_match(self.example.as_bytes())
-            || unless.is_some_and(|unless| unless.is_match(self.example.as_bytes()))
-        {
-            return Err(format!(
-                "the signature for {} does not match its own example",
-                self.code
-            ));
-        }
-        Ok(())
-    }
-}
-
-impl Signature {
-    pub fn captures<'a>(&self, line: &'a str) -> Option<(&Regex, Captures<'a>)> {
-        let both = || {
-            Some((
-                compile(&self.spec.pattern).ok()?,
-                self.spec.unless.as_deref().map(compile).transpose().ok()?,
-            ))
-        };
-        let (pattern, unless) = self.compiled.get_or_init(both).as_ref()?;
-        if unless
-            .as_ref()
-            .is_some_and(|unless| unless.is_match(line.as_bytes()))
-        {
-            return None;
-        }
-        Some((pattern, pattern.captures(line.as_bytes())?))
-    }
-}
-
 impl Signatures {
-    /// An operator's own signatures come before those that are built in.
-    pub fn new(own: Vec<SignatureSpec>) -> Result<Self, String> {
-        own.iter().try_for_each(SignatureSpec::check)?;
-        let signature = |spec, is_fallback| Signature {
-            spec,
-            is_fallback,
-            compiled: OnceLock::new(),
-        };
-        let mut all: Vec<_> = own.into_iter().map(|spec| signature(spec, false)).collect();
-        for (text, is_fallback) in BUILT_IN
-            .map(|text| (text, false))
-            .into_iter()
-            .chain(FALLBACK.map(|text| (text, true)))
-        {
-            let File {
-                about_node,
-                signature: specs,
-            } = toml::from_str(text).map_err(|error| error.to_string())?;
-            all.extend(
-                specs
-                    .into_iter()
-                    .map(|spec| signature(SignatureSpec { about_node, ..spec }, is_fallback)),
-            );
+    /// Compiles an operator's own signatures, and after them those that are built in.
+    pub fn new(own: Vec<SignatureSpec>) -> Result<Self, SignatureError> {
+        let mut all = Vec::new();
+        for spec in own {
+            spec.check()?;
+            all.push(Signature::new(spec, false));
         }
-        let too_large = |error| format!("the signatures cannot be compiled together: {error}");
-        let mut set = RegexSetBuilder::new(all.iter().map(|signature| &signature.spec.pattern));
-        set.unicode(false)
+        for text in BUILT_IN {
+            let specs = parse(text)?;
+            all.extend(specs.into_iter().map(|spec| Signature::new(spec, false)));
+        }
+        let fallbacks = parse(FALLBACK)?;
+        all.extend(fallbacks.into_iter().map(|spec| Signature::new(spec, true)));
+
+        let set = RegexSetBuilder::new(all.iter().map(|signature| &signature.spec.pattern))
+            .unicode(false)
             .case_insensitive(true)
-            .size_limit(COMPILED_BYTES)
-            .dfa_size_limit(SEARCH_CACHE_BYTES);
+            .size_limit(MAX_COMPILED_BYTES)
+            .dfa_size_limit(SEARCH_CACHE_BYTES)
+            .build()
+            .map_err(SignatureError::TooLarge)?;
         let alternatives: Vec<_> = search_patterns(&all)
             .iter()
             .map(|pattern| format!("(?:{pattern})"))
             .collect();
-        let set = set.build().map_err(too_large)?;
-        let search = compile(&alternatives.join("|")).map_err(too_large)?;
+        let search = compile(&alternatives.join("|")).map_err(SignatureError::TooLarge)?;
+        let cuda_errors =
+            CudaErrors::new().map_err(|error| SignatureError::BuiltIn(error.to_string()))?;
         Ok(Self {
             all,
             set,
             search,
-            cuda_errors: CudaErrors::new()?,
+            cuda_errors,
         })
     }
 
+    /// Every signature as it was written, in the order in which they are tried.
     pub fn specs(&self) -> impl Iterator<Item = &SignatureSpec> {
         self.all.iter().map(|signature| &signature.spec)
     }
@@ -174,27 +212,43 @@ impl Signatures {
         search_patterns(&self.all)
     }
 
+    /// The signatures whose `pattern` matches the line. Their `unless` has not been tried.
     pub(crate) fn candidates(&self, line: &str) -> impl Iterator<Item = &Signature> {
-        self.set
-            .matches(line.as_bytes())
-            .into_iter()
-            .map(|index| &self.all[index])
+        let matches = self.set.matches(line.as_bytes());
+        matches.into_iter().map(|index| &self.all[index])
     }
 }
 
+fn parse(text: &str) -> Result<Vec<SignatureSpec>, SignatureError> {
+    let mut file: File =
+        toml::from_str(text).map_err(|error| SignatureError::BuiltIn(error.to_string()))?;
+    for spec in &mut file.signature {
+        spec.about_node = file.about_node;
+    }
+    Ok(file.signature)
+}
+
+fn compile(pattern: &str) -> Result<Regex, regex::Error> {
+    RegexBuilder::new(pattern)
+        .unicode(false)
+        .case_insensitive(true)
+        .multi_line(true)
+        .crlf(true)
+        .size_limit(MAX_COMPILED_BYTES)
+        .dfa_size_limit(SEARCH_CACHE_BYTES)
+        .build()
+}
+
 fn search_patterns(all: &[Signature]) -> Vec<String> {
-    let specs = all
+    // The patterns are joined into one regex, which cannot use a group's name twice.
+    let named_group = fixed_regex!(r"\(\?P?<\w+>");
+    let mut patterns: Vec<_> = all
         .iter()
         .map(|signature| &signature.spec)
-        .filter(|spec| spec.code != HARMLESS);
-    // One regex cannot use a group's name twice.
-    let unnamed = specs.map(|spec| {
-        crate::fixed_regex!(r"\(\?P?<\w+>")
-            .replace_all(&spec.pattern, "(?:")
-            .into_owned()
-    });
-    unnamed
-        .chain([smi::OPENING.into()])
-        .chain(CudaErrors::search_patterns())
-        .collect()
+        .filter(|spec| spec.code != Clue::HARMLESS)
+        .map(|spec| named_group.replace_all(&spec.pattern, "(?:").into_owned())
+        .collect();
+    patterns.push(smi::OPENING.into());
+    patterns.extend(CudaErrors::search_patterns());
+    patterns
 }

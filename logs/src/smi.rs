@@ -1,12 +1,19 @@
-//! Follows the output of `nvidia-smi`, in which a line means something only under its card and its heading.
+//! Follows the output of `nvidia-smi`, where a line means something only under its card and its
+//! heading.
 
-use crate::fixed_regex;
 use crate::line::pci_address;
+use crate::{fixed_regex, matched_groups};
 
-/// Lines that show such output, or a piece cut from it, to have begun.
-pub const OPENING: &str = r"NVSMI LOG|<nvidia_smi_log|<gpu id=|GPU [0-9a-f]{8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d\s*$|NVIDIA-SMI \d|(Remapped Rows|Retired Pages|ECC Errors|Clocks (Throttle|Event) Reasons|Volatile|Aggregate)\s*$|Slowdown\s+: Active|Failure Occurred\s+:|<remapped_row";
-/// It has ended after this many lines in a row that are none of its own.
-const PATIENCE: u32 = 12;
+/// Matches the lines that show such output, or a piece cut from it, to have begun.
+pub(crate) const OPENING: &str = concat!(
+    r"NVSMI LOG|<nvidia_smi_log|<gpu id=|GPU [0-9a-f]{8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d\s*$",
+    r"|NVIDIA-SMI \d",
+    r"|(Remapped Rows|Retired Pages|ECC Errors|Clocks (Throttle|Event) Reasons",
+    r"|Volatile|Aggregate)\s*$",
+    r"|Slowdown\s+: Active|Failure Occurred\s+:|<remapped_row"
+);
+/// The output has ended after this many lines in a row that are not part of it.
+const MOST_FOREIGN_LINES: u32 = 12;
 /// Headings that stand under another, and do not replace it.
 const SUBHEADINGS: [&str; 4] = [
     "single bit",
@@ -15,69 +22,96 @@ const SUBHEADINGS: [&str; 4] = [
     "double bit ecc",
 ];
 
+/// Where a scan stands within the output of `nvidia-smi`.
 #[derive(Default)]
-pub struct Smi {
-    patience: u32,
-    pub pci_address: String,
+pub(crate) struct Smi {
+    /// How many more foreign lines end the output. It is 0 outside such output.
+    foreign_lines_left: u32,
+    /// The card that the lines are about, if that is known.
+    pub(crate) pci_address: String,
     heading: String,
+    /// Empty, or a subheading followed by " / ".
     subheading: String,
 }
 
 impl Smi {
-    pub fn is_open(&self) -> bool {
-        self.patience > 0
+    /// Whether the scan is within such output, so that every line must be looked at.
+    pub(crate) fn is_open(&self) -> bool {
+        self.foreign_lines_left > 0
     }
 
-    /// Rewrites a line of `-q` or of XML as "smi: heading / key = value". Any other line gives nothing.
-    pub fn rewrite(&mut self, line: &str) -> Option<String> {
+    /// Follows one line. A line of `-q` or of XML is given back as "smi: heading / key = value",
+    /// which is the form that the signatures match.
+    pub(crate) fn rewrite(&mut self, line: &str) -> Option<String> {
         if fixed_regex!(&format!("(?i-u){OPENING}")).is_match(line) {
-            self.patience = PATIENCE;
-        } else if self.patience == 0 {
+            self.foreign_lines_left = MOST_FOREIGN_LINES;
+        } else if !self.is_open() {
             return None;
         }
-        self.patience -= 1;
-        let plain = |text: &str| text.trim().replace('_', " ").to_lowercase();
-        let card = fixed_regex!(
-            r#"(?i-u)(?:GPU |<gpu id="|\| *)([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})\.\d(?:\s*$|"| +O[nf])"#
-        );
-        let pair =
-            fixed_regex!(r"<(\w+)>([^<]*)</|(?:^|: |\] )\s*([A-Za-z][\w ./()-]*?)\s+: (.*)$");
-        let heading = fixed_regex!(r"<(\w+)>\s*$|(?:^|: |\] )\s*([A-Z][\w ]{2,40})$");
-        let mut rewritten = None;
-        if let Some(found) = card.captures(line) {
+        let rewritten = if let Some(pci_address) = card_in(line) {
             *self = Self {
-                pci_address: pci_address(&found[1]).unwrap_or_default(),
+                pci_address,
                 ..Self::default()
             };
-        } else if let Some(found) = pair.captures(line) {
-            let parts: Vec<_> = found
-                .iter()
-                .skip(1)
-                .flatten()
-                .map(|part| plain(part.as_str()))
-                .collect();
-            rewritten = Some(format!(
-                "smi: {} / {}{}",
-                self.heading,
-                self.subheading,
-                parts.join(" = ")
-            ));
-        } else if let Some(found) = heading
-            .captures(line.trim_end())
-            .and_then(|found| found.iter().skip(1).flatten().next())
-        {
-            rewritten = Some(format!("smi: {}", found.as_str()));
-            match plain(found.as_str()) {
-                name if SUBHEADINGS.contains(&&*name) => self.subheading = name + " / ",
-                name => (self.heading, self.subheading) = (name, String::new()),
-            }
-        } else if !line.trim_start().starts_with(['|', '+', '<']) {
-            if self.patience == 0 {
-                *self = Self::default();
-            }
+            None
+        } else if let Some(pair) = pair_in(line) {
+            Some(format!("smi: {} / {}{pair}", self.heading, self.subheading))
+        } else if let Some(heading) = heading_in(line) {
+            self.enter(plain(heading));
+            Some(format!("smi: {heading}"))
+        } else if line.trim_start().starts_with(['|', '+', '<']) {
+            // A row of the table, or a closing tag.
+            None
+        } else {
+            self.pass_foreign_line();
             return None;
-        }
-        self.patience = PATIENCE;
+        };
+        self.foreign_lines_left = MOST_FOREIGN_LINES;
         rewritten
     }
+
+    fn enter(&mut self, heading: String) {
+        if SUBHEADINGS.contains(&heading.as_str()) {
+            self.subheading = heading + " / ";
+        } else {
+            self.heading = heading;
+            self.subheading.clear();
+        }
+    }
+
+    fn pass_foreign_line(&mut self) {
+        self.foreign_lines_left -= 1;
+        if !self.is_open() {
+            *self = Self::default();
+        }
+    }
+}
+
+/// The address of the card whose section the line starts.
+fn card_in(line: &str) -> Option<String> {
+    let card = fixed_regex!(concat!(
+        r#"(?i-u)(?:GPU |<gpu id="|\| *)([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})\.\d"#,
+        r#"(?:\s*$|"| +O[nf])"#
+    ));
+    let found = card.captures(line)?;
+    Some(pci_address(&found[1]).unwrap_or_default())
+}
+
+/// The line's key and value, as "key = value".
+fn pair_in(line: &str) -> Option<String> {
+    let pair = fixed_regex!(r"<(\w+)>([^<]*)</|(?:^|: |\] )\s*([A-Za-z][\w ./()-]*?)\s+: (.*)$");
+    let found = pair.captures(line)?;
+    let parts: Vec<_> = matched_groups(&found).map(plain).collect();
+    Some(parts.join(" = "))
+}
+
+fn heading_in(line: &str) -> Option<&str> {
+    let heading = fixed_regex!(r"<(\w+)>\s*$|(?:^|: |\] )\s*([A-Z][\w ]{2,40})$");
+    let found = heading.captures(line.trim_end())?;
+    matched_groups(&found).next()
+}
+
+/// One spelling for XML's `retired_pages` and the text's "Retired Pages".
+fn plain(text: &str) -> String {
+    text.trim().replace('_', " ").to_lowercase()
 }

@@ -3,40 +3,37 @@
 use fleet_proto::Moment;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
+use regex::Captures;
 
-use crate::fixed_regex;
+use crate::{fixed_regex, matched_groups};
 
 const MONTHS: [&str; 12] = [
     "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec",
 ];
 
-pub fn in_line(line: &str) -> Option<Moment> {
-    if let Some(found) =
-        fixed_regex!(r#"(?-u)__REALTIME_TIMESTAMP"\s*:\s*"(\d{13})"#).captures(line)
-    {
+/// The line's time stamp: a date, a time since the boot, or both.
+pub(crate) fn in_line(line: &str) -> Option<Moment> {
+    let journald = fixed_regex!(r#"(?-u)__REALTIME_TIMESTAMP"\s*:\s*"(\d{13})"#);
+    if let Some(found) = journald.captures(line) {
         return Some(Moment {
             unix_ms: found[1].parse().ok(),
             zone_known: true,
             ..Moment::default()
         });
     }
-    let uptime = fixed_regex!(r"(?-u)\[ *(\d{1,9})\.(\d{3})\d{3}\]|^\d+,\d+,(\d{1,12})\d{3},")
-        .captures(line);
-    let uptime_ms = uptime.and_then(|found| {
-        found
-            .iter()
-            .skip(1)
-            .flatten()
-            .map(|part| part.as_str())
-            .collect::<String>()
-            .parse()
-            .ok()
-    });
     let moment = Moment {
-        uptime_ms,
+        uptime_ms: uptime_ms(line),
         ..by_calendar(line).unwrap_or_default()
     };
     (moment != Moment::default()).then_some(moment)
+}
+
+/// From dmesg's `[ 4123.456789]`, or from the microseconds in a record of `/dev/kmsg`.
+fn uptime_ms(line: &str) -> Option<i64> {
+    let stamp = fixed_regex!(r"(?-u)\[ *(\d{1,9})\.(\d{3})\d{3}\]|^\d+,\d+,(\d{1,12})\d{3},");
+    let found = stamp.captures(line)?;
+    let digits: String = matched_groups(&found).collect();
+    digits.parse().ok()
 }
 
 fn by_calendar(line: &str) -> Option<Moment> {
@@ -54,58 +51,77 @@ fn by_calendar(line: &str) -> Option<Moment> {
         (?: \ (?P<late_year>20\d\d)\b )?"
     )
     .captures(line)?;
-    let number = |names: &[&str]| {
-        names
-            .iter()
-            .find_map(|name| found.name(name)?.as_str().parse::<i16>().ok())
-    };
-    let named = || {
-        MONTHS.iter().position(|month| {
-            found
-                .name("name")
-                .or(found.name("late_name"))
-                .is_some_and(|name| name.as_str().eq_ignore_ascii_case(month))
-        })
-    };
-    let month =
-        number(&["month", "short_month", "us_month"]).or_else(|| Some(named()? as i16 + 1))?;
-    let year = number(&["year", "late_year", "us_year", "mid_year"]);
-    let day = number(&["day", "named_day", "short_day", "us_day", "early_day"])?;
-    let [hour, minute, second] =
-        ["hour", "minute", "second"].map(|name| number(&[name]).unwrap_or(0) as i8);
-    let hour = found.name("half").map_or(hour, |half| {
-        hour % 12 + if half.as_str() == "P" { 12 } else { 0 }
-    });
+    let stamp = Stamp(found);
+    let year = stamp.number(&["year", "late_year", "us_year", "mid_year"]);
+    let day = stamp.number(&["day", "named_day", "short_day", "us_day", "early_day"])?;
     let civil = DateTime::new(
         year.unwrap_or(Moment::STAND_IN_YEAR),
-        month as i8,
+        stamp.month()?,
         day as i8,
-        hour,
-        minute,
-        second,
+        stamp.hour(),
+        stamp.number_or_zero("minute") as i8,
+        stamp.number_or_zero("second") as i8,
         0,
     )
     .ok()?;
-
-    let east_s = i32::from(number(&["zone_hour"]).unwrap_or(0)) * 3600
-        + i32::from(number(&["zone_minute"]).unwrap_or(0)) * 60;
-    let offset = Offset::from_seconds(
-        if found.name("sign").is_some_and(|sign| sign.as_str() == "-") {
-            -east_s
-        } else {
-            east_s
-        },
-    )
-    .ok()?;
+    let whole_seconds = stamp.offset()?.to_timestamp(civil).ok()?;
+    let milliseconds = i64::from(stamp.number_or_zero("milli"));
     Some(Moment {
-        unix_ms: Some(
-            offset.to_timestamp(civil).ok()?.as_millisecond()
-                + i64::from(number(&["milli"]).unwrap_or(0)),
-        ),
-        zone_known: found.name("utc").or(found.name("sign")).is_some(),
+        unix_ms: Some(whole_seconds.as_millisecond() + milliseconds),
+        zone_known: stamp.text("utc").or(stamp.text("sign")).is_some(),
         year_missing: year.is_none(),
         uptime_ms: None,
     })
+}
+
+/// The parts of a date and time, by the names of the groups in [`by_calendar`].
+struct Stamp<'a>(Captures<'a>);
+
+impl Stamp<'_> {
+    fn text(&self, group: &str) -> Option<&str> {
+        self.0.name(group).map(|found| found.as_str())
+    }
+
+    /// The number in whichever of these groups matched.
+    fn number(&self, groups: &[&str]) -> Option<i16> {
+        groups
+            .iter()
+            .find_map(|group| self.text(group)?.parse().ok())
+    }
+
+    fn number_or_zero(&self, group: &str) -> i16 {
+        self.number(&[group]).unwrap_or(0)
+    }
+
+    fn month(&self) -> Option<i8> {
+        if let Some(number) = self.number(&["month", "short_month", "us_month"]) {
+            return Some(number as i8);
+        }
+        let name = self.text("name").or(self.text("late_name"))?;
+        let index = MONTHS
+            .iter()
+            .position(|month| name.eq_ignore_ascii_case(month))?;
+        Some(index as i8 + 1)
+    }
+
+    /// On the 24-hour clock.
+    fn hour(&self) -> i8 {
+        let hour = self.number_or_zero("hour") as i8;
+        match self.text("half") {
+            Some("P") => hour % 12 + 12,
+            Some(_) => hour % 12,
+            None => hour,
+        }
+    }
+
+    /// A stamp with no zone is read as UTC.
+    fn offset(&self) -> Option<Offset> {
+        let hours = i32::from(self.number_or_zero("zone_hour"));
+        let minutes = i32::from(self.number_or_zero("zone_minute"));
+        let seconds = 3600 * hours + 60 * minutes;
+        let is_west = self.text("sign") == Some("-");
+        Offset::from_seconds(if is_west { -seconds } else { seconds }).ok()
+    }
 }
 
 #[cfg(test)]

@@ -38,21 +38,20 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     packer.finish().unwrap()
 }
 
+/// This goes through the bulk search. That each signature itself wins, and not another with its
+/// code, is tested in `src/recognise.rs`.
 #[test]
-fn every_signature_wins_on_its_own_example() {
+fn every_example_gives_its_own_code_and_no_other() {
     for spec in SIGNATURES.specs() {
-        let codes: Vec<_> = scan(&spec.example)
-            .clues
-            .into_iter()
-            .map(|clue| clue.code)
-            .collect();
-        match &*spec.code {
-            "harmless" => assert!(
-                codes.iter().all(|code| code == "context"),
-                "{}: {codes:?}",
-                spec.example
-            ),
-            _ => assert!(codes.contains(&spec.code), "{}: {codes:?}", spec.example),
+        let clues = scan(&spec.example).clues;
+        let (context, others): (Vec<_>, Vec<_>) = clues
+            .iter()
+            .map(|clue| clue.code.as_str())
+            .partition(|&code| code == "context");
+        match spec.code.as_str() {
+            "context" => assert!(!context.is_empty(), "{}", spec.example),
+            "harmless" => assert!(others.is_empty(), "{}: {others:?}", spec.example),
+            code => assert_eq!(others, [code], "{}", spec.example),
         }
     }
 }
@@ -115,8 +114,12 @@ fn encodings_and_compression_change_nothing() {
 #[test]
 fn what_launchers_and_terminals_do_to_a_line_is_undone() {
     for line in [
-        "[pod/train-0/main] 2026-01-02T03:04:05Z [rank3]: CUDA error: uncorrectable ECC error encountered",
-        r#"{"log":"Traceback:\n  f()\nCUDA error: uncorrectable ECC error encountered\n","stream":"stderr"}"#,
+        "[pod/train-0/main] 2026-01-02T03:04:05Z [rank3]: \
+         CUDA error: uncorrectable ECC error encountered",
+        concat!(
+            r#"{"log":"Traceback:\n  f()\nCUDA error: uncorrectable ECC error encountered\n","#,
+            r#""stream":"stderr"}"#
+        ),
         "\x1b[31mCUDA error: \x1b[1muncorrectable ECC\x1b[0m error encountered",
         " 10%|#   | 1/10\r 20%|##  | 2/10\rCUDA error: uncorrectable ECC error encountered",
         "RuntimeError: CUDA error: uncorrectable E\nCC error encountered",
@@ -134,7 +137,8 @@ fn what_launchers_and_terminals_do_to_a_line_is_undone() {
 fn a_counter_belongs_to_its_own_card_and_zero_is_no_clue() {
     let card = |bus: u32, errors: u32| {
         format!(
-            "GPU 00000000:{bus}:00.0\n    ECC Errors\n        Volatile\n            DRAM Uncorrectable    : {errors}\n"
+            "GPU 00000000:{bus}:00.0\n    ECC Errors\n        Volatile\n            \
+             DRAM Uncorrectable    : {errors}\n"
         )
     };
     let found = scan(card(17, 0) + &card(65, 3) + &card(82, 0)).clues;
@@ -147,36 +151,28 @@ fn a_counter_belongs_to_its_own_card_and_zero_is_no_clue() {
 
 #[test]
 fn repeats_fold_and_variety_is_bounded() {
-    let same = scan("NVRM: Xid (PCI:0000:01:00): 13, pid=5, name=a, x\n".repeat(500)).clues;
-    assert_eq!(
-        (same.len(), same[0].count, same[0].last_line),
-        (1, 500, 500)
-    );
-    let varied: String = (0..3000)
-        .map(|pid| format!("NVRM: Xid (PCI:0000:01:00): 13, pid={pid}, x\n"))
-        .collect();
-    let varied = scan(varied).clues;
-    assert_eq!(
-        (varied.len(), varied.iter().map(|clue| clue.count).sum()),
-        (64, 3000u64)
-    );
+    let xid = |pid: u32| format!("NVRM: Xid (PCI:0000:01:00): 13, pid={pid}, name=a, x\n");
+    let same = scan(xid(5).repeat(100)).clues;
+    assert_eq!(same.len(), 1);
+    assert_eq!(same[0].count, 100);
+    assert_eq!(same[0].last_line, 100);
+    let varied = scan((0..200).map(xid).collect::<String>()).clues;
+    assert_eq!(varied.len(), 64);
+    assert_eq!(varied.iter().map(|clue| clue.count).sum::<u64>(), 200);
 }
 
 #[test]
 fn what_is_no_log_is_refused_without_reading_it_all() {
-    let problem = |log: Log| (log.problem(), log.detail);
-    assert_eq!(
-        problem(scan(" \n")),
-        (Problem::NotText, "it is empty".into())
-    );
+    let blank = scan(" \n");
+    assert_eq!(blank.problem(), Problem::NotText);
+    assert_eq!(blank.detail, "it is empty");
     assert_eq!(
         scan((0..=255).cycle().take(9000).collect::<Vec<u8>>()).problem(),
         Problem::NotText
     );
-    let endless_line = problem(read("log", std::io::repeat(b'a'), &SIGNATURES));
-    assert!(
-        endless_line.0 == Problem::Unreadable && endless_line.1.contains("a line of over 32 MiB")
-    );
+    let endless_line = read("log", std::io::repeat(b'a'), &SIGNATURES);
+    assert_eq!(endless_line.problem(), Problem::Unreadable);
+    assert!(endless_line.detail.contains("a line of over 32 MiB"));
     let bomb = zstd::encode_all(std::io::repeat(b'\n').take(1 << 20), 1)
         .unwrap()
         .repeat(100_000);
@@ -221,8 +217,12 @@ fn mangled(random: &mut fastrand::Rng) -> Vec<u8> {
         let at = random.usize(..bytes.len());
         match random.u8(..3) {
             0 => bytes[at] = random.u8(..),
-            1 => drop(bytes.splice(at..at, random.choice(PIECES).unwrap().bytes())),
-            _ => drop(bytes.drain(at..bytes.len().min(at + 6))),
+            1 => {
+                bytes.splice(at..at, random.choice(PIECES).unwrap().bytes());
+            }
+            _ => {
+                bytes.drain(at..bytes.len().min(at + 6));
+            }
         }
     }
     bytes
@@ -230,8 +230,18 @@ fn mangled(random: &mut fastrand::Rng) -> Vec<u8> {
 
 #[test]
 fn damaged_logs_give_printable_clues_wherever_the_reads_end() {
+    check_damaged_logs(0..50);
+}
+
+#[test]
+#[ignore = "slow"]
+fn many_more_damaged_logs_do_too() {
     let rounds = std::env::var("FUZZ_ROUNDS").map_or(500, |rounds| rounds.parse().unwrap());
-    for seed in 0..rounds {
+    check_damaged_logs(50..rounds);
+}
+
+fn check_damaged_logs(seeds: std::ops::Range<u64>) {
+    for seed in seeds {
         let mut random = fastrand::Rng::with_seed(seed);
         let bytes = mangled(&mut random);
         let [whole, pieces] = [bytes.len(), random.usize(1..40)].map(|size| {

@@ -1,9 +1,10 @@
-//! The values in a table's cells.
+//! Reads the values in a table's cells, in the many ways that people and programs write them.
 
 use std::borrow::Cow;
 
 use fleet_proto::outcome::Result as RunResult;
 
+/// The words for each way in which a run can end, Slurm's states among them.
 const RESULTS: [(RunResult, &[&str]); 4] = [
     (
         RunResult::Pass,
@@ -53,85 +54,111 @@ const RESULTS: [(RunResult, &[&str]); 4] = [
         ],
     ),
 ];
+/// The ways to write that a value is missing.
 const NOT_KNOWN: [&str; 7] = ["n/a", "[n/a]", "#n/a", "na", "nan", "null", "-"];
+const LONGEST_NOT_KNOWN: usize = "[n/a]".len();
+/// A shell gives the status of a process that a signal ended as this plus the signal's number.
+const SIGNAL_STATUS_BASE: i32 = 128;
+const MAX_SIGNAL: i32 = 64;
+/// The units that may follow a memory size or a temperature.
+const UNITS: [&str; 5] = ["MiB", "MB", "°C", "℃", "C"];
+/// What stands between groups of digits, or before the decimals, in one country or another.
+const DIGIT_SEPARATORS: [char; 7] = ['.', ',', '\'', '’', ' ', '\u{a0}', '\u{202f}'];
+const DIGITS_IN_A_GROUP: usize = 3;
 
-/// "Temp (C)" is `temp_c`.
+/// The one spelling of a column's heading: "Temp (C)" is `temp_c`.
 pub fn column_name(text: &str) -> String {
     let lower = text.to_lowercase();
-    lower
-        .split(|c: char| !c.is_alphanumeric())
+    let words: Vec<_> = lower
+        .split(|letter: char| !letter.is_alphanumeric())
         .filter(|word| !word.is_empty())
-        .collect::<Vec<_>>()
-        .join("_")
+        .collect();
+    words.join("_")
 }
 
-/// A word, one of Slurm's states, or an exit code.
-pub fn result(text: &str) -> Option<RunResult> {
+/// How a run ended, from a word, one of Slurm's states, or an exit code.
+pub(crate) fn result(text: &str) -> Option<RunResult> {
+    // Slurm writes "CANCELLED by 501", and cuts that to "CANCELLED+".
     let word = text.split([' ', '+']).next().unwrap_or("");
-    let named = RESULTS
-        .iter()
-        .find(|(_, words)| words.iter().any(|known| known.eq_ignore_ascii_case(word)));
-    named.map(|it| it.0).or_else(|| {
-        Some(if status(text)? == 0 {
-            RunResult::Pass
-        } else {
-            RunResult::Fail
-        })
-    })
-}
-
-/// As a shell would give it. Slurm writes STATUS:SIGNAL, and Python a signal as a negative status.
-pub fn status(text: &str) -> Option<i32> {
-    let (status, signal) = text.split_once(':').unwrap_or((whole(text), "0"));
-    Some(
-        match (status.parse::<i32>().ok()?, signal.parse::<u8>().ok()?) {
-            (_, signal @ 1..) => 128 + i32::from(signal),
-            (status @ -64..0, _) => 128 - status,
-            (status, _) => status,
-        },
-    )
-}
-
-pub fn known(text: &str) -> &str {
-    if text.len() <= 5 && NOT_KNOWN.iter().any(|word| word.eq_ignore_ascii_case(text)) {
-        ""
-    } else {
-        text
+    for (result, words) in RESULTS {
+        if words.iter().any(|known| known.eq_ignore_ascii_case(word)) {
+            return Some(result);
+        }
+    }
+    match status(text)? {
+        0 => Some(RunResult::Pass),
+        _ => Some(RunResult::Fail),
     }
 }
 
-/// A spreadsheet may save 3 as 3.0.
-pub fn whole(text: &str) -> &str {
-    let is_zero_fraction = |(_, fraction): &(&str, &str)| {
-        fraction.len() < 3 && fraction.bytes().all(|digit| digit == b'0')
-    };
-    text.split_once(['.', ','])
-        .filter(is_zero_fraction)
-        .map_or(text, |parts| parts.0)
+/// An exit status as a shell would give it.
+///
+/// Slurm writes STATUS:SIGNAL, and Python writes a signal as a negative status.
+pub(crate) fn status(text: &str) -> Option<i32> {
+    let (status, signal) = text.split_once(':').unwrap_or((whole(text), "0"));
+    let status: i32 = status.parse().ok()?;
+    let signal: u8 = signal.parse().ok()?;
+    if signal > 0 {
+        Some(SIGNAL_STATUS_BASE + i32::from(signal))
+    } else if (-MAX_SIGNAL..0).contains(&status) {
+        Some(SIGNAL_STATUS_BASE - status)
+    } else {
+        Some(status)
+    }
 }
 
-/// To the nearest whole number. No memory size or temperature has three decimals, so those are thousands.
-pub fn measure(text: &str) -> Option<Cow<'_, str>> {
+/// The text, or an empty one if it says that the value is missing.
+pub(crate) fn known(text: &str) -> &str {
+    let is_missing = text.len() <= LONGEST_NOT_KNOWN
+        && NOT_KNOWN.iter().any(|word| word.eq_ignore_ascii_case(text));
+    if is_missing { "" } else { text }
+}
+
+/// A number without decimals that are zero, since a spreadsheet may save 3 as 3.0.
+pub(crate) fn whole(text: &str) -> &str {
+    if let Some((whole, fraction)) = text.split_once(['.', ','])
+        && fraction.len() < DIGITS_IN_A_GROUP
+        && fraction.bytes().all(|digit| digit == b'0')
+    {
+        return whole;
+    }
+    text
+}
+
+/// A memory size or a temperature, without its unit and to the nearest whole number.
+pub(crate) fn measure(text: &str) -> Option<Cow<'_, str>> {
     if text.bytes().all(|byte| byte.is_ascii_digit()) {
         return Some(text.into());
     }
-    let figure = ["MiB", "MB", "°C", "℃", "C"]
-        .iter()
-        .find_map(|unit| text.strip_suffix(unit))
-        .unwrap_or(text)
-        .trim();
-    let mut groups = figure.split(['.', ',', '\'', '’', ' ', '\u{a0}', '\u{202f}']);
-    let first = groups.next()?.to_owned();
-    let joined = groups.fold(first, |all, group| {
-        if group.len() == 3 && !all.contains('.') {
-            all + group
-        } else {
-            all + "." + group
+    let without_unit = UNITS.iter().find_map(|unit| text.strip_suffix(unit));
+    let mut groups = without_unit.unwrap_or(text).trim().split(DIGIT_SEPARATORS);
+    let mut figure = groups.next()?.to_owned();
+    for group in groups {
+        // No such measure has three decimals, so three digits are thousands.
+        let is_thousands = group.len() == DIGITS_IN_A_GROUP && !figure.contains('.');
+        if !is_thousands {
+            figure.push('.');
         }
-    });
-    joined
-        .parse::<f64>()
-        .ok()
-        .filter(|number| number.is_finite())
-        .map(|number| number.round().to_string().into())
+        figure.push_str(group);
+    }
+    let number: f64 = figure.parse().ok()?;
+    number
+        .is_finite()
+        .then(|| number.round().to_string().into())
+}
+
+/// A card's index, from "3", "gpu3" or "cuda:3". Anything else, such as a PCI address, is kept.
+pub(crate) fn gpu_index(text: &str) -> &str {
+    let before_digits = text.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    let digits = &text[before_digits.len()..];
+    if digits.is_empty() || text.contains('.') {
+        text
+    } else {
+        digits
+    }
+}
+
+/// Whether the text is a card's UUID, and not a name such as "GPU-3".
+pub(crate) fn is_uuid(text: &str) -> bool {
+    text.len() > "GPU-12345678".len() && text.starts_with("GPU-")
 }

@@ -4,16 +4,22 @@
 use std::sync::LazyLock;
 
 use fleet_logs::Signatures;
-use fleet_outcomes::Outcomes;
+use fleet_outcomes::OutcomeReader;
 use fleet_proto::Outcome;
 use fleet_proto::outcome::Result as RunResult;
 
 static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
 const CLEAN: &str = "run,job,node,gpu,memory_mib,temp_c,outcome,error\n\
-                     1,sim,a1,0,11264,67,pass,\n2,sim,a2,1,8192,71,fail,CUDA out of memory\n2,sim,a2,2,8192,70,fail,CUDA out of memory\n";
+                     1,sim,a1,0,11264,67,pass,\n\
+                     2,sim,a2,1,8192,71,fail,CUDA out of memory\n\
+                     2,sim,a2,2,8192,70,fail,CUDA out of memory\n";
+
+fn reader() -> OutcomeReader<'static> {
+    OutcomeReader::new(&SIGNATURES, &[], fleet_diagnosis::classify_failure)
+}
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Outcome>, String> {
-    let mut outcomes = Outcomes::new(&SIGNATURES, &[]);
+    let mut outcomes = reader();
     outcomes
         .read(bytes.as_ref())
         .map_err(|error| format!("{error:#}"))?;
@@ -31,10 +37,16 @@ fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
         ),
         (RunResult::OutOfMemory, "a2/gpu2", "2")
     );
-    let json = r#"{"run":1,"job":"sim","node":"a1","gpu":0,"memory_mib":11264,"temp_c":67.2,"outcome":"pass","error":null}
-
-                  {"job":"sim","run":2,"node":"a2","gpu":1,"memory_mib":8192,"temp_c":71,"outcome":1,"error":"CUDA out of memory"}
-                  {"job":"sim","run":2,"node":"a2","gpu":2,"memory_mib":8192,"temp_c":70,"outcome":1,"error":"CUDA out of memory"}"#;
+    let json = concat!(
+        r#"{"run":1,"job":"sim","node":"a1","gpu":0,"memory_mib":11264,"temp_c":67.2,"#,
+        r#""outcome":"pass","error":null}"#,
+        "\n\n  ",
+        r#"{"job":"sim","run":2,"node":"a2","gpu":1,"memory_mib":8192,"temp_c":71,"#,
+        r#""outcome":1,"error":"CUDA out of memory"}"#,
+        "\n  ",
+        r#"{"job":"sim","run":2,"node":"a2","gpu":2,"memory_mib":8192,"temp_c":70,"#,
+        r#""outcome":1,"error":"CUDA out of memory"}"#,
+    );
     for text in [
         CLEAN
             .replace(',', ";")
@@ -73,11 +85,34 @@ fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
 }
 
 #[test]
+fn rows_that_are_already_split_give_the_same_runs() {
+    let mut lines = CLEAN.lines().map(|line| line.split(','));
+    let columns: Vec<_> = lines.next().unwrap().collect();
+    let rows: Vec<Vec<_>> = lines
+        .map(|cells| cells.map(|cell| format!(" {cell}")).collect())
+        .collect();
+    let mut outcomes = reader();
+    outcomes.add_rows(&columns, &rows).unwrap();
+    assert_eq!(Ok(outcomes.identified().collect()), read(CLEAN));
+}
+
+#[test]
+fn only_the_caller_says_what_kind_a_failure_is() {
+    let mut outcomes = OutcomeReader::new(&SIGNATURES, &[], |_| RunResult::Setup);
+    let table = "job,node,outcome,error\na,n,pass,\na,n,fail,\na,n,137,\na,n,fail,out of memory\n";
+    outcomes.read(table.as_bytes()).unwrap();
+    let results: Vec<_> = outcomes.identified().map(|run| run.result()).collect();
+    use RunResult::{Fail, Pass, Setup};
+    assert_eq!(results, [Pass, Fail, Setup, Setup]);
+}
+
+#[test]
 fn sacct_gives_a_run_for_each_job_with_all_its_nodes() {
     let runs = read(
         "JobID|JobName|NodeList|State|ExitCode|AllocTRES|MaxRSS\n\
          7|say \"hi|g[01-02]|FAILED|1:0|cpu=8,gres/gpu=16|\n7.batch|batch|g01|FAILED|1:0||9K\n\
-         8|b|g03|CANCELLED by 501|0:15||\n9|c|None assigned|PENDING|0:0||\n10|d|g03|OUT_OF_MEMORY|0:125||\n",
+         8|b|g03|CANCELLED by 501|0:15||\n\
+         9|c|None assigned|PENDING|0:0||\n10|d|g03|OUT_OF_MEMORY|0:125||\n",
     )
     .unwrap();
     let told: Vec<_> = runs
@@ -155,10 +190,10 @@ fn a_damaged_table_is_read_or_refused() {
             bytes[random.usize(..CLEAN.len())] =
                 *random.choice(b",;\"\n\r[]-.0\xff\xc3{ ").unwrap();
         }
-        let mut outcomes = Outcomes::new(&SIGNATURES, &[]);
+        let mut outcomes = reader();
         if outcomes.read(&bytes[..]).is_ok() {
             read_anyway += 1;
-            let report = fleet_diagnosis::analyze("", outcomes.into_sheet(), &[]);
+            let report = fleet_diagnosis::analyze("", outcomes.into_table(), &[]);
             assert_ne!(
                 report.cause,
                 fleet_diagnosis::Cause::Hardware,

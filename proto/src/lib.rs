@@ -1,11 +1,13 @@
 //! The facts, with typed ids and hostlists. Internal to fleetctl: the `.proto` files
 //! are public, and this crate's Rust API is not.
 
+mod clues;
 pub mod digest;
 mod facts;
 pub mod hostlist;
 pub mod ids;
 mod moment;
+pub mod outcome_table;
 pub mod ratings;
 mod selection;
 pub mod tables;

@@ -1,7 +1,14 @@
-//! What do failures follow? One engine, for tables of past jobs and for experiments.
+//! Finds what failures follow. One engine serves tables of past jobs and experiments.
+//!
+//! A [`Table`] gives each run a list of marks, one for each value of each factor. A [`Rule`] picks
+//! the runs that have one or two things in common. `search` finds the rules whose runs fail more
+//! often than the rest, `rivals` tests each against whatever else would explain the same failures,
+//! and `write_up` turns what is left into findings.
 
-mod outcome_table;
+mod cards;
 mod population;
+mod rates;
+mod rivals;
 mod rule;
 mod search;
 mod separation;
@@ -9,34 +16,63 @@ mod stats;
 mod table;
 mod write_up;
 
+use std::cmp::Reverse;
+
 use fleet_proto::outcome::Result as RunResult;
+pub use fleet_proto::outcome_table::OutcomeTable;
 
-pub use self::outcome_table::OutcomeTable;
-pub use self::rule::{Rule, Term, narrows};
-pub use self::search::Explanation;
-pub use self::stats::{Count, Looks, at_least};
-pub use self::table::{HEATED, Kind, Table, VARIED};
-pub use self::write_up::{counted, finding, rates};
+pub(crate) use self::cards::add_slots;
+pub(crate) use self::rates::{counted, rates};
+pub(crate) use self::rule::{Rule, Term};
+pub(crate) use self::stats::{Count, Looks, log_chance_of_ratio};
+pub(crate) use self::table::{Kind, Mark, Table, factor};
+pub(crate) use self::write_up::finding;
 
-/// A shortage, a wrong set-up or a plain exception says nothing of a card, so each kind of failure is explained by itself.
-pub const FAILURES: [RunResult; 4] = [
+/// The kinds of failure. Each is explained by itself, because a shortage, a wrong set-up or a
+/// plain exception says nothing of a card.
+pub(crate) const FAILURES: [RunResult; 4] = [
     RunResult::Fail,
     RunResult::ProgramError,
     RunResult::OutOfMemory,
     RunResult::Setup,
 ];
-/// With enough runs any difference is certain. One that does not double the failures is not worth acting on.
-pub const LEAST_RATIO: f64 = 2.0;
+/// With enough runs any difference is certain. One that does not double the rate of failure is
+/// not worth acting on.
+pub(crate) const LEAST_RATIO: f64 = 2.0;
 
-/// `suspects` are the marks of devices and nodes that were named before the runs.
-pub fn explain(table: &Table, looks: Looks, suspects: &[u32]) -> Vec<Explanation> {
-    let seen = FAILURES
-        .into_iter()
-        .filter(|failure| table.results.contains(failure));
-    let mut found: Vec<_> = seen
-        .flat_map(|failure| search::Search::new(table, failure, looks, suspects).run())
-        .collect();
-    found.retain(|it| it.inside.rate() >= LEAST_RATIO * it.elsewhere.rate());
-    found.sort_by_key(|it| (it.failure, std::cmp::Reverse(it.inside.failed)));
-    found
+/// A rule that failures of one kind have been shown to follow.
+pub(crate) struct Explanation {
+    pub(crate) rule: Rule,
+    /// The kind of failure that it explains.
+    pub(crate) failure: RunResult,
+    /// The runs that the rule holds in.
+    pub(crate) inside: Count,
+    /// The runs that nothing explains, or if there are none, all the others.
+    pub(crate) elsewhere: Count,
+    /// Other rules that would explain the same failures as well.
+    pub(crate) confounded: Vec<Rule>,
+    /// Other rules that would not.
+    pub(crate) ruled_out: Vec<RuledOut>,
+}
+
+/// A rule that holds in many of an explanation's failures, and is shown not to be their cause.
+pub(crate) struct RuledOut {
+    pub(crate) rule: Rule,
+    /// Its runs that the explanation does not cover.
+    pub(crate) other_runs: Count,
+}
+
+/// Explains each kind of failure in turn. Within a kind, the rule with the most failures is first.
+///
+/// `suspects` are the marks of the devices and nodes that were named before the runs.
+pub(crate) fn explain(table: &Table, looks: Looks, suspects: &[Mark]) -> Vec<Explanation> {
+    let mut explanations = Vec::new();
+    for failure in FAILURES {
+        if table.results.contains(&failure) {
+            explanations.extend(search::Search::new(table, failure, looks, suspects).run());
+        }
+    }
+    explanations.retain(|found| found.inside.rate() >= LEAST_RATIO * found.elsewhere.rate());
+    explanations.sort_by_key(|found| (found.failure, Reverse(found.inside.failed)));
+    explanations
 }

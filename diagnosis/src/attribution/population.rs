@@ -1,225 +1,277 @@
-//! The runs that are still to be explained, with their counts kept current as explanations claim some.
+//! The runs that are still to be explained, with counts that stay current as rules claim some.
+//!
+//! A run that a mild cause explains is not dropped. It moves to a stratum of runs that fail about
+//! as often, and is from then on compared only with those.
 
-use std::borrow::Cow;
 use std::cell::RefCell;
+use std::iter::Sum;
+use std::ops::{Add, Sub};
 
 use fleet_proto::outcome::Result as RunResult;
 
 use super::rule::{Rule, Term};
 use super::stats::Count;
-use super::table::{Order, Table};
+use super::table::{Axis, Mark, Table};
 
-/// Runs that a mild cause explains are compared only with runs that fail about as often. These are the
-/// greatest rates of those strata. The first stratum is the background, and beyond the last a run is set aside.
+/// The greatest rate of failure in each stratum but the background.
 const MILD_RATES: [f64; 3] = [0.08, 0.25, 0.6];
 const STRATA: usize = MILD_RATES.len() + 1;
+/// The stratum of the runs that no rule has claimed.
+const BACKGROUND: u8 = 0;
+/// In place of a stratum, for a run that is not counted at all.
 const ASIDE: u8 = STRATA as u8;
 
-/// For each stratum.
-pub type Counts = [Count; STRATA];
+/// A count for each stratum.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Counts([Count; STRATA]);
 
-pub fn plus(left: Counts, right: Counts) -> Counts {
-    std::array::from_fn(|stratum| left[stratum] + right[stratum])
+impl Counts {
+    /// All strata together.
+    pub(super) fn pooled(self) -> Count {
+        self.0.into_iter().sum()
+    }
+
+    /// The runs that no rule has claimed.
+    pub(super) fn background(self) -> Count {
+        self.0[usize::from(BACKGROUND)]
+    }
+
+    pub(super) fn by_stratum(self) -> impl Iterator<Item = Count> {
+        self.0.into_iter()
+    }
+
+    /// Moves one run between strata. Either may be [`ASIDE`].
+    fn shift(&mut self, run: Count, from: u8, to: u8) {
+        if let Some(count) = self.0.get_mut(usize::from(from)) {
+            *count = *count - run;
+        }
+        if let Some(count) = self.0.get_mut(usize::from(to)) {
+            *count += run;
+        }
+    }
 }
 
-pub fn minus(left: Counts, right: Counts) -> Counts {
-    std::array::from_fn(|stratum| left[stratum] - right[stratum])
+impl Add for Counts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index] + other.0[index]))
+    }
 }
 
-pub fn pooled(counts: Counts) -> Count {
-    counts.into_iter().sum()
+impl Sub for Counts {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index] - other.0[index]))
+    }
 }
 
-pub struct Claim {
+impl Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), Add::add)
+    }
+}
+
+/// A mark, and the runs that have it.
+#[derive(Clone, Copy)]
+pub(super) struct MarkCounts {
+    pub(super) mark: Mark,
+    pub(super) counts: Counts,
+}
+
+impl MarkCounts {
+    pub(super) fn failed(&self) -> u32 {
+        self.counts.pooled().failed
+    }
+}
+
+/// The marks that some runs have, in rising order, each counted among those runs.
+pub(super) struct Tally(Vec<MarkCounts>);
+
+impl Tally {
+    /// The entries for the marks of one axis.
+    pub(super) fn on_axis(&self, axis: &Axis) -> &[MarkCounts] {
+        let position = |mark| self.0.partition_point(|entry| entry.mark < mark);
+        &self.0[position(axis.marks.start)..position(axis.marks.end)]
+    }
+
+    /// The runs that have the term, or `None` if a run could be counted twice.
+    pub(super) fn count(&self, table: &Table, term: &Term) -> Option<Counts> {
+        if !term.is_countable_by_mark(table) {
+            return None;
+        }
+        let of_mark = |mark: &Mark| {
+            let index = self.0.binary_search_by_key(mark, |entry| entry.mark).ok()?;
+            Some(self.0[index].counts)
+        };
+        Some(term.marks.iter().filter_map(of_mark).sum())
+    }
+
+    /// Keeps only the marks that pass the test.
+    pub(super) fn retain(&mut self, keep: impl Fn(Mark) -> bool) {
+        self.0.retain(|entry| keep(entry.mark));
+    }
+}
+
+/// The runs that one rule has moved out of the background, so that it can give them back.
+pub(super) struct Claim {
     runs: Vec<u32>,
     stratum: u8,
 }
 
-pub struct Population<'a> {
-    pub table: &'a Table,
+/// The runs that passed, and those that failed in one way.
+pub(super) struct Population<'a> {
+    table: &'a Table,
     failure: RunResult,
-    /// How many claims put each run in each stratum past the first, and the highest of those.
+    /// For each run, how many claims put it in each stratum after the background, and aside.
     claims: Vec<[u16; STRATA]>,
+    /// Each run's stratum, which is the highest that it is claimed for.
     strata: Vec<u8>,
-    /// The runs of each job, node and device.
+    /// The runs of each job, node and device, by its mark.
     members: Vec<Vec<u32>>,
-    pub by_mark: Vec<Counts>,
-    pub total: Counts,
+    by_mark: Vec<Counts>,
+    /// All runs that are not set aside.
+    pub(super) total: Counts,
+    /// Room for a count of every mark. It is all zero between tallies.
     scratch: RefCell<Vec<Counts>>,
 }
 
 impl<'a> Population<'a> {
-    /// The runs that passed, and those that failed in that way.
-    pub fn new(table: &'a Table, failure: RunResult) -> Self {
+    /// Starts with every run in the background.
+    pub(super) fn new(table: &'a Table, failure: RunResult) -> Self {
+        let identities = table.identities();
         let mut population = Self {
             table,
             failure,
             claims: vec![[0; STRATA]; table.results.len()],
             strata: vec![ASIDE; table.results.len()],
-            members: vec![Vec::new(); table.identities().len()],
+            members: vec![Vec::new(); identities.len()],
             by_mark: vec![Counts::default(); table.labels.len()],
             total: Counts::default(),
             scratch: vec![Counts::default(); table.labels.len()].into(),
         };
-        for run in table
-            .runs()
-            .filter(|&run| [RunResult::Pass, failure].contains(&table.results[run as usize]))
-        {
-            population.place(run, 0);
-            for &mark in table
-                .marks_of(run)
-                .iter()
-                .take_while(|mark| table.identities().contains(mark))
-            {
+        for run in table.runs().filter(|&run| table.bears_on(run, failure)) {
+            population.place(run, BACKGROUND);
+            let marks = table.marks_of(run).iter();
+            for &mark in marks.take_while(|mark| identities.contains(mark)) {
                 population.members[mark as usize].push(run);
             }
         }
         population
     }
 
-    fn one(&self, run: u32) -> Count {
-        Count::of_one(self.table.results[run as usize] == self.failure)
-    }
-
-    fn place(&mut self, run: u32, stratum: u8) {
-        let one = self.one(run);
-        let before = std::mem::replace(&mut self.strata[run as usize], stratum);
-        let shift = |counts: &mut Counts| {
-            if let Some(count) = counts.get_mut(usize::from(before)) {
-                *count = *count - one;
-            }
-            if let Some(count) = counts.get_mut(usize::from(stratum)) {
-                *count = *count + one;
-            }
+    /// Takes a rule's runs out of the background. `rate` is how often they fail.
+    pub(super) fn claim(&mut self, rule: &Rule, rate: f64) -> Claim {
+        let mild_stratum = MILD_RATES.iter().position(|&most| rate <= most);
+        let stratum = match mild_stratum {
+            Some(index) if !rule.blames_hardware(self.table) => index as u8 + 1,
+            _ => ASIDE,
         };
-        shift(&mut self.total);
-        self.table
-            .marks_of(run)
-            .iter()
-            .for_each(|&mark| shift(&mut self.by_mark[mark as usize]));
-    }
-
-    fn adjust(&mut self, claim: &Claim, by: i16) {
-        for &run in &claim.runs {
-            let claims = &mut self.claims[run as usize];
-            let own = &mut claims[usize::from(claim.stratum) - 1];
-            *own = own.saturating_add_signed(by);
-            let stratum = claims
-                .iter()
-                .rposition(|&count| count > 0)
-                .map_or(0, |index| index as u8 + 1);
-            self.place(run, stratum);
-        }
-    }
-
-    /// `rate` is how often the rule's runs fail.
-    pub fn claim(&mut self, rule: &Rule, rate: f64) -> Claim {
-        let mild = MILD_RATES
-            .iter()
-            .position(|&most| rate <= most)
-            .filter(|_| !rule.blames_hardware(self.table));
-        let counted = |run: &u32| {
-            [RunResult::Pass, self.failure].contains(&self.table.results[*run as usize])
-        };
-        let runs = self
-            .all_runs(rule)
-            .iter()
-            .copied()
-            .filter(counted)
-            .collect();
-        let claim = Claim {
-            runs,
-            stratum: mild.map_or(ASIDE, |index| index as u8 + 1),
-        };
+        let runs = self.runs_where(rule, |run| self.table.bears_on(run, self.failure));
+        let claim = Claim { runs, stratum };
         self.adjust(&claim, 1);
         claim
     }
 
-    pub fn release(&mut self, claim: &Claim) {
+    /// Undoes a claim.
+    pub(super) fn release(&mut self, claim: &Claim) {
         self.adjust(claim, -1);
     }
 
-    fn all_runs(&self, rule: &Rule) -> Cow<'_, [u32]> {
-        let lists = rule
-            .0
-            .iter()
-            .filter(|term| term.0.len() == 1)
-            .filter_map(|term| self.members.get(term.0[0] as usize));
-        match lists.min_by_key(|list| list.len()) {
-            Some(list) if rule.0.len() == 1 => list.into(),
-            Some(list) => list
-                .iter()
-                .copied()
-                .filter(|&run| rule.holds(self.table, run))
-                .collect(),
-            None => self
-                .table
-                .runs()
-                .filter(|&run| rule.holds(self.table, run))
-                .collect(),
+    /// The rule's runs that are not set aside.
+    pub(super) fn runs(&self, rule: &Rule) -> Vec<u32> {
+        self.runs_where(rule, |run| self.strata[run as usize] != ASIDE)
+    }
+
+    pub(super) fn count_mark(&self, mark: Mark) -> Counts {
+        self.by_mark[mark as usize]
+    }
+
+    pub(super) fn count_rule(&self, rule: &Rule) -> Counts {
+        match rule.only_term() {
+            Some(term) if term.is_countable_by_mark(self.table) => {
+                term.marks.iter().map(|&mark| self.count_mark(mark)).sum()
+            }
+            _ => self.count_runs(&self.runs(rule)),
         }
     }
 
-    pub fn runs(&self, rule: &Rule) -> Vec<u32> {
-        self.all_runs(rule)
-            .iter()
-            .copied()
-            .filter(|&run| self.strata[run as usize] != ASIDE)
-            .collect()
-    }
-
-    pub fn count_runs(&self, runs: impl IntoIterator<Item = u32>) -> Counts {
+    /// None of the runs may be set aside.
+    pub(super) fn count_runs(&self, runs: &[u32]) -> Counts {
         let mut counts = Counts::default();
-        for run in runs {
-            let count = &mut counts[usize::from(self.strata[run as usize])];
-            *count = *count + self.one(run);
+        for &run in runs {
+            counts.0[usize::from(self.strata[run as usize])] += self.one(run);
         }
         counts
     }
 
-    pub fn count(&self, rule: &Rule) -> Counts {
-        match &rule.0[..] {
-            // A run has one mark on an ordered axis, and may have several on another.
-            [term] if term.0.len() == 1 || term.axis(self.table).order != Order::None => term
-                .0
-                .iter()
-                .map(|&mark| self.by_mark[mark as usize])
-                .fold(Counts::default(), plus),
-            _ => self.count_runs(self.runs(rule)),
-        }
-    }
-
-    /// How many runs of a tally have the term, unless one run could be counted twice.
-    pub fn within(&self, tally: &[(u32, Counts)], term: &Term) -> Option<Counts> {
-        let of_mark =
-            |mark: &u32| Some(tally[tally.binary_search_by_key(mark, |entry| entry.0).ok()?].1);
-        (term.0.len() == 1 || term.axis(self.table).order != Order::None).then(|| {
-            term.0
-                .iter()
-                .filter_map(of_mark)
-                .fold(Counts::default(), plus)
-        })
-    }
-
-    /// The marks that these runs have, in order, each with its counts among them.
-    pub fn tally(&self, runs: &[u32]) -> Vec<(u32, Counts)> {
+    /// Counts every mark among these runs, none of which may be set aside.
+    pub(super) fn tally(&self, runs: &[u32]) -> Tally {
         let mut scratch = self.scratch.borrow_mut();
         let mut seen = Vec::new();
         for &run in runs {
             let stratum = usize::from(self.strata[run as usize]);
             let one = self.one(run);
             for &mark in self.table.marks_of(run) {
-                let count = &mut scratch[mark as usize][stratum];
+                let count = &mut scratch[mark as usize].0[stratum];
                 if count.runs == 0 {
                     seen.push(mark);
                 }
-                *count = *count + one;
+                *count += one;
             }
         }
         seen.sort_unstable();
         seen.dedup();
-        seen.into_iter()
-            .map(|mark| (mark, std::mem::take(&mut scratch[mark as usize])))
-            .collect()
+        let entry = |mark: Mark| MarkCounts {
+            mark,
+            counts: std::mem::take(&mut scratch[mark as usize]),
+        };
+        Tally(seen.into_iter().map(entry).collect())
+    }
+
+    fn one(&self, run: u32) -> Count {
+        Count::of_one(self.table.result(run) == self.failure)
+    }
+
+    /// Moves a run to a stratum.
+    fn place(&mut self, run: u32, stratum: u8) {
+        let one = self.one(run);
+        let before = std::mem::replace(&mut self.strata[run as usize], stratum);
+        self.total.shift(one, before, stratum);
+        for &mark in self.table.marks_of(run) {
+            self.by_mark[mark as usize].shift(one, before, stratum);
+        }
+    }
+
+    /// Adds a claim to its runs, or with -1 takes it away.
+    fn adjust(&mut self, claim: &Claim, change: i16) {
+        for &run in &claim.runs {
+            let claims = &mut self.claims[run as usize];
+            let own = &mut claims[usize::from(claim.stratum) - 1];
+            *own = own.saturating_add_signed(change);
+            let highest = claims.iter().rposition(|&count| count > 0);
+            self.place(run, highest.map_or(BACKGROUND, |index| index as u8 + 1));
+        }
+    }
+
+    /// The rule's runs that pass a test, which must reject those that bear on nothing here.
+    fn runs_where(&self, rule: &Rule, keep: impl Fn(u32) -> bool) -> Vec<u32> {
+        let is_wanted = |&run: &u32| keep(run) && rule.holds(self.table, run);
+        // A rule that names a job, node or device needs no pass over the whole table.
+        let shortest_list = rule
+            .terms
+            .iter()
+            .filter_map(|term| self.members.get(term.only_mark()? as usize))
+            .min_by_key(|list| list.len());
+        let Some(list) = shortest_list else {
+            return self.table.runs().filter(is_wanted).collect();
+        };
+        let listed = list.iter().copied();
+        if rule.terms.len() == 1 {
+            listed.filter(|&run| keep(run)).collect()
+        } else {
+            listed.filter(is_wanted).collect()
+        }
     }
 }

@@ -1,429 +1,287 @@
-//! Finds the fewest rules that explain the failures, and tests each against whatever else would.
+//! Finds the fewest rules that explain the failures of one kind.
+//!
+//! A rule's score is the log of the odds that its runs fail more often than the rest, less the
+//! price of having searched for it, and less [`PROVEN`]. So a rule holds if its score is positive.
 
 use std::collections::BTreeMap;
 
 use fleet_proto::ids;
 use fleet_proto::outcome::Result as RunResult;
 
-use super::population::{Claim, Counts, Population, minus, plus, pooled};
-use super::rule::{Rule, Term, narrows};
-use super::stats::{Count, Looks, contrast};
-use super::table::{Axis, Kind, Order, Table};
+use super::population::{Claim, Counts, MarkCounts, Population};
+use super::rule::{Rule, Term};
+use super::stats::{Looks, contrast};
+use super::table::{Axis, Kind, Mark, Table};
+use super::{Explanation, rivals};
 
 /// Odds of 500 to 1, as a log, once the search is paid for: at most 2 false alarms in 1,000.
-const PROVEN: f64 = 6.2;
-/// Odds of 100 to 1 tell one explanation from another.
-const TOLD_APART: f64 = 4.6;
-/// Another explanation is a rival if it holds in this share of the failures.
-const RIVAL_SHARE: f64 = 0.25;
+pub(super) const PROVEN: f64 = 6.2;
 /// A set of values is tried only on an axis with at most this many.
 const FEW_VALUES: usize = 32;
+/// One of many values is tried only if it has this many failures.
 const LEAST_FAILURES: u32 = 3;
 const MOST_ROUNDS: usize = 5;
+/// Axes are ordered by their scores to this many steps in a unit, and marks to whole units.
+const AXIS_SCORE_STEPS: f64 = 100.0;
 
-pub struct Explanation {
-    pub rule: Rule,
-    pub failure: RunResult,
-    pub inside: Count,
-    /// The runs that nothing explains, or failing that all the others.
-    pub elsewhere: Count,
-    /// Rules that would do as well, and those that would not, with their other runs.
-    pub confounded: Vec<Rule>,
-    pub ruled_out: Vec<(Rule, Count)>,
-}
-
-/// What a rule starts from: one job, node or device, or whichever values of another axis fit best.
+/// What a rule starts from. Each anchor gives at most one rule.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Anchor {
-    Mark(u32),
+    /// One job, node or device.
+    Mark(Mark),
+    /// Whichever values fit best on the axis with this index.
     Axis(usize),
 }
 
-pub struct Search<'a> {
-    table: &'a Table,
-    population: Population<'a>,
-    failure: RunResult,
+/// A rule that is held for now, and the runs that it has taken out of the background.
+struct Accepted {
+    explanation: Explanation,
+    claim: Claim,
+}
+
+struct Candidate {
+    rule: Rule,
+    score: f64,
+}
+
+/// The search for what one kind of failure follows.
+pub(super) struct Search<'a> {
+    pub(super) table: &'a Table,
+    pub(super) population: Population<'a>,
+    pub(super) failure: RunResult,
     looks: Looks,
-    suspects: &'a [u32],
-}
-
-fn on_axis<'t>(tally: &'t [(u32, Counts)], axis: &Axis) -> &'t [(u32, Counts)] {
-    let place = |mark| tally.partition_point(|entry| entry.0 < mark);
-    &tally[place(axis.marks.start)..place(axis.marks.end)]
-}
-
-fn failed(counts: Counts) -> f64 {
-    pooled(counts).failed.into()
+    /// The devices and nodes that were named before the runs.
+    pub(super) suspects: &'a [Mark],
+    accepted: BTreeMap<Anchor, Accepted>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(table: &'a Table, failure: RunResult, looks: Looks, suspects: &'a [u32]) -> Self {
+    pub(super) fn new(
+        table: &'a Table,
+        failure: RunResult,
+        looks: Looks,
+        suspects: &'a [Mark],
+    ) -> Self {
         Self {
             table,
             population: Population::new(table, failure),
             failure,
             looks,
             suspects,
+            accepted: BTreeMap::new(),
         }
     }
 
-    /// Each round takes the anchors from the most particular to the most general, and examines the rules
-    /// of the round before again in the light of the others.
-    pub fn run(mut self) -> Vec<Explanation> {
-        let mut found = BTreeMap::<Anchor, (Explanation, Claim)>::new();
+    /// Goes over the anchors until a round changes nothing. Each round examines the rules of the
+    /// round before again, in the light of the others.
+    pub(super) fn run(mut self) -> Vec<Explanation> {
         for _ in 0..MOST_ROUNDS {
             let mut changed = false;
-            for anchor in self.anchors(found.keys().copied()) {
-                let before = found.remove(&anchor).map(|(explanation, claim)| {
-                    self.population.release(&claim);
-                    explanation.rule
-                });
-                let now = self
-                    .best_rule(anchor)
-                    .and_then(|rule| self.scrutinise(rule));
-                changed |= before.as_ref() != now.as_ref().map(|it| &it.rule);
-                if let Some(explanation) = now {
-                    let claim = self
-                        .population
-                        .claim(&explanation.rule, explanation.inside.rate());
-                    found.insert(anchor, (explanation, claim));
-                }
+            for anchor in self.anchors() {
+                changed |= self.reconsider(anchor);
             }
             if !changed {
                 break;
             }
         }
-        let background = self.population.total[0];
-        let against_background = |(it, _): (Explanation, Claim)| Explanation {
-            elsewhere: if background.runs > 0 {
-                background
-            } else {
-                it.elsewhere
-            },
-            ..it
-        };
-        found.into_values().map(against_background).collect()
-    }
-
-    fn anchors(&self, standing: impl Iterator<Item = Anchor>) -> Vec<Anchor> {
-        let table = self.table;
-        let population = &self.population;
-        let promising = |&mark: &u32| {
-            let counts = population.by_mark[mark as usize];
-            // A job may fail only on a rare card, and seem sound on the whole.
-            let is_job = table.axis_of(mark).kind == Kind::Job && !table.has_one_job();
-            pooled(counts).failed >= LEAST_FAILURES
-                && (is_job || self.odds(counts, population.total) > 0.0)
-        };
-        let axes = (0..table.axes.len())
-            .filter(|&axis| !table.axes[axis].is_identity())
-            .map(Anchor::Axis);
-        let mut anchors: Vec<_> = table
-            .identities()
-            .filter(promising)
-            .map(Anchor::Mark)
-            .chain(axes)
-            .chain(standing)
-            .collect();
-        anchors.sort_unstable();
-        anchors.dedup();
-        let standing = |anchor: Anchor| {
-            let score = self
-                .first_term(anchor)
-                .map_or(f64::MAX, |term| self.score(&Rule(vec![term])));
-            match anchor {
-                Anchor::Mark(mark) => (table.axis_of(mark).kind, -score as i64),
-                Anchor::Axis(_) => (Kind::Label, -(100.0 * score) as i64),
+        let background = self.population.total.background();
+        let mut explanations = Vec::new();
+        for Accepted {
+            mut explanation, ..
+        } in self.accepted.into_values()
+        {
+            if background.runs > 0 {
+                explanation.elsewhere = background;
             }
-        };
-        anchors.sort_by_cached_key(|&anchor| standing(anchor));
-        anchors
+            explanations.push(explanation);
+        }
+        explanations
     }
 
-    /// That `inside` fails more often than the rest of `whole`.
-    fn odds(&self, inside: Counts, whole: Counts) -> f64 {
+    /// The log of the odds that `inside` fails more often than the rest of `whole`.
+    pub(super) fn odds(&self, inside: Counts, whole: Counts) -> f64 {
+        let outside = whole - inside;
         inside
-            .into_iter()
-            .zip(minus(whole, inside))
+            .by_stratum()
+            .zip(outside.by_stratum())
             .map(|(inside, outside)| contrast(inside, outside, self.looks))
             .sum()
     }
 
-    fn score_of(&self, rule: &Rule, counts: Counts) -> f64 {
-        self.odds(counts, self.population.total) - rule.cost(self.table, self.suspects) - PROVEN
+    /// Drops an anchor's rule, and looks for its best one afresh. Returns whether that differs.
+    fn reconsider(&mut self, anchor: Anchor) -> bool {
+        let mut rule_before = None;
+        if let Some(before) = self.accepted.remove(&anchor) {
+            self.population.release(&before.claim);
+            rule_before = Some(before.explanation.rule);
+        }
+        let best = self.best_rule(anchor);
+        let Some(explanation) = best.and_then(|rule| rivals::test(self, rule)) else {
+            return rule_before.is_some();
+        };
+        let changed = rule_before.as_ref() != Some(&explanation.rule);
+        let rate = explanation.inside.rate();
+        let claim = self.population.claim(&explanation.rule, rate);
+        self.accepted
+            .insert(anchor, Accepted { explanation, claim });
+        changed
     }
 
-    fn score(&self, rule: &Rule) -> f64 {
-        self.score_of(rule, self.population.count(rule))
+    /// The anchors for one round, from the most particular to the most general.
+    fn anchors(&self) -> Vec<Anchor> {
+        let mut anchors: Vec<_> = self.accepted.keys().copied().collect();
+        for mark in self.table.identities() {
+            if self.is_promising(mark) {
+                anchors.push(Anchor::Mark(mark));
+            }
+        }
+        for (index, axis) in self.table.axes.iter().enumerate() {
+            if !axis.is_identity() {
+                anchors.push(Anchor::Axis(index));
+            }
+        }
+        anchors.sort_unstable();
+        anchors.dedup();
+        anchors.sort_by_cached_key(|&anchor| self.sort_key(anchor));
+        anchors
     }
 
-    /// The best threshold, value or set of values of one axis, added to `terms`.
-    fn extended(
-        &self,
-        terms: &[Term],
-        axis: &Axis,
-        entries: &[(u32, Counts)],
-    ) -> Option<(f64, Rule)> {
-        let mut entries = entries.to_vec();
-        let gathers = axis.order != Order::None || entries.len() <= FEW_VALUES;
-        if axis.order == Order::None {
-            entries
-                .retain(|entry| pooled(entry.1).failed >= if gathers { 1 } else { LEAST_FAILURES });
-            entries.sort_by(|left, right| pooled(left.1).rate().total_cmp(&pooled(right.1).rate()));
+    fn is_promising(&self, mark: Mark) -> bool {
+        let counts = self.population.count_mark(mark);
+        if counts.pooled().failed < LEAST_FAILURES {
+            return false;
         }
-        let mut marks = Vec::new();
-        let mut sum = Counts::default();
-        let mut best = None::<(f64, Rule)>;
-        for &(mark, counts) in entries.iter().rev() {
-            if !gathers {
-                (marks, sum) = Default::default();
+        // A job may fail only on a rare card, and seem sound on the whole.
+        let is_one_of_several_jobs = self.table.jobs().contains(&mark) && !self.table.has_one_job();
+        is_one_of_several_jobs || self.odds(counts, self.population.total) > 0.0
+    }
+
+    /// Jobs come first, then devices, nodes and all other axes. Within each, the best score does.
+    fn sort_key(&self, anchor: Anchor) -> (Kind, i64) {
+        let score = match self.first_term(anchor) {
+            Some(term) => self.candidate(term.into()).score,
+            None => f64::MAX,
+        };
+        match anchor {
+            Anchor::Mark(mark) => (self.table.axis_of(mark).kind, (-score) as i64),
+            Anchor::Axis(_) => (Kind::Label, (-AXIS_SCORE_STEPS * score) as i64),
+        }
+    }
+
+    /// A rule with its score.
+    fn candidate(&self, rule: Rule) -> Candidate {
+        let counts = self.population.count_rule(&rule);
+        self.candidate_with(rule, counts)
+    }
+
+    /// The same, where the rule's runs are already counted.
+    fn candidate_with(&self, rule: Rule, counts: Counts) -> Candidate {
+        let odds = self.odds(counts, self.population.total);
+        let score = odds - rule.cost(self.table, self.suspects) - PROVEN;
+        Candidate { rule, score }
+    }
+
+    /// The anchor's best rule of one or two terms, if that is proven.
+    fn best_rule(&self, anchor: Anchor) -> Option<Rule> {
+        let plain = self.candidate(self.first_term(anchor)?.into());
+        let score_to_beat = plain.score.max(0.0);
+        let narrowed = self.narrowings(&plain.rule);
+        let mut best = plain;
+        for estimate in narrowed {
+            if estimate.score <= score_to_beat {
+                continue;
             }
-            marks.insert(marks.partition_point(|&other| other < mark), mark);
-            sum = plus(sum, counts);
-            let term = if axis.order == Order::None {
-                Term(marks.clone())
-            } else {
-                Term::at(self.table, mark)
-            };
-            let rule = Rule([terms, &[term]].concat());
-            let score = self.score_of(&rule, sum);
-            if best.as_ref().is_none_or(|best| score > best.0) {
-                best = Some((score, rule));
+            // The estimate may have counted a run twice, so the rule is counted again exactly.
+            let exact = self.candidate(estimate.rule);
+            if exact.score >= best.score {
+                best = exact;
             }
         }
-        best
+        (best.score > 0.0).then_some(best.rule)
     }
 
     fn first_term(&self, anchor: Anchor) -> Option<Term> {
-        match anchor {
-            Anchor::Mark(mark) => Some(Term(vec![mark])),
-            Anchor::Axis(axis) => {
-                let axis = &self.table.axes[axis];
-                let entries = axis
-                    .marks
-                    .clone()
-                    .map(|mark| (mark, self.population.by_mark[mark as usize]));
-                self.extended(
-                    &[],
-                    axis,
-                    &entries
-                        .filter(|it| pooled(it.1).runs > 0)
-                        .collect::<Vec<_>>(),
-                )?
-                .1
-                .0
-                .pop()
+        let axis = match anchor {
+            Anchor::Mark(mark) => return Some(Term::single(mark)),
+            Anchor::Axis(index) => &self.table.axes[index],
+        };
+        let mut entries = Vec::new();
+        for mark in axis.marks.clone() {
+            let counts = self.population.count_mark(mark);
+            if counts.pooled().runs > 0 {
+                entries.push(MarkCounts { mark, counts });
             }
         }
+        let mut best = self.best_on_axis(None, axis, entries)?;
+        best.rule.terms.pop()
     }
 
-    fn best_rule(&self, anchor: Anchor) -> Option<Rule> {
+    /// For each axis that may narrow a rule of one term, the best rule with a second term there.
+    fn narrowings(&self, plain: &Rule) -> Vec<Candidate> {
         let table = self.table;
-        let plain = Rule(vec![self.first_term(anchor)?]);
-        let first = plain.0[0].axis(table);
-        let mut candidates = vec![(self.score(&plain), plain.clone())];
-        if narrows(first.kind, Kind::Gpus) {
-            let mut tally = self.population.tally(&self.population.runs(&plain));
-            let foreign = |mark: u32| {
-                table.axis_of(mark).kind == Kind::Device
-                    && ids::node_of(table.label(mark)) != table.label(plain.0[0].0[0])
-            };
-            tally.retain(|entry| first.kind != Kind::Node || !foreign(entry.0));
-            let axes = table
-                .axes
-                .iter()
-                .filter(|axis| narrows(first.kind, axis.kind));
-            let narrowed =
-                axes.filter_map(|axis| self.extended(&plain.0, axis, on_axis(&tally, axis)));
-            let better: Vec<_> = narrowed
-                .filter(|it| it.0 > candidates[0].0.max(0.0))
-                .collect();
-            candidates.extend(
-                better
-                    .into_iter()
-                    .map(|(_, rule)| (self.score(&rule), rule)),
-            );
+        let first = plain.first();
+        let kind = first.kind(table);
+        if !kind.can_be_narrowed() {
+            return Vec::new();
         }
-        candidates
-            .into_iter()
-            .max_by(|left, right| left.0.total_cmp(&right.0))
-            .filter(|it| it.0 > 0.0)
-            .map(|it| it.1)
-    }
-
-    /// The terms that hold in many of the failures of a tally.
-    fn rival_terms(&self, tally: &[(u32, Counts)], failures: f64, with_sets: bool) -> Vec<Term> {
-        let mut terms = Vec::new();
-        for axis in &self.table.axes {
-            let entries = on_axis(tally, axis);
-            if axis.order != Order::None {
-                let mut covered = 0.0;
-                let nearly_all = |entry: &&(u32, Counts)| {
-                    covered += failed(entry.1);
-                    covered >= 0.9 * failures
-                };
-                terms.extend(
-                    entries
-                        .iter()
-                        .rev()
-                        .find(nearly_all)
-                        .map(|entry| Term::at(self.table, entry.0)),
-                );
-                continue;
-            }
-            let with_share = |share: f64| {
-                entries
-                    .iter()
-                    .filter(move |it| failed(it.1) >= share * failures)
-                    .map(|it| it.0)
-            };
-            terms.extend(with_share(RIVAL_SHARE).map(|mark| Term(vec![mark])));
-            let set: Vec<_> = with_share(0.05).collect();
-            if with_sets && !axis.is_identity() && set.len() > 1 {
-                terms.push(Term(set));
-            }
+        let mut tally = self.population.tally(&self.population.runs(plain));
+        if kind == Kind::Node {
+            // A run on several nodes has the cards of them all, and only this node's can narrow it.
+            let node = table.label(first.marks[0]);
+            let is_device = |mark| table.devices().contains(&mark);
+            tally.retain(|mark| !is_device(mark) || ids::node_of(table.label(mark)) == node);
         }
-        terms
-    }
-
-    /// A run on many cards fails more often, and is likelier to have a hot card, a given slot or a given driver among
-    /// them. So such a rule has to hold among runs of one size too.
-    fn only_marks_large_runs(&self, rule: &Rule, tally: &[(u32, Counts)]) -> bool {
-        let of_cards = matches!(
-            rule.0[0].axis(self.table).kind,
-            Kind::Card | Kind::Heat | Kind::Label
-        );
-        let Some(sizes) = self
-            .table
+        table
             .axes
             .iter()
-            .find(|axis| of_cards && axis.kind == Kind::Gpus)
-        else {
-            return false;
-        };
-        let mut observed = 0.0;
-        let mut expected = 0.0;
-        for &(size, inside) in on_axis(tally, sizes) {
-            let outside = pooled(minus(self.population.by_mark[size as usize], inside));
-            if outside.runs > 0 {
-                observed += failed(inside);
-                expected += f64::from(pooled(inside).runs) * outside.rate();
-            }
-        }
-        observed < super::LEAST_RATIO * expected
+            .filter(|axis| kind.is_narrowed_by(axis.kind))
+            .filter_map(|axis| self.best_on_axis(Some(first), axis, tally.on_axis(axis).to_vec()))
+            .collect()
     }
 
-    /// `None` if a rival explains what the rule does not, and leaves it too little of its own.
-    fn scrutinise(&self, rule: Rule) -> Option<Explanation> {
-        let table = self.table;
-        let population = &self.population;
-        let runs = self.population.runs(&rule);
-        let inside = population.count(&rule);
-        let total = population.total;
-        let is_hardware = rule.blames_hardware(table);
-        let tally = population.tally(&runs);
-        if self.only_marks_large_runs(&rule, &tally) {
-            return None;
+    /// The best threshold, value or set of values of one axis, alone or after `first`.
+    ///
+    /// `entries` count the axis's marks among the runs of `first`, or among all runs.
+    fn best_on_axis(
+        &self,
+        first: Option<&Term>,
+        axis: &Axis,
+        mut entries: Vec<MarkCounts>,
+    ) -> Option<Candidate> {
+        // A threshold or a set grows by one entry at a time. Of many values, each is tried alone.
+        let accumulates = axis.is_ordered() || entries.len() <= FEW_VALUES;
+        if !axis.is_ordered() {
+            let least_failures = if accumulates { 1 } else { LEAST_FAILURES };
+            let rate = |entry: &MarkCounts| entry.counts.pooled().rate();
+            entries.retain(|entry| entry.failed() >= least_failures);
+            entries.sort_by(|left, right| rate(left).total_cmp(&rate(right)));
         }
-        let terms = self.rival_terms(&tally, failed(inside), !is_hardware);
-        let own_axis = |term: &Term| {
-            let same_factor = |own: &Term| own.axis(table).name == term.axis(table).name;
-            !term.axis(table).is_identity() && rule.0.iter().any(same_factor)
-        };
-        let mut rivals: Vec<_> = terms
-            .iter()
-            .filter(|term| !own_axis(term))
-            .map(|term| Rule(vec![term.clone()]))
-            .collect();
-        rivals.extend(
-            rule.0
-                .iter()
-                .filter(|term| !terms.contains(term) || own_axis(term))
-                .map(|term| Rule(vec![term.clone()])),
-        );
-        let mut confounded = Vec::new();
-        let mut ruled_out = Vec::new();
-        let mut next = 0;
-        // For a rival's first term: the tallies of all its runs, and of those that it shares with the rule.
-        let mut tallies = BTreeMap::<Vec<u32>, [Vec<(u32, Counts)>; 2]>::new();
-        let shared = |other: &Rule| {
-            runs.iter()
-                .copied()
-                .filter(|&run| other.holds(table, run))
-                .collect::<Vec<_>>()
-        };
-        while let Some(rival) = rivals.get(next).cloned() {
-            next += 1;
-            let [theirs, both] = match &rival.0[..] {
-                [only] => [None, population.within(&tally, only)],
-                [first, second] => {
-                    let alone = Rule(vec![first.clone()]);
-                    let of_first = || {
-                        [population.runs(&alone), shared(&alone)]
-                            .map(|runs| population.tally(&runs))
-                    };
-                    tallies
-                        .entry(first.0.clone())
-                        .or_insert_with(of_first)
-                        .each_ref()
-                        .map(|it| population.within(it, second))
-                }
-                _ => [None; 2],
-            };
-            let theirs = theirs.unwrap_or_else(|| population.count(&rival));
-            let both = both.unwrap_or_else(|| population.count_runs(shared(&rival)));
-            if rival == rule || theirs == total {
-                continue;
+        let mut marks = Vec::new();
+        let mut counts = Counts::default();
+        let mut best: Option<Candidate> = None;
+        for entry in entries.iter().rev() {
+            if !accumulates {
+                marks.clear();
+                counts = Counts::default();
             }
-            let given = |own: Counts, other: Counts| {
-                (
-                    self.odds(both, other),
-                    self.odds(minus(own, both), minus(total, other)),
-                )
-            };
-            let (within, beyond) = given(inside, theirs);
-            let their_own = given(theirs, inside);
-            let rival_matters = their_own.0 + their_own.1 >= TOLD_APART;
-            // Out of all the cards that the rival covers, one is bound to look worst, unless it was named beforehand.
-            let needed = match is_hardware && (rival_matters || !rival.blames_hardware(table)) {
-                true if rule.0[0].0.iter().all(|mark| self.suspects.contains(mark)) => PROVEN,
-                true => {
-                    PROVEN
-                        + (f64::from(pooled(theirs).runs) / f64::from(pooled(inside).runs))
-                            .ln()
-                            .max(0.0)
+            marks.insert(marks.partition_point(|&mark| mark < entry.mark), entry.mark);
+            counts = counts + entry.counts;
+            let term = if axis.is_ordered() {
+                Term::at(self.table, entry.mark)
+            } else {
+                Term {
+                    marks: marks.clone(),
                 }
-                false => TOLD_APART,
             };
-            // A job may do harm only on some cards. That cannot be so if the rule holds without the job.
-            if let ([first], true) = (&rival.0[..], beyond < needed) {
-                let kind = first.axis(table).kind;
-                let second = |term: &&Term| narrows(kind, term.axis(table).kind) && !own_axis(term);
-                let pairs = terms
-                    .iter()
-                    .filter(second)
-                    .filter(|_| matches!(kind, Kind::Job | Kind::Input));
-                rivals.extend(pairs.map(|term| Rule(vec![first.clone(), term.clone()])));
-            }
-            let is_part = rival.0.iter().all(|term| rule.0.contains(term));
-
-            match () {
-                () if within + beyond >= needed => {
-                    ruled_out.push((rival, pooled(minus(theirs, both))))
-                }
-                () if rival_matters => return None,
-                () if is_part && rival.blames_hardware(table) == is_hardware => {}
-                () => confounded.push(rival),
+            let terms = first.cloned().into_iter().chain([term]).collect();
+            let candidate = self.candidate_with(Rule { terms }, counts);
+            if best
+                .as_ref()
+                .is_none_or(|best| candidate.score > best.score)
+            {
+                best = Some(candidate);
             }
         }
-        let elsewhere = pooled(minus(total, inside));
-        Some(Explanation {
-            rule,
-            failure: self.failure,
-            inside: pooled(inside),
-            elsewhere,
-            confounded,
-            ruled_out,
-        })
+        best
     }
 }

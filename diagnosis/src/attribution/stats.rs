@@ -1,25 +1,58 @@
 //! How strongly counts of failures tell two groups of runs apart.
 
 use std::iter::Sum;
-use std::ops::{Add, Sub};
+use std::ops::{Add, AddAssign, Sub};
 
 use libm::lgamma;
 
-/// Sound runs mostly fail seldom, and often never. Runs with something wrong may fail at any rate.
-const SOUND_PRIOR: (f64, f64) = (0.2, 1.5);
-const ANY_PRIOR: (f64, f64) = (1.0, 1.0);
-const Z_95: f64 = 1.96;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Count {
-    pub runs: u32,
-    pub failed: u32,
+/// A beta distribution over a rate of failure, given as the runs that it is worth.
+struct Prior {
+    failed: f64,
+    passed: f64,
 }
 
-/// Whether the data may be looked at after every run, and the runs stopped once they seem to suffice.
+/// Sound runs mostly fail seldom, and often never.
+const SOUND_PRIOR: Prior = Prior {
+    failed: 0.2,
+    passed: 1.5,
+};
+/// Runs with something wrong may fail at any rate.
+const ANY_PRIOR: Prior = Prior {
+    failed: 1.0,
+    passed: 1.0,
+};
+/// 95% of a normal distribution lies within this many standard deviations.
+const Z_95: f64 = 1.96;
+/// The logistic function of this times x is close to the normal distribution function of x.
+const LOGISTIC_SCALE: f64 = 1.7;
+
+/// Some runs, and how many of them failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Count {
+    pub(crate) runs: u32,
+    pub(crate) failed: u32,
+}
+
+/// The range in which a rate of failure lies, with 95% confidence.
+pub(crate) struct Interval {
+    pub(crate) low: f64,
+    pub(crate) high: f64,
+}
+
+/// What a prior makes of a count.
+pub(crate) struct Fit {
+    /// The log of the probability of those results.
+    pub(crate) log_likelihood: f64,
+    /// The chance that one more run fails.
+    pub(crate) chance_of_failure: f64,
+}
+
+/// How often the data are looked at, which decides how much evidence is needed.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Looks {
+pub(crate) enum Looks {
+    /// When all runs are in, as with a table of past jobs.
     Once,
+    /// After every run, with the runs stopped once they seem to suffice, as in an experiment.
     Repeated,
 }
 
@@ -31,6 +64,12 @@ impl Add for Count {
             runs: self.runs + other.runs,
             failed: self.failed + other.failed,
         }
+    }
+}
+
+impl AddAssign for Count {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
     }
 }
 
@@ -54,87 +93,100 @@ impl Sum for Count {
 }
 
 impl Count {
-    pub fn of_one(failed: bool) -> Self {
+    /// A single run.
+    pub(crate) fn of_one(failed: bool) -> Self {
         Self {
             runs: 1,
             failed: failed.into(),
         }
     }
 
-    pub fn rate(self) -> f64 {
+    pub(crate) fn passed(self) -> u32 {
+        self.runs - self.failed
+    }
+
+    /// The share that failed, or 0 of no runs.
+    pub(crate) fn rate(self) -> f64 {
         f64::from(self.failed) / f64::from(self.runs.max(1))
     }
 
-    fn sides(self) -> (f64, f64) {
-        (self.failed.into(), (self.runs - self.failed).into())
-    }
-
     /// Wilson's 95% interval.
-    pub fn interval(self) -> (f64, f64) {
+    pub(crate) fn interval(self) -> Interval {
         let runs = f64::from(self.runs);
         let failed = f64::from(self.failed);
-        let square = Z_95 * Z_95;
-        let half = Z_95 * (failed * (1.0 - self.rate()) + square / 4.0).sqrt();
-        let bound = |half: f64| ((failed + square / 2.0 + half) / (runs + square)).clamp(0.0, 1.0);
-        (bound(-half), bound(half))
+        let z_squared = Z_95 * Z_95;
+        let middle = failed + z_squared / 2.0;
+        let half_width = Z_95 * (failed * (1.0 - self.rate()) + z_squared / 4.0).sqrt();
+        let as_rate = |failures: f64| (failures / (runs + z_squared)).clamp(0.0, 1.0);
+        Interval {
+            low: as_rate(middle - half_width),
+            high: as_rate(middle + half_width),
+        }
     }
 
-    /// The log probability of these results, and the chance that one more run fails.
-    fn under(self, (a, b): (f64, f64)) -> (f64, f64) {
-        let (ln_beta, (failed, passed)) = (
-            |a: f64, b: f64| lgamma(a) + lgamma(b) - lgamma(a + b),
-            self.sides(),
-        );
-        (
-            ln_beta(a + failed, b + passed) - ln_beta(a, b),
-            (a + failed) / (a + b + failed + passed),
-        )
+    /// The fit if nothing is wrong with these runs.
+    pub(crate) fn if_sound(self) -> Fit {
+        self.fit(&SOUND_PRIOR)
     }
 
-    pub fn if_sound(self) -> (f64, f64) {
-        self.under(SOUND_PRIOR)
+    /// The fit if they may fail at any rate.
+    pub(crate) fn if_any(self) -> Fit {
+        self.fit(&ANY_PRIOR)
     }
 
-    pub fn if_any(self) -> (f64, f64) {
-        self.under(ANY_PRIOR)
+    fn fit(self, prior: &Prior) -> Fit {
+        let ln_beta = |a: f64, b: f64| lgamma(a) + lgamma(b) - lgamma(a + b);
+        let failed = f64::from(self.failed);
+        let passed = f64::from(self.passed());
+        let after = ln_beta(prior.failed + failed, prior.passed + passed);
+        let all = prior.failed + prior.passed + failed + passed;
+        Fit {
+            log_likelihood: after - ln_beta(prior.failed, prior.passed),
+            chance_of_failure: (prior.failed + failed) / all,
+        }
     }
 
-    fn best_fit(self) -> f64 {
-        let part = |n: f64| {
-            if n > 0.0 {
-                n * (n / f64::from(self.runs)).ln()
-            } else {
-                0.0
+    /// The log of the probability of these results at the rate that fits them best.
+    fn best_log_likelihood(self) -> f64 {
+        let part = |count: u32| {
+            if count == 0 {
+                return 0.0;
             }
+            let share = f64::from(count) / f64::from(self.runs);
+            f64::from(count) * share.ln()
         };
-        let (failed, passed) = self.sides();
-        part(failed) + part(passed)
+        part(self.failed) + part(self.passed())
     }
 }
 
-/// The log of the chance that `inside` truly fails at least `ratio` times as often, by a logistic approximation.
-pub fn at_least(ratio: f64, inside: Count, outside: Count) -> f64 {
-    let own = inside.if_any().1;
-    let others = outside.if_sound().1;
-    let variance = (1.0 - own) / f64::from(inside.failed + 1)
-        + (1.0 - others) / (f64::from(outside.failed) + SOUND_PRIOR.0);
-    -(-1.7 * (own / others / ratio).ln() / variance.sqrt())
-        .exp()
-        .ln_1p()
+/// The log of the chance that `inside` truly fails at least `ratio` times as often as `outside`.
+///
+/// It takes the log of the ratio of their rates to be normally distributed.
+pub(crate) fn log_chance_of_ratio(ratio: f64, inside: Count, outside: Count) -> f64 {
+    let own = inside.if_any().chance_of_failure;
+    let others = outside.if_sound().chance_of_failure;
+    let own_variance = (1.0 - own) / (f64::from(inside.failed) + ANY_PRIOR.failed);
+    let others_variance = (1.0 - others) / (f64::from(outside.failed) + SOUND_PRIOR.failed);
+    let margin = (own / others / ratio).ln();
+    let log_odds = LOGISTIC_SCALE * margin / (own_variance + others_variance).sqrt();
+    -(-log_odds).exp().ln_1p()
 }
 
 /// The log of the odds that `inside` fails more often than `outside`, against one rate for both.
-/// For repeated looks the odds are against the rate that fits best. If the rates are one, the chance that
-/// they ever reach x is then at most 1/x, however the runs are chosen and whenever they stop.
-pub fn contrast(inside: Count, outside: Count, looks: Looks) -> f64 {
+///
+/// For repeated looks the odds are against the rate that fits best. If the two rates are the same,
+/// the chance that the odds ever reach x is then at most 1/x, however the runs are chosen and
+/// whenever they stop.
+pub(super) fn contrast(inside: Count, outside: Count, looks: Looks) -> f64 {
     if inside.runs == 0 || outside.runs == 0 {
         return 0.0;
     }
     let as_one = match looks {
-        Looks::Once => (inside + outside).if_sound().0,
-        Looks::Repeated => (inside + outside).best_fit(),
+        Looks::Once => (inside + outside).if_sound().log_likelihood,
+        Looks::Repeated => (inside + outside).best_log_likelihood(),
     };
-    let odds = inside.if_any().0 + outside.if_sound().0 - as_one;
+    let as_two = inside.if_any().log_likelihood + outside.if_sound().log_likelihood;
+    let odds = as_two - as_one;
     if inside.rate() > outside.rate() {
         odds
     } else {
@@ -149,8 +201,8 @@ mod tests {
     #[test]
     fn intervals_match_the_textbook() {
         let percent = |runs, failed| {
-            <[f64; 2]>::from(Count { runs, failed }.interval())
-                .map(|it| (1000.0 * it).round() / 10.0)
+            let Interval { low, high } = Count { runs, failed }.interval();
+            [low, high].map(|rate| (1000.0 * rate).round() / 10.0)
         };
         assert_eq!(
             [percent(10, 0), percent(20, 12), percent(0, 0)],
@@ -164,7 +216,7 @@ mod tests {
         let mut alarm = |rate: f64| {
             let mut groups = [Count::default(); 2];
             (0..200).any(|run| {
-                groups[run % 2] = groups[run % 2] + Count::of_one(random.f64() < rate);
+                groups[run % 2] += Count::of_one(random.f64() < rate);
                 contrast(groups[0], groups[1], Looks::Repeated) > 20f64.ln()
             })
         };

@@ -1,22 +1,51 @@
-//! Outcomes laid out for counting. A run is a list of marks, and a mark is one value of one factor.
+//! Outcomes laid out for counting.
+//!
+//! A run is a list of marks, and a mark is one value of one factor.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use fleet_proto::outcome::Result as RunResult;
+use fleet_proto::outcome_table::{ABSENT, Column, OutcomeTable};
 
-use super::outcome_table::{ABSENT, Column, OutcomeTable, SLOT};
+use super::cards;
 
-/// The factor of a variable that an experiment varies is this and then its name.
-pub const VARIED: &str = "env:";
-/// The factor of a trial on a card that was heated first.
-pub const HEATED: &str = "heated";
+/// The names of the factors that have a meaning of their own. Reports give them in `follows`.
+pub(crate) mod factor {
+    pub(crate) const JOB: &str = "job";
+    pub(crate) const NODE: &str = "node";
+    pub(crate) const DEVICE: &str = "device";
+    pub(crate) const UUID: &str = "uuid";
+    /// A card's place in its node, such as `gpu3`.
+    pub(crate) const SLOT: &str = "slot";
+    pub(crate) const ARCH: &str = "arch";
+    pub(crate) const MODEL: &str = "model";
+    pub(crate) const MEMORY_MIB: &str = "memory_mib";
+    pub(crate) const DRIVER: &str = "driver";
+    /// The number of cards that the run had.
+    pub(crate) const GPUS: &str = "gpus";
+    pub(crate) const TEMP_C: &str = "temp_c";
+    /// Present in a trial whose card was heated first.
+    pub(crate) const HEATED: &str = "heated";
+    /// The factor of a variable that an experiment varies is this and then the variable's name.
+    pub(crate) const VARIED_PREFIX: &str = "env:";
+}
+
 /// A column of numbers with more values than this is a measure, and not a label.
 const MOST_LABELS: usize = 32;
+/// A measure's values are grouped into at most this many levels.
 const MOST_LEVELS: usize = 64;
+/// With fewer values, a column cannot be told to be another name for nodes or cards.
+const FEWEST_VALUES_OF_AN_ALIAS: usize = 3;
+/// A column records the result if it gets fewer than one failure in this many wrong.
+const FAILURES_PER_MISS: u32 = 4;
 
+/// One value of one factor. The marks of an axis are consecutive numbers.
+pub(crate) type Mark = u32;
+
+/// What a factor is about. The search tries the kinds in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub(crate) enum Kind {
     Job,
     /// What a job was given, or who gave it.
     Input,
@@ -24,108 +53,109 @@ pub enum Kind {
     Node,
     /// What sort of card it is.
     Card,
+    /// The number of cards in the run.
     Gpus,
+    /// The card's temperature, or whether it was heated.
     Heat,
+    /// Anything else, such as a driver or a rack.
     Label,
 }
 
+impl Kind {
+    fn of(name: &str) -> Self {
+        match name {
+            factor::JOB => Self::Job,
+            factor::DEVICE => Self::Device,
+            factor::NODE => Self::Node,
+            factor::ARCH | factor::MEMORY_MIB | factor::MODEL => Self::Card,
+            factor::GPUS => Self::Gpus,
+            factor::TEMP_C | factor::HEATED => Self::Heat,
+            "user" | "account" | "input" | "dataset" | "batch" | "batch_size" | "commit" => {
+                Self::Input
+            }
+            _ if name.starts_with(factor::VARIED_PREFIX) => Self::Input,
+            _ => Self::Label,
+        }
+    }
+
+    /// Whether a rule that starts with a term of this kind may have a second term.
+    pub(crate) fn can_be_narrowed(self) -> bool {
+        matches!(self, Self::Job | Self::Input | Self::Device | Self::Node)
+    }
+
+    /// Whether a rule that starts with a term of this kind may go on with one of that kind.
+    pub(crate) fn is_narrowed_by(self, second: Self) -> bool {
+        match self {
+            Self::Job => second != Self::Job,
+            Self::Input => matches!(second, Self::Card | Self::Gpus),
+            Self::Device => matches!(second, Self::Heat | Self::Gpus),
+            Self::Node => matches!(second, Self::Heat | Self::Gpus | Self::Device),
+            Self::Card | Self::Gpus | Self::Heat | Self::Label => false,
+        }
+    }
+}
+
+/// How the marks of an axis are ordered.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub(crate) enum Order {
+    /// They are names, in no order.
     None,
+    /// They are rising numbers, so a mark with those after it means "this or more".
     AtLeast,
+    /// They are falling numbers, so a mark with those after it means "this or less".
     AtMost,
 }
 
-/// A factor's marks. A number has two axes, one for each direction, so that a threshold is always a last few.
-pub struct Axis {
-    pub name: String,
-    pub kind: Kind,
-    pub order: Order,
-    pub marks: Range<u32>,
+/// A factor's marks. A number has an axis for each direction, so that a threshold is always the
+/// last few marks of an axis.
+pub(crate) struct Axis {
+    /// The name of its column.
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    pub(crate) order: Order,
+    pub(crate) marks: Range<Mark>,
 }
 
-pub struct Table {
-    pub axes: Vec<Axis>,
-    /// Of each mark.
-    pub labels: Vec<String>,
-    pub results: Vec<RunResult>,
+impl Axis {
+    /// The factor's name as the report gives it.
+    pub(crate) fn factor(&self) -> &str {
+        if self.kind == Kind::Heat {
+            factor::TEMP_C
+        } else {
+            self.name.trim_start_matches(factor::VARIED_PREFIX)
+        }
+    }
+
+    /// Whether its marks name single jobs, nodes or devices.
+    pub(crate) fn is_identity(&self) -> bool {
+        matches!(self.kind, Kind::Job | Kind::Node | Kind::Device)
+    }
+
+    /// Whether its marks are numbers. A run then has at most one of them.
+    pub(crate) fn is_ordered(&self) -> bool {
+        self.order != Order::None
+    }
+}
+
+/// Every run's marks and result. Runs keep the numbers that they had in the [`OutcomeTable`].
+pub(crate) struct Table {
+    /// The axes of jobs, nodes and devices, at the indexes of their columns, and then the others.
+    pub(crate) axes: Vec<Axis>,
+    /// The text of each mark.
+    pub(crate) labels: Vec<String>,
+    /// How each run ended.
+    pub(crate) results: Vec<RunResult>,
     /// The columns that were left out because failures seem to decide them.
-    pub effects: BTreeSet<String>,
-    /// Each run's marks, in order, and where they start.
-    marks: Vec<u32>,
+    pub(crate) effects: BTreeSet<String>,
+    /// The marks of all runs, one run after another, each run's in rising order.
+    marks: Vec<Mark>,
+    /// Where each run starts in `marks`, and last where they end.
     starts: Vec<usize>,
 }
 
-/// Where one column's values go on one axis.
-struct Projection<'a> {
-    column: &'a Column,
-    marks: Vec<u32>,
-    ordered: bool,
-}
-
-impl Projection<'_> {
-    /// It tells nearly every failure from every pass, and changes from run to run on a node, as an error code does.
-    fn records_the_result(&self, sheet: &OutcomeTable) -> bool {
-        let nodes = &sheet.columns[OutcomeTable::NODE];
-        let first = self.marks.iter().copied().min().unwrap_or(0);
-        let mut counts = vec![[0u32; 2]; self.marks.len() + 1];
-        let mut last_on_node = vec![None; nodes.values.len()];
-        let mut changes = 0;
-        for row in
-            (0..sheet.rows()).filter(|&row| sheet.result_of_row(row) != RunResult::NoEvidence)
-        {
-            let level = self
-                .marks
-                .get(self.column.cell(row) as usize)
-                .map_or(0, |mark| (mark - first) as usize + 1);
-            counts[level][usize::from(sheet.result_of_row(row) != RunResult::Pass)] += 1;
-            let last = last_on_node
-                .get_mut(nodes.cell(row) as usize)
-                .and_then(|last| last.replace(level));
-            changes += usize::from(last.is_some_and(|last| last != level));
-        }
-        let (failures, mixed) = counts.iter().fold((0, 0), |sum, [passed, failed]| {
-            (sum.0 + failed, sum.1 + passed.min(failed))
-        });
-        changes > nodes.values.len()
-            && 4 * mixed < failures
-            && ![SLOT, "driver"].contains(&&*self.column.name)
-    }
-}
-
-fn kind_of(name: &str) -> Kind {
-    match name {
-        "job" => Kind::Job,
-        "device" => Kind::Device,
-        "node" => Kind::Node,
-        "arch" | "memory_mib" | "model" => Kind::Card,
-        "gpus" => Kind::Gpus,
-        "temp_c" | HEATED => Kind::Heat,
-        "user" | "account" | "input" | "dataset" | "batch" | "batch_size" | "commit" => Kind::Input,
-        _ if name.starts_with(VARIED) => Kind::Input,
-        _ => Kind::Label,
-    }
-}
-
-/// Whether it only names nodes or cards over again, as a host name or a serial does.
-fn is_alias(column: &Column, sheet: &OutcomeTable) -> bool {
-    let nodes = &sheet.columns[OutcomeTable::NODE];
-    let mut node_of = vec![ABSENT; column.values.len()];
-    let on_one_node = |row| {
-        node_of
-            .get_mut(column.cell(row) as usize)
-            .is_none_or(|node| {
-                [ABSENT, nodes.cell(row)].contains(&std::mem::replace(node, nodes.cell(row)))
-            })
-    };
-    column.name != "driver"
-        && column.values.len() >= nodes.values.len().max(3)
-        && (0..sheet.rows()).all(on_one_node)
-}
-
 impl Table {
-    pub fn new(mut sheet: OutcomeTable) -> Self {
-        sheet.follow_cards_by_uuid();
+    pub(crate) fn new(mut outcomes: OutcomeTable) -> Self {
+        cards::follow_by_uuid(&mut outcomes);
         let mut table = Self {
             axes: Vec::new(),
             labels: Vec::new(),
@@ -135,149 +165,272 @@ impl Table {
             starts: vec![0],
         };
         let mut projections = Vec::new();
-        for column in sheet.columns.iter().filter(|column| column.name != "uuid") {
-            let kind = kind_of(&column.name);
-            let numbers: Option<Vec<f64>> =
-                column.values.iter().map(|text| text.parse().ok()).collect();
-            let is_measure = matches!(&*column.name, "memory_mib" | "temp_c" | "gpus")
-                || (matches!(kind, Kind::Label | Kind::Input) && column.values.len() > MOST_LABELS);
-            let orders: &[Order] = match numbers.as_ref().filter(|_| is_measure) {
-                _ if kind == Kind::Label && is_alias(column, &sheet) => &[],
-                Some(_) if kind == Kind::Heat => &[Order::AtLeast],
-                Some(_) => &[Order::AtLeast, Order::AtMost],
-                None => &[Order::None],
-            };
-            for &order in orders {
-                let marks = table.add_axis(column, kind, order, numbers.as_deref().unwrap_or(&[]));
-                let projection = Projection {
-                    column,
-                    marks,
-                    ordered: order != Order::None,
-                };
-                if kind == Kind::Label && projection.records_the_result(&sheet) {
-                    table.effects.insert(column.name.clone());
-                } else {
-                    projections.push(projection);
-                }
+        for column in outcomes.columns() {
+            if column.name() != factor::UUID {
+                table.add_column(column, &outcomes, &mut projections);
             }
         }
-        table.add_runs(&sheet, &projections);
-        table.results = sheet.results;
+        table.add_runs(&outcomes, &projections);
+        table.results = outcomes.into_results();
         table
     }
 
-    /// Returns the mark of each of the column's values.
-    fn add_axis(&mut self, column: &Column, kind: Kind, order: Order, numbers: &[f64]) -> Vec<u32> {
-        let first = self.labels.len() as u32;
-        let mut values = (0..column.values.len()).collect::<Vec<_>>();
+    /// Adds a column's axes, and to `projections` those of them that runs are to have marks on.
+    fn add_column<'a>(
+        &mut self,
+        column: &'a Column,
+        outcomes: &OutcomeTable,
+        projections: &mut Vec<Projection<'a>>,
+    ) {
+        let kind = Kind::of(column.name());
+        if kind == Kind::Label && is_alias(column, outcomes) {
+            return;
+        }
+        let numbers = measures_in(column, kind);
+        let orders: &[Order] = match numbers {
+            None => &[Order::None],
+            // Cold does no harm.
+            Some(_) if kind == Kind::Heat => &[Order::AtLeast],
+            Some(_) => &[Order::AtLeast, Order::AtMost],
+        };
+        let numbers = numbers.unwrap_or_default();
+        for &order in orders {
+            let projection = Projection {
+                column,
+                marks: self.add_axis(column, kind, order, &numbers),
+                is_ordered: order != Order::None,
+            };
+            if kind == Kind::Label && projection.records_the_result(outcomes) {
+                self.effects.insert(column.name().into());
+            } else {
+                projections.push(projection);
+            }
+        }
+    }
+
+    /// Returns the mark of each of the column's values. `numbers` are those values, for an order.
+    fn add_axis(
+        &mut self,
+        column: &Column,
+        kind: Kind,
+        order: Order,
+        numbers: &[f64],
+    ) -> Vec<Mark> {
+        let first_mark = self.labels.len() as Mark;
+        let mut values: Vec<_> = (0..column.values().len()).collect();
+        let rising = |&left: &usize, &right: &usize| numbers[left].total_cmp(&numbers[right]);
         match order {
             Order::None => {}
-            Order::AtLeast => {
-                values.sort_by(|&left, &right| numbers[left].total_cmp(&numbers[right]))
-            }
-            Order::AtMost => {
-                values.sort_by(|&left, &right| numbers[right].total_cmp(&numbers[left]))
-            }
+            Order::AtLeast => values.sort_by(rising),
+            Order::AtMost => values.sort_by(|left, right| rising(right, left)),
         }
-        let mut marks = vec![0; values.len()];
-        let in_a_level = if order == Order::None {
-            1
-        } else {
-            values.len().div_ceil(MOST_LEVELS).max(1)
+        let values_a_level = match order {
+            Order::None => 1,
+            Order::AtLeast | Order::AtMost => values.len().div_ceil(MOST_LEVELS).max(1),
         };
-        for level in values.chunks(in_a_level) {
-            level
-                .iter()
-                .for_each(|&value| marks[value] = self.labels.len() as u32);
-            self.labels.push(column.values[level[0]].clone());
+        let mut marks = vec![0; values.len()];
+        for level in values.chunks(values_a_level) {
+            for &value in level {
+                marks[value] = self.labels.len() as Mark;
+            }
+            self.labels.push(column.values()[level[0]].clone());
         }
         self.axes.push(Axis {
-            name: column.name.clone(),
+            name: column.name().into(),
             kind,
             order,
-            marks: first..self.labels.len() as u32,
+            marks: first_mark..self.labels.len() as Mark,
         });
         marks
     }
 
-    fn add_runs(&mut self, sheet: &OutcomeTable, projections: &[Projection<'_>]) {
-        let rows = sheet.rows_by_run();
-        let mut own = Vec::new();
-        self.marks.reserve(sheet.results.len() * projections.len());
-        for rows in rows.chunk_by(|&left, &right| {
-            sheet.run_of_row[left as usize] == sheet.run_of_row[right as usize]
-        }) {
-            self.starts.resize(
-                sheet.run_of_row[rows[0] as usize] as usize + 1,
-                self.marks.len(),
-            );
-            for Projection {
-                column,
-                marks,
-                ordered,
-            } in projections
-            {
-                let found = rows
-                    .iter()
-                    .filter_map(|&row| marks.get(column.cell(row as usize) as usize).copied());
-                if *ordered || rows.len() == 1 {
+    fn add_runs(&mut self, outcomes: &OutcomeTable, projections: &[Projection<'_>]) {
+        let run_of = |row: u32| outcomes.run_of_row(row as usize);
+        let all_rows = outcomes.rows_by_run();
+        let mut distinct = Vec::new();
+        self.marks.reserve(outcomes.runs() * projections.len());
+        for rows in all_rows.chunk_by(|&left, &right| run_of(left) == run_of(right)) {
+            // A run that was skipped has no rows, and so no marks.
+            let run = run_of(rows[0]) as usize;
+            self.starts.resize(run + 1, self.marks.len());
+            for projection in projections {
+                let found = rows.iter().filter_map(|&row| projection.mark(row as usize));
+                if projection.is_ordered || rows.len() == 1 {
+                    // Of a measure, the run's most extreme card counts.
                     self.marks.extend(found.max());
                 } else {
-                    own.extend(found);
-                    own.sort_unstable();
-                    own.dedup();
-                    self.marks.append(&mut own);
+                    distinct.extend(found);
+                    distinct.sort_unstable();
+                    distinct.dedup();
+                    self.marks.append(&mut distinct);
                 }
             }
         }
-        self.starts
-            .resize(sheet.results.len() + 1, self.marks.len());
+        self.starts.resize(outcomes.runs() + 1, self.marks.len());
     }
 
-    pub fn runs(&self) -> Range<u32> {
+    /// The numbers of all runs.
+    pub(crate) fn runs(&self) -> Range<u32> {
         0..self.results.len() as u32
     }
 
-    pub fn marks_of(&self, run: u32) -> &[u32] {
+    /// The runs that passed or failed, and were not cancelled.
+    pub(crate) fn finished_runs(&self) -> impl Iterator<Item = u32> {
+        self.runs()
+            .filter(|&run| self.result(run) != RunResult::NoEvidence)
+    }
+
+    pub(crate) fn result(&self, run: u32) -> RunResult {
+        self.results[run as usize]
+    }
+
+    /// Whether a run is evidence about that kind of failure: it passed, or failed in that way.
+    pub(crate) fn bears_on(&self, run: u32, failure: RunResult) -> bool {
+        let result = self.result(run);
+        result == RunResult::Pass || result == failure
+    }
+
+    /// A run's marks, in rising order.
+    pub(crate) fn marks_of(&self, run: u32) -> &[Mark] {
         &self.marks[self.starts[run as usize]..self.starts[run as usize + 1]]
     }
 
-    pub fn axis_of(&self, mark: u32) -> &Axis {
+    pub(crate) fn axis_of(&self, mark: Mark) -> &Axis {
         &self.axes[self.axes.partition_point(|axis| axis.marks.end <= mark)]
     }
 
-    pub fn label(&self, mark: u32) -> &str {
+    /// The first axis of that kind.
+    pub(crate) fn axis_of_kind(&self, kind: Kind) -> Option<&Axis> {
+        self.axes.iter().find(|axis| axis.kind == kind)
+    }
+
+    pub(crate) fn label(&self, mark: Mark) -> &str {
         &self.labels[mark as usize]
     }
 
-    /// Jobs, nodes and devices have the first marks.
-    pub fn identities(&self) -> Range<u32> {
-        0..self.axes[OutcomeTable::DEVICE].marks.end
-    }
-
-    pub fn labels_of(&self, run: u32, kind: Kind) -> impl Iterator<Item = &str> {
+    /// A run's values of the factors of that kind.
+    pub(crate) fn labels_of(&self, run: u32, kind: Kind) -> impl Iterator<Item = &str> {
         self.marks_of(run)
             .iter()
             .filter(move |&&mark| self.axis_of(mark).kind == kind)
             .map(|&mark| self.label(mark))
     }
 
-    pub fn has_one_job(&self) -> bool {
-        self.axes[OutcomeTable::JOB].marks.len() == 1
+    /// The marks of jobs, which are the first of all.
+    pub(crate) fn jobs(&self) -> Range<Mark> {
+        self.axes[OutcomeTable::JOB].marks.clone()
+    }
+
+    /// The marks of devices.
+    pub(crate) fn devices(&self) -> Range<Mark> {
+        self.axes[OutcomeTable::DEVICE].marks.clone()
+    }
+
+    /// The marks of nodes and devices.
+    pub(crate) fn hardware(&self) -> Range<Mark> {
+        self.jobs().end..self.devices().end
+    }
+
+    /// The marks of jobs, nodes and devices.
+    pub(crate) fn identities(&self) -> Range<Mark> {
+        0..self.devices().end
+    }
+
+    /// The job's name, if all runs are of one job.
+    pub(crate) fn only_job(&self) -> Option<&str> {
+        self.has_one_job().then(|| self.label(self.jobs().start))
+    }
+
+    pub(crate) fn has_one_job(&self) -> bool {
+        self.jobs().len() == 1
     }
 }
 
-impl Axis {
-    /// As the report calls it.
-    pub fn factor(&self) -> &str {
-        if self.kind == Kind::Heat {
-            "temp_c"
-        } else {
-            self.name.trim_start_matches(VARIED)
-        }
+/// Where one column's values go on one axis.
+struct Projection<'a> {
+    column: &'a Column,
+    /// The mark of each of the column's values.
+    marks: Vec<Mark>,
+    is_ordered: bool,
+}
+
+impl Projection<'_> {
+    fn mark(&self, row: usize) -> Option<Mark> {
+        self.marks.get(self.column.cell(row) as usize).copied()
     }
 
-    pub fn is_identity(&self) -> bool {
-        matches!(self.kind, Kind::Job | Kind::Node | Kind::Device)
+    /// Whether the column behaves as an error code does: it tells nearly every failure from every
+    /// pass, and it changes from run to run on one node.
+    fn records_the_result(&self, outcomes: &OutcomeTable) -> bool {
+        #[derive(Clone, Default)]
+        struct Rows {
+            passed: u32,
+            failed: u32,
+        }
+
+        if [factor::SLOT, factor::DRIVER].contains(&self.column.name()) {
+            return false;
+        }
+        let nodes = &outcomes.columns()[OutcomeTable::NODE];
+        let first_mark = self.marks.iter().copied().min().unwrap_or(0);
+        // Level 0 is for the rows with no value.
+        let level_of = |row| {
+            self.mark(row)
+                .map_or(0, |mark| (mark - first_mark) as usize + 1)
+        };
+        let mut by_level = vec![Rows::default(); self.marks.len() + 1];
+        let mut last_level_on_node = vec![None; nodes.values().len()];
+        let mut changes = 0;
+        for row in 0..outcomes.rows() {
+            let level = level_of(row);
+            match outcomes.result_of_row(row) {
+                RunResult::NoEvidence => continue,
+                RunResult::Pass => by_level[level].passed += 1,
+                _ => by_level[level].failed += 1,
+            }
+            if let Some(last) = last_level_on_node.get_mut(nodes.cell(row) as usize) {
+                changes += usize::from(last.is_some_and(|last| last != level));
+                *last = Some(level);
+            }
+        }
+        let failures: u32 = by_level.iter().map(|rows| rows.failed).sum();
+        // The rows that a guess from the level alone would get wrong.
+        let misses: u32 = by_level
+            .iter()
+            .map(|rows| rows.passed.min(rows.failed))
+            .sum();
+        changes > nodes.values().len() && FAILURES_PER_MISS * misses < failures
     }
+}
+
+/// The column's values as numbers, if it is a measure and not a set of labels.
+fn measures_in(column: &Column, kind: Kind) -> Option<Vec<f64>> {
+    let is_known_measure =
+        [factor::MEMORY_MIB, factor::TEMP_C, factor::GPUS].contains(&column.name());
+    let has_many_values =
+        matches!(kind, Kind::Label | Kind::Input) && column.values().len() > MOST_LABELS;
+    if !is_known_measure && !has_many_values {
+        return None;
+    }
+    let values = column.values().iter();
+    values.map(|text| text.parse().ok()).collect()
+}
+
+/// Whether a column only names nodes or cards over again, as a host name or a serial number does.
+fn is_alias(column: &Column, outcomes: &OutcomeTable) -> bool {
+    let nodes = &outcomes.columns()[OutcomeTable::NODE];
+    let fewest_values = nodes.values().len().max(FEWEST_VALUES_OF_AN_ALIAS);
+    if column.name() == factor::DRIVER || column.values().len() < fewest_values {
+        return false;
+    }
+    let mut node_of_value = vec![ABSENT; column.values().len()];
+    for row in 0..outcomes.rows() {
+        if let Some(node) = node_of_value.get_mut(column.cell(row) as usize) {
+            if *node != ABSENT && *node != nodes.cell(row) {
+                return false;
+            }
+            *node = nodes.cell(row);
+        }
+    }
+    true
 }

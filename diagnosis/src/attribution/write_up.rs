@@ -1,165 +1,156 @@
-//! From what failures follow to whose fault they are.
+//! Goes from what failures follow to whose fault they are, and words the finding.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{hostlist, ids};
 
-use super::rule::{Rule, Term};
-use super::search::Explanation;
-use super::stats::Count;
-use super::table::{Kind, Order, Table};
-use super::{OutcomeTable, separation};
-use crate::codes::{self, Code};
-use crate::{Cause, Confidence, Finding, Rate};
+use super::rates::counted;
+use super::rule::Rule;
+use super::table::{Kind, Table, factor};
+use super::{Explanation, RuledOut, separation};
+use crate::{Cause, Code, Confidence, Finding};
 
-const RATES_A_FACTOR: usize = 12;
+/// How many rivals that were ruled out are quoted.
+const RULED_OUT_QUOTED: usize = 4;
+/// Failures in the heat are put down to a few cards if each of them has this many failures, ...
+const HOT_CARD_LEAST_FAILURES: u32 = 5;
+/// ... and this share of them all, ...
+const HOT_CARD_LEAST_PERCENT: u32 = 10;
+/// ... if together they have this share, ...
+const HOT_CARDS_LEAST_PERCENT: u32 = 90;
+/// ... and if they are at most one in this many cards.
+const CARDS_PER_HOT_CARD: usize = 20;
 
-/// "12 of 20 runs failed (60%, between 39% and 78%)".
-pub fn counted(count: Count) -> String {
-    let percent = |share: f64| {
-        format!(
-            "{:.*}%",
-            usize::from(share > 0.0 && share < 0.095),
-            100.0 * share
-        )
-    };
-    let (low, high) = count.interval();
-    format!(
-        "{} of {} failed ({}, between {} and {})",
-        count.failed,
-        count.runs,
-        percent(count.rate()),
-        percent(low),
-        percent(high)
-    )
+/// The finding for one explanation.
+pub(crate) fn finding(table: &Table, explanation: &Explanation) -> Finding {
+    let blame = Blame::new(table, explanation);
+    let code = blame.code();
+    let follows = blame.follows(code);
+
+    let mut summary = blame.summary();
+    let mut next_step = blame.next_step(code);
+    if let Some(rival) = blame.dispute().or(blame.rival_worth_naming(&follows)) {
+        summary += &format!(" That cannot be told apart from {}.", rival.describe(table));
+        next_step += &format!(" {}", separation::advice(&explanation.rule, rival, table));
+    }
+    let mut finding = code
+        .finding(Confidence::Likely, summary, next_step)
+        .citing(blame.evidence());
+    if finding.cause != Cause::Hardware {
+        finding.jobs = owned(blame.jobs(&follows));
+    }
+    finding.confounded_with = owned(blame.confounding_factors(&follows));
+    finding.follows = owned(follows);
+    if finding.cause == Cause::Undetermined {
+        finding.confidence = Confidence::Possible;
+    } else {
+        finding.devices = owned(blame.devices);
+        finding.nodes = owned(blame.nodes);
+    }
+    finding
 }
 
-/// Each factor's values, those that most surely fail often first.
-pub fn rates(table: &Table) -> Vec<Rate> {
-    let mut counts = vec![Count::default(); table.labels.len()];
-    for run in table
-        .runs()
-        .filter(|&run| table.results[run as usize] != RunResult::NoEvidence)
-    {
-        let one = Count::of_one(table.results[run as usize] != RunResult::Pass);
-        table
-            .marks_of(run)
-            .iter()
-            .for_each(|&mark| counts[mark as usize] = counts[mark as usize] + one);
-    }
-    let mut rates = Vec::new();
-    for axis in table.axes.iter().filter(|axis| axis.order != Order::AtMost) {
-        let rate = |mark: u32| {
-            let Count { runs, failed } = counts[mark as usize];
-            let round = |share: f64| (1e4 * share).round() / 1e4;
-            let (low, high) = counts[mark as usize].interval();
-            Rate {
-                factor: axis.name.clone(),
-                value: table.label(mark).into(),
-                runs,
-                failed,
-                low: round(low),
-                high: round(high),
-            }
-        };
-        let mut own: Vec<_> = axis
-            .marks
-            .clone()
-            .filter(|&mark| counts[mark as usize].runs > 0)
-            .map(rate)
-            .collect();
-        own.sort_by(|left, right| right.low.total_cmp(&left.low));
-        rates.extend(own.into_iter().take(RATES_A_FACTOR));
-    }
-    rates
+fn owned<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    names.into_iter().map(String::from).collect()
 }
 
-struct Case<'a> {
+/// An explanation, with the devices or nodes that it points to.
+struct Blame<'a> {
     table: &'a Table,
     explanation: &'a Explanation,
+    rule: &'a Rule,
     devices: Vec<&'a str>,
     nodes: BTreeSet<&'a str>,
 }
 
-impl<'a> Case<'a> {
+impl<'a> Blame<'a> {
     fn new(table: &'a Table, explanation: &'a Explanation) -> Self {
-        let Explanation {
-            rule, confounded, ..
-        } = explanation;
-        let labels = |rule: &Rule, kind| {
-            rule.term(table, kind)
-                .map(|term| term.labels(table))
-                .unwrap_or_default()
-        };
-        let mut devices = labels(rule, Kind::Device);
-        let mut nodes: BTreeSet<_> = labels(rule, Kind::Node)
-            .into_iter()
-            .filter(|_| devices.is_empty())
-            .collect();
-        // Cards that always ran together cannot be told apart, so their nodes are named.
-        let others = |kind| confounded.iter().flat_map(move |rival| labels(rival, kind));
-        let together: Vec<_> = others(Kind::Device)
-            .filter(|other| !devices.contains(other))
-            .collect();
-        if rule.blames_hardware(table) && (!together.is_empty() || devices.is_empty()) {
-            nodes.extend(
-                devices
-                    .drain(..)
-                    .chain(together)
-                    .map(ids::node_of)
-                    .chain(others(Kind::Node)),
-            );
-        }
-        let mut case = Self {
+        let rule = &explanation.rule;
+        let mut blame = Self {
             table,
             explanation,
-            devices,
-            nodes,
+            rule,
+            devices: Vec::new(),
+            nodes: BTreeSet::new(),
         };
-        // Heat that only a few cards have is their cooling, and company that harms the only box tried may be its fault.
-        if let [only] = &rule.0[..] {
-            match only.axis(table).kind {
-                Kind::Heat => case.devices = case.few_cards(),
-                Kind::Gpus if explanation.failure == RunResult::Fail => {
-                    case.nodes.extend(case.only_node())
-                }
-                _ => {}
+        if rule.blames_hardware(table) {
+            blame.name_hardware();
+        }
+        match rule.only_term().map(|term| term.kind(table)) {
+            // Heat that only a few cards have is a fault of their cooling.
+            Some(Kind::Heat) => blame.devices = blame.few_hot_cards(),
+            // If only one node was tried, what large runs suffer from may be that node's fault.
+            Some(Kind::Gpus) if explanation.failure == RunResult::Fail => {
+                blame.nodes.extend(blame.only_node());
+            }
+            _ => {}
+        }
+        blame
+    }
+
+    /// Names the rule's devices or nodes. Cards that always ran together cannot be told apart, so
+    /// their nodes are named in their place.
+    fn name_hardware(&mut self) {
+        let table = self.table;
+        let rivals = &self.explanation.confounded;
+        let of_rivals = |kind| {
+            rivals
+                .iter()
+                .flat_map(move |rival| rival.labels(table, kind))
+        };
+        let devices = self.rule.labels(table, Kind::Device);
+        let ran_together: Vec<_> = of_rivals(Kind::Device)
+            .filter(|other| !devices.contains(other))
+            .collect();
+        if devices.is_empty() {
+            self.nodes.extend(self.rule.labels(table, Kind::Node));
+        } else if ran_together.is_empty() {
+            self.devices = devices;
+            return;
+        }
+        self.nodes.extend(devices.into_iter().map(ids::node_of));
+        self.nodes
+            .extend(ran_together.into_iter().map(ids::node_of));
+        self.nodes.extend(of_rivals(Kind::Node));
+    }
+
+    /// The nodes or devices of the rule's runs, each with its number of failures.
+    fn failures_by(&self, kind: Kind) -> BTreeMap<&'a str, u32> {
+        let table = self.table;
+        let mut failures = BTreeMap::new();
+        for run in table.finished_runs() {
+            if !self.rule.holds(table, run) {
+                continue;
+            }
+            let failed = table.result(run) == self.explanation.failure;
+            for label in table.labels_of(run, kind) {
+                *failures.entry(label).or_default() += u32::from(failed);
             }
         }
-        case
+        failures
     }
 
-    /// The labels of that kind in the rule's runs, each with its failures.
-    fn places(&self, kind: Kind) -> BTreeMap<&'a str, u32> {
-        let table = self.table;
-        let mut places = BTreeMap::new();
-        let counted = table
-            .runs()
-            .filter(|&run| table.results[run as usize] != RunResult::NoEvidence);
-        for run in counted.filter(|&run| self.explanation.rule.holds(table, run)) {
-            let failed = u32::from(table.results[run as usize] == self.explanation.failure);
-            table
-                .labels_of(run, kind)
-                .for_each(|label| *places.entry(label).or_default() += failed);
-        }
-        places
-    }
-
+    /// The node of the rule's runs, if they all ran on one.
     fn only_node(&self) -> Option<&'a str> {
-        Some(self.places(Kind::Node))
-            .filter(|nodes| nodes.len() == 1)?
-            .into_keys()
-            .next()
+        let nodes: Vec<_> = self.failures_by(Kind::Node).into_keys().collect();
+        match nodes[..] {
+            [only] => Some(only),
+            _ => None,
+        }
     }
 
-    /// The cards that have nearly all of the rule's failures, if they are at most one in twenty.
-    fn few_cards(&self) -> Vec<&'a str> {
-        let all = self.explanation.inside.failed;
-        let mut cards = self.places(Kind::Device);
-        cards.retain(|_, failed| *failed >= 5 && 10 * *failed >= all);
-        let few = cards.len() <= (self.table.axes[OutcomeTable::DEVICE].marks.len() / 20).max(1);
-        if few && 10 * cards.values().sum::<u32>() >= 9 * all {
+    /// The cards that have nearly all of the rule's failures, if they are few.
+    fn few_hot_cards(&self) -> Vec<&'a str> {
+        let all = u64::from(self.explanation.inside.failed);
+        let has_percent =
+            |failed: u32, percent: u32| 100 * u64::from(failed) >= u64::from(percent) * all;
+        let mut cards = self.failures_by(Kind::Device);
+        cards.retain(|_, &mut failed| {
+            failed >= HOT_CARD_LEAST_FAILURES && has_percent(failed, HOT_CARD_LEAST_PERCENT)
+        });
+        let most_cards = (self.table.devices().len() / CARDS_PER_HOT_CARD).max(1);
+        if cards.len() <= most_cards && has_percent(cards.values().sum(), HOT_CARDS_LEAST_PERCENT) {
             cards.into_keys().collect()
         } else {
             Vec::new()
@@ -167,173 +158,188 @@ impl<'a> Case<'a> {
     }
 
     fn has(&self, kind: Kind) -> bool {
-        self.explanation.rule.term(self.table, kind).is_some()
+        self.rule.term(self.table, kind).is_some()
     }
 
-    /// The first rival that would put the blame on the other side. A card that alone gets so hot is at fault either way.
+    fn blames_hardware(&self) -> bool {
+        self.rule.blames_hardware(self.table)
+    }
+
+    /// The first rival that would put the blame on the other side, hardware or not.
     fn dispute(&self) -> Option<&'a Rule> {
-        let Explanation {
-            rule, confounded, ..
-        } = self.explanation;
-        let is_heat = |rival: &Rule| {
-            rival
-                .0
-                .iter()
-                .all(|term| term.axis(self.table).kind == Kind::Heat)
-        };
-        let disputes =
-            |rival: &&Rule| rival.blames_hardware(self.table) != rule.blames_hardware(self.table);
-        confounded
-            .iter()
-            .filter(disputes)
-            .find(|rival| !is_heat(rival) && !is_heat(rule))
+        let table = self.table;
+        // A card that alone gets so hot is at fault either way.
+        let is_heat = |rule: &Rule| rule.terms.iter().all(|term| term.kind(table) == Kind::Heat);
+        if is_heat(self.rule) {
+            return None;
+        }
+        let mut rivals = self.explanation.confounded.iter();
+        rivals
+            .find(|rival| rival.blames_hardware(table) != self.blames_hardware() && !is_heat(rival))
+    }
+
+    /// The first rival with a factor that the finding does not already follow.
+    fn rival_worth_naming(&self, follows: &[&str]) -> Option<&'a Rule> {
+        // A model is only another name for an architecture with a memory size.
+        let is_new = |name: &str| !follows.contains(&name) && name != factor::MODEL;
+        let mut rivals = self.explanation.confounded.iter();
+        rivals.find(|rival| rival.factors(self.table).into_iter().any(is_new))
+    }
+
+    fn confounding_factors(&self, follows: &[&str]) -> BTreeSet<&'a str> {
+        let rivals = self.explanation.confounded.iter();
+        rivals
+            .flat_map(|rival| rival.factors(self.table))
+            .filter(|name| !follows.contains(name))
+            .collect()
     }
 
     fn code(&self) -> Code {
-        let of_job = self.has(Kind::Job) || self.has(Kind::Input) || self.table.has_one_job();
         match self.explanation.failure {
-            RunResult::OutOfMemory => codes::JOB_OUT_OF_MEMORY,
-            RunResult::Setup => codes::JOB_CANNOT_RUN,
-            RunResult::ProgramError if self.explanation.rule.blames_hardware(self.table) => {
-                codes::FAILURES_FOLLOW_SETUP
-            }
-            _ if self.dispute().is_some() => codes::FACTORS_CONFOUNDED,
-            _ if !self.devices.is_empty() && self.has(Kind::Heat) => codes::FAILS_WHEN_HOT,
-            _ if !self.devices.is_empty() => codes::FAILURES_FOLLOW_CARD,
-            _ if self.explanation.rule.blames_hardware(self.table) => codes::FAILURES_FOLLOW_NODE,
-            _ if !self.nodes.is_empty() => codes::NO_CONTROL,
-            _ if of_job && !self.has(Kind::Label) && !self.has(Kind::Heat) => {
-                codes::FAILURES_FOLLOW_JOB
-            }
-            _ => codes::FAILURES_FOLLOW_SETUP,
+            RunResult::OutOfMemory => return Code::JobOutOfMemory,
+            RunResult::Setup => return Code::JobCannotRun,
+            // No broken card raises a plain exception, so something else differs there.
+            RunResult::ProgramError if self.blames_hardware() => return Code::FailuresFollowSetup,
+            _ => {}
+        }
+        let is_of_job = self.has(Kind::Job) || self.has(Kind::Input) || self.table.has_one_job();
+        if self.dispute().is_some() {
+            Code::FactorsConfounded
+        } else if !self.devices.is_empty() && self.has(Kind::Heat) {
+            Code::FailsWhenHot
+        } else if !self.devices.is_empty() {
+            Code::FailuresFollowCard
+        } else if self.blames_hardware() {
+            Code::FailuresFollowNode
+        } else if !self.nodes.is_empty() {
+            Code::NoControl
+        } else if is_of_job && !self.has(Kind::Label) && !self.has(Kind::Heat) {
+            Code::FailuresFollowJob
+        } else {
+            Code::FailuresFollowSetup
+        }
+    }
+
+    fn summary(&self) -> String {
+        let Explanation {
+            inside, elsewhere, ..
+        } = self.explanation;
+        format!(
+            "With {}, {} of {} runs failed, and {} of {} others.",
+            self.rule.describe(self.table),
+            inside.failed,
+            inside.runs,
+            elsewhere.failed,
+            elsewhere.runs
+        )
+    }
+
+    /// The rule's count, that of the other runs, and those of some rivals that were ruled out.
+    fn evidence(&self) -> Vec<String> {
+        let table = self.table;
+        let Explanation {
+            inside,
+            elsewhere,
+            ruled_out,
+            ..
+        } = self.explanation;
+        let mut lines = vec![
+            format!("{}: {}", self.rule.describe(table), counted(*inside)),
+            format!("elsewhere: {}", counted(*elsewhere)),
+        ];
+        let worth_quoting = ruled_out
+            .iter()
+            .filter(|rival| self.is_worth_quoting(rival));
+        for rival in worth_quoting.take(RULED_OUT_QUOTED) {
+            let rule = rival.rule.describe(table);
+            lines.push(format!(
+                "other runs with {rule}: {}",
+                counted(rival.other_runs)
+            ));
+        }
+        lines
+    }
+
+    fn is_worth_quoting(&self, rival: &RuledOut) -> bool {
+        let terms = &rival.rule.terms;
+        // Any one card is above or below some threshold, so nobody would suspect that.
+        let is_mere_threshold =
+            self.blames_hardware() && terms.iter().any(|term| term.axis(self.table).is_ordered());
+        rival.other_runs.runs > 0 && terms.len() <= self.rule.terms.len() && !is_mere_threshold
+    }
+
+    /// The nodes that it points to, as a hostlist. A card known only by its UUID has no node, and
+    /// the user then has to fill that in.
+    fn hostlist(&self) -> String {
+        let in_a_slot = self.devices.iter().filter(|id| id.contains('/'));
+        let of_devices = in_a_slot.map(|id| ids::node_of(id));
+        let hostlist = hostlist::fold(of_devices.chain(self.nodes.iter().copied()));
+        if hostlist.is_empty() {
+            "NODE".into()
+        } else {
+            hostlist
         }
     }
 
     fn next_step(&self, code: Code) -> String {
-        let nodes = self
-            .devices
-            .iter()
-            .filter(|id| id.contains('/'))
-            .map(|id| ids::node_of(id))
-            .chain(self.nodes.iter().copied());
-        let nodes = Some(hostlist::fold(nodes))
-            .filter(|list| !list.is_empty())
-            .unwrap_or("NODE".into());
+        let nodes = self.hostlist();
         let burn_in = format!("`fleetctl burn-in --nodes '{nodes}' --suite standard`");
         match code {
-            codes::JOB_OUT_OF_MEMORY => "Give the job more memory, or make it use less. No card is at fault.".into(),
-            codes::JOB_CANNOT_RUN => "Mend the set-up or the build where it fails. This is no evidence about any card.".into(),
-            codes::FACTORS_CONFOUNDED => "Do not return a card on this.".into(),
-            codes::FAILS_WHEN_HOT => format!("Check the card's fans, airflow and heat sink, and then run {burn_in}."),
-            codes::FAILURES_FOLLOW_CARD => format!(
-                "Keep jobs off the card, and run {burn_in}. If that passes, move the card to another slot: failures that move with it are the card's."
+            Code::JobOutOfMemory => {
+                "Give the job more memory, or make it use less. No card is at fault.".into()
+            }
+            Code::JobCannotRun => {
+                "Mend the set-up or the build where it fails. This is no evidence about any card."
+                    .into()
+            }
+            Code::FactorsConfounded => "Do not return a card on this.".into(),
+            Code::FailsWhenHot => {
+                format!("Check the card's fans, airflow and heat sink, and then run {burn_in}.")
+            }
+            Code::FailuresFollowCard => format!(
+                "Keep jobs off the card, and run {burn_in}. If that passes, move the card to \
+                 another slot: failures that move with it are the card's."
             ),
-            codes::FAILURES_FOLLOW_NODE => {
-                format!("Keep jobs off the node, compare its software with a sound one's, and run {burn_in}.")
-            }
-            codes::NO_CONTROL => format!("Only {nodes} was tried, and it may be at fault. Try another node, or run {burn_in}."),
-            codes::FAILURES_FOLLOW_JOB => {
-                "Return no card. Run the job under compute-sanitizer where it fails, as `fleetctl reproduce --sanitize` does.".into()
-            }
-            _ => "Compare the set-up there with that of the rest. Change it for a few nodes, and see whether their failures stop.".into(),
+            Code::FailuresFollowNode => format!(
+                "Keep jobs off the node, compare its software with a sound one's, and run \
+                 {burn_in}."
+            ),
+            Code::NoControl => format!(
+                "Only {nodes} was tried, and it may be at fault. Try another node, or run \
+                 {burn_in}."
+            ),
+            Code::FailuresFollowJob => String::from(
+                "Return no card. Run the job under compute-sanitizer where it fails, as \
+                 `fleetctl reproduce --sanitize` does.",
+            ),
+            _ => String::from(
+                "Compare the set-up there with that of the rest. Change it for a few nodes, and \
+                 see whether their failures stop.",
+            ),
         }
     }
 
+    /// The factors that the failures follow, the one that is blamed first.
     fn follows(&self, code: Code) -> Vec<&'a str> {
-        let mut factors = self.explanation.rule.factors(self.table);
-        factors.retain(|factor| !["device", "node"].contains(factor));
-        let lead = match () {
-            () if !self.devices.is_empty() => Some("device"),
-            () if self.explanation.rule.blames_hardware(self.table) => Some("node"),
-            () => Some("job").filter(|job| {
-                code == codes::FAILURES_FOLLOW_JOB
-                    && self.table.has_one_job()
-                    && !factors.contains(job)
-            }),
-        };
-        lead.into_iter().chain(factors).collect()
+        let mut factors = self.rule.factors(self.table);
+        factors.retain(|&name| name != factor::DEVICE && name != factor::NODE);
+        let blames_only_job = code == Code::FailuresFollowJob && self.table.has_one_job();
+        if !self.devices.is_empty() {
+            factors.insert(0, factor::DEVICE);
+        } else if self.blames_hardware() {
+            factors.insert(0, factor::NODE);
+        } else if blames_only_job && !factors.contains(&factor::JOB) {
+            factors.insert(0, factor::JOB);
+        }
+        factors
     }
-}
 
-pub fn finding(table: &Table, explanation: &Explanation) -> Finding {
-    let case = Case::new(table, explanation);
-    let Explanation {
-        rule,
-        inside,
-        elsewhere,
-        confounded,
-        ruled_out,
-        ..
-    } = explanation;
-    let code = case.code();
-    let strings = |names: Vec<&str>| names.into_iter().map(String::from).collect::<Vec<_>>();
-    let follows = case.follows(code);
-    let is_new = |factor: &&str| !follows.contains(factor);
-    let rivals: BTreeSet<_> = confounded
-        .iter()
-        .flat_map(|rival| rival.factors(table))
-        .filter(is_new)
-        .collect();
-    // A model is only another name for an architecture with a memory size.
-    let telling = |rival: &&Rule| {
-        rival
-            .factors(table)
-            .iter()
-            .any(|factor| is_new(factor) && *factor != "model")
-    };
-    let rival = case.dispute().or(confounded.iter().find(telling));
-
-    let mut summary = format!(
-        "With {}, {} of {} runs failed, and {} of {} others.",
-        rule.describe(table),
-        inside.failed,
-        inside.runs,
-        elsewhere.failed,
-        elsewhere.runs
-    );
-    let mut next_step = case.next_step(code);
-    if let Some(rival) = rival {
-        summary += &format!(" That cannot be told apart from {}.", rival.describe(table));
-        next_step += &format!(" {}", separation::advice(rule, rival, table));
-    }
-    let cleared = ruled_out.iter().filter(|(rival, others)| {
-        others.runs > 0
-            && rival.0.len() <= rule.0.len()
-            && !rival
-                .0
-                .iter()
-                .any(|term| term.axis(table).order != Order::None && rule.blames_hardware(table))
-    });
-    let mut finding = code.finding(Confidence::Likely, summary, next_step).citing(
-        [
-            format!("{}: {}", rule.describe(table), counted(*inside)),
-            format!("elsewhere: {}", counted(*elsewhere)),
-        ]
-        .into_iter()
-        .chain(cleared.take(4).map(|(rival, others)| {
-            format!(
-                "other runs with {}: {}",
-                rival.describe(table),
-                counted(*others)
-            )
-        })),
-    );
-    if finding.cause == Cause::Undetermined {
-        finding.confidence = Confidence::Possible;
-    } else {
-        finding.devices = strings(case.devices);
-        finding.nodes = strings(case.nodes.into_iter().collect());
-    }
-    if finding.cause != Cause::Hardware {
-        let only_job = Term(vec![0]);
-        let job = rule
-            .term(table, Kind::Job)
-            .or(Some(&only_job).filter(|_| table.has_one_job() && follows.contains(&"job")));
-        finding.jobs = strings(job.map(|term| term.labels(table)).unwrap_or_default());
-    }
-    Finding {
-        follows: strings(follows),
-        confounded_with: strings(rivals.into_iter().collect()),
-        ..finding
+    /// The jobs that the rule names, or the table's only job if the failures follow that.
+    fn jobs(&self, follows: &[&str]) -> Vec<&'a str> {
+        let mut jobs = self.rule.labels(self.table, Kind::Job);
+        if jobs.is_empty() && follows.contains(&factor::JOB) {
+            jobs.extend(self.table.only_job());
+        }
+        jobs
     }
 }

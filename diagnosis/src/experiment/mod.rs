@@ -1,137 +1,92 @@
-//! `reproduce`: what the trials so far show, and which would show the most next.
+//! The reasoning of `reproduce`: what the trials so far show, and which would show the most next.
+//!
+//! `placement` lists the ways in which a trial could run, and `trials` reads those that have run.
+//! The engine in `attribution` explains their failures. `choice` picks the next trials with the
+//! help of `beliefs`, and `verdict` writes the report.
 
+mod beliefs;
 mod choice;
 mod placement;
 mod trials;
 mod verdict;
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use fleet_proto::outcome::Result as RunResult;
-use fleet_proto::{Outcome, ReproduceSpec};
+use fleet_proto::{Outcome, ReproduceSpec, ids};
 
 pub use self::placement::Placement;
-use self::trials::Done;
+use self::trials::{EndedTrial, Reason};
 use crate::Evidence;
-use crate::attribution::{self, Count, Explanation, FAILURES, Kind, Looks, OutcomeTable, Table};
+use crate::attribution::{
+    self, Count, Explanation, FAILURES, Kind, LEAST_RATIO, Looks, Mark, OutcomeTable, Rule, Table,
+};
 
+/// Hardware is blamed only if this many controls passed between its first and last failure.
+const CONTROLS_BETWEEN_FAILURES: u32 = 4;
+
+/// The state of one `reproduce` run, worked out afresh from its evidence.
 pub struct Experiment<'a> {
     spec: &'a ReproduceSpec,
     evidence: &'a Evidence,
-    trials: Vec<Done<'a>>,
+    /// The trials that have ended, in the order of their numbers.
+    trials: Vec<EndedTrial<'a>>,
     /// Where and how a trial could run.
     placements: Vec<Placement<'a>>,
-    /// Its runs are the trials, and then the placements, which count for nothing.
+    /// Its runs are the trials, and after them the placements. Those count as no evidence, and
+    /// are there so that a rule can be asked whether it would hold in them.
     table: Table,
-    suspects: Vec<u32>,
+    /// The devices and nodes that the user named.
+    suspects: Vec<Mark>,
     explanations: Vec<Explanation>,
 }
 
-/// A job that spoils its own checkpoint fails everywhere from then on, and so on whatever is tried last.
-/// Hardware is blamed only if controls passed between its failures.
-fn outlasts_its_controls(
-    Explanation {
-        rule,
-        failure,
-        inside,
-        ..
-    }: &Explanation,
-    table: &Table,
-) -> bool {
-    const CONTROLS_BETWEEN: u32 = 4;
-    let result = |run: u32| table.results[run as usize];
-    let mut failures = table
-        .runs()
-        .filter(|&run| result(run) == *failure && rule.holds(table, run));
-    let meanwhile = failures.next().unwrap_or(0)..failures.next_back().unwrap_or(0);
-    let controls = meanwhile.filter(|&run| {
-        !rule.holds(table, run) && [RunResult::Pass, *failure].contains(&result(run))
-    });
-    let between: Count = controls
-        .map(|run| Count::of_one(result(run) == *failure))
-        .sum();
-    between.runs - between.failed >= CONTROLS_BETWEEN
-        && attribution::LEAST_RATIO * between.rate() <= inside.rate()
-}
-
 impl<'a> Experiment<'a> {
+    /// Reads the trials that have ended, and explains their failures as far as it can.
     pub fn new(spec: &'a ReproduceSpec, evidence: &'a Evidence) -> Self {
-        let first = Self::of(
-            spec,
-            evidence,
-            trials::done(spec, evidence),
-            placement::all(spec, evidence),
-        );
-        // A job that will not run on fewer cards says nothing by failing there.
-        let needs_more = |it: &&Explanation| {
-            let smallest = first
-                .table
-                .runs()
-                .min_by_key(|&run| first.placement(run).gpus.len());
-            matches!(&it.rule.0[..], [only] if only.axis(&first.table).kind == Kind::Gpus)
-                && smallest.is_some_and(|run| it.rule.holds(&first.table, run))
-        };
-        let Some(too_few) = first
-            .explanations
-            .iter()
-            .find(needs_more)
-            .map(|it| it.rule.clone())
-        else {
-            return first;
-        };
-        let Self {
-            mut trials,
-            placements,
-            table,
-            ..
-        } = first;
-        let usable = (trials.len() as u32..)
-            .zip(placements)
-            .filter(|(run, _)| !too_few.holds(&table, *run));
-        let placements = usable.map(|(_, placement)| placement).collect();
-        for (_, trial) in (0..)
-            .zip(&mut trials)
-            .filter(|(run, _)| too_few.holds(&table, *run))
-        {
-            trial.result = RunResult::NoEvidence;
-            trial.reason = "the job does not run on so few cards".into();
+        let trials = trials::ended(spec, evidence);
+        let experiment = Self::explain(spec, evidence, trials, placement::all(spec, evidence));
+        match experiment.rule_of_too_few_cards() {
+            Some(too_few) => experiment.without(&too_few),
+            None => experiment,
         }
-        Self::of(spec, evidence, trials, placements)
     }
 
-    fn of(
+    /// The trials that are evidence, to be stored beside other jobs' outcomes.
+    pub fn outcomes(&self) -> Vec<Outcome> {
+        self.trials
+            .iter()
+            .filter(|trial| trial.result != RunResult::NoEvidence)
+            .map(|trial| Outcome {
+                id: format!("trial/{}", trial.attempt.task.id),
+                ..trial.outcome(self.spec)
+            })
+            .collect()
+    }
+
+    fn explain(
         spec: &'a ReproduceSpec,
         evidence: &'a Evidence,
-        trials: Vec<Done<'a>>,
+        trials: Vec<EndedTrial<'a>>,
         placements: Vec<Placement<'a>>,
     ) -> Self {
-        let mut sheet = OutcomeTable::default();
-        trials
-            .iter()
-            .for_each(|trial| sheet.add(&trial.outcome(spec)));
-        placements
-            .iter()
-            .for_each(|placement| sheet.add(&placement.outcome(spec)));
-        let table = Table::new(sheet);
-        let named = |label: &str| {
-            let inventory = evidence
-                .nodes
-                .get(fleet_proto::ids::node_of(label))
-                .map(|node| &node.inventory);
-            let by_uuid = |name: &String| {
-                inventory.is_some_and(|it| {
-                    it.gpus.iter().any(|gpu| {
-                        gpu.uuid.eq_ignore_ascii_case(name) && it.gpu_id(gpu.index) == label
-                    })
-                })
-            };
-            spec.suspects
-                .iter()
-                .any(|name| name == label || by_uuid(name))
-        };
-        let hardware = table.axes[OutcomeTable::NODE].marks.start..table.identities().end;
-        let suspects: Vec<_> = hardware.filter(|&mark| named(table.label(mark))).collect();
+        let mut outcomes = OutcomeTable::default();
+        for trial in &trials {
+            outcomes.add(&trial.outcome(spec));
+        }
+        for placement in &placements {
+            outcomes.add(&placement.outcome(spec));
+        }
+        let table = Table::new(outcomes);
+        let suspects: Vec<_> = table
+            .hardware()
+            .filter(|&mark| is_named_as_suspect(table.label(mark), spec, evidence))
+            .collect();
         let mut explanations = attribution::explain(&table, Looks::Repeated, &suspects);
-        explanations
-            .retain(|it| !it.rule.blames_hardware(&table) || outlasts_its_controls(it, &table));
+        explanations.retain(|explanation| {
+            !explanation.rule.blames_hardware(&table) || has_controls_between(explanation, &table)
+        });
         Self {
             spec,
             evidence,
@@ -143,55 +98,142 @@ impl<'a> Experiment<'a> {
         }
     }
 
-    fn placement(&self, run: u32) -> &Placement<'a> {
-        self.trials.get(run as usize).map_or_else(
-            || &self.placements[run as usize - self.trials.len()],
-            |trial| &trial.placement,
-        )
+    /// The rule that says that the job fails whenever it has few cards, if that has been shown.
+    fn rule_of_too_few_cards(&self) -> Option<Rule> {
+        let table = &self.table;
+        let smallest = table
+            .runs()
+            .min_by_key(|&run| self.placement(run).gpus.len())?;
+        let is_about_size = |rule: &Rule| {
+            rule.only_term()
+                .is_some_and(|term| term.kind(table) == Kind::Gpus)
+        };
+        let mut rules = self
+            .explanations
+            .iter()
+            .map(|explanation| &explanation.rule);
+        rules
+            .find(|rule| is_about_size(rule) && rule.holds(table, smallest))
+            .cloned()
     }
 
-    /// The kind of failure to explain: one that a card could cause, if there is any.
+    /// A job that will not run on fewer cards says nothing by failing there. So this sets those
+    /// trials aside, drops those placements, and explains the rest again.
+    fn without(mut self, too_few: &Rule) -> Self {
+        let placements = self
+            .placement_runs()
+            .filter(|&run| !too_few.holds(&self.table, run))
+            .map(|run| self.placement(run).clone())
+            .collect();
+        for (run, trial) in (0..).zip(&mut self.trials) {
+            if too_few.holds(&self.table, run) {
+                trial.result = RunResult::NoEvidence;
+                trial.reason = Reason::TooFewCards;
+            }
+        }
+        Self::explain(self.spec, self.evidence, self.trials, placements)
+    }
+
+    /// The runs of the table that are trials.
+    fn trial_runs(&self) -> Range<u32> {
+        0..self.trials.len() as u32
+    }
+
+    /// The runs of the table that are placements.
+    fn placement_runs(&self) -> Range<u32> {
+        self.trials.len() as u32..self.table.runs().end
+    }
+
+    /// Where a run of the table ran, or would run.
+    fn placement(&self, run: u32) -> &Placement<'a> {
+        match self.trials.get(run as usize) {
+            Some(trial) => &trial.placement,
+            None => &self.placements[run as usize - self.trials.len()],
+        }
+    }
+
+    fn trials_with(&self, result: RunResult) -> impl Iterator<Item = &EndedTrial<'a>> {
+        self.trials
+            .iter()
+            .filter(move |trial| trial.result == result)
+    }
+
+    /// The kind of failure to explain: one that a card could cause if there is any, and otherwise
+    /// the commonest.
     fn failure(&self) -> Option<RunResult> {
-        let seen = |failure: RunResult| {
-            self.trials
-                .iter()
-                .filter(|trial| trial.result == failure)
-                .count()
-        };
+        let times_seen = |failure| self.trials_with(failure).count();
         FAILURES
             .into_iter()
-            .filter(|&failure| seen(failure) > 0)
-            .max_by_key(|&failure| (failure == RunResult::Fail, seen(failure)))
+            .filter(|&failure| times_seen(failure) > 0)
+            .max_by_key(|&failure| (failure == RunResult::Fail, times_seen(failure)))
     }
 
-    /// The trials among `which` that passed, or failed in that way.
-    fn count(&self, failure: RunResult, which: impl Fn(u32) -> bool) -> Count {
-        let counted = (0..).zip(&self.trials).filter(|(run, trial)| {
-            [RunResult::Pass, failure].contains(&trial.result) && which(*run)
-        });
-        counted
-            .map(|(_, trial)| Count::of_one(trial.result == failure))
-            .sum()
+    /// The trials that passed, or failed in that way.
+    fn count_all(&self, failure: RunResult) -> Count {
+        self.count(failure, |_| true)
     }
 
-    fn is_suspect(&self, run: u32) -> bool {
-        self.table
-            .marks_of(run)
-            .iter()
-            .any(|mark| self.suspects.contains(mark))
+    /// The same, among the runs that `is_wanted` picks.
+    fn count(&self, failure: RunResult, is_wanted: impl Fn(u32) -> bool) -> Count {
+        let mut count = Count::default();
+        for (run, trial) in (0..).zip(&self.trials) {
+            if [RunResult::Pass, failure].contains(&trial.result) && is_wanted(run) {
+                count += Count::of_one(trial.result == failure);
+            }
+        }
+        count
     }
 
-    /// The trials that are evidence, to be stored beside other jobs' outcomes.
-    pub fn outcomes(&self) -> Vec<Outcome> {
-        let counted = self
-            .trials
-            .iter()
-            .filter(|trial| trial.result != RunResult::NoEvidence);
-        counted
-            .map(|trial| Outcome {
-                id: format!("trial/{}", trial.attempt.task.id),
-                ..trial.outcome(self.spec)
-            })
+    /// The cards or the nodes on which the job failed in that way.
+    fn failed_on(&self, failure: RunResult, kind: Kind) -> BTreeSet<&str> {
+        (0..)
+            .zip(&self.trials)
+            .filter(|(_, trial)| trial.result == failure)
+            .flat_map(|(run, _)| self.table.labels_of(run, kind))
             .collect()
     }
+
+    fn is_on_a_suspect(&self, run: u32) -> bool {
+        let marks = self.table.marks_of(run);
+        marks.iter().any(|mark| self.suspects.contains(mark))
+    }
+}
+
+/// Whether the user named this node or device, or gave the UUID of the card that is this device.
+fn is_named_as_suspect(label: &str, spec: &ReproduceSpec, evidence: &Evidence) -> bool {
+    let has_uuid = |uuid: &str| {
+        let Some(node) = evidence.nodes.get(ids::node_of(label)) else {
+            return false;
+        };
+        let inventory = &node.inventory;
+        let mut gpus = inventory.gpus.iter();
+        gpus.any(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid) && inventory.gpu_id(gpu.index) == label)
+    };
+    spec.suspects
+        .iter()
+        .any(|name| name == label || has_uuid(name))
+}
+
+/// Whether enough trials elsewhere passed between the first and the last of a rule's failures.
+///
+/// A job that spoils its own checkpoint fails everywhere from then on, and so on whatever is tried
+/// last. Without this, that card would be blamed.
+fn has_controls_between(explanation: &Explanation, table: &Table) -> bool {
+    let Explanation {
+        rule,
+        failure,
+        inside,
+        ..
+    } = explanation;
+    let mut failures = table
+        .runs()
+        .filter(|&run| table.result(run) == *failure && rule.holds(table, run));
+    let (Some(first), Some(last)) = (failures.next(), failures.next_back()) else {
+        return false;
+    };
+    let controls: Count = (first..last)
+        .filter(|&run| !rule.holds(table, run) && table.bears_on(run, *failure))
+        .map(|run| Count::of_one(table.result(run) == *failure))
+        .sum();
+    controls.passed() >= CONTROLS_BETWEEN_FAILURES && LEAST_RATIO * controls.rate() <= inside.rate()
 }

@@ -1,124 +1,42 @@
-//! Turns what an agent has seen into a log like any other, and says what a card was doing at a fault.
+//! Turns what an agent has seen into a log like any other, and says what a card was doing at the
+//! time of a fault.
 
 use std::collections::BTreeMap;
 
 use fleet_proto::log::Problem;
 use fleet_proto::observation::Fact;
-use fleet_proto::{Clue, Log, Moment, NodeHistory, Observation, ending};
+use fleet_proto::{Clue, Gpu, Inventory, Log, Moment, NodeHistory, Observation, ending, ids};
 
-use crate::timestamp;
+use crate::{Code, timestamp};
 
-/// As for the burn-in's rule, the flag must last: a watch reads every five seconds.
+/// A thermal slowdown counts once this many readings show it. A watch reads every five seconds.
 const LASTING_READINGS: u32 = 2;
+/// A card's temperature this long before a fault is still worth quoting.
 const RECENT_MS: u64 = 10 * 60 * 1000;
 
-pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
+/// The node's news from `since_ms` on, in the order of time, after a fact for each of its cards.
+pub(super) fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
     let inventory = history.inventory.clone().unwrap_or_default();
-    let own = |code: &str, unix_ms, text: String, device: &str| {
-        let gpu = inventory
-            .gpus
-            .iter()
-            .find(|gpu| inventory.gpu_id(gpu.index) == device);
-        let at = Some(Moment::utc(unix_ms));
-        let pci_address = gpu.map(|gpu| gpu.pci_address.clone()).unwrap_or_default();
-        Clue {
-            code: code.into(),
-            about_node: true,
-            text,
-            at,
-            last_at: at,
-            count: 1,
-            pci_address,
-            gpu: gpu.map(|gpu| gpu.index),
-            ..Clue::default()
-        }
-    };
-    let mut clues = Vec::new();
-    let mut boot = None;
-    for Observation {
-        fact,
-        unix_ms,
-        device,
-        ..
-    } in &history.observations
-    {
-        match fact {
-            Some(Fact::Clue(clue)) => clues.push(clue.clone()),
-            Some(Fact::Boot(next))
-                if boot
-                    .replace(&next.id)
-                    .is_some_and(|before| *before != next.id) =>
-            {
-                clues.push(own(
-                    "node-rebooted",
-                    next.unix_ms,
-                    "the node booted".into(),
-                    "",
-                ));
-            }
-            Some(Fact::Ending(why)) if why.kind() == ending::Kind::CardLost => {
-                clues.push(own("card-lost", *unix_ms, why.detail.clone(), device))
-            }
-            Some(Fact::Ending(why)) => {
-                clues.push(own("sensor-error", *unix_ms, why.detail.clone(), device))
-            }
-            Some(Fact::Telemetry(window))
-                if window.thermal_slowdown_readings >= LASTING_READINGS =>
-            {
-                let text = format!(
-                    "NVML showed a thermal slowdown, at up to {:.0} C",
-                    window.temperature_c.unwrap_or_default().max
-                );
-                clues.push(own("card-overheated", window.end_unix_ms, text, device));
-            }
-            _ => {}
-        }
-    }
-    if !history.online {
-        clues.push(own(
-            "node-went-silent",
-            history.last_seen_unix_ms,
-            "its agent was last heard from".into(),
-            "",
-        ));
-    }
-    let time = |clue: &Clue| clue.last_at.and_then(|at| at.unix_ms);
-    clues.retain(|clue| time(clue).is_none_or(|at| at >= since_ms as i64));
-    // An agent that restarts reads the kernel's buffer again.
-    let mut once = BTreeMap::new();
-    for clue in clues {
-        let when = clue.at.and_then(|at| at.uptime_ms.or(at.unix_ms));
-        once.entry((when, clue.text.clone(), clue.gpu))
-            .or_insert(clue);
-    }
-    let mut clues: Vec<_> = once.into_values().collect();
-    clues.sort_by_key(|clue| (clue.at.and_then(|at| at.unix_ms), clue.column));
-    let cards = inventory.gpus.iter().map(|gpu| {
-        own(
-            "context",
-            since_ms,
-            String::new(),
-            &inventory.gpu_id(gpu.index),
-        )
+    let mut news = news(history, &inventory);
+    news.retain(|clue| {
+        let last_ms = clue.last_at.and_then(|at| at.unix_ms);
+        last_ms.is_none_or(|last_ms| last_ms >= since_ms as i64)
     });
-    let place = |(column, clue): (u64, Clue)| Clue {
-        node: inventory.node.clone(),
-        about_node: true,
-        line: 0,
-        last_line: 0,
-        column,
-        ..clue
-    };
+    let mut news = without_repeats(news);
+    news.sort_by_key(|clue| (clue.at.and_then(|at| at.unix_ms), clue.column));
 
-    let detail = match &*inventory.kernel_log_problem {
-        "" if !history.online && history.last_seen_unix_ms < since_ms => {
-            format!(
-                "it has been offline since {}",
-                timestamp(history.last_seen_unix_ms)
-            )
-        }
-        problem => problem.into(),
-    };
+    let card_fact = |gpu| clue(Clue::CONTEXT, since_ms, "", Some(gpu));
+    let mut clues: Vec<_> = inventory.gpus.iter().map(card_fact).chain(news).collect();
+    // This log has no lines, so the columns alone give the order.
+    for (column, clue) in (0..).zip(&mut clues) {
+        clue.node.clone_from(&inventory.node);
+        clue.about_node = true;
+        clue.line = 0;
+        clue.last_line = 0;
+        clue.column = column;
+    }
+
+    let detail = why_incomplete(history, &inventory, since_ms);
     let problem = if detail.is_empty() {
         Problem::None
     } else {
@@ -128,59 +46,157 @@ pub fn as_log(history: &NodeHistory, since_ms: u64) -> Log {
         name: format!("node {}", inventory.node),
         problem: problem.into(),
         detail,
-        clues: (0..).zip(cards.chain(clues)).map(place).collect(),
+        clues,
         ..Log::default()
     }
 }
 
-/// Who held the card at that time, and how hot it had been.
-pub fn circumstances(histories: &[NodeHistory], device: &str, at: Option<Moment>) -> Vec<String> {
-    let node = fleet_proto::ids::node_of(device);
-    let own = histories.iter().filter(|history| {
-        history
-            .inventory
-            .as_ref()
-            .is_some_and(|inventory| inventory.node == node)
-    });
-    let observations = own
-        .flat_map(|history| &history.observations)
-        .filter(|observation| observation.device == device);
-    let at_ms = at
-        .and_then(|at| at.unix_ms)
-        .map_or(u64::MAX, |at| at as u64);
-    let mut holders = None;
-    let mut hottest = None::<f32>;
-    for observation in observations {
+/// The clues from the node's kernel log, and one for each event that the agent saw itself.
+fn news(history: &NodeHistory, inventory: &Inventory) -> Vec<Clue> {
+    let mut clues = Vec::new();
+    let mut last_boot_id = None;
+    for observation in &history.observations {
+        let is_its_card = |gpu: &&Gpu| inventory.gpu_id(gpu.index) == observation.device;
+        let gpu = || inventory.gpus.iter().find(is_its_card);
         match &observation.fact {
-            Some(Fact::Holders(now)) if observation.unix_ms <= at_ms => {
-                holders = Some(&now.processes)
+            Some(Fact::Clue(clue)) => clues.push(clue.clone()),
+            Some(Fact::Boot(boot)) => {
+                if last_boot_id.is_some_and(|id| id != &boot.id) {
+                    let code = Code::NodeRebooted;
+                    clues.push(clue(code.id(), boot.unix_ms, "the node booted", None));
+                }
+                last_boot_id = Some(&boot.id);
+            }
+            Some(Fact::Ending(ending)) => {
+                let code = match ending.kind() {
+                    ending::Kind::CardLost => Code::CardLost,
+                    _ => Code::SensorError,
+                };
+                clues.push(clue(code.id(), observation.unix_ms, &ending.detail, gpu()));
             }
             Some(Fact::Telemetry(window))
-                if window.start_unix_ms <= at_ms
-                    && window.end_unix_ms.saturating_add(RECENT_MS) >= at_ms =>
+                if window.thermal_slowdown_readings >= LASTING_READINGS =>
             {
-                hottest = hottest
-                    .into_iter()
-                    .chain(window.temperature_c.map(|spread| spread.max))
-                    .reduce(f32::max);
+                let celsius = window.temperature_c.unwrap_or_default().max;
+                let text = format!("NVML showed a thermal slowdown, at up to {celsius:.0} C");
+                clues.push(clue(
+                    Code::CardOverheated.id(),
+                    window.end_unix_ms,
+                    &text,
+                    gpu(),
+                ));
             }
             _ => {}
         }
     }
-    let name = |(pid, name): (&u32, &String)| {
+    if !history.online {
+        let text = "its agent was last heard from";
+        clues.push(clue(
+            Code::NodeWentSilent.id(),
+            history.last_seen_unix_ms,
+            text,
+            None,
+        ));
+    }
+    clues
+}
+
+fn clue(code: &str, unix_ms: u64, text: &str, gpu: Option<&Gpu>) -> Clue {
+    let at = Some(Moment::utc(unix_ms));
+    Clue {
+        code: code.into(),
+        text: text.into(),
+        at,
+        last_at: at,
+        count: 1,
+        pci_address: gpu.map(|gpu| gpu.pci_address.clone()).unwrap_or_default(),
+        gpu: gpu.map(|gpu| gpu.index),
+        ..Clue::default()
+    }
+}
+
+/// An agent that restarts reads the kernel's buffer again, and sends the same lines once more.
+fn without_repeats(clues: Vec<Clue>) -> Vec<Clue> {
+    let mut distinct = BTreeMap::new();
+    for clue in clues {
+        let time = clue.at.and_then(|at| at.uptime_ms.or(at.unix_ms));
+        distinct
+            .entry((time, clue.text.clone(), clue.gpu))
+            .or_insert(clue);
+    }
+    distinct.into_values().collect()
+}
+
+/// Why the history may lack something. It is empty if the history is whole.
+fn why_incomplete(history: &NodeHistory, inventory: &Inventory, since_ms: u64) -> String {
+    let was_offline_throughout = !history.online && history.last_seen_unix_ms < since_ms;
+    if was_offline_throughout && inventory.kernel_log_problem.is_empty() {
+        return format!(
+            "it has been offline since {}",
+            timestamp(history.last_seen_unix_ms)
+        );
+    }
+    inventory.kernel_log_problem.clone()
+}
+
+/// Lines that say who held the card at that time, and how hot it had been.
+pub(super) fn circumstances(
+    histories: &[NodeHistory],
+    device: &str,
+    at: Option<Moment>,
+) -> Vec<String> {
+    let node = ids::node_of(device);
+    let is_its_node = |inventory: &Inventory| inventory.node == node;
+    let observations: Vec<_> = histories
+        .iter()
+        .filter(|history| history.inventory.as_ref().is_some_and(is_its_node))
+        .flat_map(|history| &history.observations)
+        .filter(|observation| observation.device == device)
+        .collect();
+    let at_ms = at
+        .and_then(|at| at.unix_ms)
+        .map_or(u64::MAX, |ms| ms as u64);
+
+    let mut lines = Vec::new();
+    let holders = holders_at(&observations, at_ms);
+    if !holders.is_empty() {
+        lines.push(format!("{device} was held by {}", holders.join(", ")));
+    }
+    if let Some(celsius) = peak_temperature_before(&observations, at_ms) {
+        lines.push(format!("{device} reached {celsius:.0} C around that time"));
+    }
+    lines
+}
+
+/// The processes that were last seen on a card by that time.
+fn holders_at(observations: &[&Observation], at_ms: u64) -> Vec<String> {
+    let describe = |(pid, name): (&u32, &String)| {
         if name.is_empty() {
             format!("pid {pid}")
         } else {
             format!("pid {pid} ({name})")
         }
     };
-    let held = holders.filter(|all| !all.is_empty()).map(|all| {
-        format!(
-            "{device} was held by {}",
-            all.iter().map(name).collect::<Vec<_>>().join(", ")
-        )
-    });
-    held.into_iter()
-        .chain(hottest.map(|celsius| format!("{device} reached {celsius:.0} C around that time")))
-        .collect()
+    for observation in observations.iter().rev() {
+        if let Some(Fact::Holders(holders)) = &observation.fact
+            && observation.unix_ms <= at_ms
+        {
+            return holders.processes.iter().map(describe).collect();
+        }
+    }
+    Vec::new()
+}
+
+fn peak_temperature_before(observations: &[&Observation], at_ms: u64) -> Option<f32> {
+    let mut peaks = Vec::new();
+    for observation in observations {
+        if let Some(Fact::Telemetry(window)) = &observation.fact
+            && window.start_unix_ms <= at_ms
+            && window.end_unix_ms.saturating_add(RECENT_MS) >= at_ms
+            && let Some(temperature) = window.temperature_c
+        {
+            peaks.push(temperature.max);
+        }
+    }
+    peaks.into_iter().reduce(f32::max)
 }

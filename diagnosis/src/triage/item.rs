@@ -2,54 +2,102 @@
 
 use fleet_proto::{Clue, Log};
 
-use super::meanings::{Meaning, Weight};
-use crate::{Cause, Confidence, Exhibit, Finding};
+use super::meanings::{Meaning, Meanings, Weight};
+use crate::{Cause, Code, Property};
 
+/// A clue that means something.
 #[derive(Clone)]
-pub struct Item<'a> {
-    pub log: &'a Log,
-    pub clue: &'a Clue,
-    pub meaning: Meaning,
+pub(super) struct Item<'a> {
+    pub(super) log: &'a Log,
+    pub(super) clue: &'a Clue,
+    pub(super) meaning: Meaning,
+}
+
+/// The card that a line is about. Either part is empty if the line does not give it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct CardAddress<'a> {
+    node: &'a str,
+    pci_address: &'a str,
 }
 
 impl<'a> Item<'a> {
-    pub fn is(&self, code: &str) -> bool {
-        self.meaning.code == code
+    /// Every clue that has a meaning, log by log and line by line.
+    pub(super) fn all_in(logs: &'a [Log], meanings: &Meanings) -> Vec<Self> {
+        let mut items = Vec::new();
+        for log in logs {
+            for clue in &log.clues {
+                if let Some(meaning) = meanings.of(clue) {
+                    items.push(Self { log, clue, meaning });
+                }
+            }
+        }
+        items
     }
 
-    pub fn is_hardware(&self) -> bool {
-        self.meaning.role == Weight::Cause && self.meaning.cause == Cause::Hardware
+    pub(super) fn is(&self, code: Code) -> bool {
+        self.meaning.is(code)
     }
 
-    pub fn same_log(&self, other: &Item<'_>) -> bool {
+    pub(super) fn has(&self, property: Property) -> bool {
+        self.meaning.has(property)
+    }
+
+    /// How much it decides.
+    pub(super) fn role(&self) -> Weight {
+        self.meaning.role
+    }
+
+    /// Whether it says what went wrong.
+    pub(super) fn is_cause(&self) -> bool {
+        self.role() == Weight::Cause
+    }
+
+    /// Whether it says that hardware went wrong.
+    pub(super) fn is_hardware(&self) -> bool {
+        self.is_cause() && self.meaning.cause == Cause::Hardware
+    }
+
+    /// Whether both are this very item, and not merely alike.
+    pub(super) fn is_same_item(&self, other: &Item<'a>) -> bool {
+        std::ptr::eq(self, other)
+    }
+
+    pub(super) fn same_log(&self, other: &Item<'_>) -> bool {
         std::ptr::eq(self.log, other.log)
     }
 
-    pub fn ms_after(&self, other: &Item<'_>) -> Option<i64> {
+    /// How much later it is than the other, if their time stamps can be compared.
+    pub(super) fn ms_after(&self, other: &Item<'_>) -> Option<i64> {
         self.clue.at?.ms_after(&other.clue.at?)
     }
 
-    /// Whether it is known to have come first. Within a file the order of lines is surer than their stamps.
-    pub fn precedes(&self, other: &Item<'_>) -> bool {
+    /// Whether it is known to have come first. Within a file, the order of the lines is surer than
+    /// their time stamps.
+    pub(super) fn precedes(&self, other: &Item<'_>) -> bool {
         if self.same_log(other) {
             return (self.clue.line, self.clue.column) < (other.clue.line, other.clue.column);
         }
         self.ms_after(other).is_some_and(|after| after < 0)
     }
 
-    pub fn card(&self) -> (&'a str, &'a str) {
-        (&self.clue.node, &self.clue.pci_address)
+    pub(super) fn card(&self) -> CardAddress<'a> {
+        CardAddress {
+            node: &self.clue.node,
+            pci_address: &self.clue.pci_address,
+        }
     }
 
-    /// The same clue, as the ground for a conclusion that it does not give alone.
-    pub fn meaning(&self, meaning: Option<&Meaning>) -> Option<Self> {
-        Some(Self {
-            meaning: meaning?.clone(),
-            ..self.clone()
-        })
+    /// The same clue with another meaning, for a conclusion that it does not give alone.
+    pub(super) fn read_as(&self, meaning: &Meaning) -> Self {
+        Self {
+            log: self.log,
+            clue: self.clue,
+            meaning: meaning.clone(),
+        }
     }
 
-    pub fn place(&self) -> String {
+    /// `FILE:LINE`, or only the name of a log that has no lines, as an agent's has not.
+    pub(super) fn place(&self) -> String {
         if self.clue.line == 0 {
             self.log.name.clone()
         } else {
@@ -58,36 +106,11 @@ impl<'a> Item<'a> {
     }
 }
 
-/// The one that nothing else is known to precede. Among equals, the one that was given first.
-pub fn earliest<'i, 'a>(items: impl IntoIterator<Item = &'i Item<'a>>) -> Option<&'i Item<'a>> {
+/// The item that no other is known to precede. Among equals, the one that was given first.
+pub(super) fn earliest<'i, 'a>(
+    items: impl IntoIterator<Item = &'i Item<'a>>,
+) -> Option<&'i Item<'a>> {
     items
         .into_iter()
         .reduce(|first, next| if next.precedes(first) { next } else { first })
-}
-
-pub fn exhibit(log: &Log, clue: &Clue) -> Exhibit {
-    let time = clue
-        .at
-        .filter(|at| at.zone_known && !at.year_missing)
-        .and_then(|at| at.unix_ms?.try_into().ok())
-        .map(crate::timestamp);
-    Exhibit {
-        text: clue.text.clone(),
-        file: Some(log.name.clone()),
-        line: Some(clue.line).filter(|&line| line > 0),
-        count: Some(clue.count),
-        time,
-    }
-}
-
-impl Meaning {
-    pub fn finding(&self, confidence: Confidence) -> Finding {
-        Finding {
-            code: self.code.clone(),
-            cause: self.cause,
-            component: self.component,
-            action: self.action,
-            ..crate::codes::TOOL_FAILED.finding(confidence, &self.summary, &self.next_step)
-        }
-    }
 }

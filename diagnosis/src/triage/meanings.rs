@@ -1,12 +1,18 @@
-//! What each kind of clue means, as data: the built-in table, and an operator's additions.
+//! What each kind of clue means: the catalogue's codes for logs, and an operator's additions.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use fleet_proto::tables::{self, CudaError};
-use fleet_proto::{Clue, text};
+use fleet_proto::{Clue, ids, tables, text};
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Cause, Component};
+use super::error_tables;
+use crate::{Action, Cause, Code, Component, Confidence, Finding, NextStep, Property};
+
+/// The codes that a signature may give, and that have no meaning of their own.
+const INDIRECT: [&str; 4] = [Clue::XID, Clue::CUDA_ERROR, Clue::CONTEXT, Clue::HARMLESS];
+/// How much of a bad code a message quotes.
+const QUOTED_CHARS: usize = 60;
 
 /// How much a clue decides, the most first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -23,21 +29,32 @@ pub enum Weight {
     Vague,
     /// What every failure brings with it.
     Aftermath,
-    /// No failure.
+    /// It is no failure.
     Remark,
 }
 
+/// What a line with some code means. A `[[finding]]` in an operator's rules is read as one.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Meaning {
+    /// The code as reports write it.
     pub code: String,
+    /// Its entry in the catalogue. An operator's own code has none.
+    #[serde(skip)]
+    built_in: Option<Code>,
+    /// How much such a line decides.
     #[serde(default)]
     pub role: Weight,
+    /// Where the fault lies.
     pub cause: Cause,
+    /// The part at fault, if the line tells.
     pub component: Option<Component>,
+    /// What to do, for a script.
     pub action: Action,
+    /// What happened, for a person.
     pub summary: String,
-    pub next_step: String,
+    /// What to do, for a person.
+    pub next_step: NextStep,
     /// It is logged after the failures that it caused, and still explains them.
     #[serde(default)]
     pub late: bool,
@@ -51,84 +68,140 @@ pub struct Meaning {
     pub serious_from: Option<u64>,
 }
 
-#[derive(Deserialize)]
-struct File {
-    finding: Vec<Meaning>,
+impl Meaning {
+    /// Gives `None` for a code that no log can show.
+    fn from_catalogue(code: Code) -> Option<Self> {
+        let entry = code.in_logs()?;
+        Some(Self {
+            code: code.id().into(),
+            built_in: Some(code),
+            role: entry.role,
+            cause: entry.cause,
+            component: entry.component,
+            action: entry.action,
+            summary: entry.summary.into(),
+            next_step: entry.next_step,
+            late: entry.late,
+            yields: entry.yields,
+            lasting: entry.lasting,
+            serious_from: entry.serious_from,
+        })
+    }
+
+    pub(crate) fn is(&self, code: Code) -> bool {
+        self.built_in == Some(code)
+    }
+
+    pub(crate) fn has(&self, property: Property) -> bool {
+        self.built_in.is_some_and(|code| code.has(property))
+    }
+
+    /// A finding that names no culprit, and whose next step is for all nodes.
+    pub(crate) fn finding(&self, confidence: Confidence) -> Finding {
+        self.finding_on(confidence, std::iter::empty::<&str>())
+    }
+
+    /// A finding that names no culprit yet, and whose next step is for these nodes.
+    pub(crate) fn finding_on(
+        &self,
+        confidence: Confidence,
+        nodes: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Finding {
+        let next_step = self.next_step.for_nodes(nodes);
+        // An operator's code is in no catalogue, so all that an entry would give is set here.
+        Finding {
+            code: self.code.clone(),
+            cause: self.cause,
+            component: self.component,
+            action: self.action,
+            ..Code::UnknownFailure.finding(confidence, &self.summary, next_step)
+        }
+    }
 }
 
-#[derive(Default)]
+/// Why an operator's `[[finding]]` cannot be used. Each variant holds its code.
+#[derive(Debug, thiserror::Error)]
+pub enum MeaningError {
+    /// Its code is no plain word, or it lacks a summary or a cause.
+    #[error(
+        "{:?} needs a code of one plain word, a summary, and a cause other than none",
+        text::shorten(.0, QUOTED_CHARS)
+    )]
+    Incomplete(String),
+    /// A built-in meaning, or an earlier one of the operator's, has that code.
+    #[error("the code {0} is taken, and a code never gets a second meaning: choose another")]
+    CodeTaken(String),
+}
+
+/// The meaning of every code that a log can give.
 pub struct Meanings(BTreeMap<String, Meaning>);
 
-/// The Xids of a faulting kernel, which decide nothing alone whatever their usual cause.
-pub const KERNEL_FAULT_XIDS: [u32; 3] = [13, 31, 43];
-/// Codes that signatures may give, and that are worked out further here.
-const INDIRECT: [&str; 4] = ["xid", "cuda-error", "context", "harmless"];
-
-pub fn xid_of(clue: &Clue) -> Option<u32> {
-    clue.values
-        .get("number")
-        .filter(|_| clue.code == "xid")?
-        .parse()
-        .ok()
-}
-
 impl Meanings {
+    /// The catalogue's meanings alone.
     pub fn built_in() -> &'static Self {
-        static ALL: std::sync::LazyLock<Meanings> =
-            std::sync::LazyLock::new(|| Meanings::new(Vec::new()).unwrap_or_default());
-        &ALL
+        static BUILT_IN: LazyLock<Meanings> = LazyLock::new(Meanings::from_catalogue);
+        &BUILT_IN
     }
 
-    pub fn new(own: Vec<Meaning>) -> Result<Self, String> {
-        let File { finding } = toml::from_str(include_str!("../../data/log-findings.toml"))
-            .map_err(|error| error.to_string())?;
-        let mut all: BTreeMap<_, _> = finding
-            .into_iter()
-            .map(|meaning| (meaning.code.clone(), meaning))
-            .collect();
+    /// The catalogue's meanings, and an operator's own.
+    pub fn new(own: Vec<Meaning>) -> Result<Self, MeaningError> {
+        let mut meanings = Self::from_catalogue();
         for meaning in own {
             let code = meaning.code.clone();
-            if fleet_proto::ids::check_node_name(&code).is_err()
-                || meaning.cause == Cause::None
-                || meaning.summary.is_empty()
-            {
-                return Err(format!(
-                    "{:?} needs a code of one plain word, a summary, and a cause other than none",
-                    text::shorten(&code, 60)
-                ));
+            let is_plain_word = ids::check_node_name(&code).is_ok();
+            if !is_plain_word || meaning.cause == Cause::None || meaning.summary.is_empty() {
+                return Err(MeaningError::Incomplete(code));
             }
-            if INDIRECT.contains(&&*code) || all.insert(code.clone(), meaning).is_some() {
-                return Err(format!(
-                    "the code {code} is taken, and a code never gets a second meaning: choose another"
-                ));
+            if meanings.knows(&code) {
+                return Err(MeaningError::CodeTaken(code));
             }
+            meanings.0.insert(code, meaning);
         }
-        Ok(Self(all))
+        Ok(meanings)
     }
 
+    fn from_catalogue() -> Self {
+        let meanings = Code::ALL
+            .iter()
+            .copied()
+            .filter_map(Meaning::from_catalogue);
+        Self(
+            meanings
+                .map(|meaning| (meaning.code.clone(), meaning))
+                .collect(),
+        )
+    }
+
+    /// The meaning of a code as reports write it.
     pub fn get(&self, code: &str) -> Option<&Meaning> {
         self.0.get(code)
     }
 
+    /// Every meaning, in the order of their codes.
     pub fn all(&self) -> impl Iterator<Item = &Meaning> {
         self.0.values()
     }
 
+    /// Whether a signature may give this code.
     pub fn knows(&self, code: &str) -> bool {
         INDIRECT.contains(&code) || self.0.contains_key(code)
     }
 
+    pub(crate) fn of_code(&self, code: Code) -> Option<&Meaning> {
+        self.get(code.id())
+    }
+
+    /// What one clue means, given its Xid or CUDA error and how often it was repeated.
     pub(crate) fn of(&self, clue: &Clue) -> Option<Meaning> {
-        let mut meaning = match &*clue.code {
-            "context" => return None,
-            "xid" => self.of_xid(xid_of(clue)?, clue.values.get("severity"))?,
-            "cuda-error" => self.of_cuda_error(
-                clue.values
-                    .get("name")
-                    .and_then(|name| tables::cuda_error(name)),
-            )?,
+        let mut meaning = match clue.code.as_str() {
+            Clue::CONTEXT => return None,
+            Clue::XID => self.of_xid(clue)?,
+            Clue::CUDA_ERROR => self.of_cuda_error(clue)?,
             // A newer agent may know a code that this version does not.
-            code => self.get(code).or(self.get("unknown-failure"))?.clone(),
+            code => self
+                .get(code)
+                .or(self.of_code(Code::UnknownFailure))?
+                .clone(),
         };
         if meaning
             .serious_from
@@ -139,108 +212,33 @@ impl Meanings {
         Some(meaning)
     }
 
-    fn of_xid(&self, number: u32, severity: Option<&String>) -> Option<Meaning> {
-        let fatal = severity.map(|said| !said.to_lowercase().starts_with("non"));
-        let xid = tables::xid(number);
-        let (cause, action, part) = xid.map_or(("", "", ""), |xid| {
-            (&*xid.usual_cause, &*xid.action, &*xid.component)
-        });
-        let code = match (number, cause) {
-            _ if KERNEL_FAULT_XIDS.contains(&number) => "gpu-fault",
-            (79, _) => "card-lost",
-            (64, _) => "row-remap-failed",
-            (63, _) => "memory-repair-pending",
-            (48 | 94 | 95 | 140 | 171 | 172, _) => "ecc-uncorrected",
-            (54, _) => "card-power-missing",
-            (154, _) => "card-needs-reset",
-            // Blackwell's link errors say whether they are fatal. One that ended a job's channels was.
-            (144..=150, _) if fatal == Some(true) => "nvlink-failed",
-            (144..=150, _) if fatal == Some(false) => "xid-notice",
-            (_, "info") => "xid-notice",
-            (_, "hardware") if action == "none" => "xid-notice",
-            (_, "hardware") if part == "nvlink" => "nvlink-failed",
-            (_, "hardware") => "xid-hardware",
-            (_, "environment") => "xid-setup",
-            (_, "consequence") => "channel-cleanup",
-            _ => "xid-unexplained",
-        };
-        let mut meaning = self.get(code)?.clone();
-        meaning.summary += &format!(
-            " Xid {number}: {}.",
-            xid.map_or("not in NVIDIA's catalogue", |xid| &xid.name)
-        );
-        meaning.lasting |=
-            action == "reboot" || (action == "reset-gpu" && ["gsp", "firmware"].contains(&part));
+    fn of_xid(&self, clue: &Clue) -> Option<Meaning> {
+        let number = clue.xid()?;
+        let severity = clue.values.get("severity").map(String::as_str);
+        let code = error_tables::code_of_xid(number, severity);
+        let mut meaning = self.of_code(code)?.clone();
+        // The driver logs an Xid as the fault happens, unlike a counter that is read afterwards.
         meaning.late = false;
-        if code == "xid-hardware" {
-            meaning.component = [("memory", Component::Memory), ("pcie", Component::Pcie)]
-                .iter()
-                .find(|it| it.0 == part)
-                .map(|it| it.1)
-                .or(meaning.component);
+        let Some(xid) = tables::xid(number) else {
+            meaning.summary += &format!(" Xid {number}: not in NVIDIA's catalogue.");
+            return Some(meaning);
+        };
+        meaning.summary += &format!(" Xid {number}: {}.", xid.name);
+        meaning.lasting |= error_tables::lasts_until_reset(xid);
+        if code == Code::XidHardware {
+            meaning.component = error_tables::component_of(xid).or(meaning.component);
         }
         Some(meaning)
     }
 
-    fn of_cuda_error(&self, error: Option<&CudaError>) -> Option<Meaning> {
-        let Some(error) = error else {
-            return self.get("library-call-failed").cloned();
+    fn of_cuda_error(&self, clue: &Clue) -> Option<Meaning> {
+        let name = clue.values.get(Clue::NAME);
+        let Some(error) = name.and_then(|name| tables::cuda_error(name)) else {
+            return self.of_code(Code::LibraryCallFailed).cloned();
         };
-        let name = error.name.to_lowercase().replace('_', "");
-        let is = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-        let library = !error.api.starts_with("runtime") && error.api != "driver";
-        let code = match &*error.usual_cause {
-            _ if is(&["errorassert"]) => "device-assertion",
-            _ if is(&["nccltimeout"]) => "collective-timeout",
-            _ if is(&["launchtimeout"]) => "watchdog-timeout",
-            _ if is(&[
-                "illegal",
-                "misalignedaddress",
-                "addressspace",
-                "launchfail",
-                "invalidpc",
-                "hardwarestack",
-                "contained",
-            ]) && !is(&["illegalstate"]) =>
-            {
-                "gpu-fault"
-            }
-            _ if is(&["unloading", "deinitialized", "ncclremote", "notready"])
-                && !is(&["systemnotready"]) =>
-            {
-                "peer-went-away"
-            }
-            // These follow an earlier fault or a full card as often as they mean what they say.
-            _ if library && is(&["allocfailed", "notinitialized", "ncclsystem"]) => {
-                "library-call-failed"
-            }
-            _ if is(&["invalidptx"]) => "library-call-failed",
-            "hardware" if is(&["nvlink"]) => "nvlink-failed",
-            "hardware" => "ecc-uncorrected",
-            "capacity" if is(&["hostallocation"]) => "host-out-of-memory",
-            "capacity" if is(&["allocation", "outofmemory"]) => "gpu-out-of-memory",
-            "capacity" => "cuda-limit",
-            "environment"
-                if is(&[
-                    "nokernelimage",
-                    "nobinary",
-                    "invaliddevicefunction",
-                    "archmismatch",
-                ]) =>
-            {
-                "toolkit-older-than-card"
-            }
-            "environment" if is(&["insufficientdriver", "unsupportedptx", "newerdriver"]) => {
-                "driver-older-than-toolkit"
-            }
-            "environment" if is(&["nodevice"]) => "no-gpu-visible",
-            "environment" if is(&["systemnotready"]) => "fabric-manager-down",
-            "environment" => "cuda-setup",
-            "code" if is(&["invalidconfiguration", "outofresources", "toolarge"]) => "bad-launch",
-            "code" => "cuda-misuse",
-            _ => "library-call-failed",
-        };
-        let mut meaning = self.get(code)?.clone();
+        let mut meaning = self
+            .of_code(error_tables::code_of_cuda_error(error))?
+            .clone();
         meaning.summary += &format!(" The error is {}.", error.name);
         Some(meaning)
     }

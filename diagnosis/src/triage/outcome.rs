@@ -1,92 +1,92 @@
-//! What kind of failure a job's logs show, which decides what it is evidence of.
+//! Tells what kind of failure a job had, which decides what it is evidence of.
 
 use fleet_proto::outcome::Result as RunResult;
+use fleet_proto::outcome_table::FailureSign;
 use fleet_proto::{JobEnd, Log};
 
 use super::{Meanings, triage};
-use crate::{Cause, Finding};
+use crate::{Cause, Code, Finding, Property};
 
+/// A shell's status for a command that it could not run, and for one that it could not find.
+const COMMAND_NOT_RUN: [i32; 2] = [126, 127];
+/// A shell's status for a job that someone stopped: with SIGHUP, SIGINT, SIGKILL, a closed pipe
+/// or SIGTERM.
+const STOPPED_FROM_OUTSIDE: [i32; 5] = [129, 130, 137, 141, 143];
+
+/// What a job's output and exit status show, on the assumption that it failed.
 #[derive(Clone, Debug)]
 pub struct Failure {
-    /// If the job failed.
+    /// The kind of failure.
     pub result: RunResult,
+    /// Triage's first finding in its output.
     pub finding: Option<Finding>,
 }
 
-fn kind_of(finding: Option<&Finding>) -> RunResult {
-    match finding.map(|finding| (finding.cause, &*finding.code)) {
-        Some((_, "time-limit" | "preempted" | "no-gpu-free")) => RunResult::NoEvidence,
-        Some((_, "gpu-out-of-memory" | "host-out-of-memory" | "shared-memory-full")) => {
-            RunResult::OutOfMemory
-        }
-        Some((_, "program-error" | "shape-or-type-error" | "bad-launch")) => {
-            RunResult::ProgramError
-        }
-        Some((Cause::Capacity | Cause::Environment, _)) => RunResult::Setup,
-        _ => RunResult::Fail,
-    }
-}
-
-/// Of a job that ended with this status and no message.
-pub fn result_of_status(status: i32) -> RunResult {
-    match status {
-        0 => RunResult::Pass,
-        // A shell could not run the command, or not find it.
-        126 | 127 => RunResult::Setup,
-        // Someone sent SIGHUP, INT, KILL or TERM, or closed its pipe.
-        129 | 130 | 137 | 141 | 143 => RunResult::NoEvidence,
-        _ => RunResult::Fail,
-    }
-}
-
-/// Of a job that failed with this log.
-pub fn result_of(log: Log) -> RunResult {
-    Failure::in_logs(vec![log]).result
-}
-
 impl Failure {
-    fn in_logs(logs: Vec<Log>) -> Self {
-        let telling = logs.iter().any(|log| !log.clues.is_empty());
-        Self::shown_by(
-            telling
-                .then(|| {
-                    triage(Meanings::built_in(), logs, &[], 0)
-                        .findings
-                        .into_iter()
-                        .next()
-                })
-                .flatten(),
-            None,
-        )
-    }
-
-    /// `status` is as a shell gives it.
-    pub fn shown_by(finding: Option<Finding>, status: Option<i32>) -> Self {
-        let said_nothing = finding.as_ref().is_none_or(|it| {
-            ["unknown-failure", "process-killed", "peer-went-away"].contains(&&*it.code)
-        });
-        let by_status = status
-            .filter(|&status| said_nothing && status != 0)
-            .map(result_of_status);
-        Self {
-            result: by_status.unwrap_or(kind_of(finding.as_ref())),
-            finding,
-        }
-    }
-
+    /// Triages a job's output. Where that gives no reason, the exit status decides.
     pub fn of(end: &JobEnd) -> Self {
-        Self::shown_by(
-            Self::in_logs(end.logs.clone()).finding,
-            Some(end.shell_status()),
-        )
+        Self::shown_by(first_finding(end.logs.clone()), end.shell_status())
     }
 
-    /// The line that shows it.
+    /// The same, for output that is already triaged. `status` is as a shell gives it.
+    pub(crate) fn shown_by(finding: Option<Finding>, status: i32) -> Self {
+        let gives_no_reason = finding
+            .as_ref()
+            .is_none_or(|finding| finding.has(Property::GivesNoReason));
+        let result = if gives_no_reason && status != 0 {
+            result_of_status(status)
+        } else {
+            result_of_finding(finding.as_ref())
+        };
+        Self { result, finding }
+    }
+
+    /// The line of output that shows the failure. It is empty if there is none.
     pub fn error(&self) -> &str {
-        self.finding
-            .iter()
-            .flat_map(|finding| &finding.evidence)
-            .next()
-            .map_or("", |exhibit| &exhibit.text)
+        let finding = self.finding.as_ref();
+        let exhibit = finding.and_then(|finding| finding.evidence.first());
+        exhibit.map_or("", |exhibit| &exhibit.text)
+    }
+}
+
+/// The kind of failure that a table's error message or exit status shows.
+pub fn classify_failure(sign: FailureSign) -> RunResult {
+    match sign {
+        FailureSign::Message(log) => result_of_finding(first_finding(vec![*log]).as_ref()),
+        FailureSign::ExitStatus(status) => result_of_status(status),
+    }
+}
+
+fn first_finding(logs: Vec<Log>) -> Option<Finding> {
+    // Empty output would otherwise be reported as a log that could not be read.
+    if logs.iter().all(|log| log.clues.is_empty()) {
+        return None;
+    }
+    let report = triage(Meanings::built_in(), logs, &[], 0);
+    report.findings.into_iter().next()
+}
+
+fn result_of_finding(finding: Option<&Finding>) -> RunResult {
+    let Some(finding) = finding else {
+        return RunResult::Fail;
+    };
+    if let Some(result) = finding.known_code().and_then(Code::job_result) {
+        return result;
+    }
+    match finding.cause {
+        Cause::Capacity | Cause::Environment => RunResult::Setup,
+        _ => RunResult::Fail,
+    }
+}
+
+fn result_of_status(status: i32) -> RunResult {
+    if status == 0 {
+        RunResult::Pass
+    } else if COMMAND_NOT_RUN.contains(&status) {
+        RunResult::Setup
+    } else if STOPPED_FROM_OUTSIDE.contains(&status) {
+        RunResult::NoEvidence
+    } else {
+        RunResult::Fail
     }
 }

@@ -3,138 +3,163 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::context::Context;
-use super::item::{Item, earliest};
-use super::meanings::{KERNEL_FAULT_XIDS, Meanings, Weight, xid_of};
+use super::error_tables::{is_firmware_halt_xid, is_kernel_fault_xid};
+use super::item::{CardAddress, Item, earliest};
+use super::meanings::{Meanings, Weight};
+use super::relevance;
+use crate::Code;
 
-/// Two buggy programs can share a card by chance.
+/// A card is blamed when this many programs fault on it alone. Two buggy ones can share a card by
+/// chance.
 const PROGRAMS_THAT_BLAME_A_CARD: usize = 3;
-
 /// A suite of tests that share one bug faults within this long.
 const ONE_SITTING_MS: i64 = 5 * 60 * 1000;
+/// How the names of Python's processes and threads start.
 const PYTHON_NAMES: [&str; 6] = ["python", "pt_", "ray::", "VLLM::", "sglang::", "ipykernel"];
 
-/// A conclusion, and the clues that it rests on.
-pub type Derived<'a> = (Item<'a>, Vec<Item<'a>>);
-
-fn conclude<'a>(meanings: &Meanings, code: &str, grounds: Vec<&Item<'a>>) -> Option<Derived<'a>> {
-    Some((
-        grounds.last()?.meaning(meanings.get(code))?,
-        grounds.into_iter().cloned().collect(),
-    ))
+/// What several lines show together.
+pub(super) struct Conclusion<'a> {
+    /// One of the lines, with the conclusion as its meaning. It gives the time and the place.
+    pub(super) item: Item<'a>,
+    /// All of the lines, with their own meanings.
+    pub(super) grounds: Vec<Item<'a>>,
 }
 
-/// What the faults of kernels follow, over all the time that the logs cover.
-pub fn what_xids_follow<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<Derived<'a>> {
-    let faults: Vec<_> = items
+impl<'a> Conclusion<'a> {
+    fn new(meanings: &Meanings, code: Code, at: &Item<'a>, grounds: &[&Item<'a>]) -> Option<Self> {
+        Some(Self {
+            item: at.read_as(meanings.of_code(code)?),
+            grounds: grounds.iter().copied().cloned().collect(),
+        })
+    }
+}
+
+/// Whether the faults of kernels follow one card or one program, over all the time that the logs
+/// cover.
+pub(super) fn what_xids_follow<'a>(
+    meanings: &Meanings,
+    items: &[Item<'a>],
+) -> Option<Conclusion<'a>> {
+    let mut faults: Vec<_> = items
         .iter()
-        .filter(|item| xid_of(item.clue).is_some_and(|xid| KERNEL_FAULT_XIDS.contains(&xid)))
+        .filter(|item| is_kernel_fault_xid(item.clue))
         .collect();
-    let mut programs = BTreeMap::<_, BTreeSet<_>>::new();
-    let mut cards = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut cards_of_program = BTreeMap::<_, BTreeSet<_>>::new();
     for fault in faults.iter().filter(|fault| !fault.clue.program.is_empty()) {
-        // python3.11 and pt_main_thread may be one program, or any number.
-        let name = &*fault.clue.program;
-        let program = if PYTHON_NAMES.iter().any(|start| name.starts_with(start)) {
-            "python"
-        } else {
-            name
-        };
-        programs.entry(fault.card()).or_default().insert(program);
-        cards.entry(program).or_default().insert(fault.card());
+        let program = program_family(&fault.clue.program);
+        cards_of_program
+            .entry(program)
+            .or_default()
+            .insert(fault.card());
     }
-    let own_programs = |card| {
-        programs[card]
-            .iter()
-            .filter(|program| cards[*program].len() == 1)
-            .count()
-    };
-    let suspects: Vec<_> = programs
-        .keys()
-        .filter(|card| own_programs(*card) >= PROGRAMS_THAT_BLAME_A_CARD)
-        .collect();
-    if let [suspect] = suspects[..] {
-        let own: Vec<_> = faults
-            .into_iter()
-            .filter(|fault| fault.card() == *suspect)
-            .collect();
-        let spread = own.iter().any(|fault| {
-            fault
-                .ms_after(own[0])
-                .is_none_or(|gap| gap.abs() > ONE_SITTING_MS)
-        });
-        return conclude(meanings, "xid-follows-card", own).filter(|_| spread);
+    if let Some(card) = only_suspect(&cards_of_program) {
+        faults.retain(|fault| fault.card() == card);
+        if were_in_one_sitting(&faults) {
+            return None;
+        }
+        return Conclusion::new(meanings, Code::XidFollowsCard, faults.last()?, &faults);
     }
+    let is_one_program_on_several_cards =
+        cards_of_program.len() == 1 && cards_of_program.values().all(|cards| cards.len() > 1);
     // One broken card or link makes a job's other ranks fault too.
-    let one_program =
-        cards.len() == 1 && programs.len() > 1 && !items.iter().any(Item::is_hardware);
-    conclude(meanings, "xid-follows-program", faults).filter(|_| one_program)
+    if !is_one_program_on_several_cards || items.iter().any(Item::is_hardware) {
+        return None;
+    }
+    Conclusion::new(meanings, Code::XidFollowsProgram, faults.last()?, &faults)
+}
+
+/// python3.11 and pt_main_thread may be one program, or any number, so they count as one.
+fn program_family(name: &str) -> &str {
+    let is_python = PYTHON_NAMES.iter().any(|start| name.starts_with(start));
+    if is_python { "python" } else { name }
+}
+
+/// The card on which enough programs fault that fault nowhere else, if there is just one such.
+fn only_suspect<'a>(
+    cards_of_program: &BTreeMap<&str, BTreeSet<CardAddress<'a>>>,
+) -> Option<CardAddress<'a>> {
+    let mut own_programs = BTreeMap::<_, usize>::new();
+    for &card in cards_of_program
+        .values()
+        .filter(|cards| cards.len() == 1)
+        .flatten()
+    {
+        *own_programs.entry(card).or_default() += 1;
+    }
+    own_programs.retain(|_, programs| *programs >= PROGRAMS_THAT_BLAME_A_CARD);
+    if own_programs.len() > 1 {
+        return None;
+    }
+    own_programs.into_keys().next()
+}
+
+fn were_in_one_sitting(faults: &[&Item<'_>]) -> bool {
+    faults.iter().all(|fault| {
+        let gap_ms = fault.ms_after(faults[0]);
+        gap_ms.is_some_and(|gap_ms| gap_ms.abs() <= ONE_SITTING_MS)
+    })
 }
 
 /// A halt of the firmware and dead sensors are each ambiguous. On one card together they are not.
-pub fn dead_firmware<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<Derived<'a>> {
-    let halts: BTreeMap<_, _> = items
+pub(super) fn dead_firmware<'a>(meanings: &Meanings, items: &[Item<'a>]) -> Option<Conclusion<'a>> {
+    let last_halt_by_address: BTreeMap<_, _> = items
         .iter()
-        .filter(|item| matches!(xid_of(item.clue), Some(59 | 61 | 62)))
-        .map(|item| (item.card().1, item))
+        .filter(|item| is_firmware_halt_xid(item.clue))
+        .map(|item| (&item.clue.pci_address, item))
         .collect();
-    let both = |sensors| Some(vec![sensors, *halts.get(Item::card(sensors).1)?]);
-    conclude(
-        meanings,
-        "card-stopped-answering",
-        items
-            .iter()
-            .filter(|item| item.is("sensor-error"))
-            .find_map(both)?,
-    )
+    for sensors in items.iter().filter(|item| item.is(Code::SensorError)) {
+        if let Some(&halt) = last_halt_by_address.get(&sensors.clue.pci_address) {
+            return Conclusion::new(meanings, Code::CardStoppedAnswering, halt, &[sensors, halt]);
+        }
+    }
+    None
 }
 
 /// The loss stopped being finite, did not recover, and then a kernel faulted.
-pub fn bad_numbers_first<'a>(
+pub(super) fn bad_numbers_first<'a>(
     meanings: &Meanings,
     items: &[Item<'a>],
     crash: &Item<'a>,
-) -> Option<Derived<'a>> {
-    let recovered = |loss: &Item<'_>| super::relevance::got_over(loss, &[]);
-    let before = |item: &&Item<'a>| item.same_log(crash) && item.precedes(crash);
-    let loss = items
-        .iter()
-        .filter(before)
-        .find(|item| item.meaning.role == Weight::Precursor && !recovered(item))?;
-    let warning = items
-        .iter()
-        .filter(before)
-        .find(|item| item.is("numeric-warning"));
-    let first = earliest(warning.into_iter().chain([loss]))?;
-    let grounds = warning.into_iter().chain([loss, crash]).cloned().collect();
-    Some((
-        first.meaning(meanings.get("numbers-went-bad-first"))?,
-        grounds,
-    ))
-    .filter(|_| crash.is("gpu-fault"))
+) -> Option<Conclusion<'a>> {
+    if !crash.is(Code::GpuFault) {
+        return None;
+    }
+    let before_crash = || {
+        items
+            .iter()
+            .filter(|item| item.same_log(crash) && item.precedes(crash))
+    };
+    let bad_loss = before_crash()
+        .find(|item| item.role() == Weight::Precursor && !relevance::was_survived(item, &[]))?;
+    let mut grounds = Vec::new();
+    grounds.extend(before_crash().find(|item| item.is(Code::NumericWarning)));
+    grounds.push(bad_loss);
+    let onset = earliest(grounds.iter().copied())?;
+    grounds.push(crash);
+    Conclusion::new(meanings, Code::NumbersWentBadFirst, onset, &grounds)
 }
 
-/// A stress test that fails every card may be at fault itself.
-pub fn doubt_uniform_stress_failures(
+/// A stress test that fails several cards and passes none may be at fault itself. Its failures get
+/// a meaning that says so.
+pub(super) fn doubt_uniform_stress_failures(
     meanings: &Meanings,
     context: &Context<'_>,
     items: &mut [Item<'_>],
 ) {
-    let mut failed = BTreeMap::<_, BTreeSet<_>>::new();
-    for item in items.iter().filter(|item| item.is("stress-test-failed")) {
-        failed
-            .entry(&*item.log.name)
-            .or_default()
-            .extend(item.clue.gpu);
+    let Some(doubted) = meanings.of_code(Code::StressTestFailedEverywhere) else {
+        return;
+    };
+    let mut failed_cards_by_log = BTreeMap::<_, BTreeSet<_>>::new();
+    for item in items.iter().filter(|item| item.is(Code::StressTestFailed)) {
+        let cards = failed_cards_by_log.entry(&item.log.name).or_default();
+        cards.extend(item.clue.gpu);
     }
     for item in items
         .iter_mut()
-        .filter(|item| item.is("stress-test-failed"))
+        .filter(|item| item.is(Code::StressTestFailed))
     {
-        if failed[&*item.log.name].len() > 1 && !context.stress_passed(item.log) {
-            item.meaning = meanings
-                .get("stress-test-failed-everywhere")
-                .unwrap_or(&item.meaning)
-                .clone();
+        if failed_cards_by_log[&item.log.name].len() > 1 && !context.stress_passed(item.log) {
+            item.meaning = doubted.clone();
         }
     }
 }

@@ -1,173 +1,223 @@
-//! Sets aside what has no bearing: errors that a run got over, and a node's news from another time or card.
+//! Tells what has no bearing on a failure: errors that a run survived, and a node's news from
+//! another time or another card.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
+use fleet_proto::Clue;
+
+use super::error_tables::is_kernel_fault_xid;
 use super::item::Item;
-use super::meanings::{KERNEL_FAULT_XIDS, Weight, xid_of};
+use super::meanings::Weight;
+use crate::{Code, Property};
 
 const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
-/// A job can hang for this long on a fault before it gives up, and a fault can be logged this long after it.
+/// A job can hang on a fault for this long, and a fault can be logged this long after the job.
 const NEARBY_MS: i64 = 35 * MINUTE_MS;
 /// One card's fault reaches the others that it works with within this long.
 const AT_ONCE_MS: i64 = 2 * MINUTE_MS;
+/// No time zone is further from UTC.
 const WIDEST_ZONE_MS: i64 = 14 * HOUR_MS;
-const ENOUGH_HEADWAY: usize = 3;
-/// More lines than a dying process flushes from its buffer.
+/// A machine check that is logged this soon after a boot happened before it.
+const JUST_BOOTED_MS: i64 = MINUTE_MS;
+/// This many lines of progress after an error suggest that the run went on.
+const ENOUGH_PROGRESS_LINES: usize = 3;
+/// This is more lines than a dying process flushes from its buffer.
 const BUFFERED_LINES: u64 = 300;
-/// Failures to find or start a card, which a fault from any time since the boot can explain.
-const AT_START: [&str; 5] = [
-    "no-gpu-visible",
-    "cuda-setup",
-    "library-call-failed",
-    "container-has-no-gpu",
-    "unknown-failure",
-];
-/// What nvidia-smi reads from a counter or a flag, which tells of any time before it.
-const READINGS: [&str; 5] = [
-    "ecc-uncorrected",
-    "row-remap-failed",
-    "memory-repair-pending",
-    "too-many-retired-pages",
-    "card-lost",
-];
+/// What a program writes in a line about an error that it means to survive.
+const WARNING_MARKS: [&str; 5] = ["WARN", "Warning", "INFO", ": W ", "failed to allocate"];
 
-/// Whether its process went on soundly after it. `of_log` are the failures in its log.
-pub fn got_over(item: &Item<'_>, of_log: &[&Item<'_>]) -> bool {
-    let clue = item.clue;
-    let role = item.meaning.role;
+/// Whether the item's process went on soundly after it. `of_log` are the failures in its log.
+pub(super) fn was_survived(item: &Item<'_>, of_log: &[&Item<'_>]) -> bool {
     // No process survives a fault in a kernel: progress after one is another rank's.
-    if item.is_hardware() || role == Weight::Symptom || item.meaning.late {
+    if item.is_hardware() || item.role() == Weight::Symptom || item.meaning.late {
         return false;
     }
-    let finished = item
+    let clue = item.clue;
+    let ended_well = item
         .log
         .finished_line
         .is_some_and(|line| line > clue.last_line);
-    let own = |rank: Option<u32>| clue.rank.zip(rank).is_none_or(|(own, other)| own == other);
-    let headway = item.log.headway.iter().filter(|it| {
-        it.line > clue.last_line && own(it.rank) && (it.finite_loss || role != Weight::Precursor)
+    let progress = progress_after(item);
+    let Some(&recovered_by) = progress.get(ENOUGH_PROGRESS_LINES - 1) else {
+        let is_stray_error = item.is(Code::UnknownFailure) && !clue.raised && !progress.is_empty();
+        return ended_well && (item.is(Code::NoGpuFree) || is_stray_error);
+    };
+    // A dying process flushes old progress after its error, so a grave error needs more proof.
+    let outlasted_buffer = progress
+        .last()
+        .is_some_and(|&line| line > clue.last_line + BUFFERED_LINES);
+    let lived_to_fail_again = of_log.iter().any(|other| {
+        other.clue.line > recovered_by
+            && may_be_same_rank(clue.rank, other.clue.rank)
+            && other.role() <= Weight::Precursor
     });
-    let lines: Vec<_> = headway.map(|it| it.line).collect();
-    let Some(&enough) = lines.get(ENOUGH_HEADWAY - 1) else {
-        return finished
-            && (item.is("no-gpu-free")
-                || (item.is("unknown-failure") && !clue.raised && !lines.is_empty()));
-    };
-    let failed_later = |other: &&Item<'_>| {
-        other.clue.line > enough && own(other.clue.rank) && other.meaning.role <= Weight::Precursor
-    };
-    let only_warned = ["WARN", "Warning", "INFO", ": W ", "failed to allocate"]
+    is_slight(item) || ended_well || outlasted_buffer || lived_to_fail_again
+}
+
+/// The numbers of the lines that show the item's process making progress after it.
+fn progress_after(item: &Item<'_>) -> Vec<u64> {
+    // Only a finite loss shows that a run recovered from one that was not.
+    let needs_a_loss = item.role() == Weight::Precursor;
+    let lines = item.log.headway.iter();
+    lines
+        .filter(|progress| progress.line > item.clue.last_line)
+        .filter(|progress| may_be_same_rank(item.clue.rank, progress.rank))
+        .filter(|progress| progress.finite_loss || !needs_a_loss)
+        .map(|progress| progress.line)
+        .collect()
+}
+
+fn may_be_same_rank(left: Option<u32>, right: Option<u32>) -> bool {
+    left.is_none() || right.is_none() || left == right
+}
+
+/// Whether it is an error that programs commonly print and go on after.
+fn is_slight(item: &Item<'_>) -> bool {
+    let is_warning = WARNING_MARKS
         .iter()
-        .any(|word| clue.text.contains(word));
-    let slight =
-        !clue.raised && (only_warned || item.is("unknown-failure") || role == Weight::Precursor);
-    slight
-        || finished
-        || lines.last() > Some(&(clue.last_line + BUFFERED_LINES))
-        || of_log.iter().any(failed_later)
+        .any(|mark| item.clue.text.contains(mark));
+    !item.clue.raised
+        && (is_warning || item.is(Code::UnknownFailure) || item.role() == Weight::Precursor)
+}
+
+/// Why a node's news has nothing to do with a job's failure.
+#[derive(Clone, Copy)]
+pub(super) enum Unrelated {
+    OtherCard,
+    EarlierBoot,
+    OtherTime,
+}
+
+/// It follows "set aside, as".
+impl fmt::Display for Unrelated {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::OtherCard => "it is about a card that the job did not use",
+            Self::EarlierBoot => "it is left over from the boot before",
+            Self::OtherTime => "it is from another time than the job's failure",
+        })
+    }
 }
 
 /// When and where the job failed.
-pub struct Scene<'i, 'a> {
+pub(super) struct Scene<'i, 'a> {
     failure: &'i Item<'a>,
-    /// The kernel's own record of that failure, which has a time and a card where the job's log may not.
-    echo: Option<&'i Item<'a>>,
+    /// The kernel's own record of that failure. It has a time and a card where the job's log may
+    /// have neither.
+    kernel_record: Option<&'i Item<'a>>,
+    /// The PCI addresses of the job's cards, if they are known.
     job_cards: Option<BTreeSet<String>>,
 }
 
 impl<'i, 'a> Scene<'i, 'a> {
-    pub fn new(
+    pub(super) fn new(
         failure: &'i Item<'a>,
         of_nodes: &[&'i Item<'a>],
         job_cards: Option<BTreeSet<String>>,
     ) -> Self {
-        let echoes = |item: &&Item<'a>| {
-            let alike = match &*failure.meaning.code {
-                "gpu-fault" => {
-                    xid_of(item.clue).is_some_and(|xid| KERNEL_FAULT_XIDS.contains(&xid))
-                }
-                "process-killed" => item.is("host-out-of-memory"),
-                _ => false,
-            };
-            alike
-                && item
-                    .ms_after(failure)
-                    .is_none_or(|gap| gap.abs() <= AT_ONCE_MS)
-        };
         Self {
             failure,
-            echo: of_nodes.iter().copied().rfind(echoes),
+            kernel_record: of_nodes
+                .iter()
+                .copied()
+                .rfind(|item| records(item, failure)),
             job_cards,
         }
     }
 
-    /// Why a node's clue has nothing to do with the job's failure, if so.
-    pub fn unrelated(&self, item: &Item<'_>) -> Option<&'static str> {
-        let clue = item.clue;
-        let failure = self.failure;
-        if clue.pid.is_some() && clue.pid == failure.clue.pid {
+    /// Why a node's news has nothing to do with the job's failure, or `None` if it may have.
+    pub(super) fn unrelated(&self, item: &Item<'_>) -> Option<Unrelated> {
+        let is_same_process = item.clue.pid.is_some() && item.clue.pid == self.failure.clue.pid;
+        if is_same_process {
             return None;
         }
-        let gap = self
-            .echo
-            .and_then(|echo| item.ms_after(echo))
-            .or(item.ms_after(failure));
-        let apart = gap.is_some_and(|gap| gap.abs() > AT_ONCE_MS);
-        let differ = |own: &str, other: &str| !own.is_empty() && !other.is_empty() && own != other;
-        let unused = |cards: &BTreeSet<String>| {
-            !clue.pci_address.is_empty() && !cards.contains(&clue.pci_address)
-        };
-        let elsewhere = self.job_cards.as_ref().is_some_and(unused)
-            || (apart && differ(&clue.node, &failure.clue.node))
-            || (apart
-                && self
-                    .echo
-                    .is_some_and(|echo| differ(&clue.pci_address, &echo.clue.pci_address)));
-        match () {
-            // A rank that only waited says nothing of which card the trouble was on.
-            () if elsewhere && failure.meaning.role <= Weight::Symptom => {
-                Some("it is about a card that the job did not use")
-            }
-            () if item.is("machine-check")
-                && clue
-                    .at
-                    .and_then(|at| at.uptime_ms)
-                    .is_some_and(|ms| ms < MINUTE_MS) =>
-            {
-                Some("it is left over from the boot before")
-            }
-            () if self.at_another_time(item) == Some(true) => {
-                Some("it is from another time than the job's failure")
-            }
-            () => None,
+        // A rank that only waited says nothing of which card the trouble was on.
+        let failure_shows_its_card = self.failure.role() <= Weight::Symptom;
+        if failure_shows_its_card && self.is_about_another_card(item) {
+            Some(Unrelated::OtherCard)
+        } else if is_from_earlier_boot(item) {
+            Some(Unrelated::EarlierBoot)
+        } else if self.is_from_another_time(item) == Some(true) {
+            Some(Unrelated::OtherTime)
+        } else {
+            None
         }
     }
 
-    fn at_another_time(&self, item: &Item<'_>) -> Option<bool> {
+    fn is_about_another_card(&self, item: &Item<'_>) -> bool {
         let clue = item.clue;
-        let failure = self.failure;
-        let at = self
-            .echo
-            .and_then(|echo| echo.clue.at)
-            .or(failure.clue.at)?;
-        let first = clue.at?.ms_after(&at)?;
-        let last = clue.last_at.or(clue.at)?.ms_after(&at)?;
-        let own_end = failure.log.last_at.filter(|_| !item.same_log(failure));
-        let end = own_end
-            .and_then(|end| end.ms_after(&at))
-            .unwrap_or(0)
-            .max(0);
-        let same_clock =
-            self.echo.unwrap_or(failure).same_log(item) || (at.zone_known && clue.at?.zone_known);
-        let in_another_zone = !same_clock
-            && first.abs() <= WIDEST_ZONE_MS
-            && (first + AT_ONCE_MS).rem_euclid(HOUR_MS) <= 2 * AT_ONCE_MS;
-        let is_reading =
-            first > 0 && READINGS.contains(&&*clue.code) && !clue.text.contains("fallen off");
-        let still_holds =
-            item.meaning.lasting && first < 0 && AT_START.contains(&&*failure.meaning.code);
-        let nearby = first <= end + NEARBY_MS && last >= -NEARBY_MS;
-        Some(!(nearby || in_another_zone || is_reading || still_holds))
+        if let Some(job_cards) = &self.job_cards
+            && !clue.pci_address.is_empty()
+            && !job_cards.contains(&clue.pci_address)
+        {
+            return true;
+        }
+        // At the same moment, a fault on another card or node may well have spread to the job's.
+        let gap_to_record = self.kernel_record.and_then(|record| item.ms_after(record));
+        let gap_ms = gap_to_record.or(item.ms_after(self.failure));
+        if gap_ms.is_none_or(|gap_ms| gap_ms.abs() <= AT_ONCE_MS) {
+            return false;
+        }
+        let failed_card = self
+            .kernel_record
+            .map_or("", |record| &record.clue.pci_address);
+        known_to_differ(&clue.node, &self.failure.clue.node)
+            || known_to_differ(&clue.pci_address, failed_card)
     }
+
+    /// Gives `None` if the times cannot be compared.
+    fn is_from_another_time(&self, item: &Item<'_>) -> Option<bool> {
+        let failure = self.failure;
+        let recorded_at = self.kernel_record.and_then(|record| record.clue.at);
+        let failed_at = recorded_at.or(failure.clue.at)?;
+        let first_at = item.clue.at?;
+        // These are all counted from the failure.
+        let first_ms = first_at.ms_after(&failed_at)?;
+        let last_ms = item.clue.last_at.unwrap_or(first_at).ms_after(&failed_at)?;
+        let job_end_ms = match failure.log.last_at {
+            Some(end) if !item.same_log(failure) => end.ms_after(&failed_at).unwrap_or(0).max(0),
+            _ => 0,
+        };
+
+        let is_nearby = first_ms <= job_end_ms + NEARBY_MS && last_ms >= -NEARBY_MS;
+        let has_same_clock = self.kernel_record.unwrap_or(failure).same_log(item)
+            || (failed_at.zone_known && first_at.zone_known);
+        let is_in_another_zone = !has_same_clock && is_about_whole_hours(first_ms);
+        let was_read_later = first_ms > 0 && is_reading(item.clue);
+        let still_held =
+            first_ms < 0 && item.meaning.lasting && failure.has(Property::FailsAtStart);
+        Some(!(is_nearby || is_in_another_zone || was_read_later || still_held))
+    }
+}
+
+/// Whether a node's line is the kernel's record of the job's failure.
+fn records(item: &Item<'_>, failure: &Item<'_>) -> bool {
+    let is_alike = (failure.is(Code::GpuFault) && is_kernel_fault_xid(item.clue))
+        || (failure.is(Code::ProcessKilled) && item.is(Code::HostOutOfMemory));
+    let gap_ms = item.ms_after(failure);
+    is_alike && gap_ms.is_none_or(|gap_ms| gap_ms.abs() <= AT_ONCE_MS)
+}
+
+fn is_from_earlier_boot(item: &Item<'_>) -> bool {
+    let uptime_ms = item.clue.at.and_then(|at| at.uptime_ms);
+    item.is(Code::MachineCheck) && uptime_ms.is_some_and(|ms| ms < JUST_BOOTED_MS)
+}
+
+fn known_to_differ(left: &str, right: &str) -> bool {
+    !left.is_empty() && !right.is_empty() && left != right
+}
+
+/// Whether a gap could be no more than two clocks in different time zones.
+fn is_about_whole_hours(gap_ms: i64) -> bool {
+    gap_ms.abs() <= WIDEST_ZONE_MS && (gap_ms + AT_ONCE_MS).rem_euclid(HOUR_MS) <= 2 * AT_ONCE_MS
+}
+
+/// Whether the line is nvidia-smi's reading of a counter or a flag, which tells of any time before.
+fn is_reading(clue: &Clue) -> bool {
+    // The kernel's line for a lost card has the same code, and is an event with its own time.
+    let is_kernels_event = clue.text.contains("fallen off");
+    let code = Code::from_id(&clue.code);
+    code.is_some_and(|code| code.has(Property::ReadFromCounter)) && !is_kernels_event
 }

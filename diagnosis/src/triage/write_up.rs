@@ -1,132 +1,152 @@
-//! Makes findings of the clues that the rules have picked.
+//! Words a finding for each lead that the ranking has picked.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use fleet_proto::{Clue, Log, NodeHistory, hostlist};
+use fleet_proto::{Clue, NodeHistory};
 
-use super::context::Context;
+use super::context::{Context, Line};
 use super::history;
-use super::item::{Item, exhibit};
+use super::item::Item;
+use super::leads::Lead;
 use super::meanings::Weight;
-use crate::{Cause, Confidence, Exhibit, Finding};
+use crate::attribution::factor;
+use crate::device::known;
+use crate::{Cause, Code, Confidence, Exhibit, Finding};
 
+/// How many different lines a finding quotes.
 const MOST_EXHIBITS: usize = 8;
 
-pub struct WriteUp<'a> {
-    pub context: &'a Context<'a>,
-    pub histories: &'a [NodeHistory],
-}
-
-/// Lines that say the same of the same card are quoted once, with their count.
-fn folded<'a>(said: impl IntoIterator<Item = (&'a Log, &'a Clue)>) -> Vec<Exhibit> {
-    let mut exhibits = Vec::<Exhibit>::new();
-    let mut seen = BTreeMap::<_, usize>::new();
-    for (log, clue) in said {
-        let key = (
-            &log.name,
-            &clue.code,
-            &clue.values,
-            &clue.pci_address,
-            &clue.program,
-            clue.gpu.filter(|_| clue.rank.is_none()),
-        );
-        match seen.get(&key) {
-            Some(&index) => {
-                exhibits[index].count = exhibits[index]
-                    .count
-                    .map(|count| count.saturating_add(clue.count))
-            }
-            None if exhibits.len() < MOST_EXHIBITS => {
-                seen.insert(key, exhibits.len());
-                exhibits.push(exhibit(log, clue));
-            }
-            None => {}
-        }
-    }
-    exhibits
-}
-
-pub fn quoting<'a>(
-    finding: Finding,
-    said: impl IntoIterator<Item = (&'a Log, &'a Clue)>,
-) -> Finding {
-    Finding {
-        evidence: folded(said),
-        ..finding
-    }
+/// What is needed, beside a lead itself, to word its finding.
+pub(super) struct WriteUp<'a> {
+    pub(super) context: &'a Context<'a>,
+    pub(super) histories: &'a [NodeHistory],
 }
 
 impl WriteUp<'_> {
-    /// `grounds` say the same as `lead` or add up to it. `consequences` are only quoted.
-    pub fn finding(
-        &self,
-        lead: &Item<'_>,
-        grounds: &[&Item<'_>],
-        consequences: &[&Item<'_>],
-    ) -> Finding {
-        let meaning = &lead.meaning;
-        let inferred = meaning.yields
-            || meaning.serious_from.is_some()
-            || grounds.iter().any(|item| item.meaning.code != meaning.code);
-        let confidence = match meaning.cause {
-            _ if meaning.role != Weight::Cause => Confidence::Possible,
-            Cause::Hardware if !inferred => Confidence::Confirmed,
-            _ if meaning.code == "bad-access-traced" => Confidence::Confirmed,
-            _ => Confidence::Likely,
-        };
-        let mut finding = quoting(
-            meaning.finding(confidence),
-            grounds
-                .iter()
-                .chain(consequences)
-                .map(|item| (item.log, item.clue)),
-        );
+    /// The lead's finding. The `consequences` are only quoted.
+    pub(super) fn finding(&self, lead: &Lead<'_, '_>, consequences: &[&Item<'_>]) -> Finding {
+        let Item { clue, meaning, .. } = lead.item;
+        let grounds = || lead.grounds.iter().map(|item| item.clue);
+        let devices: BTreeSet<_> = grounds()
+            .filter_map(|clue| self.context.device_id(clue))
+            .collect();
+        let nodes: BTreeSet<_> = grounds().filter_map(|clue| known(&clue.node)).collect();
 
-        let devices: BTreeSet<_> = grounds
-            .iter()
-            .filter_map(|item| self.context.device_id(item.clue))
-            .collect();
-        let nodes: BTreeSet<_> = grounds
-            .iter()
-            .filter_map(|item| crate::device::known(&item.clue.node))
-            .collect();
-        let about_cards = meaning.cause == Cause::Hardware
-            || meaning.code == "gpu-out-of-memory"
-            || (lead.clue.about_node && meaning.cause != Cause::Code);
-        if about_cards && !devices.is_empty() {
+        let mut finding = meaning.finding_on(confidence(lead), &nodes);
+        let quoted = lead.grounds.iter().chain(consequences);
+        finding.evidence = exhibits(quoted.map(|item| Line {
+            log: item.log,
+            clue: item.clue,
+        }));
+        let is_about_cards = meaning.cause == Cause::Hardware
+            || meaning.is(Code::GpuOutOfMemory)
+            || (clue.about_node && meaning.cause != Cause::Code);
+        if is_about_cards && !devices.is_empty() {
             finding.devices = devices.into_iter().collect();
-        } else if about_cards || meaning.code == "node-failed" {
-            finding.nodes = nodes.iter().cloned().collect();
+        } else if is_about_cards || meaning.is(Code::NodeFailed) {
+            finding.nodes = nodes.into_iter().collect();
         }
         finding.follows = match meaning.cause {
-            Cause::Hardware if finding.devices.is_empty() => vec!["node".into()],
-            Cause::Hardware => vec!["device".into()],
-            Cause::Code => vec!["job".into()],
+            Cause::Hardware if finding.devices.is_empty() => vec![factor::NODE.into()],
+            Cause::Hardware => vec![factor::DEVICE.into()],
+            Cause::Code => vec![factor::JOB.into()],
             _ => Vec::new(),
         };
-        if let Some(rank) = lead.clue.rank.filter(|_| meaning.role <= Weight::Symptom) {
+        // A rank that only timed out is the first to notice, and not the first to fail.
+        if let Some(rank) = clue.rank
+            && meaning.role <= Weight::Symptom
+        {
             finding.summary += &format!(" Rank {rank} failed first.");
         }
-        let place = if nodes.is_empty() {
-            "all".into()
-        } else {
-            hostlist::fold(&nodes)
-        };
-        finding.next_step = finding.next_step.replace(
-            "--nodes NODE",
-            &format!(
-                "--nodes {}",
-                if place.contains('[') {
-                    format!("'{place}'")
-                } else {
-                    place
-                }
-            ),
-        );
-        let around = self
-            .context
-            .device_id(lead.clue)
-            .map(|device| history::circumstances(self.histories, &device, lead.clue.at));
-        finding.citing(around.into_iter().flatten())
+        match self.context.device_id(clue) {
+            Some(device) => {
+                finding.citing(history::circumstances(self.histories, &device, clue.at))
+            }
+            None => finding,
+        }
     }
+}
+
+/// Only a line that states a fault of the hardware outright, or a sanitizer's trace, is proof.
+fn confidence(lead: &Lead<'_, '_>) -> Confidence {
+    let meaning = &lead.item.meaning;
+    let is_inferred = meaning.yields
+        || meaning.serious_from.is_some()
+        || lead
+            .grounds
+            .iter()
+            .any(|item| item.meaning.code != meaning.code);
+    if meaning.role != Weight::Cause {
+        Confidence::Possible
+    } else if (meaning.cause == Cause::Hardware && !is_inferred)
+        || meaning.is(Code::BadAccessTraced)
+    {
+        Confidence::Confirmed
+    } else {
+        Confidence::Likely
+    }
+}
+
+/// Quotes lines. Those that say the same of the same card are quoted once, with their count.
+pub(super) fn exhibits<'a>(lines: impl IntoIterator<Item = Line<'a>>) -> Vec<Exhibit> {
+    let mut quoted: Vec<(Line<'a>, u64)> = Vec::new();
+    for line in lines {
+        if let Some((_, count)) = quoted
+            .iter_mut()
+            .find(|(first, _)| says_the_same(*first, line))
+        {
+            *count = count.saturating_add(line.clue.count);
+            continue;
+        }
+        let is_quoted_already = quoted.iter().any(|(first, _)| ends_in(*first, line));
+        if quoted.len() < MOST_EXHIBITS && !is_quoted_already {
+            quoted.push((line, line.clue.count));
+        }
+    }
+    quoted
+        .into_iter()
+        .map(|(line, count)| exhibit(line, count))
+        .collect()
+}
+
+fn says_the_same(left: Line<'_>, right: Line<'_>) -> bool {
+    // Each rank names its own card, and all of them failing alike is one piece of news.
+    let card = |clue: &Clue| if clue.rank.is_some() { None } else { clue.gpu };
+    left.log.name == right.log.name
+        && left.clue.code == right.clue.code
+        && left.clue.pci_address == right.clue.pci_address
+        && left.clue.program == right.clue.program
+        && card(left.clue) == card(right.clue)
+        && left
+            .clue
+            .signature_values()
+            .eq(right.clue.signature_values())
+}
+
+/// Whether `traceback` opens a traceback whose exception is the other line.
+fn ends_in(traceback: Line<'_>, other: Line<'_>) -> bool {
+    traceback.log.name == other.log.name
+        && traceback.clue.exception() == Some((other.clue.line, &other.clue.text))
+}
+
+fn exhibit(Line { log, clue }: Line<'_>, count: u64) -> Exhibit {
+    // The first line of a traceback says nothing, and its exception does.
+    let (line, text) = clue.exception().unwrap_or((clue.line, &clue.text));
+    Exhibit {
+        text: text.into(),
+        file: Some(log.name.clone()),
+        line: (line > 0).then_some(line),
+        count: Some(count),
+        time: exact_time(clue),
+    }
+}
+
+/// The clue's time, if its log gives both the year and the zone.
+fn exact_time(clue: &Clue) -> Option<String> {
+    let at = clue.at?;
+    if !at.zone_known || at.year_missing {
+        return None;
+    }
+    let unix_ms = at.unix_ms?.try_into().ok()?;
+    Some(crate::timestamp(unix_ms))
 }

@@ -3,59 +3,154 @@
 
 use std::sync::LazyLock;
 
-use fleet_diagnosis::{Cause, Meanings, Report};
-use fleet_logs::Signatures;
+use fleet_diagnosis::{Cause, Code, Finding, Meaning, Meanings, Report};
+use fleet_logs::{SignatureSpec, Signatures};
+use fleet_proto::Clue;
 
 static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
-static MEANINGS: LazyLock<Meanings> = LazyLock::new(|| Meanings::new(Vec::new()).unwrap());
 
 const ILLEGAL: &str =
     "2026-03-04 10:15:02 RuntimeError: CUDA error: an illegal memory access was encountered\n";
-const TIMEOUT: &str = "[rank0]:[E304 10:25:02.1 ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout\n";
+const TIMEOUT: &str = "[rank0]:[E304 10:25:02.1 ProcessGroupNCCL.cpp:1] \
+                       Watchdog caught collective operation timeout\n";
 const PROGRESS: &str = "step 7 loss 1.9\nstep 8 loss 1.8\nstep 9 loss 1.7\n";
 
 fn triage(files: &[&str]) -> Report {
-    let read = |(number, text): (usize, &&str)| {
-        fleet_logs::read(&format!("f{number}"), text.as_bytes(), &SIGNATURES)
-    };
-    fleet_diagnosis::triage(
-        &MEANINGS,
-        files.iter().enumerate().map(read).collect(),
-        &[],
-        0,
-    )
+    triage_with(&SIGNATURES, Meanings::built_in(), files)
+}
+
+fn triage_with(signatures: &Signatures, meanings: &Meanings, files: &[&str]) -> Report {
+    let mut logs = Vec::new();
+    for (number, text) in files.iter().enumerate() {
+        let name = format!("f{number}");
+        logs.push(fleet_logs::read(&name, text.as_bytes(), signatures));
+    }
+    fleet_diagnosis::triage(meanings, logs, &[], 0)
 }
 
 /// `wanted` lists the findings, each as its code and its culprits.
 #[track_caller]
 fn check(files: &[&str], wanted: &str) -> Report {
     let report = triage(files);
-    let told = |it: &fleet_diagnosis::Finding| {
-        [std::slice::from_ref(&it.code), &it.devices[..], &it.nodes]
-            .concat()
-            .join(" ")
+    let in_short = |finding: &Finding| {
+        let mut words = vec![finding.code.clone()];
+        words.extend(finding.devices.iter().chain(&finding.nodes).cloned());
+        words.join(" ")
     };
-    assert_eq!(
-        report
-            .findings
-            .iter()
-            .map(told)
-            .collect::<Vec<_>>()
-            .join("; "),
-        wanted
-    );
+    let found: Vec<_> = report.findings.iter().map(in_short).collect();
+    assert_eq!(found.join("; "), wanted);
     report
 }
 
+/// A traceback of one frame that ends in that line.
+fn raised(exception: &str) -> String {
+    let frame = "  File \"a.py\", line 1\n    f()";
+    format!("Traceback (most recent call last):\n{frame}\n{exception}\n")
+}
+
+/// A line of the kernel's log on node n7, at a time in March that starts with the day.
 fn xid(time: &str, bus: &str, number: u32, program: &str) -> String {
     format!(
-        "2026-03-{time} n7 kernel: NVRM: Xid (PCI:0000:{bus}:00): {number}, pid=41, name={program}, Ch 08\n"
+        "2026-03-{time} n7 kernel: NVRM: Xid (PCI:0000:{bus}:00): {number}, \
+         pid=41, name={program}, Ch 08\n"
     )
 }
 
 #[test]
-fn every_signature_has_a_meaning() {
-    assert!(SIGNATURES.specs().all(|spec| MEANINGS.knows(&spec.code)));
+fn every_built_in_signature_gives_a_code_of_the_catalogue() {
+    let indirect = [Clue::XID, Clue::CUDA_ERROR, Clue::CONTEXT, Clue::HARMLESS];
+    for SignatureSpec { code, .. } in SIGNATURES.specs() {
+        let in_catalogue = Code::from_id(code).and_then(Code::in_logs).is_some();
+        assert!(in_catalogue || indirect.contains(&code.as_str()), "{code}");
+    }
+}
+
+#[test]
+fn the_clues_that_say_a_card_is_unusable_are_two_of_the_catalogue() {
+    let says_so = |code: &Code| {
+        fleet_logs::says_card_is_unusable(&Clue {
+            code: code.id().into(),
+            ..Clue::default()
+        })
+    };
+    let mut codes: Vec<_> = Code::ALL.iter().copied().filter(says_so).collect();
+    codes.sort();
+    assert_eq!(codes, [Code::CardDidNotStart, Code::CardLost]);
+}
+
+/// Each view of a report puts the quoted lines somewhere else.
+#[test]
+fn no_next_step_says_where_on_the_page_the_quoted_lines_are() {
+    for meaning in Meanings::built_in().all() {
+        let next_step = meaning.next_step.to_string();
+        let points = next_step.contains("below") || next_step.contains("above");
+        assert!(!points, "{}: {next_step}", meaning.code);
+    }
+}
+
+#[test]
+fn a_traceback_is_quoted_by_its_exception() {
+    for exception in ["RuntimeError: bad blob", "RuntimeError: bad blob on GPU 1"] {
+        let report = check(&[&raised(exception)], "unknown-failure");
+        let [quoted] = &report.findings[0].evidence[..] else {
+            panic!("{:?}", report.findings[0].evidence);
+        };
+        assert_eq!(quoted.text, exception);
+        assert_eq!(quoted.line, Some(4));
+    }
+}
+
+fn own_meaning(code: &str) -> Meaning {
+    let text = format!(
+        r#"
+        code = "{code}"
+        cause = "hardware"
+        action = "reseat"
+        summary = "The riser is loose."
+        next_step = "Set NODE_RANK, and run `check --nodes NODE`."
+        "#
+    );
+    toml::from_str(&text).unwrap()
+}
+
+#[test]
+fn an_operators_own_code_is_ranked_and_worded_like_a_built_in_one() {
+    // The second is a code of burn-ins, which no log gives, so it is free here.
+    for code in ["loose-riser", "overheats"] {
+        let signatures = Signatures::new(vec![SignatureSpec {
+            code: code.into(),
+            pattern: r"riser of (?P<node>\w+) is loose".into(),
+            unless: None,
+            example: "riser of n1 is loose".into(),
+            about_node: true,
+        }]);
+        let meanings = Meanings::new(vec![own_meaning(code)]).unwrap();
+        let files = [TIMEOUT, "riser of n1 is loose\nriser of n2 is loose\n"];
+        let report = triage_with(&signatures.unwrap(), &meanings, &files);
+        let finding = &report.findings[0];
+        assert_eq!(finding.code, code);
+        assert_eq!(
+            finding.next_step,
+            "Set NODE_RANK, and run `check --nodes 'n[1-2]'`."
+        );
+    }
+}
+
+#[test]
+fn an_operator_cannot_give_a_code_of_logs_a_second_meaning() {
+    for code in ["card-lost", "node-went-silent", "xid"] {
+        let error = Meanings::new(vec![own_meaning(code)]).err().unwrap();
+        assert!(error.to_string().contains("is taken"), "{error}");
+    }
+}
+
+#[test]
+fn a_job_that_names_its_cards_by_index_sets_the_other_cards_aside() {
+    let table = "|   0  Tesla T4    Off | 00000000:AF:00.0 Off |   0 |\n";
+    let job = format!("CUDA_VISIBLE_DEVICES=0\n{ILLEGAL}");
+    let other_card = xid("04T10:15:01Z", "3b", 48, "job");
+    let report = check(&[table, &job, &other_card], "gpu-fault");
+    assert!(report.notes[0].contains("did not use"));
 }
 
 #[test]
@@ -137,7 +232,8 @@ fn error_77_on_several_cards_is_left_to_an_experiment() {
 
 #[test]
 fn out_of_memory_comes_before_the_assertion_and_names_the_card() {
-    let job = "GPU 2: CUDA Error: out of memory\ndarknet: ./src/cuda.c:36: check_error: Assertion `0' failed.\nAborted\n";
+    let job = "GPU 2: CUDA Error: out of memory\n\
+               darknet: ./src/cuda.c:36: check_error: Assertion `0' failed.\nAborted\n";
     assert_eq!(
         check(&[job], "gpu-out-of-memory gpu2").cause,
         Cause::Capacity
@@ -146,7 +242,9 @@ fn out_of_memory_comes_before_the_assertion_and_names_the_card() {
 
 #[test]
 fn a_loss_that_went_bad_comes_before_the_crash_and_alone_decides_nothing() {
-    let bad = "step 3 loss 2.1\nutil.py:9: RuntimeWarning: invalid value encountered in log\nstep 4 Loss: inf\n";
+    let bad = "step 3 loss 2.1\n\
+               util.py:9: RuntimeWarning: invalid value encountered in log\n\
+               step 4 Loss: inf\n";
     let report = check(&[&format!("{bad}{ILLEGAL}")], "numbers-went-bad-first");
     assert_eq!(
         (report.cause, report.findings[0].evidence[0].line),
@@ -274,13 +372,10 @@ fn no_mixture_of_examples_breaks_the_report() {
         };
         let files: [String; 3] = std::array::from_fn(|_| (0..3).map(&mut line).collect());
         let report = triage(&files.each_ref().map(String::as_str));
-        assert!(
-            report
-                .findings
-                .iter()
-                .all(|it| !it.evidence.is_empty() && !it.next_step.contains("NODE ")),
-            "seed {seed}"
-        );
+        for finding in report.findings {
+            assert!(!finding.evidence.is_empty(), "seed {seed}");
+            assert!(!finding.next_step.contains("NODE "), "seed {seed}");
+        }
     }
 }
 
@@ -322,9 +417,6 @@ fn news_that_only_looks_like_the_cause_blames_no_card() {
 
 #[test]
 fn each_error_is_survived_or_not_by_itself() {
-    let raised = |error: &str| {
-        format!("Traceback (most recent call last):\n  File \"a.py\", line 1\n    f()\n{error}\n")
-    };
     check(
         &[&format!(
             "{}{PROGRESS}Job finished\n",

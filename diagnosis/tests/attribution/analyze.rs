@@ -1,0 +1,215 @@
+//! What `analyze` concludes from a table of past jobs.
+
+use std::sync::LazyLock;
+
+use fleet_diagnosis::{Report, classify_failure};
+use fleet_logs::Signatures;
+use fleet_outcomes::OutcomeReader;
+
+use crate::seeded::blamed;
+use crate::seeded::tables::{Planted, Shape, sound_fleet, table};
+use crate::told;
+
+static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
+const HEADER: &str = "job,node,gpu,outcome";
+
+fn analyze(text: &str) -> Report {
+    let mut reader = OutcomeReader::new(&SIGNATURES, &[], classify_failure);
+    reader.read(text.as_bytes()).unwrap();
+    fleet_diagnosis::analyze("", reader.into_table(), &[])
+}
+
+/// Analyzes a table whose rows are each given after how often they occur. A `#` in a row stands
+/// for the number of the repeat.
+fn analyze_rows(header: &str, rows: &[(usize, &str)]) -> Report {
+    let mut text = format!("{header}\n");
+    for &(times, row) in rows {
+        for repeat in 0..times {
+            text += &row.replace('#', &repeat.to_string());
+            text.push('\n');
+        }
+    }
+    analyze(&text)
+}
+
+#[track_caller]
+fn check(header: &str, rows: &[(usize, &str)], wanted: &str) -> Report {
+    let report = analyze_rows(header, rows);
+    assert_eq!(told(&report), wanted);
+    report
+}
+
+#[test]
+fn what_large_runs_are_merely_likelier_to_have_is_no_cause() {
+    let shape = Shape {
+        nodes: 200,
+        rows: 40_000,
+        large_runs: true,
+        background: 0.02,
+    };
+    let findings = |planted| told(&analyze(&table(1, planted, shape)));
+    assert_eq!(findings(Planted::Nothing), "");
+    assert!(findings(Planted::BadDriver).starts_with("failures-follow-setup driver"));
+}
+
+#[test]
+fn each_planted_cause_is_found_and_nothing_else() {
+    use Planted::*;
+    let shape = Shape {
+        nodes: 16,
+        rows: 5000,
+        large_runs: false,
+        background: 0.02,
+    };
+    for planted in [
+        Nothing, BadCard, HotCard, BadNode, CardAndJob, BuggyJob, PinnedJob, SizeBug, BadDriver,
+        BadRack,
+    ] {
+        for seed in 0..2 {
+            let report = analyze(&table(seed, planted, shape));
+            assert!(
+                planted.is_found_in(&report),
+                "{planted:?}, seed {seed}: {}",
+                told(&report)
+            );
+        }
+    }
+}
+
+#[test]
+fn of_many_bad_cards_only_bad_ones_are_blamed() {
+    let shape = Shape {
+        nodes: 100,
+        rows: 20_000,
+        large_runs: false,
+        background: 0.02,
+    };
+    let report = analyze(&table(1, Planted::ManyCards, shape));
+    let mut cards = blamed(&report);
+    cards.sort_unstable();
+    assert_eq!(cards, ["n1/gpu1", "n51/gpu1"]);
+}
+
+#[test]
+fn no_card_of_a_sound_fleet_is_blamed() {
+    check_sound_fleets(0..7);
+}
+
+#[test]
+#[ignore = "slow"]
+fn no_card_of_many_more_sound_fleets_is_blamed() {
+    check_sound_fleets(7..28);
+}
+
+fn check_sound_fleets(seeds: std::ops::Range<u64>) {
+    for seed in seeds {
+        assert_eq!(blamed(&analyze(&sound_fleet(seed))), [""; 0], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_job_that_only_ran_on_one_card_blames_neither_and_names_the_run_that_would() {
+    let rows = [
+        (20, "a,n1,0,fail"),
+        (200, "b,n1,1,pass"),
+        (200, "b,n2,0,pass"),
+    ];
+    let report = check(HEADER, &rows, "factors-confounded job");
+    let next_step = &report.findings[0].next_step;
+    assert!(
+        next_step.contains("run with job a and device other than n1/gpu0"),
+        "{next_step}"
+    );
+}
+
+#[test]
+fn cards_that_always_ran_together_name_their_node() {
+    let rows = [
+        (20, "x#,a,n1,0,fail"),
+        (20, "x#,a,n1,1,fail"),
+        (200, "y#,a,n2,0,pass"),
+        (200, "y#,a,n2,1,pass"),
+    ];
+    check(
+        "run,job,node,gpu,outcome",
+        &rows,
+        "failures-follow-node node n1",
+    );
+}
+
+#[test]
+fn a_card_keeps_its_record_when_it_moves_and_its_successor_starts_clean() {
+    let rows = [
+        (15, "a,n1,0,GPU-1,fail"),
+        (50, "a,n1,0,GPU-2,pass"),
+        (15, "a,n2,0,GPU-1,fail"),
+        (50, "a,n2,1,GPU-3,pass"),
+    ];
+    check(
+        "job,node,gpu,uuid,outcome",
+        &rows,
+        "failures-follow-card device n2/gpu0",
+    );
+}
+
+#[test]
+fn a_card_that_is_always_full_is_short_of_memory_and_not_broken() {
+    let rows = [
+        (30, "a,n1,0,fail,CUDA out of memory"),
+        (99, "a,n1,1,pass,"),
+        (99, "a,n2,0,pass,"),
+    ];
+    check(
+        "job,node,gpu,outcome,error",
+        &rows,
+        "job-out-of-memory device n1/gpu0",
+    );
+}
+
+#[test]
+fn a_job_that_is_always_out_of_memory_is_blamed_with_nothing_to_compare() {
+    let rows = [(50, "a,n#,fail,CUDA out of memory")];
+    check("job,node,outcome,error", &rows, "job-out-of-memory job");
+}
+
+#[test]
+fn a_command_that_was_not_found_or_was_stopped_says_nothing_of_its_card() {
+    let among_sound = |row| [(99, "a,n#,0,pass"), (99, "a,n#,1,pass"), (30, row)];
+    check(
+        HEADER,
+        &among_sound("a,n1,0,127"),
+        "job-cannot-run device n1/gpu0",
+    );
+    check(HEADER, &among_sound("a,n1,0,143"), "");
+}
+
+#[test]
+fn the_same_slot_failing_in_every_node_is_one_fault_of_design() {
+    let rows = [(20, "a,n#,0,pass"), (20, "a,n#,1,fail")].repeat(12);
+    check(HEADER, &rows, "failures-follow-setup slot");
+}
+
+#[test]
+fn a_column_that_records_failures_is_not_their_cause() {
+    let rows = [
+        (1, "a,n1,0,fail,31"),
+        (4, "a,n#,1,pass,"),
+        (1, "a,n2,0,pass,"),
+    ]
+    .repeat(20);
+    check(
+        "job,node,gpu,outcome,xid",
+        &rows,
+        "failures-follow-card device n1/gpu0",
+    );
+}
+
+#[test]
+fn the_tasks_of_one_slurm_array_on_a_node_count_once() {
+    let rows = [
+        (200, "#|a|n1|COMPLETED"),
+        (200, "1#|a|n2|COMPLETED"),
+        (40, "9000_#|a|n1|FAILED"),
+    ];
+    check("JobID|JobName|NodeList|State", &rows, "");
+}

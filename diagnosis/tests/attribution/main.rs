@@ -1,0 +1,19 @@
+//! Tests the engine behind `analyze` and `reproduce`, on fleets whose faults are known.
+#![allow(clippy::unwrap_used)]
+
+mod analyze;
+mod reproduce;
+mod seeded;
+
+use fleet_diagnosis::{Finding, Report};
+
+/// The findings in short: each as its code, what it follows, and its culprits.
+fn told(report: &Report) -> String {
+    let one = |finding: &Finding| {
+        let mut words = vec![finding.code.clone(), finding.follows.join("+")];
+        words.extend(finding.devices.iter().chain(&finding.nodes).cloned());
+        words.join(" ")
+    };
+    let findings: Vec<_> = report.findings.iter().map(one).collect();
+    findings.join("; ").trim().into()
+}
