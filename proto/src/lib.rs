@@ -29,10 +29,6 @@ pub use timings::{Timings, TimingsError};
 /// The largest gRPC message that a coordinator takes from a known caller.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
-/// Each end of an agent's stream says something this often, and gives the stream up after that much silence.
-pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(5);
-pub const SILENCE: std::time::Duration = std::time::Duration::from_secs(20);
-
 /// Raised when an agent and a coordinator can no longer work together.
 pub const PROTOCOL: u32 = 1;
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use fleet_agent::link::{self, Dial, LinkEvent};
 use fleet_agent::outbox::Outbox;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::{AgentMessage, Inventory, Observation};
+use fleet_proto::{AgentMessage, Inventory, Observation, Timings};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -100,7 +100,11 @@ async fn serve(number: usize, dial: Dial, mut reconnect: watch::Receiver<()>) ->
     let mut node = Node::new(number);
     loop {
         let (events, mut heard) = mpsc::channel(16);
-        let mut link = Box::pin(link::maintain(dial.clone(), events));
+        let mut link = Box::pin(link::stay_connected(
+            dial.clone(),
+            Timings::default(),
+            events,
+        ));
         node.stream = None;
         loop {
             let next = node.due.keys().next().map(|&(at, _)| at);

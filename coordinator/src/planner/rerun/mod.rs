@@ -1,11 +1,13 @@
-//! `burn-in --retest`: what did not pass in an earlier run, with the same suite and seed.
+//! Plans `burn-in --retest`: a new run of what did not pass in an earlier one, with the same suite
+//! and seed.
 
 mod company;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_diagnosis::{Device, Finding, Report, Verdict};
-use fleet_proto::{BurnInSpec, Run, ids};
+use fleet_diagnosis::{Device, Finding, Property, Report, Verdict};
+use fleet_proto::ids::RunId;
+use fleet_proto::{BurnInSpec, Run, hostlist, ids};
 
 use self::company::Candidates;
 
@@ -14,100 +16,100 @@ use self::company::Candidates;
 pub enum RerunError {
     /// It was an experiment.
     #[error("run {0} is no burn-in")]
-    NoBurnIn(u64),
+    NoBurnIn(RunId),
     /// No device is left to test.
     #[error("everything passed in run {0}, so there is nothing to retest")]
-    AllPassed(u64),
+    AllPassed(RunId),
 }
 
 /// The burn-in that repeats what did not pass in `run`, whose judgement is `report`.
 ///
-/// With `only`, it takes those devices or nodes whatever their verdict was, and needs the
-/// fleet's `open` findings.
+/// If `only` names devices or nodes, it takes those whatever their verdict was. `open` are the
+/// findings that are open in the fleet's state.
 pub fn spec(
     run: &Run,
     report: &Report,
     open: &[Finding],
     only: &[String],
 ) -> Result<BurnInSpec, RerunError> {
-    let id = run.id;
-    let earlier = run.burn_in().cloned().ok_or(RerunError::NoBurnIn(id))?;
-
-    let failed = report
-        .devices
-        .iter()
-        .filter(|device| device.verdict != Verdict::Pass)
-        .map(|device| device.id.clone());
-    let named = report
-        .findings
-        .iter()
-        .flat_map(|finding| finding.nodes.clone());
-    let mut chosen: BTreeSet<_> = if only.is_empty() {
-        failed.chain(named).collect()
-    } else {
-        only.iter().cloned().collect()
-    };
+    let earlier = run.burn_in().ok_or(RerunError::NoBurnIn(RunId(run.id)))?;
+    let mut findings: Vec<_> = report.findings.iter().collect();
+    let mut chosen: BTreeSet<String> = only.iter().cloned().collect();
     if chosen.is_empty() {
-        return Err(RerunError::AllPassed(id));
+        chosen = not_passed(report);
+    } else {
+        // An open finding of that run may come of an earlier release's rules. It is not in today's
+        // report, and still needs its company to be cleared.
+        let is_of_run = |finding: &&Finding| {
+            finding
+                .open
+                .as_ref()
+                .is_some_and(|open| open.run == Some(run.id))
+        };
+        findings.extend(open.iter().filter(is_of_run));
     }
+    if chosen.is_empty() {
+        return Err(RerunError::AllPassed(RunId(run.id)));
+    }
+    chosen.extend(company(report, &findings, &chosen));
 
-    // Alone, a straggler would pass and a hang would have no control, so some cards that passed run beside them.
-    let is_chosen = |device: &&Device| is_among(device, &chosen);
-    let own: Vec<_> = report.devices.iter().filter(is_chosen).collect();
-    let mut findings = report.findings.clone();
-    if !only.is_empty() {
-        // An open finding of that run may come of an earlier release's rules, and still needs its company to be cleared.
-        findings.extend(
-            open.iter()
-                .cloned()
-                .filter(|it| it.open.as_ref().is_some_and(|open| open.run == Some(id))),
-        );
-    }
-    let compared = findings.iter().filter(|it| {
-        it.replay
-            .as_ref()
-            .is_some_and(|command| command.contains("--retest"))
-    });
-    let compared: BTreeSet<_> = compared
-        .flat_map(|it| it.devices.iter().chain(&it.nodes))
-        .collect();
-    let lonely = own
-        .iter()
-        .copied()
-        .filter(|it| compared.contains(&it.id) || compared.contains(&it.node));
-    let passed: Vec<_> = report
+    let accepted_port_counts = accepted_port_counts(report, &chosen);
+    let only: Vec<_> = chosen.into_iter().collect();
+    Ok(BurnInSpec {
+        nodes: ids::nodes_of(&only).unwrap_or_else(|| earlier.nodes.clone()),
+        expect_nodes: perhaps_never_joined(report, &only),
+        only,
+        accepted_port_counts,
+        ..earlier.clone()
+    })
+}
+
+/// The devices that did not pass, and the nodes that a finding names.
+fn not_passed(report: &Report) -> BTreeSet<String> {
+    let devices = report
         .devices
         .iter()
-        .filter(|it| it.verdict == Verdict::Pass && !is_chosen(it))
-        .collect();
-    // What most nodes have is judged by whole nodes, of which the sound have to be the most.
-    let of_majority = findings
+        .filter(|device| device.verdict != Verdict::Pass);
+    let nodes = report.findings.iter().flat_map(|finding| &finding.nodes);
+    devices
+        .map(|device| &device.id)
+        .chain(nodes)
+        .cloned()
+        .collect()
+}
+
+/// The cards and nodes that passed and have to run beside the `chosen` ones. Alone, a straggler
+/// would pass, a hang would have no control, and an odd node would be its own majority.
+fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) -> BTreeSet<String> {
+    let (retested, mut passed): (Vec<_>, Vec<_>) = report
+        .devices
         .iter()
-        .filter(|it| fleet_diagnosis::needs_majority(&it.code));
-    let odd: BTreeSet<_> = of_majority.clone().flat_map(|it| it.places()).collect();
-    let own_nodes: BTreeSet<_> = own.iter().map(|it| it.node.as_str()).collect();
-    let odd_retested = odd.intersection(&own_nodes).count();
-    let needed = of_majority
-        .map(|it| fleet_diagnosis::sound_nodes_needed(&it.code, odd_retested))
+        .partition(|device| is_among(device, chosen));
+    passed.retain(|device| device.verdict == Verdict::Pass);
+
+    let mut compared = BTreeSet::new();
+    let mut odd_nodes = BTreeSet::new();
+    for finding in findings {
+        if finding.needs_peers() {
+            compared.extend(finding.devices.iter().chain(&finding.nodes));
+        }
+        if finding.has(Property::ComparesNodes) {
+            odd_nodes.extend(finding.places());
+        }
+    }
+    let needs_peers =
+        |device: &&Device| compared.contains(&device.id) || compared.contains(&device.node);
+    let retested_nodes: BTreeSet<_> = retested.iter().map(|device| device.node.as_str()).collect();
+    let odd_retested = odd_nodes.intersection(&retested_nodes).count();
+    let nodes_needed = findings
+        .iter()
+        .filter_map(|finding| finding.sound_nodes_needed(odd_retested))
         .max();
 
-    let candidates = Candidates::new(&report.nodes, &report.devices, &odd);
-    let mut company = candidates.peers(lonely, &passed);
-    company.extend(candidates.sound_nodes(&own, needed.unwrap_or(0)));
-    chosen.extend(company);
-    let accepted_port_counts = accepted_port_counts(&report, &chosen);
-    let only: Vec<_> = chosen.into_iter().collect();
-    let nodes = ids::nodes_of(&only).unwrap_or(earlier.nodes.clone());
-    let unknown = report.nodes.iter().filter(|node| {
-        node.driver.is_none() && only.iter().any(|id| ids::node_of(id) == node.name)
-    });
-    Ok(BurnInSpec {
-        nodes,
-        only: only.clone(),
-        accepted_port_counts,
-        expect_nodes: fleet_proto::hostlist::fold(unknown.map(|node| &node.name)),
-        ..earlier
-    })
+    let candidates = Candidates::new(&report.nodes, &report.devices, &odd_nodes);
+    let mut company = candidates.peers(retested.iter().copied().filter(needs_peers), &passed);
+    company.extend(candidates.sound_nodes(&retested, nodes_needed.unwrap_or(0)));
+    company
 }
 
 /// Whether `names` has the device's id, its UUID or its node.
@@ -117,20 +119,30 @@ fn is_among(device: &Device, names: &BTreeSet<String>) -> bool {
         || device.uuid.iter().any(|uuid| names.contains(uuid))
 }
 
-/// Of the nodes in the retest, the numbers of ports that the earlier run accepted.
+/// A hostlist of the retested nodes that had no driver. The retest expects those, so that one that
+/// has still not joined is untested and not an unknown name.
+fn perhaps_never_joined(report: &Report, only: &[String]) -> String {
+    let retested: BTreeSet<_> = only.iter().map(|name| ids::node_of(name)).collect();
+    let without_driver = report.nodes.iter().filter(|node| node.driver.is_none());
+    let names = without_driver.map(|node| node.name.as_str());
+    hostlist::fold(names.filter(|name| retested.contains(name)))
+}
+
+/// For the nodes in the retest, the numbers of ports that the earlier run accepted.
 fn accepted_port_counts(report: &Report, chosen: &BTreeSet<String>) -> BTreeMap<String, u32> {
-    let is_retested = |device: &&Device| is_among(device, chosen);
-    let retested: BTreeSet<_> = report
+    let devices = report
         .devices
         .iter()
-        .filter(is_retested)
-        .map(|it| &it.node)
-        .collect();
-    let accepted = report
-        .nodes
-        .iter()
-        .filter(|it| retested.contains(&it.name) && it.infiniband_ports_accepted);
-    accepted
-        .filter_map(|node| Some((node.name.clone(), node.infiniband_ports? as u32)))
-        .collect()
+        .filter(|device| is_among(device, chosen));
+    let retested: BTreeSet<_> = devices.map(|device| &device.node).collect();
+    let mut counts = BTreeMap::new();
+    for node in &report.nodes {
+        if let Some(ports) = node.infiniband_ports
+            && node.infiniband_ports_accepted
+            && retested.contains(&node.name)
+        {
+            counts.insert(node.name.clone(), ports as u32);
+        }
+    }
+    counts
 }
