@@ -1,16 +1,20 @@
-//! A device's entry in the report.
+//! Turns what was observed of a device into its entry in the report.
 
 use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{Fabric, Gpu, Tally};
+use fleet_proto::{Fabric, Gpu, Miscompare, Miscompares, Tally};
 
 use crate::{
     Attempt, Coverage, Device, DeviceKind, FabricState, Health, LinkResult, Role, Spread, Target,
     Telemetry, TestResult, Verdict, WrongValue,
 };
 
-/// The rest are in the store.
-const ERRORS_SHOWN_AN_ATTEMPT: usize = 16;
+/// The report shows this many wrong values of each attempt. The rest are in the store.
+const ERRORS_SHOWN_PER_ATTEMPT: usize = 16;
+const BYTES_PER_MIB: u64 = 1 << 20;
+/// The `code_path` of a link's test whose copies did not go through the host.
+const DIRECT_PATH: &str = "direct";
+/// NVML's bit for each reason to hold the clocks down, and the report's word for it.
 const THROTTLE_REASONS: [(u64, &str); 9] = [
     (0x1, "idle"),
     (0x2, "application-clocks"),
@@ -23,15 +27,19 @@ const THROTTLE_REASONS: [(u64, &str); 9] = [
     (0x100, "display-clock"),
 ];
 
-pub fn known(text: &str) -> Option<String> {
+/// Facts leave a text empty when it is unknown, and the report makes it null.
+pub(crate) fn known(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.into())
 }
 
-fn rounded(value: f64, places: i32) -> f64 {
-    (value * 10f64.powi(places)).round() / 10f64.powi(places)
+/// Rounds to a number of decimal places.
+pub(crate) fn rounded(value: f64, places: i32) -> f64 {
+    let scale = 10f64.powi(places);
+    (value * scale).round() / scale
 }
 
-pub fn role(attempt: &Attempt) -> Role {
+/// Why an attempt was made, as the report says it.
+pub(crate) fn role(attempt: &Attempt) -> Role {
     match attempt.purpose() {
         Some(Purpose::Retest) => Role::Retest,
         Some(Purpose::Control) => Role::Control,
@@ -40,175 +48,80 @@ pub fn role(attempt: &Attempt) -> Role {
     }
 }
 
-pub fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
+/// A device's entry, without its speeds, which need the other cards of the run.
+pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
     let gpu = target.gpu.as_ref();
+    let gpu_text = |field: fn(&Gpu) -> &String| known(field(gpu?));
     let first = target.attempt(Purpose::First);
-    let field = |field: fn(&Gpu) -> &String| gpu.map(field).and_then(|text| known(text));
-    let host_mib = || {
-        target
-            .node
-            .inventory
-            .host
-            .as_ref()
-            .map_or(0, |host| host.memory_bytes >> 20)
-    };
-    let results = |attempt: &Attempt| {
-        attempt
-            .tallies
-            .iter()
-            .map(|tally| result(tally, role(attempt)))
-            .collect::<Vec<_>>()
-    };
+    let first_with_readings = first.filter(|first| first.telemetry.readings > 0);
+    let errors = target
+        .attempts()
+        .flat_map(|attempt| wrong_values(attempt).take(ERRORS_SHOWN_PER_ATTEMPT));
+    let control_for = target
+        .attempts()
+        .filter_map(|attempt| known(&attempt.task.stress()?.control_for));
     Device {
         id: target.id.clone(),
         node: target.node.name().into(),
-        kind: if gpu.is_some() {
-            DeviceKind::Gpu
-        } else {
-            DeviceKind::Host
+        kind: match gpu {
+            Some(_) => DeviceKind::Gpu,
+            None => DeviceKind::Host,
         },
         verdict,
         reason,
         model: known(target.model()),
-        uuid: field(|gpu| &gpu.uuid),
-        pci_address: field(|gpu| &gpu.pci_address),
-        serial: field(|gpu| &gpu.serial),
+        uuid: gpu_text(|gpu| &gpu.uuid),
+        pci_address: gpu_text(|gpu| &gpu.pci_address),
+        serial: gpu_text(|gpu| &gpu.serial),
         slot: target.slot().map(Into::into),
-        arch: field(|gpu| &gpu.arch),
-        memory_mib: Some(gpu.map_or_else(host_mib, |gpu| gpu.memory_mib)).filter(|&mib| mib > 0),
-        vbios: gpu.and_then(|gpu| known(&gpu.vbios)),
+        arch: gpu_text(|gpu| &gpu.arch),
+        memory_mib: memory_mib(target),
+        vbios: gpu_text(|gpu| &gpu.vbios),
         power_limit_w: gpu.and_then(|gpu| gpu.power_limit_w),
-        coverage: first
-            .and_then(|attempt| attempt.coverage.clone())
-            .map(coverage),
-        tests: target.attempts().map(results).collect::<Vec<_>>().concat(),
-        telemetry: first
-            .filter(|attempt| attempt.telemetry.readings > 0)
-            .map(telemetry),
+        coverage: first.and_then(coverage),
+        tests: test_results(target),
+        telemetry: first_with_readings.map(telemetry),
         health: first.map(health),
         speeds: None,
-        errors: target
-            .attempts()
-            .flat_map(|attempt| wrong_values(attempt).take(ERRORS_SHOWN_AN_ATTEMPT))
-            .collect(),
-        control_for: target
-            .attempts()
-            .filter_map(|attempt| known(&attempt.task.stress()?.control_for))
-            .collect(),
+        errors: errors.collect(),
+        control_for: control_for.collect(),
         tested: None,
     }
 }
 
-fn health(attempt: &Attempt) -> Health {
-    let fleet_proto::Health {
-        retired_pages,
-        remapped_rows,
-        remap_failed,
-        sram_threshold_exceeded,
-        pcie_width,
-        pcie_generation,
-        nvlinks_active,
-        part_repair_pending,
-        unrepairable_memory,
-        recovery_action,
-        fabric,
-        ..
-    } = attempt.health;
-    let counters: [fn(&fleet_proto::Health) -> _; 4] = [
-        |it| it.ecc_corrected,
-        |it| it.ecc_uncorrected,
-        |it| it.pcie_replays,
-        |it| it.nvlink_errors,
-    ];
-    let [ecc_corrected, ecc_uncorrected, pcie_replays, nvlink_errors] =
-        counters.map(|counter| attempt.rise(counter));
-    Health {
-        ecc_corrected,
-        ecc_uncorrected,
-        pcie_replays,
-        nvlink_errors,
-        retired_pages,
-        remapped_rows,
-        remap_failed,
-        sram_threshold_exceeded,
-        pcie_width,
-        pcie_generation,
-        nvlinks_active,
-        part_repair_pending,
-        unrepairable_memory,
-        recovery_action,
-        fabric: fabric.map(|_| match attempt.health.fabric() {
-            Fabric::None => FabricState::None,
-            Fabric::Healthy => FabricState::Healthy,
-            Fabric::NotJoined => FabricState::NotJoined,
-            Fabric::Misconfigured => FabricState::Misconfigured,
-            Fabric::Degraded => FabricState::Degraded,
-        }),
-    }
-}
-
-pub fn link(attempt: &Attempt) -> LinkResult {
-    let TestResult {
-        checked,
-        wrong,
-        gb_per_s,
-        ..
-    } = result(&attempt.total(), Role::First);
-    let devices = attempt.task.devices.clone();
-    LinkResult {
-        devices,
-        direct: attempt.coverage.as_ref().map(|it| it.code_path == "direct"),
-        checked,
-        wrong,
-        gb_per_s,
-    }
-}
-
-/// A card that heat holds back from the start never shows its top clock, so what it states counts too.
-pub fn top_clock_mhz(attempt: &Attempt) -> Option<f32> {
-    let seen = attempt.telemetry.sm_clock_mhz?.max;
-    let stated = attempt.gpu().and_then(|gpu| gpu.max_sm_clock_mhz);
-    let was_always_held = attempt
-        .telemetry
-        .thermal_cap_sm_clock_mhz
-        .is_some_and(|held| held.max >= seen);
-    Some(
-        stated
-            .filter(|_| was_always_held)
-            .map_or(seen, |stated| seen.max(stated as f32)),
-    )
-}
-
-pub fn clock_lost_percent(attempt: &Attempt) -> Option<f64> {
-    let held = attempt.telemetry.thermal_cap_sm_clock_mhz?.mean;
-    let top = top_clock_mhz(attempt)?;
-    Some(rounded(f64::from(100.0 * (1.0 - held / top)), 1)).filter(|percent| percent.is_finite())
-}
-
-fn coverage(fact: fleet_proto::Coverage) -> Coverage {
-    let fleet_proto::Coverage {
-        tested_bytes,
-        free_bytes,
-        total_bytes,
-        headroom_bytes,
-        units,
-        code_path,
-        ..
-    } = fact;
-    Coverage {
-        tested_bytes,
-        free_bytes,
-        total_bytes,
-        headroom_bytes,
-        units,
-        code_path,
-    }
-}
-
-fn result(tally: &Tally, role: Role) -> TestResult {
-    let rate = |amount: u64| {
-        (amount > 0 && tally.busy_ns > 0).then(|| rounded(amount as f64 / tally.busy_ns as f64, 1))
+fn memory_mib(target: &Target<'_>) -> Option<u64> {
+    let mib = match &target.gpu {
+        Some(gpu) => gpu.memory_mib,
+        None => target.node.inventory.host.as_ref()?.memory_bytes / BYTES_PER_MIB,
     };
+    (mib > 0).then_some(mib)
+}
+
+fn coverage(attempt: &Attempt) -> Option<Coverage> {
+    let coverage = attempt.coverage.as_ref()?;
+    Some(Coverage {
+        tested_bytes: coverage.tested_bytes,
+        free_bytes: coverage.free_bytes,
+        total_bytes: coverage.total_bytes,
+        headroom_bytes: coverage.headroom_bytes,
+        units: coverage.units,
+        code_path: coverage.code_path.clone(),
+    })
+}
+
+fn test_results(target: &Target<'_>) -> Vec<TestResult> {
+    // Spare capacity would add up over a large fleet's cards.
+    let count = target.attempts().map(|attempt| attempt.tallies.len()).sum();
+    let mut results = Vec::with_capacity(count);
+    for attempt in target.attempts() {
+        for tally in &attempt.tallies {
+            results.push(test_result(tally, role(attempt)));
+        }
+    }
+    results
+}
+
+fn test_result(tally: &Tally, role: Role) -> TestResult {
     TestResult {
         name: tally.test().name().into(),
         role,
@@ -219,68 +132,145 @@ fn result(tally: &Tally, role: Role) -> TestResult {
         planted: tally.planted,
         planted_caught: tally.planted_caught,
         seconds: rounded(tally.busy_ns as f64 / 1e9, 6),
-        gb_per_s: rate(tally.bytes_moved),
-        gflop_per_s: rate(tally.flops),
+        gb_per_s: billions_per_second(tally.bytes_moved, tally.busy_ns),
+        gflop_per_s: billions_per_second(tally.flops, tally.busy_ns),
     }
 }
 
-pub fn telemetry(attempt: &Attempt) -> Telemetry {
+fn billions_per_second(amount: u64, nanoseconds: u64) -> Option<f64> {
+    (amount > 0 && nanoseconds > 0).then(|| rounded(amount as f64 / nanoseconds as f64, 1))
+}
+
+/// The entry of a test between two cards.
+pub(crate) fn link(attempt: &Attempt) -> LinkResult {
+    let total = attempt.total();
+    let coverage = attempt.coverage.as_ref();
+    LinkResult {
+        devices: attempt.task.devices.clone(),
+        direct: coverage.map(|coverage| coverage.code_path == DIRECT_PATH),
+        checked: total.checked,
+        wrong: total.wrong,
+        gb_per_s: billions_per_second(total.bytes_moved, total.busy_ns),
+    }
+}
+
+fn health(attempt: &Attempt) -> Health {
+    let latest = &attempt.health;
+    let fabric = match latest.fabric() {
+        Fabric::None => FabricState::None,
+        Fabric::Healthy => FabricState::Healthy,
+        Fabric::NotJoined => FabricState::NotJoined,
+        Fabric::Misconfigured => FabricState::Misconfigured,
+        Fabric::Degraded => FabricState::Degraded,
+    };
+    Health {
+        ecc_corrected: attempt.rise(|health| health.ecc_corrected),
+        ecc_uncorrected: attempt.rise(|health| health.ecc_uncorrected),
+        pcie_replays: attempt.rise(|health| health.pcie_replays),
+        nvlink_errors: attempt.rise(|health| health.nvlink_errors),
+        retired_pages: latest.retired_pages,
+        remapped_rows: latest.remapped_rows,
+        remap_failed: latest.remap_failed,
+        sram_threshold_exceeded: latest.sram_threshold_exceeded,
+        pcie_width: latest.pcie_width,
+        pcie_generation: latest.pcie_generation,
+        nvlinks_active: latest.nvlinks_active,
+        part_repair_pending: latest.part_repair_pending,
+        unrepairable_memory: latest.unrepairable_memory,
+        recovery_action: latest.recovery_action,
+        fabric: latest.fabric.is_some().then_some(fabric),
+    }
+}
+
+/// The clock that a card would reach if it were cool.
+pub(crate) fn top_clock_mhz(attempt: &Attempt) -> Option<f32> {
+    let seen = attempt.telemetry.sm_clock_mhz?.max;
+    let capped = attempt.telemetry.thermal_cap_sm_clock_mhz;
+    // A card that heat holds back from the start never shows its top clock, so it is asked.
+    let was_always_capped = capped.is_some_and(|capped| capped.max >= seen);
+    match attempt.gpu().and_then(|gpu| gpu.max_sm_clock_mhz) {
+        Some(stated) if was_always_capped => Some(seen.max(stated as f32)),
+        _ => Some(seen),
+    }
+}
+
+/// How far below its top clock a card ran while heat held it back.
+pub(crate) fn clock_lost_percent(attempt: &Attempt) -> Option<f64> {
+    let capped = attempt.telemetry.thermal_cap_sm_clock_mhz?.mean;
+    let top = top_clock_mhz(attempt)?;
+    let percent = rounded(f64::from(100.0 * (1.0 - capped / top)), 1);
+    percent.is_finite().then_some(percent)
+}
+
+/// What a card's sensors read during an attempt.
+pub(crate) fn telemetry(attempt: &Attempt) -> Telemetry {
     let window = &attempt.telemetry;
     let heated = attempt.heated.as_ref();
-    let heating_power_w = heated.and_then(|heated| heated.power_w);
-    let limit_w = attempt.gpu().and_then(|gpu| gpu.power_limit_w);
-    let spread = |spread: Option<fleet_proto::Spread>| {
-        let [min, mean, max] = spread
-            .map(|spread| [spread.min, spread.mean, spread.max])?
-            .map(|value| rounded(value.into(), 1));
-        (min + mean + max)
-            .is_finite()
-            .then_some(Spread { min, mean, max })
-    };
-    let names = |bits: u64| {
-        THROTTLE_REASONS
-            .iter()
-            .filter(|(bit, _)| bits & bit != 0)
-            .map(|(_, name)| (*name).into())
-            .collect()
-    };
     Telemetry {
-        temperature_c: spread(window.temperature_c),
-        power_w: spread(window.power_w),
-        sm_clock_mhz: spread(window.sm_clock_mhz),
-        memory_clock_mhz: spread(window.memory_clock_mhz),
-        fan_percent: spread(window.fan_percent),
-        used_mib: spread(window.used_mib),
-        throttle_reasons: window.throttle_reasons.map(names),
+        temperature_c: window.temperature_c.and_then(spread),
+        power_w: window.power_w.and_then(spread),
+        sm_clock_mhz: window.sm_clock_mhz.and_then(spread),
+        memory_clock_mhz: window.memory_clock_mhz.and_then(spread),
+        fan_percent: window.fan_percent.and_then(spread),
+        used_mib: window.used_mib.and_then(spread),
+        throttle_reasons: window.throttle_reasons.map(throttle_reasons),
         heated_to_c: heated.map(|heated| heated.temperature_c),
         clock_lost_to_heat_percent: clock_lost_percent(attempt),
         levelled: heated.map(|heated| heated.levelled),
         heater: heated.and_then(|heated| known(&heated.heater)),
-        heating_power_w,
-        heating_power_percent: heating_power_w.zip(limit_w).and_then(|(watts, limit)| {
-            watts
-                .saturating_mul(100)
-                .saturating_add(limit / 2)
-                .checked_div(limit)
-        }),
+        heating_power_w: heated.and_then(|heated| heated.power_w),
+        heating_power_percent: heating_power_percent(attempt),
         max_memory_temperature_c: window.max_memory_temperature_c,
         min_margin_c: window.min_margin_c,
         series: attempt.trace.series(),
     }
 }
 
+/// `None` if a figure is not finite, since JSON cannot hold that.
+fn spread(readings: fleet_proto::Spread) -> Option<Spread> {
+    let min = rounded(readings.min.into(), 1);
+    let mean = rounded(readings.mean.into(), 1);
+    let max = rounded(readings.max.into(), 1);
+    let are_finite = (min + mean + max).is_finite();
+    are_finite.then_some(Spread { min, mean, max })
+}
+
+fn throttle_reasons(bits: u64) -> Vec<String> {
+    THROTTLE_REASONS
+        .into_iter()
+        .filter(|(bit, _)| bits & bit != 0)
+        .map(|(_, name)| name.into())
+        .collect()
+}
+
+/// The power while heating as a share of the power limit, to the nearest percent.
+fn heating_power_percent(attempt: &Attempt) -> Option<u32> {
+    let watts = attempt.heated.as_ref()?.power_w?;
+    let limit = attempt.gpu()?.power_limit_w?;
+    let hundredfold = watts.saturating_mul(100);
+    hundredfold.saturating_add(limit / 2).checked_div(limit)
+}
+
 fn wrong_values(attempt: &Attempt) -> impl Iterator<Item = WrongValue> {
+    let role = role(attempt);
     attempt.errors.iter().flat_map(move |errors| {
-        errors.samples.iter().map(move |sample| WrongValue {
-            test: errors.test().name().into(),
-            role: role(attempt),
-            round: errors.round,
-            offset: (sample.site() == Site::Memory && !sample.is_garbled).then_some(sample.offset),
-            expected: format!("{:#018x}", sample.expected),
-            got: format!("{:#018x}", sample.got),
-            unit: sample.unit,
-            part: (sample.part != 0).then(|| sample.part().unit().into()),
-            temperature_c: errors.temperature_c,
-        })
+        let samples = errors.samples.iter();
+        samples.map(move |sample| wrong_value(role, errors, sample))
     })
+}
+
+fn wrong_value(role: Role, errors: &Miscompares, sample: &Miscompare) -> WrongValue {
+    let has_address = sample.site() == Site::Memory && !sample.is_garbled;
+    let names_part = sample.part != 0;
+    WrongValue {
+        test: errors.test().name().into(),
+        role,
+        round: errors.round,
+        offset: has_address.then_some(sample.offset),
+        expected: format!("{:#018x}", sample.expected),
+        got: format!("{:#018x}", sample.got),
+        unit: sample.unit,
+        part: names_part.then(|| sample.part().unit().into()),
+        temperature_c: errors.temperature_c,
+    }
 }

@@ -1,5 +1,9 @@
-//! Runs the rules on a run written as text: one attempt between semicolons, its device and then what happened.
-//! All cards are of one model unless they say otherwise, and have one driver except on the node called `new`.
+//! Runs the rules on a burn-in that is written as a line of text.
+//!
+//! Semicolons separate the attempts. Each names its device and then says what happened, in words
+//! that may take an argument: `a/gpu0 bit:64; a/gpu0 retest ok`. `Script::apply` lists the words.
+//! All cards are of one model unless they say otherwise, and all nodes have the same driver except
+//! the one called `new`.
 
 use fleet_proto::ending::Kind;
 use fleet_proto::miscompare::Site;
@@ -7,18 +11,79 @@ use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::*;
 
-use crate::{Evidence, NodeEvidence, judge};
+use crate::{Evidence, NodeEvidence, Report, judge};
 
 const PLAN: TestPlan = TestPlan {
     test: Test::March as i32,
     min_rounds: 1,
     first_round: 0,
 };
+/// What a zero word reads as with one bit flipped, and with many.
+const ONE_BIT: u64 = 1 << 17;
+const GARBAGE: u64 = 0xF00D;
 
-fn add(evidence: &mut Evidence, id: String, line: &str) {
-    let mut words = line.split_whitespace();
-    let device = words.next().unwrap();
-    let (name, part) = device.split_once('/').unwrap();
+/// Checks the report of a run, and returns it.
+///
+/// `findings` are the codes with their culprits, in order and between semicolons. `verdicts` are
+/// those of the devices, in order.
+#[track_caller]
+pub(crate) fn check(log: &str, findings: &str, verdicts: &str) -> Report {
+    check_with(log, |_| {}, findings, verdicts)
+}
+
+/// The same as [`check`], for a case that the words cannot say: `change` edits the evidence first.
+#[track_caller]
+pub(crate) fn check_with(
+    log: &str,
+    change: impl FnOnce(&mut Evidence),
+    findings: &str,
+    verdicts: &str,
+) -> Report {
+    let mut evidence = evidence(log);
+    change(&mut evidence);
+    let report = judge(&finished_run(log), &evidence);
+
+    let mut found = Vec::new();
+    for finding in &report.findings {
+        let code = std::slice::from_ref(&finding.code);
+        found.push([code, &finding.devices, &finding.nodes].concat().join(" "));
+    }
+    let devices = report.devices.iter();
+    let judged: Vec<_> = devices.map(|device| device.verdict.to_string()).collect();
+    assert_eq!(found.join("; "), findings, "the findings of {log}");
+    assert_eq!(judged.join(" "), verdicts, "the verdicts of {log}");
+    report
+}
+
+/// The report of a run.
+pub(crate) fn report(log: &str) -> Report {
+    judge(&finished_run(log), &evidence(log))
+}
+
+/// The evidence of a run.
+pub(crate) fn evidence(log: &str) -> Evidence {
+    let mut evidence = Evidence::default();
+    for (number, line) in log.split(';').enumerate() {
+        add_attempt(&mut evidence, number.to_string(), line);
+    }
+    evidence
+}
+
+fn finished_run(log: &str) -> Run {
+    let spec = BurnInSpec {
+        gpus: true,
+        host: log.contains("/host"),
+        tests: vec![PLAN],
+        ..BurnInSpec::default()
+    };
+    Run {
+        spec: Some(spec.into()),
+        state: run::State::Finished.into(),
+        ..Run::default()
+    }
+}
+
+fn surveyed_node(name: &str) -> NodeEvidence {
     let driver = Driver {
         version: if name == "new" { "2" } else { "1" }.into(),
         ..Driver::default()
@@ -29,287 +94,302 @@ fn add(evidence: &mut Evidence, id: String, line: &str) {
         driver: Some(driver),
         ..Inventory::default()
     };
-    let node = evidence.nodes.entry(name.into()).or_insert(NodeEvidence {
+    NodeEvidence {
         inventory,
         surveyed: true,
         ..NodeEvidence::default()
-    });
-    let gpu = part.strip_prefix("gpu").map(|index| Gpu {
-        index: index.parse().unwrap(),
-        pci_address: index.into(),
-        ..Gpu::default()
-    });
+    }
+}
 
-    let mut stress = Stress {
-        gpu,
-        tests: vec![PLAN],
-        ..Stress::default()
-    };
-    let mut tally = Tally {
-        test: PLAN.test,
-        rounds: 1,
-        checked: 1000,
-        planted: 1,
-        planted_caught: 1,
-        ..Tally::default()
-    };
-    let mut coverage = Coverage {
-        tested_bytes: 100,
-        free_bytes: 100,
-        units: 28,
-        ..Coverage::default()
-    };
-    let mut samples = Vec::new();
-    let mut window = TelemetryWindow::default();
-    let mut ending = Kind::Completed;
-    let mut extra = Vec::new();
-    let mut before = Health::default();
-    let mut after = Health::default();
-    let mut ports_after = Vec::new();
+fn add_attempt(evidence: &mut Evidence, task_id: String, line: &str) {
+    let mut words = line.split_whitespace();
+    let device = words.next().unwrap();
+    let (name, part) = device.split_once('/').unwrap();
+    let node = evidence.nodes.entry(name.into());
+    let inventory = &mut node.or_insert_with(|| surveyed_node(name)).inventory;
+
+    let mut script = Script::passing(part);
     for word in words {
         let (word, argument) = word.split_once(':').unwrap_or((word, ""));
-        let number: u64 = argument.parse().unwrap_or(0);
-        let at_offset = |got| Miscompare {
-            offset: number,
+        script.apply(word, argument, inventory);
+    }
+    if let Some(gpu) = &script.stress.gpu
+        && inventory.gpus.iter().all(|known| known.index != gpu.index)
+    {
+        inventory.gpus.push(gpu.clone());
+    }
+
+    evidence.add_task(Task {
+        id: task_id.clone(),
+        node: name.into(),
+        devices: vec![device.into()],
+        work: Some(task::Work::Stress(script.stress.clone())),
+        ..Task::default()
+    });
+    for fact in script.into_facts() {
+        let observation = Observation {
+            task: task_id.clone(),
+            fact: Some(fact),
+            ..Observation::default()
+        };
+        evidence.observe(name, &observation).unwrap();
+    }
+}
+
+/// One attempt: its task, and what its agent will report.
+#[derive(Default)]
+struct Script {
+    stress: Stress,
+    tally: Tally,
+    coverage: Coverage,
+    wrong_values: Vec<Miscompare>,
+    telemetry: TelemetryWindow,
+    health_before: Health,
+    health_after: Health,
+    ports_after: Vec<Port>,
+    other_facts: Vec<Fact>,
+    ending: Kind,
+}
+
+impl Script {
+    /// A clean first test of `part`, which is `host` or `gpuN`.
+    fn passing(part: &str) -> Self {
+        let gpu = part.strip_prefix("gpu").map(|index| Gpu {
+            index: index.parse().unwrap(),
+            pci_address: index.into(),
+            ..Gpu::default()
+        });
+        Self {
+            stress: Stress {
+                gpu,
+                tests: vec![PLAN],
+                ..Stress::default()
+            },
+            tally: Tally {
+                test: PLAN.test,
+                rounds: 1,
+                checked: 1000,
+                planted: 1,
+                planted_caught: 1,
+                ..Tally::default()
+            },
+            coverage: Coverage {
+                tested_bytes: 100,
+                free_bytes: 100,
+                units: 28,
+                ..Coverage::default()
+            },
+            ending: Kind::Completed,
+            ..Self::default()
+        }
+    }
+
+    fn gpu(&mut self) -> &mut Gpu {
+        self.stress.gpu.as_mut().unwrap()
+    }
+
+    /// Adds a word of memory that should have been zero.
+    fn wrong_word(&mut self, offset: u64, got: u64) -> &mut Miscompare {
+        self.wrong_values.push(Miscompare {
+            offset,
             got,
             unit: Some(0),
             ..Miscompare::default()
-        };
+        });
+        self.wrong_values.last_mut().unwrap()
+    }
+
+    fn apply(&mut self, word: &str, argument: &str, node: &mut Inventory) {
+        let number: u64 = argument.parse().unwrap_or(0);
         match word {
             "ok" => {}
-            "retest" => stress.set_purpose(Purpose::Retest),
+
+            // Why the test ran. `control` takes the suspect device.
+            "retest" => self.stress.set_purpose(Purpose::Retest),
+            "together" => self.stress.set_purpose(Purpose::Together),
             "control" => {
-                (stress.purpose, stress.control_for) = (Purpose::Control.into(), argument.into())
+                self.stress.set_purpose(Purpose::Control);
+                self.stress.control_for = argument.into();
             }
-            "bit" => samples.push(at_offset(1 << 17)),
-            "garbage" => samples.push(at_offset(0xF00D)),
-            "garbled" => samples.push(Miscompare {
-                is_garbled: true,
-                ..at_offset(1 << 17)
-            }),
-            "alias" => samples.push(Miscompare {
-                data_of_offset: Some(4096),
-                ..at_offset(0xF00D)
-            }),
-            "sm" => samples.push(Miscompare {
+
+            // How it ended.
+            "cancelled" => self.ending = Kind::Cancelled,
+            "too-hot" => self.ending = Kind::TooHot,
+            "hung" => self.ending = Kind::Hung,
+            "crashed" => self.ending = Kind::Crashed,
+            "lost" => self.ending = Kind::CardLost,
+            "everywhere" => self.ending = Kind::WrongEverywhere,
+
+            // Wrong values. Each takes an offset, `flip` a bit that is its offset too, `sm` a unit.
+            "bit" => {
+                self.wrong_word(number, ONE_BIT);
+            }
+            "flip" => {
+                self.wrong_word(number, 1 << number);
+            }
+            "garbage" => {
+                self.wrong_word(number, GARBAGE);
+            }
+            "garbled" => self.wrong_word(number, ONE_BIT).is_garbled = true,
+            "alias" => self.wrong_word(number, GARBAGE).data_of_offset = Some(4096),
+            "sm" => self.wrong_values.push(Miscompare {
                 site: Site::Compute.into(),
                 got: 3,
                 unit: Some(number as u32),
                 ..Miscompare::default()
             }),
-            "together" => stress.set_purpose(Purpose::Together),
-            "speed" => (tally.bytes_moved, tally.busy_ns) = (number, 1),
-            "flip" => samples.push(at_offset(1 << number)),
+
+            // The work that it did. `speed` is in GB/s, and `covered` in percent.
+            "blind" => self.tally.planted_caught = 0,
+            "idle" => self.tally.checked = 0,
+            "covered" => self.coverage.tested_bytes = number,
+            "speed" => {
+                self.tally.bytes_moved = number;
+                self.tally.busy_ns = 1;
+            }
+            "cublas" => {
+                let test = Test::Cublas.into();
+                self.stress.tests.push(TestPlan { test, ..PLAN });
+                let tally = Tally { test, ..self.tally };
+                self.other_facts.push(Fact::Tally(tally));
+            }
+
+            // How far its counters rose, and the state of its links.
             "corrected" => {
-                (before.ecc_corrected, after.ecc_corrected) = (Some(70), Some(70 + number))
+                self.health_before.ecc_corrected = Some(70);
+                self.health_after.ecc_corrected = Some(70 + number);
             }
             "uncorrected" => {
-                (before.ecc_uncorrected, after.ecc_uncorrected) = (Some(2), Some(2 + number))
+                self.health_before.ecc_uncorrected = Some(2);
+                self.health_after.ecc_uncorrected = Some(2 + number);
             }
-            "replays" => (before.pcie_replays, after.pcie_replays) = (Some(50), Some(50 + number)),
-            "generation" => after.pcie_generation = Some(number as u32),
-            "lanes" => (after.pcie_width, after.pcie_max_width) = (Some(number as u32), Some(16)),
-            "port" => node.inventory.pci_cards.push(PciCard {
-                address: stress.gpu.as_ref().unwrap().pci_address.clone(),
-                port_width: Some(number as u32),
-                ..PciCard::default()
-            }),
-            "nvlinks" => after.nvlinks_active = Some(number as u32),
+            "replays" => {
+                self.health_before.pcie_replays = Some(50);
+                self.health_after.pcie_replays = Some(50 + number);
+            }
+            "generation" => self.health_after.pcie_generation = Some(number as u32),
+            "lanes" => {
+                self.health_after.pcie_width = Some(number as u32);
+                self.health_after.pcie_max_width = Some(16);
+            }
+            "nvlinks" => self.health_after.nvlinks_active = Some(number as u32),
+            "xid" => self.other_facts.push(Fact::Clue(Clue {
+                code: "xid".into(),
+                values: [("number".into(), argument.into())].into(),
+                ..Clue::default()
+            })),
+
+            // Its sensors. The flags take a number of readings, and `capped` a clock in MHz.
             "minutes" => {
-                (window.readings, window.end_unix_ms) = (600 * number as u32, 60_000 * number)
+                self.telemetry.readings = 600 * number as u32;
+                self.telemetry.end_unix_ms = 60_000 * number;
             }
             "peak" => {
-                window.temperature_c = Some(Spread {
+                self.telemetry.temperature_c = Some(Spread {
                     min: 30.0,
                     mean: 60.0,
                     max: number as f32,
-                })
-            }
-            "halved" => window.other_slowdown_readings = number as u32,
-            "braked" => window.power_brake_readings = number as u32,
-            "rack" => drop(node.inventory.labels.insert("rack".into(), argument.into())),
-            "ports" => {
-                let port = |port| Port {
-                    name: format!("mlx5_{port}/1"),
-                    active: true,
-                    gbit_per_s: 400,
-                    link_downs: Some(0),
-                    ..Port::default()
-                };
-                node.inventory.ports = (0..number).map(port).collect();
-            }
-            "port-down" => node.inventory.ports[0].active = false,
-            "old-ports" => node
-                .inventory
-                .ports
-                .iter_mut()
-                .for_each(|port| port.link_downs = None),
-            "cublas" => {
-                stress.tests.push(TestPlan {
-                    test: Test::Cublas.into(),
-                    ..PLAN
                 });
-                extra.push(Fact::Tally(Tally {
-                    test: Test::Cublas.into(),
-                    ..tally
-                }));
             }
-            "symbols" => ports_after.push(Port {
-                errors: number,
-                ..node.inventory.ports[0].clone()
-            }),
-            "link-downs" => ports_after.push(Port {
-                link_downs: Some(number),
-                ..node.inventory.ports[0].clone()
-            }),
+            "halved" => self.telemetry.other_slowdown_readings = number as u32,
+            "braked" => self.telemetry.power_brake_readings = number as u32,
+            "slowed" => self.telemetry.thermal_slowdown_readings = number as u32,
+            "capped" => {
+                self.telemetry.sm_clock_mhz = Some(steady(1900.0));
+                self.telemetry.thermal_cap_sm_clock_mhz = Some(steady(number as f32));
+                self.telemetry.thermal_cap_readings = 100;
+            }
+
+            // The card. `target` is its temperature target, and `port` the lanes above it.
             "h100" => {
-                let gpu = stress.gpu.as_mut().unwrap();
+                let gpu = self.gpu();
                 gpu.model = "NVIDIA H100 80GB HBM3".into();
                 gpu.arch = "sm_90".into();
                 gpu.memory_mib = 81_559;
                 gpu.max_sm_clock_mhz = Some(1980);
             }
             "target" => {
-                let gpu = stress.gpu.as_mut().unwrap();
-                gpu.target_c = Some(number as i32);
-                gpu.max_sm_clock_mhz = Some(2100);
+                self.gpu().target_c = Some(number as i32);
+                self.gpu().max_sm_clock_mhz = Some(2100);
             }
-            "xid" => extra.push(Fact::Clue(Clue {
-                code: "xid".into(),
-                values: [("number".into(), argument.into())].into(),
-                ..Clue::default()
-            })),
-            "blind" => tally.planted_caught = 0,
-            "idle" => tally.checked = 0,
-            "covered" => coverage.tested_bytes = number,
-            "slowed" => window.thermal_slowdown_readings = number as u32,
-            "capped" => {
-                let clock = |mhz| {
-                    Some(Spread {
-                        min: mhz,
-                        mean: mhz,
-                        max: mhz,
-                    })
-                };
-                window.sm_clock_mhz = clock(1900.0);
-                window.thermal_cap_sm_clock_mhz = clock(number as f32);
-                window.thermal_cap_readings = 100;
+            "port" => node.pci_cards.push(PciCard {
+                address: self.gpu().pci_address.clone(),
+                port_width: Some(number as u32),
+                ..PciCard::default()
+            }),
+
+            // The node.
+            "rack" => {
+                node.labels.insert("rack".into(), argument.into());
             }
             "blind-driver" => {
-                (node.inventory.driver, node.inventory.pci_problem) = (
-                    Some(Driver {
-                        problem: "hung".into(),
-                        ..Driver::default()
-                    }),
-                    "no sysfs".into(),
-                )
+                node.driver = Some(Driver {
+                    problem: "hung".into(),
+                    ..Driver::default()
+                });
+                node.pci_problem = "no sysfs".into();
             }
-            "unseen-neighbour" => node.inventory.pci_cards = vec![PciCard::default(); 2],
-            "cancelled" => ending = Kind::Cancelled,
-            "too-hot" => ending = Kind::TooHot,
-            "hung" => ending = Kind::Hung,
-            "crashed" => ending = Kind::Crashed,
-            "lost" => ending = Kind::CardLost,
-            "everywhere" => ending = Kind::WrongEverywhere,
+            "unseen-neighbour" => node.pci_cards = vec![PciCard::default(); 2],
+
+            // The node's InfiniBand ports. `ports` comes first, and most others change port 0.
+            "ports" => node.ports = (0..number).map(sound_port).collect(),
+            "port-down" => node.ports[0].active = false,
+            "old-ports" => {
+                for port in &mut node.ports {
+                    port.link_downs = None;
+                }
+            }
+            "symbols" => self.ports_after.push(Port {
+                errors: number,
+                ..node.ports[0].clone()
+            }),
+            "link-downs" => self.ports_after.push(Port {
+                link_downs: Some(number),
+                ..node.ports[0].clone()
+            }),
+
             _ => panic!("unknown word {word}"),
         }
     }
-    let is_new = |gpu: &Gpu| {
-        node.inventory
-            .gpus
-            .iter()
-            .all(|known| known.index != gpu.index)
-    };
-    node.inventory
-        .gpus
-        .extend(stress.gpu.clone().filter(is_new));
-    extra.extend([
-        Fact::Health(before),
-        Fact::Health(after),
-        Fact::Ports(Ports { ports: ports_after }),
-    ]);
-    let errors = (!samples.is_empty()).then(|| {
-        Fact::Miscompares(Miscompares {
-            total: samples.len() as u64,
-            samples,
-            ..Miscompares::default()
-        })
-    });
-    let work = Some(task::Work::Stress(stress));
-    evidence.add_task(Task {
-        id: id.clone(),
-        node: name.into(),
-        devices: vec![device.into()],
-        work,
-        ..Task::default()
-    });
-    for fact in errors.into_iter().chain(extra).chain([
-        Fact::Coverage(coverage),
-        Fact::Tally(tally),
-        Fact::Telemetry(window),
-        Fact::Ending(Ending::new(ending, "")),
-    ]) {
-        evidence
-            .observe(
-                name,
-                &Observation {
-                    task: id.clone(),
-                    fact: Some(fact),
-                    ..Observation::default()
-                },
-            )
-            .unwrap();
+
+    fn into_facts(self) -> Vec<Fact> {
+        let mut facts = Vec::new();
+        if !self.wrong_values.is_empty() {
+            facts.push(Fact::Miscompares(Miscompares {
+                total: self.wrong_values.len() as u64,
+                samples: self.wrong_values,
+                ..Miscompares::default()
+            }));
+        }
+        facts.extend(self.other_facts);
+        let ports = self.ports_after;
+        facts.extend([
+            Fact::Health(self.health_before),
+            Fact::Health(self.health_after),
+            Fact::Ports(Ports { ports }),
+            Fact::Coverage(self.coverage),
+            Fact::Tally(self.tally),
+            Fact::Telemetry(self.telemetry),
+            Fact::Ending(Ending::new(self.ending, "")),
+        ]);
+        facts
     }
 }
 
-pub fn evidence(log: &str) -> Evidence {
-    let mut evidence = Evidence::default();
-    log.split(';')
-        .enumerate()
-        .for_each(|(number, line)| add(&mut evidence, number.to_string(), line));
-    evidence
+fn steady(value: f32) -> Spread {
+    Spread {
+        min: value,
+        mean: value,
+        max: value,
+    }
 }
 
-pub fn report(log: &str) -> crate::Report {
-    let spec = BurnInSpec {
-        gpus: true,
-        host: log.contains("/host"),
-        tests: vec![PLAN],
-        ..BurnInSpec::default()
-    };
-    judge(
-        &Run {
-            spec: Some(spec.into()),
-            state: run::State::Finished.into(),
-            ..Run::default()
-        },
-        &evidence(log),
-    )
-}
-
-/// `findings` are codes with their culprits, in order. `verdicts` are those of the devices, in order.
-#[track_caller]
-pub fn check(log: &str, findings: &str, verdicts: &str) -> crate::Report {
-    let report = report(log);
-    let found = report.findings.iter().map(|finding| {
-        [
-            std::slice::from_ref(&finding.code),
-            &finding.devices,
-            &finding.nodes,
-        ]
-        .concat()
-        .join(" ")
-    });
-    let judged = report
-        .devices
-        .iter()
-        .map(|device| device.verdict.to_string());
-    assert_eq!(
-        (
-            &*found.collect::<Vec<_>>().join("; "),
-            &*judged.collect::<Vec<_>>().join(" ")
-        ),
-        (findings, verdicts)
-    );
-    report
+fn sound_port(adapter: u64) -> Port {
+    Port {
+        name: format!("mlx5_{adapter}/1"),
+        active: true,
+        gbit_per_s: 400,
+        link_downs: Some(0),
+        ..Port::default()
+    }
 }

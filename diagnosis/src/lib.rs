@@ -18,6 +18,7 @@ mod fixture;
 mod fleet_state;
 mod history;
 mod not_tested;
+mod notes;
 mod recording;
 mod report;
 pub mod return_request;

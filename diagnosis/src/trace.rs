@@ -1,4 +1,7 @@
-//! A task's readings over time, in bounded room however long it runs.
+//! A task's readings over time, kept in bounded memory however long it runs.
+//!
+//! Each step starts as one telemetry window. When there are too many, neighbours are merged in
+//! pairs, so all steps but the last always cover the same number of windows.
 
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
@@ -6,27 +9,32 @@ use fleet_proto::{Spread, TelemetryWindow};
 
 use crate::Series;
 
+/// This has to be even, so that steps merge in pairs.
 const MOST_STEPS: usize = 40;
 const MOST_ERRORS: usize = 64;
 
+/// The readings of one stretch of time.
 #[derive(Clone, Copy, Debug)]
 struct Step {
+    /// Counted from the start of the trace.
     end_ms: u32,
+    /// How many telemetry windows it covers.
     windows: u32,
+    /// The highest temperature. The other two are means.
     temperature_c: Option<u16>,
     power_w: Option<u16>,
     sm_clock_mhz: Option<u16>,
 }
 
 impl Step {
-    fn then(self, next: Self) -> Self {
+    fn merged_with(self, next: Self) -> Self {
         let windows = self.windows.saturating_add(next.windows);
         let share = next.windows as f32 / windows as f32;
-        let mean = |old: Option<u16>, new: Option<u16>| {
-            let both = |(old, new)| {
-                (f32::from(old) * (1.0 - share) + f32::from(new) * share).round() as u16
-            };
-            old.zip(new).map(both).or(old).or(new)
+        let mean = |old: Option<u16>, new: Option<u16>| match (old, new) {
+            (Some(old), Some(new)) => {
+                Some((f32::from(old) * (1.0 - share) + f32::from(new) * share).round() as u16)
+            }
+            _ => old.or(new),
         };
         Self {
             end_ms: next.end_ms.max(self.end_ms),
@@ -38,26 +46,20 @@ impl Step {
     }
 }
 
+/// What a report's chart of one task is drawn from. Its times are by the node's clock.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
-    /// These times are by the node's clock.
     start_unix_ms: u64,
     errors_unix_ms: Vec<u64>,
     steps: Vec<Step>,
 }
 
 impl Trace {
+    /// Takes in a fact of the task, if it is a reading or an error.
     pub(crate) fn observe(&mut self, fact: &Fact, unix_ms: u64) {
-        let is_error = match fact {
-            Fact::Telemetry(window) => return self.add(window),
-            Fact::Miscompares(_) => true,
-            Fact::Clue(clue) => clue.code == "xid",
-            Fact::Ending(ending) => {
-                [Kind::TooHot, Kind::Hung, Kind::Crashed, Kind::CardLost].contains(&ending.kind())
-            }
-            _ => false,
-        };
-        if is_error && self.errors_unix_ms.len() < MOST_ERRORS {
+        if let Fact::Telemetry(window) = fact {
+            self.add(window);
+        } else if is_error(fact) && self.errors_unix_ms.len() < MOST_ERRORS {
             self.errors_unix_ms.push(unix_ms);
         }
     }
@@ -66,55 +68,69 @@ impl Trace {
         if self.steps.is_empty() {
             self.start_unix_ms = window.start_unix_ms;
         }
-        let mean = |spread: Option<Spread>| spread.map(|it| it.mean.round() as u16);
-        let end_ms = window
-            .end_unix_ms
-            .saturating_sub(self.start_unix_ms)
-            .try_into()
-            .unwrap_or(u32::MAX);
-        let step = Step {
-            end_ms: end_ms.max(self.steps.last().map_or(0, |last| last.end_ms)),
-            windows: 1,
-            temperature_c: window.temperature_c.map(|it| it.max.round() as u16),
-            power_w: mean(window.power_w),
-            sm_clock_mhz: mean(window.sm_clock_mhz),
-        };
-        let whole = self.steps.first().map_or(1, |first| first.windows);
-        if let Some(last) = self.steps.last_mut().filter(|last| last.windows < whole) {
-            *last = last.then(step);
+        let step = self.step_of(window);
+        let windows_per_step = self.steps.first().map_or(1, |first| first.windows);
+        if let Some(last) = self.steps.last_mut()
+            && last.windows < windows_per_step
+        {
+            *last = last.merged_with(step);
             return;
         }
         if self.steps.len() == MOST_STEPS {
-            self.steps = self
-                .steps
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&[first, second]| first.then(second))
-                .collect();
+            let (pairs, _) = self.steps.as_chunks();
+            let merge = |&[first, second]: &[Step; 2]| first.merged_with(second);
+            self.steps = pairs.iter().map(merge).collect();
         }
         self.steps.push(step);
     }
 
+    fn step_of(&self, window: &TelemetryWindow) -> Step {
+        let since_start_ms = window.end_unix_ms.saturating_sub(self.start_unix_ms);
+        let end_ms = u32::try_from(since_start_ms).unwrap_or(u32::MAX);
+        // A node's clock may be set back, and a chart's time must not run backwards.
+        let previous_end_ms = self.steps.last().map_or(0, |last| last.end_ms);
+        let mean = |spread: Spread| spread.mean.round() as u16;
+        Step {
+            end_ms: end_ms.max(previous_end_ms),
+            windows: 1,
+            temperature_c: window.temperature_c.map(|heat| heat.max.round() as u16),
+            power_w: window.power_w.map(mean),
+            sm_clock_mhz: window.sm_clock_mhz.map(mean),
+        }
+    }
+
+    /// The trace as the report gives it.
     pub(crate) fn series(&self) -> Series {
-        let seconds = |ms: u64| (ms / 100) as f32 / 10.0;
         let column = |field: fn(&Step) -> Option<u16>| self.steps.iter().map(field).collect();
-        let errors = self
-            .errors_unix_ms
-            .iter()
-            .map(|at| at.saturating_sub(self.start_unix_ms));
+        let ends = self.steps.iter().map(|step| seconds(step.end_ms.into()));
+        let errors = self.errors_unix_ms.iter();
+        let errors = errors.map(|unix_ms| seconds(unix_ms.saturating_sub(self.start_unix_ms)));
         Series {
-            seconds: self
-                .steps
-                .iter()
-                .map(|step| seconds(step.end_ms.into()))
-                .collect(),
+            seconds: ends.collect(),
             temperature_c: column(|step| step.temperature_c),
             power_w: column(|step| step.power_w),
             sm_clock_mhz: column(|step| step.sm_clock_mhz),
-            errors_at: errors.map(seconds).collect(),
+            errors_at: errors.collect(),
         }
     }
+}
+
+/// Whether a chart marks the time of this fact.
+fn is_error(fact: &Fact) -> bool {
+    match fact {
+        Fact::Miscompares(_) => true,
+        Fact::Clue(clue) => clue.code == "xid",
+        Fact::Ending(ending) => matches!(
+            ending.kind(),
+            Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost
+        ),
+        _ => false,
+    }
+}
+
+/// Cut to a tenth of a second.
+fn seconds(ms: u64) -> f32 {
+    (ms / 100) as f32 / 10.0
 }
 
 #[cfg(test)]

@@ -3,7 +3,8 @@
 area! {
     jobs:
 
-    /// Jobs fail on this card far more than on others, whatever else those have in common with it.
+    /// Jobs fail far more often on this card than on others, even others that share its node, model
+    /// or driver.
     FailuresFollowCard = entry("failures-follow-card", Cause::Hardware, Action::Diagnose)
         .component(Component::Device)
         .properties(&[InferredFromJobs]);
@@ -13,7 +14,7 @@ area! {
         .component(Component::Cooling)
         .properties(&[InferredFromJobs]);
 
-    /// Jobs fail on the cards of this node, or on cards of it that always ran together.
+    /// Jobs fail on the cards of this node, or on some of its cards that always ran together.
     FailuresFollowNode = entry("failures-follow-node", Cause::Hardware, Action::Diagnose)
         .properties(&[InferredFromJobs]);
 
@@ -22,11 +23,11 @@ area! {
     FaultOnRecord = entry("fault-on-record", Cause::Hardware, Action::Retest)
         .component(Component::Device);
 
-    /// One job fails on any card, or on every card of one sort, or with one input.
+    /// One job fails on any card, on every card of one model or architecture, or with one input.
     FailuresFollowJob = entry("failures-follow-job", Cause::Code, Action::FixCode)
         .properties(&[InferredFromJobs]);
 
-    /// The failures say that memory ran out.
+    /// The job fails because memory ran out.
     JobOutOfMemory = entry("job-out-of-memory", Cause::Capacity, Action::UseLessMemory);
 
     /// Failures follow a driver, a rack or another label, or a program's own exceptions follow a
@@ -34,10 +35,11 @@ area! {
     FailuresFollowSetup = entry("failures-follow-setup", Cause::Environment, Action::FixSetup)
         .properties(&[InferredFromJobs]);
 
-    /// The failures are of set-up: a missing library or file, or a build for other cards.
+    /// The job fails because of its set-up: a library or a file is missing, or it was built for
+    /// other cards.
     JobCannotRun = entry("job-cannot-run", Cause::Environment, Action::FixSetup);
 
-    /// A card or node explains the failures, and so does something that is no hardware.
+    /// A card or a node would explain the failures, but so would something that is not hardware.
     FactorsConfounded = entry("factors-confounded", Cause::Undetermined, Action::Retest);
 
     /// The job fails, and there was no other card or node to compare with.
@@ -46,9 +48,9 @@ area! {
     /// No trial failed.
     NotReproduced = entry("not-reproduced", Cause::Undetermined, Action::Retest);
 
-    /// There are too few runs, or too alike, to show what the failures follow.
+    /// The runs are too few, or too alike, to show what the failures follow.
     TooFewRuns = entry("too-few-runs", Cause::Undetermined, Action::Retest);
 
-    /// The job's output varies, and no answer is shared by enough cards to be the right one.
+    /// The job's output varies, and too few cards agree on any one output to call it the right one.
     OutputsDiffer = entry("outputs-differ", Cause::Undetermined, Action::Retest);
 }

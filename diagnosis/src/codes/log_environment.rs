@@ -180,9 +180,12 @@ area! {
 
     /// DCGM's diagnostic stopped at the node's set-up.
     DcgmSetupFailed = entry("dcgm-setup-failed", Cause::Environment, Action::FixSetup)
-        .in_logs(Weight::Cause, "Mend what the line names, and run it again.");
+        .in_logs(
+            Weight::Cause,
+            "Fix what the quoted line names, and run it again.",
+        );
 
-    /// The driver reported a fault of set-up.
+    /// The driver reported a fault in the node's set-up.
     XidSetup = entry("xid-setup", Cause::Environment, Action::FixSetup)
         .component(Component::Driver)
         .in_logs(Weight::Cause, "`fleetctl explain` describes the Xid.");

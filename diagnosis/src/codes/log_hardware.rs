@@ -158,16 +158,16 @@ area! {
              --suite standard`.",
         );
 
-    /// The card's PCIe link needs corrections. A few are harmless, and a steady stream is a poor
-    /// link.
+    /// The card's PCIe link had errors that were corrected. A few are harmless, but a steady stream
+    /// means a poor link.
     PcieCorrected = entry("pcie-corrected", Cause::Hardware, Action::Reseat)
         .component(Component::Pcie)
         .twin_of(Code::PcieReplays)
         .in_logs(Weight::Remark, "Reseat the card and its riser, or try pcie_aspm=off.")
         .serious_from(50);
 
-    /// The host's memory needs corrections. A few are harmless, and a steady stream is a failing
-    /// module.
+    /// The host's memory had errors that were corrected. A few are harmless, but a steady stream
+    /// means a failing module.
     HostMemoryCorrected = entry("host-memory-corrected", Cause::Hardware, Action::Replace)
         .component(Component::HostMemory)
         .twin_of(Code::EccRising)

@@ -45,7 +45,7 @@ area! {
              the call.",
         );
 
-    /// Tensors of the wrong shape, type or device met.
+    /// An operation was given tensors of the wrong shape, type or device.
     ShapeOrTypeError = entry("shape-or-type-error", Cause::Code, Action::FixCode)
         .job_result(JobResult::ProgramError)
         .in_logs(
@@ -61,11 +61,11 @@ area! {
             "Fix the call at the end of the traceback, or the data that it was given.",
         );
 
-    /// The numbers stopped being finite before the crash, which is only the last link.
+    /// The numbers stopped being finite before the crash, so the crash is only a consequence.
     NumbersWentBadFirst = entry("numbers-went-bad-first", Cause::Code, Action::FixCode)
         .in_logs(
             Weight::Cause,
-            "Start at the first line below: check that batch, the learning rate and the loss.",
+            "Start at the first quoted line: check that batch, the learning rate and the loss.",
         );
 
     /// One program faults in the same way on several cards.

@@ -32,11 +32,14 @@ area! {
              `fleetctl burn-in --nodes NODE --suite standard`.",
         );
 
-    /// The card needs a reset, and this does not say why.
+    /// The card needs a reset, and these logs do not say why.
     CardNeedsReset = entry("card-needs-reset", Cause::Undetermined, Action::ResetGpu)
         .component(Component::Device)
         .twin_of(Code::RecoveryNeeded)
-        .in_logs(Weight::Symptom, "Give triage the node's kernel log, whose first Xid does.");
+        .in_logs(
+            Weight::Symptom,
+            "Give triage the node's kernel log, whose first Xid gives the reason.",
+        );
 
     /// Some of the card's sensors do not answer.
     SensorError = entry("sensor-error", Cause::Undetermined, Action::Reboot)
@@ -92,7 +95,7 @@ area! {
         .properties(&[NodeOutage])
         .in_logs(
             Weight::Symptom,
-            "If no one meant that, give triage its `journalctl -k -b -1`, and read its BMC's \
+            "If that was not planned, give triage its `journalctl -k -b -1`, and read its BMC's \
              event log.",
         );
 
@@ -126,10 +129,11 @@ area! {
     ToolDidNotRun = entry("tool-did-not-run", Cause::Undetermined, Action::Retest)
         .in_logs(
             Weight::Vague,
-            "Mend the tool's set-up, or run `fleetctl burn-in --nodes NODE --suite standard`.",
+            "Fix the tool's set-up, or run `fleetctl burn-in --nodes NODE --suite standard`.",
         );
 
-    /// Ranks waited in vain for another. That is a consequence, and its cause is not in these logs.
+    /// Ranks timed out waiting for another rank. That is a consequence, and its cause is not in
+    /// these logs.
     CollectiveTimeout = entry("collective-timeout", Cause::Undetermined, Action::Retest)
         .properties(&[RunsUntilTimeLimit])
         .in_logs(
@@ -146,7 +150,7 @@ area! {
              pod`.",
         );
 
-    /// A process ended because another did, whose error is not in these logs.
+    /// A process ended because another one did. That other process's error is not in these logs.
     PeerWentAway = entry("peer-went-away", Cause::Undetermined, Action::Retest)
         .properties(&[GivesNoReason])
         .in_logs(
@@ -167,7 +171,7 @@ area! {
         .properties(&[FailsAtStart, GivesNoReason])
         .in_logs(
             Weight::Aftermath,
-            "Read the lines below. To rule the hardware out, run `fleetctl burn-in --nodes NODE \
+            "Read the quoted lines. To rule the hardware out, run `fleetctl burn-in --nodes NODE \
              --suite standard`; to teach triage this message, use --rules.",
         );
 
@@ -199,10 +203,13 @@ area! {
 
     /// A log could not be read to its end, so it cannot be called clean.
     LogUnreadable = entry("log-unreadable", Cause::Undetermined, Action::Retest)
-        .in_logs(Weight::Vague, "Mend what is said below, and run triage again.");
+        .in_logs(
+            Weight::Vague,
+            "Fix the problem that is quoted for each file, and run triage again.",
+        );
 
-    /// A stress test failed every card that it ran on, so the test, the driver or the box is as
-    /// likely as the cards.
+    /// A stress test failed every card that it ran on, so the test, the driver or the node is as
+    /// likely to be at fault as the cards.
     StressTestFailedEverywhere =
         entry("stress-test-failed-everywhere", Cause::Undetermined, Action::Retest)
         .in_logs(

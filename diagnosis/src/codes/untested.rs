@@ -3,8 +3,8 @@
 area! {
     untested:
 
-    /// A hang or a crash that did not recur, or a failure that had no clean control with the same
-    /// driver.
+    /// A test hung or crashed only once, or it failed again with no sound device on the same driver
+    /// to compare with.
     FailureUnexplained = entry("failure-unexplained", Cause::Undetermined, Action::Retest)
         .properties(&[NeedsControl]);
 
@@ -12,8 +12,8 @@ area! {
     /// about too.
     RecoveryNeeded = entry("recovery-needed", Cause::Undetermined, Action::ResetGpu);
 
-    /// The PCI bus shows more NVIDIA cards than the driver lists, and nothing says whether they are
-    /// broken or kept from the agent.
+    /// The PCI bus shows more NVIDIA cards than the driver lists. Nothing says whether they are
+    /// broken or just hidden from the agent.
     CardUnseen = entry("card-unseen", Cause::Undetermined, Action::Retest);
 
     /// Someone else is using the card or its node, or needed the host's memory.
@@ -24,8 +24,8 @@ area! {
     NodeUnreachable = entry("node-unreachable", Cause::Undetermined, Action::Retest)
         .properties(&[MereAbsence]);
 
-    /// The node fell silent under load, while others stayed in touch. It may have hung or lost
-    /// power, or lost its own link. If it restarts, its next run says under what load it went down.
+    /// The node fell silent under load, while others stayed in touch. It may have hung, lost power
+    /// or lost its network. If it restarts, its next run says under what load it went down.
     NodeWentSilent = entry("node-went-silent", Cause::Undetermined, Action::Diagnose)
         .properties(&[NodeOutage])
         .in_logs(
@@ -39,21 +39,21 @@ area! {
     Cancelled = entry("cancelled", Cause::Undetermined, Action::Retest)
         .properties(&[MereAbsence]);
 
-    /// No burn-in has tested the device. Only the fleet's state has this.
+    /// No burn-in has tested the device. This code appears only in the fleet's state.
     NeverTested = entry("never-tested", Cause::Undetermined, Action::Retest);
 
     /// The run is still going.
     NotFinished = entry("not-finished", Cause::Undetermined, Action::Retest)
         .properties(&[MereAbsence]);
 
-    /// NVML gave no temperature, or the card reached 89 C and states no limit, so the load was not
-    /// safe.
+    /// It was not safe to load the card: NVML gave no temperature, or the card reached 89 C and
+    /// states no limit.
     NoTemperature = entry("no-temperature", Cause::Undetermined, Action::Retest);
 
-    /// Less than 99% of the card's free memory could be taken.
+    /// The test could allocate less than 99% of the card's free memory.
     MemoryNotCovered = entry("memory-not-covered", Cause::Undetermined, Action::Retest);
 
-    /// The worker died, ran past its deadline, or missed the error planted to prove its check,
-    /// twice.
+    /// fleetctl's own test failed twice: its worker died, ran past its deadline, or missed the
+    /// error that was planted to prove its check.
     ToolFailed = entry("tool-failed", Cause::Undetermined, Action::Retest);
 }

@@ -1,214 +1,200 @@
-//! Cards that reach their thermal limit or are throttled by heat: a hot card, a hot box or a hot room.
+//! Cards that reach their thermal limit or are throttled by heat: a hot card, node or room.
 
 use fleet_proto::ending::Kind;
 use fleet_proto::{Gpu, hostlist};
 
-use super::company::{self, Company, Factors, Shared};
-use super::{Case, Judgement, throttling, whereabouts};
-use crate::codes::{self, Code};
+use super::case::ids_of;
+use super::clusters::{self, Cluster, Factors, Shared};
+use super::wording::whereabouts;
+use super::{Case, Judgement, Outcome, throttling};
 use crate::device::{clock_lost_percent, top_clock_mhz};
-use crate::{Attempt, Confidence, Finding, Target, Verdict};
+use crate::{Attempt, Code, Confidence, Finding, Target, Verdict};
 
-/// A card that comes this near to its target is throttled by that, and not by a hot spot or its memory.
+/// A card this near to its temperature target is throttled by that, not by a hot spot or memory.
 const NEAR_TARGET_C: f32 = 8.0;
 
-/// Whether a sound card of its sort sits at its thermal cap under load.
-fn is_built_to_throttle(gpu: &Gpu, attempt: &Attempt) -> bool {
-    let peak_c = attempt
-        .telemetry
-        .temperature_c
-        .map_or(f32::MAX, |heat| heat.max);
-    // An agent of the first release reads neither the top clock nor the target.
-    let is_unknown = gpu.max_sm_clock_mhz.is_none();
-    match gpu.target_c {
-        _ if gpu.is_laptop() || is_unknown => true,
-        Some(target_c) => peak_c >= target_c as f32 - NEAR_TARGET_C,
-        None => gpu.is_geforce() || attempt.telemetry.fan_percent.is_some(),
+/// What heat did to one card.
+struct HeatProblem {
+    code: Code,
+    summary: String,
+}
+
+pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
+    let is_hot = |card: &Target<'_>| heat_problem(card).is_some();
+    let hot_cards = case.targets.iter().filter(|card| is_hot(card)).collect();
+    let passed_cool = |card: &Target<'_>| card.gpu.is_some() && card.is_sound() && !is_hot(card);
+    // Of any two nodes, one is not the hot node itself.
+    let cool_nodes: Vec<_> = case
+        .nodes()
+        .filter(|(_, cards)| cards.iter().any(passed_cool))
+        .map(|(node, _)| node.name())
+        .take(2)
+        .collect();
+
+    let finished_cool = |neighbour: &Target<'_>, _hot_card: &Target<'_>| {
+        neighbour.ended(Kind::Completed).is_some() && !is_hot(neighbour)
+    };
+    let any_model = |_: &Gpu| true;
+    for cluster in clusters::find(case, hot_cards, Factors::Labels, any_model, finished_cool) {
+        let first = cluster.cards[0];
+        if cluster.shared == Shared::Nothing {
+            outcome.judgements.extend(of_card(first));
+        } else {
+            let another_node_is_cool = cool_nodes.iter().any(|&node| node != first.node.name());
+            let judgement = of_cluster(&cluster, another_node_is_cool);
+            outcome.judgements.push(judgement);
+        }
     }
 }
 
-fn slowed(gpu: &Gpu, attempt: &Attempt) -> Option<String> {
-    let all = &attempt.telemetry;
-    if throttling::is_more_than_a_blink(all.thermal_slowdown_readings, all.readings) {
-        return Some(format!(
-            "The card slowed itself for heat in {} of {} readings.",
-            all.thermal_slowdown_readings, all.readings
-        ));
-    }
-    let held_mhz = all.thermal_cap_sm_clock_mhz?.mean;
-    let is_excused = is_built_to_throttle(gpu, attempt) && held_mhz >= all.sm_clock_mhz?.max / 2.0;
-    let top_mhz = top_clock_mhz(attempt)?;
-    (throttling::lasts(all.thermal_cap_readings, all.readings) && !is_excused).then(|| {
-        format!(
-            "Heat held the card to {held_mhz:.0} of its {top_mhz:.0} MHz, in {} of {} readings.",
-            all.thermal_cap_readings, all.readings
-        )
-    })
-}
-
-/// With its summary.
-fn trouble(card: &Target<'_>) -> Option<(Code, String)> {
+fn heat_problem(card: &Target<'_>) -> Option<HeatProblem> {
     let gpu = card.gpu.as_ref()?;
     if let Some(ending) = card.ended(Kind::TooHot) {
-        let shutdown = gpu
-            .shutdown_c
-            .map(|celsius| format!("; it shuts down at {celsius} C"))
-            .unwrap_or_default();
-        let summary = format!(
-            "The card reached its thermal limit, and {}{shutdown}. Its tests were cut short.",
-            ending.detail
-        );
-        return Some((codes::OVERHEATS, summary));
+        let mut summary = format!("The card reached its thermal limit, and {}", ending.detail);
+        if let Some(celsius) = gpu.shutdown_c {
+            summary += &format!("; it shuts down at {celsius} C");
+        }
+        summary += ". Its tests were cut short.";
+        let code = Code::Overheats;
+        return Some(HeatProblem { code, summary });
     }
-    card.attempts()
-        .find_map(|attempt| slowed(gpu, attempt))
-        .map(|summary| (codes::SLOWED_BY_HEAT, summary))
+    let summary = card.attempts().find_map(|attempt| slowed(gpu, attempt))?;
+    let code = Code::SlowedByHeat;
+    Some(HeatProblem { code, summary })
 }
 
+/// A summary, if heat slowed the card more than it slows a sound one.
+fn slowed(gpu: &Gpu, attempt: &Attempt) -> Option<String> {
+    let telemetry = &attempt.telemetry;
+    let readings = telemetry.readings;
+    let slowed_readings = telemetry.thermal_slowdown_readings;
+    if throttling::is_more_than_a_blink(slowed_readings, readings) {
+        return Some(format!(
+            "The card slowed itself for heat in {slowed_readings} of {readings} readings."
+        ));
+    }
+
+    let capped_readings = telemetry.thermal_cap_readings;
+    let capped_mhz = telemetry.thermal_cap_sm_clock_mhz?.mean;
+    let kept_half_its_clock = capped_mhz >= telemetry.sm_clock_mhz?.max / 2.0;
+    let is_excused = is_built_to_throttle(gpu, attempt) && kept_half_its_clock;
+    if is_excused || !throttling::lasts(capped_readings, readings) {
+        return None;
+    }
+    let top_mhz = top_clock_mhz(attempt)?;
+    Some(format!(
+        "Heat held the card to {capped_mhz:.0} of its {top_mhz:.0} MHz, in {capped_readings} of \
+         {readings} readings."
+    ))
+}
+
+/// Whether a sound card of this sort sits at its thermal cap under load.
+fn is_built_to_throttle(gpu: &Gpu, attempt: &Attempt) -> bool {
+    // An agent of the first release reads neither the top clock nor the target.
+    let is_unknown = gpu.max_sm_clock_mhz.is_none();
+    if gpu.is_laptop() || is_unknown {
+        return true;
+    }
+    let telemetry = &attempt.telemetry;
+    let Some(target_c) = gpu.target_c else {
+        return gpu.is_geforce() || telemetry.fan_percent.is_some();
+    };
+    let peak_c = telemetry.temperature_c.map_or(f32::MAX, |heat| heat.max);
+    peak_c >= target_c as f32 - NEAR_TARGET_C
+}
+
+/// One line of evidence on how hot a test made the card.
 fn readings(attempt: &Attempt) -> Option<String> {
-    let all = &attempt.telemetry;
-    let heat = all.temperature_c?;
+    let telemetry = &attempt.telemetry;
+    let heat = telemetry.temperature_c?;
     let mut line = format!(
         "from {:.0} C to {:.0} C within {:.0} s",
         heat.min,
         heat.max,
         attempt.seconds()
     );
-    line.extend(
-        clock_lost_percent(attempt)
-            .map(|percent| format!(", which cost {percent:.0}% of its clock")),
-    );
-    line.extend(
-        all.max_memory_temperature_c
-            .map(|celsius| format!("; its memory reached {celsius} C")),
-    );
-    line.extend(all.fan_percent.map(|fan| {
-        format!(
+    if let Some(percent) = clock_lost_percent(attempt) {
+        line += &format!(", which cost {percent:.0}% of its clock");
+    }
+    if let Some(celsius) = telemetry.max_memory_temperature_c {
+        line += &format!("; its memory reached {celsius} C");
+    }
+    if let Some(fan) = telemetry.fan_percent {
+        line += &format!(
             "; the fan read up to {:.0}%, which is its intended speed and not its real one",
             fan.max
-        )
-    }));
+        );
+    }
     Some(line)
 }
 
 fn of_card(card: &Target<'_>) -> Option<Judgement> {
-    let (code, summary) = trouble(card)?;
+    let HeatProblem { code, summary } = heat_problem(card)?;
     let next_step = format!(
         "Check the fans, airflow and heat sink of {} in {}, then test it again.",
         whereabouts(card),
         card.node.name()
     );
-    let finding = code.finding(Confidence::Confirmed, summary, next_step);
-    Some(Judgement::of_device(
-        card,
-        finding.citing(card.attempts().filter_map(readings)),
-        Verdict::Suspect,
-    ))
+    let finding = code
+        .finding(Confidence::Confirmed, summary, next_step)
+        .citing(card.attempts().filter_map(readings));
+    Some(Judgement::of_device(card, finding, Verdict::Suspect))
 }
 
-fn of_company(company: &Company<'_, '_>, another_node_is_cool: bool) -> Judgement {
-    let nodes = hostlist::fold(company.nodes());
-    let what = format!(
-        "{} overheated or were throttled by heat.",
-        company.describe()
-    );
-    let (finding, verdict) = match company.shared {
-        Shared::Node if another_node_is_cool => {
-            let summary = format!("{what} Other nodes stayed cool, so that is this box.");
-            let next_step = format!(
-                "Replace no card. Check the fans, filters and airflow of {nodes}, then test it again."
-            );
-            (
-                codes::NODE_TOO_HOT.finding(Confidence::Likely, summary, next_step),
-                Verdict::Suspect,
-            )
-        }
-        Shared::Node => {
-            let summary = format!(
-                "{what} That is the box or its room, and no cool node was tested to tell which."
-            );
-            let next_step = format!(
-                "Replace no card. Check the air that {nodes} takes in, then its fans and filters, and test it again."
-            );
-            (
-                codes::NODE_TOO_HOT.finding(Confidence::Possible, summary, next_step),
-                Verdict::Suspect,
-            )
-        }
-        Shared::PerhapsNode => {
-            let summary = format!(
-                "{what} No other card of it finished a test, to tell a hot card from a hot box."
-            );
-            let next_step = format!(
-                "Replace no card. Check the fans, heat sinks and airflow of {nodes}, then test it again."
-            );
-            (
-                codes::NODE_TOO_HOT.finding(Confidence::Possible, summary, next_step),
-                Verdict::Suspect,
-            )
-        }
-        _ => {
-            let summary = format!(
-                "{what} So many at once share a cause: the air of their room or rack, or their coolant."
-            );
-            let next_step = format!(
-                "Replace no card. Check the cooling that {nodes} share, then test them again."
-            );
-            (
-                codes::ROOM_TOO_HOT.finding(Confidence::Likely, summary, next_step),
-                Verdict::Untested,
-            )
-        }
-    };
-    let line = |card: &&Target<'_>| {
-        Some(format!(
-            "{}: {}",
-            card.id,
-            card.attempts().find_map(readings)?
-        ))
-    };
-    let finding = Finding {
-        nodes: company.nodes(),
-        follows: company.follows(),
-        ..finding
+fn of_cluster(cluster: &Cluster<'_, '_>, another_node_is_cool: bool) -> Judgement {
+    let mut finding = cluster_finding(cluster, another_node_is_cool);
+    finding.nodes = cluster.nodes();
+    finding.follows = cluster.follows();
+    let lines = cluster.cards.iter().filter_map(|card| {
+        let readings = card.attempts().find_map(readings)?;
+        Some(format!("{}: {readings}", card.id))
+    });
+    let verdict = match cluster.shared {
+        Shared::Node | Shared::PerhapsNode => Verdict::Suspect,
+        Shared::Nothing | Shared::Factor { .. } | Shared::Run => Verdict::Untested,
     };
     Judgement {
-        finding: finding.citing(company.cards.iter().filter_map(line)),
+        finding: finding.citing(lines),
         verdict,
-        devices: company.devices(),
+        devices: ids_of(&cluster.cards),
     }
 }
 
-pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
-    let hot: Vec<_> = case
-        .targets
-        .iter()
-        .filter(|card| trouble(card).is_some())
-        .collect();
-    let is_cool =
-        |card: &Target<'_>| card.gpu.is_some() && card.is_sound() && trouble(card).is_none();
-    let cool_nodes: Vec<_> = case
-        .nodes()
-        .filter(|(_, cards)| cards.iter().any(is_cool))
-        .take(2)
-        .collect();
-    let judge = |company: Company<'_, '_>| match company.shared {
-        Shared::Nothing => of_card(company.cards[0]),
-        _ => {
-            let own_node = company.cards[0].node.name();
-            Some(of_company(
-                &company,
-                cool_nodes.iter().any(|(node, _)| node.name() != own_node),
-            ))
-        }
+fn cluster_finding(cluster: &Cluster<'_, '_>, another_node_is_cool: bool) -> Finding {
+    let cards = cluster.describe();
+    let nodes = hostlist::fold(cluster.nodes());
+    let finding = |code: Code, confidence, reasoning: &str, check: String| {
+        let summary = format!("{cards} overheated or were throttled by heat. {reasoning}");
+        code.finding(confidence, summary, format!("Replace no card. {check}"))
     };
-    let stayed_cool = |other: &Target<'_>, _: &Target<'_>| {
-        other.ended(Kind::Completed).is_some() && trouble(other).is_none()
-    };
-    company::sort(case, hot, Factors::Labels, |_| true, stayed_cool)
-        .into_iter()
-        .filter_map(judge)
-        .collect()
+    match cluster.shared {
+        Shared::Node if another_node_is_cool => finding(
+            Code::NodeTooHot,
+            Confidence::Likely,
+            "Other nodes stayed cool, so the cause is in this node.",
+            format!("Check the fans, filters and airflow of {nodes}, then test it again."),
+        ),
+        Shared::Node => finding(
+            Code::NodeTooHot,
+            Confidence::Possible,
+            "The cause is the node or its room, and no cool node was tested to tell which.",
+            format!(
+                "Check the air that {nodes} takes in, then its fans and filters, and test it again."
+            ),
+        ),
+        Shared::PerhapsNode => finding(
+            Code::NodeTooHot,
+            Confidence::Possible,
+            "No other card of the node finished a test, so the cause may be the card or the node.",
+            format!("Check the fans, heat sinks and airflow of {nodes}, then test it again."),
+        ),
+        Shared::Nothing | Shared::Factor { .. } | Shared::Run => finding(
+            Code::RoomTooHot,
+            Confidence::Likely,
+            "So many at once share a cause: the air of their room or rack, or their coolant.",
+            format!("Check the cooling that {nodes} share, then test them again."),
+        ),
+    }
 }
 
 #[cfg(test)]
@@ -269,7 +255,7 @@ mod tests {
         let fleet = |nodes: &[(&str, &str)]| {
             nodes
                 .iter()
-                .map(|it| node(it.0, it.1))
+                .map(|(name, state)| node(name, state))
                 .collect::<Vec<_>>()
                 .join("; ")
         };

@@ -1,166 +1,242 @@
-//! New nodes against what was ordered: a suite's stated values, or else those of most nodes with the same cards.
+//! Checks new nodes against what was ordered: the values that a suite states under `expect`, or
+//! else those that most cards of the same model have.
 
 use std::collections::BTreeMap;
 
-use fleet_proto::{Gpu, hostlist};
+use fleet_proto::{Expectations, Gpu, hostlist};
 
-use super::{Case, Judgement, majority};
+use super::case::{ids_of, nodes_of};
+use super::stats::majority;
+use super::{Case, Judgement, Outcome};
+use crate::device::known;
 use crate::speeds::Measure;
-use crate::{Confidence, Finding, Target, Verdict, codes};
+use crate::{Code, Confidence, Target, Verdict};
 
-type Read = fn(&Target<'_>, &Gpu) -> Option<String>;
+/// Suites may write a model with or without this.
+const VENDOR_PREFIX: &str = "NVIDIA ";
 
-fn text(value: impl ToString) -> Option<String> {
-    Some(value.to_string()).filter(|text| !text.is_empty())
+/// A value that must equal the expected one.
+struct Setting {
+    name: &'static str,
+    read: fn(&Target<'_>, &Gpu) -> Option<String>,
 }
 
-fn speed(card: &Target<'_>, measure: Measure) -> Option<String> {
-    text(measure.of(card)?.round())
+const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "gpus",
+        read: |card, _| Some(card.node.inventory.gpus.len().to_string()),
+    },
+    Setting {
+        name: "model",
+        read: |_, gpu| known(gpu.model.trim_start_matches(VENDOR_PREFIX)),
+    },
+    Setting {
+        name: "vbios",
+        read: |_, gpu| known(&gpu.vbios),
+    },
+    Setting {
+        name: "driver",
+        read: |card, _| known(card.software()),
+    },
+    Setting {
+        name: "ecc",
+        read: |_, gpu| Some(gpu.ecc?.to_string()),
+    },
+    Setting {
+        name: "power_limit_w",
+        read: |_, gpu| Some(gpu.power_limit_w?.to_string()),
+    },
+    Setting {
+        name: "infiniband_ports",
+        read: |card, _| {
+            let ports = card.node.inventory.ports.iter();
+            Some(ports.filter(|port| port.active).count().to_string())
+        },
+    },
+];
+
+/// A number that must reach the stated one. Where none is stated, the rules on peers judge it.
+struct Floor {
+    name: &'static str,
+    read: fn(&Target<'_>) -> Option<f64>,
 }
 
-/// These must be equal.
-const SETTINGS: [(&str, Read); 7] = [
-    ("gpus", |card, _| text(card.node.inventory.gpus.len())),
-    ("model", |_, gpu| {
-        text(gpu.model.trim_start_matches("NVIDIA "))
-    }),
-    ("vbios", |_, gpu| text(&gpu.vbios)),
-    ("driver", |card, _| text(card.software())),
-    ("ecc", |_, gpu| text(gpu.ecc?)),
-    ("power_limit_w", |_, gpu| text(gpu.power_limit_w?)),
-    ("infiniband_ports", |card, _| {
-        text(
-            card.node
-                .inventory
-                .ports
-                .iter()
-                .filter(|port| port.active)
-                .count(),
-        )
-    }),
-];
-/// These must be reached. Where they are not stated, the rules on peers judge them.
-const FLOORS: [(&str, Read); 5] = [
-    ("pcie_width", |card, _| text(card.health().pcie_width?)),
-    ("nvlinks", |card, _| {
-        text(card.health().nvlinks_active.unwrap_or(0))
-    }),
-    ("memory_gb_per_s", |card, _| speed(card, Measure::Memory)),
-    ("fp32_gflop_per_s", |card, _| speed(card, Measure::Fp32)),
-    ("tensor_gflop_per_s", |card, _| speed(card, Measure::Tensor)),
+const FLOORS: &[Floor] = &[
+    Floor {
+        name: "pcie_width",
+        read: |card| card.health().pcie_width.map(f64::from),
+    },
+    Floor {
+        name: "nvlinks",
+        read: |card| Some(card.health().nvlinks_active.unwrap_or(0).into()),
+    },
+    Floor {
+        name: "memory_gb_per_s",
+        read: |card| Measure::Memory.of(card).map(f64::round),
+    },
+    Floor {
+        name: "fp32_gflop_per_s",
+        read: |card| Measure::Fp32.of(card).map(f64::round),
+    },
+    Floor {
+        name: "tensor_gflop_per_s",
+        read: |card| Measure::Tensor.of(card).map(f64::round),
+    },
 ];
 
-/// Each with whether it is a number to reach.
+/// The keys that a suite can state under `expect`, each with whether it is a number to reach.
 pub fn expectation_names() -> impl Iterator<Item = (&'static str, bool)> + Clone {
-    SETTINGS
-        .iter()
-        .map(|it| (it.0, false))
-        .chain(FLOORS.iter().map(|it| (it.0, true)))
+    let settings = SETTINGS.iter().map(|setting| (setting.name, false));
+    let floors = FLOORS.iter().map(|floor| (floor.name, true));
+    settings.chain(floors)
 }
 
-pub fn apply(case: &Case<'_>, notes: &mut Vec<String>) -> Vec<Judgement> {
+pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     let Some(expect) = &case.spec.expect else {
-        return Vec::new();
+        return;
     };
+    let mut inspection = Inspection {
+        expect,
+        unchecked: Vec::new(),
+    };
+    // A card without a UUID is one that the driver could not read.
     let cards: Vec<_> = case
         .targets
         .iter()
-        .filter_map(|card| Some((card, card.gpu.as_ref().filter(|gpu| !gpu.uuid.is_empty())?)))
+        .filter_map(|card| Some((card, card.gpu.as_ref()?)))
+        .filter(|(_, gpu)| !gpu.uuid.is_empty())
         .collect();
-    let mut judgements = Vec::new();
-    let mut unjudged = Vec::new();
-    for (name, read) in SETTINGS {
-        let mut values = BTreeMap::<_, Vec<_>>::new();
-        cards.iter().for_each(|(card, gpu)| {
-            values
-                .entry(&gpu.model)
-                .or_default()
-                .extend(read(card, gpu))
-        });
-        let usual: BTreeMap<_, _> = values
-            .into_iter()
-            .filter(|it| !it.1.is_empty())
-            .map(|(model, all)| (model, majority(all)))
-            .collect();
-        let stated = expect.stated.get(name);
-        let mut odd = BTreeMap::<_, Vec<_>>::new();
-        for (card, gpu) in &cards {
-            let own = read(card, gpu).unwrap_or("not reported".into());
-            match stated.or(usual
-                .get(&gpu.model)
-                .and_then(Option::as_ref)
-                .filter(|_| expect.majority))
-            {
-                Some(wanted) if !own.eq_ignore_ascii_case(wanted.trim_start_matches("NVIDIA ")) => {
-                    odd.entry((own, wanted)).or_default().push(*card)
-                }
-                None if expect.majority
-                    && usual.contains_key(&gpu.model)
-                    && !unjudged.contains(&name) =>
-                {
-                    unjudged.push(name)
-                }
-                _ => {}
-            }
+    for setting in SETTINGS {
+        let judgements = inspection.check_setting(setting, &cards);
+        outcome.judgements.extend(judgements);
+    }
+    for (card, _) in cards {
+        if card.is_sound() {
+            outcome.judgements.extend(inspection.check_floors(card));
         }
-        for ((own, wanted), cards) in odd {
-            let mut nodes = cards
-                .iter()
-                .map(|card| card.node.name().to_owned())
-                .collect::<Vec<_>>();
-            let source = if stated.is_some() {
-                "the suite asks for"
-            } else {
-                "most have"
+    }
+    if !inspection.unchecked.is_empty() {
+        outcome.notes.push(format!(
+            "Not checked on every card, since there was no majority or no measurement: {}.",
+            inspection.unchecked.join(", ")
+        ));
+    }
+}
+
+/// The checks of one run against its suite.
+struct Inspection<'a> {
+    expect: &'a Expectations,
+    /// The keys that could not be checked on some card.
+    unchecked: Vec<&'static str>,
+}
+
+impl Inspection<'_> {
+    fn note_unchecked(&mut self, name: &'static str) {
+        if !self.unchecked.contains(&name) {
+            self.unchecked.push(name);
+        }
+    }
+
+    /// Gives a judgement for each wrong value that the setting has on some cards.
+    fn check_setting(
+        &mut self,
+        setting: &Setting,
+        cards: &[(&Target<'_>, &Gpu)],
+    ) -> Vec<Judgement> {
+        let name = setting.name;
+        let stated = self.expect.stated.get(name);
+        if stated.is_none() && !self.expect.majority {
+            return Vec::new();
+        }
+        let majorities = majority_by_model(setting, cards);
+        let mut odd_cards = BTreeMap::<_, Vec<_>>::new();
+        for &(card, gpu) in cards {
+            let wanted = match (stated, majorities.get(&*gpu.model)) {
+                (Some(wanted), _) | (None, Some(Some(wanted))) => wanted,
+                (None, Some(None)) => {
+                    self.note_unchecked(name);
+                    continue;
+                }
+                // No card of its model reports the setting.
+                (None, None) => continue,
             };
-            nodes.dedup();
-            let summary = format!("{name} is {own}, where {source} {wanted}.");
-            let next_step = format!(
-                "Bring {} into line, and test again.",
-                hostlist::fold(&nodes)
-            );
-            let finding = codes::DIFFERS_FROM_SPEC
-                .finding(Confidence::Confirmed, summary, next_step)
-                .citing(cards.iter().map(|card| card.id.clone()));
-            judgements.push(Judgement {
-                finding: Finding {
-                    nodes,
-                    follows: vec![name.into()],
-                    ..finding
-                },
-                verdict: Verdict::Untested,
-                devices: Vec::new(),
-            });
-        }
-    }
-    for (card, gpu) in cards.iter().filter(|(card, _)| card.is_sound()) {
-        let mut short = Vec::new();
-        for (name, read, wanted) in FLOORS.iter().filter_map(|(name, read)| {
-            Some((*name, read, expect.stated.get(*name)?.parse::<f64>().ok()?))
-        }) {
-            match read(card, gpu).and_then(|own| own.parse::<f64>().ok()) {
-                Some(own) => short.extend(
-                    (own < wanted)
-                        .then(|| format!("{name} is {own}, and the suite asks for {wanted}")),
-                ),
-                None => unjudged.extend(Some(name).filter(|name| !unjudged.contains(name))),
+            let own = (setting.read)(card, gpu).unwrap_or("not reported".into());
+            if !own.eq_ignore_ascii_case(wanted.trim_start_matches(VENDOR_PREFIX)) {
+                odd_cards.entry((own, wanted)).or_default().push(card);
             }
         }
-        let finding = codes::BELOW_SPEC.finding(
-            Confidence::Likely,
-            "It falls short of what the suite asks for.",
-            "Check its seating, power and cooling, and the suite's figure.",
-        );
-        judgements.extend(
-            (!short.is_empty())
-                .then(|| Judgement::of_device(card, finding.citing(short), Verdict::Suspect)),
-        );
+
+        let source = match stated {
+            Some(_) => "the suite asks for",
+            None => "most have",
+        };
+        let mut judgements = Vec::new();
+        for ((own, wanted), cards) in odd_cards {
+            let summary = format!("{name} is {own}, where {source} {wanted}.");
+            judgements.push(differs_from_spec(name, summary, &cards));
+        }
+        judgements
     }
-    notes.extend((!unjudged.is_empty()).then(|| {
-        format!(
-            "Not checked on every card, for want of a majority or a measurement: {}.",
-            unjudged.join(", ")
-        )
-    }));
-    judgements
+
+    fn check_floors(&mut self, card: &Target<'_>) -> Option<Judgement> {
+        let mut lines = Vec::new();
+        for &Floor { name, read } in FLOORS {
+            let stated = self.expect.stated.get(name);
+            let Some(wanted) = stated.and_then(|stated| stated.parse::<f64>().ok()) else {
+                continue;
+            };
+            match read(card) {
+                Some(own) if own < wanted => {
+                    lines.push(format!("{name} is {own}, and the suite asks for {wanted}"));
+                }
+                Some(_) => {}
+                None => self.note_unchecked(name),
+            }
+        }
+        if lines.is_empty() {
+            return None;
+        }
+        let summary = "It falls short of what the suite asks for.";
+        let next_step = "Check its seating, power and cooling, and the suite's figure.";
+        let finding = Code::BelowSpec
+            .finding(Confidence::Likely, summary, next_step)
+            .citing(lines);
+        Some(Judgement::of_device(card, finding, Verdict::Suspect))
+    }
+}
+
+/// For each model that reports the setting, the value that most of its cards have, if any.
+fn majority_by_model<'g>(
+    setting: &Setting,
+    cards: &[(&Target<'_>, &'g Gpu)],
+) -> BTreeMap<&'g str, Option<String>> {
+    let mut values = BTreeMap::<&str, Vec<_>>::new();
+    for &(card, gpu) in cards {
+        if let Some(value) = (setting.read)(card, gpu) {
+            values.entry(&gpu.model).or_default().push(value);
+        }
+    }
+    values
+        .into_iter()
+        .map(|(model, values)| (model, majority(values)))
+        .collect()
+}
+
+/// Names the nodes of cards with a wrong setting. The cards themselves keep their verdicts.
+fn differs_from_spec(setting: &str, summary: String, cards: &[&Target<'_>]) -> Judgement {
+    let nodes = nodes_of(cards);
+    let next_step = format!(
+        "Correct that on {}, and test again.",
+        hostlist::fold(&nodes)
+    );
+    let mut finding = Code::DiffersFromSpec
+        .finding(Confidence::Confirmed, summary, next_step)
+        .citing(ids_of(cards));
+    finding.nodes = nodes;
+    finding.follows = vec![setting.into()];
+    Judgement {
+        finding,
+        verdict: Verdict::Untested,
+        devices: Vec::new(),
+    }
 }

@@ -3,16 +3,65 @@
 use fleet_proto::Clue;
 use fleet_proto::ending::Kind;
 
-use crate::{Cause, Component, Confidence, Finding, Meaning, Meanings, Target, Verdict, Weight};
+use super::Judgement;
+use crate::triage::xid_of;
+use crate::{Cause, Component, Confidence, Meaning, Meanings, NextStep, Target, Verdict, Weight};
 
-/// The Xids by which a card says that it has lost data, failed to repair itself or left the bus. For the others NVIDIA
-/// asks for no immediate action or names none, or a neighbour can cause them.
+/// The Xids by which a card says that it has lost data, failed to repair itself or left the bus.
+/// For the others NVIDIA asks for no immediate action or names none, or a neighbour can cause them.
 const XIDS_THAT_FAIL: [u32; 8] = [48, 64, 79, 94, 95, 140, 171, 172];
 
+/// Judges a device by the gravest of the kernel's lines that blame it.
+pub(super) fn judge(target: &Target<'_>, clues: &[&Clue]) -> Option<Judgement> {
+    // A lost card has its own finding, and what else it logged follows from that.
+    if target.ended(Kind::CardLost).is_some() {
+        return None;
+    }
+    let blaming = clues.iter().filter_map(|clue| {
+        let meaning = meaning_of(clue, clues)?;
+        blames(&meaning, target).then(|| (verdict(clue, &meaning), meaning))
+    });
+    let (verdict, meaning) = blaming.min_by_key(|&(verdict, _)| verdict)?;
+
+    let may_be_the_far_end = meaning.component == Some(Component::Interconnect);
+    let confidence = if may_be_the_far_end {
+        Confidence::Likely
+    } else {
+        Confidence::Confirmed
+    };
+    let mut finding = meaning.finding(confidence);
+    finding.next_step =
+        NextStep::from(&*meaning.next_step.to_string()).for_node(target.node.name());
+    Some(Judgement::of_device(target, finding, verdict))
+}
+
+/// Some remarks become serious by their number, so a clue is counted with all others of its code.
+fn meaning_of(clue: &Clue, all: &[&Clue]) -> Option<Meaning> {
+    let alike = all.iter().filter(|other| other.code == clue.code);
+    let count = alike.map(|other| other.count).fold(0, u64::saturating_add);
+    Meanings::built_in().of(&Clue {
+        count,
+        ..clue.clone()
+    })
+}
+
+fn blames(meaning: &Meaning, target: &Target<'_>) -> bool {
+    if meaning.role != Weight::Cause || meaning.cause != Cause::Hardware {
+        return false;
+    }
+    let component = meaning.component;
+    if target.gpu.is_none() {
+        // A switch or a disk that fails while the host is tested is no fault of the host's.
+        return matches!(component, Some(Component::HostMemory | Component::Cpu));
+    }
+    // A card that is lost makes its sound neighbours log errors of their links.
+    component != Some(Component::Interconnect) || !target.node.has_lost_a_card()
+}
+
 fn verdict(clue: &Clue, meaning: &Meaning) -> Verdict {
-    let fails = match crate::triage::xid_of(clue) {
+    let fails = match xid_of(clue) {
         Some(xid) => XIDS_THAT_FAIL.contains(&xid),
-        // These count errors that were corrected.
+        // The lines that are serious only by their number are about corrected errors.
         None => meaning.serious_from.is_none(),
     };
     if fails {
@@ -20,48 +69,6 @@ fn verdict(clue: &Clue, meaning: &Meaning) -> Verdict {
     } else {
         Verdict::Suspect
     }
-}
-
-/// Of the gravest line that blames the device.
-pub fn apply(target: &Target<'_>, lines: &[&Clue]) -> Option<(Finding, Verdict)> {
-    if target.ended(Kind::CardLost).is_some() {
-        return None;
-    }
-    let judge = |&clue: &&Clue| {
-        let alike = lines.iter().filter(|other| other.code == clue.code);
-        let count = alike.map(|other| other.count).fold(0, u64::saturating_add);
-        let meaning = Meanings::built_in().of(&Clue {
-            count,
-            ..clue.clone()
-        })?;
-        let is_own = match (meaning.component, &target.gpu) {
-            // A card that is lost makes its sound neighbours log errors of their links.
-            (Some(Component::Interconnect), Some(_)) => !target.node.has_lost_a_card(),
-            (_, Some(_)) => true,
-            // A switch or a disk that fails while the host is tested is not the host's memory or processor.
-            (component, None) => matches!(component, Some(Component::HostMemory | Component::Cpu)),
-        };
-        let blames = meaning.role == Weight::Cause && meaning.cause == Cause::Hardware && is_own;
-        blames.then(|| (verdict(clue, &meaning), meaning))
-    };
-    let (verdict, meaning) = lines
-        .iter()
-        .filter_map(judge)
-        .min_by_key(|(verdict, _)| *verdict)?;
-    let may_be_the_far_end = meaning.component == Some(Component::Interconnect);
-    let confidence = if may_be_the_far_end {
-        Confidence::Likely
-    } else {
-        Confidence::Confirmed
-    };
-    let next_step = meaning.next_step.replace("NODE", target.node.name());
-    Some((
-        Finding {
-            next_step,
-            ..meaning.finding(confidence)
-        },
-        verdict,
-    ))
 }
 
 #[cfg(test)]

@@ -1,94 +1,169 @@
-//! InfiniBand ports: beside those of like nodes, and over the test.
+//! InfiniBand ports: their number and rates beside those of similar nodes, and their errors.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use fleet_proto::{Port, hostlist, text};
 
-use super::{Case, Judgement, majority};
-use crate::{Confidence, NodeEvidence, Verdict, codes};
+use super::stats::majority;
+use super::{Case, Judgement, Outcome};
+use crate::{Code, Confidence, NodeEvidence, Verdict};
 
-/// One error in 10^12 bits, as NVSentinel takes it from the standard. A shorter test is allowed a whole hour's.
-const MOST_ERRORS_AN_HOUR: f64 = 120.0;
-const HOUR_MS: f64 = 3_600_000.0;
+/// One error in 10^12 bits, as NVSentinel takes it from the InfiniBand standard.
+const MOST_ERRORS_PER_HOUR: f64 = 120.0;
+const MS_PER_HOUR: f64 = 3_600_000.0;
 /// Nodes that differ by more ports than one adapter has are of different builds.
 const MOST_PORTS_OF_AN_ADAPTER: usize = 2;
-/// Adapters die seldom. When this many nodes have as few ports, and are this share of their like, they were built so.
+/// Adapters seldom die. So nodes with fewer ports were built that way if they are this many...
 const LEAST_NODES_OF_A_BUILD: usize = 3;
+/// ...and at least one in this many of the similar nodes.
 const ONE_IN_FOR_A_BUILD: usize = 5;
-/// Among fewer, no majority could show up a lost adapter.
+/// Among fewer nodes, no majority could show that one has lost an adapter.
 const LEAST_NODES_TO_COMPARE: usize = 3;
 
-/// How many sound nodes have to run beside `odd` ones, so that those are neither the most nor a build of their own.
-pub fn sound_nodes_needed(odd: usize) -> usize {
+/// How many sound nodes have to run beside `odd` ones, so that the odd ones are neither the
+/// majority nor taken for a build of their own.
+pub(crate) fn sound_nodes_needed(odd: usize) -> usize {
     if odd < LEAST_NODES_OF_A_BUILD {
         return odd + 1;
     }
     odd * (ONE_IN_FOR_A_BUILD - 1) + 1
 }
 
-/// 0 for one that is down.
+pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
+    let mut with_unjudged_port = Vec::new();
+    let mut with_fewer_ports = Vec::new();
+    for nodes in similar_nodes(case) {
+        let counts = port_counts(&nodes);
+        let mut norms_by_count = BTreeMap::new();
+        for node in &nodes {
+            let ports = &node.inventory.ports;
+            let norm = norms_by_count
+                .entry(ports.len())
+                .or_insert_with(|| Norm::of(&nodes, ports.len(), &counts));
+            let accepted_before = was_count_accepted(case, node);
+            let judgement = judge(case, node, norm, accepted_before);
+            outcome.judgements.extend(judgement);
+
+            if accepted_before || norm.is_count_accepted {
+                outcome.nodes_with_accepted_ports.insert(node.name().into());
+            }
+            let may_be_built_so = accepted_before || norm.ports_before_loss.is_none();
+            if may_be_built_so && norm.is_outnumbered {
+                with_fewer_ports.push(node.name());
+            }
+            let is_unjudged = |port: &Port| !port.active && norm.usual_rate(port).is_none();
+            if ports.iter().any(is_unjudged) {
+                with_unjudged_port.push(node.name());
+            }
+        }
+    }
+    if !with_unjudged_port.is_empty() {
+        outcome.notes.push(format!(
+            "An InfiniBand port of {} is down. There are too few similar nodes to tell whether it \
+             should be up.",
+            hostlist::fold(with_unjudged_port)
+        ));
+    }
+    if !with_fewer_ports.is_empty() {
+        outcome.notes.push(format!(
+            "Other nodes with the same cards have more InfiniBand ports than {}, which may be \
+             built that way. To make that a finding, state expect.infiniband_ports in the suite.",
+            hostlist::fold(with_fewer_ports)
+        ));
+    }
+}
+
+/// Groups the nodes by their model and number of cards. Other servers have other adapters.
+fn similar_nodes<'a>(case: &Case<'a>) -> impl Iterator<Item = Vec<&'a NodeEvidence>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for node in case.evidence.nodes.values().filter(|node| node.surveyed) {
+        let inventory = &node.inventory;
+        let model = inventory.gpus.iter().map(|gpu| &gpu.model).max();
+        let cards = inventory.gpus.len().max(inventory.pci_cards.len());
+        groups.entry((model, cards)).or_default().push(node);
+    }
+    groups.into_values()
+}
+
+/// The numbers of ports to compare. Nodes without cards give none: they may be anything, from a
+/// login node to a file server.
+fn port_counts(nodes: &[&NodeEvidence]) -> Vec<usize> {
+    let with_cards = nodes.iter().filter(|node| !node.inventory.gpus.is_empty());
+    with_cards.map(|node| node.inventory.ports.len()).collect()
+}
+
+/// Whether this is a retest, and the node has the number of ports that the earlier run accepted.
+fn was_count_accepted(case: &Case<'_>, node: &NodeEvidence) -> bool {
+    let accepted = case.spec.accepted_port_counts.get(node.name());
+    accepted.is_some_and(|&count| node.inventory.ports.len() == count as usize)
+}
+
+/// A port's rate in Gbit/s, which is 0 if it is down.
 fn rate(port: &Port) -> u32 {
     if port.active { port.gbit_per_s } else { 0 }
 }
 
-/// What the nodes with one number of ports are held to.
-struct Usual<'a> {
+/// What similar nodes with one number of ports are held to.
+struct Norm<'a> {
     /// How many ports they should have, if they have lost an adapter.
     ports_before_loss: Option<usize>,
+    /// Their number of ports was compared with enough others, and not faulted.
+    is_count_accepted: bool,
+    /// Some larger number of ports is more common.
     is_outnumbered: bool,
-    rates: BTreeMap<&'a str, Option<u32>>,
+    /// The rate that each port has on most of them, by its name.
+    rates: BTreeMap<&'a str, u32>,
 }
 
-impl<'a> Usual<'a> {
-    /// The kernel numbers adapters as it finds them, so a name means one port only among nodes with as many.
+impl<'a> Norm<'a> {
+    /// The norm for those of `nodes` that have `count` ports. `counts` are their [`port_counts`].
     fn of(nodes: &[&'a NodeEvidence], count: usize, counts: &[usize]) -> Self {
-        let alike = nodes
-            .iter()
-            .filter(|node| node.inventory.ports.len() == count);
-        let mut rates = BTreeMap::<_, Vec<_>>::new();
-        for port in alike.flat_map(|node| &node.inventory.ports) {
-            rates
-                .entry(port.name.as_str())
-                .or_default()
-                .push(rate(port));
+        // The kernel numbers adapters as it finds them, so a name means the same port only among
+        // nodes with as many.
+        let mut all_rates = BTreeMap::<&str, Vec<_>>::new();
+        for node in nodes {
+            if node.inventory.ports.len() == count {
+                for port in &node.inventory.ports {
+                    all_rates.entry(&port.name).or_default().push(rate(port));
+                }
+            }
         }
-        let rates = rates
+        let rates = all_rates
             .into_iter()
-            .map(|(name, rates)| (name, majority(rates)))
+            .filter_map(|(name, rates)| Some((name, majority(rates)?)))
             .collect();
+        let ports_before_loss = ports_before_loss(count, counts);
+        let was_compared = counts.len() >= LEAST_NODES_TO_COMPARE && counts.contains(&count);
         Self {
-            ports_before_loss: ports_before_loss(count, counts),
+            ports_before_loss,
+            is_count_accepted: was_compared && ports_before_loss.is_none(),
             is_outnumbered: is_outnumbered(count, counts),
             rates,
         }
     }
 
-    fn rate(&self, port: &Port) -> Option<u32> {
-        self.rates.get(&*port.name).copied().flatten()
+    fn usual_rate(&self, port: &Port) -> Option<u32> {
+        self.rates.get(&*port.name).copied()
     }
 
-    fn complaints(&self, ports: &[Port], is_count_accepted: bool) -> Vec<String> {
-        if let Some(usual) = self.ports_before_loss.filter(|_| !is_count_accepted) {
-            let has = text::count(ports.len(), "port");
-            return vec![format!("it has {has}, and most like nodes have {usual}")];
+    /// A line of evidence, if the port is down or slower than on most nodes.
+    fn shortfall(&self, port: &Port) -> Option<String> {
+        let usual = self.usual_rate(port)?;
+        let name = &port.name;
+        if rate(port) >= usual {
+            None
+        } else if port.active {
+            let rate = port.gbit_per_s;
+            Some(format!(
+                "{name} runs at {rate} Gbit/s, and at {usual} on most nodes"
+            ))
+        } else {
+            Some(format!("{name} is down, and up on most nodes"))
         }
-        let complaint = |port: &Port| {
-            let usual = self.rate(port).filter(|&usual| rate(port) < usual)?;
-            Some(match port.active {
-                true => {
-                    format!(
-                        "{} runs at {} Gbit/s, and at {usual} on most nodes",
-                        port.name, port.gbit_per_s
-                    )
-                }
-                false => format!("{} is down, and up on most nodes", port.name),
-            })
-        };
-        ports.iter().filter_map(complaint).collect()
     }
 }
 
-/// The usual number of ports, if a node with `own` has lost an adapter. `counts` has those of all nodes with its cards.
+/// The usual number of ports, if a node with `own` ports has lost an adapter.
 fn ports_before_loss(own: usize, counts: &[usize]) -> Option<usize> {
     // With none at all, it is on Ethernet or has not loaded the adapters' driver.
     if own == 0 {
@@ -113,45 +188,46 @@ fn is_outnumbered(own: usize, counts: &[usize]) -> bool {
     nodes_by_count.range(own..).any(|(_, &nodes)| nodes > alike)
 }
 
+/// A line of evidence, if the port lost its link or counted too many errors since the survey.
 fn errors(case: &Case<'_>, node: &NodeEvidence, port: &Port) -> Option<String> {
-    let later = || {
-        node.attempts
-            .iter()
-            .flat_map(|attempt| &attempt.ports)
-            .filter(|it| it.name == port.name)
-    };
-    let errors = later()
-        .map(|later| later.errors.saturating_sub(port.errors))
-        .max()?;
-    let losses = later()
-        .filter_map(|later| later.link_downs?.checked_sub(port.link_downs?))
-        .max()
-        .unwrap_or(0);
+    let name = &port.name;
+    let mut errors = 0;
+    let mut losses = 0;
+    let readings = node.attempts.iter().flat_map(|attempt| &attempt.ports);
+    for later in readings.filter(|later| later.name == *name) {
+        errors = errors.max(later.errors.saturating_sub(port.errors));
+        if let (Some(before), Some(after)) = (port.link_downs, later.link_downs) {
+            losses = losses.max(after.saturating_sub(before));
+        }
+    }
+    if losses > 0 {
+        let times = text::count(losses, "time");
+        return Some(format!("{name} lost its link {times} during the test"));
+    }
+    // A shorter test is allowed a whole hour's errors.
+    let hours = (case.spec.duration_ms as f64 / MS_PER_HOUR).max(1.0);
     let allowed = match port.link_downs {
-        Some(_) => MOST_ERRORS_AN_HOUR * (case.spec.duration_ms as f64 / HOUR_MS).max(1.0),
+        Some(_) => MOST_ERRORS_PER_HOUR * hours,
         // An agent of the first release counts a lost link among the errors.
         None => 0.0,
     };
-    match losses {
-        0 => (errors as f64 > allowed)
-            .then(|| format!("{} counted {errors} errors during the test", port.name)),
-        _ => Some(format!(
-            "{} lost its link {} during the test",
-            port.name,
-            text::count(losses, "time")
-        )),
-    }
+    (errors as f64 > allowed).then(|| format!("{name} counted {errors} errors during the test"))
 }
 
-/// Whether this is a retest, and the node has the very number of ports that the earlier run accepted.
-fn was_count_accepted(case: &Case<'_>, node: &NodeEvidence) -> bool {
-    let accepted = case.spec.accepted_port_counts.get(node.name());
-    accepted.is_some_and(|&count| node.inventory.ports.len() == count as usize)
-}
-
-fn judge(case: &Case<'_>, node: &NodeEvidence, usual: &Usual<'_>) -> Option<Judgement> {
+fn judge(
+    case: &Case<'_>,
+    node: &NodeEvidence,
+    norm: &Norm<'_>,
+    accepted_before: bool,
+) -> Option<Judgement> {
     let ports = &node.inventory.ports;
-    let mut lines = usual.complaints(ports, was_count_accepted(case, node));
+    let mut lines = Vec::new();
+    if !accepted_before && let Some(usual) = norm.ports_before_loss {
+        let own = text::count(ports.len(), "port");
+        lines.push(format!("it has {own}, and most similar nodes have {usual}"));
+    } else {
+        lines.extend(ports.iter().filter_map(|port| norm.shortfall(port)));
+    }
     lines.extend(ports.iter().filter_map(|port| errors(case, node, port)));
     if lines.is_empty() {
         return None;
@@ -161,93 +237,11 @@ fn judge(case: &Case<'_>, node: &NodeEvidence, usual: &Usual<'_>) -> Option<Judg
         "Check the adapter, its cable and the switch port, with lspci, ibstat and perfquery on {}.",
         node.name()
     );
-    let finding = codes::INFINIBAND_PORT.finding(Confidence::Likely, summary, next_step);
-    Some(Judgement::of_node(
-        node,
-        finding.citing(lines),
-        Verdict::Suspect,
-        Vec::new(),
-    ))
-}
-
-/// The nodes, by their model and number of cards. Servers of another sort have other adapters.
-fn sorts<'a>(case: &Case<'a>) -> impl Iterator<Item = Vec<&'a NodeEvidence>> {
-    let mut sorts = BTreeMap::<_, Vec<_>>::new();
-    for node in case.evidence.nodes.values().filter(|node| node.surveyed) {
-        let inventory = &node.inventory;
-        let model = inventory.gpus.iter().map(|gpu| &gpu.model).max();
-        sorts
-            .entry((model, inventory.gpus.len().max(inventory.pci_cards.len())))
-            .or_default()
-            .push(node);
-    }
-    sorts.into_values()
-}
-
-/// The numbers of ports to compare. Nodes with no cards give none: they may be anything, from a login node to a file server.
-fn port_counts(nodes: &[&NodeEvidence]) -> Vec<usize> {
-    let with_cards = nodes.iter().filter(|node| !node.inventory.gpus.is_empty());
-    with_cards.map(|node| node.inventory.ports.len()).collect()
-}
-
-/// The nodes whose number of ports was compared with their like, here or in the run that this retests, and not faulted.
-pub fn nodes_with_accepted_count<'a>(case: &Case<'a>) -> BTreeSet<&'a str> {
-    let mut accepted = BTreeSet::new();
-    for nodes in sorts(case) {
-        let counts = port_counts(&nodes);
-        let mut passing: BTreeSet<_> = counts.iter().copied().collect();
-        passing.retain(|&count| ports_before_loss(count, &counts).is_none());
-        let was_compared = counts.len() >= LEAST_NODES_TO_COMPARE;
-        for node in nodes {
-            let passes_here = was_compared && passing.contains(&node.inventory.ports.len());
-            if passes_here || was_count_accepted(case, node) {
-                accepted.insert(node.name());
-            }
-        }
-    }
-    accepted
-}
-
-pub fn apply(case: &Case<'_>, notes: &mut Vec<String>) -> Vec<Judgement> {
-    let mut judgements = Vec::new();
-    let mut unjudged = Vec::new();
-    let mut with_fewer = Vec::new();
-    for nodes in sorts(case) {
-        let counts = port_counts(&nodes);
-        let mut usual_by_count = BTreeMap::new();
-        for node in &nodes {
-            let ports = &node.inventory.ports;
-            let count = ports.len();
-            let usual = usual_by_count
-                .entry(count)
-                .or_insert_with(|| Usual::of(&nodes, count, &counts));
-            judgements.extend(judge(case, node, usual));
-            let may_be_built_so =
-                usual.ports_before_loss.is_none() || was_count_accepted(case, node);
-            if may_be_built_so && usual.is_outnumbered {
-                with_fewer.push(node.name());
-            }
-            if ports
-                .iter()
-                .any(|port| !port.active && usual.rate(port).is_none())
-            {
-                unjudged.push(node.name());
-            }
-        }
-    }
-    notes.extend((!unjudged.is_empty()).then(|| {
-        format!(
-            "An InfiniBand port of {} is down. With too few peers, it may be meant to be.",
-            hostlist::fold(unjudged)
-        )
-    }));
-    notes.extend((!with_fewer.is_empty()).then(|| {
-        format!(
-            "Other nodes with the same cards have more InfiniBand ports than {}, which may be built so. To fail that, state expect.infiniband_ports.",
-            hostlist::fold(with_fewer)
-        )
-    }));
-    judgements
+    let finding = Code::InfinibandPort
+        .finding(Confidence::Likely, summary, next_step)
+        .citing(lines);
+    let verdict = Verdict::Suspect;
+    Some(Judgement::of_node(node, finding, verdict, Vec::new()))
 }
 
 #[cfg(test)]

@@ -1,12 +1,25 @@
-//! Cards that fail together and pass alone, and a node that goes down under them: the box is at fault.
+//! Faults of a node's power: cards that fail together and pass alone, the power brake, and a node
+//! that goes down under load. The node is blamed, and none of its cards.
 
 use fleet_proto::ending::Kind;
 use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
 use fleet_proto::text;
 
-use super::{Judgement, account, shared_failure, throttling};
-use crate::{Attempt, Confidence, NodeEvidence, Target, Trouble, Verdict, codes};
+use super::case::ids_of;
+use super::shared_failure::has_trouble;
+use super::wording::account;
+use super::{Case, Judgement, Outcome, symptom, throttling};
+use crate::{Attempt, Code, Confidence, Finding, NodeEvidence, Target, Trouble, Verdict};
+
+pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
+    for (node, targets) in case.nodes() {
+        let victims = victims(targets);
+        outcome.judgements.extend(went_down(node, targets));
+        outcome.judgements.extend(supply(node, targets, &victims));
+        outcome.explained.extend(ids_of(&victims));
+    }
+}
 
 fn next_step(node: &NodeEvidence) -> String {
     format!(
@@ -15,164 +28,139 @@ fn next_step(node: &NodeEvidence) -> String {
     )
 }
 
-fn has_trouble(target: &Target<'_>, purpose: Purpose) -> bool {
-    target
-        .attempt(purpose)
-        .is_some_and(|attempt| attempt.trouble().is_some())
-}
-
+/// The first test during which the power brake was on.
 fn braked_attempt<'a>(card: &Target<'a>) -> Option<&'a Attempt> {
-    card.attempts()
-        .find(|it| throttling::is_braked(it.telemetry.power_brake_readings, it.telemetry.readings))
+    card.attempts().find(|attempt| {
+        let telemetry = &attempt.telemetry;
+        throttling::is_braked(telemetry.power_brake_readings, telemetry.readings)
+    })
 }
 
-/// The cards whose failures, which came only in company, are put down to the supply.
-pub fn victims<'t, 'a>(targets: &'t [Target<'a>]) -> Vec<&'t Target<'a>> {
-    let only_in_company = |card: &&Target<'_>| match card.attempt(Purpose::Retest) {
-        Some(alone) => alone.is_clean() && !shared_failure::recurs_in_place(card),
+/// Whether a card failed only while others were loaded, and not twice in the same place.
+fn fails_only_together(card: &Target<'_>) -> bool {
+    match card.attempt(Purpose::Retest) {
+        Some(alone) => alone.is_clean() && !symptom::recurs_in_place(card),
         None => card.first_trouble().is_none() && has_trouble(card, Purpose::Together),
-    };
-    let cards: Vec<_> = targets
+    }
+}
+
+fn hung_or_crashed(card: &Target<'_>) -> bool {
+    card.attempts()
+        .any(|attempt| matches!(attempt.trouble(), Some(Trouble::Hung | Trouble::Crashed)))
+}
+
+fn only_miscomputes(card: &Target<'_>) -> bool {
+    let mut samples = card.attempts().flat_map(Attempt::samples);
+    samples.all(|sample| sample.site() == Site::Compute)
+}
+
+/// Whether one of them failed again when the node's cards were loaded together a second time.
+fn failed_together_again(cards: &[&Target<'_>]) -> bool {
+    cards
         .iter()
-        .filter(|it| it.gpu.is_some())
-        .filter(only_in_company)
+        .any(|card| has_trouble(card, Purpose::Together))
+}
+
+/// The cards of one node whose failures are put down to its power supply.
+fn victims<'t, 'a>(targets: &'t [Target<'a>]) -> Vec<&'t Target<'a>> {
+    let mut cards: Vec<_> = targets
+        .iter()
+        .filter(|card| card.gpu.is_some() && fails_only_together(card))
         .collect();
     if targets.iter().any(|card| braked_attempt(card).is_some()) {
         return cards;
     }
-    // A rare fault of a card's own also passes a retest now and then. So with no brake to show for it, a supply is
-    // blamed for crashes and hangs, and for wrong arithmetic only where that moves from card to card.
-    let stopped = |card: &&Target<'_>| {
-        card.attempts()
-            .any(|it| matches!(it.trouble(), Some(Trouble::Hung | Trouble::Crashed)))
-    };
-    let only_miscomputes = |card: &&Target<'_>| {
-        card.attempts()
-            .flat_map(Attempt::samples)
-            .all(|it| it.site() == Site::Compute)
-    };
-    let wanders = cards.len() > 1 && cards.iter().all(only_miscomputes);
-    let victims: Vec<_> = cards
-        .into_iter()
-        .filter(|card| wanders || stopped(card))
-        .collect();
-    if victims
-        .iter()
-        .any(|card| has_trouble(card, Purpose::Together))
-    {
-        victims
-    } else {
-        Vec::new()
+    // A rare fault of a card's own also passes a retest now and then. So without a power brake,
+    // the supply is blamed only for crashes, hangs, and wrong arithmetic that moves between cards.
+    let moves_between_cards = cards.len() > 1 && cards.iter().all(|card| only_miscomputes(card));
+    if !moves_between_cards {
+        cards.retain(|card| hung_or_crashed(card));
     }
+    if !failed_together_again(&cards) {
+        cards.clear();
+    }
+    cards
 }
 
 fn went_down(node: &NodeEvidence, targets: &[Target<'_>]) -> Option<Judgement> {
-    let passed = targets
-        .iter()
-        .filter(|card| card.gpu.is_some() && card.is_sound())
-        .count();
-    let in_this_run = node
-        .attempts
-        .iter()
-        .find_map(|attempt| attempt.ended(Kind::WentDown));
-    let earlier = node
-        .inventory
-        .collapse
-        .as_ref()
-        .filter(|load| passed < load.cards as usize);
-    let summary = match (in_this_run, earlier) {
-        (Some(ending), _) => format!("It {}.", ending.detail),
-        (_, Some(load)) => format!("In run {}, it {}.", load.run, load.account()),
-        _ => return None,
+    let mut attempts = node.attempts.iter();
+    let what = match attempts.find_map(|attempt| attempt.ended(Kind::WentDown)) {
+        Some(ending) => format!("It {}.", ending.detail),
+        None => went_down_earlier(node, targets)?,
     };
-    let finding = codes::NODE_WENT_DOWN.finding(
-        Confidence::Likely,
-        summary + " That load was not resumed.",
-        next_step(node),
-    );
-    Some(Judgement::of_node(
-        node,
-        finding,
-        Verdict::Suspect,
-        Vec::new(),
-    ))
+    let summary = format!("{what} That load was not resumed.");
+    let finding = Code::NodeWentDown.finding(Confidence::Likely, summary, next_step(node));
+    let verdict = Verdict::Suspect;
+    Some(Judgement::of_node(node, finding, verdict, Vec::new()))
 }
 
-fn supply(node: &NodeEvidence, targets: &[Target<'_>]) -> Option<Judgement> {
-    let victims = victims(targets);
-    let braked: Vec<_> = targets
-        .iter()
-        .filter_map(|card| Some((card, braked_attempt(card)?)))
-        .collect();
-    let brake = (!braked.is_empty()).then(|| {
-        format!(
-            "The power brake was put on {}.",
-            text::count(braked.len(), "card")
-        )
-    });
-    let finding = if victims
-        .iter()
-        .any(|card| has_trouble(card, Purpose::Together))
-    {
-        let loaded = targets
-            .iter()
-            .filter(|card| card.attempt(Purpose::Together).is_some())
-            .count();
-        let mut summary = format!(
-            "With {loaded} cards loaded at once, a test failed both times, and alone it passed."
-        );
-        summary.extend(brake.iter().map(|brake| format!(" {brake}")));
-        let confidence = if brake.is_some() {
-            Confidence::Confirmed
-        } else {
-            Confidence::Likely
-        };
-        codes::CARDS_FAIL_TOGETHER.finding(confidence, summary, next_step(node))
+/// A crash in an earlier run counts until as many cards have passed as were loaded then.
+fn went_down_earlier(node: &NodeEvidence, targets: &[Target<'_>]) -> Option<String> {
+    let load = node.inventory.collapse.as_ref()?;
+    let has_passed = |card: &&Target<'_>| card.gpu.is_some() && card.is_sound();
+    let passed = targets.iter().filter(has_passed).count();
+    (passed < load.cards as usize).then(|| format!("In run {}, it {}.", load.run, load.account()))
+}
+
+fn supply(
+    node: &NodeEvidence,
+    targets: &[Target<'_>],
+    victims: &[&Target<'_>],
+) -> Option<Judgement> {
+    let is_braked = |card: &&Target<'_>| braked_attempt(card).is_some();
+    let braked: Vec<_> = targets.iter().filter(is_braked).collect();
+    let finding = if failed_together_again(victims) {
+        cards_fail_together(node, targets, braked.len())
+    } else if !braked.is_empty() {
+        let brake = brake_sentence(braked.len());
+        let summary = format!("{brake} That comes from outside the card.");
+        Code::PowerBraked.finding(Confidence::Confirmed, summary, next_step(node))
     } else {
-        codes::POWER_BRAKED.finding(
-            Confidence::Confirmed,
-            brake? + " That comes from outside the card.",
-            next_step(node),
-        )
+        return None;
     };
 
-    let telling = |attempt: &&Attempt| attempt.purpose() != Some(Purpose::Control);
-    let accounts = victims.iter().flat_map(|card| {
-        card.attempts()
-            .filter(telling)
-            .map(|attempt| account(card, attempt))
-    });
-    let brakes = braked.iter().map(|(card, attempt)| {
-        let all = attempt.telemetry;
-        let clock = all
-            .sm_clock_mhz
-            .map(|clock| format!(", with its clock as low as {:.0} MHz", clock.min));
-        format!(
-            "{}: braked in {} of {} readings{}",
-            card.id,
-            all.power_brake_readings,
-            all.readings,
-            clock.unwrap_or_default()
-        )
-    });
-    let finding = finding.citing(accounts.chain(brakes));
-    let devices = victims
-        .iter()
-        .copied()
-        .chain(braked.iter().map(|(card, _)| *card))
-        .map(|card| card.id.clone());
-    Some(Judgement::of_node(
-        node,
-        finding,
-        Verdict::Suspect,
-        devices.collect(),
-    ))
+    let mut lines = Vec::new();
+    for card in victims {
+        for attempt in card.attempts() {
+            if attempt.purpose() != Some(Purpose::Control) {
+                lines.push(account(card, attempt));
+            }
+        }
+    }
+    lines.extend(braked.iter().filter_map(|card| brake_line(card)));
+    let finding = finding.citing(lines);
+    let devices = [ids_of(victims), ids_of(&braked)].concat();
+    Some(Judgement::of_node(node, finding, Verdict::Suspect, devices))
 }
 
-pub fn apply(node: &NodeEvidence, targets: &[Target<'_>]) -> impl Iterator<Item = Judgement> {
-    went_down(node, targets)
-        .into_iter()
-        .chain(supply(node, targets))
+fn cards_fail_together(node: &NodeEvidence, targets: &[Target<'_>], braked: usize) -> Finding {
+    let was_loaded = |card: &&Target<'_>| card.attempt(Purpose::Together).is_some();
+    let loaded = targets.iter().filter(was_loaded).count();
+    let mut summary = format!(
+        "With {loaded} cards loaded at once, a test failed both times, and alone it passed."
+    );
+    let mut confidence = Confidence::Likely;
+    if braked > 0 {
+        summary += &format!(" {}", brake_sentence(braked));
+        confidence = Confidence::Confirmed;
+    }
+    Code::CardsFailTogether.finding(confidence, summary, next_step(node))
+}
+
+fn brake_sentence(cards: usize) -> String {
+    format!("The power brake was put on {}.", text::count(cards, "card"))
+}
+
+fn brake_line(card: &Target<'_>) -> Option<String> {
+    let telemetry = &braked_attempt(card)?.telemetry;
+    let mut line = format!(
+        "{}: braked in {} of {} readings",
+        card.id, telemetry.power_brake_readings, telemetry.readings
+    );
+    if let Some(clock) = telemetry.sm_clock_mhz {
+        line += &format!(", with its clock as low as {:.0} MHz", clock.min);
+    }
+    Some(line)
 }
 
 #[cfg(test)]

@@ -1,228 +1,214 @@
-//! One device's trouble: it fails only if that recurs in a new process while a control stays clean.
+//! Wrong values, hangs and crashes of one device.
+//!
+//! The device fails only if its trouble recurs in a new process while a control stays clean.
 
 use fleet_proto::ending::Kind;
 use fleet_proto::stress::Purpose;
 
 use super::symptom::{self, Symptom};
-use super::{Case, Judgement, account, shared_failure, whereabouts};
-use crate::{Component, Confidence, Finding, Target, Trouble, Verdict, codes};
+use super::wording::{account, coolest_error_c, whereabouts};
+use super::{Case, Judgement};
+use crate::{Attempt, Code, Component, Confidence, Finding, Target, Trouble, Verdict};
 
-pub fn apply(case: &Case<'_>, target: &Target<'_>) -> Option<Judgement> {
-    let (finding, verdict) = match target.ended(Kind::CardLost) {
-        Some(_) => lost(target),
-        None => weigh(case, target)?,
+/// Errors that begin this far above the starting temperature may be due to heat.
+const HEAT_ONSET_MARGIN_C: i32 = 20;
+/// CUDA's errors for an illegal address, a stack error, an illegal instruction, a misaligned
+/// address, a wrong address space and an invalid program counter. An SM raises each of them.
+const CUDA_ERRORS_OF_AN_SM: [u32; 6] = [700, 714, 715, 716, 717, 718];
+
+/// Judges a device by its tests, or returns `None` if nothing went wrong in them.
+pub(super) fn judge(case: &Case<'_>, target: &Target<'_>) -> Option<Judgement> {
+    let (finding, verdict) = if target.ended(Kind::CardLost).is_some() {
+        (lost(target), Verdict::Fail)
+    } else {
+        weigh(case, target)?
     };
-    let control = case
-        .controls
-        .get(&*target.id)
-        .map(|(control, attempt)| account(control, attempt));
-    let accounts = target
-        .attempts()
-        .map(|attempt| account(target, attempt))
-        .chain(control);
-    let mut finding = Finding {
-        replay: Some(case.replay(
-            std::slice::from_ref(&target.id),
-            verdict == Verdict::Untested || !wrong_values(target),
-        )),
-        ..finding.on_device(&target.id).citing(accounts)
-    };
+    let own_accounts = target.attempts().map(|attempt| account(target, attempt));
+    let control = case.control(target);
+    let control_account = control.map(|control| account(control.device, control.attempt));
+    let finding = finding.citing(own_accounts.chain(control_account));
+
+    let mut judgement = Judgement::of_device(target, finding, verdict);
     if verdict == Verdict::Untested {
-        finding.follows.clear();
+        // Nothing has shown that the trouble follows the device.
+        judgement.finding.follows.clear();
     }
-    Some(Judgement {
-        finding,
-        verdict,
-        devices: vec![target.id.clone()],
-    })
+    Some(judgement)
 }
 
-fn wrong_values(target: &Target<'_>) -> bool {
-    target
-        .attempts()
-        .any(|attempt| attempt.trouble() == Some(Trouble::WrongResults))
-}
-
-/// An SM makes the addresses and decodes the instructions that these errors are about.
-fn faulted_in_an_sm(target: &Target<'_>) -> bool {
-    target
-        .ended(Kind::Crashed)
-        .is_some_and(|ending| matches!(ending.cuda_error, Some(700 | 714..=718)))
-}
-
-fn lost(target: &Target<'_>) -> (Finding, Verdict) {
+fn lost(target: &Target<'_>) -> Finding {
+    let summary = "The driver reports that the card has fallen off the bus.";
     let next_step = format!(
         "Power {} off, reseat {} and its power cables, and test it again.",
         target.node.name(),
         whereabouts(target)
     );
-    (
-        codes::DEVICE_LOST.finding(
-            Confidence::Confirmed,
-            "The driver reports that the card has fallen off the bus.",
-            next_step,
-        ),
-        Verdict::Fail,
-    )
+    Code::DeviceLost.finding(Confidence::Confirmed, summary, next_step)
+}
+
+/// The trouble to judge a device by. Wrong values say more than a hang or a crash does.
+fn main_trouble(target: &Target<'_>) -> Option<Trouble> {
+    let troubles = || target.attempts().filter_map(Attempt::trouble);
+    if troubles().any(|trouble| trouble == Trouble::WrongResults) {
+        return Some(Trouble::WrongResults);
+    }
+    troubles().next()
+}
+
+fn symptom_of(target: &Target<'_>, trouble: Trouble) -> Symptom {
+    let (code, summary) = match trouble {
+        Trouble::WrongResults => return symptom::of(target),
+        Trouble::Hung => (Code::DeviceHangs, "Kernels hang on this card"),
+        Trouble::Crashed => (Code::DeviceCrashes, "Kernels crash on this card"),
+    };
+    let crash = target.ended(Kind::Crashed);
+    let component = match crash.and_then(|crash| crash.cuda_error) {
+        Some(error) if CUDA_ERRORS_OF_AN_SM.contains(&error) => Component::Compute,
+        _ => Component::Device,
+    };
+    Symptom {
+        code,
+        component,
+        summary: summary.into(),
+        is_localised: false,
+    }
 }
 
 fn weigh(case: &Case<'_>, target: &Target<'_>) -> Option<(Finding, Verdict)> {
-    let first = target.attempts().find_map(|attempt| attempt.trouble())?;
+    let trouble = main_trouble(target)?;
+    let symptom = symptom_of(target, trouble);
     let retest = target.attempt(Purpose::Retest);
-    let passed_alone = retest.is_some_and(|retest| retest.is_clean());
-    let wrong_values = wrong_values(target);
-    let stopped = |code, summary: &str| Symptom {
-        code,
-        component: if faulted_in_an_sm(target) {
-            Component::Compute
-        } else {
-            Component::Device
-        },
-        summary: summary.into(),
-        localised: false,
-    };
-    let symptom = match first {
-        _ if wrong_values => symptom::of(target),
-        Trouble::Hung => stopped(codes::DEVICE_HANGS, "Kernels hang on this card"),
-        _ => stopped(codes::DEVICE_CRASHES, "Kernels crash on this card"),
-    };
-    // Errors that come only in company may be the supply's, unless they keep to one place or one bit.
-    let is_own = !passed_alone
-        || shared_failure::recurs_in_place(target)
-        || symptom::only_bit(target).is_some();
-    let came_again = target
-        .attempts()
-        .filter(|attempt| attempt.trouble().is_some())
-        .count()
-        > 1;
-    let recurred = came_again && is_own;
-    let control = case.clean_control(target);
-    let Symptom { summary, .. } = &symptom;
-    let node = target.node.name();
+    let passed_alone = retest.is_some_and(Attempt::is_clean);
+    let came_again = target.attempts().filter_map(Attempt::trouble).count() > 1;
+    // Errors that come only while other cards are loaded may be the power supply's, unless they
+    // keep to one place or one bit.
+    let is_its_own =
+        !passed_alone || symptom::recurs_in_place(target) || symptom::only_bit(target).is_some();
 
-    if recurred && (control.is_some() || symptom.localised) {
-        return Some((
-            confirmed(target, &symptom, control, wrong_values),
-            Verdict::Fail,
-        ));
+    if !(came_again && is_its_own) {
+        let what_followed = match (passed_alone, came_again) {
+            (true, true) => "it came again only with the node's other cards loaded",
+            (true, false) => "a retest did not repeat it",
+            (false, _) => "no retest was completed",
+        };
+        return Some(unconfirmed(target, trouble, &symptom, what_followed));
     }
-    if recurred {
-        let summary = format!(
-            "{summary}, in a new process too. No sound device with the same software ran beside it, so the hardware cannot be told from the software."
-        );
-        let next_step = format!("Test {node} together with a sound node that has the same driver.");
-        return Some((
-            codes::FAILURE_UNEXPLAINED.finding(Confidence::Possible, summary, next_step),
-            Verdict::Untested,
-        ));
+    let control = case.clean_control(target);
+    if control.is_none() && !symptom.is_localised {
+        return Some((without_control(target, &symptom), Verdict::Untested));
     }
-    let outcome = match (passed_alone, came_again) {
-        (true, true) => "it came again only with the node's other cards loaded",
-        (true, false) => "a retest did not repeat it",
-        (false, _) => "no retest was completed",
-    };
-    let next_step = format!("Test {node} again with --suite soak before anything is replaced.");
-    if !wrong_values {
-        let summary = format!(
-            "A test {} once, and {outcome}. That alone says nothing of the card.",
-            if first == Trouble::Hung {
-                "hung"
-            } else {
-                "crashed"
-            }
-        );
-        return Some((
-            codes::FAILURE_UNEXPLAINED.finding(Confidence::Possible, summary, next_step),
-            Verdict::Untested,
-        ));
-    }
-    let finding = codes::ERROR_NOT_CONFIRMED.finding(
-        Confidence::Possible,
-        format!("{summary}, but {outcome}."),
-        next_step,
-    );
-    Some((
-        Finding {
-            component: Some(symptom.component),
-            ..finding
-        },
-        Verdict::Suspect,
-    ))
+    Some((confirmed(target, trouble, &symptom, control), Verdict::Fail))
 }
 
+/// For trouble that the device did not repeat by itself.
+fn unconfirmed(
+    target: &Target<'_>,
+    trouble: Trouble,
+    symptom: &Symptom,
+    what_followed: &str,
+) -> (Finding, Verdict) {
+    let node = target.node.name();
+    let next_step = format!("Test {node} again with --suite soak before anything is replaced.");
+    let stopped = match trouble {
+        Trouble::Hung => "hung",
+        Trouble::Crashed => "crashed",
+        Trouble::WrongResults => {
+            let summary = format!("{}, but {what_followed}.", symptom.summary);
+            let mut finding =
+                Code::ErrorNotConfirmed.finding(Confidence::Possible, summary, next_step);
+            finding.component = Some(symptom.component);
+            return (finding, Verdict::Suspect);
+        }
+    };
+    let summary = format!(
+        "A test {stopped} once, and {what_followed}. That alone does not show that the card is bad."
+    );
+    let finding = Code::FailureUnexplained.finding(Confidence::Possible, summary, next_step);
+    (finding, Verdict::Untested)
+}
+
+/// For trouble that recurred, and that the software could have caused just as well.
+fn without_control(target: &Target<'_>, symptom: &Symptom) -> Finding {
+    let summary = format!(
+        "{}, in a new process too. No sound device with the same software ran beside it, so \
+         either the hardware or the software may be at fault.",
+        symptom.summary
+    );
+    let node = target.node.name();
+    let next_step = format!("Test {node} together with a sound node that has the same driver.");
+    Code::FailureUnexplained.finding(Confidence::Possible, summary, next_step)
+}
+
+/// For trouble that recurred while a control, or the rest of the device, stayed clean.
 fn confirmed(
     target: &Target<'_>,
+    trouble: Trouble,
     symptom: &Symptom,
     control: Option<&Target<'_>>,
-    wrong_values: bool,
 ) -> Finding {
-    let node = target.node.name();
-    let card = whereabouts(target);
-    let next_step = match symptom.component {
-        Component::HostMemory => {
-            format!(
-                "Drain {node}, and find the module to replace with EDAC or a boot-time memory test."
-            )
-        }
-        Component::Pcie => {
-            format!(
-                "Drain {node}, and reseat {card} and its riser. If this recurs, try it in another slot."
-            )
-        }
-        _ if target.gpu.is_none() => format!("Drain {node}, and have its processor replaced."),
-        _ if wrong_values => format!("Drain {node} and replace {card}."),
-        _ => {
-            format!("Drain and reboot {node}, then test it again. If this recurs, replace {card}.")
-        }
+    let mut summary = format!("{}.", symptom.summary);
+    if let Some(celsius) = onset_temperature(target) {
+        summary += &format!(" The first errors came at {celsius} C.");
+    }
+    let clean = control.map_or("the rest of the device", |control| &control.id);
+    summary += &format!(" It recurred in a new process, while {clean} stayed clean.");
+
+    // With no pattern to tie it to the card, it may follow whatever the control did not share.
+    let confounded_with = match control {
+        Some(control) if !symptom.is_localised => differences(target, control),
+        _ => Vec::new(),
     };
-    let controlled = match control {
-        Some(control) => format!("while {} stayed clean", control.id),
-        None => "while the rest of the device stayed clean".into(),
-    };
-    let coolest = target
-        .attempts()
-        .flat_map(|it| &it.errors)
-        .filter_map(|errors| errors.temperature_c)
-        .min();
-    let started_c = target
-        .attempt(Purpose::First)
-        .and_then(|first| first.telemetry.temperature_c)
-        .map(|heat| heat.min as i32);
-    let onset_c = coolest.filter(|&celsius| started_c.is_some_and(|start| celsius > start + 20));
-    let summary = format!(
-        "{}.{} It recurred in a new process, {controlled}.",
-        symptom.summary,
-        onset_c
-            .map(|celsius| format!(" The first errors came at {celsius} C."))
-            .unwrap_or_default(),
-    );
-    // With no pattern to tie it to the card, it may follow whatever else the control did not share.
-    let differences = |control: &Target<'_>| {
-        let other_model = control.model() != target.model();
-        [
-            ("node", control.node.name() != node),
-            ("arch", other_model),
-            ("model", other_model),
-        ]
-    };
-    let rivals = control
-        .filter(|_| !symptom.localised)
-        .into_iter()
-        .flat_map(differences);
-    let confounded_with: Vec<_> = rivals
-        .filter(|(_, differs)| *differs)
-        .map(|(factor, _)| factor.into())
-        .collect();
     let confidence = if confounded_with.is_empty() {
         Confidence::Confirmed
     } else {
         Confidence::Likely
     };
-
+    let next_step = repair(target, trouble, symptom.component);
     Finding {
         component: Some(symptom.component),
         confounded_with,
         ..symptom.code.finding(confidence, summary, next_step)
+    }
+}
+
+/// The temperature at which errors began, if the device was sound while it was much cooler.
+fn onset_temperature(target: &Target<'_>) -> Option<i32> {
+    let coolest_c = target.attempts().filter_map(coolest_error_c).min()?;
+    let first = target.attempt(Purpose::First)?;
+    let start_c = first.telemetry.temperature_c?.min as i32;
+    (coolest_c > start_c.saturating_add(HEAT_ONSET_MARGIN_C)).then_some(coolest_c)
+}
+
+/// The factors in which a control differs from the device that it is the control of.
+fn differences(target: &Target<'_>, control: &Target<'_>) -> Vec<String> {
+    let mut factors = Vec::new();
+    if control.node.name() != target.node.name() {
+        factors.push("node".into());
+    }
+    if control.model() != target.model() {
+        factors.extend(["arch".into(), "model".into()]);
+    }
+    factors
+}
+
+/// The next step for a confirmed fault.
+fn repair(target: &Target<'_>, trouble: Trouble, component: Component) -> String {
+    let node = target.node.name();
+    let card = whereabouts(target);
+    if component == Component::HostMemory {
+        format!(
+            "Drain {node}, and find the module to replace with EDAC or a boot-time memory test."
+        )
+    } else if component == Component::Pcie {
+        format!(
+            "Drain {node}, and reseat {card} and its riser. If this recurs, try it in another slot."
+        )
+    } else if target.gpu.is_none() {
+        format!("Drain {node}, and have its processor replaced.")
+    } else if trouble == Trouble::WrongResults {
+        format!("Drain {node} and replace {card}.")
+    } else {
+        format!("Drain and reboot {node}, then test it again. If this recurs, replace {card}.")
     }
 }
 
@@ -321,6 +307,20 @@ mod tests {
             "{:?}",
             report.findings[0]
         );
+    }
+
+    #[test]
+    fn a_hang_is_retested_beside_sound_cards_and_a_stuck_bit_alone() {
+        let finding = |log| crate::fixture::report(log).findings.remove(0);
+        let hang = finding("a/gpu0 hung; a/gpu0 retest hung");
+        assert!(hang.needs_peers());
+        assert_eq!(
+            hang.replay.unwrap(),
+            "fleetctl burn-in --retest 0 --only a/gpu0"
+        );
+        let stuck_bit = finding("a/gpu0 bit:8; a/gpu0 retest bit:8");
+        assert!(!stuck_bit.needs_peers());
+        assert!(stuck_bit.replay.unwrap().contains("--seed"));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Failures that many devices share point at what they share: our code, the driver, or the node.
+//! Failures that many devices share, which point at the driver, the node or fleetctl itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,262 +7,241 @@ use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{Miscompare, hostlist, text};
 
-use super::{Case, Judgement, account, sentence, symptom, whereabouts};
-use crate::codes::{self, Code};
-use crate::{Attempt, Confidence, Finding, Target, Verdict};
+use super::case::{ids_of, nodes_of};
+use super::stats::majority;
+use super::wording::{account, sentence, whereabouts};
+use super::{Case, Judgement, Outcome, symptom};
+use crate::{Attempt, Code, Confidence, Finding, Target, Verdict};
 
-/// When this many alike all fail and none passes, errors that wander are more likely ours than theirs.
+/// When this many devices of one sort all fail, errors that wander are likely to be the software's.
 const TOO_MANY_FOR_CHANCE: usize = 4;
 
-type Group<'a> = Vec<&'a Target<'a>>;
+pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
+    let mut judgements = wrong_on_every_unit(case);
 
-fn grouped<'a, K: Ord>(
-    targets: impl Iterator<Item = &'a Target<'a>>,
-    key: impl Fn(&'a Target<'a>) -> K,
-) -> Vec<Group<'a>> {
-    let mut groups: BTreeMap<K, Group<'a>> = BTreeMap::new();
-    targets.for_each(|target| groups.entry(key(target)).or_default().push(target));
+    // Only these devices have shown whether they work.
+    let is_decided = |target: &&Target<'_>| {
+        target.is_sound() || (target.first_trouble().is_some() && target.fit_for_load())
+    };
+    let decided = || case.targets.iter().filter(is_decided);
+    let mut blamed_on_software = BTreeSet::new();
+    let sorts = grouped(decided(), |target| {
+        (target.gpu.is_some(), target.software(), target.model())
+    });
+    for sort in sorts {
+        if all_fail(&sort) && fail_alike(&sort) && !fail_only_together(&sort) {
+            let what = "Every device of this model failed, and none passed.";
+            judgements.push(blame_software(Code::SameFailureEverywhere, &sort, what));
+            blamed_on_software.extend(sort.iter().map(|target| &target.id));
+        }
+    }
+
+    let other_cards =
+        decided().filter(|target| target.gpu.is_some() && !blamed_on_software.contains(&target.id));
+    for cards in grouped(other_cards, |card| card.node.name()) {
+        if is_fault_of_node(case, &cards) {
+            judgements.push(blame_node(&cards));
+        }
+    }
+
+    for judgement in judgements {
+        outcome.explained.extend(judgement.devices.iter().cloned());
+        outcome.judgements.push(judgement);
+    }
+}
+
+/// Groups devices by a key. No group is empty.
+fn grouped<'a, Key: Ord>(
+    targets: impl IntoIterator<Item = &'a Target<'a>>,
+    key: impl Fn(&'a Target<'a>) -> Key,
+) -> Vec<Vec<&'a Target<'a>>> {
+    let mut groups = BTreeMap::<Key, Vec<_>>::new();
+    for target in targets {
+        groups.entry(key(target)).or_default().push(target);
+    }
     groups.into_values().collect()
 }
 
-pub fn apply(case: &Case<'_>) -> Vec<Judgement> {
-    let mut judgements = wrong_on_every_unit(case);
-    let decided = || {
-        case.targets.iter().filter(|target| {
-            target.is_sound() || (target.first_trouble().is_some() && target.fit_for_load())
-        })
-    };
-    let mut explained = BTreeSet::new();
-    for group in grouped(decided(), |target| {
-        (target.gpu.is_some(), target.software(), target.model())
-    }) {
-        if !all_fail(&group) {
-            continue;
-        }
-        let alike = (group.len() >= TOO_MANY_FOR_CHANCE && !have_faults_of_their_own(&group))
-            || same_wrong_value(&group)
-            || !group.iter().any(|target| localised(target));
-        let passes_alone = |target: &&Target<'_>| {
-            target
-                .attempt(Purpose::Retest)
-                .is_some_and(Attempt::is_clean)
-        };
-        let in_company = |target: &&Target<'_>| {
-            target
-                .attempt(Purpose::Together)
-                .is_some_and(|it| it.trouble().is_some())
-        };
-        if alike && !(group.iter().all(passes_alone) && group.iter().any(in_company)) {
-            judgements.push(on_software(
-                codes::SAME_FAILURE_EVERYWHERE,
-                &group,
-                "Every device of this model failed, and none passed.",
-            ));
-            explained.extend(group.iter().map(|target| &target.id));
-        }
-    }
-
-    let cards = decided().filter(|target| target.gpu.is_some() && !explained.contains(&target.id));
-    for group in grouped(cards, |target| target.node.name()) {
-        let recurs = |target: &&Target<'_>| {
-            target
-                .attempt(Purpose::Retest)
-                .is_some_and(|retest| retest.trouble().is_some())
-        };
-        let controlled = |target: &&Target<'_>| case.clean_control(target).is_some();
-        if all_fail(&group)
-            && group.iter().all(recurs)
-            && group.iter().any(controlled)
-            && !group.iter().any(|target| localised(target))
-        {
-            judgements.push(on_node(&group));
-        }
-    }
-    judgements
+fn all_fail(group: &[&Target<'_>]) -> bool {
+    group.len() > 1 && !group.iter().any(|target| target.is_sound())
 }
 
-/// One wrong answer from every SM is the software's, unless that software is right on the card's node and on its model.
-fn wrong_on_every_unit(case: &Case<'_>) -> Vec<Judgement> {
-    let detail = |target: &Target<'_>| {
-        target
-            .ended(Kind::WrongEverywhere)
-            .map(|ending| sentence(&ending.detail))
+fn any_is_localised(group: &[&Target<'_>]) -> bool {
+    group.iter().any(|target| symptom::of(target).is_localised)
+}
+
+/// Whether their errors look like one cause, rather than a separate fault in each.
+fn fail_alike(group: &[&Target<'_>]) -> bool {
+    (group.len() >= TOO_MANY_FOR_CHANCE && !have_faults_of_their_own(group))
+        || have_the_same_wrong_values(group)
+        || !any_is_localised(group)
+}
+
+/// Whether each passes alone and some fail again together, which the power rule explains.
+fn fail_only_together(group: &[&Target<'_>]) -> bool {
+    let passes_alone = |target: &&Target<'_>| {
+        let retest = target.attempt(Purpose::Retest);
+        retest.is_some_and(Attempt::is_clean)
     };
-    let wrong: Group<'_> = case
-        .targets
+    let fails_together = |target: &&Target<'_>| has_trouble(target, Purpose::Together);
+    group.iter().all(passes_alone) && group.iter().any(fails_together)
+}
+
+/// Whether the device's test with this purpose hung, crashed or gave a wrong value.
+pub(super) fn has_trouble(target: &Target<'_>, purpose: Purpose) -> bool {
+    target.attempt(purpose).and_then(Attempt::trouble).is_some()
+}
+
+/// Whether all of a node's cards fail alone too, in no pattern, while a control stays clean.
+fn is_fault_of_node(case: &Case<'_>, cards: &[&Target<'_>]) -> bool {
+    all_fail(cards)
+        && cards.iter().all(|card| has_trouble(card, Purpose::Retest))
+        && cards.iter().any(|card| case.clean_control(card).is_some())
+        && !any_is_localised(cards)
+}
+
+/// Whether at least half of them keep to one place, or to a bit that the others do not share.
+fn have_faults_of_their_own(group: &[&Target<'_>]) -> bool {
+    let bits: Vec<_> = group
         .iter()
-        .filter(|target| detail(target).is_some())
+        .map(|target| symptom::only_bit(target))
         .collect();
+    let common_bit = majority(bits.iter().copied()).flatten();
+    let mut with_own_fault = 0;
+    for (target, bit) in group.iter().zip(bits) {
+        if symptom::recurs_in_place(target) || (bit.is_some() && bit != common_bit) {
+            with_own_fault += 1;
+        }
+    }
+    2 * with_own_fault >= group.len()
+}
+
+/// Whether most errors flip the same bits in the same place on every device. Separate faults
+/// match only by chance, in a few errors of many.
+fn have_the_same_wrong_values(group: &[&Target<'_>]) -> bool {
+    let errors_of = |target: &&Target<'_>| -> BTreeSet<_> {
+        // Wrong arithmetic that keeps to other SMs on each card is no match.
+        let keeps_to_its_sms = symptom::recurs_in_place(target);
+        let key = |sample: &Miscompare| {
+            let sm_matters = keeps_to_its_sms && sample.site() == Site::Compute;
+            let sm = if sm_matters { sample.unit } else { None };
+            (sample.site, sample.offset, sm, sample.expected ^ sample.got)
+        };
+        let samples = target.attempts().flat_map(Attempt::samples);
+        samples.map(key).collect()
+    };
+    let errors: Vec<_> = group.iter().map(errors_of).collect();
+    let fewest = errors.iter().map(BTreeSet::len).min().unwrap_or(0);
+    let shared = errors.into_iter().reduce(|shared, more| &shared & &more);
+    shared.is_some_and(|shared| 2 * shared.len() > fewest)
+}
+
+/// One wrong answer from every SM is the software's fault, unless the same software is right on
+/// the card's node and on the card's model.
+fn wrong_on_every_unit(case: &Case<'_>) -> Vec<Judgement> {
+    let is_wrong = |target: &&Target<'_>| target.ended(Kind::WrongEverywhere).is_some();
+    let wrong: Vec<_> = case.targets.iter().filter(is_wrong).collect();
     if wrong.is_empty() {
         return Vec::new();
     }
-    let sound_cards = || {
-        case.targets
-            .iter()
-            .filter(|target| target.gpu.is_some() && target.is_sound())
-    };
-    let sound_nodes: BTreeSet<_> = sound_cards().map(|card| card.node.name()).collect();
-    let sound_sorts: BTreeSet<_> = sound_cards()
-        .map(|card| (card.model(), card.software()))
-        .collect();
-    let (own, shared): (Group<'_>, Group<'_>) = wrong.into_iter().partition(|card| {
+    let mut sound_nodes = BTreeSet::new();
+    let mut sound_sorts = BTreeSet::new();
+    for card in case.targets {
+        if card.gpu.is_some() && card.is_sound() {
+            sound_nodes.insert(card.node.name());
+            sound_sorts.insert((card.model(), card.software()));
+        }
+    }
+    let (unlike_peers, shared): (Vec<_>, Vec<_>) = wrong.into_iter().partition(|card| {
         card.gpu.is_some()
             && sound_nodes.contains(card.node.name())
             && sound_sorts.contains(&(card.model(), card.software()))
     });
 
     let mut judgements = Vec::new();
-    for group in grouped(shared.into_iter(), |target| {
-        (target.gpu.is_some(), target.software())
-    }) {
-        judgements.push(on_software(
-            codes::WRONG_ON_EVERY_UNIT,
-            &group,
-            &detail(group[0]).unwrap_or_default(),
-        ));
+    for group in grouped(shared, |target| (target.gpu.is_some(), target.software())) {
+        let what = wrong_answer(group[0]);
+        judgements.push(blame_software(Code::WrongOnEveryUnit, &group, &what));
     }
-    for card in own {
-        let summary = format!(
-            "{} Another card of its node is right, and so is its model with the same driver, so that is not the driver's doing.",
-            detail(card).unwrap_or_default()
-        );
-        let next_step = format!(
-            "Drain and reboot {}, then test it again. If this recurs, run NVIDIA's field diagnostic on {}.",
-            card.node.name(),
-            whereabouts(card)
-        );
-        let finding = codes::WRONG_UNLIKE_PEERS.finding(Confidence::Likely, summary, next_step);
-        judgements.push(Judgement::of_device(card, finding, Verdict::Suspect));
-    }
+    judgements.extend(unlike_peers.into_iter().map(blame_card));
     judgements
 }
 
-/// At least half of them keep to a place, or to a bit that is not the others' too.
-fn have_faults_of_their_own(group: &Group<'_>) -> bool {
-    let bits: Vec<_> = group
-        .iter()
-        .map(|target| symptom::only_bit(target))
-        .collect();
-    let common_bit = super::majority(bits.iter().copied()).flatten();
-    let is_own = |(target, bit): &(&&Target<'_>, &Option<u32>)| {
-        recurs_in_place(target) || (bit.is_some() && **bit != common_bit)
-    };
-    2 * group.iter().zip(&bits).filter(is_own).count() >= group.len()
-}
-
-fn all_fail(group: &Group<'_>) -> bool {
-    group.len() > 1 && !group.iter().any(|target| target.is_sound())
-}
-
-fn localised(target: &Target<'_>) -> bool {
-    symptom::of(target).localised
-}
-
-/// Its retest went wrong at the very address or unit that its first test did.
-pub fn recurs_in_place(target: &Target<'_>) -> bool {
-    let places = |attempt: Option<&Attempt>| -> BTreeSet<_> {
-        let place = |sample: &Miscompare| {
-            (
-                sample.offset,
-                sample.unit.filter(|_| sample.site() == Site::Compute),
-            )
-        };
-        attempt
-            .into_iter()
-            .flat_map(Attempt::samples)
-            .map(place)
-            .collect()
-    };
-    localised(target)
-        && !places(target.first_trouble()).is_disjoint(
-            &(&places(target.attempt(Purpose::Retest))
-                | &places(target.attempt(Purpose::Together))),
-        )
-}
-
-/// Separate faults do not flip the same bits in the same place, but for a chance match among many errors.
-/// Wrong arithmetic that keeps to other SMs on each card is no match.
-fn same_wrong_value(group: &Group<'_>) -> bool {
-    let errors = |target: &&Target<'_>| -> BTreeSet<_> {
-        let keeps_to_its_sms = recurs_in_place(target);
-        let key = |sample: &Miscompare| {
-            let sm = sample
-                .unit
-                .filter(|_| keeps_to_its_sms && sample.site() == Site::Compute);
-            (sample.site, sample.offset, sm, sample.expected ^ sample.got)
-        };
-        target
-            .attempts()
-            .flat_map(Attempt::samples)
-            .map(key)
-            .collect()
-    };
-    let all: Vec<_> = group.iter().map(errors).collect();
-    let fewest = all.iter().map(BTreeSet::len).min().unwrap_or(0);
-    all.into_iter()
-        .reduce(|shared, more| &shared & &more)
-        .is_some_and(|shared| 2 * shared.len() > fewest)
-}
-
-fn judgement(finding: Finding, group: &Group<'_>, follows: &str, verdict: Verdict) -> Judgement {
-    let accounts = group
-        .iter()
-        .flat_map(|target| target.attempts().map(|attempt| account(target, attempt)));
-    let mut nodes: Vec<String> = group
-        .iter()
-        .map(|target| target.node.name().into())
-        .collect();
-    nodes.dedup();
-    let finding = Finding {
-        nodes,
-        follows: vec![follows.into()],
-        ..finding.citing(accounts)
-    };
-    Judgement {
-        finding,
-        verdict,
-        devices: group.iter().map(|target| target.id.clone()).collect(),
+/// The worker's own sentence on what every unit got wrong.
+fn wrong_answer(target: &Target<'_>) -> String {
+    match target.ended(Kind::WrongEverywhere) {
+        Some(ending) => sentence(&ending.detail),
+        None => String::new(),
     }
 }
 
-fn on_software(code: Code, group: &Group<'_>, what: &str) -> Judgement {
-    let (noun, software) = if group[0].gpu.is_some() {
-        ("card", "driver")
-    } else {
-        ("host", "kernel")
-    };
-    let nodes = hostlist::fold(group.iter().map(|target| target.node.name()));
-    let version = group[0].software();
+fn blame_card(card: &Target<'_>) -> Judgement {
     let summary = format!(
-        "{what} Faulty hardware is not that uniform: suspect {software} {version}, on {}, or fleetctl itself.",
-        text::count(group.len(), noun)
+        "{} Another card of its node gives the right answer, and so does a card of its model with \
+         the same driver. So the driver is not the cause.",
+        wrong_answer(card)
     );
     let next_step = format!(
-        "Replace no hardware. Try another {software} version on {nodes}; if nothing changes, report a bug in fleetctl."
+        "Drain and reboot {}, then test it again. If this recurs, run NVIDIA's field diagnostic \
+         on {}.",
+        card.node.name(),
+        whereabouts(card)
     );
-    judgement(
-        code.finding(Confidence::Likely, summary, next_step),
-        group,
-        software,
-        Verdict::Untested,
-    )
+    let finding = Code::WrongUnlikePeers.finding(Confidence::Likely, summary, next_step);
+    Judgement::of_device(card, finding, Verdict::Suspect)
 }
 
-fn on_node(group: &Group<'_>) -> Judgement {
-    let node = group[0].node.name();
+fn blame_software(code: Code, group: &[&Target<'_>], what: &str) -> Judgement {
+    let (noun, software) = match group[0].gpu {
+        Some(_) => ("card", "driver"),
+        None => ("host", "kernel"),
+    };
+    let version = group[0].software();
     let summary = format!(
-        "All {} of this node fail, one at a time too, while a card of another node stays clean.",
-        text::count(group.len(), "card")
+        "{what} Faulty hardware is not that uniform: suspect {software} {version}, on {}, or \
+         fleetctl itself.",
+        text::count(group.len(), noun)
+    );
+    let nodes = hostlist::fold(nodes_of(group));
+    let next_step = format!(
+        "Replace no hardware. Try another {software} version on {nodes}; if nothing changes, \
+         report a bug in fleetctl."
+    );
+    let finding = code.finding(Confidence::Likely, summary, next_step);
+    of_group(finding, group, software, Verdict::Untested)
+}
+
+fn blame_node(cards: &[&Target<'_>]) -> Judgement {
+    let node = cards[0].node.name();
+    let summary = format!(
+        "All {} of this node fail, even one at a time, while a card of another node stays clean.",
+        text::count(cards.len(), "card")
     );
     let next_step = format!(
-        "Drain and reboot {node}, then test it again. If this recurs, try one of its cards in another node."
+        "Drain and reboot {node}, then test it again. If this recurs, try one of its cards in \
+         another node."
     );
-    judgement(
-        codes::NODE_FAILS_EVERY_CARD.finding(Confidence::Likely, summary, next_step),
-        group,
-        "node",
-        Verdict::Suspect,
-    )
+    let finding = Code::NodeFailsEveryCard.finding(Confidence::Likely, summary, next_step);
+    of_group(finding, cards, "node", Verdict::Suspect)
+}
+
+/// Names the group's nodes, cites each of its tests, and gives its devices the verdict.
+fn of_group(
+    mut finding: Finding,
+    group: &[&Target<'_>],
+    follows: &str,
+    verdict: Verdict,
+) -> Judgement {
+    finding.nodes = nodes_of(group);
+    finding.follows = vec![follows.into()];
+    let accounts = group
+        .iter()
+        .flat_map(|target| target.attempts().map(|attempt| account(target, attempt)));
+    Judgement {
+        finding: finding.citing(accounts),
+        verdict,
+        devices: ids_of(group),
+    }
 }
 
 #[cfg(test)]

@@ -1,29 +1,102 @@
-//! A card's speed, beside the fastest group of its like and beside its rating. The median is not enough: half of the
-//! cards can be slow, or all of them.
+//! Compares a card's speed with the fastest group of its peers, and with its rating.
+//!
+//! The median would not do: half of the cards can be slow, or all of them. Throughout, `gap` is
+//! the suite's threshold: the share by which a card has to be slower to count as slow.
 
 use std::collections::BTreeMap;
 
 use fleet_proto::stress::Purpose;
 
 use super::shortfall::Shortfall;
-use super::{Case, Judgement, median, peers, whereabouts};
+use super::stats::{median, outlying_distance};
+use super::wording::whereabouts;
+use super::{Case, Judgement, throttling};
 use crate::speeds::Measure;
-use crate::{Confidence, Target, codes};
+use crate::{Code, Confidence, Finding, Target};
 
-/// Of the memory's peak. DCGM's floors for an H100 and a B200 come to 57% and 53%.
+/// The least share of its memory's peak that a card should reach. DCGM's floors for an H100 and a
+/// B200 come to 57% and 53%.
 const LEAST_SHARE_OF_RATING: f64 = 0.55;
-/// Links share switches and are timed briefly, so their speed has to be this far below.
+/// Links share switches and are timed only briefly, so a link has to be this much slower.
 const LEAST_GAP_OF_LINKS: f64 = 0.4;
 /// Sound cards differ by this much, however tight a suite's threshold is.
 const NARROWEST_GROUP: f64 = 0.1;
+/// Slow cards that differ by less than this are equally slow, however tight the threshold is.
+const NARROWEST_BAND: f64 = 0.05;
+/// However loose the threshold is, twice the least share of the rating is clearly better.
+const WIDEST_GAP_TO_RATING: f64 = 0.5;
+/// The very fastest cards may be overclocked or mistimed, so one in this many is passed over.
+const ONE_IN_PASSED_OVER: usize = 10;
+/// How many cards, from there down, are tried as the centre of the fastest group.
+const CENTRES_TRIED: usize = 3;
+/// The compute capability of Ampere, as `Gpu::target` gives it.
+const AMPERE: u32 = 80;
+/// What is compared between all cards with the same limits.
+const OWN_MEASURES: [Measure; 3] = [Measure::Memory, Measure::Fp32, Measure::Tensor];
 
-/// What makes one card slow.
+/// What the comparison of one model's cards came to.
+pub(super) struct Comparison {
+    pub(super) judgements: Vec<Judgement>,
+    /// How many cards had no peers to be compared with.
+    pub(super) uncompared: usize,
+}
+
+/// Judges `cards`, which are of one model. `groups` are the same cards, grouped by their limits.
+pub(super) fn judge(
+    case: &Case<'_>,
+    cards: &[&Target<'_>],
+    groups: &[Vec<&Target<'_>>],
+) -> Comparison {
+    let gap = f64::from(case.thresholds().slower_percent) / 100.0;
+    let mut slow = SlowCards::default();
+    let mut uncompared = cards.len();
+    for group in groups {
+        uncompared -= compare_group(group, gap, &mut slow);
+    }
+    let all_below_rating = compare_with_rating(cards, gap, &mut slow);
+
+    let shortfall = Shortfall {
+        what: "are slower",
+        component: None,
+        settings: "the clocks with `nvidia-smi -q -d CLOCK`, and the power mode of the BIOS",
+        line: &|card| match slow.lines(card).first() {
+            Some(line) => line.clone(),
+            None => rating_line(card),
+        },
+        does_better: &|other, card| is_faster(other, card, gap),
+        of_card: &|card| straggler(card, slow.lines(card)),
+    };
+    let mut judgements = Vec::new();
+    judgements.extend(shortfall.below_rating(case, &all_below_rating, "memory_gb_per_s"));
+    for equally_slow in slow.bands(cards, gap) {
+        judgements.extend(shortfall.below_peers(case, equally_slow));
+    }
+    Comparison {
+        judgements,
+        uncompared,
+    }
+}
+
+fn straggler(card: &Target<'_>, lines: &[String]) -> Finding {
+    let summary = "Its results are right, but it is slower than other cards of its model.";
+    let next_step = format!(
+        "Check the clock settings of {} with `nvidia-smi -q -d CLOCK`, then its power and cooling.",
+        whereabouts(card)
+    );
+    Code::Straggler
+        .finding(Confidence::Likely, summary, next_step)
+        .citing(lines.iter().cloned())
+}
+
+/// How slow one card is.
 struct Slowness {
-    /// Of the speed that it should have, by its worst measure.
+    /// The share of the proper speed that it reached, by its worst measure.
     share: f64,
+    /// A line of evidence for each measure by which it is slow.
     lines: Vec<String>,
 }
 
+/// The cards that were found slow, by id.
 #[derive(Default)]
 struct SlowCards<'t>(BTreeMap<&'t str, Slowness>);
 
@@ -37,38 +110,87 @@ impl<'t> SlowCards<'t> {
         slowness.lines.push(line);
     }
 
-    fn lines(&self, card: &Target<'_>) -> Vec<String> {
-        self.0
-            .get(&*card.id)
-            .map(|slowness| slowness.lines.clone())
-            .unwrap_or_default()
+    fn get(&self, card: &Target<'_>) -> Option<&Slowness> {
+        self.0.get(&*card.id)
+    }
+
+    fn lines(&self, card: &Target<'_>) -> &[String] {
+        self.get(card).map_or(&[], |slowness| &slowness.lines)
+    }
+
+    /// The slow ones of `cards`, grouped so that those in a band are about equally slow.
+    fn bands<'c, 'a>(&self, cards: &[&'c Target<'a>], gap: f64) -> Vec<Vec<&'c Target<'a>>> {
+        let width = gap.max(NARROWEST_BAND);
+        let mut tops: Vec<f64> = self.0.values().map(|slowness| slowness.share).collect();
+        tops.sort_by(|left, right| right.total_cmp(left));
+        tops.dedup_by(|next, top| *next >= (1.0 - width) * *top);
+
+        let mut bands = vec![Vec::new(); tops.len()];
+        for &card in cards {
+            if let Some(slowness) = self.get(card) {
+                let tops_above = tops.partition_point(|&top| top >= slowness.share);
+                bands[tops_above.saturating_sub(1)].push(card);
+            }
+        }
+        bands
     }
 }
 
-/// The speed that sound cards have, and the least that counts as that. `gap` is the suite's threshold.
-fn reference(mut speeds: Vec<f64>, gap: f64) -> Option<(f64, f64)> {
-    speeds.sort_by(|left, right| right.total_cmp(left));
-    // The very fastest may be overclocked or mistimed, so a group starts a tenth of the way down.
-    let group_at = |anchor: usize| {
-        let near = |speed: &f64| {
-            (speed - speeds[anchor]).abs() <= gap.max(NARROWEST_GROUP) * speeds[anchor]
-        };
-        let group: Vec<f64> = speeds.iter().copied().filter(near).collect();
-        // The fewer they are, the more it takes to be slower than they.
-        let gap = gap * [2.0, 1.5].get(group.len().checked_sub(1)?).unwrap_or(&1.0);
-        let stands_alone = speeds
-            .get(anchor + 1)
-            .is_some_and(|next| *next < (1.0 - gap) * speeds[anchor]);
-        let usual = median(group.clone()).filter(|_| group.len() > 1 || stands_alone)?;
-        Some((
-            usual,
-            usual - (gap * usual).max(peers::outlying_distance(&group, usual)),
-        ))
-    };
-    (speeds.len() / 10..speeds.len()).take(3).find_map(group_at)
+/// The speed of sound cards.
+struct Baseline {
+    usual: f64,
+    /// A card below this is slow.
+    least: f64,
 }
 
-/// Whether there were enough cards with this measure to compare.
+impl Baseline {
+    /// That of the fastest group among `speeds`, if they have one.
+    fn of(mut speeds: Vec<f64>, gap: f64) -> Option<Self> {
+        speeds.sort_by(|left, right| right.total_cmp(left));
+        let passed_over = speeds.len() / ONE_IN_PASSED_OVER;
+        let mut centres = (passed_over..speeds.len()).take(CENTRES_TRIED);
+        centres.find_map(|centre| Self::around(&speeds, centre, gap))
+    }
+
+    /// That of the cards about as fast as the one at index `centre`. `speeds` are in falling order.
+    fn around(speeds: &[f64], centre: usize, gap: f64) -> Option<Self> {
+        let centre_speed = speeds[centre];
+        let reach = gap.max(NARROWEST_GROUP) * centre_speed;
+        let is_near = |speed: &f64| (speed - centre_speed).abs() <= reach;
+        let group: Vec<f64> = speeds.iter().copied().filter(is_near).collect();
+        // The fewer they are, the more it takes to be slower than they.
+        let gap = match group.len() {
+            1 => gap * 2.0,
+            2 => gap * 1.5,
+            _ => gap,
+        };
+        let next = speeds.get(centre + 1);
+        let is_far_ahead = next.is_some_and(|&next| next < (1.0 - gap) * centre_speed);
+        if group.len() == 1 && !is_far_ahead {
+            return None;
+        }
+        let usual = median(group.clone())?;
+        let least = usual - (gap * usual).max(outlying_distance(&group, usual));
+        Some(Self { usual, least })
+    }
+}
+
+/// Compares cards with the same limits by every measure, and returns how many it could compare.
+fn compare_group<'t>(group: &[&'t Target<'_>], gap: f64, slow: &mut SlowCards<'t>) -> usize {
+    let runs_freely = |card: &&Target<'_>| {
+        let first = card.attempt(Purpose::First);
+        first.is_some_and(|first| !throttling::holds_its_target(&first.telemetry))
+    };
+    let cards: Vec<_> = group.iter().copied().filter(runs_freely).collect();
+    let mut were_compared = false;
+    for measure in OWN_MEASURES {
+        were_compared |= compare(&cards, measure, gap, slow);
+    }
+    compare_links(&cards, gap, slow);
+    if were_compared { cards.len() } else { 0 }
+}
+
+/// Compares cards by one measure, and returns whether they gave a baseline for it.
 fn compare<'t>(
     cards: &[&'t Target<'_>],
     measure: Measure,
@@ -79,178 +201,99 @@ fn compare<'t>(
         .iter()
         .filter_map(|&card| Some((card, measure.of(card)?)))
         .collect();
-    let Some((usual, least)) = reference(measured.iter().map(|it| it.1).collect(), gap) else {
+    let speeds = measured.iter().map(|&(_, speed)| speed).collect();
+    let Some(Baseline { usual, least }) = Baseline::of(speeds, gap) else {
         return false;
     };
-    for (card, own) in measured.into_iter().filter(|(_, own)| *own < least) {
-        let percent = 100.0 * (1.0 - own / usual);
-        let line = format!(
-            "{}: {own:.0} {}, {percent:.0}% below the {usual:.0} of its peers",
-            measure.test(),
-            measure.unit()
-        );
-        slow.add(card, own / usual, line);
+    for (card, speed) in measured {
+        if speed < least {
+            let share = speed / usual;
+            let line = format!(
+                "{}: {speed:.0} {}, {:.0}% below the {usual:.0} of its peers",
+                measure.test(),
+                measure.unit(),
+                100.0 * (1.0 - share)
+            );
+            slow.add(card, share, line);
+        }
     }
     true
 }
 
-/// Modules from Ampere on reach every other card of their box over NVLink. On other cards, a link's speed depends on
-/// which pairs were tested.
+/// Compares the links of modules from Ampere on, which reach every card of their node over NVLink.
+/// On other cards, a link's speed depends on which pairs were tested.
 fn compare_links<'t>(cards: &[&'t Target<'_>], gap: f64, slow: &mut SlowCards<'t>) {
-    let mut alike = BTreeMap::<_, Vec<_>>::new();
-    for &card in cards.iter().filter(|card| {
-        card.gpu
-            .as_ref()
-            .is_some_and(|gpu| gpu.is_module() && gpu.target() >= 80)
-    }) {
-        if let Some(links @ 1..) = card.health().nvlinks_active {
-            // Two cards have one link, and nothing says which of them slows it.
-            let has_choice = card.node.inventory.gpus.len() > 2;
-            alike
-                .entry((links, card.node.inventory.gpus.len()))
-                .or_default()
-                .extend(has_choice.then_some(card));
+    let mut wired_alike = BTreeMap::<_, Vec<_>>::new();
+    for &card in cards {
+        let gpu = card.gpu.as_ref();
+        let reaches_all = gpu.is_some_and(|gpu| gpu.is_module() && gpu.target() >= AMPERE);
+        let links = card.health().nvlinks_active.unwrap_or(0);
+        let cards_in_node = card.node.inventory.gpus.len();
+        // Two cards have one link, and nothing says which of them slows it.
+        if reaches_all && links > 0 && cards_in_node > 2 {
+            let wiring = (links, cards_in_node);
+            wired_alike.entry(wiring).or_default().push(card);
         }
     }
-    for cards in alike.values() {
+    for cards in wired_alike.values() {
         compare(cards, Measure::Peer, gap.max(LEAST_GAP_OF_LINKS), slow);
     }
 }
 
-/// The share of its rating that its memory reached. A power cap lowers what can be asked of it.
-fn share_of_rating(card: &Target<'_>) -> Option<f64> {
-    let gpu = card.gpu.as_ref()?;
-    let limits = gpu.power_limit_w.zip(gpu.default_power_limit_w);
-    let power_share = limits.map_or(1.0, |(limit, default)| {
-        (f64::from(limit) / f64::from(default)).min(1.0)
-    });
-    Some(Measure::Memory.of(card)? / (Measure::Memory.rating(card)? * power_share))
-}
-
-fn is_faster(other: &Target<'_>, card: &Target<'_>, gap: f64) -> bool {
-    let measures = [
-        Measure::Memory,
-        Measure::Fp32,
-        Measure::Tensor,
-        Measure::Peer,
-    ];
-    let mut speeds = measures
-        .into_iter()
-        .filter_map(|measure| measure.of(other).zip(measure.of(card)));
-    speeds.any(|(others, own)| own < (1.0 - gap / 2.0) * others)
-}
-
-fn rating_line(card: &Target<'_>) -> String {
-    let own = Measure::Memory.of(card).unwrap_or(0.0);
-    let rated = Measure::Memory.rating(card).unwrap_or(0.0);
-    format!(
-        "march: {own:.0} GB/s, {:.0}% of the {rated:.0} that its memory is rated for",
-        100.0 * own / rated
-    )
-}
-
-/// `cards` are of one model, and `groups` those of them that have the same limits.
-/// Returns also how many of them had no peers to be compared with.
-pub fn apply(
-    case: &Case<'_>,
-    cards: &[&Target<'_>],
-    groups: &[Vec<&Target<'_>>],
-) -> (Vec<Judgement>, usize) {
-    let gap = f64::from(case.thresholds().slower_percent) / 100.0;
-    let mut slow = SlowCards::default();
-    let mut uncompared = cards.len();
-    for group in groups {
-        // A card that holds its temperature target is slower by design.
-        let is_free = |card: &&Target<'_>| {
-            card.attempt(Purpose::First).is_some_and(|it| {
-                10 * u64::from(it.telemetry.thermal_cap_readings) <= it.telemetry.readings.into()
-            })
-        };
-        let free: Vec<_> = group.iter().copied().filter(is_free).collect();
-        let compared = [Measure::Memory, Measure::Fp32, Measure::Tensor]
-            .map(|it| compare(&free, it, gap, &mut slow));
-        uncompared -= if compared.contains(&true) {
-            free.len()
-        } else {
-            0
-        };
-        compare_links(&free, gap, &mut slow);
-    }
-
+/// Finds the cards whose memory is far below its rating. Those that others outdo are added to
+/// `slow`. The rest are returned, since nothing sets them apart from their model.
+fn compare_with_rating<'t, 'a>(
+    cards: &[&'t Target<'a>],
+    gap: f64,
+    slow: &mut SlowCards<'t>,
+) -> Vec<&'t Target<'a>> {
     let rated: Vec<_> = cards
         .iter()
         .filter_map(|&card| Some((card, share_of_rating(card)?)))
         .collect();
-    let far_below: Vec<_> = rated
-        .iter()
-        .copied()
-        .filter(|(_, share)| *share < LEAST_SHARE_OF_RATING)
-        .collect();
-    // Cards a little on either side of the line are all alike, and it is no fault to be the one below it.
-    let has_better = rated
-        .iter()
-        .any(|(_, share)| *share >= LEAST_SHARE_OF_RATING / (1.0 - gap).max(0.5));
-    let mut with_their_like = Vec::new();
-    for (card, share) in far_below {
-        if has_better || slow.0.contains_key(&*card.id) {
-            slow.add(card, share, rating_line(card));
-        } else {
-            with_their_like.push(card);
+    // Cards just above and just below the line are alike, so a better one has to clear it well.
+    let clearly_better = LEAST_SHARE_OF_RATING / (1.0 - gap.min(WIDEST_GAP_TO_RATING));
+    let any_is_better = rated.iter().any(|&(_, share)| share >= clearly_better);
+
+    let mut like_their_model = Vec::new();
+    for (card, share) in rated {
+        if share < LEAST_SHARE_OF_RATING {
+            if any_is_better || slow.get(card).is_some() {
+                slow.add(card, share, rating_line(card));
+            } else {
+                like_their_model.push(card);
+            }
         }
     }
-
-    let of_card = |card: &Target<'_>| {
-        let next_step = format!(
-            "Check the clock settings of {} with `nvidia-smi -q -d CLOCK`, then its power and cooling.",
-            whereabouts(card)
-        );
-        let summary = "Its results are right, and it is slower than other cards of its model.";
-        codes::STRAGGLER
-            .finding(Confidence::Likely, summary, next_step)
-            .citing(slow.lines(card))
-    };
-    let shortfall = Shortfall {
-        what: "are slower",
-        component: None,
-        settings: "the clocks with `nvidia-smi -q -d CLOCK`, and the power mode of the BIOS",
-        line: &|card| {
-            slow.lines(card)
-                .into_iter()
-                .next()
-                .unwrap_or_else(|| rating_line(card))
-        },
-        does_better: &|other, card| is_faster(other, card, gap),
-        of_card: &of_card,
-    };
-    let mut judgements =
-        Vec::from_iter(shortfall.below_rating(case, &with_their_like, "memory_gb_per_s"));
-    for alike in bands(cards, &slow, gap) {
-        judgements.extend(shortfall.beside_better(case, alike));
-    }
-    (judgements, uncompared)
+    like_their_model
 }
 
-/// The slow cards, with those together that are about equally slow.
-fn bands<'t, 'a>(
-    cards: &[&'t Target<'a>],
-    slow: &SlowCards<'_>,
-    gap: f64,
-) -> Vec<Vec<&'t Target<'a>>> {
-    const NARROWEST: f64 = 0.05;
-    let mut shares: Vec<f64> = slow.0.values().map(|slowness| slowness.share).collect();
-    shares.sort_by(|left, right| right.total_cmp(left));
-    // What is left are the tops of the bands.
-    shares.dedup_by(|next, top| *next >= (1.0 - gap.max(NARROWEST)) * *top);
-    let mut bands = vec![Vec::new(); shares.len()];
-    for &card in cards {
-        if let Some(slowness) = slow.0.get(&*card.id) {
-            bands[shares
-                .partition_point(|top| *top >= slowness.share)
-                .saturating_sub(1)]
-            .push(card);
-        }
-    }
-    bands
+/// The share of its rating that a card's memory reached. A power cap lowers the rating.
+fn share_of_rating(card: &Target<'_>) -> Option<f64> {
+    let gpu = card.gpu.as_ref()?;
+    let power_share = match (gpu.power_limit_w, gpu.default_power_limit_w) {
+        (Some(limit), Some(default)) => (f64::from(limit) / f64::from(default)).min(1.0),
+        _ => 1.0,
+    };
+    Some(Measure::Memory.of(card)? / (Measure::Memory.rating(card)? * power_share))
+}
+
+fn rating_line(card: &Target<'_>) -> String {
+    let speed = Measure::Memory.of(card).unwrap_or(0.0);
+    let rated = Measure::Memory.rating(card).unwrap_or(0.0);
+    format!(
+        "march: {speed:.0} GB/s, {:.0}% of the {rated:.0} that its memory is rated for",
+        100.0 * speed / rated
+    )
+}
+
+/// Whether `other` beats `card` by half the threshold, by any measure.
+fn is_faster(other: &Target<'_>, card: &Target<'_>, gap: f64) -> bool {
+    let mut measures = OWN_MEASURES.into_iter().chain([Measure::Peer]);
+    measures.any(|measure| match (measure.of(other), measure.of(card)) {
+        (Some(others), Some(own)) => own < (1.0 - gap / 2.0) * others,
+        _ => false,
+    })
 }
 
 #[cfg(test)]

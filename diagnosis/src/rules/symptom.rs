@@ -1,246 +1,259 @@
-//! Reads the pattern in a device's wrong values.
+//! Reads the pattern in a device's wrong values, which tells the part that is at fault.
 
 use std::collections::BTreeSet;
 
 use fleet_proto::miscompare::Site;
+use fleet_proto::stress::Purpose;
 use fleet_proto::{Miscompare, Test, text};
 
-use crate::codes::{self, Code};
-use crate::{Component, Target};
+use super::stats::majority;
+use crate::{Attempt, Code, Component, Target};
 
-/// More addresses than this are not a bad cell or two.
+/// Errors at more addresses than this are not just a few bad cells.
 const FEW_CELLS: usize = 4;
-/// Memory is its own control while at least this many words are right for each wrong one.
-const RIGHT_WORDS_A_WRONG_ONE: u64 = 1000;
+/// Memory serves as its own control while at least this many words are right for each wrong one.
+const RIGHT_WORDS_PER_WRONG_ONE: u64 = 1000;
+/// Errors keep to a few SMs or cores if they name at most one in this many.
+const ONE_IN_FOR_FEW_UNITS: usize = 4;
 
-pub struct Symptom {
-    pub code: Code,
-    pub component: Component,
-    pub summary: String,
-    /// The errors keep to a few addresses, one bit or a few units, so the rest of the device is their control.
-    pub localised: bool,
+/// What is wrong with a device.
+pub(super) struct Symptom {
+    /// The code that it gets if it recurs.
+    pub(super) code: Code,
+    pub(super) component: Component,
+    /// A sentence without its full stop, so that a rule can continue it.
+    pub(super) summary: String,
+    /// The errors keep to a few addresses, one bit or a few units. The rest of the device then
+    /// shows that the software works, and no other control is needed.
+    pub(super) is_localised: bool,
+}
+
+/// The wrong values that were kept from all of a device's tests.
+fn samples_of<'a>(target: &Target<'a>) -> Vec<&'a Miscompare> {
+    target.attempts().flat_map(Attempt::samples).collect()
+}
+
+fn those<'a>(
+    samples: &[&'a Miscompare],
+    is_wanted: impl Fn(&Miscompare) -> bool,
+) -> Vec<&'a Miscompare> {
+    let all = samples.iter().copied();
+    all.filter(|sample| is_wanted(sample)).collect()
 }
 
 fn distinct<T: Ord>(samples: &[&Miscompare], key: impl Fn(&Miscompare) -> T) -> BTreeSet<T> {
     samples.iter().map(|sample| key(sample)).collect()
 }
 
-/// The one bit that every wrong word of its memory has flipped.
-pub fn only_bit(target: &Target<'_>) -> Option<u32> {
-    let samples = target.attempts().flat_map(|attempt| attempt.samples());
-    let of_memory: Vec<_> = samples
-        .filter(|sample| sample.site() == Site::Memory && !sample.is_garbled)
-        .collect();
-    bit_of_all(&of_memory)
+fn count_addresses(samples: &[&Miscompare]) -> usize {
+    distinct(samples, |sample| sample.offset).len()
+}
+
+/// The one bit that is flipped in every wrong word of a device's memory.
+pub(super) fn only_bit(target: &Target<'_>) -> Option<u32> {
+    let is_of_memory = |sample: &Miscompare| sample.site() == Site::Memory && !sample.is_garbled;
+    bit_of_all(&those(&samples_of(target), is_of_memory))
 }
 
 fn bit_of_all(samples: &[&Miscompare]) -> Option<u32> {
     let flips = distinct(samples, |sample| sample.expected ^ sample.got);
-    flips
-        .first()
-        .filter(|flip| flips.len() == 1 && flip.is_power_of_two())
-        .map(|flip| flip.trailing_zeros())
+    let flip = flips.first()?;
+    (flips.len() == 1 && flip.is_power_of_two()).then(|| flip.trailing_zeros())
 }
 
-pub fn of(target: &Target<'_>) -> Symptom {
-    let samples = target.attempts().flat_map(|attempt| attempt.samples());
-    let (of_link, others): (Vec<&Miscompare>, Vec<&Miscompare>) =
-        samples.partition(|sample| sample.site() == Site::Link);
-    if !of_link.is_empty() {
+/// Whether a later test went wrong at the very address or unit that the first bad one did.
+pub(super) fn recurs_in_place(target: &Target<'_>) -> bool {
+    if !of(target).is_localised {
+        return false;
+    }
+    let place = |sample: &Miscompare| match sample.site() {
+        Site::Compute => (sample.offset, sample.unit),
+        _ => (sample.offset, None),
+    };
+    let first = target.first_trouble().into_iter();
+    let first_places: BTreeSet<_> = first.flat_map(Attempt::samples).map(place).collect();
+    [Purpose::Retest, Purpose::Together]
+        .into_iter()
+        .filter_map(|purpose| target.attempt(purpose))
+        .flat_map(Attempt::samples)
+        .any(|sample| first_places.contains(&place(sample)))
+}
+
+/// The pattern in all of a device's wrong values.
+pub(super) fn of(target: &Target<'_>) -> Symptom {
+    let samples = samples_of(target);
+    if samples.iter().any(|sample| sample.site() == Site::Link) {
         let summary =
-            "Copies between the host and the card arrive damaged, while its own memory is sound"
-                .into();
+            "Copies between the host and the card arrive damaged, while its own memory is sound";
         return Symptom {
-            code: codes::PCIE_DAMAGES_COPIES,
+            code: Code::PcieDamagesCopies,
             component: Component::Pcie,
-            summary,
-            localised: true,
+            summary: summary.into(),
+            is_localised: true,
         };
     }
-    let (memory, compute): (Vec<&Miscompare>, Vec<&Miscompare>) = others
-        .into_iter()
-        .partition(|sample| sample.site() == Site::Memory);
-    // An SM that gets integers wrong gets the addresses and the data of every other test wrong too.
-    let integers: Vec<_> = compute
-        .iter()
-        .copied()
-        .filter(|sample| sample.part() == Test::Int)
-        .collect();
-    if let Some(symptom) = Some(of_compute(target, &integers)).filter(|it| it.localised) {
-        return symptom;
+    let memory = those(&samples, |sample| sample.site() == Site::Memory);
+    let compute = those(&samples, |sample| sample.site() != Site::Memory);
+
+    // An SM that gets integers wrong also gets the addresses and data of every other test wrong.
+    let integers = those(&compute, |sample| sample.part() == Test::Int);
+    let of_integers = of_compute(target, &integers);
+    if of_integers.is_localised {
+        return of_integers;
     }
-    // Memory errors at many addresses, all read by the one SM that also miscomputes, are that SM's.
+
+    // If one SM read all the wrong words, at many addresses, and also miscomputes, it is at fault.
     let readers = distinct(&memory, |sample| sample.unit);
-    let computers = distinct(&compute, |sample| sample.unit);
-    let one_reader = readers.len() == 1
-        && readers == computers
-        && distinct(&memory, |sample| sample.offset).len() > FEW_CELLS;
-    if memory.is_empty() || one_reader {
+    let miscomputers = distinct(&compute, |sample| sample.unit);
+    let is_one_bad_reader =
+        readers.len() == 1 && readers == miscomputers && count_addresses(&memory) > FEW_CELLS;
+    if memory.is_empty() || is_one_bad_reader {
         of_compute(target, &compute)
     } else {
         of_memory(target, &memory)
     }
 }
 
+/// `samples` must not be empty.
 fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
-    let intact: Vec<_> = samples
-        .iter()
-        .copied()
-        .filter(|sample| !sample.is_garbled)
-        .collect();
+    let intact = those(samples, |sample| !sample.is_garbled);
     let samples = if intact.is_empty() { samples } else { &intact };
-    let offsets = distinct(samples, |sample| sample.offset);
-    let one_bit = bit_of_all(samples);
-    let values = distinct(samples, |sample| sample.got & !sample.expected != 0);
-    let alias = samples
-        .iter()
-        .find_map(|sample| Some((sample.offset, sample.data_of_offset?)));
-    let aliased: Vec<_> = samples
-        .iter()
-        .copied()
-        .filter(|sample| sample.data_of_offset.is_some())
-        .collect();
-    // Offsets count from the memory under test, and not from the card's, so a line shows as a distance.
-    // Where one allocation meets the next, the distance is another.
-    let distance = |sample: &&Miscompare| {
-        sample
-            .data_of_offset
-            .map_or(0, |other| other.abs_diff(sample.offset))
-    };
-    let line = super::majority(aliased.iter().map(distance)).filter(|it| {
-        it.is_power_of_two() && distinct(&aliased, |sample| sample.offset).len() > FEW_CELLS
+    let (code, summary) = memory_pattern(target, samples);
+
+    let are_rare = target.attempts().all(|attempt| {
+        let total = attempt.total();
+        total.wrong <= total.checked / RIGHT_WORDS_PER_WRONG_ONE
     });
-    let failed_tests = target
-        .attempts()
-        .flat_map(|attempt| &attempt.errors)
-        .map(|errors| errors.test());
-    let only_after_a_wait = failed_tests.collect::<BTreeSet<_>>() == [Test::Retention].into();
-    let (code, summary) = match (alias, one_bit, offsets.len()) {
-        _ if samples.iter().all(|sample| sample.is_garbled) => (
-            codes::MEMORY_ERRORS,
-            "Memory returns wrong data, and overwrote the record of where".into(),
-        ),
-        _ if line.is_some() => (
-            codes::MEMORY_ADDRESS_LINE,
-            format!(
-                "Addresses that differ in bit {} reach the same words",
-                line.map_or(0, |it| it.trailing_zeros())
-            ),
-        ),
-        (_, Some(bit), 1) if only_after_a_wait => (
-            codes::MEMORY_WEAK_CELL,
-            format!(
-                "Bit {bit} at one address (offset {:#x}) loses its value when it is left alone",
-                samples[0].offset
-            ),
-        ),
-        (Some((offset, other)), ..) => (
-            codes::MEMORY_ADDRESS_ALIAS,
-            format!("Offset {offset:#x} returns what was written to offset {other:#x}"),
-        ),
-        (_, Some(bit), 1) if values.len() == 1 => (
-            codes::MEMORY_STUCK_BIT,
-            format!(
-                "Bit {bit} reads {} at one address (offset {:#x})",
-                samples[0].got >> bit & 1,
-                samples[0].offset
-            ),
-        ),
-        (_, Some(bit), many) if many > FEW_CELLS => (
-            codes::MEMORY_DATA_LINE,
-            format!("Bit {bit} is wrong at {many} or more addresses"),
-        ),
-        (_, _, 1) => (
-            codes::MEMORY_ERRORS,
-            format!(
-                "Memory returns wrong data at one address (offset {:#x})",
-                samples[0].offset
-            ),
-        ),
-        (_, _, many) => (
-            codes::MEMORY_ERRORS,
-            format!("Memory returns wrong data at {many} or more addresses"),
-        ),
-    };
-    let rare = target
-        .attempts()
-        .map(|attempt| attempt.total())
-        .all(|total| total.wrong <= total.checked / RIGHT_WORDS_A_WRONG_ONE);
-    let component = if target.gpu.is_some() {
-        Component::Memory
-    } else {
-        Component::HostMemory
+    let is_localised = are_rare
+        || bad_address_bit(samples).is_some()
+        || bit_of_all(samples).is_some()
+        || count_addresses(samples) <= FEW_CELLS;
+    let component = match target.gpu {
+        Some(_) => Component::Memory,
+        None => Component::HostMemory,
     };
     Symptom {
         code,
         component,
         summary,
-        localised: rare || line.is_some() || one_bit.is_some() || offsets.len() <= FEW_CELLS,
+        is_localised,
     }
 }
 
-fn of_compute(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
-    // A product passes through several SMs and a ballot through one, so a vote's word is the surer.
-    let voted: Vec<_> = samples
-        .iter()
-        .copied()
-        .filter(|sample| sample.part() != Test::Unspecified)
-        .collect();
-    let samples = if voted.is_empty() { samples } else { &voted };
-    let units: BTreeSet<u32> = samples.iter().filter_map(|sample| sample.unit).collect();
-    let all = target
-        .attempts()
-        .find_map(|attempt| attempt.coverage.as_ref())
-        .map_or(0, |coverage| coverage.units) as usize;
-    let (noun, component) = if target.gpu.is_some() {
-        ("SM", Component::Compute)
+/// The code and the summary of the first pattern that fits.
+fn memory_pattern(target: &Target<'_>, samples: &[&Miscompare]) -> (Code, String) {
+    if samples.iter().all(|sample| sample.is_garbled) {
+        let summary = "Memory returns wrong data, which also overwrote the record of its address";
+        return (Code::MemoryErrors, summary.into());
+    }
+    if let Some(bit) = bad_address_bit(samples) {
+        let summary = format!("Addresses that differ in bit {bit} reach the same words");
+        return (Code::MemoryAddressLine, summary);
+    }
+
+    let first = samples[0];
+    let addresses = count_addresses(samples);
+    let place = if addresses == 1 {
+        format!("at one address (offset {:#x})", first.offset)
     } else {
-        ("Core", Component::Cpu)
+        format!("at {addresses} or more addresses")
     };
-    let parts = distinct(samples, |sample| sample.part().unit())
-        .into_iter()
-        .collect::<Vec<_>>()
-        .join(", ");
-    // Rare errors on any unit also name few units, but not the same ones twice.
-    let named = samples
-        .iter()
-        .filter(|sample| sample.unit.is_some())
-        .count();
-    if units.is_empty()
-        || units.len() > (all / 4).max(1)
-        || all < 2
-        || (named > 1 && named < 2 * units.len())
+    let one_bit = bit_of_all(samples);
+    if let Some(bit) = one_bit
+        && addresses == 1
+        && fails_only_after_a_wait(target)
     {
-        let component = if units.is_empty() {
-            Component::Device
-        } else {
-            component
-        };
+        let summary = format!("Bit {bit} {place} loses its value when it is left alone");
+        return (Code::MemoryWeakCell, summary);
+    }
+    for sample in samples {
+        if let Some(other) = sample.data_of_offset {
+            let offset = sample.offset;
+            let summary =
+                format!("Offset {offset:#x} returns what was written to offset {other:#x}");
+            return (Code::MemoryAddressAlias, summary);
+        }
+    }
+    let flips_one_way = distinct(samples, |sample| sample.got & !sample.expected != 0).len() == 1;
+    match one_bit {
+        Some(bit) if addresses == 1 && flips_one_way => {
+            let value = (first.got >> bit) & 1;
+            let summary = format!("Bit {bit} reads {value} {place}");
+            (Code::MemoryStuckBit, summary)
+        }
+        Some(bit) if addresses > FEW_CELLS => {
+            (Code::MemoryDataLine, format!("Bit {bit} is wrong {place}"))
+        }
+        _ => {
+            let summary = format!("Memory returns wrong data {place}");
+            (Code::MemoryErrors, summary)
+        }
+    }
+}
+
+/// The address bit that makes no difference, if many addresses return the data of another.
+///
+/// Offsets count from the memory under test, not from the card's, so a bad address line shows as a
+/// distance. Most samples decide it, since the distance differs where two allocations meet.
+fn bad_address_bit(samples: &[&Miscompare]) -> Option<u32> {
+    let aliased = those(samples, |sample| sample.data_of_offset.is_some());
+    let distances = aliased
+        .iter()
+        .filter_map(|sample| Some(sample.data_of_offset?.abs_diff(sample.offset)));
+    let distance = majority(distances)?;
+    let is_line = distance.is_power_of_two() && count_addresses(&aliased) > FEW_CELLS;
+    is_line.then(|| distance.trailing_zeros())
+}
+
+fn fails_only_after_a_wait(target: &Target<'_>) -> bool {
+    let errors = target.attempts().flat_map(|attempt| &attempt.errors);
+    let failed_tests: BTreeSet<_> = errors.map(|errors| errors.test()).collect();
+    failed_tests == BTreeSet::from([Test::Retention])
+}
+
+fn of_compute(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
+    // A matrix product passes through several SMs and a vote through one, so votes are the surer.
+    let voted = those(samples, |sample| sample.part() != Test::Unspecified);
+    let samples = if voted.is_empty() { samples } else { &voted };
+    let parts = Vec::from_iter(distinct(samples, |sample| sample.part().unit())).join(", ");
+    let (noun, component) = match target.gpu {
+        Some(_) => ("SM", Component::Compute),
+        None => ("Core", Component::Cpu),
+    };
+
+    let mentions: Vec<u32> = samples.iter().filter_map(|sample| sample.unit).collect();
+    let bad_units: BTreeSet<u32> = mentions.iter().copied().collect();
+    let mut attempts = target.attempts();
+    let coverage = attempts.find_map(|attempt| attempt.coverage.as_ref());
+    let all_units = coverage.map_or(0, |coverage| coverage.units) as usize;
+    let most_bad_units = (all_units / ONE_IN_FOR_FEW_UNITS).max(1);
+    let are_few = all_units > 1 && (1..=most_bad_units).contains(&bad_units.len());
+    // Rare errors on any unit also name few units, but not the same ones twice.
+    let wander = mentions.len() > 1 && mentions.len() < 2 * bad_units.len();
+    if !are_few || wander {
         return Symptom {
-            code: codes::WRONG_RESULTS,
-            component,
+            code: Code::WrongResults,
+            component: if bad_units.is_empty() {
+                Component::Device
+            } else {
+                component
+            },
             summary: format!("It computes wrong {parts} results"),
-            localised: false,
+            is_localised: false,
         };
     }
-    let names = units
-        .iter()
-        .map(u32::to_string)
-        .collect::<Vec<_>>()
-        .join(", ");
-    let (plural, verb) = if units.len() == 1 {
-        ("", "computes")
-    } else {
-        ("s", "compute")
+
+    let numbers: Vec<_> = bad_units.iter().map(u32::to_string).collect();
+    let who_computes = match &numbers[..] {
+        [only] => format!("{noun} {only} computes"),
+        several => format!("{noun}s {} compute", several.join(", ")),
     };
-    let others = text::count(all - units.len(), "other");
-    let summary =
-        format!("{noun}{plural} {names} {verb} wrong {parts} results, unlike the {others}");
+    let others = text::count(all_units - bad_units.len(), "other");
     Symptom {
-        code: codes::COMPUTE_BAD_UNIT,
+        code: Code::ComputeBadUnit,
         component,
-        summary,
-        localised: true,
+        summary: format!("{who_computes} wrong {parts} results, unlike the {others}"),
+        is_localised: true,
     }
 }
 

@@ -1,23 +1,35 @@
-//! When a flag for throttling has lasted. Any of them can blink, and a long run collects many blinks.
+//! Says when a throttling flag has been set for long enough to count.
+//!
+//! Any flag can blink on a sound card, and a long run collects many blinks. So each test here asks
+//! both for a time and for a share of all readings.
 
-/// There are about ten readings a second.
-const SECOND: u32 = 10;
+use fleet_proto::TelemetryWindow;
 
-/// Of a flag that a sound card never shows for long: a second in all, and one reading in 1,000.
-pub fn is_more_than_a_blink(flagged: u32, readings: u32) -> bool {
-    flagged >= SECOND && flagged >= readings / 1000
+/// The agent takes about ten readings a second.
+const READINGS_PER_SECOND: u32 = 10;
+const READINGS_PER_MINUTE: u32 = 60 * READINGS_PER_SECOND;
+
+/// For a flag that a sound card never shows for long: a second in all, and one reading in 1,000.
+pub(super) fn is_more_than_a_blink(flagged: u32, readings: u32) -> bool {
+    flagged >= READINGS_PER_SECOND && flagged >= readings / 1000
 }
 
-/// Of the power brake, which a failing supply may hold for only half a second before a test crashes.
-pub fn is_braked(flagged: u32, readings: u32) -> bool {
-    flagged >= SECOND / 2 && flagged >= readings / 1000
+/// For the power brake, which a failing supply may hold for only half a second before a crash.
+pub(super) fn is_braked(flagged: u32, readings: u32) -> bool {
+    flagged >= READINGS_PER_SECOND / 2 && flagged >= readings / 1000
 }
 
-/// Of a flag that sound cards show for seconds, as three idle GB200s in the recordings did for 3 to 7 s: a fifth of the
-/// readings, or a minute in all and one reading in 100.
-pub fn lasts(flagged: u32, readings: u32) -> bool {
-    let is_much_of_a_short_test = flagged >= SECOND && flagged >= readings / 5;
-    is_much_of_a_short_test || (flagged >= 60 * SECOND && flagged >= readings / 100)
+/// For a flag that sound cards show for seconds, as three recorded idle GB200s did for 3 to 7 s:
+/// a fifth of the readings, or else a minute in all and one reading in 100.
+pub(super) fn lasts(flagged: u32, readings: u32) -> bool {
+    let is_much_of_a_short_test = flagged >= READINGS_PER_SECOND && flagged >= readings / 5;
+    is_much_of_a_short_test || (flagged >= READINGS_PER_MINUTE && flagged >= readings / 100)
+}
+
+/// Whether a card held its temperature target for over a tenth of the readings. It is then as hot
+/// and as slow as it was set to be, and cannot be compared with others.
+pub(super) fn holds_its_target(telemetry: &TelemetryWindow) -> bool {
+    telemetry.thermal_cap_readings > telemetry.readings / 10
 }
 
 #[cfg(test)]
@@ -26,7 +38,8 @@ mod tests {
 
     #[test]
     fn blinks_do_not_add_up_over_a_long_run() {
-        let [minute, four_hours] = [600, 144_000];
+        let minute = READINGS_PER_MINUTE;
+        let four_hours = 240 * minute;
         assert!(
             !lasts(70, minute)
                 && lasts(150, minute)

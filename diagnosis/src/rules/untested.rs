@@ -1,173 +1,197 @@
-//! Whatever no other rule has judged passes only with proof. Otherwise a finding says why there is none.
+//! The last rule: a device that no other rule has judged passes only with proof that it was tested.
+//! Where there is none, a finding says why.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::BTreeMap;
 
 use fleet_proto::ending::Kind;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{Ending, PciCard, hostlist, run, text};
+use fleet_proto::{Ending, Inventory, PciCard, Test, run, text};
 
-use super::{Case, Judgement, sentence};
-use crate::codes::{self, Code};
-use crate::{Attempt, Confidence, Finding, NodeEvidence, Target, Verdict};
+use super::case::{ids_of, nodes_of};
+use super::wording::{sentence, short_hostlist};
+use super::{Case, Judgement, Outcome};
+use crate::{Attempt, Code, Confidence, Finding, Link, NodeEvidence, Target, Verdict};
 
-/// In a sentence, which every one of its devices' rows repeats.
-pub const LONGEST_HOSTLIST: usize = 200;
+/// A test has to take this share of a card's free memory.
 const COVERED_PERCENT: u128 = 99;
 
+/// Why a device was not tested.
 struct Reason {
     code: Code,
+    /// A clause that says what happened.
     detail: String,
+    /// What to do about it, or nothing if the code's usual step applies.
     remedy: String,
 }
 
-pub fn apply(case: &Case<'_>, judged: &HashSet<String>) -> Vec<Judgement> {
-    let mut groups: BTreeMap<(Code, String), Vec<(&Target<'_>, String)>> = BTreeMap::new();
-    for target in case
-        .targets
-        .iter()
-        .filter(|target| !judged.contains(&target.id))
-    {
-        if let Some(Reason {
+impl Reason {
+    fn new(code: Code, detail: impl Into<String>) -> Self {
+        Self {
             code,
-            detail,
-            remedy,
-        }) = reason(case, target)
-        {
-            groups
-                .entry((code, remedy))
-                .or_default()
-                .push((target, detail));
+            detail: detail.into(),
+            remedy: String::new(),
         }
     }
-    let grouped = groups
-        .into_iter()
-        .map(|((code, remedy), members)| judgement(code, &remedy, &members));
-    grouped
-        .chain(
-            case.evidence
-                .nodes
-                .values()
-                .filter_map(|node| without_targets(case, node)),
-        )
-        .collect()
-}
 
-fn reason(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
-    let Some(first) = target.attempt(Purpose::First) else {
-        return Some(target.obstacle.as_ref().map_or_else(
-            || never_started(case, target.node),
-            |why| of_ending(why, target.node),
-        ));
-    };
-    match &first.ending {
-        _ if first.is_clean() => uncovered(first)
-            .or_else(|| agent_too_old(case, target))
-            .or_else(|| link_untested(case, target)),
-        Some(ending) => Some(of_ending(ending, target.node)),
-        None => Some(plain(codes::NOT_FINISHED, "the run is still going")),
+    fn still_running() -> Self {
+        Self::new(Code::NotFinished, "the run is still going")
     }
 }
 
-/// It knows none of the tests that were asked for, and so only checked the card's copies.
+/// Devices that were not tested, with the same code and remedy.
+#[derive(Default)]
+struct Group<'a> {
+    devices: Vec<&'a Target<'a>>,
+    /// The detail of each one's reason.
+    details: Vec<String>,
+}
+
+pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
+    let judged = outcome.judged_devices();
+    let mut groups = BTreeMap::<_, Group<'_>>::new();
+    for target in case.targets {
+        if !judged.contains(&*target.id)
+            && let Some(reason) = why_untested(case, target)
+        {
+            let group = groups.entry((reason.code, reason.remedy)).or_default();
+            group.devices.push(target);
+            group.details.push(reason.detail);
+        }
+    }
+    for ((code, remedy), group) in groups {
+        outcome.judgements.push(of_group(code, &remedy, &group));
+    }
+    for node in case.evidence.nodes.values() {
+        outcome.judgements.extend(of_unknown_cards(case, node));
+    }
+    if case.targets.is_empty() && case.run.is_over() {
+        outcome.judgements.push(nothing_to_test(case));
+    }
+}
+
+/// `None` if the device has proof of its test.
+fn why_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
+    let Some(first) = target.attempt(Purpose::First) else {
+        return Some(stopped_by(case, target.node, target.obstacle.as_ref()));
+    };
+    if first.is_clean() {
+        return memory_not_covered(first)
+            .or_else(|| agent_too_old(case, target))
+            .or_else(|| link_untested(case, target));
+    }
+    Some(match &first.ending {
+        Some(ending) => of_ending(ending, target.node),
+        None => Reason::still_running(),
+    })
+}
+
+/// The reason that an ending gives, or else why no test started on the node.
+fn stopped_by(case: &Case<'_>, node: &NodeEvidence, ending: Option<&Ending>) -> Reason {
+    match ending {
+        Some(ending) => of_ending(ending, node),
+        None => never_started(case, node),
+    }
+}
+
+fn memory_not_covered(attempt: &Attempt) -> Option<Reason> {
+    let stress = attempt.task.stress()?;
+    let sweeps_memory = stress.tests.iter().any(|plan| plan.test().sweeps_memory());
+    if stress.gpu.is_none() || !sweeps_memory {
+        return None;
+    }
+    let coverage = attempt.coverage.clone().unwrap_or_default();
+    let tested = coverage.tested_bytes;
+    let wanted = coverage.free_bytes.saturating_sub(coverage.headroom_bytes);
+    let was_to_take_all = stress.memory_bytes == 0;
+    let took_too_little = 100 * u128::from(tested) < COVERED_PERCENT * u128::from(wanted);
+    let is_short = tested == 0 || (was_to_take_all && took_too_little);
+    if !is_short {
+        return None;
+    }
+    let detail = format!(
+        "only {} of the {} of free memory could be allocated",
+        text::bytes(tested),
+        text::bytes(wanted)
+    );
+    Some(Reason::new(Code::MemoryNotCovered, detail))
+}
+
+/// For an agent that knows none of the tests that were asked for, and so only checked copies.
 fn agent_too_old(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
     let gpu = target.gpu.as_ref()?;
-    let mut asked = case
-        .spec
-        .tests
-        .iter()
-        .map(|plan| plan.test())
-        .filter(|test| test.applies_to(gpu))
-        .peekable();
-    let knows_none =
-        asked.peek().is_some() && asked.all(|test| !target.node.inventory.can_run(test));
-    knows_none.then(|| Reason {
+    let planned = case.spec.tests.iter().map(|plan| plan.test());
+    let mut asked = planned.filter(|test| test.applies_to(gpu)).peekable();
+    if asked.peek().is_none() || asked.any(|test| target.node.inventory.can_run(test)) {
+        return None;
+    }
+    Some(Reason {
+        code: Code::SetupPreventsTest,
+        detail: "the agent is too old for these tests".into(),
         remedy: "Upgrade the agent.".into(),
-        ..plain(
-            codes::SETUP_PREVENTS_TEST,
-            "the agent is too old for these tests",
-        )
     })
 }
 
 fn link_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
-    case.spec
-        .tests
-        .iter()
-        .find(|plan| plan.test() == fleet_proto::Test::Peer)?;
-    let node = target.node;
-    let own = target.node.targets(case.spec);
-    let links = node.links(&own);
-    let unproven = links.iter().find(|link| {
-        link.ends.iter().any(|end| end.id == target.id)
-            && link
-                .attempts
-                .iter()
-                .all(|it| !it.is_clean() && it.total().wrong == 0)
-    })?;
-    let reason = unproven
-        .attempts
-        .first()
-        .and_then(|it| it.ending.as_ref())
-        .map_or_else(|| never_started(case, node), |why| of_ending(why, node));
-    Some(Reason {
-        detail: format!(
-            "its links to other cards were not all tested: {}",
-            reason.detail
-        ),
-        ..reason
-    })
-}
-
-fn plain(code: Code, detail: impl Into<String>) -> Reason {
-    Reason {
-        code,
-        detail: detail.into(),
-        remedy: String::new(),
+    if !case.spec.tests.iter().any(|plan| plan.test() == Test::Peer) {
+        return None;
     }
+    let is_own = |link: &Link<'_, '_>| link.ends.iter().any(|end| end.id == target.id);
+    let has_result = |link: &Link<'_, '_>| {
+        let mut attempts = link.attempts.iter();
+        attempts.any(|attempt| attempt.is_clean() || attempt.total().wrong > 0)
+    };
+    let node = target.node;
+    let devices = node.targets(case.spec);
+    let links = node.links(&devices);
+    let untested = links
+        .iter()
+        .find(|link| is_own(link) && !has_result(link))?;
+
+    let first = untested.attempts.first();
+    let mut reason = stopped_by(case, node, first.and_then(|first| first.ending.as_ref()));
+    reason.detail = format!(
+        "its links to other cards were not all tested: {}",
+        reason.detail
+    );
+    Some(reason)
 }
 
 fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
-    let survey = node
-        .attempts
-        .first()
-        .and_then(|survey| survey.ending.as_ref())
-        .filter(|ending| ending.kind() != Kind::Completed);
-    match (survey, case.run.state()) {
-        _ if node.never_joined() => plain(
-            codes::NODE_UNREACHABLE,
-            "the node is expected, but no agent of that name has joined",
-        ),
-        (Some(ending), _) => of_ending(ending, node),
-        (_, run::State::Finished) => plain(codes::NODE_UNREACHABLE, "the node is offline"),
-        (_, run::State::Cancelled) => plain(codes::CANCELLED, "the run was cancelled"),
-        _ => plain(codes::NOT_FINISHED, "the run is still going"),
+    if node.never_joined() {
+        let detail = "the node is expected, but no agent of that name has joined";
+        return Reason::new(Code::NodeUnreachable, detail);
+    }
+    if let Some(survey) = node.attempts.first()
+        && let Some(ending) = &survey.ending
+        && ending.kind() != Kind::Completed
+    {
+        return of_ending(ending, node);
+    }
+    match case.run.state() {
+        run::State::Finished => Reason::new(Code::NodeUnreachable, "the node is offline"),
+        run::State::Cancelled => Reason::new(Code::Cancelled, "the run was cancelled"),
+        _ => Reason::still_running(),
     }
 }
 
 fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
+    let driver = node.inventory.driver_problem();
+    // A card's obstacle is a copy of its driver's problem, where the driver has one.
+    let is_drivers_problem = driver.is_some_and(|driver| driver.problem == ending.detail);
     let code = match ending.kind() {
         Kind::Completed => {
-            return plain(
-                codes::TOOL_FAILED,
-                "a test ended without proof that it did its work",
-            );
+            let detail = "a test ended without proof that it did its work";
+            return Reason::new(Code::ToolFailed, detail);
         }
-        Kind::Cancelled => codes::CANCELLED,
-        Kind::Busy => codes::BUSY,
-        Kind::Setup
-            if node
-                .inventory
-                .driver_problem()
-                .is_some_and(|driver| driver.problem == ending.detail) =>
-        {
-            codes::DRIVER_UNUSABLE
-        }
-        Kind::Setup => codes::SETUP_PREVENTS_TEST,
-        Kind::NoTelemetry => codes::NO_TEMPERATURE,
-        Kind::Silent if ending.others_silent > 0 => codes::NODES_CUT_OFF,
-        Kind::Silent if ending.others_in_touch > 0 => codes::NODE_WENT_SILENT,
-        Kind::Unreachable | Kind::WentDown | Kind::Silent => codes::NODE_UNREACHABLE,
-        _ => codes::TOOL_FAILED,
+        Kind::Cancelled => Code::Cancelled,
+        Kind::Busy => Code::Busy,
+        Kind::Setup if is_drivers_problem => Code::DriverUnusable,
+        Kind::Setup => Code::SetupPreventsTest,
+        Kind::NoTelemetry => Code::NoTemperature,
+        Kind::Silent if ending.others_silent > 0 => Code::NodesCutOff,
+        Kind::Silent if ending.others_in_touch > 0 => Code::NodeWentSilent,
+        Kind::Unreachable | Kind::WentDown | Kind::Silent => Code::NodeUnreachable,
+        _ => Code::ToolFailed,
     };
     Reason {
         code,
@@ -176,228 +200,180 @@ fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
     }
 }
 
-fn uncovered(attempt: &Attempt) -> Option<Reason> {
-    let stress = attempt.task.stress().filter(|stress| {
-        stress.gpu.is_some() && stress.tests.iter().any(|plan| plan.test().sweeps_memory())
-    })?;
-    let coverage = attempt.coverage.clone().unwrap_or_default();
-    let tested = coverage.tested_bytes;
-    let wanted = coverage.free_bytes.saturating_sub(coverage.headroom_bytes);
-    let short = tested == 0
-        || (stress.memory_bytes == 0
-            && 100 * u128::from(tested) < COVERED_PERCENT * u128::from(wanted));
-    short.then(|| {
-        plain(
-            codes::MEMORY_NOT_COVERED,
-            format!(
-                "only {} of the {} that are free could be taken",
-                text::bytes(tested),
-                text::bytes(wanted)
-            ),
-        )
-    })
-}
-
+/// The next step for a reason that brings no remedy of its own.
 fn usual_step(code: Code, nodes: &str) -> String {
     match code {
-        codes::BUSY => {
-            format!(
-                "Test {nodes} again once idle. If only some cards are busy, --share-node tests the rest."
-            )
-        }
-        codes::NODE_UNREACHABLE => format!(
-            "Check that `fleetctl agent` runs on {nodes} and reaches the coordinator, then test again."
+        Code::Busy => format!(
+            "Test {nodes} again once idle. If only some cards are busy, --share-node tests the \
+             rest."
         ),
-        codes::NODE_WENT_SILENT => {
-            format!(
-                "Look at the console and the BMC's event log of {nodes} before loading it again."
-            )
-        }
-        codes::NODES_CUT_OFF => {
+        Code::NodeUnreachable => format!(
+            "Check that `fleetctl agent` runs on {nodes} and reaches the coordinator, then test \
+             again."
+        ),
+        Code::NodeWentSilent => format!(
+            "Look at the console and the BMC's event log of {nodes} before loading it again."
+        ),
+        Code::NodesCutOff => {
             format!("Check the switches and breakers that {nodes} share, then test again.")
         }
-        codes::NOT_FINISHED => "Wait for the run with `fleetctl watch`.".into(),
-        codes::NO_TEMPERATURE => {
-            format!("Check `nvidia-smi` and dmesg on {nodes}, then test again.")
-        }
-        codes::TOOL_FAILED => format!(
-            "This says nothing of the hardware. Test {nodes} again; if it recurs, report a bug in fleetctl."
+        Code::NotFinished => "Wait for the run with `fleetctl watch`.".into(),
+        Code::NoTemperature => format!("Check `nvidia-smi` and dmesg on {nodes}, then test again."),
+        Code::ToolFailed => format!(
+            "This says nothing of the hardware. Test {nodes} again; if it recurs, report a bug in \
+             fleetctl."
         ),
         _ => format!("Test {nodes} again."),
     }
 }
 
-fn judgement(code: Code, remedy: &str, members: &[(&Target<'_>, String)]) -> Judgement {
-    let devices: Vec<_> = members
-        .iter()
-        .map(|(target, _)| target.id.clone())
-        .collect();
-    let mut nodes: Vec<String> = members
-        .iter()
-        .map(|(target, _)| target.node.name().into())
-        .collect();
-    nodes.dedup();
-    let folded = text::shorten(&hostlist::fold(&nodes), LONGEST_HOSTLIST);
-    let details = members
-        .iter()
-        .map(|(_, detail)| &**detail)
-        .collect::<BTreeSet<_>>();
-    let what = format!(
-        "{} of {folded} {} not tested",
-        text::count(devices.len(), "device"),
-        if devices.len() == 1 { "was" } else { "were" }
-    );
+fn of_group(code: Code, remedy: &str, group: &Group<'_>) -> Judgement {
+    let Group { devices, details } = group;
+    let nodes = nodes_of(devices);
+    let hostlist = short_hostlist(&nodes);
     let next_step = if remedy.is_empty() {
-        usual_step(code, &folded)
+        usual_step(code, &hostlist)
     } else {
-        format!("{remedy} Then test {folded} again.")
+        format!("{remedy} Then test {hostlist} again.")
     };
-    let finding = match details.first() {
-        Some(only) if details.len() == 1 => code.finding(
-            Confidence::Confirmed,
-            format!("{what}. {}", sentence(only)),
-            next_step,
-        ),
-        _ => code
-            .finding(Confidence::Confirmed, format!("{what}."), next_step)
-            .citing(
-                members
-                    .iter()
-                    .map(|(target, detail)| format!("{}: {detail}", target.id)),
-            ),
-    };
-    let finding = match code {
-        codes::SETUP_PREVENTS_TEST
-            if members
-                .iter()
-                .all(|(target, _)| target.attempt(Purpose::First).is_some()) =>
-        {
-            Finding { nodes, ..finding }
-        }
-        codes::BUSY
-        | codes::NODE_UNREACHABLE
-        | codes::NODE_WENT_SILENT
-        | codes::NODES_CUT_OFF
-        | codes::DRIVER_UNUSABLE => Finding { nodes, ..finding },
-        codes::CANCELLED | codes::NOT_FINISHED => finding,
-        _ => Finding {
-            devices: devices.clone(),
-            ..finding
-        },
-    };
+    let count = text::count(devices.len(), "device");
+    let was = if devices.len() == 1 { "was" } else { "were" };
+    let summary = format!("{count} of {hostlist} {was} not tested.");
+    let mut finding = code.finding(Confidence::Confirmed, summary, next_step);
+
+    if details.iter().all(|detail| *detail == details[0]) {
+        finding.summary += &format!(" {}", sentence(&details[0]));
+    } else {
+        let pairs = devices.iter().zip(details);
+        finding = finding.citing(pairs.map(|(device, detail)| format!("{}: {detail}", device.id)));
+    }
+
+    // The survey finds what is wrong with one card. What only a started test meets is the node's.
+    let has_started = |device: &&Target<'_>| device.attempt(Purpose::First).is_some();
+    match code {
+        Code::SetupPreventsTest if devices.iter().all(has_started) => finding.nodes = nodes,
+        Code::Busy
+        | Code::NodeUnreachable
+        | Code::NodeWentSilent
+        | Code::NodesCutOff
+        | Code::DriverUnusable => finding.nodes = nodes,
+        // These are about the run, and name no culprit.
+        Code::Cancelled | Code::NotFinished => {}
+        _ => finding.devices = ids_of(devices),
+    }
     Judgement {
         finding,
         verdict: Verdict::Untested,
-        devices,
+        devices: ids_of(devices),
     }
 }
 
-/// Cards that have no entry in the report, and so no verdict of their own.
-fn without_targets(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
-    let inventory = &node.inventory;
-    let name = node.name();
-    let finding = if !node.surveyed && node.targets(case.spec).is_empty() {
-        let Reason { code, detail, .. } = never_started(case, node);
-        code.finding(
-            Confidence::Confirmed,
-            format!(
-                "{name} was not looked over for cards. {}",
-                sentence(&detail)
-            ),
-            usual_step(code, name),
-        )
-    } else if let Some(driver) = node
-        .blinding_driver()
-        .filter(|_| case.spec.gpus && node.surveyed)
-    {
+fn nothing_to_test(case: &Case<'_>) -> Judgement {
+    let nodes = &case.run.nodes;
+    let summary = format!("Nothing was tested: no GPU was found on {nodes}.");
+    let next_step = "Check --nodes, or test the hosts with --devices host.";
+    Judgement {
+        finding: Code::NothingToTest.finding(Confidence::Confirmed, summary, next_step),
+        verdict: Verdict::Untested,
+        devices: Vec::new(),
+    }
+}
+
+/// Judges a node that may have cards with no entry in the report, and so no verdict of their own.
+fn of_unknown_cards(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
+    if !node.surveyed {
+        let has_no_entry = node.targets(case.spec).is_empty();
+        return has_no_entry.then(|| never_surveyed(case, node));
+    }
+    if !case.spec.gpus {
+        return None;
+    }
+    if let Some(driver) = node.blinding_driver() {
         let summary = format!(
             "{} The PCI bus cannot be read either, so any cards are untested.",
             sentence(&driver.problem)
         );
-        codes::DRIVER_UNUSABLE.finding(Confidence::Confirmed, summary, &driver.remedy)
-    } else if case.spec.gpus
-        && node.surveyed
-        && inventory.driver_problem().is_none()
-        && inventory.pci_cards.len() > inventory.gpus.len()
-    {
-        return unlisted(node);
-    } else {
-        return None;
-    };
-    Some(Judgement {
-        finding: Finding {
-            nodes: vec![name.into()],
-            ..finding
-        },
-        verdict: Verdict::Untested,
-        devices: Vec::new(),
-    })
+        let finding = Code::DriverUnusable.finding(Confidence::Confirmed, summary, &driver.remedy);
+        return Some(untested_node(node, finding));
+    }
+    let inventory = &node.inventory;
+    if inventory.driver_problem().is_none() && inventory.pci_cards.len() > inventory.gpus.len() {
+        return of_unlisted_cards(node);
+    }
+    None
 }
 
-/// Cards on the bus that the driver does not show: broken, kept from the agent, or it is not known which.
-fn unlisted(node: &NodeEvidence) -> Option<Judgement> {
-    let inventory = &node.inventory;
-    let name = node.name();
-    let unseen: Vec<_> = inventory
-        .pci_cards
-        .iter()
-        .filter(|card| {
-            inventory
-                .gpus
-                .iter()
-                .all(|gpu| gpu.pci_address != card.address)
-        })
-        .collect();
-    // Where none has a driver, sysfs may be a container's part of it.
-    let others_are_bound = inventory
-        .pci_cards
-        .iter()
-        .any(|card| card.driver == "nvidia");
-    let broken: Vec<_> = unseen
-        .iter()
-        .filter(|card| !card.failure.is_empty() || (card.driver.is_empty() && others_are_bound))
-        .collect();
-    let summary = format!(
-        "The PCI bus shows {} and the driver lists {}.",
-        text::count(inventory.pci_cards.len(), "NVIDIA card"),
-        inventory.gpus.len()
-    );
-    let line = |card: &PciCard| {
-        let holder = if card.driver.is_empty() {
-            "no driver"
-        } else {
-            &card.driver
-        };
-        format!(
-            "not listed: {}, held by {holder}. {}",
-            card.address, card.failure
-        )
-    };
-    if !broken.is_empty() {
-        let next_step = format!(
-            "Power {name} off, and reseat the card at {} and its power cables. If it stays missing, try it in another slot.",
-            broken[0].address
-        );
-        let finding = codes::CARD_MISSING
-            .finding(Confidence::Likely, summary, next_step)
-            .citing(broken.iter().map(|card| line(card)));
-        return Some(Judgement::of_node(node, finding, Verdict::Fail, Vec::new()));
-    }
-    let next_step = format!(
-        "If the agent on {name} is meant to see them all, check its container's devices, and dmesg for RmInitAdapter."
-    );
-    let finding = codes::CARD_UNSEEN
-        .finding(Confidence::Confirmed, summary, next_step)
-        .citing(unseen.iter().map(|card| line(card)));
-    let finding = Finding {
-        nodes: vec![name.into()],
-        ..finding
-    };
-    inventory.restricted_by.is_empty().then_some(Judgement {
+fn untested_node(node: &NodeEvidence, mut finding: Finding) -> Judgement {
+    finding.nodes = vec![node.name().into()];
+    Judgement {
         finding,
         verdict: Verdict::Untested,
         devices: Vec::new(),
-    })
+    }
+}
+
+fn never_surveyed(case: &Case<'_>, node: &NodeEvidence) -> Judgement {
+    let name = node.name();
+    let Reason { code, detail, .. } = never_started(case, node);
+    let summary = format!("{name} was not checked for cards. {}", sentence(&detail));
+    let finding = code.finding(Confidence::Confirmed, summary, usual_step(code, name));
+    untested_node(node, finding)
+}
+
+/// Cards on the bus that the driver does not list may be broken, or kept from the agent.
+fn of_unlisted_cards(node: &NodeEvidence) -> Option<Judgement> {
+    let name = node.name();
+    let Inventory {
+        gpus, pci_cards, ..
+    } = &node.inventory;
+    let is_listed = |card: &PciCard| gpus.iter().any(|gpu| gpu.pci_address == card.address);
+    let unlisted = || pci_cards.iter().filter(|card| !is_listed(card));
+    let summary = format!(
+        "The PCI bus shows {} and the driver lists {}.",
+        text::count(pci_cards.len(), "NVIDIA card"),
+        gpus.len()
+    );
+
+    // If no card at all has a driver, a container may just be hiding that part of sysfs.
+    let shows_drivers = pci_cards.iter().any(|card| card.driver == "nvidia");
+    let is_broken =
+        |card: &&PciCard| !card.failure.is_empty() || (shows_drivers && card.driver.is_empty());
+    if let Some(first_broken) = unlisted().find(is_broken) {
+        let next_step = format!(
+            "Power {name} off, and reseat the card at {} and its power cables. If it stays \
+             missing, try it in another slot.",
+            first_broken.address
+        );
+        let finding = Code::CardMissing
+            .finding(Confidence::Likely, summary, next_step)
+            .citing(unlisted().filter(is_broken).map(unlisted_line));
+        return Some(Judgement::of_node(node, finding, Verdict::Fail, Vec::new()));
+    }
+
+    // The report's `not_tested` names the cards that are known to be kept from the agent.
+    if !node.inventory.restricted_by.is_empty() {
+        return None;
+    }
+    let next_step = format!(
+        "If the agent on {name} is meant to see them all, check its container's devices, and \
+         dmesg for RmInitAdapter."
+    );
+    let finding = Code::CardUnseen
+        .finding(Confidence::Confirmed, summary, next_step)
+        .citing(unlisted().map(unlisted_line));
+    Some(untested_node(node, finding))
+}
+
+fn unlisted_line(card: &PciCard) -> String {
+    let holder = if card.driver.is_empty() {
+        "no driver"
+    } else {
+        &card.driver
+    };
+    format!(
+        "not listed: {}, held by {holder}. {}",
+        card.address, card.failure
+    )
 }
 
 #[cfg(test)]
