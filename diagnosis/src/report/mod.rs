@@ -156,6 +156,7 @@ pub struct Scope {
     /// The seed of the tests' data.
     pub seed: u64,
     /// Whether `--only` or `--retest` chose among the nodes' devices. Older reports lack it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub partial: Option<bool>,
 }
 
