@@ -23,8 +23,9 @@ def load(reports, name):
 
 
 def check_metrics(text):
+    """promtool must read the text, and have no remark on it but the one about `modelName`."""
     done = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False)
-    # 3 is a remark on style. dcgm-exporter's own label `modelName` draws this one.
+    # Status 3 means remarks on style. We keep dcgm-exporter's label `modelName`, which draws one.
     remarks = [line for line in done.stderr.splitlines() if "not 'camelCase'" not in line]
     assert done.returncode in (0, 3)
     assert remarks == []
@@ -33,7 +34,8 @@ def check_metrics(text):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_json_fits_the_published_schema(reports, name):
-    schema, report = json.loads((ROOT / "docs/report.schema.json").read_text()), load(reports, name)
+    schema = json.loads((ROOT / "docs/report.schema.json").read_text())
+    report = load(reports, name)
     jsonschema.validate({"scope": None, **report}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"scope": None, **report, "cause": "gremlins"}, schema)
@@ -59,10 +61,13 @@ def test_promtool_accepts_the_endpoint_the_rules_and_the_dashboard(site, tmp_pat
     assert re.search(r'gpu_verdict{Hostname="n02",.*gpu="0",UUID="GPU-.*pci_bus_id="00000000:1A.*"fail"} 1', text)
     run("promtool", "check", "rules", MONITORING / "alerts.yml")
     run("promtool", "test", "rules", MONITORING / "alerts.test.yml")
+
+    # promtool cannot read a dashboard, so its queries are checked as recording rules.
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    queries = [{"record": f"panel{it['id']}", "expr": it["targets"][0]["expr"]} for it in panels]
+    queries = [{"record": f"panel{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in panels]
     (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": queries}]}))
     run("promtool", "check", "rules", tmp_path / "rules.yml")
+
     used = set(re.findall(r"fleetctl_\w+", json.dumps(queries) + (MONITORING / "alerts.yml").read_text()))
     assert used <= set(re.findall(r"^fleetctl_\w+", text, re.MULTILINE))
 
@@ -70,16 +75,19 @@ def test_promtool_accepts_the_endpoint_the_rules_and_the_dashboard(site, tmp_pat
 @pytest.mark.parametrize("name", NAMES)
 def test_csv_has_a_row_a_device_and_no_formula(reports, name):
     with (reports / f"{name}.csv").open(newline="") as file:
-        rows, report = list(csv.DictReader(file, strict=True)), load(reports, name)
+        rows = list(csv.DictReader(file, strict=True))
+    report = load(reports, name)
     assert len(rows) == len(report["devices"] or report["findings"])
     assert not any(cell.lstrip().startswith(("=", "+", "-", "@")) for row in rows for cell in row.values())
 
 
 def test_markdown_makes_no_markup_of_hostile_text(reports):
     def tags(name):
+        """The tags of the findings and the devices, which the two reports have in common. Code is harmless."""
         html = MarkdownIt("gfm-like").render((reports / f"{name}.md").read_text())
         assert "@all" not in re.sub(r"<code>.*?</code>", "", html)
-        return [tag for tag in re.findall(r"<(\w+)", html.split("Failure rates")[0].split("Scope")[0]) if tag != "code"]
+        common_part = html.split("Failure rates")[0].split("Scope")[0]
+        return [tag for tag in re.findall(r"<(\w+)", common_part) if tag != "code"]
 
     assert tags("hostile")[:-1] == tags("faulty")[:-1]
 

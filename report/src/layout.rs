@@ -94,7 +94,13 @@ impl Style {
     }
 }
 
-/// Splits a command at the spaces that a shell would split it at. Quotes stay in the arguments.
+/// Whether `argument` is a long option on its own, and what comes after it is not another option.
+fn is_option_before_value(argument: &str, after: &str) -> bool {
+    argument.starts_with("--") && !argument.contains([' ', '=']) && !after.starts_with('-')
+}
+
+/// Splits a command at the spaces that a shell would split it at, except that an option keeps its
+/// value. Quotes stay in the arguments.
 fn shell_arguments(command: &str) -> Vec<&str> {
     let mut arguments = Vec::new();
     let mut start = 0;
@@ -108,7 +114,9 @@ fn shell_arguments(command: &str) -> Vec<&str> {
             }
             ('\'' | '"', None) => open_quote = Some(character),
             (_, Some(quote)) if character == quote => open_quote = None,
-            (' ', None) => {
+            (' ', None)
+                if !is_option_before_value(&command[start..index], &command[index + 1..]) =>
+            {
                 arguments.push(&command[start..index]);
                 start = index + 1;
             }

@@ -3,7 +3,7 @@
 use fleet_diagnosis::{Device, Finding, Report};
 use fleet_proto::hostlist;
 use fleet_proto::text::{count, printable, shorten};
-use maud::{Markup, html};
+use maud::{Markup, PreEscaped, html};
 
 use super::{badge, device_link, map, sentence, table};
 use crate::blame::{DevicesById, devices_by_id};
@@ -51,17 +51,9 @@ fn culprits(finding: &Finding, located: &[&Device], report: &Report) -> Markup {
     }
 }
 
-fn headline(finding: &Finding) -> Markup {
-    html! {
-        b { (printable(&finding.code)) }
-        " "
-        small { (wording::cause_and_confidence(finding)) }
-    }
-}
-
-/// The headline, which unfolds to show the evidence and the commands if there are any.
-fn headline_with_evidence(finding: &Finding) -> Markup {
-    let evidence = html! {
+/// The evidence for a finding and the commands that go with it, or nothing if it has neither.
+fn evidence(finding: &Finding, is_unfolded: bool) -> Markup {
+    let items = html! {
         @for exhibit in &finding.evidence { li { (printable(&wording::exhibit(exhibit))) } }
         @if !finding.confounded_with.is_empty() {
             li {
@@ -74,14 +66,13 @@ fn headline_with_evidence(finding: &Finding) -> Markup {
         }
         @if let Some(status) = wording::open_status(finding) { li { (printable(&status)) } }
     };
-    let evidence = evidence.into_string();
-    if evidence.is_empty() {
-        return headline(finding);
-    }
+    let items = items.into_string();
     html! {
-        details.evidence {
-            summary { (headline(finding)) " " span { "Evidence" } }
-            ul { (maud::PreEscaped(evidence)) }
+        @if !items.is_empty() {
+            details.evidence open[is_unfolded] {
+                summary { "Evidence" }
+                ul { (PreEscaped(items)) }
+            }
         }
     }
 }
@@ -96,19 +87,23 @@ fn row(number: usize, finding: &Finding, devices: &DevicesById<'_>, report: &Rep
                 .filter_map(|id| devices.get(id.as_str()).copied()),
         );
     }
+    let is_in_full = number <= MOST_FINDINGS_IN_FULL;
+    // Where there is no map to make room for, the quoted lines are what the reader came for.
+    let is_unfolded = !report.has_verdicts();
     html! {
         tr id={ "finding-" (number) } {
             td.action { (finding.action) }
             td.culprit { (culprits(finding, &located, report)) }
             td.location { @for device in &located { (location(device, report)) } }
             td {
-                @if number <= MOST_FINDINGS_IN_FULL {
-                    (headline_with_evidence(finding))
-                    div { (sentence(&finding.summary)) }
-                } @else {
-                    (headline(finding))
+                b { (printable(&finding.code)) }
+                " "
+                small { (wording::cause_and_confidence(finding)) }
+                @if is_in_full { div { (sentence(&finding.summary)) } }
+                div {
+                    b { "Next: " } (sentence(&finding.next_step)) " "
+                    @if is_in_full { (evidence(finding, is_unfolded)) }
                 }
-                div { b { "Next: " } (sentence(&finding.next_step)) }
             }
         }
     }

@@ -104,7 +104,10 @@ fn link_summary(links: &[LinkResult]) -> Option<String> {
     let pairs = count(links.len(), "pair");
     let mut summary = format!("Copies between cards ran at {speed}, on {pairs} of cards.");
 
-    for (is_direct, route) in [(true, "directly"), (false, "through host memory")] {
+    for (is_direct, route) in [
+        (true, "straight from card to card"),
+        (false, "through host memory"),
+    ] {
         let with_route = links.iter().filter(|link| link.direct == Some(is_direct));
         match with_route.count() {
             0 => {}

@@ -72,6 +72,8 @@ fn at_80_columns_a_command_fits_and_pastes_as_the_same_command() {
     let out = text(&report, columns(80));
     assert_fits(&out, 80);
 
+    assert!(out.contains(" --seed 12345678901234567890\n"), "{out}");
+
     let (_, from_command) = out.split_once("Replay: ").unwrap();
     let continued = from_command.replace("\\\n", "");
     let pasted = continued.lines().next().unwrap();
@@ -93,7 +95,7 @@ fn links_are_told_as_pairs_of_cards_and_the_way_that_their_copies_went() {
     assert_eq!(
         link_summary(&[link(false, 6), link(true, 90)]).unwrap(),
         "Copies between cards ran at 6 to 90 GB/s, on 2 pairs of cards. \
-         1 pair copied directly. 1 pair copied through host memory."
+         1 pair copied straight from card to card. 1 pair copied through host memory."
     );
 }
 
