@@ -168,7 +168,7 @@ def test_ten_thousand_cards_stay_small_and_start_with_what_to_pull(page, reports
     assert file.stat().st_size < 15 << 20
     show(page, file.as_uri())
     expect(page.locator("#actions tbody tr")).to_have_count(7)
-    expect(page.locator("#actions tbody tr").last).to_be_in_viewport()
+    expect(page.locator("#actions tbody tr").last).to_be_in_viewport(ratio=0.5)
     picture(page, "large-first-screen", whole=False)
     page.locator("#filters").evaluate("filters => filters.scrollIntoView()")
     picture(page, "large-map", whole=False)

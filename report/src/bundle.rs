@@ -268,37 +268,3 @@ impl ReturnRequest<'_> {
         )
     }
 }
-
-// TEMPORARY: everything from here on.
-pub use DISCLAIMER as LAST_WORD;
-
-pub struct Dossier<'a> {
-    pub life: &'a CardHistory,
-    pub report: &'a Report,
-    pub card: &'a Device,
-    pub node: Option<&'a Inventory>,
-    pub bug_report: Option<&'a str>,
-    pub is_cleared: bool,
-}
-
-impl Dossier<'_> {
-    fn request(&self) -> ReturnRequest<'_> {
-        ReturnRequest {
-            history: self.life,
-            report: self.report,
-            card: self.card,
-            node: self.node,
-            bug_report: self.bug_report,
-            is_cleared: self.is_cleared,
-        }
-    }
-    pub fn xid_lines(&self) -> Vec<String> {
-        self.request().xid_lines()
-    }
-    pub fn doubt(&self) -> Option<&'static str> {
-        self.request().doubt()
-    }
-    pub fn cover(&self) -> String {
-        self.request().cover()
-    }
-}

@@ -90,17 +90,3 @@ pub fn report_lines(report: &Report, now_ms: u64) -> String {
     });
     out + &envelope.line("result", result)
 }
-
-// TEMPORARY: everything from here on.
-pub fn started(run: &Run) -> String {
-    start_line(run, fleet_platform::unix_ms())
-}
-pub fn progress(run: &Run, progress: &Progress) -> String {
-    progress_line(run, progress, fleet_platform::unix_ms())
-}
-pub fn notice(run: &Run, notice: &Notice) -> String {
-    notice_line(run, notice, fleet_platform::unix_ms())
-}
-pub fn of_report(report: &Report) -> String {
-    report_lines(report, fleet_platform::unix_ms())
-}

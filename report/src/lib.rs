@@ -27,8 +27,6 @@ mod wording;
 pub use self::csv::csv;
 pub use self::diff::diff_text;
 pub use self::history::history_text;
-// TEMPORARY
-pub use self::history::history_text as life_text;
 pub use self::junit::junit;
 pub use self::layout::Style;
 pub use self::markdown::markdown;

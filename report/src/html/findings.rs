@@ -18,7 +18,7 @@ const MOST_ROWS: usize = 2000;
 const MOST_DEVICES_LOCATED: usize = 2;
 const MOST_CULPRIT_CHARACTERS: usize = 200;
 
-const HEADER: [&str; 4] = ["Action", "Applies to", "Location", "Finding and next step"];
+const HEADER: [&str; 4] = ["Action and finding", "Applies to", "Location", "Details"];
 
 fn rack_of<'a>(device: &Device, report: &'a Report) -> Option<&'a str> {
     let nodes = &report.nodes;
@@ -92,13 +92,14 @@ fn row(number: usize, finding: &Finding, devices: &DevicesById<'_>, report: &Rep
     let is_unfolded = !report.has_verdicts();
     html! {
         tr id={ "finding-" (number) } {
-            td.action { (finding.action) }
+            td.finding {
+                div.action { (finding.action) }
+                div { (printable(&finding.code)) }
+                small { (wording::cause_and_confidence(finding)) }
+            }
             td.culprit { (culprits(finding, &located, report)) }
             td.location { @for device in &located { (location(device, report)) } }
             td {
-                b { (printable(&finding.code)) }
-                " "
-                small { (wording::cause_and_confidence(finding)) }
                 @if is_in_full { div { (sentence(&finding.summary)) } }
                 div {
                     b { "Next: " } (sentence(&finding.next_step)) " "
