@@ -36,8 +36,6 @@ mod watch;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-// TEMPORARY
-pub use fleet_platform::users::current_name as own_user_name;
 pub use inventory::{take as take_inventory, try_cuda};
 pub use jobs::{Jobs, JobsError};
 pub use local::{Recording, look_back};
@@ -67,22 +65,4 @@ pub struct Config {
     pub lock_dir: PathBuf,
     /// How long the agent waits for the coordinator, for NVML and for its workers.
     pub timings: fleet_proto::Timings,
-}
-
-// TEMPORARY
-/// [`serve`], with its error as text.
-pub async fn run(
-    config: Config,
-    dial: link::Dial,
-    lifetime: Lifetime,
-    shutdown: tokio_util::sync::CancellationToken,
-) -> Result<(), String> {
-    let outcome = serve(config, dial, lifetime, shutdown).await;
-    outcome.map_err(|error| error.to_string())
-}
-
-// TEMPORARY
-/// [`try_cuda`] with the default timings.
-pub async fn cuda_problem(gpus: &[fleet_proto::Gpu]) -> Option<fleet_proto::Ending> {
-    try_cuda(gpus, &fleet_proto::Timings::default()).await.err()
 }

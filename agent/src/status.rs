@@ -5,9 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fleet_platform::unix_ms;
-// TEMPORARY: this need not be `pub`.
-pub use fleet_platform::write_public;
+use fleet_platform::{unix_ms, write_public};
 use fleet_proto::AgentStatus;
 use prost::Message;
 use tokio::sync::watch;
