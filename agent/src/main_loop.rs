@@ -344,7 +344,7 @@ impl Agent {
     }
 
     fn on_clue(&mut self, clue: &Clue) {
-        if ["card-did-not-start", "card-lost"].contains(&&*clue.code) {
+        if fleet_logs::says_card_is_unusable(clue) {
             self.card_failures
                 .insert(clue.pci_address.clone(), clue.text.clone());
         }

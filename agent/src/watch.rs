@@ -225,14 +225,14 @@ impl CardWatch {
         self.last_xid = Some((number, Instant::now()));
         let at = Some(Moment::utc(unix_ms()));
         let clue = Clue {
-            code: "xid".into(),
+            code: Clue::XID.into(),
             about_node: true,
             text: format!("NVML reported Xid {number}"),
             count: 1,
             at,
             last_at: at,
             pci_address: self.gpu.pci_address.clone(),
-            values: [("number".into(), number.to_string())].into(),
+            values: [(Clue::NUMBER.into(), number.to_string())].into(),
             ..Clue::default()
         };
         self.close_window().await;
