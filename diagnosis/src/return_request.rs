@@ -61,8 +61,8 @@ impl CardRecord {
         self.last_run_with_fault().or(self.last_burn_in())
     }
 
-    /// Takes the evidence from a run's report, or without one from the fleet's state. Returns `None`
-    /// if the card was not in that run.
+    /// Takes the evidence from a run's report, or without one from the fleet's state. Returns
+    /// `None` if the card was not in that run.
     pub fn into_evidence(self, run_report: Option<Report>) -> Option<ReturnEvidence> {
         let card = self.card_in(run_report.as_ref().unwrap_or(&self.fleet_state))?;
         let report = cut_down(run_report.unwrap_or(self.fleet_state), &card);

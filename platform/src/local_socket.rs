@@ -57,7 +57,8 @@ fn bridge(
     copy(from_socket, stdout)
 }
 
-/// Copies with plain reads and writes. `io::copy` may splice, which holds a pipe's lock as it waits.
+/// Copies with plain reads and writes. `io::copy` may splice, which holds a pipe's lock while it
+/// waits.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = [0; BUFFER_BYTES];
     loop {

@@ -30,7 +30,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const RUN_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const TEMPORARY_AGENTS_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What a command needs to be started for it when no coordinator is configured.
 #[derive(Clone, Copy, PartialEq)]
@@ -204,7 +204,7 @@ impl Session {
         let mut awaited = nodes.clone();
         let mut last_change = Instant::now();
         while !awaited.is_empty() && last_change.elapsed() < timeout {
-            tokio::time::sleep(TEMPORARY_AGENTS_POLL_INTERVAL).await;
+            tokio::time::sleep(JOIN_POLL_INTERVAL).await;
             let nodes = self.nodes("all").await?;
             let joined = nodes.into_iter().filter_map(|node| node.inventory);
             let lost = self.embedded.iter_mut().flat_map(Embedded::lost_nodes);

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use fleet_diagnosis::classify_failure;
 use fleet_logs::Signatures;
-use fleet_outcomes::Outcomes;
+use fleet_outcomes::OutcomeReader;
 use fleet_proto::text::count;
 use fleet_proto::{AnalyzeRequest, Outcome};
 use prost::Message;
@@ -55,8 +56,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         .await;
     }
 
-    let signatures = Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?;
-    let mut reader = Outcomes::new(&signatures, &ignore);
+    let signatures = Signatures::new(Vec::new())?;
+    let mut reader = OutcomeReader::new(&signatures, &ignore, classify_failure);
     for path in &arguments.files {
         read_table(&mut reader, path).with_context(|| format!("cannot use {}", path.display()))?;
     }
@@ -72,7 +73,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         .await;
     }
     let names: Vec<String> = arguments.files.iter().map(|path| name_of(path)).collect();
-    let report = fleet_diagnosis::analyze(&names.join(", "), reader.into_sheet(), &[]);
+    let report = fleet_diagnosis::analyze(&names.join(", "), reader.into_table(), &[]);
     writer.write(&report, &report)
 }
 
@@ -88,7 +89,7 @@ fn name_of(path: &Path) -> String {
     }
 }
 
-fn read_table(reader: &mut Outcomes<'_>, path: &Path) -> Result<()> {
+fn read_table(reader: &mut OutcomeReader<'_>, path: &Path) -> Result<()> {
     if is_stdin(path) {
         reader.read(std::io::stdin().lock())
     } else {

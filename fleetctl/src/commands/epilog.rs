@@ -10,8 +10,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use fleet_diagnosis::classify_failure;
 use fleet_logs::Signatures;
-use fleet_outcomes::Outcomes;
+use fleet_outcomes::OutcomeReader;
 use fleet_proto::{Outcome, hostlist};
 
 use crate::cli::Connection;
@@ -90,15 +91,9 @@ impl FinishedJob {
     }
 
     fn outcomes(&self) -> Result<Vec<Outcome>> {
-        let signatures = Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?;
-        let mut reader = Outcomes::new(&signatures, &[]);
-        // TEMPORARY
-        let mut lines = String::new();
-        for row in self.rows() {
-            let cells = Self::COLUMNS.into_iter().zip(row);
-            lines += &format!("{}\n", serde_json::Value::from_iter(cells));
-        }
-        reader.read(lines.as_bytes())?;
+        let signatures = Signatures::new(Vec::new())?;
+        let mut reader = OutcomeReader::new(&signatures, &[], classify_failure);
+        reader.add_rows(&Self::COLUMNS, &self.rows())?;
         let unix_ms = fleet_platform::unix_ms();
         let outcomes = reader.identified();
         Ok(outcomes

@@ -76,7 +76,7 @@ struct EndedJob {
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let job = job::in_current_dir(&arguments.command)?;
     let (program, its_arguments) = job.command.split_first().context("no job was given")?;
-    let signatures = Signatures::new(Vec::new()).map_err(anyhow::Error::msg)?;
+    let signatures = Signatures::new(Vec::new())?;
     let writer = ReportWriter::open(&arguments.report)?;
     let config = this_node::agent_config_from_environment(None)?;
     let mut recording = Recording::start(&config, &signatures).await;

@@ -122,7 +122,7 @@ fn unreadable(path: &Path, why: impl ToString) -> Log {
 
 /// Keeps the clues that say the most: those about the node, then other recognised ones.
 fn keep_few_clues(log: &mut Log) {
-    log.clues.retain(|clue| clue.code != "context");
+    log.clues.retain(|clue| !clue.is_context());
     log.clues
         .sort_by_key(|clue| (clue.code == Code::UnknownFailure, !clue.about_node));
     log.clues.truncate(FEW_CLUES);
