@@ -68,8 +68,6 @@ pub struct Cluster {
     agents: BTreeMap<String, Service>,
     coordinator: Option<Service>,
     fleetctl: PathBuf,
-    /// For its next start.
-    pub coordinator_environment: Vec<(&'static str, String)>,
     pub world: World,
 }
 
@@ -79,7 +77,6 @@ impl Cluster {
         let mut cluster = Self {
             agents: BTreeMap::new(),
             coordinator: None,
-            coordinator_environment: Vec::new(),
             fleetctl: beside_this_program("fleetctl")?,
             world,
         };
@@ -106,7 +103,7 @@ impl Cluster {
         command
             .args(["coordinator", "--listen", &self.address(), "--data-dir"])
             .arg(self.world.folder().join("store"))
-            .envs(self.coordinator_environment.clone());
+            .envs(self.world.variables.clone());
         self.coordinator = Some(Service::start(
             command,
             self.world.folder().join("coordinator.log"),
@@ -138,13 +135,23 @@ impl Cluster {
         Ok(())
     }
 
-    /// Kills a node's agent, or with `None` the coordinator, as a crash would.
-    pub fn kill(&mut self, node: Option<&str>) -> Result<()> {
-        let service = match node {
-            Some(name) => self.agents.remove(name),
-            None => self.coordinator.take(),
-        };
-        Ok(service.context("it is not running")?.child.kill()?)
+    /// Kills a node's agent, as a crash would.
+    pub fn kill_agent(&mut self, node: &str) -> Result<()> {
+        let mut agent = self.agents.remove(node).context("it is not running")?;
+        Ok(agent.child.kill()?)
+    }
+
+    /// Kills the coordinator, as a crash would.
+    pub fn kill_coordinator(&mut self) -> Result<()> {
+        let mut coordinator = self.coordinator.take().context("it is not running")?;
+        Ok(coordinator.child.kill()?)
+    }
+
+    /// Kills the coordinator, starts it again on the same store, and waits for the agents to return.
+    pub fn restart_coordinator(&mut self) -> Result<()> {
+        self.kill_coordinator()?;
+        self.start_coordinator()?;
+        self.wait_for_agents()
     }
 
     pub fn wait_for_agents(&mut self) -> Result<()> {

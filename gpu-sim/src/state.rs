@@ -40,6 +40,8 @@ pub struct CardState {
     pub xids: Vec<(u32, String)>,
     /// The real pid of each process with a context, and the scaled bytes that it holds.
     pub clients: Vec<(u32, u64)>,
+    /// How many CUDA contexts have been made on it so far. Each test of the card makes one.
+    pub contexts_made: u32,
     pub ecc_corrected: u64,
     pub ecc_uncorrected: u64,
     /// How often its supply has failed it, and until when it shows the power brake.

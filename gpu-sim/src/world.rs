@@ -17,6 +17,8 @@ const LIBRARY_NAMES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so
 pub struct World {
     folder: TempDir,
     pub(crate) nodes: Vec<Node>,
+    /// Environment variables for every process of the fleet.
+    pub(crate) variables: Vec<(String, String)>,
 }
 
 impl World {
@@ -49,7 +51,17 @@ impl World {
                     .join(format!("libcublasLt.so.{}", cublas.major)),
             )?;
         }
-        Ok(Self { folder, nodes })
+        Ok(Self {
+            folder,
+            nodes,
+            variables: Vec::new(),
+        })
+    }
+
+    /// Sets an environment variable for the coordinator, and for whatever starts on a node, from
+    /// now on.
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        self.variables.push((name.into(), value.into()));
     }
 
     pub fn folder(&self) -> &Path {
@@ -99,6 +111,7 @@ impl World {
             .env("FLEETCTL_STATE_DIR", node.folder.join("state"))
             .env("FLEETCTL_LOCK_DIR", node.folder.join("locks"))
             .env_remove("NVIDIA_VISIBLE_DEVICES")
+            .envs(self.variables.clone())
             .envs(&node.spec.env);
         Ok(command)
     }

@@ -1,20 +1,27 @@
 //! Each guard of a coordinator, and what it refuses.
 
-use std::time::Duration;
+use std::fmt::Debug;
+use std::fs::File;
 
 use fleet_proto::agent_message::Message as Said;
 use fleet_proto::*;
 use fleet_rpc::Address;
-use fleet_rpc::access_client;
+use fleet_rpc::access_client::AccessClient;
 use fleet_rpc::agents_client::AgentsClient;
 use fleet_rpc::control_client::ControlClient;
 use fleet_rpc::tls::Tls;
+use serde_json::Value;
 use tokio_stream::StreamExt;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
-use crate::site::*;
+use crate::machine::{ERROR, OK};
+use crate::site::{PATIENCE, Site, eventually};
 
+/// The shortest burn-in that a host can have.
+const BRIEFLY: &str = "--tests vote --duration 1s";
+
+/// The first message of an agent of version 9.9.
 fn hello(node: &str, protocol: u32) -> AgentMessage {
     let inventory = Inventory {
         node: node.into(),
@@ -22,11 +29,10 @@ fn hello(node: &str, protocol: u32) -> AgentMessage {
         host: Some(Host::default()),
         ..Inventory::default()
     };
-    let capabilities = vec![BURN_IN_CAPABILITY.into()];
     let hello = Hello {
         protocol,
         start_id: "start".into(),
-        capabilities,
+        capabilities: vec![BURN_IN_CAPABILITY.into()],
         inventory: Some(inventory),
         ..Hello::default()
     };
@@ -35,39 +41,44 @@ fn hello(node: &str, protocol: u32) -> AgentMessage {
     }
 }
 
+/// An event whose observation is that many bytes of rubbish.
 fn event(sequence: u64, bytes: usize) -> AgentMessage {
+    let event = Event {
+        sequence,
+        observation: vec![0xFF; bytes],
+        ..Event::default()
+    };
     AgentMessage {
-        message: Some(Said::Event(Event {
-            sequence,
-            observation: vec![0xFF; bytes],
-            ..Event::default()
-        })),
+        message: Some(Said::Event(event)),
     }
 }
 
+/// Opens an agent's stream, sends these messages, and leaves it open.
 async fn session(
     channel: &Channel,
-    said: impl IntoIterator<Item = AgentMessage, IntoIter: Send + 'static>,
+    messages: impl IntoIterator<Item = AgentMessage, IntoIter: Send + 'static>,
 ) -> Result<Streaming<CoordinatorMessage>, Status> {
-    let said = tokio_stream::iter(said).chain(tokio_stream::pending());
-    AgentsClient::new(channel.clone())
-        .session(said)
-        .await
-        .map(tonic::Response::into_inner)
+    let messages = tokio_stream::iter(messages).chain(tokio_stream::pending());
+    let response = AgentsClient::new(channel.clone()).session(messages).await?;
+    Ok(response.into_inner())
 }
 
-async fn list_runs(channel: Channel) -> Result<(), Status> {
-    ControlClient::new(channel)
-        .list_runs(ListRunsRequest::default())
-        .await
-        .map(drop)
+/// Makes a call that every user may make.
+async fn list_runs(channel: &Channel) -> Result<(), Status> {
+    let mut client = ControlClient::new(channel.clone());
+    client.list_runs(ListRunsRequest::default()).await?;
+    Ok(())
 }
 
-/// Its certificate is in `NAME/credentials.pem`, and no agent runs.
+#[track_caller]
+fn assert_refused<T: Debug>(answer: Result<T, Status>, code: Code) {
+    let refusal = answer.unwrap_err();
+    assert_eq!(refusal.code(), code, "{refusal}");
+}
+
+/// Gets a node its certificate, in `NAME/credentials.pem`, and leaves no agent running.
 fn enrol(site: &Site, name: &str) -> Tls {
-    let mut agent = site.agent(name, name, &site.token(""));
-    agent.says("joined");
-    agent.stop();
+    site.joined_agent(name).stop();
     site.coordinator.says(&format!("left node=\"{name}\""));
     site.tls(&format!("{name}/credentials.pem"))
 }
@@ -75,286 +86,220 @@ fn enrol(site: &Site, name: &str) -> Tls {
 #[tokio::test]
 async fn no_certificate_or_that_of_another_ca_opens_nothing() {
     let site = Site::new();
-    let other = Site::new();
-    let _ = site.user("ann", "--role admin");
-    let _ = other.user("ann", "--role admin");
+    site.user("ann", "--role admin");
     let own = site.tls("ann");
-    let foreign = other.tls("ann");
-    list_runs(site.channel(&own).await).await.unwrap();
+    list_runs(&site.channel(&own).await).await.unwrap();
 
-    let bare = site
-        .channel(&Tls {
-            identity: None,
-            ..own.clone()
-        })
-        .await;
-    assert_eq!(
-        list_runs(bare.clone()).await.unwrap_err().code(),
-        Code::Unauthenticated
-    );
-    assert_eq!(
-        session(&bare, [hello("n1", PROTOCOL)])
-            .await
-            .unwrap_err()
-            .code(),
-        Code::Unauthenticated
-    );
-    let tokens = access_client::AccessClient::new(bare)
-        .create_token(CreateTokenRequest::default())
-        .await;
-    assert_eq!(tokens.unwrap_err().code(), Code::Unauthenticated);
+    let anonymous = Tls {
+        identity: None,
+        ..own.clone()
+    };
+    let anonymous = site.channel(&anonymous).await;
+    assert_refused(list_runs(&anonymous).await, Code::Unauthenticated);
+    let as_an_agent = session(&anonymous, [hello("n1", PROTOCOL)]).await;
+    assert_refused(as_an_agent, Code::Unauthenticated);
+    let mut access = AccessClient::new(anonymous);
+    let token = access.create_token(CreateTokenRequest::default()).await;
+    assert_refused(token, Code::Unauthenticated);
 
+    let other_site = Site::new();
+    other_site.user("ann", "--role admin");
+    let foreign = other_site.tls("ann");
     let address = Address::Tls(site.address.clone());
-    if let Ok(channel) = address
-        .connect(Some(&Tls {
-            pin: own.pin,
-            ..foreign.clone()
-        }))
-        .await
-    {
-        list_runs(channel).await.unwrap_err();
+    let foreign_but_trusting = Tls {
+        pin: own.pin,
+        ..foreign.clone()
+    };
+    // In TLS 1.3 a client may learn only at its first call that its certificate was refused.
+    if let Ok(channel) = address.connect(Some(&foreign_but_trusting)).await {
+        list_runs(&channel).await.unwrap_err();
     }
+    let distrust = address.connect(Some(&foreign)).await.unwrap_err();
+    let distrust = format!("{distrust}");
     assert!(
-        address
-            .connect(Some(&foreign))
-            .await
-            .unwrap_err()
-            .contains("its CA is not the one with the pin")
+        distrust.contains("its CA is not the one with the pin"),
+        "{distrust}"
     );
-    site.machine.expect(
-        &format!("runs --coordinator http://{}", site.address),
-        1,
-        "fleetctl:",
-    );
-    site.machine.expect(
-        &format!("runs --coordinator {}", site.address),
-        1,
-        "there is no certificate for",
-    );
+
+    let without_tls = format!("runs --coordinator http://{}", site.address);
+    site.machine.expect(&without_tls, ERROR, "fleetctl:");
+    let without_login = format!("runs --coordinator {}", site.address);
+    let refusal = "there is no certificate for";
+    site.machine.expect(&without_login, ERROR, refusal);
+}
+
+/// The part of a token, ID.SECRET, that must never be stored or logged.
+fn secret_of(token: &Value) -> &str {
+    let (_id, secret) = token["token"].as_str().unwrap().split_once('.').unwrap();
+    secret
 }
 
 #[test]
 fn a_token_that_is_wrong_expired_spent_revoked_or_for_another_is_refused() {
     let site = Site::new();
-    let for_ann = |options: &str| site.token(&format!("--role viewer --name ann --ttl {options}"));
-    let brief = for_ann("1ms");
+    let for_ann = |ttl: &str| site.token(&format!("--role viewer --name ann --ttl {ttl}"));
+    let login_is_refused = |token: &Value, words| site.log_in_with(token, "again", ERROR, words);
+
+    let expired = for_ann("1ms");
+    login_is_refused(&expired, "this token has expired");
+
     let spent = for_ann("1h");
+    site.log_in_with(&spent, "ann", OK, "Logged in as the viewer ann");
+    login_is_refused(&spent, "this token is spent");
+
     let revoked = for_ann("1h");
+    let revoke = format!("revoke --token {}", revoked["token"].as_str().unwrap());
+    site.machine.expect(&revoke, OK, "Revoked 1 token and 0");
+    login_is_refused(&revoked, "this token is revoked");
+
     let mut wrong = for_ann("1h");
-    site.log_in_with(&brief, "ann", 1, "this token has expired");
-    site.log_in_with(&spent, "ann", 0, "Logged in as the viewer ann");
-    site.log_in_with(&spent, "again", 1, "this token is spent");
-    site.machine.expect(
-        &format!("revoke --token {}", revoked["token"].as_str().unwrap()),
-        0,
-        "Revoked 1 token and 0",
-    );
-    site.log_in_with(&revoked, "again", 1, "this token is revoked");
-    site.agent("n1", "n1", &wrong)
+    let wrong_secret = "0".repeat(secret_of(&wrong).len());
+    wrong["token"] = format!("{}.{wrong_secret}", wrong["id"].as_str().unwrap()).into();
+    login_is_refused(&wrong, "this token is not known");
+
+    login_is_refused(&site.token(""), "this token is for the agent of any name");
+    site.agent("n1", "n1", &for_ann("1h"))
         .says("this token is for the viewer ann");
-    wrong["token"] = format!("{}.{}", wrong["id"].as_str().unwrap(), "0".repeat(32)).into();
-    site.log_in_with(&wrong, "again", 1, "this token is not known");
-    site.log_in_with(
-        &site.token(""),
-        "again",
-        1,
-        "this token is for the agent of any name",
-    );
     site.agent("n2", "n2", &site.token("--name n1"))
         .says("this token is for the agent n1");
 
-    let said =
-        site.coordinator.log() + &site.json("audit").to_string() + &site.json("access").to_string();
-    let secret = |token: &serde_json::Value| {
-        token["token"]
-            .as_str()
-            .unwrap()
-            .split_once('.')
-            .unwrap()
-            .1
-            .to_owned()
-    };
-    assert!(
-        [brief, spent, revoked]
-            .iter()
-            .all(|token| !said.contains(&secret(token)))
-            && !said.contains("PRIVATE")
-    );
+    let audit = site.json("audit");
+    let access = site.json("access");
+    let on_record = format!("{}{audit}{access}", site.coordinator.log());
+    for token in [expired, spent, revoked] {
+        assert!(!on_record.contains(secret_of(&token)));
+    }
+    assert!(!on_record.contains("PRIVATE"));
 }
 
 #[tokio::test]
 async fn an_agent_speaks_for_its_own_node_alone_and_a_user_for_none() {
     let site = Site::new();
     let agent = site.channel(&enrol(&site, "n1")).await;
-    let _ = site.user("n2", "--role admin");
-    assert_eq!(
-        session(&agent, [hello("n2", PROTOCOL)])
-            .await
-            .unwrap_err()
-            .code(),
-        Code::PermissionDenied
-    );
-    assert_eq!(
-        list_runs(agent.clone()).await.unwrap_err().code(),
-        Code::PermissionDenied
-    );
-    site.machine.expect(
-        &format!("token {}", site.as_holder_of("n1/credentials.pem")),
-        1,
-        "takes the role admin",
-    );
-    let user = site.channel(&site.tls("n2")).await;
-    assert_eq!(
-        session(&user, [hello("n2", PROTOCOL)])
-            .await
-            .unwrap_err()
-            .code(),
-        Code::PermissionDenied
-    );
+    let for_another_node = session(&agent, [hello("n2", PROTOCOL)]).await;
+    assert_refused(for_another_node, Code::PermissionDenied);
+    assert_refused(list_runs(&agent).await, Code::PermissionDenied);
+    let token = format!("token {}", site.as_holder_of("n1/credentials.pem"));
+    site.machine.expect(&token, ERROR, "takes the role admin");
 
-    let newer = session(&agent, [hello("n1", PROTOCOL + 1)])
-        .await
-        .unwrap_err();
-    assert!(
-        newer.message().starts_with("agent 9.9 speaks")
-            && newer.message().ends_with("upgrade the coordinator"),
-        "{newer}"
-    );
+    // It is no help to a user to have a node's name.
+    site.user("n2", "--role admin");
+    let user = site.channel(&site.tls("n2")).await;
+    let as_an_agent = session(&user, [hello("n2", PROTOCOL)]).await;
+    assert_refused(as_an_agent, Code::PermissionDenied);
+
+    let too_new = session(&agent, [hello("n1", PROTOCOL + 1)]).await;
+    let refusal = too_new.unwrap_err().message().to_owned();
+    assert!(refusal.starts_with("agent 9.9 speaks"), "{refusal}");
+    assert!(refusal.ends_with("upgrade the coordinator"), "{refusal}");
     session(&agent, [hello("n1", PROTOCOL)]).await.unwrap();
+}
+
+/// Asks, as that user, for an experiment with a job.
+fn start_job_as(site: &Site, user: &str) -> Result<(), Status> {
+    let job = Job {
+        command: vec!["true".into()],
+        directory: "/".into(),
+    };
+    let experiment = ReproduceSpec {
+        nodes: "all".into(),
+        job: Some(job),
+        gpus: 1,
+        max_trials: 1,
+        ..ReproduceSpec::default()
+    };
+    let spec = RunSpec {
+        kind: Some(run_spec::Kind::Reproduce(experiment)),
+        ..RunSpec::default()
+    };
+    let request = StartRunRequest {
+        spec: Some(spec),
+        ..StartRunRequest::default()
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let channel = site.channel(&site.tls(user)).await;
+        ControlClient::new(channel).start_run(request).await?;
+        Ok(())
+    })
 }
 
 #[test]
 fn each_role_does_its_part_and_no_more_and_every_change_is_on_record() {
     let site = Site::new();
-    site.agent("n1", "n1", &site.token("")).says("joined").log();
+    let _agent = site.joined_agent("n1");
     let viewer = site.user("vi", "--role viewer");
     let operator = site.user("op", "--role operator");
-    let (runner, expect) = (
-        site.user("jo", "--role operator --jobs"),
-        |arguments: String, status, words| site.machine.expect(&arguments, status, words),
-    );
-    let agent = site.agent("n1", "n1", &site.token(""));
-    agent.says("joined");
-    let burn_in = "burn-in --nodes all --tests vote --duration 1s";
-    expect(
-        format!("{burn_in} {viewer} --dry-run"),
-        0,
-        "Nothing was started",
-    );
-    expect(
-        format!("{burn_in} {viewer}"),
-        1,
-        "takes the role operator, and this certificate is for the viewer vi",
-    );
-    expect(format!("{burn_in} {operator}"), 0, "No fault found");
-    expect(format!("report {viewer}"), 0, "n1 host pass");
-    expect(format!("cancel 1 {viewer}"), 1, "takes the role operator");
+    let job_runner = site.user("jo", "--role operator --jobs");
+    let expect = |user: &str, arguments: &str, status, words| {
+        let as_user = format!("{arguments} {user}");
+        site.machine.expect(&as_user, status, words);
+    };
+
+    let burn_in = format!("burn-in --nodes all {BRIEFLY}");
+    let dry_run = format!("{burn_in} --dry-run");
+    expect(&viewer, &dry_run, OK, "Nothing was started");
+    let refusal = "takes the role operator, and this certificate is for the viewer vi";
+    expect(&viewer, &burn_in, ERROR, refusal);
+    expect(&operator, &burn_in, OK, "No fault found");
+    expect(&viewer, "report", OK, "n1 host pass");
+    expect(&viewer, "cancel 1", ERROR, "takes the role operator");
     for verb in ["token", "access", "audit", "revoke --user vi", "forget n1"] {
-        expect(format!("{verb} {runner}"), 1, "takes the role admin");
+        expect(&job_runner, verb, ERROR, "takes the role admin");
     }
 
-    let start_job = |file| {
-        let job = Job {
-            command: vec!["true".into()],
-            directory: "/".into(),
-        };
-        let spec = ReproduceSpec {
-            nodes: "all".into(),
-            job: Some(job),
-            gpus: 1,
-            max_trials: 1,
-            ..ReproduceSpec::default()
-        };
-        let request = StartRunRequest {
-            spec: Some(RunSpec {
-                kind: Some(run_spec::Kind::Reproduce(spec)),
-                ..Default::default()
-            }),
-            ..Default::default()
-        };
-        let start = async {
-            ControlClient::new(site.channel(&site.tls(file)).await)
-                .start_run(request)
-                .await
-        };
-        tokio::runtime::Runtime::new()
-            .unwrap()
-            .block_on(start)
-            .unwrap_err()
-            .code()
-    };
-    // The second gets as far as learning that the node runs no jobs.
-    assert_eq!(
-        [start_job("op"), start_job("jo")],
-        [Code::PermissionDenied, Code::FailedPrecondition]
-    );
+    assert_refused(start_job_as(&site, "op"), Code::PermissionDenied);
+    // This user gets as far as learning that the node runs no jobs.
+    assert_refused(start_job_as(&site, "jo"), Code::FailedPrecondition);
 
-    let log = site.json("audit");
-    let changes: Vec<_> = log
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|it| format!("{} {}", it["actor"], it["action"]).replace('"', ""))
-        .collect();
-    assert!(
-        [
-            "coordinator create-ca",
-            "n1 enrol",
-            "vi enrol",
-            "op start-run"
-        ]
-        .iter()
-        .all(|it| changes.contains(&it.to_string())),
-        "{changes:?}"
-    );
+    let audit = site.json("audit");
+    for (actor, action) in [
+        ("coordinator", "create-ca"),
+        ("n1", "enrol"),
+        ("vi", "enrol"),
+        ("op", "start-run"),
+    ] {
+        let mut entries = audit.as_array().unwrap().iter();
+        let is_on_record =
+            entries.any(|entry| entry["actor"] == actor && entry["action"] == action);
+        assert!(is_on_record, "{actor} {action} is not in {audit:#}");
+    }
     assert_eq!(site.json(&format!("runs {viewer}"))[0]["started_by"], "op");
 }
 
 #[test]
 fn revoking_ends_open_streams_and_the_load() {
     let site = Site::new();
-    let token = site.token("");
+    let machine = &site.machine;
     let viewer = site.user("vi", "--role viewer");
     let operator = site.user("op", "--role operator");
+    let token = site.token("");
     let mut agent = site.agent("n1", "n1", &token);
     agent.says("joined");
-    site.machine.expect(
-        &format!("burn-in --nodes all --tests vote --duration 1h --detach {operator}"),
-        0,
-        "Run 1 started",
-    );
-    site.machine
-        .expect(&format!("burn-in --nodes n1 {operator}"), 1, "run 1 has n1");
-    let log = site.machine.write("watch", "");
-    let mut watcher = site
-        .machine
-        .command(&format!("watch {viewer}"))
-        .stderr(std::fs::File::create(&log).unwrap())
-        .spawn()
-        .unwrap();
-    eventually("it is watched", || {
-        std::fs::read_to_string(&log).unwrap().contains("running")
-    });
-    site.machine.expect("revoke --user vi", 0, "1 certificate");
-    assert_eq!(watcher.wait().unwrap().code(), Some(1));
-    assert!(
-        std::fs::read_to_string(&log)
-            .unwrap()
-            .contains("this certificate is revoked")
-    );
+    let long_run = format!("burn-in --nodes all --tests vote --duration 1h --detach {operator}");
+    machine.expect(&long_run, OK, "Run 1 started");
+    let second_run = format!("burn-in --nodes n1 {operator}");
+    machine.expect(&second_run, ERROR, "run 1 has n1");
 
-    site.machine.expect(
-        &format!(
-            "revoke --token {} --with-certificates",
-            token["id"].as_str().unwrap()
-        ),
-        0,
-        "1 certificate",
-    );
-    assert_eq!(agent.child.wait().unwrap().code(), Some(1));
+    let mut watch = machine.command(&format!("watch {viewer}"));
+    watch.stderr(File::create(machine.path("progress")).unwrap());
+    let mut watcher = watch.spawn().unwrap();
+    eventually("the run is watched", || {
+        machine.read("progress").contains("running")
+    });
+    machine.expect("revoke --user vi", OK, "1 certificate");
+    assert_eq!(watcher.wait().unwrap().code(), Some(ERROR));
+    let progress = machine.read("progress");
+    assert!(progress.contains("this certificate is revoked"));
+
+    let token_id = token["id"].as_str().unwrap();
+    let revoke = format!("revoke --token {token_id} --with-certificates");
+    machine.expect(&revoke, OK, "1 certificate");
+    assert_eq!(agent.child.wait().unwrap().code(), Some(ERROR));
     agent
         .says("is revoked")
         .says("n1/host: the agent was stopped");
+
+    // A new token revives neither the node's key nor its name.
     site.agent("n1", "n1", &site.token(""))
         .says("this key is revoked");
     site.agent("n1", "fresh", &site.token(""))
@@ -362,48 +307,48 @@ fn revoking_ends_open_streams_and_the_load() {
 }
 
 #[tokio::test]
-async fn an_oversized_message_is_refused_and_a_flood_holds_up_no_one() {
+async fn an_oversized_message_is_refused() {
     let site = Site::new();
-    let agent = site.channel(&enrol(&site, "n1")).await;
-    let operator = site.user("op", "--role operator");
+    site.user("op", "--role operator");
     let outcomes = vec![Outcome {
         error: "x".repeat(MAX_MESSAGE_BYTES),
         ..Outcome::default()
     }];
-    let added = ControlClient::new(site.channel(&site.tls("op")).await)
-        .add_outcomes(AddOutcomesRequest { outcomes })
-        .await;
-    assert_eq!(added.unwrap_err().code(), Code::OutOfRange);
-    let enrolment = access_client::AccessClient::new(agent.clone())
-        .enrol(EnrolRequest {
-            token: "x".repeat(100_000),
-            ..Default::default()
-        })
-        .await;
-    assert_eq!(enrolment.unwrap_err().code(), Code::OutOfRange);
-    let orders = session(&agent, [hello("n1", PROTOCOL), event(1, MAX_MESSAGE_BYTES)])
-        .await
-        .unwrap();
-    assert_eq!(
-        orders.filter_map(Result::err).next().await.unwrap().code(),
-        Code::OutOfRange
-    );
+    let mut control = ControlClient::new(site.channel(&site.tls("op")).await);
+    let added = control.add_outcomes(AddOutcomesRequest { outcomes }).await;
+    assert_refused(added, Code::OutOfRange);
 
-    // This one also never reads what it is sent.
-    let flood =
-        std::iter::once(hello("n1", PROTOCOL)).chain((1..).map(|sequence| event(sequence, 200)));
-    let _unread = session(&agent, flood).await.unwrap();
+    // Anyone may try to enrol, so the limit on that call is far lower.
+    let agent = site.channel(&enrol(&site, "n1")).await;
+    let request = EnrolRequest {
+        token: "x".repeat(100_000),
+        ..EnrolRequest::default()
+    };
+    let enrolment = AccessClient::new(agent.clone()).enrol(request).await;
+    assert_refused(enrolment, Code::OutOfRange);
+
+    let messages = [hello("n1", PROTOCOL), event(1, MAX_MESSAGE_BYTES)];
+    let answers = session(&agent, messages).await.unwrap();
+    let refusal = answers.filter_map(Result::err).next().await.unwrap();
+    assert_eq!(refusal.code(), Code::OutOfRange);
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn an_agent_that_floods_and_never_reads_holds_up_no_one() {
+    let site = Site::new();
+    let operator = site.user("op", "--role operator");
+    let flooder = site.channel(&enrol(&site, "n1")).await;
+    let endless_events = (1..).map(|sequence| event(sequence, 200));
+    let flood = std::iter::once(hello("n1", PROTOCOL)).chain(endless_events);
+    let _unread = session(&flooder, flood).await.unwrap();
+
+    // On another thread, so that this one goes on sending.
     let served = tokio::task::spawn_blocking(move || {
-        let other = site.agent("n2", "n2", &site.token(""));
-        other.says("joined");
-        site.machine.expect(
-            &format!("burn-in --nodes n2 --tests vote --duration 1s {operator}"),
-            0,
-            "No fault found",
-        );
+        let _other = site.joined_agent("n2");
+        let burn_in = format!("burn-in --nodes n2 {BRIEFLY} {operator}");
+        site.machine.expect(&burn_in, OK, "No fault found");
     });
-    tokio::time::timeout(Duration::from_secs(120), served)
-        .await
-        .unwrap()
-        .unwrap();
+    let in_time = tokio::time::timeout(PATIENCE, served).await;
+    in_time.unwrap().unwrap();
 }

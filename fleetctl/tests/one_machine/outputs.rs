@@ -1,28 +1,28 @@
-//! Where reports go, and the terminal's fittings.
+//! Where reports go, closed pipes, and the man pages.
 
 use std::process::Stdio;
 
-use crate::Machine;
+use crate::machine::*;
 
-const LOST: &str = "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n";
+/// A log whose cause is the hardware.
+const CARD_LOST: &str = "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n";
 
 #[test]
 fn each_file_has_the_format_of_its_prefix_its_extension_or_else_the_flag() {
     let machine = Machine::new();
-    machine.write("log", LOST);
+    machine.write("log", CARD_LOST);
     let shown = machine.expect(
         "triage log --format csv -o a.txt -o b.MD -o junit=c.html -o d.json",
-        10,
+        HARDWARE,
         "Cause: hardware",
     );
-    let start =
-        |name| std::fs::read_to_string(machine.0.path().join(name)).unwrap()[..4].to_owned();
-    assert_eq!(
-        ["a.txt", "b.MD", "c.html"].map(start),
-        ["node", "## T", "<?xm"]
-    );
-    assert_eq!(machine.expect("report --from d.json", 10, ""), shown);
-    machine.expect("report --from log", 1, "it is no report from --format json");
+    assert!(machine.read("a.txt").starts_with("node"));
+    assert!(machine.read("b.MD").starts_with("## T"));
+    assert!(machine.read("c.html").starts_with("<?xml"));
+
+    assert_eq!(machine.expect("report --from d.json", HARDWARE, ""), shown);
+    let refusal = "it is no report from --format json";
+    machine.expect("report --from log", ERROR, refusal);
 }
 
 #[test]
@@ -30,52 +30,42 @@ fn a_file_that_cannot_be_written_stops_a_run_from_starting_and_later_costs_no_ot
     let machine = Machine::new();
     machine.expect(
         "burn-in --nodes all -o nowhere/report.html",
-        1,
+        ERROR,
         "cannot write nowhere/report.html",
     );
-    machine.expect("runs", 0, "No run yet");
-    machine.write("log", LOST);
-    assert!(
-        machine
-            .expect(
-                "triage log -o /dev/full -o kept.csv",
-                1,
-                "cannot write /dev/full"
-            )
-            .contains("card-lost")
-    );
-    assert!(machine.0.path().join("kept.csv").exists());
+    machine.expect("runs", OK, "No run yet");
+
+    machine.write("log", CARD_LOST);
+    let onto_a_full_disk = "triage log -o /dev/full -o kept.csv";
+    let shown = machine.expect(onto_a_full_disk, ERROR, "cannot write /dev/full");
+    assert!(shown.contains("card-lost"), "{shown}");
+    assert!(machine.path("kept.csv").exists());
 }
 
 #[test]
 fn a_closed_pipe_is_no_error() {
     let machine = Machine::new();
-    machine.write("log", LOST);
+    machine.write("log", CARD_LOST);
     for (arguments, status) in [
-        ("completions bash", 0),
-        ("schema", 0),
-        ("triage log --format html", 10),
-        ("--help", 0),
+        ("completions bash", OK),
+        ("schema", OK),
+        ("triage log --format html", HARDWARE),
+        ("--help", OK),
     ] {
-        let closed = std::io::pipe().unwrap().1;
-        let output = machine
-            .command(arguments)
-            .stdout(closed)
-            .stderr(Stdio::piped())
-            .output()
-            .unwrap();
-        assert_eq!(
-            (output.status.code(), &output.stderr[..]),
-            (Some(status), &[][..]),
-            "{arguments}"
-        );
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = machine.command(arguments);
+        command.stdout(writer).stderr(Stdio::piped());
+        let output = command.output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{arguments}");
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "", "{arguments}");
     }
 }
 
 #[test]
 fn every_verb_has_a_man_page_with_its_example() {
     let machine = Machine::new();
-    machine.expect("man pages", 0, "");
-    let page = std::fs::read_to_string(machine.0.path().join("pages/fleetctl-diff.1")).unwrap();
+    machine.expect("man pages", OK, "");
+    let page = machine.read("pages/fleetctl-diff.1");
     assert!(page.contains("fleetctl diff 11 12"), "{page}");
 }

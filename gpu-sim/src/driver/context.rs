@@ -139,7 +139,10 @@ impl Context {
             DEVICE_UNAVAILABLE,
         )?;
         let state = node
-            .update(card, |state| state.clients.push((std::process::id(), 0)))
+            .update(card, |state| {
+                state.clients.push((std::process::id(), 0));
+                state.contexts_made += 1;
+            })
             .map_err(|_| UNKNOWN)?;
         require(!state.lost, UNKNOWN)?;
         let strangers = state.strangers(card).iter().sum::<f64>() * card.scaled_bytes() as f64;

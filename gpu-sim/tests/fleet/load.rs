@@ -3,108 +3,113 @@
 use serde_json::Value;
 
 use crate::harness::*;
+use crate::scenario::Scenario;
 
-const WITH_CUBLAS: &str = "[[node]]\nnames = 'n1'\ngpus = ['L40S', 'L40S']\ncublas = '12.4'\n";
+scenarios!(
+    cublas_heats_where_a_node_has_it,
+    a_cublas_that_surprises_is_left_out_and_blames_nothing,
+    a_wrong_product_of_cublas_is_traced_to_its_sm,
+);
 
-fn tests_of(card: &Value) -> Vec<&str> {
-    card["tests"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|test| test["name"].as_str().unwrap())
-        .collect()
+/// The key that gives the nodes above it cuBLAS.
+const CUBLAS: &str = "cublas = '12.4'\n";
+
+fn cublas_heats_where_a_node_has_it(scenario: Scenario) {
+    let fleet = [&nodes("n1", &["L40S"]), CUBLAS, &nodes("n2", &["L40S"])];
+    let outcome = scenario.burn_in_with("heat,cublas,tensor-fp8", &fleet);
+    outcome
+        .expect(OK, &["pass"; 2])
+        .says("the node has no cuBLAS");
+
+    let with_cublas = &outcome.devices()[0];
+    assert_heated_by(with_cublas, "cublas+memory");
+    assert_eq!(tests_of(with_cublas), ["heat", "tensor-fp8", "cublas"]);
+    let without_cublas = &outcome.devices()[1];
+    assert_heated_by(without_cublas, "tensor+memory");
+    assert_eq!(tests_of(without_cublas), ["heat", "tensor-fp8"]);
 }
 
-#[test]
-fn cublas_heats_where_a_node_has_it_and_the_report_gives_the_share_of_the_limit() {
-    let without = "[[node]]\nnames = 'n2'\ngpus = ['L40S']\n";
-    let outcome = burn_in_with(&cluster(&[WITH_CUBLAS, without]), "heat,cublas,tensor-fp8");
-    let cards = outcome
-        .expect(0, &["pass"; 3])
-        .says("the node has no cuBLAS")
-        .json["devices"]
-        .as_array()
-        .unwrap();
-    for (card, heater, tests) in [
-        (
-            &cards[0],
-            "cublas+memory",
-            &["heat", "tensor-fp8", "cublas"][..],
-        ),
-        (&cards[2], "tensor+memory", &["heat", "tensor-fp8"]),
-    ] {
-        let telemetry = &card["telemetry"];
-        assert_eq!(
-            (telemetry["heater"].as_str(), &tests_of(card)[..]),
-            (Some(heater), tests)
-        );
-        assert!(
-            (80..=100).contains(&telemetry["heating_power_percent"].as_u64().unwrap()),
-            "{telemetry}"
-        );
-    }
+/// Asserts which heater the card got, and that it drew most of the card's power limit.
+#[track_caller]
+fn assert_heated_by(card: &Value, heater: &str) {
+    let telemetry = &card["telemetry"];
+    assert_eq!(telemetry["heater"], heater);
+    let percent = telemetry["heating_power_percent"].as_u64().unwrap();
+    assert!((80..=100).contains(&percent), "{telemetry}");
 }
 
-#[test]
-fn a_cublas_that_surprises_is_left_out_and_blames_nothing() {
-    for surprise in ["refusal", "rounding", "crash"] {
-        let cluster = cluster(&[
-            WITH_CUBLAS,
-            &fault("n1/gpu0", "cublas-surprise", &format!("by = '{surprise}'")),
-        ]);
-        let outcome = burn_in_with(&cluster, "cublas,tensor-fp16");
-        let cards = &outcome
-            .expect(0, &["pass"; 2])
-            .says("cublas on 1 card of n1")
-            .json["devices"];
-        assert_eq!(
-            [0, 1].map(|card| tests_of(&cards[card]).contains(&"cublas")),
-            [false, true],
-            "{surprise}"
-        );
-    }
+fn a_cublas_that_surprises_is_left_out_and_blames_nothing(scenario: Scenario) {
+    let fleet = [
+        &nodes("n[1-2]", &["L40S"; 2]),
+        CUBLAS,
+        &fault("n1/gpu0", "cublas-surprise", "by = 'refusal'"),
+        &fault("n1/gpu1", "cublas-surprise", "by = 'rounding'"),
+        &fault("n2/gpu0", "cublas-surprise", "by = 'crash'"),
+    ];
+    let outcome = scenario.burn_in_with("cublas,tensor-fp16", &fleet);
+    outcome
+        .expect(OK, &["pass"; 4])
+        .says("cublas on 1 card of n1")
+        .says("cublas on 1 card of n2");
+
+    let cards = outcome.devices().iter();
+    let ran_cublas: Vec<_> = cards
+        .map(|card| tests_of(card).contains(&"cublas"))
+        .collect();
+    assert_eq!(ran_cublas, [false, false, false, true]);
 }
 
-#[test]
-fn a_wrong_product_of_cublas_is_traced_to_its_sm() {
-    let cluster = cluster(&[
-        WITH_CUBLAS,
-        &fault("n1/gpu1", "bad-sm", "sm = 5, unit = 'tensor', rate = 0.01"),
-    ]);
-    burn_in_with(&cluster, "cublas")
-        .expect(10, &["pass", "fail compute-bad-unit"])
+fn a_wrong_product_of_cublas_is_traced_to_its_sm(scenario: Scenario) {
+    let bad_sm = fault("n1/gpu1", "bad-sm", "sm = 5, unit = 'tensor', rate = 0.01");
+    scenario
+        .burn_in_with("cublas", &[&nodes("n1", &["L40S"; 2]), CUBLAS, &bad_sm])
+        .expect(HARDWARE, &["pass", "fail compute-bad-unit"])
         .says("SM 5 computes");
 }
 
-#[test]
-fn an_sm_that_is_wrong_only_for_some_values_is_found_by_the_ranges_alone() {
-    for (unit, values, plain, ranges) in [
-        ("fp32", "subnormal", "vote", "fp32-ranges"),
-        ("fp64", "huge", "fp64", "fp64-ranges"),
-        ("tensor", "huge", "tensor-fp16", "tensor-ranges"),
-    ] {
-        let keys = format!("sm = 3, unit = '{unit}', rate = 0.05, values = '{values}'");
-        let cluster = cluster(&[
-            "[[node]]\nnames = 'n1'\ngpus = ['GeForce RTX 3060']\n",
-            &fault("n1", "bad-sm", &keys),
-        ]);
-        burn_in_with(&cluster, plain).expect(0, &["pass"]);
-        burn_in_with(&cluster, ranges)
-            .expect(10, &["fail compute-bad-unit"])
-            .says("SM 3 computes");
-    }
+/// Asserts that an SM which is wrong only for such values passes the plain test of its unit, and
+/// fails the test of ranges.
+#[track_caller]
+fn assert_found_only_by(ranges_test: &str, plain_test: &str, unit: &str, values: &str) {
+    let keys = format!("sm = 3, unit = '{unit}', rate = 0.05, values = '{values}'");
+    let node = nodes("n1", &["GeForce RTX 3060"]);
+    let cluster = cluster(&[&node, &fault("n1", "bad-sm", &keys)]);
+    burn_in_with(&cluster, plain_test).expect(OK, &["pass"]);
+    burn_in_with(&cluster, ranges_test)
+        .expect(HARDWARE, &["fail compute-bad-unit"])
+        .says("SM 3 computes");
 }
 
 #[test]
-fn speeds_stand_beside_the_rating_and_the_peers_in_the_terminal_the_sheet_and_the_page() {
+#[ignore = "slow"]
+fn wrong_subnormal_fp32_results_are_found_by_the_ranges_alone() {
+    assert_found_only_by("fp32-ranges", "vote", "fp32", "subnormal");
+}
+
+#[test]
+#[ignore = "slow"]
+fn wrong_huge_fp64_results_are_found_by_the_ranges_alone() {
+    assert_found_only_by("fp64-ranges", "fp64", "fp64", "huge");
+}
+
+#[test]
+#[ignore = "slow"]
+fn wrong_huge_tensor_results_are_found_by_the_ranges_alone() {
+    assert_found_only_by("tensor-ranges", "tensor-fp16", "tensor", "huge");
+}
+
+#[test]
+#[ignore = "slow"]
+fn speeds_stand_beside_the_rating_and_the_peers_in_the_terminal_the_csv_and_the_page() {
     let cluster = cluster(&[PAIR]);
     let outcome = burn_in_with(&cluster, "march,copy");
-    let memory = &outcome.expect(0, &["pass"; 2]).json["devices"][0]["speeds"]["memory_gb_per_s"];
-    let [measured, rated] = ["measured", "rated"].map(|key| memory[key].as_f64().unwrap());
-    assert!(
-        (0.8..1.0).contains(&(measured / rated)) && memory["peers"].is_f64(),
-        "{memory}"
-    );
+    outcome.expect(OK, &["pass"; 2]);
+    let memory = &outcome.devices()[0]["speeds"]["memory_gb_per_s"];
+    let measured = memory["measured"].as_f64().unwrap();
+    let rated = memory["rated"].as_f64().unwrap();
+    assert!((0.8..1.0).contains(&(measured / rated)), "{memory}");
+    assert!(memory["peers"].is_f64(), "{memory}");
+
     run(&cluster, "report 1")
         .says("Simulated speeds")
         .says(&format!("GTX 1080 Ti, rated  {rated:.0} "));
@@ -112,4 +117,17 @@ fn speeds_stand_beside_the_rating_and_the_peers_in_the_terminal_the_sheet_and_th
         .says(",rated_memory_gb_per_s,")
         .says(&format!(",{measured},{rated},"));
     run(&cluster, "report 1 --format html").says(&format!("<td>{rated:.0}</td>"));
+}
+
+#[test]
+fn only_the_soak_has_power_pulses() {
+    let cluster = cluster(&[PAIR]);
+    let has_pulses = |suite: &str| {
+        let dry_run = format!("burn-in --nodes all --dry-run --suite {suite}");
+        let plan = run(&cluster, &dry_run);
+        plan.exits_with(OK).stdout.contains("pulses")
+    };
+    assert!(!has_pulses("quick"));
+    assert!(!has_pulses("standard"));
+    assert!(has_pulses("soak"));
 }

@@ -1,11 +1,18 @@
 //! The real binary on simulated fleets, with real processes, sockets and a real store.
-//! These need the whole workspace built, as `cargo test --workspace` does.
+//!
+//! Most tests that load a card are marked as slow, and run with `-- --ignored`. The verdicts of
+//! many are also checked at once, from recorded observations: see [`scenario`].
 #![allow(clippy::unwrap_used, clippy::panic)]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+#[macro_use]
+mod scenario;
+mod stored;
 
 mod courtesy;
 mod faults;
 mod gpu_check;
-mod harness;
 mod health;
 mod hosts;
 mod jobs;

@@ -1,129 +1,159 @@
-//! Commands that run beside a standing agent: `health`, `doctor`, `let-go`, and a second agent.
+//! Commands that run beside an agent's daemon: `health`, `doctor`, `let-go`, and a second agent.
 
-use gpu_sim::Cluster;
+use std::path::Path;
+
+use gpu_sim::World;
 
 use crate::harness::*;
 
-fn on(cluster: &Cluster, node: &str, arguments: &str) -> Outcome {
-    let command = cluster
-        .world
-        .command_on(node, gpu_sim::beside_this_program("fleetctl").unwrap());
-    Outcome::of(spawn(command.unwrap(), arguments))
+/// How many processes have loaded the node's simulated driver.
+fn processes_with_cards_open(world: &World, node: &str) -> usize {
+    let node_folder = world.folder_of(node).unwrap().to_str().unwrap();
+    let mut count = 0;
+    for entry in std::fs::read_dir("/proc").unwrap().flatten() {
+        let has_driver = file_contains(&entry.path().join("maps"), "libgpu_sim");
+        if has_driver && file_contains(&entry.path().join("environ"), node_folder) {
+            count += 1;
+        }
+    }
+    count
 }
 
-/// The processes that have loaded the node's simulated driver.
-fn with_cards_open(cluster: &Cluster, node: &str) -> usize {
-    let folder = cluster.world.folder_of(node).unwrap().to_str().unwrap();
-    let has = |entry: &std::fs::DirEntry, file, text: &str| {
-        std::fs::read(entry.path().join(file))
-            .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+/// A file that cannot be read contains nothing, since its process may have ended.
+fn file_contains(path: &Path, text: &str) -> bool {
+    let bytes = std::fs::read(path).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).contains(text)
+}
+
+/// The exit status of `fleetctl health` for each kind of caller.
+#[derive(Debug, PartialEq)]
+struct HealthStatuses {
+    nagios: i32,
+    npd: i32,
+    slurm: i32,
+    container: i32,
+}
+
+impl HealthStatuses {
+    const PASSED: Self = Self {
+        nagios: 0,
+        npd: 0,
+        slurm: 0,
+        container: 0,
     };
-    std::fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .filter(|it| has(it, "environ", folder) && has(it, "maps", "libgpu_sim"))
-        .count()
+    const UNKNOWN: Self = Self {
+        nagios: 3,
+        npd: 2,
+        ..Self::PASSED
+    };
+    const FAILED: Self = Self {
+        nagios: 2,
+        npd: 1,
+        slurm: 1,
+        container: 0,
+    };
+
+    fn of(world: &World, node: &str) -> Self {
+        let status = |caller| run_on(world, node, &format!("health --for {caller}")).status;
+        Self {
+            nagios: status("nagios"),
+            npd: status("npd"),
+            slurm: status("slurm"),
+            container: status("container"),
+        }
+    }
 }
 
 #[test]
+#[ignore = "slow"]
 fn health_answers_each_caller_in_its_own_statuses() {
-    let mut cluster = cluster(&[
-        TWO_NODES,
-        &fault("n2/gpu0", "stuck-bit", "at = 0.5, bit = 3, value = 1"),
-    ]);
-    let statuses = |cluster: &Cluster, node| {
-        ["nagios", "npd", "slurm", "container"]
-            .map(|it| on(cluster, node, &format!("health --for {it}")).status)
-    };
+    let mut cluster = cluster(&[TWO_NODES, &stuck_bit("n2/gpu0")]);
     eventually("it is untested", || {
-        on(&cluster, "n1", "health").stdout.contains("never tested")
+        let health = run_on(&cluster.world, "n1", "health");
+        health.stdout.contains("never tested")
     });
-    assert_eq!(statuses(&cluster, "n1"), [3, 2, 0, 0]);
+    let before_any_test = HealthStatuses::of(&cluster.world, "n1");
+    assert_eq!(before_any_test, HealthStatuses::UNKNOWN);
+
     burn_in_with(&cluster, "march");
     eventually("the verdicts arrive", || {
-        [statuses(&cluster, "n1"), statuses(&cluster, "n2")] == [[0; 4], [2, 1, 1, 0]]
+        HealthStatuses::of(&cluster.world, "n1") == HealthStatuses::PASSED
+            && HealthStatuses::of(&cluster.world, "n2") == HealthStatuses::FAILED
     });
-    cluster.kill(None).unwrap();
-    eventually("a pass has lapsed", || statuses(&cluster, "n1")[0] == 3);
-    on(&cluster, "n2", "health").says("GPU CRITICAL - gpu0 memory-stuck-bit (simulated)");
-    assert_eq!(
-        [
-            on(&cluster, "n1", "health --no-such-flag").status,
-            on(&cluster, "n1", "epilog").status
-        ],
-        [3, 0]
-    );
+
+    // With no coordinator a pass lapses, and a failure stands.
+    cluster.kill_coordinator().unwrap();
+    let world = &cluster.world;
+    let unknown = HealthStatuses::UNKNOWN.nagios;
+    eventually("the pass has lapsed", || {
+        run_on(world, "n1", "health --for nagios").status == unknown
+    });
+    run_on(world, "n2", "health").says("GPU CRITICAL - gpu0 memory-stuck-bit (simulated)");
+
+    // A mistake in the command must not look like a bad node, or make Slurm drain one.
+    run_on(world, "n1", "health --no-such-flag").exits_with(unknown);
+    run_on(world, "n1", "epilog").exits_with(OK);
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_agent_lets_go_of_its_cards_and_takes_them_up_again() {
     let cluster = cluster(&[PAIR]);
+    let world = &cluster.world;
     let running = start_burn_in(&cluster, "--nodes all --duration 10m");
-    wait_for_load(&cluster.world, "n1/gpu1", 200);
-    assert!(with_cards_open(&cluster, "n1") > 0);
-    on(&cluster, "n1", "let-go").says("has closed its cards");
-    assert_eq!(with_cards_open(&cluster, "n1"), 0);
-    Outcome::of(running).expect(14, &["untested busy"; 2]);
+    wait_for_load(world, "n1/gpu1", 200);
+    assert!(processes_with_cards_open(world, "n1") > 0);
+
+    run_on(world, "n1", "let-go").says("has closed its cards");
+    assert_eq!(processes_with_cards_open(world, "n1"), 0);
+    Outcome::of(running).expect(UNDETERMINED, &["untested busy"; 2]);
     burn_in_with(&cluster, "march")
-        .expect(14, &["untested busy"; 2])
+        .expect(UNDETERMINED, &["untested busy"; 2])
         .says("let-go --resume");
-    on(&cluster, "n1", "let-go --resume").says("watching its cards again");
-    burn_in_with(&cluster, "march").expect(0, &["pass"; 2]);
+
+    run_on(world, "n1", "let-go --resume").says("watching its cards again");
+    burn_in_with(&cluster, "march").expect(OK, &["pass"; 2]);
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_card_that_another_agent_has_locked_is_not_loaded() {
     let cluster = cluster(&[PAIR]);
     let job = "reproduce --yes --share-node --suspect n1/gpu0 --max-trials 1 -- sleep 600";
-    let mut second = spawn(
-        cluster
-            .world
-            .command_on("n1", gpu_sim::beside_this_program("fleetctl").unwrap())
-            .unwrap(),
-        job,
-    );
+    let mut second_agent = spawn(fleetctl_on(&cluster.world, "n1"), job);
     let locks = cluster.world.folder_of("n1").unwrap().join("locks");
     eventually("its trial has begun", || {
-        std::fs::read_dir(&locks).is_ok_and(|mut all| all.next().is_some())
+        std::fs::read_dir(&locks).is_ok_and(|mut files| files.next().is_some())
     });
-    let outcome = Outcome::of(start_burn_in(
-        &cluster,
-        "--nodes all --share-node --tests march --duration 1s",
-    ));
-    second.kill().and_then(|()| second.wait()).unwrap();
+
+    let options = "--nodes all --share-node --tests march --duration 1s";
+    let outcome = burn_in(&cluster, options);
+    kill(&mut second_agent);
     outcome
-        .expect(14, &["untested busy", "pass"])
+        .expect(UNDETERMINED, &["untested busy", "pass"])
         .says("nother fleetctl on its node");
 }
 
 #[test]
 fn doctor_names_what_is_wrong_and_the_way_out() {
     let cluster = cluster(&[TWO_NODES, &fault("n2", "driver-mismatch", "")]);
-    let doctor = format!(
-        "doctor --coordinator unix:{}/socket",
-        cluster.world.folder().display()
-    );
-    assert_eq!(
-        on(&cluster, "n1", &doctor)
-            .says("ok       clock")
-            .says("ok       cuda")
-            .status,
-        0
-    );
-    assert_eq!(
-        on(&cluster, "n2", &doctor).says("PROBLEM  driver").status,
-        13
-    );
-    let lost = on(
-        &cluster,
-        "n1",
-        "doctor --coordinator unix:/nowhere --kernel-log /nowhere",
-    );
-    assert_eq!(
-        lost.says("PROBLEM  coordinator")
-            .says("warning  kernel log")
-            .says("CAP_SYSLOG")
-            .status,
-        13
-    );
+    let world = &cluster.world;
+    let socket = world.folder().join("socket");
+    let doctor = format!("doctor --coordinator unix:{}", socket.display());
+    run_on(world, "n1", &doctor)
+        .exits_with(OK)
+        .says("ok       clock")
+        .says("ok       cuda");
+    run_on(world, "n2", &doctor)
+        .exits_with(ENVIRONMENT)
+        .says("PROBLEM  driver");
+
+    let nowhere = world.folder().join("nowhere");
+    let nowhere = nowhere.display();
+    let misdirected = format!("doctor --coordinator unix:{nowhere} --kernel-log {nowhere}");
+    run_on(world, "n1", &misdirected)
+        .exits_with(ENVIRONMENT)
+        .says("PROBLEM  coordinator")
+        .says("warning  kernel log")
+        .says("CAP_SYSLOG");
 }
