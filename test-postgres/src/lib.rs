@@ -9,92 +9,93 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::{Uid, User};
 use tempfile::TempDir;
 
-/// With it set, a test that lacks something fails. CI sets it.
+/// With this variable set, a test that lacks something fails and is not skipped. CI sets it.
 const NO_SKIPPING: &str = "FLEETCTL_TEST_NO_SKIPPING";
+/// Debian keeps the server's programs off the PATH, in a folder for each version under this one.
+const DEBIAN_VERSIONS: &str = "/usr/lib/postgresql";
 
-/// Says so past the test runner, which keeps what a passing test prints.
+/// Says that the test `what` is skipped for lack of something, or fails where skipping is forbidden.
 pub fn skip(what: &str, lacking: &str) -> Result<()> {
-    ensure!(
-        std::env::var_os(NO_SKIPPING).is_none(),
-        "{what} needs {lacking}"
-    );
-    Ok(writeln!(
-        std::io::stderr(),
-        "SKIPPED: {what}, which needs {lacking}"
-    )?)
+    let may_skip = std::env::var_os(NO_SKIPPING).is_none();
+    ensure!(may_skip, "{what} needs {lacking}");
+    // The test runner hides what a passing test gives to `eprintln!`, but not this.
+    writeln!(std::io::stderr(), "SKIPPED: {what}, which needs {lacking}")?;
+    Ok(())
 }
 
+/// A running server with its files in a temporary folder. Both go when this is dropped.
 pub struct Postgres {
+    /// The folder of initdb, pg_ctl and the other programs.
     programs: PathBuf,
     folder: TempDir,
-    /// The server refuses to run as root.
+    /// The account that it runs as, if not the caller's. The server refuses to run as root.
     user: Option<User>,
 }
 
-fn programs() -> Option<PathBuf> {
-    let of_debian = std::fs::read_dir("/usr/lib/postgresql")
+/// The folder of PostgreSQL's programs, if they are installed.
+fn find_programs() -> Option<PathBuf> {
+    let mut folders = Vec::new();
+    if let Ok(versions) = std::fs::read_dir(DEBIAN_VERSIONS) {
+        folders.extend(versions.flatten().map(|version| version.path().join("bin")));
+    }
+    if let Some(search_path) = std::env::var_os("PATH") {
+        folders.extend(std::env::split_paths(&search_path));
+    }
+    folders
         .into_iter()
-        .flatten()
-        .flatten();
-    let on_path = std::env::var_os("PATH").unwrap_or_default();
-    let mut folders = of_debian
-        .map(|it| it.path().join("bin"))
-        .chain(std::env::split_paths(&on_path));
-    folders.find(|folder| folder.join("initdb").exists())
+        .find(|folder| folder.join("initdb").exists())
 }
 
 impl Postgres {
-    /// `None`, and a line that says what was skipped, where PostgreSQL is not installed.
+    /// Starts a server for the test `what`. Where PostgreSQL is not installed, it calls [`skip`]
+    /// and returns `None`.
     pub fn start_for(what: &str) -> Result<Option<Self>> {
-        let Some(programs) = programs() else {
-            return skip(what, "PostgreSQL").map(|()| None);
+        let Some(programs) = find_programs() else {
+            skip(what, "PostgreSQL")?;
+            return Ok(None);
         };
-        let root = Uid::effective().is_root();
-        let user = root
-            .then(|| User::from_name("nobody")?.context("there is no user nobody"))
-            .transpose()?;
+        let folder = tempfile::tempdir()?;
+        let mut user = None;
+        if Uid::effective().is_root() {
+            let nobody = User::from_name("nobody")?.context("there is no user nobody")?;
+            std::os::unix::fs::chown(folder.path(), Some(nobody.uid.as_raw()), None)?;
+            user = Some(nobody);
+        }
+
         let server = Self {
             programs,
-            folder: tempfile::tempdir()?,
+            folder,
             user,
         };
-        std::os::unix::fs::chown(
-            server.folder(),
-            server.user.as_ref().map(|it| it.uid.as_raw()),
-            None,
-        )?;
-        server.run(
-            "initdb",
-            &[
-                "--username=fleetctl",
-                "--auth=trust",
-                "--no-sync",
-                "--encoding=UTF8",
-                "--locale=C",
-            ],
-        )?;
-        server.control("start").map(|()| Some(server))
+        let options = [
+            "--username=fleetctl",
+            "--auth=trust",
+            "--no-sync",
+            "--encoding=UTF8",
+            "--locale=C",
+        ];
+        server.run("initdb", &options)?;
+        server.control("start")?;
+        Ok(Some(server))
     }
 
+    /// The folder of its socket and its data, and the working directory of [`Self::run`].
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
+    /// The URL of one of its databases. The one called `postgres` exists from the start.
     pub fn url(&self, database: &str) -> String {
-        format!(
-            "postgres://fleetctl@localhost/{database}?host={}",
-            self.folder().display()
-        )
+        let socket_folder = self.folder().display();
+        format!("postgres://fleetctl@localhost/{database}?host={socket_folder}")
     }
 
-    /// One of PostgreSQL's programs, on this server.
+    /// Runs one of PostgreSQL's programs, such as `createdb`, against this server.
     pub fn run(&self, program: &str, arguments: &[&str]) -> Result<()> {
         let mut command = Command::new(self.programs.join(program));
+        command.args(arguments).current_dir(self.folder());
         command
-            .args(arguments)
-            .current_dir(self.folder())
-            .env_clear();
-        command
+            .env_clear()
             .env("PGDATA", self.folder().join("data"))
             .env("PGHOST", self.folder())
             .env("PGUSER", "fleetctl");
@@ -102,33 +103,29 @@ impl Postgres {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }
         let output = command.output()?;
-        ensure!(
-            output.status.success(),
-            "{program}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{program}: {complaint}");
         Ok(())
     }
 
-    /// `start`, or `stop` or `restart` as after a crash.
+    /// Has pg_ctl `start`, `stop` or `restart` the server. A stop is abrupt, as in a crash.
     pub fn control(&self, verb: &str) -> Result<()> {
-        let options = format!("-c listen_addresses='' -k {}", self.folder().display());
-        self.run(
-            "pg_ctl",
-            &[
-                verb,
-                "--wait",
-                "--mode=immediate",
-                "--log=log",
-                "-o",
-                &options,
-            ],
-        )
+        let only_on_socket = format!("-c listen_addresses='' -k {}", self.folder().display());
+        let arguments = [
+            verb,
+            "--wait",
+            "--mode=immediate",
+            "--log=log",
+            "-o",
+            &only_on_socket,
+        ];
+        self.run("pg_ctl", &arguments)
     }
 }
 
 impl Drop for Postgres {
     fn drop(&mut self) {
+        // A test may have stopped it already.
         self.control("stop").ok();
     }
 }
