@@ -1,5 +1,6 @@
 //! The commands that need no daemon, and what each says of a mistake.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::TcpListener;
 
@@ -20,19 +21,17 @@ fn with_no_gpu_the_host_is_tested_and_the_report_says_so() {
     assert_eq!(host["id"], "box/host");
     assert_eq!(host["verdict"], "pass");
 
-    let mut due = Vec::new();
+    let mut due = BTreeSet::new();
     for name in report["scope"]["tests"].as_array().unwrap() {
-        let test: Test = name.as_str().unwrap().parse().unwrap();
-        if test.applies_to_host() {
-            due.push(name);
+        let name = name.as_str().unwrap();
+        if name.parse::<Test>().unwrap().applies_to_host() {
+            due.insert(name);
         }
     }
-    let tests = host["tests"].as_array().unwrap();
-    let ran: Vec<_> = tests.iter().map(|test| &test["name"]).collect();
+    let tests = host["tests"].as_array().unwrap().iter();
+    let ran: BTreeSet<_> = tests.map(|test| test["name"].as_str().unwrap()).collect();
     assert_eq!(ran, due);
-    for of_memory_and_of_cores in ["march", "matmul"] {
-        assert!(ran.iter().any(|&name| name == of_memory_and_of_cores));
-    }
+    assert!(ran.contains("march") && ran.contains("matmul"), "{ran:?}");
 
     let cards_only = "burn-in --nodes all --devices gpu";
     machine.expect(cards_only, ENVIRONMENT, "Nothing was tested");

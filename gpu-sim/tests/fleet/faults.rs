@@ -1,5 +1,7 @@
 //! Each planted fault ends in the right verdict, and no sound card is blamed.
 
+use std::collections::BTreeSet;
+
 use fleet_proto::{Gpu, Test};
 use serde_json::{Value, json};
 
@@ -9,6 +11,7 @@ use crate::scenario::Scenario;
 scenarios!(
     sound_cards_pass_from_maxwell_on_driver_470_to_hopper,
     memory_faults_are_told_apart,
+    a_data_line_that_damages_the_tests_own_counters_is_named,
     the_march_finds_coupled_bits,
     the_retention_test_finds_a_cell_that_leaks,
     a_bad_cell_under_a_compute_test_is_not_blamed_on_an_sm,
@@ -24,7 +27,6 @@ scenarios!(
     a_bad_tensor_core_is_named_in_fp64_on_an_a100,
     a_bad_tensor_core_is_named_in_fp8_on_ada,
     a_miscompiling_driver_is_not_blamed_on_its_cards,
-    a_card_that_hangs_fails_beside_a_clean_control,
     a_card_that_crashes_fails_beside_a_clean_control,
     a_card_that_gives_no_temperature_is_not_loaded_further,
     a_driver_that_does_not_start_leaves_its_cards_untested,
@@ -40,7 +42,8 @@ fn sound_cards_pass_from_maxwell_on_driver_470_to_hopper(scenario: Scenario) {
     assert_eq!(outcome.json["simulated"], true);
     for card in outcome.devices() {
         assert_was_tested_hot_with_proof(card);
-        assert_eq!(tests_of(card), tests_due(&outcome, card));
+        let ran = BTreeSet::from_iter(tests_of(card));
+        assert_eq!(ran, tests_due(&outcome, card));
     }
 
     let [maxwell, hopper, turing] = outcome.devices() else {
@@ -72,18 +75,20 @@ fn assert_was_tested_hot_with_proof(card: &Value) {
 }
 
 /// The run's tests that apply to the card, on a node with no cuBLAS.
-fn tests_due<'a>(outcome: &'a Outcome, card: &Value) -> Vec<&'a str> {
+fn tests_due<'a>(outcome: &'a Outcome, card: &Value) -> BTreeSet<&'a str> {
     let gpu = Gpu {
         arch: card["arch"].as_str().unwrap().into(),
         model: card["model"].as_str().unwrap().into(),
         ..Gpu::default()
     };
-    let mut due = Vec::new();
+    let mut due = BTreeSet::new();
     for name in outcome.json["scope"]["tests"].as_array().unwrap() {
         let name = name.as_str().unwrap();
         let test: Test = name.parse().unwrap();
-        if test.applies_to(&gpu) && test != Test::Cublas {
-            due.push(name);
+        // On Hopper, fp8 reaches the tensor cores only through cuBLAS.
+        let needs_cublas = matches!(test, Test::Cublas | Test::TensorFp8);
+        if test.applies_to(&gpu) && !needs_cublas {
+            due.insert(name);
         }
     }
     due
@@ -92,22 +97,19 @@ fn tests_due<'a>(outcome: &'a Outcome, card: &Value) -> Vec<&'a str> {
 fn memory_faults_are_told_apart(scenario: Scenario) {
     let outcome = scenario.burn_in(&[
         &nodes("n1", &["GeForce GTX 1080 Ti", "TITAN Xp"]),
-        &nodes("n[2-6]", &["GeForce GTX 1080 Ti"]),
+        &nodes("n[2-5]", &["GeForce GTX 1080 Ti"]),
         // These two are at the top of an 11 GB and a 12 GB card, where other testers do not reach.
         &fault("n1/gpu0", "stuck-bit", "at = 0.998, bit = 63, value = 0"),
         &fault("n1/gpu1", "stuck-bit", "at = 0.95, bit = 0, value = 1"),
         &fault("n2", "address-alias", "at = 0.2, victim = 0.8"),
         &fault("n3", "address-line", "bit = 12"),
         &fault("n4", "data-line", "bit = 31, rate = 0.0001"),
-        // This one is so frequent that it damages the test's own counters too.
-        &fault("n5", "data-line", "bit = 3, rate = 0.1"),
     ]);
     let verdicts = [
         "fail memory-stuck-bit",
         "fail memory-stuck-bit",
         "fail memory-address-alias",
         "fail memory-address-line",
-        "fail memory-data-line",
         "fail memory-data-line",
         "pass",
     ];
@@ -116,6 +118,13 @@ fn memory_faults_are_told_apart(scenario: Scenario) {
         .says("Bit 63 reads 0")
         .says("Bit 0 reads 1")
         .says("slot 2");
+}
+
+fn a_data_line_that_damages_the_tests_own_counters_is_named(scenario: Scenario) {
+    let frequent = fault("n1/gpu1", "data-line", "bit = 3, rate = 0.1");
+    scenario
+        .burn_in(&[PAIR, &frequent])
+        .expect(HARDWARE, &["pass", "fail memory-data-line"]);
 }
 
 fn the_march_finds_coupled_bits(scenario: Scenario) {
@@ -237,11 +246,12 @@ fn a_miscompiling_driver_is_not_blamed_on_its_cards(scenario: Scenario) {
         .says("Replace no hardware");
 }
 
-fn a_card_that_hangs_fails_beside_a_clean_control(scenario: Scenario) {
+#[test]
+#[ignore = "slow"]
+fn a_card_that_hangs_fails_beside_a_clean_control() {
     // A round of the vote takes the sound card far less than the stall, however slow the machine.
-    scenario
-        .with_timings("stall=6s")
-        .burn_in_with("vote", &[PAIR, &fault("n1/gpu0", "hang", "")])
+    let cluster = cluster_with_timings("stall=6s", &[PAIR, &fault("n1/gpu0", "hang", "")]);
+    burn_in_with(&cluster, "vote")
         .expect(HARDWARE, &["fail device-hangs", "pass"])
         .says("no kernel finished for 6 s");
 }

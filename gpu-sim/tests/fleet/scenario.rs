@@ -54,7 +54,7 @@ macro_rules! scenarios {
 /// The contents of a file in `tests/recorded`.
 #[derive(Message)]
 struct Recording {
-    /// The fleet, the options and the timings of the run. They show when a recording is out of date.
+    /// The options and the fleet of the run. They show when a recording is out of date.
     #[prost(string, tag = "1")]
     setup: String,
     #[prost(message, required, tag = "2")]
@@ -65,7 +65,6 @@ struct Recording {
 pub struct Scenario {
     /// The file of its recording, or `None` if it is to be simulated.
     recording: Option<PathBuf>,
-    timings: &'static str,
 }
 
 impl Scenario {
@@ -74,21 +73,12 @@ impl Scenario {
         let file = format!("{}/tests/recorded/{name}.pb", env!("CARGO_MANIFEST_DIR"));
         Self {
             recording: Some(file.into()),
-            timings: "",
         }
     }
 
     /// A scenario that runs on the simulator.
     pub fn simulated() -> Self {
-        Self {
-            recording: None,
-            timings: "",
-        }
-    }
-
-    /// Gives the coordinator and the agents other deadlines.
-    pub fn with_timings(self, timings: &'static str) -> Self {
-        Self { timings, ..self }
+        Self { recording: None }
     }
 
     /// The shortest burn-in with the default tests.
@@ -104,12 +94,12 @@ impl Scenario {
     /// A burn-in with these options.
     pub fn burn_in_as(self, options: &str, fleet: &[&str]) -> Outcome {
         let Some(file) = &self.recording else {
-            let (_cluster, outcome) = self.simulate(options, fleet);
+            let (_cluster, outcome) = simulate(options, fleet);
             return outcome;
         };
-        let setup = format!("{options}\n{}\n{}", self.timings, fleet.concat());
+        let setup = format!("{options}\n\n{}", fleet.concat());
         if std::env::var_os(RECORD).is_some() {
-            let (cluster, _outcome) = self.simulate(options, fleet);
+            let (cluster, _outcome) = simulate(options, fleet);
             let recording = Recording {
                 setup: setup.clone(),
                 run: StoredRun::newest(&cluster),
@@ -126,15 +116,12 @@ impl Scenario {
         );
         judged(&recording.run)
     }
+}
 
-    fn simulate(&self, options: &str, fleet: &[&str]) -> (Cluster, Outcome) {
-        let cluster = match self.timings {
-            "" => harness::cluster(fleet),
-            timings => harness::cluster_with_timings(timings, fleet),
-        };
-        let outcome = harness::burn_in(&cluster, &format!("--nodes all {options}"));
-        (cluster, outcome)
-    }
+fn simulate(options: &str, fleet: &[&str]) -> (Cluster, Outcome) {
+    let cluster = harness::cluster(fleet);
+    let outcome = harness::burn_in(&cluster, &format!("--nodes all {options}"));
+    (cluster, outcome)
 }
 
 /// What `fleetctl report --format json` would give for the run.

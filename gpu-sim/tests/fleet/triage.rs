@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 
-use gpu_sim::Cluster;
+use gpu_sim::{CardState, Cluster, Xid};
 
 use crate::harness::*;
 
@@ -49,7 +49,8 @@ fn a_node_that_is_silent_or_cannot_read_its_log_is_not_called_clean() {
     // NVML tells only of the Xids that come after the agent has begun to listen, so each try
     // raises another.
     eventually("NVML gives the Xid instead", || {
-        let raise_xid = |card: &mut gpu_sim::CardState| card.xids.push((48, String::new()));
+        let xid = Xid::new(Xid::DOUBLE_BIT_ERROR, "");
+        let raise_xid = |card: &mut CardState| card.xids.push(xid);
         cluster.world.change("n1/gpu0", raise_xid).unwrap();
         let outcome = run(&cluster, "triage --nodes n1");
         outcome.stdout.contains("n1/gpu0: ecc-uncorrected")

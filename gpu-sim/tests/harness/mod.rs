@@ -20,9 +20,12 @@ pub const TWO_NODES: &str = "[[node]]\nnames = 'n[1-2]'\ngpus = ['TITAN Xp']\n";
 
 /// The variable that changes the deadlines of agents and coordinators.
 pub const TIMINGS: &str = "FLEETCTL_TIMINGS";
-/// Timings with which a lost stream is noticed in seconds. A process on a crowded machine is never
-/// held up for that long.
-pub const SHORT_LEASE: &str = "heartbeat=500ms,silence=5s,lease=6s";
+/// The timings of a fleet that sets none. On a crowded machine, interpreting one large kernel can
+/// take longer than the default stall, and a sound card would seem to hang.
+const LONG_STALL: &str = "stall=3m";
+/// Timings with which a lost stream is noticed in seconds. Agents and coordinators run above the
+/// interpreter's priority, so even a crowded machine does not hold them up for that long.
+pub const SHORT_LEASE: &str = "heartbeat=500ms,silence=5s,lease=6s,stall=3m";
 
 /// How long a test waits for something that is bound to happen.
 pub const PATIENCE: Duration = Duration::from_secs(180);
@@ -47,7 +50,9 @@ pub fn stuck_bit(on: &str) -> String {
 /// Lays out the fleet whose file is made of these parts, and starts nothing.
 pub fn world(parts: &[&str]) -> World {
     build_programs();
-    World::create(Fleet::parse(&parts.concat()).unwrap()).unwrap()
+    let mut world = World::create(Fleet::parse(&parts.concat()).unwrap()).unwrap();
+    world.set_variable(TIMINGS, LONG_STALL);
+    world
 }
 
 /// Lays out a fleet, and starts its coordinator and its agents.
@@ -166,7 +171,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// The pids of the processes that have a CUDA context on the card.
 pub fn workers_on(world: &World, card: &str) -> Vec<u32> {
     let clients = world.card(card).unwrap().clients;
-    clients.into_iter().map(|(pid, _bytes)| pid).collect()
+    clients.iter().map(|client| client.pid).collect()
 }
 
 /// How long the card has been under load so far.
