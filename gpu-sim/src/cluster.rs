@@ -8,27 +8,28 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use nix::unistd::{Uid, User};
 use wait_timeout::ChildExt;
 
 use crate::World;
 
-/// Long enough for an agent to give up on a card whose NVML hangs.
+/// This is long enough for an agent to give up on a card whose NVML hangs.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A file of the same build. Cargo keeps tests, and a library that only tests asked for, in `deps`.
+/// Finds a program or a library of the same build as the running program.
 pub fn beside_this_program(name: &str) -> Result<PathBuf> {
     let program = std::env::current_exe()?;
-    let places = ["deps", ".", ".."].map(|folder| program.with_file_name(folder).join(name));
-    let found = places.iter().find(|path| path.is_file());
-    Ok(found
-        .with_context(|| {
-            format!(
-                "{name} is not beside {}: build the whole workspace",
-                program.display()
-            )
-        })?
-        .canonicalize()?)
+    // Cargo keeps tests, and a library that only tests asked for, in `deps`.
+    for folder in ["deps", ".", ".."] {
+        let path = program.with_file_name(folder).join(name);
+        if path.is_file() {
+            return Ok(path.canonicalize()?);
+        }
+    }
+    let program = program.display();
+    bail!("{name} is not beside {program}: build the whole workspace")
 }
 
 /// A process that stops when its stdin closes, so that none outlives this one, however it ends.
@@ -47,33 +48,46 @@ impl Service {
             .stdin(Stdio::piped())
             .stdout(output.try_clone()?)
             .stderr(output);
-        Ok(Self {
-            child: command.spawn().context("cannot start fleetctl")?,
-            log,
-        })
+        let child = command.spawn().context("cannot start fleetctl")?;
+        Ok(Self { child, log })
+    }
+
+    /// Fails, with its log, if it has ended.
+    fn check_running(&mut self) -> Result<()> {
+        if let Some(status) = self.child.try_wait()? {
+            let log = std::fs::read_to_string(&self.log)?;
+            bail!("fleetctl ended with {status}:\n{log}");
+        }
+        Ok(())
     }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
-        drop(self.child.stdin.take());
-        if !matches!(self.child.wait_timeout(STOP_TIMEOUT), Ok(Some(_))) {
-            self.child.kill().and_then(|()| self.child.wait()).ok();
+        // Closing its stdin asks it to stop.
+        self.child.stdin = None;
+        let has_stopped = matches!(self.child.wait_timeout(STOP_TIMEOUT), Ok(Some(_)));
+        if !has_stopped && self.child.kill().is_ok() {
+            self.child.wait().ok();
         }
     }
 }
 
-/// The fields drop in this order: agents, then the coordinator, then their files.
+/// A fleet with its coordinator and its agents running. They stop when this is dropped.
 pub struct Cluster {
+    // The fields drop in this order: the agents, then the coordinator, then their files.
     agents: BTreeMap<String, Service>,
     coordinator: Option<Service>,
     fleetctl: PathBuf,
+    /// The nodes and their cards.
     pub world: World,
 }
 
 impl Cluster {
-    /// Returns once every agent has joined.
+    /// Starts the coordinator and the agents, and returns once every agent has joined.
     pub fn start(world: World) -> Result<Self> {
+        let nodes = world.nodes.iter();
+        let names: Vec<_> = nodes.map(|node| node.spec.name.clone()).collect();
         let mut cluster = Self {
             agents: BTreeMap::new(),
             coordinator: None,
@@ -81,13 +95,7 @@ impl Cluster {
             world,
         };
         cluster.start_coordinator()?;
-        for name in cluster
-            .world
-            .nodes
-            .iter()
-            .map(|node| node.spec.name.clone())
-            .collect::<Vec<_>>()
-        {
+        for name in names {
             cluster.start_agent(&name)?;
         }
         cluster.wait_for_agents()?;
@@ -98,40 +106,35 @@ impl Cluster {
         format!("unix:{}", self.world.folder().join("socket").display())
     }
 
+    /// Starts the coordinator, with its store in the folder `store` and its log in
+    /// `coordinator.log`.
     pub fn start_coordinator(&mut self) -> Result<()> {
+        let folder = self.world.folder();
         let mut command = Command::new(&self.fleetctl);
         command
             .args(["coordinator", "--listen", &self.address(), "--data-dir"])
-            .arg(self.world.folder().join("store"))
-            .envs(self.world.variables.clone());
-        self.coordinator = Some(Service::start(
-            command,
-            self.world.folder().join("coordinator.log"),
-        )?);
+            .arg(folder.join("store"))
+            .envs(&self.world.variables);
+        self.coordinator = Some(Service::start(command, folder.join("coordinator.log"))?);
         Ok(())
     }
 
+    /// Starts a node's agent, which runs users' jobs as the caller.
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
         let node = self.world.node(name)?;
         let mut command = self.world.command_on(name, &self.fleetctl)?;
         command
-            .args(["agent", "--coordinator", &self.address()])
+            .args(["agent", "--coordinator", &self.address(), "--allow-jobs"])
             .env_remove("FLEETCTL_LABELS")
             .env_remove("SLURM_JOB_ID");
-        let caller = nix::unistd::User::from_uid(nix::unistd::Uid::effective())?;
-        command
-            .arg("--allow-jobs")
-            .args(caller.map(|user| format!("--job-user={}", user.name)));
-        command.args(
-            node.spec
-                .labels
-                .iter()
-                .map(|(key, value)| format!("--label={key}={value}")),
-        );
-        self.agents.insert(
-            name.into(),
-            Service::start(command, node.folder.join("agent.log"))?,
-        );
+        if let Some(caller) = User::from_uid(Uid::effective())? {
+            command.arg(format!("--job-user={}", caller.name));
+        }
+        for (key, value) in &node.spec.labels {
+            command.arg(format!("--label={key}={value}"));
+        }
+        let agent = Service::start(command, node.folder.join("agent.log"))?;
+        self.agents.insert(name.into(), agent);
         Ok(())
     }
 
@@ -147,50 +150,52 @@ impl Cluster {
         Ok(coordinator.child.kill()?)
     }
 
-    /// Kills the coordinator, starts it again on the same store, and waits for the agents to return.
+    /// Kills the coordinator, starts it again on the same store, and waits for the agents.
     pub fn restart_coordinator(&mut self) -> Result<()> {
         self.kill_coordinator()?;
         self.start_coordinator()?;
         self.wait_for_agents()
     }
 
+    /// Waits until the coordinator has as many nodes online as there are agents running.
     pub fn wait_for_agents(&mut self) -> Result<()> {
         let began = Instant::now();
         loop {
-            let listed = self
-                .fleetctl()
-                .args(["nodes", "--format", "json"])
-                .stdin(Stdio::null())
-                .output()?;
-            let nodes: Vec<serde_json::Value> =
-                serde_json::from_slice(&listed.stdout).unwrap_or_default();
-            let online = nodes.iter().filter(|node| node["online"] == true).count();
-            if listed.status.success() && online == self.agents.len() {
+            let online = self.count_online()?;
+            if online == Some(self.agents.len()) {
                 return Ok(());
             }
             for service in self.agents.values_mut().chain(&mut self.coordinator) {
-                if let Some(status) = service.child.try_wait()? {
-                    bail!(
-                        "fleetctl ended with {status}:\n{}",
-                        std::fs::read_to_string(&service.log)?
-                    );
-                }
+                service.check_running()?;
             }
             if began.elapsed() > START_TIMEOUT {
+                let online = online.unwrap_or(0);
                 bail!("only {online} of {} agents joined", self.agents.len());
             }
-            std::thread::sleep(Duration::from_millis(100));
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
-    /// A client of this cluster.
+    /// Returns `None` while the coordinator does not answer.
+    fn count_online(&self) -> Result<Option<usize>> {
+        let mut list = self.fleetctl();
+        list.args(["nodes", "--format", "json"]);
+        let listed = list.stdin(Stdio::null()).output()?;
+        if !listed.status.success() {
+            return Ok(None);
+        }
+        let nodes: Vec<serde_json::Value> =
+            serde_json::from_slice(&listed.stdout).unwrap_or_default();
+        let online = nodes.iter().filter(|node| node["online"] == true);
+        Ok(Some(online.count()))
+    }
+
+    /// A fleetctl that is a client of this cluster.
     pub fn fleetctl(&self) -> Command {
-        let mut command = Command::new(&self.fleetctl);
         // Its jobs get its environment, and find their node by the cards that they are given.
-        command
-            .env("FLEETCTL_COORDINATOR", self.address())
-            .env_remove("SLURM_JOB_ID")
-            .envs(self.world.environment());
+        let mut command = self.world.command(&self.fleetctl);
+        command.env("FLEETCTL_COORDINATOR", self.address());
+        command.env_remove("SLURM_JOB_ID");
         command
     }
 }

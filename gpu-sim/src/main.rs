@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,11 +14,15 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use wait_timeout::ChildExt;
 
+/// A signal is passed on within this long.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
 #[derive(Parser)]
 #[command(version, about = "A fleet of sound and broken GPUs, on any machine")]
 enum Verb {
     /// Start a coordinator and an agent for each node, and run fleetctl against them
     Run {
+        /// The fleet file
         fleet: PathBuf,
         /// The arguments of fleetctl
         #[arg(last = true, required = true)]
@@ -26,8 +30,11 @@ enum Verb {
     },
     /// Run any program as if on one node of the fleet
     Exec {
+        /// The fleet file
         fleet: PathBuf,
+        /// The name of the node
         node: String,
+        /// The program and its arguments
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
@@ -69,13 +76,19 @@ fn pass_on(command: &mut Command, mut signals: Signals) -> Result<ExitCode> {
         for signal in signals.pending().filter_map(Signal::from_named_raw) {
             kill_process(Pid::from_child(&child), signal)?;
         }
-        if let Some(status) = child.wait_timeout(Duration::from_millis(50))? {
-            return Ok(ExitCode::from(
-                status
-                    .code()
-                    .or(status.signal().map(|signal| 128 + signal))
-                    .unwrap_or(1) as u8,
-            ));
+        if let Some(status) = child.wait_timeout(POLL_INTERVAL)? {
+            return Ok(exit_code(status));
         }
     }
+}
+
+/// The exit status that a shell would give for a command that ended so.
+fn exit_code(status: ExitStatus) -> ExitCode {
+    const KILLED_BY_SIGNAL: i32 = 128;
+    let code = match (status.code(), status.signal()) {
+        (Some(code), _) => code,
+        (None, Some(signal)) => KILLED_BY_SIGNAL + signal,
+        (None, None) => 1,
+    };
+    ExitCode::from(code as u8)
 }

@@ -4,30 +4,38 @@ use anyhow::{Context, Result};
 use fleet_proto::tables::{CARDS, CardModel};
 use serde::{Deserialize, Serialize};
 
-/// Driver branch, the CUDA version that it reports, and the newest PTX that it compiles.
-const BRANCHES: [(u32, u32, u32); 20] = [
-    (367, 8000, 50),
-    (384, 9000, 60),
-    (410, 10000, 63),
-    (418, 10010, 64),
-    (440, 10020, 65),
-    (450, 11000, 70),
-    (455, 11010, 71),
-    (460, 11020, 72),
-    (470, 11040, 74),
-    (510, 11060, 76),
-    (520, 11080, 78),
-    (525, 12000, 80),
-    (535, 12020, 82),
-    (550, 12040, 84),
-    (560, 12060, 85),
-    (565, 12070, 86),
-    (570, 12080, 87),
-    (575, 12090, 88),
-    (580, 13000, 90),
-    (595, 13020, 92),
+/// What a branch of the driver, and each later one up to the next in [`BRANCHES`], supports.
+struct Branch {
+    number: u32,
+    cuda: u32,
+    ptx: u32,
+}
+
+#[rustfmt::skip]
+const BRANCHES: &[Branch] = &[
+    Branch { number: 367, cuda: 8000, ptx: 50 },
+    Branch { number: 384, cuda: 9000, ptx: 60 },
+    Branch { number: 410, cuda: 10000, ptx: 63 },
+    Branch { number: 418, cuda: 10010, ptx: 64 },
+    Branch { number: 440, cuda: 10020, ptx: 65 },
+    Branch { number: 450, cuda: 11000, ptx: 70 },
+    Branch { number: 455, cuda: 11010, ptx: 71 },
+    Branch { number: 460, cuda: 11020, ptx: 72 },
+    Branch { number: 470, cuda: 11040, ptx: 74 },
+    Branch { number: 510, cuda: 11060, ptx: 76 },
+    Branch { number: 520, cuda: 11080, ptx: 78 },
+    Branch { number: 525, cuda: 12000, ptx: 80 },
+    Branch { number: 535, cuda: 12020, ptx: 82 },
+    Branch { number: 550, cuda: 12040, ptx: 84 },
+    Branch { number: 560, cuda: 12060, ptx: 85 },
+    Branch { number: 565, cuda: 12070, ptx: 86 },
+    Branch { number: 570, cuda: 12080, ptx: 87 },
+    Branch { number: 575, cuda: 12090, ptx: 88 },
+    Branch { number: 580, cuda: 13000, ptx: 90 },
+    Branch { number: 595, cuda: 13020, ptx: 92 },
 ];
 
+/// A row of the product's table of cards.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Model(CardModel);
 
@@ -39,31 +47,29 @@ impl std::ops::Deref for Model {
     }
 }
 
+/// A model's name without what a fleet file may leave out or spell differently.
+fn plain_name(name: &str) -> String {
+    let lowercase = name.trim().to_lowercase();
+    lowercase.trim_start_matches("nvidia ").to_owned()
+}
+
 impl Model {
+    /// The model of that name, in any case, and with or without "NVIDIA".
     pub fn find(name: &str) -> Result<Self> {
-        let plain = |name: &str| {
-            name.trim()
-                .to_lowercase()
-                .trim_start_matches("nvidia ")
-                .to_owned()
-        };
-        let nearest = CARDS
-            .iter()
-            .min_by_key(|card| strsim::levenshtein(&plain(&card.model), &plain(name)));
+        let wanted = plain_name(name);
+        let distance = |card: &&CardModel| strsim::levenshtein(&plain_name(&card.model), &wanted);
+        let nearest = CARDS.iter().min_by_key(distance);
         let nearest = nearest.context("the table of cards is empty")?;
         anyhow::ensure!(
-            plain(&nearest.model) == plain(name),
+            plain_name(&nearest.model) == wanted,
             "no card model is called {name:?}; the nearest is {:?}",
             nearest.model
         );
         Ok(Self(nearest.clone()))
     }
 
-    pub fn name(&self) -> &str {
-        &self.0.model
-    }
-
-    /// For a recorded card that the table lacks: the model that is most like it.
+    /// The model that is most like a recorded card which the table lacks. The generation counts
+    /// first, then the memory, and then the power.
     pub fn nearest(
         architecture: Option<&str>,
         memory_mib: u64,
@@ -72,79 +78,99 @@ impl Model {
         let distance = |card: &&CardModel| {
             let other_generation =
                 architecture.is_some_and(|name| !name.starts_with(card.generation()));
-            let memory_gib = card.memory_mib.abs_diff(memory_mib) / 1024;
-            (
-                other_generation,
-                memory_gib,
-                watts.map(|watts| card.tdp_w.abs_diff(watts)),
-            )
+            let gib_apart = card.memory_mib.abs_diff(memory_mib) / 1024;
+            let watts_apart = watts.map(|watts| card.tdp_w.abs_diff(watts));
+            (other_generation, gib_apart, watts_apart)
         };
-        Ok(Self(
-            CARDS
-                .iter()
-                .min_by_key(distance)
-                .context("the table of cards is empty")?
-                .clone(),
-        ))
+        let nearest = CARDS.iter().min_by_key(distance);
+        let nearest = nearest.context("the table of cards is empty")?;
+        Ok(Self(nearest.clone()))
     }
 
+    /// Its name, as NVML gives it.
+    pub fn name(&self) -> &str {
+        &self.0.model
+    }
+
+    /// Whether it is a card for desktops, which has a fan and no ECC.
     pub fn is_consumer(&self) -> bool {
         self.name().contains("GeForce") || self.name().contains("TITAN")
     }
 
+    /// Whether it is the largest chip of its generation, from Ampere on. Those have MIG.
+    pub fn has_mig(&self) -> bool {
+        [80, 90, 100, 103].contains(&self.target())
+    }
+
+    /// Whether it repairs memory by remapping rows. Older data-centre cards retire pages.
+    pub fn remaps_rows(&self) -> bool {
+        !self.is_consumer() && self.target() >= 80
+    }
+
+    /// Whether it registers with an NVSwitch fabric, as modules do from Hopper on.
+    pub fn has_fabric(&self) -> bool {
+        self.nvlinks() > 0 && self.target() >= 90
+    }
+
+    /// How many NVLinks it has.
     pub fn nvlinks(&self) -> u32 {
         self.0.nvlinks.unwrap_or(0)
     }
 }
 
+/// The version of a node's cuBLAS.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct CublasVersion {
+    /// The part that is in the library's file name.
     pub major: usize,
     minor: usize,
 }
 
 impl CublasVersion {
+    /// Reads a version such as "12.4".
     pub fn parse(text: &str) -> Result<Self> {
-        let numbers = text
-            .split_once('.')
-            .and_then(|(major, minor)| major.parse::<u8>().ok().zip(minor.parse::<u8>().ok()));
-        let (major, minor) =
-            numbers.with_context(|| format!("{text:?} is not a cuBLAS version such as 12.4"))?;
-        Ok(Self {
-            major: major.into(),
-            minor: minor.into(),
-        })
+        let read = || {
+            let (major, minor) = text.split_once('.')?;
+            Some(Self {
+                major: major.parse::<u8>().ok()?.into(),
+                minor: minor.parse::<u8>().ok()?.into(),
+            })
+        };
+        read().with_context(|| format!("{text:?} is not a cuBLAS version such as 12.4"))
     }
 
-    /// As the library gives it.
+    /// The version as `cublasLtGetVersion` gives it.
     pub fn number(self) -> usize {
         10_000 * self.major + 100 * self.minor
     }
 }
 
+/// The version of a node's driver, with what follows from it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct DriverVersion {
+    /// The whole version, such as "550.54.15".
     pub text: String,
+    /// Its first number.
     pub branch: u32,
+    /// The CUDA version that it reports, where 12040 is 12.4.
     pub cuda: u32,
+    /// The newest PTX version that it compiles, where 84 is 8.4.
     pub ptx: u32,
 }
 
 impl DriverVersion {
+    /// Reads a version such as "550.54.15".
     pub fn parse(text: &str) -> Result<Self> {
-        let branch = text
-            .split('.')
-            .next()
-            .and_then(|branch| branch.parse().ok());
-        let known = branch
-            .and_then(|branch| Some((branch, BRANCHES.iter().rfind(|known| known.0 <= branch)?)));
-        let (branch, &(_, cuda, ptx)) =
-            known.with_context(|| format!("{text:?} is not a driver version such as 550.54.15"))?;
-        Ok(Self {
-            text: text.into(),
-            branch,
-            cuda,
-            ptx,
-        })
+        let read = || {
+            let branch = text.split('.').next()?.parse().ok()?;
+            let known = BRANCHES.iter().rfind(|known| known.number <= branch)?;
+            Some(Self {
+                text: text.into(),
+                branch,
+                cuda: known.cuda,
+                ptx: known.ptx,
+            })
+        };
+        read().with_context(|| format!("{text:?} is not a driver version such as 550.54.15"))
     }
 }

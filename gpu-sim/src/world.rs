@@ -1,7 +1,9 @@
-//! A fleet laid out in a private folder, which goes when this does.
+//! A fleet laid out on disk, and the environment with which a program finds its nodes.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -11,111 +13,108 @@ use tempfile::TempDir;
 use crate::node::{FLEET_VARIABLE, NODE_VARIABLE, Node};
 use crate::{CardState, Fleet, beside_this_program};
 
-/// Under every name that is looked for, or a real driver might win.
+/// The simulator goes under every name that is looked for, or a real driver might be found first.
 const LIBRARY_NAMES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"];
+const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
+/// A fleet in a private folder, which is deleted when this is dropped. It starts no process.
 pub struct World {
     folder: TempDir,
     pub(crate) nodes: Vec<Node>,
     /// Environment variables for every process of the fleet.
-    pub(crate) variables: Vec<(String, String)>,
+    pub(crate) variables: BTreeMap<String, String>,
 }
 
 impl World {
+    /// Lays the fleet out, with every card at rest.
     pub fn create(fleet: Fleet) -> Result<Self> {
         let library = beside_this_program("libgpu_sim.so")?;
-        let folder = tempfile::Builder::new()
-            .prefix("gpu-sim-")
-            .tempdir()
-            .context("cannot make a temporary folder")?;
-        std::fs::create_dir(folder.path().join("lib"))?;
+        let folder = TempDir::with_prefix("gpu-sim-").context("cannot make a temporary folder")?;
+        let libraries = folder.path().join("lib");
+        std::fs::create_dir(&libraries)?;
         for name in LIBRARY_NAMES {
-            std::os::unix::fs::symlink(&library, folder.path().join("lib").join(name))?;
+            symlink(&library, libraries.join(name))?;
         }
-        let create = |spec: crate::node::NodeSpec| {
-            Node::create(folder.path().join(format!("node-{}", spec.name)), spec)
-        };
-        let nodes: Vec<Node> = fleet
-            .nodes
-            .into_iter()
-            .map(create)
-            .collect::<Result<_, _>>()?;
-        for (node, cublas) in nodes
-            .iter()
-            .filter_map(|node| Some((node, node.spec.cublas?)))
-        {
-            std::fs::create_dir(node.libraries())?;
-            std::os::unix::fs::symlink(
-                &library,
-                node.libraries()
-                    .join(format!("libcublasLt.so.{}", cublas.major)),
-            )?;
+
+        let mut nodes = Vec::new();
+        for spec in fleet.nodes {
+            let node = Node::create(folder.path().join(format!("node-{}", spec.name)), spec)?;
+            if let Some(cublas) = node.spec.cublas {
+                std::fs::create_dir(node.libraries())?;
+                let name = format!("libcublasLt.so.{}", cublas.major);
+                symlink(&library, node.libraries().join(name))?;
+            }
+            nodes.push(node);
         }
         Ok(Self {
             folder,
             nodes,
-            variables: Vec::new(),
+            variables: BTreeMap::new(),
         })
     }
 
     /// Sets an environment variable for the coordinator, and for whatever starts on a node, from
     /// now on.
     pub fn set_variable(&mut self, name: &str, value: &str) {
-        self.variables.push((name.into(), value.into()));
+        self.variables.insert(name.into(), value.into());
     }
 
+    /// The fleet's folder. A test may keep its own files there.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
     pub(crate) fn node(&self, name: &str) -> Result<&Node> {
-        self.nodes
-            .iter()
-            .find(|node| node.spec.name == name)
-            .with_context(|| format!("the fleet has no node {name:?}"))
+        let node = self.nodes.iter().find(|node| node.spec.name == name);
+        node.with_context(|| format!("the fleet has no node {name:?}"))
     }
 
-    /// What a program needs to find the simulated driver.
-    pub(crate) fn environment(&self) -> [(&str, OsString); 2] {
-        let mut libraries = self.folder().join("lib").into_os_string();
-        libraries.extend(
-            std::env::var_os("LD_LIBRARY_PATH")
-                .iter()
-                .filter(|it| !it.is_empty())
-                .flat_map(|it| [OsStr::new(":"), it]),
-        );
-        [
-            ("LD_LIBRARY_PATH", libraries),
-            (FLEET_VARIABLE, self.folder().into()),
-        ]
+    /// This process's search path for libraries, with the simulated driver in front.
+    fn library_path(&self) -> OsString {
+        let mut path = self.folder().join("lib").into_os_string();
+        let inherited = std::env::var_os(LIBRARY_PATH).unwrap_or_default();
+        if !inherited.is_empty() {
+            path.push(":");
+            path.push(inherited);
+        }
+        path
     }
 
-    /// A command that finds this node's cards, driver and sysfs.
+    /// A command that finds the simulated driver, but is on no particular node.
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env(LIBRARY_PATH, self.library_path());
+        command.env(FLEET_VARIABLE, self.folder());
+        command
+    }
+
+    /// A command that finds this node's cards, driver and sysfs, and keeps its state in the node's
+    /// folder.
     pub fn command_on(&self, node: &str, program: impl AsRef<OsStr>) -> Result<Command> {
         let node = self.node(node)?;
-        let mut command = Command::new(program);
-        let [(search_path, mut libraries), fleet] = self.environment();
-        libraries.extend([OsStr::new(":"), node.libraries().as_os_str()]);
-        command.envs([(search_path, libraries), fleet]);
+        let mut library_path = self.library_path();
+        library_path.push(":");
+        library_path.push(node.libraries());
+
+        let mut command = self.command(program);
         command
-            .env(NODE_VARIABLE, &node.folder)
             .env_remove("CUDA_VISIBLE_DEVICES")
-            .env_remove("FLEETCTL_COORDINATOR");
-        command
+            .env_remove("NVIDIA_VISIBLE_DEVICES")
+            .env_remove("FLEETCTL_COORDINATOR")
+            .env(LIBRARY_PATH, library_path)
+            .env(NODE_VARIABLE, &node.folder)
             .env("FLEETCTL_NODE", &node.spec.name)
-            .env("FLEETCTL_SYSFS", node.sysfs());
-        command
+            .env("FLEETCTL_SYSFS", node.sysfs())
+            .env("FLEETCTL_KERNEL_LOG", node.kernel_log())
             .env("FLEETCTL_DATA_DIR", node.folder.join("data"))
-            .env("FLEETCTL_KERNEL_LOG", node.kernel_log());
-        command
             .env("FLEETCTL_STATE_DIR", node.folder.join("state"))
             .env("FLEETCTL_LOCK_DIR", node.folder.join("locks"))
-            .env_remove("NVIDIA_VISIBLE_DEVICES")
-            .envs(self.variables.clone())
+            .envs(&self.variables)
             .envs(&node.spec.env);
         Ok(command)
     }
 
+    /// A node's folder, which holds its agent's `state`, its `locks` and its `agent.log`.
     pub fn folder_of(&self, node: &str) -> Result<&Path> {
         Ok(&self.node(node)?.folder)
     }
@@ -123,35 +122,28 @@ impl World {
     /// Takes a node's faults away, for the processes that start from now on.
     pub fn mend(&self, node: &str) -> Result<()> {
         let mut node = self.node(node)?.clone();
-        node.spec
-            .cards
-            .iter_mut()
-            .for_each(|card| card.faults.clear());
-        Ok(std::fs::write(
-            node.folder.join(crate::node::SPEC_FILE),
-            serde_json::to_vec(&node.spec)?,
-        )?)
+        for card in &mut node.spec.cards {
+            card.faults.clear();
+        }
+        Ok(node.save_spec()?)
     }
 
-    pub fn kernel_log(&self, node: &str) -> Result<std::path::PathBuf> {
+    /// The file that a node's agent reads as its kernel log.
+    pub fn kernel_log(&self, node: &str) -> Result<PathBuf> {
         Ok(self.node(node)?.kernel_log())
     }
 
-    /// What has really happened to a card, whatever the product says of it.
+    /// What has really happened to a card, such as `n1/gpu0`, whatever the product says of it.
     pub fn card(&self, device: &str) -> Result<CardState> {
         self.change(device, |_| {})
     }
 
+    /// Changes a card's state for all processes, and returns the new state.
     pub fn change(&self, device: &str, change: impl FnOnce(&mut CardState)) -> Result<CardState> {
         let node = self.node(ids::node_of(device))?;
-        let card = node
-            .spec
-            .cards
-            .iter()
-            .find(|card| ids::gpu(&node.spec.name, card.index) == device);
-        Ok(node.update(
-            card.with_context(|| format!("the fleet has no card {device:?}"))?,
-            change,
-        )?)
+        let mut cards = node.spec.cards.iter();
+        let card = cards.find(|card| ids::gpu(&node.spec.name, card.index) == device);
+        let card = card.with_context(|| format!("the fleet has no card {device:?}"))?;
+        Ok(node.update(card, change)?)
     }
 }

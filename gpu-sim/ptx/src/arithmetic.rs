@@ -1,19 +1,21 @@
 //! The instructions that work on each lane alone. A 32-bit value is kept zero-extended.
 #![allow(unsafe_code, reason = "the vector boundary")]
 
-use crate::program::{Lanes, Slot, Unit};
+use crate::program::{Lanes, Slot, Unit, WHOLE_WARP, lanes};
 
 /// The NaN that a GPU gives for every invalid single-precision result.
 const CANONICAL_NAN: u64 = 0x7FFF_FFFF;
 
-/// A function compiled for this processor's vector units.
+/// An arithmetic instruction, compiled for this processor's vector units.
 #[derive(Clone, Copy)]
 pub struct Lanewise(unsafe fn(&mut [Lanes], Slot, [Slot; 3], u32));
 
+/// A comparison, compiled for this processor's vector units.
 #[derive(Clone, Copy)]
 pub struct Comparison(unsafe fn(&Lanes, &Lanes) -> u32);
 
 impl Lanewise {
+    /// Computes the slot `to` from up to three others, in the lanes of `mask`.
     pub fn apply(self, slots: &mut [Lanes], to: Slot, from: [Slot; 3], mask: u32) {
         // SAFETY: `for_this_processor!` picks the AVX2 build only where the processor has it.
         unsafe { self.0(slots, to, from, mask) }
@@ -21,12 +23,14 @@ impl Lanewise {
 }
 
 impl Comparison {
+    /// Returns the mask of the lanes in which the comparison holds.
     pub fn apply(self, left: &Lanes, right: &Lanes) -> u32 {
         // SAFETY: as for `Lanewise`.
         unsafe { self.0(left, right) }
     }
 }
 
+/// Compiles a function with AVX2 and without, and wraps the one that this processor can run.
 macro_rules! for_this_processor {
     ($wrapper:ident, ($($name:ident: $type:ty),*) -> $result:ty $body:block) => {'chosen: {
         #[cfg(target_arch = "x86_64")]
@@ -40,14 +44,15 @@ macro_rules! for_this_processor {
     }};
 }
 
+/// Copies the lanes of `mask`, and leaves the others as they are.
 #[inline(always)]
 pub fn write_masked(to: &mut Lanes, values: &Lanes, mask: u32) {
-    if mask == !0 {
+    if mask == WHOLE_WARP {
         *to = *values;
     } else {
-        (0..32)
-            .filter(|lane| mask >> lane & 1 == 1)
-            .for_each(|lane| to[lane] = values[lane]);
+        for lane in lanes(mask) {
+            to[lane] = values[lane];
+        }
     }
 }
 
@@ -59,6 +64,11 @@ fn low(value: u64) -> u64 {
 #[inline(always)]
 fn float(bits: u64) -> f32 {
     f32::from_bits(bits as u32)
+}
+
+#[inline(always)]
+fn double(bits: u64) -> f64 {
+    f64::from_bits(bits)
 }
 
 #[inline(always)]
@@ -80,13 +90,17 @@ fn roughly(value: f32) -> u64 {
     }
 }
 
+/// What the decoder needs to know of an arithmetic instruction.
 pub struct Arithmetic {
+    /// What it computes.
     pub function: Lanewise,
+    /// The part of an SM that does it, or `None` for a move.
     pub unit: Option<Unit>,
     /// The width in bits of the result, then of each operand.
     pub widths: &'static [u32],
 }
 
+/// The arithmetic instruction with this opcode, if it is a known one.
 pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
     const MOVE: Option<Unit> = None;
     const I32: Option<Unit> = Some(Unit::Int { bits: 32 });
@@ -101,13 +115,17 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
                 $($names => Some(Arithmetic {
                     unit: $unit,
                     widths: &$widths,
-                    function: for_this_processor!(Lanewise, (slots: &mut [Lanes], to: Slot, from: [Slot; 3], mask: u32) -> () {
+                    function: for_this_processor!(Lanewise, (
+                        slots: &mut [Lanes], to: Slot, from: [Slot; 3], mask: u32
+                    ) -> () {
                         let first = &slots[from[0]];
                         let second = &slots[from[1]];
                         let third = &slots[from[2]];
                         let mut results = [0; 32];
                         for lane in 0..32 {
-                            let ($a, $b, $c): (u64, u64, u64) = (first[lane], second[lane], third[lane]);
+                            let $a: u64 = first[lane];
+                            let $b: u64 = second[lane];
+                            let $c: u64 = third[lane];
                             results[lane] = $result;
                         }
                         write_masked(&mut slots[to], &results, mask);
@@ -117,6 +135,7 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
             }
         };
     }
+    // Each row has the opcodes, the unit, the widths of the result and the operands, and the result.
     table! {
         "mov.u32" | "mov.b32" | "mov.f32" => MOVE [32, 32] |a, _, _| a,
         "mov.u64" | "mov.b64" | "cvta.to.global.u64" => MOVE [64, 64] |a, _, _| a,
@@ -141,9 +160,11 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
         "neg.s32" => I32 [32, 32] |a, _, _| low(a.wrapping_neg()),
         "min.u32" => I32 [32, 32, 32] |a, b, _| a.min(b),
         "popc.b32" => I32 [32, 32] |a, _, _| a.count_ones().into(),
-        "add.rn.f64" => F64 [64, 64, 64] |a, b, _| (f64::from_bits(a) + f64::from_bits(b)).to_bits(),
-        "mul.rn.f64" => F64 [64, 64, 64] |a, b, _| (f64::from_bits(a) * f64::from_bits(b)).to_bits(),
-        "fma.rn.f64" => F64 [64, 64, 64, 64] |a, b, c| f64::from_bits(a).mul_add(f64::from_bits(b), f64::from_bits(c)).to_bits(),
+        "add.rn.f64" => F64 [64, 64, 64] |a, b, _| (double(a) + double(b)).to_bits(),
+        "mul.rn.f64" => F64 [64, 64, 64] |a, b, _| (double(a) * double(b)).to_bits(),
+        "fma.rn.f64" => F64 [64, 64, 64, 64] |a, b, c| {
+            double(a).mul_add(double(b), double(c)).to_bits()
+        },
         "rcp.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).recip()),
         "rsqrt.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).sqrt().recip()),
         "ex2.approx.ftz.f32" => SFU [32, 32] |a, _, _| roughly(float(a).exp2()),
@@ -155,11 +176,17 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
         "shr.u32" => I32 [32, 32, 32] |a, b, _| if b < 32 { a >> b } else { 0 },
         "shr.u64" => I64 [64, 64, 32] |a, b, _| if b < 64 { a >> b } else { 0 },
         "shf.l.wrap.b32" => I32 [32, 32, 32, 32] |a, b, c| (b << 32 | a) << (c & 31) >> 32,
-        "bfe.u32" => I32 [32, 32, 32, 32] |a, b, c| a >> (b & 255).min(32) & ((1 << (c & 255).min(32)) - 1),
+        "bfe.u32" => I32 [32, 32, 32, 32] |a, b, c| {
+            let start = (b & 255).min(32);
+            let length = (c & 255).min(32);
+            (a >> start) & ((1 << length) - 1)
+        },
         // The decoder packs the field's start and length into one operand.
         "bfi.b32" => I32 [32, 32, 32, 32] |a, b, c| {
-            let field = low(((1 << (c >> 8).min(32)) - 1) << (c & 255).min(32));
-            a << (c & 255).min(32) & field | b & !field
+            let start = (c & 255).min(32);
+            let length = (c >> 8).min(32);
+            let field = low(((1 << length) - 1) << start);
+            ((a << start) & field) | (b & !field)
         },
         "add.rn.f32" => F32 [32, 32, 32] |a, b, _| bits(float(a) + float(b)),
         "mul.rn.f32" => F32 [32, 32, 32] |a, b, _| bits(float(a) * float(b)),
@@ -169,7 +196,7 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
     }
 }
 
-/// A `setp`, and the width of its operands.
+/// The `setp` with this opcode, and the width of its operands in bits.
 pub fn comparison(opcode: &str) -> Option<(Comparison, u32)> {
     macro_rules! holds {
         ($operator:tt) => {

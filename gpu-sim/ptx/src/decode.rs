@@ -1,26 +1,62 @@
 //! Turns a kernel's statements into operations on slots, checking every operand's width.
 
 use std::collections::HashMap;
+use std::ops::{BitAnd, BitOr, BitXor};
 
 use crate::arithmetic::{Arithmetic, arithmetic, comparison};
-use crate::parse::{ParseError, at};
-use crate::program::{Access, Flag, Input, Instruction, Kernel, Operation, Slot};
-
+use crate::parse::{Line, ParseError};
+use crate::program::{Access, Guard, Input, Instruction, Kernel, Operation, Slot};
 use crate::tensor::Mma;
 
-const PREDICATE: u32 = 1;
+/// The width in bits of a predicate register.
+pub const PREDICATE: u32 = 1;
 const SHUFFLE_SYNC_SINCE: u32 = 60;
 
+/// The registers that one `.reg` declares.
+struct Declared {
+    count: usize,
+    bits: u32,
+}
+
+/// An instruction as it is written, without its guard.
+struct Statement<'s, 'a> {
+    opcode: &'s str,
+    operands: &'s [&'a str],
+}
+
+impl Statement<'_, '_> {
+    /// The reason for refusing it.
+    fn unknown(&self) -> String {
+        let operands = self.operands.join(", ");
+        let opcode = self.opcode;
+        format!("unknown instruction, or wrong operands: {opcode} {operands}")
+    }
+
+    /// The width in bits of the type that its opcode ends with.
+    fn width(&self) -> Result<u32, String> {
+        match self.opcode.rsplit('.').next() {
+            Some("u32" | "s32" | "b32" | "f32") => Ok(32),
+            Some("u64" | "s64" | "b64") => Ok(64),
+            _ => Err(self.unknown()),
+        }
+    }
+}
+
+/// Collects one kernel's declarations, and then decodes its statements.
 pub struct Decoder<'a> {
+    /// The kernel so far.
     pub kernel: Kernel,
     version: u32,
     target: u32,
-    /// For each prefix, how many registers there are and how wide.
-    declared: HashMap<&'a str, (usize, u32)>,
+    /// The declarations of registers, by the prefix of their names.
+    declared: HashMap<&'a str, Declared>,
+    /// The slot or the flag of each register that has been used.
     registers: HashMap<&'a str, usize>,
     inputs: HashMap<Input, Slot>,
     parameters: Vec<&'a str>,
+    /// The address of each shared variable.
     shared: HashMap<&'a str, u64>,
+    /// The index of the instruction at each label.
     labels: HashMap<&'a str, usize>,
 }
 
@@ -37,6 +73,7 @@ fn operands(text: &str) -> Vec<&str> {
         .collect()
 }
 
+/// The bits of a number, which is decimal, hexadecimal, or an fp32 in hexadecimal.
 fn immediate(text: &str) -> Option<u64> {
     match text.strip_prefix("0f").or(text.strip_prefix("0x")) {
         Some(hex) => u64::from_str_radix(hex, 16).ok(),
@@ -48,6 +85,7 @@ fn immediate(text: &str) -> Option<u64> {
     }
 }
 
+/// The input that a special register, such as `%tid.x`, stands for.
 fn special(name: &str) -> Option<Input> {
     let Some((name, axis)) = name.split_once('.') else {
         return (name == "%smid").then_some(Input::SmId);
@@ -62,15 +100,13 @@ fn special(name: &str) -> Option<Input> {
     }
 }
 
-fn width_of(kind: &str) -> Option<u32> {
-    match kind {
-        "u32" | "s32" | "b32" | "f32" => Some(32),
-        "u64" | "s64" | "b64" => Some(64),
-        _ => None,
-    }
+/// Splits off the first word. The rest is empty if there is only one.
+fn first_word(text: &str) -> (&str, &str) {
+    text.split_once(char::is_whitespace).unwrap_or((text, ""))
 }
 
 impl<'a> Decoder<'a> {
+    /// Begins a kernel, in a module of that PTX version and target.
     pub fn new(name: &str, version: u32, target: u32) -> Self {
         Self {
             kernel: Kernel {
@@ -88,36 +124,40 @@ impl<'a> Decoder<'a> {
         }
     }
 
+    /// Declares the kernel's next parameter.
     pub fn parameter(&mut self, name: &'a str, bytes: usize) {
         self.parameters.push(name);
         self.kernel.parameter_bytes.push(bytes);
     }
 
+    /// Declares that many registers, whose names are the prefix and a number.
     pub fn registers(&mut self, prefix: &'a str, count: usize, bits: u32) {
-        self.declared.insert(prefix, (count, bits));
+        self.declared.insert(prefix, Declared { count, bits });
     }
 
+    /// Declares a shared variable.
     pub fn shared(&mut self, name: &'a str, alignment: usize, bytes: usize) {
         let start = self.kernel.shared_bytes.next_multiple_of(alignment);
         self.shared.insert(name, start as u64);
         self.kernel.shared_bytes = start + bytes;
     }
 
+    /// Declares a label before the instruction with that index.
     pub fn label(&mut self, name: &'a str, address: usize) -> Result<(), String> {
-        self.labels
-            .insert(name, address)
-            .map_or(Ok(()), |_| Err(format!("{name} is defined twice")))
+        match self.labels.insert(name, address) {
+            Some(_) => Err(format!("{name} is defined twice")),
+            None => Ok(()),
+        }
     }
 
-    pub fn finish(mut self, statements: &[(usize, &'a str)]) -> Result<Kernel, ParseError> {
-        for &(line, text) in statements {
-            let (guard, operation) = at(line, self.statement(text))?;
-            self.kernel.code.push(Instruction {
-                line,
-                guard,
-                operation,
-            });
+    /// Decodes the statements, and returns the whole kernel.
+    pub fn finish(mut self, statements: &[Line<'a>]) -> Result<Kernel, ParseError> {
+        for &line in statements {
+            let instruction = self.instruction(line);
+            let instruction = instruction.map_err(|reason| line.error(reason))?;
+            self.kernel.code.push(instruction);
         }
+        // A thread may run off the end of its kernel.
         self.kernel.code.push(Instruction {
             line: 0,
             guard: None,
@@ -126,171 +166,191 @@ impl<'a> Decoder<'a> {
         Ok(self.kernel)
     }
 
-    fn statement(&mut self, text: &'a str) -> Result<(Option<(Flag, bool)>, Operation), String> {
-        let first_word = |text: &'a str| text.split_once(char::is_whitespace).unwrap_or((text, ""));
-        let (guard, text) = match text.strip_prefix('@').map(first_word) {
-            Some((name, rest)) => {
-                let flag = self.register(name.trim_start_matches('!'), PREDICATE)?;
-                (Some((flag, !name.starts_with('!'))), rest.trim())
-            }
-            None => (None, text),
-        };
+    fn instruction(&mut self, line: Line<'a>) -> Result<Instruction, String> {
+        let mut text = line.text;
+        let mut guard = None;
+        if let Some(guarded) = text.strip_prefix('@') {
+            let (predicate, rest) = first_word(guarded);
+            guard = Some(Guard {
+                flag: self.register(predicate.trim_start_matches('!'), PREDICATE)?,
+                is_negated: predicate.starts_with('!'),
+            });
+            text = rest.trim();
+        }
         let (opcode, rest) = first_word(text);
-        let operation = self.operation(opcode, &operands(rest))?;
+        let operands = &operands(rest);
+        let operation = self.operation(&Statement { opcode, operands })?;
         if guard.is_some() && operation.needs_whole_warp() {
             return Err(format!("{opcode} under a predicate is not simulated"));
         }
-        Ok((guard, operation))
+        Ok(Instruction {
+            line: line.number,
+            guard,
+            operation,
+        })
     }
 
-    fn operation(&mut self, opcode: &str, operands: &[&'a str]) -> Result<Operation, String> {
-        let unknown = || {
-            format!(
-                "unknown instruction, or wrong operands: {opcode} {}",
-                operands.join(", ")
-            )
-        };
-        if let ("bfi.b32", [to, field, base, start, length]) = (opcode, operands) {
-            let (start, length) = immediate(start)
-                .zip(immediate(length))
-                .ok_or_else(unknown)?;
-            let place = self.input(Input::Constant(start & 255 | (length & 255) << 8));
-            let from = [self.value(field, 32)?, self.value(base, 32)?, place];
-            return self.compute(arithmetic(opcode).ok_or_else(unknown)?, to, from);
-        }
-        if let Some(found) = arithmetic(opcode).filter(|found| found.widths.len() == operands.len())
-        {
-            let mut from = [0; 3];
-            for (slot, (operand, &width)) in from
-                .iter_mut()
-                .zip(operands.iter().zip(found.widths).skip(1))
-            {
-                *slot = self.value(operand, width)?;
-            }
+    fn operation(&mut self, statement: &Statement<'_, 'a>) -> Result<Operation, String> {
+        let &Statement { opcode, operands } = statement;
+        if let Some(found) = arithmetic(opcode) {
+            let from = self.sources(statement, &found)?;
             return self.compute(found, operands[0], from);
         }
         if let (Some((function, width)), [to, left, right]) = (comparison(opcode), operands) {
             let from = [self.value(left, width)?, self.value(right, width)?];
-            return Ok(Operation::Compare {
-                function,
-                to: self.register(to, PREDICATE)?,
-                from,
-            });
+            let to = self.register(to, PREDICATE)?;
+            return Ok(Operation::Compare { function, to, from });
         }
+
         let parts: Vec<_> = opcode.split('.').collect();
-        let width = parts
-            .last()
-            .and_then(|kind| width_of(kind))
-            .ok_or_else(unknown);
-        Ok(match (&parts[..], operands) {
-            ([name @ ("and" | "or"), "pred"], [to, left, right]) => Operation::Logic {
-                function: if *name == "and" {
-                    |a, b| a & b
-                } else {
-                    |a, b| a | b
-                },
-                to: self.register(to, PREDICATE)?,
-                from: [
-                    self.register(left, PREDICATE)?,
-                    self.register(right, PREDICATE)?,
-                ],
-            },
-            (["selp", _], [to, yes, no, flag]) => {
-                let width = width?;
-                let from = [self.value(yes, width)?, self.value(no, width)?];
-                Operation::Select {
+        match (&parts[..], operands) {
+            (["and", "pred"], [to, left, right]) => self.logic(u32::bitand, to, left, right),
+            (["or", "pred"], [to, left, right]) => self.logic(u32::bitor, to, left, right),
+            (["selp", _], [to, if_set, if_clear, flag]) => {
+                let width = statement.width()?;
+                Ok(Operation::Select {
+                    from: [self.value(if_set, width)?, self.value(if_clear, width)?],
                     to: self.register(to, width)?,
-                    from,
                     flag: self.register(flag, PREDICATE)?,
-                }
+                })
             }
-            (["ld", "param", _], [to, name]) => {
-                let width = width?;
-                let name = name.trim_matches(['[', ']']);
-                let index = self.parameters.iter().position(|&known| known == name);
-                let index =
-                    index.filter(|&index| 8 * self.kernel.parameter_bytes[index] == width as usize);
-                let slot = self.input(Input::Parameter(
-                    index.ok_or(format!("no {width}-bit parameter {name}"))?,
-                ));
-                self.compute(
-                    arithmetic(&format!("mov.b{width}")).ok_or_else(unknown)?,
-                    to,
-                    [slot; 3],
-                )?
-            }
+            (["ld", "param", _], [to, name]) => self.load_parameter(statement, to, name),
             (["ld", space, modifiers @ .., kind], [to, address]) => {
+                // Caches are not simulated, so the hints to them change nothing.
                 let vector = match (*space, modifiers) {
                     ("global", ["cg" | "nc", vector @ ..]) => vector,
                     _ => modifiers,
                 };
-                let register = if *kind == "u32" {
-                    Self::register_or_wider
-                } else {
-                    Self::register
+                let register = match *kind {
+                    "u32" => Self::register_or_wider,
+                    _ => Self::register,
                 };
-                Operation::Load(self.access(space, vector, width?, address, to, register)?)
+                let access = self.access(space, vector, statement.width()?, address, to, register);
+                Ok(Operation::Load(access?))
             }
-            (["st", space, vector @ .., _], [address, values]) => Operation::Store(self.access(
-                space,
-                vector,
-                width?,
-                address,
-                values,
-                Self::value,
-            )?),
+            (["st", space, vector @ .., _], [address, values]) => {
+                let width = statement.width()?;
+                let access = self.access(space, vector, width, address, values, Self::value)?;
+                Ok(Operation::Store(access))
+            }
             (["atom", space, name, kind], [to, address, value]) => {
                 let function = match (*name, *kind) {
                     ("add", "u32" | "u64") => u64::wrapping_add,
                     ("max", "u32") => u64::max,
-                    ("xor", "b32") => std::ops::BitXor::bitxor,
-                    _ => return Err(unknown()),
+                    ("xor", "b32") => u64::bitxor,
+                    _ => return Err(statement.unknown()),
                 };
-                let width = width?;
-                let access = self.access(space, &[], width, address, value, Self::value)?;
-                Operation::Atomic {
+                let width = statement.width()?;
+                Ok(Operation::Atomic {
                     function,
+                    access: self.access(space, &[], width, address, value, Self::value)?,
                     to: self.register(to, width)?,
-                    access,
-                }
+                })
             }
             (["shfl", "sync", ..], _) if self.version < SHUFFLE_SYNC_SINCE => {
-                return Err("shfl.sync needs PTX 6.0".into());
+                Err("shfl.sync needs PTX 6.0".into())
             }
             (["shfl", "sync", "bfly", "b32"], [to, value, distance, "31", "-1"]) => {
-                Operation::Butterfly {
+                Ok(Operation::Butterfly {
                     to: self.register(to, 32)?,
                     value: self.value(value, 32)?,
                     distance: self.value(distance, 32)?,
-                }
+                })
             }
             (["mma", "sync", "aligned", name @ ..], [_, _, _, _]) => {
-                let (mut mma, target, version) = Mma::named(&name.join(".")).ok_or_else(unknown)?;
-                if self.target < target || self.version < version {
-                    return Err(format!(
-                        "{opcode} needs sm_{target} and PTX {}.{}",
-                        version / 10,
-                        version % 10
-                    ));
-                }
-                for (operand, size) in mma.sizes().into_iter().enumerate() {
-                    let names = self::operands(operands[operand].trim_matches(['{', '}']));
-                    if names.len() != size {
-                        return Err(unknown());
-                    }
-                    for (index, name) in names.into_iter().enumerate() {
-                        mma.registers[operand][index] = self.register(name, mma.register_bits())?;
-                    }
-                }
-                Operation::Mma(Box::new(mma))
+                self.matrix_product(statement, &name.join("."))
             }
-            (["bra"] | ["bra", "uni"], [label]) => {
-                Operation::Branch(*self.labels.get(label).ok_or(format!("no label {label}"))?)
+            (["bra"] | ["bra", "uni"], [label]) => match self.labels.get(label) {
+                Some(&address) => Ok(Operation::Branch(address)),
+                None => Err(format!("no label {label}")),
+            },
+            (["bar", "sync"], ["0"]) => Ok(Operation::Barrier),
+            (["ret"], []) => Ok(Operation::Return),
+            _ => Err(statement.unknown()),
+        }
+    }
+
+    /// The slots that an arithmetic instruction reads. Those that it does not use are slot 0.
+    fn sources(
+        &mut self,
+        statement: &Statement<'_, 'a>,
+        found: &Arithmetic,
+    ) -> Result<[Slot; 3], String> {
+        // This one has four sources, so its two constants are packed into one.
+        if let ("bfi.b32", [_, field, base, start, length]) = (statement.opcode, statement.operands)
+        {
+            let start = immediate(start).ok_or_else(|| statement.unknown())?;
+            let length = immediate(length).ok_or_else(|| statement.unknown())?;
+            let place = self.input(Input::Constant((start & 255) | ((length & 255) << 8)));
+            return Ok([self.value(field, 32)?, self.value(base, 32)?, place]);
+        }
+        if statement.operands.len() != found.widths.len() {
+            return Err(statement.unknown());
+        }
+        let mut from = [0; 3];
+        for (index, operand) in statement.operands[1..].iter().enumerate() {
+            from[index] = self.value(operand, found.widths[index + 1])?;
+        }
+        Ok(from)
+    }
+
+    fn logic(
+        &mut self,
+        function: fn(u32, u32) -> u32,
+        to: &'a str,
+        left: &'a str,
+        right: &'a str,
+    ) -> Result<Operation, String> {
+        let to = self.register(to, PREDICATE)?;
+        let left = self.register(left, PREDICATE)?;
+        let right = self.register(right, PREDICATE)?;
+        let from = [left, right];
+        Ok(Operation::Logic { function, to, from })
+    }
+
+    /// A parameter is in a slot from the start, so loading it is a move.
+    fn load_parameter(
+        &mut self,
+        statement: &Statement<'_, 'a>,
+        to: &'a str,
+        name: &str,
+    ) -> Result<Operation, String> {
+        let width = statement.width()?;
+        let name = name.trim_matches(['[', ']']);
+        let index = match self.parameters.iter().position(|&known| known == name) {
+            Some(index) if 8 * self.kernel.parameter_bytes[index] == width as usize => index,
+            _ => return Err(format!("no {width}-bit parameter {name}")),
+        };
+        let slot = self.input(Input::Parameter(index));
+        let mov = arithmetic(&format!("mov.b{width}")).ok_or_else(|| statement.unknown())?;
+        self.compute(mov, to, [slot; 3])
+    }
+
+    fn matrix_product(
+        &mut self,
+        statement: &Statement<'_, 'a>,
+        shape_and_types: &str,
+    ) -> Result<Operation, String> {
+        let mut mma = Mma::named(shape_and_types).ok_or_else(|| statement.unknown())?;
+        if self.target < mma.since_target || self.version < mma.since_version {
+            return Err(format!(
+                "{} needs sm_{} and PTX {}.{}",
+                statement.opcode,
+                mma.since_target,
+                mma.since_version / 10,
+                mma.since_version % 10
+            ));
+        }
+        for (matrix, size) in mma.sizes().into_iter().enumerate() {
+            let names = operands(statement.operands[matrix].trim_matches(['{', '}']));
+            if names.len() != size {
+                return Err(statement.unknown());
             }
-            (["bar", "sync"], ["0"]) => Operation::Barrier,
-            (["ret"], []) => Operation::Return,
-            _ => return Err(unknown()),
-        })
+            for (index, name) in names.into_iter().enumerate() {
+                mma.registers[matrix][index] = self.register(name, mma.register_bits())?;
+            }
+        }
+        Ok(Operation::Mma(Box::new(mma)))
     }
 
     fn compute(
@@ -307,6 +367,7 @@ impl<'a> Decoder<'a> {
         })
     }
 
+    /// Decodes the address and the values of an access. `operand` gives the slot of each value.
     fn access(
         &mut self,
         space: &str,
@@ -347,25 +408,29 @@ impl<'a> Decoder<'a> {
         })
     }
 
+    /// The slot of a register, or the flag of a predicate, which it is given at its first use.
     fn register(&mut self, name: &'a str, width: u32) -> Result<usize, String> {
-        let (prefix, number) =
-            name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-        let declared = self
-            .declared
-            .get(prefix)
-            .filter(|(count, _)| number.parse().is_ok_and(|n: usize| n < *count));
-        if declared.is_none_or(|&(_, bits)| bits != width) {
+        let prefix = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        let number = name[prefix.len()..].parse::<usize>();
+        let is_declared = match (self.declared.get(prefix), number) {
+            (Some(declared), Ok(number)) => number < declared.count && declared.bits == width,
+            _ => false,
+        };
+        if !is_declared {
             return Err(format!("{name} is not a declared {width}-bit register"));
         }
-        let next = if width == PREDICATE {
-            &mut self.kernel.flags
-        } else {
-            &mut self.kernel.slots
+        if let Some(&index) = self.registers.get(name) {
+            return Ok(index);
+        }
+
+        let used = match width {
+            PREDICATE => &mut self.kernel.flags,
+            _ => &mut self.kernel.slots,
         };
-        Ok(*self
-            .registers
-            .entry(name)
-            .or_insert_with(|| std::mem::replace(next, *next + 1)))
+        let index = *used;
+        *used += 1;
+        self.registers.insert(name, index);
+        Ok(index)
     }
 
     /// An unsigned load may zero-extend into a wider register.
@@ -374,22 +439,26 @@ impl<'a> Decoder<'a> {
             .or_else(|_| self.register(name, 64))
     }
 
+    /// The slot of an operand that is only read: a constant, a special register or a register.
     fn value(&mut self, text: &'a str, width: u32) -> Result<Slot, String> {
         let constant = self.shared.get(text).copied().or(immediate(text));
-        match constant
-            .map(|value| Input::Constant(value & !0 >> (64 - width)))
-            .or(special(text).filter(|_| width == 32))
-        {
-            Some(input) => Ok(self.input(input)),
-            None => self.register(text, width),
+        if let Some(constant) = constant {
+            let in_width = constant & (u64::MAX >> (64 - width));
+            return Ok(self.input(Input::Constant(in_width)));
+        }
+        match special(text) {
+            Some(input) if width == 32 => Ok(self.input(input)),
+            _ => self.register(text, width),
         }
     }
 
+    /// The slot that holds an input, which it is given at its first use.
     fn input(&mut self, input: Input) -> Slot {
         *self.inputs.entry(input).or_insert_with(|| {
-            self.kernel.inputs.push((self.kernel.slots, input));
+            let slot = self.kernel.slots;
             self.kernel.slots += 1;
-            self.kernel.slots - 1
+            self.kernel.inputs.push((slot, input));
+            slot
         })
     }
 }

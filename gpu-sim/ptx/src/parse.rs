@@ -1,9 +1,10 @@
-//! Reads a module's directives and declarations. It expects one statement a line, as compilers write them.
+//! Reads a module's directives and declarations. It expects one statement in each line, as
+//! compilers write them.
 
-use crate::decode::Decoder;
+use crate::decode::{Decoder, PREDICATE};
 use crate::program::{Kernel, Module};
 
-/// The first PTX version that knows each target.
+/// Each target, and the first PTX version that knows it.
 const TARGET_SINCE: [(u32, u32); 12] = [
     (50, 40),
     (52, 41),
@@ -19,17 +20,48 @@ const TARGET_SINCE: [(u32, u32); 12] = [
     (120, 87),
 ];
 
+/// Why a module was refused.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("PTX line {line}: {reason}")]
 pub struct ParseError {
+    /// The line at fault, counted from 1.
     pub line: usize,
+    /// What is wrong with it.
     pub reason: String,
 }
 
-type Line<'a> = (usize, &'a str);
+/// A line of a module, without its comment and its indentation.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Line<'a> {
+    pub number: usize,
+    pub text: &'a str,
+}
 
-pub(crate) fn at<T>(line: usize, outcome: Result<T, String>) -> Result<T, ParseError> {
-    outcome.map_err(|reason| ParseError { line, reason })
+impl Line<'_> {
+    /// The error that blames this line.
+    pub fn error(self, reason: impl Into<String>) -> ParseError {
+        ParseError {
+            line: self.number,
+            reason: reason.into(),
+        }
+    }
+
+    /// The number after a directive of the header, which this line must have. "7.0" is read as 70.
+    fn header(self, directive: &str) -> Result<u32, ParseError> {
+        let Some(rest) = self.text.strip_prefix(directive) else {
+            return Err(self.error(format!("expected {directive}")));
+        };
+        number(&rest.replace('.', "")).map_err(|reason| self.error(reason))
+    }
+}
+
+/// The lines that have more than a comment.
+fn lines_of(text: &str) -> impl Iterator<Item = Line<'_>> {
+    (1..).zip(text.lines()).filter_map(|(number, line)| {
+        let (code, _comment) = line.split_once("//").unwrap_or((line, ""));
+        let text = code.trim();
+        (!text.is_empty()).then_some(Line { number, text })
+    })
 }
 
 fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
@@ -48,44 +80,29 @@ fn type_bytes(name: &str) -> Result<usize, String> {
 }
 
 impl Module {
+    /// Reads and decodes the text of a PTX file.
     pub fn parse(text: &str) -> Result<Self, ParseError> {
-        let code = text
-            .lines()
-            .map(|line| line.split("//").next().unwrap_or("").trim());
-        let mut lines = (1..).zip(code).filter(|(_, line)| !line.is_empty());
-        let mut header = |name: &str| {
-            let (line, text) = lines.next().unwrap_or((0, ""));
-            at(
-                line,
-                text.strip_prefix(name)
-                    .ok_or(format!("expected {name}"))
-                    .and_then(|rest| number::<u32>(&rest.replace('.', ""))),
-            )
-            .map(|value| (line, value))
-        };
-        let (_, version) = header(".version ")?;
-        let (target_line, target) = header(".target sm_")?;
-        let (size_line, address_size) = header(".address_size ")?;
-        if !TARGET_SINCE
-            .iter()
-            .any(|&(known, since)| known == target && since <= version)
-        {
-            return at(
-                target_line,
-                Err(format!("this PTX version does not know sm_{target}")),
-            );
+        let mut lines = lines_of(text);
+        let version = lines.next().unwrap_or_default().header(".version ")?;
+        let target_line = lines.next().unwrap_or_default();
+        let target = target_line.header(".target sm_")?;
+        let size_line = lines.next().unwrap_or_default();
+        let address_size = size_line.header(".address_size ")?;
+        let knows_target = |&(known, since): &(u32, u32)| known == target && since <= version;
+        if !TARGET_SINCE.iter().any(knows_target) {
+            return Err(target_line.error(format!("this PTX version does not know sm_{target}")));
         }
         if address_size != 64 {
-            return at(size_line, Err("addresses must have 64 bits".into()));
+            return Err(size_line.error("addresses must have 64 bits"));
         }
 
         let mut kernels = Vec::new();
-        while let Some((line, text)) = lines.next() {
-            let name = text
-                .strip_prefix(".visible .entry ")
-                .and_then(|rest| rest.strip_suffix('(').or(rest.strip_suffix("()")));
-            let name = at(line, name.ok_or(format!("unknown directive {text:?}")))?;
-            kernels.push(kernel(name, [version, target], line, &mut lines)?);
+        while let Some(first) = lines.next() {
+            let Some(name) = entry_name(first.text) else {
+                return Err(first.error(format!("unknown directive {:?}", first.text)));
+            };
+            let decoder = Decoder::new(name, version, target);
+            kernels.push(read_kernel(decoder, first, &mut lines)?);
         }
         Ok(Self {
             version,
@@ -95,46 +112,52 @@ impl Module {
     }
 }
 
-fn kernel<'a>(
-    name: &str,
-    [version, target]: [u32; 2],
-    start: usize,
-    lines: &mut impl Iterator<Item = Line<'a>>,
-) -> Result<Kernel, ParseError> {
-    let mut decoder = Decoder::new(name, version, target);
-    let mut statements = Vec::new();
-    for (line, text) in lines {
-        if text == "}" {
-            return decoder.finish(&statements);
-        } else if let Some(label) = text.strip_suffix(':') {
-            at(line, decoder.label(label, statements.len()))?;
-        } else if text.starts_with('.') {
-            at(line, declare(&mut decoder, text))?;
-        } else if text != ")" && text != "{" {
-            statements.push((
-                line,
-                at(line, text.strip_suffix(';').ok_or("expected ';'".into()))?,
-            ));
-        }
-    }
-    at(start, Err(format!("{name} has no end")))
+/// The name of the kernel that begins with this line.
+fn entry_name(text: &str) -> Option<&str> {
+    let rest = text.strip_prefix(".visible .entry ")?;
+    rest.strip_suffix('(').or(rest.strip_suffix("()"))
 }
 
+/// Reads a kernel from after its first line to its closing brace. Its statements are decoded last,
+/// when all the labels are known.
+fn read_kernel<'a>(
+    mut decoder: Decoder<'a>,
+    first: Line<'a>,
+    lines: &mut impl Iterator<Item = Line<'a>>,
+) -> Result<Kernel, ParseError> {
+    let mut statements = Vec::new();
+    for line in lines {
+        if line.text == "}" {
+            return decoder.finish(&statements);
+        } else if let Some(label) = line.text.strip_suffix(':') {
+            let noted = decoder.label(label, statements.len());
+            noted.map_err(|reason| line.error(reason))?;
+        } else if line.text.starts_with('.') {
+            declare(&mut decoder, line.text).map_err(|reason| line.error(reason))?;
+        } else if let Some(text) = line.text.strip_suffix(';') {
+            statements.push(Line { text, ..line });
+        } else if line.text != ")" && line.text != "{" {
+            return Err(line.error("expected ';'"));
+        }
+    }
+    Err(first.error(format!("{} has no end", decoder.kernel.name)))
+}
+
+/// Splits a declaration such as `%r<8>` or `slab[512]` into its name and its count, if it has one.
+fn name_and_count(text: &str, open: char, close: char) -> Result<(&str, Option<usize>), String> {
+    let unclosed = text.strip_suffix(close);
+    match unclosed.and_then(|rest| rest.split_once(open)) {
+        Some((name, count)) => Ok((name, Some(number::<u32>(count)? as usize))),
+        None => Ok((text, None)),
+    }
+}
+
+/// Takes in one of a kernel's directives.
 fn declare<'a>(decoder: &mut Decoder<'a>, text: &'a str) -> Result<(), String> {
     let words: Vec<_> = text
         .split([' ', '\t', ',', ';'])
         .filter(|word| !word.is_empty())
         .collect();
-    let counted =
-        |name: &'a str, open: char, close: char| -> Result<(&'a str, Option<usize>), String> {
-            match name
-                .strip_suffix(close)
-                .and_then(|rest| rest.split_once(open))
-            {
-                Some((name, count)) => Ok((name, Some(number::<u32>(count)? as usize))),
-                None => Ok((name, None)),
-            }
-        };
     match words[..] {
         [".param", kind, name] => decoder.parameter(name, type_bytes(kind)?),
         [".maxntid", x, y, z] => {
@@ -144,9 +167,9 @@ fn declare<'a>(decoder: &mut Decoder<'a>, text: &'a str) -> Result<(), String> {
             decoder.kernel.max_threads = Some(threads);
         }
         [".reg", kind, name] => {
-            let (prefix, count) = counted(name, '<', '>')?;
+            let (prefix, count) = name_and_count(name, '<', '>')?;
             let bits = if kind == ".pred" {
-                1
+                PREDICATE
             } else {
                 8 * type_bytes(kind)? as u32
             };
@@ -157,7 +180,7 @@ fn declare<'a>(decoder: &mut Decoder<'a>, text: &'a str) -> Result<(), String> {
             );
         }
         [".shared", ".align", alignment, kind, name] => {
-            let (name, count) = counted(name, '[', ']')?;
+            let (name, count) = name_and_count(name, '[', ']')?;
             decoder.shared(
                 name,
                 number::<u16>(alignment)?.max(1).into(),

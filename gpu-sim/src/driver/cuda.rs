@@ -1,5 +1,5 @@
-//! The functions of `libcuda.so`. A handle is an index plus one, so that null is never valid, but for the default
-//! stream.
+//! The functions of `libcuda.so`, but for its copies. A handle is an index plus one, so that null
+//! is never valid. Streams are the exception: null is the default stream.
 #![allow(
     unsafe_code,
     non_snake_case,
@@ -11,87 +11,94 @@ use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, OnceLock};
 
-use super::context::*;
-use super::{NODE, Out, Status, export};
+use super::context::{Context, MAX_THREADS};
+use super::cuda_error::{self, *};
+use super::{NODE, Out, Status, export, require, write_out};
+use crate::card::CardSpec;
 use crate::fault::Kind;
-use crate::node::{CardSpec, Node};
+use crate::node::Node;
 
-const NOT_INITIALIZED: u32 = 3;
-const NO_DEVICE: u32 = 100;
-const INVALID_DEVICE: u32 = 101;
-const INVALID_CONTEXT: u32 = 201;
-const SYSTEM_NOT_READY: u32 = 802;
-const SYSTEM_DRIVER_MISMATCH: u32 = 803;
+const STREAM_NON_BLOCKING: u32 = 1;
+const EVENT_BLOCKING_SYNC: u32 = 1;
 
+/// A card that this process can use.
 struct Visible {
     node: &'static Node,
     card: &'static CardSpec,
+    /// Its primary context, from the first time that it is retained.
     context: OnceLock<Status<Arc<Context>>>,
 }
 
+/// The cards in CUDA's order, once `cuInit` has succeeded.
 static VISIBLE: OnceLock<Vec<Visible>> = OnceLock::new();
 
 thread_local! {
     static CURRENT: RefCell<Option<Arc<Context>>> = const { RefCell::new(None) };
 }
 
-/// CUDA's order is not NVML's. The list in the variable ends at its first entry that names no card.
-fn visible(node: &'static Node, variable: Option<&str>) -> Vec<Visible> {
-    let all: Vec<_> = node
-        .shown()
-        .rev()
-        .filter(|card| !card.is_partitioned())
-        .collect();
-    let named = |entry: &str| match entry.parse::<usize>() {
-        Ok(ordinal) => all.get(ordinal).copied(),
-        Err(_) => all
-            .iter()
-            .copied()
-            .find(|card| entry.starts_with("GPU-") && card.uuid_text().starts_with(entry)),
+/// The cards that CUDA shows, given the value of `CUDA_VISIBLE_DEVICES`. Their order is the reverse
+/// of NVML's, and the variable's list ends at its first entry that names no card.
+fn visible_cards<'a>(node: &'a Node, variable: Option<&str>) -> Vec<&'a CardSpec> {
+    let whole_cards = node.shown().filter(|card| !card.is_partitioned());
+    let all: Vec<_> = whole_cards.rev().collect();
+    let Some(list) = variable else {
+        return all;
     };
-    let cards = variable.map_or_else(
-        || all.clone(),
-        |list| list.split(',').map_while(named).collect(),
-    );
-    cards
-        .into_iter()
-        .map(|card| Visible {
-            node,
-            card,
-            context: OnceLock::new(),
-        })
-        .collect()
+    let card_named = |entry: &str| {
+        if let Ok(ordinal) = entry.parse::<usize>() {
+            return all.get(ordinal).copied();
+        }
+        // The start of a UUID is enough.
+        let mut cards = all.iter().copied();
+        cards.find(|card| entry.starts_with("GPU-") && card.uuid_text().starts_with(entry))
+    };
+    list.split(',').map_while(card_named).collect()
+}
+
+fn initialise(flags: u32) -> Status {
+    let node = NODE.as_ref().ok_or(NO_DEVICE)?;
+    require(flags == 0, INVALID_VALUE)?;
+    require(!node.has(Kind::DriverMismatch {}), SYSTEM_DRIVER_MISMATCH)?;
+    require(!node.has(Kind::FabricManagerDown {}), SYSTEM_NOT_READY)?;
+    require(!node.has(Kind::DevicesLost {}), NO_DEVICE)?;
+    let variable = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let cards = visible_cards(node, variable.as_deref());
+    require(!cards.is_empty(), NO_DEVICE)?;
+
+    let with_no_context = |card| Visible {
+        node,
+        card,
+        context: OnceLock::new(),
+    };
+    VISIBLE.get_or_init(|| cards.into_iter().map(with_no_context).collect());
+    Ok(())
 }
 
 fn device(ordinal: i32) -> Status<&'static Visible> {
-    VISIBLE
-        .get()
-        .ok_or(NOT_INITIALIZED)?
-        .get(ordinal as usize)
-        .ok_or(INVALID_DEVICE)
+    let visible = VISIBLE.get().ok_or(NOT_INITIALIZED)?;
+    visible.get(ordinal as usize).ok_or(INVALID_DEVICE)
 }
 
+/// The context with this handle.
 pub fn retained(handle: usize) -> Status<Arc<Context>> {
-    device(index(handle)? as i32)?
-        .context
-        .get()
-        .cloned()
-        .ok_or(INVALID_CONTEXT)?
+    let device = device(index(handle)? as i32)?;
+    device.context.get().ok_or(INVALID_CONTEXT)?.clone()
 }
 
+/// The card with this number in CUDA's order.
 pub fn card_at(ordinal: i32) -> Status<&'static CardSpec> {
     Ok(device(ordinal)?.card)
 }
 
+/// The calling thread's context.
 pub fn current() -> Status<Arc<Context>> {
-    VISIBLE.get().ok_or(NOT_INITIALIZED)?;
+    require(VISIBLE.get().is_some(), NOT_INITIALIZED)?;
     CURRENT.with_borrow(Clone::clone).ok_or(INVALID_CONTEXT)
 }
 
+/// Writes the caller's result.
 pub fn give<T>(out: Out<'_, T>, value: T) -> Status {
-    out.map(|out| out.write(value))
-        .map(drop)
-        .ok_or(INVALID_VALUE)
+    write_out(out, value, INVALID_VALUE)
 }
 
 fn index(handle: usize) -> Status<usize> {
@@ -99,57 +106,48 @@ fn index(handle: usize) -> Status<usize> {
 }
 
 fn text<'a>(pointer: *const c_char) -> Status<&'a str> {
+    require(!pointer.is_null(), INVALID_VALUE)?;
     // SAFETY: every caller's contract makes a pointer that is not null a C string.
-    (!pointer.is_null())
-        .then(|| unsafe { CStr::from_ptr(pointer) }.to_str().ok())
-        .flatten()
-        .ok_or(INVALID_VALUE)
+    let text = unsafe { CStr::from_ptr(pointer) };
+    text.to_str().map_err(|_| INVALID_VALUE)
+}
+
+/// Reads the parameter with this index and size from the list that a launch was given.
+fn read_parameter(parameters: *const *const u8, index: usize, bytes: usize) -> Status<u64> {
+    require(!parameters.is_null(), INVALID_VALUE)?;
+    // SAFETY: the caller gives one pointer for each of the kernel's parameters.
+    let pointer = unsafe { *parameters.add(index) };
+    require(!pointer.is_null(), INVALID_VALUE)?;
+    // SAFETY: each points to a value of its parameter's size.
+    let value = unsafe { std::slice::from_raw_parts(pointer, bytes) };
+    let mut word = [0; 8];
+    word[..bytes].copy_from_slice(value);
+    Ok(u64::from_le_bytes(word))
 }
 
 fn attribute(card: &CardSpec, attribute: u32) -> Status<u32> {
+    const MAX_THREADS_PER_BLOCK: u32 = 1;
+    const WARP_SIZE: u32 = 10;
+    const MULTIPROCESSOR_COUNT: u32 = 16;
+    const KERNEL_EXEC_TIMEOUT: u32 = 17;
+    const L2_CACHE_SIZE: u32 = 38;
+    const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
+    const COMPUTE_CAPABILITY_MINOR: u32 = 76;
+    const MEMORY_POOLS_SUPPORTED: u32 = 115;
     Ok(match attribute {
-        1 => 1024,
-        10 => 32,
-        16 => card.model.sm_count,
-        17 => card.has(Kind::Desktop {}).into(),
-        38 => ((card.model.l2_kib << 10) / card.scale) as u32,
-        75 => card.model.target() / 10,
-        76 => card.model.target() % 10,
-        // Memory pools.
-        115 => (card.model.target() >= 60).into(),
+        MAX_THREADS_PER_BLOCK => MAX_THREADS,
+        WARP_SIZE => 32,
+        MULTIPROCESSOR_COUNT => card.model.sm_count,
+        KERNEL_EXEC_TIMEOUT => card.has(Kind::Desktop {}).into(),
+        L2_CACHE_SIZE => ((card.model.l2_kib << 10) / card.scale) as u32,
+        COMPUTE_CAPABILITY_MAJOR => card.model.target() / 10,
+        COMPUTE_CAPABILITY_MINOR => card.model.target() % 10,
+        MEMORY_POOLS_SUPPORTED => (card.model.target() >= 60).into(),
         _ => return Err(INVALID_VALUE),
     })
 }
 
-fn error_name(error: u32) -> Status<&'static CStr> {
-    Ok(match error {
-        0 => c"CUDA_SUCCESS",
-        INVALID_VALUE => c"CUDA_ERROR_INVALID_VALUE",
-        OUT_OF_MEMORY => c"CUDA_ERROR_OUT_OF_MEMORY",
-        NOT_INITIALIZED => c"CUDA_ERROR_NOT_INITIALIZED",
-        NO_DEVICE => c"CUDA_ERROR_NO_DEVICE",
-        INVALID_DEVICE => c"CUDA_ERROR_INVALID_DEVICE",
-        INVALID_CONTEXT => c"CUDA_ERROR_INVALID_CONTEXT",
-        NO_BINARY_FOR_GPU => c"CUDA_ERROR_NO_BINARY_FOR_GPU",
-        INVALID_PTX => c"CUDA_ERROR_INVALID_PTX",
-        UNSUPPORTED_PTX_VERSION => c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
-        INVALID_HANDLE => c"CUDA_ERROR_INVALID_HANDLE",
-        NOT_FOUND => c"CUDA_ERROR_NOT_FOUND",
-        NOT_READY => c"CUDA_ERROR_NOT_READY",
-        ILLEGAL_ADDRESS => c"CUDA_ERROR_ILLEGAL_ADDRESS",
-        ILLEGAL_INSTRUCTION => c"CUDA_ERROR_ILLEGAL_INSTRUCTION",
-        MISALIGNED_ADDRESS => c"CUDA_ERROR_MISALIGNED_ADDRESS",
-        LAUNCH_FAILED => c"CUDA_ERROR_LAUNCH_FAILED",
-        SYSTEM_DRIVER_MISMATCH => c"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
-        SYSTEM_NOT_READY => c"CUDA_ERROR_SYSTEM_NOT_READY",
-        DEVICE_UNAVAILABLE => c"CUDA_ERROR_DEVICE_UNAVAILABLE",
-        ECC_UNCORRECTABLE => c"CUDA_ERROR_ECC_UNCORRECTABLE",
-        UNKNOWN => c"CUDA_ERROR_UNKNOWN",
-        _ => return Err(INVALID_VALUE),
-    })
-}
-
-/// The one thing that the product knows of the simulator.
+/// By this symbol the product knows that it runs on the simulator. It knows nothing else of it.
 #[unsafe(no_mangle)]
 extern "C" fn gpuSimVersion() -> u32 {
     1
@@ -157,20 +155,11 @@ extern "C" fn gpuSimVersion() -> u32 {
 
 export! {
     fn cuInit(flags: u32) {
-        let node = NODE.as_ref().ok_or(NO_DEVICE)?;
-        let cards = visible(node, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref());
-        match () {
-            () if flags != 0 => Err(INVALID_VALUE),
-            () if node.has(Kind::DriverMismatch {}) => Err(SYSTEM_DRIVER_MISMATCH),
-            () if node.has(Kind::FabricManagerDown {}) => Err(SYSTEM_NOT_READY),
-            () if node.has(Kind::DevicesLost {}) => Err(NO_DEVICE),
-            () if cards.is_empty() => Err(NO_DEVICE),
-            () => VISIBLE.set(cards).or(Ok(())),
-        }
+        initialise(flags)
     }
 
     fn cuGetErrorName(error: u32, name: Out<'_, *const c_char>) {
-        give(name, error_name(error)?.as_ptr())
+        give(name, cuda_error::name(error).ok_or(INVALID_VALUE)?.as_ptr())
     }
 
     fn cuDeviceGetCount(count: Out<'_, i32>) {
@@ -178,7 +167,8 @@ export! {
     }
 
     fn cuDeviceGet(handle: Out<'_, i32>, ordinal: i32) {
-        device(ordinal).and_then(|_| give(handle, ordinal))
+        device(ordinal)?;
+        give(handle, ordinal)
     }
 
     fn cuDeviceGetUuid(uuid: Out<'_, [u8; 16]>, ordinal: i32) {
@@ -196,13 +186,16 @@ export! {
     }
 
     fn cuCtxSetCurrent(handle: usize) {
-        CURRENT.set((handle != 0).then(|| retained(handle)).transpose()?);
+        let context = if handle == 0 { None } else { Some(retained(handle)?) };
+        CURRENT.set(context);
         Ok(())
     }
 
     fn cuMemGetInfo_v2(free: Out<'_, usize>, total: Out<'_, usize>) {
-        let bytes = current()?.settled_memory()?.free_and_total();
-        give(free, bytes.0).and(give(total, bytes.1))
+        let context = current()?;
+        let memory = context.settled_memory()?;
+        give(free, memory.free_bytes())?;
+        give(total, memory.total_bytes())
     }
 
     fn cuMemAlloc_v2(address: Out<'_, u64>, bytes: usize) {
@@ -215,7 +208,7 @@ export! {
 
     fn cuStreamCreate(stream: Out<'_, usize>, flags: u32) {
         // Only a stream that keeps no order with the default one is simulated.
-        require(flags == 1, INVALID_VALUE)?;
+        require(flags == STREAM_NON_BLOCKING, INVALID_VALUE)?;
         give(stream, current()?.create_stream()?)
     }
 
@@ -228,27 +221,25 @@ export! {
     }
 
     fn cuLaunchKernel(
-        function: usize, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        dynamic_shared_bytes: u32, stream: usize, parameters: *const *const u8, extra: usize
+        function: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        dynamic_shared_bytes: u32,
+        stream: usize,
+        parameters: *const *const u8,
+        extra: usize,
     ) {
-        if dynamic_shared_bytes != 0 || extra != 0 {
-            return Err(INVALID_VALUE);
-        }
-        let parameter = |index: usize, bytes: usize| {
-            let mut word = [0; 8];
-            // SAFETY: the caller gives one pointer for each of the kernel's parameters, to a value of its size.
-            unsafe {
-                let pointer = (!parameters.is_null()).then(|| *parameters.add(index)).filter(|pointer| !pointer.is_null());
-                word[..bytes].copy_from_slice(std::slice::from_raw_parts(pointer.ok_or(INVALID_VALUE)?, bytes));
-            }
-            Ok(u64::from_le_bytes(word))
-        };
-        current()?.launch(stream, index(function)?, [grid_x, grid_y, grid_z], [block_x, block_y, block_z], parameter)
+        require(dynamic_shared_bytes == 0 && extra == 0, INVALID_VALUE)?;
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
+        let parameter = |index, bytes| read_parameter(parameters, index, bytes);
+        current()?.launch(stream, index(function)?, grid, block, parameter)
     }
 
     fn cuEventCreate(event: Out<'_, usize>, flags: u32) {
         // Only the default and blocking kinds are simulated.
-        if flags > 1 { Err(INVALID_VALUE) } else { give(event, current()?.create_event()? + 1) }
+        require(flags <= EVENT_BLOCKING_SYNC, INVALID_VALUE)?;
+        give(event, current()?.create_event()? + 1)
     }
 
     fn cuEventRecord(event: usize, stream: usize) {
@@ -261,6 +252,8 @@ export! {
 
     fn cuEventElapsedTime(milliseconds: Out<'_, f32>, start: usize, end: usize) {
         let context = current()?;
-        give(milliseconds, (1000.0 * (context.time_of(index(end)?)? - context.time_of(index(start)?)?)) as f32)
+        let end_s = context.time_of(index(end)?)?;
+        let start_s = context.time_of(index(start)?)?;
+        give(milliseconds, (1000.0 * (end_s - start_s)) as f32)
     }
 }

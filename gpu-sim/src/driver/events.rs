@@ -6,21 +6,33 @@ use std::time::{Duration, Instant};
 
 use nvml_wrapper_sys::bindings::nvmlEventData_t;
 
-use super::nvml::{INVALID_ARGUMENT, NOT_SUPPORTED, card, give};
-use super::{Out, Status, export};
+use super::nvml::{INVALID_ARGUMENT, give, only_if, state_of};
+use super::{Out, Status, export, require};
 
 const TIMEOUT: u32 = 10;
 const XID_EVENT: u64 = 8;
+/// The handle of the one set.
 const THE_SET: usize = 0xe5e7;
+/// An event's MIG instance, where it has none.
+const NO_INSTANCE: u32 = u32::MAX;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-static HANDLE: AtomicUsize = AtomicUsize::new(0);
+/// The handle of the card that is registered with the set, or 0.
+static REGISTERED: AtomicUsize = AtomicUsize::new(0);
+/// How many of that card's Xids have been delivered, or came before it was registered.
 static DELIVERED: AtomicUsize = AtomicUsize::new(0);
 
 fn check(set: usize) -> Status {
-    if set == THE_SET {
-        Ok(())
-    } else {
-        Err(INVALID_ARGUMENT)
+    require(set == THE_SET, INVALID_ARGUMENT)
+}
+
+fn xid_event(handle: usize, xid: u32) -> nvmlEventData_t {
+    nvmlEventData_t {
+        device: handle as _,
+        eventType: XID_EVENT,
+        eventData: xid.into(),
+        gpuInstanceId: NO_INSTANCE,
+        computeInstanceId: NO_INSTANCE,
     }
 }
 
@@ -30,28 +42,29 @@ export! {
     }
 
     fn nvmlEventSetFree(set: usize) {
-        check(set).map(|()| HANDLE.store(0, Relaxed))
+        check(set)?;
+        REGISTERED.store(0, Relaxed);
+        Ok(())
     }
 
     fn nvmlDeviceRegisterEvents(handle: usize, kinds: u64, set: usize) {
-        check(set).and(if kinds == XID_EVENT { Ok(()) } else { Err(NOT_SUPPORTED) })?;
-        DELIVERED.store(card(handle)?.1.xids.len(), Relaxed);
-        HANDLE.store(handle, Relaxed);
+        check(set)?;
+        only_if(kinds == XID_EVENT)?;
+        DELIVERED.store(state_of(handle)?.xids.len(), Relaxed);
+        REGISTERED.store(handle, Relaxed);
         Ok(())
     }
 
     fn nvmlEventSetWait_v2(set: usize, event: Out<'_, nvmlEventData_t>, timeout_ms: u32) {
         let began = Instant::now();
-        let handle = HANDLE.load(Relaxed);
+        let handle = REGISTERED.load(Relaxed);
         check(set)?;
         while began.elapsed().as_millis() <= timeout_ms.into() {
-            if let Some(&(number, _)) = card(handle)?.1.xids.get(DELIVERED.load(Relaxed)) {
+            if let Some(xid) = state_of(handle)?.xids.get(DELIVERED.load(Relaxed)) {
                 DELIVERED.fetch_add(1, Relaxed);
-                let device = handle as _;
-                let eventData = number.into();
-                return give(event, nvmlEventData_t { device, eventType: XID_EVENT, eventData, gpuInstanceId: !0, computeInstanceId: !0 });
+                return give(event, xid_event(handle, xid.number));
             }
-            std::thread::sleep(Duration::from_millis(250));
+            std::thread::sleep(POLL_INTERVAL);
         }
         Err(TIMEOUT)
     }

@@ -7,115 +7,112 @@ use nvml_wrapper_sys::bindings::{
 };
 
 use super::nvml::{
-    ARGUMENT_VERSION_MISMATCH, INVALID_ARGUMENT, NOT_SUPPORTED, card, give, only_if, since,
+    INVALID_ARGUMENT, NOT_SUPPORTED, card, check_version, give, only_if, since, spec_of,
 };
-use super::{Out, Status, export};
+use super::{Out, Status, export, require};
 use crate::CardState;
+use crate::card::CardSpec;
 use crate::fault::Kind;
-use crate::node::CardSpec;
-use crate::profile::Fabric;
+use crate::profile::{COMPUTE_MODE_EXCLUSIVE, FABRIC_NOT_STARTED, Fabric};
 
 /// The scope that sums a field over every link.
 const ALL_LINKS: u32 = u32::MAX;
 
-/// `None` for a field that the card lacks.
+/// The value of one of NVML's counters, or `None` if the card lacks it.
 pub fn counter(card: &CardSpec, state: &CardState, field: u32, scope: u32) -> Option<u64> {
-    let under_load = |rate: fn(Kind) -> Option<f64>| {
-        (card.find(rate).unwrap_or(0.0) * state.loaded_ms as f64 / 1000.0) as u64
-    };
-    let link_errors = under_load(|it| {
-        if let Kind::NvlinkErrors { a_second } = it {
-            Some(a_second)
-        } else {
-            None
-        }
+    if let Some(count) = nvlink_counter(card, state, field, scope) {
+        return Some(count);
+    }
+    let at_rest = card.profile.counters.get(&field)?;
+    Some(at_rest.saturating_add(added_by_faults(card, state, field)))
+}
+
+/// How far a counter has risen that rises so fast under load.
+fn risen_under_load(state: &CardState, a_second: f64) -> u64 {
+    (a_second * state.loaded_ms as f64 / 1000.0) as u64
+}
+
+/// NVLink 5, which came with Blackwell, has other counters than the generations before it.
+fn nvlink_counter(card: &CardSpec, state: &CardState, field: u32, scope: u32) -> Option<u64> {
+    if card.model.nvlinks() == 0 {
+        return None;
+    }
+    let planted = card.find(|fault| match fault {
+        Kind::NvlinkErrors { a_second } => Some(risen_under_load(state, a_second)),
+        _ => None,
     });
-    let has_links = card.model.nvlinks() > 0;
+    let errors = planted.unwrap_or(0);
+
     let has_nvlink_5 = card.model.target() >= 100;
-    let added = match field {
-        38 | 45 | 52 if has_links && !has_nvlink_5 => return Some(0),
-        NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL if has_links && !has_nvlink_5 => {
-            return Some(link_errors);
+    if has_nvlink_5 {
+        match field {
+            // The bad link is not the first, so only a caller that asks for all of them sees it.
+            NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS if scope == ALL_LINKS => Some(errors),
+            NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS
+            | NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS
+            | NVML_FI_DEV_NVLINK_COUNT_MALFORMED_PACKET_ERRORS
+                ..=NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS => Some(0),
+            _ => None,
         }
-        // The bad link is not the first, so only a caller that asks for all of them sees it.
-        NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS
-            if has_links && has_nvlink_5 && scope == ALL_LINKS =>
-        {
-            return Some(link_errors);
+    } else {
+        match field {
+            NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL => Some(errors),
+            NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL
+            | NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL
+            | NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL => Some(0),
+            _ => None,
         }
-        206..=215 | 219 | 221 if has_links && has_nvlink_5 => return Some(0),
+    }
+}
+
+fn added_by_faults(card: &CardSpec, state: &CardState, field: u32) -> u64 {
+    let planted = |fault| match (field, fault) {
+        (NVML_FI_DEV_RETIRED_SBE, Kind::RetiredPages { pages }) => Some(pages),
+        (NVML_FI_DEV_REMAPPED_FAILURE, Kind::RemapFailed {}) => Some(1),
+        (NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, Kind::RecoveryAction { action }) => Some(action),
+        (NVML_FI_DEV_PCIE_REPLAY_COUNTER, Kind::PcieReplays { a_second }) => {
+            Some(risen_under_load(state, a_second))
+        }
+        _ => None,
+    };
+    match field {
         NVML_FI_DEV_ECC_SBE_VOL_TOTAL => state.ecc_corrected,
         NVML_FI_DEV_ECC_DBE_VOL_TOTAL => state.ecc_uncorrected,
-        NVML_FI_DEV_RETIRED_SBE => card
-            .find(|it| {
-                if let Kind::RetiredPages { pages } = it {
-                    Some(pages)
-                } else {
-                    None
-                }
-            })
-            .unwrap_or(0),
+        // Every uncorrected error is in the same word, so there is one page or row to repair.
         NVML_FI_DEV_RETIRED_DBE
         | NVML_FI_DEV_RETIRED_PENDING
         | NVML_FI_DEV_REMAPPED_UNC
         | NVML_FI_DEV_REMAPPED_PENDING => state.ecc_uncorrected.min(1),
-        NVML_FI_DEV_REMAPPED_FAILURE => card.has(Kind::RemapFailed {}).into(),
-        NVML_FI_DEV_PCIE_REPLAY_COUNTER => under_load(|it| {
-            if let Kind::PcieReplays { a_second } = it {
-                Some(a_second)
-            } else {
-                None
-            }
-        }),
-        NVML_FI_DEV_GET_GPU_RECOVERY_ACTION => card
-            .find(|it| {
-                if let Kind::RecoveryAction { action } = it {
-                    Some(action)
-                } else {
-                    None
-                }
-            })
-            .unwrap_or(0),
-        _ => 0,
-    };
-    Some(card.profile.counters.get(&field)?.saturating_add(added))
+        _ => card.find(planted).unwrap_or(0),
+    }
 }
 
 fn fabric(handle: usize) -> Status<Fabric> {
-    const NOT_STARTED: u8 = 1;
-    const DEGRADED_BANDWIDTH: u32 = 1;
-    let (card, _) = card(handle)?;
-    let sound = card.profile.fabric.ok_or(NOT_SUPPORTED)?;
-    Ok(match () {
-        () if card.has(Kind::FabricManagerDown {}) => Fabric {
-            state: NOT_STARTED,
-            ..sound
-        },
-        () if card.has(Kind::FabricDegraded {}) => Fabric {
-            health_mask: sound.health_mask & !3 | DEGRADED_BANDWIDTH,
-            ..sound
-        },
-        () => sound,
-    })
-}
-
-/// A structure states its own version and size.
-fn check_version<T>(stated: u32, version: u32) -> Status {
-    if stated == version << 24 | size_of::<T>() as u32 {
-        Ok(())
-    } else {
-        Err(ARGUMENT_VERSION_MISMATCH)
+    // The first two bits of the mask say whether the bandwidth is degraded.
+    const BANDWIDTH_BITS: u32 = 0b11;
+    const DEGRADED: u32 = 0b01;
+    let card = spec_of(handle)?;
+    let mut fabric = card.profile.fabric.ok_or(NOT_SUPPORTED)?;
+    if card.has(Kind::FabricManagerDown {}) {
+        fabric.state = FABRIC_NOT_STARTED;
+    } else if card.has(Kind::FabricDegraded {}) {
+        fabric.health_mask = (fabric.health_mask & !BANDWIDTH_BITS) | DEGRADED;
     }
+    Ok(fabric)
 }
 
 export! {
     fn nvmlDeviceGetEccMode(handle: usize, current: Out<'_, u32>, pending: Out<'_, u32>) {
-        let is_on = card(handle)?.0.profile.ecc.ok_or(NOT_SUPPORTED)?.into();
-        give(current, is_on).and(give(pending, is_on))
+        let is_on = spec_of(handle)?.profile.ecc.ok_or(NOT_SUPPORTED)?.into();
+        give(current, is_on)?;
+        give(pending, is_on)
     }
 
-    fn nvmlDeviceGetSramEccErrorStatus(handle: usize, status: Option<&mut nvmlEccSramErrorStatus_t>) {
-        let (card, _) = card(handle)?;
+    fn nvmlDeviceGetSramEccErrorStatus(
+        handle: usize,
+        status: Option<&mut nvmlEccSramErrorStatus_t>,
+    ) {
+        let card = spec_of(handle)?;
         let status = status.ok_or(INVALID_ARGUMENT)?;
         let is_exceeded = card.profile.sram_threshold_exceeded.ok_or(NOT_SUPPORTED)?;
         check_version::<nvmlEccSramErrorStatus_t>(status.version, 1)?;
@@ -124,7 +121,7 @@ export! {
     }
 
     fn nvmlDeviceGetRepairStatus(handle: usize, status: Option<&mut nvmlRepairStatus_v1_t>) {
-        let (card, _) = card(handle)?;
+        let card = spec_of(handle)?;
         let status = status.ok_or(INVALID_ARGUMENT)?;
         let is_pending = card.profile.part_repair_pending.ok_or(NOT_SUPPORTED)?;
         check_version::<nvmlRepairStatus_v1_t>(status.version, 1)?;
@@ -134,8 +131,9 @@ export! {
     }
 
     fn nvmlDeviceGetUnrepairableMemoryFlag_v1(handle: usize, flag: Out<'_, u32>) {
-        let (card, _) = card(handle)?;
-        give(flag, (card.profile.unrepairable_memory.ok_or(NOT_SUPPORTED)? || card.has(Kind::UnrepairableMemory {})).into())
+        let card = spec_of(handle)?;
+        let at_rest = card.profile.unrepairable_memory.ok_or(NOT_SUPPORTED)?;
+        give(flag, (at_rest || card.has(Kind::UnrepairableMemory {})).into())
     }
 
     fn nvmlDeviceGetGpuFabricInfo(handle: usize, info: Out<'_, nvmlGpuFabricInfo_t>) {
@@ -148,16 +146,19 @@ export! {
         since(550)?;
         let info = info.ok_or(INVALID_ARGUMENT)?;
         check_version::<nvmlGpuFabricInfo_v2_t>(info.version, 2)?;
-        Fabric { state: info.state, status: info.status, health_mask: info.healthMask } = fabric(handle)?;
+        let fabric = fabric(handle)?;
+        info.state = fabric.state;
+        info.status = fabric.status;
+        info.healthMask = fabric.health_mask;
         Ok(())
     }
 
     fn nvmlDeviceGetMaxPcieLinkWidth(handle: usize, lanes: Out<'_, u32>) {
-        give(lanes, card(handle)?.0.profile.pcie_max_width)
+        give(lanes, spec_of(handle)?.profile.pcie_max_width)
     }
 
     fn nvmlDeviceGetMaxPcieLinkGeneration(handle: usize, generation: Out<'_, u32>) {
-        give(generation, card(handle)?.0.profile.pcie_generation)
+        give(generation, spec_of(handle)?.profile.pcie_generation)
     }
 
     fn nvmlDeviceGetCurrPcieLinkWidth(handle: usize, lanes: Out<'_, u32>) {
@@ -171,16 +172,17 @@ export! {
     }
 
     fn nvmlDeviceGetNvLinkState(handle: usize, link: u32, active: Out<'_, u32>) {
-        let (card, _) = card(handle)?;
+        let card = spec_of(handle)?;
         only_if(card.model.nvlinks() > 0)?;
-        if link >= card.model.nvlinks() {
-            return Err(INVALID_ARGUMENT);
-        }
-        give(active, (link >= card.model.nvlinks() - card.nvlinks_up()).into())
+        require(link < card.model.nvlinks(), INVALID_ARGUMENT)?;
+        // The links that are down are the first ones.
+        let down = card.model.nvlinks() - card.nvlinks_up();
+        give(active, (link >= down).into())
     }
 
     fn nvmlDeviceGetComputeMode(handle: usize, mode: Out<'_, u32>) {
-        let (card, _) = card(handle)?;
-        give(mode, if card.has(Kind::ExclusiveMode {}) { 3 } else { card.profile.compute_mode })
+        let card = spec_of(handle)?;
+        let is_exclusive = card.has(Kind::ExclusiveMode {});
+        give(mode, if is_exclusive { COMPUTE_MODE_EXCLUSIVE } else { card.profile.compute_mode })
     }
 }

@@ -1,24 +1,23 @@
 //! Copies within a card, over PCIe and between cards: their time, and their damage.
 #![allow(unsafe_code, non_snake_case, reason = "the CUDA boundary")]
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
 
 use fleet_proto::ratings;
 
-use super::context::{
-    Context, DEFAULT_STREAM, ILLEGAL_ADDRESS, INVALID_VALUE, UNKNOWN, lock, require,
-};
+use super::context::{Context, DEFAULT_STREAM, Job};
 use super::cuda::{card_at, current, give, retained};
-use super::{Out, Status, export};
+use super::cuda_error::{ILLEGAL_ADDRESS, INVALID_VALUE, PEER_ACCESS_UNSUPPORTED, UNKNOWN};
+use super::{Out, Status, export, lock, require};
+use crate::card::CardSpec;
 use crate::fault::{Chance, Kind};
-use crate::node::CardSpec;
 
-const PEER_ACCESS_UNSUPPORTED: u32 = 217;
-/// Of a link's rating.
+/// The share of a link's rating that carries data.
 const PAYLOAD_SHARE: f64 = 0.85;
+/// New host memory holds this, so that nothing can count on zeroes.
+const GARBAGE: u64 = 0xA5A5_A5A5_A5A5_A5A5;
 
-/// One end of a copy. `peer` is the other card, or nothing for the host.
+/// Lets the faults at one end of a copy damage it. `peer` is the other card, or `None` for the host.
 fn carry(context: &Context, peer: Option<&CardSpec>, bytes: &mut [u8]) -> Status {
     let temperature_c = context.temperature_c()?;
     let mut random = lock(&context.random).fork();
@@ -41,11 +40,26 @@ fn seconds(bytes: usize, rated_gb_per_s: f64) -> f64 {
     bytes as f64 / (1e9 * PAYLOAD_SHARE * rated_gb_per_s)
 }
 
-fn over_pcie(card: &CardSpec, bytes: usize) -> f64 {
-    seconds(
-        bytes,
-        ratings::pcie_gb_per_s(card.profile.pcie_generation, card.lanes()),
-    )
+fn seconds_over_pcie(card: &CardSpec, bytes: usize) -> f64 {
+    let rating = ratings::pcie_gb_per_s(card.profile.pcie_generation, card.lanes());
+    seconds(bytes, rating)
+}
+
+/// A copy that is not direct goes through the host, over one card's link and then the other's.
+fn seconds_between(source: &CardSpec, target: &CardSpec, is_direct: bool, bytes: usize) -> f64 {
+    let nvlinks = source.nvlinks_up().min(target.nvlinks_up());
+    if is_direct && nvlinks > 0 {
+        let speed = source.nvlink_speed().min(target.nvlink_speed());
+        let rating = ratings::nvlink_gb_per_s(source.model.target(), nvlinks);
+        return seconds(bytes, speed * rating);
+    }
+    let out_s = seconds_over_pcie(source, bytes);
+    let in_s = seconds_over_pcie(target, bytes);
+    if is_direct {
+        out_s.max(in_s)
+    } else {
+        out_s + in_s
+    }
 }
 
 fn read(context: &Context, from: u64, bytes: usize) -> Status<Vec<u8>> {
@@ -64,14 +78,12 @@ fn from_host(stream: usize, to: u64, from: *const u8, bytes: usize) -> Status {
     require(!from.is_null(), INVALID_VALUE)?;
     // SAFETY: the caller's buffer holds that many bytes.
     let mut data = unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec();
-    current()?.queue_copy(
-        stream,
-        Box::new(move |context, _| {
-            carry(context, None, &mut data)?;
-            write(context, to, &data)?;
-            Ok(over_pcie(&context.card, bytes))
-        }),
-    )
+    let copy: Job = Box::new(move |context, _| {
+        carry(context, None, &mut data)?;
+        write(context, to, &data)?;
+        Ok(seconds_over_pcie(&context.card, bytes))
+    });
+    current()?.queue_copy(stream, copy)
 }
 
 /// It returns once the data are there, as a copy to pageable memory does.
@@ -79,15 +91,13 @@ fn to_host(stream: usize, to: *mut u8, from: u64, bytes: usize) -> Status {
     require(!to.is_null(), INVALID_VALUE)?;
     let context = current()?;
     let (sender, arrived) = mpsc::channel();
-    context.queue_copy(
-        stream,
-        Box::new(move |context, _| {
-            let mut data = read(context, from, bytes)?;
-            carry(context, None, &mut data)?;
-            sender.send(data).ok();
-            Ok(over_pcie(&context.card, bytes))
-        }),
-    )?;
+    let copy: Job = Box::new(move |context, _| {
+        let mut data = read(context, from, bytes)?;
+        carry(context, None, &mut data)?;
+        sender.send(data).ok();
+        Ok(seconds_over_pcie(&context.card, bytes))
+    });
+    context.queue_copy(stream, copy)?;
     context.synchronize(stream)?;
     let data = arrived.try_recv().map_err(|_| UNKNOWN)?;
     // SAFETY: the caller's buffer holds that many bytes.
@@ -95,36 +105,29 @@ fn to_host(stream: usize, to: *mut u8, from: u64, bytes: usize) -> Status {
     Ok(())
 }
 
-fn between_cards(
-    target: &Context,
-    to: u64,
-    source: &Context,
-    from: u64,
-    bytes: usize,
-) -> Status<f64> {
-    let direct = source.reaches.load(Relaxed) >> target.card.index & 1 == 1;
-    let mut data = read(source, from, bytes)?;
-    carry(source, Some(&target.card), &mut data)?;
-    carry(target, Some(&source.card), &mut data)?;
-    if direct && source.card.has(Kind::Iommu {}) {
-        data.fill(0xFF);
-    }
-    write(target, to, &data)?;
-
-    let source = &source.card;
-    let target = &target.card;
-    let speed = source.nvlink_speed().min(target.nvlink_speed());
-    Ok(match source.nvlinks_up().min(target.nvlinks_up()) {
-        links @ 1.. if direct => seconds(
+/// The job of a copy between the two contexts with these handles.
+fn peer_copy(to: u64, target: usize, from: u64, source: usize, bytes: usize) -> Status<Job> {
+    let target = retained(target)?;
+    let source = retained(source)?;
+    Ok(Box::new(move |_, _| {
+        let is_direct = source.has_peer_access(&target.card);
+        let mut data = read(&source, from, bytes)?;
+        carry(&source, Some(&target.card), &mut data)?;
+        carry(&target, Some(&source.card), &mut data)?;
+        if is_direct && source.card.has(Kind::Iommu {}) {
+            data.fill(0xFF);
+        }
+        write(&target, to, &data)?;
+        Ok(seconds_between(
+            &source.card,
+            &target.card,
+            is_direct,
             bytes,
-            speed * ratings::nvlink_gb_per_s(source.model.target(), links),
-        ),
-        _ if direct => over_pcie(source, bytes).max(over_pcie(target, bytes)),
-        _ => over_pcie(source, bytes) + over_pcie(target, bytes),
-    })
+        ))
+    }))
 }
 
-/// GeForce cards lost direct copies with Turing.
+/// Whether two cards can copy directly. GeForce cards lost that with Turing.
 fn can_reach(own: &CardSpec, other: &CardSpec) -> bool {
     own.index != other.index
         && own.model.name() == other.model.name()
@@ -133,8 +136,9 @@ fn can_reach(own: &CardSpec, other: &CardSpec) -> bool {
 
 export! {
     fn cuMemHostAlloc(start: Out<'_, *mut u64>, bytes: usize, flags: u32) {
-        require(bytes > 0 && flags == 0, INVALID_VALUE).and(current())?;
-        give(start, vec![0xA5A5_A5A5_A5A5_A5A5; bytes.div_ceil(8)].leak().as_mut_ptr())
+        require(bytes > 0 && flags == 0, INVALID_VALUE)?;
+        current()?;
+        give(start, vec![GARBAGE; bytes.div_ceil(8)].leak().as_mut_ptr())
     }
 
     fn cuDeviceCanAccessPeer(can: Out<'_, i32>, own: i32, other: i32) {
@@ -144,8 +148,9 @@ export! {
     fn cuCtxEnablePeerAccess(other: usize, flags: u32) {
         let own = current()?;
         let other = retained(other)?;
-        require(flags == 0, INVALID_VALUE).and(require(can_reach(&own.card, &other.card), PEER_ACCESS_UNSUPPORTED))?;
-        own.reaches.fetch_or(1 << other.card.index, Relaxed);
+        require(flags == 0, INVALID_VALUE)?;
+        require(can_reach(&own.card, &other.card), PEER_ACCESS_UNSUPPORTED)?;
+        own.enable_peer_access(&other.card);
         Ok(())
     }
 
@@ -158,19 +163,24 @@ export! {
     }
 
     fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) {
-        current()?.queue_copy(stream, Box::new(move |context, silicon| {
+        let copy: Job = Box::new(move |context, silicon| {
             write(context, to, &read(context, from, bytes)?)?;
             Ok(silicon.moving_s(2 * bytes as u64))
-        }))
+        });
+        current()?.queue_copy(stream, copy)
     }
 
-    fn cuMemcpyPeerAsync(to: u64, to_context: usize, from: u64, from_context: usize, bytes: usize, stream: usize) {
-        let target = retained(to_context)?;
-        let source = retained(from_context)?;
-        current()?.queue_copy(stream, Box::new(move |_, _| between_cards(&target, to, &source, from, bytes)))
+    fn cuMemcpyPeerAsync(
+        to: u64, to_context: usize,
+        from: u64, from_context: usize,
+        bytes: usize,
+        stream: usize,
+    ) {
+        let copy = peer_copy(to, to_context, from, from_context, bytes)?;
+        current()?.queue_copy(stream, copy)
     }
 
-    // Agents of the first release make these three.
+    // Only agents of the first release make the remaining three calls.
     fn cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) {
         from_host(DEFAULT_STREAM, to, from, bytes)?;
         current()?.synchronize(DEFAULT_STREAM)
@@ -181,9 +191,8 @@ export! {
     }
 
     fn cuMemcpyPeer(to: u64, to_context: usize, from: u64, from_context: usize, bytes: usize) {
-        let target = retained(to_context)?;
-        let source = retained(from_context)?;
-        current()?.queue_copy(DEFAULT_STREAM, Box::new(move |_, _| between_cards(&target, to, &source, from, bytes)))?;
+        let copy = peer_copy(to, to_context, from, from_context, bytes)?;
+        current()?.queue_copy(DEFAULT_STREAM, copy)?;
         current()?.synchronize(DEFAULT_STREAM)
     }
 }

@@ -4,12 +4,13 @@ use fleet_proto::ratings;
 use ptx_interpreter::{Device, Effort, Fault, Lanes, Launch, Machine, Unit};
 
 use super::memory::DeviceMemory;
+use crate::card::CardSpec;
 use crate::fault::{Chance, FaultyUnit, Kind, Values};
-use crate::node::CardSpec;
 
-/// At full size. It shrinks with the memory, or it would be all of a launch's time.
+/// The time that a launch takes on a card of full size. It shrinks with the memory, or it would be
+/// all of a launch's time.
 const LAUNCH_OVERHEAD_S: f64 = 2e-6;
-/// Four schedulers at 1.5 GHz.
+/// This is what four schedulers issue at 1.5 GHz.
 const WARP_INSTRUCTIONS_AN_SM_SECOND: f64 = 6e9;
 /// The share of its rating that a card reaches: in memory, with our own kernels, and with cuBLAS.
 const MEMORY_SHARE: f64 = 0.9;
@@ -17,38 +18,58 @@ const KERNELS_SHARE: f64 = 0.65;
 const LIBRARY_SHARE: f64 = 0.8;
 /// cuBLAS gives this many outputs at a time to one SM.
 const OUTPUTS_A_TILE: usize = 1024;
+/// The bit of an fp32 result that a miscompiling driver flips.
 const TOP_MANTISSA_BIT: u64 = 1 << 22;
 
-/// Since the last launch.
+/// The errors that ECC has seen since they were last taken.
 #[derive(Default)]
 pub struct Ecc {
+    /// How many it has corrected.
     pub corrected: u64,
+    /// Whether there was one that it could not correct.
     pub uncorrected: bool,
 }
 
+/// The SMs of one card, as one context uses them.
 pub struct Silicon {
+    /// What ECC has seen, for the context to take after each launch.
     pub ecc: Ecc,
     card: CardSpec,
     machine: Machine,
     random: fastrand::Rng,
+    /// The SM that gets the next block. They take turns.
     next_sm: u32,
+}
+
+/// A unit of an SM that gets some of its results wrong.
+struct BadUnit {
+    unit: FaultyUnit,
+    values: Option<Values>,
+    chance: Chance,
+}
+
+/// A data line that flips its bit in some loads.
+struct BadLine {
+    bit: u8,
+    chance: Chance,
 }
 
 /// What one block meets on its SM.
 struct Sm<'a> {
     memory: &'a mut DeviceMemory,
     random: &'a mut fastrand::Rng,
-    bad_units: Vec<(FaultyUnit, Option<Values>, Chance)>,
-    bad_lines: Vec<(u8, Chance)>,
+    bad_units: Vec<BadUnit>,
+    bad_lines: Vec<BadLine>,
     miscompiled: bool,
+    /// The chance that a load has an error which ECC corrects.
     corrections: Option<Chance>,
     ecc: &'a mut Ecc,
 }
 
 impl Silicon {
-    /// Each process gets its own chances, or a retest would repeat even a rare error exactly.
-    pub fn new(card: CardSpec, contexts_before: u64) -> Self {
-        let random = fastrand::Rng::with_seed(card.seed().wrapping_add(contexts_before));
+    /// Each process must give another `salt`, or a retest would repeat even a rare error exactly.
+    pub fn new(card: CardSpec, salt: u64) -> Self {
+        let random = fastrand::Rng::with_seed(card.seed().wrapping_add(salt));
         Self {
             ecc: Ecc::default(),
             card,
@@ -58,15 +79,16 @@ impl Silicon {
         }
     }
 
-    /// Returns the modelled time in seconds. `temperature` is `None` once the card is lost.
+    /// Runs the blocks in a random order, and returns the modelled time in seconds. `temperature`
+    /// gives `None` once the context is ruined, which ends the launch.
     pub fn run(
         &mut self,
         launch: &Launch<'_>,
         memory: &mut DeviceMemory,
         temperature: impl Fn() -> Option<f64>,
     ) -> Result<f64, Fault> {
-        let mut blocks: Vec<u64> =
-            (0..launch.grid.iter().map(|&side| u64::from(side)).product()).collect();
+        let block_count = launch.grid.into_iter().map(u64::from).product();
+        let mut blocks: Vec<u64> = (0..block_count).collect();
         self.random.shuffle(&mut blocks);
         self.machine.effort = Effort::default();
         for block in blocks {
@@ -86,25 +108,7 @@ impl Silicon {
                 ecc: &mut self.ecc,
             };
             for fault in self.card.acting(temperature_c) {
-                match fault {
-                    Kind::BadSm {
-                        sm: bad,
-                        unit,
-                        rate,
-                        values,
-                    } if bad == number => {
-                        sm.bad_units
-                            .push((unit, values, Chance::new(rate, sm.random)))
-                    }
-                    Kind::DataLine { bit, rate } => {
-                        sm.bad_lines.push((bit, Chance::new(rate, sm.random)))
-                    }
-                    Kind::EccCorrected { rate } => {
-                        sm.corrections = Some(Chance::new(rate, sm.random))
-                    }
-                    Kind::Miscompile { .. } => sm.miscompiled = true,
-                    _ => {}
-                }
+                sm.take_on(fault, number);
             }
             self.machine
                 .run_block(launch, block, self.card.sm_id(number), &mut sm)?;
@@ -114,8 +118,9 @@ impl Silicon {
         Ok(at_full_speed / self.card.speed(temperature().unwrap_or(0.0)))
     }
 
-    /// A kernel that is there to multiply is timed by that alone. At full size its start and its end would be
-    /// nothing beside it, and here they would make its speed depend on its size.
+    /// The modelled time of that work. A kernel that is there to multiply is timed by that alone.
+    /// At full size its start and its end would be nothing beside it, and here they would make its
+    /// speed depend on its size.
     fn working_s(&self, effort: Effort) -> f64 {
         let Effort {
             warp_instructions,
@@ -126,7 +131,9 @@ impl Silicon {
         if tensor_flops > 0 {
             return self.tensor_s(tensor_flops) / KERNELS_SHARE;
         }
-        if 4 * fused_instructions > warp_instructions {
+        let mostly_multiplies = 4 * fused_instructions > warp_instructions;
+        if mostly_multiplies {
+            // Each instruction is a multiplication and an addition in each of 32 lanes.
             let flops_a_clock = ratings::fp32_flops_an_sm_clock(self.card.model.target());
             return self.computing_s(2 * 32 * fused_instructions, flops_a_clock) / KERNELS_SHARE;
         }
@@ -148,15 +155,18 @@ impl Silicon {
         flops as f64 / (f64::from(flops_an_sm_clock * self.card.model.sm_count) * clocks_a_second)
     }
 
+    /// The modelled time for that many bytes to pass through the card's memory.
     pub fn moving_s(&self, bytes: u64) -> f64 {
         bytes as f64 / (1e9 * MEMORY_SHARE * f64::from(self.card.model.peak_gb_s))
     }
 
+    /// Whether the latest launch used the tensor cores.
     pub fn used_tensor_cores(&self) -> bool {
         self.machine.effort.tensor_flops > 0
     }
 
-    /// Lets bad tensor cores damage their share of a product of cuBLAS. Returns its modelled time.
+    /// Lets bad tensor cores damage their share of a product of cuBLAS, and returns its modelled
+    /// time. Each output is a sum of `depth` terms.
     pub fn library_product(
         &mut self,
         outputs: &mut [f32],
@@ -193,13 +203,13 @@ impl Device for Sm<'_> {
     #[inline(always)]
     fn load(&mut self, address: u64, into: &mut [u8]) -> bool {
         let in_bounds = self.memory.read(address, into);
-        for (bit, chance) in &mut self.bad_lines {
+        for line in &mut self.bad_lines {
             // A narrow load may not use the faulty line at all.
-            let byte = usize::from(*bit / 8)
-                .checked_sub(address as usize % 8)
-                .and_then(|byte| into.get_mut(byte));
-            if let (true, Some(byte)) = (chance.fires(self.random), byte) {
-                *byte ^= 1 << (*bit % 8);
+            let index = usize::from(line.bit / 8).checked_sub(address as usize % 8);
+            if line.chance.fires(self.random)
+                && let Some(byte) = index.and_then(|index| into.get_mut(index))
+            {
+                *byte ^= 1 << (line.bit % 8);
             }
         }
         if let Some(chance) = &mut self.corrections {
@@ -223,6 +233,32 @@ impl Device for Sm<'_> {
 }
 
 impl Sm<'_> {
+    /// Makes a fault of the card act on this SM, which has that number, if it is one that does.
+    fn take_on(&mut self, fault: Kind, number: u32) {
+        match fault {
+            Kind::BadSm {
+                sm,
+                unit,
+                rate,
+                values,
+            } if sm == number => {
+                let chance = Chance::new(rate, self.random);
+                self.bad_units.push(BadUnit {
+                    unit,
+                    values,
+                    chance,
+                });
+            }
+            Kind::DataLine { bit, rate } => {
+                let chance = Chance::new(rate, self.random);
+                self.bad_lines.push(BadLine { bit, chance });
+            }
+            Kind::EccCorrected { rate } => self.corrections = Some(Chance::new(rate, self.random)),
+            Kind::Miscompile { .. } => self.miscompiled = true,
+            _ => {}
+        }
+    }
+
     fn damage(&mut self, unit: Unit, results: &mut Lanes, mask: u32) {
         let (kind, bits) = match unit {
             Unit::Int { bits } => (FaultyUnit::Int, bits),
@@ -232,18 +268,18 @@ impl Sm<'_> {
             Unit::Tensor { bits } => (FaultyUnit::Tensor, bits),
             Unit::Shared => (FaultyUnit::Shared, 32),
         };
-        for (_, result) in results
-            .iter_mut()
-            .enumerate()
-            .filter(|(lane, _)| mask >> lane & 1 == 1)
-        {
+        for (lane, result) in results.iter_mut().enumerate() {
+            if mask & (1 << lane) == 0 {
+                continue;
+            }
             if self.miscompiled && unit == (Unit::Fp32 { fused: true }) {
                 *result ^= TOP_MANTISSA_BIT;
             }
-            for (_, values, chance) in self.bad_units.iter_mut().filter(|(bad, ..)| *bad == kind) {
-                if values.is_none_or(|values| values.hold(*result, bits))
-                    && chance.fires(self.random)
-                {
+            for bad in self.bad_units.iter_mut().filter(|bad| bad.unit == kind) {
+                let is_at_risk = bad
+                    .values
+                    .is_none_or(|values| values.include(*result, bits));
+                if is_at_risk && bad.chance.fires(self.random) {
                     *result ^= 1 << self.random.u32(..bits);
                 }
             }

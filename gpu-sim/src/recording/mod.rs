@@ -3,6 +3,7 @@
 mod answers;
 mod dump;
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
 
@@ -15,35 +16,41 @@ use crate::profile::{PciAddress, Profile};
 /// The XML of eight cards has under half a MiB.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
+/// One dump of `nvidia-smi -q`, read but not yet interpreted.
 pub struct Recording {
+    /// The version of the driver that it was taken under.
     pub driver: Option<String>,
     cards: Vec<Entries>,
 }
 
+/// One card of a dump.
 pub struct RecordedCard {
-    /// Gives the SMs and the speeds, of which a dump says nothing.
+    /// The model, which gives the SMs and the speeds. A dump says nothing of those.
     pub model: Model,
+    /// What NVML said of the card.
     pub profile: Profile,
+    /// Its UUID, if the dump has one.
     pub uuid: Option<u128>,
 }
 
-/// Of "00000000:3B:00.0".
+/// Reads an address such as "00000000:3B:00.0".
 fn pci_address(text: &str) -> Option<PciAddress> {
-    let numbers = text
-        .split([':', '.'])
-        .map(|part| u32::from_str_radix(part, 16).ok());
-    match numbers.collect::<Option<Vec<_>>>()?[..] {
-        [domain, bus, device, _] => Some(PciAddress {
-            domain,
-            bus,
-            device,
-        }),
-        _ => None,
+    let mut numbers = Vec::new();
+    for part in text.split([':', '.']) {
+        numbers.push(u32::from_str_radix(part, 16).ok()?);
     }
+    let [domain, bus, device, _function] = numbers[..] else {
+        return None;
+    };
+    Some(PciAddress {
+        domain,
+        bus,
+        device,
+    })
 }
 
 impl Recording {
-    /// `reading` counts the dumps in the file, from 1.
+    /// Reads one of the dumps in a file. `reading` counts them from 1.
     pub fn read(path: &Path, reading: usize) -> Result<Self> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)?
@@ -53,7 +60,9 @@ impl Recording {
             bytes.len() as u64 <= MAX_FILE_BYTES,
             "it is larger than 16 MiB"
         );
-        Self::parse(&encoding_rs::UTF_8.decode(&bytes).0, reading)
+        // A byte order mark overrides UTF-8, since PowerShell saves output as UTF-16.
+        let (text, _encoding, _had_errors) = encoding_rs::UTF_8.decode(&bytes);
+        Self::parse(&text, reading)
     }
 
     fn parse(text: &str, reading: usize) -> Result<Self> {
@@ -76,15 +85,16 @@ impl Recording {
         })
     }
 
+    /// Its cards, as they would be under that driver.
     pub fn cards(&self, driver: &DriverVersion) -> Result<Vec<RecordedCard>> {
-        let card = |(index, entries)| {
-            answers::card(entries, driver, index).with_context(|| format!("in its GPU {index}"))
-        };
-        let cards: Vec<_> = (0..).zip(&self.cards).map(card).collect::<Result<_>>()?;
-        let addresses: std::collections::BTreeSet<_> = cards
-            .iter()
-            .map(|card| card.profile.pci.to_string())
-            .collect();
+        let mut cards = Vec::new();
+        let mut addresses = BTreeSet::new();
+        for (index, entries) in (0..).zip(&self.cards) {
+            let card = answers::card(entries, driver, index);
+            let card = card.with_context(|| format!("in its GPU {index}"))?;
+            addresses.insert(card.profile.pci.to_string());
+            cards.push(card);
+        }
         ensure!(
             addresses.len() == cards.len(),
             "two of its GPUs have one PCI address"
@@ -146,18 +156,13 @@ a line after it
     fn text_and_xml_give_the_same_answers() {
         let card = profile(TEXT).unwrap();
         let thermal = card.thermal;
-        assert_eq!(
-            (thermal.form, thermal.slowdown_c, thermal.shutdown_c),
-            (LimitForm::Margins, 89, 95)
-        );
-        assert_eq!(
-            (
-                &*card.pci.to_string(),
-                card.taken_mib,
-                card.standing_reasons
-            ),
-            ("0002:c1:00", 670, 0x88)
-        );
+        assert_eq!(thermal.form, LimitForm::Margins);
+        assert_eq!(thermal.slowdown_c, 89);
+        assert_eq!(thermal.shutdown_c, 95);
+        assert_eq!(card.pci.to_string(), "0002:c1:00");
+        assert_eq!(card.taken_mib, 670);
+        let braked = fleet_proto::HARDWARE_SLOWDOWN | fleet_proto::POWER_BRAKE;
+        assert_eq!(card.lasting_throttle_reasons, braked);
         assert_eq!(
             card.processes,
             [Process {
@@ -166,10 +171,9 @@ a line after it
                 mib: Some(64)
             }]
         );
-        assert_eq!(
-            (thermal.memory_above_core_c, card.ecc, card.fabric),
-            (None, None, None)
-        );
+        assert_eq!(thermal.memory_above_core_c, None);
+        assert_eq!(card.ecc, None);
+        assert_eq!(card.fabric, None);
         for same in [
             XML,
             &TEXT.replace('\n', "\r\n\r\n"),
