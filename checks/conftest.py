@@ -12,31 +12,35 @@ import pytest
 from support import FLEETCTL, GPU_SIM, ROOT, eventually, free_port, run, service
 
 EXTENSIONS = ["json", "jsonl", "html", "csv", "md", "xml", "prom"]
+# Text that would break out of a formula, an attribute, a script, XML, Markdown or a terminal.
 HOSTILE = "=1+1\" '><img src=//x.invalid/a onerror=alert(1)></script>]]>\\\n\r# x | `y` [a](b) @all\x1b[2J\x00\uffff"
-WORDS = {"kind", "cause", "verdict", "role", "confidence", "action", "component", "outcome"}
+# The keys whose values come from a fixed list, so that no one can choose their text.
+ENUM_KEYS = {"kind", "cause", "verdict", "role", "confidence", "action", "component", "outcome"}
 
 
 def outputs(stem):
+    """The options that write a report in every format, as STEM.EXTENSION."""
     return [f"--output={stem}.{extension}" for extension in EXTENSIONS]
 
 
 def converted(folder, name, report):
+    """Writes a JSON report whose cause is the hardware in every format, as NAME.EXTENSION."""
     source = folder / f"{name}-source.json"
     source.write_text(json.dumps(report))
     run(FLEETCTL, "report", "--from", source, *outputs(folder / name), status=10)
 
 
 def poisoned(value, key=""):
-    """Every text that a node, a log or a user can choose."""
+    """A copy of a report with HOSTILE before every text that a node, a log or a user can choose."""
     if isinstance(value, dict):
         return {name: poisoned(item, name) for name, item in value.items() if name != "scope"}
     if isinstance(value, list):
         return [poisoned(item, key) for item in value]
-    return HOSTILE + value if isinstance(value, str) and key not in WORDS else value
+    return HOSTILE + value if isinstance(value, str) and key not in ENUM_KEYS else value
 
 
 def grown(report, nodes, bad_every):
-    """Copies of real cards, with every figure shaken so that they compress no better than real ones."""
+    """A report of that many nodes, whose cards are copies. Their figures are shaken, to compress as real ones do."""
     dice = random.Random(1)
 
     def shaken(value):
@@ -48,10 +52,12 @@ def grown(report, nodes, bad_every):
             return round(value * dice.uniform(0.97, 1.03), 3)
         return round(value * dice.uniform(0.97, 1.03)) if type(value) is int else value
 
-    sound, bad = (next(it for it in report["devices"] if it["verdict"] == word) for word in ("pass", "fail"))
+    sound = next(device for device in report["devices"] if device["verdict"] == "pass")
+    bad = next(device for device in report["devices"] if device["verdict"] == "fail")
     fleet = {**report, "nodes": [], "devices": [], "findings": [], "links": []}
     for number in range(nodes):
-        name, is_bad = f"gpu{number:04}", number % bad_every == 7
+        name = f"gpu{number:04}"
+        is_bad = number % bad_every == 7
         node = {"name": name, "verdict": "fail" if is_bad else "pass", "labels": {"rack": f"r{number // 16}"}}
         fleet["nodes"].append({**report["nodes"][0], **node})
         for index in range(8):
@@ -67,15 +73,17 @@ def grown(report, nodes, bad_every):
             step = finding["next_step"].replace(bad["node"], name)
             fleet["findings"].append({**finding, "devices": [f"{name}/gpu3"], "next_step": step})
     fleet["scope"] = {**report["scope"], "hostlist": f"gpu[0000-{nodes - 1:04}]"}
-    fleet["exclude"] = ",".join(it["name"] for it in fleet["nodes"] if it["verdict"] == "fail")
+    fleet["exclude"] = ",".join(node["name"] for node in fleet["nodes"] if node["verdict"] == "fail")
     return fleet
 
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     """A coordinator with its pages, whose run 1 was of a sound node and run 2 of all."""
-    folder, port = tmp_path_factory.mktemp("site"), free_port()
-    address, log = f"unix:{folder}/socket", folder / "log"
+    folder = tmp_path_factory.mktemp("site")
+    port = free_port()
+    address = f"unix:{folder}/socket"
+    log = folder / "log"
 
     def fleetctl(verb, *words, status=0):
         return run(FLEETCTL, verb, "--coordinator", address, *words, status=status)
@@ -109,6 +117,7 @@ def reports(site):
     )
     line = "NVRM: Xid (PCI:0000:3b:00): 79, <b>GPU has fallen off the bus.\n"
     run(FLEETCTL, "triage", *outputs(folder / "triage"), stdin=line, status=10)
-    faulty, analysis = (json.loads((folder / f"{name}.json").read_text()) for name in ("faulty", "analyze"))
+    faulty = json.loads((folder / "faulty.json").read_text())
+    analysis = json.loads((folder / "analyze.json").read_text())
     converted(folder, "hostile", poisoned({**faulty, "rates": analysis["rates"]}))
     return folder

@@ -14,34 +14,37 @@ BIN = Path(os.environ.get("FLEET_BIN", ROOT / "target/debug")).resolve()
 FLEETCTL = BIN / "fleetctl"
 GPU_SIM = BIN / "gpu-sim"
 TWO_NODES = ROOT / "checks/two-nodes.toml"
+# The options of the shortest burn-in, and the verdicts that it gives on TWO_NODES.
 BRIEFLY = ["--devices", "gpu", "--tests", "march", "--duration", "1s"]
 FOUND = {"n01/gpu0": "pass", "n01/gpu1": "pass", "n02/gpu0": "fail memory-stuck-bit", "n02/gpu1": "pass"}
-Word = str | Path
+Argument = str | Path
 
 
-def run(*command: Word, status: int | None = 0, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
-    """Checks the exit status, and gives standard output followed by standard error."""
-    whole = {**os.environ, **(env or {})}
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=whole, timeout=900, check=False)
+def run(*command: Argument, status: int | None = 0, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    """Runs a command, checks its exit status unless that is None, and returns its stdout followed by its stderr."""
+    variables = {**os.environ, **(env or {})}
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=variables, timeout=900, check=False)
     assert status in (None, done.returncode), f"{command} gave {done.returncode}:\n{done.stdout}{done.stderr}"
     return done.stdout + done.stderr
 
 
 def free_port() -> int:
+    """A port on loopback that nothing listens on just now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
 def eventually(what: str, holds: Callable[[], object], seconds: float = 90) -> None:
+    """Waits until `holds` gives something true, and fails the check if that takes too long."""
     deadline = time.monotonic() + seconds
     while not holds():
-        assert time.monotonic() < deadline, f"it never came to be that {what}"
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.3)
 
 
 def processes(pattern: str, folder: Path) -> list[Path]:
-    """Their folders in /proc. Other fleets may be running too, so ours are those with `folder` in their environment."""
+    """The folders in /proc of the matching processes. Ours have `folder` in their environment, and others do not."""
     found = []
     for pid in run("pgrep", "--full", pattern, status=None).split():
         process = Path("/proc", pid)
@@ -53,10 +56,11 @@ def processes(pattern: str, folder: Path) -> list[Path]:
 
 
 @contextmanager
-def service(log: Path, *command: Word, env: Mapping[str, str] | None = None) -> Iterator[None]:
+def service(log: Path, *command: Argument, env: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Runs a daemon for as long as the `with` block lasts, and appends its output to `log`."""
     with log.open("a") as file:
-        whole = {**os.environ, **(env or {})}
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=whole)
+        variables = {**os.environ, **(env or {})}
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=variables)
     try:
         yield
     finally:
@@ -69,13 +73,13 @@ def service(log: Path, *command: Word, env: Mapping[str, str] | None = None) -> 
 
 
 def verdicts(report: Path) -> dict[str, str]:
-    """Of each device, with its reason if it has one."""
+    """The verdict of each device in a JSON report, followed by the code of its finding if it has one."""
     devices = json.loads(report.read_text())["devices"]
-    return {it["id"]: f"{it['verdict']} {it['reason'] or ''}".strip() for it in devices}
+    return {device["id"]: f"{device['verdict']} {device['reason'] or ''}".strip() for device in devices}
 
 
 def mended(folder: Path) -> Path:
-    """TWO_NODES, without its fault."""
+    """Writes a copy of TWO_NODES without its fault, and returns its path."""
     path = folder / "mended.toml"
     path.write_text(TWO_NODES.read_text().split("[[fault]]")[0])
     return path

@@ -23,34 +23,23 @@ from support import (
 )
 
 CHART = ROOT / "deploy/helm/fleetctl"
+# Someone else's taint, which fleetctl must leave alone.
 THEIRS = {"key": "example.org/theirs", "effect": "NoSchedule"}
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder, (client, peer, port) = tmp_path_factory.mktemp("cluster"), (free_port() for _ in range(3))
-    log, store, env = folder / "log", f"http://127.0.0.1:{client}", {"KUBECONFIG": str(folder / "config")}
-    new_key = [
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-keyout",
-        folder / "key",
-        "-out",
-        folder / "ca.crt",
-        "-subj",
-        "/CN=check",
-    ]
-    run(
-        "openssl",
-        "req",
-        "-x509",
-        *new_key,
-        "-addext",
-        "subjectAltName=IP:127.0.0.1",
-        "-addext",
-        "basicConstraints=CA:FALSE",
-    )
+    """An API server with its etcd, and a kubectl that is its admin."""
+    folder = tmp_path_factory.mktemp("cluster")
+    client = free_port()
+    peer = free_port()
+    port = free_port()
+    log = folder / "log"
+    store = f"http://127.0.0.1:{client}"
+    env = {"KUBECONFIG": str(folder / "config")}
+    new_key = ["-newkey", "rsa:2048", "-nodes", "-keyout", folder / "key"]
+    extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    run("openssl", "req", "-x509", *new_key, "-out", folder / "ca.crt", "-subj", "/CN=check", *extensions)
     (folder / "tokens").write_text("secret,admin,1,system:masters\n")
     api = {
         "etcd-servers": store, "bind-address": "127.0.0.1", "secure-port": port, "advertise-address": "127.0.0.1",
@@ -87,15 +76,16 @@ def cluster(tmp_path_factory):
 
 
 def install(cluster, *settings, status=0):
+    """Installs or upgrades the chart with these values."""
     command = ["helm", "upgrade", "--install", "fleetctl", CHART, "--namespace", "fleetctl", "--create-namespace"]
-    return run(*command, *(f"--set={it}" for it in settings), env=cluster.env, status=status)
+    return run(*command, *(f"--set={setting}" for setting in settings), env=cluster.env, status=status)
 
 
 def test_the_server_accepts_the_chart_in_each_shape_and_the_example(cluster):
     run("helm", "lint", "--strict", CHART)
     assert "needs PostgreSQL" in install(cluster, "coordinator.replicas=2", status=1)
     whole = ["databaseSecret=db", "replicas=2", "web=true", "webhookSecret=hook", "args={--max-kw=5}"]
-    install(cluster, *(f"coordinator.{it}" for it in whole), "agent.privileged=true", "agent.hostPID=true")
+    install(cluster, *(f"coordinator.{setting}" for setting in whole), "agent.privileged=true", "agent.hostPID=true")
     install(cluster)
     assert "nvidia.com/gpu:" not in cluster.kubectl("get", "daemonset", "-o", "yaml")
     cluster.kubectl("create", "--dry-run=server", "-f", ROOT / "deploy/kubernetes/reproduce.yaml")
@@ -106,12 +96,10 @@ def test_the_server_accepts_the_chart_in_each_shape_and_the_example(cluster):
 
 def test_with_the_charts_arguments_and_rights_nodes_join_and_are_held_and_quarantined(cluster, tmp_path):
     install(cluster, "coordinator.quarantine=on", "coordinator.maxQuarantinedPercent=50", "burnIn.schedule=0 3 * * 0")
-    kubectl, log, report, address = (
-        cluster.kubectl,
-        tmp_path / "log",
-        tmp_path / "report.json",
-        f"127.0.0.1:{free_port()}",
-    )
+    kubectl = cluster.kubectl
+    log = tmp_path / "log"
+    report = tmp_path / "report.json"
+    address = f"127.0.0.1:{free_port()}"
 
     def get(what):
         return json.loads(kubectl("get", what, "-o", "json"))
@@ -127,17 +115,20 @@ def test_with_the_charts_arguments_and_rights_nodes_join_and_are_held_and_quaran
         return [[taint["key"] for taint in node["spec"].get("taints", [])] for node in get("nodes")["items"]]
 
     def mount(name):
+        """Puts a secret into a folder of its name, as a kubelet would."""
         eventually("the secret is filled", lambda: "data" in get(f"secret/fleetctl-{name}"))
         (tmp_path / name).mkdir()
         for key, value in get(f"secret/fleetctl-{name}")["data"].items():
             (tmp_path / name / key).write_bytes(base64.b64decode(value))
 
     def agent(name, description):
+        """Runs the DaemonSet's command on a node of that fleet file."""
         words = get("daemonset/fleetctl-agent")["spec"]["template"]["spec"]["containers"][0]["args"]
         words += ["--coordinator", address, "--invitation", tmp_path / "agent", "--state-dir", tmp_path / name]
         return service(log, GPU_SIM, "exec", description, name, "--", FLEETCTL, *words)
 
     def scheduled(*words, status):
+        """Runs the CronJob's command, with more arguments."""
         job = get("cronjob/fleetctl-burn-in")["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]
         env = {"PATH": f"{BIN}:/usr/bin:/bin", "HOME": str(tmp_path), "FLEETCTL_COORDINATOR": address}
         env["FLEETCTL_INVITATION"] = str(tmp_path / "burn-in")

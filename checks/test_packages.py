@@ -15,6 +15,7 @@ PREBUILT = ROOT / "target/prebuilt"
 
 @pytest.fixture(scope="module")
 def prebuilt(tmp_path_factory):
+    """Makes the base image if there is none, and yields a folder with the stripped binaries."""
     if not run("docker", "images", "--quiet", BASE):
         tree = tmp_path_factory.mktemp("base")
         run("debootstrap", "--variant=minbase", "--include=ca-certificates", "bookworm", tree)
@@ -58,8 +59,8 @@ def test_the_compose_demo_finds_the_bad_card_and_keeps_its_history_through_a_res
 
         def states():
             return [
-                it["State"]["Health"]["Status"]
-                for it in json.loads(run("docker", "inspect", *compose("ps", "-q").split()))
+                container["State"]["Health"]["Status"]
+                for container in json.loads(run("docker", "inspect", *compose("ps", "-q").split()))
             ]
 
         eventually("all are healthy", lambda: states() == ["healthy"] * 4)

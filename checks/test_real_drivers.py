@@ -32,7 +32,7 @@ pytestmark = [
 
 
 def calls_that_we_make():
-    """Those that our source names, and those of the simulator, which has the ones that wrappers make for us."""
+    """The calls that our source names, and the simulator's, which include those that wrappers make for us."""
     sources = [*ROOT.glob("agent/src/**/*.rs"), *ROOT.glob("stress-kernels/src/**/*.rs")]
     text = run("nm", "--dynamic", "--defined-only", BIN / "libgpu_sim.so") + "".join(map(Path.read_text, sources))
     return set(re.findall(r"\b(?:cu[A-Z][a-z]|nvml(?:Device|Event|System|Init|Shut))\w+\b(?<!_t)", text))

@@ -10,7 +10,7 @@ from support import GPU_SIM, ROOT, run, verdicts
 FOLDER = ROOT.parent / "shared/recorded-cards"
 DUMPS = sorted(path for path in FOLDER.glob("*/*") if path.name != "LICENSE" and path.suffix != ".invalid")
 BUSY = "untested busy"
-# By what each dump itself says. The first match counts.
+# The verdict that follows from what each dump itself says, by its file's name. The first match counts.
 EXPECTED = {
     "*.535.129.03.*.a10": "suspect memory-repair-due",
     "*.535.161.08.*": "suspect power-braked",
@@ -27,8 +27,14 @@ EXPECTED = {
 pytestmark = pytest.mark.skipif(not FOLDER.exists(), reason="the recordings are not there")
 
 
+def verdict_due(dump):
+    return next(verdict for pattern, verdict in EXPECTED.items() if fnmatch(dump.name, pattern))
+
+
 def burn_in(folder, dump, reading=1, status=None):
-    fleet, report = (folder / f"{dump.name}-{reading}.{extension}" for extension in ("toml", "json"))
+    """Returns the set of the verdicts on a node made from the dump, or what was printed if there is no report."""
+    fleet = folder / f"{dump.name}-{reading}.toml"
+    report = folder / f"{dump.name}-{reading}.json"
     fleet.write_text(f"[[node]]\nnames = 'n1'\nrecording = '{dump}'\nreading = {reading}\n")
     options = ["--nodes=all", "--devices=gpu", "--duration=1s"]
     output = run(GPU_SIM, "run", fleet, "--", "burn-in", *options, "--output", report, status=status)
@@ -36,7 +42,7 @@ def burn_in(folder, dump, reading=1, status=None):
 
 
 def test_every_whole_dump_gets_its_verdict(tmp_path):
-    expected = {(dump, 1): {next(it for name, it in EXPECTED.items() if fnmatch(dump.name, name))} for dump in DUMPS}
+    expected = {(dump, 1): {verdict_due(dump)} for dump in DUMPS}
     # These hold a second reading, which was taken under load.
     expected |= {(dump, 2): {BUSY} for dump in DUMPS if dump.parent.name == "nvidia_gpu_exporter"}
     with ThreadPoolExecutor(2) as pool:

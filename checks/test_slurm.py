@@ -60,11 +60,13 @@ def script(path, text):
 
 @pytest.fixture(scope="module")
 def slurm():
+    """A Slurm cluster of the nodes n01 and n02, once both are idle."""
     with ExitStack() as stack:
         # munged wants a socket that everyone can reach.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         folder.chmod(0o755)
-        log, env = folder / "log", {"SLURM_CONF": f"{folder}/slurm.conf", "HOME": str(folder)}
+        log = folder / "log"
+        env = {"SLURM_CONF": f"{folder}/slurm.conf", "HOME": str(folder)}
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=[free_port() for _ in range(3)]))
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
         (folder / "key").write_bytes(os.urandom(64))
@@ -86,6 +88,7 @@ def slurm():
             return run(*command, status=status, env=env)
 
         def states():
+            """The state of each node, followed by the reason for it."""
             # After an undrain, a node has a * until its next ping.
             return call("sinfo", "-hN", "-o", "%T %E", status=None).replace("*", "").splitlines()
 
@@ -99,13 +102,15 @@ def slurm():
 
 @contextmanager
 def fleet(slurm, description, *options):
-    log, address = slurm.folder / "fleet.log", f"unix:{slurm.folder}/socket"
+    """Runs a coordinator with these options and the agents of a fleet file, and yields a way to run fleetctl."""
+    log = slurm.folder / "fleet.log"
+    address = f"unix:{slurm.folder}/socket"
     eventually("the nodes have no job", lambda: not slurm.call("squeue", "-h"))
     with ExitStack() as stack:
         coordinator = ["coordinator", "--listen", address, "--data-dir", slurm.folder / "store", "--scheduler", "slurm"]
         of_coordinator = stack.enter_context(ExitStack())
 
-        def restart():
+        def start_coordinator():
             of_coordinator.close()
             log.write_text("")
             of_coordinator.enter_context(service(log, FLEETCTL, *coordinator, *options, env=slurm.env))
@@ -113,15 +118,19 @@ def fleet(slurm, description, *options):
         def wait_for_agents():
             eventually("the agents have joined", lambda: log.read_text().count(" joined node=") >= 2)
 
+        def restart_coordinator():
+            start_coordinator()
+            wait_for_agents()
+
         def fleetctl(*words, status=0):
             return slurm.call(slurm.folder / "fleetctl", *words, status=status)
 
-        restart()
+        start_coordinator()
         for name in ("n01", "n02"):
             agent = [FLEETCTL, "agent", "--coordinator", address, "--state-dir", slurm.folder / name]
             stack.enter_context(service(log, GPU_SIM, "exec", description, name, "--", *agent, env=slurm.env))
         wait_for_agents()
-        fleetctl.restart_coordinator = lambda: (restart(), wait_for_agents())
+        fleetctl.restart_coordinator = restart_coordinator
         yield fleetctl
 
 
@@ -179,7 +188,8 @@ def test_load_runs_only_on_a_node_that_it_holds(slurm, tmp_path):
 
 
 def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(slurm, tmp_path):
-    quarantine, out = ["quarantine", "--scheduler", "slurm"], "drained fleetctl quarantine: "
+    quarantine = ["quarantine", "--scheduler", "slurm"]
+    out = "drained fleetctl quarantine: "
     with fleet(slurm, TWO_NODES) as fleetctl:
         fleetctl("burn-in", "--nodes", "all", *BRIEFLY, status=10)
         eventually("the holds are over", lambda: slurm.states() == ["idle none"] * 2)
@@ -191,9 +201,12 @@ def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(
             settings = [f"SLURMD_NODENAME={name}", "FLEETCTL_SPREAD=1", f"FLEETCTL_MAX_QUARANTINED={most}"]
             slurm.call("env", *settings, slurm.folder / "health-check")
 
-        eventually(
-            "the health check drains", lambda: (check("n01"), check("n02"), slurm.states()[1].startswith(out))[2]
-        )
+        def is_out_after_checks():
+            check("n01")
+            check("n02")
+            return slurm.states()[1].startswith(out)
+
+        eventually("the health check drains", is_out_after_checks)
         assert slurm.states()[0] == "idle none"
         fleetctl("ack", "n02", "--reason=known", "--until=1d")
         health = ["env", "SLURMD_NODENAME=n02", slurm.folder / "fleetctl", "health"]
@@ -221,12 +234,17 @@ def test_the_epilog_stores_what_analyze_weighs(slurm, tmp_path):
     with fleet(slurm, mended(tmp_path)) as fleetctl:
 
         def rates():
+            """For each job and each card: how many of its runs failed, and how many there were."""
             fleetctl("analyze", "-o", tmp_path / "report.json", status=None)
             found = json.loads((tmp_path / "report.json").read_text())["rates"]
-            return {it["value"]: (it["failed"], it["runs"]) for it in found}
+            return {rate["value"]: (rate["failed"], rate["runs"]) for rate in found}
 
         for name, command in [("stopped", "scancel $SLURM_JOB_ID; sleep 60"), ("good", "true"), ("bad", "exit 3")]:
             slurm.call("sbatch", "-o/dev/null", "-wn01", "--gres=gpu:2", f"--job-name={name}", f"--wrap={command}")
         eventually("they are stored", lambda: {"good", "bad"} <= set(rates()), 40)
         found = rates()
-        assert (found["good"], found["bad"], found.get("stopped"), found["n01/gpu1"][0]) == ((0, 1), (1, 1), None, 1)
+        assert found["good"] == (0, 1)
+        assert found["bad"] == (1, 1)
+        assert "stopped" not in found
+        failures_of_card, _ = found["n01/gpu1"]
+        assert failures_of_card == 1

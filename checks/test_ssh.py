@@ -26,7 +26,9 @@ from support import (
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    folder, ports = tmp_path_factory.mktemp("lab"), {name: free_port() for name in ("n01", "n02", "dark")}
+    """An sshd for n01 and n02, and an ssh config that also has the host "dark", which does not answer."""
+    folder = tmp_path_factory.mktemp("lab")
+    ports = {name: free_port() for name in ("n01", "n02", "dark")}
     remote = folder / "remote"
     remote.mkdir()
     Path("/run/sshd").mkdir(exist_ok=True)
@@ -67,7 +69,8 @@ def test_a_burn_in_finds_the_card_and_calls_a_dark_host_untested(lab, tmp_path):
 
 
 def test_a_job_runs_in_the_callers_environment(lab, tmp_path):
-    job, report = ["sh", "-c", 'test "$FLEETCTL_DEVICE" != "$BAD"'], tmp_path / "report.json"
+    job = ["sh", "-c", 'test "$FLEETCTL_DEVICE" != "$BAD"']
+    report = tmp_path / "report.json"
     env = {**lab.env, "BAD": "n01/gpu1"}
     run(FLEETCTL, "reproduce", "--ssh", "n[01-02]", "--parallel", "-o", report, "--", *job, env=env, status=10)
     assert json.loads(report.read_text())["findings"][0]["devices"] == ["n01/gpu1"]
