@@ -98,7 +98,7 @@ def site(tmp_path_factory):
         burn_in = ["--devices", "gpu", "--duration", "6s"]
         fleetctl("burn-in", "--nodes", "n01", *burn_in, *outputs(folder / "sound"))
         fleetctl("burn-in", "--nodes", "all", *burn_in, *outputs(folder / "faulty"), status=10)
-        fleetctl("report", "--latest", *outputs(folder / "latest"), status=10)
+        fleetctl("report", "--fleet", *outputs(folder / "latest"), status=10)
         yield SimpleNamespace(folder=folder, url=f"http://127.0.0.1:{port}", fleetctl=fleetctl)
 
 

@@ -14,7 +14,7 @@ const NO_SKIPPING: &str = "FLEETCTL_TEST_NO_SKIPPING";
 /// Debian keeps the server's programs off the PATH, in a folder for each version under this one.
 const DEBIAN_VERSIONS: &str = "/usr/lib/postgresql";
 
-/// Says that the test `what` is skipped for lack of something, or fails where skipping is forbidden.
+/// Says that the test `what` is skipped for lack of something, or fails if skipping is forbidden.
 pub fn skip(what: &str, lacking: &str) -> Result<()> {
     let may_skip = std::env::var_os(NO_SKIPPING).is_none();
     ensure!(may_skip, "{what} needs {lacking}");

@@ -135,7 +135,7 @@ pub fn arithmetic(opcode: &str) -> Option<Arithmetic> {
             }
         };
     }
-    // Each row has the opcodes, the unit, the widths of the result and the operands, and the result.
+    // Each row has the opcodes, the unit, the widths (of the result first), and the result.
     table! {
         "mov.u32" | "mov.b32" | "mov.f32" => MOVE [32, 32] |a, _, _| a,
         "mov.u64" | "mov.b64" | "cvta.to.global.u64" => MOVE [64, 64] |a, _, _| a,

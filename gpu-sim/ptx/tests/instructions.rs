@@ -1,9 +1,11 @@
-//! Every expected value here follows from the PTX manual's definitions, and none from running the interpreter.
+//! Each instruction of the interpreter. Every expected value follows from the PTX manual's
+//! definitions, and none from running the interpreter.
 #![allow(clippy::unwrap_used)]
 
 use proptest::prelude::*;
 use ptx_interpreter::{Device, Fault, Lanes, Launch, Machine, Module, Problem, Unit};
 
+/// A sound card whose memory starts at address 0.
 struct Flat(Vec<u8>);
 
 impl Device for Flat {
@@ -22,20 +24,35 @@ impl Device for Flat {
     fn distort(&mut self, _: Unit, _: &mut Lanes, _: u32) {}
 }
 
-/// `%r0` is the thread and `%rd0` the address of its word. The body starts on line 15.
+/// After these 14 lines, `%r0` is the thread and `%rd0` the address of its word.
+const PROLOGUE: &str = "\
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry k(
+.param .u64 k_0
+)
+{
+.reg .pred %p<4>;
+.reg .b32 %r<8>;
+.reg .b64 %rd<8>;
+.shared .align 16 .b8 slab[512];
+mov.u32 %r0, %tid.x;
+mul.wide.u32 %rd0, %r0, 8;
+ld.param.u64 %rd7, [k_0];
+";
+
+/// A module whose one kernel has this body, with each statement and label on a line of its own.
 fn source(body: &str) -> String {
-    format!(
-        ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry k(\n.param .u64 k_0\n)\n{{\n\
-         .reg .pred %p<4>;\n.reg .b32 %r<8>;\n.reg .b64 %rd<8>;\n.shared .align 16 .b8 slab[512];\n\
-         mov.u32 %r0, %tid.x;\nmul.wide.u32 %rd0, %r0, 8;\nld.param.u64 %rd7, [k_0];\n{}\nret;\n}}\n",
-        body.replace("; ", ";\n").replace(": ", ":\n")
-    )
+    let body = body.replace("; ", ";\n").replace(": ", ":\n");
+    format!("{PROLOGUE}{body}\nret;\n}}\n")
 }
 
 fn run(body: &str, threads: u32) -> Result<Vec<u64>, Fault> {
     run_module(&source(body), threads)
 }
 
+/// Runs one block of that many threads, and returns the word of each.
 fn run_module(text: &str, threads: u32) -> Result<Vec<u64>, Fault> {
     let module = Module::parse(text).unwrap();
     let launch = Launch {
@@ -55,6 +72,7 @@ fn run_module(text: &str, threads: u32) -> Result<Vec<u64>, Fault> {
         .collect())
 }
 
+/// What one thread has in `%r1`, or in `%rd1`, after the statement.
 fn result(statement: &str) -> u64 {
     let store = if statement.contains("%rd1,") {
         "u64 [%rd0], %rd1"
@@ -144,11 +162,13 @@ fn arithmetic_at_its_edges() {
             6,
         ),
         (
-            "setp.ge.u32 %p1, 2, 2; setp.lt.u32 %p2, 2, 2; and.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3",
+            "setp.ge.u32 %p1, 2, 2; setp.lt.u32 %p2, 2, 2; and.pred %p3, %p1, %p2; \
+             selp.u32 %r1, 1, 0, %p3",
             0,
         ),
         (
-            "setp.le.u64 %p1, 2, 2; setp.ne.s32 %p2, 2, 2; or.pred %p3, %p1, %p2; selp.u32 %r1, 1, 0, %p3",
+            "setp.le.u64 %p1, 2, 2; setp.ne.s32 %p2, 2, 2; or.pred %p3, %p1, %p2; \
+             selp.u32 %r1, 1, 0, %p3",
             1,
         ),
         (
@@ -160,7 +180,8 @@ fn arithmetic_at_its_edges() {
         ("mov.u32 %r1, %ctaid.y", 2),
         ("mov.u32 %r1, %nctaid.y", 4),
         (
-            "st.shared.v4.u32 [slab+16], {1, 2, 3, 4}; ld.shared.v2.u64 {%rd2, %rd3}, [slab+16]; mov.u64 %rd1, %rd3",
+            "st.shared.v4.u32 [slab+16], {1, 2, 3, 4}; ld.shared.v2.u64 {%rd2, %rd3}, [slab+16]; \
+             mov.u64 %rd1, %rd3",
             4 << 32 | 3,
         ),
     ] {
@@ -186,7 +207,8 @@ fn lanes_that_loop_differently_meet_again_for_a_shuffle() {
 fn a_barrier_orders_warps_and_shared_memory_starts_as_garbage() {
     let exchange = |barrier: &str| {
         let body = format!(
-            "st.shared.u32 [%rd0], %r0; {barrier}xor.b64 %rd1, %rd0, 256; ld.shared.u32 %r1, [%rd1]; st.global.u32 [%rd0], %r1;"
+            "st.shared.u32 [%rd0], %r0; {barrier}xor.b64 %rd1, %rd0, 256; \
+             ld.shared.u32 %r1, [%rd1]; st.global.u32 [%rd0], %r1;"
         );
         run(&body, 64).unwrap()
     };
@@ -271,7 +293,11 @@ fn what_it_does_not_know_is_refused() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     /// With 12-bit factors the true result fits a double, so rounding it once is the reference.
     #[test]
@@ -280,12 +306,16 @@ proptest! {
         let b = b as f32 * 0.75;
         let c = c as f32 / 64.0;
         let expected = (f64::from(a) * f64::from(b) + f64::from(c)) as f32;
-        let statement = format!("fma.rn.f32 %r1, 0f{:08X}, 0f{:08X}, 0f{:08X}", a.to_bits(), b.to_bits(), c.to_bits());
+        let operands = [a, b, c].map(|value| format!("0f{:08X}", value.to_bits()));
+        let statement = format!("fma.rn.f32 %r1, {}", operands.join(", "));
         prop_assert_eq!(result(&statement), u64::from(expected.to_bits()));
     }
 
     #[test]
-    fn a_damaged_module_is_read_or_refused_at_one_of_its_lines(at in 0..290usize, junk in r"[\[\]{}<>%@!;:,.0-9a-z\n é]{0,6}") {
+    fn a_damaged_module_is_read_or_refused_at_one_of_its_lines(
+        at in 0..290usize,
+        junk in r"[\[\]{}<>%@!;:,.0-9a-z\n é]{0,6}",
+    ) {
         let mut text = source("@%p1 ld.global.v2.u64 {%rd1, %rd2}, [%rd0+8];");
         text.replace_range(at..at + 2, &junk);
         if let Err(error) = Module::parse(&text) {
@@ -300,116 +330,113 @@ fn on_ada(text: &str) -> Vec<u64> {
     run_module(&text.replace("6.0", "8.4").replace("sm_50", "sm_89"), 32).unwrap()
 }
 
-/// One element of A is 3 and one of B is 5, at the same depth. The manual's figures say where their product lands.
+/// Where a warp keeps one element of a matrix.
+#[derive(Clone, Copy)]
+struct Place {
+    lane: usize,
+    /// It counts among the registers of that matrix.
+    register: usize,
+}
+
+fn place(lane: usize, register: usize) -> Place {
+    Place { lane, register }
+}
+
+/// A product in which one element of A is 3 and one of B is 5, at the same depth.
+#[derive(Clone, Copy)]
+struct Product {
+    /// How many registers a lane has of D, A and B.
+    registers: [usize; 3],
+    three: Place,
+    five: Place,
+    /// Where the manual's figures put the result.
+    fifteen: Place,
+}
+
+impl Product {
+    /// `three` and `five` are the bits of the registers that hold those elements.
+    #[track_caller]
+    fn check(self, shape_and_types: &str, three: u32, five: u32) {
+        const FIRST_OF_D: usize = 1;
+        const FIRST_OF_A: usize = 10;
+        const FIRST_OF_B: usize = 20;
+        let list = |first: usize, count: usize| {
+            let names: Vec<_> = (first..first + count).map(|n| format!("%r{n}")).collect();
+            format!("{{{}}}", names.join(","))
+        };
+        let put = |place: Place, first: usize, bits: u32| {
+            let Place { lane, register } = place;
+            let register = first + register;
+            format!("setp.eq.s32 %p1, %r0, {lane}; @%p1 mov.u32 %r{register}, {bits}; ")
+        };
+        let [of_d, of_a, of_b] = self.registers;
+        let d = list(FIRST_OF_D, of_d);
+        let a = list(FIRST_OF_A, of_a);
+        let b = list(FIRST_OF_B, of_b);
+
+        let mut body: String = (1..24).map(|n| format!("mov.u32 %r{n}, 0; ")).collect();
+        body += &put(self.three, FIRST_OF_A, three);
+        body += &put(self.five, FIRST_OF_B, five);
+        body += &format!("mma.sync.aligned.{shape_and_types} {d}, {a}, {b}, {d}; ");
+        let result = FIRST_OF_D + self.fifteen.register;
+        body += &format!("st.global.u32 [%rd0], %r{result};");
+
+        let is_integer = shape_and_types.contains("s8");
+        let fifteen = if is_integer { 15 } else { 15f32.to_bits() };
+        let mut wanted = [0; 32];
+        wanted[self.fifteen.lane] = fifteen.into();
+        let text = source(&body).replace("%r<8>", "%r<24>");
+        assert_eq!(on_ada(&text), wanted, "{shape_and_types}");
+    }
+}
+
 #[test]
 fn a_tensor_product_lands_where_the_manual_says() {
-    let f16 = [0x4200_0000u32, 0x4500_0000];
-    let bf16 = [0x4040_0000, 0x40A0_0000];
-    let tf32 = [0x4040_0000, 0x40A0_0000];
-    // The instruction, its numbers of outputs and of A's and B's registers, A's and B's lane and register, and D's.
-    for (name, sizes, values, a, b, d) in [
-        // Row 9 and column 3, at depths 13, 13, 6, 27, 27 and 5.
-        (
-            "m16n8k16.row.col.f32.f16.f16.f32",
-            [4, 4, 2],
-            f16,
-            (6, 3),
-            (14, 1),
-            (5, 3),
-        ),
-        (
-            "m16n8k16.row.col.f32.bf16.bf16.f32",
-            [4, 4, 2],
-            bf16,
-            (6, 3),
-            (14, 1),
-            (5, 3),
-        ),
-        (
-            "m16n8k8.row.col.f32.tf32.tf32.f32",
-            [4, 4, 2],
-            tf32,
-            (6, 3),
-            (14, 1),
-            (5, 3),
-        ),
-        (
-            "m16n8k32.row.col.s32.s8.s8.s32",
-            [4, 4, 2],
-            [3 << 24, 5 << 24],
-            (6, 3),
-            (14, 1),
-            (5, 3),
-        ),
-        (
-            "m16n8k32.row.col.f32.e4m3.e4m3.f32",
-            [4, 4, 2],
-            [0x44 << 24, 0x4A << 24],
-            (6, 3),
-            (14, 1),
-            (5, 3),
-        ),
-        (
-            "m16n8k8.row.col.f32.f16.f16.f32",
-            [4, 2, 1],
-            f16,
-            (6, 1),
-            (14, 0),
-            (5, 3),
-        ),
-        // Row 1 and column 3; then row 6 and column 5 of the second product.
-        (
-            "m8n8k16.row.col.s32.s8.s8.s32",
-            [2, 1, 1],
-            [3, 5],
-            (6, 0),
-            (14, 0),
-            (5, 1),
-        ),
-        (
-            "m8n8k4.row.col.f32.f16.f16.f32",
-            [8, 2, 2],
-            f16,
-            (22, 1),
-            (21, 1),
-            (20, 7),
-        ),
-    ] {
-        let list = |first: usize, count: usize| {
-            format!(
-                "{{{}}}",
-                (first..first + count)
-                    .map(|it| format!("%r{it}"))
-                    .collect::<Vec<_>>()
-                    .join(",")
-            )
-        };
-        let zeros: String = (1..24)
-            .map(|register| format!("mov.u32 %r{register}, 0; "))
-            .collect();
-        let put = |(lane, register): (u32, usize), first: usize, value: u32| {
-            format!(
-                "setp.eq.s32 %p1, %r0, {lane}; @%p1 mov.u32 %r{}, {value}; ",
-                first + register
-            )
-        };
-        let outputs = list(1, sizes[0]);
-        let inputs = put(a, 10, values[0]) + &put(b, 20, values[1]);
-        let body = format!(
-            "{zeros}{inputs}mma.sync.aligned.{name} {outputs}, {}, {}, {outputs}; st.global.u32 [%rd0], %r{};",
-            list(10, sizes[1]),
-            list(20, sizes[2]),
-            1 + d.1
-        );
-        let text = source(&body).replace("%r<8>", "%r<24>");
-        let mut wanted = [0; 32];
-        wanted[d.0] = if name.contains("s8") {
-            15
-        } else {
-            15f32.to_bits().into()
-        };
-        assert_eq!(on_ada(&text), wanted, "{name}");
-    }
+    const F16_THREE: u32 = 0x4200_0000;
+    const F16_FIVE: u32 = 0x4500_0000;
+    // The upper half of an fp32 is a bf16, so these serve for both bf16 and tf32.
+    let three = 3f32.to_bits();
+    let five = 5f32.to_bits();
+
+    // Row 9 and column 3, at the depths 13, 13, 6, 27 and 27.
+    let wide = Product {
+        registers: [4, 4, 2],
+        three: place(6, 3),
+        five: place(14, 1),
+        fifteen: place(5, 3),
+    };
+    wide.check("m16n8k16.row.col.f32.f16.f16.f32", F16_THREE, F16_FIVE);
+    wide.check("m16n8k16.row.col.f32.bf16.bf16.f32", three, five);
+    wide.check("m16n8k8.row.col.f32.tf32.tf32.f32", three, five);
+    wide.check("m16n8k32.row.col.s32.s8.s8.s32", 3 << 24, 5 << 24);
+    wide.check("m16n8k32.row.col.f32.e4m3.e4m3.f32", 0x44 << 24, 0x4A << 24);
+
+    // Row 9 and column 3, at the depth 5.
+    let shallow = Product {
+        registers: [4, 2, 1],
+        three: place(6, 1),
+        five: place(14, 0),
+        fifteen: place(5, 3),
+    };
+    shallow.check("m16n8k8.row.col.f32.f16.f16.f32", F16_THREE, F16_FIVE);
+
+    // Row 1 and column 3.
+    let small = Product {
+        registers: [2, 1, 1],
+        three: place(6, 0),
+        five: place(14, 0),
+        fifteen: place(5, 1),
+    };
+    small.check("m8n8k16.row.col.s32.s8.s8.s32", 3, 5);
+
+    // Row 6 and column 5 of the second of Volta's four products.
+    let volta = Product {
+        registers: [8, 2, 2],
+        three: place(22, 1),
+        five: place(21, 1),
+        fifteen: place(20, 7),
+    };
+    volta.check("m8n8k4.row.col.f32.f16.f16.f32", F16_THREE, F16_FIVE);
 }
 
 /// Row 1 of A and column 3 of B, at depth 2. No narrower type holds their product.
@@ -419,8 +446,10 @@ fn an_fp64_tensor_product_lands_where_the_manual_says() {
     let b = 2_097_151f64.to_bits();
     let text = source(&format!(
         "mov.u64 %rd1, 0; mov.u64 %rd2, 0; mov.u64 %rd3, 0; mov.u64 %rd4, 0; \
-         setp.eq.s32 %p1, %r0, 6; @%p1 mov.u64 %rd3, {a}; setp.eq.s32 %p1, %r0, 14; @%p1 mov.u64 %rd4, {b}; \
-         mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {{%rd1,%rd2}}, {{%rd3}}, {{%rd4}}, {{%rd1,%rd2}}; \
+         setp.eq.s32 %p1, %r0, 6; @%p1 mov.u64 %rd3, {a}; \
+         setp.eq.s32 %p1, %r0, 14; @%p1 mov.u64 %rd4, {b}; \
+         mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 \
+         {{%rd1,%rd2}}, {{%rd3}}, {{%rd4}}, {{%rd1,%rd2}}; \
          st.global.u64 [%rd0], %rd2;"
     ));
     let mut wanted = [0; 32];
@@ -432,7 +461,7 @@ fn an_fp64_tensor_product_lands_where_the_manual_says() {
 fn every_module_that_ships_is_understood() {
     let files: Vec<_> = std::fs::read_dir("../../stress-kernels/ptx")
         .unwrap()
-        .map(|it| it.unwrap().path())
+        .map(|entry| entry.unwrap().path())
         .collect();
     assert!(!files.is_empty());
     for file in files {

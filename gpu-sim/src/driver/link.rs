@@ -17,7 +17,7 @@ const PAYLOAD_SHARE: f64 = 0.85;
 /// New host memory holds this, so that nothing can count on zeroes.
 const GARBAGE: u64 = 0xA5A5_A5A5_A5A5_A5A5;
 
-/// Lets the faults at one end of a copy damage it. `peer` is the other card, or `None` for the host.
+/// Lets the faults at one end of a copy damage it. `peer` is `None` for a copy with the host.
 fn carry(context: &Context, peer: Option<&CardSpec>, bytes: &mut [u8]) -> Status {
     let temperature_c = context.temperature_c()?;
     let mut random = lock(&context.random).fork();

@@ -134,16 +134,22 @@ GPU 00000002:C1:00.0
             Used GPU Memory : 64 MiB
 a line after it
 ";
-    const XML: &str = "<?xml version='1.0' ?><nvidia_smi_log><driver_version>575.11</driver_version>
+    const XML: &str = "<?xml version='1.0' ?><nvidia_smi_log>
+<driver_version>575.11</driver_version>
 <gpu id='00000002:C1:00.0'><product_name>NVIDIA H200</product_name>
-<clocks_event_reasons><clocks_event_reason_hw_slowdown>Active</clocks_event_reason_hw_slowdown>
-<clocks_event_reason_hw_power_brake_slowdown>Active</clocks_event_reason_hw_power_brake_slowdown></clocks_event_reasons>
-<fb_memory_usage><total>143000 MiB</total><reserved>600 MiB</reserved><used>70 MiB</used></fb_memory_usage>
+<clocks_event_reasons>
+<clocks_event_reason_hw_slowdown>Active</clocks_event_reason_hw_slowdown>
+<clocks_event_reason_hw_power_brake_slowdown>Active</clocks_event_reason_hw_power_brake_slowdown>
+</clocks_event_reasons>
+<fb_memory_usage><total>143000 MiB</total><reserved>600 MiB</reserved><used>70 MiB</used>
+</fb_memory_usage>
 <temperature><gpu_temp>31 C</gpu_temp><gpu_temp_tlimit>55 C</gpu_temp_tlimit>
 <gpu_temp_max_tlimit_threshold>-9 C</gpu_temp_max_tlimit_threshold>
 <gpu_temp_slow_tlimit_threshold>-3 C</gpu_temp_slow_tlimit_threshold></temperature>
 <clocks><sm_clock>90 MHz</sm_clock></clocks>
-<processes><process_info><type>C+G</type><used_memory>64 MiB</used_memory></process_info></processes>
+<processes>
+<process_info><type>C+G</type><used_memory>64 MiB</used_memory></process_info>
+</processes>
 </gpu></nvidia_smi_log>";
 
     fn profile(text: &str) -> Result<Profile> {

@@ -83,7 +83,7 @@ fn on_a_terminal_several_nodes_are_loaded_only_after_a_yes() {
         .is_refused_with(ERROR)
         .says("2 nodes (n[1-2])")
         .says("0.50 kW")
-        .says("and end at 2")
+        .says(", until 2")
         .says("Start? [y/N]");
     assert_eq!(loaded_ms(&cluster.world, "n1/gpu0"), 0);
     burn_in_on_a_terminal(&cluster, "y\n").expect(OK, &["pass"; 2]);

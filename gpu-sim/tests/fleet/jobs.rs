@@ -114,7 +114,7 @@ fn what_a_job_showed_is_cleared_only_by_that_job_and_is_what_a_bundle_holds() {
     let cluster = cluster(&[PAIR, &PAIR.replace("n1", "n2")]);
     let folder = cluster.world.folder();
     let is_open = || {
-        let state = run(&cluster, "report --latest --format json");
+        let state = run(&cluster, "report --fleet --format json");
         let mut findings = state.findings().iter();
         findings.any(|finding| finding["code"] == "failures-follow-card")
     };

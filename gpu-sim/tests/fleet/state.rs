@@ -14,7 +14,7 @@ const XID_OF_GPU0: &str = "NVRM: Xid (PCI:0000:1a:00): 48, pid=7, name=train, a 
 const XID_OF_GPU1: &str = "NVRM: Xid (PCI:0000:28:00): 48, pid=7, name=train, a double bit error\n";
 
 fn fleet_state(cluster: &Cluster) -> Outcome {
-    run(cluster, "report --latest --format json")
+    run(cluster, "report --fleet --format json")
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Reads a run from a cluster's store: its tasks, their observations, and when each began and ended.
+//! Reads a run from a cluster's store: its tasks, with their observations and their times.
 
 use std::ops::Range;
 

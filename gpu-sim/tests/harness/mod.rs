@@ -97,7 +97,7 @@ fn build_programs() {
         // With a test among the targets, dependencies get the features that `cargo test` gave them.
         build.args(["--test", env!("CARGO_CRATE_NAME")]);
         build.env("CARGO_TARGET_DIR", profile_folder.parent().unwrap());
-        // Cargo sets these for a test. Some build scripts would see them as a change, and run again.
+        // Cargo sets these for a test. Some build scripts would take that for a change.
         for (name, _) in std::env::vars_os() {
             let name = name.to_string_lossy();
             if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
