@@ -10,7 +10,7 @@
 //! After adding a scenario, or changing its fleet or what agents observe, record it again:
 //!
 //! ```sh
-//! FLEETCTL_TEST_RECORD=1 cargo test --workspace --test fleet NAME::recorded
+//! FLEETCTL_TEST_RECORD=1 cargo test --workspace NAME::recorded
 //! ```
 
 use std::path::PathBuf;

@@ -93,7 +93,10 @@ fn build_programs() {
         };
 
         let mut build = Command::new(cargo);
-        build.args(["build", "--workspace", "--bins", "--profile", profile]);
+        build.args(["build", "--workspace", "--profile", profile]);
+        for program in ["fleetctl", "gpu-sim", "gpu-check", "example-*"] {
+            build.args(["--bin", program]);
+        }
         // With a test among the targets, dependencies get the features that `cargo test` gave them.
         build.args(["--test", env!("CARGO_CRATE_NAME")]);
         build.env("CARGO_TARGET_DIR", profile_folder.parent().unwrap());
