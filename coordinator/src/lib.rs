@@ -166,7 +166,7 @@ impl Coordinator {
                 fleet: self.executor.fleet.clone(),
                 store: self.store.clone(),
                 executor: queues.operators.clone(),
-                wishes: self.executor.holds.requests.subscribe(),
+                hold_requests: self.executor.holds.requests.subscribe(),
                 scheduler: self.settings.scheduler,
                 quarantine: self.settings.quarantine,
             };

@@ -1,10 +1,14 @@
-//! Acts on the fleet's state: it tells each agent its node's verdict, and has the scheduler hold and quarantine nodes.
+//! Acts on the fleet's state: it tells each agent its node's verdict, and has the scheduler hold and
+//! quarantine nodes.
+//!
+//! It runs beside the executor, which therefore never waits for a slow scheduler.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fleet_proto::NodeVerdict;
+use fleet_proto::text::printable;
 use fleet_scheduler::holding::{Answer, HoldRequests, Holder};
 use fleet_scheduler::{Scheduler, quarantine};
 use tokio::sync::{mpsc, watch};
@@ -14,84 +18,190 @@ use crate::executor::Request;
 use crate::fleet::Fleet;
 use crate::store::Store;
 
-const PULSE: Duration = Duration::from_millis(500);
-/// Between two looks at the scheduler, while nodes are held and while none is.
-const WHILE_HOLDING: Duration = Duration::from_secs(2);
-const AT_REST: Duration = Duration::from_secs(30);
-/// A silence may have ended.
-const VERDICTS_LAST: Duration = Duration::from_secs(300);
-/// News of hardware comes in floods as a fleet joins, so it may take only this part of the time.
-const NEW_HARDWARE_SHARE: u32 = 30;
+/// How often it checks for changes.
+const TICK: Duration = Duration::from_millis(500);
+/// How often the scheduler is asked though nothing has changed here: while runs hold nodes, and
+/// while none does.
+const POLL_WHILE_HOLDING: Duration = Duration::from_secs(2);
+const POLL_AT_REST: Duration = Duration::from_secs(30);
+/// Verdicts are worked out again after this long in any case, since acknowledgements expire.
+const VERDICTS_LIFETIME: Duration = Duration::from_secs(300);
+/// While a fleet joins, its hardware changes all the time. So after the verdicts are worked out,
+/// such changes wait for this many times as long as that took.
+const HARDWARE_BACKOFF: u32 = 30;
 
+/// The settings of `--quarantine`.
 #[derive(Clone, Copy)]
 pub struct Quarantine {
+    /// No node is taken out if more than this percentage of the nodes would then be out.
     pub most_percent: u8,
+    /// Only log what would be done.
     pub dry_run: bool,
 }
 
+/// What the reconciler reads, and what it acts on.
 pub struct Reconciler {
+    /// The source of the verdicts.
     pub fleet: Fleet,
+    /// The store, for its audit log.
     pub store: Store,
+    /// The executor's queue, which is given the verdicts and the answers to hold requests.
     pub executor: mpsc::Sender<Request>,
-    pub wishes: watch::Receiver<HoldRequests>,
+    /// The nodes that the runs want held.
+    pub hold_requests: watch::Receiver<HoldRequests>,
+    /// With no scheduler, it only hands out verdicts.
     pub scheduler: Option<Arc<dyn Scheduler>>,
+    /// With none, failed nodes stay in service.
     pub quarantine: Option<Quarantine>,
 }
 
+impl Reconciler {
+    /// Runs until the store fails.
+    pub async fn run(mut self) -> Result<(), Error> {
+        let mut marks = Marks::default();
+        let mut verdicts = Arc::<[NodeVerdict]>::default();
+        let mut verdicts_expire_at = Instant::now();
+        let mut hardware_counts_from = Instant::now();
+        let mut next_poll_at = Instant::now();
+        loop {
+            // A run's verdicts are in the fleet's state before it gives its nodes up. Reading the
+            // requests first therefore never releases a node on an out-of-date verdict.
+            let requests_changed = self.hold_requests.has_changed().unwrap_or(false);
+            let requests = self.hold_requests.borrow_and_update().clone();
+
+            let now = Instant::now();
+            let state_changed = self.fleet.take_state_change();
+            let hardware_changed = now >= hardware_counts_from && self.fleet.take_hardware_change();
+            let verdicts_are_stale = state_changed || hardware_changed || now >= verdicts_expire_at;
+            if verdicts_are_stale {
+                verdicts = self.fleet.verdicts().await?.into();
+                verdicts_expire_at = now + VERDICTS_LIFETIME;
+                hardware_counts_from = now + HARDWARE_BACKOFF * now.elapsed();
+                self.executor
+                    .send(Request::Verdicts(verdicts.to_vec()))
+                    .await
+                    .ok();
+            }
+
+            let is_due = requests_changed || verdicts_are_stale || now >= next_poll_at;
+            if is_due && let Some(scheduler) = self.scheduler.clone() {
+                let pause = if requests.is_empty() {
+                    POLL_AT_REST
+                } else {
+                    POLL_WHILE_HOLDING
+                };
+                marks = self
+                    .update_scheduler(scheduler, marks, verdicts.clone(), requests)
+                    .await?;
+                next_poll_at = Instant::now() + pause;
+                // A slow scheduler is asked less often.
+                tokio::time::sleep(now.elapsed()).await;
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// The scheduler's calls block, so `marks` goes to another thread, and is returned afterwards.
+    async fn update_scheduler(
+        &self,
+        scheduler: Arc<dyn Scheduler>,
+        mut marks: Marks,
+        verdicts: Arc<[NodeVerdict]>,
+        requests: HoldRequests,
+    ) -> Result<Marks, Error> {
+        let settings = self.quarantine;
+        let task = tokio::task::spawn_blocking(move || {
+            let pass = marks.update(&*scheduler, settings, &verdicts, &requests);
+            (marks, pass)
+        });
+        let (marks, pass) = task.await.map_err(|_| Error::Reconciler)?;
+
+        self.executor.send(Request::Holds(pass.answers)).await.ok();
+        for StepTaken { action, detail } in pass.steps_taken {
+            tracing::info!("{action} {detail}");
+            let mut writer = self.store.write().await?;
+            writer.audit("coordinator", action, &detail).await?;
+            writer.commit().await?;
+        }
+        Ok(marks)
+    }
+}
+
+/// Keeps the scheduler's holds and quarantines up to date, one pass after another.
 #[derive(Default)]
-struct Round {
+struct Marks {
     holder: Holder,
-    /// What it logged last time, and so does not repeat.
+    /// What the last pass warned of, which is not logged again.
     warnings: BTreeSet<String>,
 }
 
-impl Round {
-    /// A failed node is quarantined before its hold is given up, so no job comes between.
-    fn pass(
+/// What came of one pass over the scheduler's nodes.
+#[derive(Default)]
+struct Pass {
+    answers: Vec<Answer>,
+    steps_taken: Vec<StepTaken>,
+    /// The scheduler failed a call, so some failed nodes may not be in quarantine yet.
+    is_quarantine_incomplete: bool,
+    warnings: BTreeSet<String>,
+}
+
+/// A node's going into quarantine or out of it, as the audit log words it.
+struct StepTaken {
+    action: &'static str,
+    detail: String,
+}
+
+impl Marks {
+    /// A failed node is quarantined before its hold is given up, so that no job comes between.
+    fn update(
         &mut self,
         scheduler: &dyn Scheduler,
-        rule: Option<Quarantine>,
+        settings: Option<Quarantine>,
         verdicts: &[NodeVerdict],
-        wishes: &HoldRequests,
-    ) -> (Vec<Answer>, Vec<(&'static str, String)>) {
-        let mut warnings = Vec::new();
-        let (taken, is_unsure) = rule
-            .map(|rule| Self::quarantine(scheduler, rule, verdicts, wishes, &mut warnings))
-            .unwrap_or_default();
-        // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
-        let own = verdicts
-            .iter()
-            .filter(|it| !(is_unsure && it.condemned))
-            .map(|it| it.node.clone())
-            .collect();
-        let (answers, trouble) = self.holder.pass(scheduler, wishes, &own);
-        let warnings: BTreeSet<_> = warnings.into_iter().chain(trouble).collect();
-        warnings
-            .difference(&self.warnings)
-            .for_each(|it| tracing::warn!("{}", fleet_proto::text::printable(it)));
-        self.warnings = warnings;
-        (answers, taken)
-    }
+        requests: &HoldRequests,
+    ) -> Pass {
+        let mut pass = Pass::default();
+        if let Some(settings) = settings {
+            pass.quarantine(scheduler, settings, verdicts, requests);
+        }
 
-    /// Gives each step that was taken, as an action and its detail, and whether the scheduler failed it.
+        // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
+        let releasable = verdicts
+            .iter()
+            .filter(|verdict| !(verdict.condemned && pass.is_quarantine_incomplete))
+            .map(|verdict| verdict.node.clone())
+            .collect();
+        let holding = self.holder.update(scheduler, requests, &releasable);
+        pass.answers = holding.answers;
+        if let Some(error) = holding.error {
+            pass.warnings.insert(error.to_string());
+        }
+
+        for warning in pass.warnings.difference(&self.warnings) {
+            tracing::warn!("{}", printable(warning));
+        }
+        self.warnings = pass.warnings.clone();
+        pass
+    }
+}
+
+impl Pass {
     fn quarantine(
+        &mut self,
         scheduler: &dyn Scheduler,
-        rule: Quarantine,
+        settings: Quarantine,
         verdicts: &[NodeVerdict],
-        wishes: &HoldRequests,
-        warnings: &mut Vec<String>,
-    ) -> (Vec<(&'static str, String)>, bool) {
-        let plan = quarantine::plan(scheduler, verdicts, rule.most_percent, |node| {
-            wishes.contains_key(node)
-        });
-        let mut has_failed = plan.is_err();
-        let plan = plan.map_err(|why| warnings.push(why)).unwrap_or_default();
-        warnings.extend(
-            plan.stopped
-                .iter()
-                .map(|why| format!("quarantine has stopped: {why}")),
-        );
-        let mut taken = Vec::new();
+        requests: &HoldRequests,
+    ) {
+        let is_in_use = |node: &str| requests.contains_key(node);
+        let plan = match quarantine::plan(scheduler, verdicts, settings.most_percent, is_in_use) {
+            Ok(plan) => plan,
+            Err(error) => return self.note_failure(&error),
+        };
+        if let Some(why) = &plan.stopped {
+            self.warnings
+                .insert(format!("quarantine has stopped: {why}"));
+        }
         for (step, mark) in plan.steps() {
             let action = if mark.is_some() {
                 "quarantine"
@@ -99,114 +209,51 @@ impl Round {
                 "end-quarantine"
             };
             let detail = format!("{}: {}", step.node, step.reason);
-            match if rule.dry_run {
-                Err(format!("a dry run, or it would {action} {detail}"))
-            } else {
-                step.take(scheduler, mark)
-            } {
-                Ok(()) => taken.push((action, detail)),
-                Err(why) => {
-                    has_failed |= !rule.dry_run;
-                    warnings.push(why);
-                }
+            if settings.dry_run {
+                self.warnings
+                    .insert(format!("this is a dry run, or it would {action} {detail}"));
+                continue;
+            }
+            match step.take(scheduler, mark) {
+                Ok(()) => self.steps_taken.push(StepTaken { action, detail }),
+                Err(error) => self.note_failure(&error),
             }
         }
-        (taken, has_failed)
-    }
-}
-
-impl Reconciler {
-    async fn consult(
-        &self,
-        scheduler: Arc<dyn Scheduler>,
-        mut round: Round,
-        verdicts: Arc<[NodeVerdict]>,
-        wishes: HoldRequests,
-    ) -> Result<Round, Error> {
-        let rule = self.quarantine;
-        let work = move || {
-            let (answers, taken) = round.pass(&*scheduler, rule, &verdicts, &wishes);
-            (round, answers, taken)
-        };
-        let (round, answers, taken) = tokio::task::spawn_blocking(work)
-            .await
-            .map_err(|_| Error::Reconciler)?;
-        self.executor.send(Request::Holds(answers)).await.ok();
-        for (action, detail) in taken {
-            tracing::info!("{action} {detail}");
-            let mut writer = self.store.write().await?;
-            writer.audit("coordinator", action, &detail).await?;
-            writer.commit().await?;
-        }
-        Ok(round)
     }
 
-    /// Ends only when the store fails.
-    pub async fn run(mut self) -> Result<(), Error> {
-        let mut round = Round::default();
-        let mut verdicts = Arc::<[NodeVerdict]>::default();
-        let [mut next_verdicts, mut next_hardware, mut next_look] = [Instant::now(); 3];
-        loop {
-            // The wishes first: a run's verdicts are in the ledger before it gives its nodes up.
-            let mut has_news = self.wishes.has_changed().unwrap_or(false);
-            let wishes = self.wishes.borrow_and_update().clone();
-            let now = Instant::now();
-            if self.fleet.take_news(now >= next_hardware) || now >= next_verdicts {
-                verdicts = self.fleet.verdicts().await?.into();
-                has_news = true;
-                next_verdicts = now + VERDICTS_LAST;
-                next_hardware = now + NEW_HARDWARE_SHARE * now.elapsed();
-                self.executor
-                    .send(Request::Verdicts(verdicts.to_vec()))
-                    .await
-                    .ok();
-            }
-            if let Some(scheduler) = self
-                .scheduler
-                .clone()
-                .filter(|_| has_news || now >= next_look)
-            {
-                let pause = if wishes.is_empty() {
-                    AT_REST
-                } else {
-                    WHILE_HOLDING
-                };
-                round = self
-                    .consult(scheduler, round, verdicts.clone(), wishes)
-                    .await?;
-                next_look = Instant::now() + pause;
-                // A slow scheduler is asked less often.
-                tokio::time::sleep(now.elapsed()).await;
-            }
-            tokio::time::sleep(PULSE).await;
-        }
+    fn note_failure(&mut self, error: &fleet_scheduler::Error) {
+        self.is_quarantine_incomplete = true;
+        self.warnings.insert(error.to_string());
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Mutex;
+    use std::sync::atomic::{AtomicBool, Ordering};
 
-    use fleet_scheduler::{Mark, NodeState, View};
+    use fleet_scheduler::{Error, Mark, NodeState, View};
 
     use super::*;
 
-    /// Refuses the first quarantine that it is asked for.
-    struct Fickle(Mutex<(View, bool)>);
+    /// A scheduler that refuses the first quarantine that it is asked for.
+    struct FlakyScheduler {
+        view: Mutex<View>,
+        has_refused: AtomicBool,
+    }
 
-    impl Scheduler for Fickle {
-        fn look(&self, _: &BTreeSet<String>) -> Result<View, String> {
-            Ok(self.0.lock().unwrap().0.clone())
+    impl Scheduler for FlakyScheduler {
+        fn look(&self, _: &BTreeSet<String>) -> Result<View, Error> {
+            Ok(self.view.lock().unwrap().clone())
         }
 
-        fn set(&self, nodes: &[String], mark: Option<Mark>, _: &str) -> Result<(), String> {
-            let (view, has_refused) = &mut *self.0.lock().unwrap();
-            if mark == Some(Mark::Quarantine) && !std::mem::replace(has_refused, true) {
-                return Err("timed out".into());
+        fn set(&self, nodes: &[String], mark: Option<Mark>, _: &str) -> Result<(), Error> {
+            if mark == Some(Mark::Quarantine) && !self.has_refused.swap(true, Ordering::SeqCst) {
+                return Err(Error::Api("timed out".into()));
             }
-            nodes
-                .iter()
-                .for_each(|name| view.get_mut(name).unwrap().mark = mark);
+            for name in nodes {
+                self.view.lock().unwrap().get_mut(name).unwrap().mark = mark;
+            }
             Ok(())
         }
     }
@@ -214,34 +261,30 @@ mod tests {
     #[test]
     fn a_failed_node_stays_held_until_its_quarantine_has_taken() {
         let names = ["bad", "good"];
-        let view = names.map(|it| {
-            (
-                it.into(),
-                NodeState {
-                    mark: Some(Mark::Hold),
-                    ..NodeState::default()
-                },
-            )
-        });
-        let verdicts = names.map(|it| NodeVerdict {
-            node: it.into(),
-            condemned: it == "bad",
+        let held = NodeState {
+            mark: Some(Mark::Hold),
+            ..NodeState::default()
+        };
+        let scheduler = FlakyScheduler {
+            view: Mutex::new(names.map(|name| (name.into(), held.clone())).into()),
+            has_refused: AtomicBool::new(false),
+        };
+        let verdicts = names.map(|name| NodeVerdict {
+            node: name.into(),
+            condemned: name == "bad",
             ..NodeVerdict::default()
         });
-        let scheduler = Fickle(Mutex::new((view.into(), false)));
-        let mut round = Round::default();
+        let settings = Quarantine {
+            most_percent: 50,
+            dry_run: false,
+        };
+
+        let mut marks = Marks::default();
         for expected in [Mark::Hold, Mark::Quarantine] {
-            round.pass(
-                &scheduler,
-                Some(Quarantine {
-                    most_percent: 50,
-                    dry_run: false,
-                }),
-                &verdicts,
-                &HoldRequests::new(),
-            );
+            marks.update(&scheduler, Some(settings), &verdicts, &HoldRequests::new());
             let view = scheduler.look(&BTreeSet::new()).unwrap();
-            assert_eq!(names.map(|it| view[it].mark), [Some(expected), None]);
+            assert_eq!(view["bad"].mark, Some(expected));
+            assert_eq!(view["good"].mark, None);
         }
     }
 }

@@ -1,205 +1,255 @@
-//! A node is held once a look, taken after it was marked, shows the mark and no job.
+//! Holds nodes while they are under test.
+//!
+//! A job can start between a look at a node and its marking. So a node counts as held only once a
+//! later look shows the mark and no job.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 
+use fleet_proto::Ending;
 use fleet_proto::ending::Kind;
-use fleet_proto::{Ending, text};
+use fleet_proto::text::shorten;
 
-use crate::{Mark, NodeState, Scheduler};
+use crate::{Error, Mark, NodeState, Scheduler, View};
 
-/// A run's wish for one node.
+/// How many characters are repeated of a job's name, or of the reason for someone else's drain.
+const LONGEST_QUOTE: usize = 100;
+
+/// A run's request to have one node held.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HoldRequest {
-    /// Differs for every wish, so that an answer to an old one is not taken for a new one's.
+    /// Differs for every request, so that an answer to an old one is not taken for a new one's.
     pub number: u64,
+    /// The id of the Slurm job that the run itself is in, if any. That job is no obstacle.
     pub allocation: String,
+    /// Whether someone else's drain will do in place of a hold, as with `--on-drained`.
     pub on_drained: bool,
 }
 
+/// The open requests, by node.
 pub type HoldRequests = BTreeMap<String, HoldRequest>;
 
+/// The answer to a request. It is given again at each update, for as long as the request is open.
 pub struct Answer {
+    /// The node that was asked for.
     pub node: String,
+    /// The number of the request.
     pub number: u64,
-    /// `Err` ends the node's tasks.
+    /// Whether the node may be loaded. If not, its tasks get this ending.
     pub held: Result<(), Ending>,
 }
 
-/// The wishes whose nodes it has marked, or found held.
+impl Answer {
+    fn to(request: &HoldRequest, node: &str, held: Result<(), Ending>) -> Self {
+        Self {
+            node: node.into(),
+            number: request.number,
+            held,
+        }
+    }
+}
+
+/// What came of one update of the holds.
+pub struct Update {
+    /// A node that has only just been marked has no answer until the next update.
+    pub answers: Vec<Answer>,
+    /// The scheduler's failure, if there was one.
+    pub error: Option<Error>,
+}
+
+/// Marks and releases nodes, and remembers how far each open request has come.
 #[derive(Default)]
 pub struct Holder {
-    marked: BTreeSet<u64>,
+    /// The numbers of the requests that an earlier update has dealt with, by a mark if need be.
+    handled: BTreeSet<u64>,
+    /// The numbers of the requests whose nodes have been seen held.
     held: BTreeSet<u64>,
 }
 
-fn unable(why: &str) -> Ending {
-    Ending::new(Kind::Setup, format!("the node could not be held: {why}"))
-        .with_remedy("Check that the coordinator's account may drain it, as Slurm's admins may, or taint it, and that its agent has the scheduler's name for it.")
+/// Where a request stands.
+enum Progress {
+    Unmarked,
+    Held,
+    Refused(Ending),
 }
 
 impl Holder {
-    /// `None` for a node that has yet to be marked.
-    fn judge(&self, wish: &HoldRequest, state: Option<&NodeState>) -> Option<Result<(), Ending>> {
-        let Some(state) = state else {
-            return Some(Err(unable("the scheduler does not know it")));
+    /// Marks the nodes that are requested, and gives back the held ones that no longer are.
+    ///
+    /// Only nodes in `releasable` are given back, since another fleet may share the scheduler.
+    pub fn update(
+        &mut self,
+        scheduler: &dyn Scheduler,
+        requests: &HoldRequests,
+        releasable: &BTreeSet<String>,
+    ) -> Update {
+        let open: BTreeSet<u64> = requests.values().map(|request| request.number).collect();
+        self.handled.retain(|number| open.contains(number));
+        self.held.retain(|number| open.contains(number));
+
+        let view = match scheduler.look(&requests.keys().cloned().collect()) {
+            Ok(view) => view,
+            Err(error) => return self.without_view(requests, error),
         };
-        let busy =
-            |why: String, remedy| Some(Err(Ending::new(Kind::Busy, why).with_remedy(remedy)));
-        match (
-            state.jobs.iter().find(|job| **job != wish.allocation),
-            &state.drained_by_other,
-        ) {
-            (Some(job), _) => busy(
-                format!(
-                    "the scheduler has given the node to job {}",
-                    text::shorten(job, 100)
-                ),
-                "Wait until it is idle.",
-            ),
-            _ if state.mark.is_some() => Some(Ok(())),
-            (_, Some(_)) if wish.on_drained => Some(Ok(())),
-            (_, Some(reason)) => busy(
-                format!(
-                    "someone else has drained the node: {}",
-                    text::shorten(reason, 100)
-                ),
-                "If they will leave it so, pass --on-drained.",
-            ),
-            _ if self.marked.contains(&wish.number) => busy(
-                "someone gave the node back to the scheduler".into(),
-                "Ask them.",
-            ),
-            _ => None,
+
+        let mut answers = Vec::new();
+        let mut unmarked = Vec::new();
+        for (node, request) in requests {
+            match self.progress(request, view.get(node)) {
+                Progress::Unmarked => unmarked.push(node.clone()),
+                Progress::Refused(why) => answers.push(Answer::to(request, node, Err(why))),
+                Progress::Held => {
+                    self.held.insert(request.number);
+                    answers.push(Answer::to(request, node, Ok(())));
+                }
+            }
+            self.handled.insert(request.number);
+        }
+
+        let marking = scheduler.set(&unmarked, Some(Mark::Hold), "under test");
+        if let Err(error) = &marking {
+            for node in &unmarked {
+                answers.push(Answer::to(&requests[node], node, Err(cannot_hold(error))));
+            }
+        }
+        let releasing = scheduler.set(&spare_holds(&view, requests, releasable), None, "");
+        Update {
+            answers,
+            error: releasing.err().or(marking.err()),
         }
     }
 
-    /// Marks what is wished for, and gives back those of `own` that no longer are. It also tells of any trouble.
-    pub fn pass(
-        &mut self,
-        scheduler: &dyn Scheduler,
-        wishes: &HoldRequests,
-        own: &BTreeSet<String>,
-    ) -> (Vec<Answer>, Option<String>) {
-        let numbers: BTreeSet<_> = wishes.values().map(|wish| wish.number).collect();
-        [&mut self.marked, &mut self.held]
-            .into_iter()
-            .for_each(|known| known.retain(|it| numbers.contains(it)));
-        let answer = |node: &String, held| Answer {
-            node: node.clone(),
-            number: wishes[node].number,
-            held,
-        };
-        let view = match scheduler.look(&wishes.keys().cloned().collect()) {
-            Ok(view) => view,
-            // A mark that was seen is still there.
-            Err(why) => {
-                let unheld = wishes.iter().filter(|it| !self.held.contains(&it.1.number));
-                return (
-                    unheld.map(|it| answer(it.0, Err(unable(&why)))).collect(),
-                    Some(why),
-                );
-            }
-        };
+    /// A mark that has been seen is still there, so only the other requests are refused.
+    fn without_view(&self, requests: &HoldRequests, error: Error) -> Update {
         let mut answers = Vec::new();
-        let mut unmarked = Vec::new();
-        for (node, wish) in wishes {
-            let held = self.judge(wish, view.get(node));
-            self.held
-                .extend(Some(wish.number).filter(|_| held == Some(Ok(()))));
-            self.marked.insert(wish.number);
-            match held {
-                Some(held) => answers.push(answer(node, held)),
-                None => unmarked.push(node.clone()),
+        for (node, request) in requests {
+            if !self.held.contains(&request.number) {
+                answers.push(Answer::to(request, node, Err(cannot_hold(&error))));
             }
         }
-        let refusal = scheduler
-            .set(&unmarked, Some(Mark::Hold), "under test")
-            .err();
-        answers.extend(
-            refusal
-                .iter()
-                .flat_map(|why| unmarked.iter().map(|node| answer(node, Err(unable(why))))),
-        );
-        let is_spare = |(node, state): &(&String, &NodeState)| {
-            state.mark == Some(Mark::Hold) && own.contains(*node) && !wishes.contains_key(*node)
-        };
-        let spare: Vec<_> = view
-            .iter()
-            .filter(is_spare)
-            .map(|it| it.0.clone())
-            .collect();
-        (answers, scheduler.set(&spare, None, "").err().or(refusal))
+        Update {
+            answers,
+            error: Some(error),
+        }
     }
+
+    fn progress(&self, request: &HoldRequest, node: Option<&NodeState>) -> Progress {
+        let busy = |why: String, remedy: &str| {
+            Progress::Refused(Ending::new(Kind::Busy, why).with_remedy(remedy))
+        };
+        let Some(node) = node else {
+            return Progress::Refused(cannot_hold("the scheduler does not know it"));
+        };
+        if let Some(job) = node.jobs.iter().find(|job| **job != request.allocation) {
+            let job = shorten(job, LONGEST_QUOTE);
+            let why = format!("the scheduler has given the node to job {job}");
+            return busy(why, "Wait until it is idle.");
+        }
+        if node.mark.is_some() {
+            return Progress::Held;
+        }
+        if let Some(reason) = &node.drained_by_other {
+            if request.on_drained {
+                return Progress::Held;
+            }
+            let reason = shorten(reason, LONGEST_QUOTE);
+            let why = format!("someone else has drained the node: {reason}");
+            return busy(why, "If they will leave it drained, pass --on-drained.");
+        }
+        // It was marked and no longer is. To mark it again would overrule whoever did that.
+        if self.handled.contains(&request.number) {
+            let why = "someone gave the node back to the scheduler".into();
+            return busy(
+                why,
+                "Find out who needs it, and test it again when it is free.",
+            );
+        }
+        Progress::Unmarked
+    }
+}
+
+fn spare_holds(view: &View, requests: &HoldRequests, releasable: &BTreeSet<String>) -> Vec<String> {
+    let mut spare = Vec::new();
+    for (name, node) in view {
+        let is_held = node.mark == Some(Mark::Hold);
+        if is_held && releasable.contains(name) && !requests.contains_key(name) {
+            spare.push(name.clone());
+        }
+    }
+    spare
+}
+
+fn cannot_hold(why: impl Display) -> Ending {
+    Ending::new(Kind::Setup, format!("the node could not be held: {why}")).with_remedy(
+        "Check that the coordinator's account may drain or taint the node: under Slurm, it has to \
+         be an admin. Check too that the agent uses the scheduler's name for the node.",
+    )
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixture::Paper;
+    use crate::fixture::{FakeScheduler, JOB};
 
-    fn pass(holder: &mut Holder, paper: &Paper, names: &str, wish: HoldRequest) -> String {
-        let wishes = names.split_whitespace().zip(0..).map(|(name, number)| {
-            (
-                name.into(),
-                HoldRequest {
-                    number,
-                    ..wish.clone()
-                },
-            )
-        });
-        let own = paper.0.lock().unwrap().keys().cloned().collect();
-        let answers = holder.pass(paper, &wishes.collect(), &own).0;
-        answers
-            .iter()
-            .map(|it| format!("{}{}", if it.held.is_ok() { "+" } else { "-" }, it.node))
-            .collect()
+    /// Requests the named nodes, and gives `+NODE` for each that is held and `-NODE` for each refusal.
+    fn update(
+        holder: &mut Holder,
+        scheduler: &FakeScheduler,
+        names: &str,
+        template: &HoldRequest,
+    ) -> String {
+        let mut requests = HoldRequests::new();
+        for (number, name) in (0..).zip(names.split(' ')) {
+            let request = HoldRequest {
+                number,
+                ..template.clone()
+            };
+            requests.insert(name.into(), request);
+        }
+        let mut text = String::new();
+        for answer in holder
+            .update(scheduler, &requests, &scheduler.names())
+            .answers
+        {
+            text += if answer.held.is_ok() { "+" } else { "-" };
+            text += &answer.node;
+        }
+        text
     }
 
     #[test]
     fn a_node_is_held_only_when_it_is_seen_marked_and_idle() {
         let mut holder = Holder::default();
-        let paper = Paper::of("a b c busy out theirs");
-        let mut pass = |names| pass(&mut holder, &paper, names, HoldRequest::default());
+        let scheduler = FakeScheduler::of("a b c busy out theirs");
+        let mut request = |names| update(&mut holder, &scheduler, names, &HoldRequest::default());
         assert_eq!(
-            pass("a b c busy out theirs unknown"),
+            request("a b c busy out theirs unknown"),
             "-busy+out-theirs-unknown"
         );
-        paper
-            .0
-            .lock()
-            .unwrap()
-            .get_mut("b")
-            .unwrap()
-            .jobs
-            .push("a job that slipped in".into());
-        assert_eq!(pass("a b c"), "+a-b+c");
-        paper.set(&["a".into()], None, "").unwrap();
-        assert_eq!(
-            (
-                &*pass("a"),
-                &*paper.with(Mark::Hold),
-                &*paper.with(Mark::Quarantine)
-            ),
-            ("-a", "", "out")
-        );
+
+        scheduler.start_job("b", "a job that slipped in");
+        assert_eq!(request("a b c"), "+a-b+c");
+
+        scheduler.set(&["a".into()], None, "").unwrap();
+        assert_eq!(request("a"), "-a");
+        assert!(scheduler.marked(Mark::Hold).is_empty());
+        assert_eq!(scheduler.marked(Mark::Quarantine), ["out"]);
     }
 
     #[test]
     fn its_own_allocation_and_a_drain_that_it_was_told_of_are_no_obstacle() {
         let mut holder = Holder::default();
-        let paper = Paper::of("busy theirs");
-        let wish = HoldRequest {
-            allocation: "7".into(),
+        let scheduler = FakeScheduler::of("busy theirs");
+        let template = HoldRequest {
+            allocation: JOB.into(),
             on_drained: true,
             number: 0,
         };
-        pass(&mut holder, &paper, "busy theirs", wish.clone());
+        update(&mut holder, &scheduler, "busy theirs", &template);
         assert_eq!(
-            (
-                &*pass(&mut holder, &paper, "busy theirs", wish),
-                &*paper.with(Mark::Hold)
-            ),
-            ("+busy+theirs", "busy")
+            update(&mut holder, &scheduler, "busy theirs", &template),
+            "+busy+theirs"
         );
+        assert_eq!(scheduler.marked(Mark::Hold), ["busy"]);
     }
 }
