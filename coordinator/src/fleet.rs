@@ -1,4 +1,6 @@
-//! The state of the fleet, in memory and in the store. Its lock is always taken before the store's.
+//! Keeps the state of the fleet in memory and in the store alike.
+//!
+//! The state's lock is always taken before the store's.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,79 +16,96 @@ use crate::Error;
 use crate::store::Store;
 
 const LONGEST_SILENCE_MS: u64 = 366 * 24 * 3600 * 1000;
+/// In characters.
 const LONGEST_REASON: usize = 500;
+/// How many characters of what the caller named are repeated in an error or in the audit log.
+const LONGEST_NAME: usize = 200;
 
+/// A handle on the fleet's state. Its clones share that state.
 #[derive(Clone)]
 pub struct Fleet {
-    ledger: Arc<Mutex<FleetState>>,
+    state: Arc<Mutex<FleetState>>,
     store: Store,
     has_webhook: bool,
-    /// Since the verdicts were last asked for: a change in the ledger, and one in some node's cards.
-    news: Arc<[AtomicBool; 2]>,
+    staleness: Arc<Staleness>,
+}
+
+/// The reasons why the verdicts that the reconciler last worked out may be out of date.
+#[derive(Default)]
+struct Staleness {
+    state_changed: AtomicBool,
+    hardware_changed: AtomicBool,
 }
 
 impl Fleet {
+    /// Reads the state from the store. With `has_webhook`, new findings are queued for it.
     pub async fn restore(store: Store, has_webhook: bool) -> Result<Self, Error> {
+        let state = FleetState::new(store.device_states().await?);
         Ok(Self {
-            ledger: Arc::new(Mutex::new(FleetState::new(store.standings().await?))),
+            state: Arc::new(Mutex::new(state)),
             store,
             has_webhook,
-            news: Arc::default(),
+            staleness: Arc::default(),
         })
     }
 
+    /// Locks the state for reading. No run can end until the guard is dropped.
     pub async fn state(&self) -> OwnedMutexGuard<FleetState> {
-        self.ledger.clone().lock_owned().await
+        self.state.clone().lock_owned().await
     }
 
-    async fn ledger_to_change(&self) -> OwnedMutexGuard<FleetState> {
-        let ledger = self.state().await;
-        self.news[0].store(true, Ordering::SeqCst);
-        ledger
+    async fn state_to_change(&self) -> OwnedMutexGuard<FleetState> {
+        let state = self.state().await;
+        // Set under the lock, so that whoever sees the flag then waits for the change itself.
+        self.staleness.state_changed.store(true, Ordering::SeqCst);
+        state
     }
 
+    /// Notes that some node's cards have changed, which may change its verdict.
     pub fn note_new_hardware(&self) {
-        self.news[1].store(true, Ordering::SeqCst);
+        self.staleness
+            .hardware_changed
+            .store(true, Ordering::SeqCst);
     }
 
-    /// Whether the ledger has changed since it was last asked, or with `or_hardware`, any node's cards.
-    pub fn take_news(&self, or_hardware: bool) -> bool {
-        self.news[0].swap(false, Ordering::SeqCst)
-            | (or_hardware && self.news[1].swap(false, Ordering::SeqCst))
+    /// Whether the state has changed since this was last called.
+    pub fn take_state_change(&self) -> bool {
+        self.staleness.state_changed.swap(false, Ordering::SeqCst)
     }
 
+    /// Whether any node's cards have changed since this was last called.
+    pub fn take_hardware_change(&self) -> bool {
+        self.staleness
+            .hardware_changed
+            .swap(false, Ordering::SeqCst)
+    }
+
+    /// The verdict of every node in the store.
     pub async fn verdicts(&self) -> Result<Vec<NodeVerdict>, Error> {
-        let nodes: Vec<_> = self
-            .store
-            .nodes()
-            .await?
-            .into_iter()
-            .map(|it| it.0)
-            .collect();
-        let ledger = self.state().await;
-        tokio::task::spawn_blocking(move || ledger.verdicts(&nodes, unix_ms()))
+        let nodes = self.store.inventories().await?;
+        let state = self.state().await;
+        tokio::task::spawn_blocking(move || state.verdicts(&nodes, unix_ms()))
             .await
             .map_err(|_| Error::Reconciler)
     }
 
-    /// A run ends in the transaction that stores its verdicts and queues its news, so a crash repeats neither.
+    /// Applies and stores updates, and queues their new findings for the webhook.
+    ///
+    /// The run that they come from is stored as `ended` in the same transaction, so that after a
+    /// crash either all of this has happened or none.
     pub async fn take_in(
         &self,
-        words: Vec<StateUpdate>,
+        updates: Vec<StateUpdate>,
         ended: Option<&Run>,
         simulated: bool,
     ) -> Result<(), Error> {
-        let mut ledger = self.ledger_to_change().await;
-        let changes = ledger.take_in(words);
+        let mut state = self.state_to_change().await;
+        let changes = state.apply(updates);
         let mut writer = self.store.write().await?;
-        writer.save_standings(&changes.standings).await?;
+        writer.save_changes(&changes).await?;
         if self.has_webhook && !changes.findings.is_empty() {
-            writer
-                .queue_webhook(serde_json::to_vec(&fleet_report::chat::message(
-                    &changes.findings,
-                    simulated,
-                ))?)
-                .await?;
+            let message = fleet_report::chat::message(&changes.findings, simulated);
+            writer.queue_webhook(serde_json::to_vec(&message)?).await?;
         }
         if let Some(run) = ended {
             writer.update_run(run).await?;
@@ -94,78 +113,76 @@ impl Fleet {
         writer.commit().await
     }
 
+    /// Silences the findings that a request names, or ends their silence, and returns them.
     pub async fn acknowledge(
         &self,
         actor: &str,
         request: &AcknowledgeRequest,
     ) -> Result<Vec<Finding>, Status> {
-        let AcknowledgeRequest {
-            name,
-            code,
-            reason,
-            until_unix_ms,
-            ..
-        } = request;
-        if until_unix_ms
-            .is_some_and(|until| !(unix_ms() + 1..unix_ms() + LONGEST_SILENCE_MS).contains(&until))
-        {
-            return Err(Status::invalid_argument(
-                "--until must lie in the future, by at most a year",
-            ));
-        }
-        if until_unix_ms.is_some() && !(1..=LONGEST_REASON).contains(&reason.trim().chars().count())
-        {
-            return Err(Status::invalid_argument(format!(
-                "--reason needs from 1 to {LONGEST_REASON} characters"
-            )));
-        }
-        let until = until_unix_ms.map(fleet_diagnosis::timestamp);
-        let silence = until.clone().map(|until| Acknowledgement {
-            by: actor.into(),
-            reason: reason.trim().into(),
-            until,
-        });
-        let nodes: Vec<_> = self
-            .store
-            .nodes()
-            .await?
-            .into_iter()
-            .map(|it| it.0)
-            .collect();
-        let mut ledger = self.ledger_to_change().await;
-        let changes = ledger.acknowledge(&nodes, name, code, silence);
-        let what = text::shorten(format!("{name} {code}").trim(), 200);
+        let acknowledgement = acknowledgement_of(actor, request)?;
+        let code = (!request.code.is_empty()).then_some(request.code.as_str());
+        let nodes = self.store.inventories().await?;
+        let mut state = self.state_to_change().await;
+        let changes = state.acknowledge(&nodes, &request.name, code, acknowledgement.as_ref());
+
+        let named = format!("{} {}", request.name, request.code);
+        let named = text::shorten(named.trim(), LONGEST_NAME);
         if changes.findings.is_empty() {
-            let state = if until.is_some() { "open" } else { "silenced" };
+            let sought = if acknowledgement.is_some() {
+                "open"
+            } else {
+                "silenced"
+            };
             return Err(Status::not_found(format!(
-                "no {state} finding fits {what}; `fleetctl report --latest` lists them"
+                "no {sought} finding fits {named}; `fleetctl report --fleet` lists them"
             )));
         }
+
         let mut writer = self.store.write().await?;
-        writer.save_standings(&changes.standings).await?;
-        match until {
-            Some(until) => {
-                writer
-                    .audit(
-                        actor,
-                        "acknowledge",
-                        &format!("{what}, until {until}: {reason}"),
-                    )
-                    .await?
-            }
-            None => writer.audit(actor, "unacknowledge", &what).await?,
+        writer.save_changes(&changes).await?;
+        if let Some(Acknowledgement { until, .. }) = acknowledgement {
+            let detail = format!("{named}, until {until}: {}", request.reason);
+            writer.audit(actor, "acknowledge", &detail).await?;
+        } else {
+            writer.audit(actor, "unacknowledge", &named).await?;
         }
-        Ok(writer.commit().await.map(|()| changes.findings)?)
+        writer.commit().await?;
+        Ok(changes.findings)
     }
 
+    /// Drops the state of retired nodes. Their cards keep their findings.
     pub async fn forget(&self, nodes: &BTreeSet<String>) -> Result<(), Error> {
-        let mut ledger = self.ledger_to_change().await;
-        let (gone, changed) = ledger.forget(nodes);
+        let mut state = self.state_to_change().await;
+        let changes = state.forget(nodes);
         let mut writer = self.store.write().await?;
-        for subject in &gone {
-            writer.delete_standing(subject).await?;
-        }
-        writer.save_standings(&changed).await?;
+        writer.save_changes(&changes).await?;
         writer.commit().await
     }
+}
+
+/// Checks a request. One with no end date is to end a silence, and gives `None`.
+fn acknowledgement_of(
+    actor: &str,
+    request: &AcknowledgeRequest,
+) -> Result<Option<Acknowledgement>, Status> {
+    let Some(until_ms) = request.until_unix_ms else {
+        return Ok(None);
+    };
+    let now_ms = unix_ms();
+    if until_ms <= now_ms || until_ms >= now_ms + LONGEST_SILENCE_MS {
+        return Err(Status::invalid_argument(
+            "--until must lie in the future, by at most a year",
+        ));
+    }
+    let reason = request.reason.trim();
+    if reason.is_empty() || reason.chars().count() > LONGEST_REASON {
+        return Err(Status::invalid_argument(format!(
+            "--reason needs from 1 to {LONGEST_REASON} characters"
+        )));
+    }
+    Ok(Some(Acknowledgement {
+        by: actor.into(),
+        reason: reason.into(),
+        until: fleet_diagnosis::timestamp(until_ms),
+    }))
 }

@@ -1,211 +1,91 @@
-//! All SQL, the same for SQLite and PostgreSQL. Facts are kept as the protobuf bytes that came in, and columns exist
-//! only to find them.
+//! All SQL, the same for SQLite and PostgreSQL.
+//!
+//! Facts are kept as the protobuf bytes that came in, and columns exist only to find them. Reads go
+//! through a pool. Writes go through one connection, as the transactions of a [`Writer`].
 
 mod access;
+mod card_events;
+mod database;
+mod device_states;
 mod events;
-mod record;
+mod nodes;
+mod outcomes;
+mod replay;
 mod runs;
-mod standings;
 #[cfg(test)]
 mod tests;
+mod webhooks;
 mod writer;
 
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
-use std::{fs, io};
 
 use prost::Message;
-use sqlx::any::AnyPoolOptions;
-use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, Connection, query, query_scalar, raw_sql};
+use sqlx::any::{AnyArguments, AnyPoolOptions};
+use sqlx::query::QueryScalar;
+use sqlx::{Any, AnyPool};
 use tokio::sync::Mutex;
 
+use self::database::Access;
+pub use self::database::Database;
 pub use self::events::Event;
-pub use self::runs::{Issue, StoredRun};
-use self::writer::Line;
+pub use self::replay::StoredRun;
+pub use self::runs::Issue;
+use self::writer::WriteConnection;
 pub use self::writer::Writer;
 use crate::Error;
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// Entry N takes a store from schema N to N + 1. A released entry never changes. PostgreSQL gets BYTEA for BLOB.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
-/// PostgreSQL's advisory lock that the active coordinator holds: "fleetctl" in ASCII.
-const LOCK: i64 = 0x666C_6565_7463_746C;
-const STANDBY_POLL: Duration = Duration::from_secs(1);
-/// PostgreSQL ends the session, and frees the lock, of a coordinator that is frozen or cut off.
-const DEAD_SESSIONS: &str =
-    "SET idle_session_timeout = '15s'; SET idle_in_transaction_session_timeout = '15s';
-    SET tcp_user_timeout = '15s'; SET synchronous_commit = on";
-/// An event is acknowledged after its commit, so a commit has to outlast a power cut. With a log, readers do not hold
-/// up the writer.
-const SQLITE_SETTINGS: &str =
-    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -32000;
-    PRAGMA wal_autocheckpoint = 10000";
+const READ_CONNECTIONS: u32 = 8;
 
-#[derive(Clone)]
-pub enum Database {
-    Sqlite(PathBuf),
-    /// A URL, which may hold a password.
-    Postgres(String),
-}
-
-impl Database {
-    pub fn in_folder(data_dir: &Path) -> Self {
-        Self::Sqlite(data_dir.join("fleet.db"))
-    }
-
-    fn url(&self, mode: &str) -> Result<String> {
-        sqlx::any::install_default_drivers();
-        let path = match self {
-            Self::Postgres(url) => return Ok(url.clone()),
-            Self::Sqlite(path) => std::path::absolute(path).map_err(sqlx::Error::Io)?,
-        };
-        let escape = |&byte: &u8| {
-            if byte == b'/' {
-                "/".into()
-            } else {
-                format!("%{byte:02x}")
-            }
-        };
-        Ok(format!(
-            "sqlite://{}?mode={mode}",
-            path.as_os_str()
-                .as_encoded_bytes()
-                .iter()
-                .map(escape)
-                .collect::<String>()
-        ))
-    }
-
-    /// A whole, consistent copy of an SQLite store, which may be in use.
-    pub async fn back_up(&self, to: &str) -> Result<()> {
-        let mut connection = AnyConnection::connect(&self.url("ro")?).await?;
-        Ok(query("VACUUM INTO $1")
-            .bind(to)
-            .execute(&mut connection)
-            .await
-            .map(drop)?)
-    }
-}
-
+/// An open store. Its clones share its connections.
 #[derive(Clone)]
 pub struct Store {
     /// For reading alone.
     pool: AnyPool,
-    line: Arc<Mutex<Line>>,
+    write_connection: Arc<Mutex<WriteConnection>>,
     /// Rises each time that a coordinator becomes the active one.
     pub epoch: i64,
 }
 
-fn decoded<T: Message + Default>(rows: Vec<Vec<u8>>) -> Result<Vec<T>> {
-    rows.iter().map(|bytes| Ok(T::decode(&**bytes)?)).collect()
-}
-
-/// It holds the CA's key. SQLite gives its log files the mode of the main one.
-fn make_private(path: &Path) -> io::Result<()> {
-    match fs::File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path)
-    {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            // A volume may belong to another account, and be shared by its group.
-            fs::set_permissions(path, fs::Permissions::from_mode(0o600)).ok();
-            Ok(())
-        }
-        created => created.map(drop),
-    }
-}
-
-async fn take_lock(connection: &mut AnyConnection) -> Result<()> {
-    raw_sql(DEAD_SESSIONS).execute(&mut *connection).await?;
-    let mut told = false;
-    while !query_scalar::<_, bool>("SELECT pg_try_advisory_lock($1)")
-        .bind(LOCK)
-        .fetch_one(&mut *connection)
-        .await?
-    {
-        if !std::mem::replace(&mut told, true) {
-            tracing::info!("another coordinator is active on this database, so this one stands by");
-        }
-        tokio::time::sleep(STANDBY_POLL).await;
-    }
-    Ok(())
-}
-
-/// Brings the schema up to date, and begins a new epoch. A newer store is left as it is.
-async fn prepare(connection: &mut AnyConnection, blob: &str) -> Result<i64> {
-    let mut transaction = connection.begin().await?;
-    query("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")
-        .execute(&mut *transaction)
-        .await?;
-    let version: i64 = query_scalar("SELECT COALESCE(MAX(version), 0) FROM schema_versions")
-        .fetch_one(&mut *transaction)
-        .await?;
-    for (next, migration) in (version.saturating_add(1)..).zip(
-        MIGRATIONS
-            .get(version as usize..)
-            .ok_or(Error::NewerStore(version))?,
-    ) {
-        raw_sql(AssertSqlSafe(migration.replace("BLOB", blob)))
-            .execute(&mut *transaction)
-            .await?;
-        query("INSERT INTO schema_versions VALUES ($1)")
-            .bind(next)
-            .execute(&mut *transaction)
-            .await?;
-    }
-    query("UPDATE leader SET epoch = epoch + 1")
-        .execute(&mut *transaction)
-        .await?;
-    let epoch = query_scalar("SELECT epoch FROM leader")
-        .fetch_one(&mut *transaction)
-        .await?;
-    Ok(transaction.commit().await.map(|()| epoch)?)
-}
-
 impl Store {
-    /// On PostgreSQL it waits until no other coordinator is active. On SQLite, the caller sees to that.
+    /// Opens the store as its only writer, and makes or upgrades its tables.
+    ///
+    /// On PostgreSQL it waits until no other coordinator is active. On SQLite, the caller sees to
+    /// that.
     pub async fn open(database: &Database) -> Result<Self> {
-        let url = database.url("rwc")?;
-        let is_shared = matches!(database, Database::Postgres(_));
-        if let Database::Sqlite(path) = database {
-            make_private(path).map_err(sqlx::Error::Io)?;
-        }
-        let mut connection = AnyConnection::connect(&url).await?;
-        if is_shared {
-            take_lock(&mut connection).await?;
-        }
-        let epoch = prepare(&mut connection, if is_shared { "BYTEA" } else { "BLOB" }).await?;
-        if !is_shared {
-            raw_sql(SQLITE_SETTINGS).execute(&mut connection).await?;
-        }
+        let (connection, epoch) = database.take_over().await?;
+        let epoch_to_check = matches!(database, Database::Postgres(_)).then_some(epoch);
+        let write_connection = WriteConnection::new(connection, epoch_to_check);
         let pool = AnyPoolOptions::new()
-            .max_connections(8)
-            .connect_lazy(&url)?;
+            .max_connections(READ_CONNECTIONS)
+            .connect_lazy(&database.url(Access::ReadWrite)?)?;
         Ok(Self {
             pool,
-            line: Arc::new(Mutex::new(Line::new(
-                connection,
-                is_shared.then_some(epoch),
-            ))),
+            write_connection: Arc::new(Mutex::new(write_connection)),
             epoch,
         })
     }
 
-    /// Begins a transaction. It fails if another coordinator has taken over.
+    /// Begins a transaction, once the last has ended. It fails if another coordinator has taken over.
     pub async fn write(&self) -> Result<Writer> {
-        Writer::begin(self.line.clone().lock_owned().await).await
+        Writer::begin(self.write_connection.clone().lock_owned().await).await
     }
 
-    /// Lets go of the lock, however many copies of this are left.
+    /// Closes the connections, and so lets a standby take over, however many clones are left.
     pub async fn close(&self) {
-        tokio::join!(
-            async { self.line.lock().await.close().await },
-            self.pool.close()
-        );
+        let close_writer = async { self.write_connection.lock().await.close().await };
+        tokio::join!(close_writer, self.pool.close());
+    }
+
+    /// Runs a query that selects one column of protobuf messages, and decodes them.
+    async fn messages<T: Message + Default>(
+        &self,
+        query: QueryScalar<'_, Any, Vec<u8>, AnyArguments>,
+    ) -> Result<Vec<T>> {
+        let rows = query.fetch_all(&self.pool).await?;
+        rows.iter()
+            .map(|bytes| Ok(T::decode(bytes.as_slice())?))
+            .collect()
     }
 }

@@ -1,27 +1,36 @@
-//! One suite for both databases.
+//! One suite for both databases, and the tests that apply to only one.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use fleet_diagnosis::{CardHistories, history_of, sightings};
 use fleet_platform::unix_ms;
 use fleet_proto::card_event::Kind;
 use fleet_proto::observation::Fact;
-use fleet_proto::*;
+use fleet_proto::{
+    CardEvent, Ending, Gpu, Inventory, Observation, Outcome, Run, Tally, Task, Test,
+};
+use prost::Message;
+use sqlx::{AnyConnection, AssertSqlSafe, Connection, query, query_scalar, raw_sql};
 use test_postgres::Postgres;
 
-use super::{Event, *};
+use super::database::{Access, STANDBY_POLL};
+use super::{Database, Event, Issue, Store};
+use crate::Error;
 
-fn event(node: &str, sequence: u64, rounds: u64) -> Event {
-    let tally = Tally {
-        test: Test::March.into(),
-        rounds,
-        ..Tally::default()
-    };
+/// A task's id that would break a statement if it were not bound as a value.
+const TASK: &str = "t'; --";
+/// Field 99 with the value 1, which this version does not know.
+const UNKNOWN_FIELD: [u8; 3] = [0x98, 0x06, 1];
+
+fn event(node: &str, sequence: u64, task: &str, fact: Fact) -> Event {
     let observation = Observation {
-        task: "t'; --".into(),
-        fact: Some(Fact::Tally(tally)),
+        task: task.into(),
+        fact: Some(fact),
         ..Observation::default()
     };
-    // Field 99, which this version does not know.
-    let bytes = [&observation.encode_to_vec()[..], &[0x98, 0x06, 1]].concat();
+    let mut bytes = observation.encode_to_vec();
+    bytes.extend(UNKNOWN_FIELD);
     Event {
         node: node.into(),
         source: "start".into(),
@@ -31,168 +40,126 @@ fn event(node: &str, sequence: u64, rounds: u64) -> Event {
     }
 }
 
+/// An event which says that [`TASK`] has done so many rounds.
+fn tally(node: &str, sequence: u64, rounds: u64) -> Event {
+    let tally = Tally {
+        test: Test::March.into(),
+        rounds,
+        ..Tally::default()
+    };
+    event(node, sequence, TASK, Fact::Tally(tally))
+}
+
+/// Stores a run on the nodes n1 and n2.
 async fn create_run(store: &Store, ended_unix_ms: Option<u64>) -> Run {
     let nodes = ["n1", "n2"].map(|name| Inventory {
         node: name.into(),
         ..Inventory::default()
     });
     let mut writer = store.write().await.unwrap();
-    let run = Run {
-        ended_unix_ms,
-        ..writer.create_run(Run::default(), &nodes).await.unwrap()
-    };
+    let mut run = writer.create_run(Run::default(), &nodes).await.unwrap();
+    run.ended_unix_ms = ended_unix_ms;
     writer.update_run(&run).await.unwrap();
-    writer.commit().await.map(|()| run).unwrap()
+    writer.commit().await.unwrap();
+    run
+}
+
+async fn add_first_task(store: &Store, run: &Run, node: &str, id: &str) {
+    let task = Task {
+        id: id.into(),
+        run: run.id,
+        node: node.into(),
+        ..Task::default()
+    };
+    let issue = Issue {
+        agent_start_id: "start".into(),
+        unix_ms: 5,
+    };
+    store.add_tasks(0, &[(task, issue)]).await.unwrap();
 }
 
 async fn count(store: &Store, table: &str) -> i64 {
-    query_scalar(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}")))
-        .fetch_one(&store.pool)
-        .await
-        .unwrap()
+    let count = query_scalar(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}")));
+    count.fetch_one(&store.pool).await.unwrap()
 }
 
-async fn a_resend_is_stored_once_and_a_run_is_rebuilt_after_reopening(
-    store: Store,
-    database: &Database,
-) -> Store {
-    let task = Task {
-        id: "t'; --".into(),
-        run: create_run(&store, None).await.id,
-        node: "n1".into(),
-        ..Task::default()
-    };
-    store
-        .add_tasks(
-            0,
-            &[(
-                task,
-                Issue {
-                    agent_start_id: "start".into(),
-                    unix_ms: 5,
-                },
-            )],
-        )
-        .await
-        .unwrap();
-    assert_eq!(
-        store
-            .append(&[event("n1", 1, 1), event("n1", 2, 2)])
-            .await
-            .unwrap(),
-        [true, true]
-    );
+async fn a_resend_is_stored_once(store: &Store) {
+    let run = create_run(store, None).await;
+    add_first_task(store, &run, "n1", TASK).await;
+    let first = [tally("n1", 1, 1), tally("n1", 2, 2)];
+    assert_eq!(store.append(&first).await.unwrap(), [true, true]);
     let again = [
-        event("n1", 1, 1),
-        event("n2", 1, 9),
-        event("n2", 1, 9),
-        event("n1", 2, 2),
+        tally("n1", 1, 1),
+        tally("n2", 1, 9),
+        tally("n2", 1, 9),
+        tally("n1", 2, 2),
     ];
     assert_eq!(
         store.append(&again).await.unwrap(),
         [false, true, false, false]
     );
-    store.close().await;
+}
 
-    let store = Store::open(database).await.unwrap();
-    let stored = store
-        .load(store.unfinished_runs().await.unwrap().remove(0))
-        .await
-        .unwrap();
-    assert_eq!(
-        stored.evidence.nodes["n1"].attempts[0].tallies[0].rounds, 2,
-        "n2 cannot speak for n1"
-    );
-    let kept: Vec<u8> = query_scalar("SELECT observation FROM events WHERE id = 1")
-        .fetch_one(&store.pool)
-        .await
-        .unwrap();
-    assert_eq!(
-        (kept, stored.issues.len(), store.epoch),
-        (event("n1", 1, 1).bytes, 1, 2)
-    );
-    store
+async fn that_run_is_rebuilt_after_reopening(store: &Store) {
+    assert_eq!(store.epoch, 2);
+    let run = store.unfinished_runs().await.unwrap().remove(0);
+    let stored = store.load(run.clone()).await.unwrap();
+    let rounds = stored.evidence.nodes["n1"].attempts[0].tallies[0].rounds;
+    assert_eq!(rounds, 2, "n2 cannot speak for n1");
+    assert_eq!(stored.issues.len(), 1);
+
+    let first_event = query_scalar("SELECT observation FROM events WHERE id = 1");
+    let kept: Vec<u8> = first_event.fetch_one(&store.pool).await.unwrap();
+    assert_eq!(kept, tally("n1", 1, 1).bytes);
+
+    let ending = event("n1", 4, TASK, Fact::Ending(Ending::default()));
+    store.append(&[ending]).await.unwrap();
+    assert!(store.load(run).await.unwrap().issues.is_empty());
 }
 
 async fn no_text_from_a_node_spoils_a_batch(store: &Store) {
-    let mut odd = event("odd", u64::MAX, 1);
-    odd.observation.task = std::iter::once('\0')
-        .chain(std::iter::repeat_with(fastrand::alphanumeric).take(100_000))
-        .collect();
+    // Random, since PostgreSQL compresses what it indexes.
+    let mut awkward = String::from('\0');
+    awkward.extend(std::iter::repeat_with(fastrand::alphanumeric).take(100_000));
+    let odd = event("odd", u64::MAX, &awkward, Fact::Tally(Tally::default()));
+    assert_eq!(store.append(&[odd]).await.unwrap(), [true]);
     let card = CardEvent {
-        uuid: odd.observation.task.clone(),
+        uuid: awkward,
         unix_ms: u64::MAX,
         ..CardEvent::default()
     };
-    assert_eq!(store.append(&[odd]).await.unwrap(), [true]);
     store.add_card_events(&[card]).await.unwrap();
 }
 
-async fn pruning_spares_boots_clues_and_the_newest_run(store: &Store) {
-    let facts = [
-        Fact::Boot(Default::default()),
-        Fact::Telemetry(Default::default()),
-        Fact::Clue(Default::default()),
+async fn pruning_the_watch_spares_boots_and_clues(store: &Store) {
+    let watched = [
+        event("n1", 10, "", Fact::Boot(Default::default())),
+        event("n1", 11, "", Fact::Telemetry(Default::default())),
+        event("n1", 12, "", Fact::Clue(Default::default())),
     ];
-    let watched = |(sequence, fact): (u64, Fact)| {
-        let observation = Observation {
-            fact: Some(fact),
-            ..Observation::default()
-        };
-        Event {
-            bytes: observation.encode_to_vec(),
-            observation,
-            ..event("n1", sequence, 0)
-        }
-    };
-    store
-        .append(&(10..).zip(facts).map(watched).collect::<Vec<_>>())
-        .await
-        .unwrap();
+    store.append(&watched).await.unwrap();
     let later = unix_ms() + 1000;
-    let history = async |since| store.history("n1", since).await.unwrap().len();
+    let events_since = async |since_ms| store.history("n1", since_ms).await.unwrap().len();
+
     store
         .prune_watch(&["n1".into()], later - 60_000)
         .await
         .unwrap();
-    assert_eq!((history(0).await, history(later).await), (3, 1));
+    assert_eq!(events_since(0).await, 3);
+    assert_eq!(events_since(later).await, 1, "the last boot still holds");
     store.prune_watch(&["n1".into()], later).await.unwrap();
-    assert_eq!(history(0).await, 2);
+    assert_eq!(events_since(0).await, 2);
+}
 
+async fn pruning_runs_spares_the_unfinished_and_the_newest(store: &Store) {
+    let events_before = count(store, "events").await;
     let old = create_run(store, Some(5)).await;
-    let events = count(store, "events").await;
-    let task = Task {
-        id: "old".into(),
-        run: old.id,
-        node: "n2".into(),
-        ..Task::default()
-    };
-    store
-        .add_tasks(
-            0,
-            &[(
-                task,
-                Issue {
-                    agent_start_id: String::new(),
-                    unix_ms: 0,
-                },
-            )],
-        )
-        .await
-        .unwrap();
-    let observation = Observation {
-        task: "old".into(),
-        ..Observation::default()
-    };
-    store
-        .append(&[Event {
-            observation,
-            ..event("n2", 20, 0)
-        }])
-        .await
-        .unwrap();
+    add_first_task(store, &old, "n2", "old").await;
+    let of_old = event("n2", 20, "old", Fact::Tally(Tally::default()));
+    store.append(&[of_old]).await.unwrap();
     create_run(store, Some(6)).await;
-    while store.prune_run(later).await.unwrap() {}
+
+    while store.prune_run(unix_ms()).await.unwrap() {}
     let left: Vec<_> = store
         .runs(9)
         .await
@@ -200,14 +167,16 @@ async fn pruning_spares_boots_clues_and_the_newest_run(store: &Store) {
         .iter()
         .map(|run| run.id)
         .collect();
-    assert_eq!((left, count(store, "events").await), (vec![3, 1], events));
+    assert_eq!(left, [3, 1]);
+    assert_eq!(count(store, "events").await, events_before);
 }
 
 async fn a_change_that_is_dropped_leaves_no_trace(store: &Store) {
-    let before = store.audit_log(99).await.unwrap();
+    let entries_before = store.audit_log(99).await.unwrap().len();
     let mut writer = store.write().await.unwrap();
     writer.audit("someone", "nothing", "").await.unwrap();
     drop(writer);
+
     let outcomes = ["a", "b", "a"].map(|id| Outcome {
         id: id.into(),
         ..Outcome::default()
@@ -219,64 +188,77 @@ async fn a_change_that_is_dropped_leaves_no_trace(store: &Store) {
             .unwrap(),
         2
     );
-    let after = store.audit_log(99).await.unwrap();
-    assert_eq!(
-        (after.len(), &*store.audit_log(1).await.unwrap()[0].action),
-        (before.len() + 1, "add-outcomes")
-    );
+    assert_eq!(store.audit_log(99).await.unwrap().len(), entries_before + 1);
+    assert_eq!(store.audit_log(1).await.unwrap()[0].action, "add-outcomes");
+}
+
+fn sighting(node: &str, uuid: &str, unix_ms: u64) -> CardEvent {
+    let gpu = Gpu {
+        uuid: uuid.into(),
+        serial: format!("s{uuid}"),
+        ..Gpu::default()
+    };
+    let inventory = Inventory {
+        node: node.into(),
+        gpus: vec![gpu],
+        ..Inventory::default()
+    };
+    sightings(&inventory, unix_ms).next().unwrap()
 }
 
 async fn a_card_is_followed_across_slots_and_its_faults_count_once(store: &Store) {
-    let seen = |node: &str, uuid: &str, unix_ms| {
-        let gpus = vec![Gpu {
-            uuid: uuid.into(),
-            serial: format!("s{uuid}"),
-            ..Gpu::default()
-        }];
-        sightings(
-            &Inventory {
-                node: node.into(),
-                gpus,
-                ..Inventory::default()
-            },
-            unix_ms,
-        )
-        .next()
-        .unwrap()
-    };
+    const WEEK_MS: u64 = 7 * 24 * 3_600_000;
     let fault = |unix_ms| CardEvent {
         kind: Kind::Fault.into(),
         gpu: None,
-        ..seen("a", "GPU-1", unix_ms)
+        ..sighting("a", "GPU-1", unix_ms)
     };
-    let week = 7 * 24 * 3_600_000;
     let events = [
-        seen("a", "GPU-1", 1),
-        seen("a", "GPU-1", 2),
+        sighting("a", "GPU-1", 1),
+        sighting("a", "GPU-1", 2),
         fault(3),
         fault(4),
-        seen("a", "GPU-2", 5),
-        seen("b", "GPU-1", 6),
-        fault(week),
+        sighting("a", "GPU-2", 5),
+        sighting("b", "GPU-1", 6),
+        fault(WEEK_MS),
     ];
     store.add_card_events(&events).await.unwrap();
 
     let mut events = store.card_events().await.unwrap();
-    let lives = CardHistories::new(&events);
+    let histories = CardHistories::new(&events);
+    assert_eq!(histories.find("a/gpu0"), ["GPU-2"]);
+    assert_eq!(histories.find("sGPU-1"), ["GPU-1"]);
     assert_eq!(
-        [lives.find("a/gpu0"), lives.find("sGPU-1")],
-        [["GPU-2"], ["GPU-1"]]
-    );
-    assert_eq!(
-        lives.open_faults().into_keys().collect::<Vec<_>>(),
+        Vec::from_iter(histories.open_faults().into_keys()),
         ["b/gpu0"]
     );
+
     events.retain(|event| event.uuid == "GPU-1");
-    let life = history_of(&events, &[]).unwrap();
-    assert_eq!(
-        (life.events.len(), &*life.device, life.repeat_offender),
-        (4, "b/gpu0", true)
-    );
+    let history = history_of(&events, &[]).unwrap();
+    assert_eq!(history.events.len(), 4);
+    assert_eq!(history.device, "b/gpu0");
+    assert!(history.repeat_offender);
+}
+
+async fn a_restored_backup_has_everything(store: &Store, backup: &Database) {
+    let restored = Store::open(backup).await.unwrap();
+    for table in [
+        "runs",
+        "run_nodes",
+        "tasks",
+        "events",
+        "outcomes",
+        "card_events",
+        "audit",
+    ] {
+        assert_eq!(
+            count(&restored, table).await,
+            count(store, table).await,
+            "{table}"
+        );
+    }
+    let old_and_new = [tally("n1", 1, 1), tally("n1", 3, 3)];
+    assert_eq!(restored.append(&old_and_new).await.unwrap(), [false, true]);
 }
 
 async fn a_newer_store_is_refused_untouched(store: Store, database: &Database) {
@@ -289,66 +271,41 @@ async fn a_newer_store_is_refused_untouched(store: Store, database: &Database) {
         Store::open(database).await,
         Err(Error::NewerStore(99))
     ));
-    let mut connection = AnyConnection::connect(&database.url("ro").unwrap())
-        .await
-        .unwrap();
-    assert_eq!(
-        query_scalar::<_, i64>("SELECT epoch FROM leader")
-            .fetch_one(&mut connection)
-            .await
-            .unwrap(),
-        store.epoch
-    );
+
+    let url = database.url(Access::ReadOnly).unwrap();
+    let mut connection = AnyConnection::connect(&url).await.unwrap();
+    let epoch = query_scalar::<_, i64>("SELECT epoch FROM leader").fetch_one(&mut connection);
+    assert_eq!(epoch.await.unwrap(), store.epoch);
 }
 
-async fn suite(database: Database, copy: impl AsyncFnOnce(&Database) -> Database) {
+/// The steps share one store, and some build on what earlier ones left in it.
+async fn suite(database: Database, back_up: impl AsyncFnOnce(&Database) -> Database) {
     let store = Store::open(&database).await.unwrap();
-    let store =
-        a_resend_is_stored_once_and_a_run_is_rebuilt_after_reopening(store, &database).await;
+    a_resend_is_stored_once(&store).await;
+    store.close().await;
+
+    let store = Store::open(&database).await.unwrap();
+    that_run_is_rebuilt_after_reopening(&store).await;
     a_card_is_followed_across_slots_and_its_faults_count_once(&store).await;
     no_text_from_a_node_spoils_a_batch(&store).await;
-    pruning_spares_boots_clues_and_the_newest_run(&store).await;
+    pruning_the_watch_spares_boots_and_clues(&store).await;
+    pruning_runs_spares_the_unfinished_and_the_newest(&store).await;
     a_change_that_is_dropped_leaves_no_trace(&store).await;
-
-    let restored = Store::open(&copy(&database).await).await.unwrap();
-    for table in [
-        "runs",
-        "run_nodes",
-        "tasks",
-        "events",
-        "outcomes",
-        "card_events",
-        "audit",
-    ] {
-        assert_eq!(
-            count(&restored, table).await,
-            count(&store, table).await,
-            "{table}"
-        );
-    }
-    assert_eq!(
-        restored
-            .append(&[event("n1", 1, 1), event("n1", 3, 3)])
-            .await
-            .unwrap(),
-        [false, true]
-    );
+    a_restored_backup_has_everything(&store, &back_up(&database).await).await;
     a_newer_store_is_refused_untouched(store, &database).await;
 }
 
 #[tokio::test]
 async fn on_sqlite() {
+    // The path has to survive being put in a URL.
     let folder = tempfile::Builder::new()
         .prefix("a b?c%41#é")
         .tempdir()
         .unwrap();
     let copy = folder.path().join("copy");
     let back_up = async |database: &Database| {
-        database
-            .back_up(copy.to_str().unwrap())
-            .await
-            .map(|()| Database::Sqlite(copy.clone()))
-            .unwrap()
+        database.back_up(copy.to_str().unwrap()).await.unwrap();
+        Database::Sqlite(copy.clone())
     };
     suite(Database::in_folder(folder.path()), back_up).await;
 }
@@ -362,77 +319,74 @@ async fn on_postgresql() {
         server
             .run("pg_dump", &["--format=custom", "--file=dump", "postgres"])
             .unwrap();
+        server.run("createdb", &["copy"]).unwrap();
         server
-            .run("createdb", &["copy"])
-            .and_then(|()| server.run("pg_restore", &["--dbname=copy", "dump"]))
+            .run("pg_restore", &["--dbname=copy", "dump"])
             .unwrap();
         Database::Postgres(server.url("copy"))
     };
     suite(Database::Postgres(server.url("postgres")), back_up).await;
 
     server.run("createdb", &["shared"]).unwrap();
-    let database = Database::Postgres(server.url("shared"));
-    let active = Store::open(&database).await.unwrap();
-    assert!(
-        tokio::time::timeout(2 * STANDBY_POLL, Store::open(&database))
-            .await
-            .is_err(),
-        "a second one waits"
-    );
+    only_one_coordinator_writes(&Database::Postgres(server.url("shared"))).await;
+}
+
+async fn only_one_coordinator_writes(database: &Database) {
+    let active = Store::open(database).await.unwrap();
+    let standby = tokio::time::timeout(2 * STANDBY_POLL, Store::open(database)).await;
+    assert!(standby.is_err(), "a second one waits");
+
+    // As a successor does when it takes over.
     query("UPDATE leader SET epoch = epoch + 1")
         .execute(&active.pool)
         .await
         .unwrap();
-    assert!(matches!(
-        active.append(&[event("n1", 1, 1)]).await,
-        Err(Error::Superseded)
-    ));
+    let refused = active.append(&[tally("n1", 1, 1)]).await;
+    assert!(matches!(refused, Err(Error::Superseded)));
     active.close().await;
-    assert_eq!(Store::open(&database).await.unwrap().epoch, 3);
+    assert_eq!(Store::open(database).await.unwrap().epoch, 3);
 }
 
 #[tokio::test]
 async fn a_full_disk_is_a_clear_error_and_spoils_nothing() {
+    const BATCH_SIZE: u64 = 100;
+    let batch = |number: u64| -> Vec<Event> {
+        let sequences = BATCH_SIZE * number..BATCH_SIZE * (number + 1);
+        sequences.map(|sequence| tally("n1", sequence, 1)).collect()
+    };
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(&Database::in_folder(folder.path()))
-        .await
-        .unwrap();
+    let database = Database::in_folder(folder.path());
+    let store = Store::open(&database).await.unwrap();
     let mut writer = store.write().await.unwrap();
     raw_sql("PRAGMA max_page_count = 60")
         .execute(writer.connection().unwrap())
         .await
         .unwrap();
     writer.commit().await.unwrap();
-    let batch = |number: u64| {
-        (100 * number..100 * number + 100)
-            .map(|it| event("n1", it, 1))
-            .collect::<Vec<_>>()
-    };
-    let mut batches = 0;
+
+    let mut stored_batches = 0;
     let error = loop {
-        match store.append(&batch(batches)).await {
-            Ok(_) => batches += 1,
+        match store.append(&batch(stored_batches)).await {
+            Ok(_) => stored_batches += 1,
             Err(error) => break error.to_string(),
         }
     };
+    assert!(stored_batches > 0);
     assert!(
-        batches > 0 && error.contains("disk is full") && error.contains("free space"),
+        error.contains("disk is full") && error.contains("free space"),
         "{error}"
     );
     store.close().await;
 
-    let store = Store::open(&Database::in_folder(folder.path()))
-        .await
-        .unwrap();
+    let store = Store::open(&database).await.unwrap();
+    let integrity = query_scalar::<_, String>("PRAGMA integrity_check").fetch_one(&store.pool);
+    assert_eq!(integrity.await.unwrap(), "ok");
     assert_eq!(
-        query_scalar::<_, String>("PRAGMA integrity_check")
-            .fetch_one(&store.pool)
-            .await
-            .unwrap(),
-        "ok"
+        count(&store, "events").await as u64,
+        BATCH_SIZE * stored_batches
     );
-    assert_eq!(count(&store, "events").await, 100 * batches as i64);
-    assert_eq!(store.append(&batch(batches)).await.unwrap(), [true; 100]);
+    let are_new = store.append(&batch(stored_batches)).await.unwrap();
+    assert_eq!(are_new, [true; BATCH_SIZE as usize]);
 }
 
 #[tokio::test]
@@ -442,8 +396,9 @@ async fn only_its_owner_can_read_a_store_in_an_open_folder() {
         .await
         .unwrap();
     create_run(&store, None).await;
-    let modes = fs::read_dir(&folder)
-        .unwrap()
-        .map(|it| it.unwrap().metadata().unwrap().permissions().mode() & 0o777);
-    assert_eq!(modes.collect::<Vec<_>>(), [0o600; 3]);
+    let mut modes = Vec::new();
+    for file in fs::read_dir(&folder).unwrap() {
+        modes.push(file.unwrap().metadata().unwrap().permissions().mode() & 0o777);
+    }
+    assert_eq!(modes, [0o600; 3], "the store, its log and the log's index");
 }

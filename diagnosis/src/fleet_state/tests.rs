@@ -1,138 +1,164 @@
-use fleet_proto::*;
+//! Tests of how findings open, follow their cards and clear, over several runs.
+
+use fleet_proto::{BurnInSpec, CardEvent, Inventory, NodeVerdict, Run, Test, TestPlan};
+use fleet_proto::{card_event, run};
 
 use super::{FleetState, update_of_fault, updates_of_run};
 use crate::{
-    Acknowledgement, Confidence, Evidence, Finding, Report, codes, fixture, judge, timestamp,
+    Acknowledgement, Code, Confidence, Evidence, Finding, Report, fixture, judge, timestamp,
 };
 
+/// A run in which the first card has a stuck bit, and one in which both are sound.
 const BAD: &str = "n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest bit:8; n1/gpu1 control:n1/gpu0";
 const SOUND: &str = "n1/gpu0 ok; n1/gpu1 ok";
 const DAY_MS: u64 = 86_400_000;
 
-#[derive(Default)]
+/// A fleet on which run N takes the last quarter of day N.
 struct Site {
-    ledger: FleetState,
+    state: FleetState,
     nodes: Vec<Inventory>,
     runs: u64,
-    /// Of the cards of every node, by index.
-    uuids: Vec<&'static str>,
+    /// The UUIDs of the cards of every node, by index.
+    uuids: [&'static str; 2],
 }
 
 impl Site {
     fn new() -> Self {
         Self {
-            uuids: vec!["GPU-a", "GPU-b"],
-            ..Self::default()
+            state: FleetState::default(),
+            nodes: Vec::new(),
+            runs: 0,
+            uuids: ["GPU-a", "GPU-b"],
         }
     }
 
-    fn evidence(&mut self, log: &str) -> Evidence {
+    /// Gives the site the nodes and cards of a fixture's log, and returns that log's evidence.
+    fn install(&mut self, log: &str) -> Evidence {
         let mut evidence = fixture::evidence(log);
-        for gpu in evidence
-            .nodes
-            .values_mut()
-            .flat_map(|node| &mut node.inventory.gpus)
-        {
-            gpu.uuid = self.uuids[gpu.index as usize].into();
-            gpu.pci_address = format!("0000:0{}:00.0", gpu.index);
+        self.nodes.clear();
+        for node in evidence.nodes.values_mut() {
+            for gpu in &mut node.inventory.gpus {
+                gpu.uuid = self.uuids[gpu.index as usize].into();
+                gpu.pci_address = format!("0000:0{}:00.0", gpu.index);
+            }
+            self.nodes.push(node.inventory.clone());
         }
-        self.nodes = evidence
-            .nodes
-            .values()
-            .map(|node| node.inventory.clone())
-            .collect();
         evidence
     }
 
-    /// Gives the codes that are news.
-    fn run(&mut self, log: &str, tests: &[Test], duration_ms: u64) -> Vec<String> {
+    /// Ends a burn-in that went as `log` says, and returns the codes of its new findings.
+    fn burn_in(&mut self, log: &str, tests: &[Test], duration_ms: u64) -> Vec<String> {
         self.runs += 1;
-        let tests = tests
-            .iter()
-            .map(|&test| TestPlan {
-                test: test.into(),
-                ..TestPlan::default()
-            })
-            .collect();
+        let plan = |&test: &Test| TestPlan {
+            test: test.into(),
+            ..TestPlan::default()
+        };
         let spec = BurnInSpec {
             gpus: true,
-            tests,
+            tests: tests.iter().map(plan).collect(),
             duration_ms,
             ..BurnInSpec::default()
         };
-        let spec = Some(spec.into());
-        let state = run::State::Finished.into();
-        let ended_unix_ms = Some(self.runs * DAY_MS);
+        let ended_ms = self.runs * DAY_MS;
         let run = Run {
             id: self.runs,
-            spec,
-            state,
-            ended_unix_ms,
-            started_unix_ms: self.runs * DAY_MS - DAY_MS / 4,
+            spec: Some(spec.into()),
+            state: run::State::Finished.into(),
+            started_unix_ms: ended_ms - DAY_MS / 4,
+            ended_unix_ms: Some(ended_ms),
             ..Run::default()
         };
-        let evidence = self.evidence(log);
-        let changes = self
-            .ledger
-            .take_in(updates_of_run(&run, &evidence, &judge(&run, &evidence)));
-        changes
-            .findings
-            .into_iter()
-            .map(|finding| finding.code)
-            .collect()
+        let evidence = self.install(log);
+        let report = judge(&run, &evidence);
+        let changes = self.state.apply(updates_of_run(&run, &evidence, &report));
+        codes(&changes.findings)
     }
 
+    /// A burn-in of one second of the march.
     fn usual(&mut self, log: &str) -> Vec<String> {
-        self.run(log, &[Test::March], 1000)
+        self.burn_in(log, &[Test::March], 1000)
     }
 
-    fn report(&self, day: u64) -> Report {
-        self.ledger.report(&self.nodes, |_| true, day * DAY_MS)
+    /// Has the driver log that the first card is lost, and returns how many findings that opened.
+    fn log_fault(&mut self, unix_ms: u64) -> usize {
+        let event = CardEvent {
+            device: "n1/gpu0".into(),
+            code: Code::CardLost.to_string(),
+            kind: card_event::Kind::Fault.into(),
+            unix_ms,
+            ..CardEvent::default()
+        };
+        let update = update_of_fault(&self.nodes[0], &event).unwrap();
+        self.state.apply(vec![update]).findings.len()
     }
 
+    fn report_on_day(&self, day: u64) -> Report {
+        self.state.report(&self.nodes, |_| true, day * DAY_MS)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        self.report_on_day(0).findings
+    }
+
+    fn first_finding_id(&self) -> String {
+        self.findings().remove(0).open.unwrap().id
+    }
+
+    /// Each device of the report, with its verdict.
     fn rows(&self) -> String {
-        let rows = self
-            .report(0)
-            .devices
-            .into_iter()
-            .map(|it| format!("{} {}", it.id, it.verdict));
+        let devices = self.report_on_day(0).devices;
+        let rows = devices
+            .iter()
+            .map(|device| format!("{} {}", device.id, device.verdict));
         rows.collect::<Vec<_>>().join(", ")
     }
+
+    fn first_node_verdict(&self) -> NodeVerdict {
+        self.state.verdicts(&self.nodes, 0).remove(0)
+    }
+}
+
+fn codes(findings: &[Finding]) -> Vec<String> {
+    findings
+        .iter()
+        .map(|finding| finding.code.clone())
+        .collect()
 }
 
 #[test]
 fn only_a_pass_as_thorough_as_the_failing_test_clears_a_finding() {
     let mut site = Site::new();
     assert_eq!(site.usual(BAD), ["memory-stuck-bit"]);
-    let id = |site: &Site| site.report(0).findings[0].open.clone().unwrap().id;
-    let first = id(&site);
-    assert_eq!((site.usual(BAD), id(&site)), (Vec::new(), first));
-    site.run(SOUND, &[Test::Matmul], 1000);
-    site.run(SOUND, &[Test::March], 999);
+    let id = site.first_finding_id();
+    assert!(site.usual(BAD).is_empty(), "it is not new the second time");
+    assert_eq!(site.first_finding_id(), id);
+
+    site.burn_in(SOUND, &[Test::Matmul], 1000);
+    site.burn_in(SOUND, &[Test::March], 999);
     site.usual("n1/gpu0 cancelled; n1/gpu1 cancelled");
     site.usual("n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest");
     assert_eq!(site.rows(), "n1/gpu0 fail, n1/gpu1 pass");
-    site.run(SOUND, &[Test::Matmul, Test::March], 2000);
-    assert_eq!(
-        (&*site.rows(), site.report(0).findings.len()),
-        ("n1/gpu0 pass, n1/gpu1 pass", 0)
-    );
+
+    site.burn_in(SOUND, &[Test::Matmul, Test::March], 2000);
+    assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
+    assert!(site.findings().is_empty());
+}
+
+#[test]
+fn a_retest_needs_only_the_tests_that_failed() {
+    let mut site = Site::new();
+    site.burn_in(BAD, &[Test::March, Test::Matmul], 1000);
+    site.usual(SOUND);
+    assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
 }
 
 #[test]
 fn a_card_is_untested_until_a_test_ends_and_again_after_unexplained_trouble() {
     let mut site = Site::new();
-    site.evidence(SOUND);
-    assert_eq!(site.report(0).findings[0].code, "never-tested");
-    assert_eq!(site.usual("n1/gpu0 cancelled; n1/gpu1 ok").len(), 0);
-    assert_eq!(
-        site.report(0)
-            .findings
-            .iter()
-            .map(|it| &it.code)
-            .collect::<Vec<_>>(),
-        ["cancelled"]
-    );
+    site.install(SOUND);
+    assert_eq!(codes(&site.findings()), ["never-tested"]);
+    assert!(site.usual("n1/gpu0 cancelled; n1/gpu1 ok").is_empty());
+    assert_eq!(codes(&site.findings()), ["cancelled"]);
     site.usual("n1/gpu0 ok; n1/gpu1 hung; n1/gpu1 retest");
     assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 untested");
 }
@@ -142,140 +168,109 @@ fn a_finding_follows_its_card_outlasts_its_loss_and_leaves_with_it() {
     let mut site = Site::new();
     site.usual(BAD);
     site.uuids.reverse();
-    site.evidence(SOUND);
-    let moved = site.report(0).findings.remove(0);
-    assert_eq!(
-        (&*moved.devices[0], moved.open.unwrap().retest.as_deref()),
-        (
-            "n1/gpu1",
-            Some("fleetctl burn-in --retest 1 --only n1/gpu1")
-        )
-    );
+    site.install(SOUND);
+    let moved = site.findings().remove(0);
+    assert_eq!(moved.devices, ["n1/gpu1"]);
+    let retest = moved.open.unwrap().retest.unwrap();
+    assert_eq!(retest, "fleetctl burn-in --retest 1 --only n1/gpu1");
+
     site.uuids.reverse();
-    site.evidence("n1/gpu1 ok");
+    site.install("n1/gpu1 ok");
     assert_eq!(site.rows(), "n1/gpu1 pass, n1/0000:00:00.0 fail");
+
     site.uuids[0] = "GPU-new";
-    site.evidence(SOUND);
+    site.install(SOUND);
     assert_eq!(site.rows(), "n1/gpu0 untested, n1/gpu1 pass");
 }
 
 #[test]
 fn an_acknowledgement_silences_one_finding_until_its_date() {
+    const THROTTLED: &str = "n1/gpu0 slowed:50; n1/gpu1 ok";
     let mut site = Site::new();
-    site.usual("n1/gpu0 slowed:50; n1/gpu1 ok");
-    let until = Some(Acknowledgement {
+    site.usual(THROTTLED);
+    let acknowledgement = Acknowledgement {
         by: "ann".into(),
         reason: "known".into(),
         until: timestamp(9 * DAY_MS),
-    });
-    let mut found = |name, code| {
-        site.ledger
-            .acknowledge(&site.nodes, name, code, until.clone())
-            .findings
-            .len()
     };
-    assert_eq!(
-        [
-            found("n1/gpu1", ""),
-            found("n1", "overheats"),
-            found("gpu-A", "")
-        ],
-        [0, 0, 1]
-    );
-    site.usual("n1/gpu0 slowed:50; n1/gpu1 ok");
-    let counts = |report: Report| {
-        (
-            report.findings.len(),
-            report.acknowledged.len(),
-            report.exclude.is_some(),
-        )
+    let mut silence = |name, code| {
+        let changes = site
+            .state
+            .acknowledge(&site.nodes, name, code, Some(&acknowledgement));
+        changes.findings.len()
     };
-    assert_eq!(
-        [counts(site.report(8)), counts(site.report(9))],
-        [(0, 1, false), (1, 0, true)]
-    );
+    assert_eq!(silence("n1/gpu1", None), 0);
+    assert_eq!(silence("n1", Some("overheats")), 0);
+    assert_eq!(silence("gpu-A", None), 1);
+
+    site.usual(THROTTLED);
+    let before_its_end = site.report_on_day(8);
+    assert!(before_its_end.findings.is_empty() && before_its_end.exclude.is_none());
+    assert_eq!(codes(&before_its_end.acknowledged), ["slowed-by-heat"]);
+    let at_its_end = site.report_on_day(9);
+    assert!(at_its_end.acknowledged.is_empty() && at_its_end.exclude.is_some());
+    assert_eq!(codes(&at_its_end.findings), ["slowed-by-heat"]);
+
     assert_eq!(site.usual(BAD), ["memory-stuck-bit"]);
-    assert_eq!(counts(site.report(8)), (1, 1, true));
+    let with_another = site.report_on_day(8);
+    assert_eq!(codes(&with_another.findings), ["memory-stuck-bit"]);
+    assert_eq!(codes(&with_another.acknowledged), ["slowed-by-heat"]);
+    assert!(with_another.exclude.is_some());
 }
 
 #[test]
 fn a_logged_fault_counts_once_and_only_if_no_test_came_after_it() {
     let mut site = Site::new();
     site.usual(SOUND);
-    let mut news = |unix_ms| {
-        let device = "n1/gpu0".into();
-        let code = "card-lost".into();
-        let kind = card_event::Kind::Fault.into();
-        let word = update_of_fault(
-            &site.nodes[0],
-            &CardEvent {
-                device,
-                code,
-                kind,
-                unix_ms,
-                ..CardEvent::default()
-            },
-        );
-        site.ledger.take_in(vec![word.unwrap()]).findings.len()
-    };
-    assert_eq!(
-        [DAY_MS / 2, DAY_MS + 5000, DAY_MS + 6000].map(&mut news),
-        [0, 1, 0]
-    );
-    assert_eq!(news(3 * DAY_MS - 5000), 0);
+    assert_eq!(site.log_fault(DAY_MS / 2), 0, "the first run came after it");
+    assert_eq!(site.log_fault(DAY_MS + 5000), 1);
+    assert_eq!(site.log_fault(DAY_MS + 6000), 0);
+    assert_eq!(site.log_fault(3 * DAY_MS - 5000), 0);
+
     let every_test: Vec<_> = Test::all().filter(|&test| test != Test::Peer).collect();
     site.usual(SOUND);
-    site.run(SOUND, &every_test, 1000);
+    site.burn_in(SOUND, &every_test, 1000);
     assert_eq!(
         site.rows(),
         "n1/gpu0 suspect, n1/gpu1 pass",
         "it was logged again after that run began"
     );
-    site.run(SOUND, &every_test, 1000);
+    site.burn_in(SOUND, &every_test, 1000);
     assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
 }
 
 #[test]
 fn only_a_confirmed_failure_of_hardware_condemns_a_node() {
     for (log, expected) in [
-        (BAD, ("fail", true, false)),
-        (SOUND, ("pass", false, true)),
-        (
-            "n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest",
-            ("suspect", false, false),
-        ),
-        (
-            "n1/gpu0 everywhere; n1/gpu1 everywhere",
-            ("untested", false, false),
-        ),
+        (BAD, "fail"),
+        (SOUND, "pass"),
+        ("n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest", "suspect"),
+        ("n1/gpu0 everywhere; n1/gpu1 everywhere", "untested"),
     ] {
         let mut site = Site::new();
         site.usual(log);
-        let found = site.ledger.verdicts(&site.nodes, 0).remove(0);
-        assert_eq!(
-            (&*found.verdict, found.condemned, found.sound),
-            expected,
-            "{log}"
-        );
+        let found = site.first_node_verdict();
+        assert_eq!(found.verdict, expected, "{log}");
+        assert_eq!(found.condemned, log == BAD, "{log}");
+        assert_eq!(found.sound, log == SOUND, "{log}");
     }
 }
 
 #[test]
 fn a_hot_room_is_cleared_only_by_as_long_a_load() {
     let mut site = Site::new();
-    site.uuids = vec!["", ""];
-    let fleet = |state: &str| {
-        ["a/gpu0", "a/gpu1", "b/gpu0", "b/gpu1"]
-            .map(|card| format!("{card} {state}"))
-            .join(";")
+    site.uuids = ["", ""];
+    let all_cards = |state: &str| {
+        let cards = ["a/gpu0", "a/gpu1", "b/gpu0", "b/gpu1"];
+        cards.map(|card| format!("{card} {state}")).join(";")
     };
     assert_eq!(
-        site.run(&fleet("too-hot"), &[Test::March], 60_000),
+        site.burn_in(&all_cards("too-hot"), &[Test::March], 60_000),
         ["room-too-hot"]
     );
-    site.run(&fleet("ok"), &[Test::March], 1000);
+    site.burn_in(&all_cards("ok"), &[Test::March], 1000);
     assert!(!site.rows().contains("pass"), "{}", site.rows());
-    site.run(&fleet("ok"), &[Test::March], 60_000);
+    site.burn_in(&all_cards("ok"), &[Test::March], 60_000);
     assert_eq!(site.rows().matches("pass").count(), 4);
 }
 
@@ -284,27 +279,21 @@ fn another_fault_clears_no_finding() {
     let mut site = Site::new();
     site.usual(BAD);
     site.usual("n1/gpu0 lost; n1/gpu1 ok");
-    let mut codes: Vec<_> = site
-        .report(0)
-        .findings
-        .into_iter()
-        .map(|it| it.code)
-        .collect();
-    codes.sort();
-    assert_eq!(codes, ["device-lost", "memory-stuck-bit"]);
+    let mut open = codes(&site.findings());
+    open.sort();
+    assert_eq!(open, ["device-lost", "memory-stuck-bit"]);
 }
 
 #[test]
 fn a_nodes_fault_stays_with_the_node_and_its_cards_leave_untested() {
     let mut site = Site::new();
-    let twice = "n1/gpu0 crashed; n1/gpu1 crashed; n1/gpu0 retest; n1/gpu1 retest; n1/gpu0 together crashed; n1/gpu1 together crashed";
-    assert_eq!(site.usual(twice), ["cards-fail-together"]);
-    site.evidence(&SOUND.replace("n1", "n2"));
-    assert_eq!(
-        (&*site.rows(), site.report(0).exclude),
-        ("n2/gpu0 untested, n2/gpu1 untested", None)
-    );
-    assert_eq!(site.ledger.verdicts(&site.nodes, 0)[0].verdict, "untested");
+    let only_together = "n1/gpu0 crashed; n1/gpu1 crashed; n1/gpu0 retest; n1/gpu1 retest; \
+                         n1/gpu0 together crashed; n1/gpu1 together crashed";
+    assert_eq!(site.usual(only_together), ["cards-fail-together"]);
+    site.install(&SOUND.replace("n1", "n2"));
+    assert_eq!(site.rows(), "n2/gpu0 untested, n2/gpu1 untested");
+    assert_eq!(site.report_on_day(0).exclude, None);
+    assert_eq!(site.first_node_verdict().verdict, "untested");
 }
 
 #[test]
@@ -312,10 +301,9 @@ fn a_doubt_about_a_node_does_not_condemn_it_once_its_failed_card_is_replaced() {
     let mut site = Site::new();
     site.usual(SOUND);
     let mut report = fixture::report(BAD);
-    let doubt = codes::CARD_MISSING.finding(Confidence::Confirmed, "", "");
     report.findings.push(Finding {
         nodes: vec!["n1".into()],
-        ..doubt
+        ..Code::CardMissing.finding(Confidence::Confirmed, "", "")
     });
     report.devices[0].uuid = Some("GPU-a".into());
     report.devices[0].pci_address = Some("0000:00:00.0".into());
@@ -324,32 +312,86 @@ fn a_doubt_about_a_node_does_not_condemn_it_once_its_failed_card_is_replaced() {
         spec: Some(BurnInSpec::default().into()),
         ..Run::default()
     };
-    site.ledger
-        .take_in(updates_of_run(&run, &Evidence::default(), &report));
-    let verdict = |site: &Site| site.ledger.verdicts(&site.nodes, 0).remove(0);
-    assert!(verdict(&site).condemned);
+    site.state
+        .apply(updates_of_run(&run, &Evidence::default(), &report));
+    assert!(site.first_node_verdict().condemned);
+
     site.uuids[0] = "GPU-new";
-    site.evidence(SOUND);
-    assert_eq!(
-        (&*verdict(&site).verdict, verdict(&site).condemned),
-        ("suspect", false)
-    );
+    site.install(SOUND);
+    assert_eq!(site.first_node_verdict().verdict, "suspect");
+    assert!(!site.first_node_verdict().condemned);
+}
+
+#[test]
+fn a_forgotten_nodes_card_keeps_its_finding_but_is_not_missed() {
+    let mut site = Site::new();
+    site.usual(BAD);
+    site.state.forget(&["n1".to_owned()].into());
+    site.install("n1/gpu1 ok");
+    assert_eq!(site.rows(), "n1/gpu1 pass");
+    site.install("n2/gpu0 ok");
+    assert_eq!(site.rows(), "n2/gpu0 fail");
 }
 
 #[test]
 fn what_a_card_keeps_does_not_grow_with_the_fleet() {
-    let bytes = |nodes: u32| {
+    let largest_state = |nodes: u32| {
         let log: Vec<_> = (0..nodes)
             .map(|node| format!("host-{node}x/gpu0 cancelled"))
             .collect();
         let mut site = Site::new();
         site.usual(&log.join(";"));
-        site.ledger
-            .0
+        let sizes = site
+            .state
+            .states
             .values()
-            .map(|it| format!("{it:?}").len())
-            .max()
-            .unwrap()
+            .map(|state| format!("{state:?}").len());
+        sizes.max().unwrap()
     };
-    assert!(bytes(800) <= bytes(200) + 20);
+    assert!(largest_state(800) <= largest_state(200) + 20);
+}
+
+/// A card's state as release 273544e stored it, with its description and some text left out. In
+/// `tests`, 8 is the bit of the march.
+const STORED_STATE: &str = r#"["card/GPU-a", {
+    "place": "n1/gpu0",
+    "tested": {"run": 1, "time": "1970-01-01T06:00:00Z", "suite": "quick", "every_test": false},
+    "tested_from": "1970-01-01T05:00:00Z",
+    "faults": [{
+        "finding": {
+            "code": "card-lost", "cause": "hardware", "component": "pcie", "confidence": "confirmed",
+            "follows": ["device"], "confounded_with": [], "devices": ["n1/gpu0"], "nodes": [],
+            "jobs": [], "summary": "", "evidence": [], "action": "reseat", "next_step": "",
+            "replay": null,
+            "open": {
+                "id": "0123456789ab", "since": "1970-01-01T07:00:00Z", "run": null, "retest": null,
+                "acknowledgement": null
+            }
+        },
+        "verdict": "suspect",
+        "needs": {
+            "tests": 8, "budget_seconds": 1.0, "suite": null, "peers": 0, "neighbours": 0,
+            "whole_node": false, "nodes": 0, "job": null
+        },
+        "logged": "1970-01-01T20:00:00Z"
+    }],
+    "card": null
+}]"#;
+
+#[test]
+fn a_state_that_the_release_stored_means_the_same() {
+    let mut site = Site::new();
+    site.state = FleetState::new([serde_json::from_str(STORED_STATE).unwrap()]);
+    let written_again = serde_json::to_value(site.state.states.first_key_value()).unwrap();
+    assert_eq!(
+        written_again,
+        STORED_STATE.parse::<serde_json::Value>().unwrap()
+    );
+
+    site.usual(SOUND); // It began at 18:00, before the fault was logged.
+    site.burn_in(SOUND, &[Test::Matmul], 1000);
+    site.burn_in(SOUND, &[Test::March], 999);
+    assert_eq!(site.rows(), "n1/gpu0 suspect, n1/gpu1 pass");
+    site.usual(SOUND);
+    assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
 }

@@ -1,0 +1,125 @@
+//! The state of one card, host or node, and the rules by which its findings open and clear.
+//!
+//! Verdicts sort from the gravest, so `a < b` means that `a` is worse.
+
+use serde::{Deserialize, Serialize};
+
+use super::criteria::ClearCriteria;
+use super::fault::Fault;
+use super::time::Time;
+use super::update::StateUpdate;
+use crate::{Device, Property, Tested, Verdict};
+
+/// What is known of one card, host or node.
+///
+/// It is stored as JSON, so a field keeps its name and its meaning.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct DeviceState {
+    /// The device's id, or the node's name, at the last update. Empty once its node is forgotten.
+    pub(super) place: String,
+    /// The last burn-in that tested it.
+    pub(super) tested: Option<Tested>,
+    /// When that burn-in began.
+    tested_from: Option<Time>,
+    /// The gravest comes first.
+    pub(super) faults: Vec<Fault>,
+    /// The card's description, kept while it has a fault in case the driver stops listing it.
+    pub(super) card: Option<Box<Device>>,
+}
+
+impl DeviceState {
+    /// Takes an update in, and returns the faults that were not open before, or not as grave.
+    pub(super) fn apply(&mut self, mut update: StateUpdate) -> Vec<Fault> {
+        let mut seen_now = std::mem::take(&mut update.faults);
+        // A run that could not test the device leaves the verdict of one that could.
+        if self.tested.is_some() || update.tested.is_some() {
+            seen_now.retain(|fault| !fault.is_mere_absence());
+        }
+
+        let mut earlier = std::mem::take(&mut self.faults);
+        let mut new_faults = Vec::new();
+        for fault in seen_now {
+            match take_with_code(&mut earlier, &fault.finding.code) {
+                Some(old) if fault.logged.is_some() || old.verdict <= fault.verdict => {
+                    self.faults.push(merge(old, fault, &update.criteria));
+                }
+                _ => {
+                    if !fault.is_mere_absence() {
+                        new_faults.push(fault.clone());
+                    }
+                    self.faults.push(fault);
+                }
+            }
+        }
+        earlier.retain(|old| !clears(&update, old));
+        self.faults.extend(earlier);
+        self.faults.sort_by_key(|fault| fault.verdict);
+
+        self.place = update.place;
+        if update.tested.is_some() {
+            self.tested = update.tested;
+            self.tested_from = Some(update.began);
+        }
+        if self.faults.is_empty() {
+            self.card = None;
+        } else if update.card.is_some() {
+            self.card = update.card;
+        }
+        new_faults
+    }
+
+    /// Whether the update is of a logged fault from before the device's last test.
+    ///
+    /// An agent that restarts reads its kernel's log again, and must not reopen what was cleared.
+    pub(super) fn was_tested_since(&self, update: &StateUpdate) -> bool {
+        let Some(tested_from) = self.tested_from else {
+            return false;
+        };
+        let mut log_times = update.faults.iter().filter_map(|fault| fault.logged);
+        log_times.any(|logged| logged <= tested_from)
+    }
+}
+
+fn take_with_code(faults: &mut Vec<Fault>, code: &str) -> Option<Fault> {
+    let index = faults.iter().position(|fault| fault.finding.code == code)?;
+    Some(faults.remove(index))
+}
+
+/// What stays open when a fault is seen again, in a log or by a test that was like `criteria`.
+fn merge(old: Fault, mut new: Fault, criteria: &ClearCriteria) -> Fault {
+    if new.logged.is_some() {
+        return Fault {
+            logged: old.logged.max(new.logged),
+            ..old
+        };
+    }
+    // Weaker evidence of the same fault neither lowers the verdict nor makes it easier to clear.
+    if old.verdict < new.verdict || !criteria.meets(&old.needs) {
+        return old;
+    }
+    // The evidence is fresh, but to its readers it is still the same finding.
+    if let Some(open) = &mut new.finding.open
+        && let Some(old_open) = old.finding.open
+    {
+        open.id = old_open.id;
+        open.since = old_open.since;
+        open.acknowledgement = old_open.acknowledgement;
+    }
+    new
+}
+
+/// Whether an update clears a fault that it did not see again.
+fn clears(update: &StateUpdate, fault: &Fault) -> bool {
+    match update.verdict {
+        None => false,
+        // The new reason for having no test takes the place of the old one.
+        Some(Verdict::Untested) => fault.is_mere_absence(),
+        Some(Verdict::Fail) if fault.finding.has(Property::SupersededByFailure) => true,
+        Some(verdict) => {
+            let is_answered = verdict == Verdict::Pass || fault.verdict == Verdict::Untested;
+            let began_after_log = fault.logged.is_none_or(|logged| logged <= update.began);
+            is_answered && began_after_log && update.criteria.meets(&fault.needs)
+        }
+    }
+}

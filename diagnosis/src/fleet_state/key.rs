@@ -1,0 +1,67 @@
+//! The key under which the state of a card, a host or a node is kept.
+
+use std::fmt;
+
+use fleet_proto::ids::{DeviceId, NodeName};
+use serde::{Deserialize, Serialize};
+
+use crate::Device;
+
+/// What a state is about. It is stored as `card/UUID`, `device/ID` or `node/NAME`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(into = "String", try_from = "String")]
+pub enum StateKey {
+    /// A card, which is followed by its UUID from slot to slot.
+    Card(String),
+    /// A host, or a card whose UUID is not known.
+    Device(DeviceId),
+    /// A node as a whole.
+    Node(NodeName),
+}
+
+/// A stored key that is of none of the known kinds.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} names no card, device or node")]
+pub struct UnknownStateKey(String);
+
+impl StateKey {
+    pub(super) fn of_device(device: &Device) -> Self {
+        match &device.uuid {
+            Some(uuid) => Self::Card(uuid.clone()),
+            None => Self::Device(device.id.as_str().into()),
+        }
+    }
+
+    pub(super) fn of_node(name: &str) -> Self {
+        Self::Node(name.into())
+    }
+}
+
+impl fmt::Display for StateKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Card(uuid) => write!(out, "card/{uuid}"),
+            Self::Device(id) => write!(out, "device/{id}"),
+            Self::Node(name) => write!(out, "node/{name}"),
+        }
+    }
+}
+
+impl From<StateKey> for String {
+    fn from(key: StateKey) -> Self {
+        key.to_string()
+    }
+}
+
+impl TryFrom<String> for StateKey {
+    type Error = UnknownStateKey;
+
+    fn try_from(text: String) -> Result<Self, UnknownStateKey> {
+        match text.split_once('/') {
+            Some(("card", uuid)) => Ok(Self::Card(uuid.into())),
+            Some(("device", id)) => Ok(Self::Device(id.into())),
+            Some(("node", name)) => Ok(Self::Node(name.into())),
+            _ => Err(UnknownStateKey(text)),
+        }
+    }
+}

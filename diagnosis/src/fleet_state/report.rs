@@ -1,0 +1,169 @@
+//! The fleet's state as a report, with a row for each card where it is now.
+
+use fleet_proto::text::count;
+use fleet_proto::{Inventory, hostlist};
+
+use super::FleetState;
+use super::fault::{self, Fault, is_silenced};
+use super::rows::Row;
+use super::time::Time;
+use crate::commands::nodes_argument;
+use crate::device::known;
+use crate::{Code, Confidence, Device, Finding, Node, Report, Verb, Verdict, timestamp};
+
+/// One node's part of the report.
+struct NodePart {
+    node: Node,
+    devices: Vec<Device>,
+    faults: Vec<Fault>,
+}
+
+impl FleetState {
+    /// Reports on those of `nodes` that are wanted. `nodes` must be all that the fleet has.
+    pub fn report(
+        &self,
+        nodes: &[Inventory],
+        is_wanted: impl Fn(&Inventory) -> bool,
+        now_ms: u64,
+    ) -> Report {
+        let mut wanted: Vec<_> = self
+            .rows(nodes)
+            .filter(|(node, _)| is_wanted(node))
+            .collect();
+        wanted.sort_by(|(left, _), (right, _)| hostlist::compare(&left.node, &right.node));
+        let simulated = wanted.iter().any(|(node, _)| node.simulated());
+
+        let mut nodes = Vec::new();
+        let mut devices = Vec::new();
+        let mut faults = Vec::new();
+        let mut excluded = Vec::new();
+        for (inventory, rows) in wanted {
+            let part = self.part_of(inventory, rows, Time::from_unix_ms(now_ms));
+            if part.faults.iter().any(keeps_jobs_off) {
+                excluded.push(&inventory.node);
+            }
+            nodes.push(part.node);
+            devices.extend(part.devices);
+            faults.extend(part.faults);
+        }
+
+        let (acknowledged, mut findings): (Vec<_>, Vec<_>) =
+            fault::join(faults).into_iter().partition(is_silenced);
+        if nodes.is_empty() {
+            findings.push(no_node_finding());
+        }
+        findings.extend(never_tested_finding(&devices));
+        let note = format!(
+            "This is the state at {}. A finding stays open until a retest passes that is as \
+             thorough as the test that found it.",
+            timestamp(now_ms)
+        );
+        Report {
+            simulated,
+            exclude: known(&hostlist::fold(excluded)),
+            acknowledged,
+            not_tested: not_tested(&devices),
+            notes: vec![note],
+            nodes,
+            devices,
+            ..Report::new(Verb::Fleet, findings)
+        }
+    }
+
+    fn part_of(&self, inventory: &Inventory, rows: Vec<Row>, now: Time) -> NodePart {
+        let mut faults = self.faults_of_node(&inventory.node, now);
+        let mut devices = Vec::new();
+        for row in rows {
+            let own_faults = self.faults_of_row(&row, now);
+            let tested = self.last_test(&row).cloned();
+            let worst = own_faults.iter().min_by_key(|fault| fault.verdict);
+            let (verdict, reason) = match worst {
+                Some(fault) => (fault.verdict, Some(fault.finding.code.clone())),
+                None if tested.is_some() => (Verdict::Pass, None),
+                None => (Verdict::Untested, Some(Code::NeverTested.to_string())),
+            };
+            devices.push(Device {
+                verdict,
+                reason,
+                tested,
+                ..row.device
+            });
+            faults.extend(own_faults);
+        }
+
+        let of_devices = devices.iter().map(|device| device.verdict);
+        let of_faults = faults.iter().map(|fault| fault.verdict);
+        let node = Node {
+            name: inventory.node.clone(),
+            verdict: of_devices.chain(of_faults).min().unwrap_or(Verdict::Pass),
+            labels: inventory.labels.clone(),
+            driver: known(inventory.driver_version()),
+            infiniband_ports: None,
+            infiniband_ports_accepted: false,
+        };
+        NodePart {
+            node,
+            devices,
+            faults,
+        }
+    }
+}
+
+fn keeps_jobs_off(fault: &Fault) -> bool {
+    matches!(fault.verdict, Verdict::Fail | Verdict::Suspect) && !is_silenced(&fault.finding)
+}
+
+/// The node of each device that meets a condition, so a node comes once for each such device.
+fn nodes_of(devices: &[Device], condition: impl Fn(&Device) -> bool) -> Vec<&String> {
+    let chosen = devices.iter().filter(|device| condition(device));
+    chosen.map(|device| &device.node).collect()
+}
+
+/// Gives "3 devices of n[1-2]" for the result of [`nodes_of`].
+fn counted(nodes: &[&String]) -> String {
+    format!(
+        "{} of {}",
+        count(nodes.len(), "device"),
+        hostlist::fold(nodes)
+    )
+}
+
+fn no_node_finding() -> Finding {
+    Code::NeverTested.finding(
+        Confidence::Confirmed,
+        "No node is known yet.",
+        "Run `fleetctl burn-in --nodes all`.",
+    )
+}
+
+fn never_tested_finding(devices: &[Device]) -> Option<Finding> {
+    let nodes = nodes_of(devices, |device| {
+        device.reason.as_deref() == Some(Code::NeverTested.id())
+    });
+    if nodes.is_empty() {
+        return None;
+    }
+    Some(Code::NeverTested.finding(
+        Confidence::Confirmed,
+        format!("No burn-in has tested {}.", counted(&nodes)),
+        format!("Run `fleetctl burn-in --nodes {}`.", nodes_argument(&nodes)),
+    ))
+}
+
+fn not_tested(devices: &[Device]) -> Vec<String> {
+    let partly_tested = nodes_of(devices, |device| {
+        device
+            .tested
+            .as_ref()
+            .is_some_and(|tested| !tested.every_test)
+    });
+    let mut gaps = Vec::new();
+    if !partly_tested.is_empty() {
+        gaps.push(format!(
+            "what --tests left out, on {}",
+            counted(&partly_tested)
+        ));
+    }
+    gaps.push("whatever each run's own report lists".into());
+    gaps
+}

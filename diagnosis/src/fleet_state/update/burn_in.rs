@@ -1,0 +1,256 @@
+//! What a burn-in says of each device and node, and what it takes to clear its findings.
+
+use std::collections::{HashMap, HashSet};
+
+use fleet_proto::{BurnInSpec, Run, Test};
+
+use super::run_findings::RunFindings;
+use super::{StateUpdate, ended_ms};
+use crate::fleet_state::criteria::{ClearCriteria, ENOUGH_NODES, ENOUGH_PEERS, TestSet};
+use crate::fleet_state::fault::Fault;
+use crate::{
+    Cause, Device, DeviceKind, Evidence, Finding, Node, Property, Report, Target, Tested, Verdict,
+    timestamp,
+};
+
+/// What the updates of one burn-in have in common.
+struct BurnIn<'a> {
+    spec: &'a BurnInSpec,
+    findings: &'a RunFindings<'a>,
+    tested: Tested,
+    /// The devices and nodes of `--only`. It is empty if the run took all.
+    chosen: HashSet<&'a String>,
+    loaded_cards_by_model: HashMap<&'a Option<String>, usize>,
+    loaded_nodes: usize,
+}
+
+/// The tests that one device ran, and those among them that found a wrong value.
+#[derive(Default)]
+struct TestsRun {
+    all: TestSet,
+    failed: TestSet,
+}
+
+impl TestsRun {
+    fn on(target: &Target<'_>) -> Self {
+        let tallies = || target.attempts().flat_map(|attempt| &attempt.tallies);
+        let with_errors = tallies().filter(|tally| tally.wrong > 0);
+        Self {
+            all: tallies().map(|tally| tally.test()).collect(),
+            failed: with_errors.map(|tally| tally.test()).collect(),
+        }
+    }
+}
+
+pub(super) fn updates(
+    run: &Run,
+    spec: &BurnInSpec,
+    evidence: &Evidence,
+    report: &Report,
+    findings: &RunFindings<'_>,
+) -> Vec<StateUpdate> {
+    let burn_in = BurnIn::new(run, spec, report, findings);
+    let mut devices_by_node = HashMap::new();
+    for devices in report
+        .devices
+        .chunk_by(|left, right| left.node == right.node)
+    {
+        devices_by_node.insert(&devices[0].node, devices);
+    }
+
+    let mut updates = Vec::new();
+    for node in &report.nodes {
+        let devices = devices_by_node.remove(&node.name).unwrap_or_default();
+        let of_node = burn_in.criteria_of_node(node, devices);
+        let targets = match evidence.nodes.get(node.name.as_str()) {
+            Some(node_evidence) => node_evidence.targets(spec),
+            None => Vec::new(),
+        };
+        for device in devices {
+            let target = targets.iter().find(|target| *target.id == *device.id);
+            let tests = target.map(TestsRun::on).unwrap_or_default();
+            updates.push(burn_in.update_of_device(device, &tests, &of_node));
+        }
+        updates.push(burn_in.update_of_node(node, devices, of_node));
+    }
+    updates
+}
+
+fn is_loaded_card(device: &Device) -> bool {
+    device.kind == DeviceKind::Gpu && device.verdict != Verdict::Untested
+}
+
+impl<'a> BurnIn<'a> {
+    fn new(
+        run: &Run,
+        spec: &'a BurnInSpec,
+        report: &'a Report,
+        findings: &'a RunFindings<'a>,
+    ) -> Self {
+        let mut loaded_cards_by_model = HashMap::new();
+        let mut loaded_nodes = HashSet::new();
+        for card in report
+            .devices
+            .iter()
+            .filter(|device| is_loaded_card(device))
+        {
+            *loaded_cards_by_model.entry(&card.model).or_default() += 1;
+            loaded_nodes.insert(&card.node);
+        }
+        Self {
+            spec,
+            findings,
+            tested: Tested {
+                run: run.id,
+                time: timestamp(ended_ms(run)),
+                suite: spec.suite.clone(),
+                every_test: spec.is_whole_suite(),
+            },
+            chosen: spec.only.iter().collect(),
+            loaded_cards_by_model,
+            loaded_nodes: loaded_nodes.len(),
+        }
+    }
+
+    fn peers_of(&self, device: &Device) -> usize {
+        self.loaded_cards_by_model
+            .get(&device.model)
+            .copied()
+            .unwrap_or(0)
+    }
+
+    fn planned_tests(&self) -> impl Iterator<Item = Test> {
+        self.spec.tests.iter().map(|plan| plan.test())
+    }
+
+    /// What the run was like on one node.
+    fn criteria_of_node(&self, node: &Node, devices: &[Device]) -> ClearCriteria {
+        let is_chosen_whole = self.chosen.is_empty() || self.chosen.contains(&node.name);
+        let most_peers = devices.iter().map(|device| self.peers_of(device)).max();
+        ClearCriteria {
+            tests: self.planned_tests().collect(),
+            budget_seconds: self.spec.duration_ms as f64 / 1000.0,
+            suite: Some(self.spec.suite.clone()),
+            peers: most_peers.unwrap_or(0),
+            neighbours: devices
+                .iter()
+                .filter(|device| is_loaded_card(device))
+                .count(),
+            whole_node: self.spec.gpus && is_chosen_whole,
+            nodes: self.loaded_nodes,
+            job: None,
+        }
+    }
+
+    fn update_of_device(
+        &self,
+        device: &Device,
+        tests: &TestsRun,
+        of_node: &ClearCriteria,
+    ) -> StateUpdate {
+        // Its node may lack cuBLAS, or have an agent that is too old for a test.
+        let was_available = |test: &Test| test.is_basic() || tests.all.contains(*test);
+        let mut given = ClearCriteria {
+            tests: self.planned_tests().filter(was_available).collect(),
+            ..of_node.clone()
+        };
+        let mut faults = Vec::new();
+        for finding in self.findings.about(device) {
+            faults.push(fault(finding, device.verdict, &given, &tests.failed));
+        }
+        // To clear an earlier finding, only the cards of its own model count as its peers.
+        given.peers = self.peers_of(device);
+
+        // A card that its node's fault kept from passing has had no test of its own.
+        let has_own_verdict =
+            faults.is_empty() || faults.iter().any(|fault| fault.finding.nodes.is_empty());
+        let was_tested = device.verdict != Verdict::Untested && has_own_verdict;
+        StateUpdate {
+            tested: was_tested.then(|| self.tested.clone()),
+            ..StateUpdate::of_device(device, Some(device.verdict), given, faults)
+        }
+    }
+
+    fn update_of_node(&self, node: &Node, devices: &[Device], given: ClearCriteria) -> StateUpdate {
+        let mut faults = Vec::new();
+        for finding in self.findings.blaming_node(&node.name) {
+            if !finding.has(Property::MereAbsence) {
+                let verdict = verdict_for(&finding, node, devices);
+                faults.push(fault(finding, verdict, &given, &TestSet::default()));
+            }
+        }
+        // Whatever its devices' verdicts, a fault of the node that did not show again is answered.
+        let has_untested = devices
+            .iter()
+            .any(|device| device.verdict == Verdict::Untested);
+        let was_tested = !devices.is_empty() && !has_untested;
+        StateUpdate::of_node(
+            &node.name,
+            was_tested.then_some(Verdict::Pass),
+            given,
+            faults,
+        )
+    }
+}
+
+/// The verdict that a finding gives its node. The node's own may be that of a failed card which
+/// has nothing to do with the finding.
+fn verdict_for(finding: &Finding, node: &Node, devices: &[Device]) -> Verdict {
+    let failed = || {
+        devices
+            .iter()
+            .filter(|device| device.verdict == Verdict::Fail)
+    };
+    let is_their_reason = failed().any(|device| device.reason.as_ref() == Some(&finding.code));
+    if is_their_reason || failed().next().is_none() {
+        node.verdict
+    } else {
+        Verdict::Suspect
+    }
+}
+
+/// The fault that stays open for a finding of a test that was like `given`.
+fn fault(finding: Finding, verdict: Verdict, given: &ClearCriteria, failed: &TestSet) -> Fault {
+    // Verdicts sort from the gravest. Bad hardware is at least suspect, and nothing else fails.
+    let verdict = if finding.cause == Cause::Hardware {
+        verdict.min(Verdict::Suspect)
+    } else {
+        verdict.max(Verdict::Suspect)
+    };
+    Fault {
+        needs: needed_to_clear(&finding, given, failed),
+        finding,
+        verdict,
+        logged: None,
+    }
+}
+
+/// A retest has to repeat as much of the test as it took to show the finding, and no more.
+fn needed_to_clear(finding: &Finding, given: &ClearCriteria, failed: &TestSet) -> ClearCriteria {
+    let mut needs = ClearCriteria::default();
+    if finding.has(Property::DependsOnSuite) {
+        needs.suite = given.suite.clone();
+    }
+    if finding.needs_peers() {
+        needs.peers = given.peers.min(ENOUGH_PEERS);
+    }
+    if finding.has(Property::ComparesNodes) {
+        needs.nodes = given.nodes.min(ENOUGH_NODES);
+    }
+    if !finding.nodes.is_empty() {
+        needs.neighbours = given.neighbours;
+        needs.whole_node = given.whole_node && !finding.has(Property::MereAbsence);
+    }
+    if finding.has(Property::NeedsTwoCards) {
+        needs.neighbours = 2;
+    }
+    if finding.cause == Cause::Hardware || finding.has(Property::ShowsOnlyUnderLoad) {
+        needs.budget_seconds = given.budget_seconds;
+        needs.tests = given.tests.intersection(failed);
+        if needs.tests.is_empty() {
+            // No one test showed it, so it takes the whole load. The retention test only waits.
+            needs.tests = given.tests.clone().without(Test::Retention);
+        }
+    }
+    needs
+}

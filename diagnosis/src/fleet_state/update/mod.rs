@@ -1,0 +1,159 @@
+//! Turns a run that has ended, or a fault that a driver has logged, into updates of the fleet's
+//! state.
+
+mod burn_in;
+mod run_findings;
+mod trials;
+
+use fleet_proto::card_event::Kind;
+use fleet_proto::digest::{hex, sha256};
+use fleet_proto::{CardEvent, Inventory, Run, Test};
+
+use self::run_findings::RunFindings;
+use super::criteria::{ClearCriteria, TestSet};
+use super::fault::Fault;
+use super::time::Time;
+use super::{StateKey, rows};
+use crate::{
+    Code, Confidence, Device, Evidence, Finding, Open, Report, Tested, Verdict, commands, timestamp,
+};
+
+/// A finding's id is this much of a digest, in hexadecimal.
+const ID_BYTES: usize = 6;
+
+/// What one run, or one line of a kernel's log, says of one card, host or node.
+pub struct StateUpdate {
+    pub(super) key: StateKey,
+    /// The device's id, or the node's name.
+    pub(super) place: String,
+    /// With `None` it only adds faults, and clears none.
+    pub(super) verdict: Option<Verdict>,
+    /// What the test was like.
+    pub(super) criteria: ClearCriteria,
+    pub(super) faults: Vec<Fault>,
+    /// Set if a burn-in tested the device itself.
+    pub(super) tested: Option<Tested>,
+    /// The description of a device that has faults.
+    pub(super) card: Option<Box<Device>>,
+    /// When its run began. It matters only beside a `verdict`.
+    pub(super) began: Time,
+}
+
+impl StateUpdate {
+    fn of_node(
+        name: &str,
+        verdict: Option<Verdict>,
+        criteria: ClearCriteria,
+        faults: Vec<Fault>,
+    ) -> Self {
+        Self {
+            key: StateKey::of_node(name),
+            place: name.into(),
+            verdict,
+            criteria,
+            faults,
+            tested: None,
+            card: None,
+            began: Time::default(),
+        }
+    }
+
+    fn of_device(
+        device: &Device,
+        verdict: Option<Verdict>,
+        criteria: ClearCriteria,
+        faults: Vec<Fault>,
+    ) -> Self {
+        Self {
+            key: StateKey::of_device(device),
+            place: device.id.clone(),
+            verdict,
+            criteria,
+            card: (!faults.is_empty()).then(|| Box::new(without_results(device))),
+            faults,
+            tested: None,
+            began: Time::default(),
+        }
+    }
+}
+
+fn without_results(device: &Device) -> Device {
+    Device {
+        tests: Vec::new(),
+        errors: Vec::new(),
+        coverage: None,
+        telemetry: None,
+        health: None,
+        speeds: None,
+        control_for: Vec::new(),
+        ..device.clone()
+    }
+}
+
+/// Opens a finding. `seed` tells it from the others of the same time and run.
+fn open(seed: &str, unix_ms: u64, run: Option<u64>, retest: String) -> Open {
+    let digest = sha256(format!("{unix_ms} {run:?} {seed}").as_bytes());
+    Open {
+        id: hex(&digest[..ID_BYTES]),
+        since: timestamp(unix_ms),
+        run,
+        retest: Some(retest),
+        acknowledgement: None,
+    }
+}
+
+fn ended_ms(run: &Run) -> u64 {
+    run.ended_unix_ms.unwrap_or(run.started_unix_ms)
+}
+
+/// What a run that has ended says of each device and node. `report` is the judgement of that run.
+pub fn updates_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<StateUpdate> {
+    let findings = RunFindings::new(run, report);
+    let mut updates = if let Some(spec) = run.burn_in() {
+        burn_in::updates(run, spec, evidence, report, &findings)
+    } else if let Some(spec) = run.reproduce() {
+        trials::updates(spec, evidence, report, &findings)
+    } else {
+        Vec::new()
+    };
+    for update in &mut updates {
+        update.began = Time::from_unix_ms(run.started_unix_ms);
+    }
+    updates
+}
+
+/// What a fault that a node's driver has logged says of its card.
+///
+/// No test has confirmed it, so the card is only suspect. Any other event gives `None`.
+pub fn update_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<StateUpdate> {
+    if event.kind() != Kind::Fault {
+        return None;
+    }
+    let code = Code::from_id(&event.code)?;
+    let devices = rows::devices_of(inventory);
+    let card = devices.iter().find(|device| device.id == event.device)?;
+
+    let seed = format!("{} {}", event.uuid, event.code);
+    let retest = commands::burn_in_of_devices(std::slice::from_ref(&card.id));
+    let finding = code
+        .logged_finding(Confidence::Confirmed, &card.node)?
+        .on_device(&card.id)
+        .citing([event.text.clone()]);
+    // The log does not say which test would show the fault, so it takes all that the quick suite
+    // runs on one card.
+    let basic_tests: TestSet = Test::all().filter(|test| test.is_basic()).collect();
+    let fault = Fault {
+        finding: Finding {
+            open: Some(open(&seed, event.unix_ms, None, retest)),
+            ..finding
+        },
+        verdict: Verdict::Suspect,
+        needs: ClearCriteria {
+            tests: basic_tests.without(Test::Retention).without(Test::Peer),
+            ..ClearCriteria::default()
+        },
+        logged: Some(Time::from_unix_ms(event.unix_ms)),
+    };
+    let no_test = ClearCriteria::default();
+    Some(StateUpdate::of_device(card, None, no_test, vec![fault]))
+}

@@ -1,0 +1,139 @@
+//! Shares a run's findings out among their culprits.
+
+use std::collections::HashMap;
+
+use fleet_proto::Run;
+use fleet_proto::text::{command_line, shorten};
+
+use super::{ended_ms, open, trials};
+use crate::{Cause, Device, Finding, Report, commands};
+
+/// The most that is kept of one sentence or command, in characters.
+const LONGEST_TEXT: usize = 600;
+/// With more culprits than this, the suggested retest repeats all that did not pass.
+const MOST_CULPRITS_NAMED: usize = 2;
+
+/// A run's findings, by whom they blame.
+pub(super) struct RunFindings<'a> {
+    /// Each finding, opened and with no culprits. The maps hold positions in this list.
+    templates: Vec<Finding>,
+    by_device: HashMap<&'a str, Vec<usize>>,
+    by_node: HashMap<&'a str, Vec<usize>>,
+    first_with_code: HashMap<&'a str, usize>,
+}
+
+impl<'a> RunFindings<'a> {
+    pub(super) fn new(run: &Run, report: &'a Report) -> Self {
+        let mut findings = Self {
+            templates: Vec::new(),
+            by_device: HashMap::new(),
+            by_node: HashMap::new(),
+            first_with_code: HashMap::new(),
+        };
+        for (position, finding) in report.findings.iter().enumerate() {
+            for id in &finding.devices {
+                findings.by_device.entry(id).or_default().push(position);
+            }
+            for name in &finding.nodes {
+                findings.by_node.entry(name).or_default().push(position);
+            }
+            findings
+                .first_with_code
+                .entry(&finding.code)
+                .or_insert(position);
+
+            let retest = retest_command(run, finding);
+            findings.templates.push(Finding {
+                devices: Vec::new(),
+                nodes: Vec::new(),
+                open: Some(open(
+                    &position.to_string(),
+                    ended_ms(run),
+                    Some(run.id),
+                    retest,
+                )),
+                ..shortened(finding)
+            });
+        }
+        findings
+    }
+
+    fn templates_at(&self, positions: Option<&Vec<usize>>) -> Vec<Finding> {
+        let positions = positions.into_iter().flatten();
+        positions
+            .map(|&position| self.templates[position].clone())
+            .collect()
+    }
+
+    /// The findings that blame a device, each naming it alone.
+    pub(super) fn blaming_device(&self, id: &str) -> Vec<Finding> {
+        let mut findings = self.templates_at(self.by_device.get(id));
+        for finding in &mut findings {
+            finding.devices = vec![id.into()];
+        }
+        findings
+    }
+
+    /// The findings that blame a node as a whole, each naming it alone.
+    pub(super) fn blaming_node(&self, name: &str) -> Vec<Finding> {
+        let mut findings = self.templates_at(self.by_node.get(name));
+        for finding in &mut findings {
+            finding.nodes = vec![name.into()];
+        }
+        findings
+    }
+
+    /// The findings that blame a device, and the one that gave it its verdict. That one may blame
+    /// its node instead, or no one.
+    pub(super) fn about(&self, device: &Device) -> Vec<Finding> {
+        let mut findings = self.blaming_device(&device.id);
+        if let Some(code) = &device.reason
+            && findings.iter().all(|finding| finding.code != *code)
+        {
+            let mut of_its_node = self.blaming_node(&device.node).into_iter();
+            let reason = of_its_node
+                .find(|finding| finding.code == *code)
+                .or_else(|| {
+                    let &position = self.first_with_code.get(code.as_str())?;
+                    Some(self.templates[position].clone())
+                });
+            findings.extend(reason);
+        }
+        findings
+    }
+}
+
+/// The command whose passing clears a finding of this run.
+fn retest_command(run: &Run, finding: &Finding) -> String {
+    let culprits = [finding.devices.as_slice(), finding.nodes.as_slice()].concat();
+    if let Some(spec) = run.reproduce() {
+        let suspects = culprits.join(",");
+        let options = trials::options(spec);
+        let job = spec.job.as_ref().map(|job| command_line(&job.command));
+        let job = job.unwrap_or_default();
+        format!("fleetctl reproduce --suspect {suspects}{options} -- {job}")
+    } else if (1..=MOST_CULPRITS_NAMED).contains(&culprits.len()) {
+        commands::retest(run.id, &culprits)
+    } else {
+        format!("fleetctl burn-in --retest {}", run.id)
+    }
+}
+
+/// Each culprit keeps a copy of a finding, so the copy must not grow with their number.
+fn shortened(finding: &Finding) -> Finding {
+    let mut finding = finding.clone();
+    let has_one_culprit = finding.devices.len() + finding.nodes.len() == 1;
+    if finding.cause != Cause::Hardware && !has_one_culprit {
+        finding.evidence.clear();
+    }
+    for exhibit in &mut finding.evidence {
+        exhibit.text = shorten(&exhibit.text, LONGEST_TEXT);
+    }
+    finding.summary = shorten(&finding.summary, LONGEST_TEXT);
+    finding.next_step = shorten(&finding.next_step, LONGEST_TEXT);
+    // Half a command would be worse than none.
+    finding
+        .replay
+        .take_if(|command| command.len() > LONGEST_TEXT);
+    finding
+}

@@ -1,0 +1,142 @@
+//! What the trials of `reproduce` say of each card and node.
+
+use std::collections::{HashMap, HashSet};
+
+use fleet_proto::text::command_line;
+use fleet_proto::{ReproduceSpec, ids};
+
+use super::StateUpdate;
+use super::run_findings::RunFindings;
+use crate::fleet_state::criteria::ClearCriteria;
+use crate::fleet_state::fault::Fault;
+use crate::fleet_state::rows;
+use crate::{Cause, Confidence, Evidence, Finding, Report, TrialOutcome, Verdict};
+
+/// This many passes and no failure clear a finding. A job that fails in half of its trials would
+/// get through once in 1,000 times.
+const CLEAN_TRIALS: usize = 10;
+
+/// How the trials on one card or node went.
+#[derive(Default)]
+struct Record {
+    passes: usize,
+    has_failed: bool,
+}
+
+pub(super) fn updates(
+    spec: &ReproduceSpec,
+    evidence: &Evidence,
+    report: &Report,
+    findings: &RunFindings<'_>,
+) -> Vec<StateUpdate> {
+    let criteria = ClearCriteria {
+        job: report
+            .job
+            .as_ref()
+            .map(|job| job.name.clone() + &options(spec)),
+        ..ClearCriteria::default()
+    };
+    let records = records(spec, report);
+    let verdict = |name: &str| {
+        let record = records.get(name)?;
+        (record.passes >= CLEAN_TRIALS && !record.has_failed).then_some(Verdict::Pass)
+    };
+    let blamed_nodes: HashSet<&str> = report.findings.iter().flat_map(Finding::places).collect();
+
+    let mut updates = Vec::new();
+    for node in evidence.nodes.values() {
+        let name = node.name();
+        if !records.contains_key(name) && !blamed_nodes.contains(name) {
+            continue;
+        }
+        let faults = hardware_faults(findings.blaming_node(name), &criteria);
+        updates.push(StateUpdate::of_node(
+            name,
+            verdict(name),
+            criteria.clone(),
+            faults,
+        ));
+        for device in rows::devices_of(&node.inventory) {
+            let faults = hardware_faults(findings.blaming_device(&device.id), &criteria);
+            let verdict = verdict(&device.id);
+            updates.push(StateUpdate::of_device(
+                &device,
+                verdict,
+                criteria.clone(),
+                faults,
+            ));
+        }
+    }
+    updates
+}
+
+/// The record of each card by its id, and of each node by its name.
+fn records<'a>(spec: &ReproduceSpec, report: &'a Report) -> HashMap<&'a str, Record> {
+    let mut records = HashMap::<_, Record>::new();
+    for trial in &report.trials {
+        let mut names: Vec<&str> = trial.devices.iter().map(String::as_str).collect();
+        // A trial counts once for each node, however many of its cards it used.
+        let nodes: HashSet<&str> = trial.devices.iter().map(|id| ids::node_of(id)).collect();
+        names.extend(nodes);
+        for name in names {
+            let record = records.entry(name).or_default();
+            match trial.outcome {
+                // With --heat, a pass on a cool card says nothing of a fault that needs heat.
+                TrialOutcome::Pass if trial.heated || !spec.heat => record.passes += 1,
+                TrialOutcome::Fail => record.has_failed = true,
+                TrialOutcome::Pass | TrialOutcome::NoEvidence => {}
+            }
+        }
+    }
+    records
+}
+
+/// Only a finding against the hardware stays open. The others are about the job.
+fn hardware_faults(mut findings: Vec<Finding>, needs: &ClearCriteria) -> Vec<Fault> {
+    findings.retain(|finding| finding.cause == Cause::Hardware);
+    let fault = |finding: Finding| Fault {
+        verdict: match finding.confidence {
+            Confidence::Confirmed => Verdict::Fail,
+            Confidence::Likely | Confidence::Possible => Verdict::Suspect,
+        },
+        finding,
+        needs: needs.clone(),
+        logged: None,
+    };
+    findings.into_iter().map(fault).collect()
+}
+
+/// The options without which a job's fault may not show, each after a space.
+///
+/// They are stored as part of the job's identity in [`ClearCriteria::job`], so a change to their
+/// order or spelling would leave old findings open for ever.
+pub(super) fn options(spec: &ReproduceSpec) -> String {
+    let mut options = Vec::new();
+    if spec.heat {
+        options.push("--heat".to_owned());
+    }
+    if spec.compare_output {
+        options.push("--compare-output".to_owned());
+    }
+    if spec.hang {
+        options.push("--hang".to_owned());
+    }
+    if spec.gpus > 1 {
+        options.push(format!("--gpus={}", spec.gpus));
+    }
+    if spec.timeout_ms > 0 {
+        options.push(format!("--timeout={}ms", spec.timeout_ms));
+    }
+    for variable in &spec.vary {
+        options.push(format!(
+            "--vary={}={}",
+            variable.name,
+            variable.values.join(",")
+        ));
+    }
+    if options.is_empty() {
+        String::new()
+    } else {
+        format!(" {}", command_line(&options))
+    }
+}
