@@ -1,4 +1,6 @@
-//! Delivers the store's queue of messages, in order and at least once. The URL is a secret, and is never logged.
+//! Delivers the store's queue of messages, in order and at least once.
+//!
+//! The URL is a secret, and is never logged.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -7,138 +9,163 @@ use std::time::Duration;
 use fleet_platform::unix_ms;
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use ureq::http::Uri;
+use ureq::http::{StatusCode, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::Error;
 use crate::store::Store;
 
-/// Chat tools take about one message a second.
+/// The pause between two messages. Chat tools take about one a second.
 const PACE: Duration = Duration::from_secs(1);
+/// The pause doubles after each failure, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// How long one request may take.
 const DEADLINE: Duration = Duration::from_secs(20);
+/// A message that fails when it is this old is dropped.
 const GIVE_UP_MS: u64 = 24 * 3600 * 1000;
+/// These say that the message itself is at fault, so that to send it again cannot help.
+const FINAL_STATUSES: [StatusCode; 4] = [
+    StatusCode::BAD_REQUEST,
+    StatusCode::PAYLOAD_TOO_LARGE,
+    StatusCode::UNSUPPORTED_MEDIA_TYPE,
+    StatusCode::UNPROCESSABLE_ENTITY,
+];
 
+/// The URL that new findings are posted to.
 #[derive(Clone)]
-pub struct Webhook(Uri);
+pub struct Webhook {
+    url: Uri,
+}
 
-impl FromStr for Webhook {
-    type Err = String;
+/// The value of `--webhook` is no HTTP URL. The message does not repeat it, as it may be a secret.
+#[derive(Debug, thiserror::Error)]
+#[error("--webhook takes a URL that starts with https:// or http://")]
+pub struct InvalidUrl;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_whole =
-            |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some();
-        text.trim()
-            .parse()
-            .ok()
-            .filter(is_whole)
-            .map(Self)
-            .ok_or("--webhook takes a URL that starts with https:// or http://".into())
+impl From<InvalidUrl> for String {
+    fn from(error: InvalidUrl) -> Self {
+        error.to_string()
     }
 }
 
-enum Refusal {
-    /// With how long it asked to be left alone.
-    ForNow(String, Duration),
-    OfThisMessage(String),
+impl FromStr for Webhook {
+    type Err = InvalidUrl;
+
+    fn from_str(text: &str) -> Result<Self, InvalidUrl> {
+        let url: Uri = text.trim().parse().map_err(|_| InvalidUrl)?;
+        let is_http = matches!(url.scheme_str(), Some("http" | "https"));
+        if !is_http || url.host().is_none() {
+            return Err(InvalidUrl);
+        }
+        Ok(Self { url })
+    }
 }
 
-fn client() -> ureq::Agent {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots: Vec<_> = roots
-        .iter()
-        .map(|it| Certificate::from_der(it).to_owned())
-        .collect();
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(fleet_rpc::tls::provider()))
-        .root_certs(RootCerts::new_with_certs(&roots));
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_global(Some(DEADLINE));
-    config
-        .max_redirects(0)
-        .http_status_as_error(false)
-        .user_agent("fleetctl")
-        .build()
-        .into()
+/// Why a message was not delivered.
+struct Failure {
+    why: String,
+    /// The least time to wait before the next try, or `None` if there is no point in one.
+    retry_after: Option<Duration>,
 }
 
 impl Webhook {
-    /// Google Chat refuses any field that it does not know.
+    /// Delivers messages as they are queued, until the store fails.
+    pub(crate) async fn deliver(self, store: Store) -> Result<(), Error> {
+        let mut pause = PACE;
+        loop {
+            sleep(pause).await;
+            let Some(queued) = store.oldest_webhook().await? else {
+                continue;
+            };
+            let message: Value = serde_json::from_slice(&queued.json)?;
+            let id = id_of(&message).to_owned();
+            let webhook = self.clone();
+            let posting = tokio::task::spawn_blocking(move || webhook.post(&message));
+            let Ok(outcome) = posting.await else {
+                continue;
+            };
+
+            let is_recent = unix_ms().saturating_sub(queued.queued_ms) < GIVE_UP_MS;
+            match outcome {
+                Ok(()) => tracing::info!(id, "the webhook took a message"),
+                Err(Failure {
+                    why,
+                    retry_after: Some(asked),
+                }) if is_recent => {
+                    pause = (2 * pause).max(asked).min(LONGEST_PAUSE);
+                    let seconds = pause.as_secs();
+                    tracing::warn!(
+                        id,
+                        "the webhook failed, and is tried again in {seconds} s: {why}"
+                    );
+                    continue;
+                }
+                Err(Failure { why, .. }) => {
+                    tracing::error!(id, "a message for the webhook is dropped: {why}");
+                }
+            }
+            store.delete_webhook(queued.number).await?;
+            pause = PACE;
+        }
+    }
+
+    fn post(&self, message: &Value) -> Result<(), Failure> {
+        let sent = client()
+            .post(&self.url)
+            .content_type("application/json; charset=UTF-8")
+            .header("Idempotency-Key", id_of(message))
+            .send(self.body(message));
+        let response = sent.map_err(|error| Failure {
+            why: error.to_string().replace(&self.url.to_string(), "the URL"),
+            retry_after: Some(PACE),
+        })?;
+
+        let status = response.status();
+        if status.is_success() {
+            return Ok(());
+        }
+        let header = response.headers().get("retry-after");
+        let seconds = header.and_then(|value| value.to_str().ok()?.parse().ok());
+        let asked = Duration::from_secs(seconds.unwrap_or(0));
+        Err(Failure {
+            why: format!("it answered {status}"),
+            retry_after: (!FINAL_STATUSES.contains(&status)).then_some(asked),
+        })
+    }
+
+    /// Google Chat refuses any field that it does not know, so it is sent the text alone.
     fn body(&self, message: &Value) -> String {
-        if self.0.host() == Some("chat.googleapis.com") {
+        if self.url.host() == Some("chat.googleapis.com") {
             json!({"text": message["text"]}).to_string()
         } else {
             message.to_string()
         }
     }
+}
 
-    fn post(&self, message: &Value) -> Result<(), Refusal> {
-        let request = client()
-            .post(&self.0)
-            .content_type("application/json; charset=UTF-8");
-        let answer = request
-            .header("Idempotency-Key", message["id"].as_str().unwrap_or(""))
-            .send(self.body(message));
-        let answer = answer.map_err(|error| {
-            Refusal::ForNow(
-                error.to_string().replace(&self.0.to_string(), "the URL"),
-                PACE,
-            )
-        })?;
-        let asked = answer
-            .headers()
-            .get("retry-after")
-            .and_then(|it| it.to_str().ok()?.parse().ok());
-        match (
-            answer.status().as_u16(),
-            format!("it answered {}", answer.status()),
-        ) {
-            (200..300, _) => Ok(()),
-            (400 | 413 | 415 | 422, why) => Err(Refusal::OfThisMessage(why)),
-            (_, why) => Err(Refusal::ForNow(
-                why,
-                Duration::from_secs(asked.unwrap_or(0)),
-            )),
-        }
-    }
+fn id_of(message: &Value) -> &str {
+    message["id"].as_str().unwrap_or_default()
+}
 
-    /// Ends only when the store fails.
-    pub(crate) async fn deliver(self, store: Store) -> Result<(), Error> {
-        let mut pause = PACE;
-        loop {
-            sleep(pause).await;
-            let Some((number, queued_ms, message)) = store.oldest_webhook().await? else {
-                continue;
-            };
-            let webhook = self.clone();
-            let message = serde_json::from_slice::<Value>(&message)?;
-            let id = message["id"].as_str().unwrap_or("").to_owned();
-            let Ok(outcome) = tokio::task::spawn_blocking(move || webhook.post(&message)).await
-            else {
-                continue;
-            };
-            match outcome {
-                Ok(()) => tracing::info!(id, "the webhook took a message"),
-                Err(Refusal::ForNow(why, asked))
-                    if unix_ms().saturating_sub(queued_ms as u64) < GIVE_UP_MS =>
-                {
-                    pause = (2 * pause).max(asked).min(LONGEST_PAUSE);
-                    tracing::warn!(
-                        id,
-                        "the webhook failed, and is tried again in {} s: {why}",
-                        pause.as_secs()
-                    );
-                    continue;
-                }
-                Err(Refusal::ForNow(why, _) | Refusal::OfThisMessage(why)) => {
-                    tracing::error!(id, "a message for the webhook is dropped: {why}")
-                }
-            }
-            store.delete_webhook(number).await?;
-            pause = PACE;
-        }
-    }
+/// A client that trusts the system's CAs as they are now, and follows no redirect.
+fn client() -> ureq::Agent {
+    let system_roots = rustls_native_certs::load_native_certs().certs;
+    let roots: Vec<_> = system_roots
+        .iter()
+        .map(|der| Certificate::from_der(der).to_owned())
+        .collect();
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(Arc::new(fleet_rpc::tls::provider()))
+        .root_certs(RootCerts::new_with_certs(&roots))
+        .build();
+    let config = ureq::Agent::config_builder()
+        .tls_config(tls)
+        .timeout_global(Some(DEADLINE))
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .user_agent("fleetctl")
+        .build();
+    config.into()
 }
 
 #[cfg(test)]
@@ -147,15 +174,14 @@ mod tests {
 
     #[test]
     fn google_chat_is_sent_the_text_alone() {
-        let body = |url: &str| {
-            url.parse::<Webhook>()
-                .unwrap()
-                .body(&json!({"id": "1", "text": "t"}))
-        };
-        assert_eq!(
-            ["https://chat.googleapis.com/v1", "http://localhost/x"].map(body),
-            [r#"{"text":"t"}"#, r#"{"id":"1","text":"t"}"#]
-        );
+        let message = json!({"id": "1", "text": "t"});
+        let body = |url: &str| url.parse::<Webhook>().unwrap().body(&message);
+        assert_eq!(body("https://chat.googleapis.com/v1"), r#"{"text":"t"}"#);
+        assert_eq!(body("http://localhost/x"), r#"{"id":"1","text":"t"}"#);
+    }
+
+    #[test]
+    fn a_url_needs_its_scheme() {
         assert!("hooks.example.org/secret".parse::<Webhook>().is_err());
     }
 }

@@ -3,137 +3,150 @@
 use std::pin::Pin;
 use std::time::Duration;
 
+use fleet_platform::unix_ms;
+use fleet_proto::text::{printable, shorten};
 use fleet_proto::{Credential, Grant, Role};
 use futures_util::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+/// A tunnel's rights last well beyond the longest run.
+const TUNNEL_LIFETIME_MS: u64 = 4 * crate::scope::MAX_DURATION_MS;
+/// How many characters are repeated of a name that a caller gives for themselves, or for a node.
+const LONGEST_CLAIMED_NAME: usize = 64;
+const LONGEST_NODE_NAME: usize = 80;
+
+/// The items of a streaming gRPC answer.
 pub type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
+/// The maker of a call. Only a `Holder` has a role: the others may do all that their address offers.
 #[derive(Clone)]
 pub enum Caller {
-    /// On a Unix socket, which only the coordinator's own account can open.
-    Owner { uid: Option<u32> },
-    /// On an address with no TLS.
+    /// Someone on a Unix socket, which only the coordinator's own account can open.
+    Owner {
+        /// Their user id, where the system tells it.
+        uid: Option<u32>,
+    },
+    /// Someone on an address with no TLS.
     Anyone,
-    /// The token is cancelled when the credential is revoked.
+    /// The holder of a credential. The token is cancelled when that is revoked.
     Holder(Credential, CancellationToken),
 }
 
-pub fn revoked() -> Status {
+pub(super) fn revoked() -> Status {
     Status::unauthenticated("this certificate is revoked: ask an admin for a new token")
 }
 
-pub fn expired() -> Status {
+pub(super) fn expired() -> Status {
     Status::unauthenticated("this certificate has expired: ask an admin for a new token")
 }
 
-pub fn grant(credential: &Credential) -> Grant {
+/// What a credential allows. One with no grant has no role, and so allows nothing.
+pub(super) fn grant(credential: &Credential) -> Grant {
     credential.grant.clone().unwrap_or_default()
 }
 
 impl Caller {
-    /// The agent at the far end of a tunnel that was dug to its node.
+    /// The agent at the far end of a tunnel that the coordinator's own command opened to its node.
     pub fn tunnelled(node: &str) -> Self {
-        let grant = Some(Grant {
+        let grant = Grant {
             role: Role::Agent.into(),
             name: node.into(),
             jobs: false,
-        });
-        let issued_unix_ms = fleet_platform::unix_ms();
-        let expires_unix_ms = issued_unix_ms + 4 * crate::scope::MAX_DURATION_MS;
-        Self::Holder(
-            Credential {
-                grant,
-                issued_unix_ms,
-                expires_unix_ms,
-                ..Credential::default()
-            },
-            CancellationToken::new(),
-        )
+        };
+        let issued_unix_ms = unix_ms();
+        let credential = Credential {
+            grant: Some(grant),
+            issued_unix_ms,
+            expires_unix_ms: issued_unix_ms + TUNNEL_LIFETIME_MS,
+            ..Credential::default()
+        };
+        Self::Holder(credential, CancellationToken::new())
     }
 
-    /// `claimed` is their own word, which counts only where there is no better.
+    /// Their name for the audit log. The name that they claim counts only without a certificate.
     pub fn name(&self, claimed: &str) -> String {
-        let claimed = fleet_proto::text::printable(&fleet_proto::text::shorten(claimed, 64));
+        let claimed = printable(&shorten(claimed, LONGEST_CLAIMED_NAME));
         match self {
             Self::Holder(credential, _) => grant(credential).name,
             Self::Owner { uid: Some(uid) } if claimed.is_empty() => format!("uid {uid}"),
             Self::Owner { uid: Some(uid) } => format!("{claimed} (uid {uid})"),
-            _ => format!("{claimed} (unverified)").trim_start().into(),
-        }
-    }
-
-    fn unless(self, allowed: impl Fn(&Grant) -> bool, what: &str) -> Result<Self, Status> {
-        match &self {
-            Self::Holder(credential, _) if !allowed(&grant(credential)) => {
-                Err(Status::permission_denied(format!(
-                    "{what}, and this certificate is for the {}",
-                    grant(credential)
-                )))
+            Self::Owner { uid: None } | Self::Anyone => {
+                format!("{claimed} (unverified)").trim_start().into()
             }
-            _ => Ok(self),
         }
     }
 
-    /// That role, or one that includes it.
+    /// Lets them through if they have that role, or one that includes it.
     pub fn with_role(self, role: Role) -> Result<Self, Status> {
-        self.unless(
-            |grant| grant.role() >= role,
-            &format!("that takes the role {}", role.name()),
-        )
+        let rule = format!("that takes the role {}", role.name());
+        self.require(&rule, |grant| grant.role() >= role)
     }
 
+    /// Lets them through if they may run commands on nodes.
     pub fn with_jobs(self) -> Result<Self, Status> {
         if matches!(self, Self::Anyone) {
             return Err(Status::permission_denied(
                 "no job is run through an address without TLS",
             ));
         }
-        self.unless(
-            |grant| grant.jobs,
-            "running a job takes a token made with --jobs",
-        )
+        self.require("running a job takes a token made with --jobs", |grant| {
+            grant.jobs
+        })
     }
 
+    /// Lets them through if they may be that node's agent.
     pub fn speaking_for(self, node: &str) -> Result<Self, Status> {
-        let what = format!(
+        let rule = format!(
             "only its own agent speaks for {}",
-            fleet_proto::text::shorten(node, 80)
+            shorten(node, LONGEST_NODE_NAME)
         );
-        self.unless(
-            |grant| grant.role() == Role::Agent && grant.name == node,
-            &what,
-        )
+        self.require(&rule, |grant| {
+            grant.role() == Role::Agent && grant.name == node
+        })
     }
 
-    /// Waits until their certificate is revoked or expires.
+    /// Refuses a holder whose grant does not meet a rule, and says which.
+    fn require(self, rule: &str, is_met: impl Fn(&Grant) -> bool) -> Result<Self, Status> {
+        if let Self::Holder(credential, _) = &self {
+            let grant = grant(credential);
+            if !is_met(&grant) {
+                let message = format!("{rule}, and this certificate is for the {grant}");
+                return Err(Status::permission_denied(message));
+            }
+        }
+        Ok(self)
+    }
+
+    /// Waits until their certificate is revoked or expires, and says which. With none, for ever.
     pub async fn lapse(self) -> Status {
-        let Self::Holder(credential, cancelled) = self else {
+        let Self::Holder(credential, on_revocation) = self else {
             return std::future::pending().await;
         };
-        let left = Duration::from_millis(
-            credential
-                .expires_unix_ms
-                .saturating_sub(fleet_platform::unix_ms()),
-        );
-        tokio::time::timeout(left, cancelled.cancelled())
-            .await
-            .map_or_else(|_| expired(), |()| revoked())
+        let left = Duration::from_millis(credential.expires_unix_ms.saturating_sub(unix_ms()));
+        match tokio::time::timeout(left, on_revocation.cancelled()).await {
+            Ok(()) => revoked(),
+            Err(_elapsed) => expired(),
+        }
     }
 
-    /// The stream, for as long as they may have it.
+    /// Passes a stream on until their certificate lapses, and then ends it with the reason.
     pub fn guard<T: Send + 'static>(
         &self,
         stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
     ) -> Items<T> {
-        let guarded = Some(Box::pin(stream).take_until(Box::pin(self.clone().lapse())));
-        Box::pin(futures_util::stream::unfold(guarded, |guarded| async {
-            let mut guarded = guarded?;
-            match guarded.next().await {
-                Some(item) => Some((item, Some(guarded))),
-                None => guarded.take_result().map(|status| (Err(status), None)),
-            }
-        }))
+        let until_lapse = Box::pin(stream).take_until(Box::pin(self.clone().lapse()));
+        // The state is `None` once the reason has been sent.
+        Box::pin(futures_util::stream::unfold(
+            Some(until_lapse),
+            |state| async {
+                let mut until_lapse = state?;
+                if let Some(item) = until_lapse.next().await {
+                    return Some((item, Some(until_lapse)));
+                }
+                let reason = until_lapse.take_result()?;
+                Some((Err(reason), None))
+            },
+        ))
     }
 }

@@ -6,146 +6,151 @@ use tonic::Status;
 
 use super::authority::Applicant;
 use super::caller::{self, Caller, grant};
-use super::{Access, DAY_MS, Known};
+use super::registry::{Holder, Registry};
+use super::{Access, Change, DAY_MS};
 
-/// A user's certificate is not renewed.
+/// A user's certificate lasts this long, and is not renewed.
 const USER_LIFETIME_MS: u64 = 365 * DAY_MS;
+/// How many characters of a key's id the audit log gives.
+const KEY_ID_SHOWN: usize = 16;
 
-impl Known {
-    /// What the token gives to that key, with the token as it is afterwards and the credentials that this replaces.
-    fn admit(
-        &self,
-        request: &EnrolRequest,
-        key_id: &str,
-        now_ms: u64,
-    ) -> Result<(Grant, Token, Vec<Credential>), Status> {
-        let token = self.token(&request.token);
-        let refuse = |why: &str| {
-            Status::unauthenticated(format!(
-                "this token {why}: `fleetctl token` makes a new one"
-            ))
-        };
-        let mut token = token.cloned().ok_or_else(|| refuse("is not known"))?;
-        let earlier = self.credentials.get(key_id).map(|it| &it.0);
-        // Its holder never got the answer.
-        let is_retry = earlier.is_some_and(|it| it.token_id == token.id && !it.revoked);
-        match () {
-            () if token.revoked => return Err(refuse("is revoked")),
-            () if token.expires_unix_ms <= now_ms => return Err(refuse("has expired")),
-            () if is_retry => {}
-            () if token.uses_left == Some(0) => return Err(refuse("is spent")),
-            () => token.uses_left = token.uses_left.map(|left| left - 1),
-        }
+/// What follows from accepting a token.
+struct Admission {
+    /// What the new certificate allows.
+    grant: Grant,
+    /// The token, with this use counted.
+    token: Token,
+    /// The node's other credentials, marked as revoked: a node has one key at a time.
+    replaced: Vec<Credential>,
+}
 
-        let offered = token.grant.clone().unwrap_or_default();
-        let is_node = offered.role() == Role::Agent;
-        let is_open = offered.name.is_empty();
-        let given = Grant {
-            name: if is_open {
-                request.node.clone()
-            } else {
-                offered.name.clone()
-            },
-            ..offered.clone()
-        };
-        if request.node != if is_node { &*given.name } else { "" } || given.name.is_empty() {
-            return Err(Status::permission_denied(format!(
-                "this token is for the {offered}"
-            )));
-        }
-        ids::check_node_name(&given.name).map_err(Status::permission_denied)?;
-        if earlier
-            .is_some_and(|it| it.revoked || super::owner(grant(it)) != super::owner(given.clone()))
-        {
-            return Err(Status::permission_denied(
-                "this key is revoked, or someone else's: delete its file and try again",
-            ));
-        }
-        let others: Vec<_> = self
-            .of(true, &given.name)
-            .filter(|it| is_node && it.key_id != key_id)
-            .collect();
-        if is_open
-            && earlier.is_none()
-            && others
-                .iter()
-                .any(|it| it.revoked || it.expires_unix_ms > now_ms)
-        {
-            return Err(Status::permission_denied(format!(
-                "another agent has joined as {0}. Give this one its own --name, or if it replaces that one, use `fleetctl token --name {0}` or `fleetctl forget {0}`",
-                given.name
-            )));
-        }
-        Ok((
-            given,
-            token,
-            others
-                .into_iter()
-                .map(|it| Credential {
-                    revoked: true,
-                    ..it.clone()
-                })
-                .collect(),
-        ))
+/// Decides whether a request gets a certificate for the key with that id. It changes nothing.
+fn admit(registry: &Registry, request: &EnrolRequest, key_id: &str) -> Result<Admission, Status> {
+    let now_ms = unix_ms();
+    let earlier = registry.key(key_id).map(|known| &known.credential);
+    let token = use_token(registry.token(&request.token), earlier, now_ms)?;
+    let offered = token.grant.clone().unwrap_or_default();
+    let given = grant_for(&offered, &request.node)?;
+    let holder = Holder::of(&given);
+    if earlier.is_some_and(|earlier| earlier.revoked || Holder::of(&grant(earlier)) != holder) {
+        return Err(Status::permission_denied(
+            "this key is revoked, or someone else's: delete its file and try again",
+        ));
     }
+
+    let mut replaced = Vec::new();
+    if let Holder::Node(_) = holder {
+        let others = registry
+            .credentials_of(&holder)
+            .filter(|other| other.key_id != key_id);
+        replaced.extend(others.cloned());
+    }
+    // A token for any node must not let a new key take over a name that is in use or revoked.
+    let holds_name = |other: &Credential| other.revoked || other.expires_unix_ms > now_ms;
+    if offered.name.is_empty() && earlier.is_none() && replaced.iter().any(holds_name) {
+        let name = &given.name;
+        return Err(Status::permission_denied(format!(
+            "another agent has joined as {name}. Give this one its own --name, or if it replaces \
+             that one, use `fleetctl token --name {name}` or `fleetctl forget {name}`"
+        )));
+    }
+    for credential in &mut replaced {
+        credential.revoked = true;
+    }
+    Ok(Admission {
+        grant: given,
+        token,
+        replaced,
+    })
+}
+
+/// Checks a token, and returns it with one use fewer. `earlier` is the key's credential, if any.
+fn use_token(
+    token: Option<&Token>,
+    earlier: Option<&Credential>,
+    now_ms: u64,
+) -> Result<Token, Status> {
+    let refuse = |why: &str| {
+        let message = format!("this token {why}: `fleetctl token` makes a new one");
+        Err(Status::unauthenticated(message))
+    };
+    let Some(token) = token else {
+        return refuse("is not known");
+    };
+    if token.revoked {
+        return refuse("is revoked");
+    }
+    if token.expires_unix_ms <= now_ms {
+        return refuse("has expired");
+    }
+    // The key's holder never got the first answer, so to ask again costs no second use.
+    if earlier.is_some_and(|earlier| earlier.token_id == token.id && !earlier.revoked) {
+        return Ok(token.clone());
+    }
+    if token.uses_left == Some(0) {
+        return refuse("is spent");
+    }
+    Ok(Token {
+        uses_left: token.uses_left.map(|left| left - 1),
+        ..token.clone()
+    })
+}
+
+/// What a token gives to a request that names that node. A user's request names none.
+fn grant_for(offered: &Grant, node: &str) -> Result<Grant, Status> {
+    let mut given = offered.clone();
+    if given.name.is_empty() {
+        given.name = node.into();
+    }
+    let expected_node = if given.role() == Role::Agent {
+        given.name.as_str()
+    } else {
+        ""
+    };
+    if node != expected_node || given.name.is_empty() {
+        return Err(Status::permission_denied(format!(
+            "this token is for the {offered}"
+        )));
+    }
+    ids::check_node_name(&given.name).map_err(Status::permission_denied)?;
+    Ok(given)
 }
 
 impl Access {
-    fn certify(
-        &self,
-        applicant: &Applicant,
-        grant: Grant,
-        token_id: String,
-    ) -> Result<(Credential, Enrolment), Status> {
-        // A certificate counts in seconds.
-        let issued_unix_ms = unix_ms() / 1000 * 1000;
-        let expires_unix_ms = issued_unix_ms
-            + if grant.role() == Role::Agent {
-                self.node_lifetime_ms
-            } else {
-                USER_LIFETIME_MS
-            };
-        let certificates = self
-            .authority()?
-            .sign(applicant, &grant.name, expires_unix_ms)?;
-        let credential = Credential {
-            key_id: applicant.key_id(),
-            grant: Some(grant),
-            token_id,
-            issued_unix_ms,
-            expires_unix_ms,
-            revoked: false,
-        };
-        Ok((
-            credential.clone(),
-            Enrolment {
-                certificates,
-                credential: Some(credential),
-            },
-        ))
-    }
-
+    /// Trades a token for a certificate. `from` is the caller's address, for the audit log.
     pub async fn enrol(&self, request: &EnrolRequest, from: &str) -> Result<Enrolment, Status> {
         let applicant = Applicant::of(&request.signing_request)?;
-        // A stranger is turned away before they can keep anyone waiting.
-        self.known()
-            .admit(request, &applicant.key_id(), unix_ms())?;
+        let key_id = applicant.key_id();
+        // A stranger is turned away before they can keep anyone waiting for the lock.
+        admit(&self.registry(), request, &key_id)?;
         let _changing = self.changing.lock().await;
-        let (given, token, mut credentials) =
-            self.known()
-                .admit(request, &applicant.key_id(), unix_ms())?;
-        let (credential, enrolment) = self.certify(&applicant, given.clone(), token.id.clone())?;
-        let detail = format!(
-            "the {given}, from {from}, with token {} and key {}",
-            token.id,
-            &credential.key_id[..16]
-        );
+        let Admission {
+            grant,
+            token,
+            replaced,
+        } = admit(&self.registry(), request, &key_id)?;
+
+        let credential = self.new_credential(&applicant, grant.clone(), token.id.clone());
+        let enrolment = self.certify(&applicant, &credential)?;
+        let mut credentials = replaced;
         credentials.push(credential);
-        self.change(vec![token], credentials, [&given.name, "enrol", &detail])
-            .await?;
+        let detail = format!(
+            "the {grant}, from {from}, with token {} and key {key_id:.KEY_ID_SHOWN$}",
+            token.id
+        );
+        let change = Change {
+            tokens: vec![token],
+            credentials,
+            actor: &grant.name,
+            action: "enrol",
+            detail,
+        };
+        self.commit(change).await?;
         Ok(enrolment)
     }
 
+    /// Gives an agent a new certificate for the key that it has.
+    ///
     /// The key stays, so that a store restored from before a renewal still knows the node.
     pub async fn renew(
         &self,
@@ -154,35 +159,73 @@ impl Access {
     ) -> Result<Enrolment, Status> {
         let applicant = Applicant::of(signing_request)?;
         let _changing = self.changing.lock().await;
-        let old = match caller {
-            Caller::Holder(_, streams) if streams.is_cancelled() => return Err(caller::revoked()),
-            Caller::Holder(old, _)
-                if grant(old).role() == Role::Agent && old.key_id == applicant.key_id() =>
-            {
-                old
-            }
-            _ => {
-                return Err(Status::permission_denied(
-                    "only an agent renews a certificate, and only its own",
-                ));
-            }
+        let old = renewable_credential(caller, &applicant)?;
+        let grant = grant(old);
+
+        let credential = self.new_credential(&applicant, grant.clone(), old.token_id.clone());
+        let enrolment = self.certify(&applicant, &credential)?;
+        let change = Change {
+            tokens: Vec::new(),
+            credentials: vec![credential],
+            actor: &grant.name,
+            action: "renew",
+            detail: format!("key {:.KEY_ID_SHOWN$}", old.key_id),
         };
-        if unix_ms()
-            < old.issued_unix_ms + old.expires_unix_ms.saturating_sub(old.issued_unix_ms) / 4
-        {
-            return Err(Status::failed_precondition("this certificate is still new"));
-        }
-        let (credential, enrolment) = self.certify(&applicant, grant(old), old.token_id.clone())?;
-        self.change(
-            Vec::new(),
-            vec![credential],
-            [
-                &grant(old).name,
-                "renew",
-                &format!("key {}", &old.key_id[..16]),
-            ],
-        )
-        .await?;
+        self.commit(change).await?;
         Ok(enrolment)
     }
+
+    fn new_credential(&self, applicant: &Applicant, grant: Grant, token_id: String) -> Credential {
+        let lifetime_ms = match grant.role() {
+            Role::Agent => self.node_lifetime_ms,
+            _ => USER_LIFETIME_MS,
+        };
+        // A certificate counts in whole seconds, and its credential has to end when it does.
+        let issued_unix_ms = unix_ms() / 1000 * 1000;
+        Credential {
+            key_id: applicant.key_id(),
+            grant: Some(grant),
+            token_id,
+            issued_unix_ms,
+            expires_unix_ms: issued_unix_ms + lifetime_ms,
+            revoked: false,
+        }
+    }
+
+    /// Signs the certificate that goes with a credential.
+    fn certify(&self, applicant: &Applicant, credential: &Credential) -> Result<Enrolment, Status> {
+        let name = grant(credential).name;
+        Ok(Enrolment {
+            certificates: self
+                .authority()?
+                .sign(applicant, &name, credential.expires_unix_ms)?,
+            credential: Some(credential.clone()),
+        })
+    }
+}
+
+/// The caller's credential, if they may renew it for that key now.
+fn renewable_credential<'a>(
+    caller: &'a Caller,
+    applicant: &Applicant,
+) -> Result<&'a Credential, Status> {
+    let not_allowed =
+        || Status::permission_denied("only an agent renews a certificate, and only its own");
+    let Caller::Holder(credential, on_revocation) = caller else {
+        return Err(not_allowed());
+    };
+    if on_revocation.is_cancelled() {
+        return Err(caller::revoked());
+    }
+    if grant(credential).role() != Role::Agent || credential.key_id != applicant.key_id() {
+        return Err(not_allowed());
+    }
+    // Each renewal is a write and an entry in the audit log, so an agent may not ask all the time.
+    let lifetime_ms = credential
+        .expires_unix_ms
+        .saturating_sub(credential.issued_unix_ms);
+    if unix_ms() < credential.issued_unix_ms + lifetime_ms / 4 {
+        return Err(Status::failed_precondition("this certificate is still new"));
+    }
+    Ok(credential)
 }
