@@ -68,8 +68,9 @@ impl Site {
             ended_unix_ms: Some(ended_ms),
             ..Run::default()
         };
-        let evidence = self.install(log);
+        let mut evidence = self.install(log);
         let report = judge(&run, &evidence);
+        count_wrong_values(&mut evidence);
         let changes = self.state.apply(updates_of_run(&run, &evidence, &report));
         codes(&changes.findings)
     }
@@ -115,6 +116,17 @@ impl Site {
 
     fn first_node_verdict(&self) -> NodeVerdict {
         self.state.verdicts(&self.nodes, 0).remove(0)
+    }
+}
+
+/// A fixture gives the wrong values of an attempt, but does not count them in its tally.
+fn count_wrong_values(evidence: &mut Evidence) {
+    for node in evidence.nodes.values_mut() {
+        for attempt in &mut node.attempts {
+            if let Some(tally) = attempt.tallies.first_mut() {
+                tally.wrong = attempt.errors.len() as u64;
+            }
+        }
     }
 }
 
@@ -352,7 +364,7 @@ fn what_a_card_keeps_does_not_grow_with_the_fleet() {
 }
 
 /// A card's state as release 273544e stored it, with its description and some text left out. In
-/// `tests`, 8 is the bit of the march.
+/// `tests`, 4 is the bit of the march.
 const STORED_STATE: &str = r#"["card/GPU-a", {
     "place": "n1/gpu0",
     "tested": {"run": 1, "time": "1970-01-01T06:00:00Z", "suite": "quick", "every_test": false},
@@ -370,7 +382,7 @@ const STORED_STATE: &str = r#"["card/GPU-a", {
         },
         "verdict": "suspect",
         "needs": {
-            "tests": 8, "budget_seconds": 1.0, "suite": null, "peers": 0, "neighbours": 0,
+            "tests": 4, "budget_seconds": 1.0, "suite": null, "peers": 0, "neighbours": 0,
             "whole_node": false, "nodes": 0, "job": null
         },
         "logged": "1970-01-01T20:00:00Z"

@@ -6,9 +6,6 @@ use fleet_proto::{CardEvent, Clue, Gpu, Inventory, Run, ids};
 use crate::device::known;
 use crate::{Cause, Evidence, Meanings, Report, Verdict, Weight};
 
-/// The code of a clue that is one of the driver's Xid messages.
-const XID_CLUE: &str = "xid";
-
 /// The passes and the faults that a run gave to cards. A run that has not ended gives none.
 pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<CardEvent> {
     let Some(unix_ms) = run.ended_unix_ms else {
@@ -75,7 +72,7 @@ pub fn sightings(inventory: &Inventory, unix_ms: u64) -> impl Iterator<Item = Ca
 ///
 /// `unix_ms` is used if the line has no time of its own. Any other clue gives `None`.
 pub fn event_of_clue(inventory: &Inventory, clue: &Clue, unix_ms: u64) -> Option<CardEvent> {
-    if clue.code != XID_CLUE {
+    if clue.code != Clue::XID {
         return None;
     }
     let mut cards = inventory.gpus.iter();

@@ -10,7 +10,7 @@ use fleet_proto::digest::{hex, sha256};
 use fleet_proto::{CardEvent, Inventory, Run, Test};
 
 use self::run_findings::RunFindings;
-use super::criteria::{ClearCriteria, TestSet};
+use super::criteria::ClearCriteria;
 use super::fault::Fault;
 use super::time::Time;
 use super::{StateKey, rows};
@@ -141,7 +141,7 @@ pub fn update_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<State
         .citing([event.text.clone()]);
     // The log does not say which test would show the fault, so it takes all that the quick suite
     // runs on one card.
-    let basic_tests: TestSet = Test::all().filter(|test| test.is_basic()).collect();
+    let is_needed = |test: &Test| test.is_in_every_suite() && !test.needs_two_cards();
     let fault = Fault {
         finding: Finding {
             open: Some(open(&seed, event.unix_ms, None, retest)),
@@ -149,7 +149,7 @@ pub fn update_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<State
         },
         verdict: Verdict::Suspect,
         needs: ClearCriteria {
-            tests: basic_tests.without(Test::Retention).without(Test::Peer),
+            tests: Test::all().filter(is_needed).collect(),
             ..ClearCriteria::default()
         },
         logged: Some(Time::from_unix_ms(event.unix_ms)),
