@@ -48,7 +48,7 @@ impl Clues {
     /// Gives the line of an exception to the clue that opened its traceback.
     ///
     /// An exception that no signature knows has the same code as the traceback's first line, and
-    /// is folded into that. Without this, only "Traceback (most recent call last):" could be quoted.
+    /// is folded into that. Without this, a report could quote only that first line.
     pub(crate) fn end_traceback(&mut self, exception: &Clue, text: impl FnOnce() -> String) {
         let kind = self.kind_of(exception);
         let mut alike = self.kinds.get_mut(&kind).into_iter().flatten();

@@ -51,13 +51,6 @@ pub enum SignatureError {
     BuiltIn(String),
 }
 
-// TEMPORARY: for the `?` in agent/src/watch.rs.
-impl From<SignatureError> for String {
-    fn from(error: SignatureError) -> Self {
-        error.to_string()
-    }
-}
-
 /// A signature as it is written in a TOML file.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -36,33 +36,6 @@ pub struct OutcomeReader<'a> {
     rows: Rows<'a>,
 }
 
-/// TEMPORARY: until fleetctl uses `OutcomeReader`.
-pub struct Outcomes<'a>(OutcomeReader<'a>);
-
-// TEMPORARY
-#[allow(missing_docs)]
-impl<'a> Outcomes<'a> {
-    pub fn new(signatures: &'a Signatures, ignored: &'a [String]) -> Self {
-        Self(OutcomeReader::new(
-            signatures,
-            ignored,
-            fleet_diagnosis::classify_failure,
-        ))
-    }
-
-    pub fn read(&mut self, raw: impl Read) -> Result<()> {
-        self.0.read(raw)
-    }
-
-    pub fn into_sheet(self) -> OutcomeTable {
-        self.0.into_table()
-    }
-
-    pub fn identified(&mut self) -> impl Iterator<Item = Outcome> {
-        self.0.identified()
-    }
-}
-
 impl<'a> OutcomeReader<'a> {
     /// Starts with no runs. Error messages are read with `signatures` and given to `classify`.
     /// The `ignored` columns, named as by [`column_name`], are not read.

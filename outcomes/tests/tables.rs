@@ -7,6 +7,7 @@ use fleet_logs::Signatures;
 use fleet_outcomes::OutcomeReader;
 use fleet_proto::Outcome;
 use fleet_proto::outcome::Result as RunResult;
+use fleet_proto::outcome_table::FailureSign;
 
 static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
 const CLEAN: &str = "run,job,node,gpu,memory_mib,temp_c,outcome,error\n\
@@ -14,8 +15,16 @@ const CLEAN: &str = "run,job,node,gpu,memory_mib,temp_c,outcome,error\n\
                      2,sim,a2,1,8192,71,fail,CUDA out of memory\n\
                      2,sim,a2,2,8192,70,fail,CUDA out of memory\n";
 
+/// Every error message in these tables is about memory.
+fn classify(sign: FailureSign) -> RunResult {
+    match sign {
+        FailureSign::Message(_) => RunResult::OutOfMemory,
+        FailureSign::ExitStatus(_) => RunResult::Fail,
+    }
+}
+
 fn reader() -> OutcomeReader<'static> {
-    OutcomeReader::new(&SIGNATURES, &[], fleet_diagnosis::classify_failure)
+    OutcomeReader::new(&SIGNATURES, &[], classify)
 }
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Outcome>, String> {
@@ -178,28 +187,4 @@ fn a_mistake_is_named_with_its_line() {
         let error = read(&text).unwrap_err();
         assert!(error.contains(words), "{error}");
     }
-}
-
-#[test]
-fn a_damaged_table_is_read_or_refused() {
-    let mut read_anyway = 0;
-    for seed in 0..2000 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut bytes = CLEAN.as_bytes().to_vec();
-        for _ in 0..random.usize(1..4) {
-            bytes[random.usize(..CLEAN.len())] =
-                *random.choice(b",;\"\n\r[]-.0\xff\xc3{ ").unwrap();
-        }
-        let mut outcomes = reader();
-        if outcomes.read(&bytes[..]).is_ok() {
-            read_anyway += 1;
-            let report = fleet_diagnosis::analyze("", outcomes.into_table(), &[]);
-            assert_ne!(
-                report.cause,
-                fleet_diagnosis::Cause::Hardware,
-                "seed {seed}"
-            );
-        }
-    }
-    assert!(read_anyway > 100);
 }

@@ -192,7 +192,7 @@ impl OutcomeTable {
         self.results.len() as u32 - 1
     }
 
-    /// Adds an empty row to a run. Where the rows of a run disagree, the most specific result holds.
+    /// Adds an empty row to a run. Where its rows disagree, the most specific result holds.
     #[inline]
     pub fn add_row(&mut self, run: u32, result: RunResult, error: &str) {
         self.run_of_row.push(run);

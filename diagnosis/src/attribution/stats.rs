@@ -221,10 +221,8 @@ mod tests {
             })
         };
         for rate in [0.02, 0.3, 0.9] {
-            assert!(
-                (0..400).filter(|_| alarm(rate)).count() <= 20,
-                "rate {rate}"
-            );
+            let alarms: u32 = (0..400).map(|_| u32::from(alarm(rate))).sum();
+            assert!(alarms <= 20, "rate {rate}");
         }
         let bad = Count {
             runs: 20,

@@ -22,7 +22,8 @@ const PLACES_ANYWHERE: usize = 3;
 struct Belief {
     /// What the failures follow. `None` is that they follow nothing.
     rule: Option<Rule>,
-    /// Its probability. Until [`Beliefs::new`] has scaled them, it is the log of a multiple of that.
+    /// Its probability. Until [`Beliefs::new`] has scaled them, it is the log of a multiple of
+    /// that.
     weight: f64,
     /// The chance of a failure where the rule holds.
     inside: f64,

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use fleet_diagnosis::{Report, classify_failure};
+use fleet_diagnosis::{Cause, Report, classify_failure};
 use fleet_logs::Signatures;
 use fleet_outcomes::OutcomeReader;
 
@@ -212,4 +212,29 @@ fn the_tasks_of_one_slurm_array_on_a_node_count_once() {
         (40, "9000_#|a|n1|FAILED"),
     ];
     check("JobID|JobName|NodeList|State", &rows, "");
+}
+
+#[test]
+fn a_damaged_table_is_refused_or_blames_no_hardware() {
+    const CLEAN: &str = "run,job,node,gpu,memory_mib,temp_c,outcome,error\n\
+                         1,sim,a1,0,11264,67,pass,\n\
+                         2,sim,a2,1,8192,71,fail,CUDA out of memory\n\
+                         2,sim,a2,2,8192,70,fail,CUDA out of memory\n";
+    const DAMAGE: &[u8] = b",;\"\n\r[]-.0\xff\xc3{ ";
+
+    let mut read_anyway = 0;
+    for seed in 0..2000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = CLEAN.as_bytes().to_vec();
+        for _ in 0..random.usize(1..4) {
+            bytes[random.usize(..CLEAN.len())] = *random.choice(DAMAGE).unwrap();
+        }
+        let mut reader = OutcomeReader::new(&SIGNATURES, &[], classify_failure);
+        if reader.read(bytes.as_slice()).is_ok() {
+            read_anyway += 1;
+            let report = fleet_diagnosis::analyze("", reader.into_table(), &[]);
+            assert_ne!(report.cause, Cause::Hardware, "seed {seed}");
+        }
+    }
+    assert!(read_anyway > 100);
 }
