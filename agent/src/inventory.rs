@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use fleet_platform::memory_limits::MemoryLimits;
 use fleet_platform::{hardware, host};
 use fleet_proto::ending::Kind;
 use fleet_proto::probe_answer::Answer;
 use fleet_proto::{
     Capability, Driver, DriverProbe, Ending, Gpu, Host, Inventory, Test, Timings, ids,
 };
-use stress_kernels::host::MemoryLimits;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 

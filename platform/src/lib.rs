@@ -10,6 +10,7 @@ pub mod host;
 pub mod interrupts;
 pub mod kernel_log;
 pub mod local_socket;
+pub mod memory_limits;
 pub mod os_text;
 mod permissions;
 pub mod pipe;

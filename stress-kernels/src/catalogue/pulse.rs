@@ -7,8 +7,8 @@
 
 use std::time::Duration;
 
+use fleet_platform::monotonic;
 use fleet_proto::Ending;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::{Descriptor, OnGpu, Turn};
 use crate::gpu::{Bench, CardMemory, GpuTest, MOST_IN_A_BATCH, Needs, Vote, VoteCount};
@@ -35,13 +35,6 @@ const ROUND_TIME: Duration = Duration::from_secs(PERIODS_MS.len() as u64);
 /// left.
 const SHORTEST_SWEEP: Duration = Duration::from_millis(10);
 
-/// The time on a clock that is the same for every process of the node.
-fn now() -> Duration {
-    clock_gettime(ClockId::Monotonic)
-        .try_into()
-        .unwrap_or_default()
-}
-
 fn period_at(time: Duration) -> Duration {
     Duration::from_millis(PERIODS_MS[time.as_secs() as usize % PERIODS_MS.len()])
 }
@@ -61,10 +54,10 @@ struct Pulses;
 impl GpuTest for Pulses {
     fn round(&mut self, bench: &mut Bench<'_>, id: RoundId) -> Result<Round, Ending> {
         let burner = bench.compute.burner()?;
-        let first_second = now().as_secs() + 1;
+        let first_second = monotonic().as_secs() + 1;
         let end = Duration::from_secs(first_second) + ROUND_TIME;
         let may_sweep = || {
-            let time = now();
+            let time = monotonic();
             time < end && phase_at(time) + SHORTEST_SWEEP <= period_at(time) / 2
         };
         let pulse = |memory: &mut CardMemory<'_>| {
@@ -106,13 +99,13 @@ fn one_second(
         let mut batch = burner.open(card, room.span.address, room.launches, seed, length.steps)?;
         // Counting the last batch took time.
         if pulse > start {
-            pulse = next_pulse(now()).min(last_pulse);
+            pulse = next_pulse(monotonic()).min(last_pulse);
         }
         while pulse < end && batch.launches() + launches_per_pulse <= room.launches {
-            std::thread::sleep(pulse.saturating_sub(now()));
+            std::thread::sleep(pulse.saturating_sub(monotonic()));
             burner.launch(card, &mut batch, launches_per_pulse)?;
             card.finish()?;
-            pulse = next_pulse(now());
+            pulse = next_pulse(monotonic());
         }
         burner.close(card, batch, None, &mut count)?;
     }

@@ -2,8 +2,8 @@
 
 use std::thread;
 
+use fleet_platform::host::{allowed_cores, pin_thread_to_core};
 use fleet_proto::Ending;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::round::tool_failure;
 
@@ -19,11 +19,8 @@ pub struct Cores {
 impl Cores {
     /// Reads this process's affinity mask and CPU quota.
     pub fn find() -> Result<Self, Ending> {
-        let allowed = sched_getaffinity(None)
+        let ids = allowed_cores()
             .map_err(|error| tool_failure(format!("cannot list the cores: {error}")))?;
-        let ids: Vec<_> = (0..CpuSet::MAX_CPU)
-            .filter(|&core| allowed.is_set(core))
-            .collect();
         let at_once = thread::available_parallelism()
             .map_or(1, usize::from)
             .min(ids.len())
@@ -49,9 +46,7 @@ pub fn together<J: Send, T: Send>(
     work: impl Fn(usize, J) -> T + Sync,
 ) -> Result<Vec<T>, Ending> {
     let pinned = |core: usize, job: J| {
-        let mut only = CpuSet::new();
-        only.set(core);
-        sched_setaffinity(None, &only)
+        pin_thread_to_core(core)
             .map_err(|error| tool_failure(format!("cannot run on core {core}: {error}")))?;
         Ok(work(core, job))
     };

@@ -6,12 +6,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use fleet_platform::memory_limits::MemoryLimits;
 use fleet_proto::{Coverage, Ending, Stress, ending, text};
 use memmap2::{Advice, MmapMut};
 
 use super::code::Code;
 use super::cores::{self, Cores};
-use super::limits::MemoryLimits;
 use crate::Supervisor;
 use crate::round::{MAX_SAMPLES, Round, RoundId};
 use crate::sweep::{self, BadWord, Memory, Planner, Scope, Sweep, SweepLog, WORD_BYTES};

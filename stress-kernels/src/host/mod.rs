@@ -2,7 +2,6 @@
 
 mod code;
 mod cores;
-mod limits;
 mod memory;
 
 use std::hint::black_box;
@@ -12,7 +11,6 @@ use fleet_proto::{Coverage, Ending, Miscompare, Stress, Test, miscompare};
 
 pub(crate) use self::code::Code;
 pub use self::cores::{Cores, together};
-pub use self::limits::MemoryLimits;
 use self::memory::HostMemory;
 use crate::Supervisor;
 use crate::catalogue::{self, OnHost};
@@ -41,14 +39,6 @@ pub(crate) fn wrong_on_core(core: usize, expected: u64, got: u64) -> Miscompare 
     }
 }
 
-/// Lowers this process's priority, and makes it the first to be killed if memory runs out.
-///
-/// A sandbox may refuse either, and the tests work without them.
-fn yield_to_other_work() {
-    rustix::process::nice(NICENESS).ok();
-    std::fs::write("/proc/self/oom_score_adj", "1000").ok();
-}
-
 /// Fails if every core gives the same wrong answer to a known sum, which points to our own code.
 fn self_check(cores: &Cores, code: Code) -> Result<(), Ending> {
     let known = KNOWN_ANSWER;
@@ -65,7 +55,7 @@ fn self_check(cores: &Cores, code: Code) -> Result<(), Ending> {
 impl<'a> HostRig<'a> {
     /// Finds the cores, and takes memory if one of the task's tests needs it.
     pub fn open(stress: &Stress, supervisor: &'a dyn Supervisor) -> Result<Self, Ending> {
-        yield_to_other_work();
+        fleet_platform::host::yield_to_other_work(NICENESS);
         let cores = Cores::find()?;
         let code = Code::best();
         self_check(&cores, code)?;
