@@ -52,8 +52,8 @@ extern "C" __global__ void matmul_inputs_fp8(u32* matrix, u32 words, u64 seed, u
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
         u32 at = 4 * word + i, bits = element_bits(seed, at >> depth_bits, at & (depth - 1), depth);
-        // Scaled by 2^-120, an fp32 has the exponent and the fraction of the e4m3 in its bits 20 to
-        // 26.
+        // Scaled by 2^-120, an fp32 has the exponent and the fraction of the e4m3
+        // in its bits 20 to 26.
         u32 scaled = __float_as_uint(__fmul_rn((float)((int)(bits & 15) - 8), __uint_as_float(7 << 23)));
         packed |= ((scaled >> 24 & 0x80) | (scaled >> 20 & 0x7F)) << (8 * i);
     }

@@ -25,12 +25,11 @@ FORMAT(Tf32, u32, 256, 0x80780000, 0x41800000, 0x80FFE000, 0x3F000000, 0x1E00000
 FORMAT(Fp64, u64, 256, 0x800FFFFF, 0x41300000, 0x801FFFFF, 0x3FE00000, 0x1F600000, 0x7E000000)
 // They are any bytes.
 FORMAT(Int8, u32, 256, 0xFFFFFFFF, 0, 0, 0, 0, 0)
-// They are 8 to 15 with either sign. Ada keeps only 13 bits of a sum, which 32 such products just
-// fit.
+// They are 8 to 15 with either sign. Ada keeps only 13 bits of a sum,
+// which 32 such products just fit.
 FORMAT(Fp8, u32, 1, 0x87878787, 0x50505050, 0, 0, 0, 0)
 
-// The host knows these sums.
-// The host's copy is in tensor.rs.
+// Small integers, whose sums the host works out in tensor.rs.
 struct Exact {
     template <class F>
     static INLINE typename F::Word input(u64 random, u32) {
@@ -45,8 +44,8 @@ INLINE typename F::Word full_entropy(u64 random, u32 exponent) {
     return (typename F::Word)(sizeof(typename F::Word) == 8 ? upper << 32 | (u32)random : upper);
 }
 
-// Every bit of the multipliers is used. The rounding is not specified, so the majority of SMs
-// decides.
+// Every bit of the multipliers is used.
+// The rounding is not specified, so the majority of SMs decides.
 struct Entropy {
     template <class F>
     static INLINE typename F::Word input(u64 random, u32) {
