@@ -70,12 +70,6 @@ enum SessionEnd {
     Renewed,
 }
 
-// TEMPORARY
-/// [`stay_connected`] with the default timings.
-pub async fn maintain(dial: Dial, events: mpsc::Sender<LinkEvent>) -> String {
-    stay_connected(dial, Timings::default(), events).await
-}
-
 /// Connects, and connects again whenever the stream ends. It returns only when the agent is turned
 /// away for good or no one takes the events, and gives the reason.
 pub async fn stay_connected(
