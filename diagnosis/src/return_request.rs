@@ -6,7 +6,7 @@
 //! It takes two steps, because the caller has to fetch a run's report in between:
 //! [`CardRecord::best_run`] says which, and [`CardRecord::into_evidence`] cuts it down.
 
-use crate::{CardHistory, Cause, Device, Finding, Report};
+use crate::{CardHistory, Cause, Device, Finding, HistoryKind, Report};
 
 /// All that is on record of one card, apart from the reports of its runs.
 pub struct CardRecord {
@@ -82,7 +82,7 @@ impl CardRecord {
     fn last_run_with_fault(&self) -> Option<u64> {
         let newest_first = self.history.events.iter().rev();
         newest_first
-            .filter(|event| event.kind == "fault")
+            .filter(|event| event.is(HistoryKind::Fault))
             .find_map(|event| event.run)
     }
 
@@ -147,7 +147,7 @@ fn cut_down(mut report: Report, card: &Device) -> Report {
 
 fn without_job_details(mut history: CardHistory) -> CardHistory {
     for event in &mut history.events {
-        if event.kind == "job-failed" {
+        if event.is(HistoryKind::JobFailed) {
             event.text.clear();
         }
     }

@@ -48,8 +48,7 @@ impl Scheduling {
             None => Ok(None),
             Some(SchedulerKind::Slurm) => Ok(Some(Arc::new(Slurm))),
             Some(SchedulerKind::Kubernetes) => {
-                let kubernetes =
-                    Kubernetes::new(&self.kubernetes_account).map_err(anyhow::Error::msg)?;
+                let kubernetes = Kubernetes::new(&self.kubernetes_account)?;
                 Ok(Some(Arc::new(kubernetes)))
             }
         }

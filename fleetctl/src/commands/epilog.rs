@@ -154,7 +154,7 @@ fn optional_variable(name: &str) -> String {
 }
 
 fn slurm(program: &str, arguments: &[&str]) -> Result<String> {
-    fleet_scheduler::slurm::command(program, arguments).map_err(anyhow::Error::msg)
+    Ok(fleet_scheduler::slurm::command(program, arguments)?)
 }
 
 /// The file in which the prolog leaves a job's details for the epilog.

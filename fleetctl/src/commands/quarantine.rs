@@ -53,8 +53,7 @@ async fn plan_and_apply(
     };
     let is_in_run = |node: &str| in_runs.iter().any(|name| name == node);
     let most_percent = arguments.scheduling.max_quarantined;
-    let plan = quarantine::plan(scheduler, &verdicts, most_percent, is_in_run)
-        .map_err(anyhow::Error::msg)?;
+    let plan = quarantine::plan(scheduler, &verdicts, most_percent, is_in_run)?;
     if !arguments.dry_run {
         for (step, mark) in plan.steps() {
             step.take(scheduler, mark)

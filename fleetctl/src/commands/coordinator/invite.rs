@@ -137,10 +137,8 @@ fn write(place: &str, invitation: &Invitation, kubernetes_account: &Path) -> Res
         (TOKEN_FILE, invitation.token.as_str()),
     ];
     if let Some(secret) = place.strip_prefix("secret:") {
-        let kubernetes = Kubernetes::new(kubernetes_account).map_err(anyhow::Error::msg)?;
-        return kubernetes
-            .fill_secret(secret, &files)
-            .map_err(anyhow::Error::msg);
+        let kubernetes = Kubernetes::new(kubernetes_account)?;
+        return Ok(kubernetes.fill_secret(secret, &files)?);
     }
     for (name, text) in files {
         fleet_platform::write_private(&Path::new(place).join(name), text.as_bytes())?;
