@@ -9,7 +9,7 @@ use fleet_proto::{BurnInSpec, hostlist};
 use serde::{Deserialize, Serialize};
 
 /// The value of `--nodes` for these nodes: a hostlist, or `all` if there are none.
-pub fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+pub(crate) fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let hostlist = hostlist::fold(nodes);
     if hostlist.is_empty() {
         return "all".into();
@@ -22,25 +22,19 @@ pub fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> Strin
     }
 }
 
-/// A burn-in of whole nodes with the standard suite.
-pub fn burn_in_of_nodes(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let nodes = nodes_argument(nodes);
-    format!("fleetctl burn-in --nodes {nodes} --suite standard")
-}
-
 /// A burn-in of only these devices or nodes, with the default suite.
-pub fn burn_in_of_devices(ids: &[String]) -> String {
+pub(crate) fn burn_in_of_devices(ids: &[String]) -> String {
     format!("fleetctl burn-in --only {}", ids.join(","))
 }
 
 /// A repeat of an earlier run on these devices or nodes, to which sound ones are added as needed.
-pub fn retest(run: u64, ids: &[String]) -> String {
+pub(crate) fn retest(run: u64, ids: &[String]) -> String {
     format!("fleetctl burn-in --retest {run} --only {}", ids.join(","))
 }
 
 /// A burn-in of only these devices or nodes with the tests, the time and the seed of `spec`.
 /// It needs no stored run, but the suite has to be a built-in one.
-pub fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
+pub(crate) fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
     let mut command = format!("{} --suite {}", burn_in_of_devices(ids), spec.suite);
     if !spec.is_whole_suite() {
         let tests: Vec<_> = spec.tests.iter().map(|plan| plan.test().name()).collect();

@@ -76,7 +76,7 @@ impl Explanation {
         let mut action = xid.action.clone();
         let mut text = xid.note.clone();
         let clue = Clue {
-            code: "xid".into(),
+            code: Clue::XID.into(),
             values: [("number".into(), number.to_string())].into(),
             ..Clue::default()
         };

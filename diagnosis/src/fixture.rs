@@ -274,7 +274,7 @@ impl Script {
             }
             "nvlinks" => self.health_after.nvlinks_active = Some(number as u32),
             "xid" => self.other_facts.push(Fact::Clue(Clue {
-                code: "xid".into(),
+                code: Clue::XID.into(),
                 values: [("number".into(), argument.into())].into(),
                 ..Clue::default()
             })),

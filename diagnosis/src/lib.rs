@@ -6,7 +6,7 @@ mod attempt;
 mod attribution;
 mod burn_in;
 mod codes;
-pub mod commands;
+mod commands;
 mod device;
 mod diff;
 mod evidence;

@@ -5,7 +5,7 @@
 
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
-use fleet_proto::{Spread, TelemetryWindow};
+use fleet_proto::{Clue, Spread, TelemetryWindow};
 
 use crate::Series;
 
@@ -119,7 +119,7 @@ impl Trace {
 fn is_error(fact: &Fact) -> bool {
     match fact {
         Fact::Miscompares(_) => true,
-        Fact::Clue(clue) => clue.code == "xid",
+        Fact::Clue(clue) => clue.code == Clue::XID,
         Fact::Ending(ending) => matches!(
             ending.kind(),
             Kind::TooHot | Kind::Hung | Kind::Crashed | Kind::CardLost

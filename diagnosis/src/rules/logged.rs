@@ -4,8 +4,7 @@ use fleet_proto::Clue;
 use fleet_proto::ending::Kind;
 
 use super::Judgement;
-use crate::triage::xid_of;
-use crate::{Cause, Component, Confidence, Meaning, Meanings, NextStep, Target, Verdict, Weight};
+use crate::{Cause, Component, Confidence, Meaning, Meanings, Target, Verdict, Weight};
 
 /// The Xids by which a card says that it has lost data, failed to repair itself or left the bus.
 /// For the others NVIDIA asks for no immediate action or names none, or a neighbour can cause them.
@@ -29,9 +28,7 @@ pub(super) fn judge(target: &Target<'_>, clues: &[&Clue]) -> Option<Judgement> {
     } else {
         Confidence::Confirmed
     };
-    let mut finding = meaning.finding(confidence);
-    finding.next_step =
-        NextStep::from(&*meaning.next_step.to_string()).for_node(target.node.name());
+    let finding = meaning.finding_on(confidence, [target.node.name()]);
     Some(Judgement::of_device(target, finding, verdict))
 }
 
@@ -59,7 +56,7 @@ fn blames(meaning: &Meaning, target: &Target<'_>) -> bool {
 }
 
 fn verdict(clue: &Clue, meaning: &Meaning) -> Verdict {
-    let fails = match xid_of(clue) {
+    let fails = match clue.xid() {
         Some(xid) => XIDS_THAT_FAIL.contains(&xid),
         // The lines that are serious only by their number are about corrected errors.
         None => meaning.serious_from.is_none(),

@@ -332,7 +332,8 @@ mod tests {
     fn a_control_with_no_cublas_says_nothing_of_a_crash_that_may_be_the_librarys() {
         let log = |control: &str| {
             format!(
-                "a/gpu0 h100 cublas crashed; b/gpu0 h100 {control}; a/gpu0 retest crashed; b/gpu0 control:a/gpu0"
+                "a/gpu0 h100 cublas crashed; b/gpu0 h100 {control}; a/gpu0 retest crashed; \
+                 b/gpu0 control:a/gpu0"
             )
         };
         check(&log("cublas"), "device-crashes a/gpu0", "fail pass");

@@ -298,7 +298,8 @@ mod tests {
             &findings.join("; "),
             "suspect suspect suspect suspect",
         );
-        let one_chance_match = "a/gpu0 bit:8 bit:16 bit:24; a/gpu0 retest bit:8; a/gpu1 bit:24 bit:32; a/gpu1 retest bit:32";
+        let one_chance_match = "a/gpu0 bit:8 bit:16 bit:24; a/gpu0 retest bit:8; \
+                                a/gpu1 bit:24 bit:32; a/gpu1 retest bit:32";
         check(
             one_chance_match,
             "memory-errors a/gpu0; memory-errors a/gpu1",
@@ -336,7 +337,8 @@ mod tests {
 
     #[test]
     fn when_all_cards_of_one_node_hang_the_node_is_named() {
-        let log = "a/gpu0 hung; a/gpu0 retest hung; a/gpu1 hung; a/gpu1 retest hung; b/gpu0 ok; b/gpu0 control:a/gpu0";
+        let log = "a/gpu0 hung; a/gpu0 retest hung; a/gpu1 hung; a/gpu1 retest hung; b/gpu0 ok; \
+                   b/gpu0 control:a/gpu0";
         check(log, "node-fails-every-card a", "suspect suspect pass");
     }
 }

@@ -289,7 +289,8 @@ mod tests {
             "below-rating a b",
             "untested untested",
         );
-        let half = "a/gpu0 lanes:16 port:16; a/gpu1 lanes:16 port:16; b/gpu0 lanes:8 port:16; b/gpu1 lanes:8 port:16";
+        let half = "a/gpu0 lanes:16 port:16; a/gpu1 lanes:16 port:16; b/gpu0 lanes:8 port:16; \
+                    b/gpu1 lanes:8 port:16";
         check(half, "held-back-together b", "pass pass untested untested");
     }
 
