@@ -1,5 +1,8 @@
-//! Observations in, findings out. Internal to fleetctl.
-//! It has no I/O, no clock and no async, so a better rule can judge an old run.
+//! Turns observations into findings and reports. It is internal to fleetctl.
+//!
+//! It has no I/O, no clock and no async, so a better rule can judge an old run. [`judge`] gives the
+//! report of a run from its [`Evidence`], [`triage()`] that of logs, and [`Code`] lists every
+//! finding that they can give.
 
 mod analysis;
 mod attempt;
@@ -42,24 +45,4 @@ pub use history::*;
 pub use recording::{Recorded, judge_recording};
 pub use report::*;
 pub use rules::expectation_names;
-
-/// Whether a finding comes of a comparison with other cards or nodes.
-pub fn needs_peers(code: &str) -> bool {
-    // TEMPORARY
-    Code::from_id(code).is_some_and(|code| code.has(Property::ComparesCards))
-}
-
-/// Whether it comes of what most nodes have.
-pub fn needs_majority(code: &str) -> bool {
-    [codes::DIFFERS_FROM_SPEC.id, codes::INFINIBAND_PORT.id].contains(&code)
-}
-
-/// How many sound nodes a retest of such a finding needs beside `odd` ones.
-pub fn sound_nodes_needed(code: &str, odd: usize) -> usize {
-    if code == codes::INFINIBAND_PORT.id {
-        return rules::network::sound_nodes_needed(odd);
-    }
-    odd + 1
-}
-
 pub use triage::*;

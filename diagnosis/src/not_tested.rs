@@ -10,7 +10,7 @@ use crate::{Attempt, Evidence, Target};
 
 const UNCOVERED_ON_GPUS: &str =
     "tensor cores in fp4, texture and ray-tracing units, and video engines";
-pub const OTHER_DEVICES: &str = "the other devices of these nodes (left out by --only or --retest)";
+const OTHER_DEVICES: &str = "the other devices of these nodes (left out by --only or --retest)";
 /// The driver and our own context take less of a card than this, plus a share of its memory.
 const USUAL_TAKEN_BYTES: u64 = 2 << 30;
 /// That share is one part in this many.

@@ -7,10 +7,10 @@ use crate::{Action, Cause, Component, Weight};
 
 /// Everything about one code but its meaning, which is the entry's doc comment.
 #[derive(Clone, Copy)]
-pub struct Entry {
-    pub id: &'static str,
-    pub cause: Cause,
-    pub action: Action,
+pub(super) struct Entry {
+    pub(super) id: &'static str,
+    pub(super) cause: Cause,
+    pub(super) action: Action,
     pub(super) component: Option<Component>,
     pub(super) properties: &'static [Property],
     pub(super) twin: Option<Code>,

@@ -6,7 +6,6 @@
 #[macro_use]
 mod declare;
 mod entry;
-mod old_names; // TEMPORARY
 mod property;
 
 #[macro_use]
@@ -34,7 +33,6 @@ use fleet_proto::outcome::Result as JobResult;
 use foldhash::HashMap;
 
 use self::entry::{Entry, entry};
-pub use self::old_names::*; // TEMPORARY
 pub use self::property::Property;
 use self::property::Property::*;
 use crate::{Action, Cause, Component, Confidence, Finding, NextStep, Weight};
