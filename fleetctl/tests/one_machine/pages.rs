@@ -94,7 +94,7 @@ fn every_answer_has_its_type_and_the_protective_headers_and_a_page_is_compressed
 }
 
 fn read(site: &Site, name: &str) -> Vec<u8> {
-    std::fs::read(site.machine.0.path().join(name)).unwrap()
+    std::fs::read(site.machine.path(name)).unwrap()
 }
 
 /// Asks for `/metrics` over TLS, trusting only the fleet's CA.
