@@ -1,7 +1,7 @@
 //! The cover page of a return request: the archive that `fleetctl bundle` packs for a vendor.
 
 use fleet_diagnosis::{
-    Action, CardHistory, Device, Health, HistoryEvent, Report, Role, TestResult,
+    Action, CardHistory, Device, Health, HistoryEvent, HistoryKind, Report, Role, TestResult,
 };
 use fleet_proto::Inventory;
 use fleet_proto::text::printable;
@@ -65,7 +65,7 @@ fn test_row(device: &Device, test: &TestResult) -> [String; 6] {
 
 /// Whether an event came from the kernel log, and not from a run's verdict.
 fn is_from_kernel_log(event: &HistoryEvent) -> bool {
-    event.run.is_none() && ["xid", "fault"].contains(&&*event.kind)
+    event.run.is_none() && (event.is(HistoryKind::Xid) || event.is(HistoryKind::Fault))
 }
 
 impl ReturnRequest<'_> {

@@ -1,7 +1,7 @@
 //! A card's history, as `fleetctl history` shows it in a terminal.
 
 use comfy_table::Color;
-use fleet_diagnosis::{CardHistory, HistoryEvent};
+use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind};
 use fleet_proto::text::count;
 
 use crate::layout::{Style, Table};
@@ -9,11 +9,6 @@ use crate::wording::{SIMULATED, or_blank, short_model};
 
 /// The titles of the columns in a table of events.
 pub(crate) const HEADER: [&str; 5] = ["Time", "Device", "Event", "Run", "Detail"];
-
-/// Whether an event is a hardware fault, which every view makes stand out.
-pub(crate) fn is_fault(event: &HistoryEvent) -> bool {
-    event.kind == "fault"
-}
 
 /// Says how often the card has been faulty, and how the jobs on it have fared.
 pub(crate) fn summary(history: &CardHistory) -> String {
@@ -55,7 +50,7 @@ fn event_row(event: &HistoryEvent) -> [String; 5] {
     [
         event.time.clone(),
         event.device.clone(),
-        event.kind.to_string(),
+        event.kind.clone(),
         or_blank(event.run),
         detail,
     ]
@@ -69,7 +64,8 @@ pub fn history_text(history: &CardHistory, style: Style) -> String {
     }
     let mut table = Table::new(HEADER).colouring("Event");
     for event in &history.events {
-        table.add_coloured_row(event_row(event), is_fault(event).then_some(Color::Red));
+        let is_fault = event.is(HistoryKind::Fault);
+        table.add_coloured_row(event_row(event), is_fault.then_some(Color::Red));
     }
     out += &format!("\n{}\n", table.render(style));
     out + &style.paragraph("", &summary(history))

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use fleet_diagnosis::{CardHistory, HistoryEvent, Report, timestamp};
+use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind, Report, timestamp};
 use fleet_proto::text::{count, duration, printable, shorten};
 use fleet_proto::{DeviceProgress, Progress, Run};
 use maud::{Markup, html};
@@ -145,7 +145,7 @@ fn event_row(event: &HistoryEvent) -> Markup {
         tr {
             td { (event.time) }
             td { (printable(&event.device)) }
-            td { @if history::is_fault(event) { b { (event.kind) } } @else { (event.kind) } }
+            td { @if event.is(HistoryKind::Fault) { b { (event.kind) } } @else { (event.kind) } }
             td {
                 @if let Some(run) = event.run {
                     a href={ "/runs/" (run) (device_fragment(&event.device)) } { "Run " (run) }
