@@ -37,7 +37,7 @@ impl Executor {
         let mut unwanted: BTreeSet<_> = hello.running_tasks.iter().collect();
         for active in self.runs.values_mut() {
             active.needs_planning |= active.evidence.nodes.contains_key(name);
-            for task in active.evidence.open_tasks(name) {
+            for task in &active.open_tasks(name) {
                 if !dispatch::is_still_its_agent(active, task, &self.registry) {
                     continue;
                 }

@@ -19,6 +19,16 @@ use super::notices::Notices;
 use super::progress::DeviceCounts;
 use crate::store::StoredRun;
 
+/// Whether a task has gone to its agent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    /// It waits for a hold.
+    NotSent,
+    /// An earlier coordinator issued it, so it may be running.
+    Unknown,
+    Sent,
+}
+
 /// What the executor keeps of a task until it ends.
 pub struct OpenTask {
     pub node: NodeName,
@@ -31,10 +41,11 @@ pub struct OpenTask {
     pub deadline: Duration,
     /// How long it should take, if it has a budget of its own.
     pub budget_ms: Option<u64>,
+    pub delivery: Delivery,
 }
 
 impl OpenTask {
-    fn new(task: &Task, start_id: String, since: Instant) -> Self {
+    fn new(task: &Task, start_id: String, since: Instant, delivery: Delivery) -> Self {
         let budget_ms = match &task.work {
             Some(Work::Stress(stress)) => Some(stress.budget_ms),
             // It ends with its partner, so it adds no time.
@@ -48,6 +59,7 @@ impl OpenTask {
             since,
             deadline: Duration::from_millis(task.deadline_ms),
             budget_ms,
+ delivery,
         }
     }
 }
@@ -96,7 +108,7 @@ impl ActiveRun {
             if let Some(issue) = stored.issues.remove(task.id.as_str()) {
                 open.insert(
                     task.id.as_str().into(),
-                    OpenTask::new(task, issue.agent_start_id, now),
+                    OpenTask::new(task, issue.agent_start_id, now, Delivery::Unknown),
                 );
             }
         }
@@ -154,11 +166,21 @@ impl ActiveRun {
         self.notices.note_task(&task);
         self.open.insert(
             task.id.as_str().into(),
-            OpenTask::new(&task, agent_start_id, now),
+            OpenTask::new(&task, agent_start_id, now, Delivery::NotSent),
         );
         self.counts.mark_changed(&task.node);
         self.task_count += 1;
         self.evidence.add_task(task);
+    }
+
+    /// Whether one of its open tasks has gone to its agent.
+    pub fn delivery(&self, task: &Task) -> Option<Delivery> {
+        Some(self.open.get(task.id.as_str())?.delivery)
+    }
+
+    /// Copies of the tasks of a node that have not ended, so that the run can change meanwhile.
+    pub fn open_tasks(&self, node: &str) -> Vec<Task> {
+        self.evidence.open_tasks(node).into_iter().cloned().collect()
     }
 
     /// Ends one of its tasks in the coordinator's own name, with the next commit.

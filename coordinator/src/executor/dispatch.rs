@@ -12,6 +12,7 @@ use fleet_proto::ending::Kind;
 use fleet_proto::ids::RunId;
 use fleet_proto::{EndMember, Ending, Go, Task};
 
+use super::active_run::Delivery;
 use super::holds::Holds;
 use super::registry::Registry;
 use super::{ActiveRun, Executor};
@@ -26,7 +27,7 @@ pub(super) fn with_partners<'a>(active: &'a ActiveRun, task: &'a Task) -> Vec<&'
 
 /// Sends a task once all the nodes of its step are held, and asks for those that are not.
 pub(super) fn send_task(
-    active: &ActiveRun,
+    active: &mut ActiveRun,
     task: &Task,
     holds: &mut Holds,
     registry: &mut Registry,
@@ -44,6 +45,9 @@ pub(super) fn send_task(
         return;
     }
     registry.send(&task.node, active.start_order(task), now);
+    if let Some(open) = active.open.get_mut(task.id.as_str()) {
+        open.delivery = Delivery::Sent;
+    }
 
     // An agent that has been away may have missed what its step did meanwhile.
     let state = task
@@ -87,27 +91,33 @@ fn member_order(active: &ActiveRun, member: &Task, state: &StepState) -> Option<
 impl Executor {
     /// Tells a step's members what follows, after one of them has become ready or has ended.
     pub(super) fn direct_step(&mut self, run: RunId, step_id: &str, now: Instant) {
-        let Some(active) = self.runs.get(&run) else {
+        let Some(active) = self.runs.get_mut(&run) else {
             return;
         };
         let Some(step) = active.evidence.step(step_id) else {
             return;
         };
         let state = step.state();
-        let was_sent = step.tasks().all(|member| self.holds.allow(&member.node));
+        let mut perhaps_unsent = Vec::new();
         for member in step.open_tasks() {
+            let delivery = active.delivery(member);
+            if state == StepState::Broken && delivery == Some(Delivery::NotSent) {
+                // No agent will report on a member that was still waiting for a hold.
+                let detail = "another task of its step could not run";
+                active.close(member, Ending::new(Kind::PartnerEnded, detail), &mut self.uncommitted);
+                continue;
+            }
             if let Some(order) = member_order(active, member, &state) {
                 self.registry.send(&member.node, order, now);
             }
-            // No agent will report on a member that was still waiting for a hold.
-            if state == StepState::Broken
-                && !was_sent
-                && let Some((id, open)) = active.open.get_key_value(member.id.as_str())
-            {
-                let ending =
-                    Ending::new(Kind::PartnerEnded, "another task of its step could not run");
-                self.uncommitted.close(id, open, ending);
+            if state == StepState::Broken && delivery == Some(Delivery::Unknown) {
+                perhaps_unsent.push(member.clone());
             }
+        }
+        // Only the agent knows whether it has such a member, and how that ended. If it has not, the
+        // member now ends before it has loaded anything.
+        for member in perhaps_unsent {
+            send_task(active, &member, &mut self.holds, &mut self.registry, now);
         }
     }
 }

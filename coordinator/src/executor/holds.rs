@@ -11,6 +11,7 @@ use fleet_proto::{Ending, Run, Task};
 use fleet_scheduler::holding::{Answer, HoldRequest, HoldRequests};
 use tokio::sync::watch;
 
+use super::active_run::Delivery;
 use super::{ActiveRun, Executor, absence, dispatch};
 
 /// The nodes that the runs want held, and those that are.
@@ -137,21 +138,25 @@ impl Executor {
         if !is_news {
             return;
         }
-        for active in self.runs.values() {
-            let mut waiting: Vec<&Task> = Vec::new();
+        for active in self.runs.values_mut() {
+            let mut waiting: Vec<Task> = Vec::new();
             for own in active.evidence.open_tasks(node) {
-                let members = dispatch::with_partners(active, own);
                 // A step with two members on this node comes up twice.
                 if !waiting.iter().any(|task| task.id == own.id) {
-                    waiting.extend(members);
+                    waiting.extend(dispatch::with_partners(active, own).into_iter().cloned());
                 }
             }
-            for task in waiting {
-                if active.is_cancelling() {
+            for task in &waiting {
+                if !active.is_cancelling() {
+                    dispatch::send_task(active, task, &mut self.holds, &mut self.registry, now);
+                } else if active.delivery(task) == Some(Delivery::NotSent) {
                     // It will never be sent, so no agent will report on it.
                     active.close(task, absence::cancelled(), &mut self.uncommitted);
-                } else {
+                } else if task.trial().is_none() {
+                    // It may be running, so its agent has to say when it has stopped. For a trial,
+                    // that was settled when the agent joined.
                     dispatch::send_task(active, task, &mut self.holds, &mut self.registry, now);
+                    self.registry.send(&task.node, Order::StopTask(task.id.clone()), now);
                 }
             }
         }

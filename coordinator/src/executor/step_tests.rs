@@ -90,6 +90,18 @@ impl Cluster {
         cluster
     }
 
+    async fn restart_coordinator(&mut self, needs_holds: bool) {
+        let store = self.executor.store.clone();
+        let settings = self.executor.settings.clone();
+        self.executor = Executor::restore(store, &settings, Instant::now()).await.unwrap();
+        self.executor.holds = Holds::new(needs_holds);
+        for active in self.executor.runs.values() {
+            self.executor.holds.resume(active);
+        }
+        // No tick comes in between, which would close the tasks of a cancelled run.
+        self.executor.next_tick += Duration::from_secs(3600);
+    }
+
     async fn ask(&mut self, request: Request) {
         self.executor
             .turn(vec![request], Instant::now())
@@ -210,11 +222,7 @@ async fn a_member_that_ends_early_stops_its_partner_even_one_that_was_away() {
 async fn a_new_coordinator_finishes_the_rendezvous_from_the_store() {
     let mut cluster = Cluster::with_a_step(false).await;
     cluster.ready("a").await;
-    let store = cluster.executor.store.clone();
-    let settings = cluster.executor.settings.clone();
-    cluster.executor = Executor::restore(store, &settings, Instant::now())
-        .await
-        .unwrap();
+    cluster.restart_coordinator(false).await;
 
     cluster.orders();
     cluster.join("b").await;
@@ -240,7 +248,7 @@ async fn a_refused_hold_ends_the_whole_step() {
     cluster
         .answer_hold("b", Err(Ending::new(Kind::Busy, "a job has it")))
         .await;
-    assert_eq!(cluster.orders(), ["a: break off", "b: stop"]);
+    assert_eq!(cluster.orders(), ["b: stop"]);
     assert_eq!(cluster.open_tasks(), 0);
 }
 
@@ -275,4 +283,24 @@ async fn a_hold_that_comes_just_after_a_cancel_leaves_no_task_open() {
         .await;
     cluster.answer_hold("b", Ok(())).await;
     assert_eq!(cluster.open_tasks(), 0);
+}
+
+#[tokio::test]
+async fn after_a_restart_a_hold_does_not_close_a_cancelled_task_that_may_be_running() {
+    let mut cluster = Cluster::with_a_step(false).await;
+    cluster.ask(Request::Cancel { run: RunId(1), actor: String::new(), reply: oneshot::channel().0 }).await;
+    cluster.restart_coordinator(true).await;
+    cluster.answer_hold("a", Ok(())).await;
+    cluster.answer_hold("b", Ok(())).await;
+    assert_eq!(cluster.open_tasks(), 2);
+}
+
+#[tokio::test]
+async fn after_a_restart_a_member_keeps_its_own_ending_though_its_node_is_not_held_yet() {
+    let mut cluster = Cluster::with_a_step(false).await;
+    cluster.restart_coordinator(true).await;
+    cluster.join("a").await;
+    cluster.join("b").await;
+    cluster.end("a", Kind::PartnerEnded).await;
+    assert_eq!(cluster.open_tasks(), 1, "b has yet to say why");
 }

@@ -112,15 +112,16 @@ impl Control for Services {
         self.caller(&call)?.with_role(Role::Viewer)?;
         let PlanRetestRequest { run, only } = call.into_inner();
         let run = self.find(run).await?;
-        let open = self.fleet_view("all", |state| Ok(state.findings)).await?;
-
-        let turn = self.reports.turn().await;
-        let stored = self.store.load(run).await?;
+        let mut open = Vec::new();
+        if !only.is_empty() {
+            open = self.fleet_view("all", |state| Ok(state.findings)).await?;
+        }
+        let packed = self.run_report(run.clone()).await?;
         let plan = move || {
-            let report = fleet_diagnosis::judge(&stored.run, &stored.evidence);
-            Ok(crate::rerun::spec(&stored.run, &report, &open, &only))
+            let report = reports::unpack(&packed)?;
+            Ok(crate::rerun::spec(&run, &report, &open, &only))
         };
-        match turn.work(plan).await? {
+        match self.reports.turn().await.work(plan).await? {
             Ok(spec) => Ok(Response::new(spec)),
             Err(refusal) => Err(Status::failed_precondition(refusal.to_string())),
         }

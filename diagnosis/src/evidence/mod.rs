@@ -7,9 +7,10 @@ mod target;
 
 use std::collections::BTreeMap;
 
+use fleet_proto::ending::Kind;
 use fleet_proto::ids::TaskId;
 use fleet_proto::observation::Fact;
-use fleet_proto::{BurnInSpec, Inventory, Observation, Task};
+use fleet_proto::{BurnInSpec, Ending, Inventory, Observation, Task};
 
 pub use self::node::{Link, NodeEvidence};
 pub use self::step::{OpenStep, StepMember, StepState};
@@ -93,7 +94,7 @@ impl Evidence {
 
         match fact {
             // A link's test is over only when both of its cards are free.
-            Fact::Ending(_) if attempt.is_of_link() => attempt.ending = link_ending,
+            Fact::Ending(_) if attempt.is_of_link() => end_link(attempt, link_ending),
             Fact::FarEnd(_) => attempt.observe(fact, observation.unix_ms),
             // Anything else from the far end would be taken for the near card's.
             _ if attempt.task.id != task_id => {}
@@ -135,6 +136,20 @@ impl Evidence {
     pub fn targets<'a>(&'a self, spec: &'a BurnInSpec) -> impl Iterator<Item = Target<'a>> {
         self.nodes.values().flat_map(|node| node.targets(spec))
     }
+}
+
+/// Takes in how a link's step ended, once both of its members have.
+fn end_link(attempt: &mut Attempt, ending: Option<Ending>) {
+    let is_the_workers_own = |ending: &Ending| {
+        use Kind::{Completed, Crashed, Hung, ToolFailed, WrongEverywhere};
+        matches!(ending.kind(), Completed | Crashed | Hung | ToolFailed | WrongEverywhere)
+    };
+    // When a test is stopped from outside, one card may be dying. The other then counts errors on
+    // its links that are not its own fault.
+    if ending.as_ref().is_some_and(|ending| !is_the_workers_own(ending)) {
+        attempt.far_end = None;
+    }
+    attempt.ending = ending;
 }
 
 /// The id of the task that watches the second card, if `attempt` tests a link in a step.
