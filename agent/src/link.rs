@@ -256,7 +256,8 @@ impl Link {
 }
 
 async fn connect(address: &Address, tls: Option<&Tls>) -> Result<Channel, Problem> {
-    address.connect(tls).await.map_err(Problem::Transient)
+    let channel = address.connect(tls).await;
+    channel.map_err(|error| Problem::Transient(error.to_string()))
 }
 
 /// Adds an empty message every `period`. The heartbeats end when the messages do, so that the

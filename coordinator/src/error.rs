@@ -78,3 +78,8 @@ impl Error {
         }
     }
 }
+
+/// Refuses a request because of what is wrong in it.
+pub(crate) fn invalid_argument(why: impl ToString) -> tonic::Status {
+    tonic::Status::invalid_argument(why.to_string())
+}

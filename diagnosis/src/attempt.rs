@@ -1,7 +1,7 @@
 //! One task, with its observations folded to a summary.
 
 use fleet_proto::ending::Kind;
-use fleet_proto::ids::Subject;
+use fleet_proto::ids::{DeviceId, Subject};
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
@@ -15,6 +15,9 @@ use crate::triage::Failure;
 /// More than any sound agent sends for one task.
 const MAX_ERROR_ROUNDS: usize = 64;
 
+/// The `code_path` that a link's test reports when it copies from card to card.
+const DIRECT_PATH: &str = "direct";
+
 /// What calls for a retest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trouble {
@@ -24,6 +27,33 @@ pub enum Trouble {
     Hung,
     /// A kernel or the driver faulted.
     Crashed,
+}
+
+/// How a trial's job ended.
+#[derive(Clone, Debug)]
+pub struct FinishedJob {
+    /// Its status and its output, without the logs.
+    pub end: JobEnd,
+    /// What the logs showed. They are triaged once, as they come, since an experiment looks at every
+    /// trial again before each wave.
+    pub failure: Failure,
+}
+
+/// The figures of one test of a link.
+#[derive(Clone, Debug)]
+pub struct LinkSummary {
+    /// The card that made the copies, and the other one.
+    pub ends: [DeviceId; 2],
+    /// Whether the copies went from card to card, and not through the host.
+    pub is_direct: Option<bool>,
+    /// How many words were compared.
+    pub checked: u64,
+    /// How many of those were wrong.
+    pub wrong: u64,
+    /// How much was copied.
+    pub bytes_moved: u64,
+    /// How long that took, by the card's timers.
+    pub busy_ns: u64,
 }
 
 /// One task, and a summary of what was observed in it.
@@ -62,8 +92,8 @@ pub struct Attempt {
     pub ending: Option<Ending>,
     /// The tool failed in it, and a second try has taken its place.
     pub is_superseded: bool,
-    /// For a trial: how its job ended, and what its logs say of that.
-    pub job: Option<Box<(JobEnd, Failure)>>,
+    /// For a trial: how its job ended.
+    pub job: Option<Box<FinishedJob>>,
 }
 
 impl Attempt {
@@ -95,7 +125,10 @@ impl Attempt {
                     logs: Vec::new(),
                     ..end.clone()
                 };
-                self.job = Some(Box::new((without_logs, Failure::of(end))));
+                self.job = Some(Box::new(FinishedJob {
+                    end: without_logs,
+                    failure: Failure::of(end),
+                }));
             }
             _ => {}
         }
@@ -195,7 +228,7 @@ impl Attempt {
 
     /// How a trial's job ended, in a few words.
     pub fn trial_news(&self) -> Option<String> {
-        let (end, failure) = self.job.as_deref()?;
+        let FinishedJob { end, failure } = self.job.as_deref()?;
         let how = match &failure.finding {
             _ if !end.not_started.is_empty() => end.not_started.clone(),
             _ if end.timed_out => "reached its time limit".into(),
@@ -215,6 +248,23 @@ impl Attempt {
         self.task
             .stress()
             .is_some_and(|stress| stress.peer.is_some())
+    }
+
+    /// Its figures, if it tests a link.
+    pub fn link_summary(&self) -> Option<LinkSummary> {
+        let Subject::Link(ends) = self.subject() else {
+            return None;
+        };
+        let total = self.total();
+        let coverage = self.coverage.as_ref();
+        Some(LinkSummary {
+            ends,
+            is_direct: coverage.map(|coverage| coverage.code_path == DIRECT_PATH),
+            checked: total.checked,
+            wrong: total.wrong,
+            bytes_moved: total.bytes_moved,
+            busy_ns: total.busy_ns,
+        })
     }
 
     /// How far a counter rose during it. One that went down was reset.

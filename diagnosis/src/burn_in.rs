@@ -124,8 +124,11 @@ fn links(node: &NodeEvidence) -> Vec<LinkResult> {
         attempt.is_of_link() && !attempt.is_superseded && attempt.purpose() == Some(Purpose::First)
     };
     let kept_whole = node.attempts.iter().filter(is_first_of_a_link);
-    let mut links: Vec<_> = kept_whole.map(device::link).collect();
-    links.extend(node.plain_links.iter().cloned());
+    let mut links: Vec<_> = kept_whole
+        .filter_map(Attempt::link_summary)
+        .map(|summary| device::link(&summary))
+        .collect();
+    links.extend(node.plain_links.iter().map(device::link));
     links.sort_by(|left, right| left.devices.cmp(&right.devices));
     links
 }

@@ -5,15 +5,13 @@ use fleet_proto::stress::Purpose;
 use fleet_proto::{Fabric, Gpu, Miscompare, Miscompares, Tally};
 
 use crate::{
-    Attempt, Coverage, Device, DeviceKind, FabricState, Health, LinkResult, Role, Spread, Target,
-    Telemetry, TestResult, Verdict, WrongValue,
+    Attempt, Coverage, Device, DeviceKind, FabricState, Health, LinkResult, LinkSummary, Role,
+    Spread, Target, Telemetry, TestResult, Verdict, WrongValue,
 };
 
 /// The report shows this many wrong values of each attempt. The rest are in the store.
 const ERRORS_SHOWN_PER_ATTEMPT: usize = 16;
 const BYTES_PER_MIB: u64 = 1 << 20;
-/// The `code_path` of a link's test whose copies did not go through the host.
-const DIRECT_PATH: &str = "direct";
 /// NVML's bit for each reason to hold the clocks down, and the report's word for it.
 const THROTTLE_REASONS: [(u64, &str); 9] = [
     (0x1, "idle"),
@@ -61,7 +59,7 @@ pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<Str
         .attempts()
         .filter_map(|attempt| known(&attempt.task.stress()?.control_for));
     Device {
-        id: target.id.clone(),
+        id: target.id.to_string(),
         node: target.node.name().into(),
         kind: match gpu {
             Some(_) => DeviceKind::Gpu,
@@ -142,16 +140,19 @@ fn billions_per_second(amount: u64, nanoseconds: u64) -> Option<f64> {
 }
 
 /// The entry of a test between two cards.
-pub(crate) fn link(attempt: &Attempt) -> LinkResult {
-    let total = attempt.total();
-    let coverage = attempt.coverage.as_ref();
+pub(crate) fn link(summary: &LinkSummary) -> LinkResult {
     LinkResult {
-        devices: attempt.task.devices.clone(),
-        direct: coverage.map(|coverage| coverage.code_path == DIRECT_PATH),
-        checked: total.checked,
-        wrong: total.wrong,
-        gb_per_s: billions_per_second(total.bytes_moved, total.busy_ns),
+        devices: summary.ends.iter().map(ToString::to_string).collect(),
+        direct: summary.is_direct,
+        checked: summary.checked,
+        wrong: summary.wrong,
+        gb_per_s: link_gb_per_s(summary),
     }
+}
+
+/// The speed of a link's copies, one way.
+pub(crate) fn link_gb_per_s(summary: &LinkSummary) -> Option<f64> {
+    billions_per_second(summary.bytes_moved, summary.busy_ns)
 }
 
 fn health(attempt: &Attempt) -> Health {

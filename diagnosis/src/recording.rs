@@ -58,7 +58,7 @@ pub fn judge_recording(mut recorded: Recorded) -> (Report, Outcome) {
             .cards
             .push(outcome_card(inventory, gpu, &watched, used.len()));
         let target = Target {
-            id,
+            id: id.into(),
             node: &node,
             gpu: Some(gpu.clone()),
             obstacle: None,

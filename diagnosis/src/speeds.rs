@@ -7,7 +7,7 @@ use fleet_proto::{Tally, Test, ratings};
 
 use crate::device::{self, rounded};
 use crate::rules::median;
-use crate::{Attempt, Speed, Speeds, Target};
+use crate::{Attempt, LinkSummary, Speed, Speeds, Target};
 
 /// A launch has to take this many times as long as an empty one, or it mostly measures launching.
 const LEAST_TIMES_AN_EMPTY_LAUNCH: f64 = 100.0;
@@ -103,15 +103,17 @@ fn computes_for_long_enough(attempt: &Attempt, tally: &Tally) -> bool {
 
 /// Only a card's fastest link can be compared, since the others depend on how its node is wired.
 fn fastest_link(card: &Target<'_>) -> Option<f64> {
-    let plain_links = card.node.plain_links.iter();
-    let of_plain_links = plain_links
-        .filter(|link| link.devices.contains(&card.id))
-        .filter_map(|link| link.gb_per_s);
+    let speed_if_own = |link: &LinkSummary| {
+        if link.ends.contains(&card.id) {
+            device::link_gb_per_s(link)
+        } else {
+            None
+        }
+    };
+    let of_plain_links = card.node.plain_links.iter().filter_map(speed_if_own);
     let attempts = card.node.attempts.iter();
-    let of_other_links = attempts
-        .filter(|attempt| attempt.is_of_link() && attempt.task.devices.contains(&card.id))
-        .filter(|attempt| attempt.is_clean())
-        .filter_map(|attempt| device::link(attempt).gb_per_s);
+    let clean_links = attempts.filter(|attempt| attempt.is_of_link() && attempt.is_clean());
+    let of_other_links = clean_links.filter_map(|attempt| speed_if_own(&attempt.link_summary()?));
     of_plain_links.chain(of_other_links).reduce(f64::max)
 }
 

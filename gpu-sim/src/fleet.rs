@@ -121,11 +121,11 @@ impl Builder {
             "a node has at most {MAX_CARDS_A_NODE} cards"
         );
         for (key, value) in &group.labels {
-            ids::check_label(key, value).map_err(anyhow::Error::msg)?;
+            ids::check_label(key, value)?;
         }
 
         for name in hostlist::expand(&group.names)? {
-            ids::check_node_name(&name).map_err(anyhow::Error::msg)?;
+            ids::check_node_name(&name)?;
             let has_room = self.nodes.len() < MAX_NODES;
             ensure!(has_room, "a fleet has at most {MAX_NODES} nodes");
             let is_new = self.nodes.iter().all(|node| node.name != name);

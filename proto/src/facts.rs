@@ -291,7 +291,7 @@ impl BurnInSpec {
     /// Whether it has every basic test of the quick suite, as every stored run of that suite has.
     pub fn is_whole_suite(&self) -> bool {
         Test::all()
-            .filter(|&test| test.is_basic() && test != Test::Retention)
+            .filter(|&test| test.is_in_every_suite())
             .all(|test| self.tests.iter().any(|plan| plan.test() == test))
     }
 }

@@ -6,6 +6,8 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::shorten;
+
 /// Defines an id that is text in messages and files. It reads as a `&str`, and no other id can take its place.
 macro_rules! text_id {
     ($(#[$doc:meta])* $name:ident) => {
@@ -49,6 +51,19 @@ macro_rules! text_id {
         impl Borrow<str> for $name {
             fn borrow(&self) -> &str {
                 &self.0
+            }
+        }
+
+        impl PartialEq<str> for $name {
+            fn eq(&self, text: &str) -> bool {
+                self.0 == text
+            }
+        }
+
+        /// Messages and reports hold ids as plain text.
+        impl PartialEq<$name> for String {
+            fn eq(&self, id: &$name) -> bool {
+                *self == id.0
             }
         }
 
@@ -145,46 +160,53 @@ pub fn nodes_of(names: &[String]) -> Option<String> {
     ))
 }
 
-/// A node's name must survive a hostlist, a device id and a shell unquoted.
-pub fn check_node_name(name: &str) -> Result<(), String> {
-    let plain = name
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    if plain
-        && name.len() <= MAX_NAME_BYTES
-        && !name.is_empty()
-        && !name.starts_with('-')
-        && name != "all"
-    {
-        return Ok(());
-    }
-    Err(format!(
+/// Why a text cannot be a node's name or a label.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum NameError {
+    /// It would not survive a hostlist, a device's id or a shell.
+    #[error(
         "{:?} cannot name a node: use up to {MAX_NAME_BYTES} letters, digits, '-', '_' and '.', \
          with no leading '-', and not the word \"all\"",
-        crate::text::shorten(name, 80)
-    ))
+        shorten(.0, 80)
+    )]
+    Node(String),
+    /// It could not be written in `--nodes`, where commas and spaces separate terms.
+    #[error(
+        "{:?} is not a label: write KEY=VALUE, each up to {MAX_NAME_BYTES} bytes with no space, \
+         comma, '=' or bracket",
+        shorten(.0, 80)
+    )]
+    Label(String),
 }
 
-/// A label must be writable in `--nodes`, where commas and spaces separate terms.
-pub fn check_label(key: &str, value: &str) -> Result<(), String> {
-    let plain = |text: &str| {
-        let awkward = |c: char| c.is_control() || c.is_whitespace() || ",=[]".contains(c);
-        !text.is_empty() && text.len() <= MAX_NAME_BYTES && !text.contains(awkward)
-    };
-    if plain(key) && plain(value) {
+/// Checks that a node may have this name.
+pub fn check_node_name(name: &str) -> Result<(), NameError> {
+    let is_plain = name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let is_reserved = name.starts_with('-') || name == "all";
+    if is_plain && !is_reserved && (1..=MAX_NAME_BYTES).contains(&name.len()) {
         return Ok(());
     }
-    Err(format!(
-        "{:?} is not a label: write KEY=VALUE, each up to {MAX_NAME_BYTES} bytes with no space, comma, \
-         '=' or bracket",
-        crate::text::shorten(&format!("{key}={value}"), 80)
-    ))
+    Err(NameError::Node(name.into()))
+}
+
+/// Checks that a node may have this label.
+pub fn check_label(key: &str, value: &str) -> Result<(), NameError> {
+    let is_awkward = |c: char| c.is_control() || c.is_whitespace() || ",=[]".contains(c);
+    let is_plain =
+        |text: &str| (1..=MAX_NAME_BYTES).contains(&text.len()) && !text.contains(is_awkward);
+    if is_plain(key) && is_plain(value) {
+        return Ok(());
+    }
+    Err(NameError::Label(format!("{key}={value}")))
 }
 
 /// Reads `KEY=VALUE`.
-pub fn parse_label(text: &str) -> Result<(String, String), String> {
+pub fn parse_label(text: &str) -> Result<(String, String), NameError> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
-    check_label(key, value).map(|()| (key.to_owned(), value.to_owned()))
+    check_label(key, value)?;
+    Ok((key.to_owned(), value.to_owned()))
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ mod generated {
 
 pub use facts::{HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, THERMAL_CAP, THERMAL_SLOWDOWN};
 pub use generated::*;
-pub use selection::Selection;
+pub use selection::{Selection, SelectionError};
 pub use test_kinds::{TestCards, UnknownTest};
 pub use timings::{Timings, TimingsError};
 

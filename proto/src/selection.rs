@@ -3,7 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
-use crate::{hostlist, ids};
+use crate::hostlist::{self, HostlistError};
+use crate::ids::{self, NameError};
+
+/// Why a text selects no nodes.
+#[derive(Debug, thiserror::Error)]
+pub enum SelectionError {
+    /// Its brackets or ranges are wrong.
+    #[error(transparent)]
+    Hostlist(#[from] HostlistError),
+    /// One of its names or labels is not allowed.
+    #[error(transparent)]
+    Name(#[from] NameError),
+    /// It has no term at all.
+    #[error("it selects nothing: give `all`, a hostlist such as gpu[01-16], or a label")]
+    Empty,
+}
 
 /// A choice of nodes. Names add nodes and labels narrow them, so a mix never loads more than either
 /// part would.
@@ -26,19 +41,19 @@ impl Selection {
     }
 
     /// Reads a hostlist of valid node names, as `--expect-nodes` takes.
-    pub fn parse_names(text: &str) -> Result<BTreeSet<String>, String> {
-        let names = hostlist::expand(text).map_err(|error| error.to_string())?;
-        names
-            .into_iter()
-            .map(|name| ids::check_node_name(&name).map(|()| name))
-            .collect()
+    pub fn parse_names(text: &str) -> Result<BTreeSet<String>, SelectionError> {
+        let names = hostlist::expand(text)?;
+        for name in &names {
+            ids::check_node_name(name)?;
+        }
+        Ok(names.into_iter().collect())
     }
 }
 
 impl FromStr for Selection {
-    type Err = String;
+    type Err = SelectionError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, SelectionError> {
         let mut selection = Self::default();
         let mut hosts = Vec::new();
         let mut all = false;
@@ -53,9 +68,7 @@ impl FromStr for Selection {
             }
         }
         if !all && hosts.is_empty() && selection.labels.is_empty() {
-            return Err(
-                "it selects nothing: give `all`, a hostlist such as gpu[01-16], or a label".into(),
-            );
+            return Err(SelectionError::Empty);
         }
         let names = Self::parse_names(&hosts.join(","))?;
         selection.names = (!all && !names.is_empty()).then_some(names);

@@ -14,6 +14,28 @@ use crate::tls::Tls;
 const DEFAULT_PORT: u16 = 7411;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Why a text is not an address.
+#[derive(Debug, thiserror::Error)]
+pub enum AddressError {
+    /// It has none of the forms.
+    #[error("write HOST:PORT or unix:PATH")]
+    Malformed,
+    /// A list has addresses with TLS and without.
+    #[error("all addresses must be of one kind")]
+    Mixed,
+}
+
+/// Why no connection was made.
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    /// The address needs TLS, and the caller has neither credentials nor a pin.
+    #[error("there is no certificate for it")]
+    NoCertificate,
+    /// The network or the handshake failed.
+    #[error("{}", root_cause(.0))]
+    Transport(tonic::transport::Error),
+}
+
 /// One place where a coordinator listens.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
@@ -36,33 +58,32 @@ impl Address {
     pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
     /// Opens a connection. `tls` is needed for an address with TLS, and not used for any other.
-    pub async fn connect(&self, tls: Option<&Tls>) -> Result<Channel, String> {
+    pub async fn connect(&self, tls: Option<&Tls>) -> Result<Channel, ConnectError> {
         let endpoint = match self {
             Self::Unix(_) | Self::Plain(_) => Endpoint::from_shared(self.to_string()),
             Self::Tls(authority) => {
-                let tls = tls.ok_or("there is no certificate for it")?;
+                let tls = tls.ok_or(ConnectError::NoCertificate)?;
                 Endpoint::from_shared(format!("https://{authority}"))
                     .and_then(|endpoint| tls.secure(endpoint, CONNECT_TIMEOUT))
             }
         };
         let endpoint = endpoint
-            .map_err(|error| root_cause(&error))?
+            .map_err(ConnectError::Transport)?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(Self::PING_INTERVAL)
             .keep_alive_timeout(Self::PING_TIMEOUT);
-        endpoint.connect().await.map_err(|error| root_cause(&error))
+        endpoint.connect().await.map_err(ConnectError::Transport)
     }
 }
 
 impl FromStr for Address {
-    type Err = String;
+    type Err = AddressError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let wrong = || "write HOST:PORT or unix:PATH".to_owned();
+    fn from_str(text: &str) -> Result<Self, AddressError> {
         if let Some(path) = text.strip_prefix("unix:") {
             let path = path.strip_prefix("//").unwrap_or(path);
             return if path.is_empty() {
-                Err(wrong())
+                Err(AddressError::Malformed)
             } else {
                 Ok(Self::Unix(path.into()))
             };
@@ -74,9 +95,10 @@ impl FromStr for Address {
         let authority = authority.trim_end_matches('/');
         let (host, port) = match authority.rsplit_once(':') {
             // The colons of a bare IPv6 address are inside its brackets.
-            Some((host, port)) if !authority.ends_with(']') => {
-                (host, port.parse::<u16>().map_err(|_| wrong())?)
-            }
+            Some((host, port)) if !authority.ends_with(']') => (
+                host,
+                port.parse::<u16>().map_err(|_| AddressError::Malformed)?,
+            ),
             _ => (authority, DEFAULT_PORT),
         };
         let ipv6 = host
@@ -94,7 +116,7 @@ impl FromStr for Address {
         if valid {
             Ok(kind(format!("{host}:{port}")))
         } else {
-            Err(wrong())
+            Err(AddressError::Malformed)
         }
     }
 }
@@ -116,9 +138,9 @@ impl From<Address> for Addresses {
 }
 
 impl FromStr for Addresses {
-    type Err = String;
+    type Err = AddressError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, AddressError> {
         let parts = if text.starts_with("unix:") {
             vec![text]
         } else {
@@ -130,7 +152,7 @@ impl FromStr for Addresses {
             .collect::<Result<Vec<Address>, _>>()?;
         let kinds: HashSet<_> = all.iter().map(std::mem::discriminant).collect();
         if kinds.len() > 1 {
-            return Err("all addresses must be of one kind".into());
+            return Err(AddressError::Mixed);
         }
         Ok(Self(all))
     }
@@ -199,6 +221,12 @@ mod tests {
         };
         let address = Address::Tls(frozen.local_addr().unwrap().to_string());
         let outcome = tokio::time::timeout(6 * CONNECT_TIMEOUT, address.connect(Some(&tls))).await;
-        assert!(outcome.unwrap().unwrap_err().contains("timeout"));
+        assert!(
+            outcome
+                .unwrap()
+                .unwrap_err()
+                .to_string()
+                .contains("timeout")
+        );
     }
 }

@@ -10,7 +10,7 @@ mod generated {
     tonic::include_proto!("fleetctl.v1");
 }
 
-pub use address::{Address, Addresses, root_cause};
+pub use address::{Address, AddressError, Addresses, ConnectError, root_cause};
 pub use generated::*;
 
 /// The compiled `.proto` files, for gRPC reflection.

@@ -33,19 +33,22 @@ impl Pin {
     }
 }
 
-impl FromStr for Pin {
-    type Err = String;
+/// The text is not a pin.
+#[derive(Debug, thiserror::Error)]
+#[error("a pin is sha256: and 64 hexadecimal digits")]
+pub struct PinError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Pin {
+    type Err = PinError;
+
+    fn from_str(text: &str) -> Result<Self, PinError> {
         let digits = text
             .trim()
             .to_lowercase()
             .trim_start_matches("sha256:")
             .replace(':', "");
         let valid = digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
-        valid
-            .then_some(Self(digits))
-            .ok_or("a pin is sha256: and 64 hexadecimal digits".into())
+        valid.then_some(Self(digits)).ok_or(PinError)
     }
 }
 

@@ -112,7 +112,7 @@ fn grant_for(offered: &Grant, node: &str) -> Result<Grant, Status> {
             "this token is for the {offered}"
         )));
     }
-    ids::check_node_name(&given.name).map_err(Status::permission_denied)?;
+    ids::check_node_name(&given.name).map_err(|why| Status::permission_denied(why.to_string()))?;
     Ok(given)
 }
 

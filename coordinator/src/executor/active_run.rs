@@ -59,7 +59,7 @@ impl OpenTask {
             since,
             deadline: Duration::from_millis(task.deadline_ms),
             budget_ms,
- delivery,
+            delivery,
         }
     }
 }
@@ -180,7 +180,11 @@ impl ActiveRun {
 
     /// Copies of the tasks of a node that have not ended, so that the run can change meanwhile.
     pub fn open_tasks(&self, node: &str) -> Vec<Task> {
-        self.evidence.open_tasks(node).into_iter().cloned().collect()
+        self.evidence
+            .open_tasks(node)
+            .into_iter()
+            .cloned()
+            .collect()
     }
 
     /// Ends one of its tasks in the coordinator's own name, with the next commit.

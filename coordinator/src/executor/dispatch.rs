@@ -104,7 +104,11 @@ impl Executor {
             if state == StepState::Broken && delivery == Some(Delivery::NotSent) {
                 // No agent will report on a member that was still waiting for a hold.
                 let detail = "another task of its step could not run";
-                active.close(member, Ending::new(Kind::PartnerEnded, detail), &mut self.uncommitted);
+                active.close(
+                    member,
+                    Ending::new(Kind::PartnerEnded, detail),
+                    &mut self.uncommitted,
+                );
                 continue;
             }
             if let Some(order) = member_order(active, member, &state) {

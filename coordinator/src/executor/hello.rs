@@ -4,6 +4,8 @@ use fleet_proto::{BURN_IN_CAPABILITY, Hello, Inventory, PROTOCOL, ids, text};
 use prost::Message;
 use tonic::Status;
 
+use crate::error::invalid_argument;
+
 pub const MAX_HELLO_BYTES: usize = 256 << 10;
 const MAX_START_ID_BYTES: usize = 128;
 const MAX_VERSION_CHARS: usize = 40;
@@ -51,8 +53,8 @@ pub fn check(hello: &Hello) -> Result<&Inventory, Status> {
         ));
     }
     for (key, value) in &inventory.labels {
-        ids::check_label(key, value).map_err(Status::invalid_argument)?;
+        ids::check_label(key, value).map_err(invalid_argument)?;
     }
-    ids::check_node_name(&inventory.node).map_err(Status::invalid_argument)?;
+    ids::check_node_name(&inventory.node).map_err(invalid_argument)?;
     Ok(inventory)
 }

@@ -156,7 +156,8 @@ impl Executor {
                     // It may be running, so its agent has to say when it has stopped. For a trial,
                     // that was settled when the agent joined.
                     dispatch::send_task(active, task, &mut self.holds, &mut self.registry, now);
-                    self.registry.send(&task.node, Order::StopTask(task.id.clone()), now);
+                    self.registry
+                        .send(&task.node, Order::StopTask(task.id.clone()), now);
                 }
             }
         }

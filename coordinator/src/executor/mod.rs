@@ -215,7 +215,7 @@ impl Executor {
             Request::Watch(run, reply) => {
                 let progress = self
                     .runs
-                    .get(&RunId(run))
+                    .get(&run)
                     .map(|active| active.progress.subscribe());
                 answer(reply, Ok(progress));
             }

@@ -65,7 +65,7 @@ pub enum Request {
         reply: Reply<Option<Run>>,
     },
     /// Follows a run's progress. The reply is `None` if the run is over.
-    Watch(u64, Reply<Option<watch::Receiver<Progress>>>),
+    Watch(RunId, Reply<Option<watch::Receiver<Progress>>>),
 }
 
 /// An event on its way from an agent to the store.

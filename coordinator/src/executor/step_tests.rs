@@ -93,7 +93,9 @@ impl Cluster {
     async fn restart_coordinator(&mut self, needs_holds: bool) {
         let store = self.executor.store.clone();
         let settings = self.executor.settings.clone();
-        self.executor = Executor::restore(store, &settings, Instant::now()).await.unwrap();
+        self.executor = Executor::restore(store, &settings, Instant::now())
+            .await
+            .unwrap();
         self.executor.holds = Holds::new(needs_holds);
         for active in self.executor.runs.values() {
             self.executor.holds.resume(active);
@@ -288,7 +290,13 @@ async fn a_hold_that_comes_just_after_a_cancel_leaves_no_task_open() {
 #[tokio::test]
 async fn after_a_restart_a_hold_does_not_close_a_cancelled_task_that_may_be_running() {
     let mut cluster = Cluster::with_a_step(false).await;
-    cluster.ask(Request::Cancel { run: RunId(1), actor: String::new(), reply: oneshot::channel().0 }).await;
+    cluster
+        .ask(Request::Cancel {
+            run: RunId(1),
+            actor: String::new(),
+            reply: oneshot::channel().0,
+        })
+        .await;
     cluster.restart_coordinator(true).await;
     cluster.answer_hold("a", Ok(())).await;
     cluster.answer_hold("b", Ok(())).await;

@@ -114,7 +114,7 @@ impl World {
             Some(stress) => stress.tests.iter().map(tally).collect(),
             None if task.watches_far_end() => Vec::new(),
             None => vec![Fact::Inventory(
-                self.evidence.nodes[&task.node].inventory.clone(),
+                self.evidence.nodes[task.node.as_str()].inventory.clone(),
             )],
         };
         let errors = Miscompares {

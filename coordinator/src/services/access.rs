@@ -9,6 +9,7 @@ use tonic::{Request as Call, Status};
 
 use super::{Answer, Services, items, row_limit, to_the_end};
 use crate::access::{Caller, Items, Revocation};
+use crate::error::invalid_argument;
 
 #[tonic::async_trait]
 impl Access for Services {
@@ -97,7 +98,7 @@ impl Access for Services {
                 with_certificates,
             },
             What::Nodes(nodes) => {
-                Revocation::Nodes(Selection::parse_names(&nodes).map_err(Status::invalid_argument)?)
+                Revocation::Nodes(Selection::parse_names(&nodes).map_err(invalid_argument)?)
             }
             What::User(user) => Revocation::User(user),
         };

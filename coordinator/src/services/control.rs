@@ -14,6 +14,7 @@ use tonic::{Request as Call, Response, Status};
 
 use super::{Answer, Services, items, row_limit, to_the_end};
 use crate::access::{Caller, Items};
+use crate::error::invalid_argument;
 use crate::executor::Request;
 use crate::reports::{self, Packed};
 use crate::store::Store;
@@ -159,8 +160,7 @@ impl Control for Services {
     async fn forget_nodes(&self, call: Call<ForgetNodesRequest>) -> Answer<ForgottenNodes> {
         let caller = self.caller(&call)?.with_role(Role::Admin)?;
         let services = self.clone();
-        let nodes =
-            Selection::parse_names(&call.into_inner().nodes).map_err(Status::invalid_argument)?;
+        let nodes = Selection::parse_names(&call.into_inner().nodes).map_err(invalid_argument)?;
         to_the_end(async move {
             let enrolled = nodes
                 .iter()
@@ -255,7 +255,7 @@ impl Control for Services {
     async fn watch_run(&self, call: Call<RunRequest>) -> Answer<Items<Progress>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let id = self.find(call.into_inner().run).await?.id;
-        if let Some(progress) = self.ask(|reply| Request::Watch(id, reply)).await? {
+        if let Some(progress) = self.ask(|reply| Request::Watch(RunId(id), reply)).await? {
             let changes = WatchStream::from_changes(progress).map(Ok);
             return Ok(Response::new(caller.guard(changes)));
         }

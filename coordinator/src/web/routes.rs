@@ -6,6 +6,7 @@ use std::time::Duration;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use fleet_platform::unix_ms;
+use fleet_proto::ids::RunId;
 use fleet_proto::{Progress, Run};
 use fleet_report::html::{self, served};
 use fleet_report::metrics;
@@ -114,7 +115,10 @@ async fn run_page(services: &Services, id: &str, reply: Reply) -> Result<Respons
 
 /// How far a run has come, unless it has ended.
 async fn progress(services: &Services, run: &Run) -> Result<Option<Progress>, Status> {
-    let Some(mut watched) = services.ask(|reply| Request::Watch(run.id, reply)).await? else {
+    let Some(mut watched) = services
+        .ask(|reply| Request::Watch(RunId(run.id), reply))
+        .await?
+    else {
         return Ok(None);
     };
     // If nothing new comes in time, the last that was published will do.

@@ -8,7 +8,7 @@ mod target;
 use std::collections::BTreeMap;
 
 use fleet_proto::ending::Kind;
-use fleet_proto::ids::TaskId;
+use fleet_proto::ids::{NodeName, TaskId};
 use fleet_proto::observation::Fact;
 use fleet_proto::{BurnInSpec, Ending, Inventory, Observation, Task};
 
@@ -21,7 +21,7 @@ use crate::Attempt;
 #[derive(Default)]
 pub struct Evidence {
     /// The nodes in the run's scope, by name.
-    pub nodes: BTreeMap<String, NodeEvidence>,
+    pub nodes: BTreeMap<NodeName, NodeEvidence>,
     /// The steps of several tasks that have not all ended, by the id of each one's first task.
     steps: BTreeMap<TaskId, OpenStep>,
 }
@@ -31,7 +31,7 @@ impl Evidence {
     pub fn new(inventories: impl IntoIterator<Item = Inventory>) -> Self {
         let mut evidence = Self::default();
         for inventory in inventories {
-            let name = inventory.node.clone();
+            let name = inventory.node.as_str().into();
             let node = NodeEvidence {
                 inventory,
                 ..NodeEvidence::default()
@@ -46,7 +46,7 @@ impl Evidence {
     /// The two members of a link's step become one attempt on both cards, so the rules see a link
     /// alike whether an agent tested it in one task or in two.
     pub fn add_task(&mut self, mut task: Task) {
-        let Some(node) = self.nodes.get_mut(&task.node) else {
+        let Some(node) = self.nodes.get_mut(task.node.as_str()) else {
             return;
         };
         if let Some(member) = &task.member {
@@ -142,11 +142,17 @@ impl Evidence {
 fn end_link(attempt: &mut Attempt, ending: Option<Ending>) {
     let is_the_workers_own = |ending: &Ending| {
         use Kind::{Completed, Crashed, Hung, ToolFailed, WrongEverywhere};
-        matches!(ending.kind(), Completed | Crashed | Hung | ToolFailed | WrongEverywhere)
+        matches!(
+            ending.kind(),
+            Completed | Crashed | Hung | ToolFailed | WrongEverywhere
+        )
     };
     // When a test is stopped from outside, one card may be dying. The other then counts errors on
     // its links that are not its own fault.
-    if ending.as_ref().is_some_and(|ending| !is_the_workers_own(ending)) {
+    if ending
+        .as_ref()
+        .is_some_and(|ending| !is_the_workers_own(ending))
+    {
         attempt.far_end = None;
     }
     attempt.ending = ending;

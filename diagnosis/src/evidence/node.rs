@@ -1,11 +1,12 @@
 //! What a run has learnt of one node: its inventory, its attempts, and the links between its cards.
 
 use fleet_proto::ending::Kind;
+use fleet_proto::ids::DeviceId;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Driver, Ending, Gpu, Health, Inventory, Port, Task, ids};
+use fleet_proto::{BurnInSpec, Driver, Ending, Gpu, Health, Inventory, Port, Task};
 
 use super::Target;
-use crate::{Attempt, LinkResult};
+use crate::{Attempt, LinkSummary};
 
 /// An attempt is large, and a fleet has many nodes with few each. Below this, no room is kept spare.
 const FEW_ATTEMPTS: usize = 16;
@@ -21,7 +22,7 @@ pub struct NodeEvidence {
     pub attempts: Vec<Attempt>,
     /// Tests of links with nothing to tell but their speed. Kept whole, they would be most of a
     /// run's memory.
-    pub plain_links: Vec<LinkResult>,
+    pub plain_links: Vec<LinkSummary>,
 }
 
 /// The link between two cards, with its first test and any retest.
@@ -78,7 +79,7 @@ impl NodeEvidence {
             .attempts
             .extract_if(.., |attempt| is_plain_link(attempt, ports))
         {
-            self.plain_links.push(crate::device::link(&attempt));
+            self.plain_links.extend(attempt.link_summary());
         }
     }
 
@@ -167,18 +168,14 @@ impl NodeEvidence {
         let mut links = Vec::new();
         for (position, &near) in cards.iter().enumerate() {
             for &far in &cards[position + 1..] {
-                let is_between = |devices: &[String]| devices.iter().eq([&near.id, &far.id]);
-                if self
-                    .plain_links
-                    .iter()
-                    .any(|link| is_between(&link.devices))
-                {
+                let is_this_link = |link: &LinkSummary| link.ends.iter().eq([&near.id, &far.id]);
+                if self.plain_links.iter().any(is_this_link) {
                     continue;
                 }
                 let is_its_test = |attempt: &&Attempt| {
                     attempt.is_of_link()
                         && !attempt.is_superseded
-                        && is_between(&attempt.task.devices)
+                        && attempt.task.devices.iter().eq([&near.id, &far.id])
                 };
                 let attempts = self.attempts.iter().filter(is_its_test).collect();
                 links.push(Link {
@@ -224,13 +221,13 @@ impl NodeEvidence {
                 Some(own) if own.kind() != Kind::Busy => Some(own.clone()),
                 _ => node_is_busy.clone(),
             };
-            targets.push(self.target(self.inventory.gpu_id(gpu.index), Some(gpu), obstacle));
+            targets.push(self.target(DeviceId::gpu(self.name(), gpu.index), Some(gpu), obstacle));
         }
         let has_host_tests = spec.tests.iter().any(|plan| plan.test().applies_to_host());
         // The host stands in for a node of which nothing is known.
         if self.never_joined() || (spec.host && has_host_tests) {
             // The job on a busy card needs its host too.
-            targets.push(self.target(ids::host(self.name()), None, node_is_busy));
+            targets.push(self.target(DeviceId::host(self.name()), None, node_is_busy));
         }
         targets.retain(|target| {
             let uuid = target.gpu.as_ref().map_or("", |gpu| &gpu.uuid);
@@ -239,7 +236,7 @@ impl NodeEvidence {
         targets
     }
 
-    fn target(&self, id: String, gpu: Option<Gpu>, obstacle: Option<Ending>) -> Target<'_> {
+    fn target(&self, id: DeviceId, gpu: Option<Gpu>, obstacle: Option<Ending>) -> Target<'_> {
         // An obstacle from before the run may be gone by now.
         let obstacle = if self.surveyed { obstacle } else { None };
         Target {

@@ -1,6 +1,7 @@
 //! What a run has learnt of one device.
 
 use fleet_proto::ending::Kind;
+use fleet_proto::ids::DeviceId;
 use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{Ending, Gpu, Health, Host, Miscompare, Miscompares, PciCard, Test};
@@ -11,7 +12,7 @@ use crate::Attempt;
 /// A device in a run's scope.
 pub struct Target<'a> {
     /// Such as `n01/gpu0` or `n01/host`.
-    pub id: String,
+    pub id: DeviceId,
     /// The node that it is on.
     pub node: &'a NodeEvidence,
     /// The card, or `None` for the host.
@@ -29,7 +30,7 @@ impl<'a> Target<'a> {
     /// The attempts on this device alone, oldest first. Tests of its links are not among them.
     pub fn attempts(&self) -> impl Iterator<Item = &'a Attempt> {
         self.node.attempts.iter().filter(|attempt| {
-            attempt.task.device() == self.id && !attempt.is_of_link() && !attempt.is_superseded
+            self.id == *attempt.task.device() && !attempt.is_of_link() && !attempt.is_superseded
         })
     }
 

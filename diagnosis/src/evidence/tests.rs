@@ -181,7 +181,10 @@ fn a_member_speaks_only_for_itself_from_its_own_node_and_until_it_ends() {
 fn errors_that_the_far_card_counted_while_its_partner_was_failing_are_not_held_against_it() {
     for (near, is_kept) in [(Kind::Completed, true), (Kind::NoTelemetry, false)] {
         let mut evidence = with_link_step();
-        let rises = FarEnd { nvlink_errors: 3, nvlink_crc_errors: 0 };
+        let rises = FarEnd {
+            nvlink_errors: 3,
+            nvlink_crc_errors: 0,
+        };
         say(&mut evidence, "a", "near", ended(near));
         say(&mut evidence, "a", "far", Fact::FarEnd(rises));
         say(&mut evidence, "a", "far", ended(Kind::PartnerEnded));

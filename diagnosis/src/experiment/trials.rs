@@ -83,8 +83,8 @@ pub(super) fn ended<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<End
 
 /// How an attempt's job ended, and what its output shows, if the job got as far as an end.
 fn job_of(attempt: &Attempt) -> Option<(&JobEnd, &Failure)> {
-    let (end, failure) = attempt.job.as_deref()?;
-    Some((end, failure))
+    let job = attempt.job.as_deref()?;
+    Some((&job.end, &job.failure))
 }
 
 fn classify<'a>(

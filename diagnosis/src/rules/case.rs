@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use fleet_proto::ids::DeviceId;
 use fleet_proto::{BurnInSpec, Run, Thresholds};
 
 use crate::{Attempt, Evidence, Finding, NodeEvidence, Target, commands};
@@ -90,7 +91,7 @@ impl<'a> Case<'a> {
 }
 
 /// The ids of these devices.
-pub(super) fn ids_of(devices: &[&Target<'_>]) -> Vec<String> {
+pub(super) fn ids_of(devices: &[&Target<'_>]) -> Vec<DeviceId> {
     devices.iter().map(|device| device.id.clone()).collect()
 }
 

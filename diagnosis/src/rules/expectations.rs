@@ -231,7 +231,7 @@ fn differs_from_spec(setting: &str, summary: String, cards: &[&Target<'_>]) -> J
     );
     let mut finding = Code::DiffersFromSpec
         .finding(Confidence::Confirmed, summary, next_step)
-        .citing(ids_of(cards));
+        .citing(ids_of(cards).into_iter().map(String::from));
     finding.nodes = nodes;
     finding.follows = vec![setting.into()];
     Judgement {

@@ -79,7 +79,7 @@ fn duration(seconds: f64) -> String {
 
 impl<'c, 'a> Device<'c, 'a> {
     fn new(case: &'c Case<'a>, target: &'c Target<'a>) -> Self {
-        let is_own = |attempt: &&Attempt| attempt.task.device() == target.id;
+        let is_own = |attempt: &&Attempt| target.id == *attempt.task.device();
         let attempts: Vec<_> = target.node.attempts.iter().filter(is_own).collect();
         Self {
             case,
@@ -220,7 +220,12 @@ impl<'c, 'a> Device<'c, 'a> {
         let mut seconds = self.seconds;
         // A link's test is filed under its first card, with what the second one counted.
         let ends_here = |attempt: &&Attempt| {
-            attempt.is_of_link() && attempt.task.devices.last() == Some(&self.target.id)
+            attempt.is_of_link()
+                && attempt
+                    .task
+                    .devices
+                    .last()
+                    .is_some_and(|far| *far == self.target.id)
         };
         for link in self.target.node.attempts.iter().filter(ends_here) {
             let rises = link.far_end.as_deref().copied().unwrap_or_default();

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use fleet_proto::ids::DeviceId;
+
 use crate::{Finding, NodeEvidence, Target, Verdict};
 
 /// A finding, and the verdict that it gives.
@@ -9,7 +11,7 @@ pub(crate) struct Judgement {
     pub(crate) finding: Finding,
     pub(crate) verdict: Verdict,
     /// The devices that get the verdict, which need not be the finding's culprits.
-    pub(crate) devices: Vec<String>,
+    pub(crate) devices: Vec<DeviceId>,
 }
 
 impl Judgement {
@@ -27,7 +29,7 @@ impl Judgement {
         node: &NodeEvidence,
         mut finding: Finding,
         verdict: Verdict,
-        devices: Vec<String>,
+        devices: Vec<DeviceId>,
     ) -> Self {
         finding.nodes = vec![node.name().into()];
         finding.follows = vec!["node".into()];
@@ -49,18 +51,17 @@ pub(crate) struct Outcome {
     /// this run or in the one that it retests.
     pub(crate) nodes_with_accepted_ports: BTreeSet<String>,
     /// The devices whose failures have a shared cause, and so are not held against them.
-    pub(super) explained: HashSet<String>,
+    pub(super) explained: HashSet<DeviceId>,
     /// For each card that failed its retest, its model and the index of its judgement.
     pub(super) failed_retests: Vec<(String, usize)>,
 }
 
 impl Outcome {
     /// The ids of the devices that have a verdict so far.
-    pub(super) fn judged_devices(&self) -> HashSet<&str> {
+    pub(super) fn judged_devices(&self) -> HashSet<&DeviceId> {
         self.judgements
             .iter()
             .flat_map(|judgement| &judgement.devices)
-            .map(String::as_str)
             .collect()
     }
 }

@@ -84,7 +84,7 @@ fn of_damaged(node: &NodeEvidence, link: &Link<'_, '_>) -> Judgement {
     let mut finding = Code::LinkDamagesCopies
         .finding(confidence, summary, next_step)
         .citing(link.attempts.iter().copied().map(account));
-    finding.devices = ids_of(&link.ends);
+    finding.devices = link.ends.map(|end| end.id.to_string()).into();
     finding.follows = vec!["device".into()];
     Judgement {
         finding,

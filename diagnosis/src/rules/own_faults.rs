@@ -35,7 +35,7 @@ pub(super) fn mention_cards_that_passed(case: &Case<'_>, outcome: &mut Outcome) 
     let judged = outcome.judged_devices();
     let mut passed_by_model = HashMap::<_, usize>::new();
     for target in case.targets {
-        if !judged.contains(&*target.id) {
+        if !judged.contains(&target.id) {
             *passed_by_model.entry(target.model()).or_default() += 1;
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use fleet_proto::ids::DeviceId;
 use fleet_proto::stress::Purpose;
 use fleet_proto::text;
 
@@ -51,7 +52,7 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
 }
 
 /// The devices in which earlier rules found a hardware fault, or that ran too hot.
-fn faulty_or_hot(outcome: &Outcome) -> HashSet<String> {
+fn faulty_or_hot(outcome: &Outcome) -> HashSet<DeviceId> {
     let mut ids = HashSet::new();
     for judgement in &outcome.judgements {
         let finding = &judgement.finding;

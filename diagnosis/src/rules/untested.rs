@@ -50,7 +50,7 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     let judged = outcome.judged_devices();
     let mut groups = BTreeMap::<_, Group<'_>>::new();
     for target in case.targets {
-        if !judged.contains(&*target.id)
+        if !judged.contains(&target.id)
             && let Some(reason) = why_untested(case, target)
         {
             let group = groups.entry((reason.code, reason.remedy)).or_default();
@@ -259,7 +259,7 @@ fn of_group(code: Code, remedy: &str, group: &Group<'_>) -> Judgement {
         | Code::DriverUnusable => finding.nodes = nodes,
         // These are about the run, and name no culprit.
         Code::Cancelled | Code::NotFinished => {}
-        _ => finding.devices = ids_of(devices),
+        _ => finding.devices = ids_of(devices).into_iter().map(String::from).collect(),
     }
     Judgement {
         finding,

@@ -22,7 +22,7 @@ pub(crate) fn counted(cards: &[&Target<'_>]) -> String {
 pub(super) fn whereabouts(target: &Target<'_>) -> String {
     let gpu = match &target.gpu {
         Some(gpu) if !gpu.pci_address.is_empty() => gpu,
-        _ => return target.id.clone(),
+        _ => return target.id.to_string(),
     };
     let mut address = gpu.pci_address.clone();
     if !gpu.serial.is_empty() {

@@ -32,20 +32,6 @@ use self::write_up::WriteUp;
 use crate::device::known;
 use crate::{Cause, Code, Confidence, Finding, Property, Report, Source, Verb};
 
-// TEMPORARY: use `clue.xid()`.
-#[allow(dead_code)]
-pub(crate) fn xid_of(clue: &fleet_proto::Clue) -> Option<u32> {
-    clue.xid()
-}
-
-// TEMPORARY: use `for_node`.
-#[allow(dead_code)]
-impl crate::NextStep {
-    pub(crate) fn replace(&self, _placeholder: &str, node: &str) -> String {
-        self.for_node(node)
-    }
-}
-
 /// The report on some logs, and on what the nodes' agents saw from `since_ms` on.
 pub fn triage(
     meanings: &Meanings,

@@ -58,7 +58,7 @@ fn power_in_all(text: &str) -> Result<Limit> {
 }
 
 fn power_per_label(text: &str) -> Result<Limit> {
-    let (label, kilowatts) = ids::parse_label(text).map_err(anyhow::Error::msg)?;
+    let (label, kilowatts) = ids::parse_label(text)?;
     Ok(Limit {
         label,
         ..power_in_all(&kilowatts)?
@@ -66,7 +66,7 @@ fn power_per_label(text: &str) -> Result<Limit> {
 }
 
 fn nodes_per_label(text: &str) -> Result<Limit> {
-    let (label, count) = ids::parse_label(text).map_err(anyhow::Error::msg)?;
+    let (label, count) = ids::parse_label(text)?;
     match count.parse() {
         Ok(nodes @ 1..) => Ok(Limit {
             label,

@@ -10,7 +10,7 @@ const NEWEST_RUN: u64 = 0;
 
 /// Checks a selection of nodes: `all`, a hostlist or labels. The API takes it as text.
 pub fn selection(text: &str) -> Result<String> {
-    text.parse::<Selection>().map_err(anyhow::Error::msg)?;
+    text.parse::<Selection>()?;
     Ok(text.into())
 }
 
@@ -20,7 +20,7 @@ pub fn node_names(text: &str) -> Result<String> {
     if trimmed.parse::<u32>().is_ok() {
         bail!("it takes names and not a count, such as gpu[1-{trimmed}]");
     }
-    Selection::parse_names(text).map_err(anyhow::Error::msg)?;
+    Selection::parse_names(text)?;
     Ok(text.into())
 }
 

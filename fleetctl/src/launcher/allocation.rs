@@ -29,9 +29,7 @@ impl Allocation {
         let Some(hostlist) = variable("SLURM_JOB_NODELIST") else {
             return Ok(None);
         };
-        let nodes = Selection::parse_names(&hostlist)
-            .map_err(anyhow::Error::msg)
-            .context("SLURM_JOB_NODELIST")?;
+        let nodes = Selection::parse_names(&hostlist).context("SLURM_JOB_NODELIST")?;
         let has_many_tasks = variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1");
         // `srun --pty` starts a shell in each task, but only the first can be typed into. So a
         // command there is the only one of its kind.

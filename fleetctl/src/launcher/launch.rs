@@ -38,7 +38,7 @@ impl Launcher {
             remote_binary: reach.remote_binary.clone(),
         };
         if let Some(hosts) = &reach.ssh {
-            let nodes = Selection::parse_names(hosts).map_err(anyhow::Error::msg)?;
+            let nodes = Selection::parse_names(hosts)?;
             ensure!(
                 (1..=ssh::MAX_HOSTS).contains(&nodes.len()),
                 "--ssh takes from 1 to {} hosts. For more, run a coordinator",

@@ -19,7 +19,7 @@ pub fn run_spec(mut kind: Kind, reach: &Reach, connection: &Connection) -> Resul
         Kind::BurnIn(burn_in) => &mut burn_in.nodes,
         Kind::Reproduce(experiment) => &mut experiment.nodes,
     };
-    let Selection { names, .. } = selection.parse().map_err(anyhow::Error::msg)?;
+    let Selection { names, .. } = selection.parse()?;
 
     if let Some(launcher) = launcher {
         // A node whose agent did not start must be reported as untested, and not left out.

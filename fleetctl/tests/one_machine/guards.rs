@@ -114,7 +114,11 @@ async fn no_certificate_or_that_of_another_ca_opens_nothing() {
     if let Ok(channel) = address.connect(Some(&foreign_but_trusting)).await {
         list_runs(&channel).await.unwrap_err();
     }
-    let distrust = address.connect(Some(&foreign)).await.unwrap_err();
+    let distrust = address
+        .connect(Some(&foreign))
+        .await
+        .unwrap_err()
+        .to_string();
     let distrust = format!("{distrust}");
     assert!(
         distrust.contains("its CA is not the one with the pin"),

@@ -128,9 +128,9 @@ pub fn run(first: usize, count: usize, folder: &Path) -> Result<()> {
         bail!("an unknown join command")
     };
     let (_, token) = token.split_once('=').context("no token")?;
-    let pin = pin.parse().map_err(anyhow::Error::msg)?;
+    let pin = pin.parse()?;
     let invitation = Some((token.to_owned(), pin));
-    let addresses: fleet_rpc::Addresses = address.parse().map_err(anyhow::Error::msg)?;
+    let addresses: fleet_rpc::Addresses = address.parse()?;
 
     let (order_reconnect, reconnect) = watch::channel(());
     std::thread::spawn(move || {

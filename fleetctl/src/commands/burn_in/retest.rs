@@ -29,7 +29,10 @@ async fn plan_here(session: &mut Session, run: u64, only: &[String]) -> Result<B
         .iter()
         .find(|run| run.id == id)
         .with_context(|| format!("run {id} is no longer stored"))?;
-    let open_findings = session.fleet_state("all").await?.parsed.findings;
+    let mut open_findings = Vec::new();
+    if !only.is_empty() {
+        open_findings = session.fleet_state("all").await?.parsed.findings;
+    }
     let spec = fleet_coordinator::rerun::spec(earlier, &report, &open_findings, only)?;
     Ok(spec)
 }

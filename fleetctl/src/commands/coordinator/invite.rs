@@ -100,7 +100,7 @@ impl Invite {
             uses: Some(u32::MAX),
         };
         let connecting = admin_socket.connect(None);
-        let mut client = AccessClient::new(connecting.await.map_err(anyhow::Error::msg)?);
+        let mut client = AccessClient::new(connecting.await?);
         Ok(client.create_token(request).await?.into_inner())
     }
 
