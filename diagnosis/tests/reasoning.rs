@@ -100,6 +100,16 @@ fn a_traceback_is_quoted_by_its_exception() {
     }
 }
 
+#[test]
+fn of_two_unknown_exceptions_the_last_is_quoted() {
+    let log = raised("RuntimeError: stale index") + &raised("RuntimeError: bad blob");
+    let report = check(&[&log], "unknown-failure");
+    assert_eq!(
+        report.findings[0].evidence[0].text,
+        "RuntimeError: bad blob"
+    );
+}
+
 fn own_meaning(code: &str) -> Meaning {
     let text = format!(
         r#"

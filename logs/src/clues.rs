@@ -53,9 +53,8 @@ impl Clues {
         let kind = self.kind_of(exception);
         let mut alike = self.kinds.get_mut(&kind).into_iter().flatten();
         let opening = alike.rfind(|clue| clue.rank == exception.rank && clue.opens_traceback());
-        if let Some(opening) = opening
-            && opening.exception().is_none()
-        {
+        // The last exception wins, since the job may have got over an earlier one.
+        if let Some(opening) = opening {
             opening.set_exception(exception.line, text());
         }
     }

@@ -407,3 +407,12 @@ fn a_state_that_the_release_stored_means_the_same() {
     site.usual(SOUND);
     assert_eq!(site.rows(), "n1/gpu0 pass, n1/gpu1 pass");
 }
+
+#[test]
+fn a_card_that_hung_is_cleared_by_a_pass_on_its_own() {
+    let mut site = Site::new();
+    let hang = "n1/gpu0 hung; n1/gpu1 ok; n1/gpu0 retest hung; n1/gpu1 control:n1/gpu0";
+    assert_eq!(site.usual(hang), ["device-hangs"]);
+    site.usual("n1/gpu0 ok");
+    assert_eq!(codes(&site.findings()), [""; 0]);
+}

@@ -119,7 +119,6 @@ async fn no_certificate_or_that_of_another_ca_opens_nothing() {
         .await
         .unwrap_err()
         .to_string();
-    let distrust = format!("{distrust}");
     assert!(
         distrust.contains("its CA is not the one with the pin"),
         "{distrust}"

@@ -231,7 +231,8 @@ fn needed_to_clear(finding: &Finding, given: &ClearCriteria, failed: &TestSet) -
     if finding.has(Property::DependsOnSuite) {
         needs.suite = given.suite.clone();
     }
-    if finding.needs_peers() {
+    // A hang needs a control to be confirmed, but none to be cleared.
+    if finding.has(Property::ComparesCards) {
         needs.peers = given.peers.min(ENOUGH_PEERS);
     }
     if finding.has(Property::ComparesNodes) {
