@@ -139,7 +139,7 @@ fn a_mistake_in_a_suite_names_its_line_and_the_nearest_right_word() {
         // As Windows would save it, which must not shift the lines' numbers.
         let suite = format!("\u{feff}duration = '1s'\n{mistake}").replace('\n', "\r\n");
         machine.write("own.toml", &suite);
-        machine.expect("suites own.toml", USAGE, words);
+        machine.expect("suites own.toml", ERROR, words);
     }
     machine.expect("suites", OK, "acceptance");
 }

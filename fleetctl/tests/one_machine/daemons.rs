@@ -240,8 +240,7 @@ fn without_tls_runs_work_and_jobs_do_not() {
 }
 
 #[test]
-#[ignore = "slow"]
-fn a_second_coordinator_on_one_store_waits_and_then_gives_up() {
+fn a_second_coordinator_on_one_store_is_refused() {
     let site = Site::new();
     let second = "coordinator --listen 127.0.0.1:0";
     let refusal = "another fleetctl is using";
@@ -249,6 +248,7 @@ fn a_second_coordinator_on_one_store_waits_and_then_gives_up() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_invited_agent_joins_by_itself_and_again_when_the_store_is_new() {
     let machine = Machine::new();
     let start_coordinator = |listen: &str, store: &str| {

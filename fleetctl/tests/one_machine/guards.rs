@@ -337,7 +337,6 @@ async fn an_oversized_message_is_refused() {
 }
 
 #[tokio::test]
-#[ignore = "slow"]
 async fn an_agent_that_floods_and_never_reads_holds_up_no_one() {
     let site = Site::new();
     let operator = site.user("op", "--role operator");
