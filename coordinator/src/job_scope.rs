@@ -43,7 +43,8 @@ pub fn check(spec: &ReproduceSpec, environment: &[Vec<u8>]) -> Result<(), Status
     )
 }
 
-/// The nodes that can run the job. It is an error if there is none, or a suspect is on none of them.
+/// The nodes that can run the job. It is an error if there is none, or a suspect is on none of
+/// them.
 pub fn preview(
     spec: &ReproduceSpec,
     nodes: &[Inventory],

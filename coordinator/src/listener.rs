@@ -150,8 +150,8 @@ fn is_abandoned_socket(path: &Path) -> bool {
     is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(is_refusal)
 }
 
-/// With no file descriptor left, `accept` fails at once. tonic would then try again without a pause,
-/// and log nothing.
+/// With no file descriptor left, `accept` fails at once. tonic would then try again without a
+/// pause, and log nothing.
 fn pausing_after_failures<T>(
     incoming: impl Stream<Item = io::Result<T>>,
 ) -> impl Stream<Item = io::Result<T>> {

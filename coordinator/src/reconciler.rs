@@ -1,5 +1,5 @@
-//! Acts on the fleet's state: it tells each agent its node's verdict, and has the scheduler hold and
-//! quarantine nodes.
+//! Acts on the fleet's state: it tells each agent its node's verdict, and has the scheduler hold
+//! and quarantine nodes.
 //!
 //! It runs beside the executor, which therefore never waits for a slow scheduler.
 

@@ -107,7 +107,8 @@ impl Turn {
     ) -> Result<T, Status> {
         let Self(guard) = self;
         let task = tokio::task::spawn_blocking(move || {
-            // The thread goes on if the caller hangs up, so the turn has to last as long as it does.
+            // The thread goes on if the caller hangs up, so the turn has to last as long as it
+            // does.
             let _guard = guard;
             work()
         });

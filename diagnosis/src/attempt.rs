@@ -34,8 +34,8 @@ pub enum Trouble {
 pub struct FinishedJob {
     /// Its status and its output, without the logs.
     pub end: JobEnd,
-    /// What the logs showed. They are triaged once, as they come, since an experiment looks at every
-    /// trial again before each wave.
+    /// What the logs showed. They are triaged once, as they come, since an experiment looks at
+    /// every trial again before each wave.
     pub failure: Failure,
 }
 

@@ -10,7 +10,8 @@ use crate::{ending, ids, run, run_spec, task};
 pub const THERMAL_SLOWDOWN: u64 = 0x40;
 /// The driver holds the clocks down, to keep the core or the memory at its operating maximum.
 pub const THERMAL_CAP: u64 = 0x20;
-/// The hardware halves the clocks or worse. It comes with the flag for heat or the brake, or by itself.
+/// The hardware halves the clocks or worse. It comes with the flag for heat or the brake, or by
+/// itself.
 pub const HARDWARE_SLOWDOWN: u64 = 0x8;
 /// The power supply has told the card to slow down.
 pub const POWER_BRAKE: u64 = 0x80;
@@ -225,7 +226,8 @@ impl Job {
 }
 
 impl crate::JobEnd {
-    /// The status that a shell would give: 127 if the job did not start, and 128 more than a signal.
+    /// The status that a shell would give: 127 if the job did not start, and 128 more than a
+    /// signal.
     pub fn shell_status(&self) -> i32 {
         let not_started = (!self.not_started.is_empty()).then_some(127);
         not_started

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::shorten;
 
-/// Defines an id that is text in messages and files. It reads as a `&str`, and no other id can take its place.
+/// Defines an id that is text in messages and files. It reads as a `&str`, and no other id can take
+/// its place.
 macro_rules! text_id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*

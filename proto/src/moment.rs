@@ -20,7 +20,8 @@ impl Moment {
         }
     }
 
-    /// Fills a missing year in, with the latest that does not put it more than a day after `now_ms`.
+    /// Fills a missing year in, with the latest that does not put it more than a day after
+    /// `now_ms`.
     pub fn near(self, now_ms: u64) -> Self {
         if !self.year_missing {
             return self;

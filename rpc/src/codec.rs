@@ -1,4 +1,5 @@
-//! Protobuf with small buffers. A coordinator has two for each node, and most messages are of a hundred bytes.
+//! Protobuf with small buffers. A coordinator has two for each node, and most messages are of a
+//! hundred bytes.
 
 use std::marker::PhantomData;
 

@@ -18,7 +18,8 @@ use rustls::server::ParsedCertificate;
 use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tonic::transport::{ClientTlsConfig, Endpoint, Identity};
 
-/// The name in every coordinator's certificate. The CA tells fleets apart, so any address may lead to it.
+/// The name in every coordinator's certificate. The CA tells fleets apart, so any address may lead
+/// to it.
 pub const SERVER_NAME: &str = "coordinator.fleetctl";
 const MAX_FILE_BYTES: u64 = 64 << 10;
 

@@ -191,7 +191,8 @@ mod tests {
     use super::*;
     use crate::fixture::{FakeScheduler, JOB};
 
-    /// Requests the named nodes, and gives `+NODE` for each that is held and `-NODE` for each refusal.
+    /// Requests the named nodes, and gives `+NODE` for each that is held and `-NODE` for each
+    /// refusal.
     fn update(
         holder: &mut Holder,
         scheduler: &FakeScheduler,

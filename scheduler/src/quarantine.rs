@@ -1,4 +1,5 @@
-//! Takes a node out for a confirmed failure of its hardware, and returns it once all of it has passed.
+//! Takes a node out for a confirmed failure of its hardware, and returns it once all of it has
+//! passed.
 
 use std::collections::BTreeSet;
 
@@ -31,8 +32,8 @@ pub struct Plan {
 
 /// Looks at the scheduler and makes a plan, which changes nothing yet.
 ///
-/// No node is taken out if over `most_percent` of them would then be out. A node that is `in_use` by
-/// a run is not given back yet.
+/// No node is taken out if over `most_percent` of them would then be out. A node that is `in_use`
+/// by a run is not given back yet.
 pub fn plan(
     scheduler: &dyn Scheduler,
     verdicts: &[NodeVerdict],

@@ -1,5 +1,5 @@
-//! What the agent of a node would say, with no cards behind it. It is the load on the coordinator in
-//! its benchmark and its simulation.
+//! What the agent of a node would say, with no cards behind it. It is the load on the coordinator
+//! in its benchmark and its simulation.
 
 use std::collections::{HashMap, HashSet};
 

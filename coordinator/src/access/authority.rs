@@ -127,7 +127,8 @@ impl Authority {
         Ok(key.serialize_pem() + &self.chain(&params, &key)?)
     }
 
-    /// Signs a client's certificate, and returns its chain. It can never serve as a server's or a CA's.
+    /// Signs a client's certificate, and returns its chain. It can never serve as a server's or a
+    /// CA's.
     pub(super) fn sign(
         &self,
         applicant: &Applicant,

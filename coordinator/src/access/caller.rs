@@ -19,7 +19,8 @@ const LONGEST_NODE_NAME: usize = 80;
 /// The items of a streaming gRPC answer.
 pub type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
-/// The maker of a call. Only a `Holder` has a role: the others may do all that their address offers.
+/// The maker of a call. Only a `Holder` has a role: the others may do all that their address
+/// offers.
 #[derive(Clone)]
 pub enum Caller {
     /// Someone on a Unix socket, which only the coordinator's own account can open.

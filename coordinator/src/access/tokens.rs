@@ -93,7 +93,8 @@ impl Access {
         .await
     }
 
-    /// Makes a token. With no `uses`, one for a name is good once, and one for any node without limit.
+    /// Makes a token. With no `uses`, one for a name is good once, and one for any node without
+    /// limit.
     pub async fn invite(
         &self,
         actor: &str,

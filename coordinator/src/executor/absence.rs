@@ -85,7 +85,8 @@ impl Executor {
         }
     }
 
-    /// Closes the tasks of nodes that have stayed away too long, and tasks far past their deadlines.
+    /// Closes the tasks of nodes that have stayed away too long, and tasks far past their
+    /// deadlines.
     pub(super) fn close_overdue(&mut self, now: Instant) {
         let give_up = self.settings.timings.give_up();
         self.unwatched.retain(|_, since| now - *since <= give_up);
@@ -98,7 +99,8 @@ impl Executor {
                 let node = self.registry.nodes.get(&task.node);
                 let away = node.map_or(Some(Duration::MAX), |node| node.away(now));
                 let ending = match away {
-                    // A cancel does not wait for a node that is away: its lease stops the load there.
+                    // A cancel does not wait for a node that is away: its lease stops the load
+                    // there.
                     Some(away) if active.is_cancelling() => {
                         if let Some(since) = now.checked_sub(away) {
                             self.unwatched.insert(task.node.clone(), since);

@@ -152,7 +152,8 @@ impl ActiveRun {
         fleet_platform::unix_ms().saturating_sub(self.run.started_unix_ms)
     }
 
-    /// The order that starts a task. A trial gets its environment only here, so that it is never stored.
+    /// The order that starts a task. A trial gets its environment only here, so that it is never
+    /// stored.
     pub fn start_order(&self, task: &Task) -> Order {
         let mut task = task.clone();
         if let Some(Work::Trial(trial)) = &mut task.work {

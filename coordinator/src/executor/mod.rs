@@ -123,7 +123,8 @@ impl Executor {
         self.runs.insert(active.id(), active);
     }
 
-    /// Serves the queues. It ends only when the store fails: nothing may be acknowledged after that.
+    /// Serves the queues. It ends only when the store fails: nothing may be acknowledged after
+    /// that.
     pub(crate) async fn run(mut self, mut inbox: Inbox) -> Result<(), Error> {
         let mut recent_joins = VecDeque::new();
         let mut events_resume_at = Instant::now();
@@ -170,7 +171,8 @@ impl Executor {
         requests
     }
 
-    /// One turn of the loop: takes the requests in, commits what has come, and lets each run act on it.
+    /// One turn of the loop: takes the requests in, commits what has come, and lets each run act on
+    /// it.
     pub async fn turn(&mut self, requests: Vec<Request>, now: Instant) -> Result<(), Error> {
         for request in requests {
             self.handle(request, now).await?;

@@ -1,5 +1,6 @@
 //! The order of a burn-in. Each node is surveyed, then all its devices are tested at once, and then
-//! the links between its cards. Last, when every node is through, the devices in trouble are retested.
+//! the links between its cards. Last, when every node is through, the devices in trouble are
+//! retested.
 
 use std::collections::BTreeSet;
 
@@ -187,7 +188,8 @@ fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {
     let is_card = target.gpu.is_some();
     let mut tests: Vec<TestPlan> = spec.tests.clone();
     tests.retain(|plan| tasks::can_run(target, plan.test()));
-    // With only links to test, a card still needs a test: a link is tested between sound cards alone.
+    // With only links to test, a card still needs a test: a link is tested between sound cards
+    // alone.
     if is_card && tests.is_empty() {
         tests.push(tasks::one_round(Test::Copy));
     }

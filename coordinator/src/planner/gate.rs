@@ -172,7 +172,8 @@ impl<'a> Gate<'a> {
         }
     }
 
-    /// Admits all the nodes of a step, or none of them. A node that has work already takes no more room.
+    /// Admits all the nodes of a step, or none of them. A node that has work already takes no more
+    /// room.
     pub fn admit(&mut self, nodes: &[&'a NodeEvidence]) -> bool {
         let mut new = nodes.to_vec();
         new.retain(|node| !self.is_loaded(node));

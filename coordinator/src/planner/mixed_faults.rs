@@ -1,5 +1,5 @@
-//! Mixes two or three faults and set-ups at random, lets the planner run a burn-in on them, and judges what that
-//! stored. No sound card may be blamed, and no faulty one cleared.
+//! Mixes two or three faults and set-ups at random, lets the planner run a burn-in on them, and
+//! judges what that stored. No sound card may be blamed, and no faulty one cleared.
 
 use fastrand::Rng;
 use fleet_diagnosis::{Action, Cause, Report, Verdict, judge};

@@ -100,7 +100,8 @@ fn can_be_control(target: &Target<'_>) -> bool {
             .all(|attempt| attempt.ending.is_none() || attempt.is_clean())
 }
 
-/// One of the candidates that are most like the suspect. If none of those is free, it is waited for.
+/// One of the candidates that are most like the suspect. If none of those is free, it is waited
+/// for.
 fn free_control<'t, 'a>(
     suspect: &Target<'a>,
     candidates: &[&'t Target<'a>],
@@ -134,7 +135,8 @@ fn control_task(
     tasks::load(spec, control, replay)
 }
 
-/// A card that failed while its neighbours were loaded, and passed alone, is loaded with them once more.
+/// A card that failed while its neighbours were loaded, and passed alone, is loaded with them once
+/// more.
 fn all_cards_together(spec: &BurnInSpec, of_node: &[Target<'_>]) -> Vec<Task> {
     let mut cards = Vec::new();
     for card in of_node

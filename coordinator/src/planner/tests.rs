@@ -19,7 +19,8 @@ struct World {
 }
 
 impl World {
-    /// Each node is its name and its number of cards. One whose name starts with `busy` has gpu0 in use.
+    /// Each node is its name and its number of cards. One whose name starts with `busy` has gpu0 in
+    /// use.
     fn new(nodes: &[(&str, u32)], bad: &[&'static str]) -> Self {
         let inventory = |&(name, cards): &(&str, u32)| {
             let obstacle = |index| {

@@ -73,7 +73,8 @@ fn renewal_reminders(caller: &Caller) -> Items<Box<Order>> {
     Box::pin(times.map(|_| Ok(Box::new(Order::Renew(true)))))
 }
 
-/// The executor's orders with the reminders among them. It ends when the executor drops the session.
+/// The executor's orders with the reminders among them. It ends when the executor drops the
+/// session.
 fn messages_to_agent(
     orders: mpsc::Receiver<Box<Order>>,
     caller: &Caller,
@@ -182,7 +183,8 @@ impl Agents for Services {
         let credential_lapses = caller.clone().lapse();
         let services = self.clone();
 
-        // On a task of its own: if this call is dropped half way, the node must still be seen to leave.
+        // On a task of its own: if this call is dropped half way, the node must still be seen to
+        // leave.
         tokio::spawn(async move {
             let session = services.join(hello, orders).await;
             tell_joined.send(session.clone()).ok();

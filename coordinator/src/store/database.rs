@@ -83,7 +83,8 @@ impl Database {
         let url = self.url(Access::ReadWrite)?;
         match self {
             Self::Sqlite(path) => {
-                // The store holds the CA's key. SQLite gives its log files the mode of the main one.
+                // The store holds the CA's key. SQLite gives its log files the mode of the main
+                // one.
                 fleet_platform::create_private_file(path).map_err(sqlx::Error::Io)?;
                 let mut connection = AnyConnection::connect(&url).await?;
                 let epoch = begin_epoch(&mut connection, "BLOB").await?;

@@ -15,8 +15,8 @@ use super::{Result, Store};
 /// The most events that are read of one node's watch: more than a week of a node with 16 cards.
 const MAX_HISTORY: i64 = 50_000;
 
-/// The watch's events on node `$1` since `$2`, newest first. The last boot and the last holders from
-/// before then come too, since they still held at that time.
+/// The watch's events on node `$1` since `$2`, newest first. The last boot and the last holders
+/// from before then come too, since they still held at that time.
 const HISTORY: &str = "
     SELECT observation FROM events
     WHERE node = $1 AND task_id IS NULL AND (

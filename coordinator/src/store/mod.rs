@@ -67,7 +67,8 @@ impl Store {
         })
     }
 
-    /// Begins a transaction, once the last has ended. It fails if another coordinator has taken over.
+    /// Begins a transaction, once the last has ended. It fails if another coordinator has taken
+    /// over.
     pub async fn write(&self) -> Result<Writer> {
         Writer::begin(self.write_connection.clone().lock_owned().await).await
     }

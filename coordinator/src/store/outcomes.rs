@@ -9,8 +9,8 @@ use super::writer::{encoded, text};
 use super::{Result, Store};
 
 impl Store {
-    /// Stores the outcomes whose ids are new, and returns how many those were. With an `actor`, that
-    /// goes into the audit log.
+    /// Stores the outcomes whose ids are new, and returns how many those were. With an `actor`,
+    /// that goes into the audit log.
     pub async fn add_outcomes(&self, outcomes: &[Outcome], actor: Option<&str>) -> Result<u64> {
         let mut writer = self.write().await?;
         let first_number = writer.next_number("outcomes", "number").await?;

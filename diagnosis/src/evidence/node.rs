@@ -8,7 +8,8 @@ use fleet_proto::{BurnInSpec, Driver, Ending, Gpu, Health, Inventory, Port, Task
 use super::Target;
 use crate::{Attempt, LinkSummary};
 
-/// An attempt is large, and a fleet has many nodes with few each. Below this, no room is kept spare.
+/// An attempt is large, and a fleet has many nodes with few each. Below this, no room is kept
+/// spare.
 const FEW_ATTEMPTS: usize = 16;
 
 /// One node's part of a run.

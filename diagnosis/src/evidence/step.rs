@@ -20,7 +20,8 @@ pub struct StepMember {
 /// Tasks that must run together, of which some have not ended.
 #[derive(Debug, Default)]
 pub struct OpenStep {
-    /// In the order of their indexes. While a run is being read from the store, some may be missing.
+    /// In the order of their indexes. While a run is being read from the store, some may be
+    /// missing.
     members: Vec<StepMember>,
 }
 

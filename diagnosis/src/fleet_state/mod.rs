@@ -53,7 +53,8 @@ impl FleetState {
         }
     }
 
-    /// Opens and clears findings. The result lists those that were not open before, or not as grave.
+    /// Opens and clears findings. The result lists those that were not open before, or not as
+    /// grave.
     pub fn apply(&mut self, updates: Vec<StateUpdate>) -> Changes {
         let mut changed = BTreeMap::new();
         let mut new_faults = Vec::new();

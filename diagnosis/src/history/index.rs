@@ -106,8 +106,8 @@ impl<'a> CardHistories<'a> {
     }
 }
 
-/// An experiment's trials are among the outcomes that `analyze` weighs, so a fault that was inferred
-/// from them would only confirm itself.
+/// An experiment's trials are among the outcomes that `analyze` weighs, so a fault that was
+/// inferred from them would only confirm itself.
 fn is_independent_of_jobs(fault: &CardEvent) -> bool {
     let code = Code::from_id(&fault.code);
     !code.is_some_and(|code| code.has(Property::InferredFromJobs))

@@ -1,7 +1,7 @@
 //! Slurm, through its own commands.
 //!
-//! A mark is a drain. Slurm keeps one reason for each node, and a drain is fleetctl's if that reason
-//! starts with fleetctl's prefix.
+//! A mark is a drain. Slurm keeps one reason for each node, and a drain is fleetctl's if that
+//! reason starts with fleetctl's prefix.
 
 mod command;
 

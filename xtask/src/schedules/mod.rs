@@ -53,7 +53,8 @@ struct World {
     executor: Executor,
     nodes: Vec<Node>,
     now: Instant,
-    /// Every observation has its own mark for a time, so no node's clock is anywhere near the coordinator's.
+    /// Every observation has its own mark for a time, so no node's clock is anywhere near the
+    /// coordinator's.
     last_mark: u64,
     /// Marks that a crash was allowed to take.
     excused: BTreeSet<u64>,
@@ -333,7 +334,8 @@ impl World {
         panic!("no step was sent");
     }
 
-    /// With no more faults, for those nodes, until the run is over and they have nothing left to say.
+    /// With no more faults, for those nodes, until the run is over and they have nothing left to
+    /// say.
     async fn calm(&mut self, nodes: std::ops::Range<usize>) -> Report {
         for _ in 0..200 {
             for node in nodes.clone() {

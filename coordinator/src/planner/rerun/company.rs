@@ -1,4 +1,5 @@
-//! The sound cards and nodes that run beside a retest, so that a comparison can show its fault again.
+//! The sound cards and nodes that run beside a retest, so that a comparison can show its fault
+//! again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -95,7 +96,8 @@ impl<'a> Candidates<'a> {
         company
     }
 
-    /// Chooses `wanted` nodes that passed, for each model and build among the odd nodes of `retested`.
+    /// Chooses `wanted` nodes that passed, for each model and build among the odd nodes of
+    /// `retested`.
     pub fn sound_nodes(&self, retested: &[&Device], wanted: usize) -> BTreeSet<String> {
         let mut sorts = BTreeSet::new();
         for device in retested {
