@@ -371,7 +371,8 @@ const STORED_STATE: &str = r#"["card/GPU-a", {
     "tested_from": "1970-01-01T05:00:00Z",
     "faults": [{
         "finding": {
-            "code": "card-lost", "cause": "hardware", "component": "pcie", "confidence": "confirmed",
+            "code": "card-lost", "cause": "hardware", "component": "pcie",
+            "confidence": "confirmed",
             "follows": ["device"], "confounded_with": [], "devices": ["n1/gpu0"], "nodes": [],
             "jobs": [], "summary": "", "evidence": [], "action": "reseat", "next_step": "",
             "replay": null,
