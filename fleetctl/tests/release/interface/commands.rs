@@ -65,9 +65,10 @@ fn facts_of_flag(entry: &str) -> Vec<String> {
     for value in bracketed(entry, "possible values") {
         details.push(format!(" value {value}"));
     }
-    // A default of several words is a description, which may be reworded.
+    // A default of several words, or "never", is a description, which may be reworded.
     if let [default] = bracketed(entry, "default")[..]
         && !default.contains(' ')
+        && default != "never"
     {
         details.push(format!(" default {default}"));
     }
