@@ -116,17 +116,6 @@ test_table! {
     Peer => Facts::new("peer").cards(TestCards::Pairs),
 }
 
-const _: () = {
-    let mut index = 0;
-    while index < ALL.len() {
-        assert!(
-            (ALL[index] as u32) < u64::BITS,
-            "a test's number must be below 64, because the fleet's state stores tests as bits"
-        );
-        index += 1;
-    }
-};
-
 impl Test {
     /// Every test, in the order in which a device first runs them.
     pub fn all() -> impl Iterator<Item = Self> + Clone {

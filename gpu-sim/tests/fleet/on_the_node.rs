@@ -135,6 +135,30 @@ fn a_card_that_another_agent_has_locked_is_not_loaded() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_link_is_not_loaded_when_its_far_card_is_taken_before_the_step() {
+    let cluster = cluster(&[PAIR]);
+    let first = burn_in_with(&cluster, "peer");
+    first.expect(OK, &["pass"; 2]);
+    let far_uuid = first.devices()[1]["uuid"].as_str().unwrap();
+    let locks = cluster.world.folder_of("n1").unwrap().join("locks");
+    let far_lock = std::fs::File::open(locks.join(far_uuid)).unwrap();
+
+    let second = start_burn_in(&cluster, "--nodes all --tests peer --duration 4s");
+    eventually("the far card's own test has begun", || {
+        !workers_on(&cluster.world, "n1/gpu1").is_empty()
+    });
+    // This waits for that test to end, and so gets the card before the link's step does.
+    far_lock.lock().unwrap();
+
+    let outcome = Outcome::of(second);
+    outcome
+        .expect(UNDETERMINED, &["untested busy"; 2])
+        .says("nother fleetctl on its node");
+    assert_eq!(outcome.list("links")[0]["checked"], 0);
+}
+
+#[test]
 fn doctor_names_what_is_wrong_and_the_way_out() {
     let cluster = cluster(&[TWO_NODES, &fault("n2", "driver-mismatch", "")]);
     let world = &cluster.world;
