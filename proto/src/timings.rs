@@ -12,7 +12,7 @@ pub struct Timings {
     pub silence: Duration,
     /// An agent stops its tasks after this long without a word from the coordinator.
     pub lease: Duration,
-    /// A worker that finishes no round for this long has hung.
+    /// A worker that finishes no kernel for this long has hung.
     pub stall: Duration,
     /// NVML gets this long to describe a card.
     pub nvml: Duration,

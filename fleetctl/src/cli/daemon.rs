@@ -45,7 +45,7 @@ pub struct DaemonOptions {
     #[arg(long)]
     until_stdin_closes: bool,
     /// Advanced: change deadlines, as in stall=1m,lease=45s. Give the coordinator and its agents
-    /// the same heartbeat, silence and lease
+    /// the same heartbeat and silence
     /// [default: heartbeat=5s,silence=20s,lease=30s,stall=30s,nvml=45s]
     #[arg(long, env = TIMINGS_VARIABLE, value_name = "NAME=DURATION,...")]
     pub timings: Option<Timings>,

@@ -139,8 +139,8 @@ pub fn update_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<State
         .logged_finding(Confidence::Confirmed, &card.node)?
         .on_device(&card.id)
         .citing([event.text.clone()]);
-    // The log does not say which test would show the fault, so it takes all that the quick suite
-    // runs on one card.
+    // The log does not say which test would show the fault, so it takes all the tests of one card
+    // that every built-in suite and every agent has.
     let is_needed = |test: &Test| test.is_in_every_suite() && !test.needs_two_cards();
     let fault = Fault {
         finding: Finding {
