@@ -100,7 +100,7 @@ fn a_sound_program_finds_the_bad_card_by_its_check_or_its_output_and_the_card_ha
     run(&cluster, "history n02/gpu1")
         .says("memory-stuck-bit")
         .says("job-failed")
-        .says("1 incident");
+        .says("This card has been found faulty once.");
     run(&cluster, "history n09/gpu0")
         .exits_with(ERROR)
         .says("no agent has seen");

@@ -49,7 +49,7 @@ fn a_finding_stays_open_through_restarts_until_it_is_silenced_or_a_retest_passes
     run(&cluster, "diff 1 3")
         .exits_with(OK)
         .says("Mended: 1")
-        .says("n1/gpu0: fail, now pass");
+        .says("n1/gpu0: was fail, now pass");
     run(&cluster, "diff 3 1")
         .exits_with(HARDWARE)
         .says("Broke: 1");
