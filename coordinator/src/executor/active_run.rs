@@ -213,6 +213,15 @@ impl ActiveRun {
             self.counts.mark_changed(node);
             self.needs_planning = true;
         }
-        attempt.task.step().map(TaskId::from)
+        let step = attempt.task.step().map(TaskId::from);
+        if attempt.is_of_link()
+            && let Some(node) = self.evidence.nodes.get_mut(node)
+            && !node.is_working()
+        {
+            // No task may follow a node's last links, and a large fleet needs their room to be
+            // judged.
+            node.compact();
+        }
+        step
     }
 }

@@ -74,6 +74,13 @@ impl NodeEvidence {
         }
     }
 
+    /// Gives back the memory that its finished tests of links no longer need.
+    pub fn compact(&mut self) {
+        self.shrink_plain_links();
+        self.attempts.shrink_to_fit();
+        self.plain_links.shrink_to_fit();
+    }
+
     fn shrink_plain_links(&mut self) {
         let ports = &self.inventory.ports;
         for attempt in self
