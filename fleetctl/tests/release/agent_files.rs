@@ -42,7 +42,8 @@ fn assert_spool_and_load_arrive(release: &Release, machine: &Machine, store: &St
     agent.wait_until("every event of the spool is stored", || {
         count_stored(&records, store) == records.len()
     });
-    let triage = machine.run("triage --nodes n1 --format json");
+    // The spool keeps the date on which the release was pinned.
+    let triage = machine.run("triage --nodes n1 --since 50years --format json");
     assert!(
         triage.stdout.contains("GPU has fallen off the bus"),
         "{}",
