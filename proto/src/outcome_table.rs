@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use crate::outcome::{Card, Result as RunResult};
+use crate::outcome::{Card, Ending, Result as RunResult};
 use crate::{Log, Outcome};
 
 /// What [`Column::cell`] gives for a row that has no value.
@@ -20,6 +20,20 @@ pub enum FailureSign {
     Message(Box<Log>),
     /// The run's exit status, as a shell gives it.
     ExitStatus(i32),
+}
+
+/// When a run took place, and what else is known of it as a whole. The fields are an
+/// [`Outcome`]'s, and each is 0 where it is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RunDetails {
+    /// When it started.
+    pub start_unix_ms: u64,
+    /// When it ended.
+    pub end_unix_ms: u64,
+    /// What the scheduler says ended it.
+    pub ending: Ending,
+    /// What the tasks of one array share, and the attempts of one requeued job.
+    pub submission: u64,
 }
 
 /// One column of an [`OutcomeTable`].
@@ -112,6 +126,10 @@ pub struct OutcomeTable {
     results: Vec<RunResult>,
     /// The error message of each failed run that has one.
     errors: BTreeMap<u32, String>,
+    /// For each run.
+    details: Vec<RunDetails>,
+    /// The node that went down under each run for which the scheduler names one.
+    failed_nodes: BTreeMap<u32, String>,
 }
 
 impl Default for OutcomeTable {
@@ -121,6 +139,8 @@ impl Default for OutcomeTable {
             run_of_row: Vec::new(),
             results: Vec::new(),
             errors: BTreeMap::new(),
+            details: Vec::new(),
+            failed_nodes: BTreeMap::new(),
         }
     }
 }
@@ -180,6 +200,29 @@ impl OutcomeTable {
         self.results[self.run_of_row[row] as usize]
     }
 
+    /// The details of each run.
+    pub fn details(&self) -> &[RunDetails] {
+        &self.details
+    }
+
+    /// The details of one run, to be filled in.
+    #[inline]
+    pub fn details_mut(&mut self, run: u32) -> &mut RunDetails {
+        &mut self.details[run as usize]
+    }
+
+    /// Each run for which the scheduler names the node that went down, with that node.
+    pub fn failed_nodes(&self) -> &BTreeMap<u32, String> {
+        &self.failed_nodes
+    }
+
+    /// Names the node that went down under a run. An empty name says nothing.
+    pub fn set_failed_node(&mut self, run: u32, node: &str) {
+        if !node.is_empty() {
+            self.failed_nodes.insert(run, node.into());
+        }
+    }
+
     /// Keeps only how each run ended.
     pub fn into_results(self) -> Vec<RunResult> {
         self.results
@@ -189,6 +232,7 @@ impl OutcomeTable {
     #[inline]
     pub fn add_run(&mut self) -> u32 {
         self.results.push(RunResult::NoEvidence);
+        self.details.push(RunDetails::default());
         self.results.len() as u32 - 1
     }
 
@@ -230,6 +274,13 @@ impl OutcomeTable {
     /// Adds one run, with a row for each of its cards.
     pub fn add(&mut self, outcome: &Outcome) {
         let run = self.add_run();
+        self.details[run as usize] = RunDetails {
+            start_unix_ms: outcome.start_unix_ms,
+            end_unix_ms: outcome.unix_ms,
+            ending: outcome.ending(),
+            submission: outcome.submission,
+        };
+        self.set_failed_node(run, &outcome.failed_node);
         for card in &outcome.cards {
             self.add_row(run, outcome.result(), &outcome.error);
             self.set(Self::JOB, &outcome.job);
@@ -261,11 +312,17 @@ impl OutcomeTable {
             while let Some(row) = rows.next_if(|&row| self.run_of_row[row] == run) {
                 cards.push(self.card(row));
             }
+            let details = self.details[run as usize];
             let outcome = Outcome {
                 job: self.columns[Self::JOB].text(first_row).into(),
                 result: self.results[run as usize].into(),
                 error: self.errors.get(&run).cloned().unwrap_or_default(),
                 cards,
+                unix_ms: details.end_unix_ms,
+                start_unix_ms: details.start_unix_ms,
+                ending: details.ending.into(),
+                failed_node: self.failed_nodes.get(&run).cloned().unwrap_or_default(),
+                submission: details.submission,
                 ..Outcome::default()
             };
             Some((run, outcome))

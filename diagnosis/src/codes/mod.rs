@@ -175,6 +175,7 @@ impl Code {
             ranks: Vec::new(),
             replay: None,
             open: None,
+            impact: None,
         }
     }
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Cause, Component, Confidence};
+use super::{Action, Cause, Component, Confidence, Impact};
 
 /// One thing that is wrong, with its evidence and what to do about it.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -41,6 +41,9 @@ pub struct Finding {
     pub replay: Option<String>,
     /// In the fleet's state, since when it has been open and what clears it.
     pub open: Option<Open>,
+    /// In a report of `analyze`, what the fault has cost and when it showed. Others lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub impact: Option<Impact>,
 }
 
 /// One piece of a finding's evidence.

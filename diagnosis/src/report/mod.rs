@@ -2,6 +2,7 @@
 //!
 //! The doc comments of these types are the descriptions in `docs/report.schema.json`.
 
+mod analysis;
 mod devices;
 mod findings;
 mod jobs;
@@ -13,6 +14,7 @@ use fleet_proto::hostlist;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::analysis::*;
 pub use self::devices::*;
 pub use self::findings::*;
 pub use self::jobs::*;
@@ -66,6 +68,9 @@ pub struct Report {
     /// The failure rates that `reproduce` or `analyze` found, by factor.
     #[serde(default)]
     pub rates: Vec<Rate>,
+    /// What `analyze` found besides its findings. Other reports lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub analysis: Option<Analysis>,
     /// What was left out, so that a pass is not read as more than it is.
     pub not_tested: Vec<String>,
     /// Remarks that need no action.
@@ -92,6 +97,7 @@ impl Report {
             job: None,
             trials: Vec::new(),
             rates: Vec::new(),
+            analysis: None,
             not_tested: Vec::new(),
             notes: Vec::new(),
         }
