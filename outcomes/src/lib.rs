@@ -2,38 +2,73 @@
 //!
 //! It reads what a table says, and judges nothing. What kind of failure an error message or an
 //! exit status shows is for `diagnosis` to say, through the [`Classify`] that the caller passes in.
+//!
+//! A file goes through four steps. `formats` splits it into the cells of a `sheet`. `layout`
+//! decides what each column holds. `records` picks the rows that are runs, and `attempts` groups
+//! them. `rows` then adds them to the table.
 
+mod attempts;
 mod cells;
 mod columns;
+mod failures;
 mod formats;
-mod line_ends;
+mod identity;
+mod layout;
+mod records;
+mod remarks;
 mod rows;
+mod sheet;
+mod skips;
+mod times;
 
-use std::io::{BufReader, Read};
+use std::collections::BTreeMap;
+use std::io::Read;
 
 use anyhow::{Context, Result};
 use fleet_logs::Signatures;
 use fleet_proto::Outcome;
-use fleet_proto::outcome::Result as RunResult;
-use fleet_proto::outcome_table::{FailureSign, OutcomeTable};
-use prost::Message;
-use sha2::{Digest, Sha256};
+use fleet_proto::outcome_table::OutcomeTable;
 
 pub use self::cells::column_name;
-use self::columns::Columns;
-use self::line_ends::ShortLines;
-use self::rows::Rows;
+pub use self::cells::dates::DateOrder;
+use self::failures::Classifier;
+pub use self::failures::Classify;
+use self::identity::Identifier;
+use self::layout::Layout;
+use self::records::File;
+use self::remarks::Remarks;
+use self::rows::{Filler, GPUS, Runs};
+use self::sheet::Sheet;
+pub use self::skips::Skipped;
 
-const BUFFER_BYTES: usize = 256 << 10;
-/// How much of a run's SHA-256 digest its id holds.
-const ID_DIGEST_BYTES: usize = 16;
+/// How one file was read.
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    /// The heading of the column that served in each role, such as `node` or `start`.
+    pub roles: BTreeMap<String, String>,
+    /// The headings of the columns that are tried as factors.
+    pub factors: Vec<String>,
+    /// The headings of the columns that were not used.
+    pub unused: Vec<String>,
+    /// The rows that gave no run, by reason.
+    pub skipped: Vec<Skipped>,
+    /// What was ambiguous, and which cells could not be read. None ends in a full stop.
+    pub remarks: Vec<String>,
+}
 
-/// Tells what kind of failure a failed run had.
-pub type Classify = fn(FailureSign) -> RunResult;
+/// What the caller has asked for.
+struct Options<'a> {
+    ignored: &'a [String],
+    date_order: Option<DateOrder>,
+    /// Whether the runs are to be stored, where a wrong guess would stay.
+    is_import: bool,
+}
 
 /// Gathers the runs of any number of tables.
 pub struct OutcomeReader<'a> {
-    rows: Rows<'a>,
+    options: Options<'a>,
+    classifier: Classifier<'a>,
+    runs: Runs,
 }
 
 impl<'a> OutcomeReader<'a> {
@@ -41,64 +76,111 @@ impl<'a> OutcomeReader<'a> {
     /// The `ignored` columns, named as by [`column_name`], are not read.
     pub fn new(signatures: &'a Signatures, ignored: &'a [String], classify: Classify) -> Self {
         Self {
-            rows: Rows::new(signatures, ignored, classify),
+            options: Options {
+                ignored,
+                date_order: None,
+                is_import: false,
+            },
+            classifier: Classifier::new(signatures, classify),
+            runs: Runs::default(),
         }
     }
 
-    /// Adds the runs of one file: CSV, TSV, JSON lines or sacct's, plain or compressed.
-    pub fn read(&mut self, raw: impl Read) -> Result<()> {
+    /// Says how dates such as `03/04/2026` are meant. With `None`, each file's dates decide.
+    pub fn set_date_order(&mut self, order: Option<DateOrder>) {
+        self.options.date_order = order;
+    }
+
+    /// Adds the runs of one file: CSV, TSV, JSON or sacct's, plain or compressed.
+    ///
+    /// After an error the reader may hold some of the file's runs.
+    pub fn read(&mut self, raw: impl Read) -> Result<Reading> {
         let text = fleet_logs::text_of(Box::new(raw))?
             .context("it is not text; save a spreadsheet as CSV")?;
-        let lines = BufReader::with_capacity(BUFFER_BYTES, ShortLines::new(text));
-        self.rows.next_file();
-        formats::read(lines, &mut self.rows)
+        self.add_sheet(&formats::read(text)?)
     }
 
     /// Adds the runs of a table that is already split into cells, as if it were a file.
-    pub fn add_rows(&mut self, columns: &[&str], rows: &[Vec<String>]) -> Result<()> {
-        self.rows.next_file();
-        self.rows.header(Columns::new(columns))?;
-        for row in rows {
-            self.rows.untrimmed_row(row)?;
+    pub fn add_rows(&mut self, columns: &[&str], rows: &[Vec<String>]) -> Result<Reading> {
+        let mut sheet = Sheet::new(columns)?;
+        for (line, row) in (1..).zip(rows) {
+            sheet.add_row(line, row)?;
         }
-        Ok(())
+        self.add_sheet(&sheet)
     }
 
     /// All runs that were read.
     pub fn into_table(mut self) -> OutcomeTable {
-        std::mem::take(self.rows.finished_table())
+        self.fill_gpus();
+        self.runs.table
     }
 
-    /// All runs that were read, each with an id that follows from its name and its content.
+    /// All runs that were read, each with an id that follows from its name, its times and its
+    /// content.
     ///
-    /// So the same run has the same id in any file. Runs that are alike and have no name are
+    /// So the same run has the same id in any file. Runs that are alike in all of these are
     /// numbered.
     pub fn identified(&mut self) -> impl Iterator<Item = Outcome> {
-        let names = self.rows.run_names();
-        let mut times_seen = foldhash::HashMap::<String, u64>::default();
-        let outcomes = self.rows.finished_table().outcomes();
-        outcomes.map(move |(run, mut outcome)| {
-            outcome.cards.sort_by_key(Message::encode_to_vec);
-            let name = names.get(&run).map_or("", |name| name);
-            let digest = digest(&outcome, name);
-            let seen = times_seen.entry(digest.clone()).or_default();
-            outcome.id = format!("table/{digest}/{seen}");
-            *seen += 1;
-            outcome
+        self.fill_gpus();
+        let mut identifier = Identifier::default();
+        let origins = &self.runs.origins;
+        let outcomes = self.runs.table.outcomes();
+        outcomes.map(move |(run, outcome)| identifier.identify(outcome, &origins[run as usize]))
+    }
+
+    fn add_sheet(&mut self, sheet: &Sheet) -> Result<Reading> {
+        let mut remarks = Remarks::default();
+        let mut skips = sheet.skips.clone();
+        if sheet.names.is_empty() {
+            // It is JSON, and has no object.
+            skips.check(sheet, 0, 0)?;
+            return Ok(Reading::default());
+        }
+        let layout = Layout::of(sheet, &self.options, &mut remarks)?;
+        let file = File {
+            sheet,
+            layout: &layout,
+        };
+        let records = file.records(&mut skips, &mut remarks);
+        let filler = Filler {
+            file,
+            runs: &mut self.runs,
+            classifier: &mut self.classifier,
+            skips: &mut skips,
+            remarks: &mut remarks,
+        };
+        let added = filler.fill(&records)?;
+        skips.check(sheet, added.rows, added.failed)?;
+        Ok(Reading {
+            skipped: skips.counts(),
+            remarks: remarks.into_sentences(sheet),
+            ..use_of_columns(file)
         })
+    }
+
+    /// Gives the table each run's number of GPUs, which is known only once all rows are in.
+    fn fill_gpus(&mut self) {
+        if !self.options.ignored.iter().any(|name| name == GPUS) {
+            let gpus_of = |run: u32| self.runs.sizes.get(run as usize)?.gpus();
+            self.runs.table.fill(GPUS, gpus_of);
+        }
     }
 }
 
-fn digest(outcome: &Outcome, run_name: &str) -> String {
-    // Every kind of failure counts as one, since a later version may class an error better.
-    let content = Outcome {
-        result: outcome.result().min(RunResult::Fail).into(),
-        ..outcome.clone()
-    };
-    let digest = Sha256::new()
-        .chain_update(content.encode_to_vec())
-        .chain_update(run_name)
-        .finalize();
-    let bytes = digest[..ID_DIGEST_BYTES].iter();
-    bytes.map(|byte| format!("{byte:02x}")).collect()
+/// Sorts a file's headings into roles, factors and the rest.
+fn use_of_columns(File { sheet, layout }: File<'_>) -> Reading {
+    let mut reading = Reading::default();
+    let roles = layout.roles();
+    for (&role, &column) in &roles {
+        let heading = sheet.headings[column].clone();
+        reading.roles.insert(role.into(), heading);
+    }
+    for (column, heading) in sheet.headings.iter().enumerate() {
+        if layout.factors.iter().any(|(factor, _)| *factor == column) {
+            reading.factors.push(heading.clone());
+        } else if !heading.is_empty() && !roles.values().any(|&other| other == column) {
+            reading.unused.push(heading.clone());
+        }
+    }
+    reading
 }

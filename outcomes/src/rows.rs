@@ -1,338 +1,337 @@
-//! Gathers the rows of files into runs.
+//! Fills the table with the runs of each file: a row for each of their nodes and cards.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
-use anyhow::{Context, Result, bail, ensure};
-use fleet_logs::Signatures;
-use fleet_proto::outcome::Result as RunResult;
-use fleet_proto::outcome_table::{FailureSign, OutcomeTable};
-use fleet_proto::{hostlist, text};
-use foldhash::HashMap;
+use anyhow::{Result, ensure};
+use fleet_proto::outcome::{Ending, Result as RunResult};
+use fleet_proto::outcome_table::OutcomeTable;
+use fleet_proto::text;
+use foldhash::HashSet;
 
-use crate::columns::{Columns, Role};
-use crate::{Classify, cells};
+use crate::cells::cards::{self, Card};
+use crate::cells::states::State;
+use crate::cells::{self, nodes};
+use crate::columns::Role;
+use crate::failures::Classifier;
+use crate::identity::Origin;
+use crate::layout::MODEL;
+use crate::records::{File, Record};
+use crate::remarks::Remarks;
+use crate::sheet::MAX_ROWS;
+use crate::skips::{Reason, Skips};
 
-/// The table has a row for each card, or for each node of a hostlist.
-const MAX_ROWS: usize = 20_000_000;
 const MAX_COLUMNS: usize = 64;
 /// How much of an error message is kept.
-const ERROR_CHARS: usize = 2000;
-/// How much of a bad cell a message quotes.
-const QUOTED_CHARS: usize = 60;
+pub(crate) const ERROR_CHARS: usize = 2000;
+/// How much of a job's name or of a factor's value is kept.
+const VALUE_CHARS: usize = 1000;
 /// The factors that must be numbers.
-const MEASURES: [&str; 2] = ["memory_mib", "temp_c"];
+pub(crate) const MEASURES: [&str; 2] = ["memory_mib", "temp_c"];
 /// The factor that holds each run's number of GPUs.
-const GPUS: &str = "gpus";
-
-/// A column of the current file that failures may follow.
-struct Factor {
-    /// Its position in the file's rows.
-    cell: usize,
-    /// Its position in the table.
-    column: usize,
-    is_measure: bool,
-}
+pub(crate) const GPUS: &str = "gpus";
 
 /// How many GPUs a run had.
 #[derive(Default)]
-struct RunSize {
+pub(crate) struct RunSize {
     /// The cards that its rows name.
-    counted: u32,
+    pub(crate) counted: u32,
     /// What the file itself says, which is trusted over the count.
-    stated: Option<u32>,
+    pub(crate) stated: Option<u32>,
 }
 
 impl RunSize {
-    fn gpus(&self) -> Option<u32> {
+    pub(crate) fn gpus(&self) -> Option<u32> {
         self.stated.or((self.counted > 0).then_some(self.counted))
     }
 }
 
-/// What the cards of one line of a file have in common.
+/// The runs of all files so far.
+#[derive(Default)]
+pub(crate) struct Runs {
+    pub(crate) table: OutcomeTable,
+    /// For each run.
+    pub(crate) sizes: Vec<RunSize>,
+    /// For each run, if they are to get ids.
+    pub(crate) origins: Vec<Origin>,
+    /// What tells apart each of Slurm's records so far. Dumps of periods that overlap share some.
+    slurm_records: HashSet<Box<str>>,
+    /// Counts the files.
+    files: u32,
+}
+
+/// How many of a file's rows went into the table.
+#[derive(Default)]
+pub(crate) struct Added {
+    pub(crate) rows: u64,
+    pub(crate) failed: u64,
+}
+
+/// Adds the records of one file to the runs.
+pub(crate) struct Filler<'a, 'b> {
+    pub(crate) file: File<'a>,
+    pub(crate) runs: &'a mut Runs,
+    pub(crate) classifier: &'a mut Classifier<'b>,
+    pub(crate) skips: &'a mut Skips,
+    pub(crate) remarks: &'a mut Remarks,
+}
+
+/// What the table's rows for one record have in common.
 struct Line<'a> {
-    cells: &'a [&'a str],
-    job: &'a str,
     run: u32,
     result: RunResult,
-    error: &'a str,
+    error: String,
+    /// The job and each factor, with its column in the table.
+    values: Vec<(usize, Cow<'a, str>)>,
 }
 
-/// The table that is being filled, and the state of the file that is being read.
-pub(crate) struct Rows<'a> {
-    signatures: &'a Signatures,
-    classify: Classify,
-    ignored: &'a [String],
-    table: OutcomeTable,
-    /// Counts the files.
-    file: u32,
-    columns: Columns,
-    factors: Vec<Factor>,
-    /// The number of each run that has a name, by its file and its name with its job. The file is
-    /// part of the key, since two files may both count their runs from 1.
-    named_runs: HashMap<(u32, Box<str>), u32>,
-    /// For each run.
-    sizes: Vec<RunSize>,
-    /// The result for each error message so far, since the same few recur.
-    classified: HashMap<String, RunResult>,
-    /// Reused, so that a row allocates nothing for its device's id.
-    device_id: String,
-}
-
-impl<'a> Rows<'a> {
-    pub(crate) fn new(
-        signatures: &'a Signatures,
-        ignored: &'a [String],
-        classify: Classify,
-    ) -> Self {
-        Self {
-            signatures,
-            classify,
-            ignored,
-            table: OutcomeTable::default(),
-            file: 0,
-            columns: Columns::default(),
-            factors: Vec::new(),
-            named_runs: HashMap::default(),
-            sizes: Vec::new(),
-            classified: HashMap::default(),
-            device_id: String::new(),
-        }
-    }
-
-    /// Starts another file, whose runs are apart from all before even if they have the same names.
-    pub(crate) fn next_file(&mut self) {
-        self.file += 1;
-    }
-
-    /// Sets the columns of the rows that follow.
-    pub(crate) fn header(&mut self, columns: Columns) -> Result<()> {
-        if let Some(name) = columns.duplicate() {
-            bail!("two columns are called {name}: rename one");
-        }
-        self.factors.clear();
-        for (cell, name) in columns.factors() {
-            if self.is_ignored(name) {
+impl<'a> Filler<'a, '_> {
+    pub(crate) fn fill(mut self, records: &[Record]) -> Result<Added> {
+        self.runs.files += 1;
+        let factor_columns = self.factor_columns()?;
+        let mut added = Added::default();
+        let mut run_of_first = vec![None; records.len()];
+        for (record, membership) in records.iter().zip(self.file.memberships(records)) {
+            let Some(nodes) = self.nodes_if_new(record) else {
                 continue;
-            }
-            let column = self.table.column(name);
+            };
+            let run = *run_of_first[membership.first]
+                .get_or_insert_with(|| self.add_run(record.row, membership.has_siblings));
+            let (result, error) = self.result(record);
+            let line = Line {
+                run,
+                result,
+                error,
+                values: self.values(record.row, &factor_columns),
+            };
+            self.add_details(run, record);
+            self.add_rows(&line, record.row, &nodes)?;
+            added.rows += 1;
+            added.failed += u64::from(record.state.result() > RunResult::Pass);
+        }
+        Ok(added)
+    }
+
+    /// The table's column for each factor of the file.
+    fn factor_columns(&mut self) -> Result<Vec<usize>> {
+        let mut columns = Vec::new();
+        for (_, name) in &self.file.layout.factors {
+            let column = self.runs.table.column(name);
             ensure!(
                 column < MAX_COLUMNS,
                 "it has more than {MAX_COLUMNS} columns; leave some out with --ignore"
             );
-            self.factors.push(Factor {
-                cell,
-                column,
-                is_measure: MEASURES.contains(&name),
-            });
+            columns.push(column);
         }
-        self.columns = columns;
-        Ok(())
+        Ok(columns)
     }
 
-    /// Adds one line of a file, whose cells may have blanks around them.
-    pub(crate) fn untrimmed_row(&mut self, cells: &[String]) -> Result<()> {
-        let cells: Vec<_> = cells.iter().map(|cell| cell.trim()).collect();
-        self.row(&cells)
-    }
-
-    /// Adds one line of a file. It gives a row of the table for each of its nodes and cards.
-    pub(crate) fn row(&mut self, cells: &[&str]) -> Result<()> {
-        let Some(stated) = self.stated_result(cells)? else {
-            return Ok(());
+    /// A record's nodes. `None` if it is skipped, because they cannot be read or it is a repeat.
+    fn nodes_if_new(&mut self, record: &Record) -> Option<Vec<Cow<'a, str>>> {
+        let file = self.file;
+        let line = file.sheet.line(record.row);
+        let cell = file.cell(record.row, Role::Node);
+        let Some(nodes) = file.layout.node_style.read(cell) else {
+            self.skips.add(Reason::OddNode, line, cell);
+            return None;
         };
-        let job = self.columns.cell(Role::Job, cells);
-        let nodes = self.columns.cell(Role::Node, cells);
-        ensure!(
-            !job.is_empty() && !nodes.is_empty(),
-            "its job or its node is empty"
-        );
-        let mut result = stated;
-        let mut error = String::new();
-        if stated == RunResult::Fail {
-            error = text::shorten(self.columns.cell(Role::Error, cells), ERROR_CHARS);
-            result = self.kind_of_failure(cells, &error);
-        }
-        let run = self.run_of(cells, result);
-        self.sizes[run as usize].stated = self.stated_gpus(cells);
-
-        let line = Line {
-            cells,
-            job,
-            run,
-            result,
-            error: &error,
-        };
-        let is_hostlist = nodes.contains([',', '[']);
-        if !is_hostlist {
-            return self.add_node(&line, nodes);
-        }
-        for node in hostlist::expand(nodes)? {
-            self.add_node(&line, &node)?;
-        }
-        Ok(())
-    }
-
-    /// Each run's name with its job, by its number. A run with no name is left out.
-    pub(crate) fn run_names(&self) -> HashMap<u32, Box<str>> {
-        self.named_runs
-            .iter()
-            .map(|((_, name), &run)| (run, name.clone()))
-            .collect()
-    }
-
-    /// The table, with each run's number of GPUs, which is known only once all rows are in.
-    pub(crate) fn finished_table(&mut self) -> &mut OutcomeTable {
-        if !self.is_ignored(GPUS) {
-            let gpus_of = |run: u32| self.sizes.get(run as usize)?.gpus();
-            self.table.fill(GPUS, gpus_of);
-        }
-        &mut self.table
-    }
-
-    fn is_ignored(&self, column: &str) -> bool {
-        self.ignored.iter().any(|name| name == column)
-    }
-
-    /// How the line says that its run ended, or `None` for a line that is no run.
-    fn stated_result(&self, cells: &[&str]) -> Result<Option<RunResult>> {
-        let columns = &self.columns;
-        if cells.iter().all(|cell| cell.is_empty()) {
-            return Ok(None);
-        }
-        if columns.is_sacct {
-            let is_step_of_a_job = columns.cell(Role::Run, cells).contains('.');
-            let never_started = columns.cell(Role::Node, cells).starts_with("None");
-            if is_step_of_a_job || never_started {
-                return Ok(None);
-            }
-        }
-        let outcome = columns.cell(Role::Outcome, cells);
-        let result = cells::result(outcome);
-        if result.is_none() && columns.is_repeated_in(cells) {
-            return Ok(None);
-        }
-        let width = columns.names.len();
-        ensure!(
-            cells.iter().skip(width).all(|cell| cell.is_empty()),
-            "it has {} cells, and the header {width}. Quote a value that holds the separator",
-            cells.len()
-        );
-        ensure!(
-            result.is_some(),
-            "{:?} is no outcome. Write pass, fail, one of Slurm's states, or an exit code",
-            text::shorten(outcome, QUOTED_CHARS)
-        );
-        Ok(result)
-    }
-
-    /// Asks what kind of failure the error message shows, or without one, the exit status.
-    fn kind_of_failure(&mut self, cells: &[&str], error: &str) -> RunResult {
-        if !error.is_empty() {
-            return self.classify_message(error);
-        }
-        let status_in = |role| cells::status(self.columns.cell(role, cells));
-        match status_in(Role::Outcome).or_else(|| status_in(Role::Exit)) {
-            None | Some(0) => RunResult::Fail,
-            Some(status) => (self.classify)(FailureSign::ExitStatus(status)),
-        }
-    }
-
-    fn classify_message(&mut self, error: &str) -> RunResult {
-        if let Some(&result) = self.classified.get(error) {
-            return result;
-        }
-        let log = fleet_logs::read("", error.as_bytes(), self.signatures);
-        let result = (self.classify)(FailureSign::Message(Box::new(log)));
-        self.classified.insert(error.into(), result);
-        result
-    }
-
-    /// The number of the line's run, which is added if it is new.
-    fn run_of(&mut self, cells: &[&str], result: RunResult) -> u32 {
-        let name = self.columns.cell(Role::Run, cells);
-        let job = self.columns.cell(Role::Job, cells);
-        let mut add_run = || {
-            self.sizes.push(RunSize::default());
-            self.table.add_run()
-        };
-        if name.is_empty() {
-            return add_run();
-        }
-        let key = match name.split_once('_') {
-            // The tasks of a Slurm array share their input and their bugs, so those that ended
-            // alike on one node count once.
-            Some((array, _task)) if self.columns.is_sacct => {
-                let node = self.columns.cell(Role::Node, cells);
-                format!("{array} {node} {}\n{job}", result as i32)
-            }
-            _ => [name, job].join("\n"),
-        };
-        let known = self.named_runs.entry((self.file, key.into()));
-        *known.or_insert_with(add_run)
-    }
-
-    fn stated_gpus(&self, cells: &[&str]) -> Option<u32> {
-        let mut resources = self.columns.cell(Role::Resources, cells).split(',');
-        let of_slurm = resources.find_map(|part| part.strip_prefix("gres/gpu="));
-        let of_column = cells::whole(self.columns.cell(Role::Gpus, cells));
-        of_slurm.unwrap_or(of_column).parse().ok()
-    }
-
-    /// Adds a row for each card that the line names, or one for the node if it names none.
-    fn add_node(&mut self, line: &Line<'_>, node: &str) -> Result<()> {
-        let gpus = cells::whole(cells::known(self.columns.cell(Role::Gpu, line.cells)));
-        let uuid = cells::known(self.columns.cell(Role::Uuid, line.cells));
-        for gpu in gpus.split(',').map(str::trim) {
-            ensure!(
-                self.table.rows() < MAX_ROWS,
-                "that makes over {MAX_ROWS} rows; take a shorter period"
+        let id = file.run_id(record.row);
+        if file.has_slurm_records() && !id.is_empty() {
+            let job = file.cell(record.row, Role::Job);
+            let attempt = file.cell(record.row, Role::Attempt);
+            let times = record.times;
+            let key = format!(
+                "{id}\n{job}\n{cell}\n{attempt}\n{} {} {}",
+                record.state as u8, times.start_ms, times.length_ms
             );
-            self.table.add_row(line.run, line.result, line.error);
-            self.table.set(OutcomeTable::JOB, line.job);
-            self.table.set(OutcomeTable::NODE, node);
-            if cells::is_uuid(gpu) {
-                self.set_card(line.run, node, "", gpu);
-            } else {
-                self.set_card(line.run, node, gpu, uuid);
+            if !self.runs.slurm_records.insert(key.into()) {
+                self.skips.add(Reason::Repeated, line, "");
+                return None;
             }
-            self.set_factors(line.cells)?;
+        }
+        Some(nodes)
+    }
+
+    fn add_run(&mut self, row: usize, has_siblings: bool) -> u32 {
+        let run = self.runs.table.add_run();
+        self.runs.table.details_mut(run).submission = self.file.submission(row, has_siblings);
+        self.runs.sizes.push(RunSize::default());
+        let origin = Origin::of(self.file, row, self.runs.files);
+        self.runs.origins.push(origin);
+        run
+    }
+
+    /// A record's result, and its error message if it failed.
+    fn result(&mut self, record: &Record) -> (RunResult, String) {
+        let cell = |role| self.file.cell(record.row, role);
+        let stated = record.state.result();
+        if stated != RunResult::Fail {
+            return (stated, String::new());
+        }
+        let error = text::shorten(cell(Role::Error), ERROR_CHARS);
+        // What a job says as its node goes down is only a consequence.
+        if record.state == State::NodeFailed {
+            return (stated, error);
+        }
+        let status = cells::status(cell(Role::Outcome)).or(cells::status(cell(Role::Exit)));
+        (self.classifier.kind_of_failure(&error, status), error)
+    }
+
+    /// Adds what a record says of its run as a whole.
+    fn add_details(&mut self, run: u32, record: &Record) {
+        let times = record.times;
+        let details = self.runs.table.details_mut(run);
+        if times.start_ms > 0 && !(1..times.start_ms).contains(&details.start_unix_ms) {
+            details.start_unix_ms = times.start_ms;
+        }
+        details.end_unix_ms = details.end_unix_ms.max(times.end_ms);
+        details.length_ms = details.length_ms.max(times.length_ms);
+        if details.start_unix_ms > 0 {
+            let span_ms = details.end_unix_ms.saturating_sub(details.start_unix_ms);
+            details.length_ms = details.length_ms.max(span_ms);
+        }
+        if details.ending != Ending::NodeFail && record.state.ending() != Ending::Unspecified {
+            details.ending = record.state.ending();
+        }
+
+        let failed_node = cells::known(self.file.cell(record.row, Role::FailedNode));
+        if record.state == State::NodeFailed && !nodes::is_none(failed_node) {
+            let names = self.file.layout.node_style.read(failed_node);
+            if let Some([name]) = names.as_deref() {
+                self.runs.table.set_failed_node(run, name);
+            }
+        }
+        let stated = self.stated_gpus(record.row);
+        let size = &mut self.runs.sizes[run as usize];
+        size.stated = size.stated.max(stated);
+    }
+
+    fn stated_gpus(&self, row: usize) -> Option<u32> {
+        let file = self.file;
+        let with_model = || cards::model_and_count(file.sheet.cell(row, file.layout.model?)).1;
+        cards::count_in_resources(file.cell(row, Role::Resources))
+            .or_else(|| cards::count(file.cell(row, Role::Gpus)))
+            .or_else(with_model)
+    }
+
+    /// A row's job and factors, each with its column in the table.
+    fn values(&mut self, row: usize, factor_columns: &[usize]) -> Vec<(usize, Cow<'a, str>)> {
+        let File { sheet, layout } = self.file;
+        let mut values = Vec::with_capacity(factor_columns.len() + 2);
+        values.push((OutcomeTable::JOB, bounded(self.file.cell(row, Role::Job))));
+        for ((source, name), &column) in layout.factors.iter().zip(factor_columns) {
+            match factor_value(name, sheet.cell(row, *source)) {
+                Some(value) => values.push((column, value)),
+                None => self.remarks.lose_cell(row, *source),
+            }
+        }
+        if let Some(source) = layout.model {
+            let (model, _) = cards::model_and_count(cells::known(sheet.cell(row, source)));
+            values.push((self.runs.table.column(MODEL), bounded(model)));
+        }
+        values
+    }
+
+    /// The cards that a row names, with their UUIDs where it is plain whose those are.
+    fn cards(&mut self, row: usize, nodes: &[Cow<'_, str>]) -> Vec<Card<'a>> {
+        let layout = self.file.layout;
+        let mut cell = cells::known(self.file.cell(row, Role::Gpu));
+        if layout.cards_have_decimals {
+            cell = cells::whole(cell);
+        }
+        let mut cards = cards::read(cell, nodes).unwrap_or_else(|| {
+            self.lose_cell(row, Role::Gpu);
+            Vec::new()
+        });
+        let cell = cells::known(self.file.cell(row, Role::Uuid));
+        if cells::is_complaint(cell) {
+            self.lose_cell(row, Role::Uuid);
+        } else if !cell.is_empty() {
+            let uuids: Vec<_> = cards::items(cell).collect();
+            if cards.is_empty() {
+                cards.resize(uuids.len(), Card::default());
+            }
+            if cards.len() != uuids.len() {
+                self.lose_cell(row, Role::Uuid);
+                return cards;
+            }
+            for (card, uuid) in cards.iter_mut().zip(uuids) {
+                if card.uuid.is_empty() {
+                    card.uuid = uuid;
+                }
+            }
+        }
+        if nodes.len() > 1 {
+            // A UUID is of one card, and the row does not say on which of its nodes that is.
+            for card in cards.iter_mut().filter(|card| card.node.is_none()) {
+                card.uuid = "";
+            }
+            cards.retain(|card| !card.index.is_empty() || !card.uuid.is_empty());
+        }
+        cards
+    }
+
+    fn lose_cell(&mut self, row: usize, role: Role) {
+        if let Some(column) = self.file.layout.column(role) {
+            self.remarks.lose_cell(row, column);
+        }
+    }
+
+    /// Adds a row for each card on each node, or one for the node if none of its cards is named.
+    fn add_rows(&mut self, line: &Line<'_>, row: usize, nodes: &[Cow<'_, str>]) -> Result<()> {
+        let cards = self.cards(row, nodes);
+        let mut device_id = String::new();
+        for (position, node) in nodes.iter().enumerate() {
+            let is_here = |card: &&Card<'_>| card.node.is_none_or(|node| node == position);
+            let mut cards_here = 0;
+            for card in cards.iter().filter(is_here) {
+                device_id.clear();
+                if !card.index.is_empty() {
+                    // Writing to a String cannot fail.
+                    write!(device_id, "{node}/gpu{}", card.index).ok();
+                }
+                self.add_row(line, node)?;
+                self.runs.table.set(OutcomeTable::DEVICE, &device_id);
+                if !card.uuid.is_empty() {
+                    self.runs.table.set(OutcomeTable::UUID, &bounded(card.uuid));
+                }
+                cards_here += 1;
+            }
+            if cards_here == 0 {
+                self.add_row(line, node)?;
+            }
+            self.runs.sizes[line.run as usize].counted += cards_here;
         }
         Ok(())
     }
 
-    /// Names the card of the newest row. Its index and its UUID may each be empty.
-    fn set_card(&mut self, run: u32, node: &str, index: &str, uuid: &str) {
-        if !index.is_empty() {
-            self.device_id.clear();
-            // Writing to a String cannot fail.
-            write!(self.device_id, "{node}/gpu{}", cells::gpu_index(index)).ok();
-            self.table.set(OutcomeTable::DEVICE, &self.device_id);
-        }
-        if !uuid.is_empty() {
-            self.table.set(OutcomeTable::UUID, uuid);
-        }
-        if !index.is_empty() || !uuid.is_empty() {
-            self.sizes[run as usize].counted += 1;
-        }
-    }
-
-    /// Fills the factors of the newest row.
-    fn set_factors(&mut self, cells: &[&str]) -> Result<()> {
-        for factor in &self.factors {
-            let given = cells::known(cells.get(factor.cell).unwrap_or(&""));
-            if !factor.is_measure {
-                self.table.set(factor.column, given);
-                continue;
-            }
-            let number = cells::measure(given).with_context(|| {
-                format!(
-                    "{:?} is not a number, as {} must be",
-                    text::shorten(given, QUOTED_CHARS),
-                    self.columns.names[factor.cell]
-                )
-            })?;
-            self.table.set(factor.column, &number);
+    fn add_row(&mut self, line: &Line<'_>, node: &str) -> Result<()> {
+        let table = &mut self.runs.table;
+        ensure!(
+            table.rows() < MAX_ROWS,
+            "its nodes and cards make over {MAX_ROWS} rows; take a shorter period"
+        );
+        table.add_row(line.run, line.result, &line.error);
+        table.set(OutcomeTable::NODE, node);
+        for (column, value) in &line.values {
+            table.set(*column, value);
         }
         Ok(())
     }
+}
+
+/// What a cell gives its factor. `None` if it holds something that cannot be a value.
+fn factor_value<'a>(name: &str, cell: &'a str) -> Option<Cow<'a, str>> {
+    if MEASURES.contains(&name) {
+        let is_failed_reading = cell.eq_ignore_ascii_case("nan");
+        return cells::measure(cells::known(cell)).filter(|_| !is_failed_reading);
+    }
+    (!cells::is_complaint(cell)).then(|| bounded(cells::known(cell)))
+}
+
+fn bounded(value: &str) -> Cow<'_, str> {
+    if value.len() <= VALUE_CHARS {
+        return value.into();
+    }
+    text::shorten(value, VALUE_CHARS).into()
 }

@@ -85,8 +85,8 @@ fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
             .replace("fail", "137")
             .replace("a1,0", "\"a1\",gpu0"),
         CLEAN
-            .replace("error\n", "error,Elapsed\n")
-            .replace("pass,\n", "pass,,3:00\n"),
+            .replace("error\n", "error,Final loss\n")
+            .replace("pass,\n", "pass,,3.25\n"),
         json.into(),
     ] {
         assert_eq!(read(&text).as_ref(), Ok(&clean), "{text}");
@@ -158,16 +158,8 @@ fn a_mistake_is_named_with_its_line() {
         (
             CLEAN
                 .replace("pass,\n", "pass,\n\n\n")
-                .replace("70,fail", "70,meh"),
-            "line 6: \"meh\" is no outcome",
-        ),
-        (
-            CLEAN.replace('\n', "\r\n").replace("71,fail", "warm,fail"),
-            "line 3: \"warm\" is not a number, as temp_c",
-        ),
-        (
-            CLEAN.replace(",67,", ",66,8,").replace("pass,", "pass,x"),
-            "line 2: it has 9 cells",
+                .replace("fail", "meh"),
+            "line 5: its outcome is not understood (\"meh\")",
         ),
         (
             CLEAN.replace("pass,", "pass,\"oops"),
@@ -179,7 +171,7 @@ fn a_mistake_is_named_with_its_line() {
         ),
         (
             "{\"job\":\"a\",\"node\":\"n\"}".into(),
-            "line 1: it has no outcome",
+            "it has no outcome",
         ),
         ("x".repeat(2 << 20), "a line of over 1 MiB"),
         (String::new(), "it is empty"),

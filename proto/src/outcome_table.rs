@@ -30,6 +30,8 @@ pub struct RunDetails {
     pub start_unix_ms: u64,
     /// When it ended.
     pub end_unix_ms: u64,
+    /// How long it ran, which may be known where its start and end are not.
+    pub length_ms: u64,
     /// What the scheduler says ended it.
     pub ending: Ending,
     /// What the tasks of one array share, and the attempts of one requeued job.
@@ -277,6 +279,11 @@ impl OutcomeTable {
         self.details[run as usize] = RunDetails {
             start_unix_ms: outcome.start_unix_ms,
             end_unix_ms: outcome.unix_ms,
+            length_ms: match outcome.start_unix_ms {
+                0 => outcome.length_ms,
+                _ if outcome.length_ms > 0 => outcome.length_ms,
+                start => outcome.unix_ms.saturating_sub(start),
+            },
             ending: outcome.ending(),
             submission: outcome.submission,
         };
@@ -320,6 +327,7 @@ impl OutcomeTable {
                 cards,
                 unix_ms: details.end_unix_ms,
                 start_unix_ms: details.start_unix_ms,
+                length_ms: details.length_ms,
                 ending: details.ending.into(),
                 failed_node: self.failed_nodes.get(&run).cloned().unwrap_or_default(),
                 submission: details.submission,
@@ -342,4 +350,9 @@ impl OutcomeTable {
             factors,
         }
     }
+}
+
+impl Outcome {
+    /// What the id of an imported run starts with, if it was stored without its times.
+    pub const UNTIMED_ID_PREFIX: &str = "table/";
 }

@@ -2,10 +2,10 @@
 
 use std::io::{self, Read};
 
-const MAX_LINE_BYTES: usize = 1 << 20;
+pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// Refuses a line that would fill the memory, and ends every line in LF, the last one too.
-pub(crate) struct ShortLines<R> {
+pub(super) struct ShortLines<R> {
     inner: R,
     /// How much has been read of the line whose end has not come.
     line_bytes: usize,
@@ -14,7 +14,7 @@ pub(crate) struct ShortLines<R> {
 }
 
 impl<R> ShortLines<R> {
-    pub(crate) fn new(inner: R) -> Self {
+    pub(super) fn new(inner: R) -> Self {
         Self {
             inner,
             line_bytes: 0,

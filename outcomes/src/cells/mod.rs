@@ -1,62 +1,33 @@
 //! Reads the values in a table's cells, in the many ways that people and programs write them.
 
+pub(crate) mod cards;
+pub(crate) mod dates;
+pub(crate) mod lengths;
+pub(crate) mod nodes;
+pub(crate) mod states;
+
 use std::borrow::Cow;
 
-use fleet_proto::outcome::Result as RunResult;
+use fleet_proto::text;
 
-/// The words for each way in which a run can end, Slurm's states among them.
-const RESULTS: [(RunResult, &[&str]); 4] = [
-    (
-        RunResult::Pass,
-        &[
-            "pass",
-            "passed",
-            "ok",
-            "success",
-            "succeeded",
-            "completed",
-            "complete",
-        ],
-    ),
-    (
-        RunResult::Fail,
-        &[
-            "fail",
-            "failed",
-            "failure",
-            "error",
-            "crash",
-            "crashed",
-            "hang",
-            "node_fail",
-            "boot_fail",
-        ],
-    ),
-    (
-        RunResult::OutOfMemory,
-        &["out_of_memory", "oom", "oomkilled"],
-    ),
-    (
-        RunResult::NoEvidence,
-        &[
-            "cancelled",
-            "canceled",
-            "timeout",
-            "deadline",
-            "preempted",
-            "pending",
-            "running",
-            "requeued",
-            "resizing",
-            "revoked",
-            "suspended",
-            "skipped",
-        ],
-    ),
-];
 /// The ways to write that a value is missing.
 const NOT_KNOWN: [&str; 7] = ["n/a", "[n/a]", "#n/a", "na", "nan", "null", "-"];
 const LONGEST_NOT_KNOWN: usize = "[n/a]".len();
+/// What nvidia-smi and spreadsheets write where they could not get a value.
+const COMPLAINTS: [&str; 10] = [
+    "[Unknown Error]",
+    "[Not Supported]",
+    "[GPU is lost]",
+    "[GPU requires reset]",
+    "[Insufficient Permissions]",
+    "ERR!",
+    "#VALUE!",
+    "#REF!",
+    "#NAME?",
+    "#DIV/0!",
+];
+/// How much of a cell a message quotes.
+const QUOTED_CHARS: usize = 60;
 /// A shell gives the status of a process that a signal ended as this plus the signal's number.
 const SIGNAL_STATUS_BASE: i32 = 128;
 const MAX_SIGNAL: i32 = 64;
@@ -76,19 +47,19 @@ pub fn column_name(text: &str) -> String {
     words.join("_")
 }
 
-/// How a run ended, from a word, one of Slurm's states, or an exit code.
-pub(crate) fn result(text: &str) -> Option<RunResult> {
-    // Slurm writes "CANCELLED by 501", and cuts that to "CANCELLED+".
-    let word = text.split([' ', '+']).next().unwrap_or("");
-    for (result, words) in RESULTS {
-        if words.iter().any(|known| known.eq_ignore_ascii_case(word)) {
-            return Some(result);
-        }
-    }
-    match status(text)? {
-        0 => Some(RunResult::Pass),
-        _ => Some(RunResult::Fail),
-    }
+/// The start of a cell, made safe to put in a message.
+pub(crate) fn quotable(cell: &str) -> String {
+    text::printable(&text::shorten(cell, QUOTED_CHARS))
+}
+
+/// Whether the text is one or more digits, and nothing else.
+pub(crate) fn is_digits(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Whether a cell holds a tool's complaint in place of a value.
+pub(crate) fn is_complaint(text: &str) -> bool {
+    text.starts_with(['[', '#', 'E']) && COMPLAINTS.contains(&text)
 }
 
 /// An exit status as a shell would give it.
@@ -147,18 +118,27 @@ pub(crate) fn measure(text: &str) -> Option<Cow<'_, str>> {
         .then(|| number.round().to_string().into())
 }
 
-/// A card's index, from "3", "gpu3" or "cuda:3". Anything else, such as a PCI address, is kept.
-pub(crate) fn gpu_index(text: &str) -> &str {
-    let before_digits = text.trim_end_matches(|letter: char| letter.is_ascii_digit());
-    let digits = &text[before_digits.len()..];
-    if digits.is_empty() || text.contains('.') {
-        text
-    } else {
-        digits
-    }
+/// Whether the commas in these numbers stand before decimals, and not between thousands.
+pub(crate) fn has_decimal_comma(numbers: &[&str]) -> bool {
+    numbers.iter().any(|number| {
+        number.rsplit_once(',').is_some_and(|(before, after)| {
+            is_digits(after) && (after.len() != DIGITS_IN_A_GROUP || before.contains('.'))
+        })
+    })
 }
 
-/// Whether the text is a card's UUID, and not a name such as "GPU-3".
-pub(crate) fn is_uuid(text: &str) -> bool {
-    text.len() > "GPU-12345678".len() && text.starts_with("GPU-")
+/// A number that is not negative, with or without marks between its thousands.
+pub(crate) fn number(text: &str, decimal_comma: bool) -> Option<f64> {
+    if !text.starts_with(|first: char| first.is_ascii_digit()) {
+        return None;
+    }
+    let decimal_mark = if decimal_comma { ',' } else { '.' };
+    let is_group_mark = |mark: char| mark != decimal_mark && DIGIT_SEPARATORS.contains(&mark);
+    let number: f64 = if decimal_comma || text.contains(is_group_mark) {
+        let plain = text.replace(is_group_mark, "").replace(decimal_mark, ".");
+        plain.parse().ok()?
+    } else {
+        text.parse().ok()?
+    };
+    number.is_finite().then_some(number)
 }

@@ -1,0 +1,317 @@
+//! Decides what each column of a file holds, from its heading and its cells.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+
+use crate::Options;
+use crate::cells::nodes::{self, NodeStyle};
+use crate::cells::states::{self, State};
+use crate::cells::{self, cards};
+use crate::columns::{self, FAULT_NAMES, Role};
+use crate::remarks::Remarks;
+use crate::sheet::Sheet;
+use crate::times::TimeColumns;
+
+/// The factor that holds who ran each job.
+pub(crate) const USER: &str = "user";
+/// The factor that holds the model of each card.
+pub(crate) const MODEL: &str = "model";
+/// In fewer rows than this, a gap among the cards' indexes may be chance.
+const FEWEST_ROWS_TO_TELL_COUNTS: usize = 20;
+/// The smallest number of GPUs that gives a column of counts away.
+const SMALLEST_TELLING_COUNT: u32 = 4;
+/// No run has more GPUs. A larger number is a serial number.
+const LARGEST_COUNT: u32 = 200_000;
+
+/// Where a table says how each run ended.
+#[derive(Clone, Copy)]
+pub(crate) enum Verdict {
+    /// In a word or an exit code.
+    State {
+        column: usize,
+        /// What "terminated" means in this table.
+        terminated: State,
+    },
+    /// In true or false.
+    Flag { column: usize, true_passes: bool },
+    /// In whether it has a fault or an error.
+    Fault { column: usize, empty_passes: bool },
+}
+
+impl Verdict {
+    fn find(sheet: &Sheet, has_exit_codes: bool) -> Option<Self> {
+        let names = &sheet.names;
+        let is_state = |cell: &str| match State::read(cell) {
+            Some(State::SeeExitCode) => has_exit_codes,
+            state => state.is_some(),
+        };
+        let mut of_states = Role::Outcome.candidates(names);
+        if let Some(column) = of_states.find(|&column| sheet.mostly(column, is_state)) {
+            return Some(Self::of_states(sheet, column));
+        }
+        for (role, true_passes) in [(Role::Passed, true), (Role::Failed, false)] {
+            let is_flag = |cell: &str| states::truth(cell).is_some();
+            let mut of_flags = role.candidates(names);
+            if let Some(column) = of_flags.find(|&column| sheet.mostly(column, is_flag)) {
+                return Some(Self::Flag {
+                    column,
+                    true_passes,
+                });
+            }
+        }
+        // None can be read, and the rows will say why.
+        if let Some(column) = Role::Outcome.candidates(names).next() {
+            return Some(Self::of_states(sheet, column));
+        }
+        if let Some(column) = columns::columns_named(names, FAULT_NAMES).next() {
+            return Some(Self::of_faults(sheet, column));
+        }
+        let of_flags = Role::Passed.candidates(names);
+        let column = of_flags.chain(Role::Failed.candidates(names)).next()?;
+        Some(Self::of_states(sheet, column))
+    }
+
+    fn of_states(sheet: &Sheet, column: usize) -> Self {
+        let passes = |cell| matches!(State::read(cell), Some(State::Passed | State::Finished));
+        let terminated = if sheet.values(column).any(passes) {
+            State::Stopped
+        } else {
+            State::Passed
+        };
+        Self::State { column, terminated }
+    }
+
+    fn of_faults(sheet: &Sheet, column: usize) -> Self {
+        let faults = sheet.values(column).filter(|cell| is_fault(cell)).count();
+        Self::Fault {
+            column,
+            // Where most rows have a fault, it is a list of faults with a few gaps.
+            empty_passes: faults * 2 <= sheet.rows(),
+        }
+    }
+
+    pub(crate) fn column(self) -> usize {
+        match self {
+            Self::State { column, .. } | Self::Flag { column, .. } | Self::Fault { column, .. } => {
+                column
+            }
+        }
+    }
+}
+
+/// Whether a cell in a column of errors names one.
+pub(crate) fn is_fault(cell: &str) -> bool {
+    let says_none = states::truth(cell) == Some(false)
+        || cell.eq_ignore_ascii_case("none")
+        || State::read(cell) == Some(State::Passed);
+    !cells::known(cell).is_empty() && !says_none
+}
+
+/// What each column of a file holds.
+pub(crate) struct Layout {
+    roles: [Option<usize>; Role::ALL.len()],
+    pub(crate) is_sacct: bool,
+    pub(crate) verdict: Verdict,
+    pub(crate) node_style: NodeStyle,
+    /// Whether `1,0` is card 1, as a spreadsheet with decimal commas saves it.
+    pub(crate) cards_have_decimals: bool,
+    /// A column that is named for cards, but holds their model.
+    pub(crate) model: Option<usize>,
+    pub(crate) times: TimeColumns,
+    /// The columns that failures may follow, each with the name of its factor.
+    pub(crate) factors: Vec<(usize, String)>,
+}
+
+impl Layout {
+    pub(crate) fn of(sheet: &Sheet, options: &Options, remarks: &mut Remarks) -> Result<Self> {
+        let mut roles = Role::ALL.map(|role| role.candidates(&sheet.names).next());
+        let has_exit_codes = roles[Role::Exit as usize].is_some();
+        let (Some(node), Some(verdict)) =
+            (node_column(sheet)?, Verdict::find(sheet, has_exit_codes))
+        else {
+            bail!(
+                "it has no {}. Each run needs node and outcome",
+                columns::missing(&sheet.names).join(" and no ")
+            );
+        };
+        roles[Role::Node as usize] = Some(node);
+        roles[Role::Outcome as usize] = Some(verdict.column());
+        roles[Role::Passed as usize] = None;
+        roles[Role::Failed as usize] = None;
+        let mut layout = Self {
+            roles,
+            is_sacct: columns::is_sacct(&sheet.names),
+            verdict,
+            node_style: NodeStyle {
+                spaces_separate: nodes::spaces_separate(&sheet.sample(node)),
+                is_exec_host: sheet.names[node] == "exec_host",
+            },
+            cards_have_decimals: false,
+            model: None,
+            times: TimeColumns::find(sheet, options, remarks)?,
+            factors: Vec::new(),
+        };
+        if let Verdict::Fault { empty_passes, .. } = verdict {
+            let heading = &sheet.headings[verdict.column()];
+            let rest = if empty_passes {
+                ", and the others as passes"
+            } else {
+                ""
+            };
+            remarks.add(format!(
+                "it has no outcome column, so the rows with a value in {heading} count as \
+                 failures{rest}"
+            ));
+        }
+        layout.sort_out_cards(sheet, remarks);
+        layout.find_factors(sheet, options.ignored);
+        Ok(layout)
+    }
+
+    /// The column that serves in a role.
+    #[inline]
+    pub(crate) fn column(&self, role: Role) -> Option<usize> {
+        self.roles[role as usize]
+    }
+
+    /// Tells apart the columns of cards, of their number and of their model, which all go by
+    /// `gpu` or `gpus`.
+    fn sort_out_cards(&mut self, sheet: &Sheet, remarks: &mut Remarks) {
+        let mut cards_column = None;
+        for column in Role::Gpu.candidates(&sheet.names) {
+            let heading = &sheet.headings[column];
+            if !self.names_cards(sheet, column) {
+                self.model.get_or_insert(column);
+            } else if sheet.names[column] == "gpu" && holds_counts(sheet, column) {
+                self.roles[Role::Gpus as usize].get_or_insert(column);
+                remarks.add(format!(
+                    "{heading} was read as each run's number of GPUs, since it has the gaps of 1, \
+                     2, 4, 8. If it holds the cards' indexes, call it gpu_index"
+                ));
+            } else if sheet.values(column).next().is_some() {
+                cards_column = Some(column);
+                break;
+            }
+        }
+        if let Some(column) = self.column(Role::Gpus)
+            && sheet.sample(column).iter().any(|cell| lists_cards(cell))
+        {
+            self.roles[Role::Gpus as usize] = None;
+            cards_column.get_or_insert(column);
+        }
+        self.roles[Role::Gpu as usize] = cards_column;
+        let Some(column) = cards_column else { return };
+        self.cards_have_decimals = cards::has_decimal_comma(&sheet.sample(column));
+        if sheet.names[column] == "gpu" && may_hold_counts(sheet, column) {
+            remarks.add(format!(
+                "{} was read as the cards' indexes, though none is 0. If it is each run's number \
+                 of GPUs, call it gpus",
+                sheet.headings[column]
+            ));
+        }
+    }
+
+    /// Whether at least half of a column's values name cards.
+    fn names_cards(&self, sheet: &Sheet, column: usize) -> bool {
+        let names_cards = |&&row: &&usize| {
+            let nodes = sheet.cell_in(row, self.column(Role::Node));
+            let cell = sheet.cell(row, column);
+            let names_its_nodes = || cards::read(cell, &self.node_style.read(nodes)?);
+            cards::read(cell, &[]).or_else(names_its_nodes).is_some()
+        };
+        let rows = sheet.sample_rows(column);
+        rows.iter().filter(names_cards).count() * 2 >= rows.len()
+    }
+
+    fn find_factors(&mut self, sheet: &Sheet, ignored: &[String]) {
+        let is_ignored = |name: &str| ignored.iter().any(|other| other == name);
+        let is_wanted = |column: &usize| !is_ignored(&sheet.names[*column]);
+        let user = self.column(Role::User).filter(is_wanted);
+        let user = user.filter(|_| !is_ignored(USER));
+        self.roles[Role::User as usize] = user;
+        self.factors
+            .extend(user.map(|column| (column, USER.into())));
+        let is_model_wanted = !is_ignored(MODEL) && sheet.position(MODEL).is_none();
+        self.model = self.model.filter(is_wanted).filter(|_| is_model_wanted);
+
+        for (column, name) in sheet.names.iter().enumerate() {
+            let is_taken = self.roles.contains(&Some(column))
+                || self.model == Some(column)
+                || self.times.all.contains(&column);
+            if !is_taken && !is_ignored(name) && columns::may_be_factor(name, self.is_sacct) {
+                self.factors.push((column, name.clone()));
+            }
+        }
+    }
+
+    /// The column that serves in each role, by what the report calls the role.
+    pub(crate) fn roles(&self) -> BTreeMap<&'static str, usize> {
+        let with_column = |role: &Role| Some((role.label(), self.column(*role)?));
+        let mut roles: BTreeMap<_, _> = Role::ALL.iter().filter_map(with_column).collect();
+        roles.extend(self.times.roles());
+        roles.extend(self.model.map(|column| (MODEL, column)));
+        roles
+    }
+}
+
+/// The best column of nodes. One called `nodes` may hold only how many there were.
+fn node_column(sheet: &Sheet) -> Result<Option<usize>> {
+    let is_count =
+        |&column: &usize| sheet.names[column] == "nodes" && sheet.mostly(column, nodes::is_count);
+    let candidates: Vec<_> = Role::Node.candidates(&sheet.names).collect();
+    let column = candidates.iter().find(|column| !is_count(column));
+    if let (None, Some(&counts)) = (column, candidates.first()) {
+        bail!(
+            "{} holds numbers, which look like counts, and no column names the nodes. Add one \
+             called node, or rename this one to node if the numbers are the nodes' names",
+            sheet.headings[counts]
+        );
+    }
+    Ok(column.copied())
+}
+
+/// Whether a cell is a list of cards, and so cannot be a count.
+fn lists_cards(cell: &str) -> bool {
+    let is_number = cells::number(cell, false).is_some() && !cell.contains([',', ' ']);
+    let is_grouped = cell
+        .split([',', ' '])
+        .skip(1)
+        .any(|group| group.len() == "000".len());
+    let is_count = is_number || is_grouped || cards::count(cell).is_some();
+    !is_count && cards::read(cell, &[]).is_some_and(|cards| !cards.is_empty())
+}
+
+/// The distinct numbers of a column. `None` if it has few rows, or other values than numbers.
+fn distinct_counts(sheet: &Sheet, column: usize) -> Option<BTreeSet<u32>> {
+    let mut counts = BTreeSet::new();
+    let mut numbers = 0;
+    let mut others = 0;
+    for value in sheet.values(column) {
+        if let Some(count) = cards::count(value) {
+            counts.insert(count);
+            numbers += 1;
+        } else if lists_cards(value) {
+            return None;
+        } else {
+            others += 1;
+        }
+    }
+    (numbers >= FEWEST_ROWS_TO_TELL_COUNTS && numbers > others).then_some(counts)
+}
+
+/// Whether a column's numbers are counts of GPUs. Indexes have no gap below the largest, while
+/// counts go 1, 2, 4, 8.
+fn holds_counts(sheet: &Sheet, column: usize) -> bool {
+    let counts = distinct_counts(sheet, column).unwrap_or_default();
+    counts.last().is_some_and(|&largest| {
+        (SMALLEST_TELLING_COUNT..LARGEST_COUNT).contains(&largest)
+            && largest.is_multiple_of(SMALLEST_TELLING_COUNT)
+            && !counts.contains(&(largest - 1))
+    })
+}
+
+/// Whether a column's numbers could be counts as well as indexes.
+fn may_hold_counts(sheet: &Sheet, column: usize) -> bool {
+    distinct_counts(sheet, column).is_some_and(|counts| counts.first() == Some(&1))
+}

@@ -1,0 +1,113 @@
+//! Picks the rows of a file that are runs, and reads how and when each ended.
+
+use crate::cells::states::{self, State};
+use crate::cells::{self, column_name, nodes};
+use crate::columns::Role;
+use crate::layout::{self, Layout, Verdict};
+use crate::remarks::Remarks;
+use crate::sheet::Sheet;
+use crate::skips::{Reason, Skips};
+use crate::times::Times;
+
+/// The names of the steps that Slurm adds to a job by itself.
+const SLURM_STEPS: [&str; 2] = ["batch", "extern"];
+
+/// A row that is a run, or a part of one.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub(crate) row: usize,
+    pub(crate) state: State,
+    pub(crate) times: Times,
+}
+
+/// A file's cells, with what each column holds.
+#[derive(Clone, Copy)]
+pub(crate) struct File<'a> {
+    pub(crate) sheet: &'a Sheet,
+    pub(crate) layout: &'a Layout,
+}
+
+/// Why a row is no run, and the cell that shows it.
+type Skip<'a> = (Reason, &'a str);
+
+impl<'a> File<'a> {
+    /// A row's cell with that role. It is empty if the table or the row has none.
+    #[inline]
+    pub(crate) fn cell(self, row: usize, role: Role) -> &'a str {
+        self.sheet.cell_in(row, self.layout.column(role))
+    }
+
+    /// The rows that are runs. The others are counted in `skips`.
+    pub(crate) fn records(self, skips: &mut Skips, remarks: &mut Remarks) -> Vec<Record> {
+        let mut records = Vec::with_capacity(self.sheet.rows());
+        for row in 0..self.sheet.rows() {
+            match self.state_of_run(row) {
+                Ok(state) => records.push(Record {
+                    row,
+                    state,
+                    times: self.layout.times.read(self.sheet, row, remarks),
+                }),
+                Err((reason, cell)) => skips.add(reason, self.sheet.line(row), cell),
+            }
+        }
+        records
+    }
+
+    fn state_of_run(self, row: usize) -> Result<State, Skip<'a>> {
+        if self.is_step(row) {
+            return Err((Reason::Step, ""));
+        }
+        let state = self.state(row);
+        if state == Ok(State::NotEnded) {
+            return Err((Reason::NotEnded, ""));
+        }
+        if nodes::is_none(cells::known(self.cell(row, Role::Node))) {
+            let never_started = self.layout.is_sacct || state == Ok(State::Stopped);
+            return match state {
+                Ok(_) if never_started => Err((Reason::NeverStarted, "")),
+                _ => Err((Reason::NoNode, "")),
+            };
+        }
+        state
+    }
+
+    fn is_step(self, row: usize) -> bool {
+        if !self.layout.is_sacct {
+            return false;
+        }
+        match self.layout.column(Role::Run) {
+            Some(column) => self.sheet.cell(row, column).contains('.'),
+            None => SLURM_STEPS.contains(&self.cell(row, Role::Job)),
+        }
+    }
+
+    fn state(self, row: usize) -> Result<State, Skip<'a>> {
+        let cell = self.cell(row, Role::Outcome);
+        let by_exit_code = || cells::status(self.cell(row, Role::Exit)).map(State::of_status);
+        let of_passing = |passed| if passed { State::Passed } else { State::Failed };
+        let state = match self.layout.verdict {
+            Verdict::State { terminated, .. } => match State::read(cell) {
+                Some(State::Finished) => by_exit_code().or(Some(State::Passed)),
+                Some(State::Terminated) => by_exit_code().or(Some(terminated)),
+                Some(State::SeeExitCode) => by_exit_code(),
+                state => state,
+            },
+            Verdict::Flag { true_passes, .. } => {
+                states::truth(cell).map(|truth| of_passing(truth == true_passes))
+            }
+            Verdict::Fault { .. } if layout::is_fault(cell) => Some(State::Failed),
+            Verdict::Fault { empty_passes, .. } => {
+                (empty_passes || !cells::known(cell).is_empty()).then_some(State::Passed)
+            }
+        };
+        let says_nothing = || {
+            let is_unknown = matches!(column_name(cell).as_str(), "none" | "unknown" | "unkwn");
+            cells::known(cell).is_empty() || is_unknown
+        };
+        match state {
+            Some(state) => Ok(state),
+            None if says_nothing() => Err((Reason::NoOutcome, "")),
+            None => Err((Reason::OddOutcome, cell)),
+        }
+    }
+}
