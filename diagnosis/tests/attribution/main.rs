@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod analyze;
+mod bursty_generator;
 mod reproduce;
 mod seeded;
 

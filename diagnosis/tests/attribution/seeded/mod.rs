@@ -3,6 +3,7 @@
 //! The tests beside this folder use a few of them. `cargo xtask bench attribution` includes this
 //! module too, and measures the engine on thousands.
 
+pub mod bursty;
 pub mod tables;
 pub mod trials;
 
