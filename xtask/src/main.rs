@@ -71,7 +71,11 @@ enum Bench {
     /// Triage of the logs and dumps of a hung job of 16,384 ranks, beside one of a tenth the size
     Ranks,
     /// False alarms, power and speed of the engine behind `analyze` and `reproduce`
-    Attribution,
+    Attribution {
+        /// Run only this part
+        #[command(subcommand)]
+        part: Option<bench_attribution::Part>,
+    },
     /// Planted faults found and sound cards blamed, on the simulator. It goes on where it was
     /// stopped
     Detection {
@@ -92,7 +96,7 @@ fn main() -> Result<()> {
         Chore::Findings => findings_page::write(),
         Chore::Tests => tests_page::write(),
         Chore::GpuCheck => pack::gpu_check(),
-        Chore::Bench(Bench::Attribution) => bench_attribution::run(),
+        Chore::Bench(Bench::Attribution { part }) => bench_attribution::run(part),
         Chore::Bench(Bench::Detection { fresh }) => bench_detection::run(fresh),
         Chore::Baseline { uuid } => bench_detection::baseline::run(uuid.as_deref()),
         Chore::Bench(Bench::Fleet) => bench_fleet::run(),

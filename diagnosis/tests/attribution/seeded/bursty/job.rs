@@ -123,6 +123,6 @@ pub struct Run {
     pub allocation: Allocation,
     pub end: Seconds,
     pub state: State,
-    /// The planted fault that ended it, by its place among the world's.
+    /// The number of the planted fault that ended it, unless it would have failed anyway.
     pub ended_by: Option<usize>,
 }

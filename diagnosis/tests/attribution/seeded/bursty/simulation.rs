@@ -145,7 +145,7 @@ impl Simulation<'_> {
             allocation,
             end,
             state: ending.fate.state,
-            ended_by: ending.fault,
+            ended_by: ending.fault.filter(|_| !job.own_fate.state.is_failure()),
         };
         if let Some(session) = session {
             self.react(session, &run);

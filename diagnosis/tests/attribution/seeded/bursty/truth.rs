@@ -24,7 +24,7 @@ pub struct Culprit {
     pub card: Option<usize>,
     /// When it had the fault.
     pub during: Period,
-    /// How many runs in the table it ended. With few, no analysis can find it.
+    /// How many runs it ended that had no bug of their own. With few, no analysis can find it.
     pub runs_ended: usize,
 }
 
