@@ -1,11 +1,11 @@
 //! The shell commands that findings suggest.
 //!
-//! Only names that the coordinator has checked go into them, so they are safe to paste.
+//! They are safe to paste: a name is one that the coordinator has checked, or else it is quoted.
 
 use std::fmt;
 use std::time::Duration;
 
-use fleet_proto::{BurnInSpec, hostlist};
+use fleet_proto::{BurnInSpec, hostlist, text};
 use serde::{Deserialize, Serialize};
 
 /// The value of `--nodes` for these nodes: a hostlist, or `all` if there are none.
@@ -20,6 +20,14 @@ pub(crate) fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -
     } else {
         hostlist
     }
+}
+
+/// A thorough burn-in of a hostlist, whose names may come from a user's table.
+pub(crate) fn standard_burn_in(hostlist: &str) -> String {
+    let words = [
+        "fleetctl", "burn-in", "--nodes", hostlist, "--suite", "standard",
+    ];
+    text::command_line(&words.map(String::from))
 }
 
 /// A burn-in of only these devices or nodes, with the default suite.

@@ -7,6 +7,7 @@
 
 mod cards;
 mod population;
+mod projection;
 mod rates;
 mod rivals;
 mod rule;
@@ -24,9 +25,10 @@ pub use fleet_proto::outcome_table::OutcomeTable;
 pub(crate) use self::cards::add_slots;
 pub(crate) use self::rates::{counted, rates};
 pub(crate) use self::rule::{Rule, Term};
-pub(crate) use self::stats::{Count, Looks, log_chance_of_ratio};
-pub(crate) use self::table::{Kind, Mark, Table, factor};
-pub(crate) use self::write_up::finding;
+pub(crate) use self::search::PROVEN;
+pub(crate) use self::stats::{Count, Looks, contrast, log_chance_of_ratio};
+pub(crate) use self::table::{Axis, Kind, Mark, Order, Table, factor};
+pub(crate) use self::write_up::{code, finding};
 
 /// The kinds of failure. Each is explained by itself, because a shortage, a wrong set-up or a
 /// plain exception says nothing of a card.
@@ -62,14 +64,38 @@ pub(crate) struct RuledOut {
     pub(crate) other_runs: Count,
 }
 
+/// The search takes runs to be independent. A referee knows where they are not.
+pub(crate) trait Referee {
+    /// Whether a run is to be counted.
+    fn is_evidence(&self, _run: u32) -> bool {
+        true
+    }
+
+    /// Whether a rule that the counts prove may explain that kind of failure.
+    fn admits(&self, _rule: &Rule, _failure: RunResult) -> bool {
+        true
+    }
+}
+
+/// The referee of trials, which are independent by design.
+pub(crate) struct IndependentRuns;
+
+impl Referee for IndependentRuns {}
+
 /// Explains each kind of failure in turn. Within a kind, the rule with the most failures is first.
 ///
 /// `suspects` are the marks of the devices and nodes that were named before the runs.
-pub(crate) fn explain(table: &Table, looks: Looks, suspects: &[Mark]) -> Vec<Explanation> {
+pub(crate) fn explain(
+    table: &Table,
+    looks: Looks,
+    suspects: &[Mark],
+    referee: &dyn Referee,
+) -> Vec<Explanation> {
     let mut explanations = Vec::new();
     for failure in FAILURES {
         if table.results.contains(&failure) {
-            explanations.extend(search::Search::new(table, failure, looks, suspects).run());
+            explanations
+                .extend(search::Search::new(table, failure, looks, suspects, referee).run());
         }
     }
     explanations.retain(|found| found.inside.rate() >= LEAST_RATIO * found.elsewhere.rate());

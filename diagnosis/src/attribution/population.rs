@@ -128,8 +128,8 @@ pub(super) struct Population<'a> {
     claims: Vec<[u16; STRATA]>,
     /// Each run's stratum, which is the highest that it is claimed for.
     strata: Vec<u8>,
-    /// The runs of each job, node and device, by its mark.
-    members: Vec<Vec<u32>>,
+    /// For each run, whether it counts here at all.
+    is_evidence: Vec<bool>,
     by_mark: Vec<Counts>,
     /// All runs that are not set aside.
     pub(super) total: Counts,
@@ -138,25 +138,25 @@ pub(super) struct Population<'a> {
 }
 
 impl<'a> Population<'a> {
-    /// Starts with every run in the background.
-    pub(super) fn new(table: &'a Table, failure: RunResult) -> Self {
-        let identities = table.identities();
+    /// Starts with every run in the background, of those that `is_evidence` takes.
+    pub(super) fn new(
+        table: &'a Table,
+        failure: RunResult,
+        is_evidence: impl Fn(u32) -> bool,
+    ) -> Self {
+        let counts_here = |run| table.bears_on(run, failure) && is_evidence(run);
         let mut population = Self {
             table,
             failure,
             claims: vec![[0; STRATA]; table.results.len()],
             strata: vec![ASIDE; table.results.len()],
-            members: vec![Vec::new(); identities.len()],
+            is_evidence: table.runs().map(counts_here).collect(),
             by_mark: vec![Counts::default(); table.labels.len()],
             total: Counts::default(),
             scratch: vec![Counts::default(); table.labels.len()].into(),
         };
-        for run in table.runs().filter(|&run| table.bears_on(run, failure)) {
+        for run in table.runs().filter(|&run| counts_here(run)) {
             population.place(run, BACKGROUND);
-            let marks = table.marks_of(run).iter();
-            for &mark in marks.take_while(|mark| identities.contains(mark)) {
-                population.members[mark as usize].push(run);
-            }
         }
         population
     }
@@ -168,7 +168,7 @@ impl<'a> Population<'a> {
             Some(index) if !rule.blames_hardware(self.table) => index as u8 + 1,
             _ => ASIDE,
         };
-        let runs = self.runs_where(rule, |run| self.table.bears_on(run, self.failure));
+        let runs = rule.runs(self.table, |run| self.is_evidence[run as usize]);
         let claim = Claim { runs, stratum };
         self.adjust(&claim, 1);
         claim
@@ -181,7 +181,7 @@ impl<'a> Population<'a> {
 
     /// The rule's runs that are not set aside.
     pub(super) fn runs(&self, rule: &Rule) -> Vec<u32> {
-        self.runs_where(rule, |run| self.strata[run as usize] != ASIDE)
+        rule.runs(self.table, |run| self.strata[run as usize] != ASIDE)
     }
 
     pub(super) fn count_mark(&self, mark: Mark) -> Counts {
@@ -252,26 +252,6 @@ impl<'a> Population<'a> {
             *own = own.saturating_add_signed(change);
             let highest = claims.iter().rposition(|&count| count > 0);
             self.place(run, highest.map_or(BACKGROUND, |index| index as u8 + 1));
-        }
-    }
-
-    /// The rule's runs that pass a test, which must reject those that bear on nothing here.
-    fn runs_where(&self, rule: &Rule, keep: impl Fn(u32) -> bool) -> Vec<u32> {
-        let is_wanted = |&run: &u32| keep(run) && rule.holds(self.table, run);
-        // A rule that names a job, node or device needs no pass over the whole table.
-        let shortest_list = rule
-            .terms
-            .iter()
-            .filter_map(|term| self.members.get(term.only_mark()? as usize))
-            .min_by_key(|list| list.len());
-        let Some(list) = shortest_list else {
-            return self.table.runs().filter(is_wanted).collect();
-        };
-        let listed = list.iter().copied();
-        if rule.terms.len() == 1 {
-            listed.filter(|&run| keep(run)).collect()
-        } else {
-            listed.filter(is_wanted).collect()
         }
     }
 }

@@ -59,7 +59,7 @@ impl Term {
 
     /// Whether no run can have two of its marks, so that their counts add up to the term's.
     pub(crate) fn is_countable_by_mark(&self, table: &Table) -> bool {
-        self.marks.len() == 1 || self.axis(table).is_ordered()
+        self.marks.len() == 1 || !self.axis(table).has_shared_runs
     }
 
     pub(crate) fn labels<'a>(&self, table: &'a Table) -> Vec<&'a str> {
@@ -148,6 +148,25 @@ impl Rule {
 
     pub(crate) fn holds(&self, table: &Table, run: u32) -> bool {
         self.terms.iter().all(|term| term.holds(table, run))
+    }
+
+    /// The runs that it holds in and that pass a test, in rising order.
+    pub(crate) fn runs(&self, table: &Table, keep: impl Fn(u32) -> bool) -> Vec<u32> {
+        let is_wanted = |&run: &u32| keep(run) && self.holds(table, run);
+        // A rule that names a job, node, device or input needs no pass over the whole table.
+        let lists = self
+            .terms
+            .iter()
+            .filter_map(|term| table.runs_with(term.only_mark()?));
+        let Some(list) = lists.min_by_key(|list| list.len()) else {
+            return table.runs().filter(is_wanted).collect();
+        };
+        let listed = list.iter().copied();
+        if self.terms.len() == 1 {
+            listed.filter(|&run| keep(run)).collect()
+        } else {
+            listed.filter(is_wanted).collect()
+        }
     }
 
     /// Its term of that kind.

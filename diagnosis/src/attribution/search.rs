@@ -12,10 +12,10 @@ use super::population::{Claim, Counts, MarkCounts, Population};
 use super::rule::{Rule, Term};
 use super::stats::{Looks, contrast};
 use super::table::{Axis, Kind, Mark, Table};
-use super::{Explanation, rivals};
+use super::{Explanation, Referee, rivals};
 
 /// Odds of 500 to 1, as a log, once the search is paid for: at most 2 false alarms in 1,000.
-pub(super) const PROVEN: f64 = 6.2;
+pub(crate) const PROVEN: f64 = 6.2;
 /// A set of values is tried only on an axis with at most this many.
 const FEW_VALUES: usize = 32;
 /// One of many values is tried only if it has this many failures.
@@ -52,6 +52,7 @@ pub(super) struct Search<'a> {
     looks: Looks,
     /// The devices and nodes that were named before the runs.
     pub(super) suspects: &'a [Mark],
+    referee: &'a dyn Referee,
     accepted: BTreeMap<Anchor, Accepted>,
 }
 
@@ -61,13 +62,15 @@ impl<'a> Search<'a> {
         failure: RunResult,
         looks: Looks,
         suspects: &'a [Mark],
+        referee: &'a dyn Referee,
     ) -> Self {
         Self {
             table,
-            population: Population::new(table, failure),
+            population: Population::new(table, failure, |run| referee.is_evidence(run)),
             failure,
             looks,
             suspects,
+            referee,
             accepted: BTreeMap::new(),
         }
     }
@@ -181,23 +184,22 @@ impl<'a> Search<'a> {
         Candidate { rule, score }
     }
 
-    /// The anchor's best rule of one or two terms, if that is proven.
+    /// The anchor's best rule of one or two terms, if that is proven and the referee admits it.
     fn best_rule(&self, anchor: Anchor) -> Option<Rule> {
         let plain = self.candidate(self.first_term(anchor)?.into());
         let score_to_beat = plain.score.max(0.0);
         let narrowed = self.narrowings(&plain.rule);
-        let mut best = plain;
+        let mut candidates = vec![plain];
         for estimate in narrowed {
-            if estimate.score <= score_to_beat {
-                continue;
-            }
-            // The estimate may have counted a run twice, so the rule is counted again exactly.
-            let exact = self.candidate(estimate.rule);
-            if exact.score >= best.score {
-                best = exact;
+            if estimate.score > score_to_beat {
+                // The estimate may have counted a run twice, so the rule is counted again exactly.
+                candidates.push(self.candidate(estimate.rule));
             }
         }
-        (best.score > 0.0).then_some(best.rule)
+        candidates.retain(|candidate| candidate.score > 0.0);
+        candidates.sort_by(|left, right| left.score.total_cmp(&right.score));
+        let mut best_first = candidates.into_iter().rev().map(|candidate| candidate.rule);
+        best_first.find(|rule| self.referee.admits(rule, self.failure))
     }
 
     fn first_term(&self, anchor: Anchor) -> Option<Term> {

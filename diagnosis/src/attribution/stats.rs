@@ -177,7 +177,7 @@ pub(crate) fn log_chance_of_ratio(ratio: f64, inside: Count, outside: Count) -> 
 /// For repeated looks the odds are against the rate that fits best. If the two rates are the same,
 /// the chance that the odds ever reach x is then at most 1/x, however the runs are chosen and
 /// whenever they stop.
-pub(super) fn contrast(inside: Count, outside: Count, looks: Looks) -> f64 {
+pub(crate) fn contrast(inside: Count, outside: Count, looks: Looks) -> f64 {
     if inside.runs == 0 || outside.runs == 0 {
         return 0.0;
     }

@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use fleet_proto::outcome::Result as RunResult;
-use fleet_proto::outcome_table::{ABSENT, Column, OutcomeTable};
+use fleet_proto::outcome_table::{Column, OutcomeTable};
 
 use super::cards;
+use super::projection::{Projection, is_alias, measures_in};
 
 /// The names of the factors that have a meaning of their own. Reports give them in `follows`.
 pub(crate) mod factor {
@@ -16,6 +17,8 @@ pub(crate) mod factor {
     pub(crate) const NODE: &str = "node";
     pub(crate) const DEVICE: &str = "device";
     pub(crate) const UUID: &str = "uuid";
+    pub(crate) const USER: &str = "user";
+    pub(crate) const TIME: &str = "time";
     /// A card's place in its node, such as `gpu3`.
     pub(crate) const SLOT: &str = "slot";
     pub(crate) const ARCH: &str = "arch";
@@ -31,14 +34,8 @@ pub(crate) mod factor {
     pub(crate) const VARIED_PREFIX: &str = "env:";
 }
 
-/// A column of numbers with more values than this is a measure, and not a label.
-const MOST_LABELS: usize = 32;
 /// A measure's values are grouped into at most this many levels.
 const MOST_LEVELS: usize = 64;
-/// With fewer values, a column cannot be told to be another name for nodes or cards.
-const FEWEST_VALUES_OF_AN_ALIAS: usize = 3;
-/// A column records the result if it gets fewer than one failure in this many wrong.
-const FAILURES_PER_MISS: u32 = 4;
 
 /// One value of one factor. The marks of an axis are consecutive numbers.
 pub(crate) type Mark = u32;
@@ -70,7 +67,7 @@ impl Kind {
             factor::ARCH | factor::MEMORY_MIB | factor::MODEL => Self::Card,
             factor::GPUS => Self::Gpus,
             factor::TEMP_C | factor::HEATED => Self::Heat,
-            "user" | "account" | "input" | "dataset" | "batch" | "batch_size" | "commit" => {
+            factor::USER | "account" | "input" | "dataset" | "batch" | "batch_size" | "commit" => {
                 Self::Input
             }
             _ if name.starts_with(factor::VARIED_PREFIX) => Self::Input,
@@ -114,6 +111,8 @@ pub(crate) struct Axis {
     pub(crate) kind: Kind,
     pub(crate) order: Order,
     pub(crate) marks: Range<Mark>,
+    /// Whether any run has several of its marks, as one that spans two racks has.
+    pub(crate) has_shared_runs: bool,
 }
 
 impl Axis {
@@ -147,22 +146,31 @@ pub(crate) struct Table {
     pub(crate) results: Vec<RunResult>,
     /// The columns that were left out because failures seem to decide them.
     pub(crate) effects: BTreeSet<String>,
+    /// The cards whose slot a later card has taken. They are named by their UUIDs.
+    pub(crate) replaced_cards: BTreeSet<String>,
     /// The marks of all runs, one run after another, each run's in rising order.
     marks: Vec<Mark>,
     /// Where each run starts in `marks`, and last where they end.
     starts: Vec<usize>,
+    /// The runs of each job, node, device and input, by its mark.
+    members: Vec<Option<Vec<u32>>>,
+    /// The marks of users.
+    users: Range<Mark>,
 }
 
 impl Table {
     pub(crate) fn new(mut outcomes: OutcomeTable) -> Self {
-        cards::follow_by_uuid(&mut outcomes);
+        let replaced_cards = cards::follow_by_uuid(&mut outcomes);
         let mut table = Self {
             axes: Vec::new(),
             labels: Vec::new(),
             results: Vec::new(),
             effects: BTreeSet::new(),
+            replaced_cards,
             marks: Vec::new(),
             starts: vec![0],
+            members: Vec::new(),
+            users: 0..0,
         };
         let mut projections = Vec::new();
         for column in outcomes.columns() {
@@ -172,7 +180,28 @@ impl Table {
         }
         table.add_runs(&outcomes, &projections);
         table.results = outcomes.into_results();
+        table.list_members();
+        if let Some(users) = table.axes.iter().find(|axis| axis.name == factor::USER) {
+            table.users = users.marks.clone();
+        }
         table
+    }
+
+    /// Lists the runs of the marks that many rules are about.
+    fn list_members(&mut self) {
+        let mut members = Vec::with_capacity(self.labels.len());
+        for axis in &self.axes {
+            let is_listed = axis.is_identity() || axis.kind == Kind::Input;
+            members.resize(axis.marks.end as usize, is_listed.then(Vec::new));
+        }
+        for run in self.runs() {
+            for &mark in self.marks_of(run) {
+                if let Some(list) = &mut members[mark as usize] {
+                    list.push(run);
+                }
+            }
+        }
+        self.members = members;
     }
 
     /// Adds a column's axes, and to `projections` those of them that runs are to have marks on.
@@ -197,6 +226,7 @@ impl Table {
         for &order in orders {
             let projection = Projection {
                 column,
+                axis: self.axes.len(),
                 marks: self.add_axis(column, kind, order, &numbers),
                 is_ordered: order != Order::None,
             };
@@ -219,6 +249,8 @@ impl Table {
         let first_mark = self.labels.len() as Mark;
         let mut values: Vec<_> = (0..column.values().len()).collect();
         let rising = |&left: &usize, &right: &usize| numbers[left].total_cmp(&numbers[right]);
+        // Ties are broken by marks, so those must not depend on the order of the rows.
+        values.sort_unstable_by_key(|&value| &column.values()[value]);
         match order {
             Order::None => {}
             Order::AtLeast => values.sort_by(rising),
@@ -240,6 +272,7 @@ impl Table {
             kind,
             order,
             marks: first_mark..self.labels.len() as Mark,
+            has_shared_runs: false,
         });
         marks
     }
@@ -262,6 +295,7 @@ impl Table {
                     distinct.extend(found);
                     distinct.sort_unstable();
                     distinct.dedup();
+                    self.axes[projection.axis].has_shared_runs |= distinct.len() > 1;
                     self.marks.append(&mut distinct);
                 }
             }
@@ -295,6 +329,18 @@ impl Table {
         &self.marks[self.starts[run as usize]..self.starts[run as usize + 1]]
     }
 
+    /// Those of a run's marks that lie in a range, such as that of one axis.
+    pub(crate) fn marks_in(&self, run: u32, range: &Range<Mark>) -> &[Mark] {
+        let marks = self.marks_of(run);
+        let position = |limit| marks.partition_point(|&mark| mark < limit);
+        &marks[position(range.start)..position(range.end)]
+    }
+
+    /// The runs that have a mark, if it is a job's, a node's, a device's or an input's.
+    pub(crate) fn runs_with(&self, mark: Mark) -> Option<&[u32]> {
+        self.members[mark as usize].as_deref()
+    }
+
     pub(crate) fn axis_of(&self, mark: Mark) -> &Axis {
         &self.axes[self.axes.partition_point(|axis| axis.marks.end <= mark)]
     }
@@ -321,6 +367,30 @@ impl Table {
         self.axes[OutcomeTable::JOB].marks.clone()
     }
 
+    /// The marks of nodes.
+    pub(crate) fn nodes(&self) -> Range<Mark> {
+        self.axes[OutcomeTable::NODE].marks.clone()
+    }
+
+    pub(crate) fn node_named(&self, name: &str) -> Option<Mark> {
+        let nodes = self.nodes();
+        let names = &self.labels[nodes.start as usize..nodes.end as usize];
+        let index = names
+            .binary_search_by(|other| other.as_str().cmp(name))
+            .ok()?;
+        Some(nodes.start + index as Mark)
+    }
+
+    /// The marks of users, which are none if the table has no such column.
+    pub(crate) fn users(&self) -> Range<Mark> {
+        self.users.clone()
+    }
+
+    /// The marks of all but jobs, nodes and devices.
+    pub(crate) fn other_marks(&self) -> Range<Mark> {
+        self.devices().end..self.labels.len() as Mark
+    }
+
     /// The marks of devices.
     pub(crate) fn devices(&self) -> Range<Mark> {
         self.axes[OutcomeTable::DEVICE].marks.clone()
@@ -344,93 +414,4 @@ impl Table {
     pub(crate) fn has_one_job(&self) -> bool {
         self.jobs().len() == 1
     }
-}
-
-/// Where one column's values go on one axis.
-struct Projection<'a> {
-    column: &'a Column,
-    /// The mark of each of the column's values.
-    marks: Vec<Mark>,
-    is_ordered: bool,
-}
-
-impl Projection<'_> {
-    fn mark(&self, row: usize) -> Option<Mark> {
-        self.marks.get(self.column.cell(row) as usize).copied()
-    }
-
-    /// Whether the column behaves as an error code does: it tells nearly every failure from every
-    /// pass, and it changes from run to run on one node.
-    fn records_the_result(&self, outcomes: &OutcomeTable) -> bool {
-        #[derive(Clone, Default)]
-        struct Rows {
-            passed: u32,
-            failed: u32,
-        }
-
-        if [factor::SLOT, factor::DRIVER].contains(&self.column.name()) {
-            return false;
-        }
-        let nodes = &outcomes.columns()[OutcomeTable::NODE];
-        let first_mark = self.marks.iter().copied().min().unwrap_or(0);
-        // Level 0 is for the rows with no value.
-        let level_of = |row| {
-            self.mark(row)
-                .map_or(0, |mark| (mark - first_mark) as usize + 1)
-        };
-        let mut by_level = vec![Rows::default(); self.marks.len() + 1];
-        let mut last_level_on_node = vec![None; nodes.values().len()];
-        let mut changes = 0;
-        for row in 0..outcomes.rows() {
-            let level = level_of(row);
-            match outcomes.result_of_row(row) {
-                RunResult::NoEvidence => continue,
-                RunResult::Pass => by_level[level].passed += 1,
-                _ => by_level[level].failed += 1,
-            }
-            if let Some(last) = last_level_on_node.get_mut(nodes.cell(row) as usize) {
-                changes += usize::from(last.is_some_and(|last| last != level));
-                *last = Some(level);
-            }
-        }
-        let failures: u32 = by_level.iter().map(|rows| rows.failed).sum();
-        // The rows that a guess from the level alone would get wrong.
-        let misses: u32 = by_level
-            .iter()
-            .map(|rows| rows.passed.min(rows.failed))
-            .sum();
-        changes > nodes.values().len() && FAILURES_PER_MISS * misses < failures
-    }
-}
-
-/// The column's values as numbers, if it is a measure and not a set of labels.
-fn measures_in(column: &Column, kind: Kind) -> Option<Vec<f64>> {
-    let is_known_measure =
-        [factor::MEMORY_MIB, factor::TEMP_C, factor::GPUS].contains(&column.name());
-    let has_many_values =
-        matches!(kind, Kind::Label | Kind::Input) && column.values().len() > MOST_LABELS;
-    if !is_known_measure && !has_many_values {
-        return None;
-    }
-    let values = column.values().iter();
-    values.map(|text| text.parse().ok()).collect()
-}
-
-/// Whether a column only names nodes or cards over again, as a host name or a serial number does.
-fn is_alias(column: &Column, outcomes: &OutcomeTable) -> bool {
-    let nodes = &outcomes.columns()[OutcomeTable::NODE];
-    let fewest_values = nodes.values().len().max(FEWEST_VALUES_OF_AN_ALIAS);
-    if column.name() == factor::DRIVER || column.values().len() < fewest_values {
-        return false;
-    }
-    let mut node_of_value = vec![ABSENT; column.values().len()];
-    for row in 0..outcomes.rows() {
-        if let Some(node) = node_of_value.get_mut(column.cell(row) as usize) {
-            if *node != ABSENT && *node != nodes.cell(row) {
-                return false;
-            }
-            *node = nodes.cell(row);
-        }
-    }
-    true
 }

@@ -9,7 +9,7 @@ use super::rates::counted;
 use super::rule::Rule;
 use super::table::{Kind, Table, factor};
 use super::{Explanation, RuledOut, separation};
-use crate::{Cause, Code, Confidence, Finding};
+use crate::{Cause, Code, Confidence, Finding, commands};
 
 /// How many rivals that were ruled out are quoted.
 const RULED_OUT_QUOTED: usize = 4;
@@ -49,6 +49,11 @@ pub(crate) fn finding(table: &Table, explanation: &Explanation) -> Finding {
         finding.nodes = owned(blame.nodes);
     }
     finding
+}
+
+/// The code that [`finding`] would give.
+pub(crate) fn code(table: &Table, explanation: &Explanation) -> Code {
+    Blame::new(table, explanation).code()
 }
 
 fn owned<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
@@ -283,7 +288,7 @@ impl<'a> Blame<'a> {
 
     fn next_step(&self, code: Code) -> String {
         let nodes = self.hostlist();
-        let burn_in = format!("`fleetctl burn-in --nodes '{nodes}' --suite standard`");
+        let burn_in = format!("`{}`", commands::standard_burn_in(&nodes));
         match code {
             Code::JobOutOfMemory => {
                 "Give the job more memory, or make it use less. No card is at fault.".into()

@@ -18,6 +18,21 @@ area! {
     FailuresFollowNode = entry("failures-follow-node", Cause::Hardware, Action::Diagnose)
         .properties(&[InferredFromJobs]);
 
+    /// Nearly every job that lands on this node fails within a minute, whoever runs it. It is then
+    /// free again at once, and so draws in the queue.
+    NodeKillsJobs = entry("node-kills-jobs", Cause::Hardware, Action::Diagnose)
+        .properties(&[InferredFromJobs]);
+
+    /// This node goes down under its jobs far more often than others do, for the hours that it is
+    /// busy.
+    CrashesFollowNode = entry("crashes-follow-node", Cause::Hardware, Action::Diagnose)
+        .properties(&[InferredFromJobs]);
+
+    /// Jobs reach their time limit far more often on this node or card than on others, as jobs do
+    /// that hang or run slowly.
+    TimeoutsFollowHardware = entry("timeouts-follow-hardware", Cause::Hardware, Action::Diagnose)
+        .properties(&[InferredFromJobs]);
+
     /// A burn-in, an experiment or an Xid found a fault on this card, and no burn-in has passed
     /// since.
     FaultOnRecord = entry("fault-on-record", Cause::Hardware, Action::Retest)
@@ -35,12 +50,20 @@ area! {
     FailuresFollowSetup = entry("failures-follow-setup", Cause::Environment, Action::FixSetup)
         .properties(&[InferredFromJobs]);
 
+    /// For a time, the jobs of many users failed on many nodes at once, as when a file system, the
+    /// network or the power is down.
+    FleetOutage = entry("fleet-outage", Cause::Environment, Action::FixSetup)
+        .properties(&[InferredFromJobs]);
+
     /// The job fails because of its set-up: a library or a file is missing, or it was built for
     /// other cards.
     JobCannotRun = entry("job-cannot-run", Cause::Environment, Action::FixSetup);
 
     /// A card or a node would explain the failures, but so would something that is not hardware.
     FactorsConfounded = entry("factors-confounded", Cause::Undetermined, Action::Retest);
+
+    /// The table lists only failures, so there is nothing to compare them with.
+    NoPasses = entry("no-passes", Cause::Undetermined, Action::Retest);
 
     /// The job fails, and there was no other card or node to compare with.
     NoControl = entry("no-control", Cause::Undetermined, Action::Retest);

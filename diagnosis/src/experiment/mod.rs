@@ -83,7 +83,12 @@ impl<'a> Experiment<'a> {
             .hardware()
             .filter(|&mark| is_named_as_suspect(table.label(mark), spec, evidence))
             .collect();
-        let mut explanations = attribution::explain(&table, Looks::Repeated, &suspects);
+        let mut explanations = attribution::explain(
+            &table,
+            Looks::Repeated,
+            &suspects,
+            &attribution::IndependentRuns,
+        );
         explanations.retain(|explanation| {
             !explanation.rule.blames_hardware(&table) || has_controls_between(explanation, &table)
         });

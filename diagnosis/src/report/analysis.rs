@@ -152,6 +152,8 @@ pub struct TimelineRow {
     pub name: String,
     /// Why it is shown: `fleet`, `finding`, `past-fault` or `watch-list`.
     pub shown_as: String,
+    /// What `failed` counts: `failures` of any kind, `timeouts` or `crashes`.
+    pub counts: String,
     /// How many runs passed or failed in each step.
     pub runs: Vec<u32>,
     /// How many of those failed.

@@ -1,0 +1,116 @@
+//! Takes the causes of failure out of a table in turn: outages, hardware, then jobs and labels.
+
+use fleet_proto::outcome::Result as RunResult;
+use foldhash::HashSet;
+
+use super::expectation::{Event, Expectations};
+use super::factors::{self, Explained};
+use super::hardware::{Crashes, Failures, Fault, Scan, Wording};
+use super::referee::Referee;
+use super::runs::Runs;
+use super::standings::Standings;
+use super::{outages, whole_table};
+use crate::Finding;
+use crate::attribution::{self, Explanation, Kind, Looks, Mark, Table};
+
+/// All that a table's failures are put down to.
+pub(super) struct Causes {
+    /// The failed runs of each outage.
+    pub(super) outages: Vec<Vec<u32>>,
+    /// The faults of hardware, proven or not.
+    pub(super) faults: Vec<Fault>,
+    /// For each run, whether one of those explains it.
+    pub(super) left_out: Vec<bool>,
+    /// What the other failures follow, ...
+    explained: Vec<Explained>,
+    /// ... where that is not just the number of cards.
+    pub(super) of_size: Vec<Explained>,
+}
+
+impl Causes {
+    /// `suspects` are the cards that have a fault on record.
+    pub(super) fn find(runs: &Runs<'_>, suspects: &[Mark]) -> Self {
+        let mut in_outage = vec![false; runs.len()];
+        let mut outages = Vec::new();
+        for mut ended in outages::find(runs) {
+            leave_out(&mut in_outage, &ended);
+            ended.retain(|&run| runs.get(run).failed());
+            outages.push(ended);
+        }
+
+        let expectations = Expectations::fit(runs, Event::Failure, &in_outage);
+        let failures = Failures::new(runs, &expectations);
+        let mut scan = Scan::new(runs, &failures, suspects);
+        let has_passes = runs.iter().any(|run| run.result == RunResult::Pass);
+        let mut faults = if has_passes {
+            scan.faults()
+        } else {
+            Vec::new()
+        };
+        let mut left_out = in_outage.clone();
+        for fault in faults.iter().filter(|fault| fault.explains_its_runs()) {
+            leave_out(&mut left_out, &fault.runs);
+        }
+
+        let crashes = Crashes::new(runs, &in_outage);
+        if crashes.count() > 0 {
+            faults.extend(Scan::new(runs, &crashes, &[]).faults());
+        }
+        if has_passes && runs.iter().any(|run| Event::Timeout.befell(run)) {
+            let expectations = Expectations::fit(runs, Event::Timeout, &in_outage);
+            let timeouts = Failures::new(runs, &expectations);
+            faults.extend(Scan::new(runs, &timeouts, suspects).faults());
+        }
+
+        let referee = Referee::new(runs, &left_out, &expectations, &scan, failures.scatter());
+        let explanations = attribution::explain(runs.table, Looks::Once, suspects, &referee);
+        let (of_size, explained) = factors::recount(runs, explanations)
+            .into_iter()
+            .partition(|one| is_only_size(&one.explanation, runs.table));
+        Self {
+            outages,
+            faults,
+            left_out,
+            explained,
+            of_size,
+        }
+    }
+
+    /// A finding for each cause that is still there, and for each outage.
+    pub(super) fn findings(
+        &self,
+        runs: &Runs<'_>,
+        standings: &Standings<'_>,
+        wording: &Wording<'_>,
+    ) -> Vec<Finding> {
+        let proven = standings.present.iter();
+        let mut findings: Vec<Finding> = proven.map(|fault| wording.finding(fault)).collect();
+        findings.extend(whole_table::outages(runs, &self.outages));
+        findings.extend(factors::findings(runs, &self.explained));
+
+        let explained_runs = self.explained.iter().flat_map(|one| &one.failed);
+        let explained_runs: HashSet<u32> = explained_runs.copied().collect();
+        for fault in &standings.unproven {
+            let is_explained = |run: &&u32| explained_runs.contains(run);
+            let is_mostly_explained =
+                2 * fault.hits.iter().filter(is_explained).count() > fault.hits.len();
+            if fault.explains_its_runs() || !is_mostly_explained {
+                findings.extend(wording.open_question(fault));
+            }
+        }
+        findings
+    }
+}
+
+fn leave_out(left_out: &mut [bool], listed: &[u32]) {
+    for &run in listed {
+        left_out[run as usize] = true;
+    }
+}
+
+/// Every card adds its own small risk, so larger runs fail more in a sound fleet too.
+fn is_only_size(explanation: &Explanation, table: &Table) -> bool {
+    explanation.rule.first().kind(table) == Kind::Gpus
+        && explanation.failure == RunResult::Fail
+        && !table.has_one_job()
+}

@@ -1,0 +1,91 @@
+//! How each run's owner fared on other nodes at about the same time.
+//!
+//! A user who is debugging fails everywhere, and an array that passes elsewhere has no bug. This
+//! only sorts runs by their context. What each context is worth is learned from the table.
+
+use super::Event;
+use crate::analysis::runs::{HOUR, Run, Runs};
+
+/// How many of the owner's runs are looked at before a run, and how many after it.
+const NEIGHBOURS_A_SIDE: usize = 3;
+
+/// The owner's nearest runs on other nodes.
+#[derive(Default)]
+struct Neighbours {
+    runs: u8,
+    failed: u8,
+    /// Whether any is a task of the same array.
+    share_submission: bool,
+}
+
+impl Neighbours {
+    /// A number for each sort of context. It is 0 if there are no neighbours.
+    fn context(&self) -> u8 {
+        let how_many = match self.runs {
+            0 => return 0,
+            1 => 0,
+            2 | 3 => 1,
+            _ => 2,
+        };
+        let how_they_fared = match self.failed {
+            0 => 0,
+            failed if failed == self.runs => 1,
+            failed if 2 * failed < self.runs => 2,
+            _ => 3,
+        };
+        1 + how_many + 3 * how_they_fared + 12 * u8::from(self.share_submission)
+    }
+}
+
+/// The context of every run of the table. Only the `tested` ones have or give one.
+pub(super) fn of_runs(runs: &Runs<'_>, tested: &[u32], event: Event) -> Vec<u8> {
+    let can_have_neighbours = |&run: &u32| {
+        let run = runs.get(run);
+        run.time.is_some() || run.submission != 0
+    };
+    let mut listed: Vec<u32> = tested.iter().copied().filter(can_have_neighbours).collect();
+    listed.sort_by_cached_key(|&run| (runs.get(run).owner(), runs.get(run).start()));
+
+    let mut neighbours: Vec<Neighbours> = Vec::new();
+    neighbours.resize_with(runs.len(), Neighbours::default);
+    add_those_before(runs, &listed, event, &mut neighbours);
+    listed.reverse();
+    add_those_before(runs, &listed, event, &mut neighbours);
+    neighbours.iter().map(Neighbours::context).collect()
+}
+
+/// Adds to each listed run the neighbours that come before it in the list.
+fn add_those_before(runs: &Runs<'_>, listed: &[u32], event: Event, neighbours: &mut [Neighbours]) {
+    let listed_runs: Vec<&Run> = listed.iter().map(|&run| runs.get(run)).collect();
+    // For each run, the nearest one before it with another home. That skips a storm in one step.
+    let mut last_elsewhere: Vec<Option<usize>> = Vec::with_capacity(listed.len());
+    for (index, run) in listed_runs.iter().enumerate() {
+        let nearest_elsewhere = |before: usize| {
+            let candidate = before.checked_sub(1)?;
+            if listed_runs[candidate].home == run.home {
+                last_elsewhere[candidate]
+            } else {
+                Some(candidate)
+            }
+        };
+        let nearest = nearest_elsewhere(index);
+        let found = &mut neighbours[listed[index] as usize];
+        let candidates = std::iter::successors(nearest, |&other| nearest_elsewhere(other));
+        for other in candidates.take(NEIGHBOURS_A_SIDE) {
+            let other = listed_runs[other];
+            let shares_submission = run.submission != 0 && other.submission == run.submission;
+            if !shares_submission && !is_in_same_hour(run, other) {
+                break;
+            }
+            found.runs += 1;
+            found.failed += u8::from(event.befell(other));
+            found.share_submission |= shares_submission;
+        }
+        last_elsewhere.push(nearest);
+    }
+}
+
+fn is_in_same_hour(run: &Run, other: &Run) -> bool {
+    let starts = run.start().zip(other.start());
+    run.owner() == other.owner() && starts.is_some_and(|(own, other)| own.abs_diff(other) <= HOUR)
+}

@@ -1,0 +1,246 @@
+//! The votes of crashes on whether a node goes down more often than others do.
+//!
+//! A crash counts once, however many runs it ended, and against the hours for which the node was
+//! busy. Under a wide job any of its nodes may have been the one, so it says less of each.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use super::votes::{Totals, Votes};
+use super::{Symptom, Tally, Testimony};
+use crate::analysis::busy::BusyTime;
+use crate::analysis::runs::{MINUTE, Runs, Seconds};
+use crate::attribution::Mark;
+
+/// Runs that share a node and were ended within this time of each other met one crash.
+const ONE_CRASH: Seconds = 15 * MINUTE;
+/// How many times the usual rate of crashes a fault may add.
+const ADDED_RATES: [f64; 8] = [3.0, 8.0, 20.0, 50.0, 120.0, 300.0, 800.0, 2000.0];
+
+/// One time that a node went down.
+struct Crash {
+    time: Seconds,
+    /// The nodes that it may have been, in rising order.
+    suspects: Vec<Mark>,
+}
+
+/// The testimony on crashes.
+pub(in crate::analysis) struct Crashes<'a> {
+    runs: &'a Runs<'a>,
+    left_out: &'a [bool],
+    crashes: Vec<Crash>,
+    /// The index of the crash that ended a run.
+    of_runs: HashMap<u32, usize>,
+    /// By node.
+    records: HashMap<Mark, Record>,
+    /// Of all nodes together.
+    fleet: Record,
+}
+
+/// Some crashes, and the busy time that they came in.
+#[derive(Clone, Copy, Default)]
+struct Record {
+    crashes: f64,
+    hours: f64,
+}
+
+/// Some of a node's busy time, and the crash that it ended with.
+struct Spell {
+    hours: f64,
+    /// How many nodes that crash may have been. 0 if there was none.
+    suspects: usize,
+}
+
+impl<'a> Crashes<'a> {
+    /// `left_out` tells for each run whether to disregard it.
+    pub(in crate::analysis) fn new(runs: &'a Runs<'a>, left_out: &'a [bool]) -> Self {
+        let mut all = Self {
+            runs,
+            left_out,
+            crashes: Vec::new(),
+            of_runs: HashMap::default(),
+            records: HashMap::default(),
+            fleet: Record::default(),
+        };
+        all.find_crashes();
+        if all.crashes.is_empty() {
+            return all;
+        }
+        for node in runs.table.nodes() {
+            let listed = runs.on(node).iter().copied();
+            let tested: Vec<u32> = listed.filter(|&run| all.is_tested_by(run)).collect();
+            let record = Record::of(&all.spells(node, &tested));
+            all.records.insert(node, record);
+            all.fleet.hours += record.hours;
+        }
+        all.fleet.crashes = all.crashes.len() as f64;
+        all
+    }
+
+    /// How many crashes there were.
+    pub(in crate::analysis) fn count(&self) -> usize {
+        self.crashes.len()
+    }
+
+    fn find_crashes(&mut self) {
+        let mut latest_by_node = HashMap::<Mark, usize>::default();
+        for &number in &self.runs.in_order {
+            let run = self.runs.get(number);
+            if !run.crashed() || self.left_out[number as usize] {
+                continue;
+            }
+            let time = run.time.unwrap_or(0);
+            let named = self.runs.failed_nodes.get(&number);
+            let nodes = named.map_or(self.runs.nodes_of(number), std::slice::from_ref);
+            let is_same_crash = |node: &Mark| {
+                let index = *latest_by_node.get(node)?;
+                let crash = &self.crashes[index];
+                let is_suspect = crash.suspects.binary_search(node).is_ok();
+                (is_suspect && time - crash.time <= ONE_CRASH).then_some(index)
+            };
+            let index = nodes.iter().find_map(is_same_crash);
+            let index = index.unwrap_or(self.crashes.len());
+            match self.crashes.get_mut(index) {
+                Some(crash) => crash
+                    .suspects
+                    .retain(|node| nodes.binary_search(node).is_ok()),
+                None => {
+                    let suspects = nodes.to_vec();
+                    self.crashes.push(Crash { time, suspects });
+                    latest_by_node.extend(nodes.iter().map(|&node| (node, index)));
+                }
+            }
+            self.of_runs.insert(number, index);
+        }
+    }
+
+    /// A spell for each run: the time for which it alone, of those up to it, kept the node busy.
+    fn spells(&self, node: Mark, listed: &[u32]) -> Vec<Spell> {
+        let mut busy = BusyTime::default();
+        let mut counted = BTreeSet::new();
+        let mut spells = Vec::with_capacity(listed.len());
+        for &number in listed {
+            let run = self.runs.get(number);
+            // Without lengths, every run is taken to be as long as any other.
+            let hours = if self.runs.has_lengths {
+                busy.add(run)
+            } else {
+                1.0
+            };
+            let crash = self
+                .of_runs
+                .get(&number)
+                .filter(|_| self.is_hit(number, node));
+            let suspects = match crash {
+                Some(&crash) if counted.insert(crash) => self.crashes[crash].suspects.len(),
+                _ => 0,
+            };
+            spells.push(Spell { hours, suspects });
+        }
+        spells
+    }
+
+    /// The crashes that cannot have been this node's, and the busy time of all others.
+    fn elsewhere(&self, node: Mark) -> Record {
+        let own = self.records.get(&node).copied().unwrap_or_default();
+        Record {
+            crashes: self.fleet.crashes - own.crashes,
+            hours: (self.fleet.hours - own.hours).max(0.0),
+        }
+    }
+}
+
+impl Record {
+    fn of(spells: &[Spell]) -> Self {
+        Self {
+            crashes: spells.iter().filter(|spell| spell.suspects > 0).count() as f64,
+            hours: spells.iter().map(|spell| spell.hours).sum(),
+        }
+    }
+}
+
+impl Testimony for Crashes<'_> {
+    fn symptom(&self) -> Symptom {
+        Symptom::Crash
+    }
+
+    fn is_tested_by(&self, run: u32) -> bool {
+        self.runs.get(run).time.is_some() && !self.left_out[run as usize]
+    }
+
+    fn is_hit(&self, run: u32, place: Mark) -> bool {
+        let crash = self.of_runs.get(&run).map(|&index| &self.crashes[index]);
+        crash.is_some_and(|crash| crash.suspects.binary_search(&place).is_ok())
+    }
+
+    /// The odds are of where the crashes fell, given how many there were in all. So the fleet's
+    /// own rate need not be known.
+    fn votes(&self, place: Mark, listed: &[u32]) -> Votes {
+        let spells = self.spells(place, listed);
+        let here = Record::of(&spells);
+        let elsewhere = self.elsewhere(place);
+        let all_crashes = here.crashes + elsewhere.crashes;
+        // A crash counts even if the runs that it ended had only just begun.
+        let hours = here.hours.max(f64::MIN_POSITIVE);
+        let share_of_hours = hours / (hours + elsewhere.hours);
+        let cost_of_all_hours =
+            ADDED_RATES.map(|added| all_crashes * (added * share_of_hours).ln_1p());
+
+        let mut log_odds = Vec::with_capacity(ADDED_RATES.len() * spells.len());
+        for spell in &spells {
+            for (added, cost) in ADDED_RATES.into_iter().zip(cost_of_all_hours) {
+                let of_crash = match spell.suspects {
+                    0 => 0.0,
+                    suspects => (added / suspects as f64).ln_1p(),
+                };
+                log_odds.push(of_crash - cost * (spell.hours / hours));
+            }
+        }
+        Votes::new(
+            ADDED_RATES.len(),
+            log_odds,
+            listed.iter().copied().zip(0..).collect(),
+        )
+    }
+
+    fn tally(&self, place: Mark, listed: &[u32]) -> Tally {
+        let spells = self.spells(place, listed);
+        let here = Record::of(&spells);
+        let elsewhere = self.elsewhere(place);
+        let rate = elsewhere.crashes / elsewhere.hours.max(1.0);
+        // A wide run meets the crashes of all its nodes.
+        let widths = listed
+            .iter()
+            .map(|&run| self.runs.nodes_of(run).len() as f64);
+        let node_hours: f64 = spells
+            .iter()
+            .zip(widths)
+            .map(|(spell, width)| spell.hours * width)
+            .sum();
+        Tally {
+            witnesses: here.crashes as usize,
+            seen: here.crashes,
+            expected: rate * node_hours,
+        }
+    }
+
+    fn is_mild(&self, _totals: &Totals, _tally: &Tally) -> bool {
+        false
+    }
+
+    /// A job that brings its node down ends its neighbours too, so they are lost with it.
+    fn without(&self, listed: &[u32], is_lost: &dyn Fn(u32) -> bool) -> Vec<u32> {
+        let lost_runs = listed.iter().filter(|&&run| is_lost(run));
+        let lost_crashes: BTreeSet<_> = lost_runs.filter_map(|run| self.of_runs.get(run)).collect();
+        let met_lost_crash = |run| {
+            self.of_runs
+                .get(&run)
+                .is_some_and(|crash| lost_crashes.contains(crash))
+        };
+        let listed = listed.iter().copied();
+        listed
+            .filter(|&run| !is_lost(run) && !met_lost_crash(run))
+            .collect()
+    }
+}

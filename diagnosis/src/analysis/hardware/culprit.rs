@@ -1,0 +1,153 @@
+//! Tells what within a node a fault is in: one card, a few, or the node as a whole.
+
+use std::collections::BTreeMap;
+
+use fleet_proto::outcome::Result as RunResult;
+
+use super::scan::{Lead, PROVEN, Scan};
+use super::{Culprit, Fault, Symptom, TOLD_APART};
+use crate::attribution::{Count, Kind, LEAST_RATIO, Looks, Mark, contrast};
+
+/// Heat is named at odds of 500 to 1, as a log, which also pays for the choice of a temperature.
+const HEAT_MATTERS: f64 = 6.2;
+
+impl Scan<'_> {
+    /// Whom a lead points to. There is more than one only where several cards are each at fault.
+    pub(super) fn culprits(&self, lead: &Lead) -> Vec<Culprit> {
+        let of_node = self.open_runs_during(lead.node, &lead.runs);
+        let mut cards = self.cards_in(lead.node).to_vec();
+        cards.retain(|&card| of_node.iter().any(|&run| self.runs.used(run, card)));
+        let Some((first, _)) = self.worst_card(&cards, &of_node) else {
+            return vec![Culprit::Node];
+        };
+        let for_card = self.odds_against_node(&[first], &cards, &of_node);
+        if for_card < TOLD_APART
+            && let Some(several) = self.several_bad_cards(first, &cards, &of_node)
+        {
+            return several.into_iter().map(Culprit::Card).collect();
+        }
+        if for_card <= -TOLD_APART {
+            return vec![Culprit::Node];
+        }
+        let (of_card, _) = self.split_by_cards(&of_node, &[first]);
+        let is_twin = |&other: &Mark| other != first && !self.is_told_from(first, &of_card, other);
+        let culprit = if cards.iter().any(is_twin) {
+            Culprit::CardsTogether
+        } else if for_card < TOLD_APART {
+            Culprit::CardOrNode(first)
+        } else {
+            Culprit::Card(first)
+        };
+        vec![culprit]
+    }
+
+    /// Whether a place explains its runs better than a rival would, by the runs that only one had.
+    pub(super) fn is_told_from(&self, place: Mark, listed: &[u32], rival: Mark) -> bool {
+        let hypothesis = self.totals(place, listed).best_hypothesis();
+        let support = |own: Mark, mut runs: Vec<u32>, other: Mark| {
+            runs.retain(|&run| {
+                let clears_other =
+                    self.testimony.is_hit(run, own) && !self.testimony.is_hit(run, other);
+                clears_other || !self.runs.used(run, other)
+            });
+            self.totals(own, &runs).on(hypothesis)
+        };
+        let for_place = support(place, listed.to_vec(), rival);
+        let for_rival = support(rival, self.open_runs_during(rival, listed), place);
+        for_place - for_rival >= TOLD_APART
+    }
+
+    /// The runs that used any of these cards, and those that used none.
+    fn split_by_cards(&self, listed: &[u32], cards: &[Mark]) -> (Vec<u32>, Vec<u32>) {
+        let used_any = |&run: &u32| cards.iter().any(|&card| self.runs.used(run, card));
+        listed.iter().copied().partition(used_any)
+    }
+
+    /// The card whose runs among these speak most strongly for a fault, with the log of those odds.
+    fn worst_card(&self, cards: &[Mark], listed: &[u32]) -> Option<(Mark, f64)> {
+        let with_odds = |&card: &Mark| {
+            let (of_card, _) = self.split_by_cards(listed, &[card]);
+            (card, self.totals(card, &of_card).log_odds())
+        };
+        let scored = cards.iter().map(with_odds);
+        scored.max_by(|(_, left), (_, right)| left.total_cmp(right))
+    }
+
+    /// The log of the odds that only the chosen cards have the fault, against the whole node.
+    fn odds_against_node(&self, chosen: &[Mark], cards: &[Mark], of_node: &[u32]) -> f64 {
+        let (inside, rest) = self.split_by_cards(of_node, chosen);
+        let of_chosen = self.totals(chosen[0], &inside);
+        let of_all = of_chosen.with(&self.totals(chosen[0], &rest));
+        let choices = chosen.len() as f64 * (cards.len() as f64).ln();
+        of_chosen.log_odds() - of_all.log_odds() - choices
+    }
+
+    /// Up to half of a node's cards, if each fails without the others and the rest are sound.
+    fn several_bad_cards(&self, first: Mark, cards: &[Mark], of_node: &[u32]) -> Option<Vec<Mark>> {
+        let mut chosen = vec![first];
+        while 2 * (chosen.len() + 1) <= cards.len() {
+            let (_, rest) = self.split_by_cards(of_node, &chosen);
+            let (next, log_odds) = self.worst_card(cards, &rest)?;
+            if log_odds < PROVEN {
+                return None;
+            }
+            chosen.push(next);
+            if self.odds_against_node(&chosen, cards, of_node) >= PROVEN {
+                let fails_alone = |&card: &Mark| self.fails_without_others(card, &chosen, of_node);
+                return chosen.iter().all(fails_alone).then_some(chosen);
+            }
+        }
+        None
+    }
+
+    fn fails_without_others(&self, card: Mark, chosen: &[Mark], of_node: &[u32]) -> bool {
+        let others: Vec<Mark> = chosen
+            .iter()
+            .copied()
+            .filter(|&other| other != card)
+            .collect();
+        let (_, without_others) = self.split_by_cards(of_node, &others);
+        let (alone, _) = self.split_by_cards(&without_others, &[card]);
+        let is_told_apart = |&other: &Mark| other == card || self.is_told_from(card, &alone, other);
+        let mut cards = self
+            .runs
+            .node_of_card(card)
+            .into_iter()
+            .flat_map(|node| self.cards_in(node));
+        self.totals(card, &alone).log_odds() >= PROVEN
+            && cards.all(|other| others.contains(other) || is_told_apart(other))
+    }
+
+    /// The temperature from which the culprit fails, if it does far less often below that.
+    pub(super) fn hot_from(&self, fault: &Fault) -> Option<Mark> {
+        let table = self.runs.table;
+        let axis = table.axis_of_kind(Kind::Heat)?;
+        if fault.symptom != Symptom::Failure || !axis.is_ordered() {
+            return None;
+        }
+        let mut by_level = BTreeMap::<Mark, Count>::new();
+        for &run in &fault.runs {
+            let is_hit = self.testimony.is_hit(run, fault.place());
+            let is_counted = is_hit || self.runs.get(run).result == RunResult::Pass;
+            if let (true, [level]) = (is_counted, table.marks_in(run, &axis.marks)) {
+                *by_level.entry(*level).or_default() += Count::of_one(is_hit);
+            }
+        }
+        let all: Count = by_level.values().copied().sum();
+        // Retries are as hot as each other, so only as many runs count as there are witnesses.
+        let strength = fault.tally.witnesses as f64 / fault.runs.len() as f64;
+        let mut hot = Count::default();
+        let mut best = None;
+        let mut odds_to_beat = HEAT_MATTERS;
+        for (&level, &count) in by_level.iter().rev() {
+            hot += count;
+            let cool = all - hot;
+            let log_odds = strength * contrast(hot, cool, Looks::Once);
+            if log_odds > odds_to_beat && hot.rate() >= LEAST_RATIO * cool.rate() {
+                odds_to_beat = log_odds;
+                best = Some(level);
+            }
+        }
+        best
+    }
+}

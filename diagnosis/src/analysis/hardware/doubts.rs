@@ -1,0 +1,248 @@
+//! Tries to break the case against a node or a card, before hardware is blamed.
+
+use std::collections::BTreeMap;
+
+use fleet_proto::outcome::Result as RunResult;
+
+use super::scan::Scan;
+use super::votes::Votes;
+use super::{Doubt, Fault, Symptom};
+use crate::analysis::runs::{HOUR, Run, Seconds};
+use crate::analysis::witnesses::Witnesses;
+use crate::attribution::{Count, Kind, Looks, Mark, Order, contrast};
+
+/// Without its worst user, job or hour, a case must still give odds of 20 to 1, as a log.
+const SURVIVES: f64 = 3.0;
+/// Another place or a label is a rival if it has this share of the failures.
+const RIVAL_SHARE: f64 = 0.75;
+/// A label is ruled out if the place fails more than the label's other runs, at 100 to 1.
+const LABEL_RULED_OUT: f64 = 4.6;
+/// A label with this many times the place's runs is allowed for in what is expected of them.
+const WIDESPREAD: u32 = 10;
+/// A node whose passes are this many times shorter or longer than most gets another sort of work.
+const OTHER_WORK_RATIO: f64 = 4.0;
+/// That takes this many witnesses to tell.
+const FEWEST_PASSES: usize = 8;
+
+/// A run, and its part in the log of the odds for a fault.
+struct Part<'a> {
+    run: &'a Run,
+    log_odds: f64,
+}
+
+impl Scan<'_> {
+    /// The first reason not to blame a fault's culprit, though the odds for it are proof.
+    pub(super) fn doubt(&self, fault: &Fault) -> Option<Doubt> {
+        let place = fault.place();
+        let votes = self.testimony.votes(place, &fault.runs);
+        let totals = votes.totals();
+        if self.testimony.is_mild(&totals, &fault.tally) {
+            return Some(Doubt::Mild);
+        }
+        let parts = self.parts(place, &votes, totals.best_hypothesis());
+        let rests_on = |is_lost: &dyn Fn(&Run) -> bool| {
+            let left = self
+                .testimony
+                .without(&fault.runs, &|run| is_lost(self.runs.get(run)));
+            self.totals(place, &left).log_odds() < SURVIVES
+        };
+        if let Some(start) = worst_hour(&parts)
+            && rests_on(&|run| {
+                run.time
+                    .is_some_and(|time| time >= start && time - start <= HOUR)
+            })
+        {
+            return Some(Doubt::OneHour);
+        }
+        if self.gets_other_work(fault) {
+            return Some(Doubt::OtherWork);
+        }
+        if let Some(user) = worst(&parts, |run| run.user)
+            && rests_on(&|run| run.user == Some(user))
+        {
+            return Some(Doubt::OneUser(user));
+        }
+        if let Some(job) = worst(&parts, |run| run.job)
+            && rests_on(&|run| run.job == Some(job))
+        {
+            return Some(Doubt::OneJob(job));
+        }
+        let rivals = self.rival_places(fault);
+        if !rivals.is_empty() {
+            return Some(Doubt::RanWith(rivals));
+        }
+        self.rival_label(fault).map(Doubt::Label)
+    }
+
+    /// Shares each witness's vote among its runs with the symptom, or if none has it, among all.
+    fn parts(&self, place: Mark, votes: &Votes, hypothesis: usize) -> Vec<Part<'_>> {
+        let mut counts = vec![Count::default(); votes.witnesses()];
+        for &(run, witness) in &votes.runs {
+            counts[witness as usize] += Count::of_one(self.testimony.is_hit(run, place));
+        }
+        let of_witnesses: Vec<f64> = votes.on(hypothesis).collect();
+        let part = |&(run, witness): &(u32, u32)| {
+            let count = counts[witness as usize];
+            let share = match count.failed {
+                0 => 1.0 / f64::from(count.runs),
+                hits if self.testimony.is_hit(run, place) => 1.0 / f64::from(hits),
+                _ => 0.0,
+            };
+            Part {
+                run: self.runs.get(run),
+                log_odds: share * of_witnesses[witness as usize],
+            }
+        };
+        votes.runs.iter().map(part).collect()
+    }
+
+    /// The places on other nodes that cannot be told apart from the culprit.
+    fn rival_places(&self, fault: &Fault) -> Vec<Mark> {
+        let table = self.runs.table;
+        let place = fault.place();
+        let like_it = if place == fault.node {
+            table.nodes()
+        } else {
+            table.devices()
+        };
+        let mut rivals = self.marks_of_most(&fault.hits, &like_it);
+        rivals.retain(|&rival| {
+            let is_in_node = rival == fault.node || self.cards_in(fault.node).contains(&rival);
+            !is_in_node && !self.is_told_from(place, &fault.runs, rival)
+        });
+        rivals
+    }
+
+    /// A label of the culprit's that too few other runs have passed with.
+    fn rival_label(&self, fault: &Fault) -> Option<Mark> {
+        let table = self.runs.table;
+        let is_property = |mark: Mark| {
+            let axis = table.axis_of(mark);
+            match axis.kind {
+                Kind::Card => axis.order != Order::AtMost,
+                Kind::Label => !axis.is_ordered(),
+                _ => false,
+            }
+        };
+        let counted: Vec<u32> = fault
+            .runs
+            .iter()
+            .copied()
+            .filter(|&run| self.count_of(run).runs > 0)
+            .collect();
+        let all: Count = counted.iter().map(|&run| self.count_of(run)).sum();
+        let is_rival = |&mark: &Mark| {
+            let with_mark = counted.iter().filter(|&&run| self.runs.used(run, mark));
+            let here: Count = with_mark.map(|&run| self.count_of(run)).sum();
+            let elsewhere = self.by_label[mark as usize] - here;
+            let is_everywhere = self.by_label[mark as usize] == self.in_all;
+            let is_widespread = is_everywhere || elsewhere.runs >= WIDESPREAD * all.runs;
+            !is_widespread && contrast(all, elsewhere, Looks::Once) < LABEL_RULED_OUT
+        };
+        let common = self.marks_of_most(&fault.hits, &table.other_marks());
+        common
+            .into_iter()
+            .filter(|&mark| is_property(mark))
+            .find(is_rival)
+    }
+
+    /// The marks in a range that most of these runs have.
+    fn marks_of_most(&self, listed: &[u32], range: &std::ops::Range<Mark>) -> Vec<Mark> {
+        let mut counts = BTreeMap::<Mark, usize>::new();
+        for &run in listed {
+            for &mark in self.runs.table.marks_in(run, range) {
+                *counts.entry(mark).or_default() += 1;
+            }
+        }
+        counts.retain(|_, count| *count as f64 >= RIVAL_SHARE * listed.len() as f64);
+        counts.into_keys().collect()
+    }
+
+    /// One run if it passed or had the symptom, and none otherwise.
+    fn count_of(&self, number: u32) -> Count {
+        if !self.testimony.is_tested_by(number) {
+            return Count::default();
+        }
+        self.testimony.symptom().count(self.runs.get(number))
+    }
+
+    /// Counts all runs, and those of each label.
+    pub(super) fn count_labels(&mut self) {
+        let table = self.runs.table;
+        self.by_label = vec![Count::default(); table.labels.len()];
+        for run in 0..self.runs.len() as u32 {
+            let count = self.count_of(run);
+            self.in_all += count;
+            for &mark in table.marks_in(run, &table.other_marks()) {
+                self.by_label[mark as usize] += count;
+            }
+        }
+    }
+
+    /// A queue for short trials has more failures than others, and one for long jobs more timeouts.
+    fn gets_other_work(&self, fault: &Fault) -> bool {
+        let own = self.log_length_of_passes(self.runs.on(fault.node));
+        let Some((own, usual)) = own.zip(self.usual_log_length) else {
+            return false;
+        };
+        let limit = OTHER_WORK_RATIO.ln();
+        match fault.symptom {
+            Symptom::Failure => usual - own > limit,
+            Symptom::Timeout => (usual - own).abs() > limit,
+            Symptom::Crash => false,
+        }
+    }
+
+    /// The mean, by witness, of the log of the seconds that the passes among these runs took.
+    pub(super) fn log_length_of_passes(&self, listed: &[u32]) -> Option<f64> {
+        let is_timed_pass = |&run: &u32| {
+            let run = self.runs.get(run);
+            run.result == RunResult::Pass && run.length.is_some()
+        };
+        let passes: Vec<u32> = listed.iter().copied().filter(is_timed_pass).collect();
+        let witnesses = Witnesses::among(self.runs, &passes);
+        let mut sum = 0.0;
+        for (index, &run) in passes.iter().enumerate() {
+            let seconds = self.runs.get(run).length.unwrap_or(0);
+            sum += witnesses.share(index) * f64::from(seconds).ln_1p();
+        }
+        let count = witnesses.sizes.len();
+        (count >= FEWEST_PASSES).then(|| sum / count as f64)
+    }
+}
+
+/// The user or the job with the greatest part in the odds.
+fn worst(parts: &[Part<'_>], key_of: fn(&Run) -> Option<Mark>) -> Option<Mark> {
+    let mut sums = BTreeMap::<Mark, f64>::new();
+    for part in parts {
+        if let Some(key) = key_of(part.run) {
+            *sums.entry(key).or_default() += part.log_odds;
+        }
+    }
+    let worst = sums
+        .into_iter()
+        .max_by(|(_, left), (_, right)| left.total_cmp(right));
+    worst.map(|(key, _)| key)
+}
+
+/// When the hour begins that has the greatest part in the odds.
+fn worst_hour(parts: &[Part<'_>]) -> Option<Seconds> {
+    let with_time = |part: &Part<'_>| Some((part.run.time?, part.log_odds));
+    let timed: Vec<(Seconds, f64)> = parts.iter().filter_map(with_time).collect();
+    let mut worst = None;
+    let mut greatest = f64::NEG_INFINITY;
+    let mut first = 0;
+    let mut sum = 0.0;
+    for &(time, log_odds) in &timed {
+        sum += log_odds;
+        while time - timed[first].0 > HOUR {
+            sum -= timed[first].1;
+            first += 1;
+        }
+        if sum > greatest {
+            greatest = sum;
+            worst = Some(timed[first].0);
+        }
+    }
+    worst
+}

@@ -1,0 +1,85 @@
+//! Sorts the faults of hardware into findings, history and the watch list.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use fleet_proto::outcome::Result as RunResult;
+
+use super::hardware::{Fault, Wording};
+use super::runs::Runs;
+use super::whole_table;
+use crate::{Cause, Finding, WatchedNode};
+
+/// The faults of one table. Those that are unproven and over are dropped.
+pub(super) struct Standings<'a> {
+    /// Proven, and not shown to be over.
+    pub(super) present: Vec<&'a Fault>,
+    /// Proven and over, the latest first.
+    pub(super) past: Vec<&'a Fault>,
+    /// The likeliest first.
+    pub(super) unproven: Vec<&'a Fault>,
+}
+
+impl<'a> Standings<'a> {
+    pub(super) fn new(runs: &Runs<'_>, faults: &'a [Fault], wording: &Wording<'_>) -> Self {
+        let mut present = Vec::new();
+        let mut past = Vec::new();
+        let mut unproven = Vec::new();
+        for fault in faults {
+            let is_over = fault.is_over || wording.is_replaced(fault);
+            match (&fault.doubt, is_over) {
+                (None, false) => present.push(fault),
+                (None, true) => past.push(fault),
+                (Some(_), false) => unproven.push(fault),
+                (Some(_), true) => {}
+            }
+        }
+        past.sort_by_key(|fault| Reverse(fault.hits.last().map(|&run| runs.get(run).time)));
+        unproven.sort_by(|left, right| right.score.total_cmp(&left.score));
+        Self {
+            present,
+            past,
+            unproven,
+        }
+    }
+
+    /// Each node once, unless a finding already keeps jobs off it.
+    pub(super) fn watch_list(
+        &self,
+        runs: &Runs<'_>,
+        wording: &Wording<'_>,
+        findings: &[Finding],
+    ) -> Vec<WatchedNode> {
+        let unproven = self.unproven.iter();
+        let mut lines: Vec<WatchedNode> =
+            unproven.flat_map(|fault| wording.watched(fault)).collect();
+        if !runs.iter().any(|run| run.result == RunResult::Pass) {
+            lines.extend(whole_table::often_listed(runs));
+        }
+        let of_hardware = findings
+            .iter()
+            .filter(|finding| finding.cause == Cause::Hardware);
+        let mut named: BTreeSet<String> = of_hardware
+            .flat_map(Finding::places)
+            .map(String::from)
+            .collect();
+        lines.retain(|line| named.insert(line.node.clone()));
+        lines
+    }
+
+    /// Every fault with the timeline's word for its standing.
+    pub(super) fn for_timeline(&self) -> Vec<(&'a Fault, &'static str)> {
+        let groups = [
+            (&self.present, "finding"),
+            (&self.past, "past-fault"),
+            (&self.unproven, "watch-list"),
+        ];
+        let with_word = |(faults, word): (&Vec<&'a Fault>, &'static str)| {
+            faults
+                .iter()
+                .map(|&fault| (fault, word))
+                .collect::<Vec<_>>()
+        };
+        groups.into_iter().flat_map(with_word).collect()
+    }
+}

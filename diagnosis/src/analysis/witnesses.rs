@@ -1,0 +1,64 @@
+//! Groups the runs of one node or card into witnesses.
+//!
+//! An array, a string of retries or one user's day stands or falls together, so each is one piece
+//! of evidence however many runs it has.
+
+use foldhash::HashMap;
+
+use super::runs::{DAY, HOUR, Runs, Seconds};
+use crate::attribution::Mark;
+
+/// Some runs, each with the number of its witness. Those are numbered as they first appear.
+pub(super) struct Witnesses {
+    /// In the order of the runs that were given.
+    pub(super) of_runs: Vec<u32>,
+    /// How many runs each witness has.
+    pub(super) sizes: Vec<u32>,
+}
+
+/// The latest witness of one user.
+struct Latest {
+    witness: u32,
+    began: Seconds,
+}
+
+impl Witnesses {
+    /// `listed` must have the earliest run first.
+    pub(super) fn among(runs: &Runs<'_>, listed: &[u32]) -> Self {
+        let mut witnesses = Self {
+            of_runs: Vec::with_capacity(listed.len()),
+            sizes: Vec::new(),
+        };
+        let mut by_submission = HashMap::<u64, u32>::default();
+        let mut by_user = HashMap::<Option<Mark>, Latest>::default();
+        for &number in listed {
+            let run = runs.get(number);
+            // Without users, all runs of an hour could be one user's.
+            let span = if run.user.is_some() { DAY } else { HOUR };
+            let of_same_user = || {
+                let latest = by_user.get(&run.user)?;
+                (run.time? - latest.began < span).then_some(latest.witness)
+            };
+            let known = by_submission.get(&run.submission).copied();
+            let witness = known.or_else(of_same_user).unwrap_or_else(|| {
+                let witness = witnesses.sizes.len() as u32;
+                witnesses.sizes.push(0);
+                if let Some(began) = run.time {
+                    by_user.insert(run.user, Latest { witness, began });
+                }
+                witness
+            });
+            if run.submission != 0 {
+                by_submission.insert(run.submission, witness);
+            }
+            witnesses.sizes[witness as usize] += 1;
+            witnesses.of_runs.push(witness);
+        }
+        witnesses
+    }
+
+    /// The share of its witness that the run at this index is.
+    pub(super) fn share(&self, index: usize) -> f64 {
+        1.0 / f64::from(self.sizes[self.of_runs[index] as usize])
+    }
+}
