@@ -158,6 +158,7 @@ impl Recorded {
             result: result.into(),
             error: failure.error().into(),
             unix_ms: self.started_unix_ms + self.end.ms,
+            start_unix_ms: self.started_unix_ms,
             ..Outcome::default()
         }
     }

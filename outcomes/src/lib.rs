@@ -20,6 +20,7 @@ mod rows;
 mod sheet;
 mod skips;
 mod times;
+mod untimed;
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -31,6 +32,7 @@ use fleet_proto::outcome_table::OutcomeTable;
 
 pub use self::cells::column_name;
 pub use self::cells::dates::DateOrder;
+use self::columns::Role;
 use self::failures::Classifier;
 pub use self::failures::Classify;
 use self::identity::Identifier;
@@ -40,6 +42,11 @@ use self::remarks::Remarks;
 use self::rows::{Filler, GPUS, Runs};
 use self::sheet::Sheet;
 pub use self::skips::Skipped;
+pub use self::untimed::UntimedRuns;
+
+const NOTHING_TELLS_RUNS_APART: &str = "it has no run ids and no times, so a run counts as stored \
+    if an earlier import had one just like it. Add a column for either, or import all such files \
+    with one command";
 
 /// How one file was read.
 #[derive(Clone, Debug, Default)]
@@ -69,6 +76,8 @@ pub struct OutcomeReader<'a> {
     options: Options<'a>,
     classifier: Classifier<'a>,
     runs: Runs,
+    /// It is filled only for an import.
+    untimed: UntimedRuns,
 }
 
 impl<'a> OutcomeReader<'a> {
@@ -83,12 +92,24 @@ impl<'a> OutcomeReader<'a> {
             },
             classifier: Classifier::new(signatures, classify),
             runs: Runs::default(),
+            untimed: UntimedRuns::default(),
         }
     }
 
     /// Says how dates such as `03/04/2026` are meant. With `None`, each file's dates decide.
     pub fn set_date_order(&mut self, order: Option<DateOrder>) {
         self.options.date_order = order;
+    }
+
+    /// Says that the files to come are for the store. Dates are then never guessed, and
+    /// [`Self::untimed`] is kept.
+    pub fn prepare_import(&mut self) {
+        self.options.is_import = true;
+    }
+
+    /// What a version of fleetctl that kept no times would have stored of the files.
+    pub fn untimed(&self) -> &UntimedRuns {
+        &self.untimed
     }
 
     /// Adds the runs of one file: CSV, TSV, JSON or sacct's, plain or compressed.
@@ -151,6 +172,13 @@ impl<'a> OutcomeReader<'a> {
         };
         let added = filler.fill(&records)?;
         skips.check(sheet, added.rows, added.failed)?;
+        if self.options.is_import {
+            let ignored = self.options.ignored;
+            self.untimed.add(sheet, ignored, &mut self.classifier);
+            if added.rows > 0 && layout.column(Role::Run).is_none() && layout.times.is_empty() {
+                remarks.add(NOTHING_TELLS_RUNS_APART.into());
+            }
+        }
         Ok(Reading {
             skipped: skips.counts(),
             remarks: remarks.into_sentences(sheet),

@@ -23,11 +23,11 @@ use crate::skips::{Reason, Skips};
 
 const MAX_COLUMNS: usize = 64;
 /// How much of an error message is kept.
-pub(crate) const ERROR_CHARS: usize = 2000;
+const ERROR_CHARS: usize = 2000;
 /// How much of a job's name or of a factor's value is kept.
 const VALUE_CHARS: usize = 1000;
 /// The factors that must be numbers.
-pub(crate) const MEASURES: [&str; 2] = ["memory_mib", "temp_c"];
+const MEASURES: [&str; 2] = ["memory_mib", "temp_c"];
 /// The factor that holds each run's number of GPUs.
 pub(crate) const GPUS: &str = "gpus";
 

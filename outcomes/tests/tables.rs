@@ -169,10 +169,7 @@ fn a_mistake_is_named_with_its_line() {
             CLEAN.replace("gpu", "Job"),
             "line 1: two columns are called job",
         ),
-        (
-            "{\"job\":\"a\",\"node\":\"n\"}".into(),
-            "it has no outcome",
-        ),
+        ("{\"job\":\"a\",\"node\":\"n\"}".into(), "it has no outcome"),
         ("x".repeat(2 << 20), "a line of over 1 MiB"),
         (String::new(), "it is empty"),
     ] {

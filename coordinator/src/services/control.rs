@@ -82,6 +82,7 @@ impl Control for Services {
     type GetFleetStream = Items<ReportPiece>;
     type AcknowledgeStream = Items<AcknowledgedFinding>;
     type AnalyzeStream = Items<ReportPiece>;
+    type ListUntimedOutcomesStream = Items<UntimedOutcome>;
     type GetCardLifeStream = Items<ReportPiece>;
     type GetHistoryStream = Items<NodeHistory>;
 
@@ -155,6 +156,28 @@ impl Control for Services {
         let actor = caller.name("");
         let added = self.store.add_outcomes(&outcomes, Some(&actor)).await?;
         Ok(Response::new(AddedOutcomes { added }))
+    }
+
+    async fn list_untimed_outcomes(
+        &self,
+        call: Call<ListUntimedOutcomesRequest>,
+    ) -> Answer<Items<UntimedOutcome>> {
+        let caller = self.caller(&call)?.with_role(Role::Operator)?;
+        let _turn = self.reports.turn().await;
+        Ok(items(&caller, self.store.untimed_outcomes().await?))
+    }
+
+    async fn retire_outcomes(&self, call: Call<RetireOutcomesRequest>) -> Answer<RetiredOutcomes> {
+        let caller = self.caller(&call)?.with_role(Role::Operator)?;
+        let ids = call.into_inner().ids;
+        let prefix = Outcome::UNTIMED_ID_PREFIX;
+        if !ids.iter().all(|id| id.starts_with(prefix)) {
+            return Err(Status::invalid_argument(format!(
+                "only an outcome whose id starts with {prefix} can be retired"
+            )));
+        }
+        let retired = self.store.retire_outcomes(&ids, &caller.name("")).await?;
+        Ok(Response::new(RetiredOutcomes { retired }))
     }
 
     async fn forget_nodes(&self, call: Call<ForgetNodesRequest>) -> Answer<ForgottenNodes> {
