@@ -30,6 +30,8 @@ fn run(program: &str, arguments: &[&str]) -> io::Result<String> {
     let mut command = Command::new(program);
     command
         .args(arguments)
+        // Unix seconds are the same in every time zone.
+        .env("SLURM_TIME_FORMAT", "%s")
         .stdin(Stdio::null())
         .stdout(stdout.try_clone()?)
         .stderr(stderr.try_clone()?);
