@@ -6,13 +6,16 @@
 use fleet_proto::digest::sha256;
 use foldhash::{HashMap, HashSet};
 
-use crate::cells::lengths::{HOUR_MS, MINUTE_MS};
+use crate::cells::lengths::{HOUR_MS, MINUTE_MS, SECOND_MS};
+use crate::cells::states::State;
 use crate::cells::{self, is_digits};
 use crate::columns::Role;
 use crate::records::{File, Record};
 
 /// The ranks of one run start within this time of each other.
 const START_SPREAD_MS: u64 = 2 * MINUTE_MS;
+/// If one of them has ended before another starts, they start within this time.
+const SHORT_RUN_SPREAD_MS: u64 = 30 * SECOND_MS;
 /// They end within this time. After one rank's crash, the others wait for a time-out.
 const END_SPREAD_MS: u64 = HOUR_MS;
 
@@ -84,7 +87,13 @@ impl File<'_> {
 
     /// Splits the records of one job into its attempts.
     fn attempts(self, records: &[Record], mut positions: Vec<usize>) -> Vec<Vec<usize>> {
-        let number = |record: &Record| self.cell(record.row, Role::Attempt);
+        // A run cannot both pass and lose a node, whether or not its rows have times.
+        let has_passed = |&position: &usize| records[position].state == State::Passed;
+        let passed_at_last = positions.iter().any(has_passed);
+        let number = |record: &Record| {
+            let was_cut_off = passed_at_last && record.state == State::NodeFailed;
+            (self.cell(record.row, Role::Attempt), was_cut_off)
+        };
         positions.sort_by_key(|&position| {
             let record = &records[position];
             (number(record), record.times.start_ms, record.times.end_ms)
@@ -163,7 +172,8 @@ impl<'a> Attempt<'a> {
         // Where rows name no card, several of one run have the same place.
         let [_, index, uuid] = place;
         let names_card = !index.is_empty() || !uuid.is_empty();
-        let is_same_card = names_card && self.places.contains(place);
+        let is_same_place = self.places.contains(place);
+        let is_same_card = names_card && is_same_place;
         if self.latest_start_ms == 0 || times.start_ms == 0 {
             let later_ms = times.end_ms.saturating_sub(self.latest_end_ms);
             let are_ends_known = self.latest_end_ms > 0;
@@ -174,6 +184,7 @@ impl<'a> Attempt<'a> {
             return false;
         }
         let ran_and_ended = self.latest_end_ms > self.latest_start_ms;
-        later_ms > START_SPREAD_MS || is_same_card || ran_and_ended
+        let is_retry = ran_and_ended && (later_ms > SHORT_RUN_SPREAD_MS || is_same_place);
+        later_ms > START_SPREAD_MS || is_same_card || is_retry
     }
 }

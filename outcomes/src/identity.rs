@@ -6,9 +6,9 @@ use fleet_proto::outcome::{Card, Result as RunResult};
 use foldhash::HashMap;
 use prost::Message;
 
-use crate::cells::lengths::DAY_MS;
+use crate::cells::lengths::{DAY_MS, SECOND_MS};
 use crate::columns::Role;
-use crate::records::File;
+use crate::records::{File, Record};
 
 /// How much of a run's SHA-256 digest its id holds.
 const DIGEST_BYTES: usize = 16;
@@ -22,14 +22,14 @@ pub(crate) type Digest = [u8; DIGEST_BYTES];
 pub(crate) struct Origin {
     /// Its run id and job, and any times that could not be read. It may be empty.
     name: Box<str>,
-    /// The number of its file.
-    file: u32,
+    /// Runs that are alike are numbered within this. See [`scope`].
+    scope: u32,
     /// Whether it has a job id from Slurm.
     is_slurms: bool,
 }
 
 impl Origin {
-    pub(crate) fn of(file: File<'_>, row: usize, file_number: u32) -> Self {
+    pub(crate) fn of(file: File<'_>, row: usize, scope: u32) -> Self {
         let id = file.run_id(row);
         let mut name = String::new();
         if !id.is_empty() {
@@ -43,16 +43,30 @@ impl Origin {
         }
         Self {
             name: name.into(),
-            file: file_number,
+            scope,
             is_slurms,
         }
+    }
+}
+
+/// The scope of a file's runs: its own number, or 0, which files share.
+///
+/// Two runs in two files that are alike down to their time of day are one run. If the files have
+/// only dates, or no times, they are two.
+pub(crate) fn scope(records: &[Record], file_number: u32) -> u32 {
+    let moments = |record: &Record| [record.times.start_ms, record.times.end_ms];
+    let has_time_of_day = |ms: u64| ms % DAY_MS >= SECOND_MS;
+    if records.iter().flat_map(moments).any(has_time_of_day) {
+        file_number
+    } else {
+        0
     }
 }
 
 /// Numbers the runs that are alike, in the order in which they come.
 #[derive(Default)]
 pub(crate) struct Identifier {
-    /// How many runs have had each digest, in one file or, under file 0, in all.
+    /// How many runs have had each digest in each scope.
     times_seen: HashMap<(u32, Digest), u64>,
 }
 
@@ -65,13 +79,8 @@ impl Identifier {
         } else {
             digest(&outcome, &origin.name)
         };
-        // Runs that are alike to the second in two files are one run. Those that are only alike
-        // to the day are not, if the files come together.
-        let moments = [outcome.start_unix_ms, outcome.unix_ms];
-        let is_exact = moments.iter().any(|ms| !ms.is_multiple_of(DAY_MS));
-        let file = if is_exact { origin.file } else { 0 };
-        let seen = self.times_seen.entry((file, digest)).or_default();
-        let has_times = moments != [0, 0] || outcome.length_ms > 0;
+        let seen = self.times_seen.entry((origin.scope, digest)).or_default();
+        let has_times = [outcome.start_unix_ms, outcome.unix_ms, outcome.length_ms] != [0; 3];
         let prefix = if has_times {
             TIMED_PREFIX
         } else {

@@ -2,7 +2,7 @@
 
 use crate::cells::states::{self, State};
 use crate::cells::{self, column_name, nodes};
-use crate::columns::Role;
+use crate::columns::{Role, is_among};
 use crate::layout::{self, Layout, Verdict};
 use crate::remarks::Remarks;
 use crate::sheet::Sheet;
@@ -11,6 +11,9 @@ use crate::times::Times;
 
 /// The names of the steps that Slurm adds to a job by itself.
 const SLURM_STEPS: [&str; 2] = ["batch", "extern"];
+/// A line of totals is among this many last rows, and starts with one of these.
+const FOOTER_ROWS: usize = 3;
+const TOTALS: &str = "total totals grand_total subtotal";
 
 /// A row that is a run, or a part of one.
 #[derive(Clone, Copy)]
@@ -57,6 +60,9 @@ impl<'a> File<'a> {
         if self.is_step(row) {
             return Err((Reason::Step, ""));
         }
+        if self.is_totals(row) {
+            return Err((Reason::Totals, ""));
+        }
         let state = self.state(row);
         if state == Ok(State::NotEnded) {
             return Err((Reason::NotEnded, ""));
@@ -69,6 +75,17 @@ impl<'a> File<'a> {
             };
         }
         state
+    }
+
+    /// A number under the outcomes of a line of totals would pass for an exit code.
+    fn is_totals(self, row: usize) -> bool {
+        if row + FOOTER_ROWS < self.sheet.rows() {
+            return false;
+        }
+        let mut cells = (0..self.sheet.names.len()).map(|column| self.sheet.cell(row, column));
+        let first_cell = cells.find(|cell| !cell.is_empty()).unwrap_or("");
+        let has_state = State::of_phrase(self.cell(row, Role::Outcome)).is_some();
+        is_among(&column_name(first_cell), TOTALS) && !has_state
     }
 
     fn is_step(self, row: usize) -> bool {

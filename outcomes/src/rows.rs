@@ -14,7 +14,7 @@ use crate::cells::states::State;
 use crate::cells::{self, nodes};
 use crate::columns::Role;
 use crate::failures::Classifier;
-use crate::identity::Origin;
+use crate::identity::{self, Origin};
 use crate::layout::MODEL;
 use crate::records::{File, Record};
 use crate::remarks::Remarks;
@@ -52,7 +52,7 @@ pub(crate) struct Runs {
     pub(crate) table: OutcomeTable,
     /// For each run.
     pub(crate) sizes: Vec<RunSize>,
-    /// For each run, if they are to get ids.
+    /// For each run.
     pub(crate) origins: Vec<Origin>,
     /// What tells apart each of Slurm's records so far. Dumps of periods that overlap share some.
     slurm_records: HashSet<Box<str>>,
@@ -88,6 +88,7 @@ struct Line<'a> {
 impl<'a> Filler<'a, '_> {
     pub(crate) fn fill(mut self, records: &[Record]) -> Result<Added> {
         self.runs.files += 1;
+        let scope = identity::scope(records, self.runs.files);
         let factor_columns = self.factor_columns()?;
         let mut added = Added::default();
         let mut run_of_first = vec![None; records.len()];
@@ -96,7 +97,7 @@ impl<'a> Filler<'a, '_> {
                 continue;
             };
             let run = *run_of_first[membership.first]
-                .get_or_insert_with(|| self.add_run(record.row, membership.has_siblings));
+                .get_or_insert_with(|| self.add_run(record.row, membership.has_siblings, scope));
             let (result, error) = self.result(record);
             let line = Line {
                 run,
@@ -133,6 +134,9 @@ impl<'a> Filler<'a, '_> {
         let cell = file.cell(record.row, Role::Node);
         let Some(nodes) = file.layout.node_style.read(cell) else {
             self.skips.add(Reason::OddNode, line, cell);
+            if record.state == State::Passed {
+                self.skips.note_pass();
+            }
             return None;
         };
         let id = file.run_id(record.row);
@@ -152,11 +156,11 @@ impl<'a> Filler<'a, '_> {
         Some(nodes)
     }
 
-    fn add_run(&mut self, row: usize, has_siblings: bool) -> u32 {
+    fn add_run(&mut self, row: usize, has_siblings: bool, scope: u32) -> u32 {
         let run = self.runs.table.add_run();
         self.runs.table.details_mut(run).submission = self.file.submission(row, has_siblings);
         self.runs.sizes.push(RunSize::default());
-        let origin = Origin::of(self.file, row, self.runs.files);
+        let origin = Origin::of(self.file, row, scope);
         self.runs.origins.push(origin);
         run
     }

@@ -16,6 +16,7 @@ pub(crate) enum Reason {
     NeverStarted,
     NotEnded,
     Repeated,
+    Totals,
     NoNode,
     NoOutcome,
     OddNode,
@@ -32,6 +33,7 @@ impl Reason {
             Self::NeverStarted => "the job never started",
             Self::NotEnded => "the job has not ended",
             Self::Repeated => "it repeats an earlier record",
+            Self::Totals => "it is a line of totals",
             Self::NoNode => "it names no node",
             Self::NoOutcome => "it has no outcome",
             Self::OddNode => "its node is neither a name nor a list of names",
@@ -44,7 +46,9 @@ impl Reason {
     /// How to mend a file with many such rows. `None` if sound files have them too.
     fn way_out(self) -> Option<&'static str> {
         match self {
-            Self::Step | Self::NeverStarted | Self::NotEnded | Self::Repeated => None,
+            Self::Step | Self::NeverStarted | Self::NotEnded | Self::Repeated | Self::Totals => {
+                None
+            }
             Self::NoNode => Some("Each run needs the name of its node"),
             Self::OddNode => {
                 Some("Write a name or a hostlist such as gpu[01-16,20]. Give sacct --parsable2")
@@ -53,7 +57,9 @@ impl Reason {
                 "Write pass, fail, one of Slurm's states, or an exit code. \
                  Call a column of true and false `success` or `failed`",
             ),
-            Self::TooManyCells => Some("Quote a value that holds the separator"),
+            Self::TooManyCells => {
+                Some("Quote a value that holds the separator, or give sacct a tab as --delimiter")
+            }
             Self::NotAnObject => Some("Write one object for each run"),
         }
     }
@@ -101,6 +107,8 @@ impl Tally {
 #[derive(Clone, Default)]
 pub(crate) struct Skips {
     tallies: Vec<Tally>,
+    /// How many of the unreadable rows are known to be passes.
+    passes: u64,
 }
 
 impl Skips {
@@ -116,6 +124,11 @@ impl Skips {
                 example: cells::quotable(cell),
             }),
         }
+    }
+
+    /// Says that the row just counted, which could not be read, is no failure.
+    pub(crate) fn note_pass(&mut self) {
+        self.passes += 1;
     }
 
     /// The counts, in the order of their first lines.
@@ -140,7 +153,7 @@ impl Skips {
         if odd > sound {
             return self.refuse(sheet, is_odd, &format!("of {all}"));
         }
-        let hiding = self.rows(Reason::may_hide_failures);
+        let hiding = self.rows(Reason::may_hide_failures) - self.passes;
         if hiding >= FEWEST_HIDDEN_FAILURES && hiding > failed && read > 0 {
             let beside = format!("beside {} that could be read", count(failed, "failure"));
             return self.refuse(sheet, Reason::may_hide_failures, &beside);

@@ -119,10 +119,12 @@ fn add_item<'a>(item: &'a str, node: Option<usize>, cards: &mut Vec<Card<'a>>) -
         card.uuid = item;
     } else if is_pci_address(item) || is_one_letter(item) {
         card.index = item.into();
+    } else if let Some((low, high)) = item.split_once(['-', '–'])
+        && index_in(low).is_some()
+    {
+        return add_range(low, high, node, cards);
     } else if let Some(index) = index_in(whole(item)) {
         card.index = index.into();
-    } else if let Some((low, high)) = item.split_once(['-', '–']) {
-        return add_range(low, high, node, cards);
     } else {
         // The word of "GPU 0" is an item by itself.
         return (item.is_empty() || ends_with_card_word(item)).then_some(());

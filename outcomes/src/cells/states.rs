@@ -109,7 +109,8 @@ impl State {
         }
     }
 
-    fn of_phrase(text: &str) -> Option<Self> {
+    /// Reads a word or a phrase, with nothing after it.
+    pub(crate) fn of_phrase(text: &str) -> Option<Self> {
         let mut buffer = [0; LONGEST_PHRASE_BYTES];
         let phrase = buffer.get_mut(..text.len())?;
         for (plain, byte) in phrase.iter_mut().zip(text.bytes()) {

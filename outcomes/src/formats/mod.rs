@@ -3,6 +3,7 @@
 mod aligned;
 mod json;
 mod line_ends;
+mod mending;
 mod sacct_json;
 mod separated;
 

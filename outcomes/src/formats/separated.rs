@@ -1,22 +1,18 @@
-//! Reads CSV and its like, and mends rows in which a text holds the separator without quotes.
+//! Reads CSV and its like, among them the output of `sacct --parsable2`.
 
 use std::io::{BufRead, Read};
 
 use anyhow::{Result, bail};
 use csv::ByteRecord;
 
+use super::mending::Mender;
 use crate::cells::column_name;
 use crate::cells::states::State;
-use crate::columns::{self, Role};
 use crate::sheet::Sheet;
 use crate::skips::Reason;
 
 pub(super) const SEPARATORS: [u8; 4] = *b",;\t|";
 const SACCT_SEPARATOR: u8 = b'|';
-/// The columns of sacct in which users may put a bar.
-const SACCT_FREE_TEXTS: &str = "jobname constraints comment submitline workdir";
-/// A row with more cells than this beyond the header's is not mended.
-const MOST_EXTRA_CELLS: usize = 32;
 
 fn splitter<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
     csv::ReaderBuilder::new()
@@ -47,7 +43,8 @@ pub(super) fn read(
     sheet: Sheet,
 ) -> Result<Sheet> {
     let mut reader = splitter(text, separator);
-    let mut rows = Rows { sheet, separator };
+    let mender = Mender::new(&sheet.names, separator);
+    let mut rows = Rows { sheet, mender };
     let mut record = ByteRecord::new();
     while reader.read_byte_record(&mut record)? {
         let bytes = record.as_slice();
@@ -67,7 +64,7 @@ pub(super) fn read(
 /// The sheet that is being filled.
 struct Rows {
     sheet: Sheet,
-    separator: u8,
+    mender: Mender,
 }
 
 impl Rows {
@@ -92,15 +89,19 @@ impl Rows {
         let Some(extra) = cells.get(width..).filter(|extra| !extra.is_empty()) else {
             return self.sheet.add_row(line, cells);
         };
-        let may_be_shifted = self.separator == SACCT_SEPARATOR && !self.is_plausible(cells);
-        if are_blank(extra) && !may_be_shifted {
+        if are_blank(extra) && !self.mender.is_shifted(cells) {
             return self.sheet.add_row(line, cells);
         }
-        match self.mended(cells) {
+        match self.mender.mend(cells) {
             Some(mended) => self.sheet.add_row(line, &mended),
-            None if are_blank(extra) => self.sheet.add_row(line, cells),
             None => {
                 self.sheet.skips.add(Reason::TooManyCells, line, "");
+                if cells
+                    .iter()
+                    .any(|cell| State::of_phrase(cell.trim()) == Some(State::Passed))
+                {
+                    self.sheet.skips.note_pass();
+                }
                 Ok(())
             }
         }
@@ -115,68 +116,6 @@ impl Rows {
             letter == name.chars().next() && column_name(cell) == *name
         };
         cells.iter().zip(&self.sheet.names).all(is_heading)
-    }
-
-    /// The columns whose texts may hold the separator.
-    fn free_texts(&self) -> Vec<usize> {
-        let names = &self.sheet.names;
-        if self.separator == SACCT_SEPARATOR && columns::is_sacct(names) {
-            return columns::columns_named(names, SACCT_FREE_TEXTS).collect();
-        }
-        let error = Role::Error.candidates(names).next();
-        error.into_iter().collect()
-    }
-
-    /// Joins the extra cells of a row into one or two of its free texts. `None` unless exactly one
-    /// way to do so gives a plausible row.
-    fn mended(&self, cells: &[&str]) -> Option<Vec<String>> {
-        let width = self.sheet.names.len();
-        let extra = cells.len() - width;
-        if extra > MOST_EXTRA_CELLS {
-            return None;
-        }
-        let free_texts = self.free_texts();
-        let mut ways = Vec::new();
-        for (position, &first) in free_texts.iter().enumerate() {
-            ways.push(vec![(first, extra)]);
-            for &second in &free_texts[position + 1..] {
-                let split = |share| vec![(first, share), (second, extra - share)];
-                ways.extend((1..extra).map(split));
-            }
-        }
-        let rows = ways.iter().map(|way| self.joined(cells, way));
-        let mut plausible = rows.filter(|row| self.is_plausible(row));
-        let row = plausible.next()?;
-        plausible.next().is_none().then_some(row)
-    }
-
-    /// The row in which each column of `shares` has taken so many more cells.
-    fn joined(&self, mut cells: &[&str], shares: &[(usize, usize)]) -> Vec<String> {
-        let separator = char::from(self.separator).to_string();
-        let mut row = Vec::new();
-        for column in 0..self.sheet.names.len() {
-            let share = shares.iter().find(|(other, _)| *other == column);
-            let (taken, rest) = cells.split_at(1 + share.map_or(0, |(_, more)| *more));
-            row.push(taken.join(&separator));
-            cells = rest;
-        }
-        row
-    }
-
-    /// Whether a row has an outcome where the header has one.
-    fn is_plausible(&self, row: &[impl AsRef<str>]) -> bool {
-        let names = &self.sheet.names;
-        let column = Role::Outcome.candidates(names).next();
-        let cell = column.and_then(|column| row.get(column));
-        let Some(state) = cell.and_then(|cell| State::read(cell.as_ref().trim())) else {
-            return false;
-        };
-        if columns::is_sacct(names) {
-            // sacct's states are words, while its neighbouring columns may hold numbers.
-            return cell.is_some_and(|cell| cell.as_ref().starts_with(char::is_uppercase));
-        }
-        // A run that passed has no error message to hold the separator.
-        state != State::Passed
     }
 }
 

@@ -1,39 +1,14 @@
-//! Tables as people save them.
-#![allow(clippy::unwrap_used)]
+//! The formats in which one table may be saved.
 
-use std::sync::LazyLock;
-
-use fleet_logs::Signatures;
 use fleet_outcomes::OutcomeReader;
-use fleet_proto::Outcome;
 use fleet_proto::outcome::Result as RunResult;
-use fleet_proto::outcome_table::FailureSign;
 
-static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
+use crate::{SIGNATURES, read, reader};
+
 const CLEAN: &str = "run,job,node,gpu,memory_mib,temp_c,outcome,error\n\
                      1,sim,a1,0,11264,67,pass,\n\
                      2,sim,a2,1,8192,71,fail,CUDA out of memory\n\
                      2,sim,a2,2,8192,70,fail,CUDA out of memory\n";
-
-/// Every error message in these tables is about memory.
-fn classify(sign: FailureSign) -> RunResult {
-    match sign {
-        FailureSign::Message(_) => RunResult::OutOfMemory,
-        FailureSign::ExitStatus(_) => RunResult::Fail,
-    }
-}
-
-fn reader() -> OutcomeReader<'static> {
-    OutcomeReader::new(&SIGNATURES, &[], classify)
-}
-
-fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Outcome>, String> {
-    let mut outcomes = reader();
-    outcomes
-        .read(bytes.as_ref())
-        .map_err(|error| format!("{error:#}"))?;
-    Ok(outcomes.identified().collect())
-}
 
 #[test]
 fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
@@ -88,6 +63,15 @@ fn every_way_of_saving_gives_the_clean_runs_with_the_same_ids() {
             .replace("error\n", "error,Final loss\n")
             .replace("pass,\n", "pass,,3.25\n"),
         json.into(),
+        format!("[{}]", json.replace("}\n", "},\n")),
+        format!(
+            "{{\n\"total\": 3,\n\"runs\": [{}],\n\"next\": null}}",
+            json.replace("}\n", "},\n")
+        ),
+        json.replace(',', ",\n  "),
+        CLEAN
+            .replace(',', " | ")
+            .replace("error\n", "error\n--- | :-: | ---\n"),
     ] {
         assert_eq!(read(&text).as_ref(), Ok(&clean), "{text}");
     }
@@ -176,4 +160,17 @@ fn a_mistake_is_named_with_its_line() {
         let error = read(&text).unwrap_err();
         assert!(error.contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_json_array_may_be_longer_than_a_line() {
+    let object = format!(
+        r#"{{"node":"n1","state":"ok","log":"{}"}}"#,
+        "x".repeat(1000)
+    );
+    let array = format!("[{}]", vec![object; 1500].join(","));
+    assert_eq!(read(&array).unwrap().len(), 1500);
+    let error = read(&array[..array.len() - 1]).unwrap_err();
+    assert!(error.contains("its JSON cannot be read"), "{error}");
+    assert_eq!(read("[]"), Ok(Vec::new()));
 }
