@@ -29,12 +29,6 @@ pub(crate) struct Membership {
 }
 
 impl File<'_> {
-    /// Whether each row is one of Slurm's records, and so a whole run.
-    pub(crate) fn has_slurm_records(self) -> bool {
-        let has = |role| self.layout.column(role).is_some();
-        self.layout.is_sacct && has(Role::Run) && !has(Role::Gpu) && !has(Role::Uuid)
-    }
-
     /// A row's run id. It is empty if it has none.
     pub(crate) fn run_id(&self, row: usize) -> &str {
         cells::known(self.cell(row, Role::Run))
@@ -47,16 +41,17 @@ impl File<'_> {
             has_siblings: false,
         };
         let mut memberships: Vec<_> = (0..records.len()).map(alone).collect();
-        if self.has_slurm_records() {
-            return memberships;
-        }
         let by_job = self.sorted_by_job(records);
         for of_job in by_job.chunk_by(|left, right| left.0 == right.0) {
             if of_job.len() == 1 {
                 continue;
             }
             let positions = of_job.iter().map(|&(_, position)| position).collect();
-            let attempts = self.attempts(records, positions);
+            let attempts = if self.layout.has_slurm_records {
+                by_start(records, positions)
+            } else {
+                self.attempts(records, positions)
+            };
             for attempt in &attempts {
                 let membership = Membership {
                     first: attempt.iter().copied().min().unwrap_or_default(),
@@ -138,6 +133,15 @@ impl File<'_> {
         let first_bytes = digest.first_chunk().copied().unwrap_or_default();
         u64::from_le_bytes(first_bytes).max(1)
     }
+}
+
+/// Splits Slurm's records of one job. Each is an attempt, unless someone has made a row of each node.
+fn by_start(records: &[Record], mut positions: Vec<usize>) -> Vec<Vec<usize>> {
+    let start_ms = |position: &usize| records[*position].times.start_ms;
+    positions.sort_by_key(start_ms);
+    let groups =
+        positions.chunk_by(|left, right| start_ms(left) == start_ms(right) && start_ms(left) > 0);
+    groups.map(<[usize]>::to_vec).collect()
 }
 
 /// The id of the array in `4737_12`, or of the heterogeneous job in `4737+1`.

@@ -112,6 +112,10 @@ pub(crate) fn is_fault(cell: &str) -> bool {
 pub(crate) struct Layout {
     roles: [Option<usize>; Role::ALL.len()],
     pub(crate) is_sacct: bool,
+    /// Whether each row is one of Slurm's records, and not one card of a run.
+    pub(crate) has_slurm_records: bool,
+    /// Whether a run id with a dot is one of a Slurm job's steps.
+    pub(crate) has_steps: bool,
     pub(crate) verdict: Verdict,
     pub(crate) node_style: NodeStyle,
     /// Whether `1,0` is card 1, as a spreadsheet with decimal commas saves it.
@@ -139,9 +143,14 @@ impl Layout {
         roles[Role::Outcome as usize] = Some(verdict.column());
         roles[Role::Passed as usize] = None;
         roles[Role::Failed as usize] = None;
+        let is_sacct = columns::is_sacct(&sheet.names);
+        let has = |role: Role| roles[role as usize].is_some();
+        let has_batch_step = |column| sheet.values(column).any(|id| id.ends_with(".batch"));
         let mut layout = Self {
             roles,
-            is_sacct: columns::is_sacct(&sheet.names),
+            is_sacct,
+            has_slurm_records: is_sacct && has(Role::Run) && !has(Role::Gpu) && !has(Role::Uuid),
+            has_steps: is_sacct || roles[Role::Run as usize].is_some_and(has_batch_step),
             verdict,
             node_style: NodeStyle {
                 spaces_separate: nodes::spaces_separate(&sheet.sample(node)),

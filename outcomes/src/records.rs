@@ -89,7 +89,7 @@ impl<'a> File<'a> {
     }
 
     fn is_step(self, row: usize) -> bool {
-        if !self.layout.is_sacct {
+        if !self.layout.has_steps {
             return false;
         }
         match self.layout.column(Role::Run) {

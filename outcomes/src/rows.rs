@@ -140,7 +140,7 @@ impl<'a> Filler<'a, '_> {
             return None;
         };
         let id = file.run_id(record.row);
-        if file.has_slurm_records() && !id.is_empty() {
+        if file.layout.has_slurm_records && !id.is_empty() {
             let job = file.cell(record.row, Role::Job);
             let attempt = file.cell(record.row, Role::Attempt);
             let times = record.times;

@@ -22,6 +22,7 @@ pub(crate) enum Reason {
     OddNode,
     OddOutcome,
     TooManyCells,
+    TooFewCells,
     NotAnObject,
 }
 
@@ -39,6 +40,7 @@ impl Reason {
             Self::OddNode => "its node is neither a name nor a list of names",
             Self::OddOutcome => "its outcome is not understood",
             Self::TooManyCells => "it has more cells than the header",
+            Self::TooFewCells => "it is only a part of a row",
             Self::NotAnObject => "it is not one JSON object",
         }
     }
@@ -60,6 +62,7 @@ impl Reason {
             Self::TooManyCells => {
                 Some("Quote a value that holds the separator, or give sacct a tab as --delimiter")
             }
+            Self::TooFewCells => Some("Keep each run on one line"),
             Self::NotAnObject => Some("Write one object for each run"),
         }
     }

@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::{Deserializer, Map, Value};
 
+use super::bare_words::QuotedWords;
 use super::sacct_json;
 use crate::cells::column_name;
 use crate::sheet::Sheet;
@@ -48,10 +49,16 @@ pub(super) fn read_lines(text: impl BufRead, first_line: u64) -> Result<Sheet> {
     for (number, line) in (first_line..).zip(text.split(b'\n')) {
         let line = line?;
         if !line.trim_ascii().is_empty() {
-            objects.add(number, serde_json::from_slice(&line).unwrap_or_default())?;
+            objects.add(number, value_of_line(&line).unwrap_or_default())?;
         }
     }
     Ok(objects.sheet)
+}
+
+fn value_of_line(line: &[u8]) -> serde_json::Result<Value> {
+    let line = line.trim_ascii_end();
+    let line = line.strip_suffix(b",").unwrap_or(line);
+    serde_json::from_slice(line).or_else(|_| serde_json::from_reader(QuotedWords::new(line)))
 }
 
 /// Reads one or more JSON documents, and holds only one run's object at a time.
@@ -63,10 +70,10 @@ pub(super) fn read_document(text: impl BufRead) -> Result<Sheet> {
         allowance: &allowance,
     };
     items.objects.sheet.counts_items = true;
-    let mut parser = Deserializer::from_reader(Rationed {
-        text,
+    let mut parser = Deserializer::from_reader(BufReader::new(Rationed {
+        text: QuotedWords::new(text),
         allowance: &allowance,
-    });
+    }));
     // `end` fails as long as more than white space is left.
     while parser.end().is_err() {
         let document = Runs {

@@ -1,6 +1,7 @@
 //! Finds a file's format and header, and splits it into cells.
 
 mod aligned;
+mod bare_words;
 mod json;
 mod line_ends;
 mod mending;
@@ -84,11 +85,11 @@ fn read_lines(mut text: impl BufRead) -> Result<Sheet> {
         if line.trim_ascii_start().starts_with(b"{") {
             return json::read_lines(line.chain(b"\n".as_slice()).chain(text), number);
         }
-        for separator in separated::SEPARATORS {
-            let headings = separated::headings(line, separator)?;
+        for dialect in separated::Dialect::all_for(line) {
+            let headings = separated::headings(line, dialect)?;
             if is_header(number, &headings) {
                 let sheet = Sheet::new(&headings).with_context(|| format!("line {number}"))?;
-                return separated::read(text, separator, number, sheet);
+                return separated::read(text, dialect, number, sheet);
             }
         }
         if let Some(widths) = aligned::Widths::of_rule(line) {

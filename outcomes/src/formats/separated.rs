@@ -11,23 +11,40 @@ use crate::cells::states::State;
 use crate::sheet::Sheet;
 use crate::skips::Reason;
 
-pub(super) const SEPARATORS: [u8; 4] = *b",;\t|";
+const SEPARATORS: [u8; 4] = *b",;\t|";
 const SACCT_SEPARATOR: u8 = b'|';
 
-fn splitter<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
+/// How a file marks where its cells end.
+#[derive(Clone, Copy)]
+pub(super) struct Dialect {
+    separator: u8,
+    has_quotes: bool,
+}
+
+impl Dialect {
+    /// The dialects that a file with this header may have.
+    pub(super) fn all_for(header: &[u8]) -> [Self; 4] {
+        SEPARATORS.map(|separator| Self {
+            separator,
+            // sacct quotes nothing.
+            has_quotes: separator != SACCT_SEPARATOR || header.starts_with(b"\""),
+        })
+    }
+}
+
+fn splitter<R: Read>(text: R, dialect: Dialect) -> csv::Reader<R> {
     csv::ReaderBuilder::new()
-        .delimiter(separator)
+        .delimiter(dialect.separator)
         .has_headers(false)
         .flexible(true)
-        // sacct quotes nothing.
-        .quoting(separator != SACCT_SEPARATOR)
+        .quoting(dialect.has_quotes)
         .from_reader(text)
 }
 
 /// The cells of a line that may be the header.
-pub(super) fn headings(line: &[u8], separator: u8) -> Result<Vec<String>> {
+pub(super) fn headings(line: &[u8], dialect: Dialect) -> Result<Vec<String>> {
     let mut record = ByteRecord::new();
-    splitter(line, separator).read_byte_record(&mut record)?;
+    splitter(line, dialect).read_byte_record(&mut record)?;
     Ok(record.iter().map(decoded).collect())
 }
 
@@ -38,12 +55,12 @@ fn decoded(cell: &[u8]) -> String {
 /// Reads the lines that follow the header.
 pub(super) fn read(
     text: impl BufRead,
-    separator: u8,
+    dialect: Dialect,
     header_line: u64,
     sheet: Sheet,
 ) -> Result<Sheet> {
-    let mut reader = splitter(text, separator);
-    let mender = Mender::new(&sheet.names, separator);
+    let mut reader = splitter(text, dialect);
+    let mender = Mender::new(&sheet.names, dialect.separator);
     let mut rows = Rows { sheet, mender };
     let mut record = ByteRecord::new();
     while reader.read_byte_record(&mut record)? {
@@ -86,6 +103,10 @@ impl Rows {
             return Ok(());
         }
         let width = self.sheet.names.len();
+        if cells.len() < width && self.mender.is_shifted(cells) {
+            self.sheet.skips.add(Reason::TooFewCells, line, "");
+            return Ok(());
+        }
         let Some(extra) = cells.get(width..).filter(|extra| !extra.is_empty()) else {
             return self.sheet.add_row(line, cells);
         };

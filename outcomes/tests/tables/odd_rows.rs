@@ -71,3 +71,17 @@ fn an_odd_line_of_json_is_skipped() {
     let (runs, reading) = read_with_reading(&format!("{{\"node\":\n{good}{{\"node\":\"n1\"}}"));
     assert_eq!((runs.len(), reading.skipped.len()), (3, 2));
 }
+
+#[test]
+fn pythons_nan_costs_only_its_cell() {
+    let object = r#"{"job":"a \"NaN","node":"n1","temp_c":NaN,"x":-Infinity,"state":-9}"#;
+    for json in [
+        format!("[{object},{object}]"),
+        format!("{object},\n{object}"),
+    ] {
+        let (runs, reading) = read_with_reading(&json);
+        assert_eq!(results(&runs), [Fail, Fail]);
+        assert_eq!(runs[0].job, "a \"NaN");
+        assert!(reading.remarks[0].starts_with("2 cells of temp_c"));
+    }
+}

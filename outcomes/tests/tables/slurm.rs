@@ -38,6 +38,16 @@ fn the_tasks_of_an_array_share_a_submission_in_any_table() {
 }
 
 #[test]
+fn a_row_for_each_node_of_a_job_is_one_run() {
+    for table in [
+        "JobID|NodeList|gpu|State\n6|n1||FAILED\n6|n2||FAILED\n",
+        "JobID|NodeList|Start|State\n6|n1|1774449000|FAILED\n6|n2|1774449000|FAILED\n",
+    ] {
+        assert_eq!(places(&read(table).unwrap()[0]), "n1 n2");
+    }
+}
+
+#[test]
 fn dumps_that_overlap_give_each_run_once() {
     let earlier = DUMP.replace("2026-03-03T10:00:00|TIMEOUT", "Unknown|RUNNING");
     let mut both = reader();
@@ -66,6 +76,28 @@ fn a_bar_in_a_text_is_put_back_where_that_is_plain() {
 fn a_doubt_between_texts_that_are_not_read_loses_no_run() {
     let dump = "JobID|JobName|State|NodeList|SubmitLine|WorkDir\n1|a|FAILED|n1|ls | wc|/home\n";
     assert_eq!(results(&read(dump).unwrap()), [Fail]);
+}
+
+#[test]
+fn a_dump_that_was_saved_again_gives_the_same_runs() {
+    let dump = format!("{DUMP}8.batch|batch||||FAILED|1:0|n6||\n");
+    let quoted = dump.replace('|', "\"|\"").replace('\n', "\"\n\"");
+    for saved in [
+        dump.replace("JobID|JobName", "Job ID|Job Name"),
+        format!("\"{}", quoted.strip_suffix('"').unwrap()),
+    ] {
+        assert_eq!(
+            results(&read(saved).unwrap()),
+            results(&read(DUMP).unwrap())
+        );
+    }
+}
+
+#[test]
+fn a_line_break_in_a_name_makes_up_no_run() {
+    let (runs, reading) = read_with_reading(&DUMP.replace("hang", "two\nlines"));
+    assert_eq!(runs.len(), 4);
+    assert!(!reading.skipped.is_empty());
 }
 
 #[test]
