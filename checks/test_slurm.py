@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
+import sqlite3
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -248,3 +250,29 @@ def test_the_epilog_stores_what_analyze_weighs(slurm, tmp_path):
         assert "stopped" not in found
         failures_of_card, _ = found["n01/gpu1"]
         assert failures_of_card == 1
+
+
+def test_the_epilog_stores_an_attempt_that_a_node_ended(slurm, tmp_path):
+    def stored(name):
+        """The outcomes of the jobs with this name, as protobuf."""
+        with closing(sqlite3.connect(f"file:{slurm.folder}/store/fleet.db?mode=ro", uri=True)) as store:
+            return [outcome for (outcome,) in store.execute("SELECT outcome FROM outcomes") if name.encode() in outcome]
+
+    def interrupt(name, *command):
+        """Starts a job on both nodes, and returns its outcome once the command has requeued it."""
+        job = slurm.call("sbatch", "--parsable", "-o/dev/null", "-N2", f"-J{name}", "--wrap=sleep 300").strip()
+        eventually("the job runs", lambda: slurm.call("squeue", "-h", "-o%T %r", "-j", job).strip() == "RUNNING None")
+        slurm.call("scontrol", *(word.format(job=job) for word in command))
+        eventually("it is stored", lambda: stored(name), 40)
+        slurm.call("scancel", job)
+        (outcome,) = stored(name)
+        return outcome
+
+    # The field `start_unix_ms` with a time of this century, and then `ending` with ENDING_NODE_FAIL.
+    node_fail = re.compile(rb"\x38[\x80-\xff]{5}[\x20-\x7f]\x40\x01")
+    with fleet(slurm, mended(tmp_path)):
+        assert not node_fail.search(interrupt("by-hand", "requeue", "{job}"))
+        try:
+            assert node_fail.search(interrupt("by-crash", "update", "NodeName=n02", "State=DOWN", "Reason=crash"))
+        finally:
+            slurm.call("scontrol", "update", "NodeName=n02", "State=RESUME", status=None)

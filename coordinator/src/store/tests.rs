@@ -192,6 +192,29 @@ async fn a_change_that_is_dropped_leaves_no_trace(store: &Store) {
     assert_eq!(store.audit_log(1).await.unwrap()[0].action, "add-outcomes");
 }
 
+async fn a_retired_outcome_keeps_its_id_and_its_place(store: &Store) {
+    let outcomes = ["table/a", "table/a", "table/b", "run/c", "table/d"].map(|id| Outcome {
+        id: id.into(),
+        ..Outcome::default()
+    });
+    store.add_outcomes(&outcomes, None).await.unwrap();
+    let ids = ["table/b", "table/b", "table/\0"].map(String::from);
+    assert_eq!(store.retire_outcomes(&ids, "someone").await.unwrap(), 1);
+    assert_eq!(store.add_outcomes(&outcomes, None).await.unwrap(), 0);
+
+    let mut listed = Vec::new();
+    for row in store.untimed_outcomes().await.unwrap() {
+        listed.push((row.number - row.previous_number, row.retired));
+    }
+    assert_eq!(listed, [(1, false), (2, true), (1, false)]);
+    let mut kept = Vec::new();
+    store
+        .each_outcome(|outcome| kept.push(outcome.id))
+        .await
+        .unwrap();
+    assert!(kept.ends_with(&["table/a", "run/c", "table/d"].map(String::from)));
+}
+
 fn sighting(node: &str, uuid: &str, unix_ms: u64) -> CardEvent {
     let gpu = Gpu {
         uuid: uuid.into(),
@@ -291,6 +314,7 @@ async fn suite(database: Database, back_up: impl AsyncFnOnce(&Database) -> Datab
     pruning_the_watch_spares_boots_and_clues(&store).await;
     pruning_runs_spares_the_unfinished_and_the_newest(&store).await;
     a_change_that_is_dropped_leaves_no_trace(&store).await;
+    a_retired_outcome_keeps_its_id_and_its_place(&store).await;
     a_restored_backup_has_everything(&store, &back_up(&database).await).await;
     a_newer_store_is_refused_untouched(store, &database).await;
 }

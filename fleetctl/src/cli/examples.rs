@@ -14,6 +14,7 @@ triage --nodes 'gpu[01-08]' --since 2h job.log
 reproduce --suspect n02/gpu1 -- python train.py
 record -o report.html -- python train.py
 analyze outcomes.csv -o rates.html
+analyze --import --date-order day-first march.csv
 history n02/gpu1
 explain xid 79
 nodes --nodes rack=r1

@@ -8,5 +8,6 @@ mod machine;
 mod outputs;
 mod pages;
 mod site;
+mod tables;
 
 use self::machine::Machine;

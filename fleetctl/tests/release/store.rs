@@ -87,6 +87,38 @@ fn opens_whole_on_postgres() {
     }
 }
 
+/// The table that `pin.sh` imported, with a column of starts added.
+fn pinned_table(first_start: u64) -> String {
+    let mut table = String::from("run,job,node,gpu,start,outcome,error\n");
+    for run in 1..=60 {
+        let place = format!("n{},{}", run % 2 + 1, run / 2 % 2);
+        let start = first_start + run;
+        table += &match run % 3 {
+            0 => format!("{run},render,{place},{start},fail,CUDA out of memory\n"),
+            _ => format!("{run},train,{place},{start},pass,\n"),
+        };
+    }
+    table
+}
+
+#[test]
+fn what_the_first_release_imported_counts_once_and_gets_its_times() {
+    let machine = Machine::new();
+    let store = Store::on_sqlite(&Release::named("273544e"), &machine);
+    let _coordinator = store.serve(&machine);
+    let import = |table: String| {
+        machine.write("jobs.csv", table.as_bytes());
+        let said = machine
+            .run("analyze --import jobs.csv --format json")
+            .json();
+        ["added", "replaced"].map(|field| said[field].as_u64().unwrap())
+    };
+    let other_day = pinned_table(1_774_535_400).replacen("pass", "fail", 1);
+    assert_eq!(import(other_day), [60, 0]);
+    assert_eq!(import(pinned_table(1_774_449_000)), [0, 60]);
+    assert_eq!(import(pinned_table(1_774_449_000)), [0, 0]);
+}
+
 #[test]
 fn a_saved_report_is_shown_in_every_format() {
     const FORMATS: [&str; 9] = [

@@ -10,7 +10,7 @@ use prost::Message;
 use serde_json::json;
 use tonic::Code;
 
-use super::Readings;
+use super::readings::Readings;
 use crate::cli::Format;
 use crate::client::{Session, replies};
 use crate::output;

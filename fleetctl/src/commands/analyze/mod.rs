@@ -1,17 +1,19 @@
 //! `fleetctl analyze`: judges the outcomes of past jobs, from tables or from the store.
 
 mod import;
+mod readings;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use fleet_diagnosis::{SkippedRows, TableReading, classify_failure};
+use fleet_diagnosis::classify_failure;
 use fleet_logs::Signatures;
-use fleet_outcomes::{OutcomeReader, Reading, Skipped};
+use fleet_outcomes::{OutcomeReader, Reading};
 use fleet_proto::AnalyzeRequest;
 
+use self::readings::Readings;
 use crate::cli::{Connection, ReportOptions};
 use crate::client::{Need, Session, replies};
 use crate::output::report_writer::ReportWriter;
@@ -49,33 +51,6 @@ impl From<DateOrder> for fleet_outcomes::DateOrder {
             DateOrder::DayFirst => Self::DayFirst,
             DateOrder::MonthFirst => Self::MonthFirst,
         }
-    }
-}
-
-/// How the files were read.
-#[derive(Default)]
-struct Readings {
-    tables: Vec<TableReading>,
-    /// What was ambiguous in them, and which cells could not be read.
-    notes: Vec<String>,
-}
-
-impl Readings {
-    fn add(&mut self, name: String, reading: Reading) {
-        let as_note = |remark| format!("{name}: {remark}.");
-        self.notes.extend(reading.remarks.iter().map(as_note));
-        let as_reported = |skipped: Skipped| SkippedRows {
-            reason: skipped.reason,
-            rows: skipped.rows,
-            first_line: skipped.first_line,
-        };
-        self.tables.push(TableReading {
-            name,
-            roles: reading.roles,
-            factors: reading.factors,
-            unused: reading.unused,
-            skipped: reading.skipped.into_iter().map(as_reported).collect(),
-        });
     }
 }
 
