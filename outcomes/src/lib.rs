@@ -21,6 +21,7 @@ mod sheet;
 mod skips;
 mod times;
 mod untimed;
+mod verdict;
 
 use std::collections::BTreeMap;
 use std::io::Read;

@@ -3,11 +3,12 @@
 use crate::cells::states::{self, State};
 use crate::cells::{self, column_name, nodes};
 use crate::columns::{Role, is_among};
-use crate::layout::{self, Layout, Verdict};
+use crate::layout::Layout;
 use crate::remarks::Remarks;
 use crate::sheet::Sheet;
 use crate::skips::{Reason, Skips};
 use crate::times::Times;
+use crate::verdict::{self, Verdict};
 
 /// The names of the steps that Slurm adds to a job by itself.
 const SLURM_STEPS: [&str; 2] = ["batch", "extern"];
@@ -112,7 +113,7 @@ impl<'a> File<'a> {
             Verdict::Flag { true_passes, .. } => {
                 states::truth(cell).map(|truth| of_passing(truth == true_passes))
             }
-            Verdict::Fault { .. } if layout::is_fault(cell) => Some(State::Failed),
+            Verdict::Fault { .. } if verdict::is_fault(cell) => Some(State::Failed),
             Verdict::Fault { empty_passes, .. } => {
                 (empty_passes || !cells::known(cell).is_empty()).then_some(State::Passed)
             }

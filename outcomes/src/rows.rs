@@ -105,8 +105,8 @@ impl<'a> Filler<'a, '_> {
                 error,
                 values: self.values(record.row, &factor_columns),
             };
-            self.add_details(run, record);
             self.add_rows(&line, record.row, &nodes)?;
+            self.add_details(run, record);
             added.rows += 1;
             added.failed += u64::from(record.state.result() > RunResult::Pass);
         }
@@ -181,9 +181,11 @@ impl<'a> Filler<'a, '_> {
         (self.classifier.kind_of_failure(&error, status), error)
     }
 
-    /// Adds what a record says of its run as a whole.
+    /// Adds what a record says of its run as a whole, once its rows are in.
     fn add_details(&mut self, run: u32, record: &Record) {
         let times = record.times;
+        let newest_row = self.runs.table.rows() - 1;
+        let result = self.runs.table.result_of_row(newest_row);
         let details = self.runs.table.details_mut(run);
         if times.start_ms > 0 && !(1..times.start_ms).contains(&details.start_unix_ms) {
             details.start_unix_ms = times.start_ms;
@@ -197,6 +199,13 @@ impl<'a> Filler<'a, '_> {
         if details.ending != Ending::NodeFail && record.state.ending() != Ending::Unspecified {
             details.ending = record.state.ending();
         }
+        // If one rank ran out of memory and the others out of time, the first is what happened.
+        details.ending = match (details.ending, result) {
+            (Ending::NodeFail, RunResult::Fail) | (Ending::Timeout, RunResult::NoEvidence) => {
+                details.ending
+            }
+            _ => Ending::Unspecified,
+        };
 
         let failed_node = cells::known(self.file.cell(record.row, Role::FailedNode));
         if record.state == State::NodeFailed && !nodes::is_none(failed_node) {

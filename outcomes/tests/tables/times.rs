@@ -1,6 +1,7 @@
 //! When runs took place, and which rows are attempts of one job.
 
 use fleet_outcomes::DateOrder;
+use fleet_proto::outcome::Ending;
 
 use crate::{read, read_with_reading, reader};
 
@@ -148,4 +149,16 @@ fn without_times_a_number_or_a_lost_node_shows_another_attempt() {
     ] {
         assert_eq!(read(table).unwrap().len(), 2, "{table}");
     }
+}
+
+#[test]
+fn a_trainings_epochs_and_steps_are_no_times() {
+    assert_eq!(times("start_epoch;end", "9000;90"), [0, 0, 0]);
+    assert_eq!(times("end_time", "7200"), [0, 120 * MINUTE_MS, 0]);
+}
+
+#[test]
+fn a_run_has_not_timed_out_if_one_of_its_ranks_failed() {
+    let runs = read("run,node,state\n7,n1,failed\n7,n2,timeout\n").unwrap();
+    assert_eq!(runs[0].ending(), Ending::Unspecified);
 }

@@ -1,11 +1,15 @@
 //! Finds the columns that say when each run took place, and reads them.
 
-use anyhow::{Result, ensure};
+mod clock;
+mod date_order;
 
+use anyhow::Result;
+
+use self::clock::{Clock, NO_TIME, Notation, is_date};
 use crate::Options;
-use crate::cells::dates::{self, DateOrder};
+use crate::cells;
+use crate::cells::dates::DateOrder;
 use crate::cells::lengths::{self, DAY_MS, LengthStyle, SECOND_MS};
-use crate::cells::{self, is_digits};
 use crate::columns::is_among;
 use crate::remarks::Remarks;
 use crate::sheet::Sheet;
@@ -30,137 +34,12 @@ const START_DATES: &str = "start_date startdate date day";
 const END_DATES: &str = "end_date enddate date day start_date startdate";
 /// The words that may follow a heading to say how its times are written.
 const NOTATIONS: &str = "utc gmt local iso unix epoch";
-/// What schedulers and pandas write for a time that has not come.
-const NO_TIME: [&str; 6] = ["Unknown", "None", "NaT", "INVALID", "unknown", "none"];
-
-/// Unix times in seconds, from 1973 on. Those in finer units are each 1,000 times larger.
-const UNIX_SECONDS: std::ops::Range<f64> = 1e8..1e11;
-/// The days of the years 2000 to 2099, as a spreadsheet counts them.
-const SPREADSHEET_DAYS: std::ops::Range<f64> = 36_526.0..73_051.0;
-/// The first of January 1970, as a spreadsheet counts.
-const SPREADSHEET_1970: f64 = 25_569.0;
-/// The end of the year 2199. A later time is a placeholder.
-const LATEST_MS: u64 = 7_258_118_400_000;
-
 /// When a run took place. Each is 0 where it is not known.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Times {
     pub(crate) start_ms: u64,
     pub(crate) end_ms: u64,
     pub(crate) length_ms: u64,
-}
-
-/// How a column writes moments.
-#[derive(Clone, Copy, PartialEq)]
-enum Notation {
-    Date,
-    /// A time of day, whose date is in that column.
-    TimeOfDay(usize),
-    /// A Unix time, in units of so many milliseconds.
-    Unix(f64),
-    SpreadsheetDays,
-    /// The time since the table's own beginning, in units of so many milliseconds.
-    Relative(f64),
-}
-
-/// A column of moments.
-#[derive(Clone, Copy)]
-struct Clock {
-    column: usize,
-    notation: Notation,
-    decimal_comma: bool,
-}
-
-impl Clock {
-    /// Tells how a column writes moments. `None` if it holds something else.
-    fn of(sheet: &Sheet, column: usize, date_column: Option<usize>) -> Option<Self> {
-        let mut sample = sheet.sample(column);
-        sample.retain(|cell| !NO_TIME.contains(cell));
-        let decimal_comma = cells::has_decimal_comma(&sample);
-        let most = |count: usize| count * 2 > sample.len();
-        let count = |test: fn(&str) -> bool| sample.iter().filter(|cell| test(cell)).count();
-        let notation = if most(count(is_date)) {
-            Notation::Date
-        } else if most(count(dates::is_time_of_day)) {
-            Notation::TimeOfDay(date_column?)
-        } else {
-            let number = |cell: &&str| cells::number(cell, decimal_comma);
-            let numbers: Vec<_> = sample.iter().filter_map(number).collect();
-            if !most(numbers.len()) {
-                return None;
-            }
-            notation_of_numbers(&sheet.names[column], numbers)?
-        };
-        Some(Self {
-            column,
-            notation,
-            decimal_comma,
-        })
-    }
-
-    /// The column that holds the dates, if they are written as dates.
-    fn date_column(self) -> Option<usize> {
-        match self.notation {
-            Notation::Date => Some(self.column),
-            Notation::TimeOfDay(column) => Some(column),
-            _ => None,
-        }
-    }
-
-    /// A row's moment, which is 0 if it has none. `None` if its cell cannot be read.
-    fn read(self, sheet: &Sheet, row: usize, order: DateOrder) -> Option<u64> {
-        let text = cells::known(sheet.cell(row, self.column));
-        if text.is_empty() || NO_TIME.contains(&text) {
-            return Some(0);
-        }
-        let number = || cells::number(text, self.decimal_comma);
-        let ms = match self.notation {
-            Notation::Date => dates::read(text, order)?,
-            Notation::TimeOfDay(date) => {
-                dates::read(&format!("{} {text}", sheet.cell(row, date)), order)?
-            }
-            Notation::Unix(unit_ms) => (number()? * unit_ms).round() as u64,
-            Notation::SpreadsheetDays => {
-                let seconds = (number()? - SPREADSHEET_1970) * (DAY_MS / SECOND_MS) as f64;
-                (seconds.round() as u64).saturating_mul(SECOND_MS)
-            }
-            // The table's very beginning must not look like a time that is not known.
-            Notation::Relative(unit_ms) => ((number()? * unit_ms).round() as u64).max(1),
-        };
-        (ms < LATEST_MS).then_some(ms)
-    }
-}
-
-fn is_date(text: &str) -> bool {
-    // Of plain numbers, only the likes of 20260302 are dates.
-    if is_digits(text) && !(text.len() == "20260302".len() && text.starts_with("20")) {
-        return false;
-    }
-    let orders = [DateOrder::DayFirst, DateOrder::MonthFirst];
-    orders
-        .iter()
-        .any(|&order| dates::read(text, order).is_some())
-}
-
-/// What the numbers in a column of moments count, going by their size and the column's name.
-fn notation_of_numbers(name: &str, mut numbers: Vec<f64>) -> Option<Notation> {
-    numbers.retain(|&number| number > 0.0);
-    numbers.sort_by(f64::total_cmp);
-    let median = *numbers.get(numbers.len() / 2)?;
-    for per_second in [1.0, 1e3, 1e6, 1e9] {
-        if UNIX_SECONDS.contains(&(median / per_second)) {
-            return Some(Notation::Unix(SECOND_MS as f64 / per_second));
-        }
-    }
-    let (subject, unit_ms) = lengths::split_unit(name);
-    let are_days = numbers.iter().all(|day| SPREADSHEET_DAYS.contains(day));
-    match (subject, unit_ms) {
-        (_, None) if are_days => Some(Notation::SpreadsheetDays),
-        ("day", _) => Some(Notation::Relative(DAY_MS as f64)),
-        // A small number under these is more likely a length, a flag or a day of the month.
-        ("time" | "date" | "started" | "ended" | "finished" | "stop", _) => None,
-        _ => Some(Notation::Relative(unit_ms.unwrap_or(SECOND_MS) as f64)),
-    }
 }
 
 /// A heading without the words that say how its times are written: `start` for `start_unix_ms`.
@@ -269,9 +148,11 @@ impl TimeColumns {
             all,
             unread: Vec::new(),
         };
+        let date_columns = found.clocks().filter_map(Clock::date_column);
+        let dates = date_columns.flat_map(|column| sheet.values(column));
         found.order = match options.date_order {
             Some(order) => order,
-            None => found.date_order(sheet, options.is_import, remarks)?,
+            None => date_order::find(dates, options.is_import, remarks)?,
         };
         found.note_doubts(&search, remarks);
         Ok(found)
@@ -282,7 +163,7 @@ impl TimeColumns {
         self.all.is_empty() && self.unread.is_empty()
     }
 
-    fn clocks(&self) -> impl Iterator<Item = Clock> {
+    fn clocks(&self) -> impl Iterator<Item = Clock> + use<> {
         self.start.into_iter().chain(self.end)
     }
 
@@ -313,57 +194,6 @@ impl TimeColumns {
                 ));
             }
         }
-    }
-
-    /// Tells from all of the file's dates whether the day or the month comes first.
-    fn date_order(
-        &self,
-        sheet: &Sheet,
-        must_be_sure: bool,
-        remarks: &mut Remarks,
-    ) -> Result<DateOrder> {
-        let columns = self.clocks().filter_map(Clock::date_column);
-        let values = columns.flat_map(|column| sheet.values(column));
-        let mut day_first = Trial::default();
-        let mut month_first = Trial::default();
-        let mut example = None;
-        let mut last_date = "";
-        for value in values.filter(|value| dates::needs_order(value)) {
-            let date = value.split([' ', 'T']).next().unwrap_or(value);
-            if date != last_date {
-                last_date = date;
-                example.get_or_insert(value);
-                day_first.add(dates::read(value, DateOrder::DayFirst));
-                month_first.add(dates::read(value, DateOrder::MonthFirst));
-            }
-        }
-        let Some(example) = example else {
-            return Ok(DateOrder::DayFirst);
-        };
-        if month_first.dates > day_first.dates {
-            return Ok(DateOrder::MonthFirst);
-        }
-        // No country puts the month first in a date with dots.
-        let has_dots = example.find(['.', '/', '-']) == example.find('.');
-        if day_first.dates > month_first.dates || has_dots || day_first == month_first {
-            return Ok(DateOrder::DayFirst);
-        }
-        let doubt = format!(
-            "its dates, such as {:?}, may have the day or the month first",
-            cells::quotable(example)
-        );
-        let way_out = "Say which with --date-order day-first or --date-order month-first";
-        ensure!(!must_be_sure, "{doubt}. {way_out}");
-        // A few days in a row, read the wrong way, are months apart.
-        let (order, first) = if month_first.span_ms() < day_first.span_ms() {
-            (DateOrder::MonthFirst, "month")
-        } else {
-            (DateOrder::DayFirst, "day")
-        };
-        remarks.add(format!(
-            "{doubt}, and were read with the {first} first. {way_out}"
-        ));
-        Ok(order)
     }
 
     /// The columns that are used, each with what the report calls its role.
@@ -432,28 +262,5 @@ impl TimeColumns {
             remarks.lose_cell(row, column);
         }
         length_ms
-    }
-}
-
-/// What comes of reading a file's dates in one order.
-#[derive(Default, PartialEq)]
-struct Trial {
-    /// How many of them exist.
-    dates: u64,
-    /// The earliest and the latest.
-    bounds_ms: Option<(u64, u64)>,
-}
-
-impl Trial {
-    fn add(&mut self, ms: Option<u64>) {
-        let Some(ms) = ms else { return };
-        self.dates += 1;
-        let (earliest, latest) = self.bounds_ms.unwrap_or((ms, ms));
-        self.bounds_ms = Some((earliest.min(ms), latest.max(ms)));
-    }
-
-    fn span_ms(&self) -> u64 {
-        self.bounds_ms
-            .map_or(0, |(earliest, latest)| latest - earliest)
     }
 }

@@ -1,0 +1,90 @@
+//! Finds the column that says how each run ended.
+
+use crate::cells;
+use crate::cells::states::{self, State};
+use crate::columns::{self, FAULT_NAMES, Role};
+use crate::sheet::Sheet;
+
+/// Where a table says how each run ended.
+#[derive(Clone, Copy)]
+pub(crate) enum Verdict {
+    /// In a word or an exit code.
+    State {
+        column: usize,
+        /// What "terminated" means in this table.
+        terminated: State,
+    },
+    /// In true or false.
+    Flag { column: usize, true_passes: bool },
+    /// In whether it has a fault or an error.
+    Fault { column: usize, empty_passes: bool },
+}
+
+impl Verdict {
+    pub(crate) fn find(sheet: &Sheet, has_exit_codes: bool) -> Option<Self> {
+        let names = &sheet.names;
+        let is_state = |cell: &str| match State::read(cell) {
+            Some(State::SeeExitCode) => has_exit_codes,
+            state => state.is_some(),
+        };
+        let mut of_states = Role::Outcome.candidates(names);
+        if let Some(column) = of_states.find(|&column| sheet.mostly(column, is_state)) {
+            return Some(Self::of_states(sheet, column));
+        }
+        for (role, true_passes) in [(Role::Passed, true), (Role::Failed, false)] {
+            let is_flag = |cell: &str| states::truth(cell).is_some();
+            let mut of_flags = role.candidates(names);
+            if let Some(column) = of_flags.find(|&column| sheet.mostly(column, is_flag)) {
+                return Some(Self::Flag {
+                    column,
+                    true_passes,
+                });
+            }
+        }
+        // None can be read, and the rows will say why.
+        if let Some(column) = Role::Outcome.candidates(names).next() {
+            return Some(Self::of_states(sheet, column));
+        }
+        if let Some(column) = columns::columns_named(names, FAULT_NAMES).next() {
+            return Some(Self::of_faults(sheet, column));
+        }
+        let of_flags = Role::Passed.candidates(names);
+        let column = of_flags.chain(Role::Failed.candidates(names)).next()?;
+        Some(Self::of_states(sheet, column))
+    }
+
+    fn of_states(sheet: &Sheet, column: usize) -> Self {
+        let passes = |cell| matches!(State::read(cell), Some(State::Passed | State::Finished));
+        let terminated = if sheet.values(column).any(passes) {
+            State::Stopped
+        } else {
+            State::Passed
+        };
+        Self::State { column, terminated }
+    }
+
+    fn of_faults(sheet: &Sheet, column: usize) -> Self {
+        let faults = sheet.values(column).filter(|cell| is_fault(cell)).count();
+        Self::Fault {
+            column,
+            // Where most rows have a fault, it is a list of faults with a few gaps.
+            empty_passes: faults * 2 <= sheet.rows(),
+        }
+    }
+
+    pub(crate) fn column(self) -> usize {
+        match self {
+            Self::State { column, .. } | Self::Flag { column, .. } | Self::Fault { column, .. } => {
+                column
+            }
+        }
+    }
+}
+
+/// Whether a cell in a column of errors names one.
+pub(crate) fn is_fault(cell: &str) -> bool {
+    let says_none = states::truth(cell) == Some(false)
+        || cell.eq_ignore_ascii_case("none")
+        || State::read(cell) == Some(State::Passed);
+    !cells::known(cell).is_empty() && !says_none
+}
