@@ -6,13 +6,16 @@
 use fleet_proto::digest::sha256;
 use foldhash::{HashMap, HashSet};
 
-use crate::cells::lengths::{HOUR_MS, MINUTE_MS};
+use crate::cells::lengths::{HOUR_MS, MINUTE_MS, SECOND_MS};
+use crate::cells::states::State;
 use crate::cells::{self, is_digits};
 use crate::columns::Role;
 use crate::records::{File, Record};
 
 /// The ranks of one run start within this time of each other.
 const START_SPREAD_MS: u64 = 2 * MINUTE_MS;
+/// If one of them has ended before another starts, they start within this time.
+const SHORT_RUN_SPREAD_MS: u64 = 30 * SECOND_MS;
 /// They end within this time. After one rank's crash, the others wait for a time-out.
 const END_SPREAD_MS: u64 = HOUR_MS;
 
@@ -26,12 +29,6 @@ pub(crate) struct Membership {
 }
 
 impl File<'_> {
-    /// Whether each row is one of Slurm's records, and so a whole run.
-    pub(crate) fn has_slurm_records(self) -> bool {
-        let has = |role| self.layout.column(role).is_some();
-        self.layout.is_sacct && has(Role::Run) && !has(Role::Gpu) && !has(Role::Uuid)
-    }
-
     /// A row's run id. It is empty if it has none.
     pub(crate) fn run_id(&self, row: usize) -> &str {
         cells::known(self.cell(row, Role::Run))
@@ -44,16 +41,17 @@ impl File<'_> {
             has_siblings: false,
         };
         let mut memberships: Vec<_> = (0..records.len()).map(alone).collect();
-        if self.has_slurm_records() {
-            return memberships;
-        }
         let by_job = self.sorted_by_job(records);
         for of_job in by_job.chunk_by(|left, right| left.0 == right.0) {
             if of_job.len() == 1 {
                 continue;
             }
             let positions = of_job.iter().map(|&(_, position)| position).collect();
-            let attempts = self.attempts(records, positions);
+            let attempts = if self.layout.has_slurm_records {
+                by_start(records, positions)
+            } else {
+                self.attempts(records, positions)
+            };
             for attempt in &attempts {
                 let membership = Membership {
                     first: attempt.iter().copied().min().unwrap_or_default(),
@@ -84,7 +82,13 @@ impl File<'_> {
 
     /// Splits the records of one job into its attempts.
     fn attempts(self, records: &[Record], mut positions: Vec<usize>) -> Vec<Vec<usize>> {
-        let number = |record: &Record| self.cell(record.row, Role::Attempt);
+        // A run cannot both pass and lose a node, whether or not its rows have times.
+        let has_passed = |&position: &usize| records[position].state == State::Passed;
+        let passed_at_last = positions.iter().any(has_passed);
+        let number = |record: &Record| {
+            let was_cut_off = passed_at_last && record.state == State::NodeFailed;
+            (self.cell(record.row, Role::Attempt), was_cut_off)
+        };
         positions.sort_by_key(|&position| {
             let record = &records[position];
             (number(record), record.times.start_ms, record.times.end_ms)
@@ -131,6 +135,15 @@ impl File<'_> {
     }
 }
 
+/// Splits Slurm's records of one job. Each is an attempt, unless someone has made a row of each node.
+fn by_start(records: &[Record], mut positions: Vec<usize>) -> Vec<Vec<usize>> {
+    let start_ms = |position: &usize| records[*position].times.start_ms;
+    positions.sort_by_key(start_ms);
+    let groups =
+        positions.chunk_by(|left, right| start_ms(left) == start_ms(right) && start_ms(left) > 0);
+    groups.map(<[usize]>::to_vec).collect()
+}
+
 /// The id of the array in `4737_12`, or of the heterogeneous job in `4737+1`.
 fn array_of(id: &str) -> Option<&str> {
     let (array, task) = id.split_once(['_', '+'])?;
@@ -163,7 +176,8 @@ impl<'a> Attempt<'a> {
         // Where rows name no card, several of one run have the same place.
         let [_, index, uuid] = place;
         let names_card = !index.is_empty() || !uuid.is_empty();
-        let is_same_card = names_card && self.places.contains(place);
+        let is_same_place = self.places.contains(place);
+        let is_same_card = names_card && is_same_place;
         if self.latest_start_ms == 0 || times.start_ms == 0 {
             let later_ms = times.end_ms.saturating_sub(self.latest_end_ms);
             let are_ends_known = self.latest_end_ms > 0;
@@ -174,6 +188,7 @@ impl<'a> Attempt<'a> {
             return false;
         }
         let ran_and_ended = self.latest_end_ms > self.latest_start_ms;
-        later_ms > START_SPREAD_MS || is_same_card || ran_and_ended
+        let is_retry = ran_and_ended && (later_ms > SHORT_RUN_SPREAD_MS || is_same_place);
+        later_ms > START_SPREAD_MS || is_same_card || is_retry
     }
 }

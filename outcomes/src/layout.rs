@@ -6,15 +6,15 @@ use anyhow::{Result, bail};
 
 use crate::Options;
 use crate::cells::nodes::{self, NodeStyle};
-use crate::cells::states::{self, State};
 use crate::cells::{self, cards};
-use crate::columns::{self, FAULT_NAMES, Role};
+use crate::columns::{self, Role};
 use crate::remarks::Remarks;
 use crate::sheet::Sheet;
 use crate::times::TimeColumns;
+use crate::verdict::Verdict;
 
 /// The factor that holds who ran each job.
-pub(crate) const USER: &str = "user";
+const USER: &str = "user";
 /// The factor that holds the model of each card.
 pub(crate) const MODEL: &str = "model";
 /// In fewer rows than this, a gap among the cards' indexes may be chance.
@@ -24,94 +24,14 @@ const SMALLEST_TELLING_COUNT: u32 = 4;
 /// No run has more GPUs. A larger number is a serial number.
 const LARGEST_COUNT: u32 = 200_000;
 
-/// Where a table says how each run ended.
-#[derive(Clone, Copy)]
-pub(crate) enum Verdict {
-    /// In a word or an exit code.
-    State {
-        column: usize,
-        /// What "terminated" means in this table.
-        terminated: State,
-    },
-    /// In true or false.
-    Flag { column: usize, true_passes: bool },
-    /// In whether it has a fault or an error.
-    Fault { column: usize, empty_passes: bool },
-}
-
-impl Verdict {
-    fn find(sheet: &Sheet, has_exit_codes: bool) -> Option<Self> {
-        let names = &sheet.names;
-        let is_state = |cell: &str| match State::read(cell) {
-            Some(State::SeeExitCode) => has_exit_codes,
-            state => state.is_some(),
-        };
-        let mut of_states = Role::Outcome.candidates(names);
-        if let Some(column) = of_states.find(|&column| sheet.mostly(column, is_state)) {
-            return Some(Self::of_states(sheet, column));
-        }
-        for (role, true_passes) in [(Role::Passed, true), (Role::Failed, false)] {
-            let is_flag = |cell: &str| states::truth(cell).is_some();
-            let mut of_flags = role.candidates(names);
-            if let Some(column) = of_flags.find(|&column| sheet.mostly(column, is_flag)) {
-                return Some(Self::Flag {
-                    column,
-                    true_passes,
-                });
-            }
-        }
-        // None can be read, and the rows will say why.
-        if let Some(column) = Role::Outcome.candidates(names).next() {
-            return Some(Self::of_states(sheet, column));
-        }
-        if let Some(column) = columns::columns_named(names, FAULT_NAMES).next() {
-            return Some(Self::of_faults(sheet, column));
-        }
-        let of_flags = Role::Passed.candidates(names);
-        let column = of_flags.chain(Role::Failed.candidates(names)).next()?;
-        Some(Self::of_states(sheet, column))
-    }
-
-    fn of_states(sheet: &Sheet, column: usize) -> Self {
-        let passes = |cell| matches!(State::read(cell), Some(State::Passed | State::Finished));
-        let terminated = if sheet.values(column).any(passes) {
-            State::Stopped
-        } else {
-            State::Passed
-        };
-        Self::State { column, terminated }
-    }
-
-    fn of_faults(sheet: &Sheet, column: usize) -> Self {
-        let faults = sheet.values(column).filter(|cell| is_fault(cell)).count();
-        Self::Fault {
-            column,
-            // Where most rows have a fault, it is a list of faults with a few gaps.
-            empty_passes: faults * 2 <= sheet.rows(),
-        }
-    }
-
-    pub(crate) fn column(self) -> usize {
-        match self {
-            Self::State { column, .. } | Self::Flag { column, .. } | Self::Fault { column, .. } => {
-                column
-            }
-        }
-    }
-}
-
-/// Whether a cell in a column of errors names one.
-pub(crate) fn is_fault(cell: &str) -> bool {
-    let says_none = states::truth(cell) == Some(false)
-        || cell.eq_ignore_ascii_case("none")
-        || State::read(cell) == Some(State::Passed);
-    !cells::known(cell).is_empty() && !says_none
-}
-
 /// What each column of a file holds.
 pub(crate) struct Layout {
     roles: [Option<usize>; Role::ALL.len()],
     pub(crate) is_sacct: bool,
+    /// Whether each row is one of Slurm's records, and not one card of a run.
+    pub(crate) has_slurm_records: bool,
+    /// Whether a run id with a dot is one of a Slurm job's steps.
+    pub(crate) has_steps: bool,
     pub(crate) verdict: Verdict,
     pub(crate) node_style: NodeStyle,
     /// Whether `1,0` is card 1, as a spreadsheet with decimal commas saves it.
@@ -139,9 +59,14 @@ impl Layout {
         roles[Role::Outcome as usize] = Some(verdict.column());
         roles[Role::Passed as usize] = None;
         roles[Role::Failed as usize] = None;
+        let is_sacct = columns::is_sacct(&sheet.names);
+        let has = |role: Role| roles[role as usize].is_some();
+        let has_batch_step = |column| sheet.values(column).any(|id| id.ends_with(".batch"));
         let mut layout = Self {
             roles,
-            is_sacct: columns::is_sacct(&sheet.names),
+            is_sacct,
+            has_slurm_records: is_sacct && has(Role::Run) && !has(Role::Gpu) && !has(Role::Uuid),
+            has_steps: is_sacct || roles[Role::Run as usize].is_some_and(has_batch_step),
             verdict,
             node_style: NodeStyle {
                 spaces_separate: nodes::spaces_separate(&sheet.sample(node)),

@@ -14,7 +14,7 @@ use crate::cells::states::State;
 use crate::cells::{self, nodes};
 use crate::columns::Role;
 use crate::failures::Classifier;
-use crate::identity::Origin;
+use crate::identity::{self, Origin};
 use crate::layout::MODEL;
 use crate::records::{File, Record};
 use crate::remarks::Remarks;
@@ -23,11 +23,11 @@ use crate::skips::{Reason, Skips};
 
 const MAX_COLUMNS: usize = 64;
 /// How much of an error message is kept.
-pub(crate) const ERROR_CHARS: usize = 2000;
+const ERROR_CHARS: usize = 2000;
 /// How much of a job's name or of a factor's value is kept.
 const VALUE_CHARS: usize = 1000;
 /// The factors that must be numbers.
-pub(crate) const MEASURES: [&str; 2] = ["memory_mib", "temp_c"];
+const MEASURES: [&str; 2] = ["memory_mib", "temp_c"];
 /// The factor that holds each run's number of GPUs.
 pub(crate) const GPUS: &str = "gpus";
 
@@ -52,7 +52,7 @@ pub(crate) struct Runs {
     pub(crate) table: OutcomeTable,
     /// For each run.
     pub(crate) sizes: Vec<RunSize>,
-    /// For each run, if they are to get ids.
+    /// For each run.
     pub(crate) origins: Vec<Origin>,
     /// What tells apart each of Slurm's records so far. Dumps of periods that overlap share some.
     slurm_records: HashSet<Box<str>>,
@@ -88,6 +88,7 @@ struct Line<'a> {
 impl<'a> Filler<'a, '_> {
     pub(crate) fn fill(mut self, records: &[Record]) -> Result<Added> {
         self.runs.files += 1;
+        let scope = identity::scope(records, self.runs.files);
         let factor_columns = self.factor_columns()?;
         let mut added = Added::default();
         let mut run_of_first = vec![None; records.len()];
@@ -96,7 +97,7 @@ impl<'a> Filler<'a, '_> {
                 continue;
             };
             let run = *run_of_first[membership.first]
-                .get_or_insert_with(|| self.add_run(record.row, membership.has_siblings));
+                .get_or_insert_with(|| self.add_run(record.row, membership.has_siblings, scope));
             let (result, error) = self.result(record);
             let line = Line {
                 run,
@@ -104,8 +105,8 @@ impl<'a> Filler<'a, '_> {
                 error,
                 values: self.values(record.row, &factor_columns),
             };
-            self.add_details(run, record);
             self.add_rows(&line, record.row, &nodes)?;
+            self.add_details(run, record);
             added.rows += 1;
             added.failed += u64::from(record.state.result() > RunResult::Pass);
         }
@@ -133,10 +134,13 @@ impl<'a> Filler<'a, '_> {
         let cell = file.cell(record.row, Role::Node);
         let Some(nodes) = file.layout.node_style.read(cell) else {
             self.skips.add(Reason::OddNode, line, cell);
+            if record.state == State::Passed {
+                self.skips.note_pass();
+            }
             return None;
         };
         let id = file.run_id(record.row);
-        if file.has_slurm_records() && !id.is_empty() {
+        if file.layout.has_slurm_records && !id.is_empty() {
             let job = file.cell(record.row, Role::Job);
             let attempt = file.cell(record.row, Role::Attempt);
             let times = record.times;
@@ -152,11 +156,11 @@ impl<'a> Filler<'a, '_> {
         Some(nodes)
     }
 
-    fn add_run(&mut self, row: usize, has_siblings: bool) -> u32 {
+    fn add_run(&mut self, row: usize, has_siblings: bool, scope: u32) -> u32 {
         let run = self.runs.table.add_run();
         self.runs.table.details_mut(run).submission = self.file.submission(row, has_siblings);
         self.runs.sizes.push(RunSize::default());
-        let origin = Origin::of(self.file, row, self.runs.files);
+        let origin = Origin::of(self.file, row, scope);
         self.runs.origins.push(origin);
         run
     }
@@ -177,9 +181,11 @@ impl<'a> Filler<'a, '_> {
         (self.classifier.kind_of_failure(&error, status), error)
     }
 
-    /// Adds what a record says of its run as a whole.
+    /// Adds what a record says of its run as a whole, once its rows are in.
     fn add_details(&mut self, run: u32, record: &Record) {
         let times = record.times;
+        let newest_row = self.runs.table.rows() - 1;
+        let result = self.runs.table.result_of_row(newest_row);
         let details = self.runs.table.details_mut(run);
         if times.start_ms > 0 && !(1..times.start_ms).contains(&details.start_unix_ms) {
             details.start_unix_ms = times.start_ms;
@@ -193,6 +199,13 @@ impl<'a> Filler<'a, '_> {
         if details.ending != Ending::NodeFail && record.state.ending() != Ending::Unspecified {
             details.ending = record.state.ending();
         }
+        // If one rank ran out of memory and the others out of time, the first is what happened.
+        details.ending = match (details.ending, result) {
+            (Ending::NodeFail, RunResult::Fail) | (Ending::Timeout, RunResult::NoEvidence) => {
+                details.ending
+            }
+            _ => Ending::Unspecified,
+        };
 
         let failed_node = cells::known(self.file.cell(record.row, Role::FailedNode));
         if record.state == State::NodeFailed && !nodes::is_none(failed_node) {

@@ -1,5 +1,8 @@
 //! `fleetctl analyze`: judges the outcomes of past jobs, from tables or from the store.
 
+mod import;
+mod readings;
+
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -7,24 +10,18 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use fleet_diagnosis::classify_failure;
 use fleet_logs::Signatures;
-use fleet_outcomes::OutcomeReader;
-use fleet_proto::text::count;
-use fleet_proto::{AnalyzeRequest, Outcome};
-use prost::Message;
-use serde_json::json;
+use fleet_outcomes::{OutcomeReader, Reading};
+use fleet_proto::AnalyzeRequest;
 
-use crate::cli::{Connection, Format, ReportOptions};
+use self::readings::Readings;
+use crate::cli::{Connection, ReportOptions};
 use crate::client::{Need, Session, replies};
-use crate::output;
 use crate::output::report_writer::ReportWriter;
-
-/// The size of one batch of imported outcomes. The store takes no agent's results meanwhile.
-const BATCH_BYTES: usize = 256 << 10;
 
 /// What `fleetctl analyze` takes on the command line.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Tables of job outcomes: CSV, TSV, JSON lines or the output of `sacct --parsable2`. `-` is
+    /// Tables of job outcomes: CSV, TSV, JSON or the output of `sacct --parsable2`. `-` is
     /// standard input [default: the outcomes in the store]
     files: Vec<PathBuf>,
     /// Only add the tables to the store. A run that is already there is not added again
@@ -33,10 +30,28 @@ pub struct Arguments {
     /// Columns to leave out
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     ignore: Vec<String>,
+    /// How dates such as 03/04/2026 are meant [default: as each file's other dates show]
+    #[arg(long, value_name = "ORDER", requires = "files")]
+    date_order: Option<DateOrder>,
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
     report: ReportOptions,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum DateOrder {
+    DayFirst,
+    MonthFirst,
+}
+
+impl From<DateOrder> for fleet_outcomes::DateOrder {
+    fn from(order: DateOrder) -> Self {
+        match order {
+            DateOrder::DayFirst => Self::DayFirst,
+            DateOrder::MonthFirst => Self::MonthFirst,
+        }
+    }
 }
 
 /// Judges or imports the outcomes. A report exits with the status of its cause.
@@ -58,22 +73,26 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
 
     let signatures = Signatures::new(Vec::new())?;
     let mut reader = OutcomeReader::new(&signatures, &ignore, classify_failure);
+    reader.set_date_order(arguments.date_order.map(Into::into));
+    if arguments.import {
+        reader.prepare_import();
+    }
+    let mut readings = Readings::default();
     for path in &arguments.files {
-        read_table(&mut reader, path).with_context(|| format!("cannot use {}", path.display()))?;
+        let reading = read_table(&mut reader, path);
+        let reading = reading.with_context(|| format!("cannot use {}", path.display()))?;
+        readings.add(name_of(path), reading);
     }
     if arguments.import {
-        return Session::with(&arguments.connection, Need::Store, async |session| {
-            import(
-                session,
-                reader.identified(),
-                arguments.report.answer_format(),
-            )
-            .await
-        })
-        .await;
+        let store = async |session: &mut Session| import::store(session, &mut reader).await;
+        let imported = Session::with(&arguments.connection, Need::Store, store).await?;
+        imported.print(&readings, arguments.report.answer_format())?;
+        return Ok(ExitCode::SUCCESS);
     }
     let names: Vec<String> = arguments.files.iter().map(|path| name_of(path)).collect();
-    let report = fleet_diagnosis::analyze(&names.join(", "), reader.into_table(), &[]);
+    let mut report = fleet_diagnosis::analyze(&names.join(", "), reader.into_table(), &[]);
+    report.analysis.get_or_insert_default().tables = readings.tables;
+    report.notes.extend(readings.notes);
     writer.write(&report, &report)
 }
 
@@ -89,42 +108,10 @@ fn name_of(path: &Path) -> String {
     }
 }
 
-fn read_table(reader: &mut OutcomeReader<'_>, path: &Path) -> Result<()> {
+fn read_table(reader: &mut OutcomeReader<'_>, path: &Path) -> Result<Reading> {
     if is_stdin(path) {
         reader.read(std::io::stdin().lock())
     } else {
         reader.read(File::open(path)?)
     }
-}
-
-/// Stores the outcomes in batches, and says how many of them were new.
-async fn import(
-    session: &mut Session,
-    outcomes: impl Iterator<Item = Outcome>,
-    format: Format,
-) -> Result<ExitCode> {
-    let mut runs: u64 = 0;
-    let mut added = 0;
-    let mut batch = Vec::new();
-    let mut batch_bytes = 0;
-    for outcome in outcomes {
-        let bytes = outcome.encoded_len();
-        if !batch.is_empty() && batch_bytes + bytes > BATCH_BYTES {
-            added += session.add_outcomes(std::mem::take(&mut batch)).await?;
-            batch_bytes = 0;
-        }
-        batch.push(outcome);
-        batch_bytes += bytes;
-        runs += 1;
-    }
-    if !batch.is_empty() {
-        added += session.add_outcomes(batch).await?;
-    }
-    let text = format!(
-        "Stored {}; {} had been stored before. `fleetctl analyze` looks at them all.\n",
-        count(added, "run"),
-        runs.saturating_sub(added)
-    );
-    output::answer(format, &text, &json!({"runs": runs, "added": added}))?;
-    Ok(ExitCode::SUCCESS)
 }
