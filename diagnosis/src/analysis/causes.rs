@@ -3,7 +3,7 @@
 use fleet_proto::outcome::Result as RunResult;
 use foldhash::HashSet;
 
-use super::expectation::{Event, Expectations};
+use super::expectation::{Event, Levels};
 use super::factors::{self, Explained};
 use super::hardware::{Crashes, Failures, Fault, Scan, Wording};
 use super::referee::Referee;
@@ -38,7 +38,7 @@ impl Causes {
             outages.push(ended);
         }
 
-        let expectations = Expectations::fit(runs, Event::Failure, &in_outage);
+        let expectations = Levels::fit(runs, Event::Failure, &in_outage);
         let failures = Failures::new(runs, &expectations);
         let mut scan = Scan::new(runs, &failures, suspects);
         let has_passes = runs.iter().any(|run| run.result == RunResult::Pass);
@@ -57,12 +57,18 @@ impl Causes {
             faults.extend(Scan::new(runs, &crashes, &[]).faults());
         }
         if has_passes && runs.iter().any(|run| Event::Timeout.befell(run)) {
-            let expectations = Expectations::fit(runs, Event::Timeout, &in_outage);
+            let expectations = Levels::fit(runs, Event::Timeout, &in_outage);
             let timeouts = Failures::new(runs, &expectations);
             faults.extend(Scan::new(runs, &timeouts, suspects).faults());
         }
 
-        let referee = Referee::new(runs, &left_out, &expectations, &scan, failures.scatter());
+        let referee = Referee::new(
+            runs,
+            &left_out,
+            &expectations.of_nodes,
+            &scan,
+            failures.scatter(),
+        );
         let explanations = attribution::explain(runs.table, Looks::Once, suspects, &referee);
         let (of_size, explained) = factors::recount(runs, explanations)
             .into_iter()

@@ -67,8 +67,12 @@ fn by_size(runs: &Runs<'_>, counts_gpus: bool) -> Vec<SizeReliability> {
     let mut classes = BTreeMap::<u64, SizeReliability>::new();
     for &number in &runs.in_order {
         let run = runs.get(number);
-        let nodes = runs.nodes_of(number).len() as u32;
-        let size = if counts_gpus { run.gpus } else { Some(nodes) };
+
+        let size = if counts_gpus {
+            run.gpus
+        } else {
+            Some(run.nodes)
+        };
         let (Some(size @ 1..), Some(length)) = (size, run.length) else {
             continue;
         };

@@ -32,6 +32,8 @@ pub(super) struct Run {
     /// is learned from the runs with other homes.
     pub(super) home: Mark,
     pub(super) gpus: Option<u32>,
+    /// How many nodes it had.
+    pub(super) nodes: u32,
 }
 
 impl Run {
@@ -177,16 +179,17 @@ impl<'a> Runs<'a> {
         self.table.marks_in(run, &self.table.devices())
     }
 
-    /// The node that a card is in. For one that is named by its UUID, that is where it last ran.
-    pub(super) fn node_of_card(&self, card: Mark) -> Option<Mark> {
-        let by_name = self.table.node_named(ids::node_of(self.table.label(card)));
+    /// A node itself, or the node that a card is in. If the card's name does not tell, that is where
+    /// it last ran.
+    pub(super) fn node_of(&self, place: Mark) -> Option<Mark> {
+        let by_name = self.table.node_named(ids::node_of(self.table.label(place)));
         by_name.or_else(|| {
-            let mut latest_first = self.on(card).iter().rev();
+            let mut latest_first = self.on(place).iter().rev();
             let nodes = latest_first.find_map(|&run| match self.nodes_of(run) {
                 [only] => Some(*only),
                 _ => None,
             });
-            nodes.or_else(|| self.nodes_of(*self.on(card).last()?).first().copied())
+            nodes.or_else(|| self.nodes_of(*self.on(place).last()?).first().copied())
         })
     }
 
@@ -220,6 +223,7 @@ fn read_run(table: &Table, number: u32, details: &Details) -> Run {
         user: first_of_several(table.users()),
         job: first_of_several(table.jobs()),
         home: home.unwrap_or(table.nodes().start),
+        nodes: table.marks_in(number, &table.nodes()).len() as u32,
         gpus: details.gpus[number as usize].or((cards > 0).then_some(cards)),
     }
 }

@@ -50,9 +50,9 @@ impl<'a> Standings<'a> {
         wording: &Wording<'_>,
         findings: &[Finding],
     ) -> Vec<WatchedNode> {
-        let unproven = self.unproven.iter();
-        let mut lines: Vec<WatchedNode> =
-            unproven.flat_map(|fault| wording.watched(fault)).collect();
+        // A proven fault adds only its rivals.
+        let faults = self.present.iter().chain(&self.unproven);
+        let mut lines: Vec<WatchedNode> = faults.flat_map(|fault| wording.watched(fault)).collect();
         if !runs.iter().any(|run| run.result == RunResult::Pass) {
             lines.extend(whole_table::often_listed(runs));
         }

@@ -2,9 +2,10 @@
 //!
 //! A grouping gives each run the number of its group. Runs that lack a value are group 0.
 
+use super::Event;
 use super::risks::Sample;
-use crate::analysis::runs::Runs;
-use crate::attribution::{Axis, Count, Kind, Mark, Order};
+use crate::analysis::runs::{Run, Runs};
+use crate::attribution::{Axis, Count, Kind, Order};
 
 /// The values of a measure, such as a temperature, make this many groups.
 const GROUPS_OF_A_MEASURE: usize = 8;
@@ -13,49 +14,18 @@ const GROUPS_OF_A_MEASURE: usize = 8;
 const RISK_STEPS: [f32; 2] = [0.7, 1.4];
 
 /// The groupings of some runs.
-pub(super) struct Groupings<'a> {
-    runs: &'a Runs<'a>,
-    listed: &'a [u32],
-    /// By mark, for the marks of labels.
-    counts: Vec<Count>,
+pub(super) struct Groupings {
+    /// By width, by user and by job.
+    pub(super) of_workload: [Vec<u32>; 3],
+    /// By each other factor, such as a driver, a partition or a temperature.
+    pub(super) of_labels: Vec<Vec<u32>>,
+    contexts: Vec<u8>,
 }
 
-impl<'a> Groupings<'a> {
-    /// There is a sample for each listed run.
-    pub(super) fn new(runs: &'a Runs<'a>, listed: &'a [u32], samples: &[Sample]) -> Self {
+impl Groupings {
+    /// `contexts` has one for every run of the table.
+    pub(super) fn new(runs: &Runs<'_>, listed: &[u32], event: Event, contexts: &[u8]) -> Self {
         let table = runs.table;
-        let mut counts = vec![Count::default(); table.labels.len()];
-        let labels = table.identities().end..table.labels.len() as Mark;
-        for (&run, sample) in listed.iter().zip(samples) {
-            for &mark in table.marks_in(run, &labels) {
-                counts[mark as usize] += Count::of_one(sample.failed);
-            }
-        }
-        Self {
-            runs,
-            listed,
-            counts,
-        }
-    }
-
-    /// By width, by user and by job.
-    pub(super) fn of_workload(&self) -> [Vec<u32>; 3] {
-        let runs = self.runs;
-        let of_mark = |mark: Option<Mark>| mark.map_or(0, |mark| mark + 1);
-        let of_width = |run| {
-            let nodes = runs.nodes_of(run).len() as u32;
-            runs.get(run).gpus.unwrap_or(0).max(nodes).max(1).ilog2()
-        };
-        [
-            self.by(of_width),
-            self.by(|run| of_mark(runs.get(run).user)),
-            self.by(|run| of_mark(runs.get(run).job)),
-        ]
-    }
-
-    /// By each other factor, such as a driver, a partition or a temperature.
-    pub(super) fn of_labels(&self) -> impl Iterator<Item = Vec<u32>> {
-        let table = self.runs.table;
         let is_label = |axis: &&Axis| {
             let is_workload = axis.kind == Kind::Gpus || axis.marks == table.users();
             // A number's falling axis would repeat its rising one.
@@ -63,34 +33,55 @@ impl<'a> Groupings<'a> {
             !axis.is_identity() && !is_workload && !is_repeat && !axis.marks.is_empty()
         };
         let labels = table.axes.iter().filter(is_label);
-        labels.map(|axis| self.by(|run| self.group_on(axis, run)))
+        let by =
+            |group_of: fn(&Run) -> u32| listed.iter().map(|&run| group_of(runs.get(run))).collect();
+        Self {
+            of_workload: [
+                by(|run| run.gpus.unwrap_or(0).max(run.nodes).max(1).ilog2()),
+                by(|run| run.user.map_or(0, |user| user + 1)),
+                by(|run| run.job.map_or(0, |job| job + 1)),
+            ],
+            of_labels: labels
+                .map(|axis| by_label(runs, listed, event, axis))
+                .collect(),
+            contexts: listed.iter().map(|&run| contexts[run as usize]).collect(),
+        }
     }
 
-    /// By how the owner's other runs fared at the time. `contexts` has that for every run.
-    pub(super) fn of_context(&self, contexts: &[u8], samples: &[Sample]) -> Vec<u32> {
-        let group = |(&run, sample): (&u32, &Sample)| {
+    /// By how the owner's other runs fared at the time, and by the risk that is known so far.
+    pub(super) fn of_context(&self, samples: &[Sample]) -> Vec<u32> {
+        let group = |(&context, sample): (&u8, &Sample)| {
             let step = RISK_STEPS.partition_point(|&step| step < sample.risk);
-            (usize::from(contexts[run as usize]) * (RISK_STEPS.len() + 1) + step) as u32
+            (usize::from(context) * (RISK_STEPS.len() + 1) + step) as u32
         };
-        self.listed.iter().zip(samples).map(group).collect()
+        self.contexts.iter().zip(samples).map(group).collect()
     }
+}
 
-    fn by(&self, group_of: impl Fn(u32) -> u32) -> Vec<u32> {
-        self.listed.iter().copied().map(group_of).collect()
+fn by_label(runs: &Runs<'_>, listed: &[u32], event: Event, axis: &Axis) -> Vec<u32> {
+    let values_of = |run: u32| {
+        let marks = runs.table.marks_in(run, &axis.marks).iter();
+        marks.map(|mark| (mark - axis.marks.start) as usize)
+    };
+    let mut counts = vec![Count::default(); axis.marks.len()];
+    if axis.has_shared_runs {
+        for &run in listed {
+            for value in values_of(run) {
+                counts[value] += Count::of_one(event.befell(runs.get(run)));
+            }
+        }
     }
-
-    fn group_on(&self, axis: &Axis, run: u32) -> u32 {
-        let rate = |mark: Mark| self.counts[mark as usize].rate();
-        let marks = self.runs.table.marks_in(run, &axis.marks).iter().copied();
+    let values_a_group = if axis.is_ordered() {
+        axis.marks.len().div_ceil(GROUPS_OF_A_MEASURE)
+    } else {
+        1
+    };
+    let group_of = |&run: &u32| {
         // A run that spans several racks or drivers fails with the worst of them.
-        let Some(worst) = marks.max_by(|&left, &right| rate(left).total_cmp(&rate(right))) else {
-            return 0;
-        };
-        let marks_a_group = if axis.is_ordered() {
-            axis.marks.len().div_ceil(GROUPS_OF_A_MEASURE)
-        } else {
-            1
-        };
-        1 + (worst - axis.marks.start) / marks_a_group as u32
-    }
+        let by_rate =
+            |&left: &usize, &right: &usize| counts[left].rate().total_cmp(&counts[right].rate());
+        let worst = values_of(run).max_by(by_rate);
+        worst.map_or(0, |value| 1 + (value / values_a_group) as u32)
+    };
+    listed.iter().map(group_of).collect()
 }

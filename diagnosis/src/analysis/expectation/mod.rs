@@ -46,6 +46,15 @@ impl Event {
         run.length.filter(|_| self == Self::Failure)
     }
 
+    /// The phase in which the run ended.
+    pub(super) fn last_phase(self, run: &Run) -> Phase {
+        match self.length_of(run) {
+            None => Phase::Whole,
+            Some(..=START) => Phase::Start,
+            Some(_) => Phase::Later,
+        }
+    }
+
     /// Whether the run shows anything. One that was cut short shows that it lasted that long.
     pub(super) fn is_tested_by(self, run: &Run) -> bool {
         let outlasted_start = self.length_of(run).is_some_and(|length| length > START);
@@ -84,7 +93,62 @@ pub(super) enum Phase {
     Later,
 }
 
-/// What is expected of every run.
+/// Whose witnesses the runs are grouped into. Retries spread over a node's cards, and so are more of
+/// the cards' witnesses than of the node's.
+#[derive(Clone, Copy, PartialEq)]
+enum Level {
+    Node,
+    Card,
+}
+
+/// What is expected of every run, as a part of a node's witness and as a part of a card's.
+pub(super) struct Levels {
+    pub(super) of_nodes: Expectations,
+    /// `None` if the table has no cards, or if they would be the same as the nodes'.
+    of_cards: Option<Expectations>,
+}
+
+impl Levels {
+    /// `left_out` tells for each run whether to disregard it.
+    pub(super) fn fit(runs: &Runs<'_>, event: Event, left_out: &[bool]) -> Self {
+        let shows_something =
+            |&run: &u32| !left_out[run as usize] && event.is_tested_by(runs.get(run));
+        let in_order = runs.in_order.iter().copied();
+        let mut by_home: Vec<u32> = in_order.filter(shows_something).collect();
+        let contexts = context::of_runs(runs, &by_home, event);
+        by_home.sort_by_cached_key(|&run| runs.get(run).home);
+
+        let mut of_nodes = Expectations::weighed(runs, event, &by_home, Level::Node);
+        let mut of_cards = Expectations::weighed(runs, event, &by_home, Level::Card);
+        let differs = |&run: &u32| of_nodes.of(run).weight != of_cards.of(run).weight;
+        let levels_differ = by_home.iter().any(differs);
+        for phase in [Phase::Whole, Phase::Start, Phase::Later] {
+            let takes_part = |&run: &u32| match event.last_phase(runs.get(run)) {
+                Phase::Later => phase != Phase::Whole,
+                last => phase == last,
+            };
+            let listed: Vec<u32> = by_home.iter().copied().filter(takes_part).collect();
+            if listed.is_empty() {
+                continue;
+            }
+            let groupings = Groupings::new(runs, &listed, event, &contexts);
+            of_nodes.fit_phase(runs, phase, &listed, &groupings);
+            if levels_differ {
+                of_cards.fit_phase(runs, phase, &listed, &groupings);
+            }
+        }
+        Self {
+            of_nodes,
+            of_cards: levels_differ.then_some(of_cards),
+        }
+    }
+
+    pub(super) fn of_cards(&self) -> &Expectations {
+        self.of_cards.as_ref().unwrap_or(&self.of_nodes)
+    }
+}
+
+/// What is expected of every run, at one level.
 pub(super) struct Expectations {
     pub(super) event: Event,
     by_run: Vec<Expected>,
@@ -93,73 +157,47 @@ pub(super) struct Expectations {
 }
 
 impl Expectations {
-    /// `left_out` tells for each run whether to disregard it.
-    pub(super) fn fit(runs: &Runs<'_>, event: Event, left_out: &[bool]) -> Self {
-        let shows_something =
-            |&run: &u32| !left_out[run as usize] && event.is_tested_by(runs.get(run));
-        let tested: Vec<u32> = runs
-            .in_order
-            .iter()
-            .copied()
-            .filter(shows_something)
-            .collect();
-        let contexts = context::of_runs(runs, &tested, event);
-
-        let mut expectations = Self {
-            event,
-            by_run: vec![Expected::default(); runs.len()],
-            typical_exposure: 0.0,
+    /// Gives each run its share of its witness, so that a thousand retries teach as much as one run.
+    fn weighed(runs: &Runs<'_>, event: Event, by_home: &[u32], level: Level) -> Self {
+        let mut by_run = vec![Expected::default(); runs.len()];
+        let mut weigh = |of_place: &[u32]| {
+            let witnesses = Witnesses::among(runs, of_place);
+            for (index, &run) in of_place.iter().enumerate() {
+                by_run[run as usize].weight = witnesses.share(index) as f32;
+            }
         };
-        let by_home = expectations.weigh(runs, tested);
-        for phase in [Phase::Whole, Phase::Start, Phase::Later] {
-            let takes_part = |&run: &u32| match expectations.last_phase(runs.get(run)) {
-                Phase::Later => phase != Phase::Whole,
-                last => phase == last,
-            };
-            let listed: Vec<u32> = by_home.iter().copied().filter(takes_part).collect();
-            if !listed.is_empty() {
-                expectations.fit_phase(runs, phase, &listed, &contexts);
+        let first_card = |&run: &u32| runs.cards_of(run).first().copied();
+        for of_home in by_home.chunk_by(|&left, &right| runs.get(left).home == runs.get(right).home)
+        {
+            if level == Level::Node {
+                weigh(of_home);
+                continue;
+            }
+            let mut by_card: Vec<_> = of_home.iter().map(|run| (first_card(run), *run)).collect();
+            by_card.sort_by_key(|&(card, _)| card);
+            for of_card in by_card.chunk_by(|(left, _), (right, _)| left == right) {
+                weigh(&of_card.iter().map(|&(_, run)| run).collect::<Vec<_>>());
             }
         }
-        expectations
+        Self {
+            event,
+            by_run,
+            typical_exposure: 0.0,
+        }
     }
 
     pub(super) fn of(&self, run: u32) -> &Expected {
         &self.by_run[run as usize]
     }
 
-    /// The phase in which the run ended.
-    pub(super) fn last_phase(&self, run: &Run) -> Phase {
-        match self.event.length_of(run) {
-            None => Phase::Whole,
-            Some(..=START) => Phase::Start,
-            Some(_) => Phase::Later,
-        }
-    }
-
-    /// Gives each run its share of its witness, so that a thousand retries teach as much as one
-    /// run. Returns the runs with those of one home together.
-    fn weigh(&mut self, runs: &Runs<'_>, in_order: Vec<u32>) -> Vec<u32> {
-        let place_of = |run: u32| (runs.get(run).home, runs.cards_of(run).first().copied());
-        let mut by_home = in_order;
-        by_home.sort_by_cached_key(|&run| place_of(run));
-        for of_place in by_home.chunk_by(|&left, &right| place_of(left) == place_of(right)) {
-            let witnesses = Witnesses::among(runs, of_place);
-            for (index, &run) in of_place.iter().enumerate() {
-                self.by_run[run as usize].weight = witnesses.share(index) as f32;
-            }
-        }
-        by_home
-    }
-
     /// Fits one phase on the runs that reached it.
-    fn fit_phase(&mut self, runs: &Runs<'_>, phase: Phase, listed: &[u32], contexts: &[u8]) {
+    fn fit_phase(&mut self, runs: &Runs<'_>, phase: Phase, listed: &[u32], groupings: &Groupings) {
         let sample_of = |&number: &u32| {
             let run = runs.get(number);
             Sample {
                 home: run.home,
                 weight: self.of(number).weight,
-                failed: self.event.befell(run) && self.last_phase(run) == phase,
+                failed: self.event.befell(run) && self.event.last_phase(run) == phase,
                 baseline: 1.0,
                 risk: 1.0,
             }
@@ -171,19 +209,16 @@ impl Expectations {
             risks::set_one_baseline(&mut samples);
         }
 
-        let groupings = Groupings::new(runs, listed, &samples);
-        for groups in groupings.of_workload() {
-            risks::adjust(&mut samples, &groups);
+        for groups in &groupings.of_workload {
+            risks::adjust(&mut samples, groups);
         }
         for (&run, sample) in listed.iter().zip(&samples) {
             self.by_run[run as usize].by_workload += sample.expected();
         }
-        for groups in groupings.of_labels() {
-            risks::adjust(&mut samples, &groups);
-        }
-        let by_context = groupings.of_context(contexts, &samples);
-        risks::adjust(&mut samples, &by_context);
         risks::scale_to_other_homes(&mut samples);
+        risks::raise_to_worst_label(&mut samples, &groupings.of_labels);
+        let by_context = groupings.of_context(&samples);
+        risks::adjust(&mut samples, &by_context);
 
         for (&run, sample) in listed.iter().zip(&samples) {
             let expected = &mut self.by_run[run as usize];

@@ -11,7 +11,7 @@ use crate::attribution::Mark;
 const LEAST_PRIOR_FAILURES: f64 = 0.5;
 /// ... and from at most this many.
 const MOST_PRIOR_FAILURES: f64 = 20.0;
-/// Groups differ if their chi-squared is this many standard deviations above what chance gives.
+/// A difference counts from this many standard deviations above what chance gives.
 const DEVIATIONS_THAT_DIFFER: f64 = 2.0;
 
 /// One run in one phase. A list of them has those of one home together.
@@ -74,8 +74,8 @@ impl Failures {
     }
 }
 
-fn by_home(samples: &mut [Sample]) -> impl Iterator<Item = &mut [Sample]> {
-    samples.chunk_by_mut(|left, right| left.home == right.home)
+fn share_home(left: &Sample, right: &Sample) -> bool {
+    left.home == right.home
 }
 
 /// Gives every sample the share of all samples that failed.
@@ -89,42 +89,81 @@ pub(super) fn set_one_baseline(samples: &mut [Sample]) {
 
 /// Scales each sample by the risk of its group, relative to all groups. `groups` has each sample's.
 pub(super) fn adjust(samples: &mut [Sample], groups: &[u32]) {
+    let by_group = add_up(samples, groups);
+    let Some(prior) = prior_failures(&by_group, Failures::of(samples)) else {
+        return;
+    };
+    let risk_of = |group: Failures| (group.seen + prior) / (group.expected + prior);
+    let risks = risks_elsewhere(samples, groups, by_group, risk_of);
+    for (sample, risk) in samples.iter_mut().zip(risks) {
+        sample.risk *= risk;
+    }
+}
+
+/// Raises each sample's risk to that of its worst label, if any label's runs clearly fail more.
+///
+/// Labels overlap, as racks and drivers do, and each has few nodes. The product of their risks
+/// would often be far too low by chance, and a sound node would then look bad.
+pub(super) fn raise_to_worst_label(samples: &mut [Sample], labels: &[Vec<u32>]) {
+    let risk_of = |group: Failures| {
+        let is_clear =
+            group.seen - group.expected >= DEVIATIONS_THAT_DIFFER * group.expected.sqrt();
+        let risk = (group.seen + LEAST_PRIOR_FAILURES) / (group.expected + LEAST_PRIOR_FAILURES);
+        if is_clear { risk } else { 1.0 }
+    };
+    let mut worst = vec![1.0_f32; samples.len()];
+    for groups in labels {
+        let risks = risks_elsewhere(samples, groups, add_up(samples, groups), risk_of);
+        for (worst, risk) in worst.iter_mut().zip(risks) {
+            *worst = worst.max(risk);
+        }
+    }
+    for (sample, risk) in samples.iter_mut().zip(worst) {
+        sample.risk *= risk;
+    }
+}
+
+fn add_up(samples: &[Sample], groups: &[u32]) -> Vec<Failures> {
     let count = groups.iter().max().map_or(0, |&last| last as usize + 1);
     let mut by_group = vec![Failures::default(); count];
     for (sample, &group) in samples.iter().zip(groups) {
         by_group[group as usize] += sample.failures();
     }
-    let total = Failures::of(samples);
-    let Some(prior) = prior_failures(&by_group, total) else {
-        return;
-    };
-    let mut later_groups = groups;
-    let mut own = Vec::new();
-    for of_home in by_home(samples) {
-        let groups;
-        (groups, later_groups) = later_groups.split_at(of_home.len());
-        let overall = total.ratio_without(of_home);
-        own.clear();
-        own.extend(of_home.iter().map(Sample::failures));
+    by_group
+}
 
-        for (&failures, &group) in own.iter().zip(groups) {
-            by_group[group as usize] -= failures;
+/// For each sample, what `risk_of` makes of its group's failures at the other homes.
+fn risks_elsewhere(
+    samples: &[Sample],
+    groups: &[u32],
+    mut by_group: Vec<Failures>,
+    risk_of: impl Fn(Failures) -> f64,
+) -> Vec<f32> {
+    let total = Failures::of(samples);
+    let mut risks = Vec::with_capacity(samples.len());
+    for of_home in samples.chunk_by(share_home) {
+        let groups = &groups[risks.len()..][..of_home.len()];
+        let overall = total.ratio_without(of_home);
+        for (sample, &group) in of_home.iter().zip(groups) {
+            by_group[group as usize] -= sample.failures();
         }
-        for (sample, &group) in of_home.iter_mut().zip(groups) {
-            let elsewhere = by_group[group as usize];
-            let risk = (elsewhere.seen + prior) / (overall * elsewhere.expected + prior);
-            sample.risk *= risk as f32;
+        for &group in groups {
+            let mut elsewhere = by_group[group as usize];
+            // Rounding may leave a group that has no runs elsewhere just under zero.
+            elsewhere.expected = (overall * elsewhere.expected).max(0.0);
+            risks.push(risk_of(elsewhere) as f32);
         }
-        for (&failures, &group) in own.iter().zip(groups) {
-            by_group[group as usize] += failures;
+        for (sample, &group) in of_home.iter().zip(groups) {
+            by_group[group as usize] += sample.failures();
         }
     }
+    risks
 }
 
 /// Scales each home's samples so that the other homes have as many failures as are expected.
 pub(super) fn scale_to_other_homes(samples: &mut [Sample]) {
     let total = Failures::of(samples);
-    for of_home in by_home(samples) {
+    for of_home in samples.chunk_by_mut(share_home) {
         let ratio = total.ratio_without(of_home) as f32;
         for sample in of_home {
             sample.risk *= ratio;

@@ -212,7 +212,7 @@ impl Testimony for Crashes<'_> {
         // A wide run meets the crashes of all its nodes.
         let widths = listed
             .iter()
-            .map(|&run| self.runs.nodes_of(run).len() as f64);
+            .map(|&run| f64::from(self.runs.get(run).nodes));
         let node_hours: f64 = spells
             .iter()
             .zip(widths)

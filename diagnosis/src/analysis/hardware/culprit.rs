@@ -8,8 +8,8 @@ use super::scan::{Lead, PROVEN, Scan};
 use super::{Culprit, Fault, Symptom, TOLD_APART};
 use crate::attribution::{Count, Kind, LEAST_RATIO, Looks, Mark, contrast};
 
-/// Heat is named at odds of 500 to 1, as a log, which also pays for the choice of a temperature.
-const HEAT_MATTERS: f64 = 6.2;
+/// Heat is named at odds of 1,800 to 1, as a log, which also pays for the choice of a temperature.
+const HEAT_MATTERS: f64 = 7.5;
 
 impl Scan<'_> {
     /// Whom a lead points to. There is more than one only where several cards are each at fault.
@@ -41,20 +41,23 @@ impl Scan<'_> {
         vec![culprit]
     }
 
-    /// Whether a place explains its runs better than a rival would, by the runs that only one had.
-    pub(super) fn is_told_from(&self, place: Mark, listed: &[u32], rival: Mark) -> bool {
+    fn is_told_from(&self, place: Mark, listed: &[u32], rival: Mark) -> bool {
+        self.odds_against_rival(place, listed, rival) >= TOLD_APART
+    }
+
+    /// The log of the odds that a place has the fault in these runs, against a rival having it.
+    pub(super) fn odds_against_rival(&self, place: Mark, listed: &[u32], rival: Mark) -> f64 {
+        let mut own_runs = listed.to_vec();
+        let mut rival_runs = self.open_runs_during(rival, listed);
         let hypothesis = self.totals(place, listed).best_hypothesis();
-        let support = |own: Mark, mut runs: Vec<u32>, other: Mark| {
-            runs.retain(|&run| {
-                let clears_other =
-                    self.testimony.is_hit(run, own) && !self.testimony.is_hit(run, other);
-                clears_other || !self.runs.used(run, other)
-            });
-            self.totals(own, &runs).on(hypothesis)
-        };
-        let for_place = support(place, listed.to_vec(), rival);
-        let for_rival = support(rival, self.open_runs_during(rival, listed), place);
-        for_place - for_rival >= TOLD_APART
+        // A crash that both met says the same of each. A run that both had may fall into unlike
+        // witnesses, so it is left out.
+        if self.testimony.symptom() != Symptom::Crash {
+            own_runs.retain(|&run| !self.runs.used(run, rival));
+            rival_runs.retain(|&run| !self.runs.used(run, place));
+        }
+        self.totals(place, &own_runs).on(hypothesis)
+            - self.totals(rival, &rival_runs).on(hypothesis)
     }
 
     /// The runs that used any of these cards, and those that used none.
@@ -77,7 +80,8 @@ impl Scan<'_> {
     fn odds_against_node(&self, chosen: &[Mark], cards: &[Mark], of_node: &[u32]) -> f64 {
         let (inside, rest) = self.split_by_cards(of_node, chosen);
         let of_chosen = self.totals(chosen[0], &inside);
-        let of_all = of_chosen.with(&self.totals(chosen[0], &rest));
+        let node = self.runs.node_of(chosen[0]).unwrap_or(chosen[0]);
+        let of_all = of_chosen.with(&self.totals(node, &rest));
         let choices = chosen.len() as f64 * (cards.len() as f64).ln();
         of_chosen.log_odds() - of_all.log_odds() - choices
     }
@@ -111,7 +115,7 @@ impl Scan<'_> {
         let is_told_apart = |&other: &Mark| other == card || self.is_told_from(card, &alone, other);
         let mut cards = self
             .runs
-            .node_of_card(card)
+            .node_of(card)
             .into_iter()
             .flat_map(|node| self.cards_in(node));
         self.totals(card, &alone).log_odds() >= PROVEN

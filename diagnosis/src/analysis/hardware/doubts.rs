@@ -6,13 +6,16 @@ use fleet_proto::outcome::Result as RunResult;
 
 use super::scan::Scan;
 use super::votes::Votes;
-use super::{Doubt, Fault, Symptom};
+use super::{Doubt, Fault, Rival, Symptom, TOLD_APART};
 use crate::analysis::runs::{HOUR, Run, Seconds};
 use crate::analysis::witnesses::Witnesses;
 use crate::attribution::{Count, Kind, Looks, Mark, Order, contrast};
 
 /// Without its worst user, job or hour, a case must still give odds of 20 to 1, as a log.
 const SURVIVES: f64 = 3.0;
+/// Under wide jobs few crashes part a node from its neighbour. A node's own logs show at once
+/// whether it went down, so the likelier one is named from odds of 3 to 1, with the other beside it.
+const LIKELIER_CRASH: f64 = 1.1;
 /// Another place or a label is a rival if it has this share of the failures.
 const RIVAL_SHARE: f64 = 0.75;
 /// A label is ruled out if the place fails more than the label's other runs, at 100 to 1.
@@ -67,9 +70,16 @@ impl Scan<'_> {
         {
             return Some(Doubt::OneJob(job));
         }
-        let rivals = self.rival_places(fault);
-        if !rivals.is_empty() {
-            return Some(Doubt::RanWith(rivals));
+        let odds_needed = match fault.symptom {
+            Symptom::Crash => LIKELIER_CRASH,
+            Symptom::Failure | Symptom::Timeout => TOLD_APART,
+        };
+        if fault
+            .rivals
+            .iter()
+            .any(|rival| rival.odds_against < odds_needed)
+        {
+            return Some(Doubt::RanWith);
         }
         self.rival_label(fault).map(Doubt::Label)
     }
@@ -96,8 +106,8 @@ impl Scan<'_> {
         votes.runs.iter().map(part).collect()
     }
 
-    /// The places on other nodes that cannot be told apart from the culprit.
-    fn rival_places(&self, fault: &Fault) -> Vec<Mark> {
+    /// The places on other nodes that shared most failures, and are not ruled out.
+    pub(super) fn rival_places(&self, fault: &Fault) -> Vec<Rival> {
         let table = self.runs.table;
         let place = fault.place();
         let like_it = if place == fault.node {
@@ -105,12 +115,16 @@ impl Scan<'_> {
         } else {
             table.devices()
         };
-        let mut rivals = self.marks_of_most(&fault.hits, &like_it);
-        rivals.retain(|&rival| {
-            let is_in_node = rival == fault.node || self.cards_in(fault.node).contains(&rival);
-            !is_in_node && !self.is_told_from(place, &fault.runs, rival)
-        });
+        let mut marks = self.marks_of_most(&fault.hits, &like_it);
+        marks.retain(|&mark| self.runs.node_of(mark) != Some(fault.node));
+        let as_rival = |mark| Rival {
+            place: mark,
+            odds_against: self.odds_against_rival(place, &fault.runs, mark),
+        };
+        let rivals = marks.into_iter().map(as_rival);
         rivals
+            .filter(|rival| rival.odds_against < TOLD_APART)
+            .collect()
     }
 
     /// A label of the culprit's that too few other runs have passed with.

@@ -8,7 +8,9 @@ mod crashes;
 mod culprit;
 mod doubts;
 mod failures;
+mod jury;
 mod scan;
+mod scatter;
 mod votes;
 mod write_up;
 
@@ -66,6 +68,11 @@ pub(super) trait Testimony {
     /// The votes of some of the tested runs on a place.
     fn votes(&self, place: Mark, listed: &[u32]) -> Votes;
 
+    /// The log of the odds that the same runs give for a fault.
+    fn log_odds(&self, place: Mark, listed: &[u32]) -> f64 {
+        self.votes(place, listed).totals().log_odds()
+    }
+
     /// What the same runs come to, counted by witness.
     fn tally(&self, place: Mark, listed: &[u32]) -> Tally;
 
@@ -113,12 +120,19 @@ pub(super) enum Doubt {
     OneUser(Mark),
     /// Nor that of this job.
     OneJob(Mark),
-    /// These other nodes or cards would explain the same failures.
-    RanWith(Vec<Mark>),
+    /// Other nodes or cards would explain the same failures.
+    RanWith,
     /// So would this label, such as a driver or a partition, which little else has.
     Label(Mark),
     /// Its runs are much shorter or longer than others, so it gets another sort of work.
     OtherWork,
+}
+
+/// Another node, or a card of one, that shared most of a fault's failed runs.
+pub(super) struct Rival {
+    place: Mark,
+    /// The log of the odds that the fault is the culprit's, and not this one's.
+    odds_against: f64,
 }
 
 /// A node or a card on which a symptom gathers.
@@ -137,6 +151,8 @@ pub(super) struct Fault {
     /// Those of them that had the symptom.
     pub(super) hits: Vec<u32>,
     pub(super) tally: Tally,
+    /// Those that are not ruled out.
+    rivals: Vec<Rival>,
     /// The temperature from which a card fails, if it does only when hot.
     pub(super) hot_from: Option<Mark>,
 }
@@ -154,7 +170,7 @@ impl Fault {
     pub(super) fn explains_its_runs(&self) -> bool {
         matches!(
             self.doubt,
-            None | Some(Doubt::OneUser(_) | Doubt::OneJob(_) | Doubt::RanWith(_))
+            None | Some(Doubt::OneUser(_) | Doubt::OneJob(_) | Doubt::RanWith)
         )
     }
 }

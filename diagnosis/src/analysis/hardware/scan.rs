@@ -22,8 +22,8 @@ const WORTH_WATCHING: f64 = -0.5;
 const OVER: f64 = 6.9;
 /// Nothing is made of fewer runs with the symptom than this.
 const FEWEST_HITS: usize = 2;
-/// The votes in a window, weighed by themselves, gain less than this.
-const GAIN_FROM_WEIGHING_AGAIN: f64 = 3.0;
+/// The runs in a window, weighed by themselves, gain less than this.
+const GAIN_FROM_WEIGHING_AGAIN: f64 = 4.0;
 
 /// The case against one node or card.
 pub(super) struct Lead {
@@ -61,7 +61,7 @@ impl<'a> Scan<'a> {
     ) -> Self {
         let mut cards_by_node = HashMap::<Mark, Vec<Mark>>::default();
         for card in runs.table.devices() {
-            if let Some(node) = runs.node_of_card(card) {
+            if let Some(node) = runs.node_of(card) {
                 cards_by_node.entry(node).or_default().push(card);
             }
         }
@@ -110,11 +110,7 @@ impl<'a> Scan<'a> {
     /// The proven fault that some of a place's runs show, such as those in which it was hot.
     pub(in crate::analysis) fn proves(&self, place: Mark, is_chosen: impl Fn(u32) -> bool) -> bool {
         let is_node = self.runs.table.nodes().contains(&place);
-        let node = if is_node {
-            Some(place)
-        } else {
-            self.runs.node_of_card(place)
-        };
+        let node = self.runs.node_of(place);
         let mut chosen = self.open_runs(place);
         chosen.retain(|&run| is_chosen(run));
         let lead = node.and_then(|node| self.lead(node, place, chosen));
@@ -196,7 +192,7 @@ impl<'a> Scan<'a> {
             return None;
         }
         let runs = votes.runs_of(&window.witnesses);
-        let score = self.totals(place, &runs).log_odds() - cost;
+        let score = self.testimony.log_odds(place, &runs) - cost;
         (score >= WORTH_WATCHING).then_some(Lead {
             node,
             place,
@@ -248,6 +244,7 @@ impl<'a> Scan<'a> {
             runs,
             hits: Vec::new(),
             tally: Default::default(),
+            rivals: Vec::new(),
             hot_from: None,
         };
         let place = fault.place();
@@ -259,6 +256,7 @@ impl<'a> Scan<'a> {
         fault.doubt = if lead.score < PROVEN {
             Some(Doubt::TooFewWitnesses)
         } else {
+            fault.rivals = self.rival_places(&fault);
             self.doubt(&fault)
         };
         fault.hot_from = self.hot_from(&fault);

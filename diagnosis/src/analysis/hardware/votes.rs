@@ -127,6 +127,10 @@ impl Votes {
 }
 
 impl Totals {
+    pub(super) fn new(by_hypothesis: Vec<f64>) -> Self {
+        Self(by_hypothesis)
+    }
+
     /// The log of the odds for a fault of any kind, with every hypothesis as likely beforehand.
     pub(super) fn log_odds(&self) -> f64 {
         let best = self.on(self.best_hypothesis());

@@ -53,8 +53,15 @@ impl<'a> Wording<'a> {
             }
             Culprit::Node | Culprit::Card(_) => {}
         }
+        if !fault.rivals.is_empty() {
+            let rivals = self.rival_names(fault);
+            summary += &format!(
+                " Most of those runs were on {rivals} too, which is less likely and not ruled out."
+            );
+        }
         // With neither, retries and outages cannot be told from a fault.
-        let confidence = if runs.has_times || runs.has_users {
+        let can_count_witnesses = runs.has_times || runs.has_users;
+        let confidence = if can_count_witnesses && fault.rivals.is_empty() {
             Confidence::Likely
         } else {
             Confidence::Possible
@@ -77,7 +84,7 @@ impl<'a> Wording<'a> {
         let (rival, other_runs) = match doubt {
             Doubt::OneUser(_) => (factor::USER, "other users' jobs there"),
             Doubt::OneJob(_) => (factor::JOB, "other jobs there"),
-            Doubt::RanWith(_) => (
+            Doubt::RanWith => (
                 place_factor(fault),
                 "jobs on each of them without the others",
             ),
@@ -94,11 +101,7 @@ impl<'a> Wording<'a> {
             self.summary(fault),
             self.why_unproven(fault, doubt)
         );
-        let suspects = self
-            .suspect_nodes(fault)
-            .into_iter()
-            .map(|node| table.label(node));
-        let burn_in = commands::standard_burn_in(&hostlist::fold(suspects));
+        let burn_in = self.burn_in(fault);
         let next_step = format!("Do not return a card on this. Run {other_runs}, or `{burn_in}`.");
         let finding = Code::FactorsConfounded.finding(Confidence::Possible, summary, next_step);
         Some(Finding {
@@ -113,16 +116,13 @@ impl<'a> Wording<'a> {
         })
     }
 
-    /// The lines of the watch list for a fault that is not proven, one for each node in question.
+    /// A line of the watch list for each node that a fault may be in.
     pub(in crate::analysis) fn watched(&self, fault: &Fault) -> Vec<WatchedNode> {
-        let Some(doubt) = &fault.doubt else {
-            return Vec::new();
+        let why = match &fault.doubt {
+            Some(doubt) => self.why_unproven(fault, doubt),
+            None => "This node shared most of those runs, and is not ruled out.".into(),
         };
-        let reason = format!(
-            "{} {}",
-            self.summary(fault),
-            self.why_unproven(fault, doubt)
-        );
+        let reason = format!("{} {why}", self.summary(fault));
         let line = |node: Mark| {
             let name = self.runs.table.label(node);
             WatchedNode {
@@ -203,17 +203,28 @@ impl<'a> Wording<'a> {
 
     /// The fault's node, and then those that cannot be told apart from it.
     fn suspect_nodes(&self, fault: &Fault) -> Vec<Mark> {
-        let mut nodes = vec![fault.node];
-        if let Some(Doubt::RanWith(rivals)) = &fault.doubt {
-            let is_node = |mark: &Mark| self.runs.table.nodes().contains(mark);
-            let node_of = |&mark: &Mark| {
-                Some(mark)
-                    .filter(is_node)
-                    .or_else(|| self.runs.node_of_card(mark))
-            };
-            nodes.extend(rivals.iter().filter_map(node_of).collect::<BTreeSet<_>>());
-        }
-        nodes
+        let rivals = fault.rivals.iter();
+        let others: BTreeSet<Mark> = rivals
+            .filter_map(|rival| self.runs.node_of(rival.place))
+            .collect();
+        std::iter::once(fault.node).chain(others).collect()
+    }
+
+    fn rival_names(&self, fault: &Fault) -> String {
+        hostlist::fold(
+            fault
+                .rivals
+                .iter()
+                .map(|rival| self.runs.table.label(rival.place)),
+        )
+    }
+
+    /// A burn-in of the fault's node and its rivals'.
+    fn burn_in(&self, fault: &Fault) -> String {
+        let nodes = self.suspect_nodes(fault).into_iter();
+        commands::standard_burn_in(&hostlist::fold(
+            nodes.map(|node| self.runs.table.label(node)),
+        ))
     }
 
     fn count(&self, symptom: Symptom, listed: &[u32]) -> Count {
@@ -290,7 +301,6 @@ impl<'a> Wording<'a> {
     }
 
     fn why_unproven(&self, fault: &Fault, doubt: &Doubt) -> String {
-        let table = self.runs.table;
         match doubt {
             Doubt::TooFewWitnesses if fault.symptom == Symptom::Crash => {
                 "Those are too few to prove a fault.".into()
@@ -306,9 +316,9 @@ impl<'a> Wording<'a> {
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
                 format!("Without {}, that proves nothing.", self.describe(*mark))
             }
-            Doubt::RanWith(rivals) => format!(
+            Doubt::RanWith => format!(
                 "That cannot be told apart from {}, which shared those runs.",
-                hostlist::fold(rivals.iter().map(|&rival| table.label(rival)))
+                self.rival_names(fault)
             ),
             Doubt::Label(mark) => {
                 format!("That cannot be told apart from {}.", self.describe(*mark))
@@ -388,7 +398,7 @@ impl<'a> Wording<'a> {
     }
 
     fn next_step(&self, fault: &Fault, code: Code) -> String {
-        let burn_in = commands::standard_burn_in(self.runs.table.label(fault.node));
+        let burn_in = self.burn_in(fault);
         match code {
             Code::FailsWhenHot => {
                 format!("Check the card's fans, airflow and heat sink, and then run `{burn_in}`.")

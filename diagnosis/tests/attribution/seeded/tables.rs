@@ -5,6 +5,8 @@ use std::fmt::Write;
 use fastrand::Rng;
 use fleet_diagnosis::{Finding, Report};
 
+use super::bursty::iso_time;
+
 /// The card that is at fault, where one is.
 pub const BAD_CARD: &str = "n1/gpu1";
 pub const CARDS_A_NODE: u32 = 4;
@@ -189,6 +191,27 @@ pub fn table(seed: u64, planted: Planted, shape: Shape) -> String {
         if rows >= shape.rows {
             break;
         }
+    }
+    text
+}
+
+/// The same table, with a user, a start and an end for each run that have no bearing on how it ended.
+pub fn with_users_and_times(table: &str) -> String {
+    const USERS: u32 = 12;
+    const SPAN_SECONDS: u64 = 28 * 24 * 3600;
+    const RUN_SECONDS: std::ops::Range<u64> = 120..7200;
+
+    let mut lines = table.lines();
+    let mut text = format!("{},user,start,end\n", lines.next().unwrap_or(""));
+    for line in lines {
+        // The rows of one run get the same cells.
+        let run = line.split(',').next().and_then(|run| run.parse().ok());
+        let mut random = Rng::with_seed(run.unwrap_or(0) ^ table.len() as u64);
+        let user = random.u32(..USERS);
+        let start = random.u64(..SPAN_SECONDS);
+        let end = start + random.u64(RUN_SECONDS);
+        // Writing to a String cannot fail.
+        writeln!(text, "{line},u{user},{},{}", iso_time(start), iso_time(end)).ok();
     }
     text
 }
