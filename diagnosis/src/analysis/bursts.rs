@@ -14,6 +14,8 @@ use crate::attribution::{Count, Mark};
 
 /// A correlation below this is taken for none.
 const LEAST_CORRELATION: f64 = 0.03;
+/// From this one on, much of a table is retries.
+const STRONG_CORRELATION: f64 = 0.25;
 /// A job with this many runs is measured against its own rate, so that a bug is not a burst.
 const RUNS_FOR_OWN_RATE: u32 = 20;
 
@@ -121,6 +123,10 @@ impl Bursts {
     /// Whether the runs of a sitting share their fate at all.
     pub(super) fn are_tied(&self) -> bool {
         self.correlation >= LEAST_CORRELATION
+    }
+
+    pub(super) fn are_strong(&self) -> bool {
+        self.correlation >= STRONG_CORRELATION
     }
 
     /// What these runs are worth as a part of the table.

@@ -3,12 +3,14 @@
 //! In each stretch of time every user has one vote, and so has every node. An outage needs both:
 //! many users failing on one node point to the node, and one user on many nodes to the user.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+
+use foldhash::HashMap;
 
 use super::expectation::START;
 use super::runs::{HOUR, MINUTE, Run, Runs, Seconds};
-use crate::attribution::{LEAST_RATIO, Mark};
+use crate::attribution::{Count, LEAST_RATIO, Mark};
 
 /// The lengths of the stretches that are tried. Each begins halfway through the one before.
 const STRETCHES: [Seconds; 4] = [10 * MINUTE, HOUR, 4 * HOUR, 16 * HOUR];
@@ -24,6 +26,10 @@ const SURVIVES: f64 = 3.0;
 const FEWEST_FAILED: f64 = 2.0;
 /// A voter's usual rate starts from this many hours of the whole fleet's.
 const PRIOR_HOURS: f64 = 5.0;
+/// No run is taken to be less likely than this to meet a crash.
+const LEAST_CRASH_RATE: f64 = 0.005;
+/// An outage fails runs on at least this share of the nodes that are busy meanwhile.
+const LEAST_SHARE_OF_NODES: f64 = 0.35;
 /// Outages that are at most this far apart are one.
 const LONGEST_PAUSE: Seconds = HOUR;
 
@@ -35,6 +41,8 @@ struct Ended<'a> {
     usual_rate: f64,
     /// The same for a run that has outlasted its start.
     later_rate: f64,
+    /// How often runs meet a crash, if this one did.
+    crash_rate: Option<f64>,
 }
 
 impl Ended<'_> {
@@ -46,7 +54,7 @@ impl Ended<'_> {
         } else {
             self.usual_rate
         };
-        rate.min(OUTAGE_RATE)
+        self.crash_rate.unwrap_or(rate).min(OUTAGE_RATE)
     }
 
     /// The odds of how it ended in an outage, against none.
@@ -58,6 +66,14 @@ impl Ended<'_> {
             (1.0 - OUTAGE_RATE) / (1.0 - chance)
         }
     }
+}
+
+/// The sums over one voter's runs in a stretch.
+#[derive(Default)]
+struct Ballot {
+    count: Count,
+    odds: f64,
+    chances: f64,
 }
 
 /// What the voters of one stretch say. Each counts as the mean of its runs.
@@ -83,7 +99,9 @@ pub(super) fn find(runs: &Runs<'_>) -> Vec<Vec<u32>> {
         }
     }
     let runs_in = |span: Range<usize>| ended[span].iter().map(|ended| ended.number).collect();
-    merged(spans, &ended).into_iter().map(runs_in).collect()
+    let mut spans = merged(spans, &ended);
+    spans.retain(|span| is_widespread(runs, &ended[span.clone()]));
+    spans.into_iter().map(runs_in).collect()
 }
 
 /// The runs that passed or failed at a known time, the earliest first.
@@ -96,6 +114,7 @@ fn ended_runs<'a>(runs: &'a Runs<'_>) -> Vec<Ended<'a>> {
             time: run.time.filter(|_| run.is_finished())?,
             usual_rate: 0.0,
             later_rate: 0.0,
+            crash_rate: None,
         })
     };
     let mut ended: Vec<Ended<'_>> = runs.in_order.iter().filter_map(with_time).collect();
@@ -103,7 +122,10 @@ fn ended_runs<'a>(runs: &'a Runs<'_>) -> Vec<Ended<'a>> {
     let later = Rates::of(&ended, |run| {
         run.length.is_some_and(|length| length > START)
     });
+    let crashed = ended.iter().filter(|ended| ended.run.crashed()).count();
+    let crash_rate = (crashed as f64 / ended.len() as f64).max(LEAST_CRASH_RATE);
     for ended in &mut ended {
+        ended.crash_rate = ended.run.crashed().then_some(crash_rate);
         ended.usual_rate = usual.of_user(ended.run.user);
         ended.later_rate = later.of_user(ended.run.user);
     }
@@ -119,15 +141,15 @@ struct Rates {
 impl Rates {
     fn of(ended: &[Ended<'_>], is_counted: impl Fn(&Run) -> bool) -> Self {
         let mut by_user = BTreeMap::<Option<Mark>, Poll>::new();
+        let mut by_voter = BTreeMap::<(Mark, Option<Mark>), Count>::new();
         for of_hour in ended.chunk_by(|left, right| left.time / HOUR == right.time / HOUR) {
-            let counted = of_hour.iter().filter(|ended| is_counted(ended.run));
-            for of_voter in
-                grouped(counted, voter).chunk_by(|left, right| voter(left.run) == voter(right.run))
-            {
-                let failed = of_voter.iter().filter(|ended| ended.run.failed()).count();
-                let poll = by_user.entry(of_voter[0].run.user).or_default();
+            for Ended { run, .. } in of_hour.iter().filter(|ended| is_counted(ended.run)) {
+                *by_voter.entry((voter(run), run.user)).or_default() += Count::of_one(run.failed());
+            }
+            for ((_, user), count) in std::mem::take(&mut by_voter) {
+                let poll = by_user.entry(user).or_default();
                 poll.voters += 1.0;
-                poll.failed += failed as f64 / of_voter.len() as f64;
+                poll.failed += count.rate();
             }
         }
         let failed: f64 = by_user.values().map(|poll| poll.failed).sum();
@@ -150,16 +172,6 @@ fn voter(run: &Run) -> Mark {
     run.user.unwrap_or(run.home)
 }
 
-/// The runs, with those of one key together.
-fn grouped<'e, 'a>(
-    ended: impl Iterator<Item = &'e Ended<'a>>,
-    key_of: fn(&Run) -> Mark,
-) -> Vec<&'e Ended<'a>> {
-    let mut listed: Vec<_> = ended.collect();
-    listed.sort_by_key(|ended| key_of(ended.run));
-    listed
-}
-
 /// The indexes of the runs in each stretch of that length that has any.
 fn stretches(ended: &[Ended<'_>], length: Seconds) -> Vec<Range<usize>> {
     let half_of = |ended: &Ended<'_>| ended.time / (length / 2);
@@ -176,20 +188,16 @@ fn stretches(ended: &[Ended<'_>], length: Seconds) -> Vec<Range<usize>> {
 fn is_outage(runs: &Runs<'_>, stretch: &[Ended<'_>], needed: f64) -> bool {
     let began = stretch[0].time;
     let failures = || stretch.iter().filter(|ended| ended.run.failed());
-    // Most stretches would not get there even if each failure had a vote of its own.
-    if failures().map(|ended| ended.odds(began).ln()).sum::<f64>() < needed {
-        return false;
-    }
     let all = poll(stretch.iter(), voter, began);
     let least_failed = (LEAST_SHARE * all.voters).max(LEAST_RATIO * all.expected);
     if all.log_odds < needed || all.failed < least_failed {
         return false;
     }
     let survives = |poll: Poll| poll.log_odds >= SURVIVES && poll.failed >= FEWEST_FAILED;
-    let worst_home = commonest(failures().map(|ended| ended.run.home));
+    let worst_node = commonest(failures().flat_map(|ended| runs.nodes_of(ended.number)));
     let on_other_nodes = stretch
         .iter()
-        .filter(|ended| Some(ended.run.home) != worst_home);
+        .filter(|ended| worst_node.is_none_or(|&node| !runs.used(ended.number, node)));
     let worst_owner = commonest(failures().filter_map(|ended| ended.run.owner()));
     let submissions = failures().map(|ended| ended.run.submission);
     let worst_submission = commonest(submissions.filter(|&submission| submission != 0));
@@ -207,16 +215,20 @@ fn poll<'e, 'a: 'e>(
     voter_of: fn(&Run) -> Mark,
     began: Seconds,
 ) -> Poll {
+    let mut ballots = HashMap::<Mark, Ballot>::default();
+    for ended in ended {
+        let ballot = ballots.entry(voter_of(ended.run)).or_default();
+        ballot.count += Count::of_one(ended.run.failed());
+        ballot.odds += ended.odds(began);
+        ballot.chances += ended.chance(began);
+    }
     let mut poll = Poll::default();
-    let listed = grouped(ended, voter_of);
-    for of_voter in listed.chunk_by(|left, right| voter_of(left.run) == voter_of(right.run)) {
-        let mean = |of_run: &dyn Fn(&Ended<'_>) -> f64| {
-            of_voter.iter().map(|ended| of_run(ended)).sum::<f64>() / of_voter.len() as f64
-        };
-        poll.log_odds += mean(&|ended| ended.odds(began)).ln();
+    for ballot in ballots.into_values() {
+        let runs = f64::from(ballot.count.runs);
+        poll.log_odds += (ballot.odds / runs).ln();
         poll.voters += 1.0;
-        poll.failed += mean(&|ended| f64::from(u8::from(ended.run.failed())));
-        poll.expected += mean(&|ended| ended.chance(began));
+        poll.failed += ballot.count.rate();
+        poll.expected += ballot.chances / runs;
     }
     poll
 }
@@ -254,6 +266,25 @@ fn worst_span(ended: &[Ended<'_>], stretch: Range<usize>, length: Seconds) -> Ra
         }
     }
     best
+}
+
+/// Whether the failures reach across the fleet, and not only over the few nodes of one group.
+fn is_widespread(runs: &Runs<'_>, span: &[Ended<'_>]) -> bool {
+    let began = Some(span[0].time);
+    let ended = Some(span[span.len() - 1].time);
+    let was_busy = |&node: &Mark| {
+        let of_node = runs.on(node);
+        let next = of_node.partition_point(|&run| runs.get(run).time < began);
+        of_node
+            .get(next)
+            .is_some_and(|&run| runs.get(run).start() <= ended)
+    };
+    let busy = runs.table.nodes().filter(was_busy).count();
+    let failures = span.iter().filter(|ended| ended.run.failed());
+    let hit: BTreeSet<_> = failures
+        .flat_map(|ended| runs.nodes_of(ended.number))
+        .collect();
+    hit.len() as f64 >= LEAST_SHARE_OF_NODES * busy as f64
 }
 
 /// Joins the spans that overlap, or nearly do.

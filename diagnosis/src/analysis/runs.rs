@@ -5,6 +5,7 @@ use fleet_proto::outcome::{Ending, Result as RunResult};
 use fleet_proto::outcome_table::{OutcomeTable, RunDetails};
 use foldhash::HashMap;
 
+use super::bursts::Bursts;
 use crate::attribution::{Mark, Table, factor};
 
 /// A length of time, or a time since 1970.
@@ -115,13 +116,16 @@ pub(super) struct Runs<'a> {
     pub(super) has_times: bool,
     pub(super) has_lengths: bool,
     pub(super) has_users: bool,
+    /// Whether failures come in bursts, as users' retries do, and the table does not say whose.
+    pub(super) hides_users: bool,
 }
 
 impl<'a> Runs<'a> {
     /// Takes the table's first runs, as many as there are details for.
     pub(super) fn new(table: &'a Table, details: Details) -> Self {
         let read = |number| read_run(table, number, &details);
-        let all: Vec<Run> = (0..details.of_runs.len() as u32).map(read).collect();
+        let mut all: Vec<Run> = (0..details.of_runs.len() as u32).map(read).collect();
+        forget_lone_submissions(&mut all);
         let in_order = order(table, &all);
 
         let places = table.hardware();
@@ -137,7 +141,8 @@ impl<'a> Runs<'a> {
         }
         let holds_for_most =
             |holds: fn(&Run) -> bool| 2 * all.iter().filter(|run| holds(run)).count() > all.len();
-        Self {
+        let mut runs = Self {
+            hides_users: false,
             has_times: holds_for_most(|run| run.time.is_some()),
             has_lengths: holds_for_most(|run| run.length.is_some()),
             has_users: holds_for_most(|run| run.user.is_some()),
@@ -146,7 +151,13 @@ impl<'a> Runs<'a> {
             in_order,
             by_place,
             failed_nodes,
+        };
+        if runs.has_times && !runs.has_users {
+            let bears_on = |&run: &u32| table.bears_on(run, RunResult::Fail);
+            let listed: Vec<u32> = runs.in_order.iter().copied().filter(bears_on).collect();
+            runs.hides_users = Bursts::measure(&runs, &listed, RunResult::Fail).are_strong();
         }
+        runs
     }
 
     pub(super) fn len(&self) -> usize {
@@ -225,6 +236,22 @@ fn read_run(table: &Table, number: u32, details: &Details) -> Run {
         home: home.unwrap_or(table.nodes().start),
         nodes: table.marks_in(number, &table.nodes()).len() as u32,
         gpus: details.gpus[number as usize].or((cards > 0).then_some(cards)),
+    }
+}
+
+/// A submission that only one run has ties it to nothing.
+fn forget_lone_submissions(all: &mut [Run]) {
+    let mut is_shared = HashMap::<u64, bool>::default();
+    for run in all.iter().filter(|run| run.submission != 0) {
+        is_shared
+            .entry(run.submission)
+            .and_modify(|shared| *shared = true)
+            .or_default();
+    }
+    for run in all {
+        if is_shared.get(&run.submission) == Some(&false) {
+            run.submission = 0;
+        }
     }
 }
 

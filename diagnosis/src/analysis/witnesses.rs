@@ -5,7 +5,7 @@
 
 use foldhash::HashMap;
 
-use super::runs::{DAY, HOUR, Runs, Seconds};
+use super::runs::{DAY, HOUR, Run, Runs, Seconds};
 use crate::attribution::Mark;
 
 /// Some runs, each with the number of its witness. Those are numbered as they first appear.
@@ -25,6 +25,23 @@ struct Latest {
 impl Witnesses {
     /// `listed` must have the earliest run first.
     pub(super) fn among(runs: &Runs<'_>, listed: &[u32]) -> Self {
+        // Without users, all runs of an hour could be one user's, or of a day if they come in bursts.
+        let span_of = |run: &Run| {
+            if run.user.is_some() || runs.hides_users {
+                DAY
+            } else {
+                HOUR
+            }
+        };
+        Self::grouped(runs, listed, span_of)
+    }
+
+    /// The same with a witness for each user's hour, which is enough for a suspicion.
+    pub(super) fn by_hour(runs: &Runs<'_>, listed: &[u32]) -> Self {
+        Self::grouped(runs, listed, |_| HOUR)
+    }
+
+    fn grouped(runs: &Runs<'_>, listed: &[u32], span_of: impl Fn(&Run) -> Seconds) -> Self {
         let mut witnesses = Self {
             of_runs: Vec::with_capacity(listed.len()),
             sizes: Vec::new(),
@@ -33,8 +50,7 @@ impl Witnesses {
         let mut by_user = HashMap::<Option<Mark>, Latest>::default();
         for &number in listed {
             let run = runs.get(number);
-            // Without users, all runs of an hour could be one user's.
-            let span = if run.user.is_some() { DAY } else { HOUR };
+            let span = span_of(run);
             let of_same_user = || {
                 let latest = by_user.get(&run.user)?;
                 (run.time? - latest.began < span).then_some(latest.witness)

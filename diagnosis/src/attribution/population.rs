@@ -4,8 +4,10 @@
 //! as often, and is from then on compared only with those.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::{Add, Sub};
+use std::rc::Rc;
 
 use fleet_proto::outcome::Result as RunResult;
 
@@ -16,6 +18,9 @@ use super::table::{Axis, Mark, Table};
 /// The greatest rate of failure in each stratum but the background.
 const MILD_RATES: [f64; 3] = [0.08, 0.25, 0.6];
 const STRATA: usize = MILD_RATES.len() + 1;
+/// A table with this many runs may have thousands of rules to test. A rival's runs are then not
+/// gone over anew for each, which would take time with the square of the table's size.
+const LARGE_TABLE: usize = 20_000;
 /// The stratum of the runs that no rule has claimed.
 const BACKGROUND: u8 = 0;
 /// In place of a stratum, for a run that is not counted at all.
@@ -98,14 +103,15 @@ impl Tally {
 
     /// The runs that have the term, or `None` if a run could be counted twice.
     pub(super) fn count(&self, table: &Table, term: &Term) -> Option<Counts> {
-        if !term.is_countable_by_mark(table) {
-            return None;
-        }
+        term.is_countable_by_mark(table).then(|| self.sum(term))
+    }
+
+    fn sum(&self, term: &Term) -> Counts {
         let of_mark = |mark: &Mark| {
             let index = self.0.binary_search_by_key(mark, |entry| entry.mark).ok()?;
             Some(self.0[index].counts)
         };
-        Some(term.marks.iter().filter_map(of_mark).sum())
+        term.marks.iter().filter_map(of_mark).sum()
     }
 
     /// Keeps only the marks that pass the test.
@@ -135,6 +141,8 @@ pub(super) struct Population<'a> {
     pub(super) total: Counts,
     /// Room for a count of every mark. It is all zero between tallies.
     scratch: RefCell<Vec<Counts>>,
+    /// In a large table, the tallies of the rivals that this round has met.
+    rival_tallies: RefCell<BTreeMap<Term, Rc<Tally>>>,
 }
 
 impl<'a> Population<'a> {
@@ -154,6 +162,7 @@ impl<'a> Population<'a> {
             by_mark: vec![Counts::default(); table.labels.len()],
             total: Counts::default(),
             scratch: vec![Counts::default(); table.labels.len()].into(),
+            rival_tallies: RefCell::default(),
         };
         for run in table.runs().filter(|&run| counts_here(run)) {
             population.place(run, BACKGROUND);
@@ -195,6 +204,42 @@ impl<'a> Population<'a> {
             }
             _ => self.count_runs(&self.runs(rule)),
         }
+    }
+
+    /// The tally of a rival's runs. In a large table it is as the round first found it.
+    pub(super) fn tally_rival(&self, term: &Term) -> Rc<Tally> {
+        let count = || Rc::new(self.tally(&self.runs(&term.clone().into())));
+        if !self.is_large() {
+            return count();
+        }
+        let mut tallies = self.rival_tallies.borrow_mut();
+        Rc::clone(tallies.entry(term.clone()).or_insert_with(count))
+    }
+
+    pub(super) fn start_round(&mut self) {
+        self.rival_tallies.get_mut().clear();
+    }
+
+    /// The count of a rival's runs, given the tally of its first term if it has two. In a large
+    /// table, a run with several values of a set is counted for each.
+    pub(super) fn count_rival(&self, rival: &Rule, of_first_term: Option<&Tally>) -> Counts {
+        let last = &rival.terms[rival.terms.len() - 1];
+        if !self.is_large() && !last.is_countable_by_mark(self.table) {
+            return self.count_rule(rival);
+        }
+        let sum = match of_first_term {
+            Some(tally) => tally.sum(last),
+            None => last.marks.iter().map(|&mark| self.count_mark(mark)).sum(),
+        };
+        if sum.pooled().runs < self.total.pooled().runs {
+            sum
+        } else {
+            self.total
+        }
+    }
+
+    fn is_large(&self) -> bool {
+        self.strata.len() >= LARGE_TABLE
     }
 
     /// None of the runs may be set aside.

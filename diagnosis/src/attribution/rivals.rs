@@ -4,6 +4,7 @@
 //! or cannot be told apart from the rule, or is the better explanation and defeats it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
 use super::population::{Counts, MarkCounts, Tally};
 use super::rule::{Rule, Term};
@@ -97,7 +98,7 @@ struct Contest<'a> {
     /// The terms that hold in many of the rule's failures.
     common_terms: Vec<Term>,
     /// The tallies for each first term of a rival with two, which many such rivals share.
-    by_first_term: BTreeMap<Term, Overlap<Tally>>,
+    by_first_term: BTreeMap<Term, Overlap<Rc<Tally>>>,
 }
 
 impl<'a> Contest<'a> {
@@ -186,39 +187,31 @@ impl<'a> Contest<'a> {
         runs.filter(|&run| other.holds(self.table, run)).collect()
     }
 
+    /// Tallies save a pass over the runs for most rivals.
     fn overlap(&mut self, rival: &Rule) -> Overlap<Counts> {
         let population = &self.search.population;
-        let tallied = self.overlap_from_tallies(rival);
-        let count_rival = || population.count_rule(rival);
-        let count_both = || population.count_runs(&self.shared_runs(rival));
-        Overlap {
-            rival: tallied.rival.unwrap_or_else(count_rival),
-            both: tallied.both.unwrap_or_else(count_both),
-        }
-    }
-
-    /// As much of the overlap as tallies give, which saves a pass over the runs for each rival.
-    fn overlap_from_tallies(&mut self, rival: &Rule) -> Overlap<Option<Counts>> {
         let first = rival.first();
-        let Some(second) = rival.terms.get(1) else {
-            return Overlap {
-                rival: None,
-                both: self.tally.count(self.table, first),
-            };
-        };
-        if !self.by_first_term.contains_key(first) {
-            let population = &self.search.population;
-            let alone = Rule::from(first.clone());
+        if rival.terms.len() > 1 && !self.by_first_term.contains_key(first) {
+            let shared = self.shared_runs(&first.clone().into());
             let tallies = Overlap {
-                rival: population.tally(&population.runs(&alone)),
-                both: population.tally(&self.shared_runs(&alone)),
+                rival: population.tally_rival(first),
+                both: Rc::new(population.tally(&shared)),
             };
             self.by_first_term.insert(first.clone(), tallies);
         }
-        let tallies = &self.by_first_term[first];
+        let (of_first_term, both) = match rival.terms.get(1) {
+            None => (None, self.tally.count(self.table, first)),
+            Some(second) => {
+                let tallies = &self.by_first_term[first];
+                (
+                    Some(&*tallies.rival),
+                    tallies.both.count(self.table, second),
+                )
+            }
+        };
         Overlap {
-            rival: tallies.rival.count(self.table, second),
-            both: tallies.both.count(self.table, second),
+            rival: population.count_rival(rival, of_first_term),
+            both: both.unwrap_or_else(|| population.count_runs(&self.shared_runs(rival))),
         }
     }
 

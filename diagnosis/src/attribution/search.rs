@@ -79,6 +79,7 @@ impl<'a> Search<'a> {
     /// round before again, in the light of the others.
     pub(super) fn run(mut self) -> Vec<Explanation> {
         for _ in 0..MOST_ROUNDS {
+            self.population.start_round();
             let mut changed = false;
             for anchor in self.anchors() {
                 changed |= self.reconsider(anchor);

@@ -10,7 +10,7 @@ use crate::analysis::runs::{HOUR, Run, Runs};
 const NEIGHBOURS_A_SIDE: usize = 3;
 
 /// The owner's nearest runs on other nodes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Neighbours {
     runs: u8,
     failed: u8,
@@ -43,36 +43,45 @@ pub(super) fn of_runs(runs: &Runs<'_>, tested: &[u32], event: Event) -> Vec<u8> 
         let run = runs.get(run);
         run.time.is_some() || run.submission != 0
     };
-    let mut listed: Vec<u32> = tested.iter().copied().filter(can_have_neighbours).collect();
-    listed.sort_by_cached_key(|&run| (runs.get(run).owner(), runs.get(run).start()));
+    let with_number = |&number: &u32| (*runs.get(number), number);
+    let mut listed: Vec<(Run, u32)> = tested
+        .iter()
+        .filter(|run| can_have_neighbours(run))
+        .map(with_number)
+        .collect();
+    // The sort is stable, so runs that start together keep an order that no file's affects.
+    listed.sort_by_cached_key(|(run, _)| (run.owner(), run.start()));
 
-    let mut neighbours: Vec<Neighbours> = Vec::new();
-    neighbours.resize_with(runs.len(), Neighbours::default);
-    add_those_before(runs, &listed, event, &mut neighbours);
+    let mut neighbours = vec![Neighbours::default(); listed.len()];
+    add_those_before(&listed, event, &mut neighbours);
     listed.reverse();
-    add_those_before(runs, &listed, event, &mut neighbours);
-    neighbours.iter().map(Neighbours::context).collect()
+    neighbours.reverse();
+    add_those_before(&listed, event, &mut neighbours);
+
+    let mut contexts = vec![0; runs.len()];
+    for ((_, number), neighbours) in listed.iter().zip(neighbours) {
+        contexts[*number as usize] = neighbours.context();
+    }
+    contexts
 }
 
-/// Adds to each listed run the neighbours that come before it in the list.
-fn add_those_before(runs: &Runs<'_>, listed: &[u32], event: Event, neighbours: &mut [Neighbours]) {
-    let listed_runs: Vec<&Run> = listed.iter().map(|&run| runs.get(run)).collect();
+/// Adds to each listed run's neighbours those that come before it in the list.
+fn add_those_before(listed: &[(Run, u32)], event: Event, neighbours: &mut [Neighbours]) {
     // For each run, the nearest one before it with another home. That skips a storm in one step.
     let mut last_elsewhere: Vec<Option<usize>> = Vec::with_capacity(listed.len());
-    for (index, run) in listed_runs.iter().enumerate() {
+    for (index, ((run, _), found)) in listed.iter().zip(neighbours).enumerate() {
         let nearest_elsewhere = |before: usize| {
             let candidate = before.checked_sub(1)?;
-            if listed_runs[candidate].home == run.home {
+            if listed[candidate].0.home == run.home {
                 last_elsewhere[candidate]
             } else {
                 Some(candidate)
             }
         };
         let nearest = nearest_elsewhere(index);
-        let found = &mut neighbours[listed[index] as usize];
         let candidates = std::iter::successors(nearest, |&other| nearest_elsewhere(other));
         for other in candidates.take(NEIGHBOURS_A_SIDE) {
-            let other = listed_runs[other];
+            let (other, _) = &listed[other];
             let shares_submission = run.submission != 0 && other.submission == run.submission;
             if !shares_submission && !is_in_same_hour(run, other) {
                 break;

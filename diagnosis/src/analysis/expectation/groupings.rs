@@ -32,7 +32,17 @@ impl Groupings {
             let is_repeat = axis.order == Order::AtMost;
             !axis.is_identity() && !is_workload && !is_repeat && !axis.marks.is_empty()
         };
-        let labels = table.axes.iter().filter(is_label);
+        let axes = table.axes.iter().filter(is_label);
+        let labels: Vec<_> = axes
+            .map(|axis| Label::new(runs, listed, event, axis))
+            .collect();
+        // One pass serves all labels, since fetching a run's marks is what takes the time.
+        let mut of_labels = vec![Vec::new(); labels.len()];
+        for &run in listed {
+            for (groups, label) in of_labels.iter_mut().zip(&labels) {
+                groups.push(label.group_of(runs, run));
+            }
+        }
         let by =
             |group_of: fn(&Run) -> u32| listed.iter().map(|&run| group_of(runs.get(run))).collect();
         Self {
@@ -41,9 +51,7 @@ impl Groupings {
                 by(|run| run.user.map_or(0, |user| user + 1)),
                 by(|run| run.job.map_or(0, |job| job + 1)),
             ],
-            of_labels: labels
-                .map(|axis| by_label(runs, listed, event, axis))
-                .collect(),
+            of_labels,
             contexts: listed.iter().map(|&run| contexts[run as usize]).collect(),
         }
     }
@@ -58,30 +66,42 @@ impl Groupings {
     }
 }
 
-fn by_label(runs: &Runs<'_>, listed: &[u32], event: Event, axis: &Axis) -> Vec<u32> {
-    let values_of = |run: u32| {
-        let marks = runs.table.marks_in(run, &axis.marks).iter();
-        marks.map(|mark| (mark - axis.marks.start) as usize)
-    };
-    let mut counts = vec![Count::default(); axis.marks.len()];
-    if axis.has_shared_runs {
-        for &run in listed {
-            for value in values_of(run) {
-                counts[value] += Count::of_one(event.befell(runs.get(run)));
+/// One factor that is no part of the workload.
+struct Label<'a> {
+    axis: &'a Axis,
+    /// The runs of each of its values, where a run can have several.
+    counts: Vec<Count>,
+}
+
+impl<'a> Label<'a> {
+    fn new(runs: &Runs<'_>, listed: &[u32], event: Event, axis: &'a Axis) -> Self {
+        let mut counts = vec![Count::default(); axis.marks.len()];
+        if axis.has_shared_runs {
+            for &run in listed {
+                for mark in runs.table.marks_in(run, &axis.marks) {
+                    counts[(mark - axis.marks.start) as usize] +=
+                        Count::of_one(event.befell(runs.get(run)));
+                }
             }
         }
+        Self { axis, counts }
     }
-    let values_a_group = if axis.is_ordered() {
-        axis.marks.len().div_ceil(GROUPS_OF_A_MEASURE)
-    } else {
-        1
-    };
-    let group_of = |&run: &u32| {
+
+    fn group_of(&self, runs: &Runs<'_>, run: u32) -> u32 {
+        let marks = &self.axis.marks;
+        let values = runs
+            .table
+            .marks_in(run, marks)
+            .iter()
+            .map(|mark| (mark - marks.start) as usize);
         // A run that spans several racks or drivers fails with the worst of them.
-        let by_rate =
-            |&left: &usize, &right: &usize| counts[left].rate().total_cmp(&counts[right].rate());
-        let worst = values_of(run).max_by(by_rate);
+        let rate = |value: usize| self.counts[value].rate();
+        let worst = values.max_by(|&left, &right| rate(left).total_cmp(&rate(right)));
+        let values_a_group = if self.axis.is_ordered() {
+            marks.len().div_ceil(GROUPS_OF_A_MEASURE)
+        } else {
+            1
+        };
         worst.map_or(0, |value| 1 + (value / values_a_group) as u32)
-    };
-    listed.iter().map(group_of).collect()
+    }
 }

@@ -151,6 +151,16 @@ impl<'a> Crashes<'a> {
     }
 }
 
+impl Spell {
+    /// How much likelier its crash is if the node adds that many times the usual rate, as a log.
+    fn log_odds_of_crash(&self, added: f64) -> f64 {
+        match self.suspects {
+            0 => 0.0,
+            suspects => (added / suspects as f64).ln_1p(),
+        }
+    }
+}
+
 impl Record {
     fn of(spells: &[Spell]) -> Self {
         Self {
@@ -174,34 +184,38 @@ impl Testimony for Crashes<'_> {
         crash.is_some_and(|crash| crash.suspects.binary_search(&place).is_ok())
     }
 
-    /// The odds are of where the crashes fell, given how many there were in all. So the fleet's
-    /// own rate need not be known.
     fn votes(&self, place: Mark, listed: &[u32]) -> Votes {
+        let spells = self.spells(place, listed);
+        let elsewhere = self.elsewhere(place);
+        let usual_rate = (elsewhere.crashes + 1.0) / elsewhere.hours.max(1.0);
+        let mut log_odds = Vec::with_capacity(ADDED_RATES.len() * spells.len());
+        for spell in &spells {
+            let vote =
+                |added: f64| spell.log_odds_of_crash(added) - added * usual_rate * spell.hours;
+            log_odds.extend(ADDED_RATES.map(vote));
+        }
+        let runs = listed.iter().copied().zip(0..).collect();
+        Votes::new(ADDED_RATES.len(), log_odds, runs)
+    }
+
+    /// The votes take the usual rate as known, though it may rest on very few crashes. These odds
+    /// are of where the crashes fell, given how many there were in all, and so need no rate.
+    fn log_odds(&self, place: Mark, listed: &[u32]) -> f64 {
         let spells = self.spells(place, listed);
         let here = Record::of(&spells);
         let elsewhere = self.elsewhere(place);
         let all_crashes = here.crashes + elsewhere.crashes;
-        // A crash counts even if the runs that it ended had only just begun.
-        let hours = here.hours.max(f64::MIN_POSITIVE);
+        // An hour is the least, or a node that crashes as each run starts would have no time at all.
+        let hours = here.hours.max(1.0);
         let share_of_hours = hours / (hours + elsewhere.hours);
-        let cost_of_all_hours =
-            ADDED_RATES.map(|added| all_crashes * (added * share_of_hours).ln_1p());
-
-        let mut log_odds = Vec::with_capacity(ADDED_RATES.len() * spells.len());
-        for spell in &spells {
-            for (added, cost) in ADDED_RATES.into_iter().zip(cost_of_all_hours) {
-                let of_crash = match spell.suspects {
-                    0 => 0.0,
-                    suspects => (added / suspects as f64).ln_1p(),
-                };
-                log_odds.push(of_crash - cost * (spell.hours / hours));
-            }
-        }
-        Votes::new(
-            ADDED_RATES.len(),
-            log_odds,
-            listed.iter().copied().zip(0..).collect(),
-        )
+        let total = |added: f64| {
+            let of_crashes: f64 = spells
+                .iter()
+                .map(|spell| spell.log_odds_of_crash(added))
+                .sum();
+            of_crashes - all_crashes * (added * share_of_hours).ln_1p()
+        };
+        Totals::new(ADDED_RATES.map(total).into()).log_odds()
     }
 
     fn tally(&self, place: Mark, listed: &[u32]) -> Tally {

@@ -49,13 +49,15 @@ impl Scan<'_> {
     pub(super) fn odds_against_rival(&self, place: Mark, listed: &[u32], rival: Mark) -> f64 {
         let mut own_runs = listed.to_vec();
         let mut rival_runs = self.open_runs_during(rival, listed);
-        let hypothesis = self.totals(place, listed).best_hypothesis();
-        // A crash that both met says the same of each. A run that both had may fall into unlike
-        // witnesses, so it is left out.
-        if self.testimony.symptom() != Symptom::Crash {
-            own_runs.retain(|&run| !self.runs.used(run, rival));
-            rival_runs.retain(|&run| !self.runs.used(run, place));
+        // A crash that both met says the same of each.
+        if self.testimony.symptom() == Symptom::Crash {
+            return self.testimony.log_odds(place, listed)
+                - self.testimony.log_odds(rival, &rival_runs);
         }
+        // A run that both had may fall into unlike witnesses, so it is left out.
+        own_runs.retain(|&run| !self.runs.used(run, rival));
+        rival_runs.retain(|&run| !self.runs.used(run, place));
+        let hypothesis = self.totals(place, listed).best_hypothesis();
         self.totals(place, &own_runs).on(hypothesis)
             - self.totals(rival, &rival_runs).on(hypothesis)
     }

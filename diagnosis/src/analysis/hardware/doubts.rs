@@ -16,6 +16,8 @@ const SURVIVES: f64 = 3.0;
 /// Under wide jobs few crashes part a node from its neighbour. A node's own logs show at once
 /// whether it went down, so the likelier one is named from odds of 3 to 1, with the other beside it.
 const LIKELIER_CRASH: f64 = 1.1;
+/// Where users are hidden, this many jobs are lost in place of the worst one.
+const JOBS_OF_ONE_USER: usize = 3;
 /// Another place or a label is a rival if it has this share of the failures.
 const RIVAL_SHARE: f64 = 0.75;
 /// A label is ruled out if the place fails more than the label's other runs, at 100 to 1.
@@ -47,7 +49,7 @@ impl Scan<'_> {
             let left = self
                 .testimony
                 .without(&fault.runs, &|run| is_lost(self.runs.get(run)));
-            self.totals(place, &left).log_odds() < SURVIVES
+            self.testimony.log_odds(place, &left) < SURVIVES
         };
         if let Some(start) = worst_hour(&parts)
             && rests_on(&|run| {
@@ -60,15 +62,25 @@ impl Scan<'_> {
         if self.gets_other_work(fault) {
             return Some(Doubt::OtherWork);
         }
-        if let Some(user) = worst(&parts, |run| run.user)
+        if self.testimony.hides_repeats() {
+            return Some(Doubt::HiddenRepeats);
+        }
+        if let Some(&user) = worst_first(&parts, |run| run.user).first()
             && rests_on(&|run| run.user == Some(user))
         {
             return Some(Doubt::OneUser(user));
         }
-        if let Some(job) = worst(&parts, |run| run.job)
+        let jobs = worst_first(&parts, |run| run.job);
+        if let Some(&job) = jobs.first()
             && rests_on(&|run| run.job == Some(job))
         {
             return Some(Doubt::OneJob(job));
+        }
+        if self.runs.hides_users && jobs.len() > JOBS_OF_ONE_USER {
+            let of_one_user = &jobs[..JOBS_OF_ONE_USER];
+            if rests_on(&|run| run.job.is_some_and(|job| of_one_user.contains(&job))) {
+                return Some(Doubt::HiddenRepeats);
+            }
         }
         let odds_needed = match fault.symptom {
             Symptom::Crash => LIKELIER_CRASH,
@@ -196,7 +208,11 @@ impl Scan<'_> {
     /// A queue for short trials has more failures than others, and one for long jobs more timeouts.
     fn gets_other_work(&self, fault: &Fault) -> bool {
         let own = self.log_length_of_passes(self.runs.on(fault.node));
-        let Some((own, usual)) = own.zip(self.usual_log_length) else {
+        let Some((own, usual)) = own.zip(
+            *self
+                .usual_log_length
+                .get_or_init(|| self.median_log_length()),
+        ) else {
             return false;
         };
         let limit = OTHER_WORK_RATIO.ln();
@@ -207,8 +223,15 @@ impl Scan<'_> {
         }
     }
 
+    fn median_log_length(&self) -> Option<f64> {
+        let of_node = |node| self.log_length_of_passes(self.runs.on(node));
+        let mut of_nodes: Vec<f64> = self.runs.table.nodes().filter_map(of_node).collect();
+        of_nodes.sort_by(f64::total_cmp);
+        of_nodes.get(of_nodes.len() / 2).copied()
+    }
+
     /// The mean, by witness, of the log of the seconds that the passes among these runs took.
-    pub(super) fn log_length_of_passes(&self, listed: &[u32]) -> Option<f64> {
+    fn log_length_of_passes(&self, listed: &[u32]) -> Option<f64> {
         let is_timed_pass = |&run: &u32| {
             let run = self.runs.get(run);
             run.result == RunResult::Pass && run.length.is_some()
@@ -225,18 +248,17 @@ impl Scan<'_> {
     }
 }
 
-/// The user or the job with the greatest part in the odds.
-fn worst(parts: &[Part<'_>], key_of: fn(&Run) -> Option<Mark>) -> Option<Mark> {
+/// The users or the jobs, that with the greatest part in the odds first.
+fn worst_first(parts: &[Part<'_>], key_of: fn(&Run) -> Option<Mark>) -> Vec<Mark> {
     let mut sums = BTreeMap::<Mark, f64>::new();
     for part in parts {
         if let Some(key) = key_of(part.run) {
             *sums.entry(key).or_default() += part.log_odds;
         }
     }
-    let worst = sums
-        .into_iter()
-        .max_by(|(_, left), (_, right)| left.total_cmp(right));
-    worst.map(|(key, _)| key)
+    let mut keys: Vec<Mark> = sums.keys().copied().collect();
+    keys.sort_by(|left, right| sums[right].total_cmp(&sums[left]));
+    keys
 }
 
 /// When the hour begins that has the greatest part in the odds.

@@ -5,10 +5,13 @@ use super::votes::{Totals, Votes};
 use super::{Symptom, Tally, Testimony, scatter};
 use crate::analysis::expectation::{Event, Levels};
 use crate::analysis::runs::Runs;
+use crate::analysis::witnesses::Witnesses;
 use crate::attribution::{LEAST_RATIO, Mark};
 
 /// A fault that dooms this share of the runs is worth acting on, however many fail anyway.
 const SERIOUS_SHARE: f64 = 0.15;
+/// Independent runs hardly ever scatter the nodes this many times as much as is usual for them.
+const PLAIN_SCATTER: f64 = 4.0;
 /// As a log of odds.
 const MOST_GAIN_BY_NUMBER: f64 = 3.0;
 
@@ -25,8 +28,10 @@ impl<'a> Failures<'a> {
     pub(in crate::analysis) fn new(runs: &'a Runs<'a>, levels: &'a Levels) -> Self {
         let of_nodes = Jury::new(runs, &levels.of_nodes);
         let tallies = runs.table.nodes().map(|node| {
+            // A wide run counts for one node only, so that one bad node does not move many.
+            let is_own = |&run: &u32| of_nodes.has(run) && runs.get(run).home == node;
             let listed = runs.on(node).iter().copied();
-            of_nodes.tally(&listed.filter(|&run| of_nodes.has(run)).collect::<Vec<_>>())
+            of_nodes.tally(&listed.filter(is_own).collect::<Vec<_>>())
         });
         Self {
             runs,
@@ -80,8 +85,23 @@ impl Testimony for Failures<'_> {
     /// So the bare number of failures may make up a little of the odds.
     fn log_odds(&self, place: Mark, listed: &[u32]) -> f64 {
         let by_votes = self.votes(place, listed).totals().log_odds();
-        let by_number = self.jury(place).log_odds_by_number(listed) / self.scatter;
+        let by_number = Jury::log_odds_by_number(&self.tally(place, listed)) / self.scatter;
         by_votes.max(by_number.min(by_votes + MOST_GAIN_BY_NUMBER))
+    }
+
+    fn log_odds_by_hours(&self, place: Mark, listed: &[u32]) -> Option<f64> {
+        if !self.runs.has_times || !listed.iter().any(|&run| self.is_hit(run, place)) {
+            return None;
+        }
+        let tally = self
+            .jury(place)
+            .tally_of(listed, &Witnesses::by_hour(self.runs, listed));
+        let is_clear = tally.seen >= LEAST_RATIO * tally.expected;
+        is_clear.then(|| Jury::log_odds_by_number(&tally) / self.scatter)
+    }
+
+    fn hides_repeats(&self) -> bool {
+        !self.runs.has_times && !self.runs.has_users && self.scatter >= PLAIN_SCATTER
     }
 
     fn tally(&self, place: Mark, listed: &[u32]) -> Tally {

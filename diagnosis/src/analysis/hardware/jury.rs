@@ -102,7 +102,10 @@ impl<'a> Jury<'a> {
     }
 
     pub(super) fn tally(&self, listed: &[u32]) -> Tally {
-        let witnesses = Witnesses::among(self.runs, listed);
+        self.tally_of(listed, &Witnesses::among(self.runs, listed))
+    }
+
+    pub(super) fn tally_of(&self, listed: &[u32], witnesses: &Witnesses) -> Tally {
         let mut tally = Tally {
             witnesses: witnesses.sizes.len(),
             ..Tally::default()
@@ -118,8 +121,7 @@ impl<'a> Jury<'a> {
     }
 
     /// The log of the odds for a fault from how many witnesses failed, whenever in their runs.
-    pub(super) fn log_odds_by_number(&self, listed: &[u32]) -> f64 {
-        let tally = self.tally(listed);
+    pub(super) fn log_odds_by_number(tally: &Tally) -> f64 {
         let witnesses = tally.witnesses as f64;
         let chance = (tally.expected / witnesses).min(1.0);
         let log_odds = |doomed: f64| {

@@ -4,6 +4,7 @@
 //! strongest leads, `culprit` tells a card from its node, `doubts` tries to break each case, and
 //! `write_up` words what is left.
 
+mod course;
 mod crashes;
 mod culprit;
 mod doubts;
@@ -73,6 +74,16 @@ pub(super) trait Testimony {
         self.votes(place, listed).totals().log_odds()
     }
 
+    /// The same if each hour were a witness, where that means anything.
+    fn log_odds_by_hours(&self, _place: Mark, _listed: &[u32]) -> Option<f64> {
+        None
+    }
+
+    /// Whether runs are plainly tied in ways that the table gives no means to count.
+    fn hides_repeats(&self) -> bool {
+        false
+    }
+
     /// What the same runs come to, counted by witness.
     fn tally(&self, place: Mark, listed: &[u32]) -> Tally;
 
@@ -114,6 +125,10 @@ pub(super) enum Doubt {
     TooFewWitnesses,
     /// It fails more often than it should, but not by much.
     Mild,
+    /// Later runs suggest that it has ended, and are too few to show it.
+    PerhapsOver,
+    /// Failures come in bursts all over the table, which does not say whose they are.
+    HiddenRepeats,
     /// The case does not survive the loss of its worst hour.
     OneHour,
     /// Nor that of this user.

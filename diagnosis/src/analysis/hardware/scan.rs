@@ -3,11 +3,13 @@
 //! The runs that a fault explains are then taken from the others. So the nodes that only shared
 //! wide jobs with a bad one are left with nothing against them.
 
+use std::cell::OnceCell;
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
 use foldhash::HashMap;
 
+use super::course::Course;
 use super::votes::Totals;
 use super::{Culprit, Doubt, Fault, Symptom, Testimony};
 use crate::analysis::runs::Runs;
@@ -18,8 +20,6 @@ use crate::attribution::{Count, Mark};
 pub(super) const PROVEN: f64 = 5.0;
 /// From these odds on, a place is worth a burn-in.
 const WORTH_WATCHING: f64 = -0.5;
-/// A fault is over if later runs give odds of 1,000 to 1 against it having gone on.
-const OVER: f64 = 6.9;
 /// Nothing is made of fewer runs with the symptom than this.
 const FEWEST_HITS: usize = 2;
 /// The runs in a window, weighed by themselves, gain less than this.
@@ -33,7 +33,7 @@ pub(super) struct Lead {
     pub(super) score: f64,
     /// Its runs while the fault lasted.
     pub(super) runs: Vec<u32>,
-    pub(super) is_over: bool,
+    pub(super) course: Course,
 }
 
 /// The search for the faults with one symptom.
@@ -49,8 +49,8 @@ pub(in crate::analysis) struct Scan<'a> {
     pub(super) by_label: Vec<Count>,
     /// The same for all runs.
     pub(super) in_all: Count,
-    /// The mean of the log of the seconds that a run takes to pass, if runs have lengths.
-    pub(super) usual_log_length: Option<f64>,
+    /// The log of the seconds that a run takes to pass on the median node, if runs have lengths.
+    pub(super) usual_log_length: OnceCell<Option<f64>>,
 }
 
 impl<'a> Scan<'a> {
@@ -73,10 +73,10 @@ impl<'a> Scan<'a> {
             is_taken: vec![false; runs.len()],
             by_label: Vec::new(),
             in_all: Count::default(),
-            usual_log_length: None,
+            usual_log_length: OnceCell::new(),
         };
         scan.count_labels();
-        scan.usual_log_length = scan.log_length_of_passes(&runs.in_order);
+
         scan
     }
 
@@ -169,7 +169,22 @@ impl<'a> Scan<'a> {
                 best = best.max(self.lead(node, card, of_card));
             }
         }
-        best
+        best.or_else(|| self.lead_by_hours(node))
+    }
+
+    /// A place on the watch list for a node whose failures would be proof if each hour counted.
+    ///
+    /// A table of a few days and a few users has too few witnesses for any other lead.
+    fn lead_by_hours(&self, node: Mark) -> Option<Lead> {
+        let runs = self.open_runs(node);
+        let score = self.testimony.log_odds_by_hours(node, &runs)? - self.search_cost(node);
+        (score >= PROVEN).then_some(Lead {
+            node,
+            place: node,
+            score: WORTH_WATCHING,
+            runs,
+            course: Course::Lasting,
+        })
     }
 
     /// The case that these runs make against a place, if it is worth watching.
@@ -193,12 +208,17 @@ impl<'a> Scan<'a> {
         }
         let runs = votes.runs_of(&window.witnesses);
         let score = self.testimony.log_odds(place, &runs) - cost;
-        (score >= WORTH_WATCHING).then_some(Lead {
+        if score < WORTH_WATCHING {
+            return None;
+        }
+        let later = votes.runs_of(&(window.witnesses.end..votes.witnesses()));
+        let course = self.course(place, &runs, &later, window.sound_since);
+        Some(Lead {
             node,
             place,
             score,
             runs,
-            is_over: window.sound_since >= OVER,
+            course,
         })
     }
 
@@ -239,7 +259,7 @@ impl<'a> Scan<'a> {
             node: lead.node,
             culprit,
             doubt: None,
-            is_over: lead.is_over,
+            is_over: lead.course == Course::Over,
             score: lead.score,
             runs,
             hits: Vec::new(),
@@ -255,6 +275,8 @@ impl<'a> Scan<'a> {
         fault.tally = self.testimony.tally(place, &fault.runs);
         fault.doubt = if lead.score < PROVEN {
             Some(Doubt::TooFewWitnesses)
+        } else if lead.course == Course::PerhapsOver {
+            Some(Doubt::PerhapsOver)
         } else {
             fault.rivals = self.rival_places(&fault);
             self.doubt(&fault)

@@ -37,7 +37,12 @@ impl<'a> Wording<'a> {
         let runs = self.runs;
         let code = self.code(fault);
         let mut summary = self.summary(fault);
-        let mut follows = vec![place_factor(fault)];
+        let is_of_card = matches!(fault.culprit, Culprit::Card(_));
+        let mut follows = vec![if is_of_card {
+            factor::DEVICE
+        } else {
+            factor::NODE
+        }];
         let mut confounded_with = Vec::new();
         if fault.hot_from.is_some() {
             follows.push(factor::TEMP_C);
@@ -45,7 +50,7 @@ impl<'a> Wording<'a> {
         match fault.culprit {
             Culprit::CardOrNode(_) => {
                 summary += " The node's other cards ran too little to tell the card from its node.";
-                confounded_with.push(factor::NODE);
+                confounded_with.push(factor::DEVICE);
             }
             Culprit::CardsTogether => {
                 summary += " Its cards ran together, and cannot be told apart.";
@@ -92,7 +97,12 @@ impl<'a> Wording<'a> {
                 table.axis_of(*mark).factor(),
                 "jobs on other nodes that have the same",
             ),
-            Doubt::TooFewWitnesses | Doubt::Mild | Doubt::OneHour | Doubt::OtherWork => {
+            Doubt::HiddenRepeats => (factor::USER, "`analyze` on a table with users and times"),
+            Doubt::TooFewWitnesses
+            | Doubt::PerhapsOver
+            | Doubt::Mild
+            | Doubt::OneHour
+            | Doubt::OtherWork => {
                 return None;
             }
         };
@@ -267,7 +277,11 @@ impl<'a> Wording<'a> {
         let began = self.time_of(fault.hits.first()).map(timestamp);
         let last_seen = self.time_of(fault.hits.last()).map(timestamp);
         let when = match began.zip(last_seen) {
-            Some((began, last_seen)) if fault.is_over => format!(" from {began} to {last_seen}"),
+            Some((began, last_seen))
+                if fault.is_over || fault.doubt == Some(Doubt::PerhapsOver) =>
+            {
+                format!(" from {began} to {last_seen}")
+            }
             Some((began, _)) if self.count_before(fault).runs > 0 => format!(" since {began}"),
             _ => String::new(),
         };
@@ -311,6 +325,12 @@ impl<'a> Wording<'a> {
             ),
             Doubt::Mild => {
                 "That is only a little more than its runs would lead one to expect.".into()
+            }
+            Doubt::PerhapsOver => {
+                "The runs since then suggest that it is over, and are too few to show it.".into()
+            }
+            Doubt::HiddenRepeats => {
+                "Failures come in bursts in this table, and these could be one user's.".into()
             }
             Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
