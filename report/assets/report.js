@@ -136,7 +136,8 @@ const setUpFilters = (controls, data) => {
 
 // Paper cannot be clicked, so every finding and all its evidence is unfolded for printing.
 addEventListener("beforeprint", () => {
-  for (const folded of document.querySelectorAll("#actions details")) folded.setAttribute("open", "");
+  const allFolded = document.querySelectorAll("#actions details:not(.jobs), .stacks > details");
+  for (const folded of allFolded) folded.setAttribute("open", "");
 });
 
 unpackData().then((data) => {

@@ -11,7 +11,7 @@ use fleet_proto::text::printable;
 use crate::blame::{Blame, acknowledgement, brief};
 use crate::wording::or_blank;
 
-/// The columns that hold text. Those of [`figure_header`] follow them.
+/// The columns that hold text. Those of [`figure_header`] follow them, and then [`IMPACT_HEADER`].
 const TEXT_HEADER: [&str; 20] = [
     "node",
     "device",
@@ -34,6 +34,9 @@ const TEXT_HEADER: [&str; 20] = [
     "summary",
     "next_step",
 ];
+
+/// What a finding of `analyze` has cost, and when. Other reports leave these empty.
+const IMPACT_HEADER: [&str; 4] = ["failed_runs", "gpu_hours_lost", "began", "last_seen"];
 
 /// A spreadsheet runs a cell that starts like a formula, so such a cell gets a `'` in front.
 /// Some locales split a row at semicolons, so each of them counts as the start of a cell too.
@@ -128,13 +131,26 @@ fn figure_cells(device: Option<&Device>) -> Vec<String> {
     cells
 }
 
+fn impact_cells(finding: Option<&Finding>) -> [String; 4] {
+    let Some(impact) = finding.and_then(|finding| finding.impact.as_ref()) else {
+        return Default::default();
+    };
+    [
+        impact.failed_runs.to_string(),
+        or_blank(impact.gpu_hours_lost),
+        or_blank(impact.began.as_ref()),
+        or_blank(impact.last_seen.as_ref()),
+    ]
+}
+
 fn row(
     report: &Report,
     device: Option<&Device>,
     finding: Option<&Finding>,
 ) -> impl Iterator<Item = String> {
     let texts = text_cells(report, device, finding).map(|text| escape_formulas(&text));
-    texts.into_iter().chain(figure_cells(device))
+    let impact = impact_cells(finding).map(|text| escape_formulas(&text));
+    texts.into_iter().chain(figure_cells(device)).chain(impact)
 }
 
 /// Writes the report as CSV, with a header.
@@ -145,7 +161,8 @@ pub fn csv(report: &Report) -> io::Result<Vec<u8>> {
         TEXT_HEADER
             .map(String::from)
             .into_iter()
-            .chain(figure_header()),
+            .chain(figure_header())
+            .chain(IMPACT_HEADER.map(String::from)),
     )?;
     for device in &report.devices {
         out.write_record(row(report, Some(device), blame.behind(device)))?;

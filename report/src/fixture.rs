@@ -62,3 +62,72 @@ pub fn columns(width: u16) -> Style {
         colour: false,
     }
 }
+
+/// A node on the watch list.
+pub fn watched(node: &str, reason: &str) -> Value {
+    let burn_in = format!("fleetctl burn-in --nodes {node} --suite standard");
+    json!({"node": node, "devices": [], "reason": reason, "burn_in": burn_in})
+}
+
+/// Four days of jobs: n1 is faulty, n2 is watched, n3 was repaired, and n4 took many retries.
+pub fn analyzed() -> Value {
+    let impact = |began: &str, last_seen: &str| {
+        json!({
+            "failed_runs": 9, "gpu_hours_lost": 188.8, "began": began, "last_seen": last_seen,
+        })
+    };
+    let mut finding = finding("n1/gpu0");
+    finding["impact"] = impact("2026-03-04T00:00:00Z", "2026-03-05T12:00:00Z");
+    let past_fault = json!({
+        "devices": [], "nodes": ["n3"], "summary": "It has run well since.",
+        "impact": impact("2026-03-02T00:00:00Z", "2026-03-03T00:00:00Z"),
+    });
+    let rate = |node: &str| {
+        json!({
+            "factor": "node", "value": node, "runs": 20, "failed": 9, "low": 0.3, "high": 0.7,
+        })
+    };
+    let table = json!({
+        "name": "jobs.csv", "roles": {"node": "NodeList", "start": "Start"},
+        "factors": ["Partition"], "unused": ["Comment"],
+        "skipped": [{"reason": "the job has not ended", "rows": 2, "first_line": 77}],
+    });
+    json!({
+        "schema": 1, "kind": "analyze", "simulated": false, "cause": "hardware",
+        "sources": [{"name": "jobs.csv", "lines": 80}],
+        "findings": [finding], "rates": (["n4", "n1", "n2", "n3"].map(rate)),
+        "nodes": [], "devices": [], "notes": [], "not_tested": ["the hardware itself"],
+        "analysis": {
+            "tables": [table], "watch_list": [watched("n2", "One user saw it.")],
+            "past_faults": [past_fault], "reliability": reliability(), "timeline": timeline(),
+        },
+    })
+}
+
+fn reliability() -> Value {
+    json!({
+        "node_days": 16.0, "gpu_hours": 900.0, "gpu_hours_lost": 400.0, "size_unit": "gpus",
+        "failures": [{"kind": "node-crash", "count": 2, "per_1000_node_days": 125.0}],
+        "by_size": [{
+            "from": 5, "to": 8, "runs": 80, "hours": 18.0, "failed": 36, "crashed": 2,
+            "mean_hours_to_failure": 0.5, "mean_hours_to_crash": 9.0,
+        }],
+    })
+}
+
+fn timeline() -> Value {
+    let row = |name: &str, shown_as: &str, failed: [u32; 4], began: &str, last_seen: &str| {
+        json!({
+            "name": name, "shown_as": shown_as, "counts": "failures",
+            "runs": [5, 5, 5, 5], "failed": failed,
+            "marks": [{"began": began, "last_seen": last_seen}],
+        })
+    };
+    json!({
+        "start": "2026-03-02T00:00:00Z", "step_seconds": 86400,
+        "rows": [
+            row("fleet", "fleet", [1, 5, 1, 1], "2026-03-03T00:00:00Z", "2026-03-03T06:00:00Z"),
+            row("n1/gpu0", "finding", [0, 0, 5, 4], "2026-03-04T00:00:00Z", "2026-03-05T12:00:00Z"),
+        ],
+    })
+}

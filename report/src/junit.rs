@@ -5,10 +5,11 @@
 use std::io;
 use std::time::Duration;
 
-use fleet_diagnosis::{Cause, Device, Finding, Report, Verdict};
+use fleet_diagnosis::{Analysis, Cause, Device, Finding, Report, Verdict};
 use fleet_proto::text::printable;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
+use crate::analysis::{self, impact};
 use crate::blame::{Blame, acknowledgement, brief, name_on_node};
 use crate::wording;
 
@@ -31,6 +32,9 @@ fn non_success(
     if let Some(finding) = finding {
         status.set_type(xml_text(&finding.code));
         status.set_message(xml_text(&finding.summary));
+        if let Some(impact) = &finding.impact {
+            lines.push(format!("Impact: {}", impact::in_full(impact)));
+        }
         lines.extend(finding.evidence.iter().map(wording::exhibit));
         for (label, command) in wording::commands(finding) {
             lines.push(format!("{label}: {}", brief(command)));
@@ -67,6 +71,22 @@ fn finding_case(number: usize, finding: &Finding) -> TestCase {
     };
     let name = xml_text(&format!("{number}. {}", wording::title(finding)));
     TestCase::new(name, non_success(kind, Some(finding), Vec::new()))
+}
+
+/// The watch list and the past faults. Neither is a finding, so neither is a case that could fail.
+fn analysis_output(analysis: &Analysis) -> Option<String> {
+    let mut lines = Vec::new();
+    for watched in &analysis.watch_list {
+        lines.push(format!("Watch list: {}: {}", watched.node, watched.reason));
+        lines.push(format!("Burn-in: {}", watched.burn_in));
+    }
+    for fault in &analysis.past_faults {
+        let culprits = analysis::past_culprits(fault);
+        lines.push(format!("Past fault: {culprits}: {}", fault.summary));
+        lines.push(format!("Impact: {}", impact::in_full(&fault.impact)));
+    }
+    let lines: Vec<_> = lines.iter().map(|line| xml_text(line)).collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
 }
 
 /// Adds a suite of these cases. Each case, each suite and the whole get a `time`.
@@ -113,6 +133,11 @@ pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
     }
     if !cases.is_empty() {
         add_suite(&mut xml, &format!("findings{mark}"), cases);
+    }
+    if let Some(output) = report.analysis.as_ref().and_then(analysis_output)
+        && let Some(suite) = xml.test_suites.last_mut()
+    {
+        suite.set_system_out(output);
     }
 
     let mut out = Vec::new();

@@ -4,6 +4,7 @@
 //! Text from nodes, logs and users can hold anything, so each format escapes it in its own way.
 
 pub mod access;
+mod analysis;
 mod blame;
 pub mod bundle;
 pub mod chat;

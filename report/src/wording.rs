@@ -6,6 +6,8 @@ use fleet_diagnosis::{Cause, Exhibit, Finding, Rate, Report, RunSummary, Scope, 
 use fleet_proto::hostlist;
 use fleet_proto::text::{command_line, count, duration};
 
+use crate::analysis;
+
 /// The warning that every view of simulated GPUs carries.
 pub const SIMULATED: &str = "SIMULATED: these results come from gpu-sim, not from real hardware.";
 
@@ -20,6 +22,7 @@ pub(crate) const VERDICTS: [Verdict; 4] = [
 /// Longer lists of tests and of devices are given as counts.
 const MOST_TESTS_NAMED: usize = 6;
 const MOST_DEVICES_NAMED: usize = 4;
+const MOST_TABLES_NAMED: usize = 3;
 const MOST_SOURCE_PROBLEMS: usize = 5;
 
 /// A stretch of a sentence in which commands stand between backticks.
@@ -60,6 +63,15 @@ pub(crate) fn comma_list(parts: impl IntoIterator<Item = impl AsRef<str>>) -> St
     list
 }
 
+/// Lists the first few names and counts the rest, as in "a, b and 7 more".
+pub(crate) fn first_few(names: &[impl AsRef<str>], most_named: usize) -> String {
+    let named = comma_list(names.iter().take(most_named));
+    match names.len().saturating_sub(most_named) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
 /// Writes a value that may be missing, as nothing if it is.
 pub(crate) fn or_blank(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
@@ -96,12 +108,10 @@ pub(crate) fn report_title(report: &Report) -> String {
     if let Some(run) = &report.run {
         return run_title(run, report);
     }
-    let lines: u64 = report.sources.iter().map(|source| source.lines).sum();
+    let lines_of_each = report.sources.iter().map(|source| source.lines);
+    let lines = lines_of_each.fold(0, u64::saturating_add);
     match report.kind {
-        Verb::Analyze => {
-            let table = or_blank(report.sources.first().map(|source| &source.name));
-            format!("Analysis of {table}, {}", count(lines, "row"))
-        }
+        Verb::Analyze => format!("Analysis of {}, {}", analyzed(report), count(lines, "row")),
         Verb::Fleet => {
             let nodes = count(report.nodes.len(), "node");
             format!("The state of the fleet, {nodes}")
@@ -111,6 +121,15 @@ pub(crate) fn report_title(report: &Report) -> String {
             let logs = count(report.sources.len(), "log");
             format!("Triage of {logs}, {}", count(lines, "line"))
         }
+    }
+}
+
+/// Names what `analyze` read, or counts the files if they are many.
+fn analyzed(report: &Report) -> String {
+    let analysis = report.analysis.as_ref();
+    match analysis.map_or(0, |analysis| analysis.tables.len()) {
+        ..=MOST_TABLES_NAMED => or_blank(report.sources.first().map(|source| &source.name)),
+        files => count(files, "file"),
     }
 }
 
@@ -190,6 +209,13 @@ fn verdict_counts(report: &Report) -> String {
 
 /// The report's result, in a sentence or two.
 pub(crate) fn outcome(report: &Report) -> String {
+    let analysis = report.analysis.as_ref();
+    if let Some(besides) = analysis.and_then(analysis::besides_findings) {
+        return match report.cause {
+            Cause::None => format!("No present fault is proven. {besides}"),
+            cause => format!("Cause: {cause}. {besides}"),
+        };
+    }
     match report.cause {
         Cause::None if report.kind == Verb::Analyze => {
             "No card, node, job or other factor is linked to failures.".into()

@@ -1,11 +1,13 @@
 //! The findings, each told once: what to do, to which card, and why.
 
-use fleet_diagnosis::{Device, Finding, Report};
+use fleet_diagnosis::{Device, Finding, Report, Verb};
 use fleet_proto::hostlist;
 use fleet_proto::text::{count, printable, shorten};
 use maud::{Markup, PreEscaped, html};
 
+use super::analysis::impact_lines;
 use super::{badge, device_link, map, sentence, table};
+use crate::analysis::left_out;
 use crate::blame::{DevicesById, devices_by_id};
 use crate::wording::{self, comma_list, or_blank, short_model};
 
@@ -17,8 +19,19 @@ const MOST_ROWS: usize = 2000;
 /// A finding with more devices names them together, and does not say where each one is.
 const MOST_DEVICES_LOCATED: usize = 2;
 const MOST_CULPRIT_CHARACTERS: usize = 200;
+/// A finding may fold thousands of jobs. The first few are shown, and more can be unfolded.
+const JOBS_SHOWN_AT_FIRST: usize = 5;
+const MOST_JOBS: usize = 200;
+const MOST_JOB_CHARACTERS: usize = 80;
 
-const HEADER: [&str; 4] = ["Action and finding", "Applies to", "Location", "Details"];
+/// A table of past jobs does not say where a card is, so their impact takes that column.
+fn header(report: &Report) -> [&'static str; 4] {
+    let third = match report.analysis {
+        Some(_) => "Impact",
+        None => "Location",
+    };
+    ["Action and finding", "Applies to", third, "Details"]
+}
 
 fn rack_of<'a>(device: &Device, report: &'a Report) -> Option<&'a str> {
     let nodes = &report.nodes;
@@ -35,6 +48,21 @@ fn location(device: &Device, report: &Report) -> Markup {
     }
 }
 
+fn job_names(jobs: &[String]) -> Markup {
+    let name = |job: &String| html! { div.job { (printable(&shorten(job, MOST_JOB_CHARACTERS))) } };
+    let mut names = jobs.iter().take(MOST_JOBS).map(name);
+    html! {
+        @for name in names.by_ref().take(JOBS_SHOWN_AT_FIRST) { (name) }
+        @if jobs.len() > JOBS_SHOWN_AT_FIRST {
+            details.jobs {
+                summary { (count(jobs.len() - JOBS_SHOWN_AT_FIRST, "more job")) }
+                @for name in names { (name) }
+                @if let Some(more) = left_out(jobs.len(), MOST_JOBS) { small { (more) } }
+            }
+        }
+    }
+}
+
 /// What the finding blames: links to its `located` devices, or else names, and then its jobs.
 fn culprits(finding: &Finding, located: &[&Device], report: &Report) -> Markup {
     html! {
@@ -47,7 +75,7 @@ fn culprits(finding: &Finding, located: &[&Device], report: &Report) -> Markup {
                 (device_link(device))
             }
         }
-        @for job in &finding.jobs { div { (printable(job)) } }
+        (job_names(&finding.jobs))
     }
 }
 
@@ -93,12 +121,20 @@ fn row(number: usize, finding: &Finding, devices: &DevicesById<'_>, report: &Rep
     html! {
         tr id={ "finding-" (number) } {
             td.finding {
-                div.action { (finding.action) }
+                div.action {
+                    // The timeline and the rates refer to findings by number.
+                    @if report.kind == Verb::Analyze { (number) ". " }
+                    (finding.action)
+                }
                 div { (printable(&finding.code)) }
                 small { (wording::cause_and_confidence(finding)) }
             }
             td.culprit { (culprits(finding, &located, report)) }
-            td.location { @for device in &located { (location(device, report)) } }
+            @if let Some(impact) = &finding.impact {
+                td.impact { (impact_lines(impact)) }
+            } @else {
+                td.location { @for device in &located { (location(device, report)) } }
+            }
             td {
                 @if is_in_full { div { (sentence(&finding.summary)) } }
                 div {
@@ -121,13 +157,13 @@ pub(super) fn section(report: &Report) -> Markup {
         .zip(&report.findings)
         .map(|(number, finding)| row(number, finding, &devices, report));
     html! {
-        section #actions {
+        section #actions .stacks[report.analysis.is_some()] {
             h2 { "What to do" }
-            (table(HEADER, rows.by_ref().take(ROWS_SHOWN_AT_FIRST)))
+            (table(header(report), rows.by_ref().take(ROWS_SHOWN_AT_FIRST)))
             @if findings > ROWS_SHOWN_AT_FIRST {
                 details {
                     summary { (count(findings - ROWS_SHOWN_AT_FIRST, "more finding")) }
-                    (table(HEADER, rows))
+                    (table(header(report), rows))
                     @if findings > MOST_ROWS {
                         p {
                             "Only the first " (MOST_ROWS) " findings are listed. "

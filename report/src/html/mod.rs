@@ -3,17 +3,19 @@
 //! What to do, the map and the tables are in the markup, so they need no JavaScript. The page's
 //! script, which is in `assets/`, adds search and each device's charts.
 
+mod analysis;
 mod cards;
 mod findings;
 mod map;
 mod rates;
 pub mod served;
 mod speeds;
+mod timeline;
 
 use std::io;
 
 use base64::prelude::*;
-use fleet_diagnosis::{Device, Report, Verdict};
+use fleet_diagnosis::{Analysis, Device, Report, Verdict};
 use fleet_proto::text::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -174,16 +176,23 @@ fn scope(report: &Report) -> Markup {
 
 fn report_page(report: &Report, frame: Frame) -> io::Result<String> {
     let device_data = cards::packed_data(report)?;
+    let no_analysis = Analysis::default();
+    let analysis = report.analysis.as_ref().unwrap_or(&no_analysis);
     let body = html! {
         p.outcome { (wording::outcome(report)) }
         (verdict_counts(report))
         (findings::section(report))
         (findings::silenced_section(report))
+        (analysis::watch_list(analysis))
+        (analysis::past_faults(analysis))
+        (timeline::section(report))
+        (analysis::reliability(analysis))
         (map::section(report))
         (cards::section(report))
         (speeds::section(report))
         (rates::section(report))
         (rates::trials_section(report))
+        (analysis::readings(analysis))
         (scope(report))
         dialog #card aria-label="Details of a device" {}
         script #data type="text/plain" { (device_data) }

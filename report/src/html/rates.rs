@@ -4,7 +4,9 @@ use fleet_diagnosis::{Rate, Report, Trial};
 use fleet_proto::text::{count, printable};
 use maud::{Markup, html};
 
+use super::analysis::standing_link;
 use super::table;
+use crate::analysis::standing::{RATES_CAVEAT, Standings};
 use crate::wording;
 
 const MOST_TRIALS: usize = 1000;
@@ -41,13 +43,17 @@ fn factors(report: &Report) -> Vec<Factor<'_>> {
     factors
 }
 
-fn rate_row(rate: &Rate) -> Markup {
+fn rate_row(rate: &Rate, standings: Option<&Standings<'_>>) -> Markup {
+    let standing = standings.and_then(|standings| standings.of_rate(rate));
     let percent = 100.0 * f64::from(rate.failed) / f64::from(rate.runs.max(1));
     let bar_start = 100.0 * rate.low;
     let bar_width = 100.0 * rate.high - bar_start;
     html! {
         tr {
-            td { (printable(&rate.value)) }
+            td {
+                (printable(&rate.value))
+                @if let Some(standing) = standing { " " small { (standing_link(standing)) } }
+            }
             td { (rate.failed) " of " (rate.runs) }
             td {
                 div.interval {
@@ -60,7 +66,7 @@ fn rate_row(rate: &Rate) -> Markup {
     }
 }
 
-fn factor_table(factor: &Factor<'_>) -> Markup {
+fn factor_table(factor: &Factor<'_>, standings: Option<&Standings<'_>>) -> Markup {
     let header = [
         "Value",
         "Runs failed",
@@ -73,7 +79,7 @@ fn factor_table(factor: &Factor<'_>) -> Markup {
                 "By " (printable(factor.name))
                 @if factor.is_followed { ", which the failures follow" }
             }
-            (table(header, factor.rates.iter().map(rate_row)))
+            (table(header, factor.rates.iter().map(|rate| rate_row(rate, standings))))
         }
     }
 }
@@ -81,10 +87,12 @@ fn factor_table(factor: &Factor<'_>) -> Markup {
 /// A table of failure rates for each factor.
 pub(super) fn section(report: &Report) -> Markup {
     let factors = factors(report);
+    let standings = Standings::of(report);
     html! {
         @if !factors.is_empty() {
             section #rates {
                 h2 { "Failure rates" }
+                @if standings.is_some() { p { (RATES_CAVEAT) } }
                 p {
                     small {
                         "The dot is the share of runs that failed, and the bar is its 95% "
@@ -92,7 +100,7 @@ pub(super) fn section(report: &Report) -> Markup {
                         "high failure rate."
                     }
                 }
-                @for factor in &factors { (factor_table(factor)) }
+                @for factor in &factors { (factor_table(factor, standings.as_ref())) }
             }
         }
     }

@@ -1,8 +1,12 @@
 //! The report as Markdown, for a ticket: what to do, why, and the devices that did not pass.
 
-use fleet_diagnosis::{Device, Finding, Report, Verdict};
+mod analysis;
+
+use fleet_diagnosis::{Analysis, Device, Finding, Report, Verdict};
 use fleet_proto::text::printable;
 
+use crate::analysis::impact;
+use crate::analysis::standing::Standings;
 use crate::blame::{DevicesById, all_findings, devices_by_id};
 use crate::wording::{self, SIMULATED, Span, or_blank};
 
@@ -90,6 +94,9 @@ fn location(device: &Device) -> String {
 pub(crate) fn finding(number: usize, finding: &Finding, devices: &DevicesById<'_>) -> String {
     let mut out = format!("\n### {number}. {}\n\n", plain(&wording::title(finding)));
     out += &format!("- **Finding:** {}\n", sentence(&finding.summary));
+    if let Some(impact) = &finding.impact {
+        out += &format!("- **Impact:** {}\n", plain(&impact::in_full(impact)));
+    }
     out += &format!("- **Next:** {}\n", sentence(&finding.next_step));
     for id in finding.devices.iter().take(MOST_DEVICES_LOCATED) {
         if let Some(device) = devices.get(id.as_str()) {
@@ -152,6 +159,9 @@ fn rates(report: &Report) -> String {
     if report.rates.is_empty() {
         return String::new();
     }
+    if let Some(standings) = Standings::of(report) {
+        return analysis::rates(&report.rates, &standings);
+    }
     let rows = report.rates.iter().take(MOST_ROWS).map(wording::rate_cells);
     format!("\n### Failure rates\n{}", table(wording::RATE_HEADER, rows))
 }
@@ -173,9 +183,15 @@ pub fn markdown(report: &Report) -> String {
     if let Some(nodes) = &report.exclude {
         out += &format!("\nKeep jobs off {}.\n", code(nodes));
     }
+    let no_analysis = Analysis::default();
+    let analysis = report.analysis.as_ref().unwrap_or(&no_analysis);
     out += &findings(report);
+    out += &analysis::watch_list(analysis);
+    out += &analysis::past_faults(analysis);
     out += &devices_not_passed(report);
+    out += &analysis::reliability(analysis);
     out += &rates(report);
+    out += &analysis::readings(analysis);
     out + &scope(report)
 }
 

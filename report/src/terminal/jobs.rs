@@ -1,7 +1,8 @@
 //! The terminal's tables about users' jobs: failure rates, and what `record` saw of each card.
 
-use fleet_diagnosis::{Device, Rate, Spread};
+use fleet_diagnosis::{Device, Rate, Report, Spread};
 
+use crate::analysis::standing::{self, RATES_CAVEAT, Standings};
 use crate::layout::{Style, Table};
 use crate::wording::{self, comma_list, or_blank};
 
@@ -17,15 +18,28 @@ fn is_worth_showing(rates_of_factor: &[Rate]) -> bool {
 }
 
 /// For each of the main factors, the values that fail most often.
-pub(super) fn rate_table(rates: &[Rate], style: Style) -> String {
-    let mut table = Table::new(wording::RATE_HEADER);
+fn highest_rates(rates: &[Rate]) -> impl Iterator<Item = &Rate> {
     let factors = rates.chunk_by(|left, right| left.factor == right.factor);
-    for rates_of_factor in factors.filter(|rates| is_worth_showing(rates)) {
-        for rate in rates_of_factor.iter().take(MOST_VALUES_OF_A_FACTOR) {
+    factors
+        .filter(|rates_of_factor| is_worth_showing(rates_of_factor))
+        .flat_map(|rates_of_factor| rates_of_factor.iter().take(MOST_VALUES_OF_A_FACTOR))
+}
+
+/// The highest failure rates. Those of `analyze` come with what it concludes of each node and card.
+pub(super) fn rate_table(report: &Report, style: Style) -> String {
+    let Some(standings) = Standings::of(report) else {
+        let mut table = Table::new(wording::RATE_HEADER);
+        for rate in highest_rates(&report.rates) {
             table.add_row(wording::rate_cells(rate));
         }
+        return style.paragraph("", "The highest failure rates:") + &table.render(style);
+    };
+    let mut table = Table::new(standing::HEADER);
+    for rate in highest_rates(&report.rates) {
+        table.add_row(standings.rate_cells(rate));
     }
-    style.paragraph("", "The highest failure rates:") + &table.render(style)
+    let caption = format!("The highest failure rates. {RATES_CAVEAT}");
+    style.paragraph("", &caption) + &table.render(style)
 }
 
 fn range(spread: Option<Spread>, unit: &str) -> String {

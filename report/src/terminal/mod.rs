@@ -1,11 +1,12 @@
 //! The report for a terminal. It ends with what to do, because the end is what stays on screen.
 
+mod analysis;
 mod devices;
 mod jobs;
 #[cfg(test)]
 mod tests;
 
-use fleet_diagnosis::{Finding, LinkResult, Report, Verb};
+use fleet_diagnosis::{Analysis, Finding, LinkResult, Report, Verb};
 use fleet_proto::text::{count, printable};
 
 use crate::layout::{Style, Table};
@@ -17,9 +18,12 @@ const MOST_CARDS_WITH_SPEEDS: usize = 16;
 
 /// Writes the report as text, in sections with an empty line between them.
 pub fn text(report: &Report, style: Style) -> String {
+    let no_analysis = Analysis::default();
+    let analysis = report.analysis.as_ref().unwrap_or(&no_analysis);
     let mut sections = vec![
-        introduction(report, style),
+        introduction(report, style) + &analysis::readings(analysis, style),
         main_table(report, style),
+        analysis::reliability(analysis, style),
         speed_table(report, style),
         remarks(report, style),
         style.heading("", &wording::outcome(report)),
@@ -27,6 +31,8 @@ pub fn text(report: &Report, style: Style) -> String {
     for (number, finding) in (1..).zip(&report.findings) {
         sections.push(finding_section(number, finding, style));
     }
+    sections.push(analysis::watch_list(analysis, style));
+    sections.push(analysis::past_faults(analysis, style));
     sections.push(silenced_findings(report, style));
     // A burn-in's table has already named the nodes.
     if let Some(nodes) = &report.exclude
@@ -57,7 +63,7 @@ fn introduction(report: &Report, style: Style) -> String {
 
 fn main_table(report: &Report, style: Style) -> String {
     if !report.rates.is_empty() {
-        return jobs::rate_table(&report.rates, style);
+        return jobs::rate_table(report, style);
     }
     if report.devices.is_empty() {
         return String::new();
@@ -121,6 +127,9 @@ fn link_summary(links: &[LinkResult]) -> Option<String> {
 fn finding_section(number: usize, finding: &Finding, style: Style) -> String {
     let mut out = style.heading(&format!("{number}. "), &wording::title(finding));
     out += &style.paragraph("   ", &finding.summary);
+    if let Some(impact) = &finding.impact {
+        out += &analysis::impact_lines("   ", impact, style);
+    }
     for exhibit in &finding.evidence {
         out += &style.paragraph("   - ", &wording::exhibit(exhibit));
     }
