@@ -5,6 +5,7 @@ import json
 import random
 import uuid
 from contextlib import ExitStack
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -77,6 +78,27 @@ def grown(report, nodes, bad_every):
     return fleet
 
 
+def month_of_jobs():
+    """A table of 30 days, in which n3 fails from day 20 on, n5 fails until day 10, and day 15 has an outage."""
+    dice = random.Random(1)
+    rows = ["job,user,node,gpus,start,end,outcome"]
+
+    def add(node, day, fails):
+        end = datetime(2026, 3, 1) + timedelta(days=day)
+        start = end - timedelta(minutes=dice.randrange(20, 90))
+        user = dice.randrange(30)
+        rows.append(f"j{user},u{user},n{node},1,{start:%FT%T},{end:%FT%T},{'fail' if fails else 'pass'}")
+
+    for _ in range(4000):
+        node = dice.randrange(12)
+        day = dice.uniform(0, 30)
+        is_faulty = (node == 3 and day > 20) or (node == 5 and day < 10)
+        add(node, day, dice.random() < (0.9 if is_faulty else 0.04))
+    for _ in range(120):
+        add(dice.randrange(12), dice.uniform(15, 15.03), True)
+    return "\n".join(rows) + "\n"
+
+
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     """A coordinator with its pages, whose run 1 was of a sound node and run 2 of all."""
@@ -120,4 +142,12 @@ def reports(site):
     faulty = json.loads((folder / "faulty.json").read_text())
     analysis = json.loads((folder / "analyze.json").read_text())
     converted(folder, "hostile", poisoned({**faulty, "rates": analysis["rates"]}))
+    run(FLEETCTL, "analyze", "-", *outputs(folder / "month"), stdin=month_of_jobs(), status=10)
+    month = json.loads((folder / "month.json").read_text())
+    month["analysis"]["watch_list"] = [{"node": "n7", "devices": [], "reason": "Why.", "burn_in": "fleetctl burn-in"}]
+    converted(folder, "watched", month)
+    hostile_month = poisoned(month)
+    # A timeline with no start is not drawn, and its names would go untested.
+    hostile_month["analysis"]["timeline"]["start"] = month["analysis"]["timeline"]["start"]
+    converted(folder, "hostile-month", hostile_month)
     return folder

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from conftest import HOSTILE
 from support import ROOT, run
 
-NAMES = ["sound", "faulty", "latest", "analyze", "triage", "hostile"]
+NAMES = ["sound", "faulty", "latest", "analyze", "triage", "hostile", "month", "hostile-month"]
 MONITORING = ROOT / "deploy/monitoring"
 
 
@@ -90,6 +90,25 @@ def test_markdown_makes_no_markup_of_hostile_text(reports):
         return [tag for tag in re.findall(r"<(\w+)", common_part) if tag != "code"]
 
     assert tags("hostile")[:-1] == tags("faulty")[:-1]
+
+
+def test_markdown_makes_no_markup_of_hostile_text_in_an_analysis(reports):
+    def tags(name):
+        """The tags before the rates, whose rows depend on the names of their factors. Code is harmless."""
+        html = MarkdownIt("gfm-like").render((reports / f"{name}.md").read_text())
+        assert not re.search(r"<(img|a|script)\b", html)
+        return [tag for tag in re.findall(r"<(\w+)", html.split("Failure rates")[0]) if tag != "code"]
+
+    assert tags("hostile-month") == tags("watched")
+
+
+def test_csv_ends_with_each_findings_impact(reports):
+    with (reports / "month.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file, strict=True))
+    for row, finding in zip(rows, load(reports, "month")["findings"], strict=True):
+        assert list(row)[-4:] == list(finding["impact"])
+        assert float(row["gpu_hours_lost"]) == finding["impact"]["gpu_hours_lost"]
+        assert row["began"] == finding["impact"]["began"]
 
 
 def test_events_run_from_the_start_to_the_result(reports):

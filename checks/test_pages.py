@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import pairwise
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -151,6 +152,48 @@ def test_rates_have_their_intervals(page, reports):
     expect(page.locator("#rates article").first).to_contain_text("which the failures follow")
     expect(page.locator("#rates .interval").first).to_be_visible()
     picture(page, "rates")
+
+
+def days_covered(lane, mark):
+    """The days of the month at which a mark on a row of the timeline starts and ends."""
+    plot = lane.locator(".plot").bounding_box()
+    box = lane.locator(mark).bounding_box()
+    return [30 * (x - plot["x"]) / plot["width"] for x in (box["x"], box["x"] + box["width"])]
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_timeline_shows_an_onset_a_repair_and_an_outage_without_javascript(browser, reports, width):
+    with browser.new_context(java_script_enabled=False, viewport={"width": width, "height": 800}) as context:
+        page = context.new_page()
+        page.goto((reports / "month.html").as_uri())
+        picture(page, f"month-{width}")
+        lanes = page.locator("#timeline .lane")
+        assert days_covered(lanes.filter(has_text="n3"), ".present") == pytest.approx([20, 30], abs=1)
+        assert days_covered(lanes.filter(has_text="n5"), ".past") == pytest.approx([0, 10], abs=1)
+        assert days_covered(lanes.first, ".outage") == pytest.approx([15, 15], abs=1)
+        expect(page.get_by_role("img", name="Past fault: 2026-03-01")).to_be_visible()
+
+        labels = [label.bounding_box() for label in page.locator(".axis span:visible").all()]
+        assert len(labels) >= 3
+        assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(labels))
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_dark_screen_gets_a_dark_page_and_a_light_print(page, reports):
+    page.emulate_media(color_scheme="dark")
+    show(page, (reports / "faulty.html").as_uri())
+    picture(page, "faulty-dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 24, 29)")
+    page.emulate_media(media="print")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_hostile_text_in_an_analysis_stays_text(page, reports):
+    show(page, (reports / "hostile-month.html").as_uri())
+    for section in ["#actions", "#watch-list", "#past-faults", "#timeline", "#readings"]:
+        expect(page.locator(section)).to_contain_text("<img src=//x.invalid/a onerror=alert(1)>")
+    expect(page.locator("img")).to_have_count(0)
+    expect(page.locator("script")).to_have_count(2)
 
 
 def test_hostile_text_stays_text(page, reports):
