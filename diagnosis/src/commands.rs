@@ -23,7 +23,7 @@ pub(crate) fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -
 }
 
 /// A thorough burn-in of a hostlist, whose names may come from a user's table.
-pub(crate) fn standard_burn_in(hostlist: &str) -> String {
+pub fn standard_burn_in(hostlist: &str) -> String {
     let words = [
         "fleetctl", "burn-in", "--nodes", hostlist, "--suite", "standard",
     ];

@@ -27,6 +27,7 @@ mod report;
 pub mod return_request;
 mod rules;
 mod speeds;
+pub mod times;
 mod trace;
 mod triage;
 
@@ -35,7 +36,7 @@ pub use attempt::*;
 pub use attribution::OutcomeTable;
 pub use burn_in::{judge, timestamp};
 pub use codes::{Code, LogMeaning, Property};
-pub use commands::NextStep;
+pub use commands::{NextStep, standard_burn_in};
 pub use diff::*;
 pub use evidence::*;
 pub use experiment::*;

@@ -1,21 +1,24 @@
 //! Measures how far the runs of one sitting share their fate, and weighs runs accordingly.
 //!
-//! A sitting is one user's day, one job's hour if there are no users, or one array if there are no
-//! times. If its runs are independent each counts in full, and if they all end alike they count as
-//! one.
+//! A sitting is one user's day, or one job's hour if there are no users. Without times it is one
+//! array, or all of a user's runs of one job on one node. If its runs are independent each counts
+//! in full, and if they all end alike they count as one.
 
+use std::collections::BTreeMap;
 use std::ops::Sub;
 
 use fleet_proto::outcome::Result as RunResult;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::runs::{DAY, HOUR, Run, Runs, Seconds};
 use crate::attribution::{Count, Mark};
 
 /// A correlation below this is taken for none.
 const LEAST_CORRELATION: f64 = 0.03;
-/// From this one on, much of a table is retries.
+/// From this one on, much of a table is repeats, ...
 const STRONG_CORRELATION: f64 = 0.25;
+/// ... if this many sittings have a failure.
+const FEWEST_BURSTS: usize = 10;
 /// A job with this many runs is measured against its own rate, so that a bug is not a burst.
 const RUNS_FOR_OWN_RATE: u32 = 20;
 
@@ -24,6 +27,8 @@ enum Sitting {
     /// An owner, and the number of the day or the hour.
     Timed(Option<Mark>, Seconds),
     Submission(u64),
+    /// A user, a job and a home.
+    Untimed(Mark, Option<Mark>, Mark),
 }
 
 impl Sitting {
@@ -31,7 +36,9 @@ impl Sitting {
     fn of(run: &Run) -> Option<Self> {
         let span = if run.user.is_some() { DAY } else { HOUR };
         let timed = run.time.map(|time| Self::Timed(run.owner(), time / span));
-        timed.or((run.submission != 0).then_some(Self::Submission(run.submission)))
+        let of_array = (run.submission != 0).then_some(Self::Submission(run.submission));
+        let of_user = run.user.map(|user| Self::Untimed(user, run.job, run.home));
+        timed.or(of_array).or(of_user)
     }
 }
 
@@ -125,10 +132,6 @@ impl Bursts {
         self.correlation >= LEAST_CORRELATION
     }
 
-    pub(super) fn are_strong(&self) -> bool {
-        self.correlation >= STRONG_CORRELATION
-    }
-
     /// What these runs are worth as a part of the table.
     pub(super) fn weigh(&self, runs: &Runs<'_>, listed: &[u32]) -> Weighed {
         self.weigh_in(&self.sizes, runs, listed)
@@ -154,6 +157,34 @@ impl Bursts {
         }
         weighed
     }
+}
+
+/// Whether failures come in bursts all over the table, as they do on a cluster in real use.
+pub(super) fn are_everywhere(runs: &Runs<'_>) -> bool {
+    let bears_on = |&run: &u32| runs.table.bears_on(run, RunResult::Fail);
+    let mut listed: Vec<u32> = runs.in_order.iter().copied().filter(bears_on).collect();
+    let failures = || {
+        listed
+            .iter()
+            .map(|&run| runs.get(run))
+            .filter(|run| run.failed())
+    };
+    let failed_sittings: HashSet<Sitting> = failures().filter_map(Sitting::of).collect();
+    // One bad node makes bursts of its own.
+    let worst_home = commonest(failures().map(|run| run.home));
+    listed.retain(|&run| Some(runs.get(run).home) != worst_home);
+    failed_sittings.len() >= FEWEST_BURSTS
+        && Bursts::measure(runs, &listed, RunResult::Fail).correlation >= STRONG_CORRELATION
+}
+
+/// The key that occurs most often, and the greatest of those.
+pub(super) fn commonest<Key: Ord>(keys: impl Iterator<Item = Key>) -> Option<Key> {
+    let mut counts = BTreeMap::<Key, usize>::new();
+    for key in keys {
+        *counts.entry(key).or_default() += 1;
+    }
+    let commonest = counts.into_iter().max_by_key(|&(_, count)| count);
+    commonest.map(|(key, _)| key)
 }
 
 /// How many of these runs each sitting has.

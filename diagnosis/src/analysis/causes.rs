@@ -22,7 +22,7 @@ pub(super) struct Causes {
     /// For each run, whether one of those explains it.
     pub(super) left_out: Vec<bool>,
     /// What the other failures follow, ...
-    explained: Vec<Explained>,
+    pub(super) explained: Vec<Explained>,
     /// ... where that is not just the number of cards.
     pub(super) of_size: Vec<Explained>,
 }

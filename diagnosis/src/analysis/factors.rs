@@ -8,10 +8,12 @@ use fleet_proto::text;
 use super::impact;
 use super::runs::Runs;
 use crate::attribution::{self, Count, Explanation, Kind, counted, factor};
-use crate::{Code, Confidence, Finding};
+use crate::{Code, Confidence, Finding, WatchedNode, standard_burn_in};
 
 /// More jobs than this with the same code make one finding.
 const MOST_JOBS_APART: usize = 3;
+/// That finding names them all, and gives the figures of this many.
+const JOBS_QUOTED: usize = 5;
 
 /// An explanation, with the failures of the whole table that it is about.
 pub(super) struct Explained {
@@ -77,6 +79,37 @@ pub(super) fn findings(runs: &Runs<'_>, explained: &[Explained]) -> Vec<Finding>
     findings
 }
 
+/// The nodes that would explain some failures as well as a job or a label does.
+pub(super) fn rival_nodes(runs: &Runs<'_>, explained: &[Explained]) -> Vec<WatchedNode> {
+    let table = runs.table;
+    let mut lines = Vec::new();
+    for Explained { explanation, .. } in explained {
+        if explanation.failure != RunResult::Fail {
+            continue;
+        }
+        let alone = explanation
+            .confounded
+            .iter()
+            .filter_map(|rival| rival.only_term()?.only_mark());
+        let places = alone.filter(|mark| table.hardware().contains(mark));
+        for node in places.filter_map(|place| runs.node_of(place)) {
+            let name = table.label(node);
+            lines.push(WatchedNode {
+                node: name.into(),
+                devices: Vec::new(),
+                reason: format!(
+                    "With {}, {} of {} runs failed. Too few of those ran on other nodes to clear this one.",
+                    explanation.rule.describe(table),
+                    explanation.inside.failed,
+                    explanation.inside.runs
+                ),
+                burn_in: standard_burn_in(name),
+            });
+        }
+    }
+    lines
+}
+
 fn finding(runs: &Runs<'_>, explained: &Explained) -> Finding {
     Finding {
         impact: Some(impact::of(runs, &explained.failed)),
@@ -129,10 +162,12 @@ fn folded(runs: &Runs<'_>, code: Code, jobs: Vec<&Explained>) -> Finding {
         Code::FactorsConfounded => Confidence::Possible,
         _ => Confidence::Likely,
     };
-    let lines = jobs().map(|one| {
+    let lines = jobs().take(JOBS_QUOTED).map(|one| {
         let Explanation { rule, inside, .. } = &one.explanation;
         format!("{}: {}", rule.describe(table), counted(*inside))
     });
+    let more = ranked.len().saturating_sub(JOBS_QUOTED);
+    let lines = lines.chain((more > 0).then(|| format!("and {more} more")));
     Finding {
         follows: vec![factor::JOB.into()],
         jobs: names,

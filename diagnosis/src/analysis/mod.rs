@@ -69,7 +69,7 @@ pub fn analyze(source: &str, mut outcomes: OutcomeTable, events: &[CardEvent]) -
 
     let analysis = Analysis {
         tables: Vec::new(),
-        watch_list: standings.watch_list(&runs, &wording, &findings),
+        watch_list: standings.watch_list(&runs, &wording, &causes.explained, &findings),
         past_faults: standings
             .past
             .iter()

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
+use super::bursts::commonest;
 use super::expectation::START;
 use super::runs::{HOUR, MINUTE, Run, Runs, Seconds};
 use crate::attribution::{Count, LEAST_RATIO, Mark};
@@ -233,15 +234,6 @@ fn poll<'e, 'a: 'e>(
     poll
 }
 
-fn commonest<Key: Ord>(keys: impl Iterator<Item = Key>) -> Option<Key> {
-    let mut counts = BTreeMap::<Key, usize>::new();
-    for key in keys {
-        *counts.entry(key).or_default() += 1;
-    }
-    let commonest = counts.into_iter().max_by_key(|&(_, count)| count);
-    commonest.map(|(key, _)| key)
-}
-
 /// The runs in and around a stretch that fit an outage best, from a failure to a failure.
 fn worst_span(ended: &[Ended<'_>], stretch: Range<usize>, length: Seconds) -> Range<usize> {
     let began = ended[stretch.start].time;
@@ -254,12 +246,12 @@ fn worst_span(ended: &[Ended<'_>], stretch: Range<usize>, length: Seconds) -> Ra
     let mut greatest = 0.0;
     let mut start = first;
     let mut sum = 0.0;
-    for index in first..end {
+    for (index, one) in (first..).zip(&ended[first..end]) {
         if sum <= 0.0 {
             start = index;
             sum = 0.0;
         }
-        sum += ended[index].odds(began).ln();
+        sum += one.odds(began).ln();
         if sum > greatest {
             greatest = sum;
             best = start..index + 1;

@@ -13,7 +13,9 @@ use super::bursts::{Bursts, Weighed};
 use super::expectation::Expectations;
 use super::hardware::Scan;
 use super::runs::{HOUR, Run, Runs};
-use crate::attribution::{self, Count, FAILURES, Kind, LEAST_RATIO, Looks, PROVEN, Rule, contrast};
+use crate::attribution::{
+    self, Count, FAILURES, Kind, LEAST_RATIO, Looks, Order, PROVEN, Rule, contrast, factor,
+};
 
 /// Without its worst user, job or hour, a rule must still give odds of 20 to 1, as a log.
 const SURVIVES: f64 = 3.0;
@@ -108,6 +110,7 @@ impl<'a> Referee<'a> {
         };
         matches!(place.kind(table), Kind::Device | Kind::Node)
             && matches!(condition.kind(table), Kind::Heat | Kind::Gpus)
+            && condition.axis(table).order != Order::AtMost
             && self
                 .scan
                 .proves(place.marks[0], |run| condition.holds(table, run))
@@ -131,6 +134,10 @@ impl<'a> Referee<'a> {
         let outside = all.without(inside);
 
         if whole.bursts.are_tied() || self.scatter > 1.0 {
+            // A job's quick retries all get the first free card.
+            if is_of_job && rule.factors(table).contains(&factor::SLOT) {
+                return false;
+            }
             let own = whole.bursts.weigh_by_themselves(self.runs, &listed).count();
             let others = outside.weighed.count();
             let log_odds = contrast(own, others, Looks::Once) / self.scatter;

@@ -5,8 +5,9 @@ use fleet_proto::outcome::{Ending, Result as RunResult};
 use fleet_proto::outcome_table::{OutcomeTable, RunDetails};
 use foldhash::HashMap;
 
-use super::bursts::Bursts;
+use super::bursts;
 use crate::attribution::{Mark, Table, factor};
+use crate::times;
 
 /// A length of time, or a time since 1970.
 pub(super) type Seconds = u32;
@@ -78,6 +79,11 @@ pub(super) fn timestamp(time: Seconds) -> String {
     crate::timestamp(1000 * u64::from(time))
 }
 
+/// A time as a sentence gives it.
+pub(super) fn in_words(time: Seconds) -> String {
+    times::moment(time.into()) + times::zone(time.into())
+}
+
 /// What [`Runs`] needs of an [`OutcomeTable`], and a [`Table`] does not keep.
 pub(super) struct Details {
     of_runs: Vec<RunDetails>,
@@ -116,8 +122,8 @@ pub(super) struct Runs<'a> {
     pub(super) has_times: bool,
     pub(super) has_lengths: bool,
     pub(super) has_users: bool,
-    /// Whether failures come in bursts, as users' retries do, and the table does not say whose.
-    pub(super) hides_users: bool,
+    /// Whether failures come in bursts, in a table that lacks users, times or lengths.
+    pub(super) hides_bursts: bool,
 }
 
 impl<'a> Runs<'a> {
@@ -142,7 +148,7 @@ impl<'a> Runs<'a> {
         let holds_for_most =
             |holds: fn(&Run) -> bool| 2 * all.iter().filter(|run| holds(run)).count() > all.len();
         let mut runs = Self {
-            hides_users: false,
+            hides_bursts: false,
             has_times: holds_for_most(|run| run.time.is_some()),
             has_lengths: holds_for_most(|run| run.length.is_some()),
             has_users: holds_for_most(|run| run.user.is_some()),
@@ -152,11 +158,8 @@ impl<'a> Runs<'a> {
             by_place,
             failed_nodes,
         };
-        if runs.has_times && !runs.has_users {
-            let bears_on = |&run: &u32| table.bears_on(run, RunResult::Fail);
-            let listed: Vec<u32> = runs.in_order.iter().copied().filter(bears_on).collect();
-            runs.hides_users = Bursts::measure(&runs, &listed, RunResult::Fail).are_strong();
-        }
+        let has_all = runs.has_times && runs.has_users && runs.has_lengths;
+        runs.hides_bursts = !has_all && bursts::are_everywhere(&runs);
         runs
     }
 

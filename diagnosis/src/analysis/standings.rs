@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use fleet_proto::outcome::Result as RunResult;
 
+use super::factors::{self, Explained};
 use super::hardware::{Fault, Wording};
 use super::runs::Runs;
 use super::whole_table;
@@ -48,11 +49,13 @@ impl<'a> Standings<'a> {
         &self,
         runs: &Runs<'_>,
         wording: &Wording<'_>,
+        explained: &[Explained],
         findings: &[Finding],
     ) -> Vec<WatchedNode> {
         // A proven fault adds only its rivals.
         let faults = self.present.iter().chain(&self.unproven);
         let mut lines: Vec<WatchedNode> = faults.flat_map(|fault| wording.watched(fault)).collect();
+        lines.extend(factors::rival_nodes(runs, explained));
         if !runs.iter().any(|run| run.result == RunResult::Pass) {
             lines.extend(whole_table::often_listed(runs));
         }

@@ -2,6 +2,7 @@
 
 use super::hardware::{Fault, Symptom};
 use super::runs::{DAY, HOUR, MINUTE, Runs, Seconds, timestamp};
+use crate::attribution::Count;
 use crate::{Timeline, TimelineMark, TimelineRow};
 
 /// The shortest of these is taken that gives at most [`MOST_STEPS`].
@@ -87,14 +88,14 @@ impl<'a> Steps<'a> {
         };
         for &run in listed {
             let run = self.runs.get(run);
-            let failed = match symptom {
-                Symptom::Failure => run.failed(),
-                Symptom::Timeout | Symptom::Crash => symptom.befell(run),
+            let count = match symptom {
+                Symptom::Failure if run.is_finished() => Count::of_one(run.failed()),
+                _ => symptom.count(run),
             };
-            if let Some(time) = run.time.filter(|_| failed || run.is_finished()) {
+            if let Some(time) = run.time {
                 let step = ((time - self.start) / self.length) as usize;
-                row.runs[step] += 1;
-                row.failed[step] += u32::from(failed);
+                row.runs[step] += count.runs;
+                row.failed[step] += count.failed;
             }
         }
         row

@@ -6,7 +6,7 @@ use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::text;
 
 use super::impact;
-use super::runs::{Runs, timestamp};
+use super::runs::{Runs, in_words};
 use super::witnesses::Witnesses;
 use crate::attribution::{self, Count, Mark, counted, factor};
 use crate::{Cause, Code, Confidence, Finding, WatchedNode, commands};
@@ -95,6 +95,12 @@ fn fails_everywhere(runs: &Runs<'_>, listed: &[u32], all: Count) -> Finding {
         ),
     };
     let mut finding = code.finding(Confidence::Possible, summary, next_step);
+    let failed: Vec<u32> = listed
+        .iter()
+        .copied()
+        .filter(|&run| runs.get(run).failed())
+        .collect();
+    finding.impact = Some(impact::of(runs, &failed));
     if let Some(job) = table.only_job()
         && finding.cause != Cause::Undetermined
     {
@@ -124,8 +130,8 @@ pub(super) fn often_listed(runs: &Runs<'_>) -> Vec<WatchedNode> {
             node: name.into(),
             devices: Vec::new(),
             reason: format!(
-                "It is listed on {times} occasions, and the median node on {median}. The table \
-                 does not say how much each node ran."
+                "Listed on {times} occasions, where the median node is on {median}. The table does \
+                 not say how much each node ran."
             ),
             burn_in: commands::standard_burn_in(name),
         }
@@ -175,8 +181,8 @@ fn describe_outage(runs: &Runs<'_>, failed: &[u32]) -> String {
     };
     format!(
         "From {} to {}, {}{of_users} failed on {}.",
-        timestamp(time_of(failed.first())),
-        timestamp(time_of(failed.last())),
+        in_words(time_of(failed.first())),
+        in_words(time_of(failed.last())),
         text::count(failed.len(), "run"),
         text::count(nodes.len(), "node")
     )

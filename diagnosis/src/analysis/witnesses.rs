@@ -27,7 +27,7 @@ impl Witnesses {
     pub(super) fn among(runs: &Runs<'_>, listed: &[u32]) -> Self {
         // Without users, all runs of an hour could be one user's, or of a day if they come in bursts.
         let span_of = |run: &Run| {
-            if run.user.is_some() || runs.hides_users {
+            if run.user.is_some() || runs.hides_bursts {
                 DAY
             } else {
                 HOUR
@@ -51,15 +51,18 @@ impl Witnesses {
         for &number in listed {
             let run = runs.get(number);
             let span = span_of(run);
+            // Where the table has bursts and no times, all of a user's runs may be one of them.
+            let may_be_one_burst = runs.hides_bursts && run.user.is_some();
+            let time = run.time.or(may_be_one_burst.then_some(0));
             let of_same_user = || {
                 let latest = by_user.get(&run.user)?;
-                (run.time? - latest.began < span).then_some(latest.witness)
+                (time?.saturating_sub(latest.began) < span).then_some(latest.witness)
             };
             let known = by_submission.get(&run.submission).copied();
             let witness = known.or_else(of_same_user).unwrap_or_else(|| {
                 let witness = witnesses.sizes.len() as u32;
                 witnesses.sizes.push(0);
-                if let Some(began) = run.time {
+                if let Some(began) = time {
                     by_user.insert(run.user, Latest { witness, began });
                 }
                 witness

@@ -313,6 +313,9 @@ impl<'a> Blame<'a> {
                 "Only {nodes} was tried, and it may be at fault. Try another node, or run \
                  {burn_in}."
             ),
+            Code::FailuresFollowJob if self.follows(code) == [factor::USER] => {
+                "Return no card. Tell the user, whose jobs fail wherever they run.".into()
+            }
             Code::FailuresFollowJob => String::from(
                 "Return no card. Run the job under compute-sanitizer where it fails, as \
                  `fleetctl reproduce --sanitize` does.",

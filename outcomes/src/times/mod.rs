@@ -174,7 +174,7 @@ impl TimeColumns {
         if let Some(clock) = self.clocks().find(is_relative) {
             remarks.add(format!(
                 "{} counts from a beginning that the table does not give, so its times are shown \
-                 as if that were 1 January 1970",
+                 as days from it",
                 sheet.headings[clock.column]
             ));
         }

@@ -8,9 +8,9 @@ pub(crate) mod reliability;
 pub(crate) mod standing;
 #[cfg(test)]
 mod tests;
-pub(crate) mod times;
 pub(crate) mod watch_list;
 
+pub(crate) use fleet_diagnosis::times;
 use fleet_diagnosis::{Analysis, PastFault};
 use fleet_proto::text::count;
 use fleet_proto::{hostlist, ids};

@@ -1,8 +1,7 @@
 //! The nodes that are worth a burn-in, and the commands that give them one.
 
-use fleet_diagnosis::WatchedNode;
+use fleet_diagnosis::{WatchedNode, standard_burn_in};
 use fleet_proto::hostlist;
-use fleet_proto::text::command_line;
 
 /// What stands above the watch list.
 pub(crate) const CAPTION: &str = "Suspected but not proven, the likeliest first.";
@@ -78,11 +77,4 @@ fn combined_burn_in(list: &[WatchedNode]) -> Option<(String, String)> {
     let covered = list.iter().take(MOST_NODES_IN_A_COMMAND);
     let nodes = hostlist::fold(covered.map(|watched| &watched.node));
     Some((label, standard_burn_in(&nodes)))
-}
-
-fn standard_burn_in(hostlist: &str) -> String {
-    let words = [
-        "fleetctl", "burn-in", "--nodes", hostlist, "--suite", "standard",
-    ];
-    command_line(&words.map(String::from))
 }

@@ -12,6 +12,12 @@ use super::three_strikes::three_strikes;
 use super::{MOST_FALSE_ALARMS, SOUND_FLEETS};
 
 const OUTAGE_CODE: &str = "fleet-outage";
+const FEWER_COLUMNS: [Columns; 4] = [
+    Columns::NoUser,
+    Columns::OnlyStart,
+    Columns::NoTimes,
+    Columns::NoUserOrTimes,
+];
 
 /// What was made of one fleet.
 struct Tried {
@@ -19,8 +25,9 @@ struct Tried {
     seed: u64,
     /// The hardware that was blamed, in short, if any was.
     blamed: Option<String>,
-    is_blamed_without_user: bool,
-    is_blamed_without_user_or_times: bool,
+    has_watch_list: bool,
+    /// For each of [`FEWER_COLUMNS`].
+    is_blamed_with: Vec<bool>,
     is_blamed_by_three_strikes: bool,
     had_outage: bool,
     outages_reported: usize,
@@ -41,8 +48,14 @@ impl Tried {
             scenario,
             seed,
             blamed: (!names.is_empty()).then(|| in_short(&names)),
-            is_blamed_without_user: is_blamed_with(Columns::NoUser)?,
-            is_blamed_without_user_or_times: is_blamed_with(Columns::NoUserOrTimes)?,
+            has_watch_list: report
+                .analysis
+                .iter()
+                .any(|found| !found.watch_list.is_empty()),
+            is_blamed_with: FEWER_COLUMNS
+                .into_iter()
+                .map(is_blamed_with)
+                .collect::<Result<_>>()?,
             is_blamed_by_three_strikes: !three_strikes(&text)?.is_empty(),
             had_outage: history.truth.outage.is_some(),
             outages_reported: outages_in(&report),
@@ -85,7 +98,16 @@ fn print_false_alarms(fleets: &[Tried]) {
         "\nOf {SOUND_FLEETS} bursty fleets with no current hardware fault, in how many hardware \
          is blamed:"
     );
-    let headings = ["fleets", "analyze", "no user", "nor times", "3 strikes"];
+    let headings = [
+        "fleets",
+        "analyze",
+        "(watches)",
+        "no user",
+        "no end",
+        "no times",
+        "neither",
+        "3 strikes",
+    ];
     print_row("", headings.map(String::from));
     for scenario in Scenario::SOUND {
         let of_scenario = fleets.iter().filter(|fleet| fleet.scenario == scenario);
@@ -104,14 +126,17 @@ fn print_counts<'a>(label: &str, fleets: impl Iterator<Item = &'a Tried> + Clone
     let counts = [
         count(|_| true),
         count(|fleet| fleet.blamed.is_some()),
-        count(|fleet| fleet.is_blamed_without_user),
-        count(|fleet| fleet.is_blamed_without_user_or_times),
+        count(|fleet| fleet.has_watch_list),
+        count(|fleet| fleet.is_blamed_with[0]),
+        count(|fleet| fleet.is_blamed_with[1]),
+        count(|fleet| fleet.is_blamed_with[2]),
+        count(|fleet| fleet.is_blamed_with[3]),
         count(|fleet| fleet.is_blamed_by_three_strikes),
     ];
     print_row(label, counts.map(|count| count.to_string()));
 }
 
-fn print_row(label: &str, cells: [String; 5]) {
+fn print_row(label: &str, cells: [String; 8]) {
     print!("  {label:<26}");
     for cell in cells {
         print!("{cell:>11}");

@@ -5,17 +5,19 @@
 use super::Event;
 use super::risks::Sample;
 use crate::analysis::runs::{Run, Runs};
-use crate::attribution::{Axis, Count, Kind, Order};
+use crate::attribution::{Axis, Count, Kind, Mark, Order};
 
 /// The values of a measure, such as a temperature, make this many groups.
 const GROUPS_OF_A_MEASURE: usize = 8;
+/// A run on this many nodes is wide.
+const WIDE_NODES: u32 = 8;
 /// Runs whose risk lies below, between and above these have contexts of their own. A failure in the
 /// same hour says more of a careful user than of one whose runs often fail.
 const RISK_STEPS: [f32; 2] = [0.7, 1.4];
 
 /// The groupings of some runs.
 pub(super) struct Groupings {
-    /// By width, by user and by job.
+    /// By shape, by user and by job.
     pub(super) of_workload: [Vec<u32>; 3],
     /// By each other factor, such as a driver, a partition or a temperature.
     pub(super) of_labels: Vec<Vec<u32>>,
@@ -47,9 +49,9 @@ impl Groupings {
             |group_of: fn(&Run) -> u32| listed.iter().map(|&run| group_of(runs.get(run))).collect();
         Self {
             of_workload: [
-                by(|run| run.gpus.unwrap_or(0).max(run.nodes).max(1).ilog2()),
-                by(|run| run.user.map_or(0, |user| user + 1)),
-                by(|run| run.job.map_or(0, |job| job + 1)),
+                by(shape),
+                by(|run| with_width(run.user, run)),
+                by(|run| with_width(run.job, run)),
             ],
             of_labels,
             contexts: listed.iter().map(|&run| contexts[run as usize]).collect(),
@@ -64,6 +66,19 @@ impl Groupings {
         };
         self.contexts.iter().zip(samples).map(group).collect()
     }
+}
+
+/// The power of two of a run's width, and whether it is a task of an array. Those spill over many
+/// nodes, while the lone jobs in which users debug keep to the first few.
+fn shape(run: &Run) -> u32 {
+    let width = run.gpus.unwrap_or(0).max(run.nodes).max(1);
+    2 * width.ilog2() + u32::from(run.submission != 0)
+}
+
+/// The group of a user or a job. A wide run fails mostly for its width, however careful its user,
+/// so wide runs are apart.
+fn with_width(mark: Option<Mark>, run: &Run) -> u32 {
+    mark.map_or(0, |mark| 1 + 2 * mark + u32::from(run.nodes >= WIDE_NODES))
 }
 
 /// One factor that is no part of the workload.

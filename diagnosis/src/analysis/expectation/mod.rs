@@ -13,7 +13,7 @@ mod risks;
 
 use fleet_proto::outcome::{Ending, Result as RunResult};
 
-use self::exposure::Hazard;
+use self::exposure::Hazards;
 use self::groupings::Groupings;
 use self::risks::Sample;
 use super::runs::{MINUTE, Run, Runs, Seconds};
@@ -231,14 +231,14 @@ impl Expectations {
         }
     }
 
-    /// Makes each sample's baseline the failures that an ordinary run of its length would have.
+    /// Makes each sample's baseline the failures that an ordinary run of its length and width would have.
     fn set_exposures(&mut self, runs: &Runs<'_>, listed: &[u32], samples: &mut [Sample]) {
-        let lengths = listed.iter().map(|&run| runs.get(run).length.unwrap_or(0));
-        let hazard = Hazard::fit(lengths.clone().zip(samples.iter()));
+        let listed_runs = || listed.iter().map(|&run| runs.get(run));
+        let hazards = Hazards::fit(listed_runs().zip(samples.iter()));
         let mut exposure = 0.0;
         let mut weight = 0.0;
-        for (length, sample) in lengths.zip(samples) {
-            sample.baseline = hazard.exposure(length) as f32;
+        for (run, sample) in listed_runs().zip(samples) {
+            sample.baseline = hazards.exposure(run) as f32;
             exposure += f64::from(sample.weight * sample.baseline);
             weight += f64::from(sample.weight);
         }

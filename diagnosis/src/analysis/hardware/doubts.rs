@@ -17,7 +17,7 @@ const SURVIVES: f64 = 3.0;
 /// whether it went down, so the likelier one is named from odds of 3 to 1, with the other beside it.
 const LIKELIER_CRASH: f64 = 1.1;
 /// Where users are hidden, this many jobs are lost in place of the worst one.
-const JOBS_OF_ONE_USER: usize = 3;
+const JOBS_OF_ONE_USER: usize = 4;
 /// Another place or a label is a rival if it has this share of the failures.
 const RIVAL_SHARE: f64 = 0.75;
 /// A label is ruled out if the place fails more than the label's other runs, at 100 to 1.
@@ -76,8 +76,9 @@ impl Scan<'_> {
         {
             return Some(Doubt::OneJob(job));
         }
-        if self.runs.hides_users && jobs.len() > JOBS_OF_ONE_USER {
-            let of_one_user = &jobs[..JOBS_OF_ONE_USER];
+        let has_many_jobs = self.runs.table.jobs().len() > 2 * JOBS_OF_ONE_USER;
+        if self.runs.hides_bursts && !self.runs.has_users && has_many_jobs {
+            let of_one_user = &jobs[..jobs.len().min(JOBS_OF_ONE_USER)];
             if rests_on(&|run| run.job.is_some_and(|job| of_one_user.contains(&job))) {
                 return Some(Doubt::HiddenRepeats);
             }

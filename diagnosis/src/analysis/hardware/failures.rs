@@ -8,8 +8,11 @@ use crate::analysis::runs::Runs;
 use crate::analysis::witnesses::Witnesses;
 use crate::attribution::{LEAST_RATIO, Mark};
 
-/// A fault that dooms this share of the runs is worth acting on, however many fail anyway.
+/// A fault that dooms this share of the runs is worth acting on, though it does not double the
+/// failures, ...
 const SERIOUS_SHARE: f64 = 0.15;
+/// ... if it raises them this many times.
+const LEAST_SERIOUS_RATIO: f64 = 1.25;
 /// Independent runs hardly ever scatter the nodes this many times as much as is usual for them.
 const PLAIN_SCATTER: f64 = 4.0;
 /// As a log of odds.
@@ -101,7 +104,11 @@ impl Testimony for Failures<'_> {
     }
 
     fn hides_repeats(&self) -> bool {
-        !self.runs.has_times && !self.runs.has_users && self.scatter >= PLAIN_SCATTER
+        let runs = self.runs;
+        let has_bursts = runs.hides_bursts || self.scatter >= PLAIN_SCATTER;
+        // Users choose their time limits, and many run to them on purpose.
+        let needs_users = self.event == Event::Timeout && !runs.has_users;
+        has_bursts && (needs_users || !runs.has_times)
     }
 
     fn tally(&self, place: Mark, listed: &[u32]) -> Tally {
@@ -110,6 +117,11 @@ impl Testimony for Failures<'_> {
 
     fn is_mild(&self, totals: &Totals, tally: &Tally) -> bool {
         let doomed = Jury::doomed_share(totals.best_hypothesis());
-        doomed < SERIOUS_SHARE && tally.seen < LEAST_RATIO * tally.expected
+        let least_ratio = if doomed < SERIOUS_SHARE {
+            LEAST_RATIO
+        } else {
+            LEAST_SERIOUS_RATIO
+        };
+        tally.seen < least_ratio * tally.expected
     }
 }

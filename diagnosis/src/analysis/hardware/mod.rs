@@ -38,7 +38,7 @@ pub(super) enum Symptom {
 }
 
 impl Symptom {
-    pub(super) fn befell(self, run: &Run) -> bool {
+    fn befell(self, run: &Run) -> bool {
         match self {
             Self::Failure => Event::Failure.befell(run),
             Self::Timeout => Event::Timeout.befell(run),
@@ -47,7 +47,7 @@ impl Symptom {
     }
 
     /// One run if it passed or had the symptom, and none otherwise.
-    fn count(self, run: &Run) -> Count {
+    pub(super) fn count(self, run: &Run) -> Count {
         if self.befell(run) || run.result == RunResult::Pass {
             Count::of_one(self.befell(run))
         } else {
@@ -127,7 +127,7 @@ pub(super) enum Doubt {
     Mild,
     /// Later runs suggest that it has ended, and are too few to show it.
     PerhapsOver,
-    /// Failures come in bursts all over the table, which does not say whose they are.
+    /// Failures come in bursts all over the table, which does not say whose they are, or when.
     HiddenRepeats,
     /// The case does not survive the loss of its worst hour.
     OneHour,

@@ -19,7 +19,7 @@ use crate::attribution::{Count, Mark};
 /// come near that bound, and a proven fault has more tests to pass.
 pub(super) const PROVEN: f64 = 5.0;
 /// From these odds on, a place is worth a burn-in.
-const WORTH_WATCHING: f64 = -0.5;
+const WORTH_WATCHING: f64 = 0.5;
 /// Nothing is made of fewer runs with the symptom than this.
 const FEWEST_HITS: usize = 2;
 /// The runs in a window, weighed by themselves, gain less than this.

@@ -7,7 +7,7 @@ use fleet_proto::{hostlist, text};
 use super::{Culprit, Doubt, Fault, Symptom};
 use crate::analysis::expectation::START;
 use crate::analysis::impact;
-use crate::analysis::runs::{DAY, Run, Runs, Seconds, timestamp};
+use crate::analysis::runs::{DAY, Run, Runs, Seconds, in_words};
 use crate::attribution::{Count, Mark, Term, counted, factor};
 use crate::{Code, Confidence, Finding, PastFault, WatchedNode, commands};
 
@@ -64,8 +64,8 @@ impl<'a> Wording<'a> {
                 " Most of those runs were on {rivals} too, which is less likely and not ruled out."
             );
         }
-        // With neither, retries and outages cannot be told from a fault.
-        let can_count_witnesses = runs.has_times || runs.has_users;
+        // The report's `not_tested` says what each missing column leaves open.
+        let can_count_witnesses = (runs.has_times || runs.has_users) && !runs.hides_bursts;
         let confidence = if can_count_witnesses && fault.rivals.is_empty() {
             Confidence::Likely
         } else {
@@ -97,7 +97,14 @@ impl<'a> Wording<'a> {
                 table.axis_of(*mark).factor(),
                 "jobs on other nodes that have the same",
             ),
-            Doubt::HiddenRepeats => (factor::USER, "`analyze` on a table with users and times"),
+            Doubt::HiddenRepeats => {
+                let rival = if self.runs.has_users {
+                    factor::TIME
+                } else {
+                    factor::USER
+                };
+                (rival, "`analyze` on a table with users and times")
+            }
             Doubt::TooFewWitnesses
             | Doubt::PerhapsOver
             | Doubt::Mild
@@ -153,7 +160,8 @@ impl<'a> Wording<'a> {
     pub(in crate::analysis) fn past_fault(&self, fault: &Fault) -> PastFault {
         let since = self.count_when(fault, |time| time > self.time_of(fault.runs.last()));
         let ending = if self.is_replaced(fault) {
-            "Another card has its slot now.".into()
+            let node = self.runs.table.label(fault.node);
+            format!("Another card has its slot in {node} now.")
         } else {
             format!("Since then, {} of {} have.", since.failed, since.runs)
         };
@@ -274,8 +282,8 @@ impl<'a> Wording<'a> {
 
     fn summary(&self, fault: &Fault) -> String {
         let place = self.describe(fault.place());
-        let began = self.time_of(fault.hits.first()).map(timestamp);
-        let last_seen = self.time_of(fault.hits.last()).map(timestamp);
+        let began = self.time_of(fault.hits.first()).map(in_words);
+        let last_seen = self.time_of(fault.hits.last()).map(in_words);
         let when = match began.zip(last_seen) {
             Some((began, last_seen))
                 if fault.is_over || fault.doubt == Some(Doubt::PerhapsOver) =>
@@ -320,8 +328,9 @@ impl<'a> Wording<'a> {
                 "Those are too few to prove a fault.".into()
             }
             Doubt::TooFewWitnesses => format!(
-                "They come from {}, which is too few to prove a fault.",
-                witnesses(fault.tally.witnesses)
+                "With repeats counted once, that is {:.1} where like runs on other nodes would give \
+                 {:.1}, which chance could explain.",
+                fault.tally.seen, fault.tally.expected
             ),
             Doubt::Mild => {
                 "That is only a little more than its runs would lead one to expect.".into()
@@ -329,9 +338,10 @@ impl<'a> Wording<'a> {
             Doubt::PerhapsOver => {
                 "The runs since then suggest that it is over, and are too few to show it.".into()
             }
-            Doubt::HiddenRepeats => {
-                "Failures come in bursts in this table, and these could be one user's.".into()
-            }
+            Doubt::HiddenRepeats if !self.runs.has_times => "The table has bursts of failures and no times, so these could be retries, an outage \
+                 or a fault that is over.".into(),
+            Doubt::HiddenRepeats => "The table has bursts of failures and does not tell users apart, so these could be \
+                 one user's.".into(),
             Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
                 format!("Without {}, that proves nothing.", self.describe(*mark))
@@ -378,7 +388,7 @@ impl<'a> Wording<'a> {
         }
         if fault.symptom != Symptom::Crash {
             lines.push(format!(
-                "by witness: {:.1} of {}, where like runs on other nodes would give {:.1}",
+                "with repeats counted once: {:.1} of {}, where like runs on other nodes would give {:.1}",
                 fault.tally.seen, fault.tally.witnesses, fault.tally.expected
             ));
         }
@@ -412,7 +422,7 @@ impl<'a> Wording<'a> {
         is_idle.then(|| {
             format!(
                 "it has run nothing since {}, so no run shows a repair",
-                timestamp(last_run)
+                in_words(last_run)
             )
         })
     }
@@ -460,11 +470,4 @@ fn place_factor(fault: &Fault) -> &'static str {
 
 fn crashes(count: usize) -> String {
     format!("{count} {}", if count == 1 { "crash" } else { "crashes" })
-}
-
-fn witnesses(count: usize) -> String {
-    format!(
-        "{count} {}",
-        if count == 1 { "witness" } else { "witnesses" }
-    )
 }

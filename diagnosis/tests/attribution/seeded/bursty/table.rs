@@ -14,6 +14,7 @@ pub enum Columns {
     NoGpu,
     /// No `end`.
     OnlyStart,
+    NoTimes,
     NoUserOrTimes,
 }
 
@@ -39,6 +40,7 @@ impl Columns {
             Self::NoUser => &[Column::User],
             Self::NoGpu => &[Column::Gpu],
             Self::OnlyStart => &[Column::End],
+            Self::NoTimes => &[Column::Start, Column::End],
             Self::NoUserOrTimes => &[Column::User, Column::Start, Column::End],
         }
     }

@@ -7,28 +7,31 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use fleet_proto::text::count;
 
-pub(crate) const MINUTE: u64 = 60;
-pub(crate) const HOUR: u64 = 60 * MINUTE;
-pub(crate) const DAY: u64 = 24 * HOUR;
+/// In seconds.
+pub const MINUTE: u64 = 60;
+/// In seconds.
+pub const HOUR: u64 = 60 * MINUTE;
+/// In seconds.
+pub const DAY: u64 = 24 * HOUR;
 
 /// The start of 1990. No GPU ran a job before then, so an earlier time is not a date.
 const FIRST_DATE: u64 = 631_152_000;
 /// The last second of the year 9999, after which RFC 3339 has no dates.
-pub(crate) const LAST_DATE: u64 = 253_402_300_799;
+pub const LAST_DATE: u64 = 253_402_300_799;
 
 /// The seconds since 1970 of a time in the report. `None` if it is no time.
-pub(crate) fn parse(text: &str) -> Option<u64> {
+pub fn parse(text: &str) -> Option<u64> {
     let time = humantime::parse_rfc3339(text).ok()?;
     Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs())
 }
 
 /// Whether a time counts from its table's own beginning.
-pub(crate) fn is_relative(time: u64) -> bool {
+pub fn is_relative(time: u64) -> bool {
     time < FIRST_DATE
 }
 
 /// "2026-03-02", or "day 12".
-pub(crate) fn day(time: u64) -> String {
+pub fn day(time: u64) -> String {
     if is_relative(time) {
         return format!("day {}", time / DAY);
     }
@@ -39,12 +42,12 @@ pub(crate) fn day(time: u64) -> String {
 }
 
 /// "07:31".
-pub(crate) fn time_of_day(time: u64) -> String {
+pub fn time_of_day(time: u64) -> String {
     format!("{:02}:{:02}", time % DAY / HOUR, time % HOUR / MINUTE)
 }
 
 /// "2026-03-02 07:31", "day 12 07:31", or "day 12" where the table may have had only whole days.
-pub(crate) fn moment(time: u64) -> String {
+pub fn moment(time: u64) -> String {
     if is_relative(time) && time.is_multiple_of(DAY) {
         day(time)
     } else {
@@ -53,12 +56,12 @@ pub(crate) fn moment(time: u64) -> String {
 }
 
 /// What follows a time to give its zone: " UTC", or nothing if it is not a date.
-pub(crate) fn zone(time: u64) -> &'static str {
+pub fn zone(time: u64) -> &'static str {
     if is_relative(time) { "" } else { " UTC" }
 }
 
 /// A time of the report, with its zone. Text that is no time is given as it is.
-pub(crate) fn readable(text: &str) -> String {
+pub fn readable(text: &str) -> String {
     match parse(text) {
         Some(time) => moment(time) + zone(time),
         None => text.to_owned(),
@@ -66,7 +69,7 @@ pub(crate) fn readable(text: &str) -> String {
 }
 
 /// A length of time in the largest unit that divides it: "12 hours", "1 day".
-pub(crate) fn length(seconds: u64) -> String {
+pub fn length(seconds: u64) -> String {
     let units = [(DAY, "day"), (HOUR, "hour"), (MINUTE, "minute")];
     let mut units = units.into_iter();
     match units.find(|&(unit, _)| seconds.is_multiple_of(unit)) {
