@@ -19,8 +19,8 @@ const STRETCHES: [Seconds; 4] = [10 * MINUTE, HOUR, 4 * HOUR, 16 * HOUR];
 const OUTAGE_RATE: f64 = 0.9;
 /// At least this share of the voters must have failed.
 const LEAST_SHARE: f64 = 0.5;
-/// An outage is proven at odds of 100 to 1, as a log, once the search is paid for.
-const PROVEN: f64 = 4.6;
+/// An outage is proven at odds of 500 to 1, as a log, once the search is paid for.
+const PROVEN: f64 = 6.2;
 /// Without its worst node, and without its worst user, it must still give odds of 20 to 1.
 const SURVIVES: f64 = 3.0;
 /// Each of those tests needs this many voters that failed.
@@ -29,8 +29,10 @@ const FEWEST_FAILED: f64 = 2.0;
 const PRIOR_HOURS: f64 = 5.0;
 /// No run is taken to be less likely than this to meet a crash.
 const LEAST_CRASH_RATE: f64 = 0.005;
-/// An outage fails runs on at least this share of the nodes that are busy meanwhile.
+/// An outage fails runs on at least this share of the nodes that are busy meanwhile, ...
 const LEAST_SHARE_OF_NODES: f64 = 0.35;
+/// ... and on this many, or on all if there are fewer.
+const FEWEST_NODES: usize = 4;
 /// Outages that are at most this far apart are one.
 const LONGEST_PAUSE: Seconds = HOUR;
 
@@ -125,12 +127,25 @@ fn ended_runs<'a>(runs: &'a Runs<'_>) -> Vec<Ended<'a>> {
     });
     let crashed = ended.iter().filter(|ended| ended.run.crashed()).count();
     let crash_rate = (crashed as f64 / ended.len() as f64).max(LEAST_CRASH_RATE);
+    let mut by_length = BTreeMap::<_, Count>::new();
+    for Ended { run, .. } in &ended {
+        *by_length.entry(length_class(run)).or_default() += Count::of_one(run.failed());
+    }
     for ended in &mut ended {
         ended.crash_rate = ended.run.crashed().then_some(crash_rate);
         ended.usual_rate = usual.of_user(ended.run.user);
-        ended.later_rate = later.of_user(ended.run.user);
+        let of_long_runs =
+            length_class(ended.run).map_or(0.0, |class| by_length[&Some(class)].rate());
+        ended.later_rate = later.of_user(ended.run.user).max(of_long_runs);
     }
     ended
+}
+
+/// The power of two of a run's hours, if it took several. Such runs may fail far more than most.
+fn length_class(run: &Run) -> Option<u32> {
+    (run.length? / HOUR)
+        .checked_ilog2()
+        .filter(|&class| class > 0)
 }
 
 /// How often each user's runs fail, with all that a user ran in one hour counted as one.
@@ -277,6 +292,7 @@ fn is_widespread(runs: &Runs<'_>, span: &[Ended<'_>]) -> bool {
         .flat_map(|ended| runs.nodes_of(ended.number))
         .collect();
     hit.len() as f64 >= LEAST_SHARE_OF_NODES * busy as f64
+        && hit.len() >= FEWEST_NODES.min(runs.table.nodes().len())
 }
 
 /// Joins the spans that overlap, or nearly do.

@@ -1,16 +1,25 @@
-//! Tells whether a fault has ended.
+//! Tells whether a fault has ended, and with which run.
+//!
+//! The votes hold a short pass against a fault hardly at all, and a long one very much. So the end
+//! of a fault goes by the bare number of witnesses that passed and failed.
 
 use super::scan::Scan;
+use super::votes::edge_cost;
+use super::{Symptom, Tally};
 use crate::analysis::runs::{DAY, Seconds};
+use crate::analysis::witnesses::Witnesses;
 use crate::attribution::{Count, Looks, Mark, contrast};
 
-/// A fault is over if later runs give odds of 1,000 to 1 against it having gone on, as a log.
-const OVER: f64 = 6.9;
-/// The votes may make much of a few long passes. So the bare numbers have to give as much, ...
-/// ... unless the fault has not shown for this long.
+/// A fault is over at odds of 30 to 1, as a log, once the choice of its end is paid for, ...
+const OVER: f64 = 3.5;
+/// ... if at most this share of its extra failures is left.
+const MOST_SHARE_LEFT: f64 = 0.35;
+/// A fault that has not shown for this long ...
 const LONG_QUIET: Seconds = 7 * DAY;
-/// After that long, odds of 20 to 1 are too much doubt to blame hardware.
+/// ... is in too much doubt to blame hardware at odds of 20 to 1, ...
 const PERHAPS_OVER: f64 = 3.0;
+/// ... and crashes are then over at 1,000 to 1.
+const CRASHES_OVER: f64 = 6.9;
 
 /// What the runs after a fault's last failures show.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,36 +30,107 @@ pub(super) enum Course {
     Over,
 }
 
+/// The runs of a place since a fault began.
+pub(super) struct Since {
+    /// Those in which the votes find the fault.
+    pub(super) during: Vec<u32>,
+    pub(super) later: Vec<u32>,
+    /// The log of the odds that the later ones' votes give against the fault having gone on.
+    pub(super) sound_since: f64,
+}
+
 impl Scan<'_> {
-    /// `sound_since` is the log of the odds that the `later` runs give against the fault.
-    pub(super) fn course(
-        &self,
-        place: Mark,
-        during: &[u32],
-        later: &[u32],
-        sound_since: f64,
-    ) -> Course {
-        let end_of = |listed: &[u32]| self.runs.get(*listed.last()?).time;
-        let quiet = end_of(later).zip(end_of(during));
+    /// The course of a fault, and the runs in which it was there.
+    pub(super) fn course(&self, place: Mark, since: Since) -> (Course, Vec<u32>) {
+        let time_of_last = |listed: &[u32]| self.runs.get(*listed.last()?).time;
+        let quiet = time_of_last(&since.later).zip(time_of_last(&since.during));
         let is_long_quiet = quiet.is_some_and(|(now, then)| now.saturating_sub(then) >= LONG_QUIET);
-        let by_witness = |listed: &[u32]| {
-            // A run that was cut short may have been about to fail.
-            let symptom = self.testimony.symptom();
-            let mut ended = listed.to_vec();
-            ended.retain(|&run| symptom.count(self.runs.get(run)).runs > 0);
-            let tally = self.testimony.tally(place, &ended);
-            Count {
-                runs: tally.witnesses as u32,
-                failed: tally.seen.round() as u32,
+        let may_be_over = is_long_quiet && since.sound_since >= PERHAPS_OVER;
+
+        if self.testimony.symptom() == Symptom::Crash {
+            let course = match may_be_over {
+                true if since.sound_since >= CRASHES_OVER => Course::Over,
+                true => Course::PerhapsOver,
+                false => Course::Lasting,
+            };
+            return (course, since.during);
+        }
+        let mut all = [&since.during[..], &since.later[..]].concat();
+        all.sort_by_key(|&run| self.runs.get(run).time);
+        if let Some(end) = self.end_by_number(place, &all) {
+            all.retain(|&run| self.runs.get(run).time < Some(end));
+            return (Course::Over, all);
+        }
+        let count = |listed: &[u32]| self.testimony.tally(place, &self.ended(listed)).count();
+        if may_be_over
+            && contrast(count(&since.during), count(&since.later), Looks::Once) >= PERHAPS_OVER
+        {
+            return (Course::PerhapsOver, since.during);
+        }
+        (Course::Lasting, since.during)
+    }
+
+    /// The runs that passed or had the symptom. One that was cut short may have been about to fail.
+    fn ended(&self, listed: &[u32]) -> Vec<u32> {
+        let symptom = self.testimony.symptom();
+        let has_ended = |&run: &u32| symptom.count(self.runs.get(run)).runs > 0;
+        listed.iter().copied().filter(has_ended).collect()
+    }
+
+    /// The time from which these runs show the place to be sound again, if they do.
+    fn end_by_number(&self, place: Mark, listed: &[u32]) -> Option<Seconds> {
+        let ended = self.ended(listed);
+        let witnesses = Witnesses::among(self.runs, &ended);
+        let mut failed_shares = vec![0.0; witnesses.sizes.len()];
+        for (index, &run) in ended.iter().enumerate() {
+            if self.testimony.is_hit(run, place) {
+                failed_shares[witnesses.of_runs[index] as usize] += witnesses.share(index);
             }
+        }
+        let first_sound = best_split(&failed_shares)?;
+        let first_run = witnesses
+            .of_runs
+            .iter()
+            .position(|&witness| witness as usize == first_sound)?;
+        let end = self.runs.get(ended[first_run]).time?;
+
+        let (before, after) = ended.split_at(first_run);
+        let extra_share = |listed| {
+            let tally = self.testimony.tally(place, listed);
+            (tally.seen - tally.expected) / tally.witnesses as f64
         };
-        let numbers_agree = || contrast(by_witness(during), by_witness(later), Looks::Once) >= OVER;
-        if sound_since >= OVER && (is_long_quiet || numbers_agree()) {
-            Course::Over
-        } else if sound_since >= PERHAPS_OVER && is_long_quiet {
-            Course::PerhapsOver
-        } else {
-            Course::Lasting
+        let is_ordinary_again = extra_share(after) <= MOST_SHARE_LEFT * extra_share(before);
+        is_ordinary_again.then_some(end)
+    }
+}
+
+/// The first witness from which clearly fewer fail. Each is given as the share of its runs that did.
+fn best_split(failed_shares: &[f64]) -> Option<usize> {
+    let all = Tally {
+        witnesses: failed_shares.len(),
+        seen: failed_shares.iter().sum(),
+        expected: 0.0,
+    };
+    let mut before = Tally::default();
+    let mut best = None;
+    let mut odds_to_beat = OVER + edge_cost(all.witnesses);
+    for share in failed_shares {
+        before.witnesses += 1;
+        before.seen += share;
+        let log_odds = contrast(before.count(), all.count() - before.count(), Looks::Once);
+        if log_odds > odds_to_beat {
+            odds_to_beat = log_odds;
+            best = Some(before.witnesses);
+        }
+    }
+    best
+}
+
+impl Tally {
+    fn count(self) -> Count {
+        Count {
+            runs: self.witnesses as u32,
+            failed: self.seen.round() as u32,
         }
     }
 }

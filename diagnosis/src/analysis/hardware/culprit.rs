@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use fleet_proto::outcome::Result as RunResult;
 
 use super::scan::{Lead, PROVEN, Scan};
+use super::votes::Totals;
 use super::{Culprit, Fault, Symptom, TOLD_APART};
 use crate::attribution::{Count, Kind, LEAST_RATIO, Looks, Mark, contrast};
 
-/// Heat is named at odds of 1,800 to 1, as a log, which also pays for the choice of a temperature.
-const HEAT_MATTERS: f64 = 7.5;
+/// Odds of 10 to 1, as a log, tell a card from its node. The burn-in that follows tests both.
+const CARD_OR_NODE: f64 = 2.3;
+/// Heat is named at odds of 1,000 to 1, as a log, which also pays for the choice of a temperature.
+const HEAT_MATTERS: f64 = 6.9;
 
 impl Scan<'_> {
     /// Whom a lead points to. There is more than one only where several cards are each at fault.
@@ -21,19 +24,19 @@ impl Scan<'_> {
             return vec![Culprit::Node];
         };
         let for_card = self.odds_against_node(&[first], &cards, &of_node);
-        if for_card < TOLD_APART
+        if for_card < CARD_OR_NODE
             && let Some(several) = self.several_bad_cards(first, &cards, &of_node)
         {
             return several.into_iter().map(Culprit::Card).collect();
         }
-        if for_card <= -TOLD_APART {
+        if for_card <= -CARD_OR_NODE {
             return vec![Culprit::Node];
         }
         let (of_card, _) = self.split_by_cards(&of_node, &[first]);
         let is_twin = |&other: &Mark| other != first && !self.is_told_from(first, &of_card, other);
         let culprit = if cards.iter().any(is_twin) {
             Culprit::CardsTogether
-        } else if for_card < TOLD_APART {
+        } else if for_card < CARD_OR_NODE {
             Culprit::CardOrNode(first)
         } else {
             Culprit::Card(first)
@@ -81,11 +84,20 @@ impl Scan<'_> {
     /// The log of the odds that only the chosen cards have the fault, against the whole node.
     fn odds_against_node(&self, chosen: &[Mark], cards: &[Mark], of_node: &[u32]) -> f64 {
         let (inside, rest) = self.split_by_cards(of_node, chosen);
-        let of_chosen = self.totals(chosen[0], &inside);
-        let node = self.runs.node_of(chosen[0]).unwrap_or(chosen[0]);
-        let of_all = of_chosen.with(&self.totals(node, &rest));
+        let card = chosen[0];
+        let node = self.runs.node_of(card).unwrap_or(card);
+        let against_node = |of_chosen: Totals, of_rest: Totals| {
+            of_chosen.log_odds() - of_chosen.with(&of_rest).log_odds()
+        };
+        let by_votes = against_node(self.totals(card, &inside), self.totals(node, &rest));
+        // The votes make little of short passes, which are most of what clears the other cards.
+        let of_chosen = self.testimony.totals_by_number(card, &inside);
+        let by_number = match of_chosen.zip(self.testimony.totals_by_number(node, &rest)) {
+            Some((of_chosen, of_rest)) => against_node(of_chosen, of_rest),
+            None => by_votes,
+        };
         let choices = chosen.len() as f64 * (cards.len() as f64).ln();
-        of_chosen.log_odds() - of_all.log_odds() - choices
+        by_votes.max(by_number) - choices
     }
 
     /// Up to half of a node's cards, if each fails without the others and the rest are sound.

@@ -50,6 +50,10 @@ impl<'a> Failures<'a> {
         self.scatter
     }
 
+    fn by_number(&self, tally: &Tally) -> Totals {
+        Jury::totals_by_number(tally, 1.0 / self.scatter)
+    }
+
     fn jury(&self, place: Mark) -> &Jury<'a> {
         if self.runs.table.nodes().contains(&place) {
             &self.of_nodes
@@ -88,8 +92,12 @@ impl Testimony for Failures<'_> {
     /// So the bare number of failures may make up a little of the odds.
     fn log_odds(&self, place: Mark, listed: &[u32]) -> f64 {
         let by_votes = self.votes(place, listed).totals().log_odds();
-        let by_number = Jury::log_odds_by_number(&self.tally(place, listed)) / self.scatter;
+        let by_number = self.by_number(&self.tally(place, listed)).log_odds();
         by_votes.max(by_number.min(by_votes + MOST_GAIN_BY_NUMBER))
+    }
+
+    fn totals_by_number(&self, place: Mark, listed: &[u32]) -> Option<Totals> {
+        Some(self.by_number(&self.tally(place, listed)))
     }
 
     fn log_odds_by_hours(&self, place: Mark, listed: &[u32]) -> Option<f64> {
@@ -100,7 +108,7 @@ impl Testimony for Failures<'_> {
             .jury(place)
             .tally_of(listed, &Witnesses::by_hour(self.runs, listed));
         let is_clear = tally.seen >= LEAST_RATIO * tally.expected;
-        is_clear.then(|| Jury::log_odds_by_number(&tally) / self.scatter)
+        is_clear.then(|| self.by_number(&tally).log_odds())
     }
 
     fn hides_repeats(&self) -> bool {

@@ -120,15 +120,15 @@ impl<'a> Jury<'a> {
         tally
     }
 
-    /// The log of the odds for a fault from how many witnesses failed, whenever in their runs.
-    pub(super) fn log_odds_by_number(tally: &Tally) -> f64 {
+    /// What the number of witnesses that failed says, whenever in their runs they did.
+    pub(super) fn totals_by_number(tally: &Tally, scale: f64) -> Totals {
         let witnesses = tally.witnesses as f64;
-        let chance = (tally.expected / witnesses).min(1.0);
+        let chance = (tally.expected / witnesses.max(1.0)).clamp(f64::EPSILON, 1.0);
         let log_odds = |doomed: f64| {
             let of_failure = (1.0 - doomed + doomed / chance).ln();
-            tally.seen * of_failure + (witnesses - tally.seen) * (1.0 - doomed).ln()
+            scale * (tally.seen * of_failure + (witnesses - tally.seen) * (1.0 - doomed).ln())
         };
-        Totals::new(DOOMED_SHARES.map(log_odds).into()).log_odds()
+        Totals::new(DOOMED_SHARES.map(log_odds).into())
     }
 
     /// How much likelier than expected a place's runs are taken to fail after their start.

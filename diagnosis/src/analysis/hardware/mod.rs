@@ -74,7 +74,12 @@ pub(super) trait Testimony {
         self.votes(place, listed).totals().log_odds()
     }
 
-    /// The same if each hour were a witness, where that means anything.
+    /// What the bare number of witnesses with the symptom says, where that means anything.
+    fn totals_by_number(&self, _place: Mark, _listed: &[u32]) -> Option<Totals> {
+        None
+    }
+
+    /// The log of the odds if each hour were a witness, where that means anything.
     fn log_odds_by_hours(&self, _place: Mark, _listed: &[u32]) -> Option<f64> {
         None
     }

@@ -9,15 +9,15 @@ use std::collections::BinaryHeap;
 
 use foldhash::HashMap;
 
-use super::course::Course;
+use super::course::{Course, Since};
 use super::votes::Totals;
 use super::{Culprit, Doubt, Fault, Symptom, Testimony};
 use crate::analysis::runs::Runs;
 use crate::attribution::{Count, Mark};
 
-/// A fault is proven at odds of 150 to 1, as a log, once the search is paid for. Few sound fleets
+/// A fault is proven at odds of 100 to 1, as a log, once the search is paid for. Few sound fleets
 /// come near that bound, and a proven fault has more tests to pass.
-pub(super) const PROVEN: f64 = 5.0;
+pub(super) const PROVEN: f64 = 4.6;
 /// From these odds on, a place is worth a burn-in.
 const WORTH_WATCHING: f64 = 0.5;
 /// Nothing is made of fewer runs with the symptom than this.
@@ -212,7 +212,16 @@ impl<'a> Scan<'a> {
             return None;
         }
         let later = votes.runs_of(&(window.witnesses.end..votes.witnesses()));
-        let course = self.course(place, &runs, &later, window.sound_since);
+        let since = Since {
+            during: runs,
+            later,
+            sound_since: window.sound_since,
+        };
+        let (course, runs) = if self.runs.has_times {
+            self.course(place, since)
+        } else {
+            (Course::Lasting, since.during)
+        };
         Some(Lead {
             node,
             place,

@@ -84,9 +84,7 @@ impl Votes {
     /// The run of votes with the greatest sum less its cost, found in one pass.
     fn best_window_on(&self, hypothesis: usize) -> (Window, f64) {
         let count = self.witnesses();
-        // A fault may begin at any witness, or end at any. Neighbouring choices fit nearly as well
-        // as the best, which is worth about a factor of e.
-        let edge_cost = ((count as f64).ln() - 1.0).max(1.0);
+        let edge_cost = edge_cost(count);
         let cost_of = |witnesses: &Range<usize>| {
             let edges = u8::from(witnesses.start > 0) + u8::from(witnesses.end < count);
             f64::from(edges) * edge_cost
@@ -124,6 +122,13 @@ impl Votes {
             .map(|&(run, _)| run)
             .collect()
     }
+}
+
+/// The price of picking where among so many witnesses a fault began or ended, as a log of odds.
+///
+/// Neighbouring choices fit nearly as well as the best, which is worth about a factor of e.
+pub(super) fn edge_cost(witnesses: usize) -> f64 {
+    ((witnesses as f64).ln() - 1.0).max(1.0)
 }
 
 impl Totals {
@@ -164,7 +169,7 @@ mod tests {
         for _ in 0..500 {
             let count = random.usize(1..30);
             let log_odds: Vec<_> = (0..count).map(|_| 8.0 * random.f64() - 4.0).collect();
-            let edge_cost = ((count as f64).ln() - 1.0).max(1.0);
+            let edge_cost = edge_cost(count);
             let mut wanted = f64::NEG_INFINITY;
             for start in 0..count {
                 for end in start + 1..=count {
