@@ -2,18 +2,18 @@
 
 use std::sync::LazyLock;
 
-use fleet_diagnosis::{Cause, Report, classify_failure};
+use fleet_diagnosis::{Cause, Confidence, Report, classify_failure};
 use fleet_logs::Signatures;
 use fleet_outcomes::OutcomeReader;
 
 use crate::seeded::blamed;
-use crate::seeded::tables::{Planted, Shape, sound_fleet, table};
-use crate::told;
+use crate::seeded::tables::{Planted, Shape, sound_fleet, table, with_users_and_times};
+use crate::{told, watched};
 
 static SIGNATURES: LazyLock<Signatures> = LazyLock::new(|| Signatures::new(Vec::new()).unwrap());
 const HEADER: &str = "job,node,gpu,outcome";
 
-fn analyze(text: &str) -> Report {
+pub fn analyze(text: &str) -> Report {
     let mut reader = OutcomeReader::new(&SIGNATURES, &[], classify_failure);
     reader.read(text.as_bytes()).unwrap();
     fleet_diagnosis::analyze("", reader.into_table(), &[])
@@ -77,6 +77,41 @@ fn each_planted_cause_is_found_and_nothing_else() {
 }
 
 #[test]
+fn users_and_times_hide_no_cause_where_runs_are_independent() {
+    use Planted::*;
+    let shape = Shape {
+        nodes: 16,
+        rows: 5000,
+        large_runs: false,
+        background: 0.02,
+    };
+    for planted in [Nothing, BadCard, HotCard, BadNode, SizeBug, BadDriver] {
+        let report = analyze(&with_users_and_times(&table(0, planted, shape)));
+        assert!(
+            planted.is_found_in(&report),
+            "{planted:?}: {}",
+            told(&report)
+        );
+    }
+}
+
+#[test]
+fn the_nodes_that_share_a_bad_nodes_labels_do_not_pass_for_bursts() {
+    let shape = Shape {
+        nodes: 16,
+        rows: 5000,
+        large_runs: false,
+        background: 0.02,
+    };
+    for seed in [5, 6, 14] {
+        assert_eq!(
+            blamed(&analyze(&table(seed, Planted::BadNode, shape))),
+            ["n1"]
+        );
+    }
+}
+
+#[test]
 fn of_many_bad_cards_only_bad_ones_are_blamed() {
     let shape = Shape {
         nodes: 100,
@@ -114,12 +149,128 @@ fn a_job_that_only_ran_on_one_card_blames_neither_and_names_the_run_that_would()
         (200, "b,n1,1,pass"),
         (200, "b,n2,0,pass"),
     ];
-    let report = check(HEADER, &rows, "factors-confounded job");
-    let next_step = &report.findings[0].next_step;
+    let report = check(HEADER, &rows, "factors-confounded device");
+    let finding = &report.findings[0];
+    assert_eq!(finding.confounded_with, ["job"]);
+    assert_eq!(finding.jobs, ["a"]);
+    let next_step = &finding.next_step;
+    assert!(next_step.contains("that job elsewhere"), "{next_step}");
+}
+
+#[test]
+fn one_job_that_fails_on_some_nodes_is_no_fault_of_theirs() {
+    let rows = [
+        (9, "x,n#,0,fail"),
+        (30, "x,m#,0,pass"),
+        (9, "y,n#,0,pass"),
+        (30, "y,m#,0,pass"),
+    ];
+    let report = analyze_rows(HEADER, &rows.repeat(12));
+    assert_eq!(blamed(&report), [""; 0], "{}", told(&report));
+    assert_eq!(report.findings[0].jobs, ["x"]);
+}
+
+#[test]
+fn elsewhere_counts_the_runs_that_another_finding_explains() {
+    let rows = [
+        (20, "a,n#,0,pass"),
+        (20, "a,n#,1,pass"),
+        (20, "b,n#,0,fail"),
+        (20, "c,n#,0,fail"),
+    ];
+    let report = analyze_rows(HEADER, &rows.repeat(3));
+    let summary = &report.findings[0].summary;
     assert!(
-        next_step.contains("run with job a and device other than n1/gpu0"),
-        "{next_step}"
+        summary.ends_with("60 of 60 runs failed, and 60 of 180 others."),
+        "{summary}"
     );
+}
+
+#[test]
+fn a_card_whose_neighbours_never_ran_is_not_told_from_its_node() {
+    let rows = [
+        (20, "a,n1,0,fail"),
+        (30, "a,m#,0,pass"),
+        (30, "a,m#,1,pass"),
+    ];
+    let report = check(HEADER, &rows, "failures-follow-node node n1/gpu0 n1");
+    let finding = &report.findings[0];
+    assert_eq!(finding.confounded_with, ["device"]);
+    assert!(finding.summary.contains("to tell the card from its node"));
+    // The table has neither users nor times.
+    assert_eq!(finding.confidence, Confidence::Possible);
+    assert!(
+        report
+            .not_tested
+            .iter()
+            .any(|line| line.contains("no times"))
+    );
+}
+
+#[test]
+fn two_bad_cards_of_one_node_are_each_named() {
+    let rows = [
+        (20, "a,n1,0,fail"),
+        (20, "a,n1,1,fail"),
+        (20, "a,n1,2,pass"),
+        (20, "a,n1,3,pass"),
+        (200, "a,n2,0,pass"),
+    ];
+    let report = analyze_rows(HEADER, &rows);
+    let mut cards = blamed(&report);
+    cards.sort_unstable();
+    assert_eq!(cards, ["n1/gpu0", "n1/gpu1"]);
+}
+
+#[test]
+fn the_cards_of_a_lone_machine_are_compared_with_each_other() {
+    let rows = [
+        (20, "a,n1,0,fail"),
+        (20, "a,n1,0,pass"),
+        (40, "a,n1,1,pass"),
+    ];
+    check(HEADER, &rows, "failures-follow-card device n1/gpu0");
+}
+
+#[test]
+fn nodes_that_always_ran_together_are_watched_and_not_blamed() {
+    let rows = [
+        (30, "a,n[1-2],,fail"),
+        (30, "a,m#,,pass"),
+        (30, "a,m#,,pass"),
+        (90, "a,m[1-2],,pass"),
+    ];
+    let report = check(HEADER, &rows, "factors-confounded node");
+    let mut nodes = watched(&report);
+    nodes.sort_unstable();
+    assert_eq!(nodes, ["n1", "n2"]);
+}
+
+#[test]
+fn a_list_of_faults_blames_neither_code_nor_hardware() {
+    let rows = [(30, "job,n#,0,fail"), (9, "job,n7,0,fail")];
+    let report = check(HEADER, &rows, "no-passes");
+    assert_eq!(watched(&report), ["n7"]);
+}
+
+#[test]
+fn many_buggy_jobs_make_one_finding_that_names_them_all() {
+    let mut text = String::from("job,node,outcome\n");
+    for (repeat, job) in (0..12).flat_map(|repeat| (0..1000).map(move |job| (repeat, job))) {
+        let node = (job + repeat) % 40;
+        text += &format!("bug{job},n{node},fail\n");
+        text += &format!("ok{job},n{node},pass\n").repeat(9);
+    }
+    let report = analyze(&text);
+    assert_eq!(told(&report), "failures-follow-job job");
+    assert_eq!(report.findings[0].jobs.len(), 1000);
+}
+
+#[test]
+fn a_name_from_a_table_is_quoted_in_a_command() {
+    let rows = [(20, "a,n$(x),,fail"), (200, "a,n2,,pass")];
+    let next_step = &analyze_rows(HEADER, &rows).findings[0].next_step;
+    assert!(next_step.contains("--nodes 'n$(x)' "), "{next_step}");
 }
 
 #[test]
@@ -139,6 +290,21 @@ fn cards_that_always_ran_together_name_their_node() {
 
 #[test]
 fn a_card_keeps_its_record_when_it_moves_and_its_successor_starts_clean() {
+    let mut text = String::from("job,node,gpu,uuid,outcome,end\n");
+    for day in 1..=15 {
+        let late = format!("2026-04-{day:02}T12:00:00");
+        text += &format!("a,n2,0,GPU-1,fail,{late}\na,n1,0,GPU-2,pass,{late}\n");
+        text += &format!("a,n1,0,GPU-1,fail,2026-03-{day:02}T12:00:00\n");
+        text += &format!("a,n1,1,GPU-3,pass,2026-03-{day:02}T12:00:00\n");
+        for node in 2..9 {
+            text += &format!("a,n{node},1,GPU-1{node},pass,{late}\n");
+        }
+    }
+    assert_eq!(told(&analyze(&text)), "failures-follow-card device n2/gpu0");
+}
+
+#[test]
+fn without_times_a_card_that_moved_is_named_by_its_uuid() {
     let rows = [
         (15, "a,n1,0,GPU-1,fail"),
         (50, "a,n1,0,GPU-2,pass"),
@@ -148,7 +314,7 @@ fn a_card_keeps_its_record_when_it_moves_and_its_successor_starts_clean() {
     check(
         "job,node,gpu,uuid,outcome",
         &rows,
-        "failures-follow-card device n2/gpu0",
+        "failures-follow-card device GPU-1",
     );
 }
 

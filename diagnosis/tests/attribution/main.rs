@@ -2,7 +2,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod analyze;
+mod bursty;
 mod bursty_generator;
+mod over_time;
 mod reproduce;
 mod seeded;
 
@@ -17,4 +19,10 @@ fn told(report: &Report) -> String {
     };
     let findings: Vec<_> = report.findings.iter().map(one).collect();
     findings.join("; ").trim().into()
+}
+
+/// The nodes of the watch list.
+fn watched(report: &Report) -> Vec<&str> {
+    let lines = report.analysis.iter().flat_map(|found| &found.watch_list);
+    lines.map(|line| line.node.as_str()).collect()
 }

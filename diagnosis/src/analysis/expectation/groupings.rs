@@ -58,9 +58,12 @@ impl Groupings {
         }
     }
 
-    /// By how the owner's other runs fared at the time, and by the risk that is known so far.
+    /// By how the owner's other runs fared at the time, and by the risk of the workload.
     pub(super) fn of_context(&self, samples: &[Sample]) -> Vec<u32> {
         let group = |(&context, sample): (&u8, &Sample)| {
+            if context == 0 {
+                return 0;
+            }
             let step = RISK_STEPS.partition_point(|&step| step < sample.risk);
             (usize::from(context) * (RISK_STEPS.len() + 1) + step) as u32
         };

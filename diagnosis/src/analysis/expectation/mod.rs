@@ -215,9 +215,10 @@ impl Expectations {
         for (&run, sample) in listed.iter().zip(&samples) {
             self.by_run[run as usize].by_workload += sample.expected();
         }
+        let by_context = groupings.of_context(&samples);
         risks::scale_to_other_homes(&mut samples);
         risks::raise_to_worst_label(&mut samples, &groupings.of_labels);
-        let by_context = groupings.of_context(&samples);
+
         risks::adjust(&mut samples, &by_context);
 
         for (&run, sample) in listed.iter().zip(&samples) {

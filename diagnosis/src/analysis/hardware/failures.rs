@@ -30,16 +30,27 @@ pub(in crate::analysis) struct Failures<'a> {
 impl<'a> Failures<'a> {
     pub(in crate::analysis) fn new(runs: &'a Runs<'a>, levels: &'a Levels) -> Self {
         let of_nodes = Jury::new(runs, &levels.of_nodes);
-        let tallies = runs.table.nodes().map(|node| {
+        let mut with_labels = Vec::new();
+        let mut by_workload = Vec::new();
+        for node in runs.table.nodes() {
             // A wide run counts for one node only, so that one bad node does not move many.
             let is_own = |&run: &u32| of_nodes.has(run) && runs.get(run).home == node;
-            let listed = runs.on(node).iter().copied();
-            of_nodes.tally(&listed.filter(is_own).collect::<Vec<_>>())
-        });
+            let own: Vec<u32> = runs.on(node).iter().copied().filter(is_own).collect();
+            let tally = of_nodes.tally(&own);
+            let expected = own.iter().map(|&run| levels.of_nodes.of(run));
+            let expected = expected
+                .map(|expected| f64::from(expected.weight * expected.by_workload))
+                .sum();
+            with_labels.push(tally);
+            by_workload.push(Tally { expected, ..tally });
+        }
+        // A bad node raises what is expected of all that share its labels, and a bad label parts
+        // the nodes by their workload alone. Only hidden ties scatter them both ways.
+        let scatter = scatter::among(with_labels).min(scatter::among(by_workload));
         Self {
             runs,
             event: levels.of_nodes.event,
-            scatter: scatter::among(tallies),
+            scatter,
             of_nodes,
             of_cards: Jury::new(runs, levels.of_cards()),
         }

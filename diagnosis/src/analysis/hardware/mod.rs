@@ -9,6 +9,7 @@ mod crashes;
 mod culprit;
 mod doubts;
 mod failures;
+mod figures;
 mod jury;
 mod scan;
 mod scatter;
@@ -123,6 +124,16 @@ pub(super) enum Culprit {
     CardOrNode(Mark),
 }
 
+impl Culprit {
+    /// The card that is singled out, if one is.
+    fn card(self) -> Option<Mark> {
+        match self {
+            Self::Card(card) | Self::CardOrNode(card) => Some(card),
+            Self::Node | Self::CardsTogether => None,
+        }
+    }
+}
+
 /// Why hardware is not blamed, though the failures gather on it.
 #[derive(Clone, PartialEq)]
 pub(super) enum Doubt {
@@ -180,10 +191,7 @@ pub(super) struct Fault {
 impl Fault {
     /// The card if one is singled out, or else the node.
     pub(super) fn place(&self) -> Mark {
-        match self.culprit {
-            Culprit::Card(card) | Culprit::CardOrNode(card) => card,
-            Culprit::Node | Culprit::CardsTogether => self.node,
-        }
+        self.culprit.card().unwrap_or(self.node)
     }
 
     /// Whether its failures are accounted for, so that no job or label should be blamed for them.

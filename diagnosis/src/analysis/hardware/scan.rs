@@ -76,7 +76,6 @@ impl<'a> Scan<'a> {
             usual_log_length: OnceCell::new(),
         };
         scan.count_labels();
-
         scan
     }
 
@@ -96,7 +95,9 @@ impl<'a> Scan<'a> {
                         self.is_taken[run as usize] = true;
                     }
                 }
-                faults.extend(found);
+                for fault in found {
+                    add(&mut faults, fault, self.runs);
+                }
                 if lead.score < PROVEN || takes_nothing {
                     continue;
                 }
@@ -107,7 +108,7 @@ impl<'a> Scan<'a> {
         faults
     }
 
-    /// The proven fault that some of a place's runs show, such as those in which it was hot.
+    /// Whether some of a place's runs prove a lasting fault, such as those in which it was hot.
     pub(in crate::analysis) fn proves(&self, place: Mark, is_chosen: impl Fn(u32) -> bool) -> bool {
         let is_node = self.runs.table.nodes().contains(&place);
         let node = self.runs.node_of(place);
@@ -206,10 +207,17 @@ impl<'a> Scan<'a> {
         if estimate + GAIN_FROM_WEIGHING_AGAIN < WORTH_WATCHING {
             return None;
         }
-        let runs = votes.runs_of(&window.witnesses);
+        let mut runs = votes.runs_of(&window.witnesses);
         let score = self.testimony.log_odds(place, &runs) - cost;
         if score < WORTH_WATCHING {
             return None;
+        }
+        if window.witnesses.start > 0 {
+            // The first witnesses may have begun before the fault did.
+            let first_hit = runs
+                .iter()
+                .position(|&run| self.testimony.is_hit(run, place));
+            runs.drain(..first_hit.unwrap_or(0));
         }
         let later = votes.runs_of(&(window.witnesses.end..votes.witnesses()));
         let since = Since {
@@ -247,11 +255,8 @@ impl<'a> Scan<'a> {
 
     /// The faults behind a lead: one, or one for each of several cards.
     fn follow(&self, lead: &Lead) -> Vec<Fault> {
-        let fault_of = |culprit| {
-            let place = match culprit {
-                Culprit::Card(card) | Culprit::CardOrNode(card) => card,
-                Culprit::Node | Culprit::CardsTogether => lead.node,
-            };
+        let fault_of = |culprit: Culprit| {
+            let place = culprit.card().unwrap_or(lead.node);
             let runs = if place == lead.place {
                 lead.runs.clone()
             } else {
@@ -293,6 +298,28 @@ impl<'a> Scan<'a> {
         fault.hot_from = self.hot_from(&fault);
         fault
     }
+}
+
+/// Adds a fault to the others. Two spells of one lasting fault become one.
+fn add(faults: &mut Vec<Fault>, fault: Fault, runs: &Runs<'_>) {
+    let is_lasting = |fault: &Fault| fault.doubt.is_none() && !fault.is_over;
+    let is_same = |other: &&mut Fault| {
+        other.node == fault.node && other.culprit == fault.culprit && is_lasting(other)
+    };
+    let same = is_lasting(&fault)
+        .then(|| faults.iter_mut().find(is_same))
+        .flatten();
+    let Some(same) = same else {
+        faults.push(fault);
+        return;
+    };
+    for (listed, more) in [(&mut same.runs, fault.runs), (&mut same.hits, fault.hits)] {
+        listed.extend(more);
+        listed.sort_by_key(|&run| runs.get(run).time);
+    }
+    same.tally.witnesses += fault.tally.witnesses;
+    same.tally.seen += fault.tally.seen;
+    same.tally.expected += fault.tally.expected;
 }
 
 impl Ord for Lead {

@@ -17,12 +17,12 @@ const ERRORS_ALLOWED: f64 = 3.0;
 ///
 /// It is 1 unless runs are tied in ways that the table does not show, as retries are in a table
 /// with no times. It goes by medians, so that a few bad nodes do not raise it.
-pub(super) fn among(nodes: impl Iterator<Item = Tally>) -> f64 {
+pub(super) fn among(nodes: Vec<Tally>) -> f64 {
     let standard_score = |tally: Tally| {
         let variance = tally.expected * (1.0 - tally.expected / tally.witnesses as f64);
         (variance >= LEAST_VARIANCE).then(|| (tally.seen - tally.expected) / variance.sqrt())
     };
-    let scores: Vec<f64> = nodes.filter_map(standard_score).collect();
+    let scores: Vec<f64> = nodes.into_iter().filter_map(standard_score).collect();
     if scores.len() < FEWEST_NODES {
         return 1.0;
     }

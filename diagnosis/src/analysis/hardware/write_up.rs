@@ -2,25 +2,23 @@
 
 use std::collections::BTreeSet;
 
-use fleet_proto::{hostlist, text};
+use fleet_proto::hostlist;
 
 use super::{Culprit, Doubt, Fault, Symptom};
 use crate::analysis::expectation::START;
 use crate::analysis::impact;
-use crate::analysis::runs::{DAY, Run, Runs, Seconds, in_words};
-use crate::attribution::{Count, Mark, Term, counted, factor};
+use crate::analysis::runs::Runs;
+use crate::attribution::{Count, Mark, factor};
 use crate::{Code, Confidence, Finding, PastFault, WatchedNode, commands};
 
 /// A node kills jobs if this share of its runs fail, and most of those at their start.
 const KILLS_SHARE: f64 = 0.85;
-/// A culprit that has had no run for this long may have been taken out of service.
-const IDLE: Seconds = 2 * DAY;
 
 /// Words the faults of one table.
 pub(in crate::analysis) struct Wording<'a> {
-    runs: &'a Runs<'a>,
+    pub(super) runs: &'a Runs<'a>,
     /// The runs of the whole table that passed or had a symptom, in the order of [`Symptom`].
-    in_all: [Count; 3],
+    pub(super) in_all: [Count; 3],
 }
 
 impl<'a> Wording<'a> {
@@ -88,7 +86,7 @@ impl<'a> Wording<'a> {
         let doubt = fault.doubt.as_ref()?;
         let (rival, other_runs) = match doubt {
             Doubt::OneUser(_) => (factor::USER, "other users' jobs there"),
-            Doubt::OneJob(_) => (factor::JOB, "other jobs there"),
+            Doubt::OneJob(_) => (factor::JOB, "other jobs there and that job elsewhere"),
             Doubt::RanWith => (
                 place_factor(fault),
                 "jobs on each of them without the others",
@@ -191,7 +189,7 @@ impl<'a> Wording<'a> {
         }
     }
 
-    fn kills_at_once(&self, fault: &Fault) -> bool {
+    pub(super) fn kills_at_once(&self, fault: &Fault) -> bool {
         let is_short = |&&run: &&u32| {
             self.runs
                 .get(run)
@@ -228,7 +226,7 @@ impl<'a> Wording<'a> {
         std::iter::once(fault.node).chain(others).collect()
     }
 
-    fn rival_names(&self, fault: &Fault) -> String {
+    pub(super) fn rival_names(&self, fault: &Fault) -> String {
         hostlist::fold(
             fault
                 .rivals
@@ -243,188 +241,6 @@ impl<'a> Wording<'a> {
         commands::standard_burn_in(&hostlist::fold(
             nodes.map(|node| self.runs.table.label(node)),
         ))
-    }
-
-    fn count(&self, symptom: Symptom, listed: &[u32]) -> Count {
-        listed
-            .iter()
-            .map(|&run| symptom.count(self.runs.get(run)))
-            .sum()
-    }
-
-    /// The culprit's runs whose time passes a test.
-    fn count_when(&self, fault: &Fault, is_counted: impl Fn(Option<Seconds>) -> bool) -> Count {
-        let all = self
-            .runs
-            .on(fault.place())
-            .iter()
-            .map(|&run| self.runs.get(run));
-        let counted = all.filter(|run| is_counted(run.time));
-        counted.map(|run| fault.symptom.count(run)).sum()
-    }
-
-    fn count_before(&self, fault: &Fault) -> Count {
-        self.count_when(fault, |time| time < self.time_of(fault.runs.first()))
-    }
-
-    /// All runs that did not use the culprit.
-    fn count_elsewhere(&self, fault: &Fault) -> Count {
-        self.in_all[fault.symptom as usize] - self.count(fault.symptom, self.runs.on(fault.place()))
-    }
-
-    fn time_of(&self, run: Option<&u32>) -> Option<Seconds> {
-        self.runs.get(*run?).time
-    }
-
-    fn describe(&self, mark: Mark) -> String {
-        Term::single(mark).describe(self.runs.table)
-    }
-
-    fn summary(&self, fault: &Fault) -> String {
-        let place = self.describe(fault.place());
-        let began = self.time_of(fault.hits.first()).map(in_words);
-        let last_seen = self.time_of(fault.hits.last()).map(in_words);
-        let when = match began.zip(last_seen) {
-            Some((began, last_seen))
-                if fault.is_over || fault.doubt == Some(Doubt::PerhapsOver) =>
-            {
-                format!(" from {began} to {last_seen}")
-            }
-            Some((began, _)) if self.count_before(fault).runs > 0 => format!(" since {began}"),
-            _ => String::new(),
-        };
-        if fault.symptom == Symptom::Crash {
-            return format!(
-                "Runs on {place} met {}{when}. As many hours on other nodes would bring {:.1}.",
-                crashes(fault.tally.witnesses),
-                fault.tally.expected
-            );
-        }
-        let inside = self.count(fault.symptom, &fault.runs);
-        let elsewhere = self.count_elsewhere(fault);
-        let ended = match fault.symptom {
-            Symptom::Timeout => "timed out",
-            _ if self.kills_at_once(fault) => "failed, most within a minute",
-            _ => "failed",
-        };
-        let mut summary = format!(
-            "With {place}{when}, {} of {} runs {ended}, and {} of {} others.",
-            inside.failed, inside.runs, elsewhere.failed, elsewhere.runs
-        );
-        if let Some(level) = fault.hot_from {
-            let heat = Term::at(self.runs.table, level);
-            let is_hot = |&run: &u32| heat.holds(self.runs.table, run);
-            let hot_runs: Vec<u32> = fault.runs.iter().copied().filter(is_hot).collect();
-            let hot = self.count(fault.symptom, &hot_runs);
-            let heat = heat.describe(self.runs.table);
-            summary += &format!(" With {heat}, {} of its {} did.", hot.failed, hot.runs);
-        }
-        summary
-    }
-
-    fn why_unproven(&self, fault: &Fault, doubt: &Doubt) -> String {
-        match doubt {
-            Doubt::TooFewWitnesses if fault.symptom == Symptom::Crash => {
-                "Those are too few to prove a fault.".into()
-            }
-            Doubt::TooFewWitnesses => format!(
-                "With repeats counted once, that is {:.1} where like runs on other nodes would give \
-                 {:.1}, which chance could explain.",
-                fault.tally.seen, fault.tally.expected
-            ),
-            Doubt::Mild => {
-                "That is only a little more than its runs would lead one to expect.".into()
-            }
-            Doubt::PerhapsOver => {
-                "The runs since then suggest that it is over, and are too few to show it.".into()
-            }
-            Doubt::HiddenRepeats if !self.runs.has_times => "The table has bursts of failures and no times, so these could be retries, an outage \
-                 or a fault that is over.".into(),
-            Doubt::HiddenRepeats => "The table has bursts of failures and does not tell users apart, so these could be \
-                 one user's.".into(),
-            Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
-            Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
-                format!("Without {}, that proves nothing.", self.describe(*mark))
-            }
-            Doubt::RanWith => format!(
-                "That cannot be told apart from {}, which shared those runs.",
-                self.rival_names(fault)
-            ),
-            Doubt::Label(mark) => {
-                format!("That cannot be told apart from {}.", self.describe(*mark))
-            }
-            Doubt::OtherWork => {
-                "Its runs are far shorter or longer than most, so it may get another sort of work."
-                    .into()
-            }
-        }
-    }
-
-    fn evidence(&self, fault: &Fault) -> Vec<String> {
-        let place = self.describe(fault.place());
-        let with_symptom = |count: Count| match fault.symptom {
-            Symptom::Failure => counted(count),
-            Symptom::Timeout => format!("{} of {} timed out", count.failed, count.runs),
-            Symptom::Crash => format!("{} of {} runs met a crash", count.failed, count.runs),
-        };
-        let mut lines = vec![
-            format!(
-                "{place}: {}",
-                with_symptom(self.count(fault.symptom, &fault.runs))
-            ),
-            format!("elsewhere: {}", with_symptom(self.count_elsewhere(fault))),
-        ];
-        let before = self.count_before(fault);
-        if before.runs > 0 {
-            lines.push(format!("before it began: {}", with_symptom(before)));
-        }
-        if let Culprit::Card(card) | Culprit::CardOrNode(card) = fault.culprit {
-            let of_node = self.runs.on(fault.node).iter().copied();
-            let others: Vec<u32> = of_node.filter(|&run| !self.runs.used(run, card)).collect();
-            let others = self.count(fault.symptom, &others);
-            if others.runs > 0 {
-                lines.push(format!("the node's other runs: {}", with_symptom(others)));
-            }
-        }
-        if fault.symptom != Symptom::Crash {
-            lines.push(format!(
-                "with repeats counted once: {:.1} of {}, where like runs on other nodes would give {:.1}",
-                fault.tally.seen, fault.tally.witnesses, fault.tally.expected
-            ));
-        }
-        lines.extend(self.spread(fault));
-        lines.extend(self.idleness(fault));
-        lines
-    }
-
-    /// How many users, jobs and days the failures come from, as far as the table tells.
-    fn spread(&self, fault: &Fault) -> Option<String> {
-        let distinct = |key_of: fn(&Run) -> Option<u32>, noun| {
-            let keys = fault
-                .hits
-                .iter()
-                .filter_map(|&run| key_of(self.runs.get(run)));
-            let count = keys.collect::<BTreeSet<_>>().len();
-            (count > 0).then(|| text::count(count, noun))
-        };
-        let parts = [
-            distinct(|run| run.user, "user"),
-            distinct(|run| run.job, "job"),
-            distinct(|run| Some(run.time? / DAY), "day"),
-        ];
-        let parts: Vec<String> = parts.into_iter().flatten().collect();
-        (!parts.is_empty()).then(|| format!("seen by: {}", parts.join(", ")))
-    }
-
-    fn idleness(&self, fault: &Fault) -> Option<String> {
-        let last_run = self.time_of(self.runs.on(fault.place()).last())?;
-        let is_idle = self.runs.latest_time()? - last_run >= IDLE;
-        is_idle.then(|| {
-            format!(
-                "it has run nothing since {}, so no run shows a repair",
-                in_words(last_run)
-            )
-        })
     }
 
     fn next_step(&self, fault: &Fault, code: Code) -> String {
@@ -466,8 +282,4 @@ fn place_factor(fault: &Fault) -> &'static str {
     } else {
         factor::DEVICE
     }
-}
-
-fn crashes(count: usize) -> String {
-    format!("{count} {}", if count == 1 { "crash" } else { "crashes" })
 }

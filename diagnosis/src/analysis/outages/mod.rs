@@ -3,20 +3,20 @@
 //! In each stretch of time every user has one vote, and so has every node. An outage needs both:
 //! many users failing on one node point to the node, and one user on many nodes to the user.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod usual;
+
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use foldhash::HashMap;
 
+use self::usual::{Ended, ended_runs, voter};
 use super::bursts::commonest;
-use super::expectation::START;
 use super::runs::{HOUR, MINUTE, Run, Runs, Seconds};
 use crate::attribution::{Count, LEAST_RATIO, Mark};
 
 /// The lengths of the stretches that are tried. Each begins halfway through the one before.
 const STRETCHES: [Seconds; 4] = [10 * MINUTE, HOUR, 4 * HOUR, 16 * HOUR];
-/// The share of runs that fail in an outage.
-const OUTAGE_RATE: f64 = 0.9;
 /// At least this share of the voters must have failed.
 const LEAST_SHARE: f64 = 0.5;
 /// An outage is proven at odds of 500 to 1, as a log, once the search is paid for.
@@ -25,51 +25,12 @@ const PROVEN: f64 = 6.2;
 const SURVIVES: f64 = 3.0;
 /// Each of those tests needs this many voters that failed.
 const FEWEST_FAILED: f64 = 2.0;
-/// A voter's usual rate starts from this many hours of the whole fleet's.
-const PRIOR_HOURS: f64 = 5.0;
-/// No run is taken to be less likely than this to meet a crash.
-const LEAST_CRASH_RATE: f64 = 0.005;
 /// An outage fails runs on at least this share of the nodes that are busy meanwhile, ...
 const LEAST_SHARE_OF_NODES: f64 = 0.35;
 /// ... and on this many, or on all if there are fewer.
 const FEWEST_NODES: usize = 4;
 /// Outages that are at most this far apart are one.
 const LONGEST_PAUSE: Seconds = HOUR;
-
-/// A run that passed or failed, with how often its like fail.
-struct Ended<'a> {
-    number: u32,
-    run: &'a Run,
-    time: Seconds,
-    usual_rate: f64,
-    /// The same for a run that has outlasted its start.
-    later_rate: f64,
-    /// How often runs meet a crash, if this one did.
-    crash_rate: Option<f64>,
-}
-
-impl Ended<'_> {
-    /// The chance that it fails in a stretch with no outage that begins at that time.
-    fn chance(&self, began: Seconds) -> f64 {
-        let was_under_way = self.run.start().is_some_and(|start| start + START < began);
-        let rate = if was_under_way {
-            self.later_rate
-        } else {
-            self.usual_rate
-        };
-        self.crash_rate.unwrap_or(rate).min(OUTAGE_RATE)
-    }
-
-    /// The odds of how it ended in an outage, against none.
-    fn odds(&self, began: Seconds) -> f64 {
-        let chance = self.chance(began);
-        if self.run.failed() {
-            OUTAGE_RATE / chance
-        } else {
-            (1.0 - OUTAGE_RATE) / (1.0 - chance)
-        }
-    }
-}
 
 /// The sums over one voter's runs in a stretch.
 #[derive(Default)]
@@ -107,87 +68,6 @@ pub(super) fn find(runs: &Runs<'_>) -> Vec<Vec<u32>> {
     spans.into_iter().map(runs_in).collect()
 }
 
-/// The runs that passed or failed at a known time, the earliest first.
-fn ended_runs<'a>(runs: &'a Runs<'_>) -> Vec<Ended<'a>> {
-    let with_time = |&number: &u32| {
-        let run = runs.get(number);
-        Some(Ended {
-            number,
-            run,
-            time: run.time.filter(|_| run.is_finished())?,
-            usual_rate: 0.0,
-            later_rate: 0.0,
-            crash_rate: None,
-        })
-    };
-    let mut ended: Vec<Ended<'_>> = runs.in_order.iter().filter_map(with_time).collect();
-    let usual = Rates::of(&ended, |_| true);
-    let later = Rates::of(&ended, |run| {
-        run.length.is_some_and(|length| length > START)
-    });
-    let crashed = ended.iter().filter(|ended| ended.run.crashed()).count();
-    let crash_rate = (crashed as f64 / ended.len() as f64).max(LEAST_CRASH_RATE);
-    let mut by_length = BTreeMap::<_, Count>::new();
-    for Ended { run, .. } in &ended {
-        *by_length.entry(length_class(run)).or_default() += Count::of_one(run.failed());
-    }
-    for ended in &mut ended {
-        ended.crash_rate = ended.run.crashed().then_some(crash_rate);
-        ended.usual_rate = usual.of_user(ended.run.user);
-        let of_long_runs =
-            length_class(ended.run).map_or(0.0, |class| by_length[&Some(class)].rate());
-        ended.later_rate = later.of_user(ended.run.user).max(of_long_runs);
-    }
-    ended
-}
-
-/// The power of two of a run's hours, if it took several. Such runs may fail far more than most.
-fn length_class(run: &Run) -> Option<u32> {
-    (run.length? / HOUR)
-        .checked_ilog2()
-        .filter(|&class| class > 0)
-}
-
-/// How often each user's runs fail, with all that a user ran in one hour counted as one.
-struct Rates {
-    by_user: BTreeMap<Option<Mark>, Poll>,
-    overall: f64,
-}
-
-impl Rates {
-    fn of(ended: &[Ended<'_>], is_counted: impl Fn(&Run) -> bool) -> Self {
-        let mut by_user = BTreeMap::<Option<Mark>, Poll>::new();
-        let mut by_voter = BTreeMap::<(Mark, Option<Mark>), Count>::new();
-        for of_hour in ended.chunk_by(|left, right| left.time / HOUR == right.time / HOUR) {
-            for Ended { run, .. } in of_hour.iter().filter(|ended| is_counted(ended.run)) {
-                *by_voter.entry((voter(run), run.user)).or_default() += Count::of_one(run.failed());
-            }
-            for ((_, user), count) in std::mem::take(&mut by_voter) {
-                let poll = by_user.entry(user).or_default();
-                poll.voters += 1.0;
-                poll.failed += count.rate();
-            }
-        }
-        let failed: f64 = by_user.values().map(|poll| poll.failed).sum();
-        let hours: f64 = by_user.values().map(|poll| poll.voters).sum();
-        Self {
-            by_user,
-            overall: (failed + 0.5) / (hours + 1.0),
-        }
-    }
-
-    fn of_user(&self, user: Option<Mark>) -> f64 {
-        let with_prior =
-            |poll: &Poll| (poll.failed + PRIOR_HOURS * self.overall) / (poll.voters + PRIOR_HOURS);
-        self.by_user.get(&user).map_or(self.overall, with_prior)
-    }
-}
-
-/// Whose vote a run is part of: its user's, or for want of a user, its node's.
-fn voter(run: &Run) -> Mark {
-    run.user.unwrap_or(run.home)
-}
-
 /// The indexes of the runs in each stretch of that length that has any.
 fn stretches(ended: &[Ended<'_>], length: Seconds) -> Vec<Range<usize>> {
     let half_of = |ended: &Ended<'_>| ended.time / (length / 2);
@@ -201,6 +81,7 @@ fn stretches(ended: &[Ended<'_>], length: Seconds) -> Vec<Range<usize>> {
     stretches
 }
 
+/// Whether a stretch has the odds that are `needed`, and keeps enough without its worst node or user.
 fn is_outage(runs: &Runs<'_>, stretch: &[Ended<'_>], needed: f64) -> bool {
     let began = stretch[0].time;
     let failures = || stretch.iter().filter(|ended| ended.run.failed());
