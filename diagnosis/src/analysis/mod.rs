@@ -8,6 +8,7 @@
 mod bursts;
 mod busy;
 mod causes;
+mod details;
 mod expectation;
 mod factors;
 mod hardware;
@@ -26,8 +27,9 @@ use fleet_proto::outcome::Card;
 use fleet_proto::{CardEvent, Outcome, ids};
 
 use self::causes::Causes;
+use self::details::Details;
 use self::hardware::Wording;
-use self::runs::{Details, Runs};
+use self::runs::Runs;
 use self::standings::Standings;
 use crate::attribution::{self, Mark, OutcomeTable, Table};
 use crate::history::CardHistories;
@@ -39,10 +41,11 @@ use crate::{Analysis, Cause, Code, Confidence, Finding, Report, Source, Verb};
 pub fn analyze(source: &str, mut outcomes: OutcomeTable, events: &[CardEvent]) -> Report {
     let histories = CardHistories::new(events);
     let rows_given = outcomes.rows();
-    let details = Details::of(&outcomes);
+    let mut details = Details::of(&outcomes);
     add_sightings(&mut outcomes, events);
     attribution::add_slots(&mut outcomes);
-    let table = Table::new(outcomes);
+    let mut table = Table::new(outcomes);
+    details.gather_by_node(&mut table);
     let runs = Runs::new(&table, details);
 
     let open_faults = histories.open_faults();

@@ -2,11 +2,11 @@
 
 use fleet_proto::ids;
 use fleet_proto::outcome::{Ending, Result as RunResult};
-use fleet_proto::outcome_table::{OutcomeTable, RunDetails};
 use foldhash::HashMap;
 
 use super::bursts;
-use crate::attribution::{Mark, Table, factor};
+use super::details::Details;
+use crate::attribution::{Mark, Table};
 use crate::times;
 
 /// A length of time, or a time since 1970.
@@ -82,30 +82,6 @@ pub(super) fn timestamp(time: Seconds) -> String {
 /// A time as a sentence gives it.
 pub(super) fn in_words(time: Seconds) -> String {
     times::moment(time.into()) + times::zone(time.into())
-}
-
-/// What [`Runs`] needs of an [`OutcomeTable`], and a [`Table`] does not keep.
-pub(super) struct Details {
-    of_runs: Vec<RunDetails>,
-    gpus: Vec<Option<u32>>,
-    failed_nodes: Vec<(u32, String)>,
-}
-
-impl Details {
-    pub(super) fn of(outcomes: &OutcomeTable) -> Self {
-        let mut gpus = vec![None; outcomes.runs()];
-        let mut columns = outcomes.columns().iter();
-        if let Some(column) = columns.find(|column| column.name() == factor::GPUS) {
-            for row in 0..outcomes.rows() {
-                gpus[outcomes.run_of_row(row) as usize] = column.text(row).parse().ok();
-            }
-        }
-        Self {
-            of_runs: outcomes.details().to_vec(),
-            gpus,
-            failed_nodes: outcomes.failed_nodes().clone().into_iter().collect(),
-        }
-    }
 }
 
 /// All runs of a table, under the numbers that they have there.

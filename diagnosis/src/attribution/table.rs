@@ -2,6 +2,7 @@
 //!
 //! A run is a list of marks, and a mark is one value of one factor.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -136,7 +137,7 @@ impl Axis {
     }
 }
 
-/// Every run's marks and result. Runs keep the numbers that they had in the [`OutcomeTable`].
+/// Every run's marks and result. Runs start with the numbers that they had in the [`OutcomeTable`].
 pub(crate) struct Table {
     /// The axes of jobs, nodes and devices, at the indexes of their columns, and then the others.
     pub(crate) axes: Vec<Axis>,
@@ -153,7 +154,7 @@ pub(crate) struct Table {
     /// Where each run starts in `marks`, and last where they end.
     starts: Vec<usize>,
     /// The runs of each job, node, device and input, by its mark.
-    members: Vec<Option<Vec<u32>>>,
+    members: OnceCell<Vec<Option<Vec<u32>>>>,
     /// The marks of users.
     users: Range<Mark>,
 }
@@ -169,7 +170,7 @@ impl Table {
             replaced_cards,
             marks: Vec::new(),
             starts: vec![0],
-            members: Vec::new(),
+            members: OnceCell::new(),
             users: 0..0,
         };
         let mut projections = Vec::new();
@@ -180,7 +181,7 @@ impl Table {
         }
         table.add_runs(&outcomes, &projections);
         table.results = outcomes.into_results();
-        table.list_members();
+
         if let Some(users) = table.axes.iter().find(|axis| axis.name == factor::USER) {
             table.users = users.marks.clone();
         }
@@ -188,7 +189,7 @@ impl Table {
     }
 
     /// Lists the runs of the marks that many rules are about.
-    fn list_members(&mut self) {
+    fn list_members(&self) -> Vec<Option<Vec<u32>>> {
         let mut members = Vec::with_capacity(self.labels.len());
         for axis in &self.axes {
             let is_listed = axis.is_identity() || axis.kind == Kind::Input;
@@ -201,7 +202,7 @@ impl Table {
                 }
             }
         }
-        self.members = members;
+        members
     }
 
     /// Adds a column's axes, and to `projections` those of them that runs are to have marks on.
@@ -303,6 +304,23 @@ impl Table {
         self.starts.resize(outcomes.runs() + 1, self.marks.len());
     }
 
+    /// Gives the first runs new numbers. `order` has their old ones, and later runs keep theirs.
+    pub(crate) fn renumber(&mut self, order: &[u32]) {
+        let later_runs = order.len() as u32..self.runs().end;
+        let mut marks = Vec::with_capacity(self.marks.len());
+        let mut starts = vec![0];
+        let mut results = Vec::with_capacity(self.results.len());
+        for run in order.iter().copied().chain(later_runs) {
+            marks.extend_from_slice(self.marks_of(run));
+            starts.push(marks.len());
+            results.push(self.result(run));
+        }
+        self.marks = marks;
+        self.starts = starts;
+        self.results = results;
+        self.members.take();
+    }
+
     /// The numbers of all runs.
     pub(crate) fn runs(&self) -> Range<u32> {
         0..self.results.len() as u32
@@ -338,7 +356,8 @@ impl Table {
 
     /// The runs that have a mark, if it is a job's, a node's, a device's or an input's.
     pub(crate) fn runs_with(&self, mark: Mark) -> Option<&[u32]> {
-        self.members[mark as usize].as_deref()
+        let members = self.members.get_or_init(|| self.list_members());
+        members[mark as usize].as_deref()
     }
 
     pub(crate) fn axis_of(&self, mark: Mark) -> &Axis {
