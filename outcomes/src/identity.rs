@@ -54,13 +54,23 @@ impl Origin {
 /// Two runs in two files that are alike down to their time of day are one run. If the files have
 /// only dates, or no times, they are two.
 pub(crate) fn scope(records: &[Record], file_number: u32) -> u32 {
-    let moments = |record: &Record| [record.times.start_ms, record.times.end_ms];
-    let has_time_of_day = |ms: u64| ms % DAY_MS >= SECOND_MS;
-    if records.iter().flat_map(moments).any(has_time_of_day) {
+    if have_times_of_day(records) {
         file_number
     } else {
         0
     }
+}
+
+/// Whether a file's runs have ids or times of day, to tell them from another file's.
+pub(crate) fn can_tell_apart(file: File<'_>, records: &[Record]) -> bool {
+    let has_id = |record: &Record| !file.run_id(record.row).is_empty();
+    records.iter().any(has_id) || have_times_of_day(records)
+}
+
+fn have_times_of_day(records: &[Record]) -> bool {
+    let moments = |record: &Record| [record.times.start_ms, record.times.end_ms];
+    let has_time_of_day = |ms: u64| ms % DAY_MS >= SECOND_MS;
+    records.iter().flat_map(moments).any(has_time_of_day)
 }
 
 /// Numbers the runs that are alike, in the order in which they come.

@@ -1,6 +1,7 @@
 //! Decides what each column of a file holds, from its heading and its cells.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use anyhow::{Result, bail};
 
@@ -11,7 +12,7 @@ use crate::columns::{self, Role};
 use crate::remarks::Remarks;
 use crate::sheet::Sheet;
 use crate::times::TimeColumns;
-use crate::verdict::Verdict;
+use crate::verdict::{SecondVerdict, Verdict};
 
 /// The factor that holds who ran each job.
 const USER: &str = "user";
@@ -23,6 +24,10 @@ const FEWEST_ROWS_TO_TELL_COUNTS: usize = 20;
 const SMALLEST_TELLING_COUNT: u32 = 4;
 /// No run has more GPUs. A larger number is a serial number.
 const LARGEST_COUNT: u32 = 200_000;
+/// The numbers that models such as 980 and 4090 go by are in this range, and end in 0.
+const MODEL_NUMBERS: Range<u32> = 600..10_000;
+/// Lists are no stray cells if at least one cell in this many is one.
+const MOST_CELLS_PER_LIST: usize = 10;
 
 /// What each column of a file holds.
 pub(crate) struct Layout {
@@ -33,6 +38,7 @@ pub(crate) struct Layout {
     /// Whether a run id with a dot is one of a Slurm job's steps.
     pub(crate) has_steps: bool,
     pub(crate) verdict: Verdict,
+    pub(crate) second_verdicts: Vec<SecondVerdict>,
     pub(crate) node_style: NodeStyle,
     /// Whether `1,0` is card 1, as a spreadsheet with decimal commas saves it.
     pub(crate) cards_have_decimals: bool,
@@ -47,9 +53,10 @@ impl Layout {
     pub(crate) fn of(sheet: &Sheet, options: &Options, remarks: &mut Remarks) -> Result<Self> {
         let mut roles = Role::ALL.map(|role| role.candidates(&sheet.names).next());
         let has_exit_codes = roles[Role::Exit as usize].is_some();
-        let (Some(node), Some(verdict)) =
-            (node_column(sheet)?, Verdict::find(sheet, has_exit_codes))
-        else {
+        let (Some(node), Some(verdict)) = (
+            node_column(sheet, remarks)?,
+            Verdict::find(sheet, has_exit_codes),
+        ) else {
             bail!(
                 "it has no {}. Each run needs node and outcome",
                 columns::missing(&sheet.names).join(" and no ")
@@ -68,6 +75,7 @@ impl Layout {
             has_slurm_records: is_sacct && has(Role::Run) && !has(Role::Gpu) && !has(Role::Uuid),
             has_steps: is_sacct || roles[Role::Run as usize].is_some_and(has_batch_step),
             verdict,
+            second_verdicts: SecondVerdict::find_all(sheet, verdict),
             node_style: NodeStyle {
                 spaces_separate: nodes::spaces_separate(&sheet.sample(node)),
                 is_exec_host: sheet.names[node] == "exec_host",
@@ -100,6 +108,13 @@ impl Layout {
         self.roles[role as usize]
     }
 
+    /// Whether a column says how each run ended, beside the one that serves as the outcome.
+    pub(crate) fn is_second_verdict(&self, column: usize) -> bool {
+        self.second_verdicts
+            .iter()
+            .any(|other| other.column == column)
+    }
+
     /// Tells apart the columns of cards, of their number and of their model, which all go by
     /// `gpu` or `gpus`.
     fn sort_out_cards(&mut self, sheet: &Sheet, remarks: &mut Remarks) {
@@ -120,7 +135,7 @@ impl Layout {
             }
         }
         if let Some(column) = self.column(Role::Gpus)
-            && sheet.sample(column).iter().any(|cell| lists_cards(cell))
+            && holds_lists(sheet, column)
         {
             self.roles[Role::Gpus as usize] = None;
             cards_column.get_or_insert(column);
@@ -134,14 +149,24 @@ impl Layout {
                  of GPUs, call it gpus",
                 sheet.headings[column]
             ));
+        } else if sheet.names[column] == "gpu" && has_gaps_of_counts(sheet, column) {
+            remarks.add(format!(
+                "{} was read as the cards' indexes, since one is 0. If it is each run's number \
+                 of GPUs, call it gpus",
+                sheet.headings[column]
+            ));
         }
     }
 
     /// Whether at least half of a column's values name cards.
     fn names_cards(&self, sheet: &Sheet, column: usize) -> bool {
+        let may_hold_models = columns::is_among(&sheet.names[column], "gpu device");
         let names_cards = |&&row: &&usize| {
             let nodes = sheet.cell_in(row, self.column(Role::Node));
             let cell = sheet.cell(row, column);
+            if may_hold_models && is_model_number(cell) {
+                return false;
+            }
             let names_its_nodes = || cards::read(cell, &self.node_style.read(nodes)?);
             cards::read(cell, &[]).or_else(names_its_nodes).is_some()
         };
@@ -163,6 +188,7 @@ impl Layout {
         for (column, name) in sheet.names.iter().enumerate() {
             let is_taken = self.roles.contains(&Some(column))
                 || self.model == Some(column)
+                || self.is_second_verdict(column)
                 || self.times.all.contains(&column);
             if !is_taken && !is_ignored(name) && columns::may_be_factor(name, self.is_sacct) {
                 self.factors.push((column, name.clone()));
@@ -181,19 +207,54 @@ impl Layout {
 }
 
 /// The best column of nodes. One called `nodes` may hold only how many there were.
-fn node_column(sheet: &Sheet) -> Result<Option<usize>> {
+fn node_column(sheet: &Sheet, remarks: &mut Remarks) -> Result<Option<usize>> {
     let is_count =
         |&column: &usize| sheet.names[column] == "nodes" && sheet.mostly(column, nodes::is_count);
     let candidates: Vec<_> = Role::Node.candidates(&sheet.names).collect();
     let column = candidates.iter().find(|column| !is_count(column));
-    if let (None, Some(&counts)) = (column, candidates.first()) {
+    let (None, Some(&numbers)) = (column, candidates.first()) else {
+        return Ok(column.copied());
+    };
+    let heading = &sheet.headings[numbers];
+    if plainly_counts_nodes(sheet, numbers) {
         bail!(
-            "{} holds numbers, which look like counts, and no column names the nodes. Add one \
-             called node, or rename this one to node if the numbers are the nodes' names",
-            sheet.headings[counts]
+            "{heading} holds numbers, which look like counts, and no column names the nodes. Add one \
+             called node, or rename this one to node if the numbers are the nodes' names"
         );
     }
-    Ok(column.copied())
+    remarks.add(format!(
+        "the numbers in {heading} were read as the nodes' names. If they are counts, add a column \
+         called node"
+    ));
+    Ok(Some(numbers))
+}
+
+/// Whether a column's numbers include 1, or are all powers of two, as the sizes of jobs are.
+fn plainly_counts_nodes(sheet: &Sheet, column: usize) -> bool {
+    let number = |cell: &str| cells::whole(cell).parse::<u32>().ok();
+    let numbers: BTreeSet<_> = sheet.values(column).filter_map(number).collect();
+    // A job that never started had no nodes.
+    let is_usual_size = |&size: &u32| size == 0 || size.is_power_of_two();
+    numbers.contains(&1) || (!numbers.is_empty() && numbers.iter().all(is_usual_size))
+}
+
+fn is_model_number(cell: &str) -> bool {
+    let number = cells::whole(cell).parse::<u32>();
+    number.is_ok_and(|number| MODEL_NUMBERS.contains(&number) && number.is_multiple_of(10))
+}
+
+/// Whether a column that is named for counts holds lists of cards, and not just a stray one.
+fn holds_lists(sheet: &Sheet, column: usize) -> bool {
+    let sample = sheet.sample(column);
+    let lists = sample.iter().filter(|cell| lists_cards(cell)).count();
+    let are_common = lists * MOST_CELLS_PER_LIST >= sample.len();
+    // Where most runs have one card, the plain numbers show that they are indexes.
+    let numbers: BTreeSet<_> = sample
+        .iter()
+        .filter_map(|cell| cards::count(cell))
+        .collect();
+    let are_indexes = numbers.contains(&0) && !has_gaps(&numbers);
+    lists > 0 && (are_common || are_indexes)
 }
 
 /// Whether a cell is a list of cards, and so cannot be a count.
@@ -225,10 +286,17 @@ fn distinct_counts(sheet: &Sheet, column: usize) -> Option<BTreeSet<u32>> {
     (numbers >= FEWEST_ROWS_TO_TELL_COUNTS && numbers > others).then_some(counts)
 }
 
-/// Whether a column's numbers are counts of GPUs. Indexes have no gap below the largest, while
-/// counts go 1, 2, 4, 8.
+/// Whether a column's numbers are counts of GPUs. A 0 is more likely the first card.
 fn holds_counts(sheet: &Sheet, column: usize) -> bool {
-    let counts = distinct_counts(sheet, column).unwrap_or_default();
+    distinct_counts(sheet, column).is_some_and(|counts| has_gaps(&counts) && !counts.contains(&0))
+}
+
+fn has_gaps_of_counts(sheet: &Sheet, column: usize) -> bool {
+    distinct_counts(sheet, column).is_some_and(|counts| has_gaps(&counts))
+}
+
+/// Indexes have no gap below the largest, while counts go 1, 2, 4, 8.
+fn has_gaps(counts: &BTreeSet<u32>) -> bool {
     counts.last().is_some_and(|&largest| {
         (SMALLEST_TELLING_COUNT..LARGEST_COUNT).contains(&largest)
             && largest.is_multiple_of(SMALLEST_TELLING_COUNT)

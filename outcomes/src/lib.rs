@@ -33,7 +33,6 @@ use fleet_proto::outcome_table::OutcomeTable;
 
 pub use self::cells::column_name;
 pub use self::cells::dates::DateOrder;
-use self::columns::Role;
 use self::failures::Classifier;
 pub use self::failures::Classify;
 use self::identity::Identifier;
@@ -45,9 +44,9 @@ use self::sheet::Sheet;
 pub use self::skips::Skipped;
 pub use self::untimed::UntimedRuns;
 
-const NOTHING_TELLS_RUNS_APART: &str = "it has no run ids and no times, so a run counts as stored \
-    if an earlier import had one just like it. Add a column for either, or import all such files \
-    with one command";
+const NOTHING_TELLS_RUNS_APART: &str = "it has no run ids and no times of day, so a run counts as \
+    stored if an earlier import had one just like it. Add a column for either, or import all such \
+    files with one command";
 
 /// How one file was read.
 #[derive(Clone, Debug, Default)]
@@ -176,7 +175,7 @@ impl<'a> OutcomeReader<'a> {
         if self.options.is_import {
             let ignored = self.options.ignored;
             self.untimed.add(sheet, ignored, &mut self.classifier);
-            if added.rows > 0 && layout.column(Role::Run).is_none() && layout.times.is_empty() {
+            if added.rows > 0 && !identity::can_tell_apart(file, &records) {
                 remarks.add(NOTHING_TELLS_RUNS_APART.into());
             }
         }
@@ -205,9 +204,10 @@ fn use_of_columns(File { sheet, layout }: File<'_>) -> Reading {
         reading.roles.insert(role.into(), heading);
     }
     for (column, heading) in sheet.headings.iter().enumerate() {
+        let has_role = roles.values().any(|&other| other == column);
         if layout.factors.iter().any(|(factor, _)| *factor == column) {
             reading.factors.push(heading.clone());
-        } else if !heading.is_empty() && !roles.values().any(|&other| other == column) {
+        } else if !heading.is_empty() && !has_role && !layout.is_second_verdict(column) {
             reading.unused.push(heading.clone());
         }
     }

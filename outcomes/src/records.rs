@@ -1,8 +1,10 @@
 //! Picks the rows of a file that are runs, and reads how and when each ended.
 
+use fleet_proto::text::count;
+
 use crate::cells::states::{self, State};
 use crate::cells::{self, column_name, nodes};
-use crate::columns::{Role, is_among};
+use crate::columns::{FAULT_NAMES, Role, columns_named, is_among};
 use crate::layout::Layout;
 use crate::remarks::Remarks;
 use crate::sheet::Sheet;
@@ -54,7 +56,46 @@ impl<'a> File<'a> {
                 Err((reason, cell)) => skips.add(reason, self.sheet.line(row), cell),
             }
         }
+        self.note_overruled_passes(&records, remarks);
+        self.note_passes_with_errors(&records, remarks);
         records
+    }
+
+    fn note_overruled_passes(self, records: &[Record], remarks: &mut Remarks) {
+        let is_overruled = |record: &&Record| {
+            record.state != State::Passed && self.first_state(record.row) == Ok(State::Passed)
+        };
+        if let Some((rows, first)) = self.tally(records.iter().filter(is_overruled)) {
+            let heading = &self.sheet.headings[self.layout.verdict.column()];
+            remarks.add(format!(
+                "{rows} passed by {heading} but not by another column, which was believed. The \
+                 first is at {first}"
+            ));
+        }
+    }
+
+    /// A job may get over an error, so such a run stays a pass.
+    fn note_passes_with_errors(self, records: &[Record], remarks: &mut Remarks) {
+        for column in columns_named(&self.sheet.names, FAULT_NAMES) {
+            let has_error = |record: &&Record| {
+                record.state == State::Passed
+                    && verdict::is_fault(self.sheet.cell(record.row, column))
+            };
+            if let Some((rows, first)) = self.tally(records.iter().filter(has_error)) {
+                let heading = &self.sheet.headings[column];
+                remarks.add(format!(
+                    "{rows} with a value in {heading} counted as passed, first at {first}. If \
+                     such runs failed, give them the outcome fail"
+                ));
+            }
+        }
+    }
+
+    /// How many rows the records are, and where the first is, in words. `None` if there are none.
+    fn tally<'r>(self, mut records: impl Iterator<Item = &'r Record>) -> Option<(String, String)> {
+        let first_line = self.sheet.line(records.next()?.row);
+        let rows = 1 + records.count() as u64;
+        Some((count(rows, "row"), self.sheet.place(first_line)))
     }
 
     fn state_of_run(self, row: usize) -> Result<State, Skip<'a>> {
@@ -99,7 +140,21 @@ impl<'a> File<'a> {
         }
     }
 
+    /// How a row's run ended, by all the columns that say so.
     fn state(self, row: usize) -> Result<State, Skip<'a>> {
+        let first = self.first_state(row);
+        // A cancelled run also has a bad exit code and no success, and yet has not failed.
+        if !matches!(first, Ok(State::Passed) | Err((Reason::NoOutcome, _))) {
+            return first;
+        }
+        let others = self.layout.second_verdicts.iter();
+        let mut objections = others.filter_map(|other| other.objection(self.sheet, row));
+        // A word is more exact than an exit code or a flag, and its column comes before theirs.
+        objections.next().map_or(first, Ok)
+    }
+
+    /// How a row's run ended, by the column that serves as the outcome.
+    fn first_state(self, row: usize) -> Result<State, Skip<'a>> {
         let cell = self.cell(row, Role::Outcome);
         let by_exit_code = || cells::status(self.cell(row, Role::Exit)).map(State::of_status);
         let of_passing = |passed| if passed { State::Passed } else { State::Failed };

@@ -215,6 +215,10 @@ impl<'a> Filler<'a, '_> {
             }
         }
         let stated = self.stated_gpus(record.row);
+        let has_count_cell = !cells::known(self.file.cell(record.row, Role::Gpus)).is_empty();
+        if stated.is_none() && has_count_cell {
+            self.lose_cell(record.row, Role::Gpus);
+        }
         let size = &mut self.runs.sizes[run as usize];
         size.stated = size.stated.max(stated);
     }

@@ -1,4 +1,6 @@
-//! Finds the column that says how each run ended.
+//! Finds the columns that say how each run ended.
+
+use fleet_proto::outcome::Result as RunResult;
 
 use crate::cells;
 use crate::cells::states::{self, State};
@@ -77,6 +79,65 @@ impl Verdict {
             Self::State { column, .. } | Self::Flag { column, .. } | Self::Fault { column, .. } => {
                 column
             }
+        }
+    }
+}
+
+/// A further column that says how each run ended. `status` may only say that a run is over, and
+/// leave it to `result` to say how it went.
+#[derive(Clone, Copy)]
+pub(crate) struct SecondVerdict {
+    pub(crate) column: usize,
+    wording: Wording,
+}
+
+/// How a further column says that a run did not pass.
+#[derive(Clone, Copy)]
+enum Wording {
+    Word,
+    ExitCode,
+    Flag { true_passes: bool },
+}
+
+impl SecondVerdict {
+    /// All such columns beside the `first`.
+    pub(crate) fn find_all(sheet: &Sheet, first: Verdict) -> Vec<Self> {
+        let mut found = Vec::new();
+        for (role, wording) in [
+            (Role::Outcome, Wording::Word),
+            (Role::Exit, Wording::ExitCode),
+            (Role::Passed, Wording::Flag { true_passes: true }),
+            (Role::Failed, Wording::Flag { true_passes: false }),
+        ] {
+            for column in role.candidates(&sheet.names) {
+                let is_readable = |cell: &str| wording.read(cell).is_some();
+                if column != first.column() && sheet.mostly(column, is_readable) {
+                    found.push(Self { column, wording });
+                }
+            }
+        }
+        found
+    }
+
+    /// How a row's run ended, if this column says that it did not pass.
+    pub(crate) fn objection(self, sheet: &Sheet, row: usize) -> Option<State> {
+        let state = self.wording.read(sheet.cell(row, self.column))?;
+        let has_failed = state.result() > RunResult::Pass;
+        let was_cut_short = matches!(state, State::TimedOut | State::Stopped);
+        (has_failed || was_cut_short).then_some(state)
+    }
+}
+
+impl Wording {
+    fn read(self, cell: &str) -> Option<State> {
+        match self {
+            // A number under `result` may be what the job computed.
+            Self::Word => State::read(cell).filter(|_| cells::status(cell).is_none()),
+            Self::ExitCode => cells::status(cell).map(State::of_status),
+            Self::Flag { true_passes } if states::truth(cell)? == true_passes => {
+                Some(State::Passed)
+            }
+            Self::Flag { .. } => Some(State::Failed),
         }
     }
 }

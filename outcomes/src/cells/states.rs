@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use fleet_proto::outcome::{Ending, Result as RunResult};
 use foldhash::HashMap;
 
+use crate::columns::is_among;
+
 /// What a cell says of how a run ended.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) enum State {
@@ -36,7 +38,7 @@ const WORDS: [(State, &str); 11] = [
     (
         State::Failed,
         "fail failed failure error errored crash crashed hang hung fault exit crashloopbackoff \
-         backofflimitexceeded",
+         backofflimitexceeded completed_with_errors",
     ),
     (
         State::OutOfMemory,
@@ -70,6 +72,10 @@ const WORDS: [(State, &str); 11] = [
 ];
 /// No phrase of [`WORDS`] is longer.
 const LONGEST_PHRASE_BYTES: usize = 24;
+/// The words that take back a pass, as in "Completed with errors".
+const FAULT_WORDS: &str = "error errors failure failures failed exception exceptions";
+/// Before one of those, these say that there was none.
+const DENIALS: &str = "no not without any zero 0";
 
 static STATE_OF_WORD: LazyLock<HashMap<&'static [u8], State>> = LazyLock::new(|| {
     let mut states = HashMap::default();
@@ -98,7 +104,10 @@ impl State {
         }
         // An abbreviation counts only alone: "to be checked" is no time-out.
         let is_abbreviation = word.len() <= 2 && !word.eq_ignore_ascii_case("ok");
-        Self::of_phrase(word).filter(|_| !is_abbreviation)
+        match Self::of_phrase(word).filter(|_| !is_abbreviation)? {
+            Self::Passed | Self::Finished if admits_fault(rest) => Some(Self::Failed),
+            state => Some(state),
+        }
     }
 
     pub(crate) fn of_status(status: i32) -> Self {
@@ -144,6 +153,18 @@ impl State {
             _ => Ending::Unspecified,
         }
     }
+}
+
+/// Whether the rest of a phrase tells of a fault: "with errors", but not "without errors".
+fn admits_fault(text: &str) -> bool {
+    let text = text.to_ascii_lowercase();
+    let words = text.split(|letter: char| !letter.is_alphanumeric());
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    words.iter().enumerate().any(|(position, word)| {
+        let word_before = words[..position].last().unwrap_or(&"");
+        let counts_none = words[position + 1..] == ["0"];
+        is_among(word, FAULT_WORDS) && !is_among(word_before, DENIALS) && !counts_none
+    })
 }
 
 /// Reads true or false.

@@ -158,11 +158,6 @@ impl TimeColumns {
         Ok(found)
     }
 
-    /// Whether nothing in the file says when a run took place, or for how long.
-    pub(crate) fn is_empty(&self) -> bool {
-        self.all.is_empty() && self.unread.is_empty()
-    }
-
     fn clocks(&self) -> impl Iterator<Item = Clock> + use<> {
         self.start.into_iter().chain(self.end)
     }

@@ -7,7 +7,7 @@
 mod reading;
 
 use fleet_proto::{Outcome, UntimedOutcome};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use self::reading::OldRun;
 use crate::failures::Classifier;
@@ -27,7 +27,7 @@ pub struct UntimedRuns {
     runs: Vec<OldRun>,
     /// Where each file's runs end in `runs`.
     file_ends: Vec<usize>,
-    /// The digests that no other run can have, since they hold a run id that is not used again.
+    /// The digests that no other run can have, since they hold a job id from Slurm.
     unique: Vec<Digest>,
 }
 
@@ -39,11 +39,10 @@ impl UntimedRuns {
         classifier: &mut Classifier<'_>,
     ) {
         let file = reading::read(sheet, &sheet.names, ignored, classifier);
-        if file.has_unique_ids {
+        // Other programs may start their run ids afresh each day, and at any number.
+        if file.is_sacct {
             let named = file.runs.iter().filter(|run| run.is_named);
             self.unique.extend(named.map(|run| run.digest));
-        }
-        if file.is_sacct && file.has_unique_ids {
             // The same jobs may have come in a dump that had fewer columns.
             let names = reading::only(&sheet.names, OLD_SACCT_COLUMNS);
             let narrower = reading::read(sheet, &names, ignored, classifier).runs;
@@ -110,6 +109,15 @@ fn numbered(runs: &[OldRun]) -> Vec<String> {
     ids
 }
 
+/// Whether another day's file is unlikely to have these runs too. A check that passes once on each
+/// node gives the same runs every day, however many they are.
+fn are_telling(runs: &[OldRun]) -> bool {
+    let has_failure = runs.iter().any(|run| run.has_failed);
+    let digests: HashSet<_> = runs.iter().map(|run| run.digest).collect();
+    let has_repeat = digests.len() < runs.len();
+    runs.len() >= FEWEST_TELLING_RUNS && (has_failure || has_repeat)
+}
+
 /// The position of the first run of the batch that has the run at `position`.
 fn batch_start(runs: &[OldRun], ids: &[String], position: usize) -> usize {
     let mut start = 0;
@@ -171,7 +179,7 @@ impl<'a> Store<'a> {
     /// Rows next to each other that hold just these runs, in any order. A file's runs lie so if its
     /// import dropped none of them, whatever other files came with it.
     fn stretch_of(&self, runs: &[OldRun]) -> Option<Vec<usize>> {
-        if runs.len() < FEWEST_TELLING_RUNS {
+        if !are_telling(runs) {
             return None;
         }
         let summands = runs.iter().map(|run| summand(&untimed_id(&run.digest, 0)));
@@ -207,9 +215,12 @@ impl<'a> Store<'a> {
         };
         if rows.len() < runs.len() {
             rows.truncate(position + 1);
-            if newest_row + 1 < self.stored.len() || rows.len() < FEWEST_TELLING_RUNS {
+            if newest_row + 1 < self.stored.len() || !are_telling(&runs[..rows.len()]) {
                 return Vec::new();
             }
+        } else if !are_telling(runs) && !self.are_all_that_is_left(&rows) {
+            // The store does not show where an import ended, so these may be a part of another.
+            return Vec::new();
         }
         let batch = &rows[batch_start(runs, &ids, position)..=position];
         if self.was_one_batch(batch) {
@@ -217,6 +228,13 @@ impl<'a> Store<'a> {
         } else {
             Vec::new()
         }
+    }
+
+    /// Whether no row is live but these.
+    fn are_all_that_is_left(&self, rows: &[usize]) -> bool {
+        let live_among_them = rows.iter().filter(|&&row| self.is_live[row]).count();
+        let live_in_all = self.is_live.iter().filter(|&&is_live| is_live).count();
+        live_among_them == live_in_all
     }
 
     /// Whether these rows, of which the last is the newest, were sent as the start of one batch.

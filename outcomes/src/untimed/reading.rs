@@ -57,6 +57,7 @@ pub(super) struct OldRun {
     pub(super) bytes: usize,
     /// Whether it has a run id.
     pub(super) is_named: bool,
+    pub(super) has_failed: bool,
 }
 
 /// One file, as it was stored. A file that was refused has no runs.
@@ -64,8 +65,6 @@ pub(super) struct OldRun {
 pub(super) struct OldFile {
     pub(super) runs: Vec<OldRun>,
     pub(super) is_sacct: bool,
-    /// Whether its run ids are its own, and do not count from 1 as another file's may.
-    pub(super) has_unique_ids: bool,
 }
 
 /// The names of the columns, with those that are not in the list left blank.
@@ -103,7 +102,6 @@ struct Reader<'a> {
     table: OutcomeTable,
     sizes: Vec<RunSize>,
     run_of_name: HashMap<String, u32>,
-    counts_from_one: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -124,7 +122,6 @@ impl<'a> Reader<'a> {
             table,
             sizes: Vec::new(),
             run_of_name: HashMap::default(),
-            counts_from_one: false,
         }
     }
 
@@ -188,8 +185,6 @@ impl<'a> Reader<'a> {
         if id.is_empty() {
             return add_run();
         }
-        let number = id.trim_start_matches(|letter: char| !letter.is_ascii_digit());
-        self.counts_from_one |= matches!(number.parse::<u64>(), Ok(0 | 1));
         let known = self.run_of_name.entry([id, job].join("\n"));
         *known.or_insert_with(add_run)
     }
@@ -233,12 +228,12 @@ impl<'a> Reader<'a> {
                 digest: identity::digest(&outcome, name),
                 bytes: outcome.encoded_len(),
                 is_named: !name.is_empty(),
+                has_failed: outcome.result() > RunResult::Pass,
             });
         }
         OldFile {
             runs,
             is_sacct: self.is_sacct,
-            has_unique_ids: self.is_sacct || !self.counts_from_one,
         }
     }
 }

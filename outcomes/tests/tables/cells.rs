@@ -179,3 +179,81 @@ fn outcomes_come_in_many_words() {
     let error = read("node,outcome\nn1,true\nn1,false\n").unwrap_err();
     assert!(error.contains("`success` or `failed`"), "{error}");
 }
+
+#[test]
+fn a_failure_in_any_column_counts() {
+    for (headings, cells, wanted) in [
+        ("status,result", "completed,failure", Fail),
+        ("status,result", "completed,cancelled", NoEvidence),
+        ("status,result", "completed,17", Pass),
+        ("status,job_status", "completed,failed", Fail),
+        ("status,success", "finished,false", Fail),
+        ("status,failed", "finished,false", Pass),
+        ("status,exit_code", "completed,1", Fail),
+        ("status,exit_code", "cancelled,1", NoEvidence),
+    ] {
+        let (runs, reading) = read_with_reading(&format!("node,{headings}\nn1,{cells}\n"));
+        assert_eq!(results(&runs), [wanted], "{cells}");
+        assert!(reading.factors.is_empty(), "{cells}");
+    }
+    let (_, reading) = read_with_reading("node,status,result\nn1,completed,failure\n");
+    assert!(reading.remarks[0].contains("1 row passed by status but not by another"));
+    assert!(reading.unused.is_empty());
+}
+
+#[test]
+fn the_rest_of_a_phrase_may_take_back_a_pass() {
+    for (phrase, wanted) in [
+        ("Completed with errors", Fail),
+        ("COMPLETED_WITH_ERRORS", Fail),
+        ("done (2 failures)", Fail),
+        ("Completed without errors", Pass),
+        ("Completed with warnings", Pass),
+        ("passed (errors: 0)", Pass),
+    ] {
+        let runs = read(format!("node,status\nn1,{phrase}\n")).unwrap();
+        assert_eq!(results(&runs), [wanted], "{phrase}");
+    }
+}
+
+#[test]
+fn a_pass_with_an_error_is_told() {
+    let (runs, reading) = read_with_reading("node,status,error\nn1,done,\nn2,done,CUDA error\n");
+    assert_eq!(results(&runs), [Pass, Pass]);
+    assert!(reading.remarks[0].contains("1 row with a value in error counted as passed"));
+}
+
+#[test]
+fn a_stray_list_leaves_counts_as_counts() {
+    let counts = with_gpus(&["4", "1", "2"]).replace("gpu", "gpus");
+    let (runs, reading) = read_with_reading(&(counts + "n1;1-2;pass\n"));
+    assert_eq!(places(&runs[0]), "n1");
+    assert_eq!(factor(&runs[0], "gpus"), "4");
+    assert!(reading.remarks[0].contains("1 cell of gpus"));
+
+    let indexes = with_gpus(&["0", "1", "2"]).replace("gpu", "gpus");
+    let runs = read(indexes + "n1;1-2;pass\n").unwrap();
+    assert_eq!(places(&runs[0]), "n1/gpu0");
+}
+
+#[test]
+fn a_model_may_be_a_number() {
+    let runs = read(with_gpus(&["4090", "3090"])).unwrap();
+    assert_eq!(places(&runs[0]), "n1");
+    assert_eq!(factor(&runs[0], "model"), "4090");
+}
+
+#[test]
+fn a_zero_in_gpu_is_a_card() {
+    let (runs, reading) = read_with_reading(&with_gpus(&["4", "0"]));
+    assert_eq!(places(&runs[0]), "n1/gpu4");
+    assert!(reading.remarks[0].contains("call it gpus"));
+}
+
+#[test]
+fn numbers_may_name_nodes() {
+    let (runs, reading) = read_with_reading("nodes,outcome\n101,pass\n107,fail\n");
+    assert_eq!(places(&runs[1]), "107");
+    assert!(reading.remarks[0].contains("read as the nodes' names"));
+    assert!(read("nodes,outcome\n2,pass\n8,fail\n").is_err());
+}

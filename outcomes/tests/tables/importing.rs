@@ -148,3 +148,67 @@ fn the_ids_without_times_never_change() {
         ]
     );
 }
+
+/// One run on each of these nodes, with ids from 1000 on. Those on the `failing` nodes fail.
+fn sweep(date: &str, nodes: std::ops::Range<usize>, failing: &[usize]) -> String {
+    let mut table = String::from("run,job,node,outcome,start\n");
+    for node in nodes {
+        let outcome = if failing.contains(&node) {
+            "fail"
+        } else {
+            "pass"
+        };
+        let run = 1000 + node;
+        table += &format!("{run},canary,n{node},{outcome},{date}T00:05:00\n");
+    }
+    table
+}
+
+#[test]
+fn run_ids_that_start_afresh_each_day_replace_nothing() {
+    let mut store = Store::default();
+    store.import_without_times(&[sweep("2026-03-01", 0..60, &[3])]);
+    store.import(&[sweep("2026-03-02", 0..60, &[1])]);
+    assert_eq!(store.runs(), 120);
+}
+
+#[test]
+fn a_file_like_a_part_of_an_earlier_one_replaces_nothing() {
+    for (then, now, failing) in [
+        (0..8, 0..6, &[2, 7][..]),
+        (0..8, 4..8, &[7]),
+        (0..40, 0..30, &[35]),
+        (0..30, 0..40, &[35]),
+    ] {
+        let runs = then.len() + now.len();
+        let mut store = Store::default();
+        store.import_without_times(&[sweep("2026-03-01", then, failing)]);
+        store.import(&[sweep("2026-03-02", now, failing)]);
+        assert_eq!(store.runs(), runs);
+    }
+}
+
+#[test]
+fn a_short_file_replaces_its_runs_if_the_store_has_no_others() {
+    let files = [sweep("2026-03-01", 0..8, &[7])];
+    let mut store = Store::default();
+    store.import_without_times(&files);
+    store.import(&files);
+    assert_eq!(store.runs(), 8);
+}
+
+#[test]
+fn an_import_warns_if_only_content_tells_runs_apart() {
+    for (heading, cell, is_warned) in [
+        ("date", "2026-03-01", true),
+        ("time", "19:00", true),
+        ("run", "", true),
+        ("run", "7", false),
+        ("time", "2026-03-01T19:00:00", false),
+    ] {
+        let table = format!("node,outcome,{heading}\nn1,pass,{cell}\n");
+        let remarks = importer(&[]).read(table.as_bytes()).unwrap().remarks;
+        let is_warning = |remark: &String| remark.contains("no run ids");
+        assert_eq!(remarks.iter().any(is_warning), is_warned, "{table}");
+    }
+}
