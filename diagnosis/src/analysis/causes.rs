@@ -5,7 +5,7 @@ use foldhash::HashSet;
 
 use super::expectation::{Event, Levels};
 use super::factors::{self, Explained};
-use super::hardware::{Crashes, Failures, Fault, Scan, Wording};
+use super::hardware::{Crashes, Failures, Fault, Scan, SharedOnset, Wording, take_shared_onsets};
 use super::referee::Referee;
 use super::runs::Runs;
 use super::standings::Standings;
@@ -17,6 +17,7 @@ use crate::attribution::{self, Explanation, Kind, Looks, Mark, Table};
 pub(super) struct Causes {
     /// The failed runs of each outage.
     pub(super) outages: Vec<Vec<u32>>,
+    shared_onsets: Vec<SharedOnset>,
     /// The faults of hardware, proven or not.
     pub(super) faults: Vec<Fault>,
     /// For each run, whether one of those explains it.
@@ -47,7 +48,11 @@ impl Causes {
         } else {
             Vec::new()
         };
+        let mut shared_onsets = take_shared_onsets(runs, &mut faults);
         let mut left_out = in_outage.clone();
+        for run in shared_onsets.iter().flat_map(SharedOnset::runs) {
+            left_out[run as usize] = true;
+        }
         for fault in faults.iter().filter(|fault| fault.explains_its_runs()) {
             leave_out(&mut left_out, &fault.runs);
         }
@@ -59,7 +64,9 @@ impl Causes {
         if has_passes && runs.iter().any(|run| Event::Timeout.befell(run)) {
             let expectations = Levels::fit(runs, Event::Timeout, &in_outage);
             let timeouts = Failures::new(runs, &expectations);
-            faults.extend(Scan::new(runs, &timeouts, suspects).faults());
+            let mut found = Scan::new(runs, &timeouts, suspects).faults();
+            shared_onsets.extend(take_shared_onsets(runs, &mut found));
+            faults.extend(found);
         }
 
         let referee = Referee::new(
@@ -75,6 +82,7 @@ impl Causes {
             .partition(|one| is_only_size(&one.explanation, runs.table));
         Self {
             outages,
+            shared_onsets,
             faults,
             left_out,
             explained,
@@ -92,6 +100,7 @@ impl Causes {
         let proven = standings.present.iter();
         let mut findings: Vec<Finding> = proven.map(|fault| wording.finding(fault)).collect();
         findings.extend(whole_table::outages(runs, &self.outages));
+        findings.extend(self.shared_onsets.iter().map(|onset| onset.finding(runs)));
         findings.extend(factors::findings(runs, &self.explained));
 
         let explained_runs = self.explained.iter().flat_map(|one| &one.failed);
@@ -100,7 +109,7 @@ impl Causes {
             let is_explained = |run: &&u32| explained_runs.contains(run);
             let is_mostly_explained =
                 2 * fault.hits.iter().filter(is_explained).count() > fault.hits.len();
-            if fault.explains_its_runs() || !is_mostly_explained {
+            if !fault.is_over && (fault.explains_its_runs() || !is_mostly_explained) {
                 findings.extend(wording.open_question(fault));
             }
         }

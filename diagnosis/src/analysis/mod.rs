@@ -8,6 +8,7 @@
 mod bursts;
 mod busy;
 mod causes;
+mod clock;
 mod details;
 mod expectation;
 mod factors;

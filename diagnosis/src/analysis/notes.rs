@@ -18,8 +18,10 @@ pub(super) fn not_tested(runs: &Runs<'_>) -> Vec<String> {
     if !runs.has_times {
         lines.push(
             "whether failures are retries, one outage, or a fault that has been repaired: the \
-             table has no times",
+             table has no times, or they are too close together",
         );
+    } else if runs.clock.has_only_dates {
+        lines.push("whether there were outages of less than a day: the table has only dates");
     }
     if !runs.has_lengths {
         lines.push(

@@ -5,6 +5,7 @@ use fleet_proto::outcome::{Ending, Result as RunResult};
 use foldhash::HashMap;
 
 use super::bursts;
+use super::clock::Clock;
 use super::details::Details;
 use crate::attribution::{Mark, Table};
 use crate::times;
@@ -98,6 +99,7 @@ pub(super) struct Runs<'a> {
     pub(super) has_times: bool,
     pub(super) has_lengths: bool,
     pub(super) has_users: bool,
+    pub(super) clock: Clock,
     /// Whether failures come in bursts, in a table that lacks users, times or lengths.
     pub(super) hides_bursts: bool,
 }
@@ -108,6 +110,8 @@ impl<'a> Runs<'a> {
         let read = |number| read_run(table, number, &details);
         let mut all: Vec<Run> = (0..details.of_runs.len() as u32).map(read).collect();
         forget_lone_submissions(&mut all);
+        let clock = Clock::of(&all);
+        clock.forget_what_misleads(&mut all);
         let in_order = order(table, &all);
 
         let places = table.hardware();
@@ -125,6 +129,7 @@ impl<'a> Runs<'a> {
             |holds: fn(&Run) -> bool| 2 * all.iter().filter(|run| holds(run)).count() > all.len();
         let mut runs = Self {
             hides_bursts: false,
+            clock,
             has_times: holds_for_most(|run| run.time.is_some()),
             has_lengths: holds_for_most(|run| run.length.is_some()),
             has_users: holds_for_most(|run| run.user.is_some()),

@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use fleet_proto::outcome::Result as RunResult;
 
 use super::factors::{self, Explained};
-use super::hardware::{Fault, Wording};
+use super::hardware::{Doubt, Fault, Wording};
 use super::runs::Runs;
 use super::whole_table;
 use crate::{Cause, Finding, WatchedNode};
 
-/// The faults of one table. Those that are unproven and over are dropped.
+/// The faults of one table. Most that are unproven and over are dropped.
 pub(super) struct Standings<'a> {
     /// Proven, and not shown to be over.
     pub(super) present: Vec<&'a Fault>,
@@ -31,7 +31,8 @@ impl<'a> Standings<'a> {
             match (&fault.doubt, is_over) {
                 (None, false) => present.push(fault),
                 (None, true) => past.push(fault),
-                (Some(_), false) => unproven.push(fault),
+                // A bad hour on one node is worth a look, though it is past.
+                (Some(_), false) | (Some(Doubt::OneHour), true) => unproven.push(fault),
                 (Some(_), true) => {}
             }
         }

@@ -160,7 +160,10 @@ pub(super) fn outages(runs: &Runs<'_>, outages: &[Vec<u32>]) -> Vec<Finding> {
         let of_one = |failed: &Vec<u32>| finding(describe_outage(runs, failed), failed);
         return outages.iter().map(of_one).collect();
     }
-    let summary = format!("Runs failed all over the fleet at {} times.", outages.len());
+    let summary = format!(
+        "The runs of many nodes failed together at {} times.",
+        outages.len()
+    );
     let lines = outages
         .iter()
         .rev()
@@ -179,10 +182,15 @@ fn describe_outage(runs: &Runs<'_>, failed: &[u32]) -> String {
         0 => String::new(),
         count => format!(" of {}", text::count(count, "user")),
     };
+    let began = in_words(time_of(failed.first()));
+    let ended = in_words(time_of(failed.last()));
+    let when = if began == ended {
+        format!("At {began}")
+    } else {
+        format!("From {began} to {ended}")
+    };
     format!(
-        "From {} to {}, {}{of_users} failed on {}.",
-        in_words(time_of(failed.first())),
-        in_words(time_of(failed.last())),
+        "{when}, {}{of_users} failed on {}.",
         text::count(failed.len(), "run"),
         text::count(nodes.len(), "node")
     )

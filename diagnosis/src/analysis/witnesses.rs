@@ -36,9 +36,11 @@ impl Witnesses {
         Self::grouped(runs, listed, span_of)
     }
 
-    /// The same with a witness for each user's hour, which is enough for a suspicion.
+    /// The same with a witness for each user's hour, or in a brief table for each run. That is
+    /// enough for a suspicion.
     pub(super) fn by_hour(runs: &Runs<'_>, listed: &[u32]) -> Self {
-        Self::grouped(runs, listed, |_| HOUR)
+        let span = if runs.clock.is_brief { 0 } else { HOUR };
+        Self::grouped(runs, listed, |_| span)
     }
 
     fn grouped(runs: &Runs<'_>, listed: &[u32], span_of: impl Fn(&Run) -> Seconds) -> Self {

@@ -152,21 +152,27 @@ impl Rule {
 
     /// The runs that it holds in and that pass a test, in rising order.
     pub(crate) fn runs(&self, table: &Table, keep: impl Fn(u32) -> bool) -> Vec<u32> {
-        let is_wanted = |&run: &u32| keep(run) && self.holds(table, run);
-        // A rule that names a job, node, device or input needs no pass over the whole table.
-        let lists = self
-            .terms
-            .iter()
-            .filter_map(|term| table.runs_with(term.only_mark()?));
-        let Some(list) = lists.min_by_key(|list| list.len()) else {
-            return table.runs().filter(is_wanted).collect();
+        // A rule that names jobs, nodes, devices or inputs needs no pass over the whole table.
+        let lists_of = |term: &Term| -> Option<Vec<&[u32]>> {
+            term.marks
+                .iter()
+                .map(|&mark| table.runs_with(mark))
+                .collect()
         };
-        let listed = list.iter().copied();
-        if self.terms.len() == 1 {
-            listed.filter(|&run| keep(run)).collect()
-        } else {
-            listed.filter(is_wanted).collect()
+        let length = |lists: &Vec<&[u32]>| lists.iter().map(|list| list.len()).sum::<usize>();
+        let Some(lists) = self.terms.iter().filter_map(lists_of).min_by_key(length) else {
+            return table
+                .runs()
+                .filter(|&run| keep(run) && self.holds(table, run))
+                .collect();
+        };
+        let mut runs = lists.concat();
+        if lists.len() > 1 {
+            runs.sort_unstable();
+            runs.dedup();
         }
+        runs.retain(|&run| keep(run) && (self.terms.len() == 1 || self.holds(table, run)));
+        runs
     }
 
     /// Its term of that kind.

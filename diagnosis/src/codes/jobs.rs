@@ -45,8 +45,8 @@ area! {
     /// The job fails because memory ran out.
     JobOutOfMemory = entry("job-out-of-memory", Cause::Capacity, Action::UseLessMemory);
 
-    /// Failures follow a driver, a rack or another label, or a program's own exceptions follow a
-    /// node.
+    /// Failures follow a driver, a rack or another label, several nodes began to fail together, or
+    /// a program's own exceptions follow a node.
     FailuresFollowSetup = entry("failures-follow-setup", Cause::Environment, Action::FixSetup)
         .properties(&[InferredFromJobs]);
 

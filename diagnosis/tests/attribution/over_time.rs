@@ -136,7 +136,7 @@ fn one_hour_is_one_witness_however_many_users_it_had() {
             .length = 5;
     }
     let report = fleet.report();
-    assert_eq!(blamed(&report), [""; 0]);
+    assert_eq!(told(&report), "factors-confounded node");
     assert_eq!(watched(&report), ["n3"]);
     let line = &analysis(&report).watch_list[0];
     assert!(line.reason.contains("worst hour"), "{}", line.reason);
@@ -177,6 +177,77 @@ fn a_node_that_fails_again_after_its_repair_is_blamed_once() {
         .change("n3", 0..8, fails)
         .change("n3", 27..DAYS, fails);
     assert_eq!(told(&fleet.report()), "failures-follow-node node n3");
+}
+
+#[test]
+fn a_fault_that_comes_and_goes_is_not_over_in_one_of_its_pauses() {
+    let fleet = Fleet::new()
+        .change("n3", 2..5, fails)
+        .change("n3", 12..15, fails);
+    let report = fleet.change("n3", 23..26, fails).report();
+    assert_eq!(told(&report), "failures-follow-node node n3");
+    assert!(analysis(&report).past_faults.is_empty());
+}
+
+#[test]
+fn nodes_that_begin_to_fail_together_have_one_cause_that_is_not_theirs() {
+    let mut fleet = Fleet::new();
+    for node in ["n0", "n1", "n2"] {
+        fleet = fleet.change(node, 27..DAYS, fails);
+    }
+    let report = fleet.report();
+    assert_eq!(told(&report), "failures-follow-setup time");
+    assert!(report.findings[0].summary.contains("n[0-2]"));
+}
+
+#[test]
+fn a_group_that_fails_wherever_it_runs_does_not_condemn_its_own_node() {
+    for runs_elsewhere in [false, true] {
+        let mut fleet = Fleet::new();
+        for day in 0..DAYS {
+            let state = if day < 26 { "COMPLETED" } else { "FAILED" };
+            for user in USERS..USERS + 6 {
+                for turn in 0..3 {
+                    fleet.add(user, "lab", day * DAY + (user + 4 * turn) * HOUR / 2, state);
+                }
+                if runs_elsewhere && (day + user) % 4 == 0 {
+                    fleet.add(
+                        user,
+                        &format!("n{}", user - USERS),
+                        day * DAY + 20 * HOUR,
+                        state,
+                    );
+                }
+            }
+        }
+        let report = fleet.report();
+        assert_eq!(blamed(&report), [""; 0], "{}", told(&report));
+        assert!(watched(&report).contains(&"lab"), "{}", told(&report));
+    }
+}
+
+#[test]
+fn a_node_that_ends_every_long_run_is_not_taken_for_a_queue_of_short_ones() {
+    let mut fleet = Fleet::new();
+    for (index, row) in fleet.0.iter_mut().enumerate() {
+        let is_short = index % 5 == 0;
+        row.length = if is_short { 2 * MINUTE } else { 2 * HOUR };
+        if row.node == "n3" && !is_short {
+            row.length = 10 * MINUTE;
+            fails(row);
+        }
+    }
+    assert_eq!(blamed(&fleet.report()), ["n3"]);
+}
+
+#[test]
+fn one_date_for_all_runs_hides_no_fault() {
+    let mut text = String::from("job,node,outcome,date\n");
+    for run in 0..400 {
+        let outcome = if run % 10 == 3 { "fail" } else { "pass" };
+        text += &format!("job{},n{},{outcome},2026-03-02\n", run % 7, run % 10);
+    }
+    assert_eq!(blamed(&analyze(&text)), ["n3"]);
 }
 
 #[test]

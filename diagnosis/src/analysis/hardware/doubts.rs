@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use fleet_proto::outcome::Result as RunResult;
-
 use super::scan::Scan;
+use super::users::Users;
 use super::votes::Votes;
 use super::{Doubt, Fault, Rival, Symptom, TOLD_APART};
-use crate::analysis::runs::{HOUR, Run, Seconds};
-use crate::analysis::witnesses::Witnesses;
+use crate::analysis::runs::{Run, Seconds};
 use crate::attribution::{Count, Kind, Looks, Mark, Order, contrast};
 
 /// Without its worst user, job or hour, a case must still give odds of 20 to 1, as a log.
@@ -24,10 +22,6 @@ const RIVAL_SHARE: f64 = 0.75;
 const LABEL_RULED_OUT: f64 = 4.6;
 /// A label with this many times the place's runs is allowed for in what is expected of them.
 const WIDESPREAD: u32 = 10;
-/// A node whose passes are this many times shorter or longer than most gets another sort of work.
-const OTHER_WORK_RATIO: f64 = 4.0;
-/// That takes this many witnesses to tell.
-const FEWEST_PASSES: usize = 8;
 
 /// A run, and its part in the log of the odds for a fault.
 struct Part<'a> {
@@ -51,10 +45,11 @@ impl Scan<'_> {
                 .without(&fault.runs, &|run| is_lost(self.runs.get(run)));
             self.testimony.log_odds(place, &left) < SURVIVES
         };
-        if let Some(start) = worst_hour(&parts)
+        let hour = self.runs.clock.one_hour();
+        if let Some(start) = worst_hour(&parts, hour)
             && rests_on(&|run| {
                 run.time
-                    .is_some_and(|time| time >= start && time - start <= HOUR)
+                    .is_some_and(|time| time >= start && time - start <= hour)
             })
         {
             return Some(Doubt::OneHour);
@@ -69,6 +64,18 @@ impl Scan<'_> {
             && rests_on(&|run| run.user == Some(user))
         {
             return Some(Doubt::OneUser(user));
+        }
+        if self.runs.has_users && fault.symptom != Symptom::Crash {
+            let users = self
+                .users
+                .get_or_init(|| Users::new(self.runs, self.testimony));
+            let strangers = users.only_on(fault);
+            if rests_on(&|run| run.user.is_some_and(|user| strangers.contains(&user))) {
+                return Some(Doubt::OwnUsers);
+            }
+            if users.fail_as_often_elsewhere(fault) {
+                return Some(Doubt::UsersFailElsewhere);
+            }
         }
         let jobs = worst_first(&parts, |run| run.job);
         if let Some(&job) = jobs.first()
@@ -185,12 +192,8 @@ impl Scan<'_> {
         counts.into_keys().collect()
     }
 
-    /// One run if it passed or had the symptom, and none otherwise.
-    fn count_of(&self, number: u32) -> Count {
-        if !self.testimony.is_tested_by(number) {
-            return Count::default();
-        }
-        self.testimony.symptom().count(self.runs.get(number))
+    fn count_of(&self, run: u32) -> Count {
+        self.testimony.count_of(self.runs, run)
     }
 
     /// Counts all runs, and those of each label.
@@ -204,48 +207,6 @@ impl Scan<'_> {
                 self.by_label[mark as usize] += count;
             }
         }
-    }
-
-    /// A queue for short trials has more failures than others, and one for long jobs more timeouts.
-    fn gets_other_work(&self, fault: &Fault) -> bool {
-        let own = self.log_length_of_passes(self.runs.on(fault.node));
-        let Some((own, usual)) = own.zip(
-            *self
-                .usual_log_length
-                .get_or_init(|| self.median_log_length()),
-        ) else {
-            return false;
-        };
-        let limit = OTHER_WORK_RATIO.ln();
-        match fault.symptom {
-            Symptom::Failure => usual - own > limit,
-            Symptom::Timeout => (usual - own).abs() > limit,
-            Symptom::Crash => false,
-        }
-    }
-
-    fn median_log_length(&self) -> Option<f64> {
-        let of_node = |node| self.log_length_of_passes(self.runs.on(node));
-        let mut of_nodes: Vec<f64> = self.runs.table.nodes().filter_map(of_node).collect();
-        of_nodes.sort_by(f64::total_cmp);
-        of_nodes.get(of_nodes.len() / 2).copied()
-    }
-
-    /// The mean, by witness, of the log of the seconds that the passes among these runs took.
-    fn log_length_of_passes(&self, listed: &[u32]) -> Option<f64> {
-        let is_timed_pass = |&run: &u32| {
-            let run = self.runs.get(run);
-            run.result == RunResult::Pass && run.length.is_some()
-        };
-        let passes: Vec<u32> = listed.iter().copied().filter(is_timed_pass).collect();
-        let witnesses = Witnesses::among(self.runs, &passes);
-        let mut sum = 0.0;
-        for (index, &run) in passes.iter().enumerate() {
-            let seconds = self.runs.get(run).length.unwrap_or(0);
-            sum += witnesses.share(index) * f64::from(seconds).ln_1p();
-        }
-        let count = witnesses.sizes.len();
-        (count >= FEWEST_PASSES).then(|| sum / count as f64)
     }
 }
 
@@ -263,7 +224,7 @@ fn worst_first(parts: &[Part<'_>], key_of: fn(&Run) -> Option<Mark>) -> Vec<Mark
 }
 
 /// When the hour begins that has the greatest part in the odds.
-fn worst_hour(parts: &[Part<'_>]) -> Option<Seconds> {
+fn worst_hour(parts: &[Part<'_>], hour: Seconds) -> Option<Seconds> {
     let with_time = |part: &Part<'_>| Some((part.run.time?, part.log_odds));
     let timed: Vec<(Seconds, f64)> = parts.iter().filter_map(with_time).collect();
     let mut worst = None;
@@ -272,7 +233,7 @@ fn worst_hour(parts: &[Part<'_>]) -> Option<Seconds> {
     let mut sum = 0.0;
     for &(time, log_odds) in &timed {
         sum += log_odds;
-        while time - timed[first].0 > HOUR {
+        while time - timed[first].0 > hour {
             sum -= timed[first].1;
             first += 1;
         }

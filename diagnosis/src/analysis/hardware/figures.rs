@@ -60,9 +60,9 @@ impl Wording<'_> {
                 "Those are too few to prove a fault.".into()
             }
             Doubt::TooFewWitnesses => format!(
-                "With repeats counted once, that is {:.1} where like runs on other nodes would give \
-                 {:.1}, which chance could explain.",
-                fault.tally.seen, fault.tally.expected
+                "With repeats counted once, that is {:.1} of {}, where like runs on other nodes \
+                 would give {:.1}. That is not yet proof.",
+                fault.tally.seen, fault.tally.witnesses, fault.tally.expected
             ),
             Doubt::Mild => {
                 "That is only a little more than its runs would lead one to expect.".into()
@@ -74,7 +74,9 @@ impl Wording<'_> {
                  or a fault that is over.".into(),
             Doubt::HiddenRepeats => "The table has bursts of failures and does not tell users apart, so these could be \
                  one user's.".into(),
-            Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
+            Doubt::OwnUsers => "Without the users who ran nowhere else, that proves nothing.".into(),
+Doubt::UsersFailElsewhere => "The same users failed about as often on other nodes meanwhile.".into(),
+Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
                 format!("Without {}, that proves nothing.", self.describe(*mark))
             }
@@ -94,11 +96,7 @@ impl Wording<'_> {
 
     pub(super) fn evidence(&self, fault: &Fault) -> Vec<String> {
         let place = self.describe(fault.place());
-        let with_symptom = |count: Count| match fault.symptom {
-            Symptom::Failure => counted(count),
-            Symptom::Timeout => format!("{} of {} timed out", count.failed, count.runs),
-            Symptom::Crash => format!("{} of {} runs met a crash", count.failed, count.runs),
-        };
+        let with_symptom = |count| with_symptom(fault.symptom, count);
         let mut lines = vec![
             format!(
                 "{place}: {}",
@@ -197,6 +195,15 @@ impl Wording<'_> {
 
     fn describe(&self, mark: Mark) -> String {
         Term::single(mark).describe(self.runs.table)
+    }
+}
+
+/// A count in words, such as "3 of 20 timed out".
+pub(super) fn with_symptom(symptom: Symptom, count: Count) -> String {
+    match symptom {
+        Symptom::Failure => counted(count),
+        Symptom::Timeout => format!("{} of {} timed out", count.failed, count.runs),
+        Symptom::Crash => format!("{} of {} runs met a crash", count.failed, count.runs),
     }
 }
 

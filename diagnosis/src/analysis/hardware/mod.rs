@@ -13,7 +13,11 @@ mod figures;
 mod jury;
 mod scan;
 mod scatter;
+mod spells;
+mod together;
+mod users;
 mod votes;
+mod work;
 mod write_up;
 
 use fleet_proto::outcome::Result as RunResult;
@@ -21,10 +25,11 @@ use fleet_proto::outcome::Result as RunResult;
 pub(super) use self::crashes::Crashes;
 pub(super) use self::failures::Failures;
 pub(super) use self::scan::Scan;
+pub(super) use self::together::{SharedOnset, take_shared_onsets};
 use self::votes::{Totals, Votes};
 pub(super) use self::write_up::Wording;
 use super::expectation::Event;
-use super::runs::Run;
+use super::runs::{Run, Runs};
 use crate::attribution::{Count, Mark};
 
 /// Odds of 20 to 1, as a log, tell one culprit from another once a fault is proven.
@@ -63,6 +68,15 @@ pub(super) trait Testimony {
 
     /// Whether the run shows anything about the symptom.
     fn is_tested_by(&self, run: u32) -> bool;
+
+    /// One run if it is tested and passed or had the symptom, and none otherwise.
+    fn count_of(&self, runs: &Runs<'_>, run: u32) -> Count {
+        if self.is_tested_by(run) {
+            self.symptom().count(runs.get(run))
+        } else {
+            Count::default()
+        }
+    }
 
     /// Whether the run had the symptom, and that place could be the reason.
     fn is_hit(&self, run: u32, place: Mark) -> bool;
@@ -149,7 +163,11 @@ pub(super) enum Doubt {
     OneHour,
     /// Nor that of this user.
     OneUser(Mark),
-    /// Nor that of this job.
+    /// Nor that of the users who ran nowhere else.
+    OwnUsers,
+    /// Its users failed as often on other nodes meanwhile.
+    UsersFailElsewhere,
+    /// The case does not survive the loss of this job.
     OneJob(Mark),
     /// Other nodes or cards would explain the same failures.
     RanWith,
@@ -198,7 +216,7 @@ impl Fault {
     pub(super) fn explains_its_runs(&self) -> bool {
         matches!(
             self.doubt,
-            None | Some(Doubt::OneUser(_) | Doubt::OneJob(_) | Doubt::RanWith)
+            None | Some(Doubt::OwnUsers | Doubt::OneUser(_) | Doubt::OneJob(_) | Doubt::RanWith)
         )
     }
 }

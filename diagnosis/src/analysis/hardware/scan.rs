@@ -10,8 +10,9 @@ use std::collections::BinaryHeap;
 use foldhash::HashMap;
 
 use super::course::{Course, Since};
+use super::users::Users;
 use super::votes::Totals;
-use super::{Culprit, Doubt, Fault, Symptom, Testimony};
+use super::{Culprit, Doubt, Fault, Symptom, Testimony, spells};
 use crate::analysis::runs::Runs;
 use crate::attribution::{Count, Mark};
 
@@ -51,6 +52,8 @@ pub(in crate::analysis) struct Scan<'a> {
     pub(super) in_all: Count,
     /// The log of the seconds that a run takes to pass on the median node, if runs have lengths.
     pub(super) usual_log_length: OnceCell<Option<f64>>,
+    /// Worked out when a fault is first proven.
+    pub(super) users: OnceCell<Users<'a>>,
 }
 
 impl<'a> Scan<'a> {
@@ -74,12 +77,13 @@ impl<'a> Scan<'a> {
             by_label: Vec::new(),
             in_all: Count::default(),
             usual_log_length: OnceCell::new(),
+            users: OnceCell::new(),
         };
         scan.count_labels();
         scan
     }
 
-    /// Every fault, proven or not, the surest first.
+    /// Every fault, proven or not.
     pub(in crate::analysis) fn faults(&mut self) -> Vec<Fault> {
         let nodes = self.runs.table.nodes();
         let mut leads: BinaryHeap<Lead> = nodes.filter_map(|node| self.best_lead(node)).collect();
@@ -95,9 +99,7 @@ impl<'a> Scan<'a> {
                         self.is_taken[run as usize] = true;
                     }
                 }
-                for fault in found {
-                    add(&mut faults, fault, self.runs);
-                }
+                faults.extend(found);
                 if lead.score < PROVEN || takes_nothing {
                     continue;
                 }
@@ -105,7 +107,7 @@ impl<'a> Scan<'a> {
             // The node may have another bad card, or have failed again after a repair.
             leads.extend(self.best_lead(node));
         }
-        faults
+        spells::join(self.runs, faults)
     }
 
     /// Whether some of a place's runs prove a lasting fault, such as those in which it was hot.
@@ -298,28 +300,6 @@ impl<'a> Scan<'a> {
         fault.hot_from = self.hot_from(&fault);
         fault
     }
-}
-
-/// Adds a fault to the others. Two spells of one lasting fault become one.
-fn add(faults: &mut Vec<Fault>, fault: Fault, runs: &Runs<'_>) {
-    let is_lasting = |fault: &Fault| fault.doubt.is_none() && !fault.is_over;
-    let is_same = |other: &&mut Fault| {
-        other.node == fault.node && other.culprit == fault.culprit && is_lasting(other)
-    };
-    let same = is_lasting(&fault)
-        .then(|| faults.iter_mut().find(is_same))
-        .flatten();
-    let Some(same) = same else {
-        faults.push(fault);
-        return;
-    };
-    for (listed, more) in [(&mut same.runs, fault.runs), (&mut same.hits, fault.hits)] {
-        listed.extend(more);
-        listed.sort_by_key(|&run| runs.get(run).time);
-    }
-    same.tally.witnesses += fault.tally.witnesses;
-    same.tally.seen += fault.tally.seen;
-    same.tally.expected += fault.tally.expected;
 }
 
 impl Ord for Lead {

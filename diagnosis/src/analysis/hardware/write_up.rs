@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fleet_proto::hostlist;
 
-use super::{Culprit, Doubt, Fault, Symptom};
+use super::{Culprit, Doubt, Fault, Symptom, figures};
 use crate::analysis::expectation::START;
 use crate::analysis::impact;
 use crate::analysis::runs::Runs;
@@ -85,7 +85,10 @@ impl<'a> Wording<'a> {
         let table = self.runs.table;
         let doubt = fault.doubt.as_ref()?;
         let (rival, other_runs) = match doubt {
-            Doubt::OneUser(_) => (factor::USER, "other users' jobs there"),
+            Doubt::OneHour => (factor::TIME, "more jobs there"),
+            Doubt::OneUser(_) | Doubt::OwnUsers | Doubt::UsersFailElsewhere => {
+                (factor::USER, "other users' jobs there")
+            }
             Doubt::OneJob(_) => (factor::JOB, "other jobs there and that job elsewhere"),
             Doubt::RanWith => (
                 place_factor(fault),
@@ -103,11 +106,7 @@ impl<'a> Wording<'a> {
                 };
                 (rival, "`analyze` on a table with users and times")
             }
-            Doubt::TooFewWitnesses
-            | Doubt::PerhapsOver
-            | Doubt::Mild
-            | Doubt::OneHour
-            | Doubt::OtherWork => {
+            Doubt::TooFewWitnesses | Doubt::PerhapsOver | Doubt::Mild | Doubt::OtherWork => {
                 return None;
             }
         };
@@ -161,7 +160,10 @@ impl<'a> Wording<'a> {
             let node = self.runs.table.label(fault.node);
             format!("Another card has its slot in {node} now.")
         } else {
-            format!("Since then, {} of {} have.", since.failed, since.runs)
+            format!(
+                "Since then, {}.",
+                figures::with_symptom(fault.symptom, since)
+            )
         };
         PastFault {
             devices: self.devices(fault),

@@ -172,8 +172,10 @@ fn is_widespread(runs: &Runs<'_>, span: &[Ended<'_>]) -> bool {
     let hit: BTreeSet<_> = failures
         .flat_map(|ended| runs.nodes_of(ended.number))
         .collect();
-    hit.len() as f64 >= LEAST_SHARE_OF_NODES * busy as f64
-        && hit.len() >= FEWEST_NODES.min(runs.table.nodes().len())
+    // No job takes several nodes down at once, so a rack that loses its power counts too.
+    let crashed = span.iter().filter(|ended| ended.run.crashed()).count();
+    let is_wide = hit.len() as f64 >= LEAST_SHARE_OF_NODES * busy as f64;
+    (is_wide || 2 * crashed > span.len()) && hit.len() >= FEWEST_NODES.min(runs.table.nodes().len())
 }
 
 /// Joins the spans that overlap, or nearly do.
