@@ -170,9 +170,14 @@ pub(super) fn are_everywhere(runs: &Runs<'_>) -> bool {
             .filter(|run| run.failed())
     };
     let failed_sittings: HashSet<Sitting> = failures().filter_map(Sitting::of).collect();
-    // One bad node makes bursts of its own.
+    // One bad node makes bursts of its own, and so does one outage.
+    let worst_day = commonest(failures().filter_map(|run| Some(run.time? / DAY)));
     let worst_home = commonest(failures().map(|run| run.home));
-    listed.retain(|&run| Some(runs.get(run).home) != worst_home);
+    listed.retain(|&run| {
+        let run = runs.get(run);
+        let is_of_worst_day = run.time.is_some_and(|time| Some(time / DAY) == worst_day);
+        Some(run.home) != worst_home && !is_of_worst_day
+    });
     failed_sittings.len() >= FEWEST_BURSTS
         && Bursts::measure(runs, &listed, RunResult::Fail).correlation >= STRONG_CORRELATION
 }

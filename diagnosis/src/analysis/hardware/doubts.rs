@@ -60,6 +60,9 @@ impl Scan<'_> {
         if self.testimony.hides_repeats() {
             return Some(Doubt::HiddenRepeats);
         }
+        if fault.symptom != Symptom::Crash && self.needs_lengths(fault) {
+            return Some(Doubt::NoLengths);
+        }
         if let Some(&user) = worst_first(&parts, |run| run.user).first()
             && rests_on(&|run| run.user == Some(user))
         {

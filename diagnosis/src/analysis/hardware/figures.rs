@@ -76,6 +76,7 @@ impl Wording<'_> {
                  one user's.".into(),
             Doubt::OwnUsers => "Without the users who ran nowhere else, that proves nothing.".into(),
 Doubt::UsersFailElsewhere => "The same users failed about as often on other nodes meanwhile.".into(),
+Doubt::NoLengths => "The table does not say how long runs took, so it may only get another sort of work.".into(),
 Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
                 format!("Without {}, that proves nothing.", self.describe(*mark))

@@ -159,6 +159,8 @@ pub(super) enum Doubt {
     PerhapsOver,
     /// Failures come in bursts all over the table, which does not say whose they are, or when.
     HiddenRepeats,
+    /// It has always failed more, and the table does not say whether its runs are longer or shorter.
+    NoLengths,
     /// The case does not survive the loss of its worst hour.
     OneHour,
     /// Nor that of this user.

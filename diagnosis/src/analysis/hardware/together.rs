@@ -61,7 +61,7 @@ pub(in crate::analysis) fn take_shared_onsets(
 }
 
 /// The times at which a fault may have begun: from its place's last pass before it, to its first run.
-fn onset(runs: &Runs<'_>, fault: &Fault) -> Option<RangeInclusive<Seconds>> {
+pub(super) fn onset(runs: &Runs<'_>, fault: &Fault) -> Option<RangeInclusive<Seconds>> {
     // One crash is too long after the last for its time to say when the fault began.
     if fault.symptom == Symptom::Crash {
         return None;

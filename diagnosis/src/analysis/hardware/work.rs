@@ -5,7 +5,7 @@
 use fleet_proto::outcome::Result as RunResult;
 
 use super::scan::Scan;
-use super::{Fault, Symptom};
+use super::{Culprit, Fault, Symptom, together};
 use crate::analysis::witnesses::Witnesses;
 use crate::attribution::Mark;
 
@@ -34,6 +34,15 @@ impl Scan<'_> {
             Symptom::Timeout => (has_short_passes && of_hits <= usual) || of_passes - usual > limit,
             Symptom::Crash => false,
         }
+    }
+
+    /// Whether only the lengths that the table lacks could tell a fault from another sort of work.
+    ///
+    /// A node's work does not single out one of its cards, and seldom changes overnight.
+    pub(super) fn needs_lengths(&self, fault: &Fault) -> bool {
+        let is_of_card = matches!(fault.culprit, Culprit::Card(_));
+        let lacks_them = self.runs.hides_bursts && !self.runs.has_lengths;
+        lacks_them && !is_of_card && together::onset(self.runs, fault).is_none()
     }
 
     fn median_log_length(&self) -> Option<f64> {

@@ -85,6 +85,7 @@ impl<'a> Wording<'a> {
         let table = self.runs.table;
         let doubt = fault.doubt.as_ref()?;
         let (rival, other_runs) = match doubt {
+            Doubt::NoLengths => (factor::JOB, "`analyze` on a table with starts and ends"),
             Doubt::OneHour => (factor::TIME, "more jobs there"),
             Doubt::OneUser(_) | Doubt::OwnUsers | Doubt::UsersFailElsewhere => {
                 (factor::USER, "other users' jobs there")
