@@ -19,6 +19,8 @@ use crate::attribution::{
 
 /// Without its worst user, job or hour, a rule must still give odds of 20 to 1, as a log.
 const SURVIVES: f64 = 3.0;
+/// The price of a job's second term allows for this many jobs.
+const FEW_JOBS: f64 = 30.0;
 /// A label must raise the failures this many times over what its workload accounts for.
 const LEAST_RATIO_TO_WORKLOAD: f64 = 1.5;
 
@@ -132,6 +134,14 @@ impl<'a> Referee<'a> {
             (of_first, first_alone.cost(table, &[]))
         };
         let outside = all.without(inside);
+        // Of thousands of buggy jobs, a few will seem to fail only with some label.
+        let many_jobs = table.jobs().len() as f64 / FEW_JOBS;
+        if is_of_job && many_jobs > 1.0 {
+            let needed = rule.cost(table, &[]) - price_paid + many_jobs.ln();
+            if contrast(inside.count, outside.count, Looks::Once) < needed {
+                return false;
+            }
+        }
 
         if whole.bursts.are_tied() || self.scatter > 1.0 {
             // A job's quick retries all get the first free card.

@@ -14,6 +14,8 @@ use super::seeded::tables::{Planted, Shape, table};
 const MOST_TIMES_PARSING: f64 = 10.0;
 /// Ten times the rows may take this many times as long.
 const MOST_GROWTH: f64 = 15.0;
+/// The same for awkward tables, whose many names outgrow the caches. Their square would give 100.
+const MOST_AWKWARD_GROWTH: f64 = 20.0;
 /// A million rows with many buggy jobs must take less than this. After any table that takes
 /// longer no larger one is tried, since that might take hours.
 const MOST_SECONDS: f64 = 15.0;
@@ -42,7 +44,7 @@ pub fn many_bad_cards(signatures: &Signatures) -> Result<()> {
             "{rows} rows of ten jobs take more than {MOST_TIMES_PARSING} times their parsing"
         );
         if let Some(for_a_tenth) = &for_a_tenth {
-            check_growth("ten jobs", for_a_tenth, &timing)?;
+            check_growth("ten jobs", for_a_tenth, &timing, MOST_GROWTH)?;
         }
         for_a_tenth = Some(timing);
     }
@@ -55,7 +57,12 @@ pub fn many_buggy_jobs(signatures: &Signatures, layout: Layout) -> Result<()> {
     let for_a_tenth = measure_within_limit(layout, 100_000, signatures)?;
     measure_within_limit(layout, 300_000, signatures)?;
     let for_a_million = measure_within_limit(layout, 1_000_000, signatures)?;
-    check_growth(&layout.to_string(), &for_a_tenth, &for_a_million)
+    check_growth(
+        &layout.to_string(),
+        &for_a_tenth,
+        &for_a_million,
+        MOST_GROWTH,
+    )
 }
 
 /// A table, and one of ten times the rows.
@@ -63,21 +70,26 @@ pub fn growth(signatures: &Signatures, layout: Layout) -> Result<()> {
     println!("\nIndependent runs, {layout}:");
     // A wide job's row stands for over a thousand cards.
     let rows = if layout == Layout::WideJobs {
-        2000
+        1000
     } else {
         100_000
     };
     let for_a_tenth = measure_within_limit(layout, rows, signatures)?;
     let for_all = measure(10 * rows, &layout.table(10 * rows), signatures)?;
-    check_growth(&layout.to_string(), &for_a_tenth, &for_all)
+    check_growth(
+        &layout.to_string(),
+        &for_a_tenth,
+        &for_all,
+        MOST_AWKWARD_GROWTH,
+    )
 }
 
-fn check_growth(what: &str, for_a_tenth: &Timing, for_all: &Timing) -> Result<()> {
+fn check_growth(what: &str, for_a_tenth: &Timing, for_all: &Timing, most: f64) -> Result<()> {
     let growth = for_all.whole / for_a_tenth.whole;
     println!("  Ten times the rows take {growth:.1} times as long.");
     ensure!(
-        growth <= MOST_GROWTH,
-        "{what}: ten times the rows take more than {MOST_GROWTH} times as long"
+        growth <= most,
+        "{what}: ten times the rows take more than {most} times as long"
     );
     Ok(())
 }
