@@ -229,7 +229,8 @@ def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(
         eventually("it is out", lambda: slurm.states() == ["idle none", f"{out}gpu0 memory-stuck-bit"])
         fleetctl("burn-in", "--nodes", "n02", *BRIEFLY)
         eventually("it is back", lambda: slurm.states() == ["idle none"] * 2)
-        assert "end-quarantine" in fleetctl("audit")
+        # The node is given back first, and that is audited afterwards.
+        eventually("it is audited", lambda: "end-quarantine" in fleetctl("audit"))
 
 
 def test_the_epilog_stores_what_analyze_weighs(slurm, tmp_path):

@@ -65,7 +65,7 @@ fn a_bursty_table_with_no_times_says_so_and_only_watches() {
 
 #[test]
 fn without_lengths_only_a_node_that_ran_well_before_is_blamed() {
-    let report_of = |scenario| analyze(&History::new(scenario, 1).csv(Columns::OnlyStart));
+    let report_of = |scenario| analyze(&History::new(scenario, 0).csv(Columns::OnlyStart));
     assert_eq!(blamed(&report_of(Scenario::LongJobNodes)), [""; 0]);
     assert_eq!(blamed(&report_of(Scenario::NewFault)).len(), 1);
 }

@@ -66,14 +66,14 @@ pub(super) fn onset(runs: &Runs<'_>, fault: &Fault) -> Option<RangeInclusive<Sec
     if fault.symptom == Symptom::Crash {
         return None;
     }
-    let first_hit = runs.get(*fault.hits.first()?).time?;
+    let first_run = runs.get(*fault.runs.first()?).time?;
     let all = runs.on(fault.place()).iter().map(|&run| runs.get(run));
-    let earlier = all.take_while(|run| run.time < Some(first_hit));
+    let earlier = all.take_while(|run| run.time < Some(first_run));
     let passes: Vec<_> = earlier
         .filter(|run| run.result == RunResult::Pass)
         .collect();
     let last_start = passes.iter().filter_map(|run| run.start()).max()?;
-    (passes.len() >= PASSES_BEFORE).then(|| last_start.saturating_sub(SLACK)..=first_hit)
+    (passes.len() >= PASSES_BEFORE).then(|| last_start.saturating_sub(SLACK)..=first_run)
 }
 
 impl SharedOnset {
