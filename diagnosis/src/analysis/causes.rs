@@ -48,6 +48,8 @@ impl Causes {
         } else {
             Vec::new()
         };
+        // Such a card is a finding already, and the search says best which jobs it fails.
+        faults.retain(|fault| fault.doubt.is_none() || !suspects.contains(&fault.place()));
         let mut shared_onsets = take_shared_onsets(runs, &mut faults);
         let mut left_out = in_outage.clone();
         for run in shared_onsets.iter().flat_map(SharedOnset::runs) {

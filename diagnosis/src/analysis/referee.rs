@@ -14,7 +14,7 @@ use super::expectation::Expectations;
 use super::hardware::Scan;
 use super::runs::{HOUR, Run, Runs};
 use crate::attribution::{
-    self, Count, FAILURES, Kind, LEAST_RATIO, Looks, Order, PROVEN, Rule, contrast, factor,
+    self, Count, FAILURES, Kind, LEAST_RATIO, Looks, Order, PROVEN, Rule, Term, contrast, factor,
 };
 
 /// Without its worst user, job or hour, a rule must still give odds of 20 to 1, as a log.
@@ -105,8 +105,13 @@ impl<'a> Referee<'a> {
 
     /// Each node and card has been tried as a whole. What is left is one that fails only when it is
     /// hot, or only in large runs. One that fails only one job is never proven by that job.
+    /// A card with a fault on record needs no proof.
     fn admits_as_hardware(&self, rule: &Rule) -> bool {
         let table = self.runs.table;
+        let card = rule.term(table, Kind::Device).and_then(Term::only_mark);
+        if card.is_some_and(|card| self.scan.has_fault_on_record(card)) {
+            return true;
+        }
         let [place, condition] = &rule.terms[..] else {
             return false;
         };

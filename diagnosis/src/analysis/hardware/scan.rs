@@ -128,6 +128,10 @@ impl<'a> Scan<'a> {
         })
     }
 
+    pub(in crate::analysis) fn has_fault_on_record(&self, card: Mark) -> bool {
+        self.suspects.contains(&card)
+    }
+
     /// The cards of a node. A crash is never one card's.
     pub(super) fn cards_in(&self, node: Mark) -> &[Mark] {
         match self.cards_by_node.get(&node) {
