@@ -42,13 +42,14 @@ impl Causes {
         let expectations = Levels::fit(runs, Event::Failure, &in_outage);
         let failures = Failures::new(runs, &expectations);
         let mut scan = Scan::new(runs, &failures, suspects);
-        let has_passes = runs.iter().any(|run| run.result == RunResult::Pass);
+        let has_passes = runs.has_passes();
         let mut faults = if has_passes {
             scan.faults()
         } else {
             Vec::new()
         };
-        // Such a card is a finding already, and the search says best which jobs it fails.
+        // A card with a fault on record is a finding already. Its runs are left to the search below,
+        // which can say which job fails on it.
         faults.retain(|fault| fault.doubt.is_none() || !suspects.contains(&fault.place()));
         let mut shared_onsets = take_shared_onsets(runs, &mut faults);
         let mut left_out = in_outage.clone();

@@ -188,9 +188,19 @@ impl<'a> Runs<'a> {
         })
     }
 
+    /// The time of a list's first or last run. `None` if the list is empty or the run has no time.
+    pub(super) fn time_of(&self, run: Option<&u32>) -> Option<Seconds> {
+        self.get(*run?).time
+    }
+
     /// When the last run ended.
     pub(super) fn latest_time(&self) -> Option<Seconds> {
-        self.get(*self.in_order.last()?).time
+        self.time_of(self.in_order.last())
+    }
+
+    /// Whether any run passed. A list of faults has none that did.
+    pub(super) fn has_passes(&self) -> bool {
+        self.iter().any(|run| run.result == RunResult::Pass)
     }
 }
 

@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use fleet_proto::outcome::Result as RunResult;
-
 use super::factors::{self, Explained};
 use super::hardware::{Doubt, Fault, Wording};
 use super::runs::Runs;
@@ -57,7 +55,7 @@ impl<'a> Standings<'a> {
         let faults = self.present.iter().chain(&self.unproven);
         let mut lines: Vec<WatchedNode> = faults.flat_map(|fault| wording.watched(fault)).collect();
         lines.extend(factors::rival_nodes(runs, explained));
-        if !runs.iter().any(|run| run.result == RunResult::Pass) {
+        if !runs.has_passes() {
             lines.extend(whole_table::often_listed(runs));
         }
         let of_hardware = findings

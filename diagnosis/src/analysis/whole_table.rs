@@ -43,8 +43,7 @@ pub(super) fn for_want_of_others(runs: &Runs<'_>, left_out: &[bool]) -> Option<F
         .iter()
         .map(|&run| Count::of_one(runs.get(run).failed()))
         .sum();
-    let has_no_passes = !runs.iter().any(|run| run.result == RunResult::Pass);
-    let needs_finding = has_no_passes || all.interval().low > MOST_BACKGROUND_RATE;
+    let needs_finding = !runs.has_passes() || all.interval().low > MOST_BACKGROUND_RATE;
     needs_finding.then(|| fails_everywhere(runs, &listed, all))
 }
 
@@ -172,7 +171,7 @@ pub(super) fn outages(runs: &Runs<'_>, outages: &[Vec<u32>]) -> Vec<Finding> {
 }
 
 fn describe_outage(runs: &Runs<'_>, failed: &[u32]) -> String {
-    let time_of = |run: Option<&u32>| run.and_then(|&run| runs.get(run).time).unwrap_or(0);
+    let time_of = |run: Option<&u32>| runs.time_of(run).unwrap_or(0);
     let nodes: BTreeSet<_> = failed.iter().flat_map(|&run| runs.nodes_of(run)).collect();
     let users: BTreeSet<_> = failed
         .iter()

@@ -49,7 +49,7 @@ pub(super) fn of_runs(runs: &Runs<'_>, tested: &[u32], event: Event) -> Vec<u8> 
         .filter(|run| can_have_neighbours(run))
         .map(with_number)
         .collect();
-    // The sort is stable, so runs that start together keep an order that no file's affects.
+    // The sort is stable, so the order of the file's rows has no say among runs that start together.
     listed.sort_by_cached_key(|(run, _)| (run.owner(), run.start()));
 
     let mut neighbours = vec![Neighbours::default(); listed.len()];

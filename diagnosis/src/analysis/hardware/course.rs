@@ -42,7 +42,7 @@ pub(super) struct Since {
 impl Scan<'_> {
     /// The course of a fault, and the runs in which it was there.
     pub(super) fn course(&self, place: Mark, since: Since) -> (Course, Vec<u32>) {
-        let time_of_last = |listed: &[u32]| self.runs.get(*listed.last()?).time;
+        let time_of_last = |listed: &[u32]| self.runs.time_of(listed.last());
         let quiet = time_of_last(&since.later).zip(time_of_last(&since.during));
         let is_long_quiet = quiet.is_some_and(|(now, then)| now.saturating_sub(then) >= LONG_QUIET);
         let may_be_over = is_long_quiet && since.sound_since >= PERHAPS_OVER;

@@ -15,7 +15,7 @@ const SERIOUS_SHARE: f64 = 0.15;
 const LEAST_SERIOUS_RATIO: f64 = 1.25;
 /// Independent runs hardly ever scatter the nodes this many times as much as is usual for them.
 const PLAIN_SCATTER: f64 = 4.0;
-/// As a log of odds.
+/// The most that the bare number of failures may add to the votes, as a log of odds.
 const MOST_GAIN_BY_NUMBER: f64 = 3.0;
 
 /// The testimony on failures, or that on timeouts.

@@ -14,8 +14,8 @@ const IDLE: Seconds = 2 * DAY;
 impl Wording<'_> {
     pub(super) fn summary(&self, fault: &Fault) -> String {
         let place = self.describe(fault.place());
-        let began = self.time_of(fault.hits.first()).map(in_words);
-        let last_seen = self.time_of(fault.hits.last()).map(in_words);
+        let began = self.runs.time_of(fault.hits.first()).map(in_words);
+        let last_seen = self.runs.time_of(fault.hits.last()).map(in_words);
         let when = match began.zip(last_seen) {
             Some((began, last_seen))
                 if fault.is_over || fault.doubt == Some(Doubt::PerhapsOver) =>
@@ -70,14 +70,25 @@ impl Wording<'_> {
             Doubt::PerhapsOver => {
                 "The runs since then suggest that it is over, and are too few to show it.".into()
             }
-            Doubt::HiddenRepeats if !self.runs.has_times => "The table has bursts of failures and no times, so these could be retries, an outage \
-                 or a fault that is over.".into(),
-            Doubt::HiddenRepeats => "The table has bursts of failures and does not tell users apart, so these could be \
-                 one user's.".into(),
-            Doubt::OwnUsers => "Without the users who ran nowhere else, that proves nothing.".into(),
-Doubt::UsersFailElsewhere => "The same users failed about as often on other nodes meanwhile.".into(),
-Doubt::NoLengths => "The table does not say how long runs took, so it may only get another sort of work.".into(),
-Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
+            Doubt::HiddenRepeats if !self.runs.has_times => String::from(
+                "The table has bursts of failures and no times, so these could be retries, an \
+                 outage or a fault that is over.",
+            ),
+            Doubt::HiddenRepeats => String::from(
+                "The table has bursts of failures and does not tell users apart, so these could \
+                 be one user's.",
+            ),
+            Doubt::OwnUsers => {
+                "Without the users who ran nowhere else, that proves nothing.".into()
+            }
+            Doubt::UsersFailElsewhere => {
+                "The same users failed about as often on other nodes meanwhile.".into()
+            }
+            Doubt::NoLengths => String::from(
+                "The table does not say how long runs took, so it may only get another sort of \
+                 work.",
+            ),
+            Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {
                 format!("Without {}, that proves nothing.", self.describe(*mark))
             }
@@ -149,7 +160,7 @@ Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
     }
 
     fn idleness(&self, fault: &Fault) -> Option<String> {
-        let last_run = self.time_of(self.runs.on(fault.place()).last())?;
+        let last_run = self.runs.time_of(self.runs.on(fault.place()).last())?;
         let is_idle = self.runs.latest_time()? - last_run >= IDLE;
         is_idle.then(|| {
             format!(
@@ -182,16 +193,12 @@ Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
     }
 
     fn count_before(&self, fault: &Fault) -> Count {
-        self.count_when(fault, |time| time < self.time_of(fault.runs.first()))
+        self.count_when(fault, |time| time < self.runs.time_of(fault.runs.first()))
     }
 
     /// All runs that did not use the culprit.
     fn count_elsewhere(&self, fault: &Fault) -> Count {
         self.in_all[fault.symptom as usize] - self.count(fault.symptom, self.runs.on(fault.place()))
-    }
-
-    pub(super) fn time_of(&self, run: Option<&u32>) -> Option<Seconds> {
-        self.runs.get(*run?).time
     }
 
     fn describe(&self, mark: Mark) -> String {

@@ -163,9 +163,9 @@ pub(super) enum Doubt {
     NoLengths,
     /// The case does not survive the loss of its worst hour.
     OneHour,
-    /// Nor that of this user.
+    /// The case does not survive the loss of this user.
     OneUser(Mark),
-    /// Nor that of the users who ran nowhere else.
+    /// The case does not survive the loss of the users who ran nowhere else.
     OwnUsers,
     /// Its users failed as often on other nodes meanwhile.
     UsersFailElsewhere,

@@ -153,8 +153,7 @@ impl<'a> Scan<'a> {
 
     /// Those of them that ended from the first to the last of some other runs.
     pub(super) fn open_runs_during(&self, place: Mark, others: &[u32]) -> Vec<u32> {
-        let time_of = |run: Option<&u32>| self.runs.get(*run?).time;
-        let span = time_of(others.first())..=time_of(others.last());
+        let span = self.runs.time_of(others.first())..=self.runs.time_of(others.last());
         let mut listed = self.open_runs(place);
         listed.retain(|&run| span.contains(&self.runs.get(run).time));
         listed

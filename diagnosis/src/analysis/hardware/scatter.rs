@@ -10,7 +10,7 @@ const FEWEST_NODES: usize = 8;
 const MEDIAN_SQUARE: f64 = 0.455;
 /// ... and the relative error of that median among n, times the root of n.
 const MEDIAN_SQUARE_ERROR: f64 = 2.3;
-/// The scatter counts as far as it is this many of its errors above what chance gives.
+/// A scatter counts only if it is more than this many of those errors above 1.
 const ERRORS_ALLOWED: f64 = 3.0;
 
 /// How many times more the middling nodes differ from each other than chance would make them.

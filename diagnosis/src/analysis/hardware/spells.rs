@@ -33,7 +33,7 @@ pub(super) fn join(runs: &Runs<'_>, found: Vec<Fault>) -> Vec<Fault> {
 }
 
 fn time_of(runs: &Runs<'_>, run: Option<&u32>) -> Seconds {
-    run.and_then(|&run| runs.get(run).time).unwrap_or(0)
+    runs.time_of(run).unwrap_or(0)
 }
 
 /// `spells` has the earliest first.

@@ -20,7 +20,7 @@ const FEWEST_NODES: usize = 3;
 const PASSES_BEFORE: usize = 10;
 /// A run that began under a fault may still pass, so it may have begun this long before a pass.
 const SLACK: Seconds = 2 * HOUR;
-/// Where nodes began to fail together, one that seems to have begun within this time is of them.
+/// A fault that began within this time of such a group belongs to it too.
 const STRAGGLING: Seconds = 12 * HOUR;
 
 /// Faults on several nodes that began together.
@@ -66,7 +66,7 @@ pub(super) fn onset(runs: &Runs<'_>, fault: &Fault) -> Option<RangeInclusive<Sec
     if fault.symptom == Symptom::Crash {
         return None;
     }
-    let first_run = runs.get(*fault.runs.first()?).time?;
+    let first_run = runs.time_of(fault.runs.first())?;
     let all = runs.on(fault.place()).iter().map(|&run| runs.get(run));
     let earlier = all.take_while(|run| run.time < Some(first_run));
     let passes: Vec<_> = earlier

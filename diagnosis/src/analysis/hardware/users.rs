@@ -52,8 +52,7 @@ impl<'a> Users<'a> {
 
     /// Whether most users who met the fault ran elsewhere meanwhile, and failed there as often.
     pub(super) fn fail_as_often_elsewhere(&self, fault: &Fault) -> bool {
-        let time_of = |run: Option<&u32>| self.runs.get(*run?).time;
-        let span = time_of(fault.hits.first())..=time_of(fault.hits.last());
+        let span = self.runs.time_of(fault.hits.first())..=self.runs.time_of(fault.hits.last());
         let mut meanwhile = self.runs.on(fault.place()).to_vec();
         meanwhile.retain(|&run| span.contains(&self.runs.get(run).time));
         let mut here = self.by_user(&meanwhile);

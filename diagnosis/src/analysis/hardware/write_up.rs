@@ -156,7 +156,7 @@ impl<'a> Wording<'a> {
 
     /// The history of a proven fault that has ended.
     pub(in crate::analysis) fn past_fault(&self, fault: &Fault) -> PastFault {
-        let since = self.count_when(fault, |time| time > self.time_of(fault.runs.last()));
+        let since = self.count_when(fault, |time| time > self.runs.time_of(fault.runs.last()));
         let ending = if self.is_replaced(fault) {
             let node = self.runs.table.label(fault.node);
             format!("Another card has its slot in {node} now.")
