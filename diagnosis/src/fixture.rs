@@ -119,10 +119,15 @@ fn add_attempt(evidence: &mut Evidence, task_id: String, line: &str) {
         inventory.gpus.push(gpu.clone());
     }
 
+    let mut devices = vec![device.to_owned()];
+    if let Some(peer) = &script.stress.peer {
+        devices.push(format!("{name}/gpu{}", peer.index));
+    }
+
     evidence.add_task(Task {
         id: task_id.clone(),
         node: name.into(),
-        devices: vec![device.into()],
+        devices,
         work: Some(task::Work::Stress(script.stress.clone())),
         ..Task::default()
     });
@@ -238,6 +243,16 @@ impl Script {
                 unit: Some(number as u32),
                 ..Miscompare::default()
             }),
+
+            // A link's test. `link` takes the other card's index, and `own` the end that was wrong.
+            "link" => {
+                self.stress.peer = Some(Box::new(Gpu {
+                    index: number as u32,
+                    ..Gpu::default()
+                }));
+            }
+            "damaged" => self.wrong_word(0, ONE_BIT).set_site(Site::Link),
+            "own" => self.wrong_word(0, ONE_BIT).link_end = Some(number as u32),
 
             // The work that it did. `speed` is in GB/s, and `covered` in percent.
             "blind" => self.tally.planted_caught = 0,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use fleet_diagnosis::NodeEvidence;
+use fleet_diagnosis::{Attempt, NodeEvidence};
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
 use fleet_proto::{BurnInSpec, Capability, Inventory, Stress, Task, Test, TestPlan, WatchFarEnd};
@@ -27,9 +27,12 @@ pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Step> {
 
     let mut steps = Vec::new();
     for link in node.links(&targets) {
-        let purpose = match link.attempts[..] {
-            [] => Purpose::First,
-            [first] if first.ending.is_some() && first.trouble().is_some() => Purpose::Retest,
+        let (purpose, min_rounds) = match link.attempts[..] {
+            [] => (Purpose::First, plan.min_rounds),
+            [first] if first.ending.is_some() && first.trouble().is_some() => (
+                Purpose::Retest,
+                rounds_to_replay(first).max(plan.min_rounds),
+            ),
             _ => continue,
         };
         let [near, far] = link.ends;
@@ -45,6 +48,7 @@ pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Step> {
             peer: far.gpu.clone().map(Box::new),
             tests: vec![TestPlan {
                 first_round: 0,
+                min_rounds,
                 ..*plan
             }],
             budget_ms: (spec.duration_ms / BUDGET_SHARE).min(LONGEST_MS),
@@ -58,6 +62,13 @@ pub fn next(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Step> {
         steps.push(step(&node.inventory, on_both_cards));
     }
     steps
+}
+
+/// A link's budget is short, and a retest that is slow to start must still reach the round that
+/// failed.
+fn rounds_to_replay(first: &Attempt) -> u32 {
+    let failed_round = first.errors.first().map_or(0, |errors| errors.round);
+    u32::try_from(failed_round).map_or(u32::MAX, |round| round.saturating_add(1))
 }
 
 /// Makes a link's test a step with a member for each card: one copies, and the other watches the

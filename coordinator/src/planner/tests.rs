@@ -267,6 +267,25 @@ fn a_link_is_a_step_of_two_members_only_for_an_agent_that_has_steps() {
 }
 
 #[test]
+fn the_retest_of_a_link_goes_on_to_the_round_that_failed() {
+    let mut world = World::new(&[("a", 2)], &[]);
+    world.spec.tests.push(tasks::one_round(Test::Peer));
+    let link = loop {
+        let wave = world.plan();
+        if wave[0].devices.len() == 2 {
+            break wave[0].clone();
+        }
+        wave.iter().for_each(|task| world.finish(task));
+    };
+    world.bad = vec!["a/gpu0"];
+    world.finish(&link);
+
+    let retest = world.plan().remove(0);
+    let plan = retest.stress().unwrap().tests[0];
+    assert_eq!((plan.first_round, plan.min_rounds), (0, 6));
+}
+
+#[test]
 fn a_link_whose_far_end_fails_in_the_tool_is_tried_again_as_a_new_step() {
     let mut world = old_and_new_agents();
     world.tool_fails_once = Some("7".into());

@@ -12,7 +12,7 @@ pub enum Property {
     AcceptsMinorityBuild,
     /// Software can cause it too, so only a sound card beside it shows that the card is at fault.
     NeedsControl,
-    /// It is about the link between two cards, so both have to be tested.
+    /// It shows in the test of a link, so the cards at both ends have to be tested.
     NeedsTwoCards,
     /// It is judged by the suite's own figures, so only the same suite can clear it.
     DependsOnSuite,

@@ -34,6 +34,14 @@ pub struct Link<'t, 'a> {
     pub attempts: Vec<&'a Attempt>,
 }
 
+impl Link<'_, '_> {
+    /// Which end a card is, 0 or 1, if it is one.
+    pub(crate) fn place_of(&self, card: &Target<'_>) -> Option<u32> {
+        let position = self.ends.iter().position(|end| end.id == card.id)?;
+        Some(position as u32)
+    }
+}
+
 /// Whether it is a link's first test, and nothing at all happened in it.
 fn is_plain_link(attempt: &Attempt, ports: &[Port]) -> bool {
     let counters: [fn(&Health) -> Option<u64>; 5] = [

@@ -56,7 +56,7 @@ impl<'a> Case<'a> {
     pub(super) fn replay(&self, finding: &Finding) -> String {
         let culprits = [&finding.devices[..], &finding.nodes].concat();
         // Only the stored run knows which cards were sound, and what a user's own suite held.
-        if finding.needs_peers() || self.spec.own_suite {
+        if finding.needs_peers() || finding.needs_link_partners() || self.spec.own_suite {
             commands::retest(self.run.id, &culprits)
         } else {
             commands::same_burn_in(self.spec, &culprits)

@@ -11,6 +11,8 @@ use crate::scenario::Scenario;
 scenarios!(
     a_bad_riser_is_blamed_on_the_pcie_link,
     a_bad_link_between_cards_names_both_ends,
+    bad_cells_at_either_end_of_a_link_leave_the_other_card_alone,
+    a_card_that_misreads_what_arrives_leaves_the_other_card_alone,
     counters_and_flags_are_read_against_their_limits,
     a_card_is_compared_with_its_peers,
     a_straggler_is_found_by_the_compute_tests_alone,
@@ -44,6 +46,33 @@ fn a_bad_link_between_cards_names_both_ends(scenario: Scenario) {
         assert_eq!(link["direct"], true, "{link}");
         assert!(link["gb_per_s"].is_f64(), "{link}");
     }
+}
+
+fn bad_cells_at_either_end_of_a_link_leave_the_other_card_alone(scenario: Scenario) {
+    // The first fault lies in the buffer that a card sends from, and the second in the one that it
+    // receives in. With this seed, both show in the first round of the link, and neither earlier.
+    let fleet: [&str; _] = [
+        &nodes("n[1-2]", &["TITAN Xp"; 2]),
+        &fault("n1/gpu0", "address-alias", "at = 0.06, victim = 0.08"),
+        &fault("n2/gpu1", "stuck-bit", "at = 0.2, bit = 2, value = 1"),
+    ];
+    let culprit = "suspect memory-wrong-in-link-test";
+    let outcome = scenario.burn_in_with("int,peer", &fleet);
+    outcome.expect(HARDWARE, &[culprit, "pass", "pass", culprit]);
+    for link in outcome.list("links") {
+        assert_ne!(link["wrong"], 0, "{link}");
+    }
+}
+
+fn a_card_that_misreads_what_arrives_leaves_the_other_card_alone(scenario: Scenario) {
+    // At this size each copy has about a dozen misreads, and the card's own test seldom has one.
+    let line = fault("n1/gpu0", "data-line", "bit = 14, rate = 0.00003");
+    let outcome = scenario.burn_in_with("int,peer", &["scale = 256\n", PAIR, &line]);
+    outcome.exits_with(HARDWARE);
+    assert_eq!(outcome.devices()[1]["verdict"], "pass");
+    assert_eq!(outcome.findings().len(), 1);
+    assert_eq!(outcome.findings()[0]["devices"], json!(["n1/gpu0"]));
+    assert_eq!(outcome.findings()[0]["component"], "memory");
 }
 
 fn counters_and_flags_are_read_against_their_limits(scenario: Scenario) {

@@ -88,3 +88,28 @@ fn a_finding_is_replayed_on_its_one_card_and_a_retest_takes_only_what_did_not_pa
         assert_eq!(again.devices()[0]["errors"][0]["offset"], bad_offset);
     }
 }
+
+#[test]
+#[ignore = "slow"]
+fn a_card_whose_links_are_all_bad_is_named_alone_and_retested_with_its_partners() {
+    let bad_link = |peer: &str| {
+        let keys = format!("rate = 0.0005, peer = '{peer}'");
+        fault("n1/gpu2", "copy-corruption", &keys)
+    };
+    let cards = nodes("n1", &["TITAN Xp"; 3]);
+    let cluster = cluster(&[&cards, &bad_link("n1/gpu0"), &bad_link("n1/gpu1")]);
+    let verdicts = ["pass", "pass", "suspect link-damages-copies"];
+    let first = burn_in_with(&cluster, "copy,peer");
+    first.expect(HARDWARE, &verdicts);
+
+    let replay = first.findings()[0]["replay"].as_str().unwrap();
+    let replay = replay.strip_prefix("fleetctl ").unwrap();
+    run(&cluster, &format!("{replay} --format json")).expect(HARDWARE, &verdicts);
+
+    // Alone it has no link to fail on, so that pass must not clear it.
+    let alone = "--nodes n1 --only n1/gpu2 --duration 1s --tests copy,peer";
+    burn_in(&cluster, alone).expect(OK, &["pass"]);
+    run(&cluster, "report --fleet")
+        .exits_with(HARDWARE)
+        .says("link-damages-copies");
+}

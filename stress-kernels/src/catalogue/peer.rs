@@ -2,6 +2,9 @@
 //!
 //! The cards fill and check the data themselves, so the link stays busy. The planted error lies in
 //! what is copied. Every copy is checked whole, so each has to show that error once more.
+//!
+//! A word that is found wrong has also been through both cards' memory. A bad link puts two cards
+//! under suspicion, so the link is blamed only after each card has been ruled out.
 
 use std::time::Duration;
 
@@ -11,8 +14,8 @@ use super::{Descriptor, OnGpu, Turn};
 use crate::Supervisor;
 use crate::gpu::{Card, CardMemory, FarMemory, LARGEST_CHUNK, Span, too_little_memory};
 use crate::pattern::{Pattern, derive};
-use crate::round::{Rig, Round, RoundId, beside, clocked, tool_failure};
-use crate::sweep::{ALIGNMENT_WORDS, BadWord, Memory, ONES, Sweep, WORD_BYTES, ZEROS};
+use crate::round::{MAX_SAMPLES, Rig, Round, RoundId, beside, clocked, tool_failure};
+use crate::sweep::{ALIGNMENT_WORDS, BadWord, Memory, ONES, Sweep, SweepLog, WORD_BYTES, ZEROS};
 
 pub(super) const DESCRIPTOR: Descriptor = Descriptor {
     summary: "Copies up to 1 GiB both ways at once, between each pair of a node's cards that \
@@ -23,15 +26,18 @@ pub(super) const DESCRIPTOR: Descriptor = Descriptor {
 };
 
 const ROUND_TIME: Duration = Duration::from_millis(200);
-/// Each copy leaves a record of the planted error, and half of the log must stay free for real
-/// ones.
+/// After this many copies, a round ends and the next brings other data.
 const MOST_COPIES: u64 = 16;
+/// One sweep spoils the buffer before a copy, and one checks it afterwards.
+const SWEEPS_A_COPY: u64 = 2;
 /// Each of a card's two buffers takes at most this part of its free memory, which leaves three
 /// quarters for a desktop.
 const BUFFER_DIVISOR: u64 = 8;
 
 /// One card, with what it sends and room for what it receives.
 struct End<'a> {
+    /// Its place among the two, as [`Miscompare::link_end`] gives it.
+    place: u32,
     memory: CardMemory<'a>,
     outgoing: Span,
     incoming: Span,
@@ -63,8 +69,20 @@ fn sweep_over(span: Span, seed: u64) -> Sweep {
     Sweep::over(span.range(), pattern)
 }
 
+impl Payload {
+    /// What that word of the data holds, counted from its start.
+    fn word(&self, word: u64) -> u64 {
+        Pattern::hashed(self.seed).word(word) ^ u64::from(word == self.planted_word)
+    }
+}
+
+/// Whether the value is not, or not yet, put down to one of the cards.
+fn is_of_link(sample: &Miscompare) -> bool {
+    sample.link_end.is_none()
+}
+
 impl<'a> End<'a> {
-    fn new(card: Card<'a>, buffer_bytes: u64) -> Result<Self, Ending> {
+    fn new(place: u32, card: Card<'a>, buffer_bytes: u64) -> Result<Self, Ending> {
         card.make_current()?;
         let mut memory = CardMemory::new(card)?;
         memory.sweep_whole_chunks();
@@ -75,6 +93,7 @@ impl<'a> End<'a> {
         let outgoing = take_buffer()?;
         let incoming = take_buffer()?;
         Ok(Self {
+            place,
             memory,
             outgoing,
             incoming,
@@ -86,66 +105,166 @@ impl<'a> End<'a> {
         self.memory.card.make_current()?;
         self.memory
             .sweep(&sweep_over(self.outgoing, seed).writing(ZEROS))?;
-        let planted_word = derive(seed, 0) % self.outgoing.words;
-        let planted_value = Pattern::hashed(seed).word(planted_word) ^ 1;
-        self.memory
-            .poke(self.outgoing.first_word + planted_word, planted_value)?;
-        // The log is emptied, so that it counts only the checks of what arrives.
-        self.memory.take_log()?;
-        Ok(Payload {
+        let payload = Payload {
             from: self.memory.card.offer(self.outgoing.address),
             seed,
-            planted_word,
-        })
+            planted_word: derive(seed, 0) % self.outgoing.words,
+        };
+        self.memory.poke(
+            self.outgoing.first_word + payload.planted_word,
+            payload.word(payload.planted_word),
+        )?;
+        // The log is emptied, so that it counts only the checks of what arrives.
+        self.memory.take_log()?;
+        Ok(payload)
     }
 
     /// Fetches the other card's data `copies` times, and checks each copy.
     fn receive(&mut self, payload: Payload, copies: u64) -> Result<Round, Ending> {
-        let memory = &mut self.memory;
         let incoming = self.incoming;
-        // The check leaves the complement behind, so a copy that never took place cannot pass on
-        // the data of the one before.
-        let check = sweep_over(incoming, payload.seed)
-            .checking(ZEROS)
-            .writing(ONES);
-        memory.card.make_current()?;
+        let sweep = sweep_over(incoming, payload.seed);
+        let mut round = Round::default();
+        let mut is_planted_error_caught = true;
+        self.memory.card.make_current()?;
         for _ in 0..copies {
-            memory
+            // A copy that never took place must not pass on the data of the one before.
+            self.memory.sweep(&sweep.writing(ONES))?;
+            self.memory
                 .card
                 .timed(|card| card.fetch(incoming.address, payload.from, incoming.bytes()))?;
-            memory.sweep(&check)?;
+            // The check writes nothing, so that a wrong word can be read again.
+            self.memory.sweep(&sweep.checking(ZEROS))?;
+            let log = self.memory.take_log()?;
+            is_planted_error_caught &= self.take_in(log, &payload, &mut round)?;
         }
-        let mut round = Round::default();
-        round.tally.busy_ns = memory.card.take_time()?.as_nanos() as u64;
+        round.planted(is_planted_error_caught);
+        round.tally.busy_ns = self.memory.card.take_time()?.as_nanos() as u64;
         round.tally.checked = copies * incoming.words;
         round.tally.bytes_moved = copies * incoming.bytes();
-
-        let log = memory.take_log()?;
-        if log.words_done != round.tally.checked {
-            return Err(tool_failure(format!(
-                "the copies' check did {} of {} words",
-                log.words_done, round.tally.checked
-            )));
-        }
-        let planted_word = incoming.first_word + payload.planted_word;
-        let (planted, real): (Vec<&BadWord>, Vec<&BadWord>) =
-            log.samples.iter().partition(|bad| bad.word == planted_word);
-        round.planted(planted.len() as u64 == copies || log.has_overflowed());
-        round.tally.wrong = log.wrong.saturating_sub(copies).max(real.len() as u64);
-        for bad in real {
-            round.samples.push(Miscompare {
-                site: miscompare::Site::Link.into(),
-                offset: bad
-                    .word
-                    .wrapping_sub(incoming.first_word)
-                    .wrapping_mul(WORD_BYTES),
-                expected: bad.expected,
-                got: bad.got,
-                ..Miscompare::default()
-            });
-        }
         Ok(round)
     }
+
+    /// Adds the wrong words of one copy to the round, and says whether the planted error was caught.
+    fn take_in(
+        &mut self,
+        log: SweepLog,
+        payload: &Payload,
+        round: &mut Round,
+    ) -> Result<bool, Ending> {
+        let planted_word = self.incoming.first_word + payload.planted_word;
+        let (planted, real): (Vec<&BadWord>, Vec<&BadWord>) =
+            log.samples.iter().partition(|bad| bad.word == planted_word);
+        let wrong = log.wrong.saturating_sub(1).max(real.len() as u64);
+
+        let words_asked = SWEEPS_A_COPY * self.incoming.words;
+        if log.words_done != words_asked && round.tally.wrong + wrong == 0 {
+            return Err(tool_failure(format!(
+                "the copies' check did {} of {words_asked} words",
+                log.words_done
+            )));
+        }
+        round.tally.wrong = round.tally.wrong.saturating_add(wrong);
+        let room = MAX_SAMPLES.saturating_sub(round.samples.len());
+        if wrong > 0 && real.is_empty() && room > 0 {
+            // The first wrong words always leave a record, so it is the count that is damaged.
+            round.samples.push(self.damaged_log());
+        }
+        for bad in real.into_iter().take(room) {
+            round.samples.push(self.read_again(bad, payload)?);
+        }
+        Ok(!planted.is_empty() || log.has_overflowed())
+    }
+
+    /// Describes a wrong word of the copy that has just arrived. If the host finds the word right,
+    /// it crossed the link intact, and this card misread it.
+    fn read_again(&mut self, bad: &BadWord, payload: &Payload) -> Result<Miscompare, Ending> {
+        if !self.incoming.range().contains(&bad.word) {
+            return Ok(self.damaged_log());
+        }
+        let word = bad.word - self.incoming.first_word;
+        let mut sample = Miscompare {
+            site: miscompare::Site::Link.into(),
+            offset: word * WORD_BYTES,
+            expected: bad.expected,
+            got: bad.got,
+            ..Miscompare::default()
+        };
+        if self.read_word(self.incoming, sample.offset)? == payload.word(word) {
+            self.take_blame(&mut sample);
+        }
+        Ok(sample)
+    }
+
+    /// Takes the blame for the words that were wrong before they left this card.
+    fn check_what_it_sent(&mut self, payload: &Payload, arrived: &mut Round) -> Result<(), Ending> {
+        for sample in arrived
+            .samples
+            .iter_mut()
+            .filter(|sample| is_of_link(sample))
+        {
+            self.memory.card.make_current()?;
+            let sent = self.read_word(self.outgoing, sample.offset)?;
+            if sent != payload.word(sample.offset / WORD_BYTES) {
+                self.take_blame(sample);
+            }
+        }
+        Ok(())
+    }
+
+    /// The errors that a march finds in the memory that copies arrive in.
+    fn bad_cells(&mut self, seed: u64) -> Result<Vec<Miscompare>, Ending> {
+        self.memory.card.make_current()?;
+        let mut samples = self.memory.march(self.incoming.range(), seed)?.samples;
+        // A march chooses its own spans.
+        self.memory.sweep_whole_chunks();
+        for sample in &mut samples {
+            self.take_blame(sample);
+        }
+        Ok(samples)
+    }
+
+    /// Has the host read one word of a buffer.
+    fn read_word(&mut self, buffer: Span, offset: u64) -> Result<u64, Ending> {
+        let mut word = 0;
+        self.memory
+            .card
+            .read_into(buffer.address + offset, std::slice::from_mut(&mut word))?;
+        Ok(word)
+    }
+
+    /// The log lies in this card's memory, and does not cross the link.
+    fn damaged_log(&self) -> Miscompare {
+        let mut sample = Miscompare {
+            is_garbled: true,
+            ..Miscompare::default()
+        };
+        self.take_blame(&mut sample);
+        sample
+    }
+
+    fn take_blame(&self, sample: &mut Miscompare) {
+        sample.set_site(miscompare::Site::Memory);
+        sample.link_end = Some(self.place);
+    }
+}
+
+/// Puts the wrong words of one direction down to the sender's or the receiver's memory, if either is
+/// at fault. The rest stay the link's.
+fn rule_out_cards(
+    sender: &mut End<'_>,
+    receiver: &mut End<'_>,
+    payload: &Payload,
+    arrived: &mut Round,
+) -> Result<(), Ending> {
+    sender.check_what_it_sent(payload, arrived)?;
+    if arrived.samples.iter().any(is_of_link) {
+        let bad_cells = receiver.bad_cells(payload.seed)?;
+        if !bad_cells.is_empty() {
+            arrived.samples.retain(|sample| !is_of_link(sample));
+            arrived.samples.extend(bad_cells);
+        }
+    }
+    Ok(())
 }
 
 impl<'a> PeerRig<'a> {
@@ -161,8 +280,8 @@ impl<'a> PeerRig<'a> {
         let most_bytes = (first_free.min(second_free) / BUFFER_DIVISOR).min(LARGEST_CHUNK);
         let buffer_bytes = most_bytes - most_bytes % (ALIGNMENT_WORDS * WORD_BYTES);
         Ok(Self {
-            first: End::new(first, buffer_bytes)?,
-            second: End::new(second, buffer_bytes)?,
+            first: End::new(0, first, buffer_bytes)?,
+            second: End::new(1, second, buffer_bytes)?,
             is_direct: first_reaches && second_reaches,
             copies: 1,
         })
@@ -192,8 +311,15 @@ impl Rig for PeerRig<'_> {
         self.copies = (copies_that_fit as u64).clamp(1, MOST_COPIES);
 
         let (at_second, at_first) = both?;
-        let mut round = at_first?;
-        round.merge(at_second?);
+        let mut at_first = at_first?;
+        let mut at_second = at_second?;
+        let Self { first, second, .. } = self;
+        let traced = rule_out_cards(second, first, &for_first, &mut at_first)
+            .and_then(|()| rule_out_cards(first, second, &for_second, &mut at_second));
+
+        let mut round = at_first;
+        round.merge(at_second);
+        round.follow_with(traced.map(|()| Round::default()))?;
         Ok(round)
     }
 }

@@ -5,7 +5,7 @@ mod company;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_diagnosis::{Device, Finding, Property, Report, Verdict};
+use fleet_diagnosis::{Device, DeviceKind, Finding, Property, Report, Verdict};
 use fleet_proto::ids::RunId;
 use fleet_proto::{BurnInSpec, Run, hostlist, ids};
 
@@ -79,7 +79,8 @@ fn not_passed(report: &Report) -> BTreeSet<String> {
 }
 
 /// The cards and nodes that passed and have to run beside the `chosen` ones. Alone, a straggler
-/// would pass, a hang would have no control, and an odd node would be its own majority.
+/// would pass, a hang would have no control, a link would have no other end, and an odd node would
+/// be its own majority.
 fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) -> BTreeSet<String> {
     let (retested, mut passed): (Vec<_>, Vec<_>) = report
         .devices
@@ -109,7 +110,24 @@ fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) ->
     let candidates = Candidates::new(&report.nodes, &report.devices, &odd_nodes);
     let mut company = candidates.peers(retested.iter().copied().filter(needs_peers), &passed);
     company.extend(candidates.sound_nodes(&retested, nodes_needed.unwrap_or(0)));
+    company.extend(link_partners(findings, &retested, &passed));
     company
+}
+
+/// The cards that passed, on each node where a retested card was named for the tests of its
+/// links.
+fn link_partners(findings: &[&Finding], retested: &[&Device], passed: &[&Device]) -> Vec<String> {
+    let of_links = findings
+        .iter()
+        .filter(|finding| finding.needs_link_partners());
+    let named: BTreeSet<_> = of_links.flat_map(|finding| &finding.devices).collect();
+    let culprits = retested.iter().filter(|device| named.contains(&device.id));
+    let nodes: BTreeSet<_> = culprits.map(|device| &device.node).collect();
+    passed
+        .iter()
+        .filter(|device| device.kind == DeviceKind::Gpu && nodes.contains(&device.node))
+        .map(|card| card.id.clone())
+        .collect()
 }
 
 /// Whether `names` has the device's id, its UUID or its node.

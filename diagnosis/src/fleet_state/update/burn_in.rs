@@ -242,7 +242,9 @@ fn needed_to_clear(finding: &Finding, given: &ClearCriteria, failed: &TestSet) -
         needs.neighbours = given.neighbours;
         needs.whole_node = given.whole_node && !finding.has(Property::MereAbsence);
     }
-    if finding.has(Property::NeedsTwoCards) {
+    if finding.needs_link_partners() {
+        needs.neighbours = given.neighbours;
+    } else if finding.has(Property::NeedsTwoCards) {
         needs.neighbours = 2;
     }
     if finding.cause == Cause::Hardware || finding.has(Property::ShowsOnlyUnderLoad) {
