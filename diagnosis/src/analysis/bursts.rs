@@ -19,6 +19,10 @@ const LEAST_CORRELATION: f64 = 0.03;
 const STRONG_CORRELATION: f64 = 0.25;
 /// ... if this many sittings have a failure.
 const FEWEST_BURSTS: usize = 10;
+/// This weaker one is enough, ...
+const CLEAR_CORRELATION: f64 = 0.12;
+/// ... if this many days of users have a failure.
+const MANY_BURSTS: usize = 100;
 /// A job with this many runs is measured against its own rate, so that a bug is not a burst.
 const RUNS_FOR_OWN_RATE: u32 = 20;
 
@@ -178,8 +182,15 @@ pub(super) fn are_everywhere(runs: &Runs<'_>) -> bool {
         let is_of_worst_day = run.time.is_some_and(|time| Some(time / DAY) == worst_day);
         Some(run.home) != worst_home && !is_of_worst_day
     });
+    // Hardware ties the runs of a node together, but hardly those of a user's day.
+    let is_well_measured = runs.has_users && runs.has_times && failed_sittings.len() >= MANY_BURSTS;
+    let needed = if is_well_measured {
+        CLEAR_CORRELATION
+    } else {
+        STRONG_CORRELATION
+    };
     failed_sittings.len() >= FEWEST_BURSTS
-        && Bursts::measure(runs, &listed, RunResult::Fail).correlation >= STRONG_CORRELATION
+        && Bursts::measure(runs, &listed, RunResult::Fail).correlation >= needed
 }
 
 /// The key that occurs most often, and the greatest of those.

@@ -9,6 +9,7 @@ mod bursts;
 mod busy;
 mod causes;
 mod clock;
+mod crash_list;
 mod details;
 mod expectation;
 mod factors;

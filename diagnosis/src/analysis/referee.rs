@@ -115,12 +115,11 @@ impl<'a> Referee<'a> {
         let [place, condition] = &rule.terms[..] else {
             return false;
         };
+        let is_chosen = |run: u32| !self.left_out[run as usize] && condition.holds(table, run);
         matches!(place.kind(table), Kind::Device | Kind::Node)
             && matches!(condition.kind(table), Kind::Heat | Kind::Gpus)
             && condition.axis(table).order != Order::AtMost
-            && self
-                .scan
-                .proves(place.marks[0], |run| condition.holds(table, run))
+            && self.scan.proves(place.marks[0], is_chosen)
     }
 
     fn holds_by_witnesses(&self, rule: &Rule, failure: RunResult, is_of_job: bool) -> bool {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fleet_proto::outcome::Ending;
 
 use super::busy::BusyTime;
-use super::hardware::Crashes;
+use super::crash_list::CrashList;
 use super::impact::{rounded, total};
 use super::runs::{Run, Runs, hours};
 use crate::{FailureRate, Reliability, SizeReliability};
@@ -27,7 +27,7 @@ pub(super) fn of(runs: &Runs<'_>) -> Option<Reliability> {
         count: count as u32,
         per_1000_node_days: rounded(1000.0 * count as f64 / node_days),
     };
-    let crashes = Crashes::new(runs, &vec![false; runs.len()]).count();
+    let crashes = CrashList::find(runs, |_| true).count();
     let job_failures = timed().filter(|run| run.failed() && !run.crashed()).count();
     let timeouts = timed().filter(|run| run.ending == Ending::Timeout).count();
     let gpu_hours = total(timed().filter_map(Run::gpu_hours));

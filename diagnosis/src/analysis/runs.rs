@@ -26,6 +26,8 @@ pub(super) struct Run {
     pub(super) submission: u64,
     /// When it ended, or when it started if only that is known.
     pub(super) time: Option<Seconds>,
+    /// Whether that time is its end.
+    pub(super) has_end: bool,
     pub(super) length: Option<Seconds>,
     /// `None` also if all runs are of one user, who then sets no run apart.
     pub(super) user: Option<Mark>,
@@ -224,6 +226,7 @@ fn read_run(table: &Table, number: u32, details: &Details) -> Run {
         ending: given.ending,
         submission: given.submission,
         time: end.or(after_length),
+        has_end: end.is_some() || length.is_some(),
         length,
         user: first_of_several(table.users()),
         job: first_of_several(table.jobs()),

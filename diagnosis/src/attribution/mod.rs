@@ -6,6 +6,7 @@
 //! and `write_up` turns what is left into findings.
 
 mod cards;
+pub(crate) mod next_steps;
 mod population;
 mod projection;
 mod rates;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{hostlist, ids};
 
+use super::next_steps;
 use super::rates::counted;
 use super::rule::Rule;
 use super::table::{Kind, Table, factor};
@@ -288,7 +289,7 @@ impl<'a> Blame<'a> {
 
     fn next_step(&self, code: Code) -> String {
         let nodes = self.hostlist();
-        let burn_in = format!("`{}`", commands::standard_burn_in(&nodes));
+        let burn_in = commands::standard_burn_in(&nodes);
         match code {
             Code::JobOutOfMemory => {
                 "Give the job more memory, or make it use less. No card is at fault.".into()
@@ -298,20 +299,12 @@ impl<'a> Blame<'a> {
                     .into()
             }
             Code::FactorsConfounded => "Do not return a card on this.".into(),
-            Code::FailsWhenHot => {
-                format!("Check the card's fans, airflow and heat sink, and then run {burn_in}.")
-            }
-            Code::FailuresFollowCard => format!(
-                "Keep jobs off the card, and run {burn_in}. If that passes, move the card to \
-                 another slot: failures that move with it are the card's."
-            ),
-            Code::FailuresFollowNode => format!(
-                "Keep jobs off the node, compare its software with a sound one's, and run \
-                 {burn_in}."
-            ),
+            Code::FailsWhenHot => next_steps::for_hot_card(&burn_in),
+            Code::FailuresFollowCard => next_steps::for_card(&burn_in),
+            Code::FailuresFollowNode => next_steps::for_node(&burn_in),
             Code::NoControl => format!(
                 "Only {nodes} was tried, and it may be at fault. Try another node, or run \
-                 {burn_in}."
+                 `{burn_in}`."
             ),
             Code::FailuresFollowJob if self.follows(code) == [factor::USER] => {
                 "Return no card. Tell the user, whose jobs fail wherever they run.".into()

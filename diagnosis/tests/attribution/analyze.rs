@@ -95,6 +95,22 @@ fn users_and_times_hide_no_cause_where_runs_are_independent() {
     }
 }
 
+/// Twenty runs for each of 128 cards.
+const FEW_RUNS: Shape = Shape {
+    nodes: 32,
+    rows: 2560,
+    large_runs: false,
+    background: 0.02,
+};
+
+#[test]
+fn a_card_with_few_runs_is_found_by_its_hot_ones_or_beside_a_buggy_job() {
+    for (planted, seed) in [(Planted::HotCard, 30), (Planted::CardAndJob, 27)] {
+        let report = analyze(&with_users_and_times(&table(seed, planted, FEW_RUNS)));
+        assert!(planted.is_found_in(&report), "{}", told(&report));
+    }
+}
+
 #[test]
 fn the_nodes_that_share_a_bad_nodes_labels_do_not_pass_for_bursts() {
     let shape = Shape {

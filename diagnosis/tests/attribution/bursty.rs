@@ -65,7 +65,11 @@ fn a_bursty_table_with_no_times_says_so_and_only_watches() {
 
 #[test]
 fn without_lengths_only_a_node_that_ran_well_before_is_blamed() {
-    let report_of = |scenario| analyze(&History::new(scenario, 0).csv(Columns::OnlyStart));
-    assert_eq!(blamed(&report_of(Scenario::LongJobNodes)), [""; 0]);
-    assert_eq!(blamed(&report_of(Scenario::NewFault)).len(), 1);
+    let report_of = |scenario, seed| analyze(&History::new(scenario, seed).csv(Columns::OnlyStart));
+    // The bursts of some of these fleets are weak, and others seem to have a beginning by chance.
+    for seed in [0, 1, 57, 161, 421] {
+        let report = report_of(Scenario::LongJobNodes, seed);
+        assert_eq!(blamed(&report), [""; 0], "seed {seed}");
+    }
+    assert_eq!(blamed(&report_of(Scenario::NewFault, 0)).len(), 1);
 }

@@ -4,9 +4,11 @@
 mod analyze;
 mod bursty;
 mod bursty_generator;
+mod crashes;
 mod over_time;
 mod reproduce;
 mod seeded;
+mod steady_fleet;
 
 use fleet_diagnosis::{Finding, Report};
 

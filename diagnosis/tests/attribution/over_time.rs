@@ -5,89 +5,8 @@ use fleet_diagnosis::{Analysis, Cause, Confidence, Report};
 use crate::analyze::analyze;
 use crate::seeded::blamed;
 use crate::seeded::bursty::iso_time;
+use crate::steady_fleet::{DAY, DAYS, Fleet, HOUR, MINUTE, NODES, Row, USERS, fails};
 use crate::{told, watched};
-
-const MINUTE: u64 = 60;
-const HOUR: u64 = 60 * MINUTE;
-const DAY: u64 = 24 * HOUR;
-const DAYS: u64 = 30;
-const NODES: u64 = 12;
-const USERS: u64 = 8;
-
-#[derive(Clone)]
-struct Row {
-    id: String,
-    job: String,
-    user: String,
-    node: String,
-    gpus: u32,
-    start: u64,
-    length: u64,
-    state: &'static str,
-}
-
-/// Every user runs for half an hour a day on every node, one after another, and always passes.
-struct Fleet(Vec<Row>);
-
-impl Fleet {
-    fn new() -> Self {
-        let mut fleet = Self(Vec::new());
-        for day in 0..DAYS {
-            for node in 0..NODES {
-                for user in 0..USERS {
-                    let turn = (user + node) % USERS;
-                    let start = day * DAY + 3 * turn * HOUR;
-                    fleet.add(user, &format!("n{node}"), start, "COMPLETED");
-                }
-            }
-        }
-        fleet
-    }
-
-    fn add(&mut self, user: u64, node: &str, start: u64, state: &'static str) -> &mut Row {
-        self.0.push(Row {
-            id: self.0.len().to_string(),
-            job: format!("job{user}"),
-            user: format!("u{user}"),
-            node: node.into(),
-            gpus: 1,
-            start,
-            length: 30 * MINUTE,
-            state,
-        });
-        self.0.last_mut().unwrap()
-    }
-
-    /// Changes the runs that a node started on these days.
-    fn change(mut self, node: &str, days: std::ops::Range<u64>, change: impl Fn(&mut Row)) -> Self {
-        let is_chosen = |row: &&mut Row| row.node == node && days.contains(&(row.start / DAY));
-        self.0.iter_mut().filter(is_chosen).for_each(change);
-        self
-    }
-
-    fn report(&self) -> Report {
-        let mut text = String::from("run,job,user,node,gpus,start,end,state\n");
-        for row in &self.0 {
-            let Row {
-                id,
-                job,
-                user,
-                node,
-                gpus,
-                state,
-                ..
-            } = row;
-            let start = iso_time(row.start);
-            let end = iso_time(row.start + row.length);
-            text += &format!("{id},{job},{user},\"{node}\",{gpus},{start},{end},{state}\n");
-        }
-        analyze(&text)
-    }
-}
-
-fn fails(row: &mut Row) {
-    row.state = "FAILED";
-}
 
 fn analysis(report: &Report) -> &Analysis {
     report.analysis.as_ref().unwrap()
@@ -169,6 +88,24 @@ fn a_repaired_node_is_history() {
             [4, last_day]
         );
     }
+}
+
+#[test]
+fn a_few_passes_at_the_end_do_not_show_a_repair() {
+    let mut fleet = Fleet::new();
+    for turn in 0..20 {
+        let state = if turn < 16 && turn % 5 != 2 {
+            "FAILED"
+        } else {
+            "COMPLETED"
+        };
+        fleet.add(turn % USERS, "rare", 10 * DAY + turn * DAY, state);
+    }
+    let report = fleet.report();
+    assert_eq!(told(&report), "failures-follow-node node rare");
+    assert!(analysis(&report).past_faults.is_empty());
+    let summary = &report.findings[0].summary;
+    assert!(summary.contains("Of its 4 later runs, 0 did"), "{summary}");
 }
 
 #[test]
@@ -305,59 +242,6 @@ fn an_outage_is_reported_once_and_clears_the_node_that_took_the_retries() {
             .len(),
         1
     );
-}
-
-#[test]
-fn a_crash_counts_once_however_many_runs_it_ends() {
-    let with_crashes = |days: std::ops::Range<u64>| {
-        let mut fleet = Fleet::new();
-        for day in days {
-            let users = [day % USERS, (day + 1) % USERS];
-            for user in users.repeat(20) {
-                fleet.add(user, "n3", day * DAY + HOUR, "NODE_FAIL");
-            }
-        }
-        fleet.report()
-    };
-    let once = with_crashes(29..DAYS);
-    assert_eq!(once.cause, Cause::None, "{}", told(&once));
-    let often = with_crashes(15..DAYS);
-    assert_eq!(told(&often), "crashes-follow-node node n3");
-    assert!(often.findings[0].summary.contains("15 crashes"));
-}
-
-#[test]
-fn a_node_that_crashes_under_wide_jobs_is_told_from_its_neighbours() {
-    let mut fleet = Fleet::new();
-    for day in 0..DAYS {
-        let nodes = ["n[1-5]", "n[5-9]", "n[0-11]"][day as usize % 3];
-        fleet.add(day % USERS, nodes, day * DAY + HOUR, "NODE_FAIL");
-    }
-    assert_eq!(told(&fleet.report()), "crashes-follow-node node n5");
-}
-
-#[test]
-fn a_busier_node_may_crash_more() {
-    let mut fleet = Fleet::new();
-    for day in 0..DAYS {
-        // Together these keep it busy six times as long as any other.
-        let state = if day % 5 == 0 {
-            "NODE_FAIL"
-        } else {
-            "COMPLETED"
-        };
-        fleet.add(day % USERS, "long", day * DAY, state).length = DAY;
-    }
-    for node in 0..NODES {
-        fleet.add(
-            node % USERS,
-            &format!("n{node}"),
-            2 * node * DAY + HOUR,
-            "NODE_FAIL",
-        );
-    }
-    let report = fleet.report();
-    assert_eq!(report.cause, Cause::None, "{}", told(&report));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::votes::edge_cost;
 use super::{Symptom, Tally};
 use crate::analysis::runs::{DAY, Seconds};
 use crate::analysis::witnesses::Witnesses;
-use crate::attribution::{Count, Looks, Mark, contrast};
+use crate::attribution::{Count, Mark};
 
 /// A fault is over at odds of 30 to 1, as a log, once the choice of its end is paid for, ...
 const OVER: f64 = 3.5;
@@ -16,9 +16,11 @@ const OVER: f64 = 3.5;
 const MOST_SHARE_LEFT: f64 = 0.35;
 /// A fault that has not shown for this long ...
 const LONG_QUIET: Seconds = 7 * DAY;
-/// ... is in too much doubt to blame hardware at odds of 20 to 1, ...
-const PERHAPS_OVER: f64 = 3.0;
-/// ... and crashes are then over at 1,000 to 1.
+/// ... is in too much doubt to blame hardware if the numbers give odds of 5 to 1 that it is over.
+const PERHAPS_OVER: f64 = 1.6;
+/// Where the votes have chosen the end, they must give 20 to 1 themselves, ...
+const VOTED_OVER: f64 = 3.0;
+/// ... and crashes are over at 1,000 to 1.
 const CRASHES_OVER: f64 = 6.9;
 
 /// What the runs after a fault's last failures show.
@@ -39,13 +41,20 @@ pub(super) struct Since {
     pub(super) sound_since: f64,
 }
 
+/// The point from which a place's runs look sound again.
+struct End<Point> {
+    first_sound: Point,
+    /// The log of the odds that the fault ended there, once the choice of that point is paid for.
+    log_odds: f64,
+}
+
 impl Scan<'_> {
     /// The course of a fault, and the runs in which it was there.
     pub(super) fn course(&self, place: Mark, since: Since) -> (Course, Vec<u32>) {
         let time_of_last = |listed: &[u32]| self.runs.time_of(listed.last());
         let quiet = time_of_last(&since.later).zip(time_of_last(&since.during));
         let is_long_quiet = quiet.is_some_and(|(now, then)| now.saturating_sub(then) >= LONG_QUIET);
-        let may_be_over = is_long_quiet && since.sound_since >= PERHAPS_OVER;
+        let may_be_over = is_long_quiet && since.sound_since >= VOTED_OVER;
 
         if self.testimony.symptom() == Symptom::Crash {
             let course = match may_be_over {
@@ -58,12 +67,18 @@ impl Scan<'_> {
         let mut all = [&since.during[..], &since.later[..]].concat();
         all.sort_by_key(|&run| self.runs.get(run).time);
         if let Some(end) = self.end_by_number(place, &all) {
-            all.retain(|&run| self.runs.get(run).time < Some(end));
-            return (Course::Over, all);
+            let is_long_ago =
+                time_of_last(&all) >= Some(end.first_sound.saturating_add(LONG_QUIET));
+            all.retain(|&run| self.runs.get(run).time < Some(end.first_sound));
+            if end.log_odds >= OVER {
+                return (Course::Over, all);
+            }
+            if is_long_ago {
+                return (Course::PerhapsOver, all);
+            }
         }
         let count = |listed: &[u32]| self.testimony.tally(place, &self.ended(listed)).count();
-        if may_be_over
-            && contrast(count(&since.during), count(&since.later), Looks::Once) >= PERHAPS_OVER
+        if may_be_over && log_odds_of_end(count(&since.during), count(&since.later)) >= PERHAPS_OVER
         {
             return (Course::PerhapsOver, since.during);
         }
@@ -77,8 +92,8 @@ impl Scan<'_> {
         listed.iter().copied().filter(has_ended).collect()
     }
 
-    /// The time from which these runs show the place to be sound again, if they do.
-    fn end_by_number(&self, place: Mark, listed: &[u32]) -> Option<Seconds> {
+    /// The time from which these runs suggest that the place is sound again, if they do.
+    fn end_by_number(&self, place: Mark, listed: &[u32]) -> Option<End<Seconds>> {
         let ended = self.ended(listed);
         let witnesses = Witnesses::among(self.runs, &ended);
         let mut failed_shares = vec![0.0; witnesses.sizes.len()];
@@ -87,12 +102,15 @@ impl Scan<'_> {
                 failed_shares[witnesses.of_runs[index] as usize] += witnesses.share(index);
             }
         }
-        let first_sound = best_split(&failed_shares)?;
+        let split = best_split(&failed_shares)?;
         let first_run = witnesses
             .of_runs
             .iter()
-            .position(|&witness| witness as usize == first_sound)?;
-        let end = self.runs.get(ended[first_run]).time?;
+            .position(|&witness| witness as usize == split.first_sound)?;
+        let end = End {
+            first_sound: self.runs.get(ended[first_run]).time?,
+            log_odds: split.log_odds,
+        };
 
         let (before, after) = ended.split_at(first_run);
         let extra_share = |listed| {
@@ -104,8 +122,8 @@ impl Scan<'_> {
     }
 }
 
-/// The first witness from which clearly fewer fail. Each is given as the share of its runs that did.
-fn best_split(failed_shares: &[f64]) -> Option<usize> {
+/// The first witness from which fewer seem to fail. Each is given as the share of its runs that did.
+fn best_split(failed_shares: &[f64]) -> Option<End<usize>> {
     let all = Tally {
         witnesses: failed_shares.len(),
         seen: failed_shares.iter().sum(),
@@ -113,24 +131,28 @@ fn best_split(failed_shares: &[f64]) -> Option<usize> {
     };
     let mut before = Tally::default();
     let mut best = None;
-    let mut odds_to_beat = OVER + edge_cost(all.witnesses);
+    let mut odds_to_beat = PERHAPS_OVER;
     for share in failed_shares {
         before.witnesses += 1;
         before.seen += share;
-        let log_odds = contrast(before.count(), all.count() - before.count(), Looks::Once);
+        let after = all.count() - before.count();
+        let log_odds = log_odds_of_end(before.count(), after) - edge_cost(all.witnesses);
         if log_odds > odds_to_beat {
             odds_to_beat = log_odds;
-            best = Some(before.witnesses);
+            best = Some(End {
+                first_sound: before.witnesses,
+                log_odds,
+            });
         }
     }
     best
 }
 
-impl Tally {
-    fn count(self) -> Count {
-        Count {
-            runs: self.witnesses as u32,
-            failed: self.seen.round() as u32,
-        }
+/// The log of the odds that the later witnesses met a sound place, against a fault that met all.
+fn log_odds_of_end(before: Count, after: Count) -> f64 {
+    if after.runs == 0 || after.rate() >= before.rate() {
+        return f64::NEG_INFINITY;
     }
+    let if_ended = before.if_any().log_likelihood + after.if_sound().log_likelihood;
+    if_ended - (before + after).if_any().log_likelihood
 }

@@ -10,28 +10,18 @@ use foldhash::HashMap;
 use super::votes::{Totals, Votes};
 use super::{Symptom, Tally, Testimony};
 use crate::analysis::busy::BusyTime;
-use crate::analysis::runs::{MINUTE, Runs, Seconds};
+use crate::analysis::crash_list::CrashList;
+use crate::analysis::runs::Runs;
 use crate::attribution::Mark;
 
-/// Runs that share a node and were ended within this time of each other met one crash.
-const ONE_CRASH: Seconds = 15 * MINUTE;
 /// How many times the usual rate of crashes a fault may add.
 const ADDED_RATES: [f64; 8] = [3.0, 8.0, 20.0, 50.0, 120.0, 300.0, 800.0, 2000.0];
-
-/// One time that a node went down.
-struct Crash {
-    time: Seconds,
-    /// The nodes that it may have been, in rising order.
-    suspects: Vec<Mark>,
-}
 
 /// The testimony on crashes.
 pub(in crate::analysis) struct Crashes<'a> {
     runs: &'a Runs<'a>,
     left_out: &'a [bool],
-    crashes: Vec<Crash>,
-    /// The index of the crash that ended a run.
-    of_runs: HashMap<u32, usize>,
+    list: CrashList,
     /// By node.
     records: HashMap<Mark, Record>,
     /// Of all nodes together.
@@ -58,13 +48,11 @@ impl<'a> Crashes<'a> {
         let mut all = Self {
             runs,
             left_out,
-            crashes: Vec::new(),
-            of_runs: HashMap::default(),
+            list: CrashList::find(runs, |run| !left_out[run as usize]),
             records: HashMap::default(),
             fleet: Record::default(),
         };
-        all.find_crashes();
-        if all.crashes.is_empty() {
+        if all.count() == 0 {
             return all;
         }
         for node in runs.table.nodes() {
@@ -74,45 +62,13 @@ impl<'a> Crashes<'a> {
             all.records.insert(node, record);
             all.fleet.hours += record.hours;
         }
-        all.fleet.crashes = all.crashes.len() as f64;
+        all.fleet.crashes = all.count() as f64;
         all
     }
 
     /// How many crashes there were.
     pub(in crate::analysis) fn count(&self) -> usize {
-        self.crashes.len()
-    }
-
-    fn find_crashes(&mut self) {
-        let mut latest_by_node = HashMap::<Mark, usize>::default();
-        for &number in &self.runs.in_order {
-            let run = self.runs.get(number);
-            if !run.crashed() || self.left_out[number as usize] {
-                continue;
-            }
-            let time = run.time.unwrap_or(0);
-            let named = self.runs.failed_nodes.get(&number);
-            let nodes = named.map_or(self.runs.nodes_of(number), std::slice::from_ref);
-            let is_same_crash = |node: &Mark| {
-                let index = *latest_by_node.get(node)?;
-                let crash = &self.crashes[index];
-                let is_suspect = crash.suspects.binary_search(node).is_ok();
-                (is_suspect && time - crash.time <= ONE_CRASH).then_some(index)
-            };
-            let index = nodes.iter().find_map(is_same_crash);
-            let index = index.unwrap_or(self.crashes.len());
-            match self.crashes.get_mut(index) {
-                Some(crash) => crash
-                    .suspects
-                    .retain(|node| nodes.binary_search(node).is_ok()),
-                None => {
-                    let suspects = nodes.to_vec();
-                    self.crashes.push(Crash { time, suspects });
-                    latest_by_node.extend(nodes.iter().map(|&node| (node, index)));
-                }
-            }
-            self.of_runs.insert(number, index);
-        }
+        self.list.count()
     }
 
     /// A spell for each run: the time for which it alone, of those up to it, kept the node busy.
@@ -128,12 +84,10 @@ impl<'a> Crashes<'a> {
             } else {
                 1.0
             };
-            let crash = self
-                .of_runs
-                .get(&number)
-                .filter(|_| self.is_hit(number, node));
+            let crash = self.list.of_run(number);
+            let crash = crash.filter(|_| self.is_hit(number, node));
             let suspects = match crash {
-                Some(&crash) if counted.insert(crash) => self.crashes[crash].suspects.len(),
+                Some(crash) if counted.insert(crash) => self.list.suspects(crash).len(),
                 _ => 0,
             };
             spells.push(Spell { hours, suspects });
@@ -180,8 +134,8 @@ impl Testimony for Crashes<'_> {
     }
 
     fn is_hit(&self, run: u32, place: Mark) -> bool {
-        let crash = self.of_runs.get(&run).map(|&index| &self.crashes[index]);
-        crash.is_some_and(|crash| crash.suspects.binary_search(&place).is_ok())
+        let crash = self.list.of_run(run);
+        crash.is_some_and(|crash| self.list.suspects(crash).binary_search(&place).is_ok())
     }
 
     fn votes(&self, place: Mark, listed: &[u32]) -> Votes {
@@ -246,11 +200,11 @@ impl Testimony for Crashes<'_> {
     /// A job that brings its node down ends its neighbours too, so they are lost with it.
     fn without(&self, listed: &[u32], is_lost: &dyn Fn(u32) -> bool) -> Vec<u32> {
         let lost_runs = listed.iter().filter(|&&run| is_lost(run));
-        let lost_crashes: BTreeSet<_> = lost_runs.filter_map(|run| self.of_runs.get(run)).collect();
+        let lost_crashes: BTreeSet<_> =
+            lost_runs.filter_map(|&run| self.list.of_run(run)).collect();
         let met_lost_crash = |run| {
-            self.of_runs
-                .get(&run)
-                .is_some_and(|crash| lost_crashes.contains(crash))
+            let crash = self.list.of_run(run);
+            crash.is_some_and(|crash| lost_crashes.contains(&crash))
         };
         let listed = listed.iter().copied();
         listed

@@ -11,8 +11,8 @@ use crate::attribution::{Count, Kind, LEAST_RATIO, Looks, Mark, contrast};
 
 /// Odds of 10 to 1, as a log, tell a card from its node. The burn-in that follows tests both.
 const CARD_OR_NODE: f64 = 2.3;
-/// Heat is named at odds of 3,000 to 1, as a log, which also pays for the choice of a temperature.
-const HEAT_MATTERS: f64 = 8.0;
+/// Heat is named at odds of 1,000 to 1, as a log, which also pays for the choice of a temperature.
+const HEAT_MATTERS: f64 = 6.9;
 
 impl Scan<'_> {
     /// Whom a lead points to. There is more than one only where several cards are each at fault.

@@ -39,69 +39,86 @@ impl Scan<'_> {
             return Some(Doubt::Mild);
         }
         let parts = self.parts(place, &votes, totals.best_hypothesis());
-        let rests_on = |is_lost: &dyn Fn(&Run) -> bool| {
-            let left = self
-                .testimony
-                .without(&fault.runs, &|run| is_lost(self.runs.get(run)));
-            self.testimony.log_odds(place, &left) < SURVIVES
-        };
-        let hour = self.runs.clock.one_hour();
-        if let Some(start) = worst_hour(&parts, hour)
-            && rests_on(&|run| {
-                run.time
-                    .is_some_and(|time| time >= start && time - start <= hour)
-            })
-        {
-            return Some(Doubt::OneHour);
-        }
+        self.doubt_of_hour(fault, &parts)
+            .or_else(|| self.doubt_of_workload(fault))
+            .or_else(|| self.doubt_of_users(fault, &parts))
+            .or_else(|| self.doubt_of_jobs(fault, &parts))
+            .or_else(|| self.doubt_of_rivals(fault))
+    }
+
+    /// Whether the case fails if the `lost` runs are not believed.
+    fn rests_on(&self, fault: &Fault, is_lost: impl Fn(&Run) -> bool) -> bool {
+        let left = self
+            .testimony
+            .without(&fault.runs, &|run| is_lost(self.runs.get(run)));
+        self.testimony.log_odds(fault.place(), &left) < SURVIVES
+    }
+
+    fn doubt_of_hour(&self, fault: &Fault, parts: &[Part<'_>]) -> Option<Doubt> {
+        let length = self.runs.clock.one_hour();
+        let start = worst_hour(parts, length)?;
+        let hour = start..=start.saturating_add(length);
+        let is_in_hour = |run: &Run| run.time.is_some_and(|time| hour.contains(&time));
+        self.rests_on(fault, is_in_hour).then_some(Doubt::OneHour)
+    }
+
+    /// The place may get another sort of work, or the table may lack what would show that.
+    fn doubt_of_workload(&self, fault: &Fault) -> Option<Doubt> {
         if self.gets_other_work(fault) {
-            return Some(Doubt::OtherWork);
+            Some(Doubt::OtherWork)
+        } else if self.testimony.hides_repeats() {
+            Some(Doubt::HiddenRepeats)
+        } else if fault.symptom != Symptom::Crash && self.needs_lengths(fault) {
+            Some(Doubt::NoLengths)
+        } else {
+            None
         }
-        if self.testimony.hides_repeats() {
-            return Some(Doubt::HiddenRepeats);
-        }
-        if fault.symptom != Symptom::Crash && self.needs_lengths(fault) {
-            return Some(Doubt::NoLengths);
-        }
-        if let Some(&user) = worst_first(&parts, |run| run.user).first()
-            && rests_on(&|run| run.user == Some(user))
+    }
+
+    fn doubt_of_users(&self, fault: &Fault, parts: &[Part<'_>]) -> Option<Doubt> {
+        if let Some(&user) = worst_first(parts, |run| run.user).first()
+            && self.rests_on(fault, |run| run.user == Some(user))
         {
             return Some(Doubt::OneUser(user));
         }
-        if self.runs.has_users && fault.symptom != Symptom::Crash {
-            let users = self
-                .users
-                .get_or_init(|| Users::new(self.runs, self.testimony));
-            let strangers = users.only_on(fault);
-            if rests_on(&|run| run.user.is_some_and(|user| strangers.contains(&user))) {
-                return Some(Doubt::OwnUsers);
-            }
-            if users.fail_as_often_elsewhere(fault) {
-                return Some(Doubt::UsersFailElsewhere);
-            }
+        if !self.runs.has_users || fault.symptom == Symptom::Crash {
+            return None;
         }
-        let jobs = worst_first(&parts, |run| run.job);
+        let users = self
+            .users
+            .get_or_init(|| Users::new(self.runs, self.testimony));
+        let strangers = users.only_on(fault);
+        let is_strangers = |run: &Run| run.user.is_some_and(|user| strangers.contains(&user));
+        if self.rests_on(fault, is_strangers) {
+            return Some(Doubt::OwnUsers);
+        }
+        users
+            .fail_as_often_elsewhere(fault)
+            .then_some(Doubt::UsersFailElsewhere)
+    }
+
+    fn doubt_of_jobs(&self, fault: &Fault, parts: &[Part<'_>]) -> Option<Doubt> {
+        let jobs = worst_first(parts, |run| run.job);
         if let Some(&job) = jobs.first()
-            && rests_on(&|run| run.job == Some(job))
+            && self.rests_on(fault, |run| run.job == Some(job))
         {
             return Some(Doubt::OneJob(job));
         }
+        let hides_users = self.runs.hides_bursts && !self.runs.has_users;
         let has_many_jobs = self.runs.table.jobs().len() > 2 * JOBS_OF_ONE_USER;
-        if self.runs.hides_bursts && !self.runs.has_users && has_many_jobs {
-            let of_one_user = &jobs[..jobs.len().min(JOBS_OF_ONE_USER)];
-            if rests_on(&|run| run.job.is_some_and(|job| of_one_user.contains(&job))) {
-                return Some(Doubt::HiddenRepeats);
-            }
-        }
+        let of_one_user = &jobs[..jobs.len().min(JOBS_OF_ONE_USER)];
+        let may_be_one_users = |run: &Run| run.job.is_some_and(|job| of_one_user.contains(&job));
+        (hides_users && has_many_jobs && self.rests_on(fault, may_be_one_users))
+            .then_some(Doubt::HiddenRepeats)
+    }
+
+    fn doubt_of_rivals(&self, fault: &Fault) -> Option<Doubt> {
         let odds_needed = match fault.symptom {
             Symptom::Crash => LIKELIER_CRASH,
             Symptom::Failure | Symptom::Timeout => TOLD_APART,
         };
-        if fault
-            .rivals
-            .iter()
-            .any(|rival| rival.odds_against < odds_needed)
-        {
+        let mut rivals = fault.rivals.iter();
+        if rivals.any(|rival| rival.odds_against < odds_needed) {
             return Some(Doubt::RanWith);
         }
         self.rival_label(fault).map(Doubt::Label)

@@ -61,8 +61,9 @@ impl<'a> Failures<'a> {
         self.scatter
     }
 
-    fn by_number(&self, tally: &Tally) -> Totals {
-        Jury::totals_by_number(tally, 1.0 / self.scatter)
+    fn by_number(&self, place: Mark, listed: &[u32], witnesses: &Witnesses) -> Totals {
+        self.jury(place)
+            .totals_by_number(listed, witnesses, 1.0 / self.scatter)
     }
 
     fn jury(&self, place: Mark) -> &Jury<'a> {
@@ -103,23 +104,23 @@ impl Testimony for Failures<'_> {
     /// So the bare number of failures may make up a little of the odds.
     fn log_odds(&self, place: Mark, listed: &[u32]) -> f64 {
         let by_votes = self.votes(place, listed).totals().log_odds();
-        let by_number = self.by_number(&self.tally(place, listed)).log_odds();
+        let witnesses = Witnesses::among(self.runs, listed);
+        let by_number = self.by_number(place, listed, &witnesses).log_odds();
         by_votes.max(by_number.min(by_votes + MOST_GAIN_BY_NUMBER))
     }
 
     fn totals_by_number(&self, place: Mark, listed: &[u32]) -> Option<Totals> {
-        Some(self.by_number(&self.tally(place, listed)))
+        Some(self.by_number(place, listed, &Witnesses::among(self.runs, listed)))
     }
 
     fn log_odds_by_hours(&self, place: Mark, listed: &[u32]) -> Option<f64> {
         if !self.runs.has_times || !listed.iter().any(|&run| self.is_hit(run, place)) {
             return None;
         }
-        let tally = self
-            .jury(place)
-            .tally_of(listed, &Witnesses::by_hour(self.runs, listed));
+        let hours = Witnesses::by_hour(self.runs, listed);
+        let tally = self.jury(place).tally_of(listed, &hours);
         let is_clear = tally.seen >= LEAST_RATIO * tally.expected;
-        is_clear.then(|| self.by_number(&tally).log_odds())
+        is_clear.then(|| self.by_number(place, listed, &hours).log_odds())
     }
 
     fn hides_repeats(&self) -> bool {

@@ -16,10 +16,15 @@ impl Wording<'_> {
         let place = self.describe(fault.place());
         let began = self.runs.time_of(fault.hits.first()).map(in_words);
         let last_seen = self.runs.time_of(fault.hits.last()).map(in_words);
+        let seems_over = fault.is_over || fault.doubt == Some(Doubt::PerhapsOver);
+        // The figures are of the stretch that speaks most for a fault, so later runs are told too.
+        let later = if fault.symptom == Symptom::Crash || !self.runs.has_times {
+            Count::default()
+        } else {
+            self.count_after(fault)
+        };
         let when = match began.zip(last_seen) {
-            Some((began, last_seen))
-                if fault.is_over || fault.doubt == Some(Doubt::PerhapsOver) =>
-            {
+            Some((began, last_seen)) if seems_over || later.runs > 0 => {
                 format!(" from {began} to {last_seen}")
             }
             Some((began, _)) if self.count_before(fault).runs > 0 => format!(" since {began}"),
@@ -50,6 +55,13 @@ impl Wording<'_> {
             let hot = self.count(fault.symptom, &hot_runs);
             let heat = heat.describe(self.runs.table);
             summary += &format!(" With {heat}, {} of its {} did.", hot.failed, hot.runs);
+        }
+        if later.runs > 0 && !seems_over {
+            summary += &format!(
+                " Of its {}, {} did, which does not show a repair.",
+                text::count(later.runs, "later run"),
+                later.failed
+            );
         }
         summary
     }
@@ -178,11 +190,7 @@ impl Wording<'_> {
     }
 
     /// The culprit's runs whose time passes a test.
-    pub(super) fn count_when(
-        &self,
-        fault: &Fault,
-        is_counted: impl Fn(Option<Seconds>) -> bool,
-    ) -> Count {
+    fn count_when(&self, fault: &Fault, is_counted: impl Fn(Option<Seconds>) -> bool) -> Count {
         let all = self
             .runs
             .on(fault.place())
@@ -194,6 +202,10 @@ impl Wording<'_> {
 
     fn count_before(&self, fault: &Fault) -> Count {
         self.count_when(fault, |time| time < self.runs.time_of(fault.runs.first()))
+    }
+
+    pub(super) fn count_after(&self, fault: &Fault) -> Count {
+        self.count_when(fault, |time| time > self.runs.time_of(fault.runs.last()))
     }
 
     /// All runs that did not use the culprit.

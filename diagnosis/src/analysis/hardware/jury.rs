@@ -120,15 +120,61 @@ impl<'a> Jury<'a> {
         tally
     }
 
-    /// What the number of witnesses that failed says, whenever in their runs they did.
-    pub(super) fn totals_by_number(tally: &Tally, scale: f64) -> Totals {
-        let witnesses = tally.witnesses as f64;
-        let chance = (tally.expected / witnesses.max(1.0)).clamp(f64::EPSILON, 1.0);
+    /// What it says which witnesses failed, whenever in their runs they did. It is times `scale`.
+    pub(super) fn totals_by_number(
+        &self,
+        listed: &[u32],
+        witnesses: &Witnesses,
+        scale: f64,
+    ) -> Totals {
+        let chances = self.chances(listed, witnesses);
+        let mut passed = 0.0;
+        let mut of_failures = Vec::new();
+        for (index, &run) in listed.iter().enumerate() {
+            if self.expectations.event.befell(self.runs.get(run)) {
+                of_failures.push((witnesses.share(index), chances[index]));
+            } else {
+                passed += witnesses.share(index);
+            }
+        }
         let log_odds = |doomed: f64| {
-            let of_failure = (1.0 - doomed + doomed / chance).ln();
-            scale * (tally.seen * of_failure + (witnesses - tally.seen) * (1.0 - doomed).ln())
+            let of_failure =
+                |&(share, chance): &(f64, f64)| share * (1.0 - doomed + doomed / chance).ln();
+            let failed: f64 = of_failures.iter().map(of_failure).sum();
+            scale * (failed + passed * (1.0 - doomed).ln())
         };
         Totals::new(DOOMED_SHARES.map(log_odds).into())
+    }
+
+    /// Each run's chance of failing on a sound place, if it had the mean length of these runs.
+    ///
+    /// Its own length will not do, since a failure cuts that short.
+    fn chances(&self, listed: &[u32], witnesses: &Witnesses) -> Vec<f64> {
+        let last_phase = |run: u32| self.expectations.event.last_phase(self.runs.get(run));
+        let mut exposure = 0.0;
+        let mut lasting = f64::MIN_POSITIVE;
+        for (index, &run) in listed.iter().enumerate() {
+            if last_phase(run) == Phase::Later {
+                exposure += witnesses.share(index) * f64::from(self.expectations.of(run).exposure);
+                lasting += witnesses.share(index);
+            }
+        }
+        let mean_exposure = exposure / lasting;
+        let tally = self.tally_of(listed, witnesses);
+        let mean_chance = tally.expected / tally.witnesses.max(1) as f64;
+
+        let chance_of = |&run: &u32| {
+            let expected = self.expectations.of(run);
+            let at_start = f64::from(expected.chance);
+            let chance = match last_phase(run) {
+                Phase::Whole => at_start,
+                // What its risk would have been later is not known.
+                Phase::Start => at_start.max(mean_chance),
+                Phase::Later => at_start + f64::from(expected.later_risk) * mean_exposure,
+            };
+            chance.clamp(f64::EPSILON, 1.0)
+        };
+        listed.iter().map(chance_of).collect()
     }
 
     /// How much likelier than expected a place's runs are taken to fail after their start.

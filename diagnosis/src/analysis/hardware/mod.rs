@@ -127,6 +127,16 @@ pub(super) struct Tally {
     expected: f64,
 }
 
+impl Tally {
+    /// The witnesses as if each were one run.
+    fn count(self) -> Count {
+        Count {
+            runs: self.witnesses as u32,
+            failed: self.seen.round() as u32,
+        }
+    }
+}
+
 /// The hardware that a fault points to, within one node.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Culprit {

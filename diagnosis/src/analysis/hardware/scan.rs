@@ -114,8 +114,9 @@ impl<'a> Scan<'a> {
     pub(in crate::analysis) fn proves(&self, place: Mark, is_chosen: impl Fn(u32) -> bool) -> bool {
         let is_node = self.runs.table.nodes().contains(&place);
         let node = self.runs.node_of(place);
-        let mut chosen = self.open_runs(place);
-        chosen.retain(|&run| is_chosen(run));
+        // A lead that fell short has taken these runs, and they may still prove a narrower fault.
+        let mut chosen = self.runs.on(place).to_vec();
+        chosen.retain(|&run| self.testimony.is_tested_by(run) && is_chosen(run));
         let lead = node.and_then(|node| self.lead(node, place, chosen));
         lead.is_some_and(|lead| {
             let culprit = if is_node {

@@ -7,12 +7,14 @@ use fleet_proto::outcome::Result as RunResult;
 use super::scan::Scan;
 use super::{Culprit, Fault, Symptom, together};
 use crate::analysis::witnesses::Witnesses;
-use crate::attribution::Mark;
+use crate::attribution::{Looks, Mark, contrast};
 
 /// A node whose passes are this many times shorter or longer than most gets another sort of work.
 const OTHER_WORK_RATIO: f64 = 4.0;
 /// That takes this many witnesses to tell.
 const FEWEST_PASSES: usize = 8;
+/// A place ran well before at odds of 100 to 1, as a log, which also pays for the choice of a time.
+const CHANGED: f64 = 4.6;
 
 impl Scan<'_> {
     pub(super) fn gets_other_work(&self, fault: &Fault) -> bool {
@@ -42,7 +44,20 @@ impl Scan<'_> {
     pub(super) fn needs_lengths(&self, fault: &Fault) -> bool {
         let is_of_card = matches!(fault.culprit, Culprit::Card(_));
         let lacks_them = self.runs.hides_bursts && !self.runs.has_lengths;
-        lacks_them && !is_of_card && together::onset(self.runs, fault).is_none()
+        lacks_them && !is_of_card && !self.ran_well_before(fault)
+    }
+
+    fn ran_well_before(&self, fault: &Fault) -> bool {
+        let Some(onset) = together::onset(self.runs, fault) else {
+            return false;
+        };
+        let place = fault.place();
+        let mut earlier = self.runs.on(place).to_vec();
+        earlier.retain(|&run| {
+            self.testimony.is_tested_by(run) && self.runs.get(run).time < Some(*onset.end())
+        });
+        let before = self.testimony.tally(place, &earlier).count();
+        contrast(fault.tally.count(), before, Looks::Once) >= CHANGED
     }
 
     fn median_log_length(&self) -> Option<f64> {

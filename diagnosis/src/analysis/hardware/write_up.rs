@@ -8,7 +8,7 @@ use super::{Culprit, Doubt, Fault, Symptom, figures};
 use crate::analysis::expectation::START;
 use crate::analysis::impact;
 use crate::analysis::runs::Runs;
-use crate::attribution::{Count, Mark, factor};
+use crate::attribution::{Count, Mark, factor, next_steps};
 use crate::{Code, Confidence, Finding, PastFault, WatchedNode, commands};
 
 /// A node kills jobs if this share of its runs fail, and most of those at their start.
@@ -84,20 +84,20 @@ impl<'a> Wording<'a> {
     pub(in crate::analysis) fn open_question(&self, fault: &Fault) -> Option<Finding> {
         let table = self.runs.table;
         let doubt = fault.doubt.as_ref()?;
-        let (rival, other_runs) = match doubt {
-            Doubt::NoLengths => (factor::JOB, "`analyze` on a table with starts and ends"),
-            Doubt::OneHour => (factor::TIME, "more jobs there"),
+        let (rival, remedy) = match doubt {
+            Doubt::NoLengths => (factor::JOB, "Give `analyze` a table with starts and ends."),
+            Doubt::OneHour => (factor::TIME, "Wait for more jobs to run there."),
             Doubt::OneUser(_) | Doubt::OwnUsers | Doubt::UsersFailElsewhere => {
-                (factor::USER, "other users' jobs there")
+                (factor::USER, "Let other users' jobs run there.")
             }
-            Doubt::OneJob(_) => (factor::JOB, "other jobs there and that job elsewhere"),
+            Doubt::OneJob(_) => (factor::JOB, "Run other jobs there, and that job elsewhere."),
             Doubt::RanWith => (
                 place_factor(fault),
-                "jobs on each of them without the others",
+                "Run jobs on each of them without the others.",
             ),
             Doubt::Label(mark) => (
                 table.axis_of(*mark).factor(),
-                "jobs on other nodes that have the same",
+                "Run jobs on other nodes that have the same label.",
             ),
             Doubt::HiddenRepeats => {
                 let rival = if self.runs.has_users {
@@ -105,7 +105,7 @@ impl<'a> Wording<'a> {
                 } else {
                     factor::USER
                 };
-                (rival, "`analyze` on a table with users and times")
+                (rival, "Give `analyze` a table with users and times.")
             }
             Doubt::TooFewWitnesses | Doubt::PerhapsOver | Doubt::Mild | Doubt::OtherWork => {
                 return None;
@@ -117,7 +117,9 @@ impl<'a> Wording<'a> {
             self.why_unproven(fault, doubt)
         );
         let burn_in = self.burn_in(fault);
-        let next_step = format!("Do not return a card on this. Run {other_runs}, or `{burn_in}`.");
+        let next_step = format!(
+            "Do not return a card on this. {remedy} Or test the hardware with `{burn_in}`."
+        );
         let finding = Code::FactorsConfounded.finding(Confidence::Possible, summary, next_step);
         Some(Finding {
             follows: vec![place_factor(fault).into()],
@@ -156,7 +158,7 @@ impl<'a> Wording<'a> {
 
     /// The history of a proven fault that has ended.
     pub(in crate::analysis) fn past_fault(&self, fault: &Fault) -> PastFault {
-        let since = self.count_when(fault, |time| time > self.runs.time_of(fault.runs.last()));
+        let since = self.count_after(fault);
         let ending = if self.is_replaced(fault) {
             let node = self.runs.table.label(fault.node);
             format!("Another card has its slot in {node} now.")
@@ -249,13 +251,8 @@ impl<'a> Wording<'a> {
     fn next_step(&self, fault: &Fault, code: Code) -> String {
         let burn_in = self.burn_in(fault);
         match code {
-            Code::FailsWhenHot => {
-                format!("Check the card's fans, airflow and heat sink, and then run `{burn_in}`.")
-            }
-            Code::FailuresFollowCard => format!(
-                "Keep jobs off the card, and run `{burn_in}`. If that passes, move the card to \
-                 another slot: failures that move with it are the card's."
-            ),
+            Code::FailsWhenHot => next_steps::for_hot_card(&burn_in),
+            Code::FailuresFollowCard => next_steps::for_card(&burn_in),
             Code::NodeKillsJobs => format!(
                 "Drain the node now. Read the output of one of those jobs, check the node's \
                  mounts, disks and driver, and run `{burn_in}`."
@@ -271,10 +268,7 @@ impl<'a> Wording<'a> {
                 "Return nothing yet. Keep jobs off the node, and run `{burn_in}`, which tests \
                  each card by itself."
             ),
-            _ => format!(
-                "Keep jobs off the node, compare its software with a sound one's, and run \
-                 `{burn_in}`."
-            ),
+            _ => next_steps::for_node(&burn_in),
         }
     }
 }
