@@ -90,7 +90,7 @@ fn length_class(run: &Run) -> Option<u32> {
 }
 
 /// The hours in which a user's runs ended, and how many of them failed.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Hours {
     all: f64,
     failed: f64,
@@ -98,26 +98,28 @@ struct Hours {
 
 /// How often each user's runs fail, with all that a user ran in one hour counted as one.
 struct Rates {
-    by_user: BTreeMap<Option<Mark>, Hours>,
+    /// By [`user_index`]. A map would take a tenth of the whole analysis where users are many.
+    by_user: Vec<Hours>,
     overall: f64,
 }
 
 impl Rates {
     fn of(ended: &[Ended<'_>], is_counted: impl Fn(&Run) -> bool) -> Self {
-        let mut by_user = BTreeMap::<Option<Mark>, Hours>::new();
+        let indexes = ended.iter().map(|ended| user_index(ended.run.user));
+        let mut by_user = vec![Hours::default(); indexes.max().unwrap_or(0) + 1];
         let mut by_voter = BTreeMap::<(Mark, Option<Mark>), Count>::new();
         for of_hour in ended.chunk_by(|left, right| left.time / HOUR == right.time / HOUR) {
             for Ended { run, .. } in of_hour.iter().filter(|ended| is_counted(ended.run)) {
                 *by_voter.entry((voter(run), run.user)).or_default() += Count::of_one(run.failed());
             }
             for ((_, user), count) in std::mem::take(&mut by_voter) {
-                let hours = by_user.entry(user).or_default();
+                let hours = &mut by_user[user_index(user)];
                 hours.all += 1.0;
                 hours.failed += count.rate();
             }
         }
-        let failed: f64 = by_user.values().map(|hours| hours.failed).sum();
-        let hours: f64 = by_user.values().map(|hours| hours.all).sum();
+        let failed: f64 = by_user.iter().map(|hours| hours.failed).sum();
+        let hours: f64 = by_user.iter().map(|hours| hours.all).sum();
         Self {
             by_user,
             overall: (failed + 0.5) / (hours + 1.0),
@@ -125,10 +127,14 @@ impl Rates {
     }
 
     fn of_user(&self, user: Option<Mark>) -> f64 {
-        let with_prior =
-            |hours: &Hours| (hours.failed + PRIOR_HOURS * self.overall) / (hours.all + PRIOR_HOURS);
-        self.by_user.get(&user).map_or(self.overall, with_prior)
+        let hours = &self.by_user[user_index(user)];
+        (hours.failed + PRIOR_HOURS * self.overall) / (hours.all + PRIOR_HOURS)
     }
+}
+
+/// A number for each user, and 0 for none.
+fn user_index(user: Option<Mark>) -> usize {
+    user.map_or(0, |mark| mark as usize + 1)
 }
 
 /// Whose vote a run is part of: its user's, or for want of a user, its node's.
