@@ -27,12 +27,6 @@ impl Finding {
         self.has(Property::ComparesCards) || self.has(Property::NeedsControl)
     }
 
-    /// Whether it names one card for the tests of its links, so that a retest needs the node's other
-    /// cards.
-    pub fn needs_link_partners(&self) -> bool {
-        self.has(Property::NeedsTwoCards) && self.devices.len() == 1
-    }
-
     /// How many sound nodes a retest needs beside `odd` ones, so that the sound ones set the norm.
     /// `None` if the finding does not compare nodes.
     pub fn sound_nodes_needed(&self, odd: usize) -> Option<usize> {

@@ -130,16 +130,22 @@ area! {
         .component(Component::Pcie);
 
     /// Some words are damaged in copies between two cards. Either card may be at fault, so both are
-    /// named. If all the bad links of a node meet in one card, only that card is.
+    /// named.
     LinkDamagesCopies = entry("link-damages-copies", Cause::Hardware, Action::Reseat)
         .component(Component::Interconnect)
         .properties(&[NeedsTwoCards]);
 
-    /// The card passed its own tests, but its memory returned wrong data in the test of a link. The
-    /// link and the other card were ruled out. Do not return a card on this alone.
+    /// Copies between this card and several others arrive damaged, while each of those has a sound
+    /// link to another card.
+    CardLinksDamageCopies = entry("card-links-damage-copies", Cause::Hardware, Action::Reseat)
+        .component(Component::Interconnect)
+        .properties(&[NeedsLinkPartners]);
+
+    /// The card passed its own tests, but wrong data in the test of a link was traced to its memory.
+    /// Do not return a card on this alone.
     MemoryWrongInLinkTest = entry("memory-wrong-in-link-test", Cause::Hardware, Action::Retest)
         .component(Component::Memory)
-        .properties(&[NeedsTwoCards, SupersededByFailure]);
+        .properties(&[NeedsLinkPartners, SupersededByFailure]);
 
     /// The card's NVLinks had more than one replay, recovery or other error an hour, or more than
     /// 100 CRC errors a second.

@@ -12,8 +12,10 @@ pub enum Property {
     AcceptsMinorityBuild,
     /// Software can cause it too, so only a sound card beside it shows that the card is at fault.
     NeedsControl,
-    /// It shows in the test of a link, so the cards at both ends have to be tested.
+    /// It is about the link between two cards, so both have to be tested.
     NeedsTwoCards,
+    /// It names one card for the tests of its links, so the node's other cards have to be tested too.
+    NeedsLinkPartners,
     /// It is judged by the suite's own figures, so only the same suite can clear it.
     DependsOnSuite,
     /// The environment causes it, but only under load, so only as hard a test can clear it.

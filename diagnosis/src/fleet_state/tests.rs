@@ -18,8 +18,10 @@ struct Site {
     state: FleetState,
     nodes: Vec<Inventory>,
     runs: u64,
-    /// The UUIDs of the cards of every node, by index.
+    /// The UUIDs of the first two cards of every node.
     uuids: [&'static str; 2],
+    /// The `--only` of the next burn-in.
+    only: Vec<String>,
 }
 
 impl Site {
@@ -29,6 +31,7 @@ impl Site {
             nodes: Vec::new(),
             runs: 0,
             uuids: ["GPU-a", "GPU-b"],
+            only: Vec::new(),
         }
     }
 
@@ -38,7 +41,8 @@ impl Site {
         self.nodes.clear();
         for node in evidence.nodes.values_mut() {
             for gpu in &mut node.inventory.gpus {
-                gpu.uuid = self.uuids[gpu.index as usize].into();
+                let uuid = self.uuids.get(gpu.index as usize).unwrap_or(&"GPU-third");
+                gpu.uuid = (*uuid).into();
                 gpu.pci_address = format!("0000:0{}:00.0", gpu.index);
             }
             self.nodes.push(node.inventory.clone());
@@ -57,6 +61,7 @@ impl Site {
             gpus: true,
             tests: tests.iter().map(plan).collect(),
             duration_ms,
+            only: std::mem::take(&mut self.only),
             ..BurnInSpec::default()
         };
         let ended_ms = self.runs * DAY_MS;
@@ -417,5 +422,26 @@ fn a_card_that_hung_is_cleared_by_a_pass_on_its_own() {
     let hang = "n1/gpu0 hung; n1/gpu1 ok; n1/gpu0 retest hung; n1/gpu1 control:n1/gpu0";
     assert_eq!(site.usual(hang), ["device-hangs"]);
     site.usual("n1/gpu0 ok");
+    assert_eq!(codes(&site.findings()), [""; 0]);
+}
+
+#[test]
+fn a_link_is_cleared_by_its_two_cards_and_a_common_end_only_by_all() {
+    let three = format!("{SOUND}; n1/gpu2 ok");
+    let retest_two = |site: &mut Site| {
+        site.only = vec!["n1/gpu0".into(), "n1/gpu1".into()];
+        site.usual(&three);
+    };
+    let mut site = Site::new();
+    site.usual(&format!("{three}; n1/gpu0 link:1 damaged"));
+    assert!(codes(&site.findings()).contains(&"link-damages-copies".into()));
+    retest_two(&mut site);
+    assert_eq!(codes(&site.findings()), [""; 0]);
+
+    let bad_links = "n1/gpu0 link:1 damaged; n1/gpu0 link:2 damaged";
+    site.usual(&format!("{three}; n1/gpu1 link:2; {bad_links}"));
+    retest_two(&mut site);
+    assert_eq!(codes(&site.findings()), ["card-links-damage-copies"]);
+    site.usual(&three);
     assert_eq!(codes(&site.findings()), [""; 0]);
 }

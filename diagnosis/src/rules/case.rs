@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use fleet_proto::ids::DeviceId;
 use fleet_proto::{BurnInSpec, Run, Thresholds};
 
-use crate::{Attempt, Evidence, Finding, NodeEvidence, Target, commands};
+use crate::{Attempt, Evidence, Finding, NodeEvidence, Property, Target, commands};
 
 /// One burn-in to be judged.
 pub(crate) struct Case<'a> {
@@ -56,7 +56,8 @@ impl<'a> Case<'a> {
     pub(super) fn replay(&self, finding: &Finding) -> String {
         let culprits = [&finding.devices[..], &finding.nodes].concat();
         // Only the stored run knows which cards were sound, and what a user's own suite held.
-        if finding.needs_peers() || finding.needs_link_partners() || self.spec.own_suite {
+        let needs_company = finding.needs_peers() || finding.has(Property::NeedsLinkPartners);
+        if needs_company || self.spec.own_suite {
             commands::retest(self.run.id, &culprits)
         } else {
             commands::same_burn_in(self.spec, &culprits)

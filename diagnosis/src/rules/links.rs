@@ -143,7 +143,7 @@ fn of_common_end(card: &Target<'_>, links: &[Link<'_, '_>]) -> Judgement {
         Confidence::Likely
     };
     let summary = format!(
-        "Copies between this card and {} others arrive damaged. Those cards' other links are sound.",
+        "Copies between this card and {} others arrive damaged. Each of those has a sound link.",
         links.len()
     );
     let next_step = format!(
@@ -152,7 +152,7 @@ fn of_common_end(card: &Target<'_>, links: &[Link<'_, '_>]) -> Judgement {
         whereabouts(card)
     );
     let attempts = links.iter().flat_map(|link| &link.attempts);
-    let finding = Code::LinkDamagesCopies
+    let finding = Code::CardLinksDamageCopies
         .finding(confidence, summary, next_step)
         .citing(attempts.copied().map(account));
     Judgement::of_device(card, finding, Verdict::Suspect)
@@ -176,11 +176,7 @@ fn of_own_errors(card: &Target<'_>, links: &[Link<'_, '_>]) -> Option<Judgement>
         return None;
     }
 
-    let summary = format!(
-        "Its memory returned wrong data in {} of its links, though it passed its own tests. The \
-         link did not damage those words.",
-        text::count(attempts.len(), "test")
-    );
+    let summary = "It passed its own tests, but wrong words in copies with other cards were traced to its memory.";
     let next_step = format!(
         "Test {} again with --suite soak before anything is replaced.",
         card.node.name()
@@ -228,7 +224,7 @@ mod tests {
         let sound_first = format!("{THREE}; a/gpu0 link:1; {bad_links}");
         let sound_last = format!("{THREE}; {bad_links}; a/gpu0 link:1");
         for log in [sound_first, sound_last] {
-            let report = check(&log, "link-damages-copies a/gpu2", "pass pass suspect");
+            let report = check(&log, "card-links-damage-copies a/gpu2", "pass pass suspect");
             assert_eq!(
                 report.findings[0].replay.as_deref(),
                 Some("fleetctl burn-in --retest 0 --only a/gpu2")

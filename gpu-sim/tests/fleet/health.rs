@@ -13,6 +13,7 @@ scenarios!(
     a_bad_link_between_cards_names_both_ends,
     bad_cells_at_either_end_of_a_link_leave_the_other_card_alone,
     a_card_that_misreads_what_arrives_leaves_the_other_card_alone,
+    a_cards_own_errors_do_not_hide_a_bad_link,
     counters_and_flags_are_read_against_their_limits,
     a_card_is_compared_with_its_peers,
     a_straggler_is_found_by_the_compute_tests_alone,
@@ -73,6 +74,23 @@ fn a_card_that_misreads_what_arrives_leaves_the_other_card_alone(scenario: Scena
     assert_eq!(outcome.findings().len(), 1);
     assert_eq!(outcome.findings()[0]["devices"], json!(["n1/gpu0"]));
     assert_eq!(outcome.findings()[0]["component"], "memory");
+}
+
+fn a_cards_own_errors_do_not_hide_a_bad_link(scenario: Scenario) {
+    let fleet: [&str; _] = [
+        PAIR,
+        &fault("n1/gpu1", "stuck-bit", "at = 0.2, bit = 2, value = 1"),
+        &fault("n1/gpu0", "stuck-bit", "at = 0.2, bit = 2, value = 1"),
+        &fault(
+            "n1/gpu1",
+            "copy-corruption",
+            "rate = 0.0005, peer = 'n1/gpu0'",
+        ),
+    ];
+    let outcome = scenario.burn_in_with("int,peer", &fleet);
+    outcome
+        .expect(HARDWARE, &["suspect link-damages-copies"; 2])
+        .says("memory-wrong-in-link-test");
 }
 
 fn counters_and_flags_are_read_against_their_limits(scenario: Scenario) {

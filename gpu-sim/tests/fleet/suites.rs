@@ -98,7 +98,7 @@ fn a_card_whose_links_are_all_bad_is_named_alone_and_retested_with_its_partners(
     };
     let cards = nodes("n1", &["TITAN Xp"; 3]);
     let cluster = cluster(&[&cards, &bad_link("n1/gpu0"), &bad_link("n1/gpu1")]);
-    let verdicts = ["pass", "pass", "suspect link-damages-copies"];
+    let verdicts = ["pass", "pass", "suspect card-links-damage-copies"];
     let first = burn_in_with(&cluster, "copy,peer");
     first.expect(HARDWARE, &verdicts);
 
@@ -111,5 +111,15 @@ fn a_card_whose_links_are_all_bad_is_named_alone_and_retested_with_its_partners(
     burn_in(&cluster, alone).expect(OK, &["pass"]);
     run(&cluster, "report --fleet")
         .exits_with(HARDWARE)
-        .says("link-damages-copies");
+        .says("card-links-damage-copies");
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_replay_of_one_cards_errors_on_a_link_takes_a_partner_that_did_not_pass_either() {
+    let bad_cells = |card| fault(card, "address-alias", "at = 0.06, victim = 0.08");
+    let cluster = cluster(&[PAIR, &bad_cells("n1/gpu0"), &bad_cells("n1/gpu1")]);
+    let verdicts = ["suspect memory-wrong-in-link-test"; 2];
+    burn_in_with(&cluster, "int,peer").expect(HARDWARE, &verdicts);
+    run(&cluster, "burn-in --retest 1 --only n1/gpu0 --format json").expect(HARDWARE, &verdicts);
 }

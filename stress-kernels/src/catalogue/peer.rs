@@ -6,6 +6,7 @@
 //! A word that is found wrong has also been through both cards' memory. A bad link puts two cards
 //! under suspicion, so the link is blamed only after each card has been ruled out.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fleet_proto::{Coverage, Ending, Gpu, Miscompare, Test, miscompare};
@@ -28,7 +29,7 @@ pub(super) const DESCRIPTOR: Descriptor = Descriptor {
 const ROUND_TIME: Duration = Duration::from_millis(200);
 /// After this many copies, a round ends and the next brings other data.
 const MOST_COPIES: u64 = 16;
-/// One sweep spoils the buffer before a copy, and one checks it afterwards.
+/// One sweep writes the complement before a copy, and one checks it afterwards.
 const SWEEPS_A_COPY: u64 = 2;
 /// Each of a card's two buffers takes at most this part of its free memory, which leaves three
 /// quarters for a desktop.
@@ -85,13 +86,15 @@ impl<'a> End<'a> {
     fn new(place: u32, card: Card<'a>, buffer_bytes: u64) -> Result<Self, Ending> {
         card.make_current()?;
         let mut memory = CardMemory::new(card)?;
-        memory.sweep_whole_chunks();
         let mut take_buffer = || {
             let buffer = memory.arena.take_exactly(&memory.card, buffer_bytes)?;
             buffer.ok_or_else(too_little_memory)
         };
         let outgoing = take_buffer()?;
         let incoming = take_buffer()?;
+        // A march needs this. It writes to the buffers, so it cannot wait until then.
+        memory.calibrate()?;
+        memory.sweep_whole_chunks();
         Ok(Self {
             place,
             memory,
@@ -127,7 +130,7 @@ impl<'a> End<'a> {
         let mut is_planted_error_caught = true;
         self.memory.card.make_current()?;
         for _ in 0..copies {
-            // A copy that never took place must not pass on the data of the one before.
+            // If the copy never takes place, the check must not find the data of the one before.
             self.memory.sweep(&sweep.writing(ONES))?;
             self.memory
                 .card
@@ -189,7 +192,9 @@ impl<'a> End<'a> {
             got: bad.got,
             ..Miscompare::default()
         };
-        if self.read_word(self.incoming, sample.offset)? == payload.word(word) {
+        // The complement was there before the copy, so that word came late or never.
+        let came_late = bad.got == !payload.word(word);
+        if !came_late && self.read_word(self.incoming, sample.offset)? == payload.word(word) {
             self.take_blame(&mut sample);
         }
         Ok(sample)
@@ -211,16 +216,37 @@ impl<'a> End<'a> {
         Ok(())
     }
 
-    /// The errors that a march finds in the memory that copies arrive in.
-    fn bad_cells(&mut self, seed: u64) -> Result<Vec<Miscompare>, Ending> {
+    /// Marches over the buffer that copies arrive in. It takes the blame for the errors of the
+    /// march, and for those of the copies that they explain.
+    fn check_its_buffer(&mut self, payload: &Payload, arrived: &mut Round) -> Result<(), Ending> {
+        if !arrived.samples.iter().any(is_of_link) {
+            return Ok(());
+        }
         self.memory.card.make_current()?;
-        let mut samples = self.memory.march(self.incoming.range(), seed)?.samples;
+        let mut bad_cells = self
+            .memory
+            .march(self.incoming.range(), payload.seed)?
+            .samples;
         // A march chooses its own spans.
         self.memory.sweep_whole_chunks();
-        for sample in &mut samples {
-            self.take_blame(sample);
+
+        let buffer_offset = self.incoming.first_word * WORD_BYTES;
+        let mixes_up_addresses = bad_cells.iter().any(|cell| cell.data_of_offset.is_some());
+        let pattern = Pattern::hashed(payload.seed);
+        for sample in &mut arrived.samples {
+            let is_its_cell = |cell: &Miscompare| cell.offset == buffer_offset + sample.offset;
+            let is_another_words = pattern.origin(sample.got, self.incoming.words).is_some();
+            let is_explained =
+                bad_cells.iter().any(is_its_cell) || (mixes_up_addresses && is_another_words);
+            if is_of_link(sample) && is_explained {
+                self.take_blame(sample);
+            }
         }
-        Ok(samples)
+        for cell in &mut bad_cells {
+            self.take_blame(cell);
+        }
+        arrived.samples.extend(bad_cells);
+        Ok(())
     }
 
     /// Has the host read one word of a buffer.
@@ -257,14 +283,21 @@ fn rule_out_cards(
     arrived: &mut Round,
 ) -> Result<(), Ending> {
     sender.check_what_it_sent(payload, arrived)?;
-    if arrived.samples.iter().any(is_of_link) {
-        let bad_cells = receiver.bad_cells(payload.seed)?;
-        if !bad_cells.is_empty() {
-            arrived.samples.retain(|sample| !is_of_link(sample));
-            arrived.samples.extend(bad_cells);
-        }
+    receiver.check_its_buffer(payload, arrived)
+}
+
+/// Lets the link's samples and each card's take turns, so that a cut to the first few drops no
+/// culprit.
+fn in_turns(samples: impl Iterator<Item = Miscompare>) -> Vec<Miscompare> {
+    let mut turns = BTreeMap::<Option<u32>, usize>::new();
+    let mut numbered = Vec::new();
+    for sample in samples {
+        let turn = turns.entry(sample.link_end).or_default();
+        numbered.push((*turn, sample));
+        *turn += 1;
     }
-    Ok(())
+    numbered.sort_by_key(|(turn, _)| *turn);
+    numbered.into_iter().map(|(_, sample)| sample).collect()
 }
 
 impl<'a> PeerRig<'a> {
@@ -317,8 +350,12 @@ impl Rig for PeerRig<'_> {
         let traced = rule_out_cards(second, first, &for_first, &mut at_first)
             .and_then(|()| rule_out_cards(first, second, &for_second, &mut at_second));
 
-        let mut round = at_first;
-        round.merge(at_second);
+        let mut round = Round {
+            tally: at_first.tally,
+            samples: in_turns(at_first.samples.into_iter().chain(at_second.samples)),
+        };
+        round.tally.add(&at_second.tally);
+        round.samples.truncate(MAX_SAMPLES);
         round.follow_with(traced.map(|()| Round::default()))?;
         Ok(round)
     }

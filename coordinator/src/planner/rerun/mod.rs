@@ -110,22 +110,25 @@ fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) ->
     let candidates = Candidates::new(&report.nodes, &report.devices, &odd_nodes);
     let mut company = candidates.peers(retested.iter().copied().filter(needs_peers), &passed);
     company.extend(candidates.sound_nodes(&retested, nodes_needed.unwrap_or(0)));
-    company.extend(link_partners(findings, &retested, &passed));
+    company.extend(link_partners(report, findings, &retested));
     company
 }
 
-/// The cards that passed, on each node where a retested card was named for the tests of its
+/// Every card that was tested, on each node where a retested card was named for the tests of its
 /// links.
-fn link_partners(findings: &[&Finding], retested: &[&Device], passed: &[&Device]) -> Vec<String> {
+fn link_partners(report: &Report, findings: &[&Finding], retested: &[&Device]) -> Vec<String> {
     let of_links = findings
         .iter()
-        .filter(|finding| finding.needs_link_partners());
+        .filter(|finding| finding.has(Property::NeedsLinkPartners));
     let named: BTreeSet<_> = of_links.flat_map(|finding| &finding.devices).collect();
     let culprits = retested.iter().filter(|device| named.contains(&device.id));
     let nodes: BTreeSet<_> = culprits.map(|device| &device.node).collect();
-    passed
+    let on_those_nodes = report
+        .devices
         .iter()
-        .filter(|device| device.kind == DeviceKind::Gpu && nodes.contains(&device.node))
+        .filter(|device| nodes.contains(&device.node));
+    on_those_nodes
+        .filter(|device| device.kind == DeviceKind::Gpu && device.verdict != Verdict::Untested)
         .map(|card| card.id.clone())
         .collect()
 }

@@ -242,9 +242,10 @@ fn needed_to_clear(finding: &Finding, given: &ClearCriteria, failed: &TestSet) -
         needs.neighbours = given.neighbours;
         needs.whole_node = given.whole_node && !finding.has(Property::MereAbsence);
     }
-    if finding.needs_link_partners() {
+    if finding.has(Property::NeedsLinkPartners) {
         needs.neighbours = given.neighbours;
-    } else if finding.has(Property::NeedsTwoCards) {
+    }
+    if finding.has(Property::NeedsTwoCards) {
         needs.neighbours = 2;
     }
     if finding.cause == Cause::Hardware || finding.has(Property::ShowsOnlyUnderLoad) {
