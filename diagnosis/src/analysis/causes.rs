@@ -9,9 +9,9 @@ use super::hardware::{Crashes, Failures, Fault, Scan, SharedOnset, Wording, take
 use super::referee::Referee;
 use super::runs::Runs;
 use super::standings::Standings;
-use super::{outages, whole_table};
-use crate::Finding;
+use super::{lapsed, outages, whole_table};
 use crate::attribution::{self, Explanation, Kind, Looks, Mark, Table};
+use crate::{Finding, WatchedNode};
 
 /// All that a table's failures are put down to.
 pub(super) struct Causes {
@@ -26,6 +26,8 @@ pub(super) struct Causes {
     pub(super) explained: Vec<Explained>,
     /// ... where that is not just the number of cards.
     pub(super) of_size: Vec<Explained>,
+    /// The hardware that they follow, and that has since been quiet.
+    pub(super) lapsed: Vec<WatchedNode>,
 }
 
 impl Causes {
@@ -80,9 +82,24 @@ impl Causes {
             failures.scatter(),
         );
         let explanations = attribution::explain(runs.table, Looks::Once, suspects, &referee);
-        let (of_size, explained) = factors::recount(runs, explanations)
+        let (of_size, mut explained): (Vec<_>, Vec<_>) = factors::recount(runs, explanations)
             .into_iter()
             .partition(|one| is_only_size(&one.explanation, runs.table));
+        let mut lapsed = Vec::new();
+        explained.retain(|one| {
+            let mut terms = one.explanation.rule.terms.iter();
+            // A card with a fault on record stays a finding until it passes a burn-in.
+            let is_on_record =
+                terms.any(|term| term.marks.iter().any(|mark| suspects.contains(mark)));
+            match lapsed::watched_instead(runs, one) {
+                Some(line) if !is_on_record => {
+                    lapsed.push(line);
+                    leave_out(&mut left_out, &one.failed);
+                    false
+                }
+                _ => true,
+            }
+        });
         Self {
             outages,
             shared_onsets,
@@ -90,6 +107,7 @@ impl Causes {
             left_out,
             explained,
             of_size,
+            lapsed,
         }
     }
 

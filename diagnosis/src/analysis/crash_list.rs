@@ -1,16 +1,12 @@
 //! Groups the runs that ended as `NODE_FAIL` into crashes, since one crash ends many runs.
 
-use std::collections::BTreeSet;
-
 use foldhash::HashMap;
 
-use super::runs::{DAY, MINUTE, Runs, Seconds};
+use super::runs::{MINUTE, Runs, Seconds};
 use crate::attribution::Mark;
 
 /// Runs that share a node and were ended within this time of each other met one crash.
 const ONE_CRASH: Seconds = 15 * MINUTE;
-/// Where only their starts are known, runs that began within this time may have met one crash.
-const LONG_RUN: Seconds = 7 * DAY;
 
 /// One time that a node went down.
 struct Crash {
@@ -18,20 +14,6 @@ struct Crash {
     time: Seconds,
     /// The nodes that it may have been, in rising order.
     suspects: Vec<Mark>,
-    /// The cards of those of its runs that have no end.
-    cards: BTreeSet<Mark>,
-}
-
-impl Crash {
-    /// Whether it can have ended this run too, which is no earlier than its others.
-    fn may_have_ended(&self, runs: &Runs<'_>, number: u32) -> bool {
-        let run = runs.get(number);
-        let later_by = run.time.unwrap_or(0) - self.time;
-        // A run gets a card only after the run before it has ended.
-        let mut cards = runs.cards_of(number).iter();
-        let came_after = cards.any(|card| self.cards.contains(card));
-        later_by <= ONE_CRASH || (!run.has_end && later_by <= LONG_RUN && !came_after)
-    }
 }
 
 /// The crashes of a table, which are numbered from the earliest.
@@ -72,27 +54,24 @@ impl CrashList {
 
     /// Adds a run to a crash that is already known, or else to a new one.
     fn add(&mut self, runs: &Runs<'_>, number: u32) {
-        let run = runs.get(number);
+        let time = runs.get(number).time.unwrap_or(0);
         let named = runs.failed_nodes.get(&number);
         let nodes = named.map_or(runs.nodes_of(number), std::slice::from_ref);
         let same_crash_on = |node: &Mark| {
             let index = *self.latest_by_node.get(node)?;
             let crash = &self.crashes[index];
             let is_suspect = crash.suspects.binary_search(node).is_ok();
-            (is_suspect && crash.may_have_ended(runs, number)).then_some(index)
+            (is_suspect && time - crash.time <= ONE_CRASH).then_some(index)
         };
         let index = match nodes.iter().find_map(same_crash_on) {
             Some(index) => index,
-            None => self.begin_crash(run.time.unwrap_or(0), nodes),
+            None => self.begin_crash(time, nodes),
         };
 
         let crash = &mut self.crashes[index];
         crash
             .suspects
             .retain(|node| nodes.binary_search(node).is_ok());
-        if !run.has_end {
-            crash.cards.extend(runs.cards_of(number));
-        }
         self.of_runs.insert(number, index);
     }
 
@@ -101,7 +80,6 @@ impl CrashList {
         self.crashes.push(Crash {
             time,
             suspects: nodes.to_vec(),
-            cards: BTreeSet::new(),
         });
         self.latest_by_node
             .extend(nodes.iter().map(|&node| (node, index)));

@@ -15,6 +15,7 @@ mod expectation;
 mod factors;
 mod hardware;
 mod impact;
+mod lapsed;
 mod notes;
 mod outages;
 mod referee;
@@ -74,7 +75,7 @@ pub fn analyze(source: &str, mut outcomes: OutcomeTable, events: &[CardEvent]) -
 
     let analysis = Analysis {
         tables: Vec::new(),
-        watch_list: standings.watch_list(&runs, &wording, &causes.explained, &findings),
+        watch_list: standings.watch_list(&runs, &wording, &causes, &findings),
         past_faults: standings
             .past
             .iter()

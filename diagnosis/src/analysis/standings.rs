@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::factors::{self, Explained};
+use super::causes::Causes;
+use super::factors;
 use super::hardware::{Doubt, Fault, Wording};
 use super::runs::Runs;
 use super::whole_table;
@@ -48,13 +49,14 @@ impl<'a> Standings<'a> {
         &self,
         runs: &Runs<'_>,
         wording: &Wording<'_>,
-        explained: &[Explained],
+        causes: &Causes,
         findings: &[Finding],
     ) -> Vec<WatchedNode> {
         // A proven fault adds only its rivals.
         let faults = self.present.iter().chain(&self.unproven);
         let mut lines: Vec<WatchedNode> = faults.flat_map(|fault| wording.watched(fault)).collect();
-        lines.extend(factors::rival_nodes(runs, explained));
+        lines.extend(causes.lapsed.iter().cloned());
+        lines.extend(factors::rival_nodes(runs, &causes.explained));
         if !runs.has_passes() {
             lines.extend(whole_table::often_listed(runs));
         }

@@ -4,7 +4,7 @@ use fleet_diagnosis::Cause;
 
 use crate::seeded::blamed;
 use crate::steady_fleet::{DAY, DAYS, Fleet, HOUR, NODES, USERS};
-use crate::told;
+use crate::{told, watched};
 
 #[test]
 fn a_crash_counts_once_however_many_runs_it_ends() {
@@ -60,13 +60,15 @@ fn a_busier_node_may_crash_more() {
 }
 
 #[test]
-fn one_crash_counts_once_where_its_runs_have_only_their_starts() {
+fn runs_with_only_their_starts_may_have_met_one_crash() {
     let mut fleet = Fleet::new();
     for user in 0..USERS {
         fleet.add(user, "n3", 26 * DAY + 9 * user * HOUR, "NODE_FAIL");
     }
     let report = fleet.report_without_ends();
-    assert_eq!(blamed(&report), [""; 0], "{}", told(&report));
+    assert_eq!(told(&report), "factors-confounded node");
+    assert_eq!(watched(&report), ["n3"]);
+    assert!(report.findings[0].summary.contains("up to 8 crashes"));
     // The same runs with their ends, half an hour after each start, met eight crashes.
     assert_eq!(blamed(&fleet.report()), ["n3"]);
 }

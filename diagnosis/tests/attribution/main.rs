@@ -4,6 +4,7 @@
 mod analyze;
 mod bursty;
 mod bursty_generator;
+mod cards;
 mod crashes;
 mod over_time;
 mod reproduce;

@@ -17,7 +17,7 @@ const HEAT_MATTERS: f64 = 6.9;
 impl Scan<'_> {
     /// Whom a lead points to. There is more than one only where several cards are each at fault.
     pub(super) fn culprits(&self, lead: &Lead) -> Vec<Culprit> {
-        let of_node = self.open_runs_during(lead.node, &lead.runs);
+        let of_node = self.runs_that_tell_cards_apart(lead);
         let mut cards = self.cards_in(lead.node).to_vec();
         cards.retain(|&card| of_node.iter().any(|&run| self.runs.used(run, card)));
         let Some((first, _)) = self.worst_card(&cards, &of_node) else {
@@ -42,6 +42,21 @@ impl Scan<'_> {
             Culprit::Card(first)
         };
         vec![culprit]
+    }
+
+    /// The node's runs while the fault lasted. One that names no card would pass for another card's,
+    /// so those are left out where the rest prove a card's fault by themselves.
+    fn runs_that_tell_cards_apart(&self, lead: &Lead) -> Vec<u32> {
+        let of_node = self.open_runs_during(lead.node, &lead.runs);
+        let mut with_cards = of_node.clone();
+        with_cards.retain(|&run| !self.runs.cards_of(run).is_empty());
+        if with_cards.len() == of_node.len() {
+            return of_node;
+        }
+        match self.worst_card(self.cards_in(lead.node), &with_cards) {
+            Some((_, log_odds)) if log_odds >= PROVEN => with_cards,
+            _ => of_node,
+        }
     }
 
     fn is_told_from(&self, place: Mark, listed: &[u32], rival: Mark) -> bool {

@@ -70,6 +70,8 @@ impl Scan<'_> {
             Some(Doubt::HiddenRepeats)
         } else if fault.symptom != Symptom::Crash && self.needs_lengths(fault) {
             Some(Doubt::NoLengths)
+        } else if self.needs_ends(fault) {
+            Some(Doubt::NoEnds)
         } else {
             None
         }

@@ -31,8 +31,10 @@ impl Wording<'_> {
             _ => String::new(),
         };
         if fault.symptom == Symptom::Crash {
+            let are_ends_known = fault.hits.iter().all(|&run| self.runs.get(run).has_end);
+            let up_to = if are_ends_known { "" } else { "up to " };
             return format!(
-                "Runs on {place} met {}{when}. As many hours on other nodes would bring {:.1}.",
+                "Runs on {place} met {up_to}{}{when}. As many hours on other nodes would bring {:.1}.",
                 crashes(fault.tally.witnesses),
                 fault.tally.expected
             );
@@ -58,7 +60,7 @@ impl Wording<'_> {
         }
         if later.runs > 0 && !seems_over {
             summary += &format!(
-                " Of its {}, {} did, which does not show a repair.",
+                " Of its {}, {} did, which is not enough to prove a repair.",
                 text::count(later.runs, "later run"),
                 later.failed
             );
@@ -79,9 +81,10 @@ impl Wording<'_> {
             Doubt::Mild => {
                 "That is only a little more than its runs would lead one to expect.".into()
             }
-            Doubt::PerhapsOver => {
-                "The runs since then suggest that it is over, and are too few to show it.".into()
-            }
+            Doubt::PerhapsOver => format!(
+                "Since then, {}. That suggests that it is over, but is no proof.",
+                with_symptom(fault.symptom, self.count_after(fault))
+            ),
             Doubt::HiddenRepeats if !self.runs.has_times => String::from(
                 "The table has bursts of failures and no times, so these could be retries, an \
                  outage or a fault that is over.",
@@ -99,6 +102,10 @@ impl Wording<'_> {
             Doubt::NoLengths => String::from(
                 "The table does not say how long runs took, so it may only get another sort of \
                  work.",
+            ),
+            Doubt::NoEnds => String::from(
+                "The table does not say when those runs ended, so many of them may have met the \
+                 same crash.",
             ),
             Doubt::OneHour => "Without its worst hour, that proves nothing.".into(),
             Doubt::OneUser(mark) | Doubt::OneJob(mark) => {

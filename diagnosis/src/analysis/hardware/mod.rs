@@ -15,6 +15,7 @@ mod scan;
 mod scatter;
 mod spells;
 mod together;
+mod unknown_ends;
 mod users;
 mod votes;
 mod work;
@@ -171,6 +172,8 @@ pub(super) enum Doubt {
     HiddenRepeats,
     /// It has always failed more, and the table does not say whether its runs are longer or shorter.
     NoLengths,
+    /// Its crashed runs have only their starts, so they may have met far fewer crashes.
+    NoEnds,
     /// The case does not survive the loss of its worst hour.
     OneHour,
     /// The case does not survive the loss of this user.

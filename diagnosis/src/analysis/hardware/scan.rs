@@ -95,9 +95,7 @@ impl<'a> Scan<'a> {
                 let found = self.follow(&lead);
                 let takes_nothing = found.iter().all(|fault| fault.runs.is_empty());
                 for fault in &found {
-                    for &run in &fault.runs {
-                        self.is_taken[run as usize] = true;
-                    }
+                    self.take_runs(fault);
                 }
                 faults.extend(found);
                 if lead.score < PROVEN || takes_nothing {
@@ -108,6 +106,19 @@ impl<'a> Scan<'a> {
             leads.extend(self.best_lead(node));
         }
         spells::join(self.runs, faults)
+    }
+
+    fn take_runs(&mut self, fault: &Fault) {
+        let mut taken = fault.runs.clone();
+        if fault.culprit.card().is_some() && fault.doubt.is_none() {
+            // The node's runs that name no card may have had this one, and must not blame the node.
+            let mut of_node = self.open_runs(fault.node);
+            of_node.retain(|&run| self.runs.cards_of(run).is_empty());
+            taken.extend(of_node);
+        }
+        for run in taken {
+            self.is_taken[run as usize] = true;
+        }
     }
 
     /// Whether some of a place's runs prove a lasting fault, such as those in which it was hot.
@@ -247,7 +258,7 @@ impl<'a> Scan<'a> {
 
     /// The log of the number of places like it that were searched. Nodes and cards share the prior
     /// evenly, and the cards with a fault on record have as much as all cards.
-    fn search_cost(&self, place: Mark) -> f64 {
+    pub(super) fn search_cost(&self, place: Mark) -> f64 {
         let table = self.runs.table;
         let like_it = if self.suspects.contains(&place) {
             self.suspects.len()

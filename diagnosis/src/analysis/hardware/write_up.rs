@@ -86,6 +86,7 @@ impl<'a> Wording<'a> {
         let doubt = fault.doubt.as_ref()?;
         let (rival, remedy) = match doubt {
             Doubt::NoLengths => (factor::JOB, "Give `analyze` a table with starts and ends."),
+            Doubt::NoEnds => (factor::TIME, "Give `analyze` a table with ends."),
             Doubt::OneHour => (factor::TIME, "Wait for more jobs to run there."),
             Doubt::OneUser(_) | Doubt::OwnUsers | Doubt::UsersFailElsewhere => {
                 (factor::USER, "Let other users' jobs run there.")

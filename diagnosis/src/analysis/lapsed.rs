@@ -1,0 +1,57 @@
+//! Hardware that the search for jobs and labels would blame, and whose failures have stopped.
+//!
+//! That search does not look at time. After its fan is mended, a card that failed when hot has no
+//! more hot runs, so nothing there would ever clear it.
+
+use super::bursts::commonest;
+use super::factors::Explained;
+use super::runs::{DAY, Run, Runs, Seconds, in_words};
+use crate::attribution::{self, Mark};
+use crate::{Cause, WatchedNode, standard_burn_in};
+
+/// Failures have stopped if the node has run for this long since the last, ...
+const LONG_QUIET: Seconds = 7 * DAY;
+/// ... and this many more would have come at their earlier pace. That gives odds of 20 to 1.
+const FAILURES_MISSED: f64 = 3.0;
+
+/// The line of the watch list that takes the place of an explanation's finding, if one does.
+pub(super) fn watched_instead(runs: &Runs<'_>, explained: &Explained) -> Option<WatchedNode> {
+    let Explained {
+        explanation,
+        failed,
+    } = explained;
+    if attribution::code(runs.table, explanation).cause() != Cause::Hardware {
+        return None;
+    }
+    let home = commonest(failed.iter().map(|&run| runs.get(run).home))?;
+    let last_seen = quiet_since(runs, home, failed)?;
+    let node = runs.table.label(runs.node_of(home)?);
+    Some(WatchedNode {
+        node: node.into(),
+        devices: Vec::new(),
+        reason: format!(
+            "With {}, {} of {} runs failed, but none since {}. That suggests that it is over, but \
+             is no proof.",
+            explanation.rule.describe(runs.table),
+            explanation.inside.failed,
+            explanation.inside.runs,
+            in_words(last_seen)
+        ),
+        burn_in: standard_burn_in(node),
+    })
+}
+
+/// The time of the last of these failures, if the place has run well enough since.
+fn quiet_since(runs: &Runs<'_>, place: Mark, failed: &[u32]) -> Option<Seconds> {
+    let times = || failed.iter().filter_map(|&run| runs.get(run).time);
+    let first = times().min()?;
+    let last = times().max()?;
+    let all = runs.on(place).iter().map(|&run| runs.get(run));
+    let since_first = all.filter(|run| run.is_finished() && run.time >= Some(first));
+    let (later, during): (Vec<&Run>, Vec<&Run>) =
+        since_first.partition(|run| run.time > Some(last));
+
+    let is_long_quiet = later.last()?.time? - last >= LONG_QUIET;
+    let missed = failed.len() as f64 * later.len() as f64 / during.len() as f64;
+    (is_long_quiet && missed >= FAILURES_MISSED).then_some(last)
+}
