@@ -117,23 +117,28 @@ impl Attempt<'_> {
     fn state_before_requeue(&self, record: &JobRecord, slurm: &mut impl Slurm) -> &'static str {
         let is_counted_afterwards = record.number("Restarts") > Some(self.restarts_at_end);
         let by_exit_code = self.state_by_exit_code(record);
-        if is_counted_afterwards && by_exit_code != REQUEUED {
+        let has_own_status = !self.exit_code.starts_with("0:");
+        if is_counted_afterwards && has_own_status {
             by_exit_code
-        } else if is_counted_afterwards || !self.nodes_down(slurm).is_empty() {
+        } else if !self.nodes_down(slurm).is_empty() {
             NODE_FAIL
-        } else {
+        } else if !is_counted_afterwards {
             REQUEUED
+        } else if is_cron(record) {
+            by_exit_code
+        } else {
+            NODE_FAIL
         }
     }
 
     /// What its exit code shows of an attempt that has been requeued.
     fn state_by_exit_code(&self, record: &JobRecord) -> &'static str {
-        if !self.exit_code.starts_with("0:") {
-            "FAILED"
-        } else if record.field("CronJob") == "Yes" && self.exit_code == "0:0" {
-            "COMPLETED"
-        } else {
-            REQUEUED
+        match (self.exit_code, is_cron(record)) {
+            ("0:0", true) => "COMPLETED",
+            // The signal tells a crash from a time limit or a cancellation, when the run is stored.
+            (_, true) => "FAILED",
+            (code, false) if code.starts_with("0:") => REQUEUED,
+            (_, false) => "FAILED",
         }
     }
 
@@ -181,6 +186,10 @@ impl Attempt<'_> {
 
 fn is_completing(record: &JobRecord) -> bool {
     record.field("JobState") == "COMPLETING"
+}
+
+fn is_cron(record: &JobRecord) -> bool {
+    record.field("CronJob") == "Yes"
 }
 
 #[cfg(test)]
@@ -255,12 +264,21 @@ mod tests {
             (AGAIN, "0:0", 1, "REQUEUED"),
             (AGAIN, "42:0", 0, "FAILED"),
             (CRON, "0:0", 0, "COMPLETED"),
+            (CRON, "0:15", 0, "FAILED"),
+            (CRON, "0:11", 0, "FAILED"),
         ] {
             let mut slurm = showing(&[fields]);
             let ending = ending(&mut slurm, exit_code, restarts_at_end);
             assert_eq!(ending.state, state, "{fields} {exit_code}");
             assert_eq!((ending.start, slurm.waited), (None, Duration::ZERO));
         }
+    }
+
+    #[test]
+    fn a_round_of_a_cron_job_met_a_crash_only_if_its_node_is_down() {
+        let mut slurm = showing(&["JobState=PENDING Restarts=1 CronJob=Yes"]);
+        slurm.down = "n2\n";
+        assert_eq!(ending(&mut slurm, "0:0", 0).state, "NODE_FAIL");
     }
 
     #[test]
