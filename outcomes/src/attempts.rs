@@ -31,7 +31,12 @@ pub(crate) struct Membership {
 impl File<'_> {
     /// A row's run id. It is empty if it has none.
     pub(crate) fn run_id(&self, row: usize) -> &str {
-        cells::known(self.cell(row, Role::Run))
+        cells::known_id(self.cell(row, Role::Run))
+    }
+
+    /// A row's place in its array, where a column gives that apart from the id. It may be empty.
+    pub(crate) fn array_task(&self, row: usize) -> &str {
+        cells::known_id(self.cell(row, Role::ArrayTask))
     }
 
     /// The run of each record.
@@ -65,14 +70,16 @@ impl File<'_> {
         memberships
     }
 
-    /// For each record with a run id: the position of the first with that id and job, and its own.
+    /// For each record with a run id: the position of the first with that id, task and job,
+    /// and its own.
     fn sorted_by_job(&self, records: &[Record]) -> Vec<(usize, usize)> {
         let mut first_of_job = HashMap::default();
         let mut pairs = Vec::new();
         for (position, record) in records.iter().enumerate() {
             let id = self.run_id(record.row);
             if !id.is_empty() {
-                let job = (id, self.cell(record.row, Role::Job));
+                let task = self.array_task(record.row);
+                let job = (id, task, self.cell(record.row, Role::Job));
                 pairs.push((*first_of_job.entry(job).or_insert(position), position));
             }
         }
@@ -116,7 +123,8 @@ impl File<'_> {
     /// of its job. It is 0 for a run that has neither.
     pub(crate) fn submission(self, row: usize, has_siblings: bool) -> u64 {
         let id = self.run_id(row);
-        let array = array_of(id);
+        let is_task = !id.is_empty() && !self.array_task(row).is_empty();
+        let array = array_of(id).or(is_task.then_some(id));
         // The other attempts of a Slurm job may be in another file.
         let is_slurms = self.layout.is_sacct && !id.is_empty();
         if array.is_none() && !has_siblings && !is_slurms {

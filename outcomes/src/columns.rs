@@ -15,6 +15,8 @@ pub(crate) enum Role {
     Failed,
     /// The name that the rows of one run share.
     Run,
+    /// Which task of its array the run was.
+    ArrayTask,
     /// Which of a job's attempts the run was.
     Attempt,
     /// The indexes of the cards, or their UUIDs.
@@ -36,13 +38,14 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    pub(crate) const ALL: [Self; 15] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::Job,
         Self::Node,
         Self::Outcome,
         Self::Passed,
         Self::Failed,
         Self::Run,
+        Self::ArrayTask,
         Self::Attempt,
         Self::Gpu,
         Self::Uuid,
@@ -61,6 +64,7 @@ impl Role {
             Self::Node => "node",
             Self::Outcome | Self::Passed | Self::Failed => "outcome",
             Self::Run => "run",
+            Self::ArrayTask => "array_task",
             Self::Attempt => "attempt",
             Self::Gpu => "gpu",
             Self::Uuid => "uuid",
@@ -81,6 +85,7 @@ impl Role {
             Self::Passed => "success succeeded successful is_success passed pass ok",
             Self::Failed => "failed is_failed fail failure crashed",
             Self::Run => "run run_id jobid job_id jobidraw",
+            Self::ArrayTask => "",
             Self::Attempt => "attempt attempt_id attempt_number restarts restart_count",
             Self::Gpu => "gpu gpu_index gpu_id device",
             Self::Uuid => "uuid gpu_uuid",
@@ -107,6 +112,9 @@ impl Role {
                 "job_state job_status final_state stat phase return_code returncode rc"
             }
             Self::Run => "runid slurm_job_id",
+            Self::ArrayTask => {
+                "array_task array_task_id arraytaskid array_index array_idx slurm_array_task_id"
+            }
             Self::Gpu => {
                 "gpu_ids gpu_idx gpu_indices gpu_indexes gpu_list devices device_id device_ids \
                  cuda_visible_devices gres_detail"

@@ -35,6 +35,11 @@ impl Origin {
         if !id.is_empty() {
             name = [id, file.cell(row, Role::Job)].join("\n");
         }
+        let task = file.array_task(row);
+        if !task.is_empty() {
+            name.push('\n');
+            name.push_str(task);
+        }
         let is_slurms = file.layout.is_sacct && !id.is_empty();
         let attempt = file.layout.column(Role::Attempt).filter(|_| !is_slurms);
         for &column in attempt.iter().chain(&file.layout.times.unread) {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Result, bail};
+use foldhash::HashSet;
 
 use crate::Options;
 use crate::cells::nodes::{self, NodeStyle};
@@ -28,6 +29,10 @@ const LARGEST_COUNT: u32 = 200_000;
 const MODEL_NUMBERS: Range<u32> = 600..10_000;
 /// Lists are no stray cells if at least one cell in this many is one.
 const MOST_CELLS_PER_LIST: usize = 10;
+/// In one table, the slots have had no more cards than this on average, ...
+const MOST_CARDS_A_SLOT: usize = 3;
+/// ... and the nodes no more than this.
+const MOST_CARDS_A_NODE: usize = 32;
 
 /// What each column of a file holds.
 pub(crate) struct Layout {
@@ -42,6 +47,8 @@ pub(crate) struct Layout {
     pub(crate) node_style: NodeStyle,
     /// Whether `1,0` is card 1, as a spreadsheet with decimal commas saves it.
     pub(crate) cards_have_decimals: bool,
+    /// Whether the cards' UUIDs are written as the driver gives them, with `GPU-` or `MIG-` first.
+    pub(crate) uuids_have_prefix: bool,
     /// A column that is named for cards, but holds their model.
     pub(crate) model: Option<usize>,
     pub(crate) times: TimeColumns,
@@ -81,6 +88,7 @@ impl Layout {
                 is_exec_host: sheet.names[node] == "exec_host",
             },
             cards_have_decimals: false,
+            uuids_have_prefix: false,
             model: None,
             times: TimeColumns::find(sheet, options, remarks)?,
             factors: Vec::new(),
@@ -97,7 +105,9 @@ impl Layout {
                  failures{rest}"
             ));
         }
+        verdict.note_doubts(sheet, remarks);
         layout.sort_out_cards(sheet, remarks);
+        layout.sort_out_uuids(sheet, remarks);
         layout.find_factors(sheet, options.ignored);
         Ok(layout)
     }
@@ -153,6 +163,33 @@ impl Layout {
             remarks.add(format!(
                 "{} was read as the cards' indexes, since one is 0. If it is each run's number \
                  of GPUs, call it gpus",
+                sheet.headings[column]
+            ));
+        }
+    }
+
+    /// Gives up a column of UUIDs that are not the cards', but the runs' or the pods'.
+    fn sort_out_uuids(&mut self, sheet: &Sheet, remarks: &mut Remarks) {
+        let Some(column) = self.column(Role::Uuid) else {
+            return;
+        };
+        self.uuids_have_prefix =
+            sheet.mostly(column, |cell| cards::items(cell).any(cards::is_uuid));
+        if self.uuids_have_prefix {
+            return;
+        }
+        let place = |row| [Role::Node, Role::Gpu].map(|role| sheet.cell_in(row, self.column(role)));
+        let places: HashSet<_> = (0..sheet.rows()).map(place).collect();
+        let uuids: HashSet<_> = sheet.values(column).flat_map(cards::items).collect();
+        let most_a_place = match self.column(Role::Gpu) {
+            Some(_) => MOST_CARDS_A_SLOT,
+            None => MOST_CARDS_A_NODE,
+        };
+        if uuids.len() > (most_a_place * places.len()).max(MOST_CARDS_A_NODE) {
+            self.roles[Role::Uuid as usize] = None;
+            remarks.add(format!(
+                "{} was not read as the cards' UUIDs, since it has far more values than there can \
+                 be cards",
                 sheet.headings[column]
             ));
         }

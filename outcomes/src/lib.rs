@@ -42,6 +42,7 @@ use self::remarks::Remarks;
 use self::rows::{Filler, GPUS, Runs};
 use self::sheet::Sheet;
 pub use self::skips::Skipped;
+use self::times::{Shown, TimeColumns};
 pub use self::untimed::UntimedRuns;
 
 const NOTHING_TELLS_RUNS_APART: &str = "it has no run ids and no times of day, so a run counts as \
@@ -67,6 +68,8 @@ pub struct Reading {
 struct Options<'a> {
     ignored: &'a [String],
     date_order: Option<DateOrder>,
+    /// The order that one of the files has proven, for those whose own dates leave it open.
+    order_of_other_files: Option<DateOrder>,
     /// Whether the runs are to be stored, where a wrong guess would stay.
     is_import: bool,
 }
@@ -88,6 +91,7 @@ impl<'a> OutcomeReader<'a> {
             options: Options {
                 ignored,
                 date_order: None,
+                order_of_other_files: None,
                 is_import: false,
             },
             classifier: Classifier::new(signatures, classify),
@@ -99,6 +103,27 @@ impl<'a> OutcomeReader<'a> {
     /// Says how dates such as `03/04/2026` are meant. With `None`, each file's dates decide.
     pub fn set_date_order(&mut self, order: Option<DateOrder>) {
         self.options.date_order = order;
+    }
+
+    /// Looks through the files to come, until one shows how their dates are meant or has none that
+    /// need telling. A file that cannot be read is passed over, and [`Self::read`] says why.
+    pub fn learn_date_order(&mut self, files: impl IntoIterator<Item = impl Read>) {
+        let options = Options {
+            is_import: false,
+            ..self.options
+        };
+        for raw in files {
+            let times = sheet_of(raw)
+                .and_then(|sheet| TimeColumns::find(&sheet, &options, &mut Remarks::default()));
+            match times.map(|times| times.order_shown) {
+                Ok(Shown::Proven(order)) => {
+                    self.options.order_of_other_files = Some(order);
+                    return;
+                }
+                Ok(Shown::NotNeeded) => return,
+                Ok(Shown::Open { .. }) | Err(_) => {}
+            }
+        }
     }
 
     /// Says that the files to come are for the store. Dates are then never guessed, and
@@ -116,9 +141,7 @@ impl<'a> OutcomeReader<'a> {
     ///
     /// After an error the reader may hold some of the file's runs.
     pub fn read(&mut self, raw: impl Read) -> Result<Reading> {
-        let text = fleet_logs::text_of(Box::new(raw))?
-            .context("it is not text; save a spreadsheet as CSV")?;
-        self.add_sheet(&formats::read(text)?)
+        self.add_sheet(&sheet_of(raw)?)
     }
 
     /// Adds the runs of a table that is already split into cells, as if it were a file.
@@ -193,6 +216,12 @@ impl<'a> OutcomeReader<'a> {
             self.runs.table.fill(GPUS, gpus_of);
         }
     }
+}
+
+fn sheet_of(raw: impl Read) -> Result<Sheet> {
+    let text =
+        fleet_logs::text_of(Box::new(raw))?.context("it is not text; save a spreadsheet as CSV")?;
+    formats::read(text)
 }
 
 /// Sorts a file's headings into roles, factors and the rest.

@@ -57,7 +57,7 @@ impl<'a> File<'a> {
             }
         }
         self.note_overruled_passes(&records, remarks);
-        self.note_passes_with_errors(&records, remarks);
+        self.note_unheeded_errors(&records, remarks);
         records
     }
 
@@ -74,19 +74,28 @@ impl<'a> File<'a> {
         }
     }
 
-    /// A job may get over an error, so such a run stays a pass.
-    fn note_passes_with_errors(self, records: &[Record], remarks: &mut Remarks) {
+    /// A job may get over an error, and a kill may leave a message. Such a run has not failed.
+    fn note_unheeded_errors(self, records: &[Record], remarks: &mut Remarks) {
+        let counted_as = |record: &Record| match record.state {
+            State::Passed => Some("passed"),
+            State::Stopped if states::may_mean_crash(self.cell(record.row, Role::Outcome)) => {
+                Some("cancelled")
+            }
+            _ => None,
+        };
         for column in columns_named(&self.sheet.names, FAULT_NAMES) {
-            let has_error = |record: &&Record| {
-                record.state == State::Passed
-                    && verdict::is_fault(self.sheet.cell(record.row, column))
-            };
-            if let Some((rows, first)) = self.tally(records.iter().filter(has_error)) {
-                let heading = &self.sheet.headings[column];
-                remarks.add(format!(
-                    "{rows} with a value in {heading} counted as passed, first at {first}. If \
-                     such runs failed, give them the outcome fail"
-                ));
+            for word in ["passed", "cancelled"] {
+                let has_error = |record: &&Record| {
+                    counted_as(record) == Some(word)
+                        && verdict::is_fault(self.sheet.cell(record.row, column))
+                };
+                if let Some((rows, first)) = self.tally(records.iter().filter(has_error)) {
+                    let heading = &self.sheet.headings[column];
+                    remarks.add(format!(
+                        "{rows} with a value in {heading} counted as {word}, first at {first}. If \
+                         such runs failed, give them the outcome fail"
+                    ));
+                }
             }
         }
     }
@@ -153,6 +162,12 @@ impl<'a> File<'a> {
         objections.next().map_or(first, Ok)
     }
 
+    /// Whether a run that is called aborted or killed has the exit code of a crash.
+    fn was_ended_by_crash(self, row: usize) -> bool {
+        let status = cells::status(self.cell(row, Role::Exit));
+        status.is_some_and(cells::is_crash) && states::may_mean_crash(self.cell(row, Role::Outcome))
+    }
+
     /// How a row's run ended, by the column that serves as the outcome.
     fn first_state(self, row: usize) -> Result<State, Skip<'a>> {
         let cell = self.cell(row, Role::Outcome);
@@ -163,6 +178,7 @@ impl<'a> File<'a> {
                 Some(State::Finished) => by_exit_code().or(Some(State::Passed)),
                 Some(State::Terminated) => by_exit_code().or(Some(terminated)),
                 Some(State::SeeExitCode) => by_exit_code(),
+                Some(State::Stopped) if self.was_ended_by_crash(row) => Some(State::Failed),
                 state => state,
             },
             Verdict::Flag { true_passes, .. } => {

@@ -143,9 +143,10 @@ impl<'a> Filler<'a, '_> {
         if file.layout.has_slurm_records && !id.is_empty() {
             let job = file.cell(record.row, Role::Job);
             let attempt = file.cell(record.row, Role::Attempt);
+            let task = file.array_task(record.row);
             let times = record.times;
             let key = format!(
-                "{id}\n{job}\n{cell}\n{attempt}\n{} {} {}",
+                "{id}\n{task}\n{job}\n{cell}\n{attempt}\n{} {} {}",
                 record.state as u8, times.start_ms, times.length_ms
             );
             if !self.runs.slurm_records.insert(key.into()) {
@@ -260,8 +261,10 @@ impl<'a> Filler<'a, '_> {
             self.lose_cell(row, Role::Gpu);
             Vec::new()
         });
-        let cell = cells::known(self.file.cell(row, Role::Uuid));
-        if cells::is_complaint(cell) {
+        let cell = cells::known_id(self.file.cell(row, Role::Uuid));
+        // A stray word would pass for a new card in the slot, and make the old one's fault history.
+        let is_stray = layout.uuids_have_prefix && !cards::items(cell).all(cards::is_uuid);
+        if cells::is_complaint(cell) || is_stray {
             self.lose_cell(row, Role::Uuid);
         } else if !cell.is_empty() {
             let uuids: Vec<_> = cards::items(cell).collect();

@@ -5,6 +5,7 @@ use fleet_proto::outcome::Result as RunResult;
 use crate::cells;
 use crate::cells::states::{self, State};
 use crate::columns::{self, FAULT_NAMES, Role};
+use crate::remarks::Remarks;
 use crate::sheet::Sheet;
 
 /// Where a table says how each run ended.
@@ -71,6 +72,25 @@ impl Verdict {
             column,
             // Where most rows have a fault, it is a list of faults with a few gaps.
             empty_passes: faults * 2 <= sheet.rows(),
+        }
+    }
+
+    /// Says how a column of 0 and 1 was read, if it could have been meant the other way round.
+    pub(crate) fn note_doubts(self, sheet: &Sheet, remarks: &mut Remarks) {
+        let Self::State { column, .. } = self else {
+            return;
+        };
+        let is_exit_code = Role::Exit
+            .candidates(&sheet.names)
+            .any(|exit| exit == column);
+        let is_bit = |cell: &str| matches!(cells::whole(cell), "0" | "1");
+        let is_one = |cell: &str| cells::whole(cell) == "1";
+        if !is_exit_code && sheet.values(column).all(is_bit) && sheet.mostly(column, is_one) {
+            remarks.add(format!(
+                "{} was read as exit codes, so each 1 is a failure. If 1 means a pass, call the \
+                 column success",
+                sheet.headings[column]
+            ));
         }
     }
 

@@ -355,4 +355,21 @@ impl OutcomeTable {
 impl Outcome {
     /// What the id of an imported run starts with, if it was stored without its times.
     pub const UNTIMED_ID_PREFIX: &str = "table/";
+
+    /// Forgets the factors with these names, and the times that `start`, `end` and `elapsed` name.
+    pub fn leave_out(&mut self, names: &[String]) {
+        for card in &mut self.cards {
+            card.factors.retain(|name, _| !names.contains(name));
+        }
+        for name in names {
+            match name.as_str() {
+                "start" => self.start_unix_ms = 0,
+                "end" => self.unix_ms = 0,
+                "elapsed" => {}
+                _ => continue,
+            }
+            // With the length, either time would give the other.
+            self.length_ms = 0;
+        }
+    }
 }

@@ -212,9 +212,7 @@ impl Control for Services {
         let ignored = call.into_inner().ignore;
         let mut table = OutcomeTable::default();
         let add = |mut outcome: Outcome| {
-            for card in &mut outcome.cards {
-                card.factors.retain(|name, _| !ignored.contains(name));
-            }
+            outcome.leave_out(&ignored);
             table.add(&outcome);
         };
         self.store.each_outcome(add).await?;

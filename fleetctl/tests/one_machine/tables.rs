@@ -48,3 +48,36 @@ fn an_import_does_not_guess_at_dates() {
         "Stored 2 runs",
     );
 }
+
+#[test]
+fn a_later_file_shows_how_the_dates_of_an_earlier_one_are_meant() {
+    let machine = Machine::new();
+    machine.write("a.csv", &daily("03/04/2026"));
+    machine.write("b.csv", &daily("03/25/2026"));
+    machine.write("iso.csv", &daily("2026-03-04"));
+    machine.expect("analyze --import a.csv b.csv", OK, "Stored 4 runs");
+    assert_eq!(machine.json("analyze --import iso.csv")["added"], 0);
+}
+
+#[test]
+fn ignore_leaves_out_stored_times_too_and_says_when_a_name_fits_nothing() {
+    let machine = Machine::new();
+    let days = ["2026-03-02", "2026-03-03", "2026-03-04"].map(daily);
+    let rows = days.iter().flat_map(|day| day.lines().skip(1));
+    let rows: String = rows
+        .map(|row| row.replace("ann", &row[8..10]) + "\n")
+        .collect();
+    machine.write("a.csv", &format!("started,host,owner,temp_c,state\n{rows}"));
+    machine.expect("analyze --import a.csv", OK, "Stored 6 runs");
+
+    let lacks_times = |arguments| {
+        let not_tested = machine.json(arguments)["not_tested"].to_string();
+        not_tested.contains("has no times")
+    };
+    assert!(!lacks_times("analyze"));
+    assert!(lacks_times("analyze --ignore start"));
+
+    let notes = machine.json("analyze a.csv --ignore temp_c,rack")["notes"].to_string();
+    assert!(notes.contains("--ignore rack had no effect"), "{notes}");
+    assert!(!notes.contains("--ignore temp_c"), "{notes}");
+}

@@ -164,7 +164,14 @@ fn index_in(item: &str) -> Option<&str> {
     let before = item.trim_end_matches(|letter: char| letter.is_ascii_digit());
     let digits = &item[before.len()..];
     let is_index = matches!(before, "" | "#") || ends_with_card_word(before);
-    (is_index && !digits.is_empty()).then_some(digits)
+    if !is_index || digits.is_empty() {
+        return None;
+    }
+    // `02` and `2` are one card.
+    match digits.trim_start_matches('0') {
+        "" => Some("0"),
+        index => Some(index),
+    }
 }
 
 fn ends_with_card_word(text: &str) -> bool {
@@ -174,7 +181,7 @@ fn ends_with_card_word(text: &str) -> bool {
 }
 
 /// Whether the text is the UUID of a card or of a part of one, and not a name such as "GPU-3".
-fn is_uuid(text: &str) -> bool {
+pub(crate) fn is_uuid(text: &str) -> bool {
     let Some(id) = text.strip_prefix("GPU-").or(text.strip_prefix("MIG-")) else {
         return false;
     };

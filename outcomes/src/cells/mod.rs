@@ -13,6 +13,8 @@ use fleet_proto::text;
 /// The ways to write that a value is missing.
 const NOT_KNOWN: [&str; 7] = ["n/a", "[n/a]", "#n/a", "na", "nan", "null", "-"];
 const LONGEST_NOT_KNOWN: usize = "[n/a]".len();
+/// More ways to write that an id is missing.
+const NO_ID: [&str; 5] = ["none", "unknown", "(null)", "undefined", "<na>"];
 /// What nvidia-smi and spreadsheets write where they could not get a value.
 const COMPLAINTS: [&str; 10] = [
     "[Unknown Error]",
@@ -31,6 +33,8 @@ const QUOTED_CHARS: usize = 60;
 /// A shell gives the status of a process that a signal ended as this plus the signal's number.
 const SIGNAL_STATUS_BASE: i32 = 128;
 const MAX_SIGNAL: i32 = 64;
+/// SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+const CRASH_SIGNALS: [i32; 5] = [4, 6, 7, 8, 11];
 /// The units that may follow a memory size or a temperature.
 const UNITS: [&str; 5] = ["MiB", "MB", "°C", "℃", "C"];
 /// What stands between groups of digits, or before the decimals, in one country or another.
@@ -83,6 +87,17 @@ pub(crate) fn known(text: &str) -> &str {
     let is_missing = text.len() <= LONGEST_NOT_KNOWN
         && NOT_KNOWN.iter().any(|word| word.eq_ignore_ascii_case(text));
     if is_missing { "" } else { text }
+}
+
+/// The same for an id. Under a label, a word such as `none` is a value like any other.
+pub(crate) fn known_id(text: &str) -> &str {
+    let is_missing = NO_ID.iter().any(|word| word.eq_ignore_ascii_case(text));
+    if is_missing { "" } else { known(text) }
+}
+
+/// Whether a process with this exit status crashed by itself.
+pub(crate) fn is_crash(status: i32) -> bool {
+    CRASH_SIGNALS.contains(&status.saturating_sub(SIGNAL_STATUS_BASE))
 }
 
 /// A number without decimals that are zero, since a spreadsheet may save 3 as 3.0.

@@ -167,6 +167,12 @@ fn admits_fault(text: &str) -> bool {
     })
 }
 
+/// Whether the word for a stopped run is one that people also use for a crash.
+pub(crate) fn may_mean_crash(text: &str) -> bool {
+    let word = text.split(|letter: char| !letter.is_alphabetic()).next();
+    word.is_some_and(|word| is_among(&word.to_ascii_lowercase(), "aborted killed"))
+}
+
 /// Reads true or false.
 pub(crate) fn truth(text: &str) -> Option<bool> {
     let text = super::whole(text);

@@ -2,16 +2,28 @@
 
 use anyhow::{Result, ensure};
 
+use crate::Options;
 use crate::cells;
 use crate::cells::dates::{self, DateOrder};
 use crate::remarks::Remarks;
 
-/// The order under which more of the dates exist. Where both do as well, it guesses and says so.
-pub(super) fn find<'a>(
-    values: impl Iterator<Item = &'a str>,
-    must_be_sure: bool,
-    remarks: &mut Remarks,
-) -> Result<DateOrder> {
+/// What a file's own dates show of their order.
+pub(crate) enum Shown {
+    /// None of them is written in a way that needs one.
+    NotNeeded,
+    /// More of them exist under this order.
+    Proven(DateOrder),
+    /// Both orders do as well.
+    Open {
+        example: String,
+        /// The order that puts them closer together.
+        guess: DateOrder,
+        /// It makes none to a date such as 03/03/2026.
+        makes_a_difference: bool,
+    },
+}
+
+pub(super) fn shown_by<'a>(values: impl Iterator<Item = &'a str>) -> Shown {
     let mut day_first = Trial::default();
     let mut month_first = Trial::default();
     let mut example = None;
@@ -26,32 +38,57 @@ pub(super) fn find<'a>(
         }
     }
     let Some(example) = example else {
-        return Ok(DateOrder::DayFirst);
+        return Shown::NotNeeded;
     };
     if month_first.dates > day_first.dates {
-        return Ok(DateOrder::MonthFirst);
+        return Shown::Proven(DateOrder::MonthFirst);
     }
     // No country puts the month first in a date with dots.
     let has_dots = example.find(['.', '/', '-']) == example.find('.');
-    if day_first.dates > month_first.dates || has_dots || day_first == month_first {
-        return Ok(DateOrder::DayFirst);
+    if day_first.dates > month_first.dates || has_dots {
+        return Shown::Proven(DateOrder::DayFirst);
     }
-    let doubt = format!(
-        "its dates, such as {:?}, may have the day or the month first",
-        cells::quotable(example)
-    );
-    let way_out = "Say which with --date-order day-first or --date-order month-first";
-    ensure!(!must_be_sure, "{doubt}. {way_out}");
     // A few days in a row, read the wrong way, are months apart.
-    let (order, first) = if month_first.span_ms() < day_first.span_ms() {
-        (DateOrder::MonthFirst, "month")
+    let guess = if month_first.span_ms() < day_first.span_ms() {
+        DateOrder::MonthFirst
     } else {
-        (DateOrder::DayFirst, "day")
+        DateOrder::DayFirst
     };
-    remarks.add(format!(
-        "{doubt}, and were read with the {first} first. {way_out}"
-    ));
-    Ok(order)
+    Shown::Open {
+        example: cells::quotable(example),
+        guess,
+        makes_a_difference: day_first != month_first,
+    }
+}
+
+impl Shown {
+    /// The order to read the file in. Where nothing decides it, it guesses and says so.
+    pub(super) fn decide(&self, options: &Options, remarks: &mut Remarks) -> Result<DateOrder> {
+        let (example, guess) = match (self, options.order_of_other_files) {
+            (Self::Proven(order), _) => return Ok(*order),
+            (_, Some(order)) => return Ok(order),
+            (
+                Self::Open {
+                    example,
+                    guess,
+                    makes_a_difference: true,
+                },
+                None,
+            ) => (example, *guess),
+            _ => return Ok(DateOrder::DayFirst),
+        };
+        let doubt = format!("its dates, such as {example:?}, may have the day or the month first");
+        let way_out = "Say which with --date-order day-first or --date-order month-first";
+        ensure!(!options.is_import, "{doubt}. {way_out}");
+        let first = match guess {
+            DateOrder::DayFirst => "day",
+            DateOrder::MonthFirst => "month",
+        };
+        remarks.add(format!(
+            "{doubt}, and were read with the {first} first. {way_out}"
+        ));
+        Ok(guess)
+    }
 }
 
 /// What comes of reading a file's dates in one order.

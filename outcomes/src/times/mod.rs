@@ -6,6 +6,7 @@ mod date_order;
 use anyhow::Result;
 
 use self::clock::{Clock, NO_TIME, Notation, is_date};
+pub(crate) use self::date_order::Shown;
 use crate::Options;
 use crate::cells;
 use crate::cells::dates::DateOrder;
@@ -111,6 +112,7 @@ pub(crate) struct TimeColumns {
     end: Option<Clock>,
     length: Option<(usize, LengthStyle)>,
     order: DateOrder,
+    pub(crate) order_shown: Shown,
     /// Every column that holds times, used or not. None of them is a factor.
     pub(crate) all: Vec<usize>,
     /// In a table with no moment that can be read, the columns that are named as if they held one.
@@ -145,14 +147,16 @@ impl TimeColumns {
             end,
             length: lengths.first().copied(),
             order: DateOrder::DayFirst,
+            order_shown: Shown::NotNeeded,
             all,
             unread: Vec::new(),
         };
         let date_columns = found.clocks().filter_map(Clock::date_column);
         let dates = date_columns.flat_map(|column| sheet.values(column));
+        found.order_shown = date_order::shown_by(dates);
         found.order = match options.date_order {
             Some(order) => order,
-            None => date_order::find(dates, options.is_import, remarks)?,
+            None => found.order_shown.decide(options, remarks)?,
         };
         found.note_doubts(&search, remarks);
         Ok(found)

@@ -257,3 +257,27 @@ fn numbers_may_name_nodes() {
     assert!(reading.remarks[0].contains("read as the nodes' names"));
     assert!(read("nodes,outcome\n2,pass\n8,fail\n").is_err());
 }
+
+#[test]
+fn an_aborted_run_has_failed_only_with_the_exit_code_of_a_crash() {
+    let (runs, reading) = read_with_reading(
+        "node,outcome,exit_code,error\n\
+         n1,aborted,134,\n\
+         n1,killed,-11,\n\
+         n1,killed,137,by the administrator\n\
+         n1,cancelled,134,\n",
+    );
+    assert_eq!(results(&runs), [Fail, Fail, NoEvidence, NoEvidence]);
+    let remarks = reading.remarks.concat();
+    assert!(remarks.contains("1 row with a value in error counted as cancelled"));
+}
+
+#[test]
+fn outcomes_that_are_mostly_1_get_a_remark_on_what_that_means() {
+    let remarks_on = |heading: &str| {
+        let (_, reading) = read_with_reading(&format!("node,{heading}\nn1,1\nn1,1\nn1,0\n"));
+        reading.remarks.concat()
+    };
+    assert!(remarks_on("outcome").contains("each 1 is a failure"));
+    assert_eq!(remarks_on("exit_code"), "");
+}

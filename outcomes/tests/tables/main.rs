@@ -3,6 +3,7 @@
 
 mod cells;
 mod damage;
+mod ids;
 mod importing;
 mod odd_rows;
 mod saving;

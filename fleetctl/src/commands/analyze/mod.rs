@@ -30,7 +30,7 @@ pub struct Arguments {
     /// Columns to leave out
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     ignore: Vec<String>,
-    /// How dates such as 03/04/2026 are meant [default: as each file's other dates show]
+    /// How dates such as 03/04/2026 are meant [default: as the files' other dates show]
     #[arg(long, value_name = "ORDER", requires = "files")]
     date_order: Option<DateOrder>,
     #[command(flatten)]
@@ -74,6 +74,12 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let signatures = Signatures::new(Vec::new())?;
     let mut reader = OutcomeReader::new(&signatures, &ignore, classify_failure);
     reader.set_date_order(arguments.date_order.map(Into::into));
+    if arguments.date_order.is_none() && arguments.files.len() > 1 {
+        // A pipe can be read only once.
+        let paths = arguments.files.iter();
+        let files = paths.filter(|path| !is_stdin(path) && path.is_file());
+        reader.learn_date_order(files.filter_map(|path| File::open(path).ok()));
+    }
     if arguments.import {
         reader.prepare_import();
     }
@@ -83,6 +89,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         let reading = reading.with_context(|| format!("cannot use {}", path.display()))?;
         readings.add(name_of(path), reading);
     }
+    readings.note_what_was_not_ignored(&ignore);
     if arguments.import {
         let store = async |session: &mut Session| import::store(session, &mut reader).await;
         let imported = Session::with(&arguments.connection, Need::Store, store).await?;
