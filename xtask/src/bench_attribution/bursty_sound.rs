@@ -80,8 +80,9 @@ pub fn outages_in(report: &Report) -> usize {
         .count()
 }
 
-pub fn run(signatures: &Signatures) -> Result<()> {
-    let seeds: Vec<_> = (0..SOUND_FLEETS).collect();
+pub fn run(signatures: &Signatures, first_seed: u32) -> Result<()> {
+    let first_seed = u64::from(first_seed);
+    let seeds: Vec<_> = (first_seed..first_seed + SOUND_FLEETS).collect();
     let fleets = sweep(&seeds, |&seed| Tried::new(seed, signatures))?;
     print_false_alarms(&fleets);
     print_outages(&fleets);

@@ -36,7 +36,11 @@ pub enum Part {
     /// False alarms of `reproduce`, and the trials that it needs
     Experiments,
     /// False alarms and outages on bursty fleets with sound hardware
-    Bursty,
+    Bursty {
+        /// The seed of the first fleet. `analyze` was tuned on those from 0 to 999
+        #[arg(long, default_value_t = 0)]
+        first_seed: u32,
+    },
     /// What is found on bursty fleets with bad hardware
     Faults,
     /// What is found of a bad node planted in ../shared/outcomes-real
@@ -60,7 +64,7 @@ pub fn run(part: Option<Part>) -> Result<()> {
         None => vec![
             Part::Independent,
             Part::Experiments,
-            Part::Bursty,
+            Part::Bursty { first_seed: 0 },
             Part::Faults,
             Part::Real,
             Part::Speed,
@@ -87,7 +91,7 @@ impl Part {
                 independent::power(signatures),
             ],
             Self::Experiments => vec![experiments::false_alarms(), experiments::trials_needed()],
-            Self::Bursty => vec![bursty_sound::run(signatures)],
+            Self::Bursty { first_seed } => vec![bursty_sound::run(signatures, *first_seed)],
             Self::Faults => vec![bursty_power::run(signatures)],
             Self::Real => vec![real_traffic::run(signatures)],
             Self::Speed => vec![
