@@ -180,12 +180,18 @@ impl Layout {
         }
         let place = |row| [Role::Node, Role::Gpu].map(|role| sheet.cell_in(row, self.column(role)));
         let places: HashSet<_> = (0..sheet.rows()).map(place).collect();
+        let mut slots = HashSet::default();
+        for [node, cell] in places {
+            let cards = cards::read(cell, &[]).unwrap_or_default();
+            slots.insert((node, None));
+            slots.extend(cards.into_iter().map(|card| (node, Some(card.index))));
+        }
         let uuids: HashSet<_> = sheet.values(column).flat_map(cards::items).collect();
         let most_a_place = match self.column(Role::Gpu) {
             Some(_) => MOST_CARDS_A_SLOT,
             None => MOST_CARDS_A_NODE,
         };
-        if uuids.len() > (most_a_place * places.len()).max(MOST_CARDS_A_NODE) {
+        if uuids.len() > (most_a_place * slots.len()).max(MOST_CARDS_A_NODE) {
             self.roles[Role::Uuid as usize] = None;
             remarks.add(format!(
                 "{} was not read as the cards' UUIDs, since it has far more values than there can \

@@ -68,7 +68,7 @@ pub struct Reading {
 struct Options<'a> {
     ignored: &'a [String],
     date_order: Option<DateOrder>,
-    /// The order that one of the files has proven, for those whose own dates leave it open.
+    /// The order that some of the files have proven, for those whose own dates leave it open.
     order_of_other_files: Option<DateOrder>,
     /// Whether the runs are to be stored, where a wrong guess would stay.
     is_import: bool,
@@ -105,24 +105,24 @@ impl<'a> OutcomeReader<'a> {
         self.options.date_order = order;
     }
 
-    /// Looks through the files to come, until one shows how their dates are meant or has none that
-    /// need telling. A file that cannot be read is passed over, and [`Self::read`] says why.
+    /// Looks through the files to come for the order of their dates, which holds for the rest if all
+    /// that prove one agree. A file that cannot be read is passed over, and [`Self::read`] says why.
     pub fn learn_date_order(&mut self, files: impl IntoIterator<Item = impl Read>) {
         let options = Options {
             is_import: false,
             ..self.options
         };
+        let mut proven = Vec::new();
         for raw in files {
             let times = sheet_of(raw)
                 .and_then(|sheet| TimeColumns::find(&sheet, &options, &mut Remarks::default()));
-            match times.map(|times| times.order_shown) {
-                Ok(Shown::Proven(order)) => {
-                    self.options.order_of_other_files = Some(order);
-                    return;
-                }
-                Ok(Shown::NotNeeded) => return,
-                Ok(Shown::Open { .. }) | Err(_) => {}
+            if let Ok(Shown::Proven(order)) = times.map(|times| times.order_shown) {
+                proven.push(order);
             }
+        }
+        proven.dedup();
+        if let [order] = proven[..] {
+            self.options.order_of_other_files = Some(order);
         }
     }
 

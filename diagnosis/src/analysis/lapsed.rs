@@ -1,12 +1,12 @@
-//! Hardware that the search for jobs and labels would blame, and whose failures have stopped.
+//! Hardware that failed when it was hot, and whose failures have stopped.
 //!
-//! That search does not look at time. After its fan is mended, a card that failed when hot has no
+//! The search that finds such a fault does not look at time. After its fan is mended a card has no
 //! more hot runs, so nothing there would ever clear it.
 
 use super::bursts::commonest;
 use super::factors::Explained;
 use super::runs::{DAY, Run, Runs, Seconds, in_words};
-use crate::attribution::{self, Mark};
+use crate::attribution::{self, Kind, Mark};
 use crate::{Cause, WatchedNode, standard_burn_in};
 
 /// Failures have stopped if the node has run for this long since the last, ...
@@ -20,7 +20,9 @@ pub(super) fn watched_instead(runs: &Runs<'_>, explained: &Explained) -> Option<
         explanation,
         failed,
     } = explained;
-    if attribution::code(runs.table, explanation).cause() != Cause::Hardware {
+    // Only heat is the hardware's own doing. Small runs say nothing of a fault in large ones.
+    let is_of_heat = explanation.rule.term(runs.table, Kind::Heat).is_some();
+    if !is_of_heat || attribution::code(runs.table, explanation).cause() != Cause::Hardware {
         return None;
     }
     let home = commonest(failed.iter().map(|&run| runs.get(run).home))?;

@@ -18,7 +18,9 @@ const BACKGROUND_RATE: f64 = 0.06;
 /// One run, which a story may change.
 struct Run {
     day: u64,
+    is_on_bad_node: bool,
     is_on_bad_card: bool,
+    gpus: u32,
     names_its_card: bool,
     celsius: u32,
     failed: bool,
@@ -27,7 +29,7 @@ struct Run {
 /// The report on a month of runs. The bad card is n3/gpu1.
 fn report(seed: u64, story: impl Fn(&mut Run, &mut fastrand::Rng)) -> Report {
     let mut random = fastrand::Rng::with_seed(seed);
-    let mut text = String::from("job,user,node,gpu,temp_c,start,end,outcome\n");
+    let mut text = String::from("job,user,node,gpu,gpus,temp_c,start,end,outcome\n");
     for _ in 0..RUNS {
         let user = random.u64(..USERS);
         let node = random.u64(..NODES);
@@ -35,6 +37,8 @@ fn report(seed: u64, story: impl Fn(&mut Run, &mut fastrand::Rng)) -> Report {
         let start = random.u64(..DAYS * DAY);
         let mut run = Run {
             day: start / DAY,
+            is_on_bad_node: node == 3,
+            gpus: 1,
             is_on_bad_card: (node, card) == (3, 1),
             names_its_card: true,
             celsius: random.u32(55..80),
@@ -47,8 +51,9 @@ fn report(seed: u64, story: impl Fn(&mut Run, &mut fastrand::Rng)) -> Report {
         let end = iso_time(start + random.u64(600..7200));
         let start = iso_time(start);
         let outcome = if run.failed { "fail" } else { "pass" };
-        let celsius = run.celsius;
-        text += &format!("job{user},u{user},n{node},{gpu},{celsius},{start},{end},{outcome}\n");
+        let Run { gpus, celsius, .. } = run;
+        text +=
+            &format!("job{user},u{user},n{node},{gpu},{gpus},{celsius},{start},{end},{outcome}\n");
     }
     analyze(&text)
 }
@@ -82,4 +87,37 @@ fn runs_that_name_no_card_do_not_add_the_node_to_its_bad_card() {
         });
         assert_eq!(blamed(&report), ["n3/gpu1"], "seed {seed}");
     }
+}
+
+#[test]
+fn a_cards_past_fault_does_not_hide_its_nodes_present_one() {
+    let report = report(0, |run, random| {
+        run.failed |= run.is_on_bad_card && run.day < 12 && random.f64() < 0.9;
+        if run.day >= 24 {
+            run.names_its_card = false;
+            run.failed |= run.is_on_bad_node && random.f64() < 0.6;
+        }
+    });
+    assert_eq!(blamed(&report), ["n3"], "{}", told(&report));
+}
+
+#[test]
+fn the_only_card_that_a_bad_nodes_runs_name_is_not_singled_out() {
+    let report = report(0, |run, random| {
+        run.failed |= run.is_on_bad_node && random.bool();
+        run.names_its_card = run.is_on_bad_card;
+    });
+    assert_eq!(blamed(&report), ["n3"], "{}", told(&report));
+}
+
+#[test]
+fn small_runs_do_not_clear_a_node_that_failed_in_large_ones() {
+    let report = report(0, |run, random| {
+        run.names_its_card = false;
+        if run.day < 20 && random.f64() < 0.07 {
+            run.gpus = 8;
+            run.failed |= run.is_on_bad_node;
+        }
+    });
+    assert_eq!(blamed(&report), ["n3"], "{}", told(&report));
 }

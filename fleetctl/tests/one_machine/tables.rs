@@ -55,7 +55,17 @@ fn a_later_file_shows_how_the_dates_of_an_earlier_one_are_meant() {
     machine.write("a.csv", &daily("03/04/2026"));
     machine.write("b.csv", &daily("03/25/2026"));
     machine.write("iso.csv", &daily("2026-03-04"));
-    machine.expect("analyze --import a.csv b.csv", OK, "Stored 4 runs");
+    machine.write("dots.csv", &daily("26.03.2026"));
+    machine.write("day-first.csv", &daily("27/03/2026"));
+    for undecided in ["a.csv dots.csv", "b.csv day-first.csv a.csv"] {
+        machine.expect(
+            &format!("analyze --import {undecided}"),
+            ERROR,
+            "--date-order",
+        );
+    }
+    let import = "analyze --import dots.csv a.csv b.csv";
+    machine.expect(import, OK, "with the month first");
     assert_eq!(machine.json("analyze --import iso.csv")["added"], 0);
 }
 

@@ -9,8 +9,8 @@ use crate::remarks::Remarks;
 
 /// What a file's own dates show of their order.
 pub(crate) enum Shown {
-    /// None of them is written in a way that needs one.
-    NotNeeded,
+    /// They are plain with the day first, and say nothing of another file's.
+    Plain,
     /// More of them exist under this order.
     Proven(DateOrder),
     /// Both orders do as well.
@@ -18,8 +18,6 @@ pub(crate) enum Shown {
         example: String,
         /// The order that puts them closer together.
         guess: DateOrder,
-        /// It makes none to a date such as 03/03/2026.
-        makes_a_difference: bool,
     },
 }
 
@@ -38,14 +36,17 @@ pub(super) fn shown_by<'a>(values: impl Iterator<Item = &'a str>) -> Shown {
         }
     }
     let Some(example) = example else {
-        return Shown::NotNeeded;
+        return Shown::Plain;
     };
     if month_first.dates > day_first.dates {
         return Shown::Proven(DateOrder::MonthFirst);
     }
     // No country puts the month first in a date with dots.
     let has_dots = example.find(['.', '/', '-']) == example.find('.');
-    if day_first.dates > month_first.dates || has_dots {
+    if has_dots || day_first == month_first {
+        return Shown::Plain;
+    }
+    if day_first.dates > month_first.dates {
         return Shown::Proven(DateOrder::DayFirst);
     }
     // A few days in a row, read the wrong way, are months apart.
@@ -57,37 +58,40 @@ pub(super) fn shown_by<'a>(values: impl Iterator<Item = &'a str>) -> Shown {
     Shown::Open {
         example: cells::quotable(example),
         guess,
-        makes_a_difference: day_first != month_first,
     }
 }
 
 impl Shown {
-    /// The order to read the file in. Where nothing decides it, it guesses and says so.
+    /// The order to read the file in. Where its own dates do not decide that, a remark says what did.
     pub(super) fn decide(&self, options: &Options, remarks: &mut Remarks) -> Result<DateOrder> {
-        let (example, guess) = match (self, options.order_of_other_files) {
-            (Self::Proven(order), _) => return Ok(*order),
-            (_, Some(order)) => return Ok(order),
-            (
-                Self::Open {
-                    example,
-                    guess,
-                    makes_a_difference: true,
-                },
-                None,
-            ) => (example, *guess),
-            _ => return Ok(DateOrder::DayFirst),
+        let (example, guess) = match self {
+            Self::Plain => return Ok(DateOrder::DayFirst),
+            Self::Proven(order) => return Ok(*order),
+            Self::Open { example, guess } => (example, *guess),
         };
+        if let Some(order) = options.order_of_other_files {
+            remarks.add(format!(
+                "its dates, such as {example:?}, were read with the {} first, as another file's \
+                 must be",
+                first_part(order)
+            ));
+            return Ok(order);
+        }
         let doubt = format!("its dates, such as {example:?}, may have the day or the month first");
         let way_out = "Say which with --date-order day-first or --date-order month-first";
         ensure!(!options.is_import, "{doubt}. {way_out}");
-        let first = match guess {
-            DateOrder::DayFirst => "day",
-            DateOrder::MonthFirst => "month",
-        };
         remarks.add(format!(
-            "{doubt}, and were read with the {first} first. {way_out}"
+            "{doubt}, and were read with the {} first. {way_out}",
+            first_part(guess)
         ));
         Ok(guess)
+    }
+}
+
+fn first_part(order: DateOrder) -> &'static str {
+    match order {
+        DateOrder::DayFirst => "day",
+        DateOrder::MonthFirst => "month",
     }
 }
 

@@ -147,7 +147,7 @@ impl TimeColumns {
             end,
             length: lengths.first().copied(),
             order: DateOrder::DayFirst,
-            order_shown: Shown::NotNeeded,
+            order_shown: Shown::Plain,
             all,
             unread: Vec::new(),
         };

@@ -33,6 +33,17 @@ fn a_column_with_a_uuid_for_each_run_names_no_cards() {
 }
 
 #[test]
+fn rows_that_list_all_of_a_nodes_cards_keep_their_uuids() {
+    let row = |node: u32| {
+        let uuids: Vec<_> = (0..8).map(|card| format!("{node}a{card}")).collect();
+        format!("n{node},0-7,{},pass\n", uuids.join(" "))
+    };
+    let rows: String = (0..8).map(row).collect();
+    let runs = read(format!("node,gpu,uuid,outcome\n{rows}")).unwrap();
+    assert_eq!(runs[0].cards[7].uuid, "0a7");
+}
+
+#[test]
 fn rows_whose_id_is_missing_are_not_one_run() {
     for word in ["None", "unknown"] {
         let table = format!("run,node,outcome\n{word},n1,pass\n{word},n2,fail\n");

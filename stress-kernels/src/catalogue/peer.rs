@@ -223,10 +223,10 @@ impl<'a> End<'a> {
             return Ok(());
         }
         self.memory.card.make_current()?;
-        let mut bad_cells = self
-            .memory
-            .march(self.incoming.range(), payload.seed)?
-            .samples;
+        let march = self.memory.march(self.incoming.range(), payload.seed)?;
+        // It may then have found any of these words bad, and kept no record of that.
+        let has_unrecorded_errors = march.tally.wrong > march.samples.len() as u64;
+        let mut bad_cells = march.samples;
         // A march chooses its own spans.
         self.memory.sweep_whole_chunks();
 
@@ -235,9 +235,11 @@ impl<'a> End<'a> {
         let pattern = Pattern::hashed(payload.seed);
         for sample in &mut arrived.samples {
             let is_its_cell = |cell: &Miscompare| cell.offset == buffer_offset + sample.offset;
-            let is_another_words = pattern.origin(sample.got, self.incoming.words).is_some();
-            let is_explained =
-                bad_cells.iter().any(is_its_cell) || (mixes_up_addresses && is_another_words);
+            let origin = pattern.origin(sample.got, self.incoming.words);
+            let is_another_words = origin.is_some_and(|word| word * WORD_BYTES != sample.offset);
+            let is_explained = has_unrecorded_errors
+                || bad_cells.iter().any(is_its_cell)
+                || (mixes_up_addresses && is_another_words);
             if is_of_link(sample) && is_explained {
                 self.take_blame(sample);
             }

@@ -45,7 +45,7 @@ impl Scan<'_> {
     }
 
     /// The node's runs while the fault lasted. One that names no card would pass for another card's,
-    /// so those are left out where the rest prove a card's fault by themselves.
+    /// so those are left out where the rest single out a card by themselves.
     fn runs_that_tell_cards_apart(&self, lead: &Lead) -> Vec<u32> {
         let of_node = self.open_runs_during(lead.node, &lead.runs);
         let mut with_cards = of_node.clone();
@@ -53,9 +53,18 @@ impl Scan<'_> {
         if with_cards.len() == of_node.len() {
             return of_node;
         }
-        match self.worst_card(self.cards_in(lead.node), &with_cards) {
-            Some((_, log_odds)) if log_odds >= PROVEN => with_cards,
-            _ => of_node,
+        let cards = self.cards_in(lead.node);
+        let is_singled_out = |(card, log_odds): (Mark, f64)| {
+            log_odds >= PROVEN
+                && self.odds_against_node(&[card], cards, &with_cards) >= CARD_OR_NODE
+        };
+        if self
+            .worst_card(cards, &with_cards)
+            .is_some_and(is_singled_out)
+        {
+            with_cards
+        } else {
+            of_node
         }
     }
 

@@ -112,7 +112,7 @@ impl<'a> Scan<'a> {
         let mut taken = fault.runs.clone();
         if fault.culprit.card().is_some() && fault.doubt.is_none() {
             // The node's runs that name no card may have had this one, and must not blame the node.
-            let mut of_node = self.open_runs(fault.node);
+            let mut of_node = self.open_runs_during(fault.node, &fault.runs);
             of_node.retain(|&run| self.runs.cards_of(run).is_empty());
             taken.extend(of_node);
         }
