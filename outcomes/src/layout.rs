@@ -183,6 +183,7 @@ impl Layout {
         let mut slots = HashSet::default();
         for [node, cell] in places {
             let cards = cards::read(cell, &[]).unwrap_or_default();
+            // The node itself counts, for rows that name no card.
             slots.insert((node, None));
             slots.extend(cards.into_iter().map(|card| (node, Some(card.index))));
         }

@@ -76,26 +76,26 @@ impl<'a> File<'a> {
 
     /// A job may get over an error, and a kill may leave a message. Such a run has not failed.
     fn note_unheeded_errors(self, records: &[Record], remarks: &mut Remarks) {
-        let counted_as = |record: &Record| match record.state {
-            State::Passed => Some("passed"),
-            State::Stopped if states::may_mean_crash(self.cell(record.row, Role::Outcome)) => {
-                Some("cancelled")
-            }
-            _ => None,
+        let has_passed = |record: &Record| record.state == State::Passed;
+        let was_killed = |record: &Record| {
+            record.state == State::Stopped
+                && states::may_mean_crash(self.cell(record.row, Role::Outcome))
         };
         for column in columns_named(&self.sheet.names, FAULT_NAMES) {
-            for word in ["passed", "cancelled"] {
-                let has_error = |record: &&Record| {
-                    counted_as(record) == Some(word)
-                        && verdict::is_fault(self.sheet.cell(record.row, column))
-                };
-                if let Some((rows, first)) = self.tally(records.iter().filter(has_error)) {
-                    let heading = &self.sheet.headings[column];
-                    remarks.add(format!(
-                        "{rows} with a value in {heading} counted as {word}, first at {first}. If \
-                         such runs failed, give them the outcome fail"
-                    ));
-                }
+            let heading = &self.sheet.headings[column];
+            let has_error =
+                |record: &&Record| verdict::is_fault(self.sheet.cell(record.row, column));
+            let passed = records.iter().filter(|record| has_passed(record));
+            let killed = records.iter().filter(|record| was_killed(record));
+            for (counted_as, tally) in [
+                ("passed", self.tally(passed.filter(has_error))),
+                ("cancelled", self.tally(killed.filter(has_error))),
+            ] {
+                let Some((rows, first)) = tally else { continue };
+                remarks.add(format!(
+                    "{rows} with a value in {heading} counted as {counted_as}, first at {first}. \
+                     If such runs failed, give them the outcome fail"
+                ));
             }
         }
     }

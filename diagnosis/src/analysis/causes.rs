@@ -82,24 +82,19 @@ impl Causes {
             failures.scatter(),
         );
         let explanations = attribution::explain(runs.table, Looks::Once, suspects, &referee);
-        let (of_size, mut explained): (Vec<_>, Vec<_>) = factors::recount(runs, explanations)
+        let (of_size, of_others): (Vec<_>, Vec<_>) = factors::recount(runs, explanations)
             .into_iter()
             .partition(|one| is_only_size(&one.explanation, runs.table));
+        let mut explained = Vec::new();
         let mut lapsed = Vec::new();
-        explained.retain(|one| {
-            let mut terms = one.explanation.rule.terms.iter();
-            // A card with a fault on record stays a finding until it passes a burn-in.
-            let is_on_record =
-                terms.any(|term| term.marks.iter().any(|mark| suspects.contains(mark)));
-            match lapsed::watched_instead(runs, one) {
-                Some(line) if !is_on_record => {
-                    lapsed.push(line);
-                    leave_out(&mut left_out, &one.failed);
-                    false
-                }
-                _ => true,
+        for one in of_others {
+            if let Some(line) = lapsed::watched_instead(runs, &one, suspects) {
+                leave_out(&mut left_out, &one.failed);
+                lapsed.push(line);
+            } else {
+                explained.push(one);
             }
-        });
+        }
         Self {
             outages,
             shared_onsets,

@@ -5,17 +5,23 @@
 
 use super::bursts::commonest;
 use super::factors::Explained;
-use super::runs::{DAY, Run, Runs, Seconds, in_words};
+use super::hardware::LONG_QUIET;
+use super::runs::{Run, Runs, Seconds, in_words};
 use crate::attribution::{self, Kind, Mark};
 use crate::{Cause, WatchedNode, standard_burn_in};
 
-/// Failures have stopped if the node has run for this long since the last, ...
-const LONG_QUIET: Seconds = 7 * DAY;
-/// ... and this many more would have come at their earlier pace. That gives odds of 20 to 1.
+/// Failures have stopped if the node has run for [`LONG_QUIET`] since the last, and this many more
+/// would have come at their earlier pace. That gives odds of 20 to 1.
 const FAILURES_MISSED: f64 = 3.0;
 
 /// The line of the watch list that takes the place of an explanation's finding, if one does.
-pub(super) fn watched_instead(runs: &Runs<'_>, explained: &Explained) -> Option<WatchedNode> {
+///
+/// `suspects` are the cards with a fault on record. Those stay findings until they pass a burn-in.
+pub(super) fn watched_instead(
+    runs: &Runs<'_>,
+    explained: &Explained,
+    suspects: &[Mark],
+) -> Option<WatchedNode> {
     let Explained {
         explanation,
         failed,
@@ -23,6 +29,10 @@ pub(super) fn watched_instead(runs: &Runs<'_>, explained: &Explained) -> Option<
     // Only heat is the hardware's own doing. Small runs say nothing of a fault in large ones.
     let is_of_heat = explanation.rule.term(runs.table, Kind::Heat).is_some();
     if !is_of_heat || attribution::code(runs.table, explanation).cause() != Cause::Hardware {
+        return None;
+    }
+    let mut marks = explanation.rule.terms.iter().flat_map(|term| &term.marks);
+    if marks.any(|mark| suspects.contains(mark)) {
         return None;
     }
     let home = commonest(failed.iter().map(|&run| runs.get(run).home))?;

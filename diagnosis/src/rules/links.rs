@@ -6,7 +6,7 @@
 use fleet_proto::text;
 
 use super::case::ids_of;
-use super::wording::whereabouts;
+use super::wording::{soak_first, whereabouts};
 use super::{Case, Judgement, Outcome};
 use crate::{Attempt, Code, Confidence, Link, NodeEvidence, Target, Verdict};
 
@@ -38,12 +38,13 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
 
 /// In how many of its tests a value went wrong between the two cards.
 fn damaged_tests(link: &Link<'_, '_>) -> usize {
-    let is_damaged = |attempt: &&&Attempt| {
+    let is_damaged = |attempt: &Attempt| {
         // Wrong values that nobody described cannot be put down to a card.
         let is_undescribed = attempt.total().wrong > 0 && attempt.samples().next().is_none();
         is_undescribed || attempt.samples().any(|sample| sample.link_end.is_none())
     };
-    link.attempts.iter().filter(is_damaged).count()
+    let attempts = link.attempts.iter();
+    attempts.filter(|attempt| is_damaged(attempt)).count()
 }
 
 fn is_blocked(link: &Link<'_, '_>) -> bool {
@@ -176,11 +177,9 @@ fn of_own_errors(card: &Target<'_>, links: &[Link<'_, '_>]) -> Option<Judgement>
         return None;
     }
 
-    let summary = "It passed its own tests, but wrong words in copies with other cards were traced to its memory.";
-    let next_step = format!(
-        "Test {} again with --suite soak before anything is replaced.",
-        card.node.name()
-    );
+    let summary = "It passed its own tests, but wrong words in copies with other cards were \
+                   traced to its memory.";
+    let next_step = soak_first(card);
     let finding = Code::MemoryWrongInLinkTest
         .finding(Confidence::Possible, summary, next_step)
         .citing(attempts.into_iter().map(account));

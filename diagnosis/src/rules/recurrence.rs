@@ -6,7 +6,7 @@ use fleet_proto::ending::Kind;
 use fleet_proto::stress::Purpose;
 
 use super::symptom::{self, Symptom};
-use super::wording::{account, coolest_error_c, whereabouts};
+use super::wording::{account, coolest_error_c, soak_first, whereabouts};
 use super::{Case, Judgement};
 use crate::{Attempt, Code, Component, Confidence, Finding, Target, Trouble, Verdict};
 
@@ -107,8 +107,7 @@ fn unconfirmed(
     symptom: &Symptom,
     what_followed: &str,
 ) -> (Finding, Verdict) {
-    let node = target.node.name();
-    let next_step = format!("Test {node} again with --suite soak before anything is replaced.");
+    let next_step = soak_first(target);
     let stopped = match trouble {
         Trouble::Hung => "hung",
         Trouble::Crashed => "crashed",

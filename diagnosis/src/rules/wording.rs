@@ -34,6 +34,12 @@ pub(super) fn whereabouts(target: &Target<'_>) -> String {
     }
 }
 
+/// The next step after an error that is not proof.
+pub(super) fn soak_first(target: &Target<'_>) -> String {
+    let node = target.node.name();
+    format!("Test {node} again with --suite soak before anything is replaced.")
+}
+
 /// One line of evidence on how an attempt went.
 pub(super) fn account(target: &Target<'_>, attempt: &Attempt) -> String {
     let role = match crate::device::role(attempt) {

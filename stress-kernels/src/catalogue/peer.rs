@@ -160,7 +160,7 @@ impl<'a> End<'a> {
         let wrong = log.wrong.saturating_sub(1).max(real.len() as u64);
 
         let words_asked = SWEEPS_A_COPY * self.incoming.words;
-        if log.words_done != words_asked && round.tally.wrong + wrong == 0 {
+        if log.words_done != words_asked && wrong == 0 && round.tally.wrong == 0 {
             return Err(tool_failure(format!(
                 "the copies' check did {} of {words_asked} words",
                 log.words_done
@@ -224,7 +224,7 @@ impl<'a> End<'a> {
         }
         self.memory.card.make_current()?;
         let march = self.memory.march(self.incoming.range(), payload.seed)?;
-        // It may then have found any of these words bad, and kept no record of that.
+        // With more errors than records, the march may have found any of the copies' words bad.
         let has_unrecorded_errors = march.tally.wrong > march.samples.len() as u64;
         let mut bad_cells = march.samples;
         // A march chooses its own spans.
@@ -236,10 +236,11 @@ impl<'a> End<'a> {
         for sample in &mut arrived.samples {
             let is_its_cell = |cell: &Miscompare| cell.offset == buffer_offset + sample.offset;
             let origin = pattern.origin(sample.got, self.incoming.words);
-            let is_another_words = origin.is_some_and(|word| word * WORD_BYTES != sample.offset);
+            let has_other_words_data =
+                origin.is_some_and(|word| word * WORD_BYTES != sample.offset);
             let is_explained = has_unrecorded_errors
                 || bad_cells.iter().any(is_its_cell)
-                || (mixes_up_addresses && is_another_words);
+                || (mixes_up_addresses && has_other_words_data);
             if is_of_link(sample) && is_explained {
                 self.take_blame(sample);
             }

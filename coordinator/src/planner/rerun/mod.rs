@@ -78,7 +78,7 @@ fn not_passed(report: &Report) -> BTreeSet<String> {
         .collect()
 }
 
-/// The cards and nodes that passed and have to run beside the `chosen` ones. Alone, a straggler
+/// The other cards and nodes that have to run beside the `chosen` ones. Alone, a straggler
 /// would pass, a hang would have no control, a link would have no other end, and an odd node would
 /// be its own majority.
 fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) -> BTreeSet<String> {

@@ -15,7 +15,7 @@ const OVER: f64 = 3.5;
 /// ... if at most this share of its extra failures is left.
 const MOST_SHARE_LEFT: f64 = 0.35;
 /// A fault that has not shown for this long ...
-const LONG_QUIET: Seconds = 7 * DAY;
+pub(in crate::analysis) const LONG_QUIET: Seconds = 7 * DAY;
 /// ... is in too much doubt to blame hardware if the numbers give odds of 5 to 1 that it is over.
 const PERHAPS_OVER: f64 = 1.6;
 /// Where the votes have chosen the end, they must give 20 to 1 themselves, ...

@@ -90,8 +90,8 @@ impl Scan<'_> {
             .users
             .get_or_init(|| Users::new(self.runs, self.testimony));
         let strangers = users.only_on(fault);
-        let is_strangers = |run: &Run| run.user.is_some_and(|user| strangers.contains(&user));
-        if self.rests_on(fault, is_strangers) {
+        let is_by_stranger = |run: &Run| run.user.is_some_and(|user| strangers.contains(&user));
+        if self.rests_on(fault, is_by_stranger) {
             return Some(Doubt::OwnUsers);
         }
         users
@@ -108,9 +108,9 @@ impl Scan<'_> {
         }
         let hides_users = self.runs.hides_bursts && !self.runs.has_users;
         let has_many_jobs = self.runs.table.jobs().len() > 2 * JOBS_OF_ONE_USER;
-        let of_one_user = &jobs[..jobs.len().min(JOBS_OF_ONE_USER)];
-        let may_be_one_users = |run: &Run| run.job.is_some_and(|job| of_one_user.contains(&job));
-        (hides_users && has_many_jobs && self.rests_on(fault, may_be_one_users))
+        let worst_jobs = &jobs[..jobs.len().min(JOBS_OF_ONE_USER)];
+        let is_of_worst_jobs = |run: &Run| run.job.is_some_and(|job| worst_jobs.contains(&job));
+        (hides_users && has_many_jobs && self.rests_on(fault, is_of_worst_jobs))
             .then_some(Doubt::HiddenRepeats)
     }
 

@@ -120,7 +120,7 @@ impl<'a> Jury<'a> {
         tally
     }
 
-    /// What it says which witnesses failed, whenever in their runs they did. It is times `scale`.
+    /// The votes of the listed runs by whether each failed, and not by when it did, times `scale`.
     pub(super) fn totals_by_number(
         &self,
         listed: &[u32],

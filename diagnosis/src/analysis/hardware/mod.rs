@@ -23,6 +23,7 @@ mod write_up;
 
 use fleet_proto::outcome::Result as RunResult;
 
+pub(super) use self::course::LONG_QUIET;
 pub(super) use self::crashes::Crashes;
 pub(super) use self::failures::Failures;
 pub(super) use self::scan::Scan;

@@ -20,10 +20,13 @@ impl Scan<'_> {
             return false;
         }
         let repeats = possible_repeats(self.runs, &fault.hits);
+        if repeats.is_empty() {
+            return false;
+        }
         let mut left = fault.runs.clone();
         left.retain(|run| !repeats.contains(run));
         let score = self.testimony.log_odds(fault.node, &left) - self.search_cost(fault.node);
-        !repeats.is_empty() && score < PROVEN
+        score < PROVEN
     }
 }
 

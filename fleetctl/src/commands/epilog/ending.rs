@@ -117,8 +117,7 @@ impl Attempt<'_> {
     fn state_before_requeue(&self, record: &JobRecord, slurm: &mut impl Slurm) -> &'static str {
         let is_counted_afterwards = record.number("Restarts") > Some(self.restarts_at_end);
         let by_exit_code = self.state_by_exit_code(record);
-        let has_own_status = !self.exit_code.starts_with("0:");
-        if is_counted_afterwards && has_own_status {
+        if is_counted_afterwards && self.has_failing_status() {
             by_exit_code
         } else if !self.nodes_down(slurm).is_empty() {
             NODE_FAIL
@@ -133,13 +132,21 @@ impl Attempt<'_> {
 
     /// What its exit code shows of an attempt that has been requeued.
     fn state_by_exit_code(&self, record: &JobRecord) -> &'static str {
-        match (self.exit_code, is_cron(record)) {
-            ("0:0", true) => "COMPLETED",
+        if self.has_failing_status() {
+            "FAILED"
+        } else if !is_cron(record) {
+            REQUEUED
+        } else if self.exit_code == "0:0" {
+            "COMPLETED"
+        } else {
             // The signal tells a crash from a time limit or a cancellation, when the run is stored.
-            (_, true) => "FAILED",
-            (code, false) if code.starts_with("0:") => REQUEUED,
-            (_, false) => "FAILED",
+            "FAILED"
         }
+    }
+
+    /// Whether it exited with a status other than 0, whatever the signal.
+    fn has_failing_status(&self) -> bool {
+        !self.exit_code.starts_with("0:")
     }
 
     /// The state of a job that a node will not let go of, as when a GPU hangs.
