@@ -1,6 +1,6 @@
 //! Generates the messages' types with protox, so that building needs no protoc.
 
-const FILES: [&str; 5] = ["access", "facts", "pipe", "ranks", "services"];
+const FILES: [&str; 6] = ["access", "facts", "network", "pipe", "ranks", "services"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=fleetctl");
@@ -11,6 +11,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // Only a link's tasks have these, and a coordinator keeps a task for every card.
         .boxed(".fleetctl.v1.Stress.peer")
         .boxed(".fleetctl.v1.Task.member")
+        // These are larger than the other kinds of work and of observation.
+        .boxed(".fleetctl.v1.Task.work.traffic")
+        .boxed(".fleetctl.v1.Observation.fact.flow_result")
         // Few clues have one, and a clue is the largest kind of observation.
         .boxed(".fleetctl.v1.Clue.traceback")
         .compile_fds(descriptors)?;

@@ -52,6 +52,7 @@ fn cards_held_by(task: &Task) -> Vec<&Gpu> {
         }
         Some(Work::Trial(trial)) => trial.gpus.iter().collect(),
         Some(Work::WatchFarEnd(watch)) => watch.gpu.iter().collect(),
+        Some(Work::Traffic(traffic)) => traffic.gpus.iter().collect(),
         Some(Work::Survey(_)) | None => Vec::new(),
     }
 }

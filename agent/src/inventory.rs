@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fleet_platform::memory_limits::MemoryLimits;
-use fleet_platform::{hardware, host};
+use fleet_platform::{hardware, host, network_ports};
 use fleet_proto::ending::Kind;
 use fleet_proto::probe_answer::Answer;
 use fleet_proto::{
@@ -36,12 +36,13 @@ pub async fn take(config: &Config) -> Inventory {
         node: config.node.clone(),
         labels: config.labels.clone(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
-        capabilities: vec![Capability::Steps.into()],
+        capabilities: vec![Capability::Steps.into(), Capability::Traffic.into()],
         tests: Test::all().map(Into::into).collect(),
         collapse: journal::load_at_crash(&config.state_dir, &boot_id),
         boot_id,
         host: Some(describe_host()),
         ports: hardware::ports(&config.sysfs),
+        network_ports: network_ports::list(&config.sysfs),
         driver,
         gpus,
         restricted_by: restricted_by.unwrap_or_default().into(),

@@ -5,7 +5,7 @@
 //!
 //! To follow a task, read `main_loop`, which takes orders from the [`link`] and fills the
 //! [`outbox`]; `tasks`, the table of what runs; `run_task`, one task from start to end; and then
-//! `supervise`, `trial` or `far_end` for each kind of work. `guard` says when a load must stop.
+//! `supervise`, `trial`, `traffic` or `far_end` for each kind of work. `guard` says when a load must stop.
 
 mod card_lock;
 pub mod child;
@@ -30,6 +30,7 @@ pub mod status;
 mod steps;
 mod supervise;
 mod tasks;
+mod traffic;
 mod transcript;
 mod trial;
 mod watch;
@@ -64,6 +65,8 @@ pub struct Config {
     pub status_file: PathBuf,
     /// The folder of the locks on the cards, which all agents of the node share.
     pub lock_dir: PathBuf,
+    /// The TCP ports that a test of the network may listen on, if the site has set them.
+    pub listen_ports: Option<fleet_proto::ListenRange>,
     /// How long the agent waits for the coordinator, for NVML and for its workers.
     pub timings: fleet_proto::Timings,
 }

@@ -21,7 +21,7 @@ use crate::monitor::Monitor;
 use crate::pulse_barrier::PulseTicket;
 use crate::steps::Membership;
 use crate::supervise::{Supervision, run_stress};
-use crate::{Config, card_lock, far_end, inventory, trial};
+use crate::{Config, card_lock, far_end, inventory, traffic, trial};
 
 /// Giving back a large host's memory takes a while. A worker that outlasts this is abandoned.
 const EXIT_DEADLINE: Duration = Duration::from_secs(30);
@@ -223,6 +223,12 @@ async fn work(
         }
         Some(Work::WatchFarEnd(watch)) => {
             far_end::watch(context, watch, &mut resources.far_card).await
+        }
+        Some(Work::Traffic(traffic)) => {
+            match traffic::run(&mut resources.supervision, context, traffic).await {
+                Ok(()) => Ending::new(Kind::Completed, ""),
+                Err(ending) => ending,
+            }
         }
         None => Ending::new(
             Kind::ToolFailed,

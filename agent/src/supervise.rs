@@ -23,11 +23,11 @@ use crate::{far_end, guard};
 
 /// Until its first sign of life, a worker starts CUDA and compiles its kernels while its
 /// neighbours do the same. Loading cuBLAS may take as long.
-const STARTUP_STALL: Duration = Duration::from_secs(120);
+pub(crate) const STARTUP_STALL: Duration = Duration::from_secs(120);
 /// How long the start of a load waits for the journal to reach the disk.
 const JOURNAL_DEADLINE: Duration = Duration::from_millis(1875);
 /// A host has no readings, and its worker still has to know that it is watched.
-const HOST_HEARTBEAT: Duration = Duration::from_secs(1);
+pub(crate) const HOST_HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// What a task leaves to be cleared up. It lives outside the future that does the work, because
 /// that future may be dropped at any moment.
@@ -243,6 +243,7 @@ impl StressTest<'_> {
             reading: Some(reading),
             patience_ms: patience.as_millis() as u64,
             pulse_now: self.pulse_ticket.is_none_or(PulseTicket::all_are_ready),
+            ..WorkerOrder::default()
         })
     }
 
@@ -339,7 +340,8 @@ async fn guard_far_card(far_card: &mut Option<Monitor>, task: &Task) -> Ending {
     }
 }
 
-fn host_heartbeat() -> WorkerOrder {
+/// Tells a worker that gets no readings that it is still watched.
+pub(crate) fn host_heartbeat() -> WorkerOrder {
     WorkerOrder {
         patience_ms: guard::LONGEST_BLIND.as_millis() as u64,
         ..WorkerOrder::default()

@@ -266,6 +266,7 @@ pub fn preview(
         gpus: cards.clone().count() as u32,
         gpus_of_unknown_power: cards.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
         peak_gpu_watts,
+        network: None,
         limits,
         warnings: warnings.take(MAX_WARNINGS).collect(),
         duration_ms: (last_start_ms + spec.duration_ms).max(waves * spec.duration_ms),

@@ -5,8 +5,8 @@ use fleet_proto::ids::{DeviceId, Subject};
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
-    Clue, Coverage, Ending, FarEnd, Health, Heated, JobEnd, Miscompare, Miscompares, Port, Skipped,
-    Spread, Tally, Task, TelemetryWindow, Test,
+    AllReduceResult, Clue, Coverage, Ending, FarEnd, FlowResult, Health, Heated, JobEnd,
+    Miscompare, Miscompares, Port, Skipped, Spread, Tally, Task, TelemetryWindow, Test,
 };
 
 use crate::trace::Trace;
@@ -94,6 +94,10 @@ pub struct Attempt {
     pub is_superseded: bool,
     /// For a trial: how its job ended.
     pub job: Option<Box<FinishedJob>>,
+    /// For one end of a flow: what it saw.
+    pub flow_result: Option<Box<FlowResult>>,
+    /// For one node's part of an all-reduce: what it saw.
+    pub all_reduce_result: Option<Box<AllReduceResult>>,
 }
 
 impl Attempt {
@@ -118,6 +122,10 @@ impl Attempt {
             Fact::Ports(now) => self.ports.clone_from(&now.ports),
             Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => {
                 self.clues.push(clue.clone());
+            }
+            Fact::FlowResult(result) => self.flow_result = Some(result.clone()),
+            Fact::AllReduceResult(result) => {
+                self.all_reduce_result = Some(Box::new(result.clone()));
             }
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
             Fact::JobEnd(end) => {

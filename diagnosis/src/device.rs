@@ -84,6 +84,7 @@ pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<Str
         errors: errors.collect(),
         control_for: control_for.collect(),
         tested: None,
+        port: None,
     }
 }
 

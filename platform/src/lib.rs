@@ -11,6 +11,7 @@ pub mod interrupts;
 pub mod kernel_log;
 pub mod local_socket;
 pub mod memory_limits;
+pub mod network_ports;
 pub mod os_text;
 mod permissions;
 pub mod pipe;

@@ -82,7 +82,7 @@ text_id! {
 }
 
 text_id! {
-    /// `NODE/gpuN`, with N as `nvidia-smi` counts, or `NODE/host`.
+    /// `NODE/gpuN`, with N as `nvidia-smi` counts, `NODE/host`, or `NODE/PORT`.
     DeviceId
 }
 
@@ -112,6 +112,11 @@ impl DeviceId {
         Self(host(node))
     }
 
+    /// The network port with that name on that node.
+    pub fn port(node: &str, name: &str) -> Self {
+        Self(format!("{node}/{name}"))
+    }
+
     /// The name of the node that it is on.
     pub fn node(&self) -> &str {
         node_of(&self.0)
@@ -135,6 +140,8 @@ pub const MAX_NAME_BYTES: usize = 253;
 pub const MAX_LABELS: usize = 64;
 /// The most cards that one node may have. The work of planning grows with the square of it.
 pub const MAX_CARDS: usize = 128;
+/// The most network ports of one node that are tested.
+pub const MAX_PORTS: usize = 256;
 
 /// The id of a card, as messages and reports hold it.
 pub fn gpu(node: &str, index: u32) -> String {

@@ -7,6 +7,7 @@ mod facts;
 pub mod hostlist;
 pub mod ids;
 mod moment;
+mod network;
 pub mod outcome_table;
 mod ranks;
 pub mod ratings;
@@ -23,6 +24,7 @@ mod generated {
 
 pub use facts::{HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, THERMAL_CAP, THERMAL_SLOWDOWN};
 pub use generated::*;
+pub use network::BadListenRange;
 pub use selection::{Selection, SelectionError};
 pub use test_kinds::{TestCards, UnknownTest};
 pub use timings::{Timings, TimingsError};

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use fleet_proto::observation::Fact;
+use fleet_proto::task::Work;
 use fleet_proto::worker_answer::Stage;
-use fleet_proto::{Observation, Task, WorkerAnswer, WorkerOrder};
+use fleet_proto::{Observation, Ready, Task, WorkerAnswer, WorkerOrder};
+use fleet_traffic::Rendezvous;
 use stress_kernels::Supervisor;
 
 use super::{Pipe, die};
@@ -24,13 +26,11 @@ const HISTORY: Duration = Duration::from_secs(120);
 /// Takes a task from the agent, runs its tests, and sends what they find.
 pub(super) fn run(mut pipe: Pipe) -> io::Result<()> {
     let task: Task = pipe.receive()?;
-    let stress = task
-        .stress()
-        .ok_or_else(|| io::Error::other("the task is not a test"))?;
     let heard = Arc::default();
     let incoming = pipe.try_clone()?;
     let heard_by_listener = Arc::clone(&heard);
-    std::thread::Builder::new().spawn(move || listen(incoming, &heard_by_listener))?;
+    let (go_sender, go) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || listen(incoming, &heard_by_listener, &go_sender))?;
 
     let outgoing = Mutex::new(Outgoing {
         pipe,
@@ -41,19 +41,27 @@ pub(super) fn run(mut pipe: Pipe) -> io::Result<()> {
         began: Instant::now(),
         outgoing,
         heard,
+        go: Mutex::new(go),
     };
-    let ending = stress_kernels::run(stress, task.seed, &agent);
+    let ending = match &task.work {
+        Some(Work::Stress(stress)) => stress_kernels::run(stress, task.seed, &agent),
+        Some(Work::Traffic(_)) => fleet_traffic::run(&task, &agent),
+        _ => return Err(io::Error::other("the task is not a test")),
+    };
     agent.observe(Fact::Ending(ending));
     Ok(())
 }
 
 /// Takes in the agent's orders. This is also the worker's own guard: if the agent is frozen or
 /// gone, no one watches the temperature, so the worker dies.
-fn listen(mut pipe: Pipe, heard: &Mutex<Heard>) -> ! {
+fn listen(mut pipe: Pipe, heard: &Mutex<Heard>, go: &mpsc::Sender<Vec<String>>) -> ! {
     let mut patience = guard::LONGEST_BLIND;
     while let Ok(order) = pipe.receive_within::<WorkerOrder>(patience + AGENTS_HEAD_START) {
         patience = Duration::from_millis(order.patience_ms);
         lock(heard).update(&order);
+        if !order.addresses.is_empty() {
+            go.send(order.addresses).ok();
+        }
     }
     die()
 }
@@ -119,6 +127,15 @@ struct Agent {
     began: Instant,
     outgoing: Mutex<Outgoing>,
     heard: Arc<Mutex<Heard>>,
+    /// Brings the addresses of the step's members, once all are ready.
+    go: Mutex<mpsc::Receiver<Vec<String>>>,
+}
+
+impl Rendezvous for Agent {
+    fn meet(&self, address: String) -> Vec<String> {
+        self.observe(Fact::Ready(Ready { address }));
+        lock(&self.go).recv().unwrap_or_else(|_| die())
+    }
 }
 
 impl Supervisor for Agent {

@@ -48,6 +48,7 @@ impl OpenTask {
     fn new(task: &Task, start_id: String, since: Instant, delivery: Delivery) -> Self {
         let budget_ms = match &task.work {
             Some(Work::Stress(stress)) => Some(stress.budget_ms),
+            Some(Work::Traffic(traffic)) => Some(traffic.budget_ms()),
             // It ends with its partner, so it adds no time.
             Some(Work::WatchFarEnd(_)) => Some(0),
             Some(Work::Survey(_) | Work::Trial(_)) | None => None,

@@ -13,6 +13,8 @@ mod hardware;
 #[macro_use]
 mod environment;
 #[macro_use]
+mod network;
+#[macro_use]
 mod untested;
 #[macro_use]
 mod jobs;
@@ -44,6 +46,7 @@ use crate::{Action, Cause, Component, Confidence, Finding, NextStep, Weight};
 catalogue!(
     hardware,
     environment,
+    network,
     untested,
     jobs,
     log_hardware,
@@ -167,6 +170,7 @@ impl Code {
             confounded_with: Vec::new(),
             devices: Vec::new(),
             nodes: Vec::new(),
+            switches: Vec::new(),
             jobs: Vec::new(),
             summary: summary.into(),
             evidence: Vec::new(),

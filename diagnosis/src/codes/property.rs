@@ -16,6 +16,10 @@ pub enum Property {
     NeedsTwoCards,
     /// It names one card for the tests of its links, so the node's other cards have to be tested too.
     NeedsLinkPartners,
+    /// It comes from traffic between nodes, so only a test of the network can clear it.
+    NeedsTraffic,
+    /// It is about the speed of a flow, so a test whose rate is capped lower cannot clear it.
+    NeedsFullRate,
     /// It is judged by the suite's own figures, so only the same suite can clear it.
     DependsOnSuite,
     /// The environment causes it, but only under load, so only as hard a test can clear it.

@@ -27,10 +27,12 @@ fn names_no_part(sample: &Miscompare) -> bool {
 }
 
 impl<'a> Target<'a> {
-    /// The attempts on this device alone, oldest first. Tests of its links are not among them.
+    /// The attempts on this device alone, oldest first. Tests of its links are not among them,
+    /// and nor is traffic that only borrowed its memory.
     pub fn attempts(&self) -> impl Iterator<Item = &'a Attempt> {
         self.node.attempts.iter().filter(|attempt| {
-            self.id == *attempt.task.device() && !attempt.is_of_link() && !attempt.is_superseded
+            let is_of_several = attempt.is_of_link() || attempt.task.traffic().is_some();
+            self.id == *attempt.task.device() && !is_of_several && !attempt.is_superseded
         })
     }
 

@@ -3,26 +3,26 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceKind, FabricState, Role, Verdict};
+use super::{DeviceKind, FabricState, PortDetails, Role, Verdict};
 
-/// A card or a host, with its verdict and all that was measured on it.
+/// A card, a host or a network port, with its verdict and all that was measured on it.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Device {
-    /// `NODE/gpuN` or `NODE/host`.
+    /// `NODE/gpuN`, `NODE/host`, or for a port `NODE/NAME`.
     pub id: String,
     /// The name of its node.
     pub node: String,
-    /// Whether it is a card or a host.
+    /// Whether it is a card, a host or a port.
     pub kind: DeviceKind,
     /// What its tests say of it.
     pub verdict: Verdict,
     /// Why it did not pass: the code of its first finding.
     pub reason: Option<String>,
-    /// The model of the card, or of the host's processor.
+    /// The model of the card, of the host's processor or of the port's adapter.
     pub model: Option<String>,
     /// The card's UUID, which follows it from slot to slot.
     pub uuid: Option<String>,
-    /// The card's address on the PCI bus.
+    /// The address of the card or the adapter on the PCI bus.
     pub pci_address: Option<String>,
     /// The serial number on the card's label.
     pub serial: Option<String>,
@@ -53,6 +53,9 @@ pub struct Device {
     pub control_for: Vec<String>,
     /// In the fleet's state, the last burn-in that tested it.
     pub tested: Option<Tested>,
+    /// What is particular to a port. Other devices lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<Box<PortDetails>>,
 }
 
 impl Device {

@@ -24,6 +24,9 @@ pub struct Finding {
     pub devices: Vec<String>,
     /// The nodes that it names.
     pub nodes: Vec<String>,
+    /// The leaf switches that it names. Other findings lack it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub switches: Vec<String>,
     /// In a job of many ranks, the global ranks that it is about.
     #[serde(default)]
     pub ranks: Vec<u32>,

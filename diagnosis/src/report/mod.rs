@@ -6,6 +6,7 @@ mod analysis;
 mod devices;
 mod findings;
 mod jobs;
+mod network;
 mod terms;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ pub use self::analysis::*;
 pub use self::devices::*;
 pub use self::findings::*;
 pub use self::jobs::*;
+pub use self::network::*;
 pub use self::terms::*;
 use crate::device::known;
 
@@ -60,6 +62,9 @@ pub struct Report {
     /// The tests of copies between two cards.
     #[serde(default)]
     pub links: Vec<LinkResult>,
+    /// The traffic between nodes. Reports of runs that did not test it lack this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
     /// The job that `reproduce` or `record` ran.
     pub job: Option<Job>,
     /// Each time that the job was run.
@@ -94,6 +99,7 @@ impl Report {
             nodes: Vec::new(),
             devices: Vec::new(),
             links: Vec::new(),
+            network: None,
             job: None,
             trials: Vec::new(),
             rates: Vec::new(),

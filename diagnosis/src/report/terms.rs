@@ -8,7 +8,7 @@ use strum::Display;
 
 /// Lists an enum's values in the schema's `enum`, where schemars would give a `oneOf` with each
 /// variant's doc comment. Code that is generated from the published schema relies on that form.
-fn as_plain_enum(schema: &mut Schema) {
+pub(super) fn as_plain_enum(schema: &mut Schema) {
     let Some(variants) = schema.remove("oneOf") else {
         return;
     };
@@ -224,6 +224,8 @@ pub enum DeviceKind {
     Gpu,
     /// A node's own memory and cores.
     Host,
+    /// A network port, with its cable and the switch's end of that.
+    Port,
 }
 
 /// Why a test was run on a device.

@@ -84,6 +84,7 @@ pub fn agent_config(agent: &LocalAgent, paths: SystemPaths, timings: Timings) ->
         state_dir: files.state_dir,
         status_file: files.status_file,
         lock_dir: paths.lock_dir,
+        listen_ports: None,
         timings,
     })
 }
