@@ -116,17 +116,17 @@ pub(crate) fn read_trimmed(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
-fn read_number<T: FromStr>(path: PathBuf) -> Option<T> {
+pub(crate) fn read_number<T: FromStr>(path: PathBuf) -> Option<T> {
     read_trimmed(path).parse().ok()
 }
 
-fn file_name(path: &Path) -> String {
+pub(crate) fn file_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default();
     name.to_string_lossy().into()
 }
 
 /// A folder that cannot be read counts as empty.
-fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
     let Ok(entries) = fs::read_dir(folder) else {
         return Vec::new();
     };
