@@ -5,9 +5,10 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleet_platform::hardware;
+use fleet_platform::{hardware, network_ports};
 use fleet_proto::ending::Kind;
 use fleet_proto::ids::{DeviceId, TaskId};
+use fleet_proto::network_port::Link;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
@@ -285,8 +286,10 @@ fn emit_last_facts(context: &TaskContext<'_>, supervision: &mut Supervision, end
     emit_host_health(context);
     if context.task.stress().is_some() {
         let ports = hardware::ports(&context.config.sysfs);
-        if !ports.is_empty() {
-            context.emit(Fact::Ports(Ports { ports }));
+        let mut roce_ports = network_ports::list(&context.config.sysfs);
+        roce_ports.retain(|port| port.link() == Link::Roce);
+        if !ports.is_empty() || !roce_ports.is_empty() {
+            context.emit(Fact::Ports(Ports { ports, roce_ports }));
         }
     }
     let is_the_cards_fault = matches!(

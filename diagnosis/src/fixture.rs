@@ -381,7 +381,10 @@ impl Script {
         facts.extend([
             Fact::Health(self.health_before),
             Fact::Health(self.health_after),
-            Fact::Ports(Ports { ports }),
+            Fact::Ports(Ports {
+                ports,
+                roce_ports: Vec::new(),
+            }),
             Fact::Coverage(self.coverage),
             Fact::Tally(self.tally),
             Fact::Telemetry(self.telemetry),

@@ -15,6 +15,17 @@ impl Clue {
     /// How the code of a signature for a milestone starts. No clue has such a code.
     pub const MILESTONE: &str = "run:";
 
+    /// The code with which an agent says that a port keeps losing its link.
+    pub const PORT_FLAPPING: &str = "port-flapping";
+    /// The code with which an agent says that a port has lost its link, and not got it back.
+    pub const PORT_STAYED_DOWN: &str = "port-stayed-down";
+    /// The code with which an agent says that a port's adapter has left the PCI bus.
+    pub const PORT_VANISHED: &str = "port-vanished";
+
+    /// The key in `values` of the name of the port that such a clue is about.
+    pub const PORT: &str = "port";
+    /// The key in `values` of the PCI address of that port's adapter.
+    pub const ADAPTER: &str = "adapter";
     /// The key in `values` of an Xid's number.
     pub const NUMBER: &str = "number";
     /// The key in `values` of a CUDA error's name.
@@ -25,6 +36,17 @@ impl Clue {
     /// Whether it only gives a fact, and is no failure.
     pub fn is_context(&self) -> bool {
         self.code == Self::CONTEXT
+    }
+
+    /// The name of the port, if it is an agent's word that the port flaps, is down or is gone.
+    pub fn watched_port(&self) -> Option<&str> {
+        let codes = [
+            Self::PORT_FLAPPING,
+            Self::PORT_STAYED_DOWN,
+            Self::PORT_VANISHED,
+        ];
+        let name = self.values.get(Self::PORT)?;
+        codes.contains(&self.code.as_str()).then_some(name)
     }
 
     /// Its number, if it is an Xid.

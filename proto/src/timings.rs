@@ -16,6 +16,8 @@ pub struct Timings {
     pub stall: Duration,
     /// NVML gets this long to describe a card.
     pub nvml: Duration,
+    /// A port that is down or gone for this long is reported. The watch's other times follow it.
+    pub port_down: Duration,
 }
 
 impl Default for Timings {
@@ -26,6 +28,7 @@ impl Default for Timings {
             lease: Duration::from_secs(30),
             stall: Duration::from_secs(30),
             nvml: Duration::from_secs(45),
+            port_down: Duration::from_secs(240),
         }
     }
 }
@@ -46,6 +49,7 @@ impl Timings {
             "lease" => Ok(&mut self.lease),
             "stall" => Ok(&mut self.stall),
             "nvml" => Ok(&mut self.nvml),
+            "port-down" => Ok(&mut self.port_down),
             _ => Err(TimingsError::UnknownName(name.to_owned())),
         }
     }
@@ -55,7 +59,7 @@ impl Timings {
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum TimingsError {
     /// No timing has this name.
-    #[error("{0:?} is not a timing: choose heartbeat, silence, lease, stall or nvml")]
+    #[error("{0:?} is not a timing: choose heartbeat, silence, lease, stall, nvml or port-down")]
     UnknownName(String),
     /// The value of this timing is missing, unreadable or out of range.
     #[error("{0} needs a duration from 100ms to 1h, as in {0}=30s")]

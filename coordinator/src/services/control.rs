@@ -201,6 +201,7 @@ impl Control for Services {
             services.access.forget(&caller.name(""), &nodes).await?;
             Ok(ForgottenNodes {
                 nodes: nodes.len() as u32,
+                ports: 0,
             })
         })
         .await

@@ -66,6 +66,8 @@ pub enum HistoryKind {
     Fault,
     /// Its driver logged an Xid that does not blame the hardware.
     Xid,
+    /// An agent saw a port flap, stay down or vanish.
+    Link,
     /// A job failed on it.
     JobFailed,
 }
@@ -162,7 +164,7 @@ fn count_incidents(events: &[CardEvent]) -> u32 {
                 }
                 last_fault_ms = Some(event.unix_ms);
             }
-            Kind::Seen | Kind::Xid | Kind::Unspecified => {}
+            Kind::Seen | Kind::Xid | Kind::Link | Kind::Unspecified => {}
         }
     }
     incidents
@@ -174,6 +176,7 @@ fn entry_of_event(event: &CardEvent) -> Option<Dated> {
         Kind::Passed => HistoryKind::Passed,
         Kind::Fault => HistoryKind::Fault,
         Kind::Xid => HistoryKind::Xid,
+        Kind::Link => HistoryKind::Link,
         Kind::Unspecified => return None,
     };
     let entry = HistoryEvent {

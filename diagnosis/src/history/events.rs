@@ -20,7 +20,7 @@ pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Car
             run: run.id,
             code: code.into(),
             text: text.into(),
-            gpu: None,
+            ..CardEvent::default()
         })
     };
 
