@@ -7,6 +7,7 @@ pub mod executor;
 mod fleet;
 mod job_scope;
 mod listener;
+mod network_scope;
 mod planner;
 mod reconciler;
 mod reports;

@@ -8,6 +8,8 @@ use fleet_proto::{
 };
 use tonic::Status;
 
+use crate::network_scope;
+use crate::planner::flows;
 use crate::planner::gate::{self, Usage};
 
 const DAY_MS: u64 = 24 * 3600 * 1000;
@@ -16,6 +18,8 @@ pub const MAX_DURATION_MS: u64 = 30 * DAY_MS;
 const MAX_LIMITS: usize = 16;
 const MAX_MIN_ROUNDS: u32 = 1000;
 const MAX_WARNINGS: usize = 20;
+/// A sound fleet has two rounds of flows, each both ways.
+const DIRECTIONS_IF_SOUND: u64 = 4;
 /// Suggestions are worked out for this many unknown names.
 const NAMES_EXPLAINED: usize = 3;
 const SUGGESTIONS_A_NAME: usize = 3;
@@ -36,7 +40,13 @@ pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
             "this coordinator does not know that kind of run; upgrade it",
         ));
     };
-    require(spec.gpus || spec.host, "no kind of device was chosen")?;
+    require(
+        spec.gpus || spec.host || spec.network.is_some(),
+        "no kind of device was chosen",
+    )?;
+    if let Some(network) = &spec.network {
+        network_scope::check(network)?;
+    }
 
     let tests: BTreeSet<_> = spec.tests.iter().map(|plan| plan.test()).collect();
     require(
@@ -48,7 +58,7 @@ pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
         "this coordinator does not know one of the tests; upgrade it",
     )?;
     require(
-        spec.gpus || tests.iter().any(|test| test.applies_to_host()),
+        spec.gpus || !spec.host || tests.iter().any(|test| test.applies_to_host()),
         "none of these tests applies to a host",
     )?;
     for plan in &spec.tests {
@@ -259,17 +269,30 @@ pub fn preview(
         }
     }
 
+    network_scope::check_room(spec, &limits, &reachable)?;
+
     let cards = reachable.iter().flat_map(|node| gate::cards(spec, node));
     let last_start_ms = (reachable.len() as u64).saturating_sub(1) * spec.stagger_ms;
-    let warnings = reachable.iter().filter_map(|node| crash_warning(node));
+    let mut warnings = network_scope::warnings(spec, &reachable);
+    warnings.extend(reachable.iter().filter_map(|node| crash_warning(node)));
+    warnings.truncate(MAX_WARNINGS);
+    let budget_ms = if spec.gpus || spec.host {
+        spec.duration_ms
+    } else {
+        0
+    };
+    let network_ms = match spec.network {
+        Some(_) => waves * DIRECTIONS_IF_SOUND * flows::direction_ms(spec),
+        None => 0,
+    };
     Ok(RunPreview {
         gpus: cards.clone().count() as u32,
         gpus_of_unknown_power: cards.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
         peak_gpu_watts,
-        network: None,
+        network: network_scope::preview(spec, &reachable),
         limits,
-        warnings: warnings.take(MAX_WARNINGS).collect(),
-        duration_ms: (last_start_ms + spec.duration_ms).max(waves * spec.duration_ms),
+        warnings,
+        duration_ms: (last_start_ms + budget_ms).max(waves * budget_ms) + network_ms,
         online_nodes: reachable.iter().map(|node| node.node.clone()).collect(),
         unreachable_nodes: unreachable.iter().map(|node| node.node.clone()).collect(),
     })

@@ -251,6 +251,12 @@ impl Attempt {
         Some(format!("trial {} {how}", self.task.trial()?.number))
     }
 
+    /// Whether it was a flow or an all-reduce that checked some data.
+    pub fn has_sent_traffic(&self) -> bool {
+        let all_reduce = self.all_reduce_result.as_ref();
+        self.flow_result.is_some() || all_reduce.is_some_and(|result| result.checked > 0)
+    }
+
     /// Whether it tests the link between two cards.
     pub fn is_of_link(&self) -> bool {
         self.task

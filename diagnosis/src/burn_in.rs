@@ -7,6 +7,7 @@ use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, Run, hostlist};
 
 use crate::device::{self, known};
+use crate::network::{FlowRecord, Layout, NetworkTest};
 use crate::rules::{self, Case, Judgement};
 use crate::speeds::Medians;
 use crate::{
@@ -39,14 +40,20 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
     let mut targets: Vec<_> = evidence.targets(spec).collect();
     targets.sort_by(|left, right| hostlist::compare(left.node.name(), right.node.name()));
 
-    let outcome = rules::apply(&Case::new(run, spec, evidence, &targets));
+    let layout = Layout::new(spec, evidence.nodes.values().map(|node| &node.inventory));
+    let flows = FlowRecord::all_of(&layout, evidence);
+    let network = NetworkTest::new(&layout, &flows, spec.thresholds_or_usual());
+    let network_faults = network.conclusions();
+
+    let case = Case::new(run, spec, evidence, &targets, &network, &network_faults);
+    let outcome = rules::apply(&case);
     let mut judgements = outcome.judgements;
     judgements.sort_by_key(|judgement| {
         let finding = &judgement.finding;
         (finding.cause, judgement.verdict, finding.confidence)
     });
 
-    let devices = devices(&targets, &judgements);
+    let devices = devices(&targets, &network, &judgements);
     let accepted_ports = &outcome.nodes_with_accepted_ports;
     let nodes = nodes(evidence, &devices, &judgements, accepted_ports);
     let unfit = nodes.iter().filter(|node| node.verdict <= Verdict::Suspect);
@@ -55,7 +62,11 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
     Report {
         scope: Some(scope(run, spec)),
         exclude,
-        not_tested: not_tested::of(spec, evidence, &targets),
+        network: spec
+            .network
+            .as_ref()
+            .map(|_| network.summary(&network_faults)),
+        not_tested: not_tested::of(spec, evidence, &targets, &network),
         notes: [notes::of(spec, evidence, &targets), outcome.notes].concat(),
         nodes,
         devices,
@@ -64,22 +75,37 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
 }
 
 /// Each device gets the verdict of its first judgement, or passes if it has none.
-fn devices(targets: &[Target<'_>], judgements: &[Judgement]) -> Vec<Device> {
+fn devices(
+    targets: &[Target<'_>],
+    network: &NetworkTest<'_>,
+    judgements: &[Judgement],
+) -> Vec<Device> {
     let mut first_judgements = BTreeMap::new();
     for judgement in judgements {
         for id in &judgement.devices {
             first_judgements.entry(id).or_insert(judgement);
         }
     }
+    let verdict_of = |id| match first_judgements.get(id) {
+        Some(judgement) => (judgement.verdict, Some(judgement.finding.code.clone())),
+        None => (Verdict::Pass, None),
+    };
+    let ports = &network.layout.ports;
     let medians = Medians::of(targets);
-    let mut devices = Vec::with_capacity(targets.len());
+    let mut devices = Vec::with_capacity(targets.len() + ports.len());
     for target in targets {
-        let judgement = first_judgements.get(&target.id);
-        let verdict = judgement.map_or(Verdict::Pass, |judgement| judgement.verdict);
-        let reason = judgement.map(|judgement| judgement.finding.code.clone());
+        let (verdict, reason) = verdict_of(&target.id);
         let mut device = device::describe(target, verdict, reason);
         device.speeds = medians.speeds_of(target);
         devices.push(device);
+    }
+    for (index, port) in ports.iter().enumerate() {
+        let (verdict, reason) = verdict_of(&port.id);
+        devices.push(network.device(index, verdict, reason));
+    }
+    if !ports.is_empty() {
+        // A node's ports follow its cards and its host.
+        devices.sort_by(|left, right| hostlist::compare(&left.node, &right.node));
     }
     devices
 }
@@ -141,13 +167,15 @@ fn scope(run: &Run, spec: &BurnInSpec) -> Scope {
     if spec.host {
         devices.push(DeviceKind::Host);
     }
-    let tests = spec.tests.iter().map(|plan| plan.test().name().into());
+    if spec.network.is_some() {
+        devices.push(DeviceKind::Port);
+    }
     Scope {
         selection: spec.nodes.clone(),
         hostlist: run.nodes.clone(),
         devices,
         suite: spec.suite.clone(),
-        tests: tests.collect(),
+        tests: spec.test_names().into_iter().map(Into::into).collect(),
         budget_seconds: spec.duration_ms as f64 / 1000.0,
         seed: spec.seed,
         partial: Some(!spec.only.is_empty()),

@@ -36,7 +36,11 @@ pub(crate) fn burn_in_of_devices(ids: &[String]) -> String {
 }
 
 /// A repeat of an earlier run on these devices or nodes, to which sound ones are added as needed.
+/// With no ids, it repeats whatever did not pass.
 pub(crate) fn retest(run: u64, ids: &[String]) -> String {
+    if ids.is_empty() {
+        return format!("fleetctl burn-in --retest {run}");
+    }
     format!("fleetctl burn-in --retest {run} --only {}", ids.join(","))
 }
 

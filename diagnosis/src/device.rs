@@ -2,7 +2,7 @@
 
 use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{Fabric, Gpu, Miscompare, Miscompares, Tally};
+use fleet_proto::{Fabric, Gpu, Miscompare, Miscompares, Tally, ids};
 
 use crate::{
     Attempt, Coverage, Device, DeviceKind, FabricState, Health, LinkResult, LinkSummary, Role,
@@ -46,6 +46,37 @@ pub(crate) fn role(attempt: &Attempt) -> Role {
     }
 }
 
+impl Device {
+    /// An entry that says nothing but what the device is, and its verdict.
+    pub(crate) fn bare(id: &str, kind: DeviceKind, verdict: Verdict) -> Self {
+        Self {
+            id: id.into(),
+            node: ids::node_of(id).into(),
+            kind,
+            verdict,
+            reason: None,
+            model: None,
+            uuid: None,
+            pci_address: None,
+            serial: None,
+            slot: None,
+            arch: None,
+            memory_mib: None,
+            vbios: None,
+            power_limit_w: None,
+            coverage: None,
+            tests: Vec::new(),
+            telemetry: None,
+            health: None,
+            speeds: None,
+            errors: Vec::new(),
+            control_for: Vec::new(),
+            tested: None,
+            port: None,
+        }
+    }
+}
+
 /// A device's entry, without its speeds, which need the other cards of the run.
 pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
     let gpu = target.gpu.as_ref();
@@ -58,14 +89,11 @@ pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<Str
     let control_for = target
         .attempts()
         .filter_map(|attempt| known(&attempt.task.stress()?.control_for));
+    let kind = match gpu {
+        Some(_) => DeviceKind::Gpu,
+        None => DeviceKind::Host,
+    };
     Device {
-        id: target.id.to_string(),
-        node: target.node.name().into(),
-        kind: match gpu {
-            Some(_) => DeviceKind::Gpu,
-            None => DeviceKind::Host,
-        },
-        verdict,
         reason,
         model: known(target.model()),
         uuid: gpu_text(|gpu| &gpu.uuid),
@@ -80,11 +108,9 @@ pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<Str
         tests: test_results(target),
         telemetry: first_with_readings.map(telemetry),
         health: first.map(health),
-        speeds: None,
         errors: errors.collect(),
         control_for: control_for.collect(),
-        tested: None,
-        port: None,
+        ..Device::bare(&target.id, kind, verdict)
     }
 }
 

@@ -20,6 +20,7 @@ mod finding;
 mod fixture;
 mod fleet_state;
 mod history;
+pub mod network;
 mod not_tested;
 mod notes;
 mod recording;

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Gpu, Test, hostlist, text};
+use fleet_proto::{BurnInSpec, Gpu, NetworkSpec, Test, hostlist, text};
 
+use crate::network::NetworkTest;
 use crate::rules::counted;
 use crate::{Attempt, Evidence, Target};
 
@@ -20,7 +21,12 @@ const AMPERE: u32 = 80;
 const HOPPER: u32 = 90;
 
 /// The lines of a report's `not_tested`.
-pub(crate) fn of(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>]) -> Vec<String> {
+pub(crate) fn of(
+    spec: &BurnInSpec,
+    evidence: &Evidence,
+    targets: &[Target<'_>],
+    network: &NetworkTest<'_>,
+) -> Vec<String> {
     let has_cards = targets.iter().any(|target| target.gpu.is_some());
     let mut lines = withheld_cards(evidence);
     lines.extend(left_out_by_the_user(spec, has_cards));
@@ -29,7 +35,32 @@ pub(crate) fn of(spec: &BurnInSpec, evidence: &Evidence, targets: &[Target<'_>])
     if has_cards {
         lines.push(UNCOVERED_ON_GPUS.into());
     }
-    lines.push("traffic between nodes".into());
+    lines.extend(gaps_of_network(spec, evidence, network));
+    lines
+}
+
+fn gaps_of_network(spec: &BurnInSpec, evidence: &Evidence, test: &NetworkTest<'_>) -> Vec<String> {
+    let Some(network) = &spec.network else {
+        return vec!["traffic between nodes".into()];
+    };
+    let mut lines = Vec::new();
+    if evidence.nodes.len() == 1 {
+        lines.push("traffic between nodes (the run has only one)".into());
+    }
+    let chosen = network.transports();
+    let mut left_out = NetworkSpec::TRANSPORTS.to_vec();
+    left_out.retain(|transport| !chosen.contains(transport));
+    if !left_out.is_empty() {
+        lines.push(format!(
+            "{} (left out by --transports)",
+            left_out.join(", ")
+        ));
+    }
+    if !network.ports.is_empty() {
+        let names = network.ports.join(", ");
+        lines.push(format!("ports other than {names} (left out by --ports)"));
+    }
+    lines.extend(test.gaps());
     lines
 }
 
@@ -74,7 +105,7 @@ fn left_out_by_the_user(spec: &BurnInSpec, has_cards: bool) -> Vec<String> {
         .filter(|&test| spec.tests.iter().all(|plan| plan.test() != test))
         .map(Test::name)
         .collect();
-    if !tests.is_empty() {
+    if !tests.is_empty() && (spec.gpus || spec.host) {
         let tests = tests.join(", ");
         lines.push(format!("{tests} (left out by the suite or --tests)"));
     }

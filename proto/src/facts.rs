@@ -138,6 +138,12 @@ impl Ending {
         }
     }
 
+    /// Whether the task ended because its node dropped out.
+    pub fn is_of_lost_node(&self) -> bool {
+        use ending::Kind::{Silent, Unreachable, WentDown};
+        matches!(self.kind(), WentDown | Unreachable | Silent)
+    }
+
     /// Adds the way out.
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self {
@@ -288,6 +294,21 @@ impl BurnInSpec {
             || [id, ids::node_of(id)]
                 .into_iter()
                 .any(|name| alike(name).iter().any(|listed| listed == name))
+    }
+
+    /// The names of the tests that it runs, with the network's transports last.
+    pub fn test_names(&self) -> Vec<&'static str> {
+        let mut names = Vec::new();
+        if self.gpus || self.host || self.network.is_none() {
+            names.extend(self.tests.iter().map(|plan| plan.test().name()));
+        }
+        names.extend(self.network.iter().flat_map(crate::NetworkSpec::transports));
+        names
+    }
+
+    /// The suite's thresholds, or the usual ones.
+    pub fn thresholds_or_usual(&self) -> crate::Thresholds {
+        self.thresholds.unwrap_or(crate::Thresholds::USUAL)
     }
 
     /// Whether it has every basic test of the quick suite, as every stored run of that suite has.

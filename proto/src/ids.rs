@@ -199,6 +199,23 @@ pub fn check_node_name(name: &str) -> Result<(), NameError> {
     Err(NameError::Node(name.into()))
 }
 
+/// Whether a port may have this name: one that is safe in a command, and no card's or host's.
+pub fn is_port_name(name: &str) -> bool {
+    const LONGEST: usize = 80;
+    let is_plain = name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.:@".contains(c));
+    let card_index = name.strip_prefix("gpu").map(str::parse::<u32>);
+    let is_taken = name == "host" || matches!(card_index, Some(Ok(_)));
+    is_plain && !is_taken && (1..=LONGEST).contains(&name.len())
+}
+
+/// Whether an id is that of a port.
+pub fn is_port(id: &str) -> bool {
+    id.split_once('/')
+        .is_some_and(|(_, name)| is_port_name(name))
+}
+
 /// Checks that a node may have this label.
 pub fn check_label(key: &str, value: &str) -> Result<(), NameError> {
     let is_awkward = |c: char| c.is_control() || c.is_whitespace() || ",=[]".contains(c);

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::network_port::Link;
-use crate::{AllReduce, Flow, ListenRange, NetworkPort, PortCounters, Task, Traffic};
+use crate::{AllReduce, Flow, ListenRange, NetworkPort, NetworkSpec, PortCounters, Task, Traffic};
 use crate::{task, traffic};
 
 impl ListenRange {
@@ -71,6 +71,35 @@ impl NetworkPort {
     /// Whether it is tested through libibverbs, and not over TCP.
     pub fn is_rdma(&self) -> bool {
         self.link().is_rdma()
+    }
+
+    /// Whether it has that name. A name that ends in `*` stands for all that begin so.
+    pub fn is_called(&self, pattern: &str) -> bool {
+        match pattern.strip_suffix('*') {
+            Some(start) => self.name.starts_with(start),
+            None => self.name == pattern,
+        }
+    }
+}
+
+impl NetworkSpec {
+    /// The names of the ways to send, as `--transports` takes them.
+    pub const TRANSPORTS: [&str; 3] = ["tcp", "rdma", "nccl"];
+
+    /// The names of those that it uses.
+    pub fn transports(&self) -> Vec<&'static str> {
+        let all = Self::TRANSPORTS
+            .into_iter()
+            .zip([self.tcp, self.rdma, self.nccl]);
+        all.filter_map(|(name, is_used)| is_used.then_some(name))
+            .collect()
+    }
+
+    /// Whether its transports and its list of ports allow that port.
+    pub fn takes(&self, port: &NetworkPort) -> bool {
+        let has_transport = if port.is_rdma() { self.rdma } else { self.tcp };
+        let is_listed = self.ports.iter().any(|pattern| port.is_called(pattern));
+        has_transport && (is_listed || self.ports.is_empty())
     }
 }
 

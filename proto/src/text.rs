@@ -44,6 +44,21 @@ pub fn bytes(bytes: u64) -> String {
     format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64)
 }
 
+/// The speed of a link, to about three figures: "383 Mbit/s", "9.41 Gbit/s".
+pub fn bit_rate(gbit_per_s: f64) -> String {
+    let (value, unit) = if gbit_per_s < 0.9995 {
+        (gbit_per_s * 1000.0, "Mbit/s")
+    } else {
+        (gbit_per_s, "Gbit/s")
+    };
+    let scale = match value {
+        ..10.0 => 100.0,
+        ..100.0 => 10.0,
+        _ => 1.0,
+    };
+    format!("{} {unit}", (value * scale).round() / scale)
+}
+
 /// A time to the nearest second or minute: "45s", "2m05s", "4h00m".
 pub fn duration(ms: u64) -> String {
     match ms.saturating_add(500) / 1000 {
@@ -65,6 +80,10 @@ mod tests {
         );
         assert_eq!([bytes(512), bytes(11 << 30)], ["0.5 KiB", "11.0 GiB"]);
         assert_eq!([count(1, "node"), count(0, "node")], ["1 node", "0 nodes"]);
+        assert_eq!(
+            [0.3826, 9.412, 400.0].map(bit_rate),
+            ["383 Mbit/s", "9.41 Gbit/s", "400 Gbit/s"]
+        );
         assert_eq!(shorten("ééé", 2), "éé...");
     }
 

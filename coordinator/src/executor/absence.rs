@@ -144,7 +144,8 @@ fn ending_of_orphan(task: &Task, before: &Inventory, after: &Inventory) -> Endin
     {
         return Ending::new(Kind::WentDown, load.account());
     }
-    if task.stress().is_some() && after.boot_id != before.boot_id {
+    let was_a_load = task.stress().is_some() || task.traffic().is_some();
+    if was_a_load && after.boot_id != before.boot_id {
         return Ending::new(Kind::WentDown, "restarted under the load");
     }
     Ending::new(Kind::Unreachable, "the agent restarted during the test")

@@ -62,7 +62,7 @@ impl Holds {
     /// would take their drains for left-overs, and lift them.
     pub fn resume(&mut self, active: &ActiveRun) {
         for node in active.evidence.nodes.values() {
-            if node.is_working() || has_flaw(node) {
+            if node.is_working() || has_flaw(node) || active.keeps_as_partner(node) {
                 self.secure(node.name(), &active.run);
             }
         }
@@ -92,14 +92,22 @@ fn has_flaw(node: &NodeEvidence) -> bool {
 
 impl ActiveRun {
     /// A node that has passed goes back at once. One with any flaw is kept for its retest, and for
-    /// its verdict.
+    /// its verdict. In a test of the network, any node may yet be needed as a partner.
     fn needs(&self, name: &str) -> bool {
         let Some(node) = self.evidence.nodes.get(name) else {
             return false;
         };
         let is_in_use =
             node.is_working() || self.unsettled.contains(name) || self.run.reproduce().is_some();
-        is_in_use || has_flaw(node)
+        is_in_use || has_flaw(node) || self.keeps_as_partner(node)
+    }
+
+    fn keeps_as_partner(&self, node: &NodeEvidence) -> bool {
+        let tests_network = self
+            .run
+            .burn_in()
+            .is_some_and(|spec| spec.network.is_some());
+        tests_network && node.can_send_traffic()
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use fleet_diagnosis::Attempt;
 use fleet_proto::ending::Kind;
+use fleet_proto::flow::Stage;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{Notice, Task, text};
@@ -22,6 +23,16 @@ impl Notices {
 
     /// Announces a task that follows from some trouble.
     pub fn note_task(&mut self, task: &Task) {
+        if let Some(flow) = task.flow()
+            && matches!(flow.stage(), Stage::Retest | Stage::AcrossAgain)
+            && task.member_index() == 0
+        {
+            let news = format!(
+                "another flow with {}, in round {}",
+                flow.partner, flow.round
+            );
+            self.add(task.device(), &news);
+        }
         let Some(stress) = task.stress() else {
             return;
         };
@@ -73,7 +84,12 @@ fn news(attempt: &Attempt, fact: &Fact) -> Option<String> {
         }
         Fact::Ending(_) => {
             let ending = attempt.ending.as_ref()?;
-            let is_expected = matches!(ending.kind(), Kind::Completed | Kind::Cancelled);
+            let is_expected = match ending.kind() {
+                Kind::Completed | Kind::Cancelled => true,
+                // Its partner's own ending is told, and says why.
+                Kind::PartnerEnded => attempt.task.traffic().is_some(),
+                _ => false,
+            };
             (!is_expected).then(|| ending.detail.clone())
         }
         Fact::JobEnd(_) => attempt.trial_news(),

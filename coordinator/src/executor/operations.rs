@@ -14,7 +14,7 @@ use tonic::Status;
 
 use super::{ActiveRun, Executor};
 use crate::store::StoredRun;
-use crate::{Error, job_scope, scope};
+use crate::{Error, job_scope, network_scope, scope};
 
 const HOSTLIST_CHARS_IN_A_MESSAGE: usize = 200;
 const HOSTLIST_CHARS_IN_THE_AUDIT_LOG: usize = 1000;
@@ -110,18 +110,25 @@ impl Executor {
         let is_online = |name: &str| self.registry.online(name);
         if let Some(spec) = spec.and_then(RunSpec::reproduce) {
             job_scope::check(spec, environment)?;
-            let nodes = self.free_nodes(&spec.nodes, "")?;
+            let nodes = self.selected_nodes(&spec.nodes, "")?;
+            self.check_free(nodes.iter().map(|node| &node.node))?;
             let preview = job_scope::preview(spec, &nodes, is_online)?;
             return Ok(Checked { preview, nodes });
         }
         let spec = scope::checked(spec)?;
-        let nodes = self.free_nodes(&spec.nodes, &spec.expect_nodes)?;
+        let mut nodes = self.selected_nodes(&spec.nodes, &spec.expect_nodes)?;
+        network_scope::keep_partners(spec, &mut nodes, is_online);
+        self.check_free(nodes.iter().map(|node| &node.node))?;
         let preview = scope::preview(spec, &self.settings.limits, &nodes, is_online)?;
         Ok(Checked { preview, nodes })
     }
 
-    /// The selected nodes, if there are any and no run has one of them.
-    fn free_nodes(&self, selection: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
+    /// The selected nodes, if there are any.
+    fn selected_nodes(
+        &self,
+        selection: &str,
+        expect_nodes: &str,
+    ) -> Result<Vec<Inventory>, Status> {
         let nodes = self.resolve(selection, expect_nodes)?;
         if nodes.is_empty() && self.registry.nodes.is_empty() {
             return Err(Status::not_found(
@@ -131,7 +138,6 @@ impl Executor {
         if nodes.is_empty() {
             return Err(Status::not_found("no node matches all of --nodes"));
         }
-        self.check_free(nodes.iter().map(|node| &node.node))?;
         Ok(nodes)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
-use fleet_diagnosis::{Attempt, Evidence, Target};
+use fleet_diagnosis::{Attempt, Evidence, NodeEvidence, Target};
 use fleet_proto::ids::NodeName;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, DeviceProgress, Progress, Run, Test};
@@ -46,11 +46,12 @@ impl DeviceCounts {
             let node = evidence.nodes.get(&*name);
             let targets = node.map(|node| node.targets(spec)).unwrap_or_default();
             let done = targets.iter().filter(|target| is_done(target)).count();
+            let ports = node.map(count_ports).unwrap_or_default();
             self.by_node.insert(
                 name,
                 Count {
-                    devices: targets.len() as u32,
-                    done: done as u32,
+                    devices: targets.len() as u32 + ports.devices,
+                    done: done as u32 + ports.done,
                 },
             );
         }
@@ -60,6 +61,21 @@ impl DeviceCounts {
             total.done += count.done;
         }
         total
+    }
+}
+
+/// A port counts from its first flow on, and is done between flows.
+fn count_ports(node: &NodeEvidence) -> Count {
+    let flows = || {
+        node.attempts
+            .iter()
+            .filter(|attempt| attempt.task.flow().is_some())
+    };
+    let ports: HashSet<_> = flows().map(|attempt| attempt.task.device()).collect();
+    let running = flows().filter(|attempt| attempt.ending.is_none()).count();
+    Count {
+        devices: ports.len() as u32,
+        done: ports.len().saturating_sub(running) as u32,
     }
 }
 
@@ -158,6 +174,8 @@ impl ActiveRun {
 
 fn device_progress(attempt: &Attempt) -> DeviceProgress {
     let activity = match attempt.purpose() {
+        None if attempt.task.flow().is_some() => "flow",
+        None if attempt.task.all_reduce().is_some() => "all-reduce",
         None => "trial",
         Some(Purpose::Retest) => "retest",
         Some(Purpose::Control) => "control",

@@ -1,6 +1,6 @@
 //! The order of a burn-in. Each node is surveyed, then all its devices are tested at once, and then
-//! the links between its cards. Last, when every node is through, the devices in trouble are
-//! retested.
+//! the links between its cards. When every node is through, the devices in trouble are retested.
+//! Last comes the network, if the run tests it.
 
 use std::collections::BTreeSet;
 
@@ -10,6 +10,7 @@ use fleet_proto::stress::Purpose;
 use fleet_proto::task::Work;
 use fleet_proto::{BurnInSpec, Heating, Stress, Task, Test, TestPlan};
 
+use super::flows::Flows;
 use super::gate::Gate;
 use super::{Plan, Presence, SECOND_MS, Step, Surroundings, links, retest, tasks};
 
@@ -36,38 +37,56 @@ pub fn next(
     if plan.waiting || !plan.steps.is_empty() || open.any(is_of_first_pass) {
         return plan;
     }
-    if evidence
+    let has_trouble = evidence
         .attempts()
-        .all(|attempt| attempt.trouble().is_none())
-    {
+        .any(|attempt| attempt.trouble().is_some());
+    if !has_trouble && spec.network.is_none() {
         return Plan::default();
     }
 
     let mut targets = Vec::new();
     for node in evidence.nodes.values().filter(|node| takes_part(node)) {
         match (around.presence)(node.name()) {
-            Presence::Online => targets.extend(node.targets(spec)),
+            Presence::Online if has_trouble => targets.extend(node.targets(spec)),
             Presence::Expected => {
                 return Plan {
                     steps: Vec::new(),
                     waiting: true,
                 };
             }
-            Presence::Gone => {}
+            Presence::Online | Presence::Gone => {}
         }
     }
     let retests = retest::next(spec, &targets, &mut gate);
+    let mut steps: Vec<_> = retests.into_iter().map(Step::single).collect();
+    if spec.network.is_some() && gate.is_idle() && !gate.is_holding_back() {
+        steps = traffic(spec, evidence, around, &mut gate);
+    }
     Plan {
-        steps: retests.into_iter().map(Step::single).collect(),
+        steps,
         waiting: gate.is_holding_back(),
     }
+}
+
+/// The next flows between ports. Nothing else of the run is going on meanwhile.
+fn traffic<'a>(
+    spec: &'a BurnInSpec,
+    evidence: &'a Evidence,
+    around: &Surroundings<'_>,
+    gate: &mut Gate<'a>,
+) -> Vec<Step> {
+    let is_available = |node: &NodeEvidence| {
+        node.can_send_traffic() && (around.presence)(node.name()) == Presence::Online
+    };
+    let flows = Flows::new(spec, evidence);
+    flows.next(&is_available, gate)
 }
 
 fn takes_part(node: &NodeEvidence) -> bool {
     !node.never_joined() && !node.went_away()
 }
 
-/// Whether it is a survey, a device's first test, or any test of a link.
+/// Whether it is a survey, a device's first test, any test of a link, or traffic.
 fn is_of_first_pass(attempt: &Attempt) -> bool {
     attempt.is_of_link() || matches!(attempt.purpose(), None | Some(Purpose::First))
 }

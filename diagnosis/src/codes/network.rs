@@ -4,7 +4,7 @@ area! {
     network:
 
     /// Data arrived damaged through this port with several partners, which were clean with others.
-    PortCorruptsData = entry("port-corrupts-data", Cause::Hardware, Action::Replace)
+    PortCorruptsData = entry("port-corrupts-data", Cause::Hardware, Action::Diagnose)
         .component(Component::Network)
         .properties(&[NeedsTraffic]);
 

@@ -3,7 +3,7 @@
 use fleet_proto::ending::Kind;
 use fleet_proto::ids::DeviceId;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Driver, Ending, Gpu, Health, Inventory, Port, Task};
+use fleet_proto::{BurnInSpec, Capability, Driver, Ending, Gpu, Health, Inventory, Port, Task};
 
 use super::Target;
 use crate::{Attempt, LinkSummary};
@@ -162,12 +162,25 @@ impl NodeEvidence {
             .attempts
             .iter()
             .filter_map(|attempt| attempt.ending.as_ref());
-        endings.any(|ending| {
-            matches!(
-                ending.kind(),
-                Kind::WentDown | Kind::Unreachable | Kind::Silent
-            )
-        })
+        endings.any(Ending::is_of_lost_node)
+    }
+
+    /// Why the node is not to be loaded, if the survey found a job on one of its cards.
+    pub(crate) fn busy(&self) -> Option<Ending> {
+        let gpu = self.inventory.busy_card()?;
+        let why = &gpu.obstacle.as_ref()?.detail;
+        Some(Ending::new(
+            Kind::Busy,
+            format!("gpu{} is busy: {why}", gpu.index),
+        ))
+    }
+
+    /// Whether its ports may be loaded. A job on any of its cards needs them too.
+    pub fn can_send_traffic(&self) -> bool {
+        self.surveyed
+            && self.inventory.can(Capability::Traffic)
+            && self.inventory.busy_card().is_none()
+            && !self.went_away()
     }
 
     /// The links between those of its cards that passed their first test, without the plain ones.
@@ -221,13 +234,7 @@ impl NodeEvidence {
 
     /// Those of its devices that `spec` takes: the cards, and then the host.
     pub fn targets(&self, spec: &BurnInSpec) -> Vec<Target<'_>> {
-        let node_is_busy = self.inventory.busy_card().map(|gpu| {
-            let why = gpu
-                .obstacle
-                .as_ref()
-                .map_or("", |obstacle| &obstacle.detail);
-            Ending::new(Kind::Busy, format!("gpu{} is busy: {why}", gpu.index))
-        });
+        let node_is_busy = self.busy();
         let cards = if spec.gpus { self.cards() } else { Vec::new() };
 
         let mut targets = Vec::new();

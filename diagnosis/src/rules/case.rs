@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use fleet_proto::ids::DeviceId;
 use fleet_proto::{BurnInSpec, Run, Thresholds};
 
+use crate::network::{Conclusion, NetworkTest};
 use crate::{Attempt, Evidence, Finding, NodeEvidence, Property, Target, commands};
 
 /// One burn-in to be judged.
@@ -14,6 +15,9 @@ pub(crate) struct Case<'a> {
     pub(super) evidence: &'a Evidence,
     /// The devices in scope, in the order of their nodes.
     pub(super) targets: &'a [Target<'a>],
+    /// The flows between its ports, and the faults that they show.
+    pub(super) network: &'a NetworkTest<'a>,
+    pub(super) network_faults: &'a [Conclusion],
     /// The control of each retested device, by that device's id.
     controls: HashMap<&'a str, Control<'a>>,
 }
@@ -32,6 +36,8 @@ impl<'a> Case<'a> {
         spec: &'a BurnInSpec,
         evidence: &'a Evidence,
         targets: &'a [Target<'a>],
+        network: &'a NetworkTest<'a>,
+        network_faults: &'a [Conclusion],
     ) -> Self {
         let mut controls = HashMap::new();
         for device in targets {
@@ -48,6 +54,8 @@ impl<'a> Case<'a> {
             spec,
             evidence,
             targets,
+            network,
+            network_faults,
             controls,
         }
     }
@@ -56,7 +64,9 @@ impl<'a> Case<'a> {
     pub(super) fn replay(&self, finding: &Finding) -> String {
         let culprits = [&finding.devices[..], &finding.nodes].concat();
         // Only the stored run knows which cards were sound, and what a user's own suite held.
-        let needs_company = finding.needs_peers() || finding.has(Property::NeedsLinkPartners);
+        let needs_company = finding.needs_peers()
+            || finding.has(Property::NeedsLinkPartners)
+            || finding.has(Property::NeedsTraffic);
         if needs_company || self.spec.own_suite {
             commands::retest(self.run.id, &culprits)
         } else {
@@ -80,7 +90,7 @@ impl<'a> Case<'a> {
 
     /// The suite's thresholds, or the usual ones.
     pub(super) fn thresholds(&self) -> Thresholds {
-        self.spec.thresholds.unwrap_or(Thresholds::USUAL)
+        self.spec.thresholds_or_usual()
     }
 
     /// Each node that has a device in scope, with those devices.

@@ -11,6 +11,7 @@ mod logged;
 pub(crate) mod network;
 mod own_faults;
 mod peers;
+mod ports;
 mod power;
 mod recurrence;
 mod shared_failure;
@@ -31,9 +32,9 @@ mod wording;
 pub(crate) use self::case::Case;
 pub use self::expectations::expectation_names;
 pub(crate) use self::judgement::{Judgement, Outcome};
-pub(crate) use self::stats::median;
-pub(crate) use self::wording::counted;
-use crate::Cause;
+pub(crate) use self::stats::{majority, median};
+pub(crate) use self::wording::{counted, short_hostlist};
+use crate::{Cause, Property};
 
 /// A rule reads the case, and adds its judgements and notes to what earlier rules found.
 type Rule = fn(&Case<'_>, &mut Outcome);
@@ -51,6 +52,7 @@ const RULES: &[Rule] = &[
     wiring::apply_to_fabrics,
     network::apply,
     expectations::apply,
+    ports::apply,
     // This stays last: it asks for proof of every device that no other rule has judged.
     untested::apply,
 ];
@@ -63,7 +65,8 @@ pub(crate) fn apply(case: &Case<'_>) -> Outcome {
     }
     own_faults::mention_cards_that_passed(case, &mut outcome);
     for Judgement { finding, .. } in &mut outcome.judgements {
-        if finding.cause == Cause::Hardware || finding.needs_peers() {
+        let needs_company = finding.needs_peers() || finding.has(Property::NeedsTraffic);
+        if finding.cause == Cause::Hardware || needs_company {
             finding.replay = Some(case.replay(finding));
         }
     }

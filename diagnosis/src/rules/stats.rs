@@ -14,7 +14,7 @@ pub(crate) fn median(mut values: Vec<f64>) -> Option<f64> {
 }
 
 /// The value that more than half of them have, if there are at least three.
-pub(super) fn majority<T: Ord + Clone>(values: impl IntoIterator<Item = T>) -> Option<T> {
+pub(crate) fn majority<T: Ord + Clone>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values: Vec<_> = values.into_iter().collect();
     if values.len() < FEWEST_FOR_A_MAJORITY {
         return None;

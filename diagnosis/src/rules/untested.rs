@@ -16,16 +16,16 @@ use crate::{Attempt, Code, Confidence, Finding, Link, NodeEvidence, Target, Verd
 const COVERED_PERCENT: u128 = 99;
 
 /// Why a device was not tested.
-struct Reason {
-    code: Code,
+pub(super) struct Reason {
+    pub code: Code,
     /// A clause that says what happened.
-    detail: String,
+    pub detail: String,
     /// What to do about it, or nothing if the code's usual step applies.
-    remedy: String,
+    pub remedy: String,
 }
 
 impl Reason {
-    fn new(code: Code, detail: impl Into<String>) -> Self {
+    pub fn new(code: Code, detail: impl Into<String>) -> Self {
         Self {
             code,
             detail: detail.into(),
@@ -64,7 +64,9 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     for node in case.evidence.nodes.values() {
         outcome.judgements.extend(of_unknown_cards(case, node));
     }
-    if case.targets.is_empty() && case.run.is_over() {
+    let has_traffic = case.evidence.attempts().any(Attempt::has_sent_traffic);
+    let is_explained = case.spec.network.is_some() && !outcome.judgements.is_empty();
+    if case.targets.is_empty() && case.run.is_over() && !has_traffic && !is_explained {
         outcome.judgements.push(nothing_to_test(case));
     }
 }
@@ -156,7 +158,7 @@ fn link_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
     Some(reason)
 }
 
-fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
+pub(super) fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
     if node.never_joined() {
         let detail = "the node is expected, but no agent of that name has joined";
         return Reason::new(Code::NodeUnreachable, detail);
@@ -174,7 +176,7 @@ fn never_started(case: &Case<'_>, node: &NodeEvidence) -> Reason {
     }
 }
 
-fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
+pub(super) fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
     let driver = node.inventory.driver_problem();
     // A card's obstacle is a copy of its driver's problem, where the driver has one.
     let is_drivers_problem = driver.is_some_and(|driver| driver.problem == ending.detail);
@@ -201,7 +203,7 @@ fn of_ending(ending: &Ending, node: &NodeEvidence) -> Reason {
 }
 
 /// The next step for a reason that brings no remedy of its own.
-fn usual_step(code: Code, nodes: &str) -> String {
+pub(super) fn usual_step(code: Code, nodes: &str) -> String {
     match code {
         Code::Busy => format!(
             "Test {nodes} again once idle. If only some cards are busy, --share-node tests the \
@@ -270,8 +272,17 @@ fn of_group(code: Code, remedy: &str, group: &Group<'_>) -> Judgement {
 
 fn nothing_to_test(case: &Case<'_>) -> Judgement {
     let nodes = &case.run.nodes;
-    let summary = format!("Nothing was tested: no GPU was found on {nodes}.");
-    let next_step = "Check --nodes, or test the hosts with --devices host.";
+    let (why, next_step) = match case.spec.network {
+        Some(_) => (
+            "no port or NCCL that the run takes was found",
+            "Check --nodes, --only and --transports.",
+        ),
+        None => (
+            "no GPU was found",
+            "Check --nodes, or test the hosts with --devices host.",
+        ),
+    };
+    let summary = format!("Nothing was tested: {why} on {nodes}.");
     Judgement {
         finding: Code::NothingToTest.finding(Confidence::Confirmed, summary, next_step),
         verdict: Verdict::Untested,
@@ -282,7 +293,9 @@ fn nothing_to_test(case: &Case<'_>) -> Judgement {
 /// Judges a node that may have cards with no entry in the report, and so no verdict of their own.
 fn of_unknown_cards(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
     if !node.surveyed {
-        let has_no_entry = node.targets(case.spec).is_empty();
+        let mut ports = case.network.layout.ports.iter();
+        let has_no_entry =
+            node.targets(case.spec).is_empty() && !ports.any(|port| port.id.node() == node.name());
         return has_no_entry.then(|| never_surveyed(case, node));
     }
     if !case.spec.gpus {
@@ -315,7 +328,12 @@ fn untested_node(node: &NodeEvidence, mut finding: Finding) -> Judgement {
 fn never_surveyed(case: &Case<'_>, node: &NodeEvidence) -> Judgement {
     let name = node.name();
     let Reason { code, detail, .. } = never_started(case, node);
-    let summary = format!("{name} was not checked for cards. {}", sentence(&detail));
+    let what = if case.spec.gpus || case.spec.network.is_none() {
+        "cards"
+    } else {
+        "ports"
+    };
+    let summary = format!("{name} was not checked for {what}. {}", sentence(&detail));
     let finding = code.finding(Confidence::Confirmed, summary, usual_step(code, name));
     untested_node(node, finding)
 }

@@ -8,7 +8,7 @@ use crate::{Attempt, Role, Target};
 const LONGEST_HOSTLIST: usize = 200;
 
 /// A hostlist that is short enough for a sentence.
-pub(super) fn short_hostlist(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+pub(crate) fn short_hostlist(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     text::shorten(&hostlist::fold(nodes), LONGEST_HOSTLIST)
 }
 

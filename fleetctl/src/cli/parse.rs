@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use fleet_proto::Selection;
+use fleet_proto::{Selection, ids};
 
 /// The number by which the API knows the newest run.
 const NEWEST_RUN: u64 = 0;
@@ -45,4 +45,54 @@ pub fn duration(text: &str) -> Result<Duration> {
 /// Converts a duration to the API's milliseconds. One that is too long becomes the largest number.
 pub fn milliseconds(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// Reads a rate such as `500mbit`, `2.5G` or `10 Gbit/s`, and gives it in Mbit/s.
+pub fn mbit_per_s(text: &str) -> Result<u64> {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    // A capital B means bytes, and must not pass for bits.
+    let is_of_bytes = unit.contains('B') && !unit.to_lowercase().contains("bit");
+    let scale = match unit.to_lowercase().trim_end_matches("/s") {
+        "m" | "mb" | "mbit" | "mbps" if !is_of_bytes => 1.0,
+        "g" | "gb" | "gbit" | "gbps" if !is_of_bytes => 1000.0,
+        _ => bail!("give bits a second with their unit, such as 500mbit or 10gbit"),
+    };
+    match number.trim().parse::<f64>().map(|number| number * scale) {
+        Ok(rate @ 1.0..=1e9) => Ok(rate.round() as u64),
+        _ => bail!("give a rate of at least 1mbit, such as 500mbit or 10gbit"),
+    }
+}
+
+/// Checks the name of a port, which may end in `*`.
+pub fn port_name(text: &str) -> Result<String> {
+    let name = text.trim();
+    if name != "*" && !ids::is_port_name(name.strip_suffix('*').unwrap_or(name)) {
+        bail!("give the kernel's name of a port, such as eth1 or mlx5_0. It may end in *");
+    }
+    Ok(name.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::mbit_per_s;
+
+    #[test]
+    fn a_rate_is_of_bits_and_needs_its_unit() {
+        for text in [
+            "2500mbit",
+            "2.5G",
+            "2.5 Gbit/s",
+            "2.5Gb/s",
+            "2500 Mbps",
+            "2.5GBIT",
+        ] {
+            assert_eq!(mbit_per_s(text).unwrap(), 2500, "{text}");
+        }
+        for text in [
+            "", "2500", "0mbit", "-1g", "2.5GB/s", "1 MBps", "fast", "1e99g",
+        ] {
+            assert!(mbit_per_s(text).is_err(), "{text}");
+        }
+    }
 }

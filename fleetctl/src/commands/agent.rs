@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use fleet_agent::{Config, Jobs, Lifetime};
-use fleet_proto::ids;
+use fleet_proto::{ListenRange, ids};
 use fleet_rpc::tls::Tls;
 use fleet_rpc::{Address, Addresses};
 use tokio_util::sync::CancellationToken;
@@ -42,6 +42,10 @@ pub struct Arguments {
     /// The account that runs those commands. Required if the agent is root or has a certificate
     #[arg(long, env = "FLEETCTL_JOB_USER", value_name = "NAME")]
     job_user: Option<String>,
+    /// The only TCP ports that a test of the network may listen on [default: 7420-7483, unless a
+    /// burn-in asks for others]
+    #[arg(long, env = "FLEETCTL_LISTEN_PORTS", value_name = "FIRST-LAST")]
+    listen_ports: Option<ListenRange>,
     #[command(flatten)]
     daemon: DaemonOptions,
 }
@@ -59,6 +63,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let config = Config {
         labels: arguments.labels.into_iter().collect(),
         jobs,
+        listen_ports: arguments.listen_ports,
         ..this_node::agent_config(&arguments.agent, arguments.paths, timings)?
     };
     let stop = arguments.daemon.stop_token()?;

@@ -54,5 +54,6 @@ fn suite_json(suite: &Suite) -> Value {
         "description": suite.description,
         "budget_seconds": suite.spec.duration_ms as f64 / 1000.0,
         "tests": tests,
+        "network": suite.spec.network.is_some(),
     })
 }

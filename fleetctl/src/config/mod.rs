@@ -5,5 +5,7 @@ pub mod folders;
 pub mod job;
 pub mod rules;
 pub mod suite;
+pub mod suite_network;
 pub mod text_file;
 pub mod this_node;
+pub mod topology;

@@ -5,19 +5,21 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fleet_proto::{BurnInSpec, Expectations, Test, TestPlan, Thresholds, ids};
+use fleet_proto::{BurnInSpec, Expectations, NetworkSpec, Test, TestPlan, Thresholds, ids};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
+use super::suite_network::{self, Devices, NetworkTable, USUAL_DEVICES};
 use super::text_file::{self, nearest};
 use crate::cli::parse;
 
 /// The name and the text of each built-in suite.
-const BUILT_IN: [(&str, &str); 4] = [
+const BUILT_IN: [(&str, &str); 5] = [
     ("quick", include_str!("../../suites/quick.toml")),
     ("standard", include_str!("../../suites/standard.toml")),
     ("soak", include_str!("../../suites/soak.toml")),
     ("acceptance", include_str!("../../suites/acceptance.toml")),
+    ("cluster", include_str!("../../suites/cluster.toml")),
 ];
 
 /// The name of an operator's suite whose file name is not fit to be shown in reports.
@@ -47,6 +49,11 @@ struct SuiteFile {
     #[serde(default)]
     thresholds: ThresholdsTable,
     expect: Option<BTreeMap<Text, Value>>,
+    /// If it is empty, the GPUs and the host are tested.
+    #[serde(default)]
+    devices: Vec<Devices>,
+    #[serde(default)]
+    network: NetworkTable,
 }
 
 #[derive(Default, Deserialize)]
@@ -65,8 +72,10 @@ pub struct Suite {
     pub description: String,
     /// Its file, as it was written.
     pub text: String,
-    /// The burn-in that it describes, without nodes, devices or a seed.
+    /// The burn-in that it describes, without nodes or a seed.
     pub spec: BurnInSpec,
+    /// How it tests the network, if it or `--devices` asks for that.
+    pub network: NetworkSpec,
     /// The fewest rounds of each test that needs more than one.
     rounds: BTreeMap<Test, u32>,
 }
@@ -133,6 +142,12 @@ impl Suite {
         if let Some(table) = &file.expect {
             spec.expect = Some(parser.expectations(table)?);
         }
+        let network = file.network.settings()?;
+        let devices = match &file.devices[..] {
+            [] => &USUAL_DEVICES[..],
+            listed => listed,
+        };
+        suite_network::choose_devices(&mut spec, devices, &network);
         let mut rounds = BTreeMap::new();
         for (test, &count) in &file.rounds {
             rounds.insert(parser.test(test)?, count);
@@ -141,6 +156,7 @@ impl Suite {
             description: file.description,
             text: text.into(),
             spec,
+            network,
             rounds,
         };
         suite.spec.tests = suite.plans(|test| {

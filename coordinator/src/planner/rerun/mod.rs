@@ -2,6 +2,7 @@
 //! and seed.
 
 mod company;
+mod network;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,6 +48,19 @@ pub fn spec(
                 .is_some_and(|open| open.run == Some(run.id))
         };
         findings.extend(open.iter().filter(is_of_run));
+
+        // The name of a leaf switch stands for its ports, unless a node has that name too.
+        let is_node = |name: &String| report.nodes.iter().any(|node| node.name == *name);
+        for name in only
+            .iter()
+            .filter(|name| !ids::is_port(name) && !is_node(name))
+        {
+            let ports = network::ports_of_leaves(report, std::slice::from_ref(name));
+            if !ports.is_empty() {
+                chosen.remove(name);
+                chosen.extend(ports);
+            }
+        }
     }
     if chosen.is_empty() {
         return Err(RerunError::AllPassed(RunId(run.id)));
@@ -55,27 +69,34 @@ pub fn spec(
 
     let accepted_port_counts = accepted_port_counts(report, &chosen);
     let only: Vec<_> = chosen.into_iter().collect();
-    Ok(BurnInSpec {
+    let mut retest = BurnInSpec {
         nodes: ids::nodes_of(&only).unwrap_or_else(|| earlier.nodes.clone()),
         expect_nodes: perhaps_never_joined(report, &only),
         only,
         accepted_port_counts,
         ..earlier.clone()
-    })
+    };
+    network::fit(&mut retest, report, &findings);
+    Ok(retest)
 }
 
-/// The devices that did not pass, and the nodes that a finding names.
+/// The devices that did not pass, the nodes that a finding names, and the ports that show a fault
+/// between switches.
 fn not_passed(report: &Report) -> BTreeSet<String> {
     let devices = report
         .devices
         .iter()
         .filter(|device| device.verdict != Verdict::Pass);
     let nodes = report.findings.iter().flat_map(|finding| &finding.nodes);
-    devices
+    let mut names: BTreeSet<_> = devices
         .map(|device| &device.id)
         .chain(nodes)
         .cloned()
-        .collect()
+        .collect();
+    for finding in &report.findings {
+        names.extend(network::ports_across(report, finding));
+    }
+    names
 }
 
 /// The other cards and nodes that have to run beside the `chosen` ones. Alone, a straggler

@@ -4,15 +4,9 @@ use std::time::Duration;
 
 use fleet_proto::Test;
 
+use super::network::NetworkFlags;
 use crate::cli::{Connection, Limits, Reach, ReportOptions, parse};
-
-/// A value of `--devices`.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum DeviceKind {
-    #[value(alias = "gpus")]
-    Gpu,
-    Host,
-}
+use crate::config::suite_network::Devices;
 
 /// What `fleetctl burn-in` takes on the command line.
 #[derive(clap::Args)]
@@ -21,7 +15,7 @@ pub struct Arguments {
     /// [default: this machine, if there is no coordinator and no Slurm allocation]
     #[arg(long, value_parser = parse::selection, value_name = "SELECTION")]
     pub nodes: Vec<String>,
-    /// Test only these devices: ids such as n02/gpu1, UUIDs, or whole nodes
+    /// Test only these devices: ids such as n02/gpu1 or n02/eth1, UUIDs, or whole nodes
     #[arg(long, value_delimiter = ',', value_name = "DEVICE")]
     pub only: Vec<String>,
     /// Test again whatever did not pass in this run (a number, or `latest`), with the same suite
@@ -36,17 +30,12 @@ pub struct Arguments {
     /// Nodes that ought to exist. One that has never joined is reported as untested
     #[arg(long, value_parser = parse::node_names, value_name = "HOSTLIST")]
     pub expect_nodes: Vec<String>,
-    /// What to test on each node. `host` is its memory and CPU cores
-    #[arg(
-        long,
-        value_enum,
-        value_delimiter = ',',
-        default_value = "gpu,host",
-        ignore_case = true
-    )]
-    pub devices: Vec<DeviceKind>,
-    /// The suite of tests: quick, standard, soak, acceptance, or a TOML file. `fleetctl suites`
-    /// describes them
+    /// What to test on each node. `host` is its memory and CPU cores, and `network` its ports
+    /// [default: the suite's, which is gpu,host for all but `cluster`]
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
+    pub devices: Vec<Devices>,
+    /// The suite of tests: quick, standard, soak, acceptance, cluster, or a TOML file.
+    /// `fleetctl suites` describes them
     #[arg(long, default_value = "quick")]
     pub suite: String,
     /// How long to test each device, such as 90s or 2h. It takes longer if that is too short for
@@ -77,6 +66,8 @@ pub struct Arguments {
     /// Do not ask before loading several nodes
     #[arg(long, short)]
     pub yes: bool,
+    #[command(flatten)]
+    pub network: NetworkFlags,
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]

@@ -1,22 +1,25 @@
 //! `fleetctl burn-in`: turns its flags and a suite into a run, shows the plan, and starts it.
 
 mod arguments;
+mod network;
 mod plan;
 mod retest;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use fleet_proto::run_spec::Kind;
 use fleet_proto::{BurnInSpec, RunPreview, RunSpec, TestPlan, ids};
+use fleet_scheduler::slurm;
 use tonic::{Code, Status};
 
 pub use self::arguments::Arguments;
-use self::arguments::DeviceKind;
 use crate::cli::parse;
 use crate::client::start::{AfterStart, NewRun};
 use crate::client::{Need, Session};
 use crate::config::suite::Suite;
+use crate::config::suite_network::{self, Devices};
+use crate::config::topology;
 use crate::exit::WrongUsage;
 use crate::launcher::{self, Allocation};
 use crate::output::report_writer::ReportWriter;
@@ -72,9 +75,14 @@ async fn start(
         Some(run) => retest::spec(session, run, &arguments.only).await?,
         None => first_test(arguments, suite),
     };
-    let wanted = with_overrides(base, arguments);
+    let wanted = with_overrides(base, arguments)?;
     let Planned { spec, preview } = preview_for_any_version(session, arguments, wanted).await?;
     let burn_in = spec.burn_in().cloned().unwrap_or_default();
+    ensure!(
+        burn_in.network.is_none() || preview.network.is_some(),
+        "the coordinator is too old to test the network. Upgrade it, or leave the network out \
+         with --devices"
+    );
     let format = arguments.report.answer_format();
     if arguments.dry_run {
         plan::print_dry_run(&burn_in, &preview, format)?;
@@ -100,22 +108,48 @@ async fn start(
 
 /// The burn-in that the suite describes, on the devices that the flags choose.
 fn first_test(arguments: &Arguments, suite: &Suite) -> BurnInSpec {
-    BurnInSpec {
-        nodes: selection(arguments),
+    let mut spec = BurnInSpec {
         expect_nodes: arguments.expect_nodes.join(","),
         only: arguments.only.clone(),
-        gpus: arguments.devices.contains(&DeviceKind::Gpu),
-        host: arguments.devices.contains(&DeviceKind::Host),
         // 32 bits, so that every JSON reader keeps it exact.
         seed: fastrand::u32(..).into(),
         ..suite.spec_with_tests(&arguments.tests)
+    };
+    let is_port = |id: &String| ids::is_port(id);
+    if !arguments.devices.is_empty() {
+        suite_network::choose_devices(&mut spec, &arguments.devices, &suite.network);
+    } else if !spec.only.is_empty() && spec.only.iter().all(is_port) {
+        suite_network::choose_devices(&mut spec, &[Devices::Network], &suite.network);
+    } else if spec.only.iter().any(is_port) {
+        spec.network = Some(suite.network.clone());
     }
+    spec.nodes = selection(arguments, &spec);
+    if let Some(network) = &mut spec.network {
+        network.leaves = leaves_of_allocation();
+    }
+    spec
+}
+
+/// In an allocation, Slurm knows the topology if it has been given one.
+fn leaves_of_allocation() -> topology::Leaves {
+    let Ok(Some(allocation)) = Allocation::of_this_process() else {
+        return topology::Leaves::new();
+    };
+    // Without it, the plan says that there is no topology.
+    let described = slurm::command("scontrol", &["show", "topology"]).unwrap_or_default();
+    let mut leaves = topology::parse(&described).unwrap_or_default();
+    leaves.retain(|node, _| allocation.nodes.contains(node));
+    leaves
 }
 
 /// The nodes that `--nodes` gives, else those of the devices that `--only` names, else all.
-fn selection(arguments: &Arguments) -> String {
+fn selection(arguments: &Arguments, spec: &BurnInSpec) -> String {
     if !arguments.nodes.is_empty() {
         return arguments.nodes.join(",");
+    }
+    // A port needs partners, and the coordinator takes only the nearest few.
+    if spec.network.is_some() {
+        return "all".into();
     }
     match ids::nodes_of(&arguments.only) {
         Some(nodes) if !nodes.is_empty() => nodes,
@@ -124,7 +158,7 @@ fn selection(arguments: &Arguments) -> String {
 }
 
 /// Applies the flags that may change a retest as well as a first test.
-fn with_overrides(mut spec: BurnInSpec, arguments: &Arguments) -> BurnInSpec {
+fn with_overrides(mut spec: BurnInSpec, arguments: &Arguments) -> Result<BurnInSpec> {
     if let Some(duration) = arguments.duration {
         spec.duration_ms = parse::milliseconds(duration);
     }
@@ -140,7 +174,16 @@ fn with_overrides(mut spec: BurnInSpec, arguments: &Arguments) -> BurnInSpec {
     }
     spec.share_node = arguments.share_node;
     spec.stagger_ms = parse::milliseconds(arguments.stagger);
-    spec
+    match &mut spec.network {
+        Some(network) => arguments.network.apply(network)?,
+        None if arguments.network.are_given() => bail!(WrongUsage(
+            "those flags are for the network, which this run does not test. Add --devices network \
+             or --devices all"
+                .into()
+        )),
+        None => {}
+    }
+    Ok(spec)
 }
 
 /// A coordinator of the first release refuses a suite that has tests which it does not know. Unless

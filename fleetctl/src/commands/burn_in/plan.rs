@@ -1,12 +1,18 @@
 //! Tells the user what a burn-in will load, how much power it will draw, and for how long.
 
 use anyhow::Result;
-use fleet_proto::text::{count, duration};
-use fleet_proto::{BurnInSpec, Limit, RunPreview, Test, hostlist, ids};
+use fleet_proto::network_preview::Pair;
+use fleet_proto::text::{bit_rate, count, duration, shorten};
+use fleet_proto::{
+    BurnInSpec, Limit, NetworkPreview, NetworkSpec, RunPreview, Test, hostlist, ids,
+};
 use serde_json::{Value, json};
 
 use crate::cli::Format;
 use crate::output;
+
+/// The list of rails is cut to this many characters.
+const LONGEST_LIST: usize = 200;
 
 /// The plan, as lines of text.
 pub fn describe(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
@@ -32,6 +38,9 @@ pub fn describe(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
             lines.push(warning.into());
         }
     }
+    if let Some((settings, network)) = spec.network.as_ref().zip(preview.network.as_ref()) {
+        lines.extend(traffic(settings, network));
+    }
     if preview.online_nodes.len() > 1 {
         lines.push(pace(spec, preview));
     }
@@ -41,7 +50,7 @@ pub fn describe(spec: &BurnInSpec, preview: &RunPreview) -> Vec<String> {
 
 /// Prints the plan as the answer to `--dry-run`.
 pub fn print_dry_run(spec: &BurnInSpec, preview: &RunPreview, format: Format) -> Result<()> {
-    let tests: Vec<&str> = spec.tests.iter().map(|plan| plan.test().name()).collect();
+    let tests = spec.test_names();
     let mut lines = describe(spec, preview);
     lines.push(format!(
         "Suite {}, {} a device: {}.",
@@ -49,9 +58,12 @@ pub fn print_dry_run(spec: &BurnInSpec, preview: &RunPreview, format: Format) ->
         duration(spec.duration_ms),
         tests.join(", ")
     ));
+    if let Some(network) = &preview.network {
+        lines.extend(pairs(network));
+    }
     lines.push("Nothing was started.".into());
     let limits: Vec<Value> = preview.limits.iter().map(limit_json).collect();
-    let json = json!({
+    let mut json = json!({
         "hostlist": hostlist::fold(&preview.online_nodes),
         "unreachable": hostlist::fold(&preview.unreachable_nodes),
         "gpus": preview.gpus,
@@ -63,10 +75,88 @@ pub fn print_dry_run(spec: &BurnInSpec, preview: &RunPreview, format: Format) ->
         "limits": limits,
         "warnings": preview.warnings,
     });
+    if let Some(network) = &preview.network {
+        json["network"] = network_json(network);
+    }
     output::answer(format, &output::lines(lines), &json)
 }
 
+/// What the test of the network sends, and what it opens.
+fn traffic(settings: &NetworkSpec, network: &NetworkPreview) -> Vec<String> {
+    let mut lines = Vec::new();
+    if network.ports > 0 {
+        let leaves = match network.leaves {
+            0 => "no topology".into(),
+            1 => "1 leaf switch".into(),
+            several => format!("{several} leaf switches"),
+        };
+        let rate = match settings.max_mbit_per_s {
+            0 => "at full speed".into(),
+            most => format!("at up to {}", bit_rate(most as f64 / 1000.0)),
+        };
+        lines.push(format!(
+            "Ports send {rate}, in up to five rounds, on {} ({}) with {leaves}.",
+            count(network.rails.len(), "rail"),
+            shorten(&network.rails.join(", "), LONGEST_LIST)
+        ));
+    }
+    if settings.nccl {
+        lines.push("Where NCCL is installed, idle GPUs run an all-reduce at full speed.".into());
+    }
+    lines
+}
+
+/// The pairs of the two rounds that a sound fleet has.
+fn pairs(network: &NetworkPreview) -> Vec<String> {
+    let rounds = [
+        ("Round 1, between neighbours", &network.first_round),
+        ("If all pass, across the fabric", &network.across),
+    ];
+    let mut lines = Vec::new();
+    for (title, pairs) in rounds.into_iter().filter(|(_, pairs)| !pairs.is_empty()) {
+        lines.push(format!("{title}:"));
+        lines.extend(
+            pairs
+                .iter()
+                .map(|pair| format!("  {} <-> {}", pair.first, pair.second)),
+        );
+    }
+    if network.pairs_not_listed > 0 {
+        lines.push(format!("  and {} more", network.pairs_not_listed));
+    }
+    lines
+}
+
+fn network_json(network: &NetworkPreview) -> Value {
+    let pairs_json = |pairs: &[Pair]| -> Value {
+        let described = pairs.iter();
+        described
+            .map(|pair| json!({"rail": pair.rail, "ports": [pair.first, pair.second]}))
+            .collect()
+    };
+    json!({
+        "ports": network.ports,
+        "rails": network.rails,
+        "leaves": network.leaves,
+        "first_round": pairs_json(&network.first_round),
+        "across": pairs_json(&network.across),
+        "pairs_not_listed": network.pairs_not_listed,
+    })
+}
+
 fn devices(spec: &BurnInSpec, preview: &RunPreview) -> String {
+    let Some(network) = &preview.network else {
+        return cards_and_hosts(spec, preview);
+    };
+    let ports = count(network.ports, "network port");
+    if spec.gpus || spec.host {
+        format!("{}, and {ports}", cards_and_hosts(spec, preview))
+    } else {
+        ports
+    }
+}
+
+fn cards_and_hosts(spec: &BurnInSpec, preview: &RunPreview) -> String {
     let takes_host = |node: &String| spec.takes(&ids::host(node), "");
     let tests_hosts = spec.host && preview.online_nodes.iter().any(takes_host);
     let gpus = count(preview.gpus, "GPU");
