@@ -114,7 +114,30 @@ pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_bytes_give_only_items_that_fit(
+            bytes in vec(prop_oneof![3 => Just(0), 1 => 0..40_u8], 0..200),
+        ) {
+            let sizes = messages(&bytes).map(|(_, body)| MESSAGE_HEADER_BYTES + body.len());
+            prop_assert!(sizes.sum::<usize>() <= bytes.len());
+            if let Some(value) = attribute(&bytes, 0, 0) {
+                prop_assert!(ATTRIBUTE_HEADER_BYTES + value.len() <= bytes.len());
+            }
+        }
+    }
 
     #[test]
     fn attributes_are_found_past_padding_and_never_in_a_cut_message() {

@@ -13,8 +13,11 @@ use super::message::Message;
 use crate::FlowEnd;
 
 const MOST_PINGS: usize = 101;
+/// The pings end after this long, once there are enough that a lost one is not the median.
+const PING_TIME: Duration = Duration::from_millis(100);
+const ENOUGH_PINGS: usize = 9;
 /// No ping is begun after this long.
-const PING_LIMIT: Duration = Duration::from_millis(100);
+const PING_LIMIT: Duration = Duration::from_secs(1);
 /// TCP sends a packet five times in this long. After 3 s it may turn to smaller ones by itself,
 /// which would hide the problem.
 const FULL_SIZE_LIMIT: Duration = Duration::from_millis(2800);
@@ -32,7 +35,12 @@ pub(super) fn latency_ns(end: &FlowEnd<'_>, control: &mut Control) -> Result<u64
         control.send(Message::Ping);
         control.wait_for(end, Message::Pong)?;
         round_trips.push(sent_at.elapsed());
-        if round_trips.len() == MOST_PINGS || began.elapsed() >= PING_LIMIT {
+        let limit = match round_trips.len() {
+            ..ENOUGH_PINGS => PING_LIMIT,
+            ENOUGH_PINGS..MOST_PINGS => PING_TIME,
+            _ => break,
+        };
+        if began.elapsed() >= limit {
             break;
         }
     }

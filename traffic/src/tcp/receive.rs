@@ -11,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use fleet_platform::tcp;
 use fleet_platform::thread_load::ThreadLoad;
 use fleet_proto::Transfer;
 
@@ -25,6 +26,12 @@ use crate::pattern::{MOST_SAMPLES, WORD_BYTES};
 const DRAIN_LIMIT: Duration = Duration::from_millis(500);
 /// The data has stopped when none has come for this long, although the partner is running.
 const STALL_LIMIT: Duration = Duration::from_secs(7);
+
+/// A thread sleeps until this much has arrived. If it woke for every packet of a slow link, its
+/// waits for a core would make the host look like the limit.
+const BATCH_BYTES: usize = 128 << 10;
+/// It takes a smaller batch after this long.
+const BATCH_LIMIT: Duration = Duration::from_millis(20);
 
 /// What the streams' threads share.
 struct Turn {
@@ -93,12 +100,19 @@ pub(super) fn run(
 
 fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(TICK))
+    stream.set_read_timeout(Some(BATCH_LIMIT))?;
+    tcp::read_at_least(stream, BATCH_BYTES)
 }
 
 /// Checks one stream, until it ends or the turn is stopped.
 fn receive_stream(mut stream: &TcpStream, checker: &mut Checker, turn: &Turn) -> io::Result<()> {
+    let mut is_batching = true;
     while !turn.is_stopped.load(Relaxed) {
+        // A batch that straddled the end of the duration would be missing from the speed.
+        if is_batching && turn.began.elapsed() + 2 * BATCH_LIMIT > turn.duration {
+            is_batching = false;
+            tcp::read_at_least(stream, 1)?;
+        }
         let length = match stream.read(checker.room()) {
             // The margin is for clocks that run at different rates.
             Ok(0) if turn.began.elapsed() < turn.duration.mul_f32(0.9) => {
