@@ -4,6 +4,7 @@ mod bench_attribution;
 mod bench_detection;
 mod bench_fleet;
 mod bench_host;
+mod bench_network;
 mod bench_ranks;
 mod bench_triage;
 mod cuda_tools;
@@ -87,6 +88,12 @@ enum Bench {
     Fleet,
     /// The host's memory test, beside stressapptest, which must be installed
     Host,
+    /// The test of the network: checked TCP beside iperf3, which must be installed
+    Network {
+        /// Run only this part
+        #[command(subcommand)]
+        part: Option<bench_network::Part>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -106,6 +113,7 @@ fn main() -> Result<()> {
             folder,
         } => bench_fleet::generator::run(first, count, &folder),
         Chore::Bench(Bench::Host) => bench_host::run(),
+        Chore::Bench(Bench::Network { part }) => bench_network::run(part),
         Chore::Bench(Bench::Ranks) => bench_ranks::run(),
         Chore::Bench(Bench::Triage) => bench_triage::run(),
     }

@@ -1,0 +1,35 @@
+//! Measures the test of the network.
+
+mod tcp;
+
+use anyhow::{Result, ensure};
+
+/// What can be run alone.
+#[derive(clap::Subcommand)]
+pub enum Part {
+    /// The speed of checked TCP beside iperf3, which must be installed
+    Tcp,
+}
+
+/// Runs one part or all of them, and then fails if any measurement missed its bound.
+pub fn run(part: Option<Part>) -> Result<()> {
+    let parts = match part {
+        Some(part) => vec![part],
+        None => vec![Part::Tcp],
+    };
+    let misses: Vec<_> = parts
+        .iter()
+        .filter_map(|part| part.run().err())
+        .map(|miss| format!("{miss:#}"))
+        .collect();
+    ensure!(misses.is_empty(), "{}", misses.join("\n"));
+    Ok(())
+}
+
+impl Part {
+    fn run(&self) -> Result<()> {
+        match self {
+            Self::Tcp => tcp::run(),
+        }
+    }
+}
