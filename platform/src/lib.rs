@@ -19,6 +19,7 @@ mod permissions;
 pub mod pipe;
 pub mod process;
 pub mod process_tree;
+pub mod rdma;
 pub mod shared_lock;
 pub mod signal_relay;
 pub mod tcp;
