@@ -1,11 +1,12 @@
 //! What a process needs of the system to use an RDMA adapter.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity};
+use socket2::{Domain, Socket, Type};
 
 use crate::hardware::read_trimmed;
 use crate::host::allowed_cores;
@@ -89,6 +90,17 @@ pub fn gids(adapter: &Path, port: u8) -> Vec<Gid> {
         })
     };
     (0..=u8::MAX).filter_map(gid_at).collect()
+}
+
+/// A UDP socket that never blocks, and sends only to `to`, through the interface of a RoCE port.
+pub fn datagram_socket(interface: &str, from: IpAddr, to: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(to), Type::DGRAM, None)?;
+    socket.set_nonblocking(true)?;
+    // Linux before 5.7 lets only root do this. The source address then has to choose the route.
+    socket.bind_device(Some(interface.as_bytes())).ok();
+    socket.bind(&SocketAddr::new(from, 0).into())?;
+    socket.connect(&to.into())?;
+    Ok(socket.into())
 }
 
 /// Keeps the calling thread, and those that it starts, on the cores nearest to the adapter that has

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
+use fleet_platform::neighbours::ArpSetup;
 use fleet_platform::rdma::Gid;
 
 use crate::secret::Secret;
@@ -12,6 +13,7 @@ const TAG: &str = "verbs1";
 /// Packet sequence numbers and the numbers of queue pairs have 24 bits.
 pub(super) const LARGEST_NUMBER: u32 = (1 << 24) - 1;
 const MTU_CODES: std::ops::RangeInclusive<u8> = 1..=5;
+const ARP_SETUPS: [ArpSetup; 3] = [ArpSetup::Plain, ArpSetup::Flux, ArpSetup::Ignores];
 
 /// All that the partner needs to connect to one end. The keys of its memory are not among that.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,6 +30,8 @@ pub(super) struct Endpoint {
     pub first_psn: u32,
     pub has_gpu_memory: bool,
     pub secret: Secret,
+    /// How its node treats the partner's ARP requests, on RoCE.
+    pub arp: ArpSetup,
 }
 
 impl fmt::Display for Endpoint {
@@ -36,7 +40,8 @@ impl fmt::Display for Endpoint {
         write!(out, "{TAG} {} {} ", self.gid, self.lid)?;
         write!(out, "{} {} ", self.needs_global_route, self.mtu)?;
         write!(out, "{main} {spare} {} ", self.first_psn)?;
-        write!(out, "{} {}", self.has_gpu_memory, self.secret)
+        write!(out, "{} {} ", self.has_gpu_memory, self.secret)?;
+        write!(out, "{}", self.arp as u8)
     }
 }
 
@@ -44,7 +49,20 @@ impl Endpoint {
     /// Reads what [`fmt::Display`] wrote.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let words: Vec<_> = text.split(' ').collect();
-        let [TAG, gid, lid, global, mtu, main, spare, psn, gpu, secret] = words[..] else {
+        let [
+            TAG,
+            gid,
+            lid,
+            global,
+            mtu,
+            main,
+            spare,
+            psn,
+            gpu,
+            secret,
+            arp,
+        ] = words[..]
+        else {
             return None;
         };
         let number = |word: &str| word.parse().ok().filter(|&found| found <= LARGEST_NUMBER);
@@ -57,19 +75,26 @@ impl Endpoint {
             first_psn: number(psn)?,
             has_gpu_memory: gpu.parse().ok()?,
             secret: secret.parse().ok()?,
+            arp: ARP_SETUPS
+                .into_iter()
+                .find(|&setup| arp.parse() == Ok(setup as u8))?,
         })
     }
 
-    fn is_roce(&self) -> bool {
+    /// The IP address that a RoCE GID stands for.
+    pub(super) fn ip(&self) -> IpAddr {
+        self.gid.to_canonical()
+    }
+
+    pub(super) fn is_roce(&self) -> bool {
         self.lid == 0
     }
 
     /// Why no packet could get from here to the partner, if their addresses show that.
     pub(super) fn mismatch(&self, partner: &Self) -> Option<String> {
         let subnet = |end: &Self| end.gid.to_bits() >> 64;
-        let is_ipv4 = |end: &Self| end.gid.to_ipv4_mapped().is_some();
         let clause = match (self.is_roce(), partner.is_roce()) {
-            (true, true) if is_ipv4(self) != is_ipv4(partner) => {
+            (true, true) if self.ip().is_ipv4() != partner.ip().is_ipv4() => {
                 "one port's GID is IPv4, and the other's is IPv6"
             }
             // In another subnet, the partner's LID may be that of any node.
@@ -127,10 +152,9 @@ impl Route {
     }
 }
 
-/// Whether a RoCE GID stands for this IP address, which may have the length of a prefix after it.
-pub(super) fn is_gid_of(gid: Ipv6Addr, address: &str) -> bool {
-    let address = address.split('/').next().unwrap_or_default();
-    address.parse::<IpAddr>() == Ok(gid.to_canonical())
+/// Reads an IP address, which may have the length of a prefix after it.
+pub(super) fn ip_of(address: &str) -> Option<IpAddr> {
+    address.split('/').next()?.parse().ok()
 }
 
 /// The RoCE v2 GID of that address. With no address, it is the one most likely to be routed.
@@ -142,7 +166,7 @@ pub(super) fn choose_roce_gid<'a>(gids: &'a [Gid], address: &str) -> Option<&'a 
     };
     gids.iter()
         .filter(|gid| gid.is_roce_v2)
-        .filter(|gid| address.is_empty() || is_gid_of(gid.address, address))
+        .filter(|gid| address.is_empty() || ip_of(address) == Some(gid.address.to_canonical()))
         .min_by_key(distance)
 }
 
@@ -154,7 +178,7 @@ mod tests {
     use super::*;
 
     fn endpoint(gid: &str, lid: u16, mtu: u8) -> Endpoint {
-        let text = format!("{TAG} {gid} {lid} false {mtu} 17 18 99 false 1f");
+        let text = format!("{TAG} {gid} {lid} false {mtu} 17 18 99 false 1f 0");
         Endpoint::parse(&text).unwrap()
     }
 
@@ -242,6 +266,7 @@ mod tests {
                 first_psn: numbers[2],
                 has_gpu_memory: flags[1],
                 secret: Secret(secret),
+                arp: ARP_SETUPS[usize::from(lid % 3)],
             };
             let text = written.to_string();
             prop_assert!(text.len() <= 512);
@@ -249,7 +274,7 @@ mod tests {
         }
 
         #[test]
-        fn an_endpoint_with_a_spoilt_word_is_refused(place in 0..10_usize, word in "[g-z]{0,3}|-1") {
+        fn an_endpoint_with_a_spoilt_word_is_refused(place in 0..11_usize, word in "[g-z]{0,3}|-1") {
             let text = endpoint("fe80::1", 7, 5).to_string();
             let mut words: Vec<_> = text.split(' ').collect();
             words[place] = &word;

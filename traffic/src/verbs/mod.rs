@@ -7,17 +7,19 @@ mod adapter;
 mod address;
 mod protocol;
 mod setup;
+mod silence;
 mod wire;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use fleet_platform::neighbours::{ArpSetup, arp_setup};
 use fleet_platform::rdma::{self, Gid};
 use fleet_proto::ending::Kind;
 use fleet_proto::flow_result::Problem;
 use fleet_proto::{Ending, Flow, FlowResult};
 
 use self::adapter::{Adapter, Connection, GpuBuffer, HostBuffer, PortState, QueuePairs};
-use self::address::{Class, Endpoint, LARGEST_NUMBER, Route, choose_roce_gid, is_gid_of};
+use self::address::{Class, Endpoint, LARGEST_NUMBER, Route, choose_roce_gid, ip_of};
 use self::protocol::{Cap, Limits, Plan};
 use self::wire::Buffer;
 use crate::FlowEnd;
@@ -46,6 +48,9 @@ pub(crate) fn run(end: &FlowEnd<'_>) -> Result<FlowResult, Ending> {
         first_psn: Secret::new()?.0 as u32 & LARGEST_NUMBER,
         has_gpu_memory: gpu.is_some(),
         secret: Secret::new()?,
+        arp: ip_of(&flow.partner_address).map_or(ArpSetup::Plain, |partner| {
+            arp_setup(&gid.interface, gid.address.to_canonical(), partner)
+        }),
     };
     let addresses = end.agent.meet(own.to_string());
     let partner = partner_among(&addresses, end.index, flow)?;
@@ -71,7 +76,16 @@ pub(crate) fn run(end: &FlowEnd<'_>) -> Result<FlowResult, Ending> {
     let mut wire = Connection::new(queues, Route::new(&own, gid.index, partner, class));
     let gpu = gpu.as_mut().filter(|_| partner.has_gpu_memory);
     let gpu = gpu.map(|buffer| buffer as &mut dyn Buffer);
-    let mut result = protocol::run(&plan, &mut wire, &mut host, gpu, &|| end.agent.alive())?;
+    let alive = || end.agent.alive();
+    let began = Instant::now();
+    let mut result = protocol::run(&plan, &mut wire, &mut host, gpu, &alive)?;
+    if result.problem() == Problem::NoAnswer
+        && own.is_roce()
+        && let Some(obstacle) = silence::obstacle(&gid.interface, [&own, &partner], began, &alive)
+    {
+        result.set_problem(Problem::Blocked);
+        result.detail = obstacle;
+    }
     result.no_gpu_memory = no_gpu_memory;
     Ok(result)
 }
@@ -107,8 +121,8 @@ fn partner_among(addresses: &[String], index: usize, flow: &Flow) -> Result<Endp
         return Err(Ending::new(Kind::ToolFailed, detail));
     };
     let planned = &flow.partner_address;
-    if !planned.is_empty() && !is_gid_of(partner.gid, planned) {
-        let found = partner.gid.to_canonical();
+    if !planned.is_empty() && ip_of(planned) != Some(partner.ip()) {
+        let found = partner.ip();
         let detail = format!("the partner gave {found} and not {planned}, so nothing was sent");
         return Err(Ending::new(Kind::ToolFailed, detail));
     }
@@ -121,7 +135,7 @@ mod tests {
 
     #[test]
     fn only_the_partner_at_the_planned_address_is_accepted() {
-        let at = |host| format!("verbs1 ::ffff:10.0.0.{host} 0 false 3 17 18 99 false 1f");
+        let at = |host| format!("verbs1 ::ffff:10.0.0.{host} 0 false 3 17 18 99 false 1f 0");
         let addresses = [at(1), at(2)];
         let accepts = |addresses: &[String], index, planned: &str| {
             let flow = Flow {

@@ -10,12 +10,12 @@ pub(super) type Frame = [u64; 5];
 pub(super) enum Lane {
     /// Carries the data, and the messages about it, which therefore cannot overtake it.
     Main,
-    /// Stays idle until the main one fails, since a queue pair that has failed sends no more.
-    Spare,
+    /// Carries the greeting, and says why the main one has failed, which can then send no more.
+    Side,
 }
 
 impl Lane {
-    pub(super) const BOTH: [Self; 2] = [Self::Main, Self::Spare];
+    pub(super) const BOTH: [Self; 2] = [Self::Main, Self::Side];
 }
 
 /// Registered memory, as an adapter names it.

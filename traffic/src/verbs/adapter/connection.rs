@@ -12,8 +12,10 @@ use crate::pattern::WORD_BYTES;
 use crate::verbs::address::Route;
 use crate::verbs::wire::{Event, Fault, Frame, Lane, Region, Target, Wire};
 
-/// An adapter waits 4.096 µs times two to this power for an acknowledgement, which is 0.27 s.
-const ACK_TIMEOUT: u8 = 16;
+/// For each lane, an adapter waits 4.096 µs times two to this power for an acknowledgement. That is
+/// 0.27 s and 1.1 s. A greeting is sent again until the partner has connected, and the port counts
+/// each time as a loss, so there must be few.
+const ACK_TIMEOUTS: [u8; 2] = [16, 18];
 /// The most retries that can be asked for. For a receiver that is not ready, it means no limit.
 const RETRIES: u8 = 7;
 /// The code for a pause of 0.64 ms, after which such a receiver is tried again.
@@ -88,7 +90,7 @@ impl<'a> Connection<'a> {
         let wanted = QueuePairAttributes {
             qp_state: abi::IBV_QPS_RTS,
             sq_psn: self.route.first_psn,
-            timeout: ACK_TIMEOUT,
+            timeout: ACK_TIMEOUTS[lane as usize],
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
             max_rd_atomic: 1,
@@ -147,8 +149,8 @@ impl Wire for Connection<'_> {
         }
         while self.queues.next_completion()?.is_some() {}
 
-        // The main lane comes last, so that both work once the partner has an answer on it.
-        for lane in [Lane::Spare, Lane::Main] {
+        // The side lane comes last, so that both work once the partner has an answer on it.
+        for lane in [Lane::Main, Lane::Side] {
             self.initialise(lane).map_err(not_modified)?;
             for slot in 0..SLOTS {
                 self.queues.post_receive(lane, slot)?;

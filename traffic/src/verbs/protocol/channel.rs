@@ -55,7 +55,7 @@ impl<'a> Channel<'a> {
         self.send_on(Lane::Main, message)
     }
 
-    fn send_on(&mut self, lane: Lane, message: Message) -> Result<(), Fault> {
+    pub(super) fn send_on(&mut self, lane: Lane, message: Message) -> Result<(), Fault> {
         if let Some(failure) = &self.failures[lane as usize] {
             return Err(failure.clone());
         }
@@ -65,8 +65,17 @@ impl<'a> Channel<'a> {
 
     /// The partner's next message.
     pub(super) fn receive(&mut self, limit: Duration) -> Result<Message, Fault> {
+        self.receive_while_up(Lane::Main, limit)
+    }
+
+    /// The partner's next message on either lane, unless this lane fails first.
+    pub(super) fn receive_while_up(
+        &mut self,
+        lane: Lane,
+        limit: Duration,
+    ) -> Result<Message, Fault> {
         (self.alive)();
-        self.wait(Lane::Main, limit, |channel| !channel.unread.is_empty())?;
+        self.wait(lane, limit, |channel| !channel.unread.is_empty())?;
         match self.unread.pop_front() {
             Some(Message::GaveUp { only_small_packets }) => {
                 Err(Fault::PartnerGaveUp { only_small_packets })
@@ -106,8 +115,8 @@ impl<'a> Channel<'a> {
 
     /// Tells the partner not to wait any longer, and says whether that reached it.
     pub(super) fn give_up(&mut self, only_small_packets: bool, limit: Duration) -> bool {
-        let sent = self.send_on(Lane::Spare, Message::GaveUp { only_small_packets });
-        sent.and_then(|()| self.flush(Lane::Spare, limit)).is_ok()
+        let sent = self.send_on(Lane::Side, Message::GaveUp { only_small_packets });
+        sent.and_then(|()| self.flush(Lane::Side, limit)).is_ok()
     }
 
     /// Sleeps until then.

@@ -27,7 +27,7 @@ use crate::secret::Secret;
 /// The pings end after this many, or after [`PING_TIME`].
 const MOST_PINGS: usize = 1000;
 const PING_TIME: Duration = Duration::from_millis(200);
-/// The pause before a greeting that got no answer is tried again.
+/// The pause before each try of the greeting, in which the partner has usually connected.
 const GREETING_PAUSE: Duration = Duration::from_millis(100);
 
 /// How long each kind of wait may last.
@@ -35,16 +35,19 @@ const GREETING_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Limits {
     /// The two ends are not told to start at quite the same moment.
     pub greeting: Duration,
-    /// For the partner's adapter to acknowledge a burst or a message.
-    pub acknowledgement: Duration,
-    /// For the partner's next message. It is the longer, so that a sender can say why it stopped.
+    /// For the partner's adapter to acknowledge a burst.
+    pub burst: Duration,
+    /// For it to acknowledge the last message of a flow.
+    pub farewell: Duration,
+    /// For the partner's next message. It outlasts a burst, so that a sender can say why it stopped.
     pub message: Duration,
 }
 
 impl Limits {
     pub(super) const USUAL: Self = Self {
         greeting: Duration::from_secs(10),
-        acknowledgement: Duration::from_secs(10),
+        burst: Duration::from_secs(10),
+        farewell: Duration::from_secs(4),
         message: Duration::from_secs(13),
     };
 }
@@ -116,7 +119,7 @@ pub(super) fn run(
     }
     // The last message may have to be sent again. Its acknowledgement may also be lost, once the
     // partner has gone, and that is no fault.
-    let limit = plan.limits.acknowledgement;
+    let limit = plan.limits.farewell;
     end.channel.flush(Lane::Main, limit).ok();
     Ok(result)
 }
@@ -159,9 +162,7 @@ impl End<'_> {
             // A partner that has not connected yet drops all that arrives, so an adapter may run out
             // of retries on a sound link.
             match self.try_greeting(deadline) {
-                Err(Fault::Unanswered(_)) if Instant::now() < deadline => {
-                    self.channel.pause_until(Instant::now() + GREETING_PAUSE);
-                }
+                Err(Fault::Unanswered(_)) if Instant::now() < deadline => {}
                 outcome => return outcome,
             }
         }
@@ -170,11 +171,12 @@ impl End<'_> {
     fn try_greeting(&mut self, deadline: Instant) -> Result<(), Fault> {
         let hello = Message::Hello(self.plan.partners_secret);
         self.channel.connect()?;
+        self.channel.pause_until(Instant::now() + GREETING_PAUSE);
         if self.plan.is_first {
-            self.channel.send(hello)?;
+            self.channel.send_on(Lane::Side, hello)?;
         }
         let left = deadline.saturating_duration_since(Instant::now());
-        match self.channel.receive(left) {
+        match self.channel.receive_while_up(Lane::Side, left) {
             Ok(Message::Hello(secret)) if secret == self.plan.own_secret => {}
             Ok(_) => {
                 return Err(Fault::Broken(
@@ -189,7 +191,7 @@ impl End<'_> {
             Err(fault) => return Err(fault),
         }
         if !self.plan.is_first {
-            self.channel.send(hello)?;
+            self.channel.send_on(Lane::Side, hello)?;
         }
         Ok(())
     }
@@ -252,7 +254,7 @@ impl End<'_> {
     }
 
     fn send_bursts(&mut self, data: &Data, buffer: &mut dyn Buffer) -> Result<(), Fault> {
-        let limit = self.plan.limits.acknowledgement;
+        let limit = self.plan.limits.burst;
         let mut sent = 0;
         let mut words = SMALLEST_BURST_WORDS;
         let began = Instant::now();
@@ -313,7 +315,7 @@ impl End<'_> {
             Fault::PartnerGaveUp { only_small_packets } => *only_small_packets,
             // A link that was cut just then would lose this small message too.
             _ => {
-                let limit = self.plan.limits.acknowledgement;
+                let limit = self.plan.limits.farewell;
                 let is_told = self.channel.give_up(self.first_burst_unanswered, limit);
                 is_told && self.first_burst_unanswered
             }

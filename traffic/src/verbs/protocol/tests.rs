@@ -235,7 +235,7 @@ fn an_end_that_does_not_know_the_secret_is_sent_no_data_and_can_send_none() {
         let (results, bursts) = run_both(Link::default(), |plan| {
             if plan.is_first == stranger_is_first {
                 plan.partners_secret = Secret(99);
-                plan.limits.greeting = Duration::from_millis(500);
+                plan.limits.greeting = Duration::from_secs(1);
                 plan.limits.message = Duration::from_millis(50);
             }
         });
