@@ -25,3 +25,38 @@ tests:
           - exp_labels: { severity: warning }
             exp_annotations:
               summary: "No fresh figures come from fleetctl, so its other alerts cannot fire"
+  - interval: 1m
+    input_series:
+      - series: fleetctl_finding{Hostname="n04", port="mlx5_3", code="port-slow", cause="hardware", action="reseat", acknowledged="false"}
+        values: 1x100
+      - series: fleetctl_finding{switch="leaf2", code="uplink-faulty", cause="environment", action="diagnose", acknowledged="false"}
+        values: 1x100
+      - series: fleetctl_port_tested_timestamp_seconds{Hostname="n04", port="mlx5_3"}
+        values: -8000000x100
+      - series: fleetctl_port_tested_timestamp_seconds{Hostname="n04", port="mlx5_4"}
+        values: 0x100
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: FleetctlHardwareFault
+        exp_alerts:
+          - exp_labels:
+              { severity: critical, Hostname: n04, port: mlx5_3, code: port-slow, cause: hardware, action: reseat, acknowledged: "false" }
+            exp_annotations:
+              summary: "n04/mlx5_3: port-slow"
+              description: "The action is reseat. `fleetctl report --latest` has the evidence."
+      - eval_time: 5m
+        alertname: FleetctlFabricFault
+        exp_alerts:
+          - exp_labels:
+              { severity: critical, switch: leaf2, code: uplink-faulty, cause: environment, action: diagnose, acknowledged: "false" }
+            exp_annotations:
+              summary: "Switch leaf2: uplink-faulty"
+              description: "No node is at fault. `fleetctl report --latest` has the evidence."
+      - eval_time: 90m
+        alertname: FleetctlCannotTest
+      - eval_time: 5m
+        alertname: FleetctlPortTestsAreOld
+        exp_alerts:
+          - exp_labels: { severity: info }
+            exp_annotations:
+              summary: "1 ports have had no burn-in for 90 days"

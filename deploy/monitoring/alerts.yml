@@ -6,17 +6,24 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}: {{ $labels.code }}"
+          summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}{{ with $labels.port }}/{{ . }}{{ end }}: {{ $labels.code }}"
           description: "The action is {{ $labels.action }}. `fleetctl report --latest` has the evidence."
       - alert: FleetctlRetestNeeded
         expr: fleetctl_finding{cause="hardware", acknowledged="false", action="retest"}
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}: {{ $labels.code }}"
+          summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}{{ with $labels.port }}/{{ . }}{{ end }}: {{ $labels.code }}"
           description: "One error that did not recur. Test again before you return anything."
+      - alert: FleetctlFabricFault
+        expr: fleetctl_finding{code=~"uplink-faulty|fabric-faulty", acknowledged="false"}
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ with $labels.switch }}Switch {{ . }}{{ else }}The network{{ end }}: {{ $labels.code }}"
+          description: "No node is at fault. `fleetctl report --latest` has the evidence."
       - alert: FleetctlCannotTest
-        expr: count by (code) (fleetctl_finding{cause!="hardware", acknowledged="false"})
+        expr: count by (code) (fleetctl_finding{cause!="hardware", code!~"uplink-faulty|fabric-faulty", acknowledged="false"})
         for: 1h
         labels:
           severity: warning
@@ -28,6 +35,12 @@ groups:
           severity: info
         annotations:
           summary: "{{ $value }} cards have had no burn-in for 90 days"
+      - alert: FleetctlPortTestsAreOld
+        expr: count(time() - fleetctl_port_tested_timestamp_seconds > 90 * 86400)
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $value }} ports have had no burn-in for 90 days"
       - alert: FleetctlAgentsOffline
         expr: count(fleetctl_node_online == 0)
         for: 15m

@@ -1,12 +1,13 @@
 //! Picks the evidence against one card, for a request to return it to its vendor.
 //!
 //! That evidence leaves the site, so it holds the card, its controls and the findings that blame
-//! it, and nothing about the rest of the fleet or about anyone's jobs.
+//! it, and nothing about the rest of the fleet or about anyone's jobs. A network port is taken
+//! as a card is, with its partners for controls.
 //!
 //! It takes two steps, because the caller has to fetch a run's report in between:
 //! [`CardRecord::best_run`] says which, and [`CardRecord::into_evidence`] cuts it down.
 
-use crate::{CardHistory, Cause, Device, Finding, HistoryKind, Report};
+use crate::{CardHistory, Cause, Device, DeviceKind, Finding, HistoryKind, Report};
 
 /// All that is on record of one card, apart from the reports of its runs.
 pub struct CardRecord {
@@ -34,7 +35,7 @@ pub struct ReturnEvidence {
 impl CardRecord {
     /// Finds the card of `history` in the state of the whole fleet.
     pub fn new(history: CardHistory, fleet_state: Report) -> Self {
-        let in_fleet = device_with_uuid(&fleet_state, &history.uuid).cloned();
+        let in_fleet = device_of(&fleet_state, &history).cloned();
         let mut open_findings = Vec::new();
         if let Some(card) = &in_fleet {
             let all_open = fleet_state.findings.iter().chain(&fleet_state.acknowledged);
@@ -92,7 +93,7 @@ impl CardRecord {
 
     fn card_in(&self, report: &Report) -> Option<Device> {
         if !report.devices.is_empty() {
-            return device_with_uuid(report, &self.history.uuid).cloned();
+            return device_of(report, &self.history).cloned();
         }
         // An experiment's report lists no devices, and its findings use the ids of that time.
         let mut card = self.in_fleet.clone()?;
@@ -110,9 +111,28 @@ impl CardRecord {
     }
 }
 
-fn device_with_uuid<'a>(report: &'a Report, uuid: &str) -> Option<&'a Device> {
-    let mut devices = report.devices.iter();
-    devices.find(|device| device.uuid.as_deref() == Some(uuid))
+/// A card is known by its UUID, and a port by its id.
+fn device_of<'a>(report: &'a Report, history: &CardHistory) -> Option<&'a Device> {
+    report.devices.iter().find(|device| match device.kind {
+        DeviceKind::Port => device.id == history.device,
+        _ => device.uuid.as_ref() == Some(&history.uuid),
+    })
+}
+
+/// Leaves of the network only this device's own flows, and gives the ports that took part in them.
+fn keep_own_flows(report: &mut Report, device: &Device) -> Vec<String> {
+    let Some(mut network) = report.network.take() else {
+        return Vec::new();
+    };
+    network.collectives.clear();
+    network.flows.retain(|flow| flow.ports.contains(&device.id));
+    let flows = &network.flows;
+    network
+        .rails
+        .retain(|rail| flows.iter().any(|flow| flow.rail == rail.name));
+    let ports = flows.iter().flat_map(|flow| flow.ports.clone()).collect();
+    report.network = (!flows.is_empty()).then_some(network);
+    ports
 }
 
 fn blames(finding: &Finding, card: &Device) -> bool {
@@ -123,8 +143,12 @@ fn blames(finding: &Finding, card: &Device) -> bool {
 fn cut_down(mut report: Report, card: &Device) -> Report {
     report.findings.append(&mut report.acknowledged);
     report.findings.retain(|finding| blames(finding, card));
+    let partners = keep_own_flows(&mut report, card);
     let devices = &mut report.devices;
-    devices.retain(|device| device.id == card.id || device.control_for.contains(&card.id));
+    devices.retain(|device| {
+        let is_control = device.control_for.contains(&card.id) || partners.contains(&device.id);
+        device.id == card.id || is_control
+    });
     report
         .nodes
         .retain(|node| devices.iter().any(|device| device.node == node.name));
@@ -242,6 +266,41 @@ mod tests {
     fn run_with_stuck_bit() -> Report {
         let findings = [finding(CARD, "memory-stuck-bit", "replace", None)];
         report(json!({"devices": [device(CARD, UUID)], "findings": findings}))
+    }
+
+    #[test]
+    fn a_port_takes_its_own_flows_and_partners_along_and_a_card_takes_none() {
+        let port = |id: &str| {
+            let mut port = device(id, "");
+            port["kind"] = json!("port");
+            port["uuid"] = Value::Null;
+            port
+        };
+        let flow = |first: &str, second: &str| {
+            json!({
+                "round": 1, "stage": "first", "rail": "r", "ports": [first, second],
+                "outcome": "slow", "gbit_per_s": [1, 1], "wrong": 0,
+            })
+        };
+        let flows = [flow("n2/eth0", "n1/eth0"), flow("n2/eth0", "n3/eth0")];
+        let run = report(json!({
+            "devices": [device(CARD, UUID), port("n1/eth0"), port("n2/eth0"), port("n3/eth0")],
+            "network": {"rounds": 1, "rails": [], "flows": flows, "collectives": []},
+        }));
+        let cut_for = |history| {
+            let record = CardRecord::new(history, run.clone());
+            record.into_evidence(Some(run.clone())).unwrap().report
+        };
+        assert!(cut_for(history(&[])).network.is_none());
+
+        let cut = cut_for(CardHistory {
+            uuid: String::new(),
+            device: "n1/eth0".into(),
+            ..history(&[])
+        });
+        let ids: Vec<_> = cut.devices.iter().map(|device| &device.id).collect();
+        assert_eq!(ids, ["n1/eth0", "n2/eth0"]);
+        assert_eq!(cut.network.unwrap().flows.len(), 1);
     }
 
     #[test]

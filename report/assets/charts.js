@@ -1,5 +1,5 @@
 // The charts of one device, as SVG. Text goes in as text nodes, and never as markup.
-// The page joins this file, details.js and report.js into one script, in that order.
+// The page joins this file, details.js, ports.js and report.js into one script, in that order.
 
 const SVG_TAGS = ["svg", "path", "rect", "text"];
 /** How far a label stands from the edge of what it labels, in SVG units. */
@@ -189,7 +189,8 @@ const speedChart = (card) => {
  */
 const memoryChart = (card) => {
   const offsets = [...new Set(card.errors.flatMap((error) => error.offset ?? []))];
-  if (offsets.length === 0) return null;
+  // A port's offsets are in a stream of data, and not in memory.
+  if (offsets.length === 0 || card.kind === "port") return null;
   const size = Math.max(card.coverage?.tested_bytes ?? 1, ...offsets);
   const addresses = offsets.length === 1 ? "1 address" : `${offsets.length} addresses`;
   const { left, right, top, bottom, labelsAt } = MEMORY_CHART;

@@ -1,4 +1,4 @@
-// What the page shows of one device: its facts, its charts and its tables. It uses charts.js.
+// What the page shows of one device: its facts, its charts and its tables. It uses charts.js and ports.js.
 
 /** No more peers than this are drawn, chosen evenly, so that a chart is quick in any fleet. */
 const MOST_PEERS = 2000;
@@ -86,6 +86,7 @@ const heading = (card, data, name) => {
  * @type {(card: Card, data: Data) => Series[]}
  */
 const peerSeries = (card, data) => {
+  if (!card.telemetry) return [];
   const peers = data.devices.filter((other) => other !== card && other.model === card.model);
   const stride = Math.ceil(peers.length / MOST_PEERS);
   const chosen = peers.filter((_, index) => index % stride === 0);
@@ -102,6 +103,7 @@ const identity = (card, data) =>
     ["Model", card.model],
     ["UUID", card.uuid],
     ["VBIOS", card.vbios],
+    ...portFacts(card),
     ["Last tested", card.tested && `${card.tested.time}, run ${card.tested.run}`],
   ]);
 
@@ -129,6 +131,7 @@ const counters = (card) => {
     ["Load that heated it", card.telemetry?.heater],
     ["Power while heated, % of its limit", card.telemetry?.heating_power_percent],
     ...health,
+    ...portFigures(card),
   ]);
 };
 
@@ -162,8 +165,9 @@ const errorTable = (card) => {
 const servedLinks = (card) => {
   if (!document.body.classList.contains("served")) return null;
   const links = element("p");
-  if (card.uuid) {
-    links.append(element("a", { href: `/cards/${encodeURIComponent(card.uuid)}` }, "History"), " ");
+  const name = card.kind === "port" ? card.id : card.uuid;
+  if (name) {
+    links.append(element("a", { href: `/cards/${encodeURIComponent(name)}` }, "History"), " ");
   }
   if (card.tested) {
     links.append(element("a", { href: `/runs/${card.tested.run}${deviceFragment(card)}` }, "Last burn-in"));
@@ -183,6 +187,7 @@ const deviceArticle = (card, data) => {
     heading(card, data, link),
     identity(card, data),
     ...charts(card, peerSeries(card, data)),
+    flowTable(card, data),
   );
 };
 
@@ -198,6 +203,5 @@ const deviceDetails = (card, data) => [
   servedLinks(card),
   speedTable(card),
   counters(card),
-  testTable(card),
-  errorTable(card),
+  ...(card.kind === "port" ? portTables(card, data) : [testTable(card), errorTable(card)]),
 ];

@@ -69,9 +69,11 @@ const listDevices = (title, cards, data) => {
  */
 const listFoundDevices = (found, isSearch, data) => {
   const faulty = found.filter((card) => card.verdict === "fail" || card.verdict === "suspect");
+  // A port that passed has no chart, and the network's map has its speed.
+  const notPorts = found.filter((card) => card.kind !== "port");
   if (isSearch) listDevices("Devices that match", found, data);
   else if (faulty.length > 0) listDevices("Failed and suspect devices", faulty, data);
-  else listDevices("Devices", found.length > MOST_DEVICES_LISTED ? [] : found, data);
+  else listDevices("Devices", notPorts.length > MOST_DEVICES_LISTED ? [] : notPorts, data);
 };
 
 /**
@@ -86,6 +88,7 @@ const nodeSearchText = (node, data) => {
 /** @type {(card: Card, data: Data) => string} */
 const deviceSearchText = (card, data) => {
   const own = [card.id, card.model, card.serial, card.uuid, card.pci_address, card.reason];
+  if (card.port) own.push(card.port.rail, card.port.leaf, card.port.address, card.port.hardware_address);
   return `${nodeSearchText(card.node, data)} ${own.join(" ").toLowerCase()}`;
 };
 
@@ -109,6 +112,10 @@ const filterMap = (filter, found, data) => {
       const id = decodeURIComponent(cell.hash.slice(DEVICE_FRAGMENT.length));
       cell.classList.toggle("dim", !foundIds.has(id));
     }
+  }
+  for (const cell of document.querySelectorAll("#ports a")) {
+    const fragment = cell.getAttribute("href") ?? "";
+    cell.classList.toggle("dim", !foundIds.has(decodeURIComponent(fragment.slice(DEVICE_FRAGMENT.length))));
   }
   for (const rack of document.querySelectorAll(".rack")) {
     rack.toggleAttribute("hidden", !rack.querySelector(".node:not([hidden])"));

@@ -41,8 +41,35 @@ interface Speed {
   peers: number | null;
 }
 
+interface PortDetails {
+  link: string;
+  rail: string | null;
+  leaf: string | null;
+  address: string | null;
+  hardware_address: string | null;
+  rate_gbit_per_s: number | null;
+  mtu: number | null;
+  gbit_per_s: number | null;
+  gpu_gbit_per_s: number | null;
+  latency_us: number | null;
+  retransmitted_percent: number | null;
+  errors: number | null;
+  link_downs: number | null;
+}
+
+interface Flow {
+  round: number;
+  stage: string;
+  ports: [string, string];
+  outcome: string;
+  gbit_per_s: [number | null, number | null];
+  latency_us: number | null;
+  retransmitted_percent: number | null;
+  wrong: number;
+}
+
 type TextField = "reason" | "model" | "uuid" | "pci_address" | "serial" | "slot" | "vbios" | "summary" | "next_step";
-/** A card or a host, with the `summary` and `next_step` of the finding behind its verdict. */
+/** A card, a host or a port, with the `summary` and `next_step` of the finding behind its verdict. */
 type Card = Record<TextField, string | null> & {
   id: string;
   node: string;
@@ -55,6 +82,7 @@ type Card = Record<TextField, string | null> & {
   tested: { run: number; time: string } | null;
   tests: TestResult[];
   errors: WrongValue[];
+  port?: PortDetails;
 };
 
 /** What html/cards.rs packs into the page. */
@@ -62,4 +90,5 @@ interface Data {
   has_verdicts: boolean;
   labels: Record<string, Record<string, string>>;
   devices: Card[];
+  flows?: Flow[];
 }

@@ -8,7 +8,8 @@ use fleet_diagnosis::{Device, Finding, Report, Speeds};
 use fleet_proto::hostlist;
 use fleet_proto::text::printable;
 
-use crate::blame::{Blame, acknowledgement, brief};
+use crate::blame::{Blame, acknowledgement, all_findings, brief};
+use crate::network;
 use crate::wording::or_blank;
 
 /// The columns that hold text. Those of [`figure_header`] follow them, and then [`IMPACT_HEADER`].
@@ -37,6 +38,25 @@ const TEXT_HEADER: [&str; 20] = [
 
 /// What a finding of `analyze` has cost, and when. Other reports leave these empty.
 const IMPACT_HEADER: [&str; 4] = ["failed_runs", "gpu_hours_lost", "began", "last_seen"];
+
+/// What is particular to a port, and the switches that a finding names. Only a report that is about
+/// the network has these columns.
+const NETWORK_HEADER: [&str; 14] = [
+    "link",
+    "rail",
+    "leaf",
+    "address",
+    "hardware_address",
+    "rate_gbit_per_s",
+    "mtu",
+    "gbit_per_s",
+    "gpu_gbit_per_s",
+    "latency_us",
+    "retransmitted_percent",
+    "port_errors",
+    "link_downs",
+    "switches",
+];
 
 /// A spreadsheet runs a cell that starts like a formula, so such a cell gets a `'` in front.
 /// Some locales split a row at semicolons, so each of them counts as the start of a cell too.
@@ -143,32 +163,70 @@ fn impact_cells(finding: Option<&Finding>) -> [String; 4] {
     ]
 }
 
+fn network_cells(device: Option<&Device>, finding: Option<&Finding>) -> [String; 14] {
+    let port = device.and_then(|device| device.port.as_deref());
+    [
+        or_blank(port.map(|port| port.link)),
+        or_blank(port.and_then(|port| port.rail.as_ref())),
+        or_blank(port.and_then(|port| port.leaf.as_ref())),
+        or_blank(port.and_then(|port| port.address.as_ref())),
+        or_blank(port.and_then(|port| port.hardware_address.as_ref())),
+        or_blank(port.and_then(|port| port.rate_gbit_per_s)),
+        or_blank(port.and_then(|port| port.mtu)),
+        or_blank(port.and_then(|port| port.gbit_per_s)),
+        or_blank(port.and_then(|port| port.gpu_gbit_per_s)),
+        or_blank(port.and_then(|port| port.latency_us)),
+        or_blank(port.and_then(|port| port.retransmitted_percent)),
+        or_blank(port.and_then(|port| port.errors)),
+        or_blank(port.and_then(|port| port.link_downs)),
+        or_blank(finding.map(|finding| brief(&finding.switches.join(" ")))),
+    ]
+}
+
+fn has_network(report: &Report) -> bool {
+    let names_switch = all_findings(report).any(|finding| !finding.switches.is_empty());
+    names_switch || report.network.is_some() || network::ports(report).next().is_some()
+}
+
 fn row(
     report: &Report,
     device: Option<&Device>,
     finding: Option<&Finding>,
+    has_network: bool,
 ) -> impl Iterator<Item = String> {
     let texts = text_cells(report, device, finding).map(|text| escape_formulas(&text));
     let impact = impact_cells(finding).map(|text| escape_formulas(&text));
-    texts.into_iter().chain(figure_cells(device)).chain(impact)
+    let network = has_network.then(|| network_cells(device, finding));
+    let network = network
+        .into_iter()
+        .flatten()
+        .map(|text| escape_formulas(&text));
+    texts
+        .into_iter()
+        .chain(figure_cells(device))
+        .chain(impact)
+        .chain(network)
 }
 
 /// Writes the report as CSV, with a header.
 pub fn csv(report: &Report) -> io::Result<Vec<u8>> {
     let blame = Blame::of(report);
+    let has_network = has_network(report);
+    let network_header = has_network.then_some(NETWORK_HEADER);
     let mut out = ::csv::Writer::from_writer(Vec::new());
     out.write_record(
         TEXT_HEADER
             .map(String::from)
             .into_iter()
             .chain(figure_header())
-            .chain(IMPACT_HEADER.map(String::from)),
+            .chain(IMPACT_HEADER.map(String::from))
+            .chain(network_header.into_iter().flatten().map(String::from)),
     )?;
     for device in &report.devices {
-        out.write_record(row(report, Some(device), blame.behind(device)))?;
+        out.write_record(row(report, Some(device), blame.behind(device), has_network))?;
     }
     for finding in blame.without_a_device() {
-        out.write_record(row(report, None, Some(finding)))?;
+        out.write_record(row(report, None, Some(finding), has_network))?;
     }
     out.into_inner().map_err(|error| error.into_error())
 }

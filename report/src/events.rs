@@ -60,8 +60,8 @@ pub fn notice_line(run: &Run, notice: &Notice, now_ms: u64) -> String {
     Envelope::of_run(run, now_ms).line("notice", json!({"text": notice.text}))
 }
 
-/// Writes an event for each device, trial, rate and finding of a report, one for its `analysis` if
-/// it has one, and last the `result`.
+/// Writes an event for each device, trial, rate and finding of a report, one each for its
+/// `analysis` and its `network` if it has them, and last the `result`.
 pub fn report_lines(report: &Report, now_ms: u64) -> String {
     let envelope = Envelope {
         now_ms,
@@ -83,6 +83,9 @@ pub fn report_lines(report: &Report, now_ms: u64) -> String {
     }
     if let Some(analysis) = &report.analysis {
         out += &envelope.line("analysis", json!(analysis));
+    }
+    if let Some(network) = &report.network {
+        out += &envelope.line("network", json!(network));
     }
     let result = json!({
         "kind": report.kind,

@@ -1,27 +1,37 @@
-//! A card's history, as `fleetctl history` shows it in a terminal.
+//! The history of a card or a port, as `fleetctl history` shows it in a terminal.
 
 use comfy_table::Color;
 use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind};
+use fleet_proto::ids;
 use fleet_proto::text::count;
 
 use crate::layout::{Style, Table};
-use crate::wording::{SIMULATED, or_blank, short_model};
+use crate::wording::{SIMULATED, comma_list, or_blank, short_model};
 
 /// The titles of the columns in a table of events.
 pub(crate) const HEADER: [&str; 5] = ["Time", "Device", "Event", "Run", "Detail"];
 
-/// Says how often the card has been faulty, and how the jobs on it have fared.
+/// Whether it is the history of a network port.
+pub(crate) fn is_of_port(history: &CardHistory) -> bool {
+    ids::is_port(&history.device)
+}
+
+/// Says how often the card or port has been faulty, and how the jobs on a card have fared.
 pub(crate) fn summary(history: &CardHistory) -> String {
     let warning = if history.repeat_offender {
         "REPEAT OFFENDER: "
     } else {
         ""
     };
+    let noun = if is_of_port(history) { "port" } else { "card" };
     let faults = match history.incidents {
-        0 => "No hardware fault has been found on this card.".into(),
-        1 => "This card has been found faulty once.".into(),
-        incidents => format!("This card has been found faulty on {incidents} separate occasions."),
+        0 => format!("No hardware fault has been found on this {noun}."),
+        1 => format!("This {noun} has been found faulty once."),
+        times => format!("This {noun} has been found faulty on {times} separate occasions."),
     };
+    if is_of_port(history) {
+        return format!("{warning}{faults}");
+    }
     let jobs = match history.jobs {
         0 => "No job is on record for it.".into(),
         jobs => format!(
@@ -34,6 +44,10 @@ pub(crate) fn summary(history: &CardHistory) -> String {
 }
 
 fn title(history: &CardHistory) -> String {
+    if is_of_port(history) {
+        let port = format!("Port {}", history.device);
+        return comma_list([port, or_blank(history.model.as_ref())]);
+    }
     let model = short_model(history.model.as_deref().unwrap_or_default());
     let mut title = format!("{model} {}", history.uuid);
     if let Some(serial) = &history.serial {

@@ -11,6 +11,7 @@ use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use crate::analysis::{self, impact};
 use crate::blame::{Blame, acknowledgement, brief, name_on_node};
+use crate::network::{self, collectives};
 use crate::wording;
 
 /// Shortens text, and takes out the characters that XML 1.0 has no way to write.
@@ -49,7 +50,7 @@ fn non_success(
 
 fn device_case(device: &Device, finding: Option<&Finding>) -> TestCase {
     let status = |kind| {
-        let place = device.whereabouts();
+        let place = network::whereabouts(device);
         let first_line = format!("{}: {}. {place}", device.id, device.verdict);
         non_success(kind, finding, vec![first_line])
     };
@@ -61,6 +62,10 @@ fn device_case(device: &Device, finding: Option<&Finding>) -> TestCase {
     let seconds = device.tests.iter().map(|test| test.seconds).sum();
     let mut case = TestCase::new(xml_text(name_on_node(device)), status);
     case.time = Duration::try_from_secs_f64(seconds).ok();
+    let measurements = network::measurements(device);
+    if !measurements.is_empty() {
+        case.set_system_out(measurements);
+    }
     case
 }
 
@@ -86,6 +91,20 @@ fn analysis_output(analysis: &Analysis) -> Option<String> {
         lines.push(format!("Impact: {}", impact::in_full(&fault.impact)));
     }
     let lines: Vec<_> = lines.iter().map(|line| xml_text(line)).collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+/// The table of all-reduces. What is wrong with one is a finding, so none is a case of its own.
+fn collectives_output(report: &Report) -> Option<String> {
+    let mut lines = Vec::new();
+    for row in collectives::rows(report) {
+        let cells = collectives::HEADER.iter().zip(&row.cells);
+        let known = cells.filter(|(_, cell)| !cell.is_empty());
+        let facts: Vec<_> = known
+            .map(|(title, cell)| format!("{title}: {cell}"))
+            .collect();
+        lines.push(xml_text(&format!("All-reduce. {}", facts.join("; "))));
+    }
     (!lines.is_empty()).then(|| lines.join("\n"))
 }
 
@@ -134,7 +153,8 @@ pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
     if !cases.is_empty() {
         add_suite(&mut xml, &format!("findings{mark}"), cases);
     }
-    if let Some(output) = report.analysis.as_ref().and_then(analysis_output)
+    let output = report.analysis.as_ref().and_then(analysis_output);
+    if let Some(output) = output.or_else(|| collectives_output(report))
         && let Some(suite) = xml.test_suites.last_mut()
     {
         suite.set_system_out(output);

@@ -132,6 +132,8 @@ pub(crate) struct Table<const N: usize> {
     header: [&'static str; N],
     /// The title of the column whose cells take their row's colour.
     coloured_column: Option<&'static str>,
+    /// The title of a column that is left out if all its cells are empty.
+    optional_column: Option<&'static str>,
     rows: Vec<Row<N>>,
 }
 
@@ -146,6 +148,7 @@ impl<const N: usize> Table<N> {
         Self {
             header,
             coloured_column: None,
+            optional_column: None,
             rows: Vec::new(),
         }
     }
@@ -154,6 +157,27 @@ impl<const N: usize> Table<N> {
     pub fn colouring(mut self, title: &'static str) -> Self {
         self.coloured_column = Some(title);
         self
+    }
+
+    /// Chooses, by its title, a column to leave out if all its cells are empty.
+    pub fn optional(mut self, title: &'static str) -> Self {
+        self.optional_column = Some(title);
+        self
+    }
+
+    /// Keeps those of a row's cells whose columns are shown.
+    fn shown<T>(cells: impl IntoIterator<Item = T>, hidden: Option<usize>) -> Vec<T> {
+        let cells = cells.into_iter().enumerate();
+        let shown = cells.filter(|(column, _)| Some(*column) != hidden);
+        shown.map(|(_, cell)| cell).collect()
+    }
+
+    /// The index of the optional column, if it is empty.
+    fn hidden_column(&self) -> Option<usize> {
+        let optional = self.optional_column?;
+        let column = self.header.iter().position(|&title| title == optional)?;
+        let is_empty = self.rows.iter().all(|row| row.cells[column].is_empty());
+        is_empty.then_some(column)
     }
 
     /// Adds a row with no colour.
@@ -202,7 +226,9 @@ impl<const N: usize> Table<N> {
         if style.colour {
             grid.enforce_styling().style_text_only();
         }
-        grid.set_header(titles.map(|title| Cell::new(title).add_attribute(Attribute::Bold)));
+        let hidden = self.hidden_column();
+        let titles = titles.map(|title| Cell::new(title).add_attribute(Attribute::Bold));
+        grid.set_header(Self::shown(titles, hidden));
         for row in &self.rows {
             let cells = self.header.iter().zip(&row.cells).map(|(&title, text)| {
                 let cell = Cell::new(printable(text));
@@ -211,7 +237,7 @@ impl<const N: usize> Table<N> {
                     _ => cell,
                 }
             });
-            grid.add_row(cells);
+            grid.add_row(Self::shown(cells, hidden));
         }
         grid
     }

@@ -21,6 +21,7 @@ mod layout;
 pub mod lists;
 mod markdown;
 pub mod metrics;
+mod network;
 mod speeds;
 mod terminal;
 mod wording;

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
-use fleet_diagnosis::{Cause, Explanation, RunSummary, timestamp};
-use fleet_proto::{Gpu, Inventory, Node, Run, hostlist, text};
+use fleet_diagnosis::{Cause, Explanation, PortLink, RunSummary, timestamp};
+use fleet_proto::ids::DeviceId;
+use fleet_proto::{Gpu, Inventory, NetworkPort, Node, Run, hostlist, text};
 use serde_json::{Value, json};
 
 use crate::layout::{Style, Table};
-use crate::wording::{counted_models, or_blank};
+use crate::wording::{comma_list, counted_models, or_blank};
 
 const BYTES_IN_A_MIB: u64 = 1 << 20;
+const MBITS_IN_A_GBIT: f64 = 1000.0;
 
 /// Protobuf writes an unknown text as an empty one, and our JSON as null.
 pub(crate) fn non_empty(text: &str) -> Option<&str> {
@@ -48,6 +50,25 @@ fn gpu_json(gpu: &Gpu, inventory: &Inventory) -> Value {
     })
 }
 
+/// The rate that a port's link has agreed on, if it states one.
+fn rate_gbit_per_s(port: &NetworkPort) -> Option<f64> {
+    (port.mbit_per_s > 0).then_some(port.mbit_per_s as f64 / MBITS_IN_A_GBIT)
+}
+
+fn port_json(port: &NetworkPort, inventory: &Inventory) -> Value {
+    json!({
+        "id": DeviceId::port(&inventory.node, &port.name),
+        "link": PortLink::from(port.link()),
+        "up": port.up,
+        "rate_gbit_per_s": rate_gbit_per_s(port),
+        "mtu": (port.mtu > 0).then_some(port.mtu),
+        "addresses": port.addresses,
+        "model": non_empty(&port.model),
+        "pci_address": non_empty(&port.pci_address),
+        "hardware_address": non_empty(&port.hardware_address),
+    })
+}
+
 fn node_json(node: &Node, inventory: &Inventory) -> Value {
     let host = inventory.host.clone().unwrap_or_default();
     let gpus: Value = inventory
@@ -55,6 +76,8 @@ fn node_json(node: &Node, inventory: &Inventory) -> Value {
         .iter()
         .map(|gpu| gpu_json(gpu, inventory))
         .collect();
+    let ports = inventory.network_ports.iter();
+    let ports: Value = ports.map(|port| port_json(port, inventory)).collect();
     json!({
         "name": inventory.node,
         "online": node.online,
@@ -74,10 +97,11 @@ fn node_json(node: &Node, inventory: &Inventory) -> Value {
             "kernel": host.kernel,
         },
         "gpus": gpus,
+        "ports": ports,
     })
 }
 
-/// Lists the nodes and their cards as JSON.
+/// Lists the nodes with their cards and ports as JSON.
 pub fn nodes_json(nodes: &[Node]) -> Value {
     with_inventories(nodes)
         .into_iter()
@@ -91,6 +115,7 @@ struct NodeRow {
     online: bool,
     state: String,
     gpus: String,
+    ports: String,
     driver: String,
     labels: String,
 }
@@ -106,6 +131,7 @@ impl NodeRow {
             online: node.online,
             state: node_state(node),
             gpus: node_gpus(inventory),
+            ports: node_ports(inventory),
             driver: marked(driver.into(), inventory.simulated()),
             labels: labels.join(","),
         }
@@ -142,6 +168,22 @@ fn node_gpus(inventory: &Inventory) -> String {
     }
 }
 
+/// Counts a node's ports by sort, as in "7 x 400G infiniband, 1 x infiniband (down), 1 x ip".
+fn node_ports(inventory: &Inventory) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for port in &inventory.network_ports {
+        let link = PortLink::from(port.link());
+        let sort = match rate_gbit_per_s(port) {
+            _ if !port.up => format!("{link} (down)"),
+            Some(rate) => format!("{rate}G {link}"),
+            None => link.to_string(),
+        };
+        *counts.entry((link, sort)).or_default() += 1;
+    }
+    let counts = counts.iter();
+    comma_list(counts.map(|((_, sort), ports)| format!("{ports} x {sort}")))
+}
+
 /// Lists the nodes as a table, in which nodes that are alike share a row.
 pub fn nodes_text(nodes: &[Node], style: Style) -> String {
     let mut groups = BTreeMap::<NodeRow, Vec<&str>>::new();
@@ -155,12 +197,14 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by(|(_, left), (_, right)| hostlist::compare(left[0], right[0]));
 
-    let mut table = Table::new(["Nodes", "State", "GPUs", "Driver", "Labels"]).colouring("State");
+    let header = ["Nodes", "State", "GPUs", "Ports", "Driver", "Labels"];
+    let mut table = Table::new(header).colouring("State").optional("Ports");
     for (row, names) in groups {
         let cells = [
             hostlist::fold(names),
             row.state,
             row.gpus,
+            row.ports,
             row.driver,
             row.labels,
         ];

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use fleet_diagnosis::{Cause, Exhibit, Finding, Rate, Report, RunSummary, Scope, Verb, Verdict};
+use fleet_diagnosis::{Cause, Exhibit, Finding, Rate, Report, RunSummary, Verb, Verdict};
 use fleet_proto::hostlist;
 use fleet_proto::text::{command_line, count, duration};
 
 use crate::analysis;
+use crate::network::{self, collectives};
 
 /// The warning that every view of simulated GPUs carries.
 pub const SIMULATED: &str = "SIMULATED: these results come from gpu-sim, not from real hardware.";
@@ -24,6 +25,16 @@ const MOST_TESTS_NAMED: usize = 6;
 const MOST_DEVICES_NAMED: usize = 4;
 const MOST_TABLES_NAMED: usize = 3;
 const MOST_SOURCE_PROBLEMS: usize = 5;
+
+/// Each verdict has a sign of its own, so that a reader need not tell colours apart.
+pub(crate) fn sign(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Fail => "X",
+        Verdict::Suspect => "!",
+        Verdict::Untested => "?",
+        Verdict::Pass => "",
+    }
+}
 
 /// A stretch of a sentence in which commands stand between backticks.
 #[derive(Debug, PartialEq)]
@@ -146,17 +157,26 @@ fn run_title(run: &RunSummary, report: &Report) -> String {
 }
 
 /// Says which tests a burn-in ran, for how long and with which seed.
-pub(crate) fn suite(scope: &Scope) -> String {
+pub(crate) fn suite(report: &Report) -> Option<String> {
+    let scope = report.scope.as_ref()?;
+    if network::is_only_subject(report) {
+        // The suite's tests and their budget are for cards and hosts, and none was tested.
+        let tests = network::test_names(report);
+        return Some(format!(
+            "Suite {} ({tests}), seed {}",
+            scope.suite, scope.seed
+        ));
+    }
     let tests = if scope.tests.len() > MOST_TESTS_NAMED {
         count(scope.tests.len(), "test")
     } else {
         scope.tests.join(", ")
     };
     let budget = seconds_text(scope.budget_seconds);
-    format!(
+    Some(format!(
         "Suite {} ({tests}), {budget} per device, seed {}",
         scope.suite, scope.seed
-    )
+    ))
 }
 
 /// The command of the user's job, as it could be typed in a shell.
@@ -176,7 +196,7 @@ pub(crate) fn source_problems(report: &Report) -> impl Iterator<Item = String> {
 /// What was run or read, and the report's notes, a line each.
 pub(crate) fn scope_lines(report: &Report) -> Vec<String> {
     let mut lines = Vec::new();
-    lines.extend(report.scope.as_ref().map(suite));
+    lines.extend(suite(report));
     lines.extend(job_command(report).map(|command| format!("Job: {command}")));
     lines.extend(source_problems(report));
     lines.extend(report.notes.iter().cloned());
@@ -203,8 +223,27 @@ fn verdict_counts(report: &Report) -> String {
             counts.push(format!("{devices} {verdict}"));
         }
     }
-    let devices = count(report.devices.len(), "device");
-    format!("Of {devices}: {}.", counts.join(", "))
+    format!("Of {}: {}.", counted_devices(report), counts.join(", "))
+}
+
+/// Counts the report's devices, as ports if it has no others.
+fn counted_devices(report: &Report) -> String {
+    let noun = if network::is_only_subject(report) {
+        "port"
+    } else {
+        "device"
+    };
+    count(report.devices.len(), noun)
+}
+
+/// Says what passed, in a report that has no finding.
+fn all_passed(report: &Report) -> String {
+    let passed = format!("{} passed", counted_devices(report));
+    match collectives::counted_clean(report) {
+        None => passed,
+        Some(clean) if report.devices.is_empty() => clean,
+        Some(clean) => format!("{passed}, and {clean}"),
+    }
 }
 
 /// The report's result, in a sentence or two.
@@ -224,10 +263,7 @@ pub(crate) fn outcome(report: &Report) -> String {
         Cause::None if !report.acknowledged.is_empty() => {
             format!("Every open finding is silenced. {}", verdict_counts(report))
         }
-        Cause::None => {
-            let devices = count(report.devices.len(), "device");
-            format!("No fault found: {devices} passed.")
-        }
+        Cause::None => format!("No fault found: {}.", all_passed(report)),
         cause if report.has_verdicts() && !report.devices.is_empty() => {
             format!("Cause: {cause}. {}", verdict_counts(report))
         }
@@ -251,14 +287,19 @@ pub(crate) fn exhibit(exhibit: &Exhibit) -> String {
     }
 }
 
-/// The devices and nodes that a finding blames. It is empty if there are none.
+/// The devices, nodes and switches that a finding blames. It is empty if there are none.
 pub(crate) fn culprits(finding: &Finding) -> String {
     let devices = if finding.devices.len() > MOST_DEVICES_NAMED {
         count(finding.devices.len(), "device")
     } else {
         finding.devices.join(", ")
     };
-    comma_list([devices, hostlist::fold(&finding.nodes)])
+    let switches = match &finding.switches[..] {
+        [] => String::new(),
+        [only] => format!("switch {only}"),
+        several => format!("switches {}", hostlist::fold(several)),
+    };
+    comma_list([devices, hostlist::fold(&finding.nodes), switches])
 }
 
 /// A finding's cause and how sure that is, as in "hardware, confirmed".

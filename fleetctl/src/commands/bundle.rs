@@ -9,6 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use fleet_diagnosis::DeviceKind;
 use fleet_diagnosis::return_request::{CardRecord, ReturnEvidence};
 use fleet_platform::folders::draft_beside;
 use fleet_proto::{Inventory, ids};
@@ -29,7 +30,8 @@ const MAX_NAME_CHARS: usize = 60;
 /// What `fleetctl bundle` takes on the command line.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The GPU: an id such as n01/gpu0, a serial number, a UUID or the start of a UUID
+    /// The GPU: an id such as n01/gpu0, a serial number, a UUID or the start of a UUID. Or a
+    /// network port, such as n01/mlx5_0
     #[arg(value_name = "DEVICE")]
     card: String,
     /// The run to take the evidence from [default: the run of its most serious open finding]
@@ -84,7 +86,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         "{} exists: choose another with --output",
         path.display()
     );
-    if bug_report.is_none() && !arguments.yes && io::stdin().is_terminal() {
+    let is_gpu = evidence.card.kind == DeviceKind::Gpu;
+    if is_gpu && bug_report.is_none() && !arguments.yes && io::stdin().is_terminal() {
         bug_report = ask_for_bug_report(node)?;
     }
     let request = ReturnRequest {
@@ -133,11 +136,16 @@ async fn fetch_inventory(session: &mut Session, node: &str) -> Option<Inventory>
     session.nodes(node).await.ok()?.pop()?.inventory
 }
 
-/// The archive's one folder, named after the card. GeForce cards have no serial number.
+/// The archive's one folder, named after the card. GeForce cards have no serial number, and a port
+/// has only its id.
 fn folder_name(evidence: &ReturnEvidence) -> String {
-    let serial = evidence.card.serial.as_ref();
-    let name: String = serial
-        .unwrap_or(&evidence.history.uuid)
+    let card = &evidence.card;
+    let name = match &card.serial {
+        Some(serial) => serial.clone(),
+        None if card.kind == DeviceKind::Port => card.id.replace(['/', '_', ':'], "-"),
+        None => evidence.history.uuid.clone(),
+    };
+    let name: String = name
         .chars()
         .filter(|&c| c.is_ascii_alphanumeric() || c == '-')
         .take(MAX_NAME_CHARS)
@@ -180,13 +188,16 @@ fn read_bounded(path: &Path) -> Result<Vec<u8>> {
 
 fn own_entries(request: &ReturnRequest<'_>, evidence: &ReturnEvidence) -> Result<Vec<Entry>> {
     let xid_lines = request.xid_lines().into_iter().map(|line| line + "\n");
-    Ok(vec![
+    let mut entries = vec![
         Entry::text("README.md", request.cover()),
         Entry::text("report.html", fleet_report::html::report(&evidence.report)?),
         Entry::text("report.json", fleet_report::json(&evidence.report)?),
         Entry::text("history.json", fleet_report::json(&evidence.history)?),
-        Entry::text("xid.txt", xid_lines.collect()),
-    ])
+    ];
+    if !request.is_of_port() {
+        entries.push(Entry::text("xid.txt", xid_lines.collect()));
+    }
+    Ok(entries)
 }
 
 fn pack(path: &Path, folder: &str, entries: &[Entry]) -> io::Result<()> {
@@ -218,7 +229,7 @@ fn print_summary(
         lines.push(fleet_report::SIMULATED.into());
     }
     lines.extend(request.doubt().map(String::from));
-    if request.bug_report.is_none() {
+    if request.bug_report.is_none() && !request.is_of_port() {
         let node = ids::node_of(&evidence.history.device);
         lines.push(format!(
             "It lacks NVIDIA's own report: run `{BUG_REPORT}` on {node}, and pass that file as \

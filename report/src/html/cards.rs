@@ -6,11 +6,12 @@ use std::io::{self, BufWriter};
 use base64::prelude::*;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use fleet_diagnosis::{Device, Report};
+use fleet_diagnosis::{Device, FlowSummary, Report};
 use maud::{Markup, html};
 use serde::Serialize;
 
 use crate::blame::{Blame, brief};
+use crate::network;
 
 /// The gzip level, which trades the page's size against the time to make it.
 const GZIP_LEVEL: u32 = 4;
@@ -31,6 +32,8 @@ struct Data<'a> {
     /// Each node's labels, by its name.
     labels: BTreeMap<&'a str, &'a BTreeMap<String, String>>,
     devices: Vec<Card<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    flows: Option<&'a [FlowSummary]>,
 }
 
 impl<'a> Data<'a> {
@@ -49,6 +52,7 @@ impl<'a> Data<'a> {
             has_verdicts: report.has_verdicts(),
             labels: nodes.map(|node| (&*node.name, &node.labels)).collect(),
             devices: report.devices.iter().map(card).collect(),
+            flows: report.network.as_ref().map(|network| &*network.flows),
         }
     }
 }
@@ -65,7 +69,11 @@ pub(super) fn packed_data(report: &Report) -> io::Result<String> {
 pub(super) fn section(report: &Report) -> Markup {
     html! {
         @if !report.devices.is_empty() {
-            noscript { p { "Search and each card's charts need JavaScript." } }
+            @if network::is_only_subject(report) {
+                noscript { p { "Search and each port's details need JavaScript." } }
+            } @else {
+                noscript { p { "Search and each card's charts need JavaScript." } }
+            }
             section #cards {}
         }
     }

@@ -9,6 +9,7 @@ use super::analysis::impact_lines;
 use super::{badge, device_link, map, sentence, table};
 use crate::analysis::left_out;
 use crate::blame::{DevicesById, devices_by_id};
+use crate::network::whereabouts;
 use crate::wording::{self, comma_list, or_blank, short_model};
 
 /// The rows after these are folded away.
@@ -41,7 +42,7 @@ fn rack_of<'a>(device: &Device, report: &'a Report) -> Option<&'a str> {
 
 fn location(device: &Device, report: &Report) -> Markup {
     let rack = rack_of(device, report).map(|rack| format!("rack {rack}"));
-    let place = comma_list([or_blank(rack), device.whereabouts()]);
+    let place = comma_list([or_blank(rack), whereabouts(device)]);
     html! {
         div { (printable(&place)) }
         small { (printable(device.model.as_deref().map_or("", short_model))) }

@@ -7,8 +7,9 @@ use fleet_proto::hostlist;
 use fleet_proto::text::printable;
 use maud::{Markup, html};
 
-use super::{device_fragment, sign};
-use crate::wording::VERDICTS;
+use super::device_fragment;
+use crate::network::{self, is_port};
+use crate::wording::{VERDICTS, sign};
 
 /// The rack that a node is in, going by its labels.
 pub(super) fn rack(node: &Node) -> Option<&str> {
@@ -21,8 +22,13 @@ fn rack_name(node: &Node) -> &str {
 }
 
 fn device_cell(device: &Device) -> Markup {
+    let shape = match device.kind {
+        DeviceKind::Gpu => "",
+        DeviceKind::Host => " host",
+        DeviceKind::Port => " port",
+    };
     html! {
-        a class={ "cell " (device.verdict) @if device.kind == DeviceKind::Host { " host" } }
+        a class={ "cell " (device.verdict) (shape) }
             href=(device_fragment(&device.id))
             title={ (printable(&device.id)) ": " (device.verdict) } { (sign(device.verdict)) }
     }
@@ -33,21 +39,22 @@ fn node_row(node: &Node, devices: &[Device]) -> Markup {
     let has_problem = node.verdict != Verdict::Pass;
     // Worse verdicts sort first. If no device is as bad as the node, the fault is the node's own.
     let is_own_problem = has_problem && devices.iter().all(|device| device.verdict > node.verdict);
+    // The network's own map has every port. Here one only explains its node's verdict.
+    let is_shown = |device: &&Device| !is_port(device) || device.verdict != Verdict::Pass;
     html! {
         div.node data-name=(node.name) data-verdict=(node.verdict) {
             span.blamed[has_problem] title=(name) { (name) }
-            @for device in devices { (device_cell(device)) }
+            @for device in devices.iter().filter(is_shown) { (device_cell(device)) }
             @if is_own_problem { small { "node: " (node.verdict) } }
         }
     }
 }
 
 /// They stay hidden until the script, which makes them work, has started.
-fn filters() -> Markup {
+fn filters(placeholder: &str) -> Markup {
     html! {
         div #filters hidden {
-            input #search type="search" aria-label="Search"
-                placeholder="Node, label, model, serial, UUID or code";
+            input #search type="search" aria-label="Search" placeholder=(placeholder);
             @for verdict in VERDICTS {
                 label { input type="checkbox" value=(verdict) checked; (verdict) }
             }
@@ -88,16 +95,22 @@ fn racks(report: &Report) -> Markup {
     }
 }
 
-/// The map, which only a report with verdicts has.
+/// The map, which only a report with verdicts has. One of the network alone keeps just the search.
 pub(super) fn section(report: &Report) -> Markup {
+    let has_ports = network::ports(report).next().is_some();
     html! {
-        @if report.has_verdicts() && !report.nodes.is_empty() {
+        @if network::is_only_subject(report) {
+            @if has_ports {
+                section #port-search { (filters("Node, port, leaf, rail, address or code")) }
+            }
+        } @else if report.has_verdicts() && !report.nodes.is_empty() {
             section {
                 h2 { "Map" }
-                (filters())
+                (filters("Node, label, model, serial, UUID or code"))
                 p {
                     small {
                         "Each square is a card, in nvidia-smi's order, and each circle is a host. "
+                        @if has_ports { "An oval is a port that did not pass. " }
                         "Click one for its details."
                     }
                 }

@@ -7,6 +7,7 @@ mod analysis;
 mod cards;
 mod findings;
 mod map;
+mod network;
 mod rates;
 pub mod served;
 mod speeds;
@@ -20,13 +21,17 @@ use fleet_proto::text::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::wording::{self, SIMULATED, Span, VERDICTS};
+use crate::wording::{self, SIMULATED, Span, VERDICTS, sign};
 
-const STYLE: &str = include_str!("../../assets/report.css");
+const STYLE: &str = concat!(
+    include_str!("../../assets/report.css"),
+    include_str!("../../assets/network.css")
+);
 const SCRIPT: &str = concat!(
     "\"use strict\";\n",
     include_str!("../../assets/charts.js"),
     include_str!("../../assets/details.js"),
+    include_str!("../../assets/ports.js"),
     include_str!("../../assets/report.js")
 );
 const RELOAD_SECONDS: u32 = 3;
@@ -83,16 +88,6 @@ fn page(title: &str, frame: Frame, body: Markup) -> String {
         }
     };
     markup.into_string()
-}
-
-/// Each verdict has a sign of its own, so that a reader need not tell colours apart.
-fn sign(verdict: Verdict) -> &'static str {
-    match verdict {
-        Verdict::Fail => "X",
-        Verdict::Suspect => "!",
-        Verdict::Untested => "?",
-        Verdict::Pass => "",
-    }
 }
 
 /// A small square with a verdict's colour and sign.
@@ -162,7 +157,7 @@ fn scope(report: &Report) -> Markup {
                         @if let Some(user) = &run.started_by { " by " (printable(user)) }
                     }
                 }
-                @if let Some(scope) = &report.scope { li { (printable(&wording::suite(scope))) } }
+                @if let Some(suite) = wording::suite(report) { li { (printable(&suite)) } }
                 @if let Some(command) = wording::job_command(report) {
                     li { "Job: " code { (printable(&command)) } }
                 }
@@ -187,6 +182,7 @@ fn report_page(report: &Report, frame: Frame) -> io::Result<String> {
         (analysis::past_faults(analysis))
         (timeline::section(report))
         (analysis::reliability(analysis))
+        (network::section(report))
         (map::section(report))
         (cards::section(report))
         (speeds::section(report))

@@ -159,11 +159,12 @@ fn event_row(event: &HistoryEvent) -> Markup {
     }
 }
 
-/// Writes the page of one card's history, newest first.
+/// Writes the page of the history of a card or a port, newest first.
 pub fn card_history(card: &CardHistory) -> String {
+    let is_port = history::is_of_port(card);
     let identity = comma_list([
         or_blank(card.model.as_ref()),
-        card.uuid.clone(),
+        or_blank((!is_port).then_some(&card.uuid)),
         or_blank(
             card.serial
                 .as_ref()
@@ -175,7 +176,11 @@ pub fn card_history(card: &CardHistory) -> String {
         p.outcome { (history::summary(card)) }
         (table(history::HEADER, card.events.iter().rev().map(event_row)))
     };
-    let title = format!("History of the card last seen as {}", card.device);
+    let title = if is_port {
+        format!("History of the port {}", card.device)
+    } else {
+        format!("History of the card last seen as {}", card.device)
+    };
     let simulated = card.simulated;
     page(
         &title,

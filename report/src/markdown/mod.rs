@@ -1,6 +1,7 @@
 //! The report as Markdown, for a ticket: what to do, why, and the devices that did not pass.
 
 mod analysis;
+mod network;
 
 use fleet_diagnosis::{Analysis, Device, Finding, Report, Verdict};
 use fleet_proto::text::printable;
@@ -8,6 +9,7 @@ use fleet_proto::text::printable;
 use crate::analysis::impact;
 use crate::analysis::standing::Standings;
 use crate::blame::{DevicesById, all_findings, devices_by_id};
+use crate::network::whereabouts;
 use crate::wording::{self, SIMULATED, Span, or_blank};
 
 /// These limits keep the text within the 64 KB or so that a ticket holds.
@@ -83,7 +85,7 @@ pub(crate) fn simulated_warning(report: &Report) -> String {
 fn location(device: &Device) -> String {
     let facts = [
         or_blank(device.model.as_ref()),
-        device.whereabouts(),
+        whereabouts(device),
         or_blank(device.uuid.as_ref()),
     ];
     format!("{}: {}", device.id, wording::comma_list(facts))
@@ -138,7 +140,7 @@ fn device_row(device: &Device) -> [String; 5] {
         device.verdict.to_string(),
         or_blank(device.reason.as_ref()),
         or_blank(device.model.as_ref()),
-        device.whereabouts(),
+        whereabouts(device),
     ]
 }
 
@@ -189,6 +191,7 @@ pub fn markdown(report: &Report) -> String {
     out += &analysis::watch_list(analysis);
     out += &analysis::past_faults(analysis);
     out += &devices_not_passed(report);
+    out += &network::section(report);
     out += &analysis::reliability(analysis);
     out += &rates(report);
     out += &analysis::readings(analysis);

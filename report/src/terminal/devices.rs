@@ -9,6 +9,7 @@ use fleet_proto::{Test, hostlist};
 
 use crate::blame::name_on_node;
 use crate::layout::{Style, Table};
+use crate::network::{hardware_address, is_port};
 use crate::wording::{comma_list, counted_models, or_blank, short_model};
 
 /// The length of the date at the start of an RFC 3339 time.
@@ -35,10 +36,11 @@ pub(super) fn fleet_table(devices: &[Device], style: Style) -> String {
     ];
     let mut table = Table::new(header).colouring("Verdict");
     for device in devices {
+        let identity = device.serial.as_ref().or(device.uuid.as_ref());
         let cells = [
             device.id.clone(),
             or_blank(device.model.as_deref().map(short_model)),
-            or_blank(device.serial.as_ref().or(device.uuid.as_ref())),
+            or_blank(identity.or(hardware_address(device))),
             device.verdict.to_string(),
             last_tested(device),
             or_blank(device.reason.as_ref()),
@@ -56,8 +58,13 @@ fn last_tested(device: &Device) -> String {
     format!("{date}, run {}", tested.run)
 }
 
-/// The verdicts of one run. Devices that are alike share a row, so a large run fits a screen.
+/// The verdicts of one run's cards and hosts. Those that are alike share a row, so a large run fits
+/// a screen.
 pub(super) fn run_table(devices: &[Device], style: Style) -> String {
+    let devices: Vec<&Device> = devices.iter().filter(|device| !is_port(device)).collect();
+    if devices.is_empty() {
+        return String::new();
+    }
     let mut groups = Groups::new();
     for node in devices.chunk_by(|left, right| left.node == right.node) {
         group_node(node, &mut groups);
@@ -114,8 +121,8 @@ impl<'a> RowKey<'a> {
 
 /// Puts the devices of one node into rows. They stay together if they all passed, or were all left
 /// untested for one reason.
-fn group_node<'a>(node: &'a [Device], groups: &mut Groups<'a>) {
-    let first = &node[0];
+fn group_node<'a>(node: &[&'a Device], groups: &mut Groups<'a>) {
+    let first = node[0];
     let is_faultless = matches!(first.verdict, Verdict::Pass | Verdict::Untested);
     if is_faultless && node.iter().all(|device| device.reason == first.reason) {
         let mut key = RowKey::like(first, describe_node(node));
@@ -124,7 +131,7 @@ fn group_node<'a>(node: &'a [Device], groups: &mut Groups<'a>) {
         return;
     }
     let mut passed = Vec::new();
-    for device in node {
+    for &device in node {
         if device.verdict == Verdict::Pass {
             passed.push(device);
         } else {
@@ -141,7 +148,7 @@ fn group_node<'a>(node: &'a [Device], groups: &mut Groups<'a>) {
 }
 
 /// Lists what a node has, as in "8 x H200, host".
-fn describe_node(node: &[Device]) -> String {
+fn describe_node(node: &[&Device]) -> String {
     let gpus = node.iter().filter(|device| device.kind == DeviceKind::Gpu);
     let models = counted_models(gpus.map(|gpu| gpu.model.as_deref().unwrap_or_default()));
     let has_host = node.iter().any(|device| device.kind == DeviceKind::Host);

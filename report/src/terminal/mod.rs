@@ -3,6 +3,7 @@
 mod analysis;
 mod devices;
 mod jobs;
+mod network;
 #[cfg(test)]
 mod tests;
 
@@ -25,9 +26,10 @@ pub fn text(report: &Report, style: Style) -> String {
         main_table(report, style),
         analysis::reliability(analysis, style),
         speed_table(report, style),
-        remarks(report, style),
-        style.heading("", &wording::outcome(report)),
     ];
+    sections.extend(network::sections(report, style));
+    sections.push(remarks(report, style));
+    sections.push(style.heading("", &wording::outcome(report)));
     for (number, finding) in (1..).zip(&report.findings) {
         sections.push(finding_section(number, finding, style));
     }
@@ -49,8 +51,8 @@ fn introduction(report: &Report, style: Style) -> String {
     if report.simulated {
         out += &style.paragraph("", SIMULATED);
     }
-    if let Some(scope) = &report.scope {
-        out += &style.paragraph("", &wording::suite(scope));
+    if let Some(suite) = wording::suite(report) {
+        out += &style.paragraph("", &suite);
     }
     if let Some(command) = wording::job_command(report) {
         out += &style.command("Job: ", &command);

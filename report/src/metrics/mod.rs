@@ -3,6 +3,8 @@
 //! Their names and labels are a public contract. A card's labels are those of dcgm-exporter, so
 //! that a query can join the two on `UUID`.
 
+mod ports;
+
 use std::sync::atomic::AtomicU64;
 use std::time::UNIX_EPOCH;
 
@@ -14,7 +16,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use self::ports::{of_ports, port_labels};
 use crate::blame::{DevicesById, acknowledgement, all_findings, devices_by_id};
+use crate::network::is_port;
 use crate::wording::{VERDICTS, or_blank};
 
 /// The `Content-Type` of this format.
@@ -62,11 +66,17 @@ fn gpu_index(device_id: &str) -> Option<&str> {
 /// The labels that a device's id alone gives.
 fn id_labels(device_id: &str) -> Labels {
     let mut labels = node_labels(ids::node_of(device_id));
-    labels.push(("gpu", or_blank(gpu_index(device_id))));
+    labels.push(match device_id.split_once('/') {
+        Some((_, name)) if ids::is_port(device_id) => ("port", name.into()),
+        _ => ("gpu", or_blank(gpu_index(device_id))),
+    });
     labels
 }
 
 fn device_labels(device: &Device) -> Labels {
+    if is_port(device) {
+        return port_labels(device);
+    }
     let mut labels = id_labels(&device.id);
     if device.kind == DeviceKind::Gpu {
         // dcgm-exporter writes a PCI address in capitals, with eight digits for its domain.
@@ -101,7 +111,7 @@ fn tested_series(device: &Device, report: &Report) -> Option<(Labels, u64)> {
     Some((device_labels(device), unix_seconds))
 }
 
-/// One series for each device and node that a finding blames, or a single one if it blames none.
+/// One series for each device, node and switch that a finding blames, or one if it blames none.
 fn finding_series(finding: &Finding, devices: &DevicesById<'_>) -> Vec<(Labels, u64)> {
     let mut culprits = Vec::new();
     for id in &finding.devices {
@@ -111,6 +121,8 @@ fn finding_series(finding: &Finding, devices: &DevicesById<'_>) -> Vec<(Labels, 
         });
     }
     culprits.extend(finding.nodes.iter().map(|name| node_labels(name)));
+    let switches = finding.switches.iter();
+    culprits.extend(switches.map(|name| vec![("switch", name.clone())]));
     if culprits.is_empty() {
         culprits.push(NO_LABELS);
     }
@@ -130,6 +142,17 @@ fn finding_series(finding: &Finding, devices: &DevicesById<'_>) -> Vec<(Labels, 
         .collect()
 }
 
+/// How many of these devices have each verdict.
+fn count_series<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> [(Labels, u64); 4] {
+    VERDICTS.map(|verdict| {
+        let with_verdict = devices.clone().filter(|device| device.verdict == verdict);
+        (
+            vec![("verdict", verdict.to_string())],
+            with_verdict.count() as u64,
+        )
+    })
+}
+
 /// Writes the metrics of a report: verdicts, findings and times.
 pub fn of_report(report: &Report, now_ms: u64) -> String {
     let judged: &[Device] = if report.has_verdicts() {
@@ -138,13 +161,6 @@ pub fn of_report(report: &Report, now_ms: u64) -> String {
         &[]
     };
     let of_kind = |kind| judged.iter().filter(move |device| device.kind == kind);
-    let count_series = |verdict: Verdict| {
-        let devices = judged.iter().filter(|device| device.verdict == verdict);
-        (
-            vec![("verdict", verdict.to_string())],
-            devices.count() as u64,
-        )
-    };
     let devices = devices_by_id(report);
     [
         gauge(
@@ -170,8 +186,9 @@ pub fn of_report(report: &Report, now_ms: u64) -> String {
         gauge(
             "devices",
             "Cards and hosts, by verdict",
-            VERDICTS.map(count_series),
+            count_series(judged.iter().filter(|device| !is_port(device))),
         ),
+        of_ports(judged, report),
         gauge(
             "simulated",
             "1 if any of these GPUs is simulated",

@@ -1,5 +1,7 @@
 //! The cover page of a return request: the archive that `fleetctl bundle` packs for a vendor.
 
+mod port;
+
 use fleet_diagnosis::{
     Action, CardHistory, Device, Health, HistoryEvent, HistoryKind, Report, Role, TestResult,
 };
@@ -8,7 +10,7 @@ use fleet_proto::text::printable;
 
 use crate::blame::DevicesById;
 use crate::markdown::{self, code, plain, table};
-use crate::wording;
+use crate::{network, wording};
 
 /// The command that makes NVIDIA's own report of a node, which vendors ask for.
 pub const BUG_REPORT: &str = "sudo nvidia-bug-report.sh";
@@ -20,7 +22,7 @@ pub const DISCLAIMER: &str =
 /// The cover quotes only the latest lines, and `xid.txt` has them all.
 const MOST_XID_LINES: usize = 20;
 
-/// What is known about the card that is to be returned.
+/// What is known about the card, or the network port, that is to be returned.
 pub struct ReturnRequest<'a> {
     /// Everything that has been recorded about the card.
     pub history: &'a CardHistory,
@@ -78,10 +80,17 @@ impl ReturnRequest<'_> {
             .collect()
     }
 
+    /// Whether it is a network port, which has no Xid errors and needs no report of NVIDIA's.
+    pub fn is_of_port(&self) -> bool {
+        network::is_port(self.card)
+    }
+
     /// Says why the evidence does not support a return, if it does not.
     pub fn doubt(&self) -> Option<&'static str> {
         let findings = &self.report.findings;
-        if findings.is_empty() {
+        if findings.is_empty() && self.is_of_port() {
+            Some("fleetctl has no finding against this port.")
+        } else if findings.is_empty() {
             Some("fleetctl has no finding against this card.")
         } else if self.is_cleared {
             Some("A later retest has cleared these findings.")
@@ -95,16 +104,24 @@ impl ReturnRequest<'_> {
         }
     }
 
-    /// Writes the cover page, in Markdown.
-    pub fn cover(&self) -> String {
-        let sections = [
+    fn card_sections(&self) -> Vec<(&'static str, String)> {
+        vec![
             ("The card", self.identity()),
             ("Findings", self.findings()),
             ("Failed tests and their controls", self.tests()),
             ("Error counters", self.counters()),
             ("Xid errors in the kernel log", self.latest_xids()),
             ("Other files", self.other_files()),
-        ];
+        ]
+    }
+
+    /// Writes the cover page, in Markdown.
+    pub fn cover(&self) -> String {
+        let sections = if self.is_of_port() {
+            port::sections(self)
+        } else {
+            self.card_sections()
+        };
         let mut out = self.introduction();
         for (title, body) in sections {
             out += &format!("\n## {title}\n{body}");
@@ -113,7 +130,11 @@ impl ReturnRequest<'_> {
     }
 
     fn introduction(&self) -> String {
-        let name = self.card.serial.as_ref().unwrap_or(&self.history.uuid);
+        let name = match &self.card.serial {
+            Some(serial) => serial,
+            None if self.is_of_port() => &self.card.id,
+            None => &self.history.uuid,
+        };
         let mut out = format!("# Return request: {}\n", plain(name));
         out += &markdown::simulated_warning(self.report);
         out += &format!("\n{DISCLAIMER}\n");
