@@ -18,6 +18,7 @@ mod pack;
 mod ptx;
 #[cfg(test)]
 mod schedules;
+mod soft_roce;
 mod tests_page;
 
 use std::path::{Path, PathBuf};
@@ -37,6 +38,12 @@ enum Chore {
     },
     /// Pack the check for a machine that has a GPU and no Rust
     GpuCheck,
+    /// Burn in two emulated machines over soft RoCE, with faults. It needs Debian on x86-64, and the
+    /// packages qemu-system-x86, busybox-static, cpio, iproute2 and ibverbs-providers
+    SoftRoce {
+        /// Run only the cases with these names
+        cases: Vec<String>,
+    },
     /// Build a Debian package and a tarball, for glibc 2.17 and later
     Dist {
         /// Pack this binary, and build none
@@ -100,6 +107,7 @@ fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Ptx { check } => ptx::regenerate(check),
         Chore::Dist { binary, out } => dist::run(binary, out),
+        Chore::SoftRoce { cases } => soft_roce::run(&cases),
         Chore::Findings => findings_page::write(),
         Chore::Tests => tests_page::write(),
         Chore::GpuCheck => pack::gpu_check(),
