@@ -11,8 +11,8 @@ use crate::network::{FlowRecord, Layout, NetworkTest};
 use crate::rules::{self, Case, Judgement};
 use crate::speeds::Medians;
 use crate::{
-    Attempt, Device, DeviceKind, Evidence, Experiment, LinkResult, Node, NodeEvidence, Report,
-    RunSummary, Scope, Target, Verb, Verdict, not_tested, notes,
+    Attempt, Device, DeviceKind, Evidence, Experiment, LinkResult, Network, Node, NodeEvidence,
+    Report, RunSummary, Scope, Target, Verb, Verdict, collectives, not_tested, notes,
 };
 
 /// The last second that RFC 3339 can write.
@@ -62,10 +62,10 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
     Report {
         scope: Some(scope(run, spec)),
         exclude,
-        network: spec
-            .network
-            .as_ref()
-            .map(|_| network.summary(&network_faults)),
+        network: spec.network.as_ref().map(|_| Network {
+            collectives: collectives::summaries(evidence),
+            ..network.summary(&network_faults)
+        }),
         not_tested: not_tested::of(spec, evidence, &targets, &network),
         notes: [notes::of(spec, evidence, &targets), outcome.notes].concat(),
         nodes,
@@ -126,6 +126,11 @@ fn nodes(
     for (node, verdict) in of_devices.chain(of_findings) {
         let worst = verdicts.entry(node).or_insert(verdict);
         *worst = verdict.min(*worst);
+    }
+
+    // A run of NCCL alone lists no devices.
+    for node in collectives::nodes_that_passed(evidence) {
+        verdicts.entry(node).or_insert(Verdict::Pass);
     }
 
     let describe = |node: &NodeEvidence| {

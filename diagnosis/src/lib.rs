@@ -9,6 +9,7 @@ mod attempt;
 mod attribution;
 mod burn_in;
 mod codes;
+pub mod collectives;
 mod commands;
 mod device;
 mod diff;

@@ -7,7 +7,7 @@ use fleet_proto::{BurnInSpec, Gpu, NetworkSpec, Test, hostlist, text};
 
 use crate::network::NetworkTest;
 use crate::rules::counted;
-use crate::{Attempt, Evidence, Target};
+use crate::{Attempt, Evidence, Target, collectives};
 
 const UNCOVERED_ON_GPUS: &str =
     "tensor cores in fp4, texture and ray-tracing units, and video engines";
@@ -61,6 +61,7 @@ fn gaps_of_network(spec: &BurnInSpec, evidence: &Evidence, test: &NetworkTest<'_
         lines.push(format!("ports other than {names} (left out by --ports)"));
     }
     lines.extend(test.gaps());
+    lines.extend(collectives::not_tested(spec, evidence));
     lines
 }
 

@@ -144,6 +144,32 @@ pub enum Kind {
     NvlinkErrors { a_second: f64 },
     /// The node's supply fails a card whenever that many are loaded.
     WeakPsu { cards: usize },
+    /// That share of the words that the card adds to an all-reduce have a bit flipped. With
+    /// `across`, this and the next three act only in an all-reduce of several nodes.
+    NcclWrongSums {
+        rate: f64,
+        #[serde(default)]
+        across: bool,
+    },
+    /// An all-reduce with this card has that share of its speed.
+    NcclSlow {
+        speed: f64,
+        #[serde(default)]
+        across: bool,
+    },
+    /// NCCL gives that result code, as it starts or else in the first all-reduce.
+    NcclError {
+        code: u32,
+        #[serde(default)]
+        at_start: bool,
+        #[serde(default)]
+        across: bool,
+    },
+    /// An all-reduce with this card never ends.
+    NcclHang {
+        #[serde(default)]
+        across: bool,
+    },
     // The rest are set-ups of sound cards.
     /// The power limit has been lowered to that.
     PowerCap { watts: u32 },
@@ -191,6 +217,17 @@ fn check_bit(bit: u8) -> Result<()> {
 }
 
 impl Kind {
+    /// Whether it acts only in an all-reduce of several nodes.
+    pub fn acts_only_across(&self) -> bool {
+        match *self {
+            Self::NcclWrongSums { across, .. }
+            | Self::NcclSlow { across, .. }
+            | Self::NcclError { across, .. }
+            | Self::NcclHang { across } => across,
+            _ => false,
+        }
+    }
+
     /// Refuses a fault that could never act on that card, since it would make a test pass for the
     /// wrong reason.
     pub fn check(&self, model: &Model, driver: &DriverVersion) -> Result<()> {
@@ -280,6 +317,12 @@ impl Kind {
                 ensure!(is_usual, "no link has {width} lanes");
             }
             Self::Slow { speed } | Self::NvlinkSlow { speed } => check_speed("speed", speed)?,
+            Self::NcclWrongSums { rate, .. } => check_share("rate", rate)?,
+            Self::NcclSlow { speed, .. } => check_speed("speed", speed)?,
+            Self::NcclError { code, .. } => ensure!(
+                (1..=6).contains(&code),
+                "NCCL's errors have a `code` from 1 to 6, not {code}"
+            ),
             Self::ThermalCap { clock } => check_speed("clock", clock)?,
             Self::PowerCap { watts: 0 } => bail!("that would stop the card altogether"),
             Self::BadSm { sm, rate, .. } => {

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use crate::card::CardSpec;
 use crate::fault::{Fault, Kind};
-use crate::model::{CublasVersion, DriverVersion, Model};
+use crate::model::{CublasVersion, DriverVersion, Model, NcclVersion};
 use crate::node::NodeSpec;
 use crate::profile::Profile;
 use crate::recording::{RecordedCard, Recording};
@@ -52,6 +52,7 @@ struct NodeGroup {
     reading: Option<usize>,
     driver: Option<String>,
     cublas: Option<String>,
+    nccl: Option<String>,
     #[serde(default)]
     labels: BTreeMap<String, String>,
     #[serde(default)]
@@ -116,6 +117,7 @@ impl Builder {
         let hardware = group.hardware(folder)?;
         let cublas = group.cublas.as_deref().map(CublasVersion::parse);
         let cublas = cublas.transpose()?;
+        let nccl = group.nccl.as_deref().map(NcclVersion::parse).transpose()?;
         ensure!(
             hardware.models.len() + hardware.recorded.len() <= MAX_CARDS_A_NODE,
             "a node has at most {MAX_CARDS_A_NODE} cards"
@@ -136,6 +138,7 @@ impl Builder {
                 labels: group.labels.clone(),
                 driver: hardware.driver.clone(),
                 cublas,
+                nccl,
                 cards,
                 env: group.env.clone(),
                 infiniband: group.infiniband.clone(),
@@ -297,6 +300,11 @@ mod tests {
                 "SMs 0 to 29",
             ),
             ("[[node]]\nnames = 'n2'", "defined twice"),
+            ("[[node]]\nnames = 'm'\nnccl = '2'", "not an NCCL version"),
+            (
+                "[[fault]]\non = 'n1'\nkind = 'nccl-error'\ncode = 0",
+                "from 1 to 6",
+            ),
             (
                 "[[node]]\nnames = 'm'\ngpus = ['TITAN X']",
                 "the nearest is \"NVIDIA TITAN Xp\"",

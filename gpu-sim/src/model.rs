@@ -145,6 +145,35 @@ impl CublasVersion {
     }
 }
 
+/// The version of a node's NCCL.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct NcclVersion {
+    minor: u8,
+    patch: u8,
+}
+
+impl NcclVersion {
+    /// Reads a version such as "2.27.5". Those before 2.13 lack a call that the stand-in has.
+    pub fn parse(text: &str) -> Result<Self> {
+        let read = || {
+            let (minor, patch) = text.strip_prefix("2.")?.split_once('.')?;
+            Some(Self {
+                minor: minor
+                    .parse()
+                    .ok()
+                    .filter(|minor| (13..100).contains(minor))?,
+                patch: patch.parse().ok().filter(|&patch| patch < 100)?,
+            })
+        };
+        read().with_context(|| format!("{text:?} is not an NCCL version from 2.13.0 on"))
+    }
+
+    /// The version as `ncclGetVersion` gives it.
+    pub fn number(self) -> u32 {
+        20_000 + 100 * u32::from(self.minor) + u32::from(self.patch)
+    }
+}
+
 /// The version of a node's driver, with what follows from it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct DriverVersion {

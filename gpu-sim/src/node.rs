@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::card::CardSpec;
 use crate::fault::Kind;
-use crate::model::{CublasVersion, DriverVersion};
+use crate::model::{CublasVersion, DriverVersion, NcclVersion};
 use crate::state::{CardState, Xid};
 use crate::sysfs;
 
@@ -31,6 +31,8 @@ pub struct NodeSpec {
     pub driver: DriverVersion,
     /// The version of its cuBLAS, if it has one.
     pub cublas: Option<CublasVersion>,
+    /// The version of its NCCL, if it has one.
+    pub nccl: Option<NcclVersion>,
     /// Its cards, in NVML's order.
     pub cards: Vec<CardSpec>,
     /// Environment variables for whatever starts on it.

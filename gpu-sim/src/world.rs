@@ -44,6 +44,10 @@ impl World {
                 let name = format!("libcublasLt.so.{}", cublas.major);
                 symlink(&library, node.libraries().join(name))?;
             }
+            if node.spec.nccl.is_some() {
+                std::fs::create_dir_all(node.libraries())?;
+                symlink(&library, node.libraries().join("libnccl.so.2"))?;
+            }
             nodes.push(node);
         }
         Ok(Self {

@@ -12,7 +12,7 @@ use fleet_proto::{BurnInSpec, Heating, Stress, Task, Test, TestPlan};
 
 use super::flows::Flows;
 use super::gate::Gate;
-use super::{Plan, Presence, SECOND_MS, Step, Surroundings, links, retest, tasks};
+use super::{Plan, Presence, SECOND_MS, Step, Surroundings, collectives, links, retest, tasks};
 
 /// A node's devices start this far apart, which spares its supply and its driver.
 const DEVICE_STAGGER_MS: u64 = 500;
@@ -68,7 +68,8 @@ pub fn next(
     }
 }
 
-/// The next flows between ports. Nothing else of the run is going on meanwhile.
+/// The next flows between ports, and after those the all-reduces. Nothing else of the run is going
+/// on meanwhile.
 fn traffic<'a>(
     spec: &'a BurnInSpec,
     evidence: &'a Evidence,
@@ -79,7 +80,13 @@ fn traffic<'a>(
         node.can_send_traffic() && (around.presence)(node.name()) == Presence::Online
     };
     let flows = Flows::new(spec, evidence);
-    flows.next(&is_available, gate)
+    let steps = flows.next(&is_available, gate);
+    if !steps.is_empty() || gate.is_holding_back() {
+        return steps;
+    }
+    let in_doubt = flows.nodes_in_doubt();
+    let has_sound_ports = |node: &NodeEvidence| !in_doubt.contains(node.name());
+    collectives::next(spec, evidence, &is_available, &has_sound_ports, gate)
 }
 
 fn takes_part(node: &NodeEvidence) -> bool {

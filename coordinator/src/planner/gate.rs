@@ -187,11 +187,14 @@ impl<'a> Gate<'a> {
             }
             return true;
         }
-        self.is_holding_back |= self
-            .meters
-            .iter()
-            .all(|meter| meter.could_have_room(self.spec, nodes));
+        self.is_holding_back |= self.could_admit(nodes);
         false
+    }
+
+    /// Whether these nodes would be admitted together if nothing else were running.
+    pub fn could_admit(&self, nodes: &[&NodeEvidence]) -> bool {
+        let mut meters = self.meters.iter();
+        meters.all(|meter| meter.could_have_room(self.spec, nodes))
     }
 
     /// Whether the node has a task of this run, or has just been admitted.

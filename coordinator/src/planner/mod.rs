@@ -4,6 +4,7 @@
 //! [`rerun`] plans a whole new run from an earlier one.
 
 mod burn_in;
+mod collectives;
 pub mod flows;
 pub mod gate;
 mod links;

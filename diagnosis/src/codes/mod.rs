@@ -15,6 +15,8 @@ mod environment;
 #[macro_use]
 mod network;
 #[macro_use]
+mod collectives;
+#[macro_use]
 mod untested;
 #[macro_use]
 mod jobs;
@@ -47,6 +49,7 @@ catalogue!(
     hardware,
     environment,
     network,
+    collectives,
     untested,
     jobs,
     log_hardware,

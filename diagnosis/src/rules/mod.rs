@@ -3,6 +3,7 @@
 //! Blaming a sound device is the worst error, and passing an untested one the second worst.
 
 // The rules.
+mod collectives;
 mod cooling;
 mod expectations;
 mod health;
@@ -53,8 +54,10 @@ const RULES: &[Rule] = &[
     network::apply,
     expectations::apply,
     ports::apply,
-    // This stays last: it asks for proof of every device that no other rule has judged.
+    collectives::apply,
+    // This comes late: it asks for proof of every device that no other rule has judged.
     untested::apply,
+    collectives::apply_to_unfinished_run,
 ];
 
 /// Runs every rule on the case.

@@ -36,7 +36,8 @@ fn carry(context: &Context, peer: Option<&CardSpec>, bytes: &mut [u8]) -> Status
     Ok(())
 }
 
-fn seconds(bytes: usize, rated_gb_per_s: f64) -> f64 {
+/// The time that so many bytes take over a link with that rating.
+pub fn seconds(bytes: usize, rated_gb_per_s: f64) -> f64 {
     bytes as f64 / (1e9 * PAYLOAD_SHARE * rated_gb_per_s)
 }
 
@@ -46,7 +47,7 @@ fn seconds_over_pcie(card: &CardSpec, bytes: usize) -> f64 {
 }
 
 /// A copy that is not direct goes through the host, over one card's link and then the other's.
-fn seconds_between(source: &CardSpec, target: &CardSpec, is_direct: bool, bytes: usize) -> f64 {
+pub fn seconds_between(source: &CardSpec, target: &CardSpec, is_direct: bool, bytes: usize) -> f64 {
     let nvlinks = source.nvlinks_up().min(target.nvlinks_up());
     if is_direct && nvlinks > 0 {
         let speed = source.nvlink_speed().min(target.nvlink_speed());
@@ -62,14 +63,16 @@ fn seconds_between(source: &CardSpec, target: &CardSpec, is_direct: bool, bytes:
     }
 }
 
-fn read(context: &Context, from: u64, bytes: usize) -> Status<Vec<u8>> {
+/// Reads from the card's memory, for a job that is running.
+pub fn read(context: &Context, from: u64, bytes: usize) -> Status<Vec<u8>> {
     require(bytes as u64 <= context.card.scaled_bytes(), ILLEGAL_ADDRESS)?;
     let mut data = vec![0; bytes];
     require(context.memory()?.read(from, &mut data), ILLEGAL_ADDRESS)?;
     Ok(data)
 }
 
-fn write(context: &Context, to: u64, data: &[u8]) -> Status {
+/// Writes to the card's memory, for a job that is running.
+pub fn write(context: &Context, to: u64, data: &[u8]) -> Status {
     require(context.memory()?.write(to, data), ILLEGAL_ADDRESS)
 }
 

@@ -1,4 +1,4 @@
-//! The C functions that stand in for NVIDIA's two driver libraries, and for cuBLASLt.
+//! The C functions that stand in for NVIDIA's two driver libraries, cuBLASLt and NCCL.
 //!
 //! CUDA is in [`cuda`] and [`link`], on top of a [`context`], whose kernels run on [`silicon`] and
 //! [`memory`]. NVML is in [`nvml`], [`thermal`], [`health`] and [`events`]. The exported functions
@@ -12,6 +12,7 @@ mod events;
 mod health;
 mod link;
 mod memory;
+mod nccl;
 mod nvml;
 mod silicon;
 mod thermal;
@@ -27,7 +28,7 @@ static NODE: LazyLock<Option<Node>> = LazyLock::new(Node::of_this_process);
 /// A call's status: `Err` holds the library's own error number.
 type Status<T = ()> = Result<T, u32>;
 
-/// The status of a call that has worked, in all three libraries.
+/// The status of a call that has worked, in all of the libraries.
 const SUCCESS: u32 = 0;
 
 /// A pointer to the caller's result, which may be null.

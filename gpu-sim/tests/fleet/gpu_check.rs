@@ -12,7 +12,7 @@ esac";
 #[test]
 #[ignore = "slow"]
 fn it_finds_cublas_in_a_wheel_says_what_it_could_not_check_and_leaves_two_files() {
-    let world = world(&[&nodes("n1", &["A10"])]);
+    let world = world(&[&nodes("n1", &["A10"]), "nccl = '2.27.5'"]);
     let folder = world.folder();
     write_script(&folder.join("compute-sanitizer"), SANITIZER);
     // This Python says that its packages are in the folder.
@@ -37,6 +37,7 @@ fn it_finds_cublas_in_a_wheel_says_what_it_could_not_check_and_leaves_two_files(
         .says("NOT CHECKED: compute-sanitizer's initcheck")
         .says("NOT CHECKED: compute-sanitizer's synccheck")
         .says("NOT CHECKED: the speed of tensor-fp16")
+        .says("ok   an all-reduce through NCCL 22705, with 3 ranks on one card")
         .says("the special test alone");
     let failures = outcome.stdout.matches("FAIL ").count();
     assert_eq!(failures, 1, "{}", outcome.stdout);

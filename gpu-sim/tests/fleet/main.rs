@@ -17,6 +17,7 @@ mod health;
 mod hosts;
 mod jobs;
 mod load;
+mod nccl;
 mod on_the_node;
 mod operations;
 mod recovery;

@@ -3,6 +3,7 @@
 //! The long loads are ordinary runs of `fleetctl burn-in`, under its guard. Every other step is
 //! brief, runs in a child with a deadline, and only on a card that has just passed.
 
+mod all_reduce;
 mod answers;
 mod goals;
 mod kernels;
@@ -48,6 +49,14 @@ enum Step {
     Yardsticks { uuid: String },
     #[command(hide = true)]
     Kernels { uuid: String },
+    #[command(hide = true)]
+    AllReduce { uuid: String },
+    #[command(hide = true)]
+    Rank {
+        uuid: String,
+        rank: u32,
+        folder: PathBuf,
+    },
 }
 
 /// Returns whether the check, or the step, passed.
@@ -58,6 +67,8 @@ fn run(arguments: Arguments) -> Result<bool> {
         Some(Step::Watch) => answers::watch(runner::TOTAL)?,
         Some(Step::Yardsticks { uuid }) => println!("{:#}", yardsticks::measure(&uuid)?),
         Some(Step::Kernels { uuid }) => kernels::run_each_once(uuid)?,
+        Some(Step::AllReduce { uuid }) => println!("{:#}", all_reduce::run_ranks(&uuid)?),
+        Some(Step::Rank { uuid, rank, folder }) => all_reduce::run_rank(uuid, rank, &folder)?,
     }
     Ok(true)
 }

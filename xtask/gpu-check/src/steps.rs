@@ -10,7 +10,7 @@ use fleet_diagnosis::{Device, Report, Role, Verdict};
 
 use crate::runner::{BRIEF_STEP, Runner};
 use crate::summary::Summary;
-use crate::{goals, sanitizer, wheels};
+use crate::{all_reduce, goals, sanitizer, wheels};
 
 /// What a burn-in may take beyond its budget: to start, to level off, and for its links.
 const BURN_IN_SLACK: Duration = Duration::from_secs(40);
@@ -68,13 +68,15 @@ impl Check {
         let mut measured_models = Vec::new();
         for card in &report.devices {
             self.card(card)?;
-            // One card of each model is enough for the yardsticks and the sanitizer.
+            // One card of each model is enough for the yardsticks, the sanitizer and NCCL.
             if card.verdict == Verdict::Pass
                 && !measured_models.contains(&&card.model)
                 && let Some(uuid) = &card.uuid
             {
                 measured_models.push(&card.model);
                 self.ceilings_and_sanitizer(card, uuid)?;
+                let name = card.id.replace('/', "-");
+                all_reduce::check(&self.runner, &mut self.summary, &name, uuid)?;
             }
         }
         if !measured_models.is_empty() {
@@ -83,13 +85,15 @@ impl Check {
         Ok(())
     }
 
-    /// Adds the folders of Python's cuBLAS to the steps' library path, after those that it has.
+    /// Adds the folders of Python's cuBLAS and NCCL to the end of the steps' library path.
     fn find_wheels(&mut self) -> Result<()> {
-        let wheels = wheels::cublas_folders(&self.runner);
-        for folder in &wheels {
+        let wheels = wheels::folders(&self.runner);
+        for (library, folder) in &wheels {
+            let folder = folder.display();
             self.summary
-                .say(&format!("Looking for cuBLAS in {} too", folder.display()))?;
+                .say(&format!("Looking for {library} in {folder} too"))?;
         }
+        let wheels = wheels.into_iter().map(|(_library, folder)| folder);
         let given = std::env::var_os("LD_LIBRARY_PATH");
         let folders = given.iter().flat_map(std::env::split_paths).chain(wheels);
         self.runner.library_path = Some(std::env::join_paths(folders)?);

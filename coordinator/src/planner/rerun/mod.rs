@@ -1,6 +1,7 @@
 //! Plans `burn-in --retest`: a new run of what did not pass in an earlier one, with the same suite
 //! and seed.
 
+mod collectives;
 mod company;
 mod network;
 
@@ -131,6 +132,7 @@ fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) ->
     let candidates = Candidates::new(&report.nodes, &report.devices, &odd_nodes);
     let mut company = candidates.peers(retested.iter().copied().filter(needs_peers), &passed);
     company.extend(candidates.sound_nodes(&retested, nodes_needed.unwrap_or(0)));
+    company.extend(collectives::controls(report, findings, chosen));
     company.extend(link_partners(report, findings, &retested));
     company
 }
