@@ -84,6 +84,8 @@ pub struct Attempt {
     pub far_end: Option<Box<FarEnd>>,
     /// The node's InfiniBand ports after the task.
     pub ports: Vec<Port>,
+    /// Its RoCE ports then.
+    pub roce_ports: Vec<Port>,
     /// What the kernel logged of the device meanwhile.
     pub clues: Vec<Clue>,
     /// The tests that the node's software could not run.
@@ -119,7 +121,10 @@ impl Attempt {
             }
             Fact::Health(health) => self.take_health(*health),
             Fact::FarEnd(rises) => self.far_end = Some(Box::new(*rises)),
-            Fact::Ports(now) => self.ports.clone_from(&now.ports),
+            Fact::Ports(now) => {
+                self.ports.clone_from(&now.ports);
+                self.roce_ports = Port::of_roce(&now.roce_ports);
+            }
             Fact::Clue(clue) if self.clues.len() < MAX_ERROR_ROUNDS => {
                 self.clues.push(clue.clone());
             }

@@ -55,7 +55,10 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
 
     let devices = devices(&targets, &network, &judgements);
     let accepted_ports = &outcome.nodes_with_accepted_ports;
-    let nodes = nodes(evidence, &devices, &judgements, accepted_ports);
+    let mut nodes = nodes(evidence, &devices, &judgements, accepted_ports);
+    for node in &mut nodes {
+        node.roce_ports_accepted = outcome.nodes_with_accepted_roce.contains(&node.name);
+    }
     let unfit = nodes.iter().filter(|node| node.verdict <= Verdict::Suspect);
     let exclude = known(&hostlist::fold(unfit.map(|node| &node.name)));
     let findings = judgements.into_iter().map(|judgement| judgement.finding);
@@ -142,6 +145,9 @@ fn nodes(
             driver: known(node.inventory.driver_version()),
             infiniband_ports: node.surveyed.then_some(node.inventory.ports.len()),
             infiniband_ports_accepted: with_accepted_ports.contains(name),
+            roce_ports: Some(node.inventory.roce_ports().len())
+                .filter(|&count| node.surveyed && count > 0),
+            roce_ports_accepted: false,
         }
     };
     let mut nodes: Vec<_> = evidence.nodes.values().map(describe).collect();

@@ -1,6 +1,6 @@
 //! What can be asked of a finding, and the steps by which rules build one.
 
-use crate::rules::network;
+use crate::rules::idle_ports;
 use crate::{Code, Exhibit, Finding, Property};
 
 /// A fleet can give more lines of evidence than anyone reads, so those beyond this are counted.
@@ -31,7 +31,7 @@ impl Finding {
     /// `None` if the finding does not compare nodes.
     pub fn sound_nodes_needed(&self, odd: usize) -> Option<usize> {
         if self.has(Property::AcceptsMinorityBuild) {
-            return Some(network::sound_nodes_needed(odd));
+            return Some(idle_ports::sound_nodes_needed(odd));
         }
         self.has(Property::ComparesNodes).then_some(odd + 1)
     }

@@ -152,6 +152,7 @@ struct Script {
     health_before: Health,
     health_after: Health,
     ports_after: Vec<Port>,
+    roce_ports_after: Vec<NetworkPort>,
     other_facts: Vec<Fact>,
     ending: Kind,
 }
@@ -363,6 +364,22 @@ impl Script {
                 ..node.ports[0].clone()
             }),
 
+            // Its RoCE ports, in the same way.
+            "roce" => node.network_ports = (0..number).map(sound_roce_port).collect(),
+            "roce-down" => node.network_ports[0].up = false,
+            "roce-unused" => node.network_ports[0].addresses.clear(),
+            "roce-gbit" => node.network_ports[0].mbit_per_s = 1000 * number,
+            "roce-errors" | "roce-link-downs" => {
+                let mut port = node.network_ports[0].clone();
+                let counters = port.counters.insert(PortCounters::default());
+                if word.starts_with("roce-errors") {
+                    counters.errors = Some(number);
+                } else {
+                    counters.link_downs = Some(number);
+                }
+                self.roce_ports_after.push(port);
+            }
+
             _ => panic!("unknown word {word}"),
         }
     }
@@ -383,7 +400,7 @@ impl Script {
             Fact::Health(self.health_after),
             Fact::Ports(Ports {
                 ports,
-                roce_ports: Vec::new(),
+                roce_ports: self.roce_ports_after,
             }),
             Fact::Coverage(self.coverage),
             Fact::Tally(self.tally),
@@ -399,6 +416,17 @@ fn steady(value: f32) -> Spread {
         min: value,
         mean: value,
         max: value,
+    }
+}
+
+fn sound_roce_port(adapter: u64) -> NetworkPort {
+    NetworkPort {
+        name: format!("mlx5_{adapter}"),
+        link: network_port::Link::Roce.into(),
+        up: true,
+        mbit_per_s: 400_000,
+        addresses: vec![format!("10.0.{adapter}.1/24")],
+        ..NetworkPort::default()
     }
 }
 

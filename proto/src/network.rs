@@ -4,7 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::network_port::Link;
-use crate::{AllReduce, Flow, ListenRange, NetworkPort, NetworkSpec, PortCounters, Task, Traffic};
+use crate::{
+    AllReduce, Flow, ListenRange, NetworkPort, NetworkSpec, Port, PortCounters, Task, Traffic,
+};
 use crate::{task, traffic};
 
 impl ListenRange {
@@ -100,6 +102,38 @@ impl NetworkSpec {
         let has_transport = if port.is_rdma() { self.rdma } else { self.tcp };
         let is_listed = self.ports.iter().any(|pattern| port.is_called(pattern));
         has_transport && (is_listed || self.ports.is_empty())
+    }
+}
+
+impl Port {
+    /// Those of `ports` that are RoCE ports, in the form that InfiniBand ports have.
+    pub fn of_roce(ports: &[NetworkPort]) -> Vec<Self> {
+        let convert = |port: &NetworkPort| {
+            let counters = port.counters.unwrap_or_default();
+            Self {
+                name: port.name.clone(),
+                active: port.up,
+                gbit_per_s: u32::try_from(port.mbit_per_s / 1000).unwrap_or(u32::MAX),
+                errors: counters.errors.unwrap_or(0),
+                link_downs: Some(counters.link_downs.unwrap_or(0)),
+            }
+        };
+        let roce = ports.iter().filter(|port| port.link() == Link::Roce);
+        roce.map(convert).collect()
+    }
+}
+
+impl crate::Inventory {
+    /// Its RoCE ports, in the form that its InfiniBand ports have.
+    pub fn roce_ports(&self) -> Vec<Port> {
+        Port::of_roce(&self.network_ports)
+    }
+}
+
+impl crate::BurnInSpec {
+    /// Whether it tests the network and nothing else. It still lists its suite's other tests.
+    pub fn is_network_only(&self) -> bool {
+        self.network.is_some() && !self.gpus && !self.host
     }
 }
 

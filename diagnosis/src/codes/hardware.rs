@@ -164,6 +164,12 @@ area! {
         .component(Component::Network)
         .properties(&[ComparesCards, ComparesNodes, AcceptsMinorityBuild]);
 
+    /// A RoCE port that most similar nodes use is missing, down or slower than theirs, or a port
+    /// in use lost its link or counted too many errors during the test.
+    RocePort = entry("roce-port", Cause::Hardware, Action::Reseat)
+        .component(Component::Network)
+        .properties(&[ComparesCards, ComparesNodes, AcceptsMinorityBuild]);
+
     /// A card is on the PCI bus, but the driver could not start it or has lost it. Such a card has
     /// no index, so the finding names the node.
     CardMissing = entry("card-missing", Cause::Hardware, Action::Reseat)

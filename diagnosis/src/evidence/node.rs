@@ -3,7 +3,7 @@
 use fleet_proto::ending::Kind;
 use fleet_proto::ids::DeviceId;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{BurnInSpec, Capability, Driver, Ending, Gpu, Health, Inventory, Port, Task};
+use fleet_proto::{BurnInSpec, Capability, Driver, Ending, Gpu, Health, Inventory, Task};
 
 use super::Target;
 use crate::{Attempt, LinkSummary};
@@ -43,7 +43,7 @@ impl Link<'_, '_> {
 }
 
 /// Whether it is a link's first test, and nothing at all happened in it.
-fn is_plain_link(attempt: &Attempt, ports: &[Port]) -> bool {
+fn is_plain_link(attempt: &Attempt, inventory: &Inventory) -> bool {
     let counters: [fn(&Health) -> Option<u64>; 5] = [
         |health| health.ecc_corrected,
         |health| health.ecc_uncorrected,
@@ -56,7 +56,8 @@ fn is_plain_link(attempt: &Attempt, ports: &[Port]) -> bool {
         && attempt.is_clean()
         && attempt.clues.is_empty()
         && attempt.far_end.is_none()
-        && (attempt.ports.is_empty() || attempt.ports == ports)
+        && (attempt.ports.is_empty() || attempt.ports == inventory.ports)
+        && (attempt.roce_ports.is_empty() || attempt.roce_ports == inventory.roce_ports())
         && counters
             .into_iter()
             .all(|counter| attempt.rise(counter).unwrap_or(0) == 0)
@@ -90,10 +91,10 @@ impl NodeEvidence {
     }
 
     fn shrink_plain_links(&mut self) {
-        let ports = &self.inventory.ports;
+        let inventory = &self.inventory;
         for attempt in self
             .attempts
-            .extract_if(.., |attempt| is_plain_link(attempt, ports))
+            .extract_if(.., |attempt| is_plain_link(attempt, inventory))
         {
             self.plain_links.extend(attempt.link_summary());
         }

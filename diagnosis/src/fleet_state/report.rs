@@ -100,6 +100,8 @@ impl FleetState {
             driver: known(inventory.driver_version()),
             infiniband_ports: None,
             infiniband_ports_accepted: false,
+            roce_ports: None,
+            roce_ports_accepted: false,
         };
         NodePart {
             node,

@@ -207,6 +207,12 @@ pub struct Node {
     /// accepts it too.
     #[serde(default)]
     pub infiniband_ports_accepted: bool,
+    /// In a burn-in, how many RoCE ports it has, used or not. A node with none lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roce_ports: Option<usize>,
+    /// Present and true if that number was compared with similar nodes' and not faulted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub roce_ports_accepted: bool,
 }
 
 #[cfg(test)]

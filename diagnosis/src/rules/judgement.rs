@@ -50,6 +50,8 @@ pub(crate) struct Outcome {
     /// The nodes whose number of InfiniBand ports was compared with others' and not faulted, in
     /// this run or in the one that it retests.
     pub(crate) nodes_with_accepted_ports: BTreeSet<String>,
+    /// The same for their RoCE ports.
+    pub(crate) nodes_with_accepted_roce: BTreeSet<String>,
     /// The devices whose failures have a shared cause, and so are not held against them.
     pub(super) explained: HashSet<DeviceId>,
     /// For each card that failed its retest, its model and the index of its judgement.

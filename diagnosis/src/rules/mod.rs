@@ -7,9 +7,9 @@ mod collectives;
 mod cooling;
 mod expectations;
 mod health;
+pub(crate) mod idle_ports;
 mod links;
 mod logged;
-pub(crate) mod network;
 mod own_faults;
 mod peers;
 mod ports;
@@ -51,7 +51,7 @@ const RULES: &[Rule] = &[
     // This leaves out the cards that the rules above found faulty or hot.
     peers::apply,
     wiring::apply_to_fabrics,
-    network::apply,
+    idle_ports::apply,
     expectations::apply,
     ports::apply,
     collectives::apply,

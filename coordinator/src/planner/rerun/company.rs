@@ -43,7 +43,7 @@ impl<'a> Candidates<'a> {
         let mut builds = BTreeMap::<_, Build>::new();
         for node in nodes {
             builds.entry(node.name.as_str()).or_default().ports =
-                node.infiniband_ports.unwrap_or(0);
+                node.infiniband_ports.unwrap_or(0) + node.roce_ports.unwrap_or(0);
         }
         for card in devices
             .iter()

@@ -7,7 +7,7 @@ mod network;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_diagnosis::{Device, DeviceKind, Finding, Property, Report, Verdict};
+use fleet_diagnosis::{Device, DeviceKind, Finding, Node, Property, Report, Verdict};
 use fleet_proto::ids::RunId;
 use fleet_proto::{BurnInSpec, Run, hostlist, ids};
 
@@ -68,13 +68,20 @@ pub fn spec(
     }
     chosen.extend(company(report, &findings, &chosen));
 
-    let accepted_port_counts = accepted_port_counts(report, &chosen);
+    let accepted_roce_counts = accepted_counts(report, &chosen, |node| {
+        node.roce_ports.filter(|_| node.roce_ports_accepted)
+    });
+    let accepted_port_counts = accepted_counts(report, &chosen, |node| {
+        node.infiniband_ports
+            .filter(|_| node.infiniband_ports_accepted)
+    });
     let only: Vec<_> = chosen.into_iter().collect();
     let mut retest = BurnInSpec {
         nodes: ids::nodes_of(&only).unwrap_or_else(|| earlier.nodes.clone()),
         expect_nodes: perhaps_never_joined(report, &only),
         only,
         accepted_port_counts,
+        accepted_roce_counts,
         ..earlier.clone()
     };
     network::fit(&mut retest, report, &findings);
@@ -173,7 +180,11 @@ fn perhaps_never_joined(report: &Report, only: &[String]) -> String {
 }
 
 /// For the nodes in the retest, the numbers of ports that the earlier run accepted.
-fn accepted_port_counts(report: &Report, chosen: &BTreeSet<String>) -> BTreeMap<String, u32> {
+fn accepted_counts(
+    report: &Report,
+    chosen: &BTreeSet<String>,
+    accepted_count: fn(&Node) -> Option<usize>,
+) -> BTreeMap<String, u32> {
     let devices = report
         .devices
         .iter()
@@ -181,8 +192,7 @@ fn accepted_port_counts(report: &Report, chosen: &BTreeSet<String>) -> BTreeMap<
     let retested: BTreeSet<_> = devices.map(|device| &device.node).collect();
     let mut counts = BTreeMap::new();
     for node in &report.nodes {
-        if let Some(ports) = node.infiniband_ports
-            && node.infiniband_ports_accepted
+        if let Some(ports) = accepted_count(node)
             && retested.contains(&node.name)
         {
             counts.insert(node.name.clone(), ports as u32);
