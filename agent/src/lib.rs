@@ -21,6 +21,7 @@ mod local;
 mod main_loop;
 mod monitor;
 pub mod outbox;
+mod port_watch;
 mod process;
 mod pulse_barrier;
 mod recorder;

@@ -8,7 +8,8 @@ use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::{
-    AgentMessage, AgentStatus, Clue, Ending, Inventory, NodeVerdict, Observation, Task, ids, text,
+    AgentMessage, AgentStatus, Clue, Ending, Inventory, NetworkPort, NodeVerdict, Observation,
+    Task, ids, text,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, interval, timeout};
@@ -78,6 +79,7 @@ struct Agent {
 struct Inputs {
     task_updates: mpsc::UnboundedReceiver<Update>,
     watched: mpsc::Receiver<Observation>,
+    port_listings: mpsc::Receiver<Vec<NetworkPort>>,
 }
 
 /// Serves the coordinator until `shutdown`, or until it is turned away for good. No load outlives
@@ -166,12 +168,15 @@ impl Agent {
             verdict: earlier_status.verdict,
             let_go_since: None,
         };
+        let (listing_sender, port_listings) = mpsc::channel(1);
         if lifetime == Lifetime::Daemon {
             agent.start_daemon_duties();
+            agent.watch.watch_ports(&agent.config, listing_sender);
         }
         let inputs = Inputs {
             task_updates,
             watched,
+            port_listings,
         };
         (agent, inputs)
     }
@@ -214,6 +219,7 @@ impl Agent {
                 Some(event) = link_events.recv() => self.on_link(event),
                 Some(update) = inputs.task_updates.recv() => self.on_update(update),
                 Some(observation) = inputs.watched.recv() => self.on_watched(&observation),
+                Some(ports) = inputs.port_listings.recv() => self.on_ports_listed(ports),
                 _ = ticks.tick() => self.on_tick(),
             }
             if stopping_since.is_some() {
@@ -340,6 +346,18 @@ impl Agent {
         }
         if self.lifetime == Lifetime::Daemon {
             self.outbox.push(observation);
+        }
+    }
+
+    /// Tells the coordinator of ports that have come since the inventory was taken.
+    fn on_ports_listed(&mut self, mut listed: Vec<NetworkPort>) {
+        let known = &mut self.inventory.network_ports;
+        listed.retain(|port| known.iter().all(|known| known.name != port.name));
+        listed.truncate(ids::MAX_PORTS.saturating_sub(known.len()));
+        if !listed.is_empty() {
+            known.extend(listed);
+            let inventory = Fact::Inventory(self.inventory.clone());
+            self.outbox.push(&watch::observed("", inventory));
         }
     }
 

@@ -1,5 +1,5 @@
-//! The constant watch, outside any task: the kernel's log, and each card's temperature and the
-//! processes that hold it. It puts no load on anything.
+//! The constant watch, outside any task: the kernel's log, the network ports, and each card's
+//! temperature and the processes that hold it. It puts no load on anything.
 
 use std::io;
 use std::path::Path;
@@ -11,7 +11,8 @@ use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::probe_answer::Answer;
 use fleet_proto::{
-    Boot, Clue, Ending, Gpu, Inventory, Moment, Observation, Reading, THERMAL_SLOWDOWN, Timings,
+    Boot, Clue, Ending, Gpu, Inventory, Moment, NetworkPort, Observation, Reading,
+    THERMAL_SLOWDOWN, Timings,
 };
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -22,6 +23,7 @@ use crate::clue_budget::ClueBudget;
 use crate::kernel_log::{self, KernelLog};
 use crate::process::Process;
 use crate::recorder::Recorder;
+use crate::{Config, port_watch};
 
 const LOG_INTERVAL: Duration = Duration::from_millis(250);
 /// At this length, 80,000 cards give under 300 windows a second.
@@ -89,6 +91,11 @@ impl NodeWatch {
             };
             self.cards.spawn(card.run());
         }
+    }
+
+    /// Watches the node's network ports. Those that it finds go to `listings`.
+    pub(crate) fn watch_ports(&self, config: &Config, listings: mpsc::Sender<Vec<NetworkPort>>) {
+        port_watch::start(config, self.observations.clone(), listings);
     }
 
     /// Ends the probes, because a card cannot be reset while any process has it open. The kernel's

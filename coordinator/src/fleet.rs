@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fleet_diagnosis::{Acknowledgement, Finding, FleetState, StateUpdate};
+use fleet_diagnosis::{Acknowledgement, Finding, FleetState, ForgetPortError, StateUpdate};
 use fleet_platform::unix_ms;
 use fleet_proto::{AcknowledgeRequest, NodeVerdict, Run, text};
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -20,6 +20,8 @@ const LONGEST_SILENCE_MS: u64 = 366 * 24 * 3600 * 1000;
 const LONGEST_REASON: usize = 500;
 /// How many characters of what the caller named are repeated in an error or in the audit log.
 const LONGEST_NAME: usize = 200;
+/// No device's id has more characters.
+const LONGEST_ID: usize = 2 * fleet_proto::ids::MAX_NAME_BYTES;
 
 /// A handle on the fleet's state. Its clones share that state.
 #[derive(Clone)]
@@ -157,6 +159,29 @@ impl Fleet {
         let mut writer = self.store.write().await?;
         writer.save_changes(&changes).await?;
         writer.commit().await
+    }
+
+    /// Drops the state of the ports that have these ids, and returns how many they were.
+    pub async fn forget_ports(&self, actor: &str, list: &str) -> Result<u32, Status> {
+        let ids = list
+            .split(',')
+            .map(|id| text::shorten(id.trim(), LONGEST_ID));
+        let ids: BTreeSet<_> = ids.collect();
+        let nodes = self.store.inventories().await?;
+        let mut state = self.state_to_change().await;
+        let changes = state
+            .forget_ports(&nodes, &ids)
+            .map_err(|error| match error {
+                ForgetPortError::Unknown(_) => Status::not_found(error.to_string()),
+                ForgetPortError::Failed(_) => Status::failed_precondition(error.to_string()),
+            })?;
+        let mut writer = self.store.write().await?;
+        writer.save_changes(&changes).await?;
+        for id in &ids {
+            writer.audit(actor, "forget-port", id).await?;
+        }
+        writer.commit().await?;
+        Ok(ids.len() as u32)
     }
 }
 

@@ -35,6 +35,30 @@ pub(crate) fn burn_in_of_devices(ids: &[String]) -> String {
     format!("fleetctl burn-in --only {}", ids.join(","))
 }
 
+/// A test of the whole fleet's network.
+pub(crate) const NETWORK_TEST: &str = "fleetctl burn-in --nodes all --devices network";
+/// With more suspects than this, their names would make a command too long to read.
+const MOST_SUSPECTS_NAMED: usize = 8;
+
+/// A test of these ports or nodes, for which the coordinator finds partners.
+pub(crate) fn network_test_of(ids: &[String]) -> String {
+    if ids.is_empty() || ids.len() > MOST_SUSPECTS_NAMED {
+        return NETWORK_TEST.into();
+    }
+    format!(
+        "{NETWORK_TEST} --only {}",
+        text::command_line(&[ids.join(",")])
+    )
+}
+
+/// The same for nodes, each of which may be given more than once.
+pub(crate) fn network_test_of_nodes(nodes: &[impl AsRef<str>]) -> String {
+    let mut names: Vec<String> = nodes.iter().map(|node| node.as_ref().into()).collect();
+    names.sort_by(|left, right| hostlist::compare(left, right));
+    names.dedup();
+    network_test_of(&names)
+}
+
 /// A repeat of an earlier run on these devices or nodes, to which sound ones are added as needed.
 /// With no ids, it repeats whatever did not pass.
 pub(crate) fn retest(run: u64, ids: &[String]) -> String {
@@ -59,19 +83,28 @@ pub(crate) fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
 
 /// Advice that is written before it is known which nodes it is for.
 ///
-/// In the catalogue and in users' rules, `--nodes NODE` stands for those nodes. `Display` leaves
-/// that as it is.
+/// In the catalogue and in users' rules, `--nodes NODE` stands for those nodes. So does `--only
+/// NODE` in a test of the whole fleet's network. `Display` leaves both as they are.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct NextStep(String);
 
 impl NextStep {
     const PLACEHOLDER: &str = "--nodes NODE";
+    const AMONG_THEMSELVES: &str = "fleetctl burn-in --nodes NODE --devices network";
+    const WITH_PARTNERS: &str = "fleetctl burn-in --nodes all --devices network --only NODE";
 
     /// The advice for these nodes, or for all nodes if none is named.
     pub fn for_nodes(&self, nodes: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+        let nodes: Vec<_> = nodes.into_iter().collect();
+        let mut step = self.0.clone();
+        // A node cannot test its network alone.
+        if nodes.len() == 1 {
+            step = step.replace(Self::AMONG_THEMSELVES, Self::WITH_PARTNERS);
+        }
+        step = step.replace(Self::WITH_PARTNERS, &network_test_of_nodes(&nodes));
         let flag = format!("--nodes {}", nodes_argument(nodes));
-        self.0.replace(Self::PLACEHOLDER, &flag)
+        step.replace(Self::PLACEHOLDER, &flag)
     }
 
     /// The advice for one node.
@@ -102,5 +135,28 @@ mod tests {
         assert_eq!(step.for_node("n1"), "Check NODE_RANK. Run `x --nodes n1`.");
         assert!(step.for_nodes(["n2", "n1"]).contains("--nodes 'n[1-2]'`"));
         assert!(step.for_nodes([""; 0]).contains("--nodes all`"));
+    }
+
+    #[test]
+    fn a_test_of_the_network_always_has_partners() {
+        let flags = |template: &str, nodes: &[&str]| {
+            let command = NextStep::from(template).for_nodes(nodes);
+            command
+                .replace("fleetctl burn-in ", "")
+                .replace(" --devices network", "")
+        };
+        assert_eq!(
+            flags(NextStep::AMONG_THEMSELVES, &["n2", "n1"]),
+            "--nodes 'n[1-2]'"
+        );
+        assert_eq!(
+            flags(NextStep::WITH_PARTNERS, &["n2", "n1"]),
+            "--nodes all --only n1,n2"
+        );
+        for template in [NextStep::AMONG_THEMSELVES, NextStep::WITH_PARTNERS] {
+            assert_eq!(flags(template, &["n1"]), "--nodes all --only n1");
+            assert_eq!(flags(template, &[]), "--nodes all");
+            assert_eq!(flags(template, &["a;b"]), "--nodes all --only 'a;b'");
+        }
     }
 }

@@ -9,6 +9,7 @@ pub mod hardware;
 pub mod host;
 pub mod interrupts;
 pub mod kernel_log;
+pub mod link_state;
 pub mod local_socket;
 pub mod memory_limits;
 pub mod neighbours;

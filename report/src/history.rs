@@ -2,7 +2,6 @@
 
 use comfy_table::Color;
 use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind};
-use fleet_proto::ids;
 use fleet_proto::text::count;
 
 use crate::layout::{Style, Table};
@@ -11,11 +10,6 @@ use crate::wording::{SIMULATED, comma_list, or_blank, short_model};
 /// The titles of the columns in a table of events.
 pub(crate) const HEADER: [&str; 5] = ["Time", "Device", "Event", "Run", "Detail"];
 
-/// Whether it is the history of a network port.
-pub(crate) fn is_of_port(history: &CardHistory) -> bool {
-    ids::is_port(&history.device)
-}
-
 /// Says how often the card or port has been faulty, and how the jobs on a card have fared.
 pub(crate) fn summary(history: &CardHistory) -> String {
     let warning = if history.repeat_offender {
@@ -23,13 +17,19 @@ pub(crate) fn summary(history: &CardHistory) -> String {
     } else {
         ""
     };
-    let noun = if is_of_port(history) { "port" } else { "card" };
-    let faults = match history.incidents {
-        0 => format!("No hardware fault has been found on this {noun}."),
-        1 => format!("This {noun} has been found faulty once."),
-        times => format!("This {noun} has been found faulty on {times} separate occasions."),
+    let device = if history.port.is_some() {
+        "port"
+    } else {
+        "card"
     };
-    if is_of_port(history) {
+    let faults = match history.incidents {
+        0 => format!("No hardware fault has been found on this {device}."),
+        1 => format!("This {device} has been found faulty once."),
+        incidents => {
+            format!("This {device} has been found faulty on {incidents} separate occasions.")
+        }
+    };
+    if history.port.is_some() {
         return format!("{warning}{faults}");
     }
     let jobs = match history.jobs {
@@ -44,9 +44,8 @@ pub(crate) fn summary(history: &CardHistory) -> String {
 }
 
 fn title(history: &CardHistory) -> String {
-    if is_of_port(history) {
-        let port = format!("Port {}", history.device);
-        return comma_list([port, or_blank(history.model.as_ref())]);
+    if let Some(link) = history.port {
+        return format!("Port {} ({link})", history.device);
     }
     let model = short_model(history.model.as_deref().unwrap_or_default());
     let mut title = format!("{model} {}", history.uuid);

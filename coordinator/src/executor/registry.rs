@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fleet_platform::unix_ms;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ids::NodeName;
-use fleet_proto::{CardEvent, Clue, Gpu, Hello, Inventory, NodeVerdict};
+use fleet_proto::{CardEvent, Clue, Gpu, Hello, Inventory, NetworkPort, NodeVerdict};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
@@ -126,6 +126,14 @@ impl Node {
     }
 }
 
+fn has_same_ports(before: &Inventory, now: &Inventory) -> bool {
+    fn identity(port: &NetworkPort) -> (&str, &str) {
+        (&port.name, &port.hardware_address)
+    }
+    let ports_now = now.network_ports.iter().map(identity);
+    before.network_ports.iter().map(identity).eq(ports_now)
+}
+
 /// All known nodes.
 #[derive(Default)]
 pub struct Registry {
@@ -207,6 +215,7 @@ impl Registry {
         };
         let has_same_cards = before.len() == fresh.gpus.len() && fresh.gpus.iter().all(was_there);
         self.has_new_hardware |= node.is_none() || !has_same_cards;
+        self.has_new_hardware |= node.is_some_and(|node| !has_same_ports(&node.inventory, fresh));
 
         for sighting in fleet_diagnosis::sightings(fresh, unix_ms()) {
             if !sighting.gpu.as_ref().is_some_and(was_there) {

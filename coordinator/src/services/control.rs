@@ -183,7 +183,19 @@ impl Control for Services {
     async fn forget_nodes(&self, call: Call<ForgetNodesRequest>) -> Answer<ForgottenNodes> {
         let caller = self.caller(&call)?.with_role(Role::Admin)?;
         let services = self.clone();
-        let nodes = Selection::parse_names(&call.into_inner().nodes).map_err(invalid_argument)?;
+        let names = call.into_inner().nodes;
+        // No node's name has a slash.
+        if names.contains('/') {
+            return to_the_end(async move {
+                let ports = services
+                    .fleet
+                    .forget_ports(&caller.name(""), &names)
+                    .await?;
+                Ok(ForgottenNodes { nodes: 0, ports })
+            })
+            .await;
+        }
+        let nodes = Selection::parse_names(&names).map_err(invalid_argument)?;
         to_the_end(async move {
             let enrolled = nodes
                 .iter()

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use fleet_diagnosis::{CardHistories, CardHistory, Report};
+use fleet_diagnosis::{CardHistories, CardHistory, Report, history_of_port, listed_port};
 use fleet_platform::unix_ms;
 use fleet_proto::{CardEvent, Inventory, Outcome, Run, ids, outcome};
 use tonic::Status;
@@ -77,10 +77,16 @@ impl Services {
         .await
     }
 
-    /// The history of the card with that UUID, serial or id.
+    /// The history of the card with that UUID, serial or id, or of the port with that id.
     pub async fn card_life(&self, name: String) -> Result<Packed, Status> {
         let turn = self.reports.turn().await;
         let mut events = self.store.card_events().await?;
+        let node = self.store.node(ids::node_of(&name)).await?;
+        let port = node.as_ref().and_then(|node| listed_port(node, &name));
+        if let Some(mut history) = history_of_port(&name, port, &events) {
+            history.simulated = node.as_ref().is_some_and(Inventory::simulated);
+            return turn.make(move || history).await;
+        }
         let uuid = uuid_of(&name, &events)?;
         events.retain(|event| Some(&event.uuid) == uuid.as_ref());
 

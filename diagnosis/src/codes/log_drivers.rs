@@ -60,7 +60,8 @@ area! {
         .in_logs(
             Weight::Cause,
             "Drain the node, and check the port that the line names with ibstat and mlxlink. \
-             Reseat or replace its cable, and read the switch's log. No GPU is at fault.",
+             Reseat or replace its cable, and read the switch's log. Then run `fleetctl burn-in \
+             --nodes all --devices network --only NODE`. No GPU is at fault.",
         );
 
     /// A network adapter, or its firmware, has failed.
@@ -69,8 +70,9 @@ area! {
         .properties(&[Yields])
         .in_logs(
             Weight::Cause,
-            "Drain and power-cycle the node, and update the adapter's firmware. Replace the \
-             adapter if this recurs. No GPU is at fault.",
+            "Drain and power-cycle the node, and update the adapter's firmware. Then run \
+             `fleetctl burn-in --nodes all --devices network --only NODE`. Replace the adapter \
+             if this recurs. No GPU is at fault.",
         );
 
     /// A network adapter or its transceiver is too hot.
@@ -98,7 +100,41 @@ area! {
         .in_logs(
             Weight::Symptom,
             "If that was not planned, check the port with ibstat and mlxlink, and read the \
-             switch's log.",
+             switch's log. Then run `fleetctl burn-in --nodes all --devices network --only \
+             NODE`.",
+        );
+
+    /// The node's agent saw a network port lose its link again and again.
+    PortFlapping = entry("port-flapping", Cause::Hardware, Action::Reseat)
+        .component(Component::Network)
+        .properties(&[Yields])
+        .in_logs(
+            Weight::Cause,
+            "Reseat or replace the port's cable, and read the switch's log. Then run `fleetctl \
+             burn-in --nodes all --devices network --only NODE`. No GPU is at fault.",
+        );
+
+    /// The node's agent saw a network port lose its link and stay down, although it is switched
+    /// on. Its cable and the other end can both do that.
+    PortStayedDown = entry("port-stayed-down", Cause::Undetermined, Action::Diagnose)
+        .component(Component::Network)
+        .properties(&[Yields])
+        .in_logs(
+            Weight::Cause,
+            "Check the port's cable and its switch port. Then run `fleetctl burn-in --nodes all \
+             --devices network --only NODE`.",
+        );
+
+    /// The node's agent saw a network port that was in use vanish, and its adapter leave the PCI
+    /// bus.
+    PortVanished = entry("port-vanished", Cause::Hardware, Action::Reseat)
+        .component(Component::Network)
+        .properties(&[Yields])
+        .in_logs(
+            Weight::Cause,
+            "If nobody removed the adapter, power-cycle the node and reseat the adapter. Then \
+             run `fleetctl burn-in --nodes all --devices network --only NODE`. No GPU is at \
+             fault.",
         );
 
     /// Ports of several nodes failed together. What they share, such as a switch, is likelier to be
@@ -108,14 +144,19 @@ area! {
         .properties(&[ExcludesNoNode])
         .in_logs(
             Weight::Symptom,
-            "Find the switch that those nodes share with `iblinkinfo`, and read its log.",
+            "Find the switch that those nodes share with `iblinkinfo`, and read its log. Then \
+             run `fleetctl burn-in --nodes NODE --devices network`.",
         );
 
     /// A network link was down. An unused port says so at each boot, but a link that keeps saying
     /// so is flapping.
     LinkWasDown = entry("link-was-down", Cause::Undetermined, Action::Retest)
         .component(Component::Network)
-        .in_logs(Weight::Remark, "If the port is in use, check it with ibstat and mlxlink.")
+        .in_logs(
+            Weight::Remark,
+            "If the port is in use, check it with ibstat and mlxlink, and run `fleetctl burn-in \
+             --nodes all --devices network --only NODE`.",
+        )
         .serious_from(3);
 
     /// A network adapter's slot states less power than the adapter may draw. Many sound servers do.

@@ -37,8 +37,8 @@ area! {
         .component(Component::Network)
         .in_logs(
             Weight::Symptom,
-            "Run `fleetctl triage --nodes NODE` for its kernel log, and check its ports with \
-             `ibstat` and `perfquery`.",
+            "Run `fleetctl triage --nodes NODE` for its kernel log. Then test its ports with \
+             `fleetctl burn-in --nodes all --devices network --only NODE`.",
         );
 
     /// Every rank entered the same collective, and it did not finish. Nobody is late, which points
@@ -48,7 +48,8 @@ area! {
         .in_logs(
             Weight::Symptom,
             "Run `fleetctl triage --nodes NODE` for ports that went down, and test the network \
-             between those nodes. With NCCL_DEBUG=WARN, NCCL names a connection that fails.",
+             between those nodes with `fleetctl burn-in --nodes NODE --devices network`. With \
+             NCCL_DEBUG=WARN, NCCL names a connection that fails.",
         );
 
     /// Ranks wait for each other in different process groups, so none can go on.

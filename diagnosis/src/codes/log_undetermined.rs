@@ -82,7 +82,8 @@ area! {
         .properties(&[OnlyWaited])
         .in_logs(
             Weight::Symptom,
-            "Give triage the peer's logs, and check both ports with ibstat and perfquery.",
+            "Give triage the peer's logs, and test the ports of the job's nodes with `fleetctl \
+             burn-in --nodes NODE --devices network`.",
         );
 
     /// The scheduler lost a node.

@@ -42,6 +42,11 @@ area! {
     /// No burn-in has tested the device. This code appears only in the fleet's state.
     NeverTested = entry("never-tested", Cause::Undetermined, Action::Retest);
 
+    /// A port that was tested is no longer among its node's ports. This code appears only in the
+    /// fleet's state.
+    PortMissing = entry("port-missing", Cause::Undetermined, Action::Diagnose)
+        .component(Component::Network);
+
     /// The run is still going.
     NotFinished = entry("not-finished", Cause::Undetermined, Action::Retest)
         .properties(&[MereAbsence]);

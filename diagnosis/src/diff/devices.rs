@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::{Change, Diff, IndexedReport, Outcome, mended_text, speed};
+use super::{Change, Diff, IndexedReport, Outcome, mended_text, network, speed};
 use crate::fleet_state::ENOUGH_PEERS;
-use crate::{Code, Device, Property, Report, Role, TestResult, Verdict};
+use crate::{Code, Device, DeviceKind, Property, Report, Role, TestResult, Verdict};
 
 pub(super) fn compare(
     before: &IndexedReport<'_>,
@@ -17,11 +17,15 @@ pub(super) fn compare(
     for now in &after.report.devices {
         let then = earlier.same_as(now);
         let hardware = match then {
-            Some(then) => change_of_card(then, now),
+            Some(then) => change_of_card(then, now).or_else(|| network::change_of_port(then, now)),
             None => Some(arrival(earlier.in_place_of(now))),
         };
         let outcome = outcome(before, after, then, now);
-        let slowing = then.and_then(|then| speed::slowing(then, now, slower_percent));
+        let slowing = then.and_then(|then| match now.kind {
+            DeviceKind::Port if !after.traffic.has_rate_of(&before.traffic) => None,
+            DeviceKind::Port => network::slowing(then, now, slower_percent),
+            _ => speed::slowing(then, now, slower_percent),
+        });
 
         if hardware.is_none() && outcome.is_none() && slowing.is_none() {
             diff.unchanged += 1;
@@ -42,7 +46,7 @@ pub(super) fn compare(
 
     let earlier_devices = before.report.devices.iter();
     let unmatched = earlier_devices.filter(|device| !matched.contains(&device.id));
-    account_for_the_absent(unmatched, after.report, diff);
+    account_for_the_absent(unmatched, after, diff);
 }
 
 /// The devices of the earlier run.
@@ -148,6 +152,10 @@ fn recovery(
         let text = format!("It failed the {} test, which was not run again.", test.name);
         return Some((Outcome::NotRetested, text));
     }
+    if now.kind == DeviceKind::Port && !network::was_port_retested(before, after, then, now) {
+        let text = "Its traffic was capped lower, or did not come from GPU memory again.".into();
+        return Some((Outcome::NotRetested, text));
+    }
     let code = then.reason.as_deref().and_then(Code::from_id);
     let was_compared = code.is_some_and(|code| code.has(Property::ComparesCards));
     let peers_needed = before.cards_loaded_like(now).min(ENOUGH_PEERS);
@@ -167,13 +175,15 @@ fn failed_test_left_out<'a>(then: &'a Device, now: &Device) -> Option<&'a TestRe
 /// Sorts the devices that only the earlier run has into the missing, the replaced and the left out.
 fn account_for_the_absent<'a>(
     absent: impl Iterator<Item = &'a Device>,
-    after: &Report,
+    after: &IndexedReport<'_>,
     diff: &mut Diff,
 ) {
-    let is_partial = after.is_partial();
+    let is_partial = after.report.is_partial();
+    let rails = network::rails(after.report);
+    let nodes: HashSet<_> = after.report.nodes.iter().map(|node| &node.name).collect();
     let mut kinds_tested = BTreeSet::new();
     let mut slots_taken = BTreeSet::new();
-    for device in &after.devices {
+    for device in &after.report.devices {
         kinds_tested.insert((&device.node, device.kind));
         slots_taken.insert((&device.node, &device.pci_address));
     }
@@ -187,10 +197,19 @@ fn account_for_the_absent<'a>(
             code: device.reason.clone(),
             text: text.into(),
         };
+        let is_port = device.kind == DeviceKind::Port;
+        let rail = device.port.as_ref().and_then(|port| port.rail.as_ref());
+        let is_in_scope = if is_port {
+            rail.is_some_and(|rail| rails.contains(rail)) && nodes.contains(&device.node)
+        } else {
+            kinds_tested.contains(&(&device.node, device.kind))
+        };
         // A run of chosen devices says nothing of the others.
-        if is_partial || !kinds_tested.contains(&(&device.node, device.kind)) {
+        if is_partial || !is_in_scope {
             diff.left_out += 1;
-        } else if slots_taken.contains(&(&device.node, &device.pci_address)) {
+        } else if let Some(now) = network::renamed(device, after) {
+            diff.changed.push(change(&format!("is now {}", now.id)));
+        } else if !is_port && slots_taken.contains(&(&device.node, &device.pci_address)) {
             diff.changed.push(change("no longer in its node"));
         } else {
             diff.not_retested

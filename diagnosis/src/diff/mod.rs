@@ -1,6 +1,7 @@
 //! What changed between two burn-ins. Its JSON is a public contract, as the report's is.
 
 mod devices;
+mod network;
 mod nodes;
 mod speed;
 #[cfg(test)]
@@ -10,12 +11,13 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use crate::{Cause, Device, DeviceKind, Finding, Report, RunSummary, Verdict};
+use crate::fleet_state::RunTraffic;
+use crate::{Cause, Device, DeviceKind, Finding, Property, Report, RunSummary, Verdict};
 
 /// How one device or node differs between the two runs.
 #[derive(Debug, Serialize)]
 pub struct Change {
-    /// A device's id in the later run, or a node's name.
+    /// A device's id in the later run, or the name of a node or a leaf switch.
     pub id: String,
     /// The card's UUID, where that is known.
     pub uuid: Option<String>,
@@ -42,7 +44,7 @@ pub struct Diff {
     pub after: Option<RunSummary>,
     /// These fail or are suspect now, and had a better verdict before.
     pub broke: Vec<Change>,
-    /// These lost more speed than was allowed.
+    /// These lost more speed than was allowed, or are leaf switches with a new finding.
     pub slowed: Vec<Change>,
     /// These failed or were suspect, and have now passed the same tests.
     pub mended: Vec<Change>,
@@ -59,12 +61,13 @@ pub struct Diff {
 }
 
 /// The lists of a [`Diff`] that go by verdicts. A device or a node is in at most one of them.
-#[derive(Clone, Copy)]
+/// The gravest sorts first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Outcome {
     Broke,
-    Mended,
-    StillUnwell,
     NotRetested,
+    StillUnwell,
+    Mended,
 }
 
 impl Diff {
@@ -102,14 +105,21 @@ pub fn diff(before: &Report, after: &Report, slower_percent: f64) -> Diff {
     let after = IndexedReport::new(after);
     devices::compare(&before, &after, slower_percent, &mut diff);
     nodes::compare(&before, &after, &mut diff);
+    network::compare_leaves(&before, &after, &mut diff);
     diff
 }
+
+/// The first finding that blames each device or node.
+type Blame<'a> = HashMap<&'a str, &'a Finding>;
 
 /// A report, with what the comparison looks up in it for each device and node.
 struct IndexedReport<'a> {
     report: &'a Report,
-    /// The first finding that blames each device or node.
-    blame: HashMap<&'a str, &'a Finding>,
+    /// Among the findings that do not come from traffic, and among those that do.
+    blame: Blame<'a>,
+    blame_by_traffic: Blame<'a>,
+    first_with_code: HashMap<&'a str, &'a Finding>,
+    traffic: RunTraffic<'a>,
     loaded_by_node: HashMap<&'a str, usize>,
     loaded_by_model: HashMap<&'a Option<String>, usize>,
 }
@@ -119,12 +129,24 @@ impl<'a> IndexedReport<'a> {
         let mut indexed = Self {
             report,
             blame: HashMap::new(),
+            blame_by_traffic: HashMap::new(),
+            first_with_code: HashMap::new(),
+            traffic: RunTraffic::new(report),
             loaded_by_node: HashMap::new(),
             loaded_by_model: HashMap::new(),
         };
         for finding in &report.findings {
+            indexed
+                .first_with_code
+                .entry(&finding.code)
+                .or_insert(finding);
+            let blame = if finding.has(Property::NeedsTraffic) {
+                &mut indexed.blame_by_traffic
+            } else {
+                &mut indexed.blame
+            };
             for culprit in finding.devices.iter().chain(&finding.nodes) {
-                indexed.blame.entry(culprit).or_insert(finding);
+                blame.entry(culprit).or_insert(finding);
             }
         }
         for device in &report.devices {
@@ -138,8 +160,12 @@ impl<'a> IndexedReport<'a> {
 
     /// The summary of the first finding against a device, or else against its node.
     fn summary_for(&self, device: &Device) -> &'a str {
-        let own = self.blame.get(device.id.as_str());
-        let finding = own.or(self.blame.get(device.node.as_str()));
+        let against = |name: &str| {
+            let by_traffic = self.blame_by_traffic.get(name);
+            let is_port = device.kind == DeviceKind::Port;
+            by_traffic.filter(|_| is_port).or(self.blame.get(name))
+        };
+        let finding = against(&device.id).or(against(&device.node));
         finding.map_or("", |finding| &finding.summary)
     }
 

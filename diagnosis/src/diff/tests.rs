@@ -1,7 +1,9 @@
 //! Tests of the comparison of two burn-ins.
 
 use super::*;
+use crate::Code;
 use crate::fixture::report;
+use crate::fleet_state::network_fixture::Fleet;
 
 const STRAGGLING: &str = "a/gpu0 speed:50; b/gpu0 speed:100; c/gpu0 speed:100; d/gpu0 speed:100";
 
@@ -64,4 +66,62 @@ fn a_card_is_missing_only_from_a_run_that_took_its_whole_node() {
     let found = diff(&before, &after, 10.0);
     assert!(found.not_retested.is_empty());
     assert_eq!(found.left_out, 1);
+}
+
+#[test]
+fn a_port_a_node_or_a_leaf_is_mended_only_by_the_traffic_that_showed_its_fault() {
+    let fleet = Fleet::new();
+    let sound = fleet.draft("tcp across").report;
+    for (culprit, code) in [
+        ("n2/eth1", Code::PortSlow),
+        ("n2", Code::NodePortsFaulty),
+        ("a", Code::UplinkFaulty),
+    ] {
+        let faulty = fleet
+            .draft("tcp across")
+            .blaming(culprit, code, Verdict::Suspect)
+            .report;
+        let worse = diff(&sound, &faulty, 10.0);
+        let list = if culprit == "a" {
+            &worse.slowed
+        } else {
+            &worse.broke
+        };
+        assert!(ids(list).contains(&culprit), "{culprit}");
+        assert!(ids(&diff(&faulty, &sound, 10.0).mended).contains(&culprit));
+
+        let capped = diff(&faulty, &fleet.draft("tcp across").capped(1.0).report, 10.0);
+        assert!(capped.mended.is_empty() && ids(&capped.not_retested).contains(&culprit));
+        for other in ["gpu", "rdma across"] {
+            assert!(
+                diff(&faulty, &fleet.draft(other).report, 10.0)
+                    .mended
+                    .is_empty()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_port_is_slower_only_at_the_same_cap_and_gone_only_from_a_rail_that_was_tested() {
+    let mut fleet = Fleet::new();
+    let before = fleet.draft("tcp rdma").report;
+    fleet.ports_of("n3").remove(0);
+    fleet.ports_of("n4")[0].name = "ens5".into();
+    let mut after = fleet.draft("tcp");
+    after.report.devices[0].port.as_mut().unwrap().gbit_per_s = Some(45.0);
+
+    let found = diff(&before, &after.report, 10.0);
+    assert_eq!(
+        found.slowed[0].text,
+        "traffic 50% slower, from 90.0 to 45.0 Gbit/s"
+    );
+    assert_eq!(ids(&found.changed), ["n4/ens5", "n4/eth1"]);
+    assert_eq!(ids(&found.not_retested), ["n3/eth1"]);
+    assert_eq!(found.left_out, 4);
+    assert!(
+        diff(&before, &after.capped(45.0).report, 10.0)
+            .slowed
+            .is_empty()
+    );
 }

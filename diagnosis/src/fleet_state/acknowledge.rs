@@ -1,14 +1,17 @@
 //! Silencing open findings, as `fleetctl ack` does.
 
+use std::collections::BTreeSet;
+
 use fleet_proto::{Inventory, ids};
 
+use super::network_report::leaves_of;
 use super::{Changes, FleetState, StateKey, fault};
 use crate::Acknowledgement;
 
 impl FleetState {
     /// Silences findings, or with no `acknowledgement` ends their silence.
     ///
-    /// `name` is a finding's id, a device's id or UUID, or a node. A `code` narrows that down.
+    /// `name` is a finding's id, a device's id or UUID, a node or a leaf switch. A `code` narrows that down.
     pub fn acknowledge(
         &mut self,
         nodes: &[Inventory],
@@ -26,10 +29,11 @@ impl FleetState {
             let mut has_changed = false;
             for fault in &mut state.faults {
                 let has_code = code.is_none_or(|code| fault.finding.code == code);
+                let names_its_leaf = fault.finding.switches.iter().any(|leaf| leaf == name);
                 let Some(open) = &mut fault.finding.open else {
                     continue;
                 };
-                let is_meant = has_code && (is_named || open.id == name);
+                let is_meant = has_code && (is_named || names_its_leaf || open.id == name);
                 let has_effect = acknowledgement.is_some() || open.acknowledgement.is_some();
                 if is_meant && has_effect {
                     open.acknowledgement = acknowledgement.cloned();
@@ -54,10 +58,15 @@ impl FleetState {
         for node in nodes {
             places.push((StateKey::of_node(&node.node), node.node.clone()));
         }
+        let mut leaves = BTreeSet::new();
         for row in self.rows(nodes).flat_map(|(_, rows)| rows) {
+            leaves.extend(leaves_of([&row.device]).into_iter().map(String::from));
             for key in row.keys {
                 places.push((key, row.device.id.clone()));
             }
+        }
+        for leaf in leaves {
+            places.push((StateKey::Leaf(leaf), String::new()));
         }
         places
     }
@@ -65,5 +74,6 @@ impl FleetState {
 
 fn goes_by(name: &str, key: &StateKey, place: &str) -> bool {
     let is_its_uuid = matches!(key, StateKey::Card(uuid) if uuid.eq_ignore_ascii_case(name));
-    is_its_uuid || name == place || name == ids::node_of(place)
+    let is_its_place = name == place || name == ids::node_of(place);
+    is_its_uuid || (is_its_place && !place.is_empty())
 }

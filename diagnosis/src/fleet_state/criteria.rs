@@ -3,6 +3,8 @@
 use fleet_proto::Test;
 use serde::{Deserialize, Serialize};
 
+use super::traffic::TrafficCriteria;
+
 /// The rules compare a card with its peers only if the run has this many cards of its model.
 pub(crate) const ENOUGH_PEERS: usize = 4;
 /// A majority of nodes says something from this many on.
@@ -25,16 +27,32 @@ pub(super) struct ClearCriteria {
     pub neighbours: usize,
     /// Whether every card of the node is tested.
     pub whole_node: bool,
-    /// The nodes in the run that have a card loaded.
+    /// The nodes in the run that have a card loaded. For traffic, all that the run reached.
     pub nodes: usize,
     /// A job, with the options of its trials. A burn-in does not clear what only a job has shown.
     pub job: Option<String>,
+    /// The traffic between nodes. A test of cards does not clear what traffic has shown, and nor
+    /// the other way round.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Box<TrafficCriteria>>,
 }
 
 impl ClearCriteria {
+    pub(super) fn of_traffic(traffic: TrafficCriteria) -> Self {
+        Self {
+            traffic: Some(Box::new(traffic)),
+            ..Self::default()
+        }
+    }
+
     /// Whether a test like this is at least as thorough as `needed` in every respect.
     pub(super) fn meets(&self, needed: &Self) -> bool {
-        self.tests.includes(&needed.tests)
+        let has_its_traffic = match (&self.traffic, &needed.traffic) {
+            (Some(given), Some(needed)) => given.meets(needed),
+            (given, needed) => given.is_none() && needed.is_none(),
+        };
+        has_its_traffic
+            && self.tests.includes(&needed.tests)
             && self.budget_seconds >= needed.budget_seconds
             && (needed.suite.is_none() || self.suite == needed.suite)
             && self.peers >= needed.peers

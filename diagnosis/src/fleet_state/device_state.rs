@@ -1,4 +1,4 @@
-//! The state of one card, host or node, and the rules by which its findings open and clear.
+//! The state of one device, node or leaf switch, and the rules by which its findings open and clear.
 //!
 //! Verdicts sort from the gravest, so `a < b` means that `a` is worse.
 
@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::criteria::ClearCriteria;
 use super::fault::Fault;
+use super::ports::PortRecord;
 use super::time::Time;
 use super::update::StateUpdate;
 use crate::{Device, Property, Tested, Verdict};
 
-/// What is known of one card, host or node.
+/// What is known of one card, host, port, node or leaf switch.
 ///
 /// It is stored as JSON, so a field keeps its name and its meaning.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -26,6 +27,9 @@ pub struct DeviceState {
     pub(super) faults: Vec<Fault>,
     /// The card's description, kept while it has a fault in case the driver stops listing it.
     pub(super) card: Option<Box<Device>>,
+    /// The description of a port. Other states lack it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) port: Option<Box<PortRecord>>,
 }
 
 impl DeviceState {
@@ -57,6 +61,11 @@ impl DeviceState {
         self.faults.sort_by_key(|fault| fault.verdict);
 
         self.place = update.place;
+        if let Some(port) = update.port
+            && (update.tested.is_some() || self.tested.is_none())
+        {
+            self.describe_port(port);
+        }
         if update.tested.is_some() {
             self.tested = update.tested;
             self.tested_from = Some(update.began);
@@ -67,6 +76,14 @@ impl DeviceState {
             self.card = update.card;
         }
         new_faults
+    }
+
+    /// A run that was given no topology leaves the port on the leaf that it was known to be on.
+    fn describe_port(&mut self, mut port: Box<PortRecord>) {
+        if port.details.leaf.is_none() {
+            port.details.leaf = self.port.take().and_then(|old| old.details.leaf);
+        }
+        self.port = Some(port);
     }
 
     /// Whether the update is of a logged fault from before the device's last test.

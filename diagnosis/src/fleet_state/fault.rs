@@ -53,6 +53,7 @@ pub(super) fn join(shares: Vec<Fault>) -> Vec<Finding> {
                 let whole = entry.into_mut();
                 whole.finding.devices.extend(share.finding.devices);
                 whole.finding.nodes.extend(share.finding.nodes);
+                whole.finding.switches.extend(share.finding.switches);
                 whole.verdict = whole.verdict.min(share.verdict);
             }
         }
@@ -62,6 +63,7 @@ pub(super) fn join(shares: Vec<Fault>) -> Vec<Finding> {
     for fault in &mut faults {
         sort_names(&mut fault.finding.devices);
         sort_names(&mut fault.finding.nodes);
+        sort_names(&mut fault.finding.switches);
     }
     faults.sort_by_cached_key(|fault| {
         let finding = &fault.finding;

@@ -1,4 +1,4 @@
-//! The key under which the state of a card, a host or a node is kept.
+//! The key under which the state of a card, a host, a port, a node or a leaf switch is kept.
 
 use std::fmt;
 
@@ -8,15 +8,20 @@ use serde::{Deserialize, Serialize};
 use crate::Device;
 
 /// What a state is about. It is stored as `card/UUID`, `device/ID` or `node/NAME`.
+///
+/// The first release knows only those forms, so a leaf is stored as a node whose name no node can
+/// have: `node/leaf:NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum StateKey {
     /// A card, which is followed by its UUID from slot to slot.
     Card(String),
-    /// A host, or a card whose UUID is not known.
+    /// A host, a port, or a card whose UUID is not known.
     Device(DeviceId),
     /// A node as a whole.
     Node(NodeName),
+    /// A leaf switch. With an empty name, it is the fabric as a whole.
+    Leaf(String),
 }
 
 /// A stored key that is of none of the known kinds.
@@ -43,6 +48,7 @@ impl fmt::Display for StateKey {
             Self::Card(uuid) => write!(out, "card/{uuid}"),
             Self::Device(id) => write!(out, "device/{id}"),
             Self::Node(name) => write!(out, "node/{name}"),
+            Self::Leaf(name) => write!(out, "node/leaf:{name}"),
         }
     }
 }
@@ -60,7 +66,10 @@ impl TryFrom<String> for StateKey {
         match text.split_once('/') {
             Some(("card", uuid)) => Ok(Self::Card(uuid.into())),
             Some(("device", id)) => Ok(Self::Device(id.into())),
-            Some(("node", name)) => Ok(Self::Node(name.into())),
+            Some(("node", name)) => Ok(match name.strip_prefix("leaf:") {
+                Some(leaf) => Self::Leaf(leaf.into()),
+                None => Self::Node(name.into()),
+            }),
             _ => Err(UnknownStateKey(text)),
         }
     }

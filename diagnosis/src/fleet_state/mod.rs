@@ -1,4 +1,4 @@
-//! The state of the fleet: for each card, host and node, its last test and the findings that no
+//! The state of the fleet: for each card, host, port and node, its last test and the findings that no
 //! retest has cleared.
 //!
 //! A run that ends, or a fault that a driver logs, becomes a list of [`StateUpdate`]s.
@@ -10,11 +10,19 @@ mod criteria;
 mod device_state;
 mod fault;
 mod key;
+#[cfg(test)]
+pub(crate) mod network_fixture;
+mod network_report;
+#[cfg(test)]
+mod network_tests;
+mod outages;
+mod ports;
 mod report;
 mod rows;
 #[cfg(test)]
 mod tests;
 mod time;
+mod traffic;
 mod update;
 mod verdicts;
 
@@ -25,10 +33,12 @@ use fleet_proto::ids;
 pub(crate) use self::criteria::ENOUGH_PEERS;
 pub use self::device_state::DeviceState;
 pub use self::key::{StateKey, UnknownStateKey};
+pub use self::ports::ForgetPortError;
+pub(crate) use self::traffic::RunTraffic;
 pub use self::update::{StateUpdate, update_of_fault, updates_of_run};
 use crate::Finding;
 
-/// What is known of every card, host and node, across all runs.
+/// What is known of every card, host, port, node and leaf switch, across all runs.
 #[derive(Default)]
 pub struct FleetState {
     states: BTreeMap<StateKey, DeviceState>,
@@ -56,10 +66,23 @@ impl FleetState {
     /// Opens and clears findings. The result lists those that were not open before, or not as
     /// grave.
     pub fn apply(&mut self, updates: Vec<StateUpdate>) -> Changes {
-        let mut changed = BTreeMap::new();
+        let mut changed = BTreeSet::new();
         let mut new_faults = Vec::new();
+        let mut removed = Vec::new();
+        let mut has_lost_links = false;
         for update in updates {
             let key = update.key.clone();
+            if let Some(node) = update
+                .listing
+                .as_ref()
+                .filter(|_| !self.states.contains_key(&key))
+            {
+                for (old_key, new_key) in self.follow_renamed_ports(node) {
+                    removed.push(old_key);
+                    changed.insert(new_key);
+                }
+            }
+            has_lost_links |= update.port.is_some() && update.verdict.is_none();
             let state = match self.states.get_mut(&key) {
                 Some(state) if state.was_tested_since(&update) => continue,
                 Some(state) => state,
@@ -67,16 +90,29 @@ impl FleetState {
                 None => self.states.entry(key.clone()).or_default(),
             };
             new_faults.extend(state.apply(update));
-            changed.insert(key, state.clone());
+            changed.insert(key);
         }
+        if has_lost_links {
+            let regrouping = self.regroup_outages();
+            new_faults.retain(|fault| {
+                let open = fault.finding.open.as_ref();
+                open.is_none_or(|open| !regrouping.withdrawn.contains(&open.id))
+            });
+            new_faults.extend(regrouping.new_faults);
+            changed.extend(regrouping.changed);
+        }
+        let with_state = |key: StateKey| {
+            let state = self.states.get(&key)?;
+            Some((key, state.clone()))
+        };
         Changes {
-            states: changed.into_iter().collect(),
+            states: changed.into_iter().filter_map(with_state).collect(),
+            removed,
             findings: fault::join(new_faults),
-            ..Changes::default()
         }
     }
 
-    /// Drops these nodes and their hosts. A card may turn up again elsewhere, so it keeps its
+    /// Drops these nodes, their hosts and their ports. A card may turn up again elsewhere, so it keeps its
     /// findings, but no longer counts as missing.
     pub fn forget(&mut self, nodes: &BTreeSet<String>) -> Changes {
         let mut changes = Changes::default();

@@ -5,11 +5,14 @@ use fleet_proto::{Inventory, hostlist};
 
 use super::FleetState;
 use super::fault::{self, Fault, is_silenced};
-use super::rows::Row;
+use super::network_report::{missing_ports_finding, new_ports_finding};
+use super::rows::{Presence, Row};
 use super::time::Time;
 use crate::commands::nodes_argument;
 use crate::device::known;
-use crate::{Code, Confidence, Device, Finding, Node, Report, Verb, Verdict, timestamp};
+use crate::{
+    Code, Confidence, Device, DeviceKind, Finding, Node, Report, Verb, Verdict, timestamp,
+};
 
 /// One node's part of the report.
 struct NodePart {
@@ -32,6 +35,7 @@ impl FleetState {
             .collect();
         wanted.sort_by(|(left, _), (right, _)| hostlist::compare(&left.node, &right.node));
         let simulated = wanted.iter().any(|(node, _)| node.simulated());
+        let inventories: Vec<_> = wanted.iter().map(|(node, _)| *node).collect();
 
         let mut nodes = Vec::new();
         let mut devices = Vec::new();
@@ -47,12 +51,16 @@ impl FleetState {
             faults.extend(part.faults);
         }
 
+        faults.extend(self.faults_of_leaves(&devices, Time::from_unix_ms(now_ms)));
+
         let (acknowledged, mut findings): (Vec<_>, Vec<_>) =
             fault::join(faults).into_iter().partition(is_silenced);
         if nodes.is_empty() {
             findings.push(no_node_finding());
         }
+        findings.extend(missing_ports_finding(&devices));
         findings.extend(never_tested_finding(&devices));
+        findings.extend(new_ports_finding(&devices));
         let note = format!(
             "This is the state at {}. A finding stays open until a retest passes that is as \
              thorough as the test that found it.",
@@ -62,7 +70,11 @@ impl FleetState {
             simulated,
             exclude: known(&hostlist::fold(excluded)),
             acknowledged,
-            not_tested: not_tested(&devices),
+            not_tested: [
+                self.network_gaps(&inventories, &devices),
+                not_tested(&devices),
+            ]
+            .concat(),
             notes: vec![note],
             nodes,
             devices,
@@ -79,6 +91,9 @@ impl FleetState {
             let worst = own_faults.iter().min_by_key(|fault| fault.verdict);
             let (verdict, reason) = match worst {
                 Some(fault) => (fault.verdict, Some(fault.finding.code.clone())),
+                None if row.presence == Presence::MissingPort => {
+                    (Verdict::Untested, Some(Code::PortMissing.to_string()))
+                }
                 None if tested.is_some() => (Verdict::Pass, None),
                 None => (Verdict::Untested, Some(Code::NeverTested.to_string())),
             };
@@ -140,7 +155,7 @@ fn no_node_finding() -> Finding {
 
 fn never_tested_finding(devices: &[Device]) -> Option<Finding> {
     let nodes = nodes_of(devices, |device| {
-        device.reason.as_deref() == Some(Code::NeverTested.id())
+        device.kind != DeviceKind::Port && device.reason.as_deref() == Some(Code::NeverTested.id())
     });
     if nodes.is_empty() {
         return None;

@@ -17,8 +17,20 @@ pub(super) struct Row {
     pub device: Device,
     /// The states that apply to it: its own, and that of a lost card which it may be.
     pub keys: Vec<StateKey>,
-    /// Whether it is a card in its node's inventory, so that a command can name it by its id.
-    is_listed_card: bool,
+    pub presence: Presence,
+}
+
+/// How a row's device stands in its node's inventory.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Presence {
+    /// It is there, so a command can name it by its id.
+    Listed,
+    /// A faulty card that its driver has lost.
+    LostCard,
+    /// A port that its node no longer has.
+    MissingPort,
+    /// A port whose adapter has been replaced. Its findings stay, since its cable may be at fault.
+    NewAdapter,
 }
 
 /// A faulty card that no node's driver lists any more.
@@ -64,6 +76,7 @@ impl FleetState {
             for lost in lost_cards.get(node.node.as_str()).into_iter().flatten() {
                 add_lost_card(&mut rows, &node.node, lost);
             }
+            rows.extend(self.port_rows(node));
             (node, rows)
         })
     }
@@ -97,7 +110,7 @@ impl FleetState {
                 rows.push(Row {
                     device,
                     keys: vec![key],
-                    is_listed_card: is_card,
+                    presence: Presence::Listed,
                 });
             }
         }
@@ -106,6 +119,9 @@ impl FleetState {
 
     /// The last burn-in that tested a row's device.
     pub(super) fn last_test(&self, row: &Row) -> Option<&Tested> {
+        if row.presence == Presence::NewAdapter {
+            return None;
+        }
         let mut states = row.keys.iter().filter_map(|key| self.states.get(key));
         states.find_map(|state| state.tested.as_ref())
     }
@@ -123,7 +139,7 @@ impl FleetState {
             faults.extend(self.current_faults(key, ids::node_of(id), now));
         }
         for fault in &mut faults {
-            if row.is_listed_card {
+            if row.presence != Presence::LostCard {
                 point_commands_at(id, &mut fault.finding);
             }
             fault.finding.devices.fill(id.clone());
@@ -132,7 +148,7 @@ impl FleetState {
     }
 
     /// A state's faults as they apply on `node`, with no acknowledgement that has ended.
-    fn current_faults(&self, key: &StateKey, node: &str, now: Time) -> Vec<Fault> {
+    pub(super) fn current_faults(&self, key: &StateKey, node: &str, now: Time) -> Vec<Fault> {
         let Some(state) = self.states.get(key) else {
             return Vec::new();
         };
@@ -172,13 +188,13 @@ fn add_lost_card(rows: &mut Vec<Row>, node: &str, lost: &LostCard<'_>) {
                     ..lost.card.clone()
                 },
                 keys: vec![lost.key.clone()],
-                is_listed_card: false,
+                presence: Presence::LostCard,
             });
         }
     }
 }
 
-/// Has the commands that a finding suggests name its card by the id that it has now.
+/// Has the commands that a finding suggests name its device by the id that it has now.
 fn point_commands_at(id: &str, finding: &mut Finding) {
     let Some(old_id) = finding.devices.first() else {
         return;

@@ -18,6 +18,15 @@ impl Time {
             unix_seconds: unix_ms / 1000,
         }
     }
+
+    pub(super) fn unix_ms(self) -> u64 {
+        self.unix_seconds * 1000
+    }
+
+    /// 0 if it is not later.
+    pub(super) fn ms_after(self, earlier: Self) -> u64 {
+        self.unix_ms().saturating_sub(earlier.unix_ms())
+    }
 }
 
 impl FromStr for Time {
@@ -42,6 +51,6 @@ impl TryFrom<String> for Time {
 
 impl From<Time> for String {
     fn from(time: Time) -> Self {
-        crate::timestamp(time.unix_seconds * 1000)
+        crate::timestamp(time.unix_ms())
     }
 }

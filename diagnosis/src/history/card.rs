@@ -6,15 +6,16 @@ use fleet_proto::{CardEvent, Gpu, Outcome};
 use serde::{Deserialize, Serialize};
 
 use crate::device::known;
-use crate::timestamp;
+use crate::{PortLink, timestamp};
 
 /// Faults within this long of each other, with no pass between them, are one incident.
 const INCIDENT_MS: u64 = 24 * 3600 * 1000;
 
-/// All that is on record of one card. Its JSON is a public contract, as the report's is.
+/// All that is on record of one card or port. Its JSON is a public contract, as the report's is.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct CardHistory {
-    /// The card's UUID. It is empty for a card that a table of outcomes names only by its place.
+    /// The card's UUID. It is empty for a port, and for a card that a table of outcomes names
+    /// only by its place.
     pub uuid: String,
     /// The serial number, if the driver gives one.
     pub serial: Option<String>,
@@ -22,6 +23,9 @@ pub struct CardHistory {
     pub model: Option<String>,
     /// The id that it had when it was last seen.
     pub device: String,
+    /// For a network port, what sort it is. A card lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<PortLink>,
     /// Whether its node is simulated.
     #[serde(default)]
     pub simulated: bool,
@@ -86,9 +90,9 @@ impl HistoryEvent {
 }
 
 /// An entry, with the time that it is sorted by.
-struct Dated {
+pub(super) struct Dated {
     unix_ms: u64,
-    entry: HistoryEvent,
+    pub entry: HistoryEvent,
 }
 
 /// The history of a card that no agent has seen, and only tables of outcomes name.
@@ -142,6 +146,7 @@ pub fn history_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardHist
         serial: known(&gpu.serial),
         model: known(&gpu.model),
         device: last_seen.device.clone(),
+        port: None,
         simulated: false,
         incidents,
         repeat_offender: incidents > 1,
@@ -151,7 +156,7 @@ pub fn history_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardHist
     })
 }
 
-fn count_incidents(events: &[CardEvent]) -> u32 {
+pub(super) fn count_incidents(events: &[CardEvent]) -> u32 {
     let mut incidents = 0;
     let mut last_fault_ms = None;
     for event in events {
@@ -170,7 +175,7 @@ fn count_incidents(events: &[CardEvent]) -> u32 {
     incidents
 }
 
-fn entry_of_event(event: &CardEvent) -> Option<Dated> {
+pub(super) fn entry_of_event(event: &CardEvent) -> Option<Dated> {
     let kind = match event.kind() {
         Kind::Seen => HistoryKind::Seen,
         Kind::Passed => HistoryKind::Passed,

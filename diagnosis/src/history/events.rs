@@ -3,10 +3,11 @@
 use fleet_proto::card_event::Kind;
 use fleet_proto::{CardEvent, Clue, Gpu, Inventory, Run, ids};
 
+use super::ports;
 use crate::device::known;
 use crate::{Cause, Evidence, Meanings, Report, Verdict, Weight};
 
-/// The passes and the faults that a run gave to cards. A run that has not ended gives none.
+/// The passes and the faults that a run gave to cards and ports, once it has ended.
 pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<CardEvent> {
     let Some(unix_ms) = run.ended_unix_ms else {
         return Vec::new();
@@ -24,9 +25,12 @@ pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<Car
         })
     };
 
-    let mut events = Vec::new();
-    // A few chosen tests clear no card.
-    if run.burn_in().is_some_and(|spec| spec.is_whole_suite()) {
+    let mut events = ports::events_of_run(run, unix_ms, evidence, report);
+    // A few chosen tests clear no card, and nor does a test of the network.
+    if run
+        .burn_in()
+        .is_some_and(|spec| spec.is_whole_suite() && !spec.is_network_only())
+    {
         for device in &report.devices {
             if device.verdict == Verdict::Pass {
                 events.extend(event(Kind::Passed, &device.id, "", "it passed a burn-in"));
@@ -69,11 +73,12 @@ pub fn sightings(inventory: &Inventory, unix_ms: u64) -> impl Iterator<Item = Ca
 }
 
 /// The event for an Xid in a node's kernel log, which is a fault if that Xid blames the hardware.
+/// The watch's word on a port gives an event too.
 ///
 /// `unix_ms` is used if the line has no time of its own. Any other clue gives `None`.
 pub fn event_of_clue(inventory: &Inventory, clue: &Clue, unix_ms: u64) -> Option<CardEvent> {
     if clue.code != Clue::XID {
-        return None;
+        return ports::event_of_clue(inventory, clue, unix_ms);
     }
     let mut cards = inventory.gpus.iter();
     let gpu = cards.find(|gpu| !gpu.uuid.is_empty() && gpu.pci_address == clue.pci_address)?;

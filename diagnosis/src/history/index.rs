@@ -18,12 +18,12 @@ pub struct CardHistories<'a> {
 }
 
 impl<'a> CardHistories<'a> {
-    /// Indexes events, which must be oldest first.
+    /// Indexes events, which must be oldest first. Those of ports are left out.
     pub fn new(events: &'a [CardEvent]) -> Self {
         let mut by_uuid = BTreeMap::<_, Vec<_>>::new();
         let mut last_seen_as = BTreeMap::new();
         let mut occupants = BTreeMap::new();
-        for event in events {
+        for event in events.iter().filter(|event| event.port.is_none()) {
             by_uuid.entry(event.uuid.as_str()).or_default().push(event);
             if event.kind() == Kind::Seen {
                 last_seen_as.insert(event.uuid.as_str(), event.device.as_str());

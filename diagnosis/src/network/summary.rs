@@ -30,7 +30,7 @@ fn percent(share: f64) -> f64 {
 fn role_of(flow: &FlowRecord) -> Role {
     match flow.pairing.stage {
         Stage::Retest | Stage::AcrossAgain => Role::Retest,
-        Stage::First | Stage::Across | Stage::Control => Role::First,
+        Stage::First | Stage::Across => Role::First,
     }
 }
 
@@ -73,7 +73,6 @@ impl NetworkTest<'_> {
             stage: match flow.pairing.stage {
                 Stage::First => FlowStage::First,
                 Stage::Retest => FlowStage::Retest,
-                Stage::Control => FlowStage::Control,
                 Stage::Across => FlowStage::Across,
                 Stage::AcrossAgain => FlowStage::AcrossAgain,
             },

@@ -135,8 +135,6 @@ pub enum FlowStage {
     First,
     /// At least one of them had not passed yet.
     Retest,
-    /// Both had passed, and show what a sound flow does while others are retested.
-    Control,
     /// Both had passed, and are on different leaves or far apart by name.
     Across,
     /// Their flow across leaves was not clean, so it was repeated.

@@ -245,6 +245,74 @@ mod tests {
         triage(Meanings::built_in(), Vec::new(), &[history], 0)
     }
 
+    /// The codes and the culprits that these clues give, each on its node.
+    fn findings_of(clues: &[(&str, Clue)]) -> Vec<String> {
+        let history = |of_node: &[(&str, Clue)]| {
+            let observation = |(_, clue): &(&str, Clue)| Observation {
+                fact: Some(Fact::Clue(clue.clone())),
+                ..Observation::default()
+            };
+            NodeHistory {
+                inventory: Some(Inventory {
+                    node: of_node[0].0.into(),
+                    ..Inventory::default()
+                }),
+                online: true,
+                observations: of_node.iter().map(observation).collect(),
+                ..NodeHistory::default()
+            }
+        };
+        let by_node = clues.chunk_by(|left, right| left.0 == right.0);
+        let histories: Vec<_> = by_node.map(history).collect();
+        let report = triage(Meanings::built_in(), Vec::new(), &histories, 0);
+        let line = |finding: crate::Finding| {
+            [vec![finding.code], finding.devices, finding.nodes]
+                .concat()
+                .join(" ")
+        };
+        report.findings.into_iter().map(line).collect()
+    }
+
+    fn watched(code: &str) -> Clue {
+        let values = [(Clue::PORT, "mlx5_1"), (Clue::ADAPTER, "0000:5e:00.0")];
+        Clue {
+            values: values.map(|(key, value)| (key.into(), value.into())).into(),
+            ..clue(code, 1000, "", None)
+        }
+    }
+
+    #[test]
+    fn the_watch_and_the_kernel_give_one_account_of_a_port() {
+        let beside = |code: Code, unix_ms: u64, text: &str| {
+            let line = Clue {
+                count: 3,
+                ..clue(code.id(), unix_ms, text, None)
+            };
+            let mut findings = findings_of(&[("n1", watched(Clue::PORT_FLAPPING)), ("n1", line)]);
+            findings.sort();
+            findings
+        };
+        let both = ["port-failed n1", "port-flapping n1/mlx5_1"];
+        let of_its_adapter = "mlx5_core 0000:5e:00.0: Port module event[error]";
+        assert_eq!(beside(Code::PortFailed, 2000, of_its_adapter), both[..1]);
+        assert_eq!(beside(Code::PortFailed, 3_600_000, of_its_adapter), both);
+        assert_eq!(beside(Code::PortFailed, 2000, "mlx5_10:1 port error"), both);
+        assert_eq!(
+            beside(Code::LinkWasDown, 2000, "mlx5_1: Link DOWN"),
+            both[1..]
+        );
+    }
+
+    #[test]
+    fn ports_that_the_watch_saw_fail_together_are_not_blamed() {
+        let clues = ["n1", "n2", "n3"].map(|node| (node, watched(Clue::PORT_FLAPPING)));
+        assert_eq!(findings_of(&clues), ["ports-failed-together n1 n2 n3"]);
+        assert_eq!(
+            findings_of(&clues[..2]),
+            ["port-flapping n1/mlx5_1 n2/mlx5_1"]
+        );
+    }
+
     #[test]
     fn dropped_repeats_are_counted_and_raise_no_alarm() {
         let mut dropped = clue(Clue::CONTEXT, 1, "", None);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_proto::Moment;
+use fleet_proto::{Clue, Moment};
 
 use super::context::Context;
 use super::item::Item;
@@ -14,8 +14,10 @@ const START_UP_MS: i64 = 1_000_000;
 /// A driver has looked at each port's module within this long of the boot.
 const FIRST_PROBE_MS: i64 = 120_000;
 /// This many nodes are unlikely to lose a port each, by themselves, within `TOGETHER_MS`.
-const NODES_THAT_SHARE_A_CAUSE: usize = 3;
-const TOGETHER_MS: i64 = 2 * 60 * 1000;
+pub(crate) const NODES_THAT_SHARE_A_CAUSE: usize = 3;
+pub(crate) const TOGETHER_MS: i64 = 2 * 60 * 1000;
+/// A line about a port and the watch's word on it are the same news if they are this close.
+const SAME_NEWS_MS: i64 = 10 * 60 * 1000;
 
 /// A link that is down is only a remark at the boot. At any other time, it went down.
 pub(super) fn notice_links_lost_in_use(
@@ -62,6 +64,52 @@ pub(super) fn doubt_ports_that_never_worked(meanings: &Meanings, items: &mut [It
     }
 }
 
+/// Leaves one account of each port's trouble. A line that states a failure is a better one than
+/// the watch's, and the watch's is better than a line that only says that the link was down.
+pub(super) fn drop_second_accounts(items: &mut Vec<Item<'_>>) {
+    let mut watched = BTreeMap::<&str, Vec<&Clue>>::new();
+    let mut failures = BTreeMap::<&str, Vec<&Clue>>::new();
+    for item in items.iter() {
+        let clue = item.clue;
+        if clue.watched_port().is_some() {
+            watched.entry(&clue.node).or_default().push(clue);
+        } else if item.is(Code::PortFailed) || item.is(Code::AdapterFailed) {
+            failures.entry(&clue.node).or_default().push(clue);
+        }
+    }
+    items.retain(|item| {
+        let clue = item.clue;
+        if clue.watched_port().is_some() {
+            let mut lines = failures.get(clue.node.as_str()).into_iter().flatten();
+            !lines.any(|line| is_same_news(clue, line))
+        } else if item.is(Code::LinkWasDown) {
+            let mut words = watched.get(clue.node.as_str()).into_iter().flatten();
+            !words.any(|word| is_same_news(word, clue))
+        } else {
+            true
+        }
+    });
+}
+
+/// Whether a line of the same node is about the port and the time that the watch speaks of.
+fn is_same_news(watched: &Clue, line: &Clue) -> bool {
+    let is_in_a_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let mut words = line.text.split(|letter| !is_in_a_name(letter));
+    let adapter = watched.values.get(Clue::ADAPTER);
+    let names_port = words.any(|word| watched.watched_port() == Some(word))
+        || adapter.is_some_and(|address| !address.is_empty() && line.text.contains(address));
+    // A line without a time may be of any.
+    let is_long_after = |later: Option<Moment>, earlier: Option<Moment>| {
+        let gap_ms = later
+            .zip(earlier)
+            .and_then(|(later, earlier)| later.ms_after(&earlier));
+        gap_ms.is_some_and(|gap_ms| gap_ms > SAME_NEWS_MS)
+    };
+    names_port
+        && !is_long_after(line.at, watched.last_at)
+        && !is_long_after(watched.at, line.last_at.or(line.at))
+}
+
 /// Ports that fail on several nodes at once blame none of those nodes.
 pub(super) fn doubt_ports_that_failed_together(meanings: &Meanings, items: &mut [Item<'_>]) {
     let Some(together) = meanings.of_code(Code::PortsFailedTogether) else {
@@ -70,11 +118,12 @@ pub(super) fn doubt_ports_that_failed_together(meanings: &Meanings, items: &mut 
     // NCCL's lines have no time, and those of one job are taken to be of one moment.
     let moment = |item: &Item<'_>| Some(item.clue.at?.unix_ms? / TOGETHER_MS);
     let mut nodes_by_moment = BTreeMap::<_, BTreeSet<_>>::new();
-    for item in items.iter().filter(|item| item.is(Code::PortFailed)) {
+    let is_lost = |item: &Item<'_>| item.is(Code::PortFailed) || item.clue.watched_port().is_some();
+    for item in items.iter().filter(|item| is_lost(item)) {
         let nodes = nodes_by_moment.entry(moment(item)).or_default();
         nodes.insert(item.clue.node.as_str());
     }
-    for item in items.iter_mut().filter(|item| item.is(Code::PortFailed)) {
+    for item in items.iter_mut().filter(|item| is_lost(item)) {
         let from = moment(item).map(|moment| moment - 1);
         let to = moment(item).map(|moment| moment + 1);
         let nearby = nodes_by_moment.range(from..=to);

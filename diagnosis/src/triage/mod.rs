@@ -39,6 +39,7 @@ use fleet_proto::{Log, NodeHistory, hostlist};
 use self::context::Context;
 use self::item::Item;
 use self::leads::Leads;
+pub(crate) use self::links::{NODES_THAT_SHARE_A_CAUSE, TOGETHER_MS};
 pub use self::meanings::{Meaning, MeaningError, Meanings, Weight};
 use self::notes::Notes;
 pub(crate) use self::outcome::logs_of;
@@ -65,6 +66,7 @@ pub fn triage(
     let context = Context::new(&logs);
     let mut items = Item::all_in(&logs, meanings);
     items.retain(voice::is_heard);
+    links::drop_second_accounts(&mut items);
     links::notice_links_lost_in_use(meanings, &context, &mut items);
     links::doubt_ports_that_never_worked(meanings, &mut items);
     links::doubt_ports_that_failed_together(meanings, &mut items);

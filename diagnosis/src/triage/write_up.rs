@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use fleet_proto::clue::Basis;
+use fleet_proto::ids::DeviceId;
 use fleet_proto::{Clue, NodeHistory};
 
 use super::context::{Context, Line};
@@ -61,7 +62,7 @@ impl WriteUp<'_> {
         }
     }
 
-    /// Fills in the ranks, and for each line its card or else its node.
+    /// Fills in the ranks, and for each line its card or port, or else its node.
     fn name_culprits(&self, lead: &Lead<'_, '_>, finding: &mut Finding) {
         let Item { clue, meaning, .. } = lead.item;
         let grounds = || lead.grounds.iter().map(|item| item.clue);
@@ -85,8 +86,10 @@ impl WriteUp<'_> {
         let mut devices = BTreeSet::new();
         let mut nodes = BTreeSet::new();
         for clue in grounds() {
-            match self.context.device_id(clue) {
-                Some(device) if is_about_cards && !is_of_host => devices.insert(device),
+            let port = clue.watched_port().filter(|_| !is_about_nodes);
+            match (port, self.context.device_id(clue)) {
+                (Some(port), _) => devices.insert(DeviceId::port(&clue.node, port).into()),
+                (None, Some(device)) if is_about_cards && !is_of_host => devices.insert(device),
                 _ => nodes.insert(clue.node.as_str()),
             };
         }

@@ -15,7 +15,8 @@ use crate::output;
 /// What `fleetctl ack` takes on the command line.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A finding's id, or where the findings are: a device such as n02/gpu1, a UUID or a node
+    /// A finding's id, or where the findings are: a device such as n02/gpu1, a UUID, a node or
+    /// a leaf switch
     what: String,
     /// Silence only the finding with this code
     code: Option<String>,

@@ -1,4 +1,4 @@
-//! `fleetctl history`: shows what is on record of one card.
+//! `fleetctl history`: shows what is on record of one card or port.
 
 use std::process::ExitCode;
 
@@ -12,7 +12,7 @@ use crate::output;
 /// What `fleetctl history` takes on the command line.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The GPU: an id such as n01/gpu0, a serial number, a UUID or the start of a UUID
+    /// A GPU or a port: an id such as n01/gpu0 or n01/eth1, a serial number, a UUID or its start
     #[arg(value_name = "DEVICE")]
     card: String,
     #[command(flatten)]

@@ -7,6 +7,7 @@ mod guards;
 mod machine;
 mod outputs;
 mod pages;
+mod port_watch;
 mod site;
 mod tables;
 

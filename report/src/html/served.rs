@@ -161,7 +161,7 @@ fn event_row(event: &HistoryEvent) -> Markup {
 
 /// Writes the page of the history of a card or a port, newest first.
 pub fn card_history(card: &CardHistory) -> String {
-    let is_port = history::is_of_port(card);
+    let is_port = card.port.is_some();
     let identity = comma_list([
         or_blank(card.model.as_ref()),
         or_blank((!is_port).then_some(&card.uuid)),

@@ -1,4 +1,4 @@
-//! What a burn-in says of each device and node, and what it takes to clear its findings.
+//! What a burn-in says of each card, host and node, and what it takes to clear its findings.
 
 use std::collections::{HashMap, HashSet};
 
@@ -60,7 +60,10 @@ pub(super) fn updates(
 
     let mut updates = Vec::new();
     for node in &report.nodes {
-        let devices = devices_by_node.remove(&node.name).unwrap_or_default();
+        let with_ports = devices_by_node.remove(&node.name).unwrap_or_default();
+        // A node's ports come after its other devices.
+        let others = with_ports.partition_point(|device| device.kind != DeviceKind::Port);
+        let devices = &with_ports[..others];
         let of_node = burn_in.criteria_of_node(node, devices);
         let targets = match evidence.nodes.get(node.name.as_str()) {
             Some(node_evidence) => node_evidence.targets(spec),
@@ -71,7 +74,7 @@ pub(super) fn updates(
             let tests = target.map(TestsRun::on).unwrap_or_default();
             updates.push(burn_in.update_of_device(device, &tests, &of_node));
         }
-        updates.push(burn_in.update_of_node(node, devices, of_node));
+        updates.push(burn_in.update_of_node(node, with_ports, of_node));
     }
     updates
 }
@@ -139,6 +142,7 @@ impl<'a> BurnIn<'a> {
             whole_node: self.spec.gpus && is_chosen_whole,
             nodes: self.loaded_nodes,
             job: None,
+            traffic: None,
         }
     }
 
@@ -156,7 +160,9 @@ impl<'a> BurnIn<'a> {
         };
         let mut faults = Vec::new();
         for finding in self.findings.about(device) {
-            faults.push(fault(finding, device.verdict, &given, &tests.failed));
+            if !finding.has(Property::NeedsTraffic) {
+                faults.push(fault(finding, device.verdict, &given, &tests.failed));
+            }
         }
         // To clear an earlier finding, only the cards of its own model count as its peers.
         given.peers = self.peers_of(device);
@@ -174,16 +180,17 @@ impl<'a> BurnIn<'a> {
     fn update_of_node(&self, node: &Node, devices: &[Device], given: ClearCriteria) -> StateUpdate {
         let mut faults = Vec::new();
         for finding in self.findings.blaming_node(&node.name) {
-            if !finding.has(Property::MereAbsence) {
+            if !finding.has(Property::MereAbsence) && !finding.has(Property::NeedsTraffic) {
                 let verdict = verdict_for(&finding, node, devices);
                 faults.push(fault(finding, verdict, &given, &TestSet::default()));
             }
         }
         // Whatever its devices' verdicts, a fault of the node that did not show again is answered.
-        let has_untested = devices
+        let mut loaded = devices
             .iter()
-            .any(|device| device.verdict == Verdict::Untested);
-        let was_tested = !devices.is_empty() && !has_untested;
+            .filter(|device| device.kind != DeviceKind::Port);
+        let was_tested = loaded.clone().next().is_some()
+            && loaded.all(|device| device.verdict != Verdict::Untested);
         StateUpdate::of_node(
             &node.name,
             was_tested.then_some(Verdict::Pass),
@@ -195,7 +202,7 @@ impl<'a> BurnIn<'a> {
 
 /// The verdict that a finding gives its node. The node's own may be that of a failed card which
 /// has nothing to do with the finding.
-fn verdict_for(finding: &Finding, node: &Node, devices: &[Device]) -> Verdict {
+pub(super) fn verdict_for(finding: &Finding, node: &Node, devices: &[Device]) -> Verdict {
     let failed = || {
         devices
             .iter()
@@ -209,18 +216,21 @@ fn verdict_for(finding: &Finding, node: &Node, devices: &[Device]) -> Verdict {
     }
 }
 
-/// The fault that stays open for a finding of a test that was like `given`.
-fn fault(finding: Finding, verdict: Verdict, given: &ClearCriteria, failed: &TestSet) -> Fault {
-    // Verdicts sort from the gravest. Bad hardware is at least suspect, and nothing else fails.
-    let verdict = if finding.cause == Cause::Hardware {
+/// Bad hardware is at least suspect, and nothing else fails. Verdicts sort from the gravest.
+pub(super) fn kept_verdict(finding: &Finding, verdict: Verdict) -> Verdict {
+    if finding.cause == Cause::Hardware {
         verdict.min(Verdict::Suspect)
     } else {
         verdict.max(Verdict::Suspect)
-    };
+    }
+}
+
+/// The fault that stays open for a finding of a test that was like `given`.
+fn fault(finding: Finding, verdict: Verdict, given: &ClearCriteria, failed: &TestSet) -> Fault {
     Fault {
         needs: needed_to_clear(&finding, given, failed),
+        verdict: kept_verdict(&finding, verdict),
         finding,
-        verdict,
         logged: None,
     }
 }

@@ -1,9 +1,12 @@
-//! Turns a run that has ended, or a fault that a driver has logged, into updates of the fleet's
+//! Turns a run that has ended, or a fault that an agent has seen, into updates of the fleet's
 //! state.
 
 mod burn_in;
+mod network;
 mod run_findings;
 mod trials;
+
+use std::sync::Arc;
 
 use fleet_proto::card_event::Kind;
 use fleet_proto::digest::{hex, sha256};
@@ -12,7 +15,9 @@ use fleet_proto::{CardEvent, Inventory, Run, Test};
 use self::run_findings::RunFindings;
 use super::criteria::ClearCriteria;
 use super::fault::Fault;
+use super::ports::PortRecord;
 use super::time::Time;
+use super::traffic::TrafficCriteria;
 use super::{StateKey, rows};
 use crate::{
     Code, Confidence, Device, Evidence, Finding, Open, Report, Tested, Verdict, commands, timestamp,
@@ -21,7 +26,7 @@ use crate::{
 /// A finding's id is this much of a digest, in hexadecimal.
 const ID_BYTES: usize = 6;
 
-/// What one run, or one line of a kernel's log, says of one card, host or node.
+/// What one run, or one line of a kernel's log, says of one device, node or leaf switch.
 pub struct StateUpdate {
     pub(super) key: StateKey,
     /// The device's id, or the node's name.
@@ -35,27 +40,43 @@ pub struct StateUpdate {
     pub(super) tested: Option<Tested>,
     /// The description of a device that has faults.
     pub(super) card: Option<Box<Device>>,
+    /// The description of a port.
+    pub(super) port: Option<Box<PortRecord>>,
+    /// The ports that a port's node has, which show whether it had another name before.
+    pub(super) listing: Option<Arc<Inventory>>,
     /// When its run began. It matters only beside a `verdict`.
     pub(super) began: Time,
 }
 
 impl StateUpdate {
+    fn new(
+        key: StateKey,
+        place: &str,
+        verdict: Option<Verdict>,
+        criteria: ClearCriteria,
+        faults: Vec<Fault>,
+    ) -> Self {
+        Self {
+            key,
+            place: place.into(),
+            verdict,
+            criteria,
+            faults,
+            tested: None,
+            card: None,
+            port: None,
+            listing: None,
+            began: Time::default(),
+        }
+    }
+
     fn of_node(
         name: &str,
         verdict: Option<Verdict>,
         criteria: ClearCriteria,
         faults: Vec<Fault>,
     ) -> Self {
-        Self {
-            key: StateKey::of_node(name),
-            place: name.into(),
-            verdict,
-            criteria,
-            faults,
-            tested: None,
-            card: None,
-            began: Time::default(),
-        }
+        Self::new(StateKey::of_node(name), name, verdict, criteria, faults)
     }
 
     fn of_device(
@@ -64,15 +85,10 @@ impl StateUpdate {
         criteria: ClearCriteria,
         faults: Vec<Fault>,
     ) -> Self {
+        let key = StateKey::of_device(device);
         Self {
-            key: StateKey::of_device(device),
-            place: device.id.clone(),
-            verdict,
-            criteria,
             card: (!faults.is_empty()).then(|| Box::new(without_results(device))),
-            faults,
-            tested: None,
-            began: Time::default(),
+            ..Self::new(key, &device.id, verdict, criteria, faults)
         }
     }
 }
@@ -91,7 +107,7 @@ fn without_results(device: &Device) -> Device {
 }
 
 /// Opens a finding. `seed` tells it from the others of the same time and run.
-fn open(seed: &str, unix_ms: u64, run: Option<u64>, retest: String) -> Open {
+pub(super) fn open(seed: &str, unix_ms: u64, run: Option<u64>, retest: String) -> Open {
     let digest = sha256(format!("{unix_ms} {run:?} {seed}").as_bytes());
     Open {
         id: hex(&digest[..ID_BYTES]),
@@ -109,26 +125,61 @@ fn ended_ms(run: &Run) -> u64 {
 /// What a run that has ended says of each device and node. `report` is the judgement of that run.
 pub fn updates_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<StateUpdate> {
     let findings = RunFindings::new(run, report);
-    let mut updates = if let Some(spec) = run.burn_in() {
-        burn_in::updates(run, spec, evidence, report, &findings)
+    let mut updates = Vec::new();
+    if let Some(spec) = run.burn_in() {
+        if !spec.is_network_only() {
+            updates = burn_in::updates(run, spec, evidence, report, &findings);
+        }
+        if spec.network.is_some() {
+            updates.extend(network::updates(run, spec, evidence, report, &findings));
+        }
     } else if let Some(spec) = run.reproduce() {
-        trials::updates(spec, evidence, report, &findings)
-    } else {
-        Vec::new()
-    };
+        updates = trials::updates(spec, evidence, report, &findings);
+    }
     for update in &mut updates {
         update.began = Time::from_unix_ms(run.started_unix_ms);
     }
     updates
 }
 
-/// What a fault that a node's driver has logged says of its card.
+/// What a fault that a node's driver has logged, or that its agent has seen, says of its device.
 ///
-/// No test has confirmed it, so the card is only suspect. Any other event gives `None`.
+/// No test has confirmed it, so the device is only suspect. Any other event gives `None`.
 pub fn update_of_fault(inventory: &Inventory, event: &CardEvent) -> Option<StateUpdate> {
-    if event.kind() != Kind::Fault {
-        return None;
+    match event.kind() {
+        Kind::Fault => update_of_xid(inventory, event),
+        Kind::Link => update_of_lost_link(inventory, event),
+        _ => None,
     }
+}
+
+/// Any passing test of the port's cable clears it.
+fn update_of_lost_link(inventory: &Inventory, event: &CardEvent) -> Option<StateUpdate> {
+    let id = &event.device;
+    let seed = format!("{id} {}", event.code);
+    let retest = commands::network_test_of(std::slice::from_ref(id));
+    let finding = Code::from_id(&event.code)?
+        .logged_finding(Confidence::Likely, &inventory.node)?
+        .on_device(id)
+        .citing([event.text.clone()]);
+    let fault = Fault {
+        finding: Finding {
+            open: Some(open(&seed, event.unix_ms, None, retest)),
+            ..finding
+        },
+        verdict: Verdict::Suspect,
+        needs: ClearCriteria::of_traffic(TrafficCriteria::default()),
+        logged: Some(Time::from_unix_ms(event.unix_ms)),
+    };
+    let key = StateKey::Device(id.as_str().into());
+    Some(StateUpdate {
+        port: Some(PortRecord::of_listed(event.port.as_ref()?)),
+        listing: Some(Arc::new(inventory.clone())),
+        ..StateUpdate::new(key, id, None, ClearCriteria::default(), vec![fault])
+    })
+}
+
+fn update_of_xid(inventory: &Inventory, event: &CardEvent) -> Option<StateUpdate> {
     let code = Code::from_id(&event.code)?;
     let devices = rows::devices_of(inventory);
     let card = devices.iter().find(|device| device.id == event.device)?;

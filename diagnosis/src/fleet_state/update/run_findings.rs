@@ -1,12 +1,13 @@
 //! Shares a run's findings out among their culprits.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use fleet_proto::Run;
 use fleet_proto::text::{command_line, shorten};
 
 use super::{ended_ms, open, trials};
-use crate::{Cause, Device, Finding, Report, commands};
+use crate::fleet_state::traffic::WHOLE_FABRIC;
+use crate::{Cause, Device, Finding, Property, Report, commands};
 
 /// The most that is kept of one sentence or command, in characters.
 const LONGEST_TEXT: usize = 600;
@@ -19,7 +20,10 @@ pub(super) struct RunFindings<'a> {
     templates: Vec<Finding>,
     by_device: HashMap<&'a str, Vec<usize>>,
     by_node: HashMap<&'a str, Vec<usize>>,
+    /// The findings of traffic that no device or node keeps, such as that of a bad uplink.
+    by_leaf: HashMap<&'a str, Vec<usize>>,
     first_with_code: HashMap<&'a str, usize>,
+    first_with_code_and_leaf: HashMap<(&'a str, &'a str), usize>,
 }
 
 impl<'a> RunFindings<'a> {
@@ -28,8 +32,14 @@ impl<'a> RunFindings<'a> {
             templates: Vec::new(),
             by_device: HashMap::new(),
             by_node: HashMap::new(),
+            by_leaf: HashMap::new(),
             first_with_code: HashMap::new(),
+            first_with_code_and_leaf: HashMap::new(),
         };
+        let devices = report.devices.iter();
+        let reasons: HashSet<_> = devices
+            .filter_map(|device| device.reason.as_ref())
+            .collect();
         for (position, finding) in report.findings.iter().enumerate() {
             for id in &finding.devices {
                 findings.by_device.entry(id).or_default().push(position);
@@ -42,7 +52,23 @@ impl<'a> RunFindings<'a> {
                 .entry(&finding.code)
                 .or_insert(position);
 
-            let retest = retest_command(run, finding);
+            for leaf in &finding.switches {
+                let key = (finding.code.as_str(), leaf.as_str());
+                findings
+                    .first_with_code_and_leaf
+                    .entry(key)
+                    .or_insert(position);
+            }
+
+            let is_of_fabric = finding.has(Property::NeedsTraffic)
+                && finding.places().next().is_none()
+                && !reasons.contains(&finding.code);
+            let retest = if is_of_fabric {
+                findings.file_under_leaves(finding, position);
+                retest_of_leaves(run, report, finding)
+            } else {
+                retest_command(run, finding)
+            };
             findings.templates.push(Finding {
                 devices: Vec::new(),
                 nodes: Vec::new(),
@@ -54,6 +80,29 @@ impl<'a> RunFindings<'a> {
                 )),
                 ..shortened(finding)
             });
+        }
+        findings
+    }
+
+    fn file_under_leaves(&mut self, finding: &'a Finding, position: usize) {
+        if finding.switches.is_empty() {
+            self.by_leaf.entry(WHOLE_FABRIC).or_default().push(position);
+        }
+        for leaf in &finding.switches {
+            self.by_leaf.entry(leaf).or_default().push(position);
+        }
+    }
+
+    /// The leaves that have findings of their own.
+    pub(super) fn leaves(&self) -> impl Iterator<Item = &'a str> {
+        self.by_leaf.keys().copied()
+    }
+
+    /// The findings that blame a leaf or the whole fabric, each naming no other leaf.
+    pub(super) fn blaming_leaf(&self, leaf: &str) -> Vec<Finding> {
+        let mut findings = self.templates_at(self.by_leaf.get(leaf));
+        for finding in &mut findings {
+            finding.switches.retain(|named| named == leaf);
         }
         findings
     }
@@ -94,7 +143,9 @@ impl<'a> RunFindings<'a> {
             let reason = of_its_node
                 .find(|finding| finding.code == *code)
                 .or_else(|| {
-                    let &position = self.first_with_code.get(code.as_str())?;
+                    let key = (code.as_str(), device.leaf().unwrap_or_default());
+                    let of_its_leaf = self.first_with_code_and_leaf.get(&key);
+                    let &position = of_its_leaf.or(self.first_with_code.get(code.as_str()))?;
                     Some(self.templates[position].clone())
                 });
             findings.extend(reason);
@@ -117,6 +168,18 @@ fn retest_command(run: &Run, finding: &Finding) -> String {
     } else {
         format!("fleetctl burn-in --retest {}", run.id)
     }
+}
+
+/// The same for a finding that names only leaves, or nothing.
+fn retest_of_leaves(run: &Run, report: &Report, finding: &Finding) -> String {
+    let leaves = &finding.switches;
+    // `--only` would take the name for the node's.
+    let is_ambiguous = report.nodes.iter().any(|node| leaves.contains(&node.name));
+    if is_ambiguous || !(1..=MOST_CULPRITS_NAMED).contains(&leaves.len()) {
+        return format!("fleetctl burn-in --retest {}", run.id);
+    }
+    let names = command_line(&[leaves.join(",")]);
+    commands::retest(run.id, &[names])
 }
 
 /// Each culprit keeps a copy of a finding, so the copy must not grow with their number.
