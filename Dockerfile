@@ -14,6 +14,13 @@ RUN from="${PREBUILT:-target/release}" \
     && install -D -t /simulator "$from/gpu-sim" "$from/libgpu_sim.so"
 
 FROM ${BASE} AS runtime
+# The test of InfiniBand and RoCE loads these. A base without apt has to bring its own.
+ARG RDMA_PACKAGES="libibverbs1 ibverbs-providers"
+RUN if [ -n "$RDMA_PACKAGES" ] && command -v apt-get > /dev/null; then \
+        apt-get update -qq \
+        && apt-get install -qq -y --no-install-recommends $RDMA_PACKAGES \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 COPY --from=build /out /
 RUN echo 'fleetctl:x:65532:65532::/var/lib/fleetctl:/usr/sbin/nologin' >> /etc/passwd \
     && echo 'fleetctl:x:65532:' >> /etc/group \

@@ -2,7 +2,7 @@
 # docker compose --profile demo up -d    a coordinator, and three simulated nodes with one bad card
 x-build: &build
   context: .
-  args: [BUILDER, BASE, PREBUILT]
+  args: [BUILDER, BASE, PREBUILT, RDMA_PACKAGES]
 
 x-service: &service
   image: ${FLEETCTL_IMAGE:-fleetctl}

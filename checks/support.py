@@ -72,6 +72,19 @@ def service(log: Path, *command: Argument, env: Mapping[str, str] | None = None)
             child.wait()
 
 
+@contextmanager
+def munge(folder: Path, log: Path) -> Iterator[None]:
+    """Runs Slurm's authenticator, with its socket at `folder`/munge."""
+    # munged wants a socket that everyone can reach.
+    folder.chmod(0o755)
+    (folder / "key").write_bytes(os.urandom(64))
+    (folder / "key").chmod(0o600)
+    files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
+    with service(log, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files):
+        eventually("munged listens", (folder / "munge").exists)
+        yield
+
+
 def verdicts(report: Path) -> dict[str, str]:
     """The verdict of each device in a JSON report, followed by the code of its finding if it has one."""
     devices = json.loads(report.read_text())["devices"]

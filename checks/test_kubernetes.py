@@ -86,6 +86,7 @@ def test_the_server_accepts_the_chart_in_each_shape_and_the_example(cluster):
     assert "needs PostgreSQL" in install(cluster, "coordinator.replicas=2", status=1)
     whole = ["databaseSecret=db", "replicas=2", "web=true", "webhookSecret=hook", "args={--max-kw=5}"]
     install(cluster, *(f"coordinator.{setting}" for setting in whole), "agent.privileged=true", "agent.hostPID=true")
+    install(cluster, "agent.hostNetwork=true", "agent.listenPorts=7420-7429")
     install(cluster)
     assert "nvidia.com/gpu:" not in cluster.kubectl("get", "daemonset", "-o", "yaml")
     cluster.kubectl("create", "--dry-run=server", "-f", ROOT / "deploy/kubernetes/reproduce.yaml")

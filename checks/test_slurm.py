@@ -1,7 +1,6 @@
 """Real Slurm daemons on loopback, with two nodes whose cards are simulated."""
 
 import json
-import os
 import re
 import shutil
 import sqlite3
@@ -23,6 +22,7 @@ from support import (
     eventually,
     free_port,
     mended,
+    munge,
     processes,
     run,
     service,
@@ -64,24 +64,18 @@ def script(path, text):
 def slurm():
     """A Slurm cluster of the nodes n01 and n02, once both are idle."""
     with ExitStack() as stack:
-        # munged wants a socket that everyone can reach.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        folder.chmod(0o755)
         log = folder / "log"
         env = {"SLURM_CONF": f"{folder}/slurm.conf", "HOME": str(folder)}
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=[free_port() for _ in range(3)]))
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
-        (folder / "key").write_bytes(os.urandom(64))
-        (folder / "key").chmod(0o600)
         # The scripts look for fleetctl beside themselves, and this one stands in for a config file.
         settings = f"SLURM_CONF={folder}/slurm.conf FLEETCTL_COORDINATOR=unix:{folder}/socket TMPDIR={folder}"
         script(folder / "fleetctl", f'{settings} FLEETCTL_STATE_DIR={folder}/$SLURMD_NODENAME exec {FLEETCTL} "$@"')
         script(folder / "on-node", f'exec {GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"')
         for name in ("epilog", "health-check"):
             shutil.copy(ROOT / "deploy/slurm" / name, folder)
-        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
-        stack.enter_context(service(log, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files))
-        eventually("munged listens", (folder / "munge").exists)
+        stack.enter_context(munge(folder, log))
         stack.enter_context(service(log, "slurmctld", "-D", env=env))
         for name in ("n01", "n02"):
             stack.enter_context(service(log, "slurmd", "-D", "-N", name, env=env))

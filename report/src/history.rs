@@ -5,7 +5,7 @@ use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind};
 use fleet_proto::text::count;
 
 use crate::layout::{Style, Table};
-use crate::wording::{SIMULATED, comma_list, or_blank, short_model};
+use crate::wording::{SIMULATED, or_blank, short_model};
 
 /// The titles of the columns in a table of events.
 pub(crate) const HEADER: [&str; 5] = ["Time", "Device", "Event", "Run", "Detail"];

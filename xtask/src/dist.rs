@@ -157,6 +157,7 @@ Maintainer: The fleetctl project
 Installed-Size: {kib}
 Depends: libc6 (>= {glibc}), passwd
 Recommends: ca-certificates
+Suggests: libibverbs1, ibverbs-providers
 Section: admin
 Priority: optional
 Description: tests GPU fleets, and tells hardware faults from code

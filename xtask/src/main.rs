@@ -95,7 +95,7 @@ enum Bench {
     Fleet,
     /// The host's memory test, beside stressapptest, which must be installed
     Host,
-    /// The test of the network: checked TCP beside iperf3, which must be installed
+    /// The test of the network: checked TCP beside iperf3, which must be installed, and the planner
     Network {
         /// Run only this part
         #[command(subcommand)]

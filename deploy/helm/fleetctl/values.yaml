@@ -38,9 +38,14 @@ agent:
   resources:
     requests: { cpu: 50m, memory: 256Mi }
   # As root and privileged, it reads /dev/kmsg, and is given cards where the runtime ignores NVIDIA_VISIBLE_DEVICES.
+  # It can then use RDMA too.
   privileged: false
   # Names the process that held each card.
   hostPID: false
+  # The test of the network needs it, to see the node's own ports.
+  hostNetwork: false
+  # The only TCP ports on which that test may listen, such as 7420-7483.
+  listenPorts: ""
 
 burnIn:
   # Such as "0 3 * * 0". With none, there is no CronJob.

@@ -17,7 +17,7 @@ pub(crate) fn spec() -> BurnInSpec {
         ..NetworkSpec::default()
     };
     BurnInSpec {
-        network: Some(network.into()),
+        network: Some(network),
         ..BurnInSpec::default()
     }
 }

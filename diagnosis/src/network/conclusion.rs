@@ -29,7 +29,7 @@ pub struct Conclusion {
     /// The leaves that it names.
     pub leaves: Vec<usize>,
     /// The flows that show it, where those are not simply the flows of `ports`.
-    pub(crate) flows: Vec<FlowIndex>,
+    pub flows: Vec<FlowIndex>,
 }
 
 impl Conclusion {

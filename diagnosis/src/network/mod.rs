@@ -32,7 +32,7 @@ pub use self::trouble::Symptom;
 use crate::FlowOutcome;
 
 /// A flow's place in the list of a test's flows.
-pub(crate) type FlowIndex = usize;
+pub type FlowIndex = usize;
 
 /// The flows of one run so far, and what they show.
 pub struct NetworkTest<'a> {

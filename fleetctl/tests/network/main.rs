@@ -11,9 +11,8 @@ macro_rules! lab {
     };
 }
 
-mod faults;
+mod in_namespaces;
 mod lab;
-mod operating;
 
 const OK: i32 = 0;
 const HARDWARE: i32 = 10;

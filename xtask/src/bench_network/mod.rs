@@ -1,6 +1,9 @@
 //! Measures the test of the network.
 
+mod fleet;
+mod planner;
 mod tcp;
+mod wire;
 
 use anyhow::{Result, ensure};
 
@@ -9,13 +12,19 @@ use anyhow::{Result, ensure};
 pub enum Part {
     /// The speed of checked TCP beside iperf3, which must be installed
     Tcp,
+    /// Faults found and sound ports blamed, on model fleets
+    Planner {
+        /// The seed of the first fleet
+        #[arg(long, default_value_t = 0)]
+        first_seed: u64,
+    },
 }
 
 /// Runs one part or all of them, and then fails if any measurement missed its bound.
 pub fn run(part: Option<Part>) -> Result<()> {
     let parts = match part {
         Some(part) => vec![part],
-        None => vec![Part::Tcp],
+        None => vec![Part::Tcp, Part::Planner { first_seed: 0 }],
     };
     let misses: Vec<_> = parts
         .iter()
@@ -30,6 +39,7 @@ impl Part {
     fn run(&self) -> Result<()> {
         match self {
             Self::Tcp => tcp::run(),
+            Self::Planner { first_seed } => planner::run(*first_seed),
         }
     }
 }

@@ -37,7 +37,7 @@ impl World {
         let names = hostlist::expand(nodes).unwrap();
         Self {
             spec: BurnInSpec {
-                network: Some(network.into()),
+                network: Some(network),
                 ..BurnInSpec::default()
             },
             evidence: Evidence::new(names.into_iter().map(inventory)),

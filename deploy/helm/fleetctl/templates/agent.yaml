@@ -15,6 +15,11 @@ spec:
       {{- include "fleetctl.pod" $ | nindent 6 }}
       automountServiceAccountToken: false
       hostPID: {{ .hostPID }}
+      {{- if .hostNetwork }}
+      hostNetwork: true
+      # The coordinator is still found by the name of its service.
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       {{- with .runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -52,6 +57,9 @@ spec:
             - { name: FLEETCTL_NODE, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             - { name: FLEETCTL_COORDINATOR, value: {{ $name }}-coordinator }
             - { name: FLEETCTL_INVITATION, value: /var/lib/fleetctl-invitation }
+            {{- with .listenPorts }}
+            - { name: FLEETCTL_LISTEN_PORTS, value: {{ quote . }} }
+            {{- end }}
             {{- range .env }}
             - {{ toJson . }}
             {{- end }}
