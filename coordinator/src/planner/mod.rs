@@ -85,6 +85,8 @@ pub fn next(
 }
 
 #[cfg(test)]
+mod flow_tests;
+#[cfg(test)]
 mod mixed_faults;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! The flows across leaves: which ports to pair, and what they show of the uplinks.
+//! What the flows across leaves show of the uplinks.
 //!
 //! Many fabrics are oversubscribed, so flows across leaves may all be slower than those within one.
 //! An uplink is bad only if it does worse than the others, or carries less than a single port.
@@ -25,6 +25,8 @@ const TOTAL_SHARE_OF_USUAL: f64 = 0.8;
 const ENOUGH_BAD_FLOWS: usize = 4;
 /// A leaf is named on no fewer, once the rounds have run out.
 const LEAST_BAD_FLOWS: usize = 3;
+/// With no topology, this many slow pairs of nodes in a row are taken to share an uplink.
+const LEAST_PAIRS_IN_A_ROW: usize = 4;
 /// No more than this share of flows is slow by chance.
 const CHANCE_OF_A_SLOW_FLOW: f64 = 0.02;
 /// A slow pair is reported if chance would give such a pair in less than this share of runs.
@@ -55,74 +57,6 @@ struct Throughput {
 }
 
 impl<'a> NetworkTest<'a> {
-    /// Pairs ports of one rail, which are in order, so that each pair crosses leaves.
-    pub(super) fn pairs_across(&self, ports: &[PortIndex]) -> Vec<[PortIndex; 2]> {
-        let leaf_of = |port: &PortIndex| self.layout.ports[*port].leaf;
-        let leaves: Vec<_> = ports.chunk_by(|a, b| leaf_of(a) == leaf_of(b)).collect();
-        if leaves.len() < 2 {
-            return self.pairs_far_apart(ports);
-        }
-        // Every other leaf sends first, so that all of a leaf's flows load one direction together.
-        let mut left: Vec<_> = (0..).zip(leaves).collect();
-        let turn_of = |number: usize| (number % 2, number);
-        let mut pairs = Vec::new();
-        for pass in 0.. {
-            left.retain(|(_, ports)| !ports.is_empty());
-            let count = left.len();
-            if count < 2 {
-                break;
-            }
-            // Each leaf meets several others, near and far.
-            let distances = [1, (count / 2) | 1, 3, (count / 4) | 1];
-            let distance = (distances[pass % distances.len()] % count).max(1);
-            for near in 0..count {
-                let far = (near + distance) % count;
-                let Some([own, other]) = self.take_pair(&mut left, near, far) else {
-                    continue;
-                };
-                let goes_first = turn_of(left[near].0) < turn_of(left[far].0);
-                pairs.push(if goes_first {
-                    [own, other]
-                } else {
-                    [other, own]
-                });
-            }
-        }
-        pairs
-    }
-
-    /// Takes a port off each of two leaves, if both have one left.
-    fn take_pair(
-        &self,
-        leaves: &mut [(usize, &[PortIndex])],
-        near: usize,
-        far: usize,
-    ) -> Option<[PortIndex; 2]> {
-        let (&own, own_rest) = leaves[near].1.split_first()?;
-        let (mut other, mut other_rest) = leaves[far].1.split_first()?;
-        if self.have_met(own, *other) {
-            (other, other_rest) = leaves[far].1.split_last()?;
-        }
-        leaves[near].1 = own_rest;
-        leaves[far].1 = other_rest;
-        Some([own, *other])
-    }
-
-    /// With no leaves to go by, the first half of the nodes meets the second.
-    fn pairs_far_apart(&self, ports: &[PortIndex]) -> Vec<[PortIndex; 2]> {
-        let (near, far) = ports.split_at(ports.len() / 2);
-        let mut free: BTreeSet<_> = far.iter().copied().collect();
-        let mut pairs = Vec::new();
-        for &own in near {
-            let is_new = |other: &PortIndex| !self.have_met(own, *other);
-            if let Some(other) = free.iter().copied().find(is_new) {
-                free.remove(&other);
-                pairs.push([own, other]);
-            }
-        }
-        pairs
-    }
-
     /// Weighs the flows across the leaves of a rail. Those of a port that has turned out to be bad
     /// say nothing of the way between.
     pub(super) fn across(&self, rail: &Rail) -> Across<'_, 'a> {
@@ -268,6 +202,19 @@ impl Across<'_, '_> {
             })
     }
 
+    /// With no topology, the neighbouring pairs that were far slower than the others each time.
+    /// They stay slow only while they run together, as the flows of one leaf do.
+    fn slow_rows(&self) -> Vec<&[FlowIndex]> {
+        let least = FLOW_SHARE_OF_USUAL * self.usual_gbit_per_s().unwrap_or(0.0);
+        let lags = |&flow: &FlowIndex| {
+            self.leaves_of(flow) == [None, None] && self.is_bad(flow) && self.speed(flow) < least
+        };
+        let pairs: Vec<_> = self.by_pair.values().map(Vec::as_slice).collect();
+        let rows = pairs.split(|flows| !flows.iter().all(lags));
+        let long_rows = rows.filter(|row| row.len() >= LEAST_PAIRS_IN_A_ROW);
+        long_rows.flatten().copied().collect()
+    }
+
     /// The pairs whose flows have to run again before anything is concluded from them.
     pub fn pairs_to_repeat(&self) -> Vec<[PortIndex; 2]> {
         let flows = self.test.flows;
@@ -278,18 +225,26 @@ impl Across<'_, '_> {
                 repeated.extend(self.rounds_of(of_leaf).last().unwrap_or_default());
             }
         }
+        let rows = self.slow_rows().into_iter();
+        repeated.extend(rows.filter(|flows| flows.len() == 1).flatten());
+
         let mut slow_pairs = Vec::new();
         for of_pair in self.bad_pairs() {
+            // After wrong data, a new partner for each end tells more than the same pair would.
+            let is_damaged = self.test.outcomes[of_pair[0]] == FlowOutcome::WrongData;
             if !self.is_beyond_chance(of_pair[0]) {
                 slow_pairs.push(of_pair);
-            } else if of_pair.len() == 1 {
+            } else if of_pair.len() == 1 && !is_damaged {
                 repeated.insert(of_pair[0]);
             }
         }
         // Flows that share a link slow each other. So a slow pair is repeated with its leaves to
         // itself: one that is under way, or else the slowest.
-        let mut busy_leaves: BTreeSet<_> =
-            repeated.iter().flat_map(|&f| self.leaves_of(f)).collect();
+        let leaves_of_repeats = repeated.iter().flat_map(|&flow| self.leaves_of(flow));
+        let mut busy_leaves: BTreeSet<_> = leaves_of_repeats.collect();
+        if !self.slow_rows().is_empty() {
+            busy_leaves.insert(None);
+        }
         slow_pairs.sort_by(|left, right| {
             let slowest_first = self.speed(left[0]).total_cmp(&self.speed(right[0]));
             right.len().cmp(&left.len()).then(slowest_first)
@@ -358,7 +313,8 @@ impl Across<'_, '_> {
     /// The flows of the pairs that stayed bad when they were repeated, though no leaf is named.
     pub fn bad_paths(&self, uplinks: &[BadUplinks]) -> Vec<FlowIndex> {
         let named: BTreeSet<_> = uplinks.iter().flat_map(|bad| &bad.leaves).collect();
-        let mut bad = Vec::new();
+        let rows = self.slow_rows().into_iter();
+        let mut bad: BTreeSet<_> = rows.filter(|flows| flows.len() > 1).flatten().collect();
         for flows in self.by_pair.values() {
             let mut leaves = self.leaves_of(flows[0]).into_iter().flatten();
             if leaves.any(|leaf| named.contains(&leaf)) || self.bad_among(flows) != *flows {
@@ -370,7 +326,7 @@ impl Across<'_, '_> {
                 bad.extend(flows);
             }
         }
-        bad
+        bad.into_iter().copied().collect()
     }
 
     /// The speed of the middle flow when all ran together, if any did.

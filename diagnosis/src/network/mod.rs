@@ -14,6 +14,7 @@ mod flow;
 mod layout;
 mod norms;
 mod pairing;
+mod pairs_across;
 mod rails;
 mod standing;
 mod summary;
