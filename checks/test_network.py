@@ -52,7 +52,10 @@ def namespace(place):
 
 def on(place):
     """The words that run a command on a node, or on the head."""
-    return ["ip", "netns", "exec", namespace(place)]
+    # `ip netns exec` would hide the cgroups that slurmd looks for. This keeps them in the new /sys.
+    own_sysfs = "mount -R /sys/fs/cgroup /mnt && mount -t sysfs none /sys && mount -R /mnt /sys/fs/cgroup"
+    enter = ["nsenter", f"--net=/run/netns/{namespace(place)}", "unshare", "--mount"]
+    return [*enter, "sh", "-c", f'{own_sysfs} && exec "$@"', "sh"]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,6 +13,8 @@ use crate::hardware::read_trimmed;
 
 /// The bit of an interface's flags that `ip link set up` sets.
 const IFF_UP: u32 = 0x1;
+/// The `type` of an interface for IP over InfiniBand.
+const ARPHRD_INFINIBAND: &str = "32";
 /// What a read of the PCI bus gives where no device answers.
 const NO_VENDOR: [u8; 2] = [0xff, 0xff];
 
@@ -45,13 +47,14 @@ pub struct LinkReading {
 }
 
 /// Whether the port has a cable of its own, which a virtual function, a veth, a bond and a
-/// wireless interface have not.
+/// wireless interface have not. IP over InfiniBand uses the cable of an RDMA port.
 pub fn has_own_cable(sysfs: &Path, port: &NetworkPort) -> bool {
     let folder = device_folder(sysfs, port);
     !port.pci_address.is_empty()
         && folder.join("device").exists()
         && !folder.join("device/physfn").exists()
         && !folder.join("phy80211").exists()
+        && read_trimmed(folder.join("type")) != ARPHRD_INFINIBAND
 }
 
 /// Reads the link of a port that was listed at some time.
@@ -119,14 +122,12 @@ fn read_interface(folder: &Path) -> Option<LinkReading> {
 }
 
 fn read_rdma_port(folder: &Path) -> Option<LinkReading> {
-    // Such as "4: ACTIVE" and "3: Disabled".
+    // Such as "4: ACTIVE". The physical state is no help: a dead module leaves it "Disabled", as an
+    // operator does.
     let logical = read_trimmed(folder.join("state"));
     let losses = read_trimmed(folder.join("counters/link_downed"));
-    let physical = read_trimmed(folder.join("phys_state"));
     let state = if logical.is_empty() {
         return None;
-    } else if physical.ends_with("Disabled") {
-        LinkState::SwitchedOff
     } else if logical.ends_with("DOWN") {
         LinkState::Down
     } else {
@@ -212,7 +213,7 @@ mod tests {
             ("4: ACTIVE", "5: LinkUp", LinkState::Up),
             ("2: INIT", "5: LinkUp", LinkState::Up),
             ("1: DOWN", "2: Polling", LinkState::Down),
-            ("1: DOWN", "3: Disabled", LinkState::SwitchedOff),
+            ("1: DOWN", "3: Disabled", LinkState::Down),
         ] {
             write(sysfs, "class/infiniband/mlx4_0/ports/2/state", logical);
             write(
@@ -251,11 +252,13 @@ mod tests {
             "eth1v0/device/physfn/vendor",
             "wlan0/device/vendor",
             "wlan0/phy80211/name",
+            "ib0.8001/device/vendor",
         ] {
             write(sysfs, &format!("class/net/{file}"), "");
         }
-        let names = ["eth1", "veth1", "eth1v0", "wlan0"];
+        write(sysfs, "class/net/ib0.8001/type", "32\n");
+        let names = ["eth1", "veth1", "eth1v0", "wlan0", "ib0.8001"];
         let found = names.map(|name| has_own_cable(sysfs, &port(name, Link::Ip)));
-        assert_eq!(found, [true, false, false, false]);
+        assert_eq!(found, [true, false, false, false, false]);
     }
 }

@@ -86,6 +86,14 @@ pub fn ask_again(interface: &str, address: IpAddr) -> io::Result<()> {
     netlink::ask(libc::RTM_NEWNEIGH, libc::NLM_F_REPLACE, &request).map(drop)
 }
 
+/// Whether `address` is in a subnet of `interface`, so that no router lies between.
+pub fn is_on_link(interface: &str, address: IpAddr) -> bool {
+    let interfaces = addresses::switched_on();
+    let named = interfaces.iter().filter(|each| each.name == interface);
+    let mut own = named.flat_map(|each| &each.addresses);
+    own.any(|own| own.reaches(address))
+}
+
 /// How a node's other interfaces bear on the ARP of one of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ArpSetup {

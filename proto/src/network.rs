@@ -75,6 +75,11 @@ impl NetworkPort {
         self.link().is_rdma()
     }
 
+    /// How many cables share its traffic. It is more than one only for a bond.
+    pub fn cables(&self) -> u32 {
+        self.bonded_cables.max(1)
+    }
+
     /// Whether it has that name. A name that ends in `*` stands for all that begin so.
     pub fn is_called(&self, pattern: &str) -> bool {
         match pattern.strip_suffix('*') {

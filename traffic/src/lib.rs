@@ -7,6 +7,7 @@
 mod nccl;
 mod pattern;
 mod secret;
+mod site_setting;
 mod tcp;
 mod verbs;
 

@@ -7,8 +7,8 @@ use fleet_proto::network_port::Link;
 use fleet_proto::observation::Fact;
 use fleet_proto::*;
 
-use crate::planner::{Presence, Surroundings, next, rerun};
 use crate::network_scope::keep_partners;
+use crate::planner::{Presence, Surroundings, next, rerun};
 use fleet_diagnosis::Evidence;
 
 const RATE_MBIT_PER_S: u64 = 400_000;
@@ -104,9 +104,16 @@ impl World {
         let mut new_id = || numbers.next().unwrap().to_string().into();
         loop {
             let mut unsettled = evidence.nodes.keys().cloned().collect();
-            let plan = next(&self.spec.clone().into(), &evidence, &mut unsettled, &around);
+            let plan = next(
+                &self.spec.clone().into(),
+                &evidence,
+                &mut unsettled,
+                &around,
+            );
             let steps = plan.steps.into_iter();
-            let tasks: Vec<_> = steps.flat_map(|step| step.into_tasks(&mut new_id)).collect();
+            let tasks: Vec<_> = steps
+                .flat_map(|step| step.into_tasks(&mut new_id))
+                .collect();
             if tasks.is_empty() {
                 return judge(&self.run(), &evidence);
             }
@@ -206,7 +213,11 @@ fn a_sound_fleet_takes_two_rounds_with_all_rails_at_once() {
 #[test]
 fn a_fabric_that_is_slow_everywhere_does_not_pass_unless_a_cap_slowed_it() {
     let mut world = World::new(8);
-    world.expect(&slow_through("n"), "fabric-slow (16)", &times("untested", 16));
+    world.expect(
+        &slow_through("n"),
+        "fabric-slow (16)",
+        &times("untested", 16),
+    );
     world.spec.network.as_mut().unwrap().max_mbit_per_s = RATE_MBIT_PER_S / 2;
     world.expect(&slow_through("n"), "", "");
 }
@@ -238,7 +249,11 @@ fn wrong_data_that_came_once_is_reported_and_blames_no_single_port() {
         let is_first = task.flow().unwrap().round == 1;
         host(result).wrong = u64::from(is_first && task.device() == "n2/ib0");
     };
-    World::new(8).expect(&once, "network-path-faulty n1/ib0 n2/ib0", "suspect suspect");
+    World::new(8).expect(
+        &once,
+        "network-path-faulty n1/ib0 n2/ib0",
+        "suspect suspect",
+    );
 }
 
 #[test]
@@ -296,7 +311,9 @@ fn roce_world() -> World {
             addresses: vec![format!("10.0.0.{number}/24")],
             ..port
         };
-        node.network_ports = [port("x_rdma", Link::Roce), port("x_ip", Link::Ip)].map(on_subnet).into();
+        node.network_ports = [port("x_rdma", Link::Roce), port("x_ip", Link::Ip)]
+            .map(on_subnet)
+            .into();
         node.network_ports[0].interface = "x_ip".into();
     }
     world
@@ -305,7 +322,11 @@ fn roce_world() -> World {
 #[test]
 fn a_roce_port_and_its_interface_take_turns_and_share_one_finding() {
     let mut world = roce_world();
-    world.expect(&slow_through("n2/x"), "port-slow n2/x_rdma n2/x_ip", "suspect suspect");
+    world.expect(
+        &slow_through("n2/x"),
+        "port-slow n2/x_rdma n2/x_ip",
+        "suspect suspect",
+    );
     for wave in &world.waves {
         let link_of = |task: &Task| task.flow().unwrap().link;
         assert!(wave.iter().all(|task| link_of(task) == link_of(&wave[0])));
@@ -349,4 +370,18 @@ fn the_retest_of_one_port_takes_only_its_rail_and_a_few_neighbours() {
     let report = world.expect(&fault, "port-slow n18/ib1", "suspect");
     assert_eq!(report.devices.len(), 6);
     assert!(report.devices.iter().all(|port| port.id.ends_with("/ib1")));
+}
+
+#[test]
+fn a_bond_whose_flows_fall_on_one_cable_passes() {
+    let mut world = roce_world();
+    for port in world
+        .nodes
+        .iter_mut()
+        .flat_map(|node| &mut node.network_ports)
+    {
+        port.bonded_cables = 2;
+    }
+    world.expect(&slow_through("n2/x"), "", "");
+    world.expect(&slow_through("n"), "", "");
 }

@@ -139,6 +139,10 @@ fn streams(network: &NetworkSpec, ends: [&Port; 2]) -> u32 {
     if network.streams > 0 {
         return network.streams;
     }
+    // A bond hashes each connection onto one cable, so it takes many to load them all.
+    if ends.iter().any(|port| port.facts.cables() > 1) {
+        return MOST_STREAMS as u32;
+    }
     let mut mbit_per_s = ends[0].facts.mbit_per_s.min(ends[1].facts.mbit_per_s);
     if network.max_mbit_per_s > 0 {
         mbit_per_s = mbit_per_s.min(network.max_mbit_per_s);

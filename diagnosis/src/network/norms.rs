@@ -8,7 +8,7 @@ use fleet_proto::flow_result::Problem;
 use fleet_proto::network_port::Link;
 
 use super::flow::{Loss, Memory};
-use super::{FlowRecord, Layout};
+use super::{FlowRecord, Layout, Port};
 use crate::FlowOutcome;
 
 /// A TCP flow is slow below this share of the usual speed. It varies far more than an RDMA flow.
@@ -164,17 +164,21 @@ impl Norms {
         classes.map(|(_, norm)| norm.gbit_per_s).reduce(f64::max)
     }
 
-    /// The usual speed of RDMA ports of that rate on that rail, if it is far below the rate.
-    pub fn shortfall(&self, layout: &Layout, rail: usize, mbit_per_s: u64) -> Option<f64> {
-        let usual = self.by_class.get(&(rail, mbit_per_s))?.gbit_per_s;
-        let data_share = match layout.rails[rail].link {
-            Link::Ip => return None,
+    /// Whether it is an RDMA port, and those of its rate on its rail are usually far below that.
+    pub fn falls_short(&self, layout: &Layout, port: &Port) -> bool {
+        let Some(norm) = self.by_class.get(&(port.rail, port.facts.mbit_per_s)) else {
+            return false;
+        };
+        // One connection uses one cable of a bond.
+        let mbit_per_s = port.facts.mbit_per_s / u64::from(port.facts.cables());
+        let data_share = match port.facts.link() {
+            Link::Ip => return false,
             Link::Infiniband if mbit_per_s <= QDR_MBIT_PER_S => OLD_INFINIBAND_DATA_SHARE,
             Link::Infiniband | Link::Roce => 1.0,
         };
         let cap = layout.max_mbit_per_s.unwrap_or(u64::MAX) as f64;
         let possible = (data_share * mbit_per_s as f64).min(cap) / 1000.0;
-        (usual < RDMA_SHARE_OF_RATE * possible).then_some(usual)
+        norm.gbit_per_s < RDMA_SHARE_OF_RATE * possible
     }
 
     /// A flow on that link is slow below this share of the usual speed.
@@ -194,6 +198,9 @@ impl Norms {
         }
         let norm = self.of(layout, flow);
         let slow_below = self.slow_below(link);
+        // A sound bond may hash all of a flow onto one of its cables.
+        let [first, second] = flow.ports().map(|port| layout.ports[port].facts.cables());
+        let cables = f64::from(first.max(second));
         let is_slow = [0, 1].into_iter().any(|sender| {
             let speed = flow.gbit_per_s(Memory::Host, sender).unwrap_or(0.0);
             let is_host_bound = is_host_bound(flow, sender, norm);
@@ -202,7 +209,7 @@ impl Norms {
             } else {
                 slow_below
             };
-            speed < least_share * norm.gbit_per_s
+            speed < least_share * norm.gbit_per_s / cables
         });
         let mut losses = [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
         let is_lossy = losses.any(|loss| is_lossy(loss, norm));
@@ -213,7 +220,7 @@ impl Norms {
             FlowOutcome::Lossy
         } else if is_slow {
             FlowOutcome::Slow
-        } else if is_bad_from_gpu_memory(flow, norm, slow_below) {
+        } else if is_bad_from_gpu_memory(flow, norm, slow_below / cables) {
             FlowOutcome::BadFromGpuMemory
         } else {
             FlowOutcome::Clean

@@ -306,7 +306,8 @@ impl NetworkTest<'_> {
                 reason = reason.or_else(|| reasons.next());
             }
         }
-        let reason = reason.unwrap_or_else(|| "a port or its partner had no free GPU".into());
+        let reason = reason
+            .unwrap_or_else(|| "a port or its partner had no free GPU on its PCIe switch".into());
         let line = format!(
             "RDMA from GPU memory on {} ({})",
             short_hostlist(&nodes),

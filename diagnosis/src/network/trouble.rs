@@ -163,9 +163,10 @@ impl<'a> NetworkTest<'a> {
             return Some(own(Symptom::CountsErrors));
         }
         if standing.has_passed {
-            let rail = self.layout.ports[port].rail;
-            let shortfall = self.norms.shortfall(self.layout, rail, facts.mbit_per_s);
-            return shortfall.map(|_| own(Symptom::BelowRate));
+            let falls_short = self
+                .norms
+                .falls_short(self.layout, &self.layout.ports[port]);
+            return falls_short.then_some(own(Symptom::BelowRate));
         }
         Some(Trouble {
             symptom: self.as_set_up(port, self.unproven_symptom(port)?),

@@ -1,10 +1,18 @@
 //! The adapter that a port belongs to, and the GPU that is nearest to it.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
-use crate::hardware::{file_name, pci_cards, read_trimmed};
+use crate::hardware::{file_name, pci_cards, read_trimmed, sorted_entries};
+
+/// What the product data of an HGX B200's or B300's bridge to its NVLink switches contains.
+const NVLINK_BRIDGE_MARK: &[u8] = b"SMDL=SW_MNG";
+
+/// Whether each PCI function has that mark. Product data is slow to read, and never changes.
+static IS_MARKED: Mutex<BTreeMap<PathBuf, bool>> = Mutex::new(BTreeMap::new());
 
 /// The device behind an interface or an RDMA device. A virtual one has none.
 pub(super) struct Adapter {
@@ -31,6 +39,17 @@ impl Adapter {
         self.pci.as_deref().map(file_name).unwrap_or_default()
     }
 
+    /// Whether it only manages the node's own NVLink switches, and so reaches no other node. Only
+    /// some functions of such an adapter say so, and only to root.
+    pub(super) fn is_nvlink_bridge(&self) -> bool {
+        let Some(pci) = &self.pci else {
+            return false;
+        };
+        let mut functions = sorted_entries(pci.parent().unwrap_or(pci));
+        functions.retain(|other| other.file_stem() == pci.file_stem());
+        functions.into_iter().any(has_nvlink_bridge_mark)
+    }
+
     /// Such as `mlx5_core 15b3:1021`.
     pub(super) fn model(&self) -> Option<String> {
         let id = |file: &str| {
@@ -43,6 +62,15 @@ impl Adapter {
         };
         (!model.is_empty()).then(|| model.trim().into())
     }
+}
+
+fn has_nvlink_bridge_mark(function: PathBuf) -> bool {
+    let mut known = IS_MARKED.lock().unwrap_or_else(PoisonError::into_inner);
+    *known.entry(function).or_insert_with_key(|function| {
+        let product_data = fs::read(function.join("vpd")).unwrap_or_default();
+        let mut pieces = product_data.windows(NVLINK_BRIDGE_MARK.len());
+        pieces.any(|piece| piece == NVLINK_BRIDGE_MARK)
+    })
 }
 
 /// Whether it has the form 0000:3b:00.0.
@@ -58,7 +86,6 @@ pub(super) struct Gpus(Vec<Gpu>);
 struct Gpu {
     address: String,
     folder: PathBuf,
-    numa_node: String,
     /// How many ports it has been matched with.
     ports: usize,
 }
@@ -70,7 +97,6 @@ impl Gpus {
             let link = sysfs.join("bus/pci/devices").join(&card.address);
             Gpu {
                 address: card.address,
-                numa_node: read_trimmed(link.join("numa_node")),
                 folder: fs::canonicalize(link).unwrap_or_default(),
                 ports: 0,
             }
@@ -78,16 +104,20 @@ impl Gpus {
         Self(gpus.collect())
     }
 
-    /// The address of the GPU that shares the longest PCI path with `adapter`. Of several, one on
-    /// its NUMA node comes first, and then the one with the fewest ports so far.
+    /// The address of the GPU that shares the most PCI bridges with `adapter`. Of several, it is
+    /// the one with the fewest ports so far. One that shares none is left out, as NCCL leaves it
+    /// out: peer traffic through the processor is slow on sound nodes.
     pub(super) fn match_with(&mut self, adapter: &Adapter) -> Option<String> {
         let pci = adapter.pci.as_ref()?;
-        let numa_node = read_trimmed(pci.join("numa_node"));
-        let nearest = self.0.iter_mut().min_by_key(|gpu| {
-            let levels = pci.components().zip(gpu.folder.components());
-            let shared = levels.take_while(|(left, right)| left == right).count();
-            (Reverse(shared), gpu.numa_node != numa_node, gpu.ports)
-        })?;
+        let shared_bridges = |gpu: &Gpu| {
+            let above_both = pci
+                .ancestors()
+                .filter(|above| gpu.folder.starts_with(above));
+            let bridges = above_both.filter(|above| is_pci_address(&file_name(above)));
+            bridges.count()
+        };
+        let near = self.0.iter_mut().filter(|gpu| shared_bridges(gpu) > 0);
+        let nearest = near.min_by_key(|gpu| (Reverse(shared_bridges(gpu)), gpu.ports))?;
         nearest.ports += 1;
         Some(nearest.address.clone())
     }

@@ -8,11 +8,13 @@ use fleet_proto::{NetworkPort, PortCounters};
 use super::adapter::Adapter;
 use super::addresses::Interface;
 use super::sum_of;
-use crate::hardware::{read_number, read_trimmed};
+use crate::hardware::{file_name, read_number, read_trimmed, sorted_entries};
 
 /// Frames that arrived damaged. `rx_errors` would not do: many drivers add to it the frames that
 /// they had no room for, and those that were longer than the MTU.
 const ERRORS: [&str; 2] = ["statistics/rx_crc_errors", "statistics/rx_frame_errors"];
+/// No real interface is stacked on more than this many others, as a VLAN is on a bond.
+const DEEPEST_STACK: usize = 4;
 
 fn folder(sysfs: &Path, name: &str) -> PathBuf {
     sysfs.join("class/net").join(name)
@@ -47,7 +49,25 @@ pub(super) fn describe(sysfs: &Path, interface: &Interface) -> NetworkPort {
         model: adapter.model().unwrap_or_else(|| interface.kind.clone()),
         nearest_gpu: String::new(),
         counters: Some(counters(sysfs, &interface.name)),
+        bonded_cables: bonded_cables(sysfs, &interface.name),
     }
+}
+
+/// How many members of the bond at or below the interface carry traffic, or 0 if only one does.
+fn bonded_cables(sysfs: &Path, name: &str) -> u32 {
+    let mut own = folder(sysfs, name);
+    for _ in 0..DEEPEST_STACK {
+        let entries = sorted_entries(&own);
+        let lower_name =
+            |entry: &PathBuf| Some(file_name(entry).strip_prefix("lower_")?.to_owned());
+        let lower: Vec<_> = entries.iter().filter_map(lower_name).collect();
+        match &lower[..] {
+            [only] => own = folder(sysfs, only),
+            _ if read_trimmed(own.join("bonding/mode")).starts_with("active-backup") => break,
+            members => return members.len() as u32,
+        }
+    }
+    0
 }
 
 pub(super) fn counters(sysfs: &Path, name: &str) -> PortCounters {

@@ -58,10 +58,10 @@ pub(super) fn list(sysfs: &Path, interfaces: &[Interface]) -> Vec<NetworkPort> {
     let mut ports = Vec::new();
     let mut gpus = None;
     for device in sorted_entries(&sysfs.join("class/infiniband")) {
-        if !is_channel_adapter(&device) {
+        let adapter = Adapter::of(&device);
+        if !carries_jobs_traffic(&device) || adapter.is_nvlink_bridge() {
             continue;
         }
-        let adapter = Adapter::of(&device);
         for number in numbered_entries(&device.join("ports")) {
             let device = device.clone();
             let Some(mut port) = describe(sysfs, &Port { device, number }, interfaces) else {
@@ -79,11 +79,12 @@ pub(super) fn list(sysfs: &Path, interfaces: &[Interface]) -> Vec<NetworkPort> {
     ports
 }
 
-/// Only such a device has the reliable connections of InfiniBand. iWARP is an RNIC, and EFA's
-/// type is unspecified.
-fn is_channel_adapter(device: &Path) -> bool {
+/// Only a channel adapter has the reliable connections of InfiniBand. iWARP is an RNIC, and EFA's
+/// type is unspecified. A ConnectX-8 also has a device called smiN, which only manages the subnet.
+fn carries_jobs_traffic(device: &Path) -> bool {
     let node_type = read_trimmed(device.join("node_type"));
-    node_type.is_empty() || node_type.ends_with(": CA")
+    let is_channel_adapter = node_type.is_empty() || node_type.ends_with(": CA");
+    is_channel_adapter && !file_name(device).starts_with("smi")
 }
 
 /// Describes all but its adapter.
@@ -113,9 +114,13 @@ fn describe(sysfs: &Path, port: &Port, interfaces: &[Interface]) -> Option<Netwo
         described.mtu = carrier.mtu;
         described.addresses = carrier.addresses;
         described.hardware_address = carrier.hardware_address;
-        if port.software_parent().is_some() {
-            // Soft RoCE makes up a rate where its interface has none.
+        described.bonded_cables = carrier.bonded_cables;
+        // Some drivers round the rate to one of InfiniBand's, and soft RoCE makes one up.
+        let is_software = port.software_parent().is_some();
+        if is_software || (up && carrier.mbit_per_s > 0) {
             described.mbit_per_s = carrier.mbit_per_s;
+        }
+        if is_software {
             described.model = "rxe".into();
         }
     }

@@ -36,15 +36,14 @@ impl Tree {
 
     fn adapter(&self, class_entry: &str, pci_path: &str) {
         let device = format!("devices/{pci_path}");
-        self.write(&device, "vendor=0x15b3; device=0x1021; numa_node=1");
+        self.write(&device, "vendor=0x15b3; device=0x1021");
         self.link(&format!("{device}/driver"), "bus/pci/drivers/mlx5_core");
         self.link(&format!("class/{class_entry}/device"), &device);
     }
 
-    fn gpu(&self, pci_path: &str, numa_node: u32) {
+    fn gpu(&self, pci_path: &str) {
         let device = format!("devices/{pci_path}");
-        let files = format!("vendor=0x10de; class=0x030200; numa_node={numa_node}");
-        self.write(&device, &files);
+        self.write(&device, "vendor=0x10de; class=0x030200");
         let address = pci_path.rsplit('/').next().unwrap();
         self.link(&format!("bus/pci/devices/{address}"), &device);
     }
@@ -254,13 +253,12 @@ fn soft_roce_is_listed_and_efa_and_iwarp_are_not() {
 }
 
 #[test]
-fn the_nearest_gpu_shares_a_switch_or_else_a_numa_node() {
+fn the_nearest_gpu_shares_a_pcie_switch() {
     let tree = Tree::new();
     let switch = "pci0000:40/0000:40:01.0/0000:41:00.0";
-    tree.gpu("pci0000:00/0000:01:00.0", 0);
-    tree.gpu("pci0000:20/0000:21:00.0", 1);
-    tree.gpu(&format!("{switch}/0000:42:00.0/0000:43:00.0"), 1);
-    tree.gpu(&format!("{switch}/0000:42:01.0/0000:44:00.0"), 1);
+    tree.gpu("pci0000:80/0000:80:02.0/0000:82:00.0");
+    tree.gpu(&format!("{switch}/0000:42:00.0/0000:43:00.0"));
+    tree.gpu(&format!("{switch}/0000:42:01.0/0000:44:00.0"));
     let adapters = [
         format!("{switch}/0000:42:02.0/0000:45:00.0"),
         format!("{switch}/0000:42:03.0/0000:46:00.0"),
@@ -276,5 +274,56 @@ fn the_nearest_gpu_shares_a_switch_or_else_a_numa_node() {
         .into_iter()
         .map(|port| port.nearest_gpu)
         .collect();
-    assert_eq!(gpus, ["0000:43:00.0", "0000:44:00.0", "0000:21:00.0"]);
+    assert_eq!(gpus, ["0000:43:00.0", "0000:44:00.0", ""]);
+}
+
+#[test]
+fn ports_that_only_manage_a_fabric_are_left_out() {
+    let tree = Tree::new();
+    for (name, function) in [
+        ("mlx5_0", "0000:05:00.0"),
+        ("mlx5_1", "0000:05:00.1"),
+        ("mlx5_2", "0000:06:00.0"),
+        ("smi0", "0000:07:00.0"),
+    ] {
+        tree.adapter(
+            &format!("infiniband/{name}"),
+            &format!("pci0000:00/{function}"),
+        );
+        tree.write(
+            &format!("class/infiniband/{name}"),
+            "ports/1/link_layer=InfiniBand",
+        );
+    }
+    tree.write(
+        "devices/pci0000:00/0000:05:00.1",
+        "vpd=MLX:SMDL=SW_MNG:MODL=C7010Z",
+    );
+    let names: Vec<_> = tree.list(&[]).into_iter().map(|port| port.name).collect();
+    assert_eq!(names, ["mlx5_2"]);
+}
+
+#[test]
+fn a_bond_says_how_many_cables_share_its_traffic() {
+    let tree = Tree::new();
+    tree.write(
+        "class/net",
+        "bond0/lower_eth0=; bond0/lower_eth1=; bond0/bonding/mode=802.3ad 4; bond0.7/lower_bond0=;
+         bond1/lower_eth2=; bond1/lower_eth3=; bond1/bonding/mode=active-backup 1;
+         eth4.7/lower_eth4=; eth4/mtu=1500",
+    );
+    let ports = tree.list(&["bond0", "bond0.7", "bond1", "eth4.7"].map(|name| interface(name, "")));
+    let cables: Vec<_> = ports.iter().map(|port| port.bonded_cables).collect();
+    assert_eq!(cables, [2, 2, 0, 0]);
+}
+
+#[test]
+fn roce_has_the_rate_of_its_interface() {
+    let tree = Tree::new();
+    tree.write(
+        "class/infiniband/bnxt_re0/ports/1",
+        "link_layer=Ethernet; state=4: ACTIVE; rate=100 Gb/sec (4X EDR); gid_attrs/ndevs/0=eth0",
+    );
+    tree.write("class/net/eth0", "speed=50000");
+    assert_eq!(tree.list(&[])[0].mbit_per_s, 50_000);
 }

@@ -57,6 +57,9 @@ pub(crate) fn run(
     agent: &dyn Rendezvous,
 ) -> Result<AllReduceResult, Ending> {
     let mut result = AllReduceResult::default();
+    // NCCL registers its buffers with the adapters, and opens many sockets for each rank.
+    fleet_platform::rdma::raise_locked_memory_limit();
+    fleet_platform::this_process::raise_open_file_limit();
     settings::apply(work.nodes.len());
     let outcome = match Nccl::load() {
         Ok(nccl) => take_part(nccl, work, gpus, seed, agent, &mut result),

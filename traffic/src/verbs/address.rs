@@ -113,10 +113,12 @@ impl Endpoint {
 pub(super) struct Class {
     pub traffic_class: u8,
     pub service_level: u8,
+    /// The place of its partition in the port's table.
+    pub pkey_index: u8,
 }
 
 impl Class {
-    /// The one that the site has chosen for NCCL, by the agent's environment.
+    /// The one that the site has chosen for NCCL.
     pub(super) fn of_site(variable: impl Fn(&str) -> Option<String>) -> Self {
         const SERVICE_LEVELS: u8 = 16;
         let number = |name| variable(name)?.trim().parse::<u8>().ok();
@@ -124,6 +126,7 @@ impl Class {
         Self {
             traffic_class: number("NCCL_IB_TC").unwrap_or(0),
             service_level: service_level.unwrap_or(0),
+            pkey_index: number("NCCL_IB_PKEY").unwrap_or(0),
         }
     }
 }

@@ -72,7 +72,7 @@ pub(crate) fn run(end: &FlowEnd<'_>) -> Result<FlowResult, Ending> {
         cap: Cap(flow.max_mbit_per_s.try_into().ok()),
         limits: Limits::USUAL,
     };
-    let class = Class::of_site(|name| std::env::var(name).ok());
+    let class = Class::of_site(crate::site_setting::of);
     let mut wire = Connection::new(queues, Route::new(&own, gid.index, partner, class));
     let gpu = gpu.as_mut().filter(|_| partner.has_gpu_memory);
     let gpu = gpu.map(|buffer| buffer as &mut dyn Buffer);

@@ -39,6 +39,13 @@ pub(super) fn obstacle(
     if let Some(end) = with_arp(ArpSetup::Ignores) {
         return Some(misdirected(end));
     }
+    // ARP does not cross a router, so a missing route cannot be told from a cut link.
+    if !neighbours::is_on_link(interface, partner.ip()) {
+        let ip = partner.ip();
+        return Some(format!(
+            "{ip} is in another subnet, and did not answer: a route may be missing, or filtered"
+        ));
+    }
     if !is_there(interface, own, partner, began, alive) {
         return None;
     }
@@ -122,6 +129,14 @@ mod tests {
             Some((watch.has_answered(seconds(now), entry)?, now))
         };
         (10..100).find_map(look).unwrap()
+    }
+
+    #[test]
+    fn a_silent_partner_behind_a_router_is_not_called_cut_off() {
+        let at = |ip| format!("verbs1 ::ffff:{ip} 0 false 3 17 18 99 false 1f 0");
+        let [own, partner] = ["127.0.0.1", "127.0.0.2"].map(|ip| Endpoint::parse(&at(ip)).unwrap());
+        let clause = obstacle("no-such-link", [&own, &partner], Instant::now(), &|| {});
+        assert!(clause.unwrap().contains("a route may be missing"));
     }
 
     #[test]

@@ -288,12 +288,14 @@ impl<'a> Subject<'a> {
         }
         if self.has_link(Link::Roce) {
             steps.push(
-                "For RoCE, let UDP port 4791 through, and check the GIDs and the VLAN.".into(),
+                "For RoCE, let UDP port 4791 through, and check the GIDs, the VLAN and the routes."
+                    .into(),
             );
         }
         if self.has_link(Link::Infiniband) {
             steps.push(
-                "For InfiniBand, check that ports of one name are on one fabric and in one partition."
+                "For InfiniBand, check that ports of one name are on one fabric and in one partition. \
+                 Leave out with --ports any that only manage a node's NVLink switches."
                     .into(),
             );
         }

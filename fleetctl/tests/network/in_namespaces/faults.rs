@@ -44,7 +44,8 @@ fn a_port_that_loses_packets_at_full_speed_is_named() {
     let lab = lab!(Lab::new(&[4]));
     lab.filter(&format!("oifname n3r0 {LOSS}"));
     // Under this cap the port keeps up with the others, so only its retransmissions give it away.
-    let report = lab.report("burn-in --nodes all --devices network --max-rate 300mbit --duration 30s -y");
+    let report =
+        lab.report("burn-in --nodes all --devices network --max-rate 300mbit --duration 30s -y");
     report.expect(HARDWARE, "port-loses-packets n3/eth0", "n3/eth0 suspect");
 }
 

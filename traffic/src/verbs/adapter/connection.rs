@@ -43,6 +43,7 @@ impl<'a> Connection<'a> {
     fn initialise(&self, lane: Lane) -> io::Result<()> {
         let wanted = QueuePairAttributes {
             qp_state: abi::IBV_QPS_INIT,
+            pkey_index: self.route.class.pkey_index.into(),
             port_num: self.queues.adapter.port_number,
             qp_access_flags: abi::IBV_ACCESS_REMOTE_WRITE,
             ..Zeroable::zeroed()
