@@ -1,7 +1,7 @@
 //! Checks the network's part of a burn-in, and works out which nodes and pairs that takes.
 //! It does no I/O.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use fleet_diagnosis::network::{Layout, NetworkTest, PortIndex};
 use fleet_proto::network_preview::Pair;
@@ -90,7 +90,9 @@ pub fn preview(spec: &BurnInSpec, nodes: &[&Inventory]) -> Option<NetworkPreview
     let test = NetworkTest::new(&layout, &[], spec.thresholds_or_usual());
     let first_round = test.pairings_due(&|_| true);
     let first_round: Vec<_> = first_round.iter().map(|pairing| pairing.ports).collect();
-    let across = test.pairs_across_if_sound(&|_| true);
+    let have_met: BTreeSet<_> = first_round.iter().collect();
+    let mut across = test.pairs_across_if_sound(&|_| true);
+    across.retain(|pair| !have_met.contains(pair));
 
     let describe = |&[first, second]: &[PortIndex; 2]| Pair {
         rail: layout.rail_of(first).name.clone(),
@@ -110,7 +112,7 @@ pub fn preview(spec: &BurnInSpec, nodes: &[&Inventory]) -> Option<NetworkPreview
     })
 }
 
-/// Warns of `--ports`, `--leaf-label` or a topology that fits no node.
+/// Warns of `--ports`, `--only`, `--leaf-label` or a topology that fits no node.
 pub fn warnings(spec: &BurnInSpec, nodes: &[&Inventory]) -> Vec<String> {
     let Some(network) = &spec.network else {
         return Vec::new();
@@ -120,6 +122,18 @@ pub fn warnings(spec: &BurnInSpec, nodes: &[&Inventory]) -> Vec<String> {
         let mut ports = nodes.iter().flat_map(|node| &node.network_ports);
         if !ports.any(|port| port.is_called(pattern)) {
             warnings.push(format!("No node has a port called {pattern}."));
+        }
+    }
+    let listings = nodes
+        .iter()
+        .map(|node| (node.node.as_str(), &node.network_ports));
+    let ports_by_node: HashMap<_, _> = listings.collect();
+    for id in spec.only.iter().filter(|id| ids::is_port(id)) {
+        let (node, name) = id.split_once('/').unwrap_or_default();
+        if let Some(ports) = ports_by_node.get(node)
+            && ports.iter().all(|port| port.name != name)
+        {
+            warnings.push(format!("{node} has no port {name} that can be tested."));
         }
     }
     let label = &network.leaf_label;

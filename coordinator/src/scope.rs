@@ -18,8 +18,6 @@ pub const MAX_DURATION_MS: u64 = 30 * DAY_MS;
 const MAX_LIMITS: usize = 16;
 const MAX_MIN_ROUNDS: u32 = 1000;
 const MAX_WARNINGS: usize = 20;
-/// A sound fleet has two rounds of flows, each both ways.
-const DIRECTIONS_IF_SOUND: u64 = 4;
 /// Suggestions are worked out for this many unknown names.
 const NAMES_EXPLAINED: usize = 3;
 const SUGGESTIONS_A_NAME: usize = 3;
@@ -282,7 +280,7 @@ pub fn preview(
         0
     };
     let network_ms = match spec.network {
-        Some(_) => waves * DIRECTIONS_IF_SOUND * flows::direction_ms(spec),
+        Some(_) => waves * flows::planned_ms(spec),
         None => 0,
     };
     Ok(RunPreview {

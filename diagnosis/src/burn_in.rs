@@ -40,7 +40,7 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
     let mut targets: Vec<_> = evidence.targets(spec).collect();
     targets.sort_by(|left, right| hostlist::compare(left.node.name(), right.node.name()));
 
-    let layout = Layout::new(spec, evidence.nodes.values().map(|node| &node.inventory));
+    let layout = Layout::of_run(spec, evidence);
     let flows = FlowRecord::all_of(&layout, evidence);
     let network = NetworkTest::new(&layout, &flows, spec.thresholds_or_usual());
     let network_faults = network.conclusions();

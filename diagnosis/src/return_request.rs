@@ -297,6 +297,7 @@ mod tests {
         let cut = cut_for(CardHistory {
             uuid: String::new(),
             device: "n1/eth0".into(),
+            port: Some(crate::PortLink::Ip),
             ..history(&[])
         });
         let ids: Vec<_> = cut.devices.iter().map(|device| &device.id).collect();

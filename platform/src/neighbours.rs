@@ -1,6 +1,6 @@
 //! What the kernel knows of another machine on the same link, through ARP or neighbour discovery.
 //!
-//! Firewalls let those through, so they tell a machine that is cut off from one that is guarded.
+//! Firewalls let ARP through, so it tells a machine that is cut off from one that is guarded.
 
 use std::io;
 use std::net::IpAddr;

@@ -78,6 +78,8 @@ struct Flap {
 pub(super) struct Tracker {
     phase: Phase,
     last: Option<LinkReading>,
+    /// How often it has got a link, and has been without it once it should have settled.
+    false_starts: usize,
     /// Oldest first.
     flaps: Vec<Flap>,
     /// Whether its present state has been reported.
@@ -109,8 +111,13 @@ impl Tracker {
         self.last = Some(reading);
 
         match self.phase {
+            // A port that has flapped ever since the boot may never be seen to settle.
+            Phase::Unused if state == LinkState::Up && self.false_starts >= FLAPS_TO_REPORT => {
+                self.phase = Phase::Watched(state, now);
+            }
             Phase::Unused if state == LinkState::Up => self.phase = Phase::Settling(now),
             Phase::Settling(since) if now >= since + pace.settling() => {
+                self.false_starts += usize::from(state != LinkState::Up);
                 self.phase = match state {
                     LinkState::Up => Phase::Watched(state, now),
                     _ => Phase::Unused,

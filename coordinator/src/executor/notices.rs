@@ -27,10 +27,7 @@ impl Notices {
             && matches!(flow.stage(), Stage::Retest | Stage::AcrossAgain)
             && task.member_index() == 0
         {
-            let news = format!(
-                "another flow with {}, in round {}",
-                flow.partner, flow.round
-            );
+            let news = format!("a flow with {}, in round {}", flow.partner, flow.round);
             self.add(task.device(), &news);
         }
         let Some(stress) = task.stress() else {

@@ -9,6 +9,7 @@ use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, DeviceProgress, Progress, Run, Test};
 
 use super::active_run::{ActiveRun, OpenTask};
+use crate::planner::flows;
 
 const DEVICES_SHOWN: usize = 16;
 
@@ -93,10 +94,15 @@ impl ActiveRun {
         is_online: impl Fn(&str) -> bool,
         now: Instant,
     ) -> u64 {
+        let test_ms = if spec.is_network_only() {
+            flows::planned_ms(spec)
+        } else {
+            spec.duration_ms
+        };
         let left_ms = |task: &OpenTask| match task.budget_ms {
             Some(budget_ms) => budget_ms.saturating_sub((now - task.since).as_millis() as u64),
             // A survey has its node's whole test before it.
-            None => spec.duration_ms,
+            None => test_ms,
         };
         let running_ms = self.open.values().map(left_ms).max().unwrap_or(0);
         let nodes = self.evidence.nodes.values();
@@ -116,8 +122,8 @@ impl ActiveRun {
         } else {
             0
         };
-        let by_waves_ms = running_ms + waves * spec.duration_ms;
-        let by_stagger_ms = queued * spec.stagger_ms + spec.duration_ms;
+        let by_waves_ms = running_ms + waves * test_ms;
+        let by_stagger_ms = queued * spec.stagger_ms + test_ms;
         by_waves_ms.max(by_stagger_ms)
     }
 

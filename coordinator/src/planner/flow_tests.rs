@@ -21,6 +21,7 @@ type Fault = dyn Fn(&Task, &mut FlowResult, &mut Ending);
 struct World {
     spec: BurnInSpec,
     nodes: Vec<Inventory>,
+    offline: Vec<&'static str>,
     /// The tasks of each wave that sent traffic.
     waves: Vec<Vec<Task>>,
 }
@@ -78,6 +79,7 @@ impl World {
                 ..BurnInSpec::default()
             },
             nodes: (1..=count).map(inventory).collect(),
+            offline: Vec::new(),
             waves: Vec::new(),
         }
     }
@@ -94,7 +96,10 @@ impl World {
     fn burn_in(&mut self, fault: &Fault) -> Report {
         let mut evidence = Evidence::new(self.nodes.iter().cloned());
         let around = Surroundings {
-            presence: &|_| Presence::Online,
+            presence: &|node| match self.offline.contains(&node) {
+                true => Presence::Gone,
+                false => Presence::Online,
+            },
             limits: &[],
             loaded_elsewhere: &[],
             starts: usize::MAX,
@@ -301,11 +306,19 @@ fn a_port_that_is_bad_only_from_gpu_memory_is_not_called_bad_hardware() {
         }
     };
     world.expect(&slow_from_gpu, "gpu-direct-faulty n2/ib0", "untested");
+
+    let loses_its_card = |task: &Task, _: &mut FlowResult, ending: &mut Ending| {
+        if task.devices.contains(&"n2/gpu0".into()) {
+            *ending = Ending::new(Kind::CardLost, "");
+            ending.device = "n2/gpu0".into();
+        }
+    };
+    world.expect(&loses_its_card, "device-lost n2", "");
 }
 
 /// Every node has a RoCE port and the interface on the same cable.
 fn roce_world() -> World {
-    let mut world = World::new(8);
+    let mut world = World::new(12);
     for (number, node) in (1..).zip(&mut world.nodes) {
         let on_subnet = |port| NetworkPort {
             addresses: vec![format!("10.0.0.{number}/24")],
@@ -384,4 +397,113 @@ fn a_bond_whose_flows_fall_on_one_cable_passes() {
     }
     world.expect(&slow_through("n2/x"), "", "");
     world.expect(&slow_through("n"), "", "");
+}
+
+fn codes(report: &Report) -> Vec<&str> {
+    let findings = report.findings.iter();
+    findings.map(|finding| finding.code.as_str()).collect()
+}
+
+#[test]
+fn a_port_is_not_blamed_for_what_an_offline_node_said_long_ago() {
+    let mut world = World::new(8);
+    world.nodes[2].network_ports[0].up = false;
+    world.offline = vec!["n3"];
+    assert_eq!(codes(&world.burn_in(&no_fault)), ["node-unreachable"]);
+}
+
+#[test]
+fn a_port_that_is_alone_on_its_leaf_is_not_failed_for_what_may_be_the_uplink() {
+    let damaged = |task: &Task, result: &mut FlowResult, _: &mut Ending| {
+        host(result).wrong = passes_through(task, "n9/ib0").into();
+    };
+    let report = World::new(9).expect(&damaged, "port-corrupts-data n9/ib0", "suspect");
+    assert_eq!(report.findings[0].confounded_with, ["leaf"]);
+}
+
+#[test]
+fn only_ports_of_nodes_in_a_row_are_taken_to_share_an_unnamed_switch() {
+    let with_down = |numbers: [usize; 4]| {
+        let mut world = World::new(16);
+        for (number, node) in (1..).zip(&mut world.nodes) {
+            node.labels.clear();
+            if numbers.contains(&number) {
+                node.network_ports[0].up = false;
+                node.network_ports[0].mbit_per_s = 0;
+            }
+        }
+        world.burn_in(&no_fault)
+    };
+    assert_eq!(codes(&with_down([3, 6, 9, 12])), ["port-down"; 4]);
+    assert_eq!(codes(&with_down([5, 6, 7, 8])), ["fabric-faulty"]);
+}
+
+#[test]
+fn a_slow_interface_is_found_among_the_few_nodes_that_are_there() {
+    let mut world = roce_world();
+    world.spec.network.as_mut().unwrap().rdma = false;
+    world.offline = vec!["n4", "n5", "n6", "n7", "n8", "n9", "n10", "n11", "n12"];
+    let report = world.burn_in(&slow_through("n1/"));
+    assert_eq!(codes(&report), ["port-slow", "node-unreachable"]);
+}
+
+#[test]
+fn wrong_data_is_reported_on_a_fabric_that_is_slow_too() {
+    let fault = |task: &Task, result: &mut FlowResult, _: &mut Ending| {
+        let is_first = task.flow().unwrap().round == 1;
+        host(result).wrong = u64::from(is_first && task.device() == "n2/ib0");
+        host(result).bytes /= 2;
+    };
+    let report = World::new(8).burn_in(&fault);
+    assert_eq!(codes(&report), ["network-path-faulty", "fabric-slow"]);
+}
+
+#[test]
+fn an_interface_with_a_wrong_address_does_not_drop_out_unseen() {
+    let mut world = roce_world();
+    world.spec.network.as_mut().unwrap().rdma = false;
+    world.nodes[0].network_ports[1].addresses = vec!["10.9.0.1/24".into()];
+    world.nodes[1].network_ports[1].addresses = vec!["10.0.0.3/24".into()];
+    let report = world.expect(&no_fault, "setup-prevents-test n1 n2 n3", "");
+    assert_eq!(report.devices.len(), 9);
+
+    let mut world = roce_world();
+    world.nodes[3].network_ports.pop();
+    let report = world.expect(&no_fault, "", "");
+    assert!(report.not_tested.concat().contains("x_ip on n4"));
+}
+
+#[test]
+fn roce_in_a_subnet_for_each_leaf_is_one_rail_and_so_is_an_interface_that_is_named() {
+    let mut world = roce_world();
+    for (index, node) in world.nodes.iter_mut().enumerate() {
+        for port in &mut node.network_ports {
+            port.addresses = vec![format!("10.0.{}.{}/24", index / 4, index + 1)];
+        }
+    }
+    let rails = |world: &mut World| world.expect(&no_fault, "", "").network.unwrap().rails.len();
+    assert_eq!(rails(&mut world), 1 + 3);
+    world.spec.network.as_mut().unwrap().ports = vec!["x*".into()];
+    assert_eq!(rails(&mut world), 2);
+}
+
+#[test]
+fn the_retest_of_a_whole_leaf_has_as_many_ports_that_passed() {
+    let mut world = World::new(40);
+    world.spec.only = (1..=12).map(|node| format!("n{node}/ib0")).collect();
+    keep_partners(&world.spec, &mut world.nodes, |_| true);
+    assert_eq!(world.nodes.len(), 24);
+}
+
+#[test]
+fn the_retest_of_an_uplink_takes_other_leaves_of_its_own_rail() {
+    let mut world = World::new(20);
+    for node in &mut world.nodes {
+        let leaf = node.labels["leaf"].clone();
+        node.labels.insert("leaf.ib0".into(), format!("a{leaf}"));
+    }
+    let report = world.expect(&no_fault, "", "");
+    let retest = rerun::spec(&world.run(), &report, &[], &["s5".into()]).unwrap();
+    assert_eq!(retest.only.len(), 16);
+    assert!(retest.only.iter().all(|id| id.ends_with("/ib1")));
 }

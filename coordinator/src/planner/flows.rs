@@ -13,6 +13,8 @@ use super::{SECOND_MS, Step};
 /// Each direction of a flow gets one part in so many of a device's budget. Five rounds of two
 /// directions then take half of it.
 const BUDGET_SHARE: u64 = 20;
+/// A sound fleet has two rounds of flows, each both ways.
+const DIRECTIONS_IF_SOUND: u64 = 4;
 const SHORTEST_MS: u64 = SECOND_MS / 2;
 const LONGEST_MS: u64 = 300 * SECOND_MS;
 /// Added to a flow's deadline, for holds, for starting CUDA and for waiting on a dead link.
@@ -21,8 +23,13 @@ const DEADLINE_ALLOWANCE_MS: u64 = 600 * SECOND_MS;
 const MBIT_PER_STREAM: u64 = 12_500;
 const MOST_STREAMS: u64 = 16;
 
+/// How long the flows of a sound fleet send.
+pub fn planned_ms(spec: &BurnInSpec) -> u64 {
+    DIRECTIONS_IF_SOUND * direction_ms(spec)
+}
+
 /// How long each direction of a flow sends.
-pub fn direction_ms(spec: &BurnInSpec) -> u64 {
+fn direction_ms(spec: &BurnInSpec) -> u64 {
     (spec.duration_ms / BUDGET_SHARE).clamp(SHORTEST_MS, LONGEST_MS)
 }
 
@@ -36,7 +43,7 @@ pub struct Flows<'a> {
 
 impl<'a> Flows<'a> {
     pub fn new(spec: &'a BurnInSpec, evidence: &'a Evidence) -> Self {
-        let layout = Layout::new(spec, evidence.nodes.values().map(|node| &node.inventory));
+        let layout = Layout::of_run(spec, evidence);
         Self {
             records: FlowRecord::all_of(&layout, evidence),
             spec,

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use fleet_proto::text;
+
 use super::{Change, Diff, IndexedReport, Outcome, mended_text};
-use crate::{Device, Finding, Report};
+use crate::{Device, Finding, Report, Verdict};
 
 fn hardware_address(device: &Device) -> Option<&String> {
     device.port.as_ref()?.hardware_address.as_ref()
@@ -26,8 +28,10 @@ pub(super) fn slowing(then: &Device, now: &Device, least_percent: f64) -> Option
     let old = then.port.as_ref()?.gbit_per_s?;
     let new = now.port.as_ref()?.gbit_per_s?;
     let percent = 100.0 * (1.0 - new / old);
-    (percent > least_percent)
-        .then(|| format!("traffic {percent:.0}% slower, from {old:.1} to {new:.1} Gbit/s"))
+    // An untested port may only have had a slow partner.
+    let has_slowed = percent > least_percent && now.verdict != Verdict::Untested;
+    let [old, new] = [old, new].map(text::bit_rate);
+    has_slowed.then(|| format!("traffic {percent:.0}% slower, from {old} to {new}"))
 }
 
 /// Whether the later run's traffic could have shown what the earlier one found on a port.
@@ -44,7 +48,7 @@ pub(super) fn was_port_retested(
     else {
         return true;
     };
-    let needed = before.traffic.needed_by_port(finding);
+    let needed = before.traffic.needed_by_port(finding, then);
     after.traffic.given_to_port(now).meets(&needed)
 }
 

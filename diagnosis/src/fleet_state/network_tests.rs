@@ -32,7 +32,7 @@ fn only_tested_ports_have_rows_and_the_others_block_no_sign_off() {
     let mut fleet = in_service();
     let report = fleet.report();
     assert_eq!((report.cause, report.devices.len()), (Cause::None, 4));
-    assert_eq!(report.not_tested.len(), 1);
+    assert!(!report.not_tested.concat().contains("network"));
 
     fleet.end(&fleet.draft("tcp").only(&["n1/eth1", "n2/eth1"]).capped(1.0));
     let report = fleet.report();
@@ -132,6 +132,47 @@ fn a_slow_port_is_cleared_only_at_the_rate_that_showed_it() {
 }
 
 #[test]
+fn a_slow_port_is_not_cleared_by_a_run_in_which_all_are_as_slow() {
+    let at_speed = |fleet: &Fleet, gbit_per_s| {
+        let mut draft = fleet.draft("tcp");
+        draft.report.network.as_mut().unwrap().rails[0].usual_gbit_per_s = Some(gbit_per_s);
+        for port in &mut draft.report.devices {
+            port.port.as_mut().unwrap().gbit_per_s = Some(gbit_per_s);
+        }
+        draft
+    };
+    let mut fleet = in_service();
+    fleet.end(&at_speed(&fleet, 90.0).blaming("n2/eth1", Code::PortSlow, Suspect));
+    fleet.end(&at_speed(&fleet, 20.0));
+    assert_eq!(fleet.open(), "port-slow n2/eth1");
+    fleet.end(&at_speed(&fleet, 80.0));
+    assert_eq!(fleet.open(), "");
+}
+
+#[test]
+fn an_all_reduce_that_went_wrong_again_clears_nothing_by_its_clean_repeat() {
+    let mut fleet = with_finding("nccl", "n2", Code::AllReduceWrongSums, Fail);
+    let mut draft = fleet.draft("nccl");
+    let collectives = &mut draft.report.network.as_mut().unwrap().collectives;
+    collectives.push(collectives[0].clone());
+    collectives[0].outcome = crate::CollectiveOutcome::WrongData;
+    fleet.end(&draft);
+    assert_eq!(fleet.open(), "all-reduce-wrong-sums n2");
+    fleet.pass("nccl");
+    assert_eq!(fleet.open(), "");
+}
+
+#[test]
+fn a_card_that_is_lost_under_traffic_stays_open_until_the_cards_pass() {
+    let mut fleet = with_finding("nccl", "n3", Code::DeviceLost, Fail);
+    assert!(retest_command(&fleet).ends_with("--nodes n3 --devices gpu"));
+    fleet.pass("tcp nccl");
+    assert_eq!(fleet.open(), "device-lost n3");
+    fleet.pass("gpu");
+    assert_eq!(fleet.open(), "");
+}
+
+#[test]
 fn a_fault_from_gpu_memory_is_cleared_only_from_gpu_memory() {
     let mut fleet = with_finding("rdma", "n1/mlx5_0", Code::GpuDirectFaulty, Untested);
     fleet.pass("rdma");
@@ -208,6 +249,9 @@ fn an_uplink_blocks_sign_off_and_no_node_until_flows_cross_it() {
 fn a_fault_between_unnamed_switches_stays_open_too() {
     let mut fleet = with_finding("tcp across", "", Code::NetworkPathUnexplained, Untested);
     fleet.pass("tcp");
+    let mut elsewhere = fleet.draft("tcp across");
+    elsewhere.report.network.as_mut().unwrap().flows[1].ports[1] = "n4/eth1".into();
+    fleet.end(&elsewhere);
     assert_eq!(fleet.open(), "network-path-unexplained");
     fleet.pass("tcp across");
     assert_eq!(fleet.open(), "");

@@ -13,6 +13,8 @@ use crate::{
 /// The name that stands for the whole fabric, where a finding names no leaf switch.
 pub(crate) const WHOLE_FABRIC: &str = "";
 const UNCAPPED: u64 = u64::MAX;
+/// A port that was too slow has to reach this share of what was then usual on its rail.
+const SHARE_OF_USUAL_SPEED: f64 = 0.7;
 
 /// What a test of the network must be like to clear a finding, or what one that ran was like.
 ///
@@ -22,6 +24,8 @@ const UNCAPPED: u64 = u64::MAX;
 pub(crate) struct TrafficCriteria {
     /// The rate at which a flow may send.
     mbit_per_s: u64,
+    /// The speed that the port reaches. A run in which all ports are slow alike passes them all.
+    reached_gbit_per_s: f64,
     /// Whether the port itself carries the flows, and not another port on the same cable.
     own_flows: bool,
     /// Whether they are repeated from GPU memory.
@@ -43,6 +47,7 @@ impl TrafficCriteria {
     /// Whether a test like this is at least as thorough as `needed` in every respect.
     pub(crate) fn meets(&self, needed: &Self) -> bool {
         self.mbit_per_s >= needed.mbit_per_s
+            && self.reached_gbit_per_s >= needed.reached_gbit_per_s
             && (self.own_flows || !needed.own_flows)
             && (self.gpu_memory || !needed.gpu_memory)
             && (self.every_port || self.ports.is_superset(&needed.ports))
@@ -89,6 +94,7 @@ impl Results {
 /// The traffic of one run, by port, node and leaf.
 pub(crate) struct RunTraffic<'a> {
     mbit_per_s: u64,
+    usual_gbit_per_s_by_rail: HashMap<&'a String, f64>,
     ports_by_node: HashMap<&'a str, Vec<&'a Device>>,
     leaves_by_port: HashMap<&'a str, &'a str>,
     by_node: HashMap<String, Results>,
@@ -99,7 +105,10 @@ impl<'a> RunTraffic<'a> {
     pub(crate) fn new(report: &'a Report) -> Self {
         let network = report.network.as_ref();
         let cap = network.and_then(|network| network.max_gbit_per_s);
+        let rails = network.iter().flat_map(|network| &network.rails);
+        let usual_speeds = rails.filter_map(|rail| Some((&rail.name, rail.usual_gbit_per_s?)));
         let mut traffic = Self {
+            usual_gbit_per_s_by_rail: usual_speeds.collect(),
             mbit_per_s: cap.map_or(UNCAPPED, |gbit| (1000.0 * gbit).round() as u64),
             ports_by_node: HashMap::new(),
             leaves_by_port: HashMap::new(),
@@ -138,6 +147,10 @@ impl<'a> RunTraffic<'a> {
             side.rails.insert(flow.rail.clone());
             if is_across && changes_leaf {
                 side.rails_across.insert(flow.rail.clone());
+            }
+            // With no leaf to go by, only its ports say where a bad flow went.
+            if leaf == WHOLE_FABRIC && (is_clean || is_across) {
+                side.ports.extend(flow.ports.iter().cloned());
             }
         }
     }
@@ -200,15 +213,27 @@ impl<'a> RunTraffic<'a> {
     pub(crate) fn given_to_port(&self, port: &Device) -> TrafficCriteria {
         let details = port.port.as_ref();
         TrafficCriteria {
+            reached_gbit_per_s: details.and_then(|port| port.gbit_per_s).unwrap_or(0.0),
             own_flows: true,
             gpu_memory: details.is_some_and(|port| port.gpu_gbit_per_s.is_some()),
             ..self.given(None)
         }
     }
 
+    /// The usual speed on the port's rail, as far as its own link allows that.
+    fn usual_gbit_per_s(&self, port: &Device) -> Option<f64> {
+        let details = port.port.as_ref()?;
+        let usual = *self.usual_gbit_per_s_by_rail.get(details.rail.as_ref()?)?;
+        Some(usual.min(details.rate_gbit_per_s.unwrap_or(usual)))
+    }
+
     /// What it takes to clear a finding of this run from a port.
-    pub(crate) fn needed_by_port(&self, finding: &Finding) -> TrafficCriteria {
+    pub(crate) fn needed_by_port(&self, finding: &Finding, port: &Device) -> TrafficCriteria {
+        let compares_ports = [Code::PortSlow, Code::NodePortsFaulty, Code::FabricFaulty];
+        let is_compared = compares_ports.into_iter().any(|code| finding.is(code));
+        let usual = self.usual_gbit_per_s(port).filter(|_| is_compared);
         TrafficCriteria {
+            reached_gbit_per_s: SHARE_OF_USUAL_SPEED * usual.unwrap_or(0.0),
             own_flows: true,
             gpu_memory: finding.is(Code::GpuDirectFaulty),
             ..self.needed(finding)
@@ -217,7 +242,13 @@ impl<'a> RunTraffic<'a> {
 
     /// What the run was like for one of its nodes.
     pub(crate) fn given_to_node(&self, node: &str) -> TrafficCriteria {
-        let given = self.given(self.by_node.get(node));
+        let results = self.by_node.get(node);
+        let mut given = self.given(results);
+        // A clean repeat does not make up for an all-reduce that went wrong in the same run.
+        if let Some(Results { troubled, .. }) = results {
+            given.all_reduce_within &= !troubled.all_reduce_within;
+            given.all_reduce_across &= !troubled.all_reduce_across;
+        }
         given.with_ports(self.tested_ports(node))
     }
 
@@ -261,6 +292,7 @@ impl<'a> RunTraffic<'a> {
         };
         needed.rails_across = shown_by.rails_across.clone();
         if !finding.is(Code::UplinkFaulty) {
+            needed.ports = troubled.ports.clone();
             needed.rails = shown_by.rails.clone();
             needed.all_reduce_within = shown_by.all_reduce_within;
             needed.all_reduce_across = shown_by.all_reduce_across;

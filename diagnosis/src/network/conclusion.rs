@@ -145,11 +145,13 @@ impl Inquiry<'_, '_> {
         }
     }
 
+    /// Whether the port has passed, or has a trouble that is not accounted for.
+    fn is_known(&self, port: PortIndex) -> bool {
+        self.troubles.contains_key(&port) || self.test.standings[port].has_passed
+    }
+
     fn blame_if_most_are_bad(&mut self, all: Range<PortIndex>, least: usize, leaf: Option<usize>) {
-        let is_known = |port: &PortIndex| {
-            self.troubles.contains_key(port) || self.test.standings[*port].has_passed
-        };
-        let known = all.clone().filter(is_known).count();
+        let known = all.clone().filter(|&port| self.is_known(port)).count();
         for (symptom, ports) in self.by_symptom(all) {
             if ports.len() >= least && ports.len() as f64 > MOST_PORTS * known as f64 {
                 self.conclude(Conclusion {
@@ -160,16 +162,25 @@ impl Inquiry<'_, '_> {
         }
     }
 
+    /// A node that was busy or away does not break a row.
     fn blame_rows(&mut self, all: Range<PortIndex>) {
-        for (symptom, ports) in self.by_symptom(all) {
-            let rows = ports.chunk_by(|left, right| left + 1 == *right);
-            for row in rows.filter(|row| row.len() >= LEAST_PORTS_IN_A_ROW) {
-                self.conclude(Conclusion::of_ports(
+        let mut known: Vec<_> = all.filter(|&port| self.is_known(port)).collect();
+        known.sort_by_key(|&port| self.test.layout.ports[port].place_by_name);
+        let symptom_of = |port: &PortIndex| Some(self.troubles.get(port)?.symptom);
+        let mut faults = Vec::new();
+        for row in known.chunk_by(|left, right| symptom_of(left) == symptom_of(right)) {
+            if let Some(symptom) = symptom_of(&row[0])
+                && row.len() >= LEAST_PORTS_IN_A_ROW
+            {
+                faults.push(Conclusion::of_ports(
                     Code::FabricFaulty,
                     symptom,
                     row.into(),
                 ));
             }
+        }
+        for fault in faults {
+            self.conclude(fault);
         }
     }
 
@@ -270,7 +281,9 @@ impl Inquiry<'_, '_> {
     /// Wrong data is never passed over, even if no other flow repeated it.
     fn report_stray_damage(&mut self) {
         let test = self.test;
-        let named_ports = self.conclusions.iter().flat_map(|named| &named.ports);
+        let of_damage = self.conclusions.iter();
+        let of_damage = of_damage.filter(|named| named.symptom == Symptom::WrongData);
+        let named_ports = of_damage.flat_map(|named| &named.ports);
         let mut named: BTreeSet<_> = named_ports.copied().collect();
         let cited = self.conclusions.iter().flat_map(|named| &named.flows);
         let cited: BTreeSet<_> = cited.map(|&flow| test.flows[flow].ports()).collect();

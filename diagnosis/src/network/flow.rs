@@ -6,7 +6,6 @@ use fleet_proto::ending::Kind;
 use fleet_proto::flow::Stage;
 use fleet_proto::flow_result::Problem;
 use fleet_proto::{Ending, FlowResult, PortCounters, Transfer};
-use foldhash::HashMap;
 
 use super::{Layout, Pairing, PortIndex};
 use crate::{Attempt, Evidence};
@@ -83,16 +82,13 @@ impl FlowEnd {
 impl FlowRecord {
     /// Every flow of a run, in the order of their rounds.
     pub fn all_of(layout: &Layout, evidence: &Evidence) -> Vec<Self> {
-        let numbered = layout.ports.iter().enumerate();
-        let index_of: HashMap<&str, _> = numbered.map(|(index, port)| (&*port.id, index)).collect();
-
         let mut flows = BTreeMap::new();
         for attempt in evidence.attempts() {
             let Some(flow) = attempt.task.flow() else {
                 continue;
             };
-            let own = index_of.get(attempt.task.device());
-            let Some((&own, &partner)) = own.zip(index_of.get(flow.partner.as_str())) else {
+            let own = layout.index_of(attempt.task.device());
+            let Some((own, partner)) = own.zip(layout.index_of(&flow.partner)) else {
                 continue;
             };
             let is_first = attempt.task.member_index() == 0;

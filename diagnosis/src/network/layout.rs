@@ -1,14 +1,15 @@
 //! The ports of a run, sorted into rails and leaves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use fleet_proto::ids::DeviceId;
 use fleet_proto::network_port::Link;
 use fleet_proto::{BurnInSpec, Inventory, NetworkPort, NetworkSpec, hostlist};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use super::rails::{self, Member};
+use super::rails::{self, Member, Misfit};
+use crate::Evidence;
 
 /// The labels that name a node's leaf switch, unless the run names another.
 const LEAF_LABELS: [&str; 3] = ["leaf", "switch", "network.topology.nvidia.com/leaf"];
@@ -35,6 +36,10 @@ pub struct Port {
     pub interface: Option<PortIndex>,
     /// `--only` takes it. Any other port is there as a partner.
     pub is_chosen: bool,
+    /// Its facts are from before the run, because its node was never surveyed.
+    pub(super) is_stale: bool,
+    /// Its place on the rail by the name of its node.
+    pub(super) place_by_name: usize,
 }
 
 /// Ports that can reach each other, at most one of each node.
@@ -63,6 +68,10 @@ pub struct Layout {
     pub max_mbit_per_s: Option<u64>,
     /// The ports that look unused, and so are not tested, by the reason.
     pub(crate) unused: BTreeMap<&'static str, Vec<DeviceId>>,
+    /// The interfaces that most nodes have on a rail, and that their addresses keep off it.
+    pub(crate) misfits: Vec<(DeviceId, Misfit)>,
+    indexes: HashMap<DeviceId, PortIndex>,
+    nodes: HashSet<String>,
 }
 
 impl Layout {
@@ -79,29 +88,58 @@ impl Layout {
         let sorted = rails::sort(network, &nodes);
         let mut leaf_indexes = BTreeMap::new();
         for rail in sorted.rails {
-            if rail.members.iter().any(|member| is_chosen(spec, member)) {
+            if rail
+                .members
+                .iter()
+                .any(|member| is_chosen(spec, &member.id()))
+            {
                 layout.add_rail(spec, network, rail, &mut leaf_indexes);
             }
         }
-        for (why, member) in sorted.unused {
-            if is_chosen(spec, &member) {
-                layout.unused.entry(why).or_default().push(member.id());
+        for (why, id) in sorted.unused {
+            if is_chosen(spec, &id) {
+                layout.unused.entry(why).or_default().push(id);
             }
         }
-        layout.find_interfaces();
+        layout.misfits = sorted.misfits;
+        layout.misfits.retain(|(id, _)| is_chosen(spec, id));
+        layout.index_ports();
         layout
     }
 
-    fn find_interfaces(&mut self) {
-        let numbered = self.ports.iter().enumerate();
-        let interfaces = numbered.filter(|(_, port)| !port.facts.is_rdma());
-        let index_of: HashMap<_, _> = interfaces
-            .map(|(index, port)| (port.id.clone(), index))
-            .collect();
+    /// The ports of a run that has begun.
+    pub fn of_run(spec: &BurnInSpec, evidence: &Evidence) -> Self {
+        let mut layout = Self::new(spec, evidence.nodes.values().map(|node| &node.inventory));
+        let is_surveyed = |id: &DeviceId| {
+            let node = evidence.nodes.get(id.node());
+            node.is_some_and(|node| node.surveyed)
+        };
+        for port in &mut layout.ports {
+            port.is_stale = !is_surveyed(&port.id);
+        }
+        layout.misfits.retain(|(id, _)| is_surveyed(id));
+        layout
+    }
+
+    fn index_ports(&mut self) {
+        for (index, port) in self.ports.iter().enumerate() {
+            self.indexes.insert(port.id.clone(), index);
+            self.nodes.insert(port.id.node().into());
+        }
         for port in self.ports.iter_mut().filter(|port| port.facts.is_rdma()) {
             let id = DeviceId::port(port.id.node(), &port.facts.interface);
-            port.interface = index_of.get(&id).copied();
+            port.interface = self.indexes.get(&id).copied();
         }
+    }
+
+    /// The place of the port with that id, if the run tests it.
+    pub(crate) fn index_of(&self, id: &str) -> Option<PortIndex> {
+        self.indexes.get(id).copied()
+    }
+
+    /// Whether the run tests any port of that node.
+    pub(crate) fn has_node(&self, name: &str) -> bool {
+        self.nodes.contains(name)
     }
 
     fn add_rail<'a>(
@@ -112,7 +150,7 @@ impl Layout {
         leaf_indexes: &mut BTreeMap<&'a str, usize>,
     ) {
         let mut ports = Vec::with_capacity(rail.members.len());
-        for member in &rail.members {
+        for (place_by_name, member) in rail.members.iter().enumerate() {
             let leaf = leaf_of(network, member).map(|name| {
                 *leaf_indexes.entry(name).or_insert_with(|| {
                     self.leaves.push(name.into());
@@ -126,7 +164,9 @@ impl Layout {
                 rail: self.rails.len(),
                 leaf,
                 interface: None,
-                is_chosen: is_chosen(spec, member),
+                is_chosen: is_chosen(spec, &member.id()),
+                is_stale: false,
+                place_by_name,
             });
         }
         ports.sort_by_key(|port| (port.leaf, port.facts.mbit_per_s));
@@ -178,35 +218,33 @@ impl Layout {
     /// The chosen ports, and for each the nearest others that `is_fit` accepts. Those are enough
     /// to test it, so a test of one port need not take the whole fleet.
     pub fn chosen_with_partners(&self, is_fit: impl Fn(&Port) -> bool) -> Vec<&Port> {
-        let mut is_taken = vec![false; self.ports.len()];
+        let mut taken = Vec::new();
         for rail in &self.rails {
-            let can_partner = |&index: &PortIndex| {
-                let port = &self.ports[index];
-                port.facts.up && is_fit(port)
-            };
-            let fit: Vec<_> = rail.ports.clone().filter(can_partner).collect();
-            for chosen in rail
+            let (chosen, mut others): (Vec<_>, Vec<_>) = rail
                 .ports
                 .clone()
-                .filter(|&port| self.ports[port].is_chosen)
-            {
-                is_taken[chosen] = true;
-                for partner in self.nearest(chosen, &fit) {
-                    is_taken[partner] = true;
+                .partition(|&port| self.ports[port].is_chosen);
+            others.retain(|&port| self.ports[port].facts.up && is_fit(&self.ports[port]));
+            let nearest = chosen.iter().flat_map(|&port| self.nearest(port, &others));
+            let mut partners: BTreeSet<_> = nearest.collect();
+
+            // The usual speed must not be that of the chosen ports, which may all be slow.
+            for &other in &others {
+                if partners.len() < chosen.len() {
+                    partners.insert(other);
                 }
             }
+            taken.extend(chosen.into_iter().chain(partners));
         }
-        let taken = self.ports.iter().zip(is_taken).filter(|(_, taken)| *taken);
-        taken.map(|(port, _)| port).collect()
+        taken.into_iter().map(|port| &self.ports[port]).collect()
     }
 
     /// The ports among `sorted` that would be the partners of `port`. Its own leaf comes first.
     fn nearest(&self, port: PortIndex, sorted: &[PortIndex]) -> Vec<PortIndex> {
         let place = sorted.partition_point(|&other| other < port);
         let from = place.saturating_sub(PARTNERS_OF_A_CHOSEN_PORT);
-        let to = sorted.len().min(place + PARTNERS_OF_A_CHOSEN_PORT + 1);
+        let to = sorted.len().min(place + PARTNERS_OF_A_CHOSEN_PORT);
         let mut nearest = sorted[from..to].to_vec();
-        nearest.retain(|&other| other != port);
         nearest.sort_by_key(|&other| {
             let is_on_another_leaf = self.ports[other].leaf != self.ports[port].leaf;
             (is_on_another_leaf, other.abs_diff(port))
@@ -216,8 +254,8 @@ impl Layout {
     }
 }
 
-fn is_chosen(spec: &BurnInSpec, member: &Member<'_>) -> bool {
-    spec.only.is_empty() || spec.takes(&member.id(), "")
+fn is_chosen(spec: &BurnInSpec, id: &DeviceId) -> bool {
+    spec.only.is_empty() || spec.takes(id, "")
 }
 
 /// Where each rail has switches of its own, a label such as `leaf.mlx5_3` names one port's leaf.

@@ -28,6 +28,7 @@ pub use self::flow::{FlowEnd, FlowRecord};
 pub use self::layout::{Layout, Port, PortIndex};
 use self::norms::Norms;
 pub use self::pairing::{MOST_ROUNDS, Pairing};
+pub(crate) use self::rails::Misfit;
 use self::standing::Standing;
 pub use self::trouble::Symptom;
 use crate::FlowOutcome;

@@ -1,6 +1,6 @@
 //! What a sound flow does on each rail, and how each flow measures up to that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::Thresholds;
 use fleet_proto::flow::Stage;
@@ -21,6 +21,8 @@ const HOST_BOUND_FROM: f64 = 0.9;
 const HOST_BOUND_SHARE_OF_USUAL: f64 = 0.75;
 /// A sound RDMA flow carries about 95% of its link's rate, and a fabric is slow below this.
 const RDMA_SHARE_OF_RATE: f64 = 0.8;
+/// A TCP rail gets a note below this share of its rate.
+const NOTED_TCP_SHARE_OF_RATE: f64 = 0.4;
 /// InfiniBand up to QDR states a rate of which this share is data.
 const OLD_INFINIBAND_DATA_SHARE: f64 = 0.8;
 const QDR_MBIT_PER_S: u64 = 40_000;
@@ -36,10 +38,10 @@ const LOSS_OVER_USUAL: f64 = 10.0;
 /// No sound path loses this share, whatever other flows do.
 const HEAVY_LOSS: f64 = 0.01;
 
-/// On a rail of this many ports or fewer, one round may have no sound flow in it.
-const SMALL_RAIL: usize = 8;
-/// Up to this many ports, every round has one flow, and so loads the hosts alike.
-const ONE_FLOW_RAIL: usize = 3;
+/// Among this many like ports or fewer, one round may have no sound flow in it.
+const SMALL_CLASS: usize = 8;
+/// Among this many, every round has one flow, and so loads the hosts alike.
+const ONE_FLOW_CLASS: usize = 3;
 
 /// Flows that should be alike: those of one rail, whose slower port has one rate.
 type Class = (usize, u64);
@@ -97,15 +99,17 @@ impl Norm {
 
     /// The norm of the earliest round that carried data. Retests have the hosts to themselves, and
     /// so would set a norm that no full round can meet.
-    fn of_class(flows: &[&FlowRecord], ports_on_rail: usize) -> Self {
+    fn of_class(flows: &[&FlowRecord]) -> Self {
+        // Most of a rail may be busy, or have another rate.
+        let ports: BTreeSet<_> = flows.iter().flat_map(|flow| flow.ports()).collect();
         let mut rounds = flows.chunk_by(|left, right| left.pairing.round == right.pairing.round);
         let mut norm = rounds.next().map(Self::of).unwrap_or_default();
-        if ports_on_rail > SMALL_RAIL {
+        if ports.len() > SMALL_CLASS {
             return norm;
         }
         for round in rounds {
             let is_full = |flow: &&FlowRecord| flow.pairing.stage == Stage::Across;
-            if ports_on_rail == ONE_FLOW_RAIL || round.iter().all(is_full) {
+            if ports.len() == ONE_FLOW_CLASS || round.iter().all(is_full) {
                 let later = Self::of(round);
                 norm.gbit_per_s = norm.gbit_per_s.max(later.gbit_per_s);
                 norm.loss = norm.loss.min(later.loss);
@@ -123,9 +127,8 @@ impl Norms {
             flows_by_class.entry(class).or_default().push(flow);
         }
         let mut by_class = BTreeMap::new();
-        for ((rail, rate), flows) in flows_by_class {
-            let ports = layout.rails[rail].ports.len();
-            by_class.insert((rail, rate), Norm::of_class(&flows, ports));
+        for (class, flows) in flows_by_class {
+            by_class.insert(class, Norm::of_class(&flows));
         }
         let mut norms = Self {
             by_class,
@@ -179,6 +182,17 @@ impl Norms {
         let cap = layout.max_mbit_per_s.unwrap_or(u64::MAX) as f64;
         let possible = (data_share * mbit_per_s as f64).min(cap) / 1000.0;
         norm.gbit_per_s < RDMA_SHARE_OF_RATE * possible
+    }
+
+    /// The usual speed of a TCP rail and what its links allow, if it is far below that although
+    /// the hosts' cores had time to spare.
+    pub fn idle_shortfall(&self, layout: &Layout, rail: usize) -> Option<[f64; 2]> {
+        let mut classes = self.by_class.range((rail, 1)..=(rail, u64::MAX));
+        let (&(_, mbit_per_s), norm) = classes.next_back()?;
+        let allowed = mbit_per_s.min(layout.max_mbit_per_s.unwrap_or(u64::MAX)) as f64 / 1000.0;
+        let is_short = norm.gbit_per_s < NOTED_TCP_SHARE_OF_RATE * allowed;
+        let is_tcp = !layout.rails[rail].link.is_rdma();
+        (is_tcp && is_short && norm.busy < HOST_BOUND_FROM).then_some([norm.gbit_per_s, allowed])
     }
 
     /// A flow on that link is slow below this share of the usual speed.

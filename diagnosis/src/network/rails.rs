@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use fleet_proto::ids::{self, DeviceId};
 use fleet_proto::network_port::Link;
 use fleet_proto::{Inventory, NetworkPort, NetworkSpec, hostlist};
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use ipnet::IpNet;
 
 /// No more than this many addresses of one port are looked at.
 const MOST_ADDRESSES: usize = 16;
 const NO_ADDRESS: &str = "it has no IP address of its own";
 const DOWN_ON_MOST: &str = "it is down, as on most nodes";
+const NOT_LISTED: &str = "most nodes have it, and there it is absent, off or without an address";
 
 /// One port of one node.
 pub(super) struct Member<'a> {
@@ -39,7 +40,17 @@ pub(super) struct SortedRail<'a> {
 pub(super) struct Sorted<'a> {
     pub rails: Vec<SortedRail<'a>>,
     /// The ports that look unused, each with the reason.
-    pub unused: Vec<(&'static str, Member<'a>)>,
+    pub unused: Vec<(&'static str, DeviceId)>,
+    pub misfits: Vec<(DeviceId, Misfit)>,
+}
+
+/// Why an interface is not on the rail that most nodes have it on.
+#[derive(Clone, Debug)]
+pub(crate) enum Misfit {
+    /// Another node has this address too.
+    SharedAddress(IpNet),
+    /// It has this address, and the rail has that name.
+    OtherSubnet(IpNet, String),
 }
 
 /// What the ports of one rail have in common.
@@ -71,6 +82,35 @@ impl<'a> Rails<'a> {
         match rails.iter_mut().find(lacks_this_node) {
             Some(rail) => rail.push(member),
             None => rails.push(vec![member]),
+        }
+    }
+
+    /// Where each rack has a subnet of its own, the ports of one name make one rail, so that flows
+    /// cross the routers too. `is_routed` says which sorts of port are taken to have routes.
+    fn join_subnets(&mut self, is_routed: impl Fn(Link) -> bool) {
+        let mut networks_by_name = HashMap::<_, Vec<_>>::new();
+        for ((link, network), rails) in &self.by_network {
+            if let [members] = &rails[..]
+                && let Some(first) = members.first().filter(|_| is_routed(*link))
+                && members.iter().all(|each| each.port.name == first.port.name)
+            {
+                let key = (*link, first.port.name.as_str());
+                networks_by_name
+                    .entry(key)
+                    .or_default()
+                    .push(network.clone());
+            }
+        }
+        networks_by_name.retain(|_, networks| networks.len() > 1);
+        for ((link, name), networks) in networks_by_name {
+            let mut joined = Vec::new();
+            for network in networks {
+                let rails = self.by_network.remove(&(link, network));
+                joined.extend(rails.into_iter().flatten().flatten());
+            }
+            joined.sort_by(|left, right| hostlist::compare(&left.node.node, &right.node.node));
+            self.by_network
+                .insert((link, Network::Name(name)), vec![joined]);
         }
     }
 
@@ -193,6 +233,7 @@ pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted
     let census = Census::of(nodes);
     let mut sorted = Sorted::default();
     let mut rails = Rails::default();
+    let was_named = !network.ports.is_empty();
     for &node in nodes {
         for port in wanted_ports(network, node) {
             let own: Vec<_> = addresses(port).filter(|ip| census.is_own(ip)).collect();
@@ -202,30 +243,67 @@ pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted
                 port,
                 address: shared.or(own.first()).map(IpNet::addr),
             };
-            let was_named = !network.ports.is_empty();
             match (port.link(), shared) {
                 (Link::Infiniband, _) => {
                     member.address = None;
                     rails.add(Network::Name(&port.name), member);
                 }
                 (_, Some(address)) => rails.add(Network::Subnet(address.trunc()), member),
-                (Link::Roce, None) if own.is_empty() => sorted.unused.push((NO_ADDRESS, member)),
+                (Link::Roce, None) if own.is_empty() => {
+                    sorted.unused.push((NO_ADDRESS, member.id()))
+                }
                 (Link::Ip, None) if own.is_empty() || !was_named => {}
                 (_, None) => rails.add(Network::Name(&port.name), member),
             }
         }
     }
+    rails.join_subnets(|link| link == Link::Roce || (link == Link::Ip && was_named));
     rails.pool_lone_rdma_ports();
     for mut rail in rails.named() {
-        let unused = take_uncabled(&mut rail.members);
-        sorted
-            .unused
-            .extend(unused.into_iter().map(|member| (DOWN_ON_MOST, member)));
+        for member in take_uncabled(&mut rail.members) {
+            sorted.unused.push((DOWN_ON_MOST, member.id()));
+        }
         if !rail.members.is_empty() {
             sorted.rails.push(rail);
         }
     }
+    sorted.find_absentees(nodes, &census);
     sorted
+}
+
+impl Sorted<'_> {
+    /// Looks at the nodes that lack a rail of interfaces which at least half of them have. A wrong
+    /// address must not make a port drop out of the test unseen.
+    fn find_absentees(&mut self, nodes: &[&Inventory], census: &Census) {
+        let members = self.rails.iter().flat_map(|rail| &rail.members);
+        let placed: HashSet<_> = members.map(Member::id).collect();
+        for rail in self.rails.iter().filter(|rail| rail.link == Link::Ip) {
+            let mut names: Vec<_> = rail.members.iter().map(|each| &each.port.name).collect();
+            if names.len() < 2 || 2 * names.len() < nodes.len() {
+                continue;
+            }
+            // A name that most of them have is the middle one.
+            names.sort_unstable();
+            let name = names[names.len() / 2];
+            let on_rail: HashSet<_> = rail.members.iter().map(|each| &each.node.node).collect();
+            for node in nodes.iter().filter(|node| !on_rail.contains(&node.node)) {
+                let id = DeviceId::port(&node.node, name);
+                // An agent that lists no port at all is explained elsewhere.
+                if placed.contains(&id) || node.network_ports.is_empty() {
+                    continue;
+                }
+                let port = listed_ports(node).find(|port| port.name == *name);
+                match port.and_then(|port| addresses(port).next()) {
+                    Some(address) if census.is_own(&address) => {
+                        let misfit = Misfit::OtherSubnet(address, rail.name.clone());
+                        self.misfits.push((id, misfit));
+                    }
+                    Some(address) => self.misfits.push((id, Misfit::SharedAddress(address))),
+                    None => self.unused.push((NOT_LISTED, id)),
+                }
+            }
+        }
+    }
 }
 
 /// Takes out the ports that are down because they were never cabled. A port that has been given an

@@ -217,13 +217,21 @@ impl NetworkTest<'_> {
         values
     }
 
-    /// Remarks on the flows across leaves that need no action.
+    /// Remarks on speeds that are low, and name no culprit.
     pub(crate) fn notes(&self, conclusions: &[Conclusion]) -> Vec<String> {
         let cited = conclusions.iter().flat_map(|named| named.flows.first());
         let rail_of = |&flow: &FlowIndex| self.layout.ports[self.flows[flow].ports()[0]].rail;
         let with_finding: BTreeSet<_> = cited.map(rail_of).collect();
         let mut notes = Vec::new();
         for (index, rail) in self.layout.rails.iter().enumerate() {
+            if let Some(speeds) = self.norms.idle_shortfall(self.layout, index) {
+                let [usual, allowed] = speeds.map(text::bit_rate);
+                notes.push(format!(
+                    "On {}, TCP usually reached {usual} of {allowed}, and the hosts' cores were not \
+                     the limit. Check what its ports share.",
+                    rail.name
+                ));
+            }
             let across = self.across(rail).usual_gbit_per_s();
             if let Some((across, within)) = across.zip(self.norms.usual_gbit_per_s(index))
                 && across < NOTED_SHARE_ACROSS * within
@@ -260,7 +268,10 @@ impl NetworkTest<'_> {
         lines.extend(self.untested_uplinks());
         lines.extend(self.untested_gpu_memory());
         let lone_pairs = self.layout.rails.iter();
-        let lone_pairs = lone_pairs.filter(|rail| rail.ports.len() == 2 && !rail.link.is_rdma());
+        let has_sent = |port: &PortIndex| !self.standings[*port].flows.is_empty();
+        let lone_pairs = lone_pairs.filter(|rail| {
+            !rail.link.is_rdma() && rail.ports.clone().filter(has_sent).count() == 2
+        });
         let names: Vec<_> = lone_pairs.map(|rail| rail.name.as_str()).collect();
         if !names.is_empty() {
             let names = names.join(", ");
@@ -289,7 +300,7 @@ impl NetworkTest<'_> {
         }
         let names = hostlist::fold(untested.iter().map(|&leaf| &layout.leaves[leaf]));
         let names = text::shorten(&names, 200);
-        let why = "no two sound ports of a rail were there to cross them";
+        let why = "no rail has sound ports there and on another leaf; --ports joins routed subnets";
         (!names.is_empty()).then(|| format!("the uplinks of {names} ({why})"))
     }
 

@@ -139,6 +139,9 @@ impl<'a> NetworkTest<'a> {
         };
         let facts = &self.layout.ports[port].facts;
         let standing = &self.standings[port];
+        if self.layout.ports[port].is_stale {
+            return None;
+        }
         if !facts.up {
             return Some(own(Symptom::Down));
         }

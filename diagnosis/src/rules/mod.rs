@@ -21,6 +21,7 @@ mod untested;
 mod wiring;
 
 // What they share.
+mod cards_in_traffic;
 mod case;
 mod clusters;
 mod judgement;
@@ -55,6 +56,7 @@ const RULES: &[Rule] = &[
     expectations::apply,
     ports::apply,
     collectives::apply,
+    cards_in_traffic::apply,
     // This comes late: it asks for proof of every device that no other rule has judged.
     untested::apply,
     collectives::apply_to_unfinished_run,

@@ -293,9 +293,8 @@ fn nothing_to_test(case: &Case<'_>) -> Judgement {
 /// Judges a node that may have cards with no entry in the report, and so no verdict of their own.
 fn of_unknown_cards(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
     if !node.surveyed {
-        let mut ports = case.network.layout.ports.iter();
-        let has_no_entry =
-            node.targets(case.spec).is_empty() && !ports.any(|port| port.id.node() == node.name());
+        let has_ports = case.network.layout.has_node(node.name());
+        let has_no_entry = node.targets(case.spec).is_empty() && !has_ports;
         return has_no_entry.then(|| never_surveyed(case, node));
     }
     if !case.spec.gpus {

@@ -47,8 +47,8 @@ fn a_card_with_no_driver_is_untested_for_its_environment() {
         ENVIRONMENT,
         "Next: Install the NVIDIA driver.",
     );
-    let as_listed = "1 on the PCI bus no NVIDIA driver is installed";
-    machine.expect("nodes", OK, as_listed);
+    machine.expect("nodes", OK, "1 on the PCI bus");
+    machine.expect("nodes", OK, "no NVIDIA driver is installed");
 }
 
 #[test]

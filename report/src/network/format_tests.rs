@@ -254,12 +254,12 @@ fn the_list_of_nodes_has_a_column_of_ports_only_if_there_are_some() {
 #[test]
 fn a_ports_history_and_return_request_speak_of_a_port() {
     let history = json!({
-        "uuid": "", "device": "n3/eth1", "model": "ConnectX-7", "events": [], "jobs": 0,
+        "uuid": "", "device": "n3/eth1", "port": "ip", "events": [], "jobs": 0,
         "failed_jobs": 0, "incidents": 1, "repeat_offender": false,
     });
     let history: CardHistory = from_value(history).unwrap();
     let out = crate::history_text(&history, columns(100));
-    assert!(out.starts_with("Port n3/eth1, ConnectX-7\n"), "{out}");
+    assert!(out.starts_with("Port n3/eth1 (ip)\n"), "{out}");
     assert!(
         out.ends_with("This port has been found faulty once.\n"),
         "{out}"

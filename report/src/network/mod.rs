@@ -207,7 +207,7 @@ pub(crate) fn traffic_summary(report: &Report) -> Option<String> {
     }
     let mut summary = format!(
         "{} on {}, in {}.",
-        count(network.flows.len(), "checked flow"),
+        count(network.flows.len(), "flow"),
         count(network.rails.len(), "rail"),
         count(network.rounds, "round")
     );

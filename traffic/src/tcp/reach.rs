@@ -160,14 +160,19 @@ impl Signs {
             return blocked(detail).filter(|_| now >= REFUSAL_LIMIT);
         }
         if let Some(asking_since) = self.asking_since {
-            let problem = if partner.arp == ArpSetup::Ignores {
+            // Unlike ARP, neighbour discovery goes through the firewall.
+            let may_be_filtered = ip.is_ipv6() && !self.was_heard;
+            let problem = if may_be_filtered || partner.arp == ArpSetup::Ignores {
                 Problem::Blocked
             } else if self.was_heard {
                 Problem::BrokeOff
             } else {
                 Problem::NoAnswer
             };
-            let detail = format!("{ip} did not answer {protocol}");
+            let mut detail = format!("{ip} did not answer {protocol}");
+            if may_be_filtered {
+                detail += ", as when a firewall drops ICMPv6 or the link is cut";
+            }
             return (now >= asking_since + ASKING_LIMIT).then_some((problem, detail));
         }
         if self.is_connected {
@@ -277,6 +282,21 @@ mod tests {
         let verdict = |entry: Entry| play(unreachable(), ArpSetup::Plain, |_| entry).0;
         assert_eq!(verdict(WARM), Problem::Blocked);
         assert_eq!(verdict(UNRESOLVED), Problem::NoAnswer);
+    }
+
+    #[test]
+    fn silence_on_ipv6_may_be_a_firewalls() {
+        let partner = Endpoint {
+            address: "[fd00::2]:7420".parse().unwrap(),
+            secret: Secret(0),
+            arp: ArpSetup::Plain,
+        };
+        let signs = Signs {
+            asking_since: Some(Duration::ZERO),
+            ..Signs::default()
+        };
+        let (problem, _) = signs.verdict(ASKING_LIMIT, partner).unwrap();
+        assert_eq!(problem, Problem::Blocked);
     }
 
     #[test]

@@ -47,7 +47,10 @@ pub(super) fn obstacle(
         ));
     }
     if !is_there(interface, own, partner, began, alive) {
-        return None;
+        // Unlike ARP, neighbour discovery goes through the firewall.
+        let ip = partner.ip();
+        let clause = format!("{ip} did not answer, as when ICMPv6 is dropped or the link is cut");
+        return ip.is_ipv6().then_some(clause);
     }
     let cause = with_arp(ArpSetup::Flux).map_or_else(
         || "UDP port 4791 or the traffic class may be filtered".into(),

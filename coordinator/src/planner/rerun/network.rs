@@ -1,6 +1,6 @@
 //! The network's part of a retest: which ports it takes, and where their partners come from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_diagnosis::{Device, DeviceKind, Finding, FlowOutcome, Property, Report, Verdict};
 use fleet_proto::{BurnInSpec, hostlist, ids};
@@ -11,10 +11,6 @@ const OTHER_LEAVES: usize = 3;
 fn ports(report: &Report) -> impl Iterator<Item = &Device> {
     let devices = report.devices.iter();
     devices.filter(|device| device.kind == DeviceKind::Port)
-}
-
-fn leaf_of(port: &Device) -> Option<&String> {
-    port.port.as_ref()?.leaf.as_ref()
 }
 
 /// The ports that show a finding again which names none: one about the way between leaves.
@@ -30,17 +26,28 @@ pub fn ports_across(report: &Report, finding: &Finding) -> Vec<String> {
     bad.flat_map(|flow| flow.ports.clone()).collect()
 }
 
-/// The ports of these leaves, and those of a few others to send to.
+/// The ports of these leaves, and on each of their rails those of a few others to send to.
 pub fn ports_of_leaves(report: &Report, named: &[String]) -> Vec<String> {
-    let all: BTreeSet<_> = ports(report).filter_map(leaf_of).collect();
-    let (mut leaves, others): (BTreeSet<_>, BTreeSet<_>) =
-        all.into_iter().partition(|leaf| named.contains(leaf));
-    if leaves.is_empty() {
-        return Vec::new();
+    let mut by_rail = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for device in ports(report) {
+        if let Some(port) = &device.port
+            && let Some(leaf) = &port.leaf
+        {
+            let by_leaf = by_rail.entry(&port.rail).or_default();
+            by_leaf.entry(leaf).or_default().push(device.id.clone());
+        }
     }
-    leaves.extend(others.into_iter().take(OTHER_LEAVES));
-    let on_them = ports(report).filter(|port| leaf_of(port).is_some_and(|at| leaves.contains(at)));
-    on_them.map(|port| port.id.clone()).collect()
+    let mut chosen = Vec::new();
+    for by_leaf in by_rail.into_values() {
+        let (own, others): (Vec<_>, Vec<_>) = by_leaf
+            .into_iter()
+            .partition(|(leaf, _)| named.contains(leaf));
+        if !own.is_empty() {
+            let leaves = own.into_iter().chain(others.into_iter().take(OTHER_LEAVES));
+            chosen.extend(leaves.flat_map(|(_, ids)| ids));
+        }
+    }
+    chosen
 }
 
 /// Fits a retest to what it is of. The network is left out if nothing of it is retested, and the

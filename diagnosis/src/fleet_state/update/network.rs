@@ -4,22 +4,26 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use fleet_proto::ids::DeviceId;
-use fleet_proto::{BurnInSpec, Inventory, Run};
+use fleet_proto::{BurnInSpec, Inventory, Run, run};
 
 use super::burn_in::{kept_verdict, verdict_for};
 use super::run_findings::RunFindings;
 use super::{StateUpdate, ended_ms};
 use crate::fleet_state::StateKey;
-use crate::fleet_state::criteria::{ClearCriteria, ENOUGH_NODES};
+use crate::fleet_state::criteria::ClearCriteria;
 use crate::fleet_state::fault::Fault;
 use crate::fleet_state::ports::{PortRecord, listed};
 use crate::fleet_state::traffic::{RunTraffic, TrafficCriteria};
 use crate::{
-    Cause, Component, Device, Evidence, Finding, Node, Property, Report, Tested, Verdict, timestamp,
+    Cause, Code, Component, Device, Evidence, Finding, Node, Property, Report, Tested, Verdict,
+    timestamp,
 };
 
+/// An all-reduce is judged beside one like node's, and its retest brings no more.
+const SUSPECT_AND_CONTROL: usize = 2;
+
 /// What the updates of one test of the network have in common.
-struct NetworkTest<'a> {
+struct NetworkRun<'a> {
     spec: &'a BurnInSpec,
     findings: &'a RunFindings<'a>,
     traffic: RunTraffic<'a>,
@@ -28,6 +32,8 @@ struct NetworkTest<'a> {
     chosen: HashSet<&'a String>,
     /// How many nodes the run reached.
     nodes: usize,
+    /// It was not cancelled, so each leaf has had all of its flows.
+    is_finished: bool,
 }
 
 pub(super) fn updates(
@@ -37,7 +43,7 @@ pub(super) fn updates(
     report: &Report,
     findings: &RunFindings<'_>,
 ) -> Vec<StateUpdate> {
-    let test = NetworkTest {
+    let test = NetworkRun {
         spec,
         findings,
         traffic: RunTraffic::new(report),
@@ -49,6 +55,7 @@ pub(super) fn updates(
         },
         chosen: spec.only.iter().collect(),
         nodes: evidence.nodes.values().filter(|node| node.surveyed).count(),
+        is_finished: run.state() == run::State::Finished,
     };
     let by_node = report
         .devices
@@ -110,7 +117,29 @@ fn updates_of_cable(port: &Device, node: &Inventory) -> Vec<StateUpdate> {
     updates
 }
 
-impl NetworkTest<'_> {
+/// Whether it is a fault that traffic from a card's memory has brought out in the card.
+fn is_of_loaded_card(finding: &Finding) -> bool {
+    finding.is(Code::DeviceLost) || finding.is(Code::Overheats)
+}
+
+/// The run has no entry for the card. So its node keeps the finding, until its cards have passed.
+fn fault_of_cards(mut finding: Finding, node: &Node, devices: &[Device]) -> Fault {
+    if let Some(open) = &mut finding.open {
+        let command = format!("fleetctl burn-in --nodes {} --devices gpu", node.name);
+        open.retest = Some(command);
+    }
+    Fault {
+        verdict: kept_verdict(&finding, verdict_for(&finding, node, devices)),
+        finding,
+        needs: ClearCriteria {
+            whole_node: true,
+            ..ClearCriteria::default()
+        },
+        logged: None,
+    }
+}
+
+impl NetworkRun<'_> {
     fn budget_seconds(&self) -> f64 {
         self.spec.duration_ms as f64 / 1000.0
     }
@@ -129,7 +158,7 @@ impl NetworkTest<'_> {
             needs.budget_seconds = self.budget_seconds();
         }
         if finding.has(Property::ComparesNodes) {
-            needs.nodes = self.nodes.min(ENOUGH_NODES);
+            needs.nodes = self.nodes.min(SUSPECT_AND_CONTROL);
         }
         Fault {
             verdict: kept_verdict(&finding, verdict),
@@ -142,7 +171,7 @@ impl NetworkTest<'_> {
     fn update_of_port(&self, port: &Device) -> StateUpdate {
         let mut faults = Vec::new();
         for finding in self.findings.about(port) {
-            let needed = self.traffic.needed_by_port(&finding);
+            let needed = self.traffic.needed_by_port(&finding, port);
             faults.push(self.fault(finding, port.verdict, needed));
         }
         let given = self.given(self.traffic.given_to_port(port));
@@ -167,6 +196,8 @@ impl NetworkTest<'_> {
                 let verdict = verdict_for(&finding, node, devices);
                 let needed = self.traffic.needed_by_node(&finding, &node.name);
                 faults.push(self.fault(finding, verdict, needed));
+            } else if self.spec.is_network_only() && is_of_loaded_card(&finding) {
+                faults.push(fault_of_cards(finding, node, devices));
             }
         }
 
@@ -188,7 +219,7 @@ impl NetworkTest<'_> {
             faults.push(self.fault(finding, Verdict::Suspect, needed));
         }
         let given = self.traffic.given_to_leaf(leaf);
-        let verdict = given.shows_anything().then_some(Verdict::Pass);
+        let verdict = (self.is_finished && given.shows_anything()).then_some(Verdict::Pass);
         StateUpdate::new(
             StateKey::Leaf(leaf.into()),
             "",

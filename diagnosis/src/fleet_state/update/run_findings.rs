@@ -1,6 +1,6 @@
 //! Shares a run's findings out among their culprits.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use fleet_proto::Run;
 use fleet_proto::text::{command_line, shorten};
@@ -23,7 +23,6 @@ pub(super) struct RunFindings<'a> {
     /// The findings of traffic that no device or node keeps, such as that of a bad uplink.
     by_leaf: HashMap<&'a str, Vec<usize>>,
     first_with_code: HashMap<&'a str, usize>,
-    first_with_code_and_leaf: HashMap<(&'a str, &'a str), usize>,
 }
 
 impl<'a> RunFindings<'a> {
@@ -34,12 +33,7 @@ impl<'a> RunFindings<'a> {
             by_node: HashMap::new(),
             by_leaf: HashMap::new(),
             first_with_code: HashMap::new(),
-            first_with_code_and_leaf: HashMap::new(),
         };
-        let devices = report.devices.iter();
-        let reasons: HashSet<_> = devices
-            .filter_map(|device| device.reason.as_ref())
-            .collect();
         for (position, finding) in report.findings.iter().enumerate() {
             for id in &finding.devices {
                 findings.by_device.entry(id).or_default().push(position);
@@ -52,17 +46,8 @@ impl<'a> RunFindings<'a> {
                 .entry(&finding.code)
                 .or_insert(position);
 
-            for leaf in &finding.switches {
-                let key = (finding.code.as_str(), leaf.as_str());
-                findings
-                    .first_with_code_and_leaf
-                    .entry(key)
-                    .or_insert(position);
-            }
-
-            let is_of_fabric = finding.has(Property::NeedsTraffic)
-                && finding.places().next().is_none()
-                && !reasons.contains(&finding.code);
+            let is_of_fabric =
+                finding.has(Property::NeedsTraffic) && finding.places().next().is_none();
             let retest = if is_of_fabric {
                 findings.file_under_leaves(finding, position);
                 retest_of_leaves(run, report, finding)
@@ -143,9 +128,7 @@ impl<'a> RunFindings<'a> {
             let reason = of_its_node
                 .find(|finding| finding.code == *code)
                 .or_else(|| {
-                    let key = (code.as_str(), device.leaf().unwrap_or_default());
-                    let of_its_leaf = self.first_with_code_and_leaf.get(&key);
-                    let &position = of_its_leaf.or(self.first_with_code.get(code.as_str()))?;
+                    let &position = self.first_with_code.get(code.as_str())?;
                     Some(self.templates[position].clone())
                 });
             findings.extend(reason);

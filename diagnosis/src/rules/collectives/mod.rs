@@ -10,15 +10,13 @@ mod write_up;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use fleet_proto::ending::Kind;
-use fleet_proto::ids::DeviceId;
-use fleet_proto::{Ending, run};
+use fleet_proto::run;
 
 use self::problem::{Problem, Symptom};
-use super::wording::whereabouts;
+use super::cards_in_traffic::is_cards_own_fault;
 use super::{Case, Judgement, Outcome};
-use crate::collectives::{self, Build, Collectives, GroupTest, Member};
-use crate::{Cause, Code, Confidence, Target, Verdict};
+use crate::collectives::{self, Build, Collectives, GroupTest};
+use crate::{Cause, Code, Confidence, Verdict};
 
 pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     if !collectives::are_wanted(case.spec) {
@@ -31,10 +29,6 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
 
     let mut judgements = judge(&collectives.within, &faulty_nodes);
     judgements.extend(judge(&collectives.across, &faulty_nodes));
-    for run in collectives.all().flat_map(GroupTest::runs) {
-        let members = run.members.iter();
-        judgements.extend(members.filter_map(|member| stopped_by_guard(case, member)));
-    }
     outcome.judgements.extend(judgements);
 }
 
@@ -119,47 +113,6 @@ fn code_of(problem: &Problem<'_, '_>, peers: &Peers) -> Code {
 }
 
 /// Whether the guard stopped a task because of what a card itself reported.
-fn is_cards_own_fault(ending: &Ending) -> bool {
-    matches!(ending.kind(), Kind::TooHot | Kind::CardLost)
-}
-
-/// Judges the card that got too hot or fell off the bus during an all-reduce, if one did.
-fn stopped_by_guard(case: &Case<'_>, member: &Member<'_>) -> Option<Judgement> {
-    let ending = member
-        .ending()
-        .filter(|ending| is_cards_own_fault(ending))?;
-    let node = member.node;
-    let mut gpus = member.gpus().iter();
-    let gpu = gpus.find(|gpu| node.inventory.gpu_id(gpu.index) == ending.device);
-    let card = gpu.map(|gpu| Target {
-        id: DeviceId::gpu(node.name(), gpu.index),
-        node,
-        gpu: Some(gpu.clone()),
-        obstacle: None,
-    });
-    let name = card.as_ref().map_or("A card", |card| &card.id);
-    let place = card.as_ref().map_or("its cards".into(), whereabouts);
-
-    let (code, verdict, what, remedy) = if ending.kind() == Kind::TooHot {
-        let remedy = format!("Check the fans, airflow and heat sink of {place}");
-        let what = "reached its thermal limit";
-        (Code::Overheats, Verdict::Suspect, what, remedy)
-    } else {
-        let remedy = format!("Power the node off and reseat {place}");
-        (Code::DeviceLost, Verdict::Fail, "fell off the bus", remedy)
-    };
-    let summary = format!("{name} {what} during an all-reduce.");
-    let next_step = format!("{remedy}. Then test {} again.", node.name());
-    let finding = code
-        .finding(Confidence::Confirmed, summary, next_step)
-        .citing([ending.detail.clone()]);
-    Some(match card {
-        Some(card) if case.spec.gpus => Judgement::of_device(&card, finding, verdict),
-        // The report lists no cards, so the verdict has to go to the node.
-        _ => Judgement::of_node(node, finding, verdict, Vec::new()),
-    })
-}
-
 /// Says that a run stopped short of its all-reduces, unless another finding says that it did.
 pub(super) fn apply_to_unfinished_run(case: &Case<'_>, outcome: &mut Outcome) {
     let (code, summary, next_step) = match case.run.state() {

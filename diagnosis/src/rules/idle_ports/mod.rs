@@ -9,7 +9,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use fleet_proto::ids::DeviceId;
-use fleet_proto::{BurnInSpec, Port, hostlist, text};
+use fleet_proto::{Port, hostlist, text};
 
 use self::family::{Family, NodePorts};
 use self::norm::Norm;
@@ -111,7 +111,7 @@ fn judge_group<'a>(
         }
         let is_unjudged = |port: &Port| {
             let has_no_norm = !port.active && norm.usual_rate(port).is_none();
-            has_no_norm && !is_tested_by_traffic(case.spec, own.node, port)
+            has_no_norm && !is_tested_by_traffic(case, own.node, port)
         };
         if own.ports.iter().any(is_unjudged) {
             doubts.with_unjudged_port.push(name);
@@ -128,7 +128,7 @@ fn evidence(
     ports_before_loss: Option<usize>,
 ) -> Vec<String> {
     let idle = own.ports.iter();
-    let idle = idle.filter(|port| !is_tested_by_traffic(case.spec, own.node, port));
+    let idle = idle.filter(|port| !is_tested_by_traffic(case, own.node, port));
     let mut lines = Vec::new();
     if let Some(usual) = ports_before_loss {
         let count = text::count(own.ports.len(), "port");
@@ -136,10 +136,11 @@ fn evidence(
             "it has {count}, and most similar nodes have {usual}"
         ));
     } else {
-        let compared = idle.clone().filter(|port| is_compared(family, own, port));
+        let compared = idle.filter(|port| is_compared(family, own, port));
         lines.extend(compared.filter_map(|port| norm.shortfall(port)));
     }
-    let used = idle.filter(|port| !own.is_unused(port));
+    // The test of the network counts only what happens during its own flows.
+    let used = own.ports.iter().filter(|port| !own.is_unused(port));
     lines.extend(used.filter_map(|port| errors(case, family, own.node, port)));
     lines
 }
@@ -152,23 +153,11 @@ fn is_compared(family: Family, own: &NodePorts<'_>, port: &Port) -> bool {
 }
 
 /// Whether the rules of the network's test judge this port, as a device of its own.
-fn is_tested_by_traffic(spec: &BurnInSpec, node: &NodeEvidence, port: &Port) -> bool {
-    let Some(network) = spec.network.as_ref().filter(|network| network.rdma) else {
-        return false;
-    };
+fn is_tested_by_traffic(case: &Case<'_>, node: &NodeEvidence, port: &Port) -> bool {
     // InfiniBand's mlx4_0/1 and mlx4_0/2 are the devices mlx4_0 and mlx4_0:2.
     let name = port.name.strip_suffix("/1").unwrap_or(&port.name);
-    let name = name.replace('/', ":");
-    let fits = |pattern: &String| match pattern.strip_suffix('*') {
-        Some(start) => name.starts_with(start),
-        None => name == *pattern,
-    };
-    let mut listed = node.inventory.network_ports.iter();
-    // A test of only the network brings in ports that `--only` does not name, as partners.
-    let is_taken = spec.is_network_only() || spec.takes(&DeviceId::port(node.name(), &name), "");
-    is_taken
-        && listed.any(|listed| listed.name == name)
-        && (network.ports.is_empty() || network.ports.iter().any(fits))
+    let id = DeviceId::port(node.name(), &name.replace('/', ":"));
+    case.network.layout.index_of(&id).is_some()
 }
 
 /// A line of evidence, if the port lost its link or counted too many errors since the survey.
@@ -179,6 +168,7 @@ fn errors(case: &Case<'_>, family: Family, node: &NodeEvidence, port: &Port) -> 
     let readings = node
         .attempts
         .iter()
+        .filter(|attempt| attempt.task.traffic().is_none())
         .flat_map(|attempt| family.ports_after(attempt));
     for later in readings.filter(|later| later.name == *name) {
         errors = errors.max(later.errors.saturating_sub(port.errors));

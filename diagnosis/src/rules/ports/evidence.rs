@@ -6,7 +6,7 @@ use crate::FlowOutcome;
 use crate::network::{Conclusion, FlowIndex, Memory, NetworkTest, PortIndex, Symptom};
 
 /// A worker's own words on a flow are cut to this length.
-const LONGEST_DETAIL: usize = 200;
+const LONGEST_DETAIL: usize = 360;
 
 /// The flows or the readings that show a fault.
 pub(super) fn lines(test: &NetworkTest<'_>, conclusion: &Conclusion) -> Vec<String> {

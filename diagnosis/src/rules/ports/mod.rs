@@ -7,8 +7,11 @@ mod wording;
 
 use self::wording::Subject;
 use super::{Case, Judgement, Outcome};
-use crate::network::{Conclusion, Symptom};
+use crate::network::{Conclusion, NetworkTest, PortIndex, Symptom};
 use crate::{Code, Confidence, Finding, Verdict};
+
+const CHECK_THE_UPLINKS: &str =
+    "No other port of its leaf has passed, so check the uplinks of that switch first.";
 
 pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     if case.spec.network.is_none() {
@@ -28,8 +31,15 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
 }
 
 fn may_yet_be_cleared(conclusion: &Conclusion) -> bool {
-    let is_of_flows = !matches!(conclusion.symptom, Symptom::Down | Symptom::OddMtu);
-    let names_a_culprit = matches!(
+    let can_be_undone = !matches!(
+        conclusion.symptom,
+        Symptom::Down | Symptom::OddMtu | Symptom::WrongData
+    );
+    can_be_undone && !names_a_culprit(conclusion)
+}
+
+fn names_a_culprit(conclusion: &Conclusion) -> bool {
+    matches!(
         conclusion.code,
         Code::PortCorruptsData
             | Code::PortUnreachable
@@ -37,8 +47,7 @@ fn may_yet_be_cleared(conclusion: &Conclusion) -> bool {
             | Code::PortSlow
             | Code::PortCountsErrors
             | Code::NodePortsFaulty
-    );
-    is_of_flows && !names_a_culprit
+    )
 }
 
 /// The verdict of a conclusion's ports, and how sure it is.
@@ -61,11 +70,17 @@ fn weigh(conclusion: &Conclusion, subject: &Subject<'_>) -> (Verdict, Confidence
 
 fn judge(case: &Case<'_>, conclusion: &Conclusion) -> Judgement {
     let subject = Subject::new(case, conclusion);
-    let (verdict, confidence) = weigh(conclusion, &subject);
-    let finding = conclusion
+    let (mut verdict, confidence) = weigh(conclusion, &subject);
+    let mut finding = conclusion
         .code
         .finding(confidence, subject.summary(), subject.next_step())
         .citing(evidence::lines(case.network, conclusion));
+    if may_be_its_uplinks(case.network, conclusion) {
+        verdict = Verdict::Suspect;
+        finding.confidence = Confidence::Possible;
+        finding.confounded_with = vec!["leaf".into()];
+        finding.next_step = format!("{CHECK_THE_UPLINKS} {}", finding.next_step);
+    }
     let layout = case.network.layout;
     let devices = conclusion.ports.iter();
     Judgement {
@@ -94,17 +109,25 @@ fn naming_culprits(mut finding: Finding, case: &Case<'_>, conclusion: &Conclusio
         _ => Some("device"),
     };
     finding.follows = follows.into_iter().map(Into::into).collect();
-
-    // A port that has a leaf to itself cannot be told from that leaf's uplinks.
-    if let [port] = conclusion.ports[..]
-        && follows == Some("device")
-        && layout.ports[port].leaf.is_some()
-    {
-        let mut of_rail = layout.rail_of(port).ports.clone();
-        let shares_leaf = |other: usize| layout.ports[other].leaf == layout.ports[port].leaf;
-        if !of_rail.any(|other| other != port && shares_leaf(other)) {
-            finding.confounded_with = vec!["leaf".into()];
-        }
-    }
     finding
+}
+
+/// A port's bad flows cannot be told from its leaf's uplinks, unless another port there has passed.
+fn may_be_its_uplinks(test: &NetworkTest<'_>, conclusion: &Conclusion) -> bool {
+    let layout = test.layout;
+    let is_of_flows = matches!(
+        conclusion.symptom,
+        Symptom::WrongData | Symptom::NoAnswer | Symptom::Lossy | Symptom::Slow
+    );
+    let lacks_a_witness = |&port: &PortIndex| {
+        let leaf = layout.ports[port].leaf;
+        let on_its_leaf = |other: &PortIndex| layout.ports[*other].leaf == leaf;
+        // The ports of a leaf are next to each other.
+        let rail = &layout.rail_of(port).ports;
+        let before = (rail.start..port).rev().take_while(on_its_leaf);
+        let after = (port + 1..rail.end).take_while(on_its_leaf);
+        let mut neighbours = before.chain(after);
+        leaf.is_some() && !neighbours.any(|other| test.standings[other].has_passed)
+    };
+    is_of_flows && names_a_culprit(conclusion) && conclusion.ports.iter().all(lacks_a_witness)
 }

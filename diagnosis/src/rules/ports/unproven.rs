@@ -7,7 +7,7 @@ use fleet_proto::ending::Kind;
 use fleet_proto::ids::DeviceId;
 use fleet_proto::{Capability, run, text};
 
-use crate::network::PortIndex;
+use crate::network::{Misfit, PortIndex};
 use crate::rules::untested::{Reason, never_started, of_ending, usual_step};
 use crate::rules::wording::{sentence, short_hostlist};
 use crate::rules::{Case, Judgement, Outcome};
@@ -52,6 +52,7 @@ pub(super) fn apply(case: &Case<'_>, is_over: bool, outcome: &mut Outcome) {
     for ((code, remedy), group) in ports {
         outcome.judgements.push(of_ports(code, &remedy, group));
     }
+    outcome.judgements.extend(of_misfits(case));
     for ((code, remedy), group) in nodes_without_ports(case) {
         let nodes: Vec<_> = group.iter().map(|(node, _)| (*node).to_owned()).collect();
         let hostlist = short_hostlist(&nodes);
@@ -64,6 +65,35 @@ pub(super) fn apply(case: &Case<'_>, is_over: bool, outcome: &mut Outcome) {
             devices: Vec::new(),
         });
     }
+}
+
+/// The interfaces that their addresses keep out of the test.
+fn of_misfits(case: &Case<'_>) -> Option<Judgement> {
+    let misfits = &case.network.layout.misfits;
+    let nodes: BTreeSet<_> = misfits.iter().map(|(id, _)| id.node()).collect();
+    let hostlist = short_hostlist(&nodes);
+    let summary = format!(
+        "The addresses of {} of {hostlist} do not fit the rail that most nodes have.",
+        text::count(misfits.len(), "port")
+    );
+    let next_step = format!(
+        "Correct the addresses, and test {hostlist} again. If a port is meant to be in a routed \
+         subnet, name it with --ports."
+    );
+    let lines = misfits.iter().map(|(id, misfit)| match misfit {
+        Misfit::SharedAddress(address) => format!("{id}: another node has {address} too"),
+        Misfit::OtherSubnet(address, rail) => format!("{id}: it has {address}, and not {rail}"),
+    });
+    let code = Code::SetupPreventsTest;
+    let mut finding = code
+        .finding(Confidence::Likely, summary, next_step)
+        .citing(lines);
+    finding.nodes = nodes.into_iter().map(Into::into).collect();
+    (!misfits.is_empty()).then_some(Judgement {
+        finding,
+        verdict: Verdict::Untested,
+        devices: Vec::new(),
+    })
 }
 
 /// `None` if the port has proof of its test.
@@ -170,29 +200,33 @@ fn explaining(
 /// The nodes whose ports were to be tested, and that have none to test.
 fn nodes_without_ports<'a>(case: &Case<'a>) -> Groups<&'a str> {
     let mut groups = Groups::new();
-    let tests_ports = case
-        .spec
-        .network
-        .as_ref()
-        .is_some_and(|spec| spec.tcp || spec.rdma);
+    let Some(network) = &case.spec.network else {
+        return groups;
+    };
     // A machine on its own has no network to test, and the report says so elsewhere.
     let is_alone = case.evidence.nodes.len() == 1 && (case.spec.gpus || case.spec.host);
-    if !tests_ports || is_alone {
+    if !(network.tcp || network.rdma) || is_alone {
         return groups;
     }
-    let ports = &case.network.layout.ports;
-    let with_ports: BTreeSet<_> = ports.iter().map(|port| port.id.node()).collect();
+    let layout = case.network.layout;
+    let with_misfit: BTreeSet<_> = layout.misfits.iter().map(|(id, _)| id.node()).collect();
     for node in case.evidence.nodes.values() {
         let name = node.name();
-        if with_ports.contains(name) || !node.surveyed || !case.spec.takes(name, "") {
+        let is_explained = layout.has_node(name) || with_misfit.contains(name);
+        if is_explained || !node.surveyed || !case.spec.takes(name, "") {
             continue;
         }
-        let (code, detail, remedy) = if node.inventory.can(Capability::Traffic) {
-            let detail = "no port that the run takes shares a network with another of its nodes";
-            (Code::NoNetworkPartner, detail, NAME_PORTS)
-        } else {
+        let ports = &node.inventory.network_ports;
+        let (code, detail, remedy) = if !node.inventory.can(Capability::Traffic) {
             let detail = "the agent is too old to test the network";
             (Code::SetupPreventsTest, detail, "Upgrade the agent.")
+        } else if !ports.is_empty() && !ports.iter().any(|port| network.takes(port)) {
+            let detail = "--transports and --ports leave out every port there";
+            let remedy = "Choose among the ports that `fleetctl nodes --format json` lists.";
+            (Code::NoNetworkPartner, detail, remedy)
+        } else {
+            let detail = "no port that the run takes shares a network with another of its nodes";
+            (Code::NoNetworkPartner, detail, NAME_PORTS)
         };
         let group = groups.entry((code, remedy.into())).or_default();
         group.push((name, detail.into()));

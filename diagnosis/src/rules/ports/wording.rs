@@ -283,7 +283,8 @@ impl<'a> Subject<'a> {
             };
             steps.push(format!(
                 "Let the other nodes reach {range} through the firewall, or choose open ones with \
-                 --listen-ports."
+                 --listen-ports. If there is no firewall, check the routes, what the evidence says \
+                 of ARP, and that each cable is in the switch of its own rail."
             ));
         }
         if self.has_link(Link::Roce) {

@@ -30,8 +30,8 @@ pub struct Arguments {
     /// Nodes that ought to exist. One that has never joined is reported as untested
     #[arg(long, value_parser = parse::node_names, value_name = "HOSTLIST")]
     pub expect_nodes: Vec<String>,
-    /// What to test on each node. `host` is its memory and CPU cores, and `network` its ports
-    /// [default: the suite's, which is gpu,host for all but `cluster`]
+    /// What to test on each node. `host` is its memory and CPU cores, and `network` its ports.
+    /// A suite may choose others, as `cluster` does [default: gpu,host]
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     pub devices: Vec<Devices>,
     /// The suite of tests: quick, standard, soak, acceptance, cluster, or a TOML file.

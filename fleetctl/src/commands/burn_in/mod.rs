@@ -174,6 +174,10 @@ fn with_overrides(mut spec: BurnInSpec, arguments: &Arguments) -> Result<BurnInS
     }
     spec.share_node = arguments.share_node;
     spec.stagger_ms = parse::milliseconds(arguments.stagger);
+    ensure!(
+        !spec.is_network_only() || arguments.tests.is_empty(),
+        WrongUsage("--tests is for cards and hosts. For the network, use --transports".into())
+    );
     match &mut spec.network {
         Some(network) => arguments.network.apply(network)?,
         None if arguments.network.are_given() => bail!(WrongUsage(

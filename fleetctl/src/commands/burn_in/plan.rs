@@ -124,6 +124,9 @@ fn pairs(network: &NetworkPreview) -> Vec<String> {
     if network.pairs_not_listed > 0 {
         lines.push(format!("  and {} more", network.pairs_not_listed));
     }
+    if !lines.is_empty() {
+        lines.push("A port that is left over, or does not pass, gets the nearest that did.".into());
+    }
     lines
 }
 
