@@ -365,7 +365,10 @@ impl Script {
             }),
 
             // Its RoCE ports, in the same way.
-            "roce" => node.network_ports = (0..number).map(sound_roce_port).collect(),
+            "roce" => {
+                let port = |adapter| sound_roce_port(&node.node, adapter);
+                node.network_ports = (0..number).map(port).collect();
+            }
             "roce-down" => node.network_ports[0].up = false,
             "roce-unused" => node.network_ports[0].addresses.clear(),
             "roce-gbit" => node.network_ports[0].mbit_per_s = 1000 * number,
@@ -419,13 +422,14 @@ fn steady(value: f32) -> Spread {
     }
 }
 
-fn sound_roce_port(adapter: u64) -> NetworkPort {
+fn sound_roce_port(node: &str, adapter: u64) -> NetworkPort {
+    let host = node.bytes().fold(0, u8::wrapping_add);
     NetworkPort {
         name: format!("mlx5_{adapter}"),
         link: network_port::Link::Roce.into(),
         up: true,
         mbit_per_s: 400_000,
-        addresses: vec![format!("10.0.{adapter}.1/24")],
+        addresses: vec![format!("10.0.{adapter}.{host}/24")],
         ..NetworkPort::default()
     }
 }

@@ -153,7 +153,6 @@ fn cut_down(mut report: Report, card: &Device) -> Report {
         .nodes
         .retain(|node| devices.iter().any(|device| device.node == node.name));
     report.links.retain(|link| link.devices.contains(&card.id));
-    report.network = None;
     for trial in &mut report.trials {
         trial.output.clear();
     }

@@ -491,6 +491,7 @@ fn roce_in_a_subnet_for_each_leaf_is_one_rail_and_so_is_an_interface_that_is_nam
 fn the_retest_of_a_whole_leaf_has_as_many_ports_that_passed() {
     let mut world = World::new(40);
     world.spec.only = (1..=12).map(|node| format!("n{node}/ib0")).collect();
+    world.spec.only.sort();
     keep_partners(&world.spec, &mut world.nodes, |_| true);
     assert_eq!(world.nodes.len(), 24);
 }

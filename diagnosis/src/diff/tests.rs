@@ -114,7 +114,7 @@ fn a_port_is_slower_only_at_the_same_cap_and_gone_only_from_a_rail_that_was_test
     let found = diff(&before, &after.report, 10.0);
     assert_eq!(
         found.slowed[0].text,
-        "traffic 50% slower, from 90.0 to 45.0 Gbit/s"
+        "traffic 50% slower, from 90 Gbit/s to 45 Gbit/s"
     );
     assert_eq!(ids(&found.changed), ["n4/ens5", "n4/eth1"]);
     assert_eq!(ids(&found.not_retested), ["n3/eth1"]);
