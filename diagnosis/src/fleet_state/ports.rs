@@ -88,29 +88,14 @@ impl PortRecord {
 
     fn device(&self, node: &str, name: &str) -> Device {
         Device {
-            id: DeviceId::port(node, name).into(),
-            node: node.into(),
-            kind: DeviceKind::Port,
-            verdict: Verdict::Untested,
-            reason: None,
             model: self.model.clone(),
-            uuid: None,
             pci_address: self.pci_address.clone(),
-            serial: None,
-            slot: None,
-            arch: None,
-            memory_mib: None,
-            vbios: None,
-            power_limit_w: None,
-            coverage: None,
-            tests: Vec::new(),
-            telemetry: None,
-            health: None,
-            speeds: None,
-            errors: Vec::new(),
-            control_for: Vec::new(),
-            tested: None,
             port: Some(Box::new(self.details.clone())),
+            ..Device::bare(
+                &DeviceId::port(node, name),
+                DeviceKind::Port,
+                Verdict::Untested,
+            )
         }
     }
 }
