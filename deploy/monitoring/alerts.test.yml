@@ -31,6 +31,10 @@ tests:
         values: 1x100
       - series: fleetctl_finding{switch="leaf2", code="uplink-faulty", cause="environment", action="diagnose", acknowledged="false"}
         values: 1x100
+      - series: fleetctl_finding{Hostname="n01", port="mlx5_0", code="fabric-slow", cause="environment", action="diagnose", acknowledged="false"}
+        values: 1x100
+      - series: fleetctl_finding{Hostname="n02", port="mlx5_0", code="fabric-slow", cause="environment", action="diagnose", acknowledged="false"}
+        values: 1x100
       - series: fleetctl_port_tested_timestamp_seconds{Hostname="n04", port="mlx5_3"}
         values: -8000000x100
       - series: fleetctl_port_tested_timestamp_seconds{Hostname="n04", port="mlx5_4"}
@@ -47,8 +51,11 @@ tests:
       - eval_time: 5m
         alertname: FleetctlFabricFault
         exp_alerts:
-          - exp_labels:
-              { severity: critical, switch: leaf2, code: uplink-faulty, cause: environment, action: diagnose, acknowledged: "false" }
+          - exp_labels: { severity: critical, code: fabric-slow }
+            exp_annotations:
+              summary: "The network: fabric-slow"
+              description: "No node is at fault. `fleetctl report --latest` has the evidence."
+          - exp_labels: { severity: critical, switch: leaf2, code: uplink-faulty }
             exp_annotations:
               summary: "Switch leaf2: uplink-faulty"
               description: "No node is at fault. `fleetctl report --latest` has the evidence."

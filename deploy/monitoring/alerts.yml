@@ -16,14 +16,14 @@ groups:
           summary: "{{ $labels.Hostname }}{{ with $labels.gpu }}/gpu{{ . }}{{ end }}{{ with $labels.port }}/{{ . }}{{ end }}: {{ $labels.code }}"
           description: "One error that did not recur. Test again before you return anything."
       - alert: FleetctlFabricFault
-        expr: fleetctl_finding{code=~"uplink-faulty|fabric-faulty", acknowledged="false"}
+        expr: count by (code, switch) (fleetctl_finding{code=~"uplink-faulty|fabric-faulty|fabric-slow", acknowledged="false"})
         labels:
           severity: critical
         annotations:
           summary: "{{ with $labels.switch }}Switch {{ . }}{{ else }}The network{{ end }}: {{ $labels.code }}"
           description: "No node is at fault. `fleetctl report --latest` has the evidence."
       - alert: FleetctlCannotTest
-        expr: count by (code) (fleetctl_finding{cause!="hardware", code!~"uplink-faulty|fabric-faulty", acknowledged="false"})
+        expr: count by (code) (fleetctl_finding{cause!="hardware", code!~"uplink-faulty|fabric-faulty|fabric-slow", acknowledged="false"})
         for: 1h
         labels:
           severity: warning

@@ -80,6 +80,11 @@ impl NetworkPort {
         self.bonded_cables.max(1)
     }
 
+    /// The rate of one of its cables, or 0 if that is unknown.
+    pub fn cable_mbit_per_s(&self) -> u64 {
+        self.mbit_per_s / u64::from(self.cables())
+    }
+
     /// Whether it has that name. A name that ends in `*` stands for all that begin so.
     pub fn is_called(&self, pattern: &str) -> bool {
         match pattern.strip_suffix('*') {

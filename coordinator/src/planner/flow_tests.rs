@@ -399,6 +399,22 @@ fn a_bond_whose_flows_fall_on_one_cable_passes() {
     world.expect(&slow_through("n"), "", "");
 }
 
+#[test]
+fn a_bond_does_not_hide_a_slow_partner() {
+    // The bond has cables of half the others' rate, or of the same.
+    for bonds_rate in [RATE_MBIT_PER_S, 2 * RATE_MBIT_PER_S] {
+        let mut world = roce_world();
+        for port in &mut world.nodes[0].network_ports {
+            port.bonded_cables = 2;
+            port.mbit_per_s = bonds_rate;
+        }
+        for slow in ["n2/x", "n3/x", "n4/x"] {
+            let findings = format!("port-slow {slow}_rdma {slow}_ip");
+            world.expect(&slow_through(slow), &findings, "suspect suspect");
+        }
+    }
+}
+
 fn codes(report: &Report) -> Vec<&str> {
     let findings = report.findings.iter();
     findings.map(|finding| finding.code.as_str()).collect()
@@ -462,7 +478,7 @@ fn wrong_data_is_reported_on_a_fabric_that_is_slow_too() {
 fn an_interface_with_a_wrong_address_does_not_drop_out_unseen() {
     let mut world = roce_world();
     world.spec.network.as_mut().unwrap().rdma = false;
-    world.nodes[0].network_ports[1].addresses = vec!["10.9.0.1/24".into()];
+    world.nodes[0].network_ports[1].addresses = vec!["10.0.0.1/16".into()];
     world.nodes[1].network_ports[1].addresses = vec!["10.0.0.3/24".into()];
     let report = world.expect(&no_fault, "setup-prevents-test n1 n2 n3", "");
     assert_eq!(report.devices.len(), 9);
@@ -474,17 +490,49 @@ fn an_interface_with_a_wrong_address_does_not_drop_out_unseen() {
 }
 
 #[test]
-fn roce_in_a_subnet_for_each_leaf_is_one_rail_and_so_is_an_interface_that_is_named() {
+fn a_node_in_a_subnet_of_its_own_is_no_fault_and_is_tested_if_that_is_routed() {
+    let mut world = roce_world();
+    world.nodes[0].network_ports[1].addresses = vec!["10.9.0.1/24".into()];
+    world.nodes[0].network_ports.push(NetworkPort {
+        addresses: vec!["192.0.2.1/24".into()],
+        ..port("public", Link::Ip)
+    });
+    let report = world.expect(&no_fault, "", "");
+    assert!(
+        report
+            .not_tested
+            .concat()
+            .contains("x_ip on n1 (it is in another subnet")
+    );
+    assert_eq!(report.devices.len(), 23);
+
+    world.spec.network.as_mut().unwrap().routed = true;
+    assert_eq!(world.expect(&no_fault, "", "").devices.len(), 24);
+}
+
+#[test]
+fn the_subnets_of_the_leaves_make_one_rail_only_if_they_are_said_to_be_routed() {
     let mut world = roce_world();
     for (index, node) in world.nodes.iter_mut().enumerate() {
         for port in &mut node.network_ports {
             port.addresses = vec![format!("10.0.{}.{}/24", index / 4, index + 1)];
         }
     }
-    let rails = |world: &mut World| world.expect(&no_fault, "", "").network.unwrap().rails.len();
-    assert_eq!(rails(&mut world), 1 + 3);
-    world.spec.network.as_mut().unwrap().ports = vec!["x*".into()];
-    assert_eq!(rails(&mut world), 2);
+    let gap = "traffic between the subnets of x_ip,x_rdma";
+    let report = world.expect(&no_fault, "", "");
+    assert!(report.not_tested.concat().contains(gap));
+    assert_eq!(report.network.unwrap().rails.len(), 2 * 3);
+
+    // A rail keeps its name in a retest that takes only one of its subnets.
+    world.spec.network.as_mut().unwrap().routed = true;
+    for count in [12, 4] {
+        world.nodes.truncate(count);
+        let report = world.expect(&no_fault, "", "");
+        assert!(!report.not_tested.concat().contains("subnets"));
+        let rails = report.network.unwrap().rails;
+        let names: Vec<_> = rails.iter().map(|rail| rail.name.as_str()).collect();
+        assert_eq!(names, ["x_rdma", "x_ip"]);
+    }
 }
 
 #[test]

@@ -150,6 +150,31 @@ fn a_slow_port_is_not_cleared_by_a_run_in_which_all_are_as_slow() {
 }
 
 #[test]
+fn a_slow_port_need_not_match_the_faster_links_of_its_rail() {
+    let at_speed = |fleet: &Fleet, gbit_per_s| {
+        let mut draft = fleet.draft("rdma");
+        draft.report.network.as_mut().unwrap().rails[0].usual_gbit_per_s = Some(390.0);
+        for device in &mut draft.report.devices {
+            let port = device.port.as_mut().unwrap();
+            // The first two are bonds, of which a connection uses one cable.
+            let (rate, speed) = match device.node.as_str() {
+                "n1" => (200.0, 95.0),
+                "n2" => (200.0, gbit_per_s),
+                _ => (400.0, 390.0),
+            };
+            port.rate_gbit_per_s = Some(rate);
+            port.gbit_per_s = Some(speed);
+        }
+        draft
+    };
+    let mut fleet = in_service();
+    fleet.end(&at_speed(&fleet, 20.0).blaming("n2/mlx5_0", Code::PortSlow, Suspect));
+    assert_eq!(fleet.open(), "port-slow n2/mlx5_0");
+    fleet.end(&at_speed(&fleet, 95.0));
+    assert_eq!(fleet.open(), "");
+}
+
+#[test]
 fn an_all_reduce_that_went_wrong_again_clears_nothing_by_its_clean_repeat() {
     let mut fleet = with_finding("nccl", "n2", Code::AllReduceWrongSums, Fail);
     let mut draft = fleet.draft("nccl");

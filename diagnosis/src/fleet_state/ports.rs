@@ -1,7 +1,6 @@
 //! Ports in the fleet's state: what is kept of each, and their rows in the report.
 //!
-//! A port has a row once a test has taken it, or while the watch has a finding against it. So a
-//! fleet that does not test its network has none.
+//! A port has a row once a test has taken it, or while the watch has a finding against it.
 
 use std::collections::BTreeSet;
 

@@ -5,16 +5,19 @@ use std::collections::{BTreeSet, HashMap};
 use fleet_proto::hostlist;
 use serde::{Deserialize, Serialize};
 
+use crate::rules::median;
 use crate::{
     Code, CollectiveOutcome, Device, DeviceKind, Finding, FlowOutcome, FlowStage, FlowSummary,
-    Property, Report, Verdict,
+    PortDetails, PortLink, Property, Report, Verdict,
 };
 
 /// The name that stands for the whole fabric, where a finding names no leaf switch.
 pub(crate) const WHOLE_FABRIC: &str = "";
 const UNCAPPED: u64 = u64::MAX;
-/// A port that was too slow has to reach this share of what was then usual on its rail.
-const SHARE_OF_USUAL_SPEED: f64 = 0.7;
+/// An RDMA port that was too slow has to reach this share of what was then usual among like ports.
+const RDMA_SHARE_OF_USUAL: f64 = 0.7;
+/// Over TCP, a sound port on a slow host may reach no more than this share.
+const TCP_SHARE_OF_USUAL: f64 = 0.33;
 
 /// What a test of the network must be like to clear a finding, or what one that ran was like.
 ///
@@ -91,10 +94,36 @@ impl Results {
     }
 }
 
+/// Ports that should be alike: those of one rail, with one rate in Mbit/s.
+type Class<'a> = (&'a str, u64);
+
+fn class_of(port: &PortDetails) -> Option<Class<'_>> {
+    let mbit_per_s = 1000.0 * port.rate_gbit_per_s.unwrap_or(0.0);
+    Some((port.rail.as_deref()?, mbit_per_s.round() as u64))
+}
+
+fn passing_speeds(report: &Report) -> HashMap<Class<'_>, f64> {
+    let mut speeds = HashMap::<_, Vec<_>>::new();
+    let devices = report.devices.iter();
+    for device in devices.filter(|device| device.verdict == Verdict::Pass) {
+        if let Some(port) = device.port.as_deref()
+            && let Some(class) = class_of(port)
+        {
+            speeds.entry(class).or_default().extend(port.gbit_per_s);
+        }
+    }
+    let medians = speeds.into_iter();
+    medians
+        .filter_map(|(class, speeds)| Some((class, median(speeds)?)))
+        .collect()
+}
+
 /// The traffic of one run, by port, node and leaf.
 pub(crate) struct RunTraffic<'a> {
     mbit_per_s: u64,
     usual_gbit_per_s_by_rail: HashMap<&'a String, f64>,
+    /// The median speed of the ports that passed.
+    passing_gbit_per_s: HashMap<Class<'a>, f64>,
     ports_by_node: HashMap<&'a str, Vec<&'a Device>>,
     leaves_by_port: HashMap<&'a str, &'a str>,
     by_node: HashMap<String, Results>,
@@ -109,6 +138,7 @@ impl<'a> RunTraffic<'a> {
         let usual_speeds = rails.filter_map(|rail| Some((&rail.name, rail.usual_gbit_per_s?)));
         let mut traffic = Self {
             usual_gbit_per_s_by_rail: usual_speeds.collect(),
+            passing_gbit_per_s: passing_speeds(report),
             mbit_per_s: cap.map_or(UNCAPPED, |gbit| (1000.0 * gbit).round() as u64),
             ports_by_node: HashMap::new(),
             leaves_by_port: HashMap::new(),
@@ -220,20 +250,28 @@ impl<'a> RunTraffic<'a> {
         }
     }
 
-    /// The usual speed on the port's rail, as far as its own link allows that.
-    fn usual_gbit_per_s(&self, port: &Device) -> Option<f64> {
+    /// The speed that the port would have reached in this run if it had been sound.
+    fn least_sound_gbit_per_s(&self, port: &Device) -> Option<f64> {
         let details = port.port.as_ref()?;
-        let usual = *self.usual_gbit_per_s_by_rail.get(details.rail.as_ref()?)?;
-        Some(usual.min(details.rate_gbit_per_s.unwrap_or(usual)))
+        let rail = details.rail.as_ref()?;
+        let usual = match self.passing_gbit_per_s.get(&class_of(details)?) {
+            Some(&of_like_ports) => of_like_ports,
+            None => *self.usual_gbit_per_s_by_rail.get(rail)?,
+        };
+        let share = match details.link {
+            PortLink::Ip => TCP_SHARE_OF_USUAL,
+            _ => RDMA_SHARE_OF_USUAL,
+        };
+        Some(share * usual.min(details.rate_gbit_per_s.unwrap_or(usual)))
     }
 
     /// What it takes to clear a finding of this run from a port.
     pub(crate) fn needed_by_port(&self, finding: &Finding, port: &Device) -> TrafficCriteria {
         let compares_ports = [Code::PortSlow, Code::NodePortsFaulty, Code::FabricFaulty];
         let is_compared = compares_ports.into_iter().any(|code| finding.is(code));
-        let usual = self.usual_gbit_per_s(port).filter(|_| is_compared);
+        let least = self.least_sound_gbit_per_s(port).filter(|_| is_compared);
         TrafficCriteria {
-            reached_gbit_per_s: SHARE_OF_USUAL_SPEED * usual.unwrap_or(0.0),
+            reached_gbit_per_s: least.unwrap_or(0.0),
             own_flows: true,
             gpu_memory: finding.is(Code::GpuDirectFaulty),
             ..self.needed(finding)

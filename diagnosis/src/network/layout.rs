@@ -49,9 +49,9 @@ pub struct Rail {
     pub name: String,
     /// What its ports are.
     pub link: Link,
-    /// Its ports, by leaf, then by rate, and then by the name of the node.
+    /// Its ports, by leaf, then by the rate of a cable, and then by the name of the node.
     pub ports: Range<PortIndex>,
-    /// The highest rate that two of its ports have.
+    /// The highest rate that the cables of two of its ports have.
     top_shared_mbit_per_s: u64,
 }
 
@@ -169,10 +169,10 @@ impl Layout {
                 place_by_name,
             });
         }
-        ports.sort_by_key(|port| (port.leaf, port.facts.mbit_per_s));
+        ports.sort_by_key(|port| (port.leaf, port.facts.cable_mbit_per_s()));
 
         let up = ports.iter().filter(|port| port.facts.up);
-        let mut rates: Vec<_> = up.map(|port| port.facts.mbit_per_s).collect();
+        let mut rates: Vec<_> = up.map(|port| port.facts.cable_mbit_per_s()).collect();
         rates.sort_unstable();
         rates.pop();
         let first = self.ports.len();
@@ -195,11 +195,12 @@ impl Layout {
         Some(&self.leaves[self.ports[port].leaf?])
     }
 
-    /// Whether `partner`'s link is fast enough to show `port` at its best.
+    /// Whether `partner`'s link is fast enough to show `port` at its best. A bond may use only one
+    /// of its cables.
     pub(super) fn can_keep_up(&self, partner: PortIndex, port: PortIndex) -> bool {
-        let own_rate = self.ports[port].facts.mbit_per_s;
+        let own_rate = self.ports[port].facts.cable_mbit_per_s();
         let wanted = own_rate.min(self.rail_of(port).top_shared_mbit_per_s);
-        let partners_rate = self.ports[partner].facts.mbit_per_s;
+        let partners_rate = self.ports[partner].facts.cable_mbit_per_s();
         partners_rate == 0 || partners_rate >= wanted
     }
 

@@ -173,7 +173,7 @@ impl Norms {
             return false;
         };
         // One connection uses one cable of a bond.
-        let mbit_per_s = port.facts.mbit_per_s / u64::from(port.facts.cables());
+        let mbit_per_s = port.facts.cable_mbit_per_s();
         let data_share = match port.facts.link() {
             Link::Ip => return false,
             Link::Infiniband if mbit_per_s <= QDR_MBIT_PER_S => OLD_INFINIBAND_DATA_SHARE,
@@ -212,9 +212,7 @@ impl Norms {
         }
         let norm = self.of(layout, flow);
         let slow_below = self.slow_below(link);
-        // A sound bond may hash all of a flow onto one of its cables.
-        let [first, second] = flow.ports().map(|port| layout.ports[port].facts.cables());
-        let cables = f64::from(first.max(second));
+        let on_one_cable = share_on_one_cable(layout, flow);
         let is_slow = [0, 1].into_iter().any(|sender| {
             let speed = flow.gbit_per_s(Memory::Host, sender).unwrap_or(0.0);
             let is_host_bound = is_host_bound(flow, sender, norm);
@@ -223,7 +221,7 @@ impl Norms {
             } else {
                 slow_below
             };
-            speed < least_share * norm.gbit_per_s / cables
+            speed < least_share * on_one_cable * norm.gbit_per_s
         });
         let mut losses = [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
         let is_lossy = losses.any(|loss| is_lossy(loss, norm));
@@ -234,7 +232,7 @@ impl Norms {
             FlowOutcome::Lossy
         } else if is_slow {
             FlowOutcome::Slow
-        } else if is_bad_from_gpu_memory(flow, norm, slow_below / cables) {
+        } else if is_bad_from_gpu_memory(flow, norm, slow_below * on_one_cable) {
             FlowOutcome::BadFromGpuMemory
         } else {
             FlowOutcome::Clean
@@ -248,6 +246,16 @@ impl Norms {
         let slower_sender = usize::from(back < there);
         is_host_bound(flow, slower_sender, self.of(layout, flow))
     }
+}
+
+/// A sound bond may hash all of a flow onto one of its cables. This share of the flow's rate is left.
+fn share_on_one_cable(layout: &Layout, flow: &FlowRecord) -> f64 {
+    let [first, second] = flow.ports().map(|port| &layout.ports[port].facts);
+    let rate = first.mbit_per_s.min(second.mbit_per_s);
+    if rate == 0 {
+        return 1.0 / f64::from(first.cables().max(second.cables()));
+    }
+    first.cable_mbit_per_s().min(second.cable_mbit_per_s()) as f64 / rate as f64
 }
 
 /// The outcome of a flow that did not carry its data whole, whatever its speed.

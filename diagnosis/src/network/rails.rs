@@ -12,6 +12,7 @@ use ipnet::IpNet;
 const MOST_ADDRESSES: usize = 16;
 const NO_ADDRESS: &str = "it has no IP address of its own";
 const DOWN_ON_MOST: &str = "it is down, as on most nodes";
+const OTHER_SUBNET: &str = "it is in another subnet than on most nodes; --routed tests it there";
 const NOT_LISTED: &str = "most nodes have it, and there it is absent, off or without an address";
 
 /// One port of one node.
@@ -32,6 +33,8 @@ impl Member<'_> {
 pub(super) struct SortedRail<'a> {
     pub name: String,
     pub link: Link,
+    /// It is `None` if the ports' names make the rail.
+    subnet: Option<IpNet>,
     pub members: Vec<Member<'a>>,
 }
 
@@ -49,15 +52,15 @@ pub(super) struct Sorted<'a> {
 pub(crate) enum Misfit {
     /// Another node has this address too.
     SharedAddress(IpNet),
-    /// It has this address, and the rail has that name.
-    OtherSubnet(IpNet, String),
+    /// It has this address, which overlaps the rail's subnet but has another prefix length.
+    OtherPrefix(IpNet, IpNet),
 }
 
 /// What the ports of one rail have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Network<'a> {
     Subnet(IpNet),
-    /// Their name, on InfiniBand or where each port has a routed subnet to itself.
+    /// Their name, on InfiniBand or where subnets are routed.
     Name(&'a str),
     /// Only that no other node has an RDMA port of their name.
     Leftover,
@@ -82,35 +85,6 @@ impl<'a> Rails<'a> {
         match rails.iter_mut().find(lacks_this_node) {
             Some(rail) => rail.push(member),
             None => rails.push(vec![member]),
-        }
-    }
-
-    /// Where each rack has a subnet of its own, the ports of one name make one rail, so that flows
-    /// cross the routers too. `is_routed` says which sorts of port are taken to have routes.
-    fn join_subnets(&mut self, is_routed: impl Fn(Link) -> bool) {
-        let mut networks_by_name = HashMap::<_, Vec<_>>::new();
-        for ((link, network), rails) in &self.by_network {
-            if let [members] = &rails[..]
-                && let Some(first) = members.first().filter(|_| is_routed(*link))
-                && members.iter().all(|each| each.port.name == first.port.name)
-            {
-                let key = (*link, first.port.name.as_str());
-                networks_by_name
-                    .entry(key)
-                    .or_default()
-                    .push(network.clone());
-            }
-        }
-        networks_by_name.retain(|_, networks| networks.len() > 1);
-        for ((link, name), networks) in networks_by_name {
-            let mut joined = Vec::new();
-            for network in networks {
-                let rails = self.by_network.remove(&(link, network));
-                joined.extend(rails.into_iter().flatten().flatten());
-            }
-            joined.sort_by(|left, right| hostlist::compare(&left.node.node, &right.node.node));
-            self.by_network
-                .insert((link, Network::Name(name)), vec![joined]);
         }
     }
 
@@ -148,9 +122,14 @@ impl<'a> Rails<'a> {
                 if has_several {
                     name += &format!(" #{number}");
                 }
+                let subnet = match network {
+                    Network::Subnet(subnet) => Some(subnet),
+                    Network::Name(_) | Network::Leftover => None,
+                };
                 named.push(SortedRail {
                     name,
                     link,
+                    subnet,
                     members,
                 });
             }
@@ -248,6 +227,9 @@ pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted
                     member.address = None;
                     rails.add(Network::Name(&port.name), member);
                 }
+                _ if network.routed && !own.is_empty() => {
+                    rails.add(Network::Name(&port.name), member);
+                }
                 (_, Some(address)) => rails.add(Network::Subnet(address.trunc()), member),
                 (Link::Roce, None) if own.is_empty() => {
                     sorted.unused.push((NO_ADDRESS, member.id()))
@@ -257,13 +239,15 @@ pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted
             }
         }
     }
-    rails.join_subnets(|link| link == Link::Roce || (link == Link::Ip && was_named));
     rails.pool_lone_rdma_ports();
     for mut rail in rails.named() {
         for member in take_uncabled(&mut rail.members) {
             sorted.unused.push((DOWN_ON_MOST, member.id()));
         }
-        if !rail.members.is_empty() {
+        // An interface that no other node has is no part of the cluster's network.
+        let is_stray =
+            rail.link == Link::Ip && network.routed && !was_named && rail.members.len() == 1;
+        if !rail.members.is_empty() && !is_stray {
             sorted.rails.push(rail);
         }
     }
@@ -293,13 +277,20 @@ impl Sorted<'_> {
                     continue;
                 }
                 let port = listed_ports(node).find(|port| port.name == *name);
-                match port.and_then(|port| addresses(port).next()) {
-                    Some(address) if census.is_own(&address) => {
-                        let misfit = Misfit::OtherSubnet(address, rail.name.clone());
-                        self.misfits.push((id, misfit));
-                    }
-                    Some(address) => self.misfits.push((id, Misfit::SharedAddress(address))),
-                    None => self.unused.push((NOT_LISTED, id)),
+                let Some(address) = port.and_then(|port| addresses(port).next()) else {
+                    self.unused.push((NOT_LISTED, id));
+                    continue;
+                };
+                let overlaps =
+                    |subnet: &IpNet| subnet.contains(&address) || address.contains(subnet);
+                if !census.is_own(&address) {
+                    self.misfits.push((id, Misfit::SharedAddress(address)));
+                } else if let Some(subnet) = rail.subnet.filter(overlaps) {
+                    self.misfits
+                        .push((id, Misfit::OtherPrefix(address, subnet)));
+                } else {
+                    // A login node or a rack of one may be meant to be elsewhere.
+                    self.unused.push((OTHER_SUBNET, id));
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! The figures of a test, as the report gives them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::flow::Stage;
 use fleet_proto::{PortCounters, Transfer, hostlist, text};
@@ -265,6 +265,7 @@ impl NetworkTest<'_> {
             let most = text::bit_rate(most as f64 / 1000.0);
             lines.push(format!("speeds above {most} (left out by --max-rate)"));
         }
+        lines.extend(self.untested_routes());
         lines.extend(self.untested_uplinks());
         lines.extend(self.untested_gpu_memory());
         let lone_pairs = self.layout.rails.iter();
@@ -280,6 +281,40 @@ impl NetworkTest<'_> {
             ));
         }
         lines
+    }
+
+    /// Ports of one name in different subnets, as with one for each rack, are not paired unless asked.
+    fn untested_routes(&self) -> Option<String> {
+        let mut rails_by_node = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut rails_by_name = BTreeMap::<_, BTreeSet<_>>::new();
+        for port in self
+            .layout
+            .ports
+            .iter()
+            .filter(|port| !port.address.is_empty())
+        {
+            let of_node = rails_by_node.entry(port.id.node()).or_default();
+            of_node.insert(port.rail);
+            let of_name = rails_by_name.entry(port.facts.name.as_str()).or_default();
+            of_name.insert(port.rail);
+        }
+        let mut names = BTreeSet::new();
+        for port in self
+            .layout
+            .ports
+            .iter()
+            .filter(|port| !port.address.is_empty())
+        {
+            let name = port.facts.name.as_str();
+            if !rails_by_name[name].is_subset(&rails_by_node[port.id.node()]) {
+                names.insert(name);
+            }
+        }
+        let line = format!(
+            "traffic between the subnets of {} (--routed tests that)",
+            short_hostlist(&names)
+        );
+        (!names.is_empty()).then_some(line)
     }
 
     fn untested_uplinks(&self) -> Option<String> {
@@ -300,7 +335,7 @@ impl NetworkTest<'_> {
         }
         let names = hostlist::fold(untested.iter().map(|&leaf| &layout.leaves[leaf]));
         let names = text::shorten(&names, 200);
-        let why = "no rail has sound ports there and on another leaf; --ports joins routed subnets";
+        let why = "no rail has sound ports there and on another leaf";
         (!names.is_empty()).then(|| format!("the uplinks of {names} ({why})"))
     }
 

@@ -93,10 +93,10 @@ pub(super) fn drop_second_accounts(items: &mut Vec<Item<'_>>) {
 
 /// Whether a line of the same node is about the port and the time that the watch speaks of.
 fn is_same_news(watched: &Clue, line: &Clue) -> bool {
-    let is_in_a_name = |letter: char| letter.is_alphanumeric() || letter == '_';
-    let mut words = line.text.split(|letter| !is_in_a_name(letter));
     let adapter = watched.values.get(Clue::ADAPTER);
-    let names_port = words.any(|word| watched.watched_port() == Some(word))
+    let names_port = watched
+        .watched_port()
+        .is_some_and(|port| has_name(&line.text, port))
         || adapter.is_some_and(|address| !address.is_empty() && line.text.contains(address));
     // A line without a time may be of any.
     let is_long_after = |later: Option<Moment>, earlier: Option<Moment>| {
@@ -108,6 +108,16 @@ fn is_same_news(watched: &Clue, line: &Clue) -> bool {
     names_port
         && !is_long_after(line.at, watched.last_at)
         && !is_long_after(watched.at, line.last_at.or(line.at))
+}
+
+/// Whether `name` stands in `text` as a whole: mlx5_1 does not in mlx5_10.
+fn has_name(text: &str, name: &str) -> bool {
+    let is_in_a_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+    text.match_indices(name).any(|(start, _)| {
+        let before = &text[..start];
+        let after = &text[start + name.len()..];
+        !before.ends_with(is_in_a_name) && !after.starts_with(is_in_a_name)
+    })
 }
 
 /// Ports that fail on several nodes at once blame none of those nodes.
@@ -131,5 +141,18 @@ pub(super) fn doubt_ports_that_failed_together(meanings: &Meanings, items: &mut 
         if nodes.collect::<BTreeSet<_>>().len() >= NODES_THAT_SHARE_A_CAUSE {
             item.meaning = together.clone();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::has_name;
+
+    #[test]
+    fn a_name_is_found_whole_and_may_have_punctuation() {
+        assert!(has_name("port mlx4_0:2 is down", "mlx4_0:2"));
+        assert!(has_name("mlx5_10 and mlx5_1: down", "mlx5_1"));
+        assert!(!has_name("mlx5_10: down", "mlx5_1"));
+        assert!(!has_name("veth1: down", "eth1"));
     }
 }

@@ -36,6 +36,7 @@ pub enum Transport {
 pub(super) struct NetworkTable {
     transports: Vec<Transport>,
     ports: Vec<String>,
+    routed: bool,
     max_rate: Option<String>,
     streams: u32,
     listen_ports: Option<String>,
@@ -49,6 +50,7 @@ impl NetworkTable {
             tcp: true,
             rdma: true,
             nccl: true,
+            routed: self.routed,
             streams: self.streams,
             leaf_label: self.leaf_label.clone(),
             ..NetworkSpec::default()

@@ -63,6 +63,8 @@ fn bonded_cables(sysfs: &Path, name: &str) -> u32 {
         let lower: Vec<_> = entries.iter().filter_map(lower_name).collect();
         match &lower[..] {
             [only] => own = folder(sysfs, only),
+            // A bridge has its members below it too, and they lead to different places.
+            _ if own.join("bridge").exists() => break,
             _ if read_trimmed(own.join("bonding/mode")).starts_with("active-backup") => break,
             members => return members.len() as u32,
         }

@@ -310,11 +310,13 @@ fn a_bond_says_how_many_cables_share_its_traffic() {
         "class/net",
         "bond0/lower_eth0=; bond0/lower_eth1=; bond0/bonding/mode=802.3ad 4; bond0.7/lower_bond0=;
          bond1/lower_eth2=; bond1/lower_eth3=; bond1/bonding/mode=active-backup 1;
-         eth4.7/lower_eth4=; eth4/mtu=1500",
+         eth4.7/lower_eth4=; eth4/mtu=1500;
+         br0.7/lower_br0=; br0/bridge/stp_state=0; br0/lower_eth5=; br0/lower_tap0=",
     );
-    let ports = tree.list(&["bond0", "bond0.7", "bond1", "eth4.7"].map(|name| interface(name, "")));
+    let names = ["bond0", "bond0.7", "bond1", "br0.7", "eth4.7"];
+    let ports = tree.list(&names.map(|name| interface(name, "")));
     let cables: Vec<_> = ports.iter().map(|port| port.bonded_cables).collect();
-    assert_eq!(cables, [2, 2, 0, 0]);
+    assert_eq!(cables, [2, 2, 0, 0, 0]);
 }
 
 #[test]

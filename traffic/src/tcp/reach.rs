@@ -40,6 +40,8 @@ pub(super) struct Reach<'a> {
 /// What has been seen so far. Times are since the flow began.
 #[derive(Default)]
 struct Signs {
+    /// The partner is in no subnet of the interface. If the kernel asks for it, a route is missing.
+    is_routed: bool,
     /// The kernel had an answer from before the flow.
     was_cached: bool,
     /// One of this end's connections is open.
@@ -65,6 +67,7 @@ impl<'a> Reach<'a> {
             last_look: Duration::ZERO,
             has_asked_again: false,
             signs: Signs {
+                is_routed: !neighbours::is_on_link(interface, partner.address.ip()),
                 was_cached: neighbour.is_some_and(|entry| entry.answered_ago.is_some()),
                 ..Signs::default()
             },
@@ -162,7 +165,8 @@ impl Signs {
         if let Some(asking_since) = self.asking_since {
             // Unlike ARP, neighbour discovery goes through the firewall.
             let may_be_filtered = ip.is_ipv6() && !self.was_heard;
-            let problem = if may_be_filtered || partner.arp == ArpSetup::Ignores {
+            let cannot_answer = self.is_routed || partner.arp == ArpSetup::Ignores;
+            let problem = if may_be_filtered || cannot_answer {
                 Problem::Blocked
             } else if self.was_heard {
                 Problem::BrokeOff
@@ -170,7 +174,9 @@ impl Signs {
                 Problem::NoAnswer
             };
             let mut detail = format!("{ip} did not answer {protocol}");
-            if may_be_filtered {
+            if self.is_routed {
+                detail += ": it is in another subnet, and the interface has no gateway to it";
+            } else if may_be_filtered {
                 detail += ", as when a firewall drops ICMPv6 or the link is cut";
             }
             return (now >= asking_since + ASKING_LIMIT).then_some((problem, detail));
@@ -296,6 +302,16 @@ mod tests {
             ..Signs::default()
         };
         let (problem, _) = signs.verdict(ASKING_LIMIT, partner).unwrap();
+        assert_eq!(problem, Problem::Blocked);
+    }
+
+    #[test]
+    fn a_partner_in_another_subnet_lacks_a_route_and_is_not_called_absent() {
+        let signs = Signs {
+            is_routed: true,
+            ..Signs::default()
+        };
+        let (problem, _) = play(signs, ArpSetup::Plain, |_| UNRESOLVED);
         assert_eq!(problem, Problem::Blocked);
     }
 

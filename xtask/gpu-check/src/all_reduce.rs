@@ -25,8 +25,8 @@ const RANKS: u32 = 3;
 /// The ranks take turns on the card, which makes them slow.
 const TIME_LIMIT: Duration = Duration::from_secs(80);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// NCCL's result code when it refuses the way in which it is used.
-const INVALID_USAGE: u32 = 5;
+/// What older and newer versions of NCCL say if they refuse the shared card after all.
+const REFUSALS: [&str; 2] = ["Duplicate GPU", "the same GPU"];
 const WHAT: &str = "an all-reduce through NCCL";
 
 /// Runs the ranks on this card, and says how that went.
@@ -205,7 +205,7 @@ fn report(result: &AllReduceResult, ending: &Ending) -> Value {
         ("skipped", ending.detail.clone())
     } else if ending.kind() != Kind::Completed {
         ("problem", ending.detail.clone())
-    } else if result.error == Some(INVALID_USAGE) {
+    } else if REFUSALS.iter().any(|words| result.detail.contains(words)) {
         ("skipped", result.detail.clone())
     } else if result.error.is_some() {
         ("problem", result.detail.clone())

@@ -112,7 +112,6 @@ fn code_of(problem: &Problem<'_, '_>, peers: &Peers) -> Code {
     }
 }
 
-/// Whether the guard stopped a task because of what a card itself reported.
 /// Says that a run stopped short of its all-reduces, unless another finding says that it did.
 pub(super) fn apply_to_unfinished_run(case: &Case<'_>, outcome: &mut Outcome) {
     let (code, summary, next_step) = match case.run.state() {

@@ -13,7 +13,7 @@ use crate::rules::wording::{sentence, short_hostlist};
 use crate::rules::{Case, Judgement, Outcome};
 use crate::{Code, Confidence, Finding, FlowOutcome, NodeEvidence, Verdict};
 
-const NAME_PORTS: &str = "Add nodes on the same network, or choose the ports with --ports, which may be routed ones. In a \
+const NAME_PORTS: &str = "Add nodes on the same network, or give --routed if its subnets are routed. In a \
     container, give the agent the host's network.";
 
 /// Ports or nodes that were not tested, each with its own detail, by their code and remedy.
@@ -76,13 +76,12 @@ fn of_misfits(case: &Case<'_>) -> Option<Judgement> {
         "The addresses of {} of {hostlist} do not fit the rail that most nodes have.",
         text::count(misfits.len(), "port")
     );
-    let next_step = format!(
-        "Correct the addresses, and test {hostlist} again. If a port is meant to be in a routed \
-         subnet, name it with --ports."
-    );
+    let next_step = format!("Correct the addresses, and test {hostlist} again.");
     let lines = misfits.iter().map(|(id, misfit)| match misfit {
         Misfit::SharedAddress(address) => format!("{id}: another node has {address} too"),
-        Misfit::OtherSubnet(address, rail) => format!("{id}: it has {address}, and not {rail}"),
+        Misfit::OtherPrefix(address, subnet) => {
+            format!("{id}: it has {address}, and the others are in {subnet}")
+        }
     });
     let code = Code::SetupPreventsTest;
     let mut finding = code

@@ -15,7 +15,8 @@ pub struct Arguments {
     /// [default: this machine, if there is no coordinator and no Slurm allocation]
     #[arg(long, value_parser = parse::selection, value_name = "SELECTION")]
     pub nodes: Vec<String>,
-    /// Test only these devices: ids such as n02/gpu1 or n02/eth1, UUIDs, or whole nodes
+    /// Test only these devices: ids such as n02/gpu1 or n02/eth1, UUIDs, or whole nodes. With
+    /// --retest, a leaf switch too
     #[arg(long, value_delimiter = ',', value_name = "DEVICE")]
     pub only: Vec<String>,
     /// Test again whatever did not pass in this run (a number, or `latest`), with the same suite

@@ -21,6 +21,9 @@ pub struct NetworkFlags {
     /// and every interface that shares a subnet with another node's]
     #[arg(long, value_delimiter = ',', value_parser = parse::port_name, value_name = "NAME")]
     ports: Vec<String>,
+    /// Pair the ports of one name, whatever their subnets, as where each rack has its own
+    #[arg(long)]
+    routed: bool,
     /// The most that one flow may send, such as 500mbit or 10gbit
     #[arg(long, value_parser = parse::mbit_per_s, value_name = "RATE")]
     max_rate: Option<u64>,
@@ -46,6 +49,7 @@ impl NetworkFlags {
     pub fn are_given(&self) -> bool {
         !self.transports.is_empty()
             || !self.ports.is_empty()
+            || self.routed
             || self.max_rate.is_some()
             || self.streams.is_some()
             || self.listen_ports.is_some()
@@ -61,6 +65,7 @@ impl NetworkFlags {
         if !self.ports.is_empty() {
             network.ports.clone_from(&self.ports);
         }
+        network.routed |= self.routed;
         network.max_mbit_per_s = self.max_rate.unwrap_or(network.max_mbit_per_s);
         network.streams = self.streams.unwrap_or(network.streams);
         network.listen = self.listen_ports.or(network.listen);

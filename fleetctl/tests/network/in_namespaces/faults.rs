@@ -165,6 +165,33 @@ fn a_wrong_mtu_is_set_up_and_not_hardware() {
 
 #[test]
 #[ignore = "slow"]
+fn a_missing_route_is_set_up_and_not_hardware() {
+    let lab = lab!(Lab::new(&[4]));
+    lab.sh(
+        "switch",
+        "echo 1 > /proc/sys/net/ipv4/ip_forward
+         ip address add 10.1.0.254/24 dev leaf1r1
+         ip address add 10.2.0.254/24 dev leaf1r1",
+    );
+    for node in ["n1", "n2", "n3"] {
+        lab.sh(node, "ip route add 10.2.0.0/24 via 10.1.0.254");
+    }
+    lab.sh(
+        "n4",
+        "ip address flush dev eth1
+         ip address add 10.2.0.4/24 dev eth1",
+    );
+    let flags = "--ports eth1 --routed --max-rate 200mbit";
+    lab.burn_in(flags)
+        .expect(ENVIRONMENT, "network-blocked n4/eth1", "n4/eth1 untested");
+
+    lab.sh("n4", "ip route add 10.1.0.0/24 via 10.2.0.254");
+    let report = lab.burn_in(flags);
+    assert_eq!(report.expect(OK, "", "").list("/devices").len(), 4);
+}
+
+#[test]
+#[ignore = "slow"]
 fn two_lone_nodes_show_a_fault_and_not_whose_it_is() {
     let lab = lab!(Lab::new(&[2]));
     lab.burn_in("").expect(OK, "", "");
