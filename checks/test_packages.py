@@ -65,6 +65,7 @@ def test_the_compose_demo_finds_the_bad_card_and_keeps_its_history_through_a_res
 
         eventually("all are healthy", lambda: states() == ["healthy"] * 4)
         assert compose("exec", "-T", "n01", "id", "-u") == "65532\n"
+        assert "libibverbs.so.1" in compose("exec", "-T", "n01", "/sbin/ldconfig", "-p")
         alone = [
             "docker",
             "run",

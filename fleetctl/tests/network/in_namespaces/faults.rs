@@ -171,7 +171,8 @@ fn a_missing_route_is_set_up_and_not_hardware() {
         "switch",
         "echo 1 > /proc/sys/net/ipv4/ip_forward
          ip address add 10.1.0.254/24 dev leaf1r1
-         ip address add 10.2.0.254/24 dev leaf1r1",
+         ip link set n4r1 nomaster
+         ip address add 10.2.0.254/24 dev n4r1",
     );
     for node in ["n1", "n2", "n3"] {
         lab.sh(node, "ip route add 10.2.0.0/24 via 10.1.0.254");
