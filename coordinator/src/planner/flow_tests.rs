@@ -415,6 +415,17 @@ fn a_bond_does_not_hide_a_slow_partner() {
     }
 }
 
+#[test]
+fn the_retest_of_a_port_among_slower_bonds_takes_partners_that_can_keep_up() {
+    let mut world = World::new(20);
+    for node in &mut world.nodes[1..12] {
+        node.network_ports[0].bonded_cables = 2;
+    }
+    world.spec.only = vec!["n1/ib0".into()];
+    keep_partners(&world.spec, &mut world.nodes, |_| true);
+    assert_eq!(codes(&world.burn_in(&slow_through("n1/"))), ["port-slow"]);
+}
+
 fn codes(report: &Report) -> Vec<&str> {
     let findings = report.findings.iter();
     findings.map(|finding| finding.code.as_str()).collect()
@@ -506,8 +517,45 @@ fn a_node_in_a_subnet_of_its_own_is_no_fault_and_is_tested_if_that_is_routed() {
     );
     assert_eq!(report.devices.len(), 23);
 
-    world.spec.network.as_mut().unwrap().routed = true;
+    let network = world.spec.network.as_mut().unwrap();
+    network.routed = true;
+    network.ports = vec!["x*".into()];
     assert_eq!(world.expect(&no_fault, "", "").devices.len(), 24);
+}
+
+#[test]
+fn an_interface_with_a_subnet_to_itself_is_tested_only_if_it_is_named() {
+    let mut world = roce_world();
+    world.spec.network.as_mut().unwrap().routed = true;
+    for (number, node) in (1..).zip(&mut world.nodes) {
+        node.network_ports[1].addresses = vec![format!("10.7.{number}.0/31")];
+    }
+    assert_eq!(world.expect(&no_fault, "", "").devices.len(), 12);
+
+    world.spec.network.as_mut().unwrap().routed = false;
+    world.spec.only = vec!["n2/x_ip".into()];
+    keep_partners(&world.spec, &mut world.nodes, |_| true);
+    world.expect(&slow_through("n2/x_ip"), "port-slow n2/x_ip", "suspect");
+}
+
+#[test]
+fn several_ports_in_one_subnet_are_not_taken_for_several_subnets() {
+    let mut world = World::new(4);
+    for (number, node) in (1..).zip(&mut world.nodes) {
+        let in_subnet = |index| NetworkPort {
+            addresses: vec![format!("10.0.{index}.{number}/16")],
+            ..port(&format!("roce{index}"), Link::Roce)
+        };
+        node.network_ports = [0, 1].map(in_subnet).into();
+    }
+    world.nodes[0].network_ports.remove(0);
+    assert!(
+        !world
+            .burn_in(&no_fault)
+            .not_tested
+            .concat()
+            .contains("subnets")
+    );
 }
 
 #[test]

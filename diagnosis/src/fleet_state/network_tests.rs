@@ -147,6 +147,15 @@ fn a_slow_port_is_not_cleared_by_a_run_in_which_all_are_as_slow() {
     assert_eq!(fleet.open(), "port-slow n2/eth1");
     fleet.end(&at_speed(&fleet, 80.0));
     assert_eq!(fleet.open(), "");
+
+    // A slow host may keep it below the others, but it has to be faster than it was.
+    let mut draft = at_speed(&fleet, 90.0).blaming("n2/eth1", Code::PortSlow, Suspect);
+    draft.report.devices[1].port.as_mut().unwrap().gbit_per_s = Some(40.0);
+    fleet.end(&draft);
+    fleet.end(&at_speed(&fleet, 42.0));
+    assert_eq!(fleet.open(), "port-slow n2/eth1");
+    fleet.end(&at_speed(&fleet, 55.0));
+    assert_eq!(fleet.open(), "");
 }
 
 #[test]

@@ -14,10 +14,12 @@ use crate::{
 /// The name that stands for the whole fabric, where a finding names no leaf switch.
 pub(crate) const WHOLE_FABRIC: &str = "";
 const UNCAPPED: u64 = u64::MAX;
-/// An RDMA port that was too slow has to reach this share of what was then usual among like ports.
-const RDMA_SHARE_OF_USUAL: f64 = 0.7;
-/// Over TCP, a sound port on a slow host may reach no more than this share.
-const TCP_SHARE_OF_USUAL: f64 = 0.33;
+/// A port that was too slow has to reach this share of what was then usual among like ports.
+const SHARE_OF_USUAL_SPEED: f64 = 0.7;
+/// Over TCP, a sound port on a slow host may reach no more than this share...
+const HOST_BOUND_SHARE_OF_USUAL: f64 = 0.33;
+/// ...which is enough if the port has become this many times as fast.
+const CLEAR_GAIN: f64 = 1.25;
 
 /// What a test of the network must be like to clear a finding, or what one that ran was like.
 ///
@@ -250,7 +252,7 @@ impl<'a> RunTraffic<'a> {
         }
     }
 
-    /// The speed that the port would have reached in this run if it had been sound.
+    /// The speed at which a port that was slow in this run counts as repaired.
     fn least_sound_gbit_per_s(&self, port: &Device) -> Option<f64> {
         let details = port.port.as_ref()?;
         let rail = details.rail.as_ref()?;
@@ -258,11 +260,14 @@ impl<'a> RunTraffic<'a> {
             Some(&of_like_ports) => of_like_ports,
             None => *self.usual_gbit_per_s_by_rail.get(rail)?,
         };
-        let share = match details.link {
-            PortLink::Ip => TCP_SHARE_OF_USUAL,
-            _ => RDMA_SHARE_OF_USUAL,
-        };
-        Some(share * usual.min(details.rate_gbit_per_s.unwrap_or(usual)))
+        let usual = usual.min(details.rate_gbit_per_s.unwrap_or(usual));
+        let like_others = SHARE_OF_USUAL_SPEED * usual;
+        if details.link != PortLink::Ip {
+            return Some(like_others);
+        }
+        let clearly_faster = CLEAR_GAIN * details.gbit_per_s.unwrap_or(0.0);
+        let host_bound = HOST_BOUND_SHARE_OF_USUAL * usual;
+        Some(like_others.min(clearly_faster.max(host_bound)))
     }
 
     /// What it takes to clear a finding of this run from a port.

@@ -7,8 +7,10 @@ use fleet_proto::ids::DeviceId;
 use fleet_proto::network_port::Link;
 use fleet_proto::{BurnInSpec, Inventory, NetworkPort, NetworkSpec, hostlist};
 use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
 
 use super::rails::{self, Member, Misfit};
+use super::standing::LEAST_PARTNERS;
 use crate::Evidence;
 
 /// The labels that name a node's leaf switch, unless the run names another.
@@ -51,6 +53,8 @@ pub struct Rail {
     pub link: Link,
     /// Its ports, by leaf, then by the rate of a cable, and then by the name of the node.
     pub ports: Range<PortIndex>,
+    /// It is `None` if the ports' names make the rail.
+    pub(super) subnet: Option<IpNet>,
     /// The highest rate that the cables of two of its ports have.
     top_shared_mbit_per_s: u64,
 }
@@ -85,7 +89,7 @@ impl Layout {
         let mut nodes: Vec<_> = nodes.into_iter().collect();
         nodes.sort_by(|left, right| hostlist::compare(&left.node, &right.node));
 
-        let sorted = rails::sort(network, &nodes);
+        let sorted = rails::sort(network, &spec.only, &nodes);
         let mut leaf_indexes = BTreeMap::new();
         for rail in sorted.rails {
             if rail
@@ -180,6 +184,7 @@ impl Layout {
         self.rails.push(Rail {
             name: rail.name,
             link: rail.link,
+            subnet: rail.subnet,
             ports: first..self.ports.len(),
             top_shared_mbit_per_s: rates.pop().unwrap_or(0),
         });
@@ -226,8 +231,13 @@ impl Layout {
                 .clone()
                 .partition(|&port| self.ports[port].is_chosen);
             others.retain(|&port| self.ports[port].facts.up && is_fit(&self.ports[port]));
-            let nearest = chosen.iter().flat_map(|&port| self.nearest(port, &others));
-            let mut partners: BTreeSet<_> = nearest.collect();
+            let mut partners = BTreeSet::new();
+            let mut fit_by_rate = BTreeMap::new();
+            for &port in &chosen {
+                let fit = fit_by_rate.entry(self.ports[port].facts.cable_mbit_per_s());
+                let fit = fit.or_insert_with(|| self.fast_enough_for(port, &others));
+                partners.extend(self.nearest(port, fit));
+            }
 
             // The usual speed must not be that of the chosen ports, which may all be slow.
             for &other in &others {
@@ -238,6 +248,16 @@ impl Layout {
             taken.extend(chosen.into_iter().chain(partners));
         }
         taken.into_iter().map(|port| &self.ports[port]).collect()
+    }
+
+    /// Those of `others` that can keep up with `port`, or all of them if too few can.
+    fn fast_enough_for(&self, port: PortIndex, others: &[PortIndex]) -> Vec<PortIndex> {
+        let mut fast = others.to_vec();
+        fast.retain(|&other| self.can_keep_up(other, port));
+        if fast.len() < LEAST_PARTNERS {
+            return others.to_vec();
+        }
+        fast
     }
 
     /// The ports among `sorted` that would be the partners of `port`. Its own leaf comes first.

@@ -12,7 +12,8 @@ use ipnet::IpNet;
 const MOST_ADDRESSES: usize = 16;
 const NO_ADDRESS: &str = "it has no IP address of its own";
 const DOWN_ON_MOST: &str = "it is down, as on most nodes";
-const OTHER_SUBNET: &str = "it is in another subnet than on most nodes; --routed tests it there";
+const OTHER_SUBNET: &str =
+    "it is in another subnet than on most nodes; --routed with --ports tests it";
 const NOT_LISTED: &str = "most nodes have it, and there it is absent, off or without an address";
 
 /// One port of one node.
@@ -34,7 +35,7 @@ pub(super) struct SortedRail<'a> {
     pub name: String,
     pub link: Link,
     /// It is `None` if the ports' names make the rail.
-    subnet: Option<IpNet>,
+    pub subnet: Option<IpNet>,
     pub members: Vec<Member<'a>>,
 }
 
@@ -207,12 +208,18 @@ fn wanted_ports<'a>(network: &NetworkSpec, node: &'a Inventory) -> Vec<&'a Netwo
     ports
 }
 
-/// Sorts the ports of `nodes`, which have to be in the order of their names.
-pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted<'a> {
+/// Sorts the ports of `nodes`, which have to be in the order of their names. `only` is the
+/// run's `--only`.
+pub(super) fn sort<'a>(
+    network: &NetworkSpec,
+    only: &[String],
+    nodes: &[&'a Inventory],
+) -> Sorted<'a> {
     let census = Census::of(nodes);
     let mut sorted = Sorted::default();
     let mut rails = Rails::default();
-    let was_named = !network.ports.is_empty();
+    let chosen_names = only.iter().filter_map(|id| Some(id.split_once('/')?.1));
+    let chosen_names: HashSet<_> = chosen_names.collect();
     for &node in nodes {
         for port in wanted_ports(network, node) {
             let own: Vec<_> = addresses(port).filter(|ip| census.is_own(ip)).collect();
@@ -222,20 +229,21 @@ pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted
                 port,
                 address: shared.or(own.first()).map(IpNet::addr),
             };
+            let was_named = !network.ports.is_empty() || chosen_names.contains(port.name.as_str());
             match (port.link(), shared) {
                 (Link::Infiniband, _) => {
                     member.address = None;
                     rails.add(Network::Name(&port.name), member);
                 }
-                _ if network.routed && !own.is_empty() => {
-                    rails.add(Network::Name(&port.name), member);
-                }
-                (_, Some(address)) => rails.add(Network::Subnet(address.trunc()), member),
                 (Link::Roce, None) if own.is_empty() => {
                     sorted.unused.push((NO_ADDRESS, member.id()))
                 }
+                // Tunnels and uplinks to the outside have subnets of their own too.
                 (Link::Ip, None) if own.is_empty() || !was_named => {}
-                (_, None) => rails.add(Network::Name(&port.name), member),
+                (_, Some(address)) if !network.routed => {
+                    rails.add(Network::Subnet(address.trunc()), member);
+                }
+                _ => rails.add(Network::Name(&port.name), member),
             }
         }
     }
@@ -244,10 +252,7 @@ pub(super) fn sort<'a>(network: &NetworkSpec, nodes: &[&'a Inventory]) -> Sorted
         for member in take_uncabled(&mut rail.members) {
             sorted.unused.push((DOWN_ON_MOST, member.id()));
         }
-        // An interface that no other node has is no part of the cluster's network.
-        let is_stray =
-            rail.link == Link::Ip && network.routed && !was_named && rail.members.len() == 1;
-        if !rail.members.is_empty() && !is_stray {
+        if !rail.members.is_empty() {
             sorted.rails.push(rail);
         }
     }

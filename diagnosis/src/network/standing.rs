@@ -11,7 +11,7 @@ use super::{FlowIndex, FlowRecord, Layout, NetworkTest, PortIndex};
 use crate::FlowOutcome;
 
 /// A port is blamed only if it is bad with this many different partners that have passed.
-const LEAST_PARTNERS: usize = 2;
+pub(super) const LEAST_PARTNERS: usize = 2;
 /// About one flow in a hundred is slow by chance. So it takes this many to blame a port...
 const LEAST_POOR_FLOWS: usize = 3;
 /// ...and one more is run on a rail with more ports than this, where chance has more to pick from.

@@ -285,29 +285,24 @@ impl NetworkTest<'_> {
 
     /// Ports of one name in different subnets, as with one for each rack, are not paired unless asked.
     fn untested_routes(&self) -> Option<String> {
-        let mut rails_by_node = BTreeMap::<_, BTreeSet<_>>::new();
-        let mut rails_by_name = BTreeMap::<_, BTreeSet<_>>::new();
-        for port in self
-            .layout
-            .ports
-            .iter()
-            .filter(|port| !port.address.is_empty())
-        {
-            let of_node = rails_by_node.entry(port.id.node()).or_default();
-            of_node.insert(port.rail);
-            let of_name = rails_by_name.entry(port.facts.name.as_str()).or_default();
-            of_name.insert(port.rail);
+        let layout = self.layout;
+        let with_subnets = || {
+            let ports = layout.ports.iter();
+            ports.filter_map(|port| Some((port, layout.rails[port.rail].subnet?)))
+        };
+        let mut subnets_by_node = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut subnets_by_name = BTreeMap::<_, BTreeSet<_>>::new();
+        for (port, subnet) in with_subnets() {
+            let of_node = subnets_by_node.entry(port.id.node()).or_default();
+            of_node.insert(subnet);
+            let of_name = subnets_by_name.entry(&port.facts.name).or_default();
+            of_name.insert(subnet);
         }
         let mut names = BTreeSet::new();
-        for port in self
-            .layout
-            .ports
-            .iter()
-            .filter(|port| !port.address.is_empty())
-        {
-            let name = port.facts.name.as_str();
-            if !rails_by_name[name].is_subset(&rails_by_node[port.id.node()]) {
-                names.insert(name);
+        for (port, _) in with_subnets() {
+            let name = &port.facts.name;
+            if !subnets_by_name[name].is_subset(&subnets_by_node[port.id.node()]) {
+                names.insert(name.as_str());
             }
         }
         let line = format!(

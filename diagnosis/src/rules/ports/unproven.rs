@@ -13,7 +13,7 @@ use crate::rules::wording::{sentence, short_hostlist};
 use crate::rules::{Case, Judgement, Outcome};
 use crate::{Code, Confidence, Finding, FlowOutcome, NodeEvidence, Verdict};
 
-const NAME_PORTS: &str = "Add nodes on the same network, or give --routed if its subnets are routed. In a \
+const NAME_PORTS: &str = "Add nodes on the same network, or give --routed and --ports if subnets are routed. In a \
     container, give the agent the host's network.";
 
 /// Ports or nodes that were not tested, each with its own detail, by their code and remedy.
