@@ -84,14 +84,19 @@ fn ports_that_flap_stay_down_or_vanish_are_reported_and_no_others() {
     }
     add_port(machine, unmanaged, "InfiniBand");
     set(machine, &format!("class/net/eth{unused}/carrier"), "0");
-    let _agent = site.agent("n1", &format!("n1 {TIMINGS}"), &site.token(""));
-    eventually("the agent has joined", || {
-        machine.expect("nodes", OK, "").contains("n1")
-    });
+    let agent = site.agent("n1", &format!("n1 {TIMINGS}"), &site.token(""));
+    agent.says("joined");
+    let admin = site.user("admin", "--role admin");
+    let as_admin = |command: &str| format!("{command} {admin}");
+    let findings = |command: &str| port_findings(machine, &as_admin(command));
+    let expect = |command: &str, status, words| machine.expect(&as_admin(command), status, words);
     // This one comes after the inventory was taken.
     add_port(machine, cut, "InfiniBand");
     eventually("the coordinator knows of the late port", || {
-        let output = machine.command("history n1/mlx5_1").output().unwrap();
+        let output = machine
+            .command(&as_admin("history n1/mlx5_1"))
+            .output()
+            .unwrap();
         output.status.success()
     });
 
@@ -102,7 +107,7 @@ fn ports_that_flap_stay_down_or_vanish_are_reported_and_no_others() {
         let counter = format!("class/net/eth{flapping}/carrier_down_count");
         set(machine, &counter, &losses.get().to_string());
         sleep(SEVERAL_READINGS);
-        !port_findings(machine, "report --fleet").is_empty()
+        !findings("report --fleet").is_empty()
     });
 
     set(
@@ -137,19 +142,19 @@ fn ports_that_flap_stay_down_or_vanish_are_reported_and_no_others() {
         r#"port-vanished ["n1/mlx5_2"]"#,
     ];
     eventually("the others are reported", || {
-        port_findings(machine, "report --fleet").len() >= expected.len()
+        findings("report --fleet").len() >= expected.len()
     });
-    assert_eq!(port_findings(machine, "report --fleet"), expected);
-    assert_eq!(port_findings(machine, "triage --nodes n1"), expected);
-    machine.expect(
+    assert_eq!(findings("report --fleet"), expected);
+    assert_eq!(findings("triage --nodes n1"), expected);
+    expect(
         "history n1/mlx5_0",
         OK,
         "port-flapping: mlx5_0 lost its link",
     );
-    machine.expect("bundle n1/mlx5_0 --yes", OK, "fleetctl-n1-mlx5-0.tar.gz");
+    expect("bundle n1/mlx5_0 --yes", OK, "fleetctl-n1-mlx5-0.tar.gz");
 
-    machine.expect("ack n1/mlx5_0 --reason known --until 1d", OK, "");
-    machine.expect("forget n1/mlx5_1,n1/mlx5_2", OK, "Forgot 2 ports");
-    machine.expect("forget n1/mlx5_2", ERROR, "has no port n1/mlx5_2");
-    assert_eq!(port_findings(machine, "report --fleet"), [""; 0]);
+    expect("ack n1/mlx5_0 --reason known --until 1d", OK, "");
+    expect("forget n1/mlx5_1,n1/mlx5_2", OK, "Forgot 2 ports");
+    expect("forget n1/mlx5_2", ERROR, "has no port n1/mlx5_2");
+    assert_eq!(findings("report --fleet"), [""; 0]);
 }
