@@ -2,7 +2,12 @@
 # docker compose --profile demo up -d    a coordinator, and three simulated nodes with one bad card
 x-build: &build
   context: .
-  args: [BUILDER, BASE, PREBUILT, RDMA_PACKAGES]
+  # The defaults are the Dockerfile's. Compose 1 would pass a variable that is not set as empty.
+  args:
+    BUILDER: ${BUILDER:-rust:1.95-bookworm}
+    BASE: ${BASE:-debian:bookworm-slim}
+    PREBUILT: ${PREBUILT:-}
+    RDMA_PACKAGES: ${RDMA_PACKAGES-libibverbs1 ibverbs-providers}
 
 x-service: &service
   image: ${FLEETCTL_IMAGE:-fleetctl}
