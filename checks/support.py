@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -89,6 +90,16 @@ def verdicts(report: Path) -> dict[str, str]:
     """The verdict of each device in a JSON report, followed by the code of its finding if it has one."""
     devices = json.loads(report.read_text())["devices"]
     return {device["id"]: f"{device['verdict']} {device['reason'] or ''}".strip() for device in devices}
+
+
+def check_metrics(text: str) -> None:
+    """promtool must read the text, and have no remark on it but the one about `modelName`."""
+    done = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False)
+    # Status 3 means remarks on style. We keep dcgm-exporter's label `modelName`, which draws one.
+    remarks = [line for line in done.stderr.splitlines() if "not 'camelCase'" not in line]
+    assert done.returncode in (0, 3)
+    assert remarks == []
+    assert set(re.findall(r"[{,](\w*[a-z][A-Z]\w*)=", text)) <= {"modelName"}
 
 
 def mended(folder: Path) -> Path:

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import subprocess
 import urllib.request
 
 import jsonschema
@@ -12,7 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from conftest import HOSTILE
-from support import ROOT, run
+from support import ROOT, check_metrics, run
 
 NAMES = ["sound", "faulty", "latest", "analyze", "triage", "hostile", "month", "hostile-month"]
 MONITORING = ROOT / "deploy/monitoring"
@@ -20,16 +19,6 @@ MONITORING = ROOT / "deploy/monitoring"
 
 def load(reports, name):
     return json.loads((reports / f"{name}.json").read_text())
-
-
-def check_metrics(text):
-    """promtool must read the text, and have no remark on it but the one about `modelName`."""
-    done = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False)
-    # Status 3 means remarks on style. We keep dcgm-exporter's label `modelName`, which draws one.
-    remarks = [line for line in done.stderr.splitlines() if "not 'camelCase'" not in line]
-    assert done.returncode in (0, 3)
-    assert remarks == []
-    assert set(re.findall(r"[{,](\w*[a-z][A-Z]\w*)=", text)) <= {"modelName"}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -69,6 +58,8 @@ def test_promtool_accepts_the_endpoint_the_rules_and_the_dashboard(site, tmp_pat
     run("promtool", "check", "rules", tmp_path / "rules.yml")
 
     used = set(re.findall(r"fleetctl_\w+", json.dumps(queries) + (MONITORING / "alerts.yml").read_text()))
+    # This fleet has no tested port. test_network.py checks the metrics of ports.
+    used = {name for name in used if not name.startswith("fleetctl_port")}
     assert used <= set(re.findall(r"^fleetctl_\w+", text, re.MULTILINE))
 
 

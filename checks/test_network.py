@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import FLEETCTL, ROOT, eventually, munge, run, service, verdicts
+from support import FLEETCTL, ROOT, check_metrics, eventually, munge, run, service, verdicts
 
 NODES = {"n01": "10.9.0.1", "n02": "10.9.0.2", "n03": "10.9.0.3", "n04": "10.9.0.4"}
 HEAD = "10.9.0.100"
@@ -171,5 +172,11 @@ def test_with_the_charts_agents_and_their_range_of_ports(tmp_path):
     with daemons(tmp_path, [], agent["args"], env) as fleetctl:
         run(*fleetctl, *BRIEFLY, "--nodes", "all", "-o", report, status=10)
         assert verdicts(report) == FOUND
+        metrics = run(*fleetctl, "report", "--fleet", "--format=prometheus", status=10)
+        check_metrics(metrics)
+        queries = "".join((ROOT / "deploy/monitoring" / name).read_text() for name in ("alerts.yml", "dashboard.json"))
+        used = set(re.findall(r"fleetctl_port\w+", queries))
+        assert used
+        assert used <= set(re.findall(r"^fleetctl_\w+", metrics, re.MULTILINE))
         said = run(*fleetctl, *BRIEFLY, "--nodes", "all", "--listen-ports", "7420-7429", status=13)
         assert "only on TCP ports 7430-7439" in " ".join(said.split())
