@@ -37,6 +37,11 @@ const LEAST_LOSS: f64 = 0.001;
 const LOSS_OVER_USUAL: f64 = 10.0;
 /// No sound path loses this share, whatever other flows do.
 const HEAVY_LOSS: f64 = 0.01;
+/// TCP sends up to 45 packets at once, and a full queue drops them all. In a short and slow flow,
+/// that may explain fewer lost packets than this...
+const FULL_QUEUE_RESENT: u64 = 100;
+/// ...if they are less than this share of all.
+const FULL_QUEUE_LOSS: f64 = 0.05;
 
 /// Among this many like ports or fewer, one round may have no sound flow in it.
 const SMALL_CLASS: usize = 8;
@@ -223,10 +228,10 @@ impl Norms {
             };
             speed < least_share * on_one_cable * norm.gbit_per_s
         });
-        let mut losses = [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
-        let is_lossy = losses.any(|loss| is_lossy(loss, norm));
+        let losses = || [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
+        let is_lossy = losses().any(|loss| is_lossy(loss, norm));
         // A queue before a slow link drops a few packets too. Heavy loss is a fault of its own.
-        let is_loss_heavy = flow.worst_loss() >= Some(HEAVY_LOSS);
+        let is_loss_heavy = losses().any(|loss| is_heavy(loss, link));
 
         if is_lossy && (is_loss_heavy || !is_slow) {
             FlowOutcome::Lossy
@@ -292,6 +297,12 @@ fn is_lossy(loss: Loss, norm: Norm) -> bool {
     loss.resent >= LEAST_RESENT && loss.share() >= unusual
 }
 
+fn is_heavy(loss: Loss, link: Link) -> bool {
+    let is_a_burst_or_two = loss.resent < FULL_QUEUE_RESENT && loss.share() < FULL_QUEUE_LOSS;
+    let may_be_a_full_queue = !link.is_rdma() && is_a_burst_or_two;
+    loss.share() >= HEAVY_LOSS && !may_be_a_full_queue
+}
+
 fn is_bad_from_gpu_memory(flow: &FlowRecord, norm: Norm, slow_below: f64) -> bool {
     if flow.transfers(Memory::Gpu).next().is_none() {
         return false;
@@ -300,4 +311,19 @@ fn is_bad_from_gpu_memory(flow: &FlowRecord, norm: Norm, slow_below: f64) -> boo
     flow.wrong(Memory::Gpu) > 0
         || !flow.has_proof(Memory::Gpu)
         || flow.least_gbit_per_s(Memory::Gpu) < Some(least)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_that_a_full_queue_drops_is_no_heavy_loss() {
+        let is_heavy_over_tcp = |resent, sent| is_heavy(Loss { sent, resent }, Link::Ip);
+        assert!(!is_heavy_over_tcp(45, 1_500));
+        assert!(!is_heavy_over_tcp(500, 100_000));
+        assert!(is_heavy_over_tcp(300, 15_000));
+        // A flow that loses this share stalls, and so sends few packets.
+        assert!(is_heavy_over_tcp(45, 400));
+    }
 }

@@ -25,6 +25,38 @@ const BYTES_PER_MBIT: f64 = 125_000.0;
 const PIECE_SECONDS: f64 = 0.002;
 const LEAST_PIECE_BYTES: usize = 1024;
 const _: () = assert!(LEAST_PIECE_BYTES >= PLANTED_WITHIN_WORDS as usize * WORD_BYTES);
+/// TCP's slow start speeds up until a queue overflows, on a sound path too. So packets are counted
+/// only after this time, or after half of a shorter flow.
+const WARM_UP: Duration = Duration::from_secs(1);
+
+/// The packets that the streams have sent so far, and those that they had to send again.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Packets {
+    sent: u64,
+    lost: u64,
+}
+
+impl Packets {
+    fn of(streams: &[TcpStream]) -> Self {
+        let mut packets = Self::default();
+        for sending in streams.iter().flat_map(tcp::sending) {
+            packets.sent += sending.segments;
+            packets.lost += sending.lost_segments;
+        }
+        packets
+    }
+
+    /// Leaves out those of the warm-up, unless the flow stalled then and sent nothing more.
+    fn after(self, warm_up: Self) -> Self {
+        if self.sent <= warm_up.sent {
+            return self;
+        }
+        Self {
+            sent: self.sent - warm_up.sent,
+            lost: self.lost.saturating_sub(warm_up.lost),
+        }
+    }
+}
 
 /// Tells the streams when to send, and when to stop.
 struct Pacer {
@@ -94,6 +126,7 @@ pub(super) fn run(
     control.wait_for(end, Message::Start)?;
 
     let pacer = &Pacer::start(end.duration(), end.flow.max_mbit_per_s);
+    let mut in_warm_up = None;
     let outcome = thread::scope(|scope| {
         let mut threads = Vec::new();
         let outcome = streams
@@ -103,16 +136,15 @@ pub(super) fn run(
                 threads.push(spawn(scope, move || send_stream(stream, source, pacer))?);
                 Ok(())
             })
-            .and_then(|()| wait_until_received(end, control, &streams));
+            .and_then(|()| wait_until_received(end, control, &streams, &mut in_warm_up));
         pacer.is_stopped.store(true, Relaxed);
         let shares = threads.into_iter().filter_map(|thread| thread.join().ok()?);
         transfer.sending_busy = mean(&shares.collect::<Vec<_>>());
         outcome
     });
-    for sending in streams.iter().flat_map(tcp::sending) {
-        transfer.sent_packets += sending.segments;
-        transfer.retransmitted_packets += sending.lost_segments;
-    }
+    let packets = Packets::of(&streams).after(in_warm_up.unwrap_or_default());
+    transfer.sent_packets = packets.sent;
+    transfer.retransmitted_packets = packets.lost;
     outcome
 }
 
@@ -145,11 +177,14 @@ fn send_stream(mut stream: &TcpStream, mut source: Source, pacer: &Pacer) -> Opt
     load.busy_share()
 }
 
+/// Waits for the partner to have had enough, and notes on the way what the warm-up sent.
 fn wait_until_received(
     end: &FlowEnd<'_>,
     control: &mut Control,
     streams: &[TcpStream],
+    in_warm_up: &mut Option<Packets>,
 ) -> Result<(), Stop> {
+    let warm_up = WARM_UP.min(end.duration() / 2);
     let mut waited = Stopwatch::start();
     let mut acknowledged_before = 0;
     while waited.read() < end.duration().saturating_add(LATENESS_LIMIT) {
@@ -158,6 +193,9 @@ fn wait_until_received(
             Some(_) => return Err(out_of_turn()),
             None => {}
         }
+        if in_warm_up.is_none() && waited.read() >= warm_up {
+            *in_warm_up = Some(Packets::of(streams));
+        }
         let acknowledged_now: u64 = streams.iter().map(acknowledged).sum();
         if acknowledged_now != acknowledged_before {
             acknowledged_before = acknowledged_now;
@@ -165,4 +203,17 @@ fn wait_until_received(
         }
     }
     Err(partner_is_late())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_warm_up_counts_only_if_nothing_followed_it() {
+        let packets = |sent, lost| Packets { sent, lost };
+        let warm_up = packets(900, 200);
+        assert_eq!(packets(2_000, 210).after(warm_up), packets(1_100, 10));
+        assert_eq!(warm_up.after(warm_up), warm_up);
+    }
 }

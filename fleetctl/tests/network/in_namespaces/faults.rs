@@ -40,6 +40,22 @@ fn a_slow_port_is_named() {
 
 #[test]
 #[ignore = "slow"]
+fn a_slow_port_is_not_called_lossy_when_slow_start_overflows_its_queue() {
+    let lab = lab!(Lab::new(&[4]));
+    // Reno speeds up until it loses packets, and every kernel has it.
+    for node in ["n1", "n2", "n3", "n4"] {
+        lab.sh(
+            node,
+            "echo reno > /proc/sys/net/ipv4/tcp_congestion_control",
+        );
+    }
+    lab.slow("n2r1", SLOW);
+    let report = lab.burn_in("");
+    report.expect(HARDWARE, "port-slow n2/eth1", "n2/eth1 suspect");
+}
+
+#[test]
+#[ignore = "slow"]
 fn a_port_that_loses_packets_at_full_speed_is_named() {
     let lab = lab!(Lab::new(&[4]));
     lab.filter(&format!("oifname n3r0 {LOSS}"));
