@@ -228,12 +228,12 @@ impl Norms {
             };
             speed < least_share * on_one_cable * norm.gbit_per_s
         });
-        let losses = || [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
-        let is_lossy = losses().any(|loss| is_lossy(loss, norm));
+        let mut losses = [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
         // A queue before a slow link drops a few packets too. Heavy loss is a fault of its own.
-        let is_loss_heavy = losses().any(|loss| is_heavy(loss, link));
+        let is_lossy =
+            losses.any(|loss| is_lossy(loss, norm) && (is_heavy(loss, link) || !is_slow));
 
-        if is_lossy && (is_loss_heavy || !is_slow) {
+        if is_lossy {
             FlowOutcome::Lossy
         } else if is_slow {
             FlowOutcome::Slow

@@ -25,9 +25,11 @@ const BYTES_PER_MBIT: f64 = 125_000.0;
 const PIECE_SECONDS: f64 = 0.002;
 const LEAST_PIECE_BYTES: usize = 1024;
 const _: () = assert!(LEAST_PIECE_BYTES >= PLANTED_WITHIN_WORDS as usize * WORD_BYTES);
-/// TCP's slow start speeds up until a queue overflows, on a sound path too. So packets are counted
-/// only after this time, or after half of a shorter flow.
+/// TCP's slow start speeds up until a queue overflows, on a sound path too. It is over after this
+/// time, or after half of a shorter flow.
 const WARM_UP: Duration = Duration::from_secs(1);
+/// A warm-up is not counted if it lost more than this many times the share that the rest lost.
+const WARM_UP_LOSS_OVER_REST: f64 = 2.0;
 
 /// The packets that the streams have sent so far, and those that they had to send again.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -46,15 +48,22 @@ impl Packets {
         packets
     }
 
-    /// Leaves out those of the warm-up, unless the flow stalled then and sent nothing more.
-    fn after(self, warm_up: Self) -> Self {
-        if self.sent <= warm_up.sent {
-            return self;
-        }
-        Self {
-            sent: self.sent - warm_up.sent,
+    fn lost_share(self) -> f64 {
+        self.lost as f64 / self.sent.max(1) as f64
+    }
+
+    /// Leaves out a warm-up whose losses did not go on. A lossy path keeps all its packets, since a
+    /// short or stalled flow has few.
+    fn without_overshoot(self, warm_up: Self) -> Self {
+        let rest = Self {
+            sent: self.sent.saturating_sub(warm_up.sent),
             lost: self.lost.saturating_sub(warm_up.lost),
+        };
+        let has_overshot = warm_up.lost_share() > WARM_UP_LOSS_OVER_REST * rest.lost_share();
+        if has_overshot && rest.sent > 0 {
+            return rest;
         }
+        self
     }
 }
 
@@ -142,7 +151,7 @@ pub(super) fn run(
         transfer.sending_busy = mean(&shares.collect::<Vec<_>>());
         outcome
     });
-    let packets = Packets::of(&streams).after(in_warm_up.unwrap_or_default());
+    let packets = Packets::of(&streams).without_overshoot(in_warm_up.unwrap_or_default());
     transfer.sent_packets = packets.sent;
     transfer.retransmitted_packets = packets.lost;
     outcome
@@ -209,11 +218,25 @@ fn wait_until_received(
 mod tests {
     use super::*;
 
+    fn packets(sent: u64, lost: u64) -> Packets {
+        Packets { sent, lost }
+    }
+
     #[test]
-    fn the_warm_up_counts_only_if_nothing_followed_it() {
-        let packets = |sent, lost| Packets { sent, lost };
-        let warm_up = packets(900, 200);
-        assert_eq!(packets(2_000, 210).after(warm_up), packets(1_100, 10));
-        assert_eq!(warm_up.after(warm_up), warm_up);
+    fn a_warm_up_that_overshot_is_left_out() {
+        let counted = packets(2_000, 210).without_overshoot(packets(900, 200));
+        assert_eq!(counted, packets(1_100, 10));
+    }
+
+    #[test]
+    fn a_flow_that_goes_on_losing_or_stalls_is_counted_whole() {
+        let cases = [
+            (packets(4_500, 45), packets(2_700, 27)),
+            (packets(403, 63), packets(400, 60)),
+            (packets(400, 60), packets(400, 60)),
+        ];
+        for (whole, warm_up) in cases {
+            assert_eq!(whole.without_overshoot(warm_up), whole);
+        }
     }
 }
