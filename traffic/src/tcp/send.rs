@@ -28,7 +28,9 @@ const _: () = assert!(LEAST_PIECE_BYTES >= PLANTED_WITHIN_WORDS as usize * WORD_
 /// TCP's slow start speeds up until a queue overflows, on a sound path too. It is over after this
 /// time, or after half of a shorter flow.
 const WARM_UP: Duration = Duration::from_secs(1);
-/// A warm-up is not counted if it lost more than this many times the share that the rest lost.
+/// A warm-up is not counted if it lost this many packets, since fewer may be a lossy path's bad luck...
+const LEAST_LOST_IN_OVERSHOOT: u64 = 100;
+/// ...and more than this many times the share that the rest lost.
 const WARM_UP_LOSS_OVER_REST: f64 = 2.0;
 
 /// The packets that the streams have sent so far, and those that they had to send again.
@@ -59,7 +61,8 @@ impl Packets {
             sent: self.sent.saturating_sub(warm_up.sent),
             lost: self.lost.saturating_sub(warm_up.lost),
         };
-        let has_overshot = warm_up.lost_share() > WARM_UP_LOSS_OVER_REST * rest.lost_share();
+        let has_overshot = warm_up.lost >= LEAST_LOST_IN_OVERSHOOT
+            && warm_up.lost_share() > WARM_UP_LOSS_OVER_REST * rest.lost_share();
         if has_overshot && rest.sent > 0 {
             return rest;
         }
@@ -231,9 +234,10 @@ mod tests {
     #[test]
     fn a_flow_that_goes_on_losing_or_stalls_is_counted_whole() {
         let cases = [
-            (packets(4_500, 45), packets(2_700, 27)),
-            (packets(403, 63), packets(400, 60)),
-            (packets(400, 60), packets(400, 60)),
+            (packets(4_500, 450), packets(2_700, 270)),
+            (packets(4_500, 51), packets(2_700, 51)),
+            (packets(803, 123), packets(800, 120)),
+            (packets(800, 120), packets(800, 120)),
         ];
         for (whole, warm_up) in cases {
             assert_eq!(whole.without_overshoot(warm_up), whole);
