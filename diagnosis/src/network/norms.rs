@@ -230,8 +230,8 @@ impl Norms {
         });
         let mut losses = [0, 1].into_iter().filter_map(|sender| flow.loss(sender));
         // A queue before a slow link drops a few packets too. Heavy loss is a fault of its own.
-        let is_lossy =
-            losses.any(|loss| is_lossy(loss, norm) && (is_heavy(loss, link) || !is_slow));
+        let is_own_fault = |loss| !is_slow || is_heavy(loss, link);
+        let is_lossy = losses.any(|loss| is_lossy(loss, norm) && is_own_fault(loss));
 
         if is_lossy {
             FlowOutcome::Lossy

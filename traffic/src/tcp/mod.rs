@@ -10,6 +10,7 @@ mod dial;
 mod endpoint;
 mod idle_link;
 mod message;
+mod packets;
 mod reach;
 mod receive;
 mod ring;

@@ -15,6 +15,7 @@ use super::control::{
     Control, LATENESS_LIMIT, Stopwatch, acknowledged, out_of_turn, partner_is_late,
 };
 use super::message::Message;
+use super::packets::Packets;
 use super::ring::{PLANTED_WITHIN_WORDS, RING_BYTES, Source};
 use super::{Stop, TICK, is_timeout, mean, spawn};
 use crate::FlowEnd;
@@ -28,47 +29,6 @@ const _: () = assert!(LEAST_PIECE_BYTES >= PLANTED_WITHIN_WORDS as usize * WORD_
 /// TCP's slow start speeds up until a queue overflows, on a sound path too. It is over after this
 /// time, or after half of a shorter flow.
 const WARM_UP: Duration = Duration::from_secs(1);
-/// A warm-up is not counted if it lost this many packets, since fewer may be a lossy path's bad luck...
-const LEAST_LOST_IN_OVERSHOOT: u64 = 100;
-/// ...and more than this many times the share that the rest lost.
-const WARM_UP_LOSS_OVER_REST: f64 = 2.0;
-
-/// The packets that the streams have sent so far, and those that they had to send again.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Packets {
-    sent: u64,
-    lost: u64,
-}
-
-impl Packets {
-    fn of(streams: &[TcpStream]) -> Self {
-        let mut packets = Self::default();
-        for sending in streams.iter().flat_map(tcp::sending) {
-            packets.sent += sending.segments;
-            packets.lost += sending.lost_segments;
-        }
-        packets
-    }
-
-    fn lost_share(self) -> f64 {
-        self.lost as f64 / self.sent.max(1) as f64
-    }
-
-    /// Leaves out a warm-up whose losses did not go on. A lossy path keeps all its packets, since a
-    /// short or stalled flow has few.
-    fn without_overshoot(self, warm_up: Self) -> Self {
-        let rest = Self {
-            sent: self.sent.saturating_sub(warm_up.sent),
-            lost: self.lost.saturating_sub(warm_up.lost),
-        };
-        let has_overshot = warm_up.lost >= LEAST_LOST_IN_OVERSHOOT
-            && warm_up.lost_share() > WARM_UP_LOSS_OVER_REST * rest.lost_share();
-        if has_overshot && rest.sent > 0 {
-            return rest;
-        }
-        self
-    }
-}
 
 /// Tells the streams when to send, and when to stop.
 struct Pacer {
@@ -215,32 +175,4 @@ fn wait_until_received(
         }
     }
     Err(partner_is_late())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn packets(sent: u64, lost: u64) -> Packets {
-        Packets { sent, lost }
-    }
-
-    #[test]
-    fn a_warm_up_that_overshot_is_left_out() {
-        let counted = packets(2_000, 210).without_overshoot(packets(900, 200));
-        assert_eq!(counted, packets(1_100, 10));
-    }
-
-    #[test]
-    fn a_flow_that_goes_on_losing_or_stalls_is_counted_whole() {
-        let cases = [
-            (packets(4_500, 450), packets(2_700, 270)),
-            (packets(4_500, 51), packets(2_700, 51)),
-            (packets(803, 123), packets(800, 120)),
-            (packets(800, 120), packets(800, 120)),
-        ];
-        for (whole, warm_up) in cases {
-            assert_eq!(whole.without_overshoot(warm_up), whole);
-        }
-    }
 }
