@@ -5,7 +5,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use fleet_proto::{BurnInSpec, hostlist, text};
+use fleet_proto::{BurnInSpec, ReproduceSpec, hostlist, text};
 use serde::{Deserialize, Serialize};
 
 /// The value of `--nodes` for these nodes: a hostlist, or `all` if there are none.
@@ -79,6 +79,70 @@ pub(crate) fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
     let duration = humantime::format_duration(Duration::from_millis(spec.duration_ms));
     let duration = duration.to_string().replace(' ', "");
     format!("{command} --duration {duration} --seed {}", spec.seed)
+}
+
+/// The experiment that `spec` describes. If its job is not known, the command ends in `COMMAND`.
+pub(crate) fn reproduce(spec: &ReproduceSpec) -> String {
+    let mut words = vec!["fleetctl".to_owned(), "reproduce".to_owned()];
+    if !["", "all"].contains(&spec.nodes.as_str()) {
+        words.extend(["--nodes".to_owned(), spec.nodes.clone()]);
+    }
+    if !spec.suspects.is_empty() {
+        words.extend(["--suspect".to_owned(), spec.suspects.join(",")]);
+    }
+    if spec.min_trial_nodes > 1 {
+        words.push(format!("--min-trial-nodes={}", spec.min_trial_nodes));
+    }
+    let job = match &spec.job {
+        Some(job) => text::command_line(&job.command),
+        None => "COMMAND".to_owned(),
+    };
+    let start = text::command_line(&words);
+    format!("{start}{} -- {job}", reproduce_options(spec))
+}
+
+/// The options without which a job's fault may not show, each after a space.
+///
+/// They are stored as part of the job's identity in `ClearCriteria::job`, so a change to their
+/// order or spelling would leave old findings open for ever.
+pub(crate) fn reproduce_options(spec: &ReproduceSpec) -> String {
+    let mut options = Vec::new();
+    if spec.heat {
+        options.push("--heat".to_owned());
+    }
+    if spec.compare_output {
+        options.push("--compare-output".to_owned());
+    }
+    if spec.hang {
+        options.push("--hang".to_owned());
+    }
+    if spec.gpus > 1 {
+        options.push(format!("--gpus={}", spec.gpus));
+    }
+    if spec.timeout_ms > 0 {
+        options.push(format!("--timeout={}ms", spec.timeout_ms));
+    }
+    for variable in &spec.vary {
+        let values = variable.values.join(",");
+        options.push(format!("--vary={}={values}", variable.name));
+    }
+    if spec.trial_nodes > 1 {
+        options.push(format!("--trial-nodes={}", spec.trial_nodes));
+    }
+    if let Some(slow) = &spec.slow {
+        options.push(format!("--slow={}", slow.percent));
+        if !slow.metric.is_empty() {
+            options.push(format!("--metric={}", slow.metric));
+        }
+        if slow.higher_is_faster {
+            options.push("--higher-is-faster".to_owned());
+        }
+    }
+    if options.is_empty() {
+        String::new()
+    } else {
+        format!(" {}", text::command_line(&options))
+    }
 }
 
 /// Advice that is written before it is known which nodes it is for.

@@ -128,6 +128,7 @@ fn experiment(arguments: &Arguments) -> Result<ReproduceSpec> {
         hang: arguments.hang,
         parallel: arguments.parallel,
         share_node: arguments.share_node,
+        ..ReproduceSpec::default()
     })
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use fleet_proto::Run;
+use fleet_proto::{ReproduceSpec, Run};
 use fleet_proto::text::{command_line, shorten};
 
-use super::{ended_ms, open, trials};
+use super::{ended_ms, open};
 use crate::fleet_state::traffic::WHOLE_FABRIC;
 use crate::{Cause, Device, Finding, Property, Report, commands};
 
@@ -141,11 +141,12 @@ impl<'a> RunFindings<'a> {
 fn retest_command(run: &Run, finding: &Finding) -> String {
     let culprits = [finding.devices.as_slice(), finding.nodes.as_slice()].concat();
     if let Some(spec) = run.reproduce() {
-        let suspects = culprits.join(",");
-        let options = trials::options(spec);
-        let job = spec.job.as_ref().map(|job| command_line(&job.command));
-        let job = job.unwrap_or_default();
-        format!("fleetctl reproduce --suspect {suspects}{options} -- {job}")
+        // The fleet may have changed since, so the command takes whatever nodes there are.
+        commands::reproduce(&ReproduceSpec {
+            nodes: String::new(),
+            suspects: culprits,
+            ..spec.clone()
+        })
     } else if (1..=MOST_CULPRITS_NAMED).contains(&culprits.len()) {
         commands::retest(run.id, &culprits)
     } else {

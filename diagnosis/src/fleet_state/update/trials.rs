@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fleet_proto::text::command_line;
 use fleet_proto::{ReproduceSpec, ids};
 
 use super::StateUpdate;
@@ -10,7 +9,7 @@ use super::run_findings::RunFindings;
 use crate::fleet_state::criteria::ClearCriteria;
 use crate::fleet_state::fault::Fault;
 use crate::fleet_state::rows;
-use crate::{Cause, Confidence, Evidence, Finding, Report, TrialOutcome, Verdict};
+use crate::{Cause, Confidence, Evidence, Finding, Report, TrialOutcome, Verdict, commands};
 
 /// This many passes and no failure clear a finding. A job that fails in half of its trials would
 /// get through once in 1,000 times.
@@ -33,7 +32,7 @@ pub(super) fn updates(
         job: report
             .job
             .as_ref()
-            .map(|job| job.name.clone() + &options(spec)),
+            .map(|job| job.name.clone() + &commands::reproduce_options(spec)),
         ..ClearCriteria::default()
     };
     let records = records(spec, report);
@@ -104,39 +103,4 @@ fn hardware_faults(mut findings: Vec<Finding>, needs: &ClearCriteria) -> Vec<Fau
         logged: None,
     };
     findings.into_iter().map(fault).collect()
-}
-
-/// The options without which a job's fault may not show, each after a space.
-///
-/// They are stored as part of the job's identity in [`ClearCriteria::job`], so a change to their
-/// order or spelling would leave old findings open for ever.
-pub(super) fn options(spec: &ReproduceSpec) -> String {
-    let mut options = Vec::new();
-    if spec.heat {
-        options.push("--heat".to_owned());
-    }
-    if spec.compare_output {
-        options.push("--compare-output".to_owned());
-    }
-    if spec.hang {
-        options.push("--hang".to_owned());
-    }
-    if spec.gpus > 1 {
-        options.push(format!("--gpus={}", spec.gpus));
-    }
-    if spec.timeout_ms > 0 {
-        options.push(format!("--timeout={}ms", spec.timeout_ms));
-    }
-    for variable in &spec.vary {
-        options.push(format!(
-            "--vary={}={}",
-            variable.name,
-            variable.values.join(",")
-        ));
-    }
-    if options.is_empty() {
-        String::new()
-    } else {
-        format!(" {}", command_line(&options))
-    }
 }
