@@ -1,6 +1,8 @@
 //! Generates the messages' types with protox, so that building needs no protoc.
 
-const FILES: [&str; 6] = ["access", "facts", "network", "pipe", "ranks", "services"];
+const FILES: [&str; 7] = [
+    "access", "facts", "live", "network", "pipe", "ranks", "services",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=fleetctl");

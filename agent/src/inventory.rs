@@ -16,6 +16,12 @@ use crate::child::{PROBE, SETTLING, VISIBLE_CARDS};
 use crate::process::Process;
 use crate::{Config, journal, kernel_log};
 
+const CAPABILITIES: [Capability; 4] = [
+    Capability::Steps,
+    Capability::Traffic,
+    Capability::WideTrials,
+    Capability::Live,
+];
 const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 /// The variables in which Slurm lists the cards that it has given to a job.
 const SLURM_CARD_LISTS: [&str; 2] = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
@@ -36,7 +42,7 @@ pub async fn take(config: &Config) -> Inventory {
         node: config.node.clone(),
         labels: config.labels.clone(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
-        capabilities: vec![Capability::Steps.into(), Capability::Traffic.into()],
+        capabilities: CAPABILITIES.map(Into::into).into(),
         tests: Test::all().map(Into::into).collect(),
         collapse: journal::load_at_crash(&config.state_dir, &boot_id),
         boot_id,

@@ -17,6 +17,7 @@ mod jobs;
 mod journal;
 mod kernel_log;
 pub mod link;
+mod live;
 mod local;
 mod main_loop;
 mod monitor;
@@ -41,6 +42,7 @@ use std::path::PathBuf;
 
 pub use inventory::{take as take_inventory, try_cuda};
 pub use jobs::{Jobs, JobsError};
+pub use live::take_snapshot;
 pub use local::{Recording, look_back};
 pub use main_loop::{AgentError, Lifetime, serve};
 pub use process::KERNEL_CACHE;

@@ -12,6 +12,7 @@ mod dumps;
 mod framework;
 mod input;
 mod line;
+pub mod live;
 mod milestones;
 mod prefix;
 mod progress_lines;

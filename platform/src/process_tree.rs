@@ -1,12 +1,13 @@
 //! The processes that descend from this one.
 
 use std::collections::HashMap;
+use std::io;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use rustix::process::{Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 
 use crate::process::pid;
+use crate::processes;
 
 /// A process that is stuck in a driver is left alive after this long.
 const KILL_DEADLINE: Duration = Duration::from_secs(20);
@@ -47,7 +48,7 @@ pub fn kill_descendants() {
 
 fn descendants() -> Vec<u32> {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-    for id in all_processes() {
+    for id in processes::all() {
         if let Some(parent) = parent_of(id) {
             children.entry(parent).or_default().push(id);
         }
@@ -62,36 +63,13 @@ fn descendants() -> Vec<u32> {
     found
 }
 
-fn all_processes() -> Vec<u32> {
-    let Ok(entries) = fs::read_dir("/proc") else {
-        return Vec::new();
-    };
-    entries
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
-}
-
 fn parent_of(id: u32) -> Option<u32> {
-    parent_in_stat(&fs::read(format!("/proc/{id}/stat")).ok()?)
-}
-
-/// Reads `ID (NAME) STATE PARENT ...`, in which the name may hold any bytes.
-fn parent_in_stat(stat: &[u8]) -> Option<u32> {
-    let name_end = stat.iter().rposition(|&byte| byte == b')')?;
-    let after_name = std::str::from_utf8(&stat[name_end + 1..]).ok()?;
-    after_name.split_whitespace().nth(1)?.parse().ok()
+    Some(processes::status(id)?.parent)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_name_cannot_pass_for_the_parents_id() {
-        assert_eq!(parent_in_stat(b"7 (a) S 1 (\xff) R 42 7 7"), Some(42));
-        assert_eq!(parent_in_stat(b"7 (cut short)"), None);
-    }
 
     #[test]
     fn a_process_is_not_its_own_descendant() {

@@ -7,7 +7,12 @@ use nix::unistd::{self, Uid, initgroups, setgid, setuid};
 
 /// The name of the account that this process runs as, or `uid N` for one that has no name.
 pub fn current_name() -> String {
-    let uid = Uid::effective();
+    name_of(Uid::effective().as_raw())
+}
+
+/// The name of the account with this id, or `uid N` for one that has no name.
+pub fn name_of(id: u32) -> String {
+    let uid = Uid::from_raw(id);
     match unistd::User::from_uid(uid) {
         Ok(Some(user)) => user.name,
         _ => format!("uid {uid}"),

@@ -6,6 +6,7 @@ pub mod digest;
 mod facts;
 pub mod hostlist;
 pub mod ids;
+mod live;
 mod moment;
 mod network;
 pub mod outcome_table;

@@ -19,6 +19,7 @@ pub mod html;
 mod junit;
 mod layout;
 pub mod lists;
+mod live;
 mod markdown;
 pub mod metrics;
 mod network;

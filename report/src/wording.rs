@@ -6,8 +6,8 @@ use fleet_diagnosis::{Cause, Exhibit, Finding, Rate, Report, RunSummary, Verb, V
 use fleet_proto::hostlist;
 use fleet_proto::text::{command_line, count, duration};
 
-use crate::analysis;
 use crate::network::{self, collectives};
+use crate::{analysis, live};
 
 /// The warning that every view of simulated GPUs carries.
 pub const SIMULATED: &str = "SIMULATED: these results come from gpu-sim, not from real hardware.";
@@ -118,6 +118,9 @@ fn seconds_text(seconds: f64) -> String {
 pub(crate) fn report_title(report: &Report) -> String {
     if let Some(run) = &report.run {
         return run_title(run, report);
+    }
+    if let (Verb::Triage, Some(live)) = (report.kind, &report.live) {
+        return live::title(live);
     }
     let lines_of_each = report.sources.iter().map(|source| source.lines);
     let lines = lines_of_each.fold(0, u64::saturating_add);
@@ -254,6 +257,9 @@ pub(crate) fn outcome(report: &Report) -> String {
             Cause::None => format!("No present fault is proven. {besides}"),
             cause => format!("Cause: {cause}. {besides}"),
         };
+    }
+    if let (Cause::None, Some(live)) = (report.cause, &report.live) {
+        return live::without_findings(live).into();
     }
     match report.cause {
         Cause::None if report.kind == Verb::Analyze => {

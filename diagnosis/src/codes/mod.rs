@@ -32,6 +32,8 @@ mod log_undetermined;
 mod log_drivers;
 #[macro_use]
 mod log_ranks;
+#[macro_use]
+mod live;
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -58,6 +60,7 @@ catalogue!(
     log_undetermined,
     log_drivers,
     log_ranks,
+    live,
 );
 
 /// What a code means when logs show it.

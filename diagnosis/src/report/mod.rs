@@ -6,6 +6,7 @@ mod analysis;
 mod devices;
 mod findings;
 mod jobs;
+mod live;
 mod network;
 mod terms;
 
@@ -19,6 +20,7 @@ pub use self::analysis::*;
 pub use self::devices::*;
 pub use self::findings::*;
 pub use self::jobs::*;
+pub use self::live::*;
 pub use self::network::*;
 pub use self::terms::*;
 use crate::device::known;
@@ -76,6 +78,9 @@ pub struct Report {
     /// What `analyze` found besides its findings. Other reports lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub analysis: Option<Analysis>,
+    /// The jobs that were looked at while they ran. Other reports lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub live: Option<Live>,
     /// What was left out, so that a pass is not read as more than it is.
     pub not_tested: Vec<String>,
     /// Remarks that need no action.
@@ -104,6 +109,7 @@ impl Report {
             trials: Vec::new(),
             rates: Vec::new(),
             analysis: None,
+            live: None,
             not_tested: Vec::new(),
             notes: Vec::new(),
         }

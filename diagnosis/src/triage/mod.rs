@@ -7,6 +7,8 @@
 //! news from the nodes that bears on it, with the help of `survival`, `first_failure`, `relevance`
 //! and `patterns`. `ranking` puts those in order, and `write_up` words them. Last, `ranks` finds
 //! who held the others up, and `versions` adds any mismatch.
+//!
+//! `live` builds on all this for a job that is still running.
 
 mod advice;
 mod context;
@@ -18,6 +20,7 @@ mod history;
 mod item;
 mod leads;
 mod links;
+mod live;
 mod meanings;
 mod notes;
 mod outcome;
@@ -40,6 +43,7 @@ use self::context::Context;
 use self::item::Item;
 use self::leads::Leads;
 pub(crate) use self::links::{NODES_THAT_SHARE_A_CAUSE, TOGETHER_MS};
+pub use self::live::{LiveEvidence, triage_live};
 pub use self::meanings::{Meaning, MeaningError, Meanings, Weight};
 use self::notes::Notes;
 pub(crate) use self::outcome::logs_of;

@@ -17,7 +17,7 @@ pub(super) const UNUSED_KEY: &str = "frames";
 const CALLS_AROUND: usize = 4;
 
 #[derive(Deserialize)]
-pub(super) struct Dump {
+pub(crate) struct Dump {
     /// By the group's name, which is the same on every rank.
     #[serde(default)]
     pg_config: BTreeMap<String, GroupConfig>,
@@ -66,6 +66,8 @@ impl Count {
 
 #[derive(Deserialize)]
 struct Entry {
+    /// Counts all of a rank's operations, sends and receives too.
+    record_id: Option<u64>,
     pg_id: Option<u64>,
     /// The group's name and its description.
     process_group: (String, String),
@@ -111,7 +113,16 @@ impl Entry {
 }
 
 impl Dump {
-    pub(super) fn into_facts(self, rank: u32) -> Ranks {
+    /// A number that changes whenever the rank starts an operation. `None` if it records none.
+    pub(crate) fn progress(&self) -> Option<u64> {
+        let statuses = self.pg_status.values();
+        let enqueued = statuses.map(|status| status.last_enqueued_collective.get());
+        let newest = self.entries.last();
+        let recorded = newest.map(|entry| entry.record_id.unwrap_or(entry.collective_seq_id));
+        enqueued.chain(recorded).reduce(u64::wrapping_add)
+    }
+
+    pub(crate) fn into_facts(self, rank: u32) -> Ranks {
         let groups: BTreeMap<_, _> = self
             .pg_config
             .iter()

@@ -1,8 +1,8 @@
 //! Reads the files that are data and not lines: PyTorch's flight-recorder dumps, and RAS's JSON.
 
-mod flight_recorder;
+pub(crate) mod flight_recorder;
 mod pickle;
-mod ras_json;
+pub(crate) mod ras_json;
 
 use std::io::Read;
 
@@ -88,7 +88,7 @@ impl DumpFormat {
         }
         let json = only_json(&bytes);
         let dump: flight_recorder::Dump = match self {
-            Self::RasJson => return ras_json::read(json),
+            Self::RasJson => return Ok(ras_json::read(json)?.ranks.unwrap_or_default()),
             Self::FlightRecorderJson => serde_json::from_slice(json)?,
             Self::FlightRecorderPickle => {
                 serde_json::from_value(pickle::read(&bytes, flight_recorder::UNUSED_KEY)?)?

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::ras_outlier::Kind;
-use fleet_proto::{RankPlace, Ranks, RasOutlier, ids};
+use fleet_proto::{Collectives, RankPlace, Ranks, RasOutlier, ids};
 use serde::Deserialize;
 
 use super::DumpError;
@@ -44,10 +44,13 @@ struct Status {
     considered_dead: bool,
 }
 
-pub(super) fn read(json: &[u8]) -> Result<Ranks, DumpError> {
+pub(crate) fn read(json: &[u8]) -> Result<Collectives, DumpError> {
     let mut ranks = Ranks::default();
+    let mut progress = Vec::new();
     for answer in serde_json::Deserializer::from_slice(json).into_iter::<Answer>() {
         let communicators = answer?.communicators;
+        let launched = communicators.iter().map(Communicator::most_launched);
+        progress.extend(launched.reduce(u64::wrapping_add));
         ranks.ras_answers += 1;
         ranks
             .ras_outliers
@@ -68,7 +71,10 @@ pub(super) fn read(json: &[u8]) -> Result<Ranks, DumpError> {
             ranks.places = all.map(|process| largest.place_of(process)).collect();
         }
     }
-    Ok(ranks)
+    Ok(Collectives {
+        ranks: Some(ranks),
+        progress,
+    })
 }
 
 /// The odd processes, without those that are only behind because they wait for another.
@@ -99,6 +105,15 @@ fn outliers(communicators: &[Communicator], answer: u32) -> Vec<RasOutlier> {
 }
 
 impl Communicator {
+    /// The collectives of its foremost rank, which stay the same when another stops answering.
+    fn most_launched(&self) -> u64 {
+        let launched = |process: &Process| {
+            let counts = process.collective_counts.values();
+            counts.copied().fold(0, u64::wrapping_add)
+        };
+        self.ranks.iter().map(launched).max().unwrap_or(0)
+    }
+
     fn place_of(&self, process: &Process) -> RankPlace {
         // RAS gives -1 for what it does not know.
         let known = |number: Option<i64>| u32::try_from(number?).ok();

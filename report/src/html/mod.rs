@@ -6,6 +6,7 @@
 mod analysis;
 mod cards;
 mod findings;
+mod live;
 mod map;
 mod network;
 mod rates;
@@ -178,6 +179,7 @@ fn report_page(report: &Report, frame: Frame) -> io::Result<String> {
         (verdict_counts(report))
         (findings::section(report))
         (findings::silenced_section(report))
+        @if let Some(live) = &report.live { (live::sections(live)) }
         (analysis::watch_list(analysis))
         (analysis::past_faults(analysis))
         (timeline::section(report))

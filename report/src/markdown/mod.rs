@@ -1,6 +1,7 @@
 //! The report as Markdown, for a ticket: what to do, why, and the devices that did not pass.
 
 mod analysis;
+mod live;
 mod network;
 
 use fleet_diagnosis::{Analysis, Device, Finding, Report, Verdict};
@@ -188,6 +189,9 @@ pub fn markdown(report: &Report) -> String {
     let no_analysis = Analysis::default();
     let analysis = report.analysis.as_ref().unwrap_or(&no_analysis);
     out += &findings(report);
+    if let Some(live) = &report.live {
+        out += &live::section(live);
+    }
     out += &analysis::watch_list(analysis);
     out += &analysis::past_faults(analysis);
     out += &devices_not_passed(report);

@@ -3,6 +3,7 @@
 mod analysis;
 mod devices;
 mod jobs;
+mod live;
 mod network;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,9 @@ pub fn text(report: &Report, style: Style) -> String {
         speed_table(report, style),
     ];
     sections.extend(network::sections(report, style));
+    if let Some(live) = &report.live {
+        sections.extend(live::sections(live, style));
+    }
     sections.push(remarks(report, style));
     sections.push(style.heading("", &wording::outcome(report)));
     for (number, finding) in (1..).zip(&report.findings) {

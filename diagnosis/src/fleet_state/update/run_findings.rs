@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use fleet_proto::{ReproduceSpec, Run};
 use fleet_proto::text::{command_line, shorten};
+use fleet_proto::{ReproduceSpec, Run};
 
 use super::{ended_ms, open};
 use crate::fleet_state::traffic::WHOLE_FABRIC;

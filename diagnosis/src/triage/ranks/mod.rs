@@ -19,6 +19,7 @@ use self::placement::Placement;
 pub(super) use self::placement::is_address;
 use self::standings::Standings;
 use self::verdict::Verdict;
+pub(super) use self::verdict::list_ranks;
 use self::waits::Waits;
 use super::item::Item;
 use super::leads::Leads;
@@ -162,7 +163,7 @@ impl Job {
         if findings.is_empty()
             && let Some(meaning) = Meanings::built_in().of_code(Code::CollectiveTimeout)
         {
-            let line = format!("the dumps show {} waiting", verdict::list_ranks(waiting));
+            let line = format!("the dumps show {} waiting", list_ranks(waiting));
             findings.push(meaning.finding(crate::Confidence::Possible).citing([line]));
         }
         let world_size = self.placement.world_size;
@@ -173,6 +174,20 @@ impl Job {
             ));
         }
     }
+}
+
+/// Compares the ranks of a job that still runs, by what they answered. No rank has ended, and one
+/// that gave no answer may only have no server, so silence counts for nothing.
+pub(super) fn compare_running(answers: &[Log]) -> Option<Finding> {
+    let placement = Placement::of(answers);
+    let standings = Standings::of(answers);
+    let waits = Waits::of(&standings, &placement);
+    mismatch::find(&standings, &placement)
+        .or_else(|| waits.late_ranks())
+        .or_else(|| reports::by_ras(answers, &placement, false))
+        .or_else(|| waits.nobody_late())
+        .or_else(|| waits.deadlock())?
+        .into_finding(Meanings::built_in(), &placement)
 }
 
 /// The rank and the line of a log's only failed rank, by its launcher's summary.

@@ -82,7 +82,7 @@ impl Verdict {
 }
 
 /// As in "rank 3" or "ranks 8-15, 20".
-pub(super) fn list_ranks(ranks: &BTreeSet<u32>) -> String {
+pub(in crate::triage) fn list_ranks(ranks: &BTreeSet<u32>) -> String {
     let ranks: Vec<_> = ranks.iter().copied().collect();
     let runs: Vec<_> = ranks.chunk_by(|left, right| left + 1 == *right).collect();
     let mut words = Vec::new();

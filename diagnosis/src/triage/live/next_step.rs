@@ -1,0 +1,157 @@
+//! Words the command that comes after a finding about a running job.
+
+use std::path::Path;
+
+use fleet_proto::{ReproduceSpec, hostlist, text};
+
+use super::jobs::Job;
+use crate::commands::{self, nodes_argument};
+use crate::triage::ranks::is_address;
+use crate::{Cause, Code, Finding};
+
+/// The limit on each trial of the experiment that is suggested. One that reaches it has hung.
+const TRIAL_TIMEOUT_MS: u64 = 10 * 60 * 1000;
+/// With more suspects than this, the experiment is left to find its own.
+const MOST_SUSPECTS: usize = 8;
+
+/// Replaces the catalogue's next step, which knows neither the job nor that it still runs.
+pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
+    let suspects = &finding.nodes;
+    let is_placed = !suspects.is_empty() && !suspects.iter().any(|node| is_address(node));
+    finding.next_step = if finding.cause == Cause::Code {
+        return;
+    } else if finding.is(Code::NoRankLate) {
+        test_network(job, suspects)
+    } else if finding.is(Code::JobStandsStill) {
+        look_further(job)
+    } else if !is_placed {
+        format!(
+            "The suspect is on a node that was not seen. Run `{}` to take in all nodes.",
+            look_again(job, "all")
+        )
+    } else if finding.is(Code::RanksFellSilent) {
+        format!(
+            "See whether {} is up. Once it is and the job has ended, run `{}`, and then `{}`.",
+            hostlist::fold(suspects),
+            commands::network_test_of_nodes(suspects),
+            burn_in(suspects)
+        )
+    } else if finding.is(Code::RankEndedFirst) {
+        format!(
+            "Read that rank's output, and end the job, which cannot go on. If the output gives no \
+             reason, run `{}`.",
+            burn_in(suspects)
+        )
+    } else {
+        format!(
+            "If its stack does not explain the wait, end the job. {} To test the node by itself, \
+             run `{}`.",
+            experiment(job, suspects),
+            burn_in(suspects)
+        )
+    };
+}
+
+fn burn_in(nodes: &[String]) -> String {
+    commands::standard_burn_in(&hostlist::fold(nodes))
+}
+
+fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
+    if job.parts.len() == 1 {
+        let nodes: Vec<_> = job.node_names().map(String::from).collect();
+        return format!(
+            "End the job, and test the links between its GPUs with `{}`.",
+            burn_in(&nodes)
+        );
+    }
+    let command = if suspects.is_empty() {
+        let nodes = nodes_argument(job.node_names());
+        format!("fleetctl burn-in --nodes {nodes} --devices network")
+    } else {
+        commands::network_test_of_nodes(suspects)
+    };
+    format!("End the job, and test the network with `{command}`.")
+}
+
+/// `nodes` is quoted for a shell.
+fn look_again(job: &Job<'_>, nodes: &str) -> String {
+    let name = text::command_line(&[format!("--job={}", job.name)]);
+    format!("fleetctl triage --nodes {nodes} --live {name}")
+}
+
+fn look_further(job: &Job<'_>) -> String {
+    if job.unseen() > 0 {
+        return format!(
+            "The rank that holds it up may be one that was not seen. Run `{}`.",
+            look_again(job, "all")
+        );
+    }
+    format!(
+        "To see whether it only pauses, run `{} --watch 2m`. If it hangs, end it. {}",
+        look_again(job, &nodes_argument(job.node_names())),
+        experiment(job, &[])
+    )
+}
+
+/// A sentence with the experiment that tells the hardware from the code.
+fn experiment(job: &Job<'_>, suspects: &[String]) -> String {
+    let cards_a_node = job.parts.iter().map(|part| {
+        let members = part.members.iter();
+        let mut cards: Vec<_> = members.flat_map(|member| &member.process.gpus).collect();
+        cards.sort();
+        cards.dedup();
+        cards.len()
+    });
+    let nodes = (job.world_size() as usize).div_ceil(job.ranks_a_node().max(1));
+    let spec = ReproduceSpec {
+        suspects: if suspects.len() <= MOST_SUSPECTS {
+            suspects.into()
+        } else {
+            Vec::new()
+        },
+        trial_nodes: nodes.max(job.parts.len()) as u32,
+        gpus: cards_a_node.max().unwrap_or(0) as u32,
+        hang: true,
+        timeout_ms: TRIAL_TIMEOUT_MS,
+        job: launch_command(job),
+        ..ReproduceSpec::default()
+    };
+    let command = commands::reproduce(&spec);
+    let minutes = TRIAL_TIMEOUT_MS / 60_000;
+    let how = match &spec.job {
+        Some(launch) if !launch.directory.is_empty() => format!("in {}", launch.directory),
+        Some(_) => "in the job's folder".into(),
+        None => "with the command that starts the job on one node".into(),
+    };
+    format!(
+        "To see whether the hang follows the hardware, cut the job to under {minutes} minutes, \
+         and run `{command}` {how}."
+    )
+}
+
+/// What starts one node's part of the job, if that can be told from the command of a rank.
+fn launch_command(job: &Job<'_>) -> Option<fleet_proto::Job> {
+    let mut launch = job.first.job.clone()?;
+    // A backtick would end the quotation of the command, and a report prints no control character.
+    let is_quotable = |word: &String| !word.contains('`') && text::printable(word) == *word;
+    let program = Path::new(launch.command.first()?);
+    if !launch
+        .command
+        .iter()
+        .chain([&launch.directory])
+        .all(is_quotable)
+    {
+        return None;
+    }
+    if !job.first.is_under_torchrun {
+        return (job.members.len() == 1 && job.world_size() <= 1).then_some(launch);
+    }
+    // torchrun starts a script as `python -u SCRIPT`, and is installed beside that Python.
+    if launch.command.get(1)? != "-u" {
+        return None;
+    }
+    let torchrun = program.with_file_name("torchrun").to_string_lossy().into();
+    let ranks = format!("--nproc-per-node={}", job.ranks_a_node());
+    launch.command.splice(..2, [torchrun, ranks]);
+    Some(launch)
+}
