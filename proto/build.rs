@@ -13,9 +13,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // Only a link's tasks have these, and a coordinator keeps a task for every card.
         .boxed(".fleetctl.v1.Stress.peer")
         .boxed(".fleetctl.v1.Task.member")
-        // These are larger than the other kinds of work and of observation.
+        // These are larger than the other kinds of work, of observation and of message.
         .boxed(".fleetctl.v1.Task.work.traffic")
         .boxed(".fleetctl.v1.Observation.fact.flow_result")
+        .boxed(".fleetctl.v1.AgentMessage.message.look_answer")
         // Few clues have one, and a clue is the largest kind of observation.
         .boxed(".fleetctl.v1.Clue.traceback")
         .compile_fds(descriptors)?;

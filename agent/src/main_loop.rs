@@ -8,14 +8,15 @@ use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
 use fleet_proto::{
-    AgentMessage, AgentStatus, Clue, Ending, Inventory, NetworkPort, NodeVerdict, Observation,
-    Task, ids, text,
+    AgentMessage, AgentStatus, Clue, Ending, Inventory, LookOrder, NetworkPort, NodeVerdict,
+    Observation, Task, ids, text,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, interval, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::link::{self, Dial, LinkEvent};
+use crate::live::{Cards, Looks};
 use crate::outbox::Outbox;
 use crate::run_task::{Update, agent_stopped, observation};
 use crate::spool::{Spool, SpoolError};
@@ -61,6 +62,7 @@ struct Agent {
     /// The kernel's line on each card that it could not start or has lost, by PCI address.
     card_failures: HashMap<String, String>,
     tasks: Tasks,
+    looks: Looks,
     outbox: Outbox,
     /// Only a daemon has one.
     spool: Option<Spool>,
@@ -159,6 +161,7 @@ impl Agent {
             lifetime,
             inventory,
             card_failures: HashMap::new(),
+            looks: Looks::default(),
             outbox,
             spool,
             status_file: None,
@@ -325,6 +328,7 @@ impl Agent {
             }
             Order::Go(go) => self.tasks.steps.go(go),
             Order::EndMember(end) => self.tasks.steps.end(end),
+            Order::Look(order) => self.start_look(order),
             Order::Acknowledged(sequence) => self.outbox.acknowledge(sequence),
             Order::Verdict(verdict) => self.verdict = Some(verdict),
             // The link renews the certificate by itself.
@@ -336,6 +340,16 @@ impl Agent {
         let refusal = self.let_go_since.is_some().then(has_let_go);
         if let Err(ending) = self.tasks.start(task, refusal) {
             self.outbox.push(&observation(task, Fact::Ending(ending)));
+        }
+    }
+
+    fn start_look(&mut self, order: LookOrder) {
+        let cards = match self.let_go_since {
+            Some(_) => Cards::LeaveAlone,
+            None => Cards::Read,
+        };
+        if let Some(stream) = &self.stream {
+            self.looks.start(order, &self.config, cards, stream);
         }
     }
 

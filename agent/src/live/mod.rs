@@ -10,6 +10,7 @@ mod discovery;
 mod flight_recorder;
 mod hardware;
 mod launch;
+mod orders;
 mod process_table;
 mod py_spy;
 mod ras;
@@ -21,6 +22,7 @@ use fleet_proto::gap::Kind;
 use fleet_proto::{Gap, Look, NodeSnapshot};
 use tokio::time::timeout;
 
+pub(crate) use self::orders::Looks;
 use crate::Config;
 
 /// Whether the cards may be opened. They may not be while one is about to be reset.
@@ -41,7 +43,7 @@ pub async fn take_snapshot(
     take(config, look, descendants_of, Cards::Read).await
 }
 
-pub(crate) async fn take(
+async fn take(
     config: &Config,
     look: &Look,
     descendants_of: Option<u32>,

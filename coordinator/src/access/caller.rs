@@ -96,6 +96,17 @@ impl Caller {
         })
     }
 
+    /// Lets them through if they may see running jobs' stacks, which takes the same right.
+    pub fn with_sight_of_jobs(self) -> Result<Self, Status> {
+        if matches!(self, Self::Anyone) {
+            return Err(Status::permission_denied(
+                "no running job is shown through an address without TLS",
+            ));
+        }
+        let rule = "stacks show other people's code, so --live takes a token made with --jobs";
+        self.require(rule, |grant| grant.jobs)
+    }
+
     /// Lets them through if they may be that node's agent.
     pub fn speaking_for(self, node: &str) -> Result<Self, Status> {
         let rule = format!(

@@ -10,6 +10,7 @@ mod dispatch;
 mod events;
 mod hello;
 mod holds;
+mod looks;
 mod notices;
 mod operations;
 mod progress;
@@ -30,6 +31,7 @@ use fleet_proto::run::State;
 use self::active_run::ActiveRun;
 use self::events::Uncommitted;
 use self::holds::Holds;
+use self::looks::Looks;
 use self::pruning::Pruning;
 use self::registry::Registry;
 pub use self::registry::Stream;
@@ -68,6 +70,7 @@ pub struct Executor {
     /// Nodes that a cancel did not reach, and since when. They may draw power until their leases
     /// run out.
     unwatched: BTreeMap<NodeName, Instant>,
+    looks: Looks,
     pruning: Pruning,
     next_tick: Instant,
     next_heartbeat: Instant,
@@ -87,6 +90,7 @@ impl Executor {
             uncommitted: Uncommitted::default(),
             catching_up: BTreeSet::new(),
             unwatched: BTreeMap::new(),
+            looks: Looks::default(),
             pruning: Pruning::starting(now),
             next_tick: now + TICK,
             next_heartbeat: now,
@@ -205,6 +209,12 @@ impl Executor {
             Request::Nodes(selection, reply) => answer(reply, self.nodes(&selection, now)),
             Request::Preview(spec, reply) => answer(reply, self.preview(spec.map(|spec| *spec))),
             Request::Start(request, reply) => answer(reply, self.start(*request, now).await?),
+            Request::Look(request, reply) => answer(reply, self.look(request, now).await?),
+            Request::LookAnswer {
+                node,
+                answer,
+                credit: _until_passed_on,
+            } => self.looks.take_answer(&node, *answer),
             Request::Forget {
                 nodes,
                 enrolled,
@@ -232,6 +242,8 @@ impl Executor {
             self.registry.heartbeat(now);
         }
         self.close_overdue(now);
+        self.looks
+            .close_overdue(|node| self.registry.online(node), now);
         self.give_up_spare_holds();
         for active in self.runs.values_mut() {
             let is_watched = active.progress.receiver_count() > 0;

@@ -17,7 +17,7 @@ use crate::store::StoredRun;
 use crate::{Error, job_scope, network_scope, scope};
 
 const HOSTLIST_CHARS_IN_A_MESSAGE: usize = 200;
-const HOSTLIST_CHARS_IN_THE_AUDIT_LOG: usize = 1000;
+pub(super) const HOSTLIST_CHARS_IN_THE_AUDIT_LOG: usize = 1000;
 
 /// The names as a hostlist for a message, or `None` if there are none.
 fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
@@ -124,7 +124,7 @@ impl Executor {
     }
 
     /// The selected nodes, if there are any.
-    fn selected_nodes(
+    pub(super) fn selected_nodes(
         &self,
         selection: &str,
         expect_nodes: &str,

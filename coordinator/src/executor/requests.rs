@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 
 use fleet_proto::ids::{NodeName, RunId};
 use fleet_proto::{
-    Hello, Node, NodeVerdict, Observation, Progress, Run, RunPreview, RunSpec, StartRunRequest,
+    Hello, LookAnswer, LookRequest, Node, NodeVerdict, Observation, Progress, Run, RunPreview,
+    RunSpec, StartRunRequest,
 };
 use fleet_scheduler::holding::Answer;
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tonic::Status;
 
+use super::looks::Snapshots;
 use super::{Stream, hello};
 use crate::store::Event;
 
@@ -46,6 +48,17 @@ pub enum Request {
     Preview(Option<Box<RunSpec>>, Reply<RunPreview>),
     /// Starts a run.
     Start(Box<StartRunRequest>, Reply<Run>),
+    /// Has the agents look at their running jobs.
+    Look(LookRequest, Reply<Snapshots>),
+    /// An agent has done so.
+    LookAnswer {
+        /// The agent's node.
+        node: NodeName,
+        /// What it saw.
+        answer: Box<LookAnswer>,
+        /// The room that the answer takes in the queue.
+        credit: Vec<OwnedSemaphorePermit>,
+    },
     /// Drops retired nodes.
     Forget {
         /// The nodes to drop.

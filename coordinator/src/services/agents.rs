@@ -9,7 +9,8 @@ use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ids::NodeName;
 use fleet_proto::{AgentMessage, CoordinatorMessage, Hello};
 use fleet_rpc::agents_server::Agents;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use prost::Message;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, interval_at, sleep_until, timeout};
 use tokio_stream::wrappers::{IntervalStream, ReceiverStream};
 use tokio_stream::{Stream, StreamExt};
@@ -96,7 +97,7 @@ async fn read_hello(incoming: &mut Streaming<AgentMessage>) -> Result<Hello, Sta
     while let Some(received) = incoming.message().await? {
         match received.message {
             Some(Said::Hello(hello)) => return Ok(hello),
-            Some(Said::Event(_)) => break,
+            Some(Said::Event(_) | Said::LookAnswer(_)) => break,
             None => {}
         }
     }
@@ -122,29 +123,44 @@ impl Services {
             let Some(received) = received? else {
                 return Ok(StreamEnd::Closed);
             };
-            let Some(Said::Event(event)) = received.message else {
-                rate_limit.pay_for(0).await;
-                continue;
+            let request = match received.message {
+                Some(Said::Event(event)) => {
+                    let bytes = event.observation.len() as u32;
+                    rate_limit.pay_for(bytes).await;
+                    let credit = self.take_room(&own_room, bytes).await?;
+                    let mut event = Box::new(Incoming::new(node, start_id, event));
+                    event.credit = credit;
+                    Request::Event(event)
+                }
+                Some(Said::LookAnswer(answer)) => {
+                    let bytes = answer.encoded_len() as u32;
+                    rate_limit.pay_for(bytes).await;
+                    Request::LookAnswer {
+                        node: node.into(),
+                        answer,
+                        credit: self.take_room(&own_room, bytes).await?,
+                    }
+                }
+                Some(Said::Hello(_)) | None => {
+                    rate_limit.pay_for(0).await;
+                    continue;
+                }
             };
-            let bytes = event.observation.len() as u32;
-            rate_limit.pay_for(bytes).await;
-
-            let own = own_room
-                .clone()
-                .acquire_owned()
-                .await
-                .map_err(|_| stopping())?;
-            let shared = self
-                .room
-                .clone()
-                .acquire_many_owned(bytes)
-                .await
-                .map_err(|_| stopping())?;
-            let mut event = Box::new(Incoming::new(node, start_id, event));
-            event.credit = vec![own, shared];
-            let sent = self.queues.agents.send(Request::Event(event)).await;
+            let sent = self.queues.agents.send(request).await;
             sent.map_err(|_| stopping())?;
         }
+    }
+
+    /// Waits for a place in the agent's own room, and for so many bytes of that which all share.
+    async fn take_room(
+        &self,
+        own_room: &Arc<Semaphore>,
+        bytes: u32,
+    ) -> Result<Vec<OwnedSemaphorePermit>, Status> {
+        let own = own_room.clone().acquire_owned().await;
+        let shared = self.room.clone().acquire_many_owned(bytes).await;
+        let both: Result<_, _> = [own, shared].into_iter().collect();
+        both.map_err(|_| stopping())
     }
 
     /// Gives the number of the new session.

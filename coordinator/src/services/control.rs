@@ -9,7 +9,7 @@ use fleet_rpc::control_server::Control;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendError;
 use tokio_stream::StreamExt;
-use tokio_stream::wrappers::{ReceiverStream, WatchStream};
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream, WatchStream};
 use tonic::{Request as Call, Response, Status};
 
 use super::{Answer, Services, items, row_limit, to_the_end};
@@ -85,6 +85,17 @@ impl Control for Services {
     type ListUntimedOutcomesStream = Items<UntimedOutcome>;
     type GetCardLifeStream = Items<ReportPiece>;
     type GetHistoryStream = Items<NodeHistory>;
+    type LookAtJobsStream = Items<NodeSnapshot>;
+
+    async fn look_at_jobs(&self, call: Call<LookRequest>) -> Answer<Items<NodeSnapshot>> {
+        let caller = self.caller(&call)?.with_role(Role::Operator)?;
+        let caller = caller.with_sight_of_jobs()?;
+        let mut request = call.into_inner();
+        request.user = caller.name(&request.user);
+        let snapshots = self.ask(|reply| Request::Look(request, reply)).await?;
+        let snapshots = UnboundedReceiverStream::new(snapshots).map(Ok);
+        Ok(Response::new(caller.guard(snapshots)))
+    }
 
     async fn get_history(&self, call: Call<HistoryRequest>) -> Answer<Self::GetHistoryStream> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;

@@ -11,6 +11,7 @@ burn-in --retest latest
 burn-in --ssh 'lab[1-4]'
 triage job.log dmesg.txt
 triage --nodes 'gpu[01-08]' --since 2h job.log
+triage --nodes 'gpu[01-16]' --live
 reproduce --suspect n02/gpu1 -- python train.py
 record -o report.html -- python train.py
 analyze outcomes.csv -o rates.html

@@ -84,7 +84,7 @@ fn wording(kind: Kind) -> (&'static str, &'static str) {
             "Start it with --allow-jobs, or use `fleetctl triage --live --ssh HOSTLIST`.",
         ),
         Kind::AgentBusy => (
-            "Nothing was seen, since the agent or the coordinator is busy with other looks",
+            "Nothing was seen, since the agent is busy with other looks",
             "Try again in a minute.",
         ),
         Kind::NoAnswer => (
