@@ -53,6 +53,7 @@ pub struct LiveJob {
     /// How that is known, and the state of its cards and ports, for a person.
     pub summary: String,
     /// Its processes, by where they were. The suspects come first, and then the largest groups.
+    /// It is empty if nothing is known of that.
     pub groups: Vec<StackGroup>,
 }
 
@@ -63,7 +64,7 @@ pub struct StackGroup {
     pub ranks: Vec<u32>,
     /// A hostlist of their nodes.
     pub nodes: String,
-    /// Whether a finding names any of them.
+    /// Whether a finding names them all.
     pub suspect: bool,
     /// Who they are and what they were doing, for a person.
     pub summary: String,

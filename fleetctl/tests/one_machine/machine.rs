@@ -61,6 +61,7 @@ impl Machine {
         for variable in ["HOME", "LD_LIBRARY_PATH", "FLEETCTL_SYSFS"] {
             command.env(variable, self.0.path());
         }
+        command.env("PATH", self.path("bin"));
         command.current_dir(self.0.path()).stdin(Stdio::null());
         command
     }

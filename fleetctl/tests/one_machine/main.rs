@@ -4,6 +4,7 @@
 mod commands;
 mod daemons;
 mod guards;
+mod live;
 mod machine;
 mod outputs;
 mod pages;

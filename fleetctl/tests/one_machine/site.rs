@@ -139,8 +139,12 @@ impl Site {
 
     /// Starts an agent that keeps its state, its certificate included, in the folder `state`.
     pub fn agent(&self, name: &str, state: &str, token: &Value) -> Service {
-        let to_join = self.flags_to_join(token);
-        let arguments = format!("agent --name {name} --state-dir {state} {to_join}");
+        self.agent_with(&format!("--name {name} --state-dir {state}"), token)
+    }
+
+    /// Starts an agent with these options.
+    pub fn agent_with(&self, options: &str, token: &Value) -> Service {
+        let arguments = format!("agent {options} {}", self.flags_to_join(token));
         Service::start(&self.machine, &arguments, token["token"].as_str().unwrap())
     }
 

@@ -68,6 +68,12 @@ fn places(job: &Job<'_>, nodes: &[NodeSnapshot]) -> Ranks {
         world_size: job.world_size(),
         ..Ranks::default()
     };
+    let is_whole = job.has_ranks() && job.unseen() == 0;
+    let nodes: Vec<_> = if is_whole {
+        job.parts.iter().map(|part| part.node).collect()
+    } else {
+        nodes.iter().collect()
+    };
     // Every node may have the same address on some private link.
     let mut shared = BTreeSet::new();
     for node in nodes {

@@ -211,7 +211,7 @@ impl Group<'_> {
             None => format!("{who}, without a Python stack"),
         };
         StackGroup {
-            suspect: !ranks.is_disjoint(suspects),
+            suspect: !ranks.is_empty() && ranks.is_subset(suspects),
             ranks: ranks.into_iter().collect(),
             nodes: hostlist::fold(nodes_of(&self.members)),
             summary,

@@ -13,7 +13,7 @@ mod motion;
 mod next_step;
 mod verdict;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use fleet_proto::log::Problem;
 use fleet_proto::observation::Fact;
@@ -107,6 +107,12 @@ fn is_repeat(new: &Finding, known: &Finding) -> bool {
 
 /// Adds the kernel's lines and the cards that could not be read to their nodes' histories.
 fn add_news(snapshots: &[NodeSnapshot], histories: &mut Vec<NodeHistory>) {
+    let mut index_by_node = HashMap::new();
+    for (index, history) in histories.iter().enumerate() {
+        if let Some(inventory) = &history.inventory {
+            index_by_node.insert(inventory.node.clone(), index);
+        }
+    }
     for snapshot in snapshots.iter().filter(|snapshot| snapshot.was_taken()) {
         let observation = |device: String, fact| Observation {
             device,
@@ -124,12 +130,8 @@ fn add_news(snapshots: &[NodeSnapshot], histories: &mut Vec<NodeHistory>) {
                 news.push(observation(device, Fact::Ending(failure.clone())));
             }
         }
-        let is_its = |history: &&mut NodeHistory| {
-            let inventory = history.inventory.as_ref();
-            inventory.is_some_and(|inventory| inventory.node == snapshot.node)
-        };
-        match histories.iter_mut().find(is_its) {
-            Some(history) => history.observations.extend(news),
+        match index_by_node.get(&snapshot.node) {
+            Some(&index) => histories[index].observations.extend(news),
             None => histories.push(NodeHistory {
                 inventory: snapshot.inventory.clone(),
                 online: true,
@@ -167,8 +169,10 @@ fn describe(
 ) -> LiveJob {
     let suspects = finding.iter().flat_map(|finding| &finding.ranks);
     let suspects: BTreeSet<_> = suspects.copied().collect();
-    let groups = groups.iter().map(|group| group.describe(&suspects));
-    let mut groups: Vec<_> = groups.collect();
+    let mut groups: Vec<_> = match groups {
+        [only] if !only.says_something() => Vec::new(),
+        _ => groups.iter().map(|own| own.describe(&suspects)).collect(),
+    };
     groups.sort_by_key(|group| !group.suspect);
     let mut summary = vec![motion.sentence(job)];
     summary.extend(hardware::overview(job));

@@ -1,10 +1,11 @@
 //! Words the command that comes after a finding about a running job.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use fleet_proto::{ReproduceSpec, hostlist, text};
+use fleet_proto::{ReproduceSpec, hostlist, ids, text};
 
-use super::jobs::Job;
+use super::jobs::{Job, Member};
 use crate::commands::{self, nodes_argument};
 use crate::triage::ranks::is_address;
 use crate::{Cause, Code, Finding};
@@ -46,10 +47,27 @@ pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
         format!(
             "If its stack does not explain the wait, end the job. {} To test the node by itself, \
              run `{}`.",
-            experiment(job, suspects),
+            experiment(job, &suspects_to_try(job, finding)),
             burn_in(suspects)
         )
     };
+}
+
+/// The nodes that a finding names. A job on one node singles out none, so there it is the cards.
+fn suspects_to_try(job: &Job<'_>, finding: &Finding) -> Vec<String> {
+    if job.parts.len() > 1 || job.unseen() > 0 {
+        return finding.nodes.clone();
+    }
+    let mut cards = BTreeSet::new();
+    for Member { node, process } in &job.members {
+        if process
+            .rank
+            .is_none_or(|rank| finding.ranks.contains(&rank))
+        {
+            cards.extend(process.gpus.iter().map(|&gpu| ids::gpu(&node.node, gpu)));
+        }
+    }
+    cards.into_iter().collect()
 }
 
 fn burn_in(nodes: &[String]) -> String {
@@ -97,10 +115,8 @@ fn look_further(job: &Job<'_>) -> String {
 fn experiment(job: &Job<'_>, suspects: &[String]) -> String {
     let cards_a_node = job.parts.iter().map(|part| {
         let members = part.members.iter();
-        let mut cards: Vec<_> = members.flat_map(|member| &member.process.gpus).collect();
-        cards.sort();
-        cards.dedup();
-        cards.len()
+        let cards = members.flat_map(|member| &member.process.gpus);
+        cards.collect::<BTreeSet<_>>().len()
     });
     let nodes = (job.world_size() as usize).div_ceil(job.ranks_a_node().max(1));
     let spec = ReproduceSpec {
