@@ -46,31 +46,39 @@ class Fault:
 FAULTS = [Fault("stuck", 3, "undetermined"), Fault("killed", 4, "undetermined"), Fault("wrong-collective", 1, "code")]
 
 
-def address(node: str) -> str:
-    return f"{SUBNET}.{NODES.index(node) + 1}"
+def enter_private_network() -> None:
+    """Starts this script again within namespaces of its own, unless it is already there."""
+    if INSIDE not in os.environ:
+        private = ["unshare", "--map-root-user", "--net", "--mount"]
+        os.execvpe("unshare", [*private, sys.executable, *sys.argv], {**os.environ, INSIDE: "1"})
 
 
-def make_network(folder: Path) -> None:
+def make_network(folder: Path, nodes: list[str]) -> None:
     """Joins a namespace for each node to one bridge, and makes their names resolve."""
+    addresses = {node: f"{SUBNET}.{number}" for number, node in enumerate(nodes, start=1)}
     hosts = folder / "hosts"
-    hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{address(node)} {node}\n" for node in NODES))
+    hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{addresses[node]} {node}\n" for node in nodes))
     run("mount", "--bind", hosts, "/etc/hosts")
     # `ip netns` keeps its names under /run.
     run("mount", "-t", "tmpfs", "tmpfs", "/run")
     run("ip", "link", "add", "switch", "up", "type", "bridge")
-    for node in NODES:
+    for node in nodes:
         run("ip", "netns", "add", node)
         run("ip", "link", "add", node, "type", "veth", "peer", "name", INTERFACE, "netns", node)
         run("ip", "link", "set", node, "master", "switch", "up")
-        run("ip", "-n", node, "address", "add", f"{address(node)}/24", "dev", INTERFACE)
+        run("ip", "-n", node, "address", "add", f"{addresses[node]}/24", "dev", INTERFACE)
         run("ip", "-n", node, "link", "set", INTERFACE, "up")
         run("ip", "-n", node, "link", "set", "lo", "up")
 
 
+def on_node(node: str) -> list[str]:
+    """The words that run a command in a node's network, and under its host name."""
+    enter = ["nsenter", f"--net=/run/netns/{node}", "unshare", "--uts"]
+    return [*enter, "sh", "-c", 'hostname "$0" && exec "$@"', node]
+
+
 def start_node(torchrun: str, node: str, fault: Fault, folder: Path) -> subprocess.Popen[bytes]:
     """Starts torchrun on one node, with its output in NODE.log."""
-    on_node = ["nsenter", f"--net=/run/netns/{node}", "unshare", "--uts"]
-    with_name = ["sh", "-c", 'hostname "$0" && exec "$@"', node]
     launcher = [
         torchrun,
         f"--nnodes={len(NODES)}",
@@ -81,7 +89,7 @@ def start_node(torchrun: str, node: str, fault: Fault, folder: Path) -> subproce
     job = [str(JOB), fault.name, str(fault.rank), str(folder)]
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": INTERFACE, "TORCH_FR_BUFFER_SIZE": "2000", "OMP_NUM_THREADS": "1"}
     with (folder / f"{node}.log").open("w") as log:
-        command = [*on_node, *with_name, *launcher, *job]
+        command = [*on_node(node), *launcher, *job]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables)
 
 
@@ -122,13 +130,11 @@ def main() -> int:
     parser.add_argument("--torchrun", default="torchrun", help="the torchrun to use (default: the one on PATH)")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder in which to keep the logs and dumps")
     arguments = parser.parse_args()
-    if INSIDE not in os.environ:
-        private = ["unshare", "--map-root-user", "--net", "--mount"]
-        os.execvpe("unshare", [*private, sys.executable, *sys.argv], {**os.environ, INSIDE: "1"})
+    enter_private_network()
 
     results = []
     with tempfile.TemporaryDirectory() as scratch:
-        make_network(Path(scratch))
+        make_network(Path(scratch), NODES)
         for fault in FAULTS:
             folder = (arguments.keep or Path(scratch)).resolve() / fault.name
             folder.mkdir(parents=True)

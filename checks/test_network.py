@@ -1,8 +1,9 @@
-"""The test of the network as each kind of site starts it, on four nodes in network namespaces."""
+"""Four nodes in network namespaces: the test of the network as each kind of site starts it, and a job across them."""
 
 import json
 import os
 import re
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import FLEETCTL, ROOT, check_metrics, eventually, munge, run, service, verdicts
+from support import FLEETCTL, GPU_SIM, ROOT, check_metrics, eventually, munge, run, service, verdicts
 
 NODES = {"n01": "10.9.0.1", "n02": "10.9.0.2", "n03": "10.9.0.3", "n04": "10.9.0.4"}
 HEAD = "10.9.0.100"
@@ -101,9 +102,19 @@ def states(slurm):
     return run(*on("head"), "sinfo", "-hN", "-o", "%T", env=slurm, status=None).replace("*", "").split()
 
 
+@pytest.fixture
+def idle_slurm(slurm):
+    """Ends the jobs that earlier checks have left."""
+    run(*on("head"), "scancel", "--user=root", env=slurm)
+    eventually("the nodes are idle", lambda: states(slurm) == ["idle"] * 4)
+
+
 @contextmanager
-def daemons(folder, coordinator_flags, agent_words, env):
-    """Runs a coordinator and four agents, and yields the words that run a client of theirs."""
+def daemons(folder, coordinator_flags, agent_words, env, fleet_file=None):
+    """Runs a coordinator and four agents, and yields the words that run a client of theirs.
+
+    With a fleet file, the nodes have its simulated cards.
+    """
     log = folder / "log"
     address = f"unix:{folder}/socket"
     with ExitStack() as stack:
@@ -111,7 +122,8 @@ def daemons(folder, coordinator_flags, agent_words, env):
         stack.enter_context(service(log, *on("head"), FLEETCTL, *coordinator, env=env))
         for node in NODES:
             own = ["--coordinator", address, "--name", node, "--state-dir", folder / node]
-            stack.enter_context(service(log, *on(node), FLEETCTL, *agent_words, *own, env=env))
+            simulator = [GPU_SIM, "exec", fleet_file, node, "--"] if fleet_file else []
+            stack.enter_context(service(log, *on(node), *simulator, FLEETCTL, *agent_words, *own, env=env))
         client = [*on("head"), "env", f"FLEETCTL_COORDINATOR={address}", FLEETCTL]
 
         def online():
@@ -180,3 +192,19 @@ def test_with_the_charts_agents_and_their_range_of_ports(tmp_path):
         assert used <= set(re.findall(r"^fleetctl_\w+", metrics, re.MULTILINE))
         said = run(*fleetctl, *BRIEFLY, "--nodes", "all", "--listen-ports", "7420-7429", status=13)
         assert "only on TCP ports 7430-7439" in " ".join(said.split())
+
+
+def test_the_nodes_of_a_trial_meet_over_the_network_and_are_given_back(slurm, idle_slurm, tmp_path):
+    report = tmp_path / "report.json"
+    agent = ["agent", "--allow-jobs", "--job-user=root"]
+    job = [sys.executable, "-S", ROOT / "checks/meeting_job.py", "n03/gpu0"]
+    with daemons(tmp_path, ["--scheduler", "slurm"], agent, slurm, ROOT / "checks/four-nodes.toml") as client:
+        flags = ["--trial-nodes=2", "--parallel", "--timeout=2m", "--hang", "--yes", "-o", report]
+        run(*client, "reproduce", *flags, "--", *job, env=slurm, status=10)
+        (finding,) = json.loads(report.read_text())["findings"]
+        assert (finding["code"], finding["nodes"]) == ("failures-follow-node", ["n03"])
+        eventually("the holds are over", lambda: states(slurm) == ["idle"] * 4)
+
+        said = run(*client, "reproduce", *flags, "--", tmp_path / "missing", env=slurm, status=13)
+        assert "could not start on" in " ".join(said.split())
+        eventually("the holds are over", lambda: states(slurm) == ["idle"] * 4)

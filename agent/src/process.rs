@@ -118,10 +118,15 @@ impl Process {
         )
     }
 
+    /// Closes the pipe in the child's direction. Its last messages can still be received.
+    pub(crate) async fn ask_to_end(&mut self) {
+        self.pipe.get_mut().shutdown().await.ok();
+    }
+
     /// Ends the child, and waits for that. On a hung card it may take for ever.
     pub(crate) async fn kill(&mut self) {
         if self.ends_by_itself {
-            self.pipe.get_mut().shutdown().await.ok();
+            self.ask_to_end().await;
         } else {
             self.child.start_kill().ok();
         }

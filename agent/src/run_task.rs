@@ -91,10 +91,15 @@ impl TaskContext<'_> {
     /// Reports that the task is ready, waits until its whole step is, and gives the members'
     /// addresses by index. A task that runs alone reports nothing and goes on at once.
     pub(crate) async fn wait_for_go(&self) -> Vec<String> {
+        self.wait_for_go_at(String::new()).await
+    }
+
+    /// The same, for a member that has an address to give the others.
+    pub(crate) async fn wait_for_go_at(&self, address: String) -> Vec<String> {
         let Some(membership) = self.membership else {
             return Vec::new();
         };
-        self.report_ready();
+        self.emit(Fact::Ready(Ready { address }));
         membership.go().await
     }
 
@@ -265,6 +270,9 @@ async fn node_in_use(
 /// On a hung card that may take for ever.
 async fn end_processes(context: &TaskContext<'_>, supervision: &mut Supervision) {
     if let Some(child) = &mut supervision.child {
+        if context.task.trial().is_some() {
+            trial::stop_job(context, child).await;
+        }
         child.kill().await;
     }
     if let Some(membership) = context.membership {

@@ -1,5 +1,6 @@
 //! Supervises one trial of a user's job: its cards, their heat, and the child that runs the job.
 
+use std::net::TcpListener;
 use std::time::Duration;
 
 use fleet_platform::os_text;
@@ -39,12 +40,15 @@ pub(crate) async fn run(
     if trial.gpus.is_empty() {
         return Err(Ending::new(Kind::ToolFailed, "the trial names no card"));
     }
+    let user = job_user(&context.config.jobs)?;
+    let mut cards = prepare_cards(context, trial).await?;
+    let master_port = cards.meet_other_nodes(context).await?;
     let order = KeeperOrder {
         task: Some(context.task.clone()),
-        user: job_user(&context.config.jobs)?,
+        user,
         kernel_log: os_text::to_bytes(context.config.kernel_log.as_os_str()),
+        master_port,
     };
-    let mut cards = prepare_cards(context, trial).await?;
     let end = run_job(supervision, context, &order, &mut cards).await?;
 
     // A card that was lost under the job may take a moment to show it.
@@ -60,6 +64,19 @@ pub(crate) async fn run(
     }
 }
 
+/// Ends a job that is still running. A member of a step reports what its job had printed, which may
+/// show why another member failed.
+pub(crate) async fn stop_job(context: &TaskContext<'_>, runner: &mut Process) {
+    runner.ask_to_end().await;
+    while let Some(message) = runner.receive::<KeeperAnswer>().await {
+        if let Some(Answer::JobEnd(end)) = message.answer
+            && context.membership.is_some()
+        {
+            context.emit(Fact::JobEnd(end));
+        }
+    }
+}
+
 /// The account that the job is to run as, which is empty for the agent's own.
 fn job_user(jobs: &Jobs) -> Result<String, Ending> {
     match jobs {
@@ -70,14 +87,12 @@ fn job_user(jobs: &Jobs) -> Result<String, Ending> {
     }
 }
 
-/// Checks the cards, heats or cools them, and waits for the rest of the task's step.
+/// Checks the cards, and heats or cools them.
+///
+/// A member of a step heats its cards before it is ready, so that all jobs start together. Its task
+/// was sent only once every node of the step was held, and the heating ends if the step does.
 async fn prepare_cards<'a>(context: &TaskContext<'a>, trial: &Trial) -> Result<Cards<'a>, Ending> {
     if trial.heat_first {
-        // Heating is a load, so a member of a step must not begin it before the others are ready.
-        if context.membership.is_some() {
-            let mut cards = Cards::start(context, &trial.gpus).await?;
-            cards.guard_until_go(context).await?;
-        }
         try_join_all(trial.gpus.iter().map(|gpu| heat(context, gpu))).await?;
     }
     // A card that is lost or in use before the job starts says nothing of the job.
@@ -85,10 +100,14 @@ async fn prepare_cards<'a>(context: &TaskContext<'a>, trial: &Trial) -> Result<C
     if trial.cool_first {
         cards.cool().await?;
     }
-    if !trial.heat_first {
-        cards.guard_until_go(context).await?;
-    }
     Ok(cards)
+}
+
+fn free_port() -> Result<u32, Ending> {
+    let address = TcpListener::bind("0.0.0.0:0").and_then(|listener| listener.local_addr());
+    let address = address
+        .map_err(|error| Ending::new(Kind::Setup, format!("no TCP port is free: {error}")))?;
+    Ok(address.port().into())
 }
 
 /// Heats a card with the burn-in's own heater, under its guard.
@@ -214,12 +233,19 @@ impl<'a> Cards<'a> {
         }
     }
 
-    async fn guard_until_go(&mut self, context: &TaskContext<'_>) -> Result<(), Ending> {
-        tokio::select! {
+    /// Waits for the rest of the task's step, and gives a port that is free on its first node.
+    async fn meet_other_nodes(&mut self, context: &TaskContext<'_>) -> Result<u32, Ending> {
+        let own_port = free_port()?;
+        let ports = tokio::select! {
             biased;
-            _addresses = context.wait_for_go() => Ok(()),
-            ending = self.guard() => Err(ending),
-        }
+            ports = context.wait_for_go_at(own_port.to_string()) => ports,
+            ending = self.guard() => return Err(ending),
+        };
+        let Some(first) = ports.first() else {
+            return Ok(own_port);
+        };
+        let no_port = |_| Ending::new(Kind::ToolFailed, "the trial's first node gave no port");
+        first.parse().map_err(no_port)
     }
 
     async fn hottest_over(&mut self, window: Duration) -> Result<Option<i32>, Ending> {

@@ -1,7 +1,7 @@
 //! Checks the network's part of a burn-in, and works out which nodes and pairs that takes.
 //! It does no I/O.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use fleet_diagnosis::network::{Layout, NetworkTest, PortIndex};
 use fleet_proto::network_preview::Pair;
@@ -34,7 +34,12 @@ pub fn check(network: &NetworkSpec) -> Result<(), Status> {
         network.listen.is_none_or(ListenRange::is_valid),
         "--listen-ports needs a range of TCP ports from 1 to 65535",
     )?;
-    for leaf in network.leaves.values() {
+    check_leaves(&network.leaves)
+}
+
+/// Refuses a topology with a leaf switch whose name could not be a label's value.
+pub fn check_leaves(leaves: &BTreeMap<String, String>) -> Result<(), Status> {
+    for leaf in leaves.values() {
         ids::check_label("leaf", leaf).map_err(|why| Status::invalid_argument(why.to_string()))?;
     }
     Ok(())

@@ -284,6 +284,7 @@ pub fn preview(
         None => 0,
     };
     Ok(RunPreview {
+        trial_nodes: 0,
         gpus: cards.clone().count() as u32,
         gpus_of_unknown_power: cards.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
         peak_gpu_watts,

@@ -5,12 +5,12 @@ use fleet_proto::ids::{DeviceId, Subject};
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
-    AllReduceResult, Clue, Coverage, Ending, FarEnd, FlowResult, Health, Heated, JobEnd,
-    Miscompare, Miscompares, Port, Skipped, Spread, Tally, Task, TelemetryWindow, Test,
+    AllReduceResult, Clue, Coverage, Ending, FarEnd, FlowResult, Health, Heated, Miscompare,
+    Miscompares, Port, Skipped, Spread, Tally, Task, TelemetryWindow, Test,
 };
 
+use crate::FinishedJob;
 use crate::trace::Trace;
-use crate::triage::Failure;
 
 /// More than any sound agent sends for one task.
 const MAX_ERROR_ROUNDS: usize = 64;
@@ -27,16 +27,6 @@ pub enum Trouble {
     Hung,
     /// A kernel or the driver faulted.
     Crashed,
-}
-
-/// How a trial's job ended.
-#[derive(Clone, Debug)]
-pub struct FinishedJob {
-    /// Its status and its output, without the logs.
-    pub end: JobEnd,
-    /// What the logs showed. They are triaged once, as they come, since an experiment looks at
-    /// every trial again before each wave.
-    pub failure: Failure,
 }
 
 /// The figures of one test of a link.
@@ -94,7 +84,7 @@ pub struct Attempt {
     pub ending: Option<Ending>,
     /// The tool failed in it, and a second try has taken its place.
     pub is_superseded: bool,
-    /// For a trial: how its job ended.
+    /// For a trial on one node: how its job ended.
     pub job: Option<Box<FinishedJob>>,
     /// For one end of a flow: what it saw.
     pub flow_result: Option<Box<FlowResult>>,
@@ -133,15 +123,9 @@ impl Attempt {
                 self.all_reduce_result = Some(Box::new(result.clone()));
             }
             Fact::Ending(ending) => self.ending = Some(ending.clone()),
-            Fact::JobEnd(end) => {
-                let without_logs = JobEnd {
-                    logs: Vec::new(),
-                    ..end.clone()
-                };
-                self.job = Some(Box::new(FinishedJob {
-                    end: without_logs,
-                    failure: Failure::of(end),
-                }));
+            // The jobs of a step's members are judged together, once all have ended.
+            Fact::JobEnd(end) if self.task.member.is_none() => {
+                self.job = Some(Box::new(FinishedJob::new(end.clone())));
             }
             _ => {}
         }
@@ -237,23 +221,6 @@ impl Attempt {
     /// Why the device was loaded, or `None` for a survey or a trial.
     pub fn purpose(&self) -> Option<Purpose> {
         self.task.stress().map(|stress| stress.purpose())
-    }
-
-    /// How a trial's job ended, in a few words.
-    pub fn trial_news(&self) -> Option<String> {
-        let FinishedJob { end, failure } = self.job.as_deref()?;
-        let how = match &failure.finding {
-            _ if !end.not_started.is_empty() => end.not_started.clone(),
-            _ if end.timed_out => "reached its time limit".into(),
-            _ if end.exit_status == Some(0) => "passed".into(),
-            finding => format!(
-                "failed ({})",
-                finding
-                    .as_ref()
-                    .map_or("unknown-failure", |finding| &finding.code)
-            ),
-        };
-        Some(format!("trial {} {how}", self.task.trial()?.number))
     }
 
     /// Whether it was a flow or an all-reduce that checked some data.

@@ -59,6 +59,12 @@ pub(crate) fn network_test_of_nodes(nodes: &[impl AsRef<str>]) -> String {
     network_test_of(&names)
 }
 
+/// A test of the network between these nodes alone.
+pub(crate) fn network_test_among(nodes: &[impl AsRef<str>]) -> String {
+    let nodes = nodes_argument(nodes);
+    format!("fleetctl burn-in --nodes {nodes} --devices network")
+}
+
 /// A repeat of an earlier run on these devices or nodes, to which sound ones are added as needed.
 /// With no ids, it repeats whatever did not pass.
 pub(crate) fn retest(run: u64, ids: &[String]) -> String {
@@ -89,6 +95,9 @@ pub(crate) fn reproduce(spec: &ReproduceSpec) -> String {
     }
     if !spec.suspects.is_empty() {
         words.extend(["--suspect".to_owned(), spec.suspects.join(",")]);
+    }
+    if spec.sanitize {
+        words.push("--sanitize".to_owned());
     }
     if spec.min_trial_nodes > 1 {
         words.push(format!("--min-trial-nodes={}", spec.min_trial_nodes));
@@ -132,10 +141,13 @@ pub(crate) fn reproduce_options(spec: &ReproduceSpec) -> String {
     if let Some(slow) = &spec.slow {
         options.push(format!("--slow={}", slow.percent));
         if !slow.metric.is_empty() {
+            let kind = if slow.higher_is_faster {
+                "rate"
+            } else {
+                "time"
+            };
             options.push(format!("--metric={}", slow.metric));
-        }
-        if slow.higher_is_faster {
-            options.push("--higher-is-faster".to_owned());
+            options.push(format!("--metric-is={kind}"));
         }
     }
     if options.is_empty() {

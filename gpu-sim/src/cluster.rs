@@ -138,6 +138,11 @@ impl Cluster {
         Ok(())
     }
 
+    /// The process id of a node's agent, if that has been started.
+    pub fn agent_pid(&self, node: &str) -> Option<u32> {
+        Some(self.agents.get(node)?.child.id())
+    }
+
     /// Kills a node's agent, as a crash would.
     pub fn kill_agent(&mut self, node: &str) -> Result<()> {
         let mut agent = self.agents.remove(node).context("it is not running")?;

@@ -247,6 +247,32 @@ fn lower_case(name: &str) -> impl Iterator<Item = u8> {
     name.bytes().map(|byte| byte.to_ascii_lowercase())
 }
 
+impl crate::ReproduceSpec {
+    /// Whether its job runs on several nodes at once.
+    pub fn is_wide(&self) -> bool {
+        self.trial_nodes > 1
+    }
+
+    /// Whether only an agent with `Capability::WideTrials` can run its trials.
+    pub fn needs_wide_trials(&self) -> bool {
+        let has_metric = |slow: &crate::Slowness| !slow.metric.is_empty();
+        self.is_wide() || self.slow.as_ref().is_some_and(has_metric)
+    }
+}
+
+impl crate::Slowness {
+    /// How much longer than its like a slow trial takes, unless the user says otherwise.
+    pub const USUAL_PERCENT: u32 = 20;
+
+    /// What `--slow` means by itself.
+    pub fn by_wall_time() -> Self {
+        Self {
+            percent: Self::USUAL_PERCENT,
+            ..Self::default()
+        }
+    }
+}
+
 impl RunSpec {
     /// Puts a burn-in's `only` in the order that [`BurnInSpec::takes`] searches it in.
     pub fn sort(&mut self) {

@@ -215,6 +215,7 @@ impl ActiveRun {
             self.needs_planning = true;
         }
         let step = attempt.task.step().map(TaskId::from);
+        let trial_number = attempt.task.trial().map(|trial| trial.number);
         if attempt.is_of_link()
             && let Some(node) = self.evidence.nodes.get_mut(node)
             && !node.is_working()
@@ -222,6 +223,11 @@ impl ActiveRun {
             // No task may follow a node's last links, and a large fleet needs their room to be
             // judged.
             node.compact();
+        }
+        if let Some(number) = trial_number
+            && let Some(joint) = self.evidence.joint_job(number)
+        {
+            self.notices.note_wide_trial(number, joint);
         }
         step
     }

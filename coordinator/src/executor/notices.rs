@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use fleet_diagnosis::Attempt;
+use fleet_diagnosis::{Attempt, JointJob};
 use fleet_proto::ending::Kind;
 use fleet_proto::flow::Stage;
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{Notice, Task, text};
+use fleet_proto::{Notice, Task, hostlist, text};
 
 const NOTICES_KEPT: usize = 256;
 const MAX_NOTICE_CHARS: usize = 500;
@@ -55,6 +55,11 @@ impl Notices {
         }
     }
 
+    /// Announces the end of a trial on several nodes.
+    pub fn note_wide_trial(&mut self, number: u32, joint: &JointJob) {
+        self.add(&hostlist::fold(&joint.nodes), &joint.job.news(number));
+    }
+
     fn add(&mut self, subject: &str, news: &str) {
         let number = self.0.back().map_or(1, |last| last.number + 1);
         let text = text::shorten(&format!("{subject}: {news}"), MAX_NOTICE_CHARS);
@@ -84,12 +89,14 @@ fn news(attempt: &Attempt, fact: &Fact) -> Option<String> {
             let is_expected = match ending.kind() {
                 Kind::Completed | Kind::Cancelled => true,
                 // Its partner's own ending is told, and says why.
-                Kind::PartnerEnded => attempt.task.traffic().is_some(),
+                Kind::PartnerEnded => {
+                    attempt.task.traffic().is_some() || attempt.task.trial().is_some()
+                }
                 _ => false,
             };
             (!is_expected).then(|| ending.detail.clone())
         }
-        Fact::JobEnd(_) => attempt.trial_news(),
+        Fact::JobEnd(_) => Some(attempt.job.as_ref()?.news(attempt.task.trial()?.number)),
         Fact::Inventory(inventory) => inventory
             .busy_card()
             .map(|gpu| format!("gpu{} is busy", gpu.index)),

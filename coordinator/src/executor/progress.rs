@@ -146,7 +146,10 @@ impl ActiveRun {
         for attempt in self.evidence.attempts() {
             match attempt.ending {
                 None if !attempt.task.is_survey() => running.push(attempt),
-                Some(_) if attempt.task.trial().is_some() => progress.trials_done += 1,
+                // A trial on several nodes counts once.
+                Some(_) if attempt.task.trial().is_some() && attempt.task.member_index() == 0 => {
+                    progress.trials_done += 1;
+                }
                 _ => {}
             }
         }

@@ -1,7 +1,7 @@
 //! The order of `reproduce`: it surveys its nodes, and then runs trials in waves.
 //!
-//! No trial starts while another's result is out, because failures end sooner than passes and
-//! would be over-counted.
+//! A trial is one step, with a task on each of its nodes. No trial starts while another's
+//! result is out, because failures end sooner than passes and would be over-counted.
 
 use fleet_diagnosis::{Attempt, Evidence, Experiment};
 use fleet_proto::task::Work;
@@ -13,17 +13,17 @@ use crate::scope::MAX_DURATION_MS;
 
 pub fn next(spec: &ReproduceSpec, evidence: &Evidence, around: &Surroundings<'_>) -> Plan {
     let is_online = |name: &str| (around.presence)(name) == Presence::Online;
-    let planned = if evidence.attempts().next().is_none() {
+    let steps = if evidence.attempts().next().is_none() {
         let online = evidence
             .nodes
             .values()
             .filter(|node| is_online(node.name()));
-        online.map(tasks::survey).collect()
+        online.map(tasks::survey).map(Step::single).collect()
     } else {
         next_wave(spec, evidence, &is_online, around.elapsed_ms)
     };
     Plan {
-        steps: planned.into_iter().map(Step::single).collect(),
+        steps,
         waiting: false,
     }
 }
@@ -33,12 +33,12 @@ fn next_wave(
     evidence: &Evidence,
     is_online: &dyn Fn(&str) -> bool,
     elapsed_ms: u64,
-) -> Vec<Task> {
+) -> Vec<Step> {
     let is_under_way = evidence.attempts().any(|attempt| attempt.ending.is_none());
-    let done = evidence
+    let trials = evidence
         .attempts()
-        .filter(|attempt| attempt.task.trial().is_some())
-        .count() as u32;
+        .filter_map(|attempt| attempt.task.trial());
+    let done = trials.map(|trial| trial.number).max().unwrap_or(0);
     let is_time_up = spec.duration_ms > 0 && elapsed_ms >= spec.duration_ms;
     if is_under_way || done >= spec.max_trials || is_time_up {
         return Vec::new();
@@ -55,14 +55,16 @@ fn next_wave(
 
     let mut wave = Vec::new();
     for (number, placement) in (done + 1..).zip(placements) {
-        let mut task = placement.task(spec, number);
-        task.deadline_ms = longest_ms + DEADLINE_ALLOWANCE_MS;
-        let is_still_hot = was_last_heated(evidence, &task);
-        if let Some(Work::Trial(trial)) = &mut task.work {
-            trial.timeout_ms = timeout_ms;
-            trial.cool_first = is_still_hot && !trial.heat_first;
+        let mut members = placement.tasks(spec, number);
+        for task in &mut members {
+            task.deadline_ms = longest_ms + DEADLINE_ALLOWANCE_MS;
+            let is_still_hot = was_last_heated(evidence, task);
+            if let Some(Work::Trial(trial)) = &mut task.work {
+                trial.timeout_ms = timeout_ms;
+                trial.cool_first = is_still_hot && !trial.heat_first;
+            }
         }
-        wave.push(task);
+        wave.push(Step::together(members, Vec::new()));
     }
     wave
 }

@@ -291,13 +291,8 @@ impl<'a> Blame<'a> {
         let nodes = self.hostlist();
         let burn_in = commands::standard_burn_in(&nodes);
         match code {
-            Code::JobOutOfMemory => {
-                "Give the job more memory, or make it use less. No card is at fault.".into()
-            }
-            Code::JobCannotRun => {
-                "Mend the set-up or the build where it fails. This is no evidence about any card."
-                    .into()
-            }
+            Code::JobOutOfMemory => next_steps::FOR_SHORTAGE.into(),
+            Code::JobCannotRun => next_steps::FOR_WRONG_SETUP.into(),
             Code::FactorsConfounded => "Do not return a card on this.".into(),
             Code::FailsWhenHot => next_steps::for_hot_card(&burn_in),
             Code::FailuresFollowCard => next_steps::for_card(&burn_in),

@@ -62,6 +62,17 @@ area! {
     /// A card or a node would explain the failures, but so would something that is not hardware.
     FactorsConfounded = entry("factors-confounded", Cause::Undetermined, Action::Retest);
 
+    /// The job fails when two nodes are both in it, and not with either alone. That points at the
+    /// network between them.
+    FailuresFollowPair = entry("failures-follow-pair", Cause::Undetermined, Action::Diagnose)
+        .component(Component::Network);
+
+    /// A node went down, or lost touch with the coordinator, during a trial on several nodes.
+    NodeLostInTrial = entry("node-lost-in-trial", Cause::Undetermined, Action::Diagnose);
+
+    /// Fewer nodes could run the job than one trial needs.
+    TooFewNodes = entry("too-few-nodes", Cause::Undetermined, Action::Retest);
+
     /// The table lists only failures, so there is nothing to compare them with.
     NoPasses = entry("no-passes", Cause::Undetermined, Action::Retest);
 

@@ -1,6 +1,7 @@
 //! All that is known about one run, folded from its tasks and their observations.
 //! The planner and the rules read the same fold, and the store can rebuild it at any time.
 
+mod job;
 mod node;
 mod step;
 mod target;
@@ -12,6 +13,7 @@ use fleet_proto::ids::{NodeName, TaskId};
 use fleet_proto::observation::Fact;
 use fleet_proto::{BurnInSpec, Ending, Inventory, Observation, Task};
 
+pub use self::job::{FinishedJob, JointJob};
 pub use self::node::{Link, NodeEvidence};
 pub use self::step::{OpenStep, StepMember, StepState};
 pub use self::target::Target;
@@ -24,6 +26,8 @@ pub struct Evidence {
     pub nodes: BTreeMap<NodeName, NodeEvidence>,
     /// The steps of several tasks that have not all ended, by the id of each one's first task.
     steps: BTreeMap<TaskId, OpenStep>,
+    /// The jobs of the trials on several nodes that have ended, by the trial's number.
+    joint_jobs: BTreeMap<u32, JointJob>,
 }
 
 impl Evidence {
@@ -89,6 +93,7 @@ impl Evidence {
         step.observe(task_id, fact)?;
         let link_ending = step.link_ending();
         if step.is_over() {
+            self.joint_jobs.extend(step.joint_job());
             self.steps.remove(step_id);
         }
 
@@ -106,6 +111,11 @@ impl Evidence {
     /// The step with that id, until all of its members have ended.
     pub fn step(&self, id: &str) -> Option<&OpenStep> {
         self.steps.get(id)
+    }
+
+    /// The job of the trial with that number, if it ran on several nodes and all have ended.
+    pub fn joint_job(&self, number: u32) -> Option<&JointJob> {
+        self.joint_jobs.get(&number)
     }
 
     /// The tasks of a node that have not ended, as they were issued.

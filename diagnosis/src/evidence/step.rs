@@ -2,7 +2,9 @@
 
 use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
-use fleet_proto::{Ending, Task, text};
+use fleet_proto::{Ending, JobEnd, Task, text};
+
+use super::JointJob;
 
 /// An address is passed on to every other member, so one node must not be able to make it large.
 const MAX_ADDRESS_CHARS: usize = 512;
@@ -14,6 +16,8 @@ pub struct StepMember {
     pub task: Task,
     /// What it gave when it reported that it was ready.
     address: Option<String>,
+    /// In a trial, how its job ended.
+    job_end: Option<Box<JobEnd>>,
     ending: Option<Ending>,
 }
 
@@ -51,10 +55,14 @@ impl StepMember {
     }
 
     fn has_ended_early(&self) -> bool {
-        match &self.ending {
-            Some(ending) => ending.kind() != Kind::Completed || self.address.is_none(),
-            None => false,
-        }
+        let Some(ending) = &self.ending else {
+            return false;
+        };
+        let job_failed = self
+            .job_end
+            .as_ref()
+            .is_some_and(|end| end.exit_status != Some(0));
+        ending.kind() != Kind::Completed || self.address.is_none() || job_failed
     }
 }
 
@@ -65,6 +73,7 @@ impl OpenStep {
         self.members.push(StepMember {
             task,
             address: None,
+            job_end: None,
             ending: None,
         });
         self.members.sort_by_key(StepMember::index);
@@ -79,6 +88,7 @@ impl OpenStep {
             Fact::Ready(ready) => {
                 member.address = Some(text::shorten(&ready.address, MAX_ADDRESS_CHARS))
             }
+            Fact::JobEnd(end) => member.job_end = Some(Box::new(end.clone())),
             Fact::Ending(ending) => member.ending = Some(ending.clone()),
             _ => {}
         }
@@ -126,6 +136,16 @@ impl OpenStep {
             .map(|member| member.address.clone())
             .collect();
         addresses.map_or(StepState::Gathering, StepState::Running)
+    }
+
+    /// If this is a trial in which any job ended: its number, and its members' jobs as one.
+    pub(super) fn joint_job(&self) -> Option<(u32, JointJob)> {
+        let number = self.members.first()?.task.trial()?.number;
+        let members = self.members.iter();
+        let ends: Vec<_> = members
+            .map(|member| (&member.task, member.job_end.as_deref()))
+            .collect();
+        Some((number, JointJob::new(&ends)?))
     }
 
     /// The member that watches the second card, if this is the test of a link.

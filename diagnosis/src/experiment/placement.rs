@@ -1,25 +1,35 @@
-//! The ways in which a trial could be run.
+//! Where and how one trial runs, and the tasks that make it.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::net::Ipv4Addr;
 
 use fleet_proto::outcome::Card;
 use fleet_proto::task::Work;
-use fleet_proto::{Gpu, Inventory, Job, Outcome, ReproduceSpec, Task, Trial};
+use fleet_proto::{Gpu, Inventory, Job, Outcome, Rendezvous, ReproduceSpec, Task, Trial};
+use ipnet::IpNet;
 
 use crate::attribution::factor;
-use crate::{Evidence, NodeEvidence};
 
-/// No more nodes are added past this many, which is far more than the trials of a run can cover.
-const MOST_PLACEMENTS: usize = 1024;
+/// One node's part of a trial.
+#[derive(Clone)]
+pub struct Share<'a> {
+    /// The node.
+    pub node: &'a Inventory,
+    /// The cards that the job is shown there, in the order of their indexes.
+    pub gpus: Vec<&'a Gpu>,
+}
+
+impl Share<'_> {
+    fn devices(&self) -> impl Iterator<Item = String> {
+        self.gpus.iter().map(|gpu| self.node.gpu_id(gpu.index))
+    }
+}
 
 /// Where and how one trial runs.
 #[derive(Clone)]
 pub struct Placement<'a> {
-    /// The node that it runs on.
-    pub node: &'a Inventory,
-    /// The cards that the job is shown, in the order of their indexes.
-    pub gpus: Vec<&'a Gpu>,
+    /// Its nodes, in the order of their ranks. There is at least one, and all have as many cards.
+    pub shares: Vec<Share<'a>>,
     /// The value of each environment variable that the experiment varies.
     pub varied: BTreeMap<String, String>,
     /// Whether the cards are heated before the job starts.
@@ -28,53 +38,141 @@ pub struct Placement<'a> {
     pub sanitize: bool,
 }
 
-impl Placement<'_> {
+/// The size of a trial.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Shape {
+    pub(super) nodes: usize,
+    /// On each of them.
+    pub(super) cards: usize,
+}
+
+impl Shape {
+    /// The size that the user asked for.
+    pub(super) fn full(spec: &ReproduceSpec) -> Self {
+        Self {
+            nodes: spec.trial_nodes.max(1) as usize,
+            cards: spec.gpus.max(1) as usize,
+        }
+    }
+}
+
+impl<'a> Placement<'a> {
     /// The ids of its cards.
     pub fn devices(&self) -> Vec<String> {
-        self.gpus
-            .iter()
-            .map(|gpu| self.node.gpu_id(gpu.index))
-            .collect()
+        self.shares.iter().flat_map(Share::devices).collect()
     }
 
-    /// The task for the trial with that number, still without its id and its limits.
-    pub fn task(&self, spec: &ReproduceSpec, number: u32) -> Task {
-        let trial = Trial {
-            job: spec.job.clone(),
-            number,
-            gpus: self.gpus.iter().copied().cloned().collect(),
-            varied: self.varied.clone(),
-            heat_first: self.heat_first,
-            sanitize: self.sanitize,
-            timeout_ms: spec.timeout_ms,
-            ..Trial::default()
+    /// The names of its nodes, in the order of their ranks.
+    pub fn nodes(&self) -> impl Iterator<Item = &'a str> + Clone {
+        self.shares.iter().map(|share| share.node.node.as_str())
+    }
+
+    /// Its cards, on all of its nodes.
+    pub fn gpus(&self) -> impl Iterator<Item = &'a Gpu> {
+        self.shares.iter().flat_map(|share| &share.gpus).copied()
+    }
+
+    pub(super) fn first_node(&self) -> &'a Inventory {
+        self.shares[0].node
+    }
+
+    pub(super) fn shape(&self) -> Shape {
+        Shape {
+            nodes: self.shares.len(),
+            cards: self.shares[0].gpus.len(),
+        }
+    }
+
+    /// The same trial, under the sanitizer.
+    pub(super) fn sanitized(&self) -> Self {
+        Self {
+            sanitize: true,
+            heat_first: false,
+            ..self.clone()
+        }
+    }
+
+    /// A task for each node of the trial with that number, still without ids and limits.
+    pub fn tasks(&self, spec: &ReproduceSpec, number: u32) -> Vec<Task> {
+        let rendezvous = spec.is_wide().then(|| Rendezvous {
+            nodes: self.nodes().map(String::from).collect(),
+            master_address: self.master_address(),
+        });
+        let task = |share: &Share<'_>| {
+            let trial = Trial {
+                job: spec.job.clone(),
+                number,
+                gpus: share.gpus.iter().copied().cloned().collect(),
+                varied: self.varied.clone(),
+                heat_first: self.heat_first,
+                sanitize: self.sanitize,
+                timeout_ms: spec.timeout_ms,
+                rendezvous: rendezvous.clone(),
+                slow: spec.slow.clone(),
+                ..Trial::default()
+            };
+            Task {
+                node: share.node.node.clone(),
+                devices: share.devices().collect(),
+                work: Some(Work::Trial(trial)),
+                ..Task::default()
+            }
         };
-        Task {
-            node: self.node.node.clone(),
-            devices: self.devices(),
-            work: Some(Work::Trial(trial)),
-            ..Task::default()
+        self.shares.iter().map(task).collect()
+    }
+
+    /// Where the other nodes can reach the first. Nodes' names need not resolve, so an address is
+    /// better, and best is one in a subnet that they all have.
+    fn master_address(&self) -> String {
+        let first = self.first_node();
+        let mut own = addresses_of(first);
+        let mut of_others = Vec::new();
+        let mut is_one_host = true;
+        for share in &self.shares[1..] {
+            let addresses = addresses_of(share.node);
+            is_one_host &= share.node.boot_id == first.boot_id && addresses == own;
+            of_others.push(addresses);
+        }
+        if is_one_host {
+            return Ipv4Addr::LOCALHOST.to_string();
+        }
+
+        // An address that another node has too leads nowhere, as that of a link to the BMC.
+        own.retain(|address| of_others.iter().all(|theirs| !theirs.contains(address)));
+        let is_shared = |address: &&IpNet| {
+            let reaches = |theirs: &IpNet| theirs.contains(&address.addr());
+            of_others.iter().all(|theirs| theirs.iter().any(reaches))
+        };
+        match own.iter().find(is_shared).or(own.first()) {
+            Some(address) => address.addr().to_string(),
+            None => first.node.clone(),
         }
     }
 
     pub(super) fn shares_a_card_with(&self, other: &Placement<'_>) -> bool {
-        let is_shared = |own: &&Gpu| other.gpus.iter().any(|gpu| gpu.index == own.index);
-        std::ptr::eq(self.node, other.node) && self.gpus.iter().any(is_shared)
+        let theirs = other.devices();
+        self.devices().iter().any(|id| theirs.contains(id))
     }
 
     /// A run with this placement's factors, and no result.
     pub(super) fn outcome(&self, spec: &ReproduceSpec) -> Outcome {
+        let gpu_count = self.gpus().count();
+        let mut cards = Vec::new();
+        for share in &self.shares {
+            let own = share.gpus.iter();
+            cards.extend(own.map(|gpu| self.card(share.node, gpu, gpu_count)));
+        }
         Outcome {
             job: spec.job.as_ref().map(Job::name).unwrap_or_default(),
-            cards: self.gpus.iter().map(|gpu| self.card(gpu)).collect(),
+            cards,
             ..Outcome::default()
         }
     }
 
-    fn card(&self, gpu: &Gpu) -> Card {
-        let mut card = self.node.outcome_card(Some(gpu));
+    fn card(&self, node: &Inventory, gpu: &Gpu, gpu_count: usize) -> Card {
+        let mut card = node.outcome_card(Some(gpu));
         card.factors
-            .insert(factor::GPUS.into(), self.gpus.len().to_string());
+            .insert(factor::GPUS.into(), gpu_count.to_string());
         if self.heat_first {
             card.factors.insert(factor::HEATED.into(), "yes".into());
         }
@@ -88,125 +186,20 @@ impl Placement<'_> {
     }
 }
 
-/// Why no trial can run on a node. The report lists them in this order.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Unusable {
-    NotSurveyed,
-    CardInUse,
-    TooFewCards,
-    JobsNotAllowed,
-}
-
-/// It follows "gpu07, which".
-impl fmt::Display for Unusable {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::NotSurveyed => "did not answer",
-            Self::CardInUse => "had a card in use",
-            Self::TooFewCards => "had too few usable cards",
-            Self::JobsNotAllowed => "ran no jobs, for want of --allow-jobs",
-        })
-    }
-}
-
-/// The cards of a node that a trial may use.
-pub(super) fn usable_cards<'a>(
-    spec: &ReproduceSpec,
-    node: &'a NodeEvidence,
-) -> Result<Vec<&'a Gpu>, Unusable> {
-    let inventory = &node.inventory;
-    if !node.surveyed {
-        return Err(Unusable::NotSurveyed);
-    }
-    if inventory.job_user.is_empty() {
-        return Err(Unusable::JobsNotAllowed);
-    }
-    if inventory.busy_card().is_some() && !spec.share_node {
-        return Err(Unusable::CardInUse);
-    }
-    let free: Vec<_> = inventory
-        .gpus
-        .iter()
-        .filter(|gpu| gpu.obstacle.is_none())
+/// The addresses of a node's interfaces that are up, IPv4 first.
+fn addresses_of(node: &Inventory) -> Vec<IpNet> {
+    let ports = node.network_ports.iter();
+    let mut addresses: Vec<IpNet> = ports
+        .filter(|port| port.up && !port.is_rdma())
+        .flat_map(|port| &port.addresses)
+        .filter_map(|address| address.parse().ok())
         .collect();
-    if free.len() < spec.gpus as usize {
-        return Err(Unusable::TooFewCards);
-    }
-    Ok(free)
-}
-
-/// Every placement: those that start at each node's first card, then at its second, and so on.
-pub(super) fn all<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<Placement<'a>> {
-    let settings = settings(spec);
-    let heating: &[bool] = if spec.heat { &[false, true] } else { &[false] };
-    let mut by_start = Vec::new();
-    for node in ranked_nodes(spec, evidence) {
-        if by_start.len() >= MOST_PLACEMENTS {
-            break;
-        }
-        for group in groups(&node.cards, spec.gpus.max(1) as usize) {
-            for varied in &settings {
-                for &heat_first in heating {
-                    let placement = Placement {
-                        node: node.inventory,
-                        gpus: group.gpus.clone(),
-                        varied: varied.clone(),
-                        heat_first,
-                        sanitize: false,
-                    };
-                    by_start.push((group.start, placement));
-                }
-            }
-        }
-    }
-    by_start.sort_by_key(|(start, _)| *start);
-    by_start
-        .into_iter()
-        .map(|(_, placement)| placement)
-        .collect()
-}
-
-/// A node that trials can run on.
-struct UsableNode<'a> {
-    inventory: &'a Inventory,
-    cards: Vec<&'a Gpu>,
-    has_a_suspect: bool,
-    /// How many nodes before it have the same cards and the same driver.
-    like_it_before: usize,
-}
-
-/// The suspects' nodes come first, and then one node of each sort before a second of any.
-fn ranked_nodes<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<UsableNode<'a>> {
-    let mut nodes = Vec::new();
-    let mut seen_of_sort = BTreeMap::<_, usize>::new();
-    for node in evidence.nodes.values() {
-        let Ok(cards) = usable_cards(spec, node) else {
-            continue;
-        };
-        let inventory = &node.inventory;
-        let models: Vec<_> = cards.iter().map(|gpu| &gpu.model).collect();
-        let seen = seen_of_sort
-            .entry((models, inventory.driver_version()))
-            .or_default();
-        let is_suspect = |gpu: &&Gpu| {
-            spec.suspects
-                .iter()
-                .any(|name| inventory.is_called(gpu, name))
-        };
-        nodes.push(UsableNode {
-            inventory,
-            has_a_suspect: cards.iter().any(is_suspect),
-            cards,
-            like_it_before: *seen,
-        });
-        *seen += 1;
-    }
-    nodes.sort_by_key(|node| (!node.has_a_suspect, node.like_it_before));
-    nodes
+    addresses.sort_by_key(|address| address.addr().is_ipv6());
+    addresses
 }
 
 /// Every combination of the values of the varied variables.
-fn settings(spec: &ReproduceSpec) -> Vec<BTreeMap<String, String>> {
+pub(super) fn settings(spec: &ReproduceSpec) -> Vec<BTreeMap<String, String>> {
     let mut settings = vec![BTreeMap::new()];
     for variable in &spec.vary {
         let mut extended = Vec::new();
@@ -222,26 +215,46 @@ fn settings(spec: &ReproduceSpec) -> Vec<BTreeMap<String, String>> {
     settings
 }
 
-/// Neighbouring cards of one node, where the last card's neighbour is the first.
-struct Group<'a> {
-    /// The position of the card that it starts at.
-    start: usize,
-    gpus: Vec<&'a Gpu>,
-}
+#[cfg(test)]
+mod tests {
+    use fleet_proto::NetworkPort;
 
-/// The groups of the size asked for, of half that size, and so on down to single cards. So any two
-/// cards are apart in some of them.
-fn groups<'a>(cards: &[&'a Gpu], mut size: usize) -> Vec<Group<'a>> {
-    let mut groups = Vec::new();
-    while size > 0 {
-        let starts = if size == cards.len() { 1 } else { cards.len() };
-        for start in 0..starts {
-            let from_start = cards.iter().copied().cycle().skip(start);
-            let mut gpus: Vec<_> = from_start.take(size).collect();
-            gpus.sort_by_key(|gpu| gpu.index);
-            groups.push(Group { start, gpus });
-        }
-        size /= 2;
+    use super::*;
+
+    /// Each of `nodes` is a node's addresses, with spaces between.
+    fn master_address(nodes: &[&str]) -> String {
+        let inventory = |(index, addresses): (usize, &&str)| Inventory {
+            node: format!("n{index}"),
+            boot_id: index.to_string(),
+            network_ports: vec![NetworkPort {
+                up: true,
+                addresses: addresses.split_whitespace().map(Into::into).collect(),
+                ..NetworkPort::default()
+            }],
+            ..Inventory::default()
+        };
+        let inventories: Vec<_> = nodes.iter().enumerate().map(inventory).collect();
+        let share = |node| Share {
+            node,
+            gpus: Vec::new(),
+        };
+        let placement = Placement {
+            shares: inventories.iter().map(share).collect(),
+            varied: BTreeMap::new(),
+            heat_first: false,
+            sanitize: false,
+        };
+        placement.master_address()
     }
-    groups
+
+    #[test]
+    fn the_first_node_is_reached_at_an_address_that_leads_to_it() {
+        let in_one_subnet = ["10.9.0.1/24 10.1.0.1/24", "10.8.0.2/24 10.1.0.2/24"];
+        assert_eq!(master_address(&in_one_subnet), "10.1.0.1");
+        let routed = ["169.254.3.1/24 10.1.0.1/24", "169.254.3.1/24 10.2.0.1/24"];
+        assert_eq!(master_address(&routed), "10.1.0.1");
+        assert_eq!(master_address(&["fd00::1/64", "fd00::2/64"]), "fd00::1");
+        assert_eq!(master_address(&["", ""]), "n0");
+        assert_eq!(master_address(&["10.1.0.1/24"]), "127.0.0.1");
+    }
 }

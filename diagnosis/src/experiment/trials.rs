@@ -1,13 +1,15 @@
 //! What each trial that has ended is evidence of.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use fleet_proto::ending::Kind;
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{Ending, Inventory, JobEnd, Outcome, ReproduceSpec};
 
-use super::Placement;
-use crate::{Attempt, Code, Evidence, Failure, Finding, Trial, TrialOutcome};
+use super::slowness::{self, Pace};
+use super::{Placement, Share, outputs};
+use crate::attribution::FAILURES;
+use crate::{Attempt, Code, Evidence, Finding, FinishedJob, JointJob, Trial, TrialOutcome};
 
 /// Why a trial counts as it does.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +31,14 @@ pub(super) enum Reason<'a> {
     CutOff,
     /// It exited with 0, but its output is not what most cards give.
     WrongOutput,
+    /// It passed, but took much longer than its like.
+    Slow,
+    /// It was the first on its hardware, so its time says nothing.
+    WarmUp,
+    /// It passed, and `--metric` matched nothing in its output.
+    NoFigure,
     TooFewCards,
+    TooFewNodes,
 }
 
 impl<'a> Reason<'a> {
@@ -44,7 +53,11 @@ impl<'a> Reason<'a> {
             Self::Hung => "hang",
             Self::CutOff => "it was still running at --timeout",
             Self::WrongOutput => "different-output",
+            Self::Slow => "slow",
+            Self::WarmUp => "it was a first run, which warms caches up",
+            Self::NoFigure => "--metric matched no figure in its output",
             Self::TooFewCards => "the job does not run on so few cards",
+            Self::TooFewNodes => "the job does not run on so few nodes",
         }
     }
 
@@ -59,50 +72,94 @@ pub(super) struct EndedTrial<'a> {
     /// Counted from 1.
     pub(super) number: u32,
     pub(super) placement: Placement<'a>,
+    /// The task on each of its nodes, in the order of their ranks.
+    pub(super) members: Vec<&'a Attempt>,
+    /// The one of those whose ending says the most.
     pub(super) attempt: &'a Attempt,
+    /// How its job ended, if the job got as far as an end.
+    pub(super) job: Option<&'a FinishedJob>,
+    /// Present if it has a job that ran on several nodes.
+    pub(super) joint: Option<&'a JointJob>,
     pub(super) result: RunResult,
     pub(super) reason: Reason<'a>,
     /// It passed, but the outputs of its like differ and none of them is the commonest.
     pub(super) unmatched: bool,
+    /// How its time compares with that of its like, if it passed and that has been worked out.
+    pub(super) pace: Option<Pace>,
 }
 
 /// The trials that have ended, in the order of their numbers.
 pub(super) fn ended<'a>(spec: &ReproduceSpec, evidence: &'a Evidence) -> Vec<EndedTrial<'a>> {
-    let mut trials = Vec::new();
+    let mut by_number = BTreeMap::<u32, Vec<_>>::new();
     for node in evidence.nodes.values() {
         for attempt in &node.attempts {
-            trials.extend(EndedTrial::read(spec, &node.inventory, attempt));
+            if let Some(trial) = attempt.task.trial() {
+                let members = by_number.entry(trial.number).or_default();
+                members.push((&node.inventory, attempt));
+            }
         }
     }
-    trials.sort_by_key(|trial| trial.number);
+    let mut trials: Vec<_> = by_number
+        .into_values()
+        .filter_map(|members| EndedTrial::read(spec, evidence, members))
+        .collect();
     if spec.compare_output {
-        compare_outputs(&mut trials);
+        outputs::compare(&mut trials);
+    }
+    if let Some(slow) = &spec.slow {
+        slowness::fail_slow_trials(spec, slow, &mut trials);
     }
     trials
 }
 
-/// How an attempt's job ended, and what its output shows, if the job got as far as an end.
-fn job_of(attempt: &Attempt) -> Option<(&JobEnd, &Failure)> {
-    let job = attempt.job.as_deref()?;
-    Some((&job.end, &job.failure))
+/// The kind of failure to explain: one that a card could cause if there is any, and otherwise the
+/// commonest.
+pub(super) fn failure_to_explain(trials: &[EndedTrial<'_>]) -> Option<RunResult> {
+    let times_seen = |failure| with_result(trials, failure).count();
+    FAILURES
+        .into_iter()
+        .filter(|&failure| times_seen(failure) > 0)
+        .max_by_key(|&failure| (failure == RunResult::Fail, times_seen(failure)))
+}
+
+pub(super) fn with_result<'t, 'a>(
+    trials: &'t [EndedTrial<'a>],
+    result: RunResult,
+) -> impl Iterator<Item = &'t EndedTrial<'a>> + Clone {
+    trials.iter().filter(move |trial| trial.result == result)
+}
+
+/// Sorts the endings of one trial's members, the one that says the most first.
+fn order_of(ending: &Ending) -> u8 {
+    match ending.kind() {
+        Kind::CardLost => 0,
+        Kind::TooHot => 1,
+        _ if ending.is_of_lost_node() => 2,
+        Kind::Completed => 4,
+        Kind::PartnerEnded => 5,
+        _ => 3,
+    }
 }
 
 fn classify<'a>(
     spec: &ReproduceSpec,
     trial: &fleet_proto::Trial,
     ending: &'a Ending,
-    attempt: &'a Attempt,
+    job: Option<&'a FinishedJob>,
 ) -> (RunResult, Reason<'a>) {
     if ending.kind() == Kind::CardLost {
         return (RunResult::Fail, Reason::CardLost);
     }
-    let Some((end, failure)) = job_of(attempt) else {
+    // When one node drops out, the job fails on the others for no fault of theirs.
+    let was_disturbed = spec.is_wide() && ending.kind() != Kind::Completed;
+    let Some(job) = job.filter(|job| !was_disturbed && !job.end.stopped) else {
         return (RunResult::NoEvidence, Reason::NotRun(&ending.detail));
     };
+    let end = &job.end;
     let started = end.not_started.is_empty();
     if trial.sanitize && started {
         (RunResult::NoEvidence, Reason::Sanitized)
-    } else if trial.sanitize {
+    } else if !started && (trial.sanitize || spec.is_wide()) {
         (RunResult::NoEvidence, Reason::NotRun(&end.not_started))
     } else if end.timed_out && trial.timeout_ms != spec.timeout_ms {
         (RunResult::NoEvidence, Reason::OutOfTime)
@@ -113,71 +170,36 @@ fn classify<'a>(
     } else if end.exit_status == Some(0) {
         (RunResult::Pass, Reason::Succeeded)
     } else if !started {
-        (failure.result, Reason::NotRun(&end.not_started))
+        (job.failure.result, Reason::NotRun(&end.not_started))
     } else {
-        let finding = failure.finding.as_ref();
-        let code = finding.map_or(Code::UnknownFailure.id(), |finding| &finding.code);
-        (failure.result, Reason::Failed(code))
-    }
-}
-
-/// Compares the outputs of the trials that succeeded. Models may rightly round differently, so
-/// only trials on the same models and with the same settings are compared.
-fn compare_outputs(trials: &mut [EndedTrial<'_>]) {
-    let mut comparable = BTreeMap::<_, Vec<&mut EndedTrial<'_>>>::new();
-    for trial in trials
-        .iter_mut()
-        .filter(|trial| trial.reason == Reason::Succeeded)
-    {
-        let models: Vec<_> = trial.placement.gpus.iter().map(|gpu| &gpu.model).collect();
-        let settings = trial.placement.varied.clone();
-        comparable
-            .entry((models, settings))
-            .or_default()
-            .push(trial);
-    }
-    for trials in comparable.into_values() {
-        fail_the_minority(trials);
-    }
-}
-
-/// The right output is the one that the most cards give. If two tie for that, none is wrong.
-fn fail_the_minority(trials: Vec<&mut EndedTrial<'_>>) {
-    let mut cards_by_output = BTreeMap::<_, BTreeSet<_>>::new();
-    for trial in &trials {
-        let cards = cards_by_output.entry(trial.output_digest()).or_default();
-        cards.insert(trial.placement.devices());
-    }
-    let mut counts: Vec<_> = cards_by_output.values().map(BTreeSet::len).collect();
-    counts.sort_unstable();
-    let [.., second_most, most] = counts[..] else {
-        return;
-    };
-    for trial in trials {
-        let cards_that_agree = cards_by_output[trial.output_digest()].len();
-        if most == second_most {
-            trial.unmatched = true;
-        } else if cards_that_agree < most {
-            trial.reason = Reason::WrongOutput;
-            // Two broken cards do not agree on a wrong answer. Two with other software do.
-            trial.result = if cards_that_agree > 1 {
-                RunResult::ProgramError
-            } else {
-                RunResult::Fail
-            };
-        }
+        (job.failure.result, Reason::Failed(job.failure_code()))
     }
 }
 
 impl<'a> EndedTrial<'a> {
-    /// Gives `None` if the attempt is no trial, or has not ended.
-    fn read(spec: &ReproduceSpec, node: &'a Inventory, attempt: &'a Attempt) -> Option<Self> {
+    /// Gives `None` until all of the trial's members have ended.
+    fn read(
+        spec: &ReproduceSpec,
+        evidence: &'a Evidence,
+        mut members: Vec<(&'a Inventory, &'a Attempt)>,
+    ) -> Option<Self> {
+        members.sort_by_key(|(_, attempt)| attempt.task.member_index());
+        let mut shares = Vec::new();
+        let mut endings = Vec::new();
+        for &(node, attempt) in &members {
+            let gpus = attempt.task.trial()?.gpus.iter().collect();
+            shares.push(Share { node, gpus });
+            endings.push((attempt, attempt.ending.as_ref()?));
+        }
+        let (attempt, ending) = endings
+            .into_iter()
+            .min_by_key(|(_, ending)| order_of(ending))?;
         let trial = attempt.task.trial()?;
-        let ending = attempt.ending.as_ref()?;
-        let (result, reason) = classify(spec, trial, ending, attempt);
+        let joint = evidence.joint_job(trial.number);
+        let job = joint.map(|joint| &joint.job).or(attempt.job.as_deref());
+        let (result, reason) = classify(spec, trial, ending, job);
         let placement = Placement {
-            node,
-            gpus: trial.gpus.iter().collect(),
+            shares,
             varied: trial.varied.clone(),
             heat_first: trial.heat_first,
             sanitize: trial.sanitize,
@@ -185,26 +207,31 @@ impl<'a> EndedTrial<'a> {
         Some(Self {
             number: trial.number,
             placement,
+            members: members.into_iter().map(|(_, member)| member).collect(),
             attempt,
+            job,
+            joint,
             result,
             reason,
             unmatched: false,
+            pace: None,
         })
+    }
+
+    /// Makes it count for nothing.
+    pub(super) fn set_aside(&mut self, reason: Reason<'a>) {
+        self.result = RunResult::NoEvidence;
+        self.reason = reason;
     }
 
     /// How its job ended, if the job got as far as an end.
     pub(super) fn job_end(&self) -> Option<&'a JobEnd> {
-        job_of(self.attempt).map(|(end, _)| end)
-    }
-
-    fn output_digest(&self) -> &'a [u8] {
-        self.job_end().map_or(&[], |end| &end.stdout_sha256)
+        self.job.map(|job| &job.end)
     }
 
     /// What its output shows.
     pub(super) fn finding(&self) -> Option<&'a Finding> {
-        let (_, failure) = job_of(self.attempt)?;
-        failure.finding.as_ref()
+        self.job?.failure.finding.as_ref()
     }
 
     /// The finding of a bad access, if it ran under the sanitizer and that traced one.
@@ -214,21 +241,31 @@ impl<'a> EndedTrial<'a> {
     }
 
     /// The line of its output that shows the failure, or without one, the reason.
-    pub(super) fn error(&self) -> &str {
-        match job_of(self.attempt) {
-            Some((_, failure))
-                if self.reason != Reason::WrongOutput && !failure.error().is_empty() =>
-            {
-                failure.error()
+    pub(super) fn error(&self) -> String {
+        let line = self.job.map_or("", |job| job.failure.error());
+        match (self.reason, self.pace) {
+            (Reason::Slow, Some(pace)) => {
+                format!("it took {:.2} times as long as its like", pace.slowdown)
             }
-            _ => self.reason.text(),
+            (Reason::NotRun(why), _) if self.members.len() > 1 && self.was_disturbed() => {
+                format!("{}: {why}", self.attempt.task.node)
+            }
+            (Reason::WrongOutput | Reason::NoFigure | Reason::NotRun(_), _) => {
+                self.reason.text().into()
+            }
+            _ if line.is_empty() => self.reason.text().into(),
+            _ => line.into(),
         }
+    }
+
+    fn was_disturbed(&self) -> bool {
+        self.attempt.ended(Kind::Completed).is_none()
     }
 
     pub(super) fn outcome(&self, spec: &ReproduceSpec) -> Outcome {
         Outcome {
             result: self.result.into(),
-            error: self.error().into(),
+            error: self.error(),
             ..self.placement.outcome(spec)
         }
     }
@@ -236,7 +273,8 @@ impl<'a> EndedTrial<'a> {
     /// The trial as the report lists it.
     pub(super) fn describe(&self) -> Trial {
         let end = self.job_end();
-        let temperature = self.attempt.telemetry.temperature_c;
+        let members = self.members.iter();
+        let temperatures = members.filter_map(|member| member.telemetry.temperature_c);
         Trial {
             number: self.number,
             devices: self.placement.devices(),
@@ -252,7 +290,11 @@ impl<'a> EndedTrial<'a> {
             exit_status: end.and_then(|end| end.exit_status),
             signal: end.and_then(|end| end.signal),
             seconds: end.map(|end| end.ms as f64 / 1000.0),
-            peak_c: temperature.map(|spread| spread.max),
+            metric: end.and_then(|end| end.figure),
+            slowdown: self
+                .pace
+                .map(|pace| (100.0 * pace.slowdown).round() / 100.0),
+            peak_c: temperatures.map(|spread| spread.max).reduce(f32::max),
             output: end.map(|end| end.output.clone()).unwrap_or_default(),
         }
     }

@@ -14,7 +14,7 @@ use super::standing::LEAST_PARTNERS;
 use crate::Evidence;
 
 /// The labels that name a node's leaf switch, unless the run names another.
-const LEAF_LABELS: [&str; 3] = ["leaf", "switch", "network.topology.nvidia.com/leaf"];
+pub(crate) const LEAF_LABELS: [&str; 3] = ["leaf", "switch", "network.topology.nvidia.com/leaf"];
 /// A port that is tested by itself gets this many partners: one for each round.
 const PARTNERS_OF_A_CHOSEN_PORT: usize = 5;
 

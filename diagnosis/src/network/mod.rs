@@ -25,6 +25,7 @@ use fleet_proto::Thresholds;
 pub use self::conclusion::Conclusion;
 pub(crate) use self::flow::Memory;
 pub use self::flow::{FlowEnd, FlowRecord};
+pub(crate) use self::layout::LEAF_LABELS;
 pub use self::layout::{Layout, Port, PortIndex};
 use self::norms::Norms;
 pub use self::pairing::{MOST_ROUNDS, Pairing};

@@ -41,6 +41,12 @@ pub struct Trial {
     pub signal: Option<i32>,
     /// How long the job ran.
     pub seconds: Option<f64>,
+    /// The figure that `--metric` took from its output.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metric: Option<f64>,
+    /// How many times as long as its like it took, if it passed and was compared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slowdown: Option<f64>,
     /// The highest temperature of its cards.
     pub peak_c: Option<f32>,
     /// The start and the end of what the job printed.

@@ -9,7 +9,9 @@ mod crashes;
 mod over_time;
 mod reproduce;
 mod seeded;
+mod slow;
 mod steady_fleet;
+mod wide;
 
 use fleet_diagnosis::{Finding, Report};
 

@@ -111,7 +111,7 @@ fn a_failing_group_is_narrowed_down() {
         with_suspect,
         "failures-follow-card device n1/gpu1",
     );
-    let at_full_size = |trial: &Placement<'_>| always_if(trial.gpus.len() == 4);
+    let at_full_size = |trial: &Placement<'_>| always_if(trial.gpus().count() == 4);
     check(
         &spec,
         Fleet::new(2, 4),
@@ -123,7 +123,7 @@ fn a_failing_group_is_narrowed_down() {
 
 #[test]
 fn a_bad_card_is_found_even_if_the_job_needs_all_its_cards() {
-    let chance = |trial: &Placement<'_>| always_if(trial.gpus.len() < 4 || on(trial, SUSPECT));
+    let chance = |trial: &Placement<'_>| always_if(trial.gpus().count() < 4 || on(trial, SUSPECT));
     check(
         &on_four_cards(),
         Fleet::new(3, 8),

@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use fleet_proto::Selection;
+use fleet_scheduler::slurm;
+
+use crate::config::topology;
 
 /// The nodes that Slurm has given to one job.
 pub struct Allocation {
@@ -45,6 +48,18 @@ impl Allocation {
             only_node,
         }))
     }
+}
+
+/// In an allocation, Slurm knows the topology if it has been given one.
+pub fn leaves_of_allocation() -> topology::Leaves {
+    let Ok(Some(allocation)) = Allocation::of_this_process() else {
+        return topology::Leaves::new();
+    };
+    // Without it, the plan says that there is no topology.
+    let described = slurm::command("scontrol", &["show", "topology"]).unwrap_or_default();
+    let mut leaves = topology::parse(&described).unwrap_or_default();
+    leaves.retain(|node, _| allocation.nodes.contains(node));
+    leaves
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ mod run_spec;
 mod slurm;
 mod ssh;
 
-pub use self::allocation::Allocation;
+pub use self::allocation::{Allocation, leaves_of_allocation};
 pub use self::launch::Launcher;
 pub use self::processes::TemporaryAgents;
 pub use self::run_spec::run_spec;

@@ -27,14 +27,14 @@ fn start_reproduce(fleetctl: Command, options: &str, job: &[&str]) -> Child {
 }
 
 /// Starts an experiment whose job is a shell script, which runs in the fleet's folder.
-fn start_script(cluster: &Cluster, options: &str, script: &str) -> Child {
+pub fn start_script(cluster: &Cluster, options: &str, script: &str) -> Child {
     let mut fleetctl = cluster.fleetctl();
     fleetctl.current_dir(cluster.world.folder());
     fleetctl.env("SECRET", SECRET);
     start_reproduce(fleetctl, options, &["sh", "-c", script])
 }
 
-fn reproduce_script(cluster: &Cluster, options: &str, script: &str) -> Outcome {
+pub fn reproduce_script(cluster: &Cluster, options: &str, script: &str) -> Outcome {
     Outcome::of(start_script(cluster, options, script))
 }
 
@@ -68,13 +68,13 @@ impl Outcome {
 
     /// Asserts the exit status and the [conclusion](Self::conclusion).
     #[track_caller]
-    fn concludes(&self, status: i32, conclusion: &str) -> &Self {
+    pub fn concludes(&self, status: i32, conclusion: &str) -> &Self {
         assert_eq!(self.conclusion(), conclusion, "{}", self.stderr);
         self.exits_with(status)
     }
 }
 
-fn is_alive(pid_file: &Path) -> bool {
+pub fn is_alive(pid_file: &Path) -> bool {
     let pid = std::fs::read_to_string(pid_file).unwrap();
     Path::new("/proc").join(pid.trim()).exists()
 }

@@ -25,3 +25,4 @@ mod setups;
 mod state;
 mod suites;
 mod triage;
+mod wide;

@@ -121,6 +121,17 @@ fn conditions(trial: &Trial) -> String {
     conditions.join(", ")
 }
 
+/// Such as "81.3 s, metric 0.42, 1.31 times its like".
+fn time(trial: &Trial) -> String {
+    let seconds = trial.seconds.map(|seconds| format!("{seconds:.1} s"));
+    let metric = trial.metric.map(|figure| format!("metric {figure}"));
+    let slowdown = trial
+        .slowdown
+        .map(|ratio| format!("{ratio:.2} times its like"));
+    let parts: Vec<_> = [seconds, metric, slowdown].into_iter().flatten().collect();
+    parts.join(", ")
+}
+
 fn trial_row(trial: &Trial) -> Markup {
     let reason = wording::or_blank(trial.reason.as_ref());
     html! {
@@ -129,6 +140,7 @@ fn trial_row(trial: &Trial) -> Markup {
             td { (printable(&trial.devices.join(", "))) }
             td { (printable(&conditions(trial))) }
             td { b { (trial.outcome) } " " (printable(&reason)) }
+            td { (time(trial)) }
             td {
                 @if !trial.output.is_empty() {
                     details {
@@ -143,7 +155,14 @@ fn trial_row(trial: &Trial) -> Markup {
 
 /// The trials of an experiment, folded away.
 pub(super) fn trials_section(report: &Report) -> Markup {
-    let header = ["Trial", "Devices", "Conditions", "Outcome", "Output"];
+    let header = [
+        "Trial",
+        "Devices",
+        "Conditions",
+        "Outcome",
+        "Time",
+        "Output",
+    ];
     html! {
         @if !report.trials.is_empty() {
             section {

@@ -34,7 +34,7 @@ fn flaky_job_on_sound_cards(seed: u64) -> Report {
     let spares_turing = seed.is_multiple_of(3);
     let rate = [0.1, 0.4, 0.8][seed as usize / 6 % 3];
     experiment(seed, &spec(suspect), EIGHT_CARDS, |trial| {
-        if spares_turing && trial.gpus[0].arch == "sm_75" {
+        if spares_turing && trial.gpus().any(|gpu| gpu.arch == "sm_75") {
             0.0
         } else {
             rate

@@ -15,6 +15,7 @@ mod speed;
 mod sweep;
 mod three_strikes;
 mod verdict;
+mod wide;
 
 use anyhow::{Result, ensure};
 use fleet_logs::Signatures;
@@ -35,6 +36,8 @@ pub enum Part {
     Independent,
     /// False alarms of `reproduce`, and the trials that it needs
     Experiments,
+    /// The same for `reproduce --trial-nodes` and `--slow`
+    Wide,
     /// False alarms and outages on bursty fleets with sound hardware
     Bursty {
         /// The seed of the first fleet. `analyze` was tuned on those from 0 to 999
@@ -64,6 +67,7 @@ pub fn run(part: Option<Part>) -> Result<()> {
         None => vec![
             Part::Independent,
             Part::Experiments,
+            Part::Wide,
             Part::Bursty { first_seed: 0 },
             Part::Faults,
             Part::Real,
@@ -91,6 +95,7 @@ impl Part {
                 independent::power(signatures),
             ],
             Self::Experiments => vec![experiments::false_alarms(), experiments::trials_needed()],
+            Self::Wide => vec![wide::false_alarms(), wide::trials_needed()],
             Self::Bursty { first_seed } => vec![bursty_sound::run(signatures, *first_seed)],
             Self::Faults => vec![bursty_power::run(signatures)],
             Self::Real => vec![real_traffic::run(signatures)],

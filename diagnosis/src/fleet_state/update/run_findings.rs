@@ -145,6 +145,7 @@ fn retest_command(run: &Run, finding: &Finding) -> String {
         commands::reproduce(&ReproduceSpec {
             nodes: String::new(),
             suspects: culprits,
+            sanitize: false,
             ..spec.clone()
         })
     } else if (1..=MOST_CULPRITS_NAMED).contains(&culprits.len()) {

@@ -10,7 +10,6 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use fleet_proto::run_spec::Kind;
 use fleet_proto::{BurnInSpec, RunPreview, RunSpec, TestPlan, ids};
-use fleet_scheduler::slurm;
 use tonic::{Code, Status};
 
 pub use self::arguments::Arguments;
@@ -19,7 +18,6 @@ use crate::client::start::{AfterStart, NewRun};
 use crate::client::{Need, Session};
 use crate::config::suite::Suite;
 use crate::config::suite_network::{self, Devices};
-use crate::config::topology;
 use crate::exit::WrongUsage;
 use crate::launcher::{self, Allocation};
 use crate::output::report_writer::ReportWriter;
@@ -125,21 +123,9 @@ fn first_test(arguments: &Arguments, suite: &Suite) -> BurnInSpec {
     }
     spec.nodes = selection(arguments, &spec);
     if let Some(network) = &mut spec.network {
-        network.leaves = leaves_of_allocation();
+        network.leaves = launcher::leaves_of_allocation();
     }
     spec
-}
-
-/// In an allocation, Slurm knows the topology if it has been given one.
-fn leaves_of_allocation() -> topology::Leaves {
-    let Ok(Some(allocation)) = Allocation::of_this_process() else {
-        return topology::Leaves::new();
-    };
-    // Without it, the plan says that there is no topology.
-    let described = slurm::command("scontrol", &["show", "topology"]).unwrap_or_default();
-    let mut leaves = topology::parse(&described).unwrap_or_default();
-    leaves.retain(|node, _| allocation.nodes.contains(node));
-    leaves
 }
 
 /// The nodes that `--nodes` gives, else those of the devices that `--only` names, else all.

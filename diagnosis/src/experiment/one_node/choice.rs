@@ -8,16 +8,12 @@ use std::cmp::Reverse;
 
 use fleet_proto::outcome::Result as RunResult;
 
+use super::OneNode;
 use super::beliefs::Beliefs;
-use super::{Experiment, Placement};
 use crate::attribution::{Count, Rule};
+use crate::experiment::trials::{self, Reason};
+use crate::experiment::{CLEAN_ON_A_SUSPECT, CLEAN_ON_EACH, Placement, SUSPECTS_HEAD_START};
 
-/// The passes that show a failure on a suspect to be rare: under 1 in 9.
-const CLEAN_ON_A_SUSPECT: u32 = 30;
-/// The same for each card when there is no suspect: under 1 in 3. Beside a suspect it is halved.
-const CLEAN_ON_EACH: u32 = 10;
-/// The suspects' lead in trials over all the other cards, while nothing has failed.
-const SUSPECTS_HEAD_START: u32 = 10;
 /// A placement whose latest trials, this many, all gave no evidence is not tried again.
 const FRUITLESS_TRIALS: usize = 2;
 /// A placement that no explanation covers, and that fails more often than this, is tried further.
@@ -41,14 +37,15 @@ struct Holds {
     rival: bool,
 }
 
-impl<'a> Experiment<'a> {
+impl<'a> OneNode<'a> {
     /// Up to `most` trials on different cards, on nodes that are `online`. With none, the
     /// experiment is over.
-    pub fn next(&self, most: usize, online: &dyn Fn(&str) -> bool) -> Vec<Placement<'a>> {
-        if !self.certainties().is_empty() {
-            return Vec::new();
-        }
-        let failure = self.failure();
+    pub(in crate::experiment) fn next(
+        &self,
+        most: usize,
+        online: &dyn Fn(&str) -> bool,
+    ) -> Vec<Placement<'a>> {
+        let failure = trials::failure_to_explain(&self.trials);
         let open = self.open_placements(failure.unwrap_or(RunResult::Fail), online);
         let mut ranked = match failure {
             None => self.sweep(&open, Sweep::Everywhere),
@@ -68,14 +65,17 @@ impl<'a> Experiment<'a> {
                 break;
             }
             let placement = self.placement(run);
-            if !chosen
-                .iter()
-                .any(|other| other.shares_a_card_with(placement))
-            {
+            if !chosen.iter().any(|other| self.clash(other, placement)) {
                 chosen.push(placement.clone());
             }
         }
         chosen
+    }
+
+    /// Whether two trials cannot run side by side. On one node they would slow each other.
+    fn clash(&self, left: &Placement<'_>, right: &Placement<'_>) -> bool {
+        let share_a_node = left.first_node().node == right.first_node().node;
+        share_a_node && (self.spec.slow.is_some() || left.shares_a_card_with(right))
     }
 
     /// The one trial under the sanitizer, if it is due. It runs where the job first failed. If the
@@ -85,7 +85,7 @@ impl<'a> Experiment<'a> {
             return None;
         }
         let is_last = nothing_else_to_try || self.trials.len() + 1 >= self.spec.max_trials as usize;
-        let placement = match self.trials_with(RunResult::Fail).next() {
+        let placement = match trials::with_result(&self.trials, RunResult::Fail).next() {
             Some(first_failure) => &first_failure.placement,
             None if is_last => {
                 let run = open.iter().max_by_key(|&&run| self.is_on_a_suspect(run))?;
@@ -93,11 +93,7 @@ impl<'a> Experiment<'a> {
             }
             None => return None,
         };
-        Some(Placement {
-            sanitize: true,
-            heat_first: false,
-            ..placement.clone()
-        })
+        Some(placement.sanitized())
     }
 
     fn same_placement(&self, left: u32, right: u32) -> bool {
@@ -119,7 +115,7 @@ impl<'a> Experiment<'a> {
     /// The placements that can be tried now, and that may give evidence about that failure.
     fn open_placements(&self, failure: RunResult, online: &dyn Fn(&str) -> bool) -> Vec<u32> {
         self.placement_runs()
-            .filter(|&run| online(&self.placement(run).node.node))
+            .filter(|&run| online(&self.placement(run).first_node().node))
             .filter(|&run| !self.is_fruitless(run, failure))
             .collect()
     }
@@ -143,7 +139,7 @@ impl<'a> Experiment<'a> {
         let mut due: Vec<_> = open
             .iter()
             .copied()
-            .filter(|&run| self.placement(run).gpus.len() >= self.spec.gpus as usize)
+            .filter(|&run| self.placement(run).shape().cards >= self.spec.gpus as usize)
             .filter(|&run| self.tries(run) < self.share_of_trials(run, sweep))
             .collect();
         let on_suspects = self
@@ -154,9 +150,23 @@ impl<'a> Experiment<'a> {
         let is_suspects_turn = on_suspects < on_others + SUSPECTS_HEAD_START;
         due.sort_by_cached_key(|&run| {
             let must_wait = self.is_on_a_suspect(run) != is_suspects_turn;
-            (must_wait, self.tries(run))
+            (must_wait, !self.began_slowly(run), self.tries(run))
         });
         due
+    }
+
+    /// Whether a placement has had only its warm-up, and that was slow. Only a second trial can
+    /// tell whether that means anything.
+    fn began_slowly(&self, placement: u32) -> bool {
+        let mut own = (0..)
+            .zip(&self.trials)
+            .filter(|(run, _)| self.same_placement(*run, placement));
+        match (own.next(), own.next()) {
+            (Some((_, only)), None) => {
+                only.reason == Reason::WarmUp && only.pace.is_some_and(|pace| pace.is_slow)
+            }
+            _ => false,
+        }
     }
 
     /// How many trials a placement gets in a sweep. The variants on one card share that card's.
@@ -220,9 +230,9 @@ impl<'a> Experiment<'a> {
     fn spread_out(&self, failure: RunResult, open: &[u32]) -> Vec<u32> {
         let mut ranked = open.to_vec();
         ranked.sort_by_cached_key(|&run| {
-            let node = self.placement(run).node;
+            let node = self.placement(run).first_node();
             let on_node = self.count(failure, |other| {
-                std::ptr::eq(self.placement(other).node, node)
+                std::ptr::eq(self.placement(other).first_node(), node)
             });
             (self.tries(run) + on_node.failed, !self.is_on_a_suspect(run))
         });

@@ -1,8 +1,10 @@
 //! The child that runs a user's job for one trial, reads what it prints, and leaves none of its
 //! processes behind.
 
+mod environment;
+mod metric;
+
 use std::io::{self, Read};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
@@ -12,8 +14,9 @@ use fleet_logs::Signatures;
 use fleet_platform::users::User;
 use fleet_platform::{os_text, process, process_tree};
 use fleet_proto::keeper_answer::Answer;
-use fleet_proto::{JobEnd, KeeperAnswer, KeeperOrder, Log, Task, Trial};
+use fleet_proto::{JobEnd, KeeperAnswer, KeeperOrder, Log, Trial};
 
+use self::metric::Metric;
 use super::Pipe;
 use crate::kernel_log::KernelLog;
 use crate::transcript::{self, Stream, Transcript};
@@ -37,7 +40,8 @@ const SANITIZER: [&str; 5] = [
 enum Event {
     Printed(Stream, Vec<u8>),
     StreamClosed,
-    AgentGone,
+    /// The agent has closed the pipe, because it wants the job stopped or has itself gone.
+    Stop,
 }
 
 /// Takes one order from the agent, runs its job, and answers with how that ended.
@@ -56,7 +60,8 @@ pub(super) fn run(mut pipe: Pipe) -> io::Result<()> {
     let folder = tempfile::Builder::new()
         .prefix("fleetctl-trial-")
         .tempdir()?;
-    let command = command(&task, trial, folder.path())?;
+    let mut command = command(trial);
+    environment::set(&mut command, &task, trial, folder.path(), order.master_port);
     let outcome = run_job(&mut pipe, command, trial, &signatures);
     process_tree::kill_descendants();
     let mut end = outcome?;
@@ -106,7 +111,7 @@ fn logged_meanwhile(kernel_log: Option<KernelLog<'_>>, trial: &Trial) -> Log {
     })
 }
 
-fn command(task: &Task, trial: &Trial, folder: &Path) -> io::Result<Command> {
+fn command(trial: &Trial) -> Command {
     let job = trial.job.clone().unwrap_or_default();
     let wrapper: &[&str] = if trial.sanitize { &SANITIZER } else { &[] };
     let job_words = job.command.iter().map(String::as_str);
@@ -118,67 +123,37 @@ fn command(task: &Task, trial: &Trial, folder: &Path) -> io::Result<Command> {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    set_environment(&mut command, task, trial, folder)?;
     // A script's `kill 0` must spare this process.
     process::start_in_own_group(&mut command);
-    Ok(command)
-}
-
-/// Gives the job the environment of whoever started the run, and the trial's variables over that.
-fn set_environment(
-    command: &mut Command,
-    task: &Task,
-    trial: &Trial,
-    folder: &Path,
-) -> io::Result<()> {
-    command.env_clear();
-    for entry in &trial.environment {
-        if let Some(equals) = entry.iter().position(|&byte| byte == b'=') {
-            let name = os_text::from_bytes(&entry[..equals]);
-            let value = os_text::from_bytes(&entry[equals + 1..]);
-            command.env(name, value);
-        }
-    }
-    let uuids: Vec<_> = trial.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect();
-    let free_port = TcpListener::bind("0.0.0.0:0")?.local_addr()?.port();
     command
-        .envs(&trial.varied)
-        .env("CUDA_VISIBLE_DEVICES", uuids.join(","))
-        .env("FLEETCTL_DEVICE", task.devices.join(","))
-        .env("FLEETCTL_TRIAL", trial.number.to_string())
-        .env("FLEETCTL_TRIAL_DIR", folder)
-        .env("MASTER_PORT", free_port.to_string());
-    if trial.sanitize {
-        // PyTorch's pool would hide an overrun from the sanitizer.
-        command.env("PYTORCH_NO_CUDA_MEMORY_CACHING", "1");
-    }
-    Ok(())
 }
 
-/// Starts the job and follows it to its end. It fails if the agent goes away.
+/// Starts the job and follows it to its end, or until the agent stops it.
 fn run_job(
     pipe: &mut Pipe,
     mut command: Command,
     trial: &Trial,
     signatures: &Signatures,
 ) -> io::Result<JobEnd> {
+    let metric = Metric::of(trial).map_err(io::Error::other)?;
     let began = Instant::now();
     let mut job = match command.spawn() {
         Ok(job) => job,
         Err(error) => return Ok(not_started(&command, &error)),
     };
     answer(pipe, Answer::ProcessGroup(job.id()))?;
-    let mut output = Output::capture(&mut job, pipe, signatures)?;
+    let mut output = Output::capture(&mut job, pipe, signatures, metric)?;
 
-    let end = loop {
-        output.take_next()?;
-        if let Some(end) = check_for_end(&mut job, began, trial)? {
+    let mut end = loop {
+        output.take_next();
+        if let Some(end) = check_for_end(&mut job, began, trial, output.must_stop)? {
             break end;
         }
     };
     // What the job left running would keep its output open.
     process_tree::kill_descendants();
-    output.drain()?;
+    output.drain();
+    end.figure = output.metric.and_then(Metric::finish);
     let name = format!("trial {}", trial.number);
     Ok(output.transcript.finish(&name, end))
 }
@@ -192,18 +167,24 @@ fn not_started(command: &Command, error: &io::Error) -> JobEnd {
     }
 }
 
-/// How the job ended, once it has exited or has run past the trial's timeout.
-fn check_for_end(job: &mut Child, began: Instant, trial: &Trial) -> io::Result<Option<JobEnd>> {
+/// How the job ended, once it has exited, has run past the trial's timeout or has to stop.
+fn check_for_end(
+    job: &mut Child,
+    began: Instant,
+    trial: &Trial,
+    must_stop: bool,
+) -> io::Result<Option<JobEnd>> {
     let status = job.try_wait()?;
     let ms = began.elapsed().as_millis() as u64;
     let is_overdue = trial.timeout_ms > 0 && ms >= trial.timeout_ms;
-    if status.is_none() && !is_overdue {
+    if status.is_none() && !is_overdue && !must_stop {
         return Ok(None);
     }
     Ok(Some(JobEnd {
         exit_status: status.and_then(|status| status.code()),
         signal: status.and_then(process::signal_of),
-        timed_out: status.is_none(),
+        timed_out: status.is_none() && is_overdue,
+        stopped: status.is_none() && !is_overdue,
         ms,
         ..JobEnd::default()
     }))
@@ -213,11 +194,18 @@ fn check_for_end(job: &mut Child, began: Instant, trial: &Trial) -> io::Result<O
 struct Output<'a> {
     events: Receiver<Event>,
     transcript: Transcript<'a>,
+    metric: Option<Metric>,
     open_streams: usize,
+    must_stop: bool,
 }
 
 impl<'a> Output<'a> {
-    fn capture(job: &mut Child, agent: &Pipe, signatures: &'a Signatures) -> io::Result<Self> {
+    fn capture(
+        job: &mut Child,
+        agent: &Pipe,
+        signatures: &'a Signatures,
+        metric: Option<Metric>,
+    ) -> io::Result<Self> {
         let (sender, events) = mpsc::sync_channel(QUEUE_LENGTH);
         let mut open_streams = 0;
         if let Some(stdout) = job.stdout.take() {
@@ -229,35 +217,38 @@ impl<'a> Output<'a> {
             open_streams += 1;
         }
         agent.when_closed(move || {
-            sender.send(Event::AgentGone).ok();
+            sender.send(Event::Stop).ok();
         })?;
         Ok(Self {
             events,
             transcript: Transcript::new(signatures),
+            metric,
             open_streams,
+            must_stop: false,
         })
     }
 
-    /// Waits briefly for one event. It fails if the agent has gone.
-    fn take_next(&mut self) -> io::Result<()> {
+    /// Waits briefly for one event.
+    fn take_next(&mut self) {
         match self.events.recv_timeout(POLL_INTERVAL) {
-            Ok(Event::Printed(stream, bytes)) => self.transcript.feed(stream, &bytes),
-            Ok(Event::StreamClosed) => self.open_streams -= 1,
-            Ok(Event::AgentGone) | Err(RecvTimeoutError::Disconnected) => {
-                return Err(io::Error::other("the agent has gone"));
+            Ok(Event::Printed(stream, bytes)) => {
+                self.transcript.feed(stream, &bytes);
+                if let Some(metric) = &mut self.metric {
+                    metric.feed(stream, &bytes);
+                }
             }
+            Ok(Event::StreamClosed) => self.open_streams -= 1,
+            Ok(Event::Stop) | Err(RecvTimeoutError::Disconnected) => self.must_stop = true,
             Err(RecvTimeoutError::Timeout) => {}
         }
-        Ok(())
     }
 
     /// Takes in the rest of the output.
-    fn drain(&mut self) -> io::Result<()> {
+    fn drain(&mut self) {
         let began = Instant::now();
         while self.open_streams > 0 && began.elapsed() <= DRAIN_DEADLINE {
-            self.take_next()?;
+            self.take_next();
         }
-        Ok(())
     }
 }
 

@@ -2,20 +2,12 @@
 
 use fleet_proto::outcome::Result as RunResult;
 
-use super::Experiment;
+use super::OneNode;
 use crate::attribution::{Kind, LEAST_RATIO, Rule, Table, Term, log_chance_of_ratio};
+use crate::experiment::odds::{self, FAILURES_ANYWHERE, LEADING, SURE};
 
-/// A belief with more weight than this leads all the others together.
-const LEADING: f64 = 0.5;
-/// The belief that the failures follow nothing is enough at this weight.
-const SURE: f64 = 0.95;
-/// When the trials have run out, it is also enough at this weight, ...
-const FAIRLY_SURE: f64 = 0.5;
-/// ... after this many failures.
-const FAILURES_WHEN_FAIRLY_SURE: u32 = 15;
-/// To say that a job fails anywhere takes this many failures, ...
-const FAILURES_ANYWHERE: u32 = 5;
-/// ... on this many cards and nodes. Two bad cards could pass for a bad job, and three hardly.
+/// To say that a job fails anywhere, it has to fail on this many cards and nodes. Two bad cards
+/// could pass for a bad job, and three hardly.
 const PLACES_ANYWHERE: usize = 3;
 
 /// One account of the failures, and how well it has done.
@@ -46,12 +38,9 @@ pub(super) struct Beliefs(Vec<Belief>);
 impl Beliefs {
     /// Scales the weights so that they add up to 1.
     fn new(mut beliefs: Vec<Belief>) -> Self {
-        let log_weights = || beliefs.iter().map(|belief| belief.weight);
-        // Taking the greatest away first keeps the exponentials from all being zero.
-        let greatest = log_weights().fold(f64::MIN, f64::max);
-        let sum: f64 = log_weights().map(|weight| (weight - greatest).exp()).sum();
+        let log_total = odds::log_sum(beliefs.iter().map(|belief| belief.weight));
         for belief in &mut beliefs {
-            belief.weight = (belief.weight - greatest).exp() / sum;
+            belief.weight = (belief.weight - log_total).exp();
         }
         Self(beliefs)
     }
@@ -69,14 +58,8 @@ impl Beliefs {
 
     /// How much one more trial like this run is expected to teach, in nats.
     pub(super) fn information_gain(&self, table: &Table, run: u32) -> f64 {
-        let mut overall_chance = 0.0;
-        let mut entropy_that_remains = 0.0;
-        for belief in &self.0 {
-            let chance = belief.chance_of_failure(table, run);
-            overall_chance += belief.weight * chance;
-            entropy_that_remains += belief.weight * entropy(chance);
-        }
-        entropy(overall_chance) - entropy_that_remains
+        let forecast = |belief: &Belief| (belief.weight, belief.chance_of_failure(table, run));
+        odds::information_gain(self.0.iter().map(forecast))
     }
 
     fn weight_of_nothing(&self) -> f64 {
@@ -84,13 +67,7 @@ impl Beliefs {
     }
 }
 
-/// The entropy of one trial that fails with that chance.
-fn entropy(chance: f64) -> f64 {
-    let part = |share: f64| if share > 0.0 { share * share.ln() } else { 0.0 };
-    -(part(chance) + part(1.0 - chance))
-}
-
-impl Experiment<'_> {
+impl OneNode<'_> {
     /// Weighs every account of that kind of failure against the trials so far.
     pub(super) fn beliefs(&self, failure: RunResult) -> Beliefs {
         let table = &self.table;
@@ -135,10 +112,8 @@ impl Experiment<'_> {
 
     /// Whether the report may say that the job fails wherever it runs.
     pub(super) fn fails_anywhere(&self, failure: RunResult) -> bool {
-        let beliefs = self.beliefs(failure);
-        let is_fairly_sure = beliefs.weight_of_nothing() >= FAIRLY_SURE
-            && self.count_all(failure).failed >= FAILURES_WHEN_FAIRLY_SURE;
-        self.is_widespread(failure) && (beliefs.surely_follow_nothing() || is_fairly_sure)
+        let weight = self.beliefs(failure).weight_of_nothing();
+        self.is_widespread(failure) && odds::is_sure_enough(weight, self.count_all(failure))
     }
 
     /// Each term that tells some runs from others, alone and, once it has failed, narrowed.
