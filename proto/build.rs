@@ -1,7 +1,14 @@
 //! Generates the messages' types with protox, so that building needs no protoc.
 
-const FILES: [&str; 7] = [
-    "access", "facts", "live", "network", "pipe", "ranks", "services",
+const FILES: [&str; 8] = [
+    "access",
+    "facts",
+    "live",
+    "network",
+    "pipe",
+    "ranks",
+    "recording",
+    "services",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

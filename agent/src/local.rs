@@ -11,17 +11,17 @@ use fleet_proto::ids::DeviceId;
 use fleet_proto::observation::Fact;
 use fleet_proto::{Gpu, Holders, Inventory, NodeHistory, Observation};
 use tokio::sync::mpsc;
-use tokio::time::{interval, timeout};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout_at};
 
 use crate::kernel_log::KernelLog;
 use crate::watch::{NodeWatch, observed};
 use crate::{Config, inventory};
 
-const LOG_INTERVAL: Duration = Duration::from_secs(5);
+/// A crash of the machine loses at most this much of the kernel's log, and of the cards' readings.
+const LOG_INTERVAL: Duration = Duration::from_secs(1);
+const WINDOW: Duration = Duration::from_secs(30);
 /// The driver logs a fault a moment after the job meets it.
 const GRACE_PERIOD: Duration = Duration::from_millis(300);
-/// This is months of a node's windows. At this many, the second quarter of them is dropped.
-const MAX_OBSERVATIONS: usize = 200_000;
 const QUEUE_LENGTH: usize = 64;
 
 /// What this machine can tell by itself: the kernel's log, and the cards as they are now.
@@ -75,7 +75,8 @@ pub struct Recording<'a> {
     watch: NodeWatch,
     watched: mpsc::Receiver<Observation>,
     kernel_log: Option<KernelLog<'a>>,
-    observations: Vec<Observation>,
+    log_ticks: Interval,
+    window_ticks: Interval,
     card_use: CardUse,
 }
 
@@ -91,52 +92,67 @@ impl<'a> Recording<'a> {
             watch,
             watched,
             kernel_log: KernelLog::open_at_end(&config.kernel_log, signatures).ok(),
-            observations: Vec::new(),
+            log_ticks: ticks(LOG_INTERVAL),
+            window_ticks: ticks(WINDOW),
             card_use: CardUse::default(),
         }
     }
 
-    /// Collects what the watch sees. It never returns, and is safe to cancel.
-    pub async fn keep_up(&mut self) {
-        let mut log_ticks = interval(LOG_INTERVAL);
-        loop {
-            tokio::select! {
-                Some(observation) = self.watched.recv() => self.add(observation),
-                _ = log_ticks.tick() => self.read_kernel_log(),
+    /// The machine as it was at the start.
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    /// The indexes of the cards that the job has used so far. It is empty where they are not known.
+    pub fn cards(&self) -> Vec<u32> {
+        self.card_use.of_the_job(&self.inventory)
+    }
+
+    /// Waits for what the watch sees next, which may be nothing. It is safe to cancel.
+    pub async fn next(&mut self) -> Vec<Observation> {
+        tokio::select! {
+            Some(observation) = self.watched.recv() => {
+                if let Some(Fact::Holders(holders)) = &observation.fact {
+                    self.card_use.note(&observation.device, holders);
+                }
+                vec![observation]
+            }
+            _ = self.log_ticks.tick() => self.read_kernel_log(),
+            _ = self.window_ticks.tick() => {
+                self.watch.close_windows();
+                Vec::new()
             }
         }
     }
 
-    /// Gives what was seen, and the indexes of the cards that the job used. Those are empty where
-    /// they are not known.
-    pub async fn finish(mut self) -> (NodeHistory, Vec<u32>) {
+    /// Gives what has been seen up to now, once the job has ended.
+    pub async fn last(&mut self) -> Vec<Observation> {
         self.watch.close_windows();
-        timeout(GRACE_PERIOD, self.keep_up()).await.ok();
-        self.read_kernel_log();
-        let cards = self.card_use.of_the_job(&self.inventory);
-        (history(self.inventory, self.observations), cards)
+        let deadline = Instant::now() + GRACE_PERIOD;
+        let mut observations = Vec::new();
+        while let Ok(more) = timeout_at(deadline, self.next()).await {
+            observations.extend(more);
+        }
+        observations.extend(self.read_kernel_log());
+        observations
     }
 
-    fn read_kernel_log(&mut self) {
-        let Some(log) = &mut self.kernel_log else {
-            return;
-        };
-        for clue in log.new_clues().unwrap_or_default() {
+    fn read_kernel_log(&mut self) -> Vec<Observation> {
+        let clues = self.kernel_log.as_mut().map(KernelLog::new_clues);
+        let clues = clues.and_then(Result::ok).unwrap_or_default();
+        if !clues.is_empty() {
             self.watch.close_windows();
-            self.add(observed("", Fact::Clue(clue)));
         }
+        let facts = clues.into_iter().map(Fact::Clue);
+        facts.map(|fact| observed("", fact)).collect()
     }
+}
 
-    fn add(&mut self, observation: Observation) {
-        if let Some(Fact::Holders(holders)) = &observation.fact {
-            self.card_use.note(&observation.device, holders);
-        }
-        if self.observations.len() == MAX_OBSERVATIONS {
-            self.observations
-                .drain(MAX_OBSERVATIONS / 4..MAX_OBSERVATIONS / 2);
-        }
-        self.observations.push(observation);
-    }
+/// Ticks that do not catch up after this process has been suspended.
+fn ticks(period: Duration) -> Interval {
+    let mut ticks = interval(period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
 }
 
 /// What the processes on each card say about which cards the job uses.

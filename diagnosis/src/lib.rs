@@ -45,7 +45,7 @@ pub use experiment::*;
 pub use explain::{Explanation, explain, finding_codes};
 pub use fleet_state::*;
 pub use history::*;
-pub use recording::{Recorded, judge_recording};
+pub use recording::*;
 pub use report::*;
 pub use rules::expectation_names;
 pub use triage::*;

@@ -6,6 +6,7 @@
 //! - `commands`: one file for each verb, with its arguments. No verb imports another.
 //! - `client`: sessions with a coordinator, the embedded coordinator, and following a run.
 //! - `launcher`: temporary agents, started through SSH or Slurm.
+//! - `recordings`: what `record` keeps on disk, and how the tasks of one step meet there.
 //! - `output`: messages, progress, logs and report files.
 //! - `config`: the config file, suites, rules files, and this node's settings.
 //! - `cli`: the flags and value parsers that several verbs share.
@@ -18,6 +19,7 @@ mod config;
 mod exit;
 mod launcher;
 mod output;
+mod recordings;
 mod shutdown;
 
 use std::ffi::OsString;
@@ -49,6 +51,9 @@ fn main() -> ExitCode {
         .map(|argument| argument.to_string_lossy().into())
         .collect();
     if let Some(status) = fleet_agent::child::run_if_asked(&words) {
+        return status;
+    }
+    if let Some(status) = fleet_platform::tee::stand_by_if_asked(&words) {
         return status;
     }
     let verb = match parse(&arguments) {

@@ -8,8 +8,16 @@ use std::sync::LazyLock;
 use walkdir::WalkDir;
 
 /// From the top down. A layer may import only from those after it.
-const LAYERS: [&str; 8] = [
-    "commands", "client", "launcher", "output", "config", "cli", "exit", "shutdown",
+const LAYERS: [&str; 9] = [
+    "commands",
+    "client",
+    "launcher",
+    "recordings",
+    "output",
+    "config",
+    "cli",
+    "exit",
+    "shutdown",
 ];
 
 /// The names of a module and its parents, outermost first. That of `main.rs` is empty.
@@ -109,7 +117,7 @@ fn verb_of(module: &ModulePath) -> Option<&str> {
 fn imports_are_found_in_every_form() {
     let module = |path: &str| path.split("::").map(String::from).collect::<ModulePath>();
     let found = imports(&module("client::session"));
-    for expected in ["client::remote", "config::folders", "launcher", "output"] {
+    for expected in ["client::remote", "cli", "launcher", "output"] {
         assert!(found.contains(&module(expected)), "{expected}: {found:?}");
     }
 }

@@ -4,6 +4,7 @@
 //! only its owner can read", and keep modes, descriptors and signals to themselves.
 
 mod clock;
+pub mod family;
 pub mod folders;
 pub mod hardware;
 pub mod host;
@@ -33,5 +34,6 @@ pub mod users;
 
 pub use clock::{boot_unix_ms, monotonic, unix_ms};
 pub use permissions::{
-    create_private_file, create_private_folder, restrict_to_owner, write_private, write_public,
+    create_new_private, create_private_file, create_private_folder, restrict_to_owner, sync_folder,
+    write_private, write_public,
 };

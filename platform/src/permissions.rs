@@ -19,15 +19,25 @@ pub fn create_private_folder(path: &Path) -> io::Result<()> {
         .create(path)
 }
 
-/// Creates an empty file that only its owner can read. A file that exists keeps its content, and
-/// is made private if that is allowed.
-pub fn create_private_file(path: &Path) -> io::Result<()> {
-    let created = File::options()
+/// Creates a private file and opens it for writing, or fails if it exists. Of many processes that
+/// try at once, even on different machines, exactly one succeeds.
+pub fn create_new_private(path: &Path) -> io::Result<File> {
+    File::options()
         .write(true)
         .create_new(true)
         .mode(PRIVATE_FILE_MODE)
-        .open(path);
-    match created {
+        .open(path)
+}
+
+/// Waits until the names in a folder are on disk.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// Creates an empty file that only its owner can read. A file that exists keeps its content, and
+/// is made private if that is allowed.
+pub fn create_private_file(path: &Path) -> io::Result<()> {
+    match create_new_private(path) {
         Ok(_) => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // A volume may belong to another account, and be shared by its group.
@@ -53,7 +63,7 @@ pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
     file.persist(path)?;
-    File::open(folder)?.sync_all()
+    sync_folder(folder)
 }
 
 /// Replaces a file as a whole with one that anyone can read. It does not wait for the disk.

@@ -1,9 +1,10 @@
 //! Passes signals on to a child, so that wrapping a job does not change how it can be stopped.
 
 use std::io;
+use std::sync::Arc;
 
 use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use tokio::process::Child;
@@ -30,11 +31,7 @@ impl SignalRelay {
     /// Starts to catch signals. One that is being ignored, as SIGHUP is under nohup, is left so.
     /// Catching it would end that protection for a child.
     pub fn start() -> io::Result<Self> {
-        let ignored = ignored_signals();
-        let not_ignored = RELAYED
-            .into_iter()
-            .filter(|number| ignored & (1 << (number - 1)) == 0);
-        let mut signals = SignalsInfo::<WithRawSiginfo>::new(not_ignored)?;
+        let mut signals = SignalsInfo::<WithRawSiginfo>::new(not_ignored(&RELAYED))?;
         let (sender, caught) = mpsc::unbounded_channel();
         std::thread::Builder::new().spawn(move || {
             for info in signals.forever() {
@@ -75,6 +72,30 @@ impl CaughtSignal {
             kill_process(pid, signal).ok();
         }
     }
+}
+
+/// Makes a write past `ulimit -f` fail, where it would otherwise end this process.
+pub fn outlive_file_size_limit() -> io::Result<()> {
+    outlive(&[SIGXFSZ])
+}
+
+/// Makes this process take no notice of the signals that are meant for a job.
+pub(crate) fn outlive_relayed_signals() -> io::Result<()> {
+    outlive(&RELAYED)
+}
+
+/// The signals are caught and not ignored, because a child would inherit the ignoring.
+fn outlive(signals: &[i32]) -> io::Result<()> {
+    for number in not_ignored(signals) {
+        signal_hook::flag::register(number, Arc::default())?;
+    }
+    Ok(())
+}
+
+fn not_ignored(signals: &[i32]) -> Vec<i32> {
+    let ignored = ignored_signals();
+    let is_heard = |number: &i32| ignored & (1 << (number - 1)) == 0;
+    signals.iter().copied().filter(is_heard).collect()
 }
 
 /// The signals that this process ignores, as a mask in which signal 1 is the lowest bit.

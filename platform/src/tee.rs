@@ -1,23 +1,35 @@
 //! Passes a child's output on to this process's own, and hands over a copy of it on the way.
+//!
+//! A child dies of writing to a pipe that nobody reads. So each stream has a standby: a process
+//! that holds the pipe too, and takes over the copying when this one has ended or was killed.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::process::{Command, Stdio};
-use std::sync::{Arc, Weak};
+use std::process::{Child, ExitCode, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{
     OptionalActions, OutputModes, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize,
 };
 
+use crate::process::{start_in_own_group, this_program};
+use crate::signal_relay;
+
 const BUFFER_BYTES: usize = 64 << 10;
+/// The argument that makes this program a standby.
+const STANDBY_ROLE: &str = "output-standby";
+/// How long to wait before a destination that does not block is tried again.
+const PAUSE_WHEN_FULL: Duration = Duration::from_millis(10);
 
 /// The threads that copy one child's output.
+#[derive(Clone)]
 pub struct Tee {
-    /// Each is alive for as long as its thread is copying.
-    routes: Vec<Weak<Route>>,
+    counts: Arc<Counts>,
 }
 
 /// What the child must be given as its output.
@@ -28,10 +40,24 @@ pub struct ChildStreams {
     pub stderr: Stdio,
 }
 
+#[derive(Default)]
+struct Counts {
+    unfinished_writes: AtomicU64,
+    lost_bytes: AtomicU64,
+}
+
 /// The way of one stream through this process.
 struct Route {
     from_child: File,
     destination: File,
+    counts: Arc<Counts>,
+}
+
+/// The process that takes over a route.
+struct Standby {
+    process: Child,
+    /// Nothing is written to it. The standby starts to copy when it closes.
+    _lifeline: PipeWriter,
 }
 
 /// The two ends of a pipe or a pseudo-terminal.
@@ -42,7 +68,7 @@ struct Ends {
 
 impl Tee {
     /// Starts copying. Each function is called on another thread with each piece of its stream, and
-    /// is dropped at the stream's end.
+    /// is dropped at the stream's end. The program's `main` must call [`stand_by_if_asked`].
     ///
     /// If this process's standard output and error are one file, the child's are one stream too, so
     /// that its lines keep their order. Then everything goes to `on_stdout`.
@@ -50,10 +76,12 @@ impl Tee {
         on_stdout: impl FnMut(&[u8]) + Send + 'static,
         on_stderr: impl FnMut(&[u8]) + Send + 'static,
     ) -> io::Result<(Self, ChildStreams)> {
-        let own_stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let own_stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+        let own_stdout = duplicate(io::stdout())?;
+        let own_stderr = duplicate(io::stderr())?;
         let are_one = is_same_file(&own_stdout, &own_stderr)?;
-        let mut tee = Self { routes: Vec::new() };
+        let tee = Self {
+            counts: Arc::default(),
+        };
         let stdout = tee.add_route(own_stdout, on_stdout)?;
         let stderr = if are_one {
             stdout.try_clone()?
@@ -67,19 +95,21 @@ impl Tee {
         Ok((tee, streams))
     }
 
-    /// Leaves a `cat` on each stream that is still open. A process that the child left running
-    /// needs a reader after this one has gone.
-    pub fn hand_over(self) {
-        for route in self.routes.iter().filter_map(Weak::upgrade) {
-            route.spawn_cat().ok();
-        }
+    /// Whether some output is waiting for its reader, as it does for a pager or after Ctrl-S.
+    pub fn is_held_up(&self) -> bool {
+        self.counts.unfinished_writes.load(Ordering::Relaxed) > 0
+    }
+
+    /// How much of the output its destination has refused, as a full disk does.
+    pub fn lost_bytes(&self) -> u64 {
+        self.counts.lost_bytes.load(Ordering::Relaxed)
     }
 
     /// Returns the end that the child writes to.
     fn add_route(
-        &mut self,
+        &self,
         destination: File,
-        on_bytes: impl FnMut(&[u8]) + Send + 'static,
+        mut on_bytes: impl FnMut(&[u8]) + Send + 'static,
     ) -> io::Result<OwnedFd> {
         // A job that had a terminal still gets one, or it would buffer its output and drop its
         // progress bars.
@@ -88,40 +118,117 @@ impl Tee {
         } else {
             pipe()?
         };
-        let route = Arc::new(Route {
+        let route = Route {
             from_child: ends.ours.into(),
             destination,
-        });
-        self.routes.push(Arc::downgrade(&route));
-        std::thread::Builder::new().spawn(move || copy(route, on_bytes))?;
+            counts: self.counts.clone(),
+        };
+        // A job with no standby is better than no job.
+        let standby = Standby::start(&route).ok();
+        std::thread::Builder::new().spawn(move || {
+            route.copy(&mut on_bytes);
+            // It goes before `on_bytes` does, so whoever sees the stream end leaves no process.
+            if let Some(standby) = standby {
+                standby.dismiss();
+            }
+        })?;
         Ok(ends.childs)
     }
 }
 
 impl Route {
-    fn spawn_cat(&self) -> io::Result<std::process::Child> {
-        Command::new("cat")
-            .stdin(self.from_child.try_clone()?)
-            .stdout(self.destination.try_clone()?)
-            .stderr(Stdio::null())
-            .spawn()
+    /// Copies until the child's end closes, or the destination's reader has gone. In that case the
+    /// child finds its own end closed, just as it would with nothing in between.
+    fn copy(mut self, mut on_bytes: impl FnMut(&[u8])) {
+        let mut buffer = vec![0; BUFFER_BYTES];
+        loop {
+            let bytes = match self.from_child.read(&mut buffer) {
+                Ok(length @ 1..) => &buffer[..length],
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                // A pseudo-terminal gives an error at its end.
+                Ok(0) | Err(_) => return,
+            };
+            let counts = &self.counts;
+            counts.unfinished_writes.fetch_add(1, Ordering::Relaxed);
+            let passed_on = self.pass_on(bytes);
+            on_bytes(bytes);
+            counts.unfinished_writes.fetch_sub(1, Ordering::Relaxed);
+            if passed_on.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// It fails only if the reader has gone. What is refused for any other reason is dropped.
+    fn pass_on(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match (&self.destination).write(bytes) {
+                Ok(0) => break,
+                Ok(written) => bytes = &bytes[written..],
+                Err(error) => match error.kind() {
+                    ErrorKind::BrokenPipe => return Err(error),
+                    ErrorKind::Interrupted => {}
+                    ErrorKind::WouldBlock => std::thread::sleep(PAUSE_WHEN_FULL),
+                    _ => break,
+                },
+            }
+        }
+        let lost = bytes.len() as u64;
+        self.counts.lost_bytes.fetch_add(lost, Ordering::Relaxed);
+        Ok(())
     }
 }
 
-/// Copies until either side closes. If the destination does, the child finds its own end closed,
-/// just as it would with nothing in between.
-fn copy(route: Arc<Route>, mut on_bytes: impl FnMut(&[u8])) {
-    let mut buffer = vec![0; BUFFER_BYTES];
-    while let Ok(length @ 1..) = (&route.from_child).read(&mut buffer) {
-        let bytes = &buffer[..length];
-        let passed_on = (&route.destination).write_all(bytes);
-        on_bytes(bytes);
-        if passed_on.is_err() {
-            break;
-        }
+impl Standby {
+    /// It gets the route's two ends as its input and output, and the lifeline as its standard error.
+    fn start(route: &Route) -> io::Result<Self> {
+        let (its_end, lifeline) = io::pipe()?;
+        let mut command = this_program();
+        command.arg(STANDBY_ROLE);
+        command.stdin(route.from_child.try_clone()?);
+        command.stdout(route.destination.try_clone()?);
+        command.stderr(its_end);
+        start_in_own_group(&mut command);
+        Ok(Self {
+            process: command.spawn()?,
+            _lifeline: lifeline,
+        })
     }
-    // The route goes before `on_bytes` does, so whoever sees the stream end has none to hand over.
-    drop(route);
+
+    fn dismiss(mut self) {
+        self.process.kill().ok();
+        self.process.wait().ok();
+    }
+}
+
+/// Plays the standby, if the program's arguments ask for that.
+pub fn stand_by_if_asked(arguments: &[String]) -> Option<ExitCode> {
+    if arguments != [STANDBY_ROLE] {
+        return None;
+    }
+    Some(match stand_by() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) => ExitCode::FAILURE,
+    })
+}
+
+fn stand_by() -> io::Result<()> {
+    // A scheduler signals every process of a job, and the job may well go on after that.
+    signal_relay::outlive_relayed_signals()?;
+    signal_relay::outlive_file_size_limit()?;
+    let route = Route {
+        from_child: duplicate(io::stdin())?,
+        destination: duplicate(io::stdout())?,
+        counts: Arc::default(),
+    };
+    let mut lifeline = duplicate(io::stderr())?;
+    io::copy(&mut lifeline, &mut io::sink())?;
+    route.copy(|_bytes| {});
+    Ok(())
+}
+
+fn duplicate(stream: impl AsFd) -> io::Result<File> {
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
 }
 
 fn is_same_file(one: &File, other: &File) -> io::Result<bool> {

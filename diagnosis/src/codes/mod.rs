@@ -21,6 +21,8 @@ mod untested;
 #[macro_use]
 mod jobs;
 #[macro_use]
+mod recordings;
+#[macro_use]
 mod log_hardware;
 #[macro_use]
 mod log_jobs;
@@ -54,6 +56,7 @@ catalogue!(
     collectives,
     untested,
     jobs,
+    recordings,
     log_hardware,
     log_jobs,
     log_environment,

@@ -14,6 +14,7 @@ triage --nodes 'gpu[01-08]' --since 2h job.log
 triage --nodes 'gpu[01-16]' --live
 reproduce --suspect n02/gpu1 -- python train.py
 record -o report.html -- python train.py
+record --stall 10m --end-on-stall -- torchrun --nproc-per-node 8 train.py
 analyze outcomes.csv -o rates.html
 analyze --import --date-order day-first march.csv
 history n02/gpu1

@@ -37,7 +37,7 @@ impl ReportFormat {
 }
 
 /// Where a report goes, and in which formats.
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Output")]
 pub struct ReportOptions {
     /// The format of the report on standard output

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fleet_rpc::Address;
 
+use crate::cli::Connection;
+use crate::config::{folders, this_node};
+
 const LOCK_FILE: &str = "lock";
 
 // Other versions of fleetctl read the lock file too, so these two cannot change.
@@ -120,4 +123,14 @@ pub fn last_holder(path: &Path) -> Result<Holder> {
 pub fn is_locked(path: &Path) -> bool {
     File::open(path.join(LOCK_FILE))
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// The data directory of a command with no coordinator.
+///
+/// The default has the node's name in it: a cluster's nodes share homes, and cannot share a store.
+pub(super) fn local_data_dir(connection: &Connection) -> Result<PathBuf> {
+    match &connection.data_dir {
+        Some(path) => Ok(path.clone()),
+        None => folders::in_user_state(&format!("local/{}", this_node::name(None)?)),
+    }
 }

@@ -10,5 +10,6 @@ pub mod remote;
 pub mod replies;
 mod session;
 pub mod start;
+pub mod unstored;
 
 pub use self::session::{Need, Session};

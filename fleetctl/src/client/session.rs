@@ -15,12 +15,12 @@ use fleet_rpc::control_client::ControlClient;
 use tonic::Status;
 use tonic::transport::Channel;
 
-use super::data_dir::{DataDir, Holder, Lock};
+use super::data_dir::{DataDir, Holder, Lock, local_data_dir};
 use super::embedded::{self, Agents, Embedded};
 use super::remote;
 use super::replies::{self, Document};
+use super::unstored::Unstored;
 use crate::cli::{Connection, Reach, Remote};
-use crate::config::{folders, this_node};
 use crate::launcher::Launcher;
 use crate::output::say;
 
@@ -183,6 +183,11 @@ impl Session {
             embedded.share()?;
         }
         session.embedded = Some(embedded);
+        // What is not stored now still waits for the next command.
+        Unstored::of_data_dir(&path)
+            .store(&mut session.client)
+            .await
+            .ok();
         Ok(session)
     }
 
@@ -285,13 +290,5 @@ impl Session {
     pub async fn add_outcomes(&mut self, outcomes: Vec<Outcome>) -> Result<u64> {
         let request = AddOutcomesRequest { outcomes };
         Ok(self.client.add_outcomes(request).await?.into_inner().added)
-    }
-}
-
-/// The default has the node's name in it: a cluster's nodes share homes, and cannot share a store.
-fn local_data_dir(connection: &Connection) -> Result<PathBuf> {
-    match &connection.data_dir {
-        Some(path) => Ok(path.clone()),
-        None => folders::in_user_state(&format!("local/{}", this_node::name(None)?)),
     }
 }

@@ -40,6 +40,16 @@ pub struct ReportWriter {
 impl ReportWriter {
     /// Fails now, and not after hours of testing, if a file cannot be written.
     pub fn open(options: &ReportOptions) -> Result<Self> {
+        let writer = Self::open_unchecked(options)?;
+        for file in &writer.files {
+            file.check()
+                .with_context(|| format!("cannot write {}", file.path.display()))?;
+        }
+        Ok(writer)
+    }
+
+    /// For a report that is ready now, which a file that cannot be written must not hold back.
+    pub fn open_unchecked(options: &ReportOptions) -> Result<Self> {
         let mut stdout_format = options.format;
         let mut files = Vec::<ReportFile>::new();
         for argument in &options.output {
@@ -49,8 +59,6 @@ impl ReportWriter {
                 continue;
             }
             let name = file.path.display();
-            file.check()
-                .with_context(|| format!("cannot write {name}"))?;
             let is_repeated = files.iter().any(|earlier| earlier.path == file.path);
             ensure!(!is_repeated, "--output names {name} twice");
             // Whoever asks for a page in a file does not want its source on the screen too.
@@ -124,6 +132,11 @@ impl ReportWriter {
             io::stderr().write_all(&shown)?;
         }
         written
+    }
+
+    /// Writes the report to the files alone.
+    pub fn write_to_files(self, report: &Report) -> Result<()> {
+        write_files(self.files, report, report)
     }
 
     fn has_format(&self, format: ReportFormat) -> bool {

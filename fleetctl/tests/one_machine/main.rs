@@ -9,6 +9,7 @@ mod machine;
 mod outputs;
 mod pages;
 mod port_watch;
+mod record;
 mod site;
 mod tables;
 

@@ -3,6 +3,7 @@
 
 mod live;
 mod log_files;
+mod recorded;
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
@@ -61,7 +62,13 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let signatures = Signatures::new(rules.signatures).map_err(|why| anyhow!("--rules: {why}"))?;
     let period_ms = parse::milliseconds(arguments.since);
     let since_ms = fleet_platform::unix_ms().saturating_sub(period_ms);
-    let report = if arguments.live.live {
+    let report = if let Some(recorded) = recorded::RecordedPaths::among(&arguments.files) {
+        ensure!(
+            arguments.nodes.is_none() && !arguments.live.live,
+            WrongUsage::new("a recording has what its nodes saw, so leave out --nodes and --live")
+        );
+        recorded.judge(&rules.meanings, &signatures)?
+    } else if arguments.live.live {
         // A wrong path is better told before the look than after it.
         let logs = log_files::read_all(&arguments.files, &signatures)?;
         let (snapshots, histories) = look_at_jobs(&arguments, &signatures).await?;

@@ -1,0 +1,148 @@
+//! After the job's end, one of its tasks writes the report and stores the outcome.
+//!
+//! That is the first task to fail, or else the last one to pass. No task waits for long, since the
+//! others may hang, or be on a node that is gone.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use fleet_proto::recording_end::Stopper;
+use fleet_proto::{Outcome, text};
+use tokio::time::timeout;
+
+use super::peers::Peers;
+use super::recorder::Recorder;
+use super::reporting::Reporter;
+use crate::cli::Connection;
+use crate::client::unstored::Unstored;
+use crate::client::{Need, Session};
+use crate::output::say;
+use crate::recordings::{Claim, Standing, Topic, Word};
+
+/// A task that has no recording this long after this one began is taken to write elsewhere.
+const TIME_TO_JOIN: Duration = Duration::from_secs(20);
+/// After a failure, the other tasks get this long to end too.
+const TIME_TO_FOLLOW: Duration = Duration::from_secs(10);
+/// A task that has failed waits this long for the one that reports. If it left, `srun
+/// --kill-on-bad-exit` would kill that one.
+const TIME_TO_REPORT: Duration = Duration::from_secs(60);
+const STORE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What is needed to conclude a job.
+pub struct Conclusion<'a> {
+    /// This task's recording, which has its end.
+    pub recorder: &'a Recorder,
+    /// Where the report goes.
+    pub reporter: &'a Reporter,
+    /// Where the outcome goes.
+    pub connection: &'a Connection,
+    /// When this task began.
+    pub began: Instant,
+    /// Whether its job ended with status 0, and was not ended for a stall.
+    pub has_passed: bool,
+}
+
+impl Conclusion<'_> {
+    /// Reports and stores, unless another task does.
+    pub async fn run(self) {
+        let peers = &self.recorder.peers;
+        peers.show_activity().await;
+        peers.set_standing(Standing::Ended).await;
+        if self.has_passed && !self.is_last().await {
+            return;
+        }
+        // Where the folder cannot settle it, a report too many is better than none.
+        if peers.claim(Topic::End).await == Some(Claim::Lost) {
+            if !self.has_passed {
+                peers.wait_for_word(Topic::End, TIME_TO_REPORT).await;
+            }
+            return;
+        }
+        if !self.has_passed {
+            wait_for_ends(peers).await;
+        }
+        if let Err(error) = self.report_and_store().await {
+            say(&format!("fleetctl: {error:#}"));
+        }
+        peers.give_word(Topic::End, Word::Reported).await;
+    }
+
+    /// Whether no other task is left to report.
+    async fn is_last(&self) -> bool {
+        let peers = &self.recorder.peers;
+        loop {
+            let outstanding = peers.outstanding(Standing::Ended).await;
+            if outstanding.any_is_alive {
+                return false;
+            }
+            if outstanding.absent == 0 || self.began.elapsed() > TIME_TO_JOIN {
+                return true;
+            }
+            peers.pause().await;
+        }
+    }
+
+    async fn report_and_store(&self) -> Result<()> {
+        let verdict = self.recorder.judge().await?;
+        if self.recorder.stopper() == Stopper::Record {
+            self.reporter.write_to_files(verdict.report).await;
+        } else {
+            self.reporter.write(verdict.report).await;
+        }
+        let absent = self
+            .recorder
+            .peers
+            .outstanding(Standing::Ended)
+            .await
+            .absent;
+        if absent > 0 {
+            say(&format!(
+                "fleetctl: this report and its outcome leave out {} of the step, whose recordings \
+                 are not here. Give every task the same --record-dir, in a folder that the nodes \
+                 share.",
+                text::count(absent, "task")
+            ));
+        }
+        let outcome = Outcome {
+            id: format!("record/{:032x}", fastrand::u128(..)),
+            ..verdict.outcome
+        };
+        store(self.connection, outcome).await
+    }
+}
+
+async fn wait_for_ends(peers: &Peers) {
+    let began = Instant::now();
+    while began.elapsed() < TIME_TO_FOLLOW {
+        let outstanding = peers.outstanding(Standing::Ended).await;
+        if !outstanding.any_is_alive && outstanding.absent == 0 {
+            return;
+        }
+        peers.pause().await;
+    }
+}
+
+/// Stores the outcome, and any that were left over. It is put on disk first, in case that fails.
+async fn store(connection: &Connection, outcome: Outcome) -> Result<()> {
+    let unstored = Unstored::of(connection).ok();
+    let is_kept = unstored
+        .as_ref()
+        .is_some_and(|unstored| unstored.keep(&outcome).is_ok());
+    let storing = Session::with(connection, Need::Store, async |session| {
+        session.add_outcomes(vec![outcome]).await?;
+        if let Some(unstored) = &unstored {
+            unstored.store(&mut session.client).await.ok();
+        }
+        Ok(())
+    });
+    let stored = timeout(STORE_TIMEOUT, storing).await;
+    let consequence = match (is_kept, connection.has_coordinator()) {
+        (false, _) => "the outcome was not stored",
+        (true, true) => "the outcome is kept for the next `record` to store",
+        (true, false) => "the outcome is kept for the next command to store",
+    };
+    stored
+        .context("it took too long")
+        .flatten()
+        .context(consequence)
+}

@@ -1,0 +1,107 @@
+//! Two tasks of one step, started with the variables that `srun` sets. `checks` has the real one.
+
+use super::stalls::{AMPLE, HANG, machine_with_pipe, wake};
+use super::*;
+use crate::machine::UNDETERMINED;
+
+/// Starts task 0 on n0 or task 1 on n1. Its job writes its id to `job-N`, and waits for the other's.
+fn start_task(machine: &Machine, task: u32, options: &str, script: &str) -> Running {
+    let meet = format!("echo $$ > new-{task}; mv new-{task} job-{task}; await job-0; await job-1");
+    let options = format!("{options} -o report.json --data-dir .local/state/fleetctl/local/box");
+    let mut command = record(
+        machine,
+        &task.to_string(),
+        &options,
+        &format!("{meet}; {script}"),
+    );
+    command.envs([
+        ("SLURM_JOB_ID", "7"),
+        ("SLURM_STEP_ID", "0"),
+        ("SLURM_STEP_NUM_TASKS", "2"),
+        ("SLURM_STEP_NODELIST", "n[0-1]"),
+        ("SLURM_PROCID", &task.to_string()),
+        ("FLEETCTL_NODE", &format!("n{task}")),
+    ]);
+    Running::start(&mut command)
+}
+
+fn said_by_both(machine: &Machine) -> String {
+    said(machine, "0.err") + &said(machine, "1.err")
+}
+
+#[test]
+fn tasks_that_pass_store_one_outcome_and_say_nothing() {
+    let machine = Machine::new();
+    for mut task in [0, 1].map(|task| start_task(&machine, task, "", "true")) {
+        assert_eq!(task.exit_status(), Some(0));
+    }
+    assert_eq!(said_by_both(&machine), "");
+    assert_eq!(json_in(&machine, "report.json")["cause"], "none");
+    assert_eq!(stored_runs(&machine), (0, 1));
+}
+
+#[test]
+fn a_quiet_task_has_not_stalled_while_another_prints() {
+    let (machine, _pipe) = machine_with_pipe();
+    let prints = format!("until [ -e go ]; do echo step; sleep 0.1; done; {HANG}");
+    let options = "--stall 2s --end-on-stall";
+    let mut quiet = start_task(&machine, 0, options, HANG);
+    let mut printing = start_task(&machine, 1, options, &prints);
+    wait_for_file(&machine, "job-0");
+    wait_for_file(&machine, "job-1");
+    std::thread::sleep(2 * AMPLE);
+    assert!(!quiet.has_ended(), "{}", said_by_both(&machine));
+
+    machine.write("go", "");
+    assert_eq!(
+        (quiet.exit_status(), printing.exit_status()),
+        (Some(143), Some(143))
+    );
+    assert_eq!(
+        said_by_both(&machine)
+            .matches("so it is being ended")
+            .count(),
+        1
+    );
+    assert_eq!(stored_runs(&machine), (1, 1));
+}
+
+#[test]
+fn a_node_that_dies_is_named_and_nobody_waits_for_it() {
+    let (machine, pipe) = machine_with_pipe();
+    let options = "--stall 1s --end-on-stall";
+    let mut survivor = start_task(&machine, 0, options, &format!("{HANG}; exit 3"));
+    // It has no --stall, so it cannot agree to end the job before it dies.
+    let mut doomed = start_task(&machine, 1, "", "await never");
+    let its_job = process_in(&machine, "job-1");
+    doomed.kill();
+    signal(its_job, Signal::KILL);
+
+    eventually("the stall is reported", || {
+        said(&machine, "0.err").contains("a task that has not answered")
+    });
+    wake(&pipe);
+    assert_eq!(survivor.exit_status(), Some(3));
+    let finding = json_in(&machine, "report.json")["findings"][0].take();
+    assert_eq!(finding["code"], "recording-cut-off");
+    assert_eq!(finding["nodes"][0], "n1");
+}
+
+#[test]
+#[ignore = "slow"]
+fn tasks_with_no_shared_folder_say_so_and_triage_joins_their_recordings() {
+    let machine = Machine::new();
+    let fails = format!("echo '{ILLEGAL}'; exit 3");
+    let mut passing = start_task(&machine, 0, "--record-dir of-n0", "true");
+    let mut failing = start_task(&machine, 1, "--record-dir of-n1", &fails);
+    assert_eq!(
+        (passing.exit_status(), failing.exit_status()),
+        (Some(0), Some(3))
+    );
+    for name in ["0.err", "1.err"] {
+        assert!(said(&machine, name).contains("a folder that the nodes share"));
+    }
+    machine.expect("triage of-n1", UNDETERMINED, "has none from n0");
+    let joined = machine.expect("triage of-n0 of-n1", UNDETERMINED, "in task 1, on n1");
+    assert!(!joined.contains("lacks"), "{joined}");
+}
