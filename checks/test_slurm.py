@@ -54,6 +54,14 @@ NodeName=n02 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Gr
 PartitionName=all Nodes=ALL Default=YES
 """
 
+# The epilog delivers a job's outcome in the background, perhaps when the next test has begun. So the
+# file `current` names the running test's folder and its first job, and earlier jobs are dropped.
+WRAPPER = """. {folder}/current
+[ "$1" != epilog ] || [ "$SLURM_JOB_ID" -ge "$first_job" ] || exit 0
+export SLURM_CONF={folder}/slurm.conf TMPDIR={folder}
+FLEETCTL_COORDINATOR=unix:$home/socket FLEETCTL_STATE_DIR=$home/$SLURMD_NODENAME exec {fleetctl} "$@"
+"""
+
 
 def script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")
@@ -61,7 +69,7 @@ def script(path, text):
 
 
 @pytest.fixture(scope="module")
-def slurm():
+def cluster():
     """A Slurm cluster of the nodes n01 and n02, once both are idle."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
@@ -70,8 +78,7 @@ def slurm():
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=[free_port() for _ in range(3)]))
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
         # The scripts look for fleetctl beside themselves, and this one stands in for a config file.
-        settings = f"SLURM_CONF={folder}/slurm.conf FLEETCTL_COORDINATOR=unix:{folder}/socket TMPDIR={folder}"
-        script(folder / "fleetctl", f'{settings} FLEETCTL_STATE_DIR={folder}/$SLURMD_NODENAME exec {FLEETCTL} "$@"')
+        script(folder / "fleetctl", WRAPPER.format(folder=folder, fleetctl=FLEETCTL))
         script(folder / "on-node", f'exec {GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"')
         for name in ("epilog", "health-check"):
             shutil.copy(ROOT / "deploy/slurm" / name, folder)
@@ -96,14 +103,33 @@ def slurm():
             call("scancel", "--user=root", status=None)
 
 
+@pytest.fixture
+def slurm(cluster):
+    """The cluster with no jobs and idle nodes, and a `home` for this test's own store, socket and agents."""
+
+    def is_clear():
+        cluster.call("scancel", "--user=root", status=None)
+        for name in ("n01", "n02"):
+            # It is refused for a node that is neither drained nor down.
+            cluster.call("scontrol", "update", f"NodeName={name}", "State=RESUME", status=None)
+        return not cluster.call("squeue", "-h") and cluster.states() == ["idle none"] * 2
+
+    eventually("the cluster is clear", is_clear)
+    home = Path(tempfile.mkdtemp(dir=cluster.folder))
+    (first_job,) = re.findall(r"NEXT_JOB_ID += (\d+)", cluster.call("scontrol", "show", "config"))
+    (home / "current").write_text(f"home={home} first_job={first_job}\n")
+    (home / "current").replace(cluster.folder / "current")
+    return SimpleNamespace(**vars(cluster), home=home)
+
+
 @contextmanager
 def fleet(slurm, description, *options):
     """Runs a coordinator with these options and the agents of a fleet file, and yields a way to run fleetctl."""
-    log = slurm.folder / "fleet.log"
-    address = f"unix:{slurm.folder}/socket"
+    log = slurm.home / "fleet.log"
+    address = f"unix:{slurm.home}/socket"
     eventually("the nodes have no job", lambda: not slurm.call("squeue", "-h"))
     with ExitStack() as stack:
-        coordinator = ["coordinator", "--listen", address, "--data-dir", slurm.folder / "store", "--scheduler", "slurm"]
+        coordinator = ["coordinator", "--listen", address, "--data-dir", slurm.home / "store", "--scheduler", "slurm"]
         of_coordinator = stack.enter_context(ExitStack())
 
         def start_coordinator():
@@ -123,7 +149,7 @@ def fleet(slurm, description, *options):
 
         start_coordinator()
         for name in ("n01", "n02"):
-            agent = [FLEETCTL, "agent", "--coordinator", address, "--state-dir", slurm.folder / name]
+            agent = [FLEETCTL, "agent", "--coordinator", address, "--state-dir", slurm.home / name]
             stack.enter_context(service(log, GPU_SIM, "exec", description, name, "--", *agent, env=slurm.env))
         wait_for_agents()
         fleetctl.restart_coordinator = restart_coordinator
@@ -250,7 +276,7 @@ def test_the_epilog_stores_what_analyze_weighs(slurm, tmp_path):
 def test_the_epilog_stores_an_attempt_that_a_node_ended(slurm, tmp_path):
     def stored(name):
         """The outcomes of the jobs with this name, as protobuf."""
-        with closing(sqlite3.connect(f"file:{slurm.folder}/store/fleet.db?mode=ro", uri=True)) as store:
+        with closing(sqlite3.connect(f"file:{slurm.home}/store/fleet.db?mode=ro", uri=True)) as store:
             return [outcome for (outcome,) in store.execute("SELECT outcome FROM outcomes") if name.encode() in outcome]
 
     def interrupt(name, *command):
@@ -271,3 +297,46 @@ def test_the_epilog_stores_an_attempt_that_a_node_ended(slurm, tmp_path):
             assert node_fail.search(interrupt("by-crash", "update", "NodeName=n02", "State=DOWN", "Reason=crash"))
         finally:
             slurm.call("scontrol", "update", "NodeName=n02", "State=RESUME", status=None)
+
+
+# Every task waits here until all have started, so that no check depends on which came first.
+MEET = 'touch here-$SLURM_PROCID; until [ "$(ls here-* | wc -l)" = $SLURM_NTASKS ]; do echo; sleep 0.1; done; '
+TITLE = "Recorded by fleetctl"
+
+
+def record(slurm, srun_options, record_options, job, status):
+    """Runs a shell script under `srun fleetctl record` on both nodes, and returns all that was printed."""
+    srun = ["srun", "-N2", f"--chdir={slurm.home}", *srun_options]
+    places = [f"--record-dir={slurm.home}/recordings", f"--data-dir={slurm.home}/store", "--output=report.json"]
+    command = [slurm.folder / "on-node", "record", *places, *record_options, "--", "sh", "-c", MEET + job]
+    return " ".join(slurm.call(*srun, *command, status=status).split())
+
+
+def recorded_rates(slurm):
+    """For each value of each factor: how many of the recorded runs failed, and how many there were."""
+    report = slurm.home / "rates.json"
+    slurm.call(FLEETCTL, "analyze", f"--data-dir={slurm.home}/store", "-o", report, status=None)
+    return {rate["value"]: (rate["failed"], rate["runs"]) for rate in json.loads(report.read_text())["rates"]}
+
+
+def test_the_tasks_of_a_step_make_one_report_and_one_outcome(slurm):
+    fails = "echo 'RuntimeError: CUDA error: an illegal memory access was encountered'; exit 3"
+    job = f"if [ $SLURM_PROCID = 3 ]; then {fails}; fi"
+    said = record(slurm, ["-n4", "--kill-on-bad-exit"], ["--name=train"], job, status=None)
+    assert said.count(TITLE) == 1, said
+    (finding,) = json.loads((slurm.home / "report.json").read_text())["findings"]
+    assert (finding["code"], finding["nodes"], finding["ranks"]) == ("gpu-fault", ["n02"], [3])
+    assert "fleetctl reproduce --suspect n02 --trial-nodes=2 -- sh -c" in finding["next_step"]
+    rates = recorded_rates(slurm)
+    assert rates["train"] == rates["n01"] == rates["n02"] == (1, 1)
+    assert "gpu-fault" in slurm.call(FLEETCTL, "triage", slurm.home / "recordings", status=14)
+
+
+def test_a_step_that_stalls_is_reported_once_and_ended_on_every_node(slurm):
+    options = ["--name=train", "--stall=2s", "--end-on-stall"]
+    said = record(slurm, ["-n2"], options, "exec sleep 600", status=143)
+    assert said.count(TITLE) == said.count("so it is being ended") == 1, said
+    report = json.loads((slurm.home / "report.json").read_text())
+    assert report["cause"] == "undetermined"
+    assert "--hang" in report["findings"][0]["next_step"]
+    assert recorded_rates(slurm)["train"] == (1, 1)
