@@ -21,6 +21,8 @@ const READ_AT_ONCE: usize = 16;
 const MOST_ANCESTORS: usize = 256;
 /// A longer command is left out.
 const MOST_COMMAND_BYTES: usize = 8 << 10;
+/// The verb of the agents that `--ssh` and `--srun` start.
+const TEMPORARY_AGENT: &str = "temporary-agent";
 
 /// What sort of program a process runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -135,7 +137,8 @@ fn with_details(mut entry: Entry) -> Entry {
         Program::Other => Program::named(&processes::program(pid).unwrap_or_default()),
         program => program,
     };
-    if pid == std::process::id() {
+    // A site's script may stand between srun and a temporary agent, and has that agent's rank.
+    if pid == std::process::id() || command.iter().any(|word| word == TEMPORARY_AGENT) {
         entry.program = Program::Ours;
     }
     if command.iter().map(|word| word.len() + 1).sum::<usize>() <= MOST_COMMAND_BYTES {

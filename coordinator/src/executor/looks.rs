@@ -65,6 +65,13 @@ impl Looks {
         self.open.retain(|_, look| !look.awaited.is_empty());
     }
 
+    /// Answers for a node that has opened a new stream, since its looks ended with the old one.
+    pub(super) fn give_up_on(&mut self, node: &str, now: Instant) {
+        if self.open.values().any(|look| look.awaited.contains(node)) {
+            self.close_overdue(|other| other != node, now);
+        }
+    }
+
     /// Answers for the nodes that will not, and forgets the looks whose callers have gone.
     pub(super) fn close_overdue(&mut self, is_online: impl Fn(&str) -> bool, now: Instant) {
         for look in self.open.values_mut() {
@@ -249,6 +256,15 @@ mod tests {
         looks.close_overdue(|_| true, now + MINUTE);
         assert_eq!(snapshots.try_recv(), unanswered("n1"));
         assert_eq!(snapshots.try_recv(), Err(TryRecvError::Disconnected));
+    }
+
+    #[test]
+    fn a_node_that_joins_again_has_lost_its_look() {
+        let now = Instant::now();
+        let (mut looks, mut snapshots) = look_at(&["n1", "n2"], 1000, now);
+        looks.give_up_on("n2", now);
+        assert_eq!(snapshots.try_recv().unwrap().node, "n2");
+        assert_eq!(snapshots.try_recv(), Err(TryRecvError::Empty));
     }
 
     #[test]

@@ -194,7 +194,13 @@ impl Executor {
     async fn handle(&mut self, request: Request, now: Instant) -> Result<(), Error> {
         match request {
             Request::Event(incoming) => self.uncommitted.add(*incoming),
-            Request::Join(hello, stream, reply) => answer(reply, self.join(&hello, stream, now)),
+            Request::Join(hello, stream, reply) => {
+                let session = self.join(&hello, stream, now);
+                if let (Ok(_), Some(inventory)) = (&session, &hello.inventory) {
+                    self.looks.give_up_on(&inventory.node, now);
+                }
+                answer(reply, session);
+            }
             Request::Leave {
                 node,
                 session,

@@ -74,7 +74,7 @@ pub(super) fn find(
         .filter(|job| look.takes(&job.snapshot))
         .collect();
 
-    let mut gaps = search.gaps(is_one_job);
+    let mut gaps = search.gaps(is_one_job, !jobs.is_empty());
     gaps.extend(keep_within_limits(&mut jobs));
     Found { jobs, gaps }
 }
@@ -271,11 +271,12 @@ impl<'a> Search<'a> {
         FoundJob { snapshot, entries }
     }
 
-    fn gaps(&self, is_one_job: bool) -> Vec<Gap> {
+    fn gaps(&self, is_one_job: bool, has_found_jobs: bool) -> Vec<Gap> {
         let mut gaps = Vec::new();
-        // Every node has daemons of other accounts, so only what may be a job counts.
         let may_be_job = |entry: &Entry| {
-            self.holds_card(entry) || (entry.program == Program::Python && entry.user_id != 0)
+            // Most nodes run some daemon of root's in Python, but a container's job is root's too.
+            let may_be_daemon = entry.user_id == 0 && has_found_jobs;
+            self.holds_card(entry) || (entry.program == Program::Python && !may_be_daemon)
         };
         let mut denied = self
             .entries()
