@@ -13,6 +13,7 @@ triage job.log dmesg.txt
 triage --nodes 'gpu[01-08]' --since 2h job.log
 triage --nodes 'gpu[01-16]' --live
 reproduce --suspect n02/gpu1 -- python train.py
+reproduce --trial-nodes 8 --gpus 8 --slow -- torchrun train.py
 record -o report.html -- python train.py
 record --stall 10m --end-on-stall -- torchrun --nproc-per-node 8 train.py
 analyze outcomes.csv -o rates.html
