@@ -36,7 +36,10 @@ impl FinishedJob {
         } else if end.stopped {
             "was stopped".into()
         } else if end.exit_status == Some(0) {
-            "passed".into()
+            match end.figure {
+                Some(figure) => format!("passed, with a metric of {figure}"),
+                None => format!("passed in {:.1} s", end.ms as f64 / 1000.0),
+            }
         } else {
             format!("failed ({})", self.failure_code())
         };

@@ -60,15 +60,15 @@ impl<'a> Experiment<'a> {
         }
     }
 
-    /// Up to `most` trials that can run side by side, on nodes that are `online`. With none, the
-    /// experiment is over.
+    /// Up to `most` trials that can run side by side. With none, the experiment is over. A trial on
+    /// one node goes only to a node that is `online`.
     pub fn next(&self, most: usize, online: &dyn Fn(&str) -> bool) -> Vec<Placement<'a>> {
         if !write_up::certainties(self.spec, self.trials()).is_empty() {
             return Vec::new();
         }
         match &self.method {
             Method::OneNode(method) => method.next(most, online),
-            Method::Wide(method) => method.next(most, online),
+            Method::Wide(method) => method.next(most),
         }
     }
 

@@ -241,20 +241,34 @@ pub(super) fn note(spec: &ReproduceSpec, trials: &[EndedTrial<'_>]) -> Option<St
     ))
 }
 
-/// With `--slow`: a line on the nodes whose model no other node has, if there are any.
-pub(super) fn not_compared(trials: &[EndedTrial<'_>]) -> Option<String> {
+/// With `--slow`: lines on the nodes whose speed could not be compared with any other's.
+pub(super) fn not_compared(trials: &[EndedTrial<'_>]) -> Vec<String> {
+    let timed: Vec<_> = trials.iter().filter(|trial| trial.pace.is_some()).collect();
     let mut nodes_by_model = BTreeMap::<&str, BTreeSet<&str>>::new();
-    for share in trials.iter().flat_map(|trial| &trial.placement.shares) {
+    let mut trials_by_node = BTreeMap::<&str, usize>::new();
+    for share in timed.iter().flat_map(|trial| &trial.placement.shares) {
+        *trials_by_node.entry(&share.node.node).or_default() += 1;
         for gpu in &share.gpus {
             let nodes = nodes_by_model.entry(&gpu.model).or_default();
             nodes.insert(&share.node.node);
         }
     }
-    let alone = nodes_by_model
-        .into_values()
-        .filter(|nodes| nodes.len() == 1);
-    let alone = crate::device::known(&hostlist::fold(alone.flatten()))?;
-    Some(format!(
-        "the speed of {alone} as a whole, for want of another node with the same model"
-    ))
+    nodes_by_model.retain(|_, nodes| nodes.len() == 1);
+    let alone: BTreeSet<_> = nodes_by_model.into_values().flatten().collect();
+    trials_by_node.retain(|node, count| *count == timed.len() && !alone.contains(node));
+
+    let mut lines = Vec::new();
+    if !alone.is_empty() {
+        let nodes = hostlist::fold(alone);
+        lines.push(format!(
+            "the speed of {nodes} as a whole, for want of another node with the same model"
+        ));
+    }
+    if !trials_by_node.is_empty() {
+        let nodes = hostlist::fold(trials_by_node.keys());
+        lines.push(format!(
+            "the speed of {nodes}, for want of a trial without them to compare with"
+        ));
+    }
+    lines
 }

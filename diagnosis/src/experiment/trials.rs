@@ -245,7 +245,7 @@ impl<'a> EndedTrial<'a> {
         let line = self.job.map_or("", |job| job.failure.error());
         match (self.reason, self.pace) {
             (Reason::Slow, Some(pace)) => {
-                format!("it took {:.2} times as long as its like", pace.slowdown)
+                format!("it took {:.2} times as long as the baseline", pace.slowdown)
             }
             (Reason::NotRun(why), _) if self.members.len() > 1 && self.was_disturbed() => {
                 format!("{}: {why}", self.attempt.task.node)

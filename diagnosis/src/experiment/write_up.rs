@@ -98,6 +98,31 @@ fn settled_by(spec: &ReproduceSpec, trial: &EndedTrial<'_>) -> Option<Finding> {
     Some(finding.on_device(&ending.device))
 }
 
+/// Sets the confidence of a finding by how clear its `failures` are, and the trials `elsewhere`.
+pub(super) fn grade<'t, 'a: 't>(
+    finding: &mut Finding,
+    mut failures: impl Iterator<Item = &'t EndedTrial<'a>> + Clone,
+    elsewhere: Count,
+) {
+    // A card that is slow and right is unwell, and has not failed.
+    let is_only_slow = failures.clone().all(|trial| trial.reason == Reason::Slow);
+    let shows_no_fault = failures.all(|trial| trial.reason.is_unknown_failure());
+    let is_clear_cut = elsewhere.failed == 0 && finding.confounded_with.is_empty();
+    let names_cards = !finding.devices.is_empty();
+    match finding.cause {
+        Cause::Undetermined => finding.confidence = Confidence::Possible,
+        Cause::Hardware if names_cards && is_clear_cut && !is_only_slow => {
+            finding.confidence = Confidence::Confirmed;
+        }
+        Cause::Hardware if !names_cards && shows_no_fault => {
+            finding.confidence = Confidence::Possible;
+            finding.summary +=
+                " Its output shows no fault of a GPU, so the node's set-up is as likely.";
+        }
+        _ => {}
+    }
+}
+
 /// Adds to a finding the errors of the trials that it explains, and how slow the slow ones were.
 pub(super) fn with_failures<'t, 'a: 't>(
     mut finding: Finding,
@@ -106,7 +131,7 @@ pub(super) fn with_failures<'t, 'a: 't>(
     if let Some(slowdown) = slowness::median_slowdown(failures.clone()) {
         finding.summary += &format!(
             " A slow trial counts as failed, and the median one took {slowdown:.2} times as long \
-             as its like."
+             as the baseline."
         );
     }
     finding.citing(quote_errors(failures))

@@ -44,7 +44,7 @@ pub struct Trial {
     /// The figure that `--metric` took from its output.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metric: Option<f64>,
-    /// How many times as long as its like it took, if it passed and was compared.
+    /// How many times as long as the baseline it took, if it passed and was compared.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slowdown: Option<f64>,
     /// The highest temperature of its cards.

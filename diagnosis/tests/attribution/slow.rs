@@ -164,3 +164,27 @@ fn without_the_flag_a_clear_difference_is_a_note() {
     let even = timed_experiment(&spec(None), EIGHT_CARDS, |_, _| 60.0);
     assert_eq!(even.notes, [""; 0]);
 }
+
+#[test]
+fn a_slow_node_or_rack_is_found_even_if_nearly_every_group_has_it() {
+    for nodes in [8, 9] {
+        let spec = slow(wide_spec(8, 1));
+        let report = timed_experiment(&spec, Fleet::alike(nodes, 1), |trial, _| {
+            slower_on(trial, "n3")
+        });
+        assert_eq!(
+            told(&report),
+            "failures-follow-node node n3",
+            "of {nodes} nodes"
+        );
+    }
+    let fleet = Fleet::alike(8, 1).in_racks_of(4);
+    let report = timed_experiment(&slow(wide_spec(4, 1)), fleet, |trial, _| {
+        let is_in_r2 = trial
+            .shares
+            .iter()
+            .any(|share| share.node.labels["rack"] == "r2");
+        if is_in_r2 { 90.0 } else { 60.0 }
+    });
+    assert_eq!(told(&report), "failures-follow-setup rack");
+}

@@ -271,18 +271,11 @@ fn failing_with_rank(rank_of: impl Fn(&Placement<'_>) -> usize) -> Report {
     let signatures = Signatures::new(Vec::new()).unwrap();
     run_trials(&wide_spec(4, 1), Fleet::alike(32, 1), |trial| {
         if !on(trial, "n3") {
-            return JobEnd {
-                exit_status: Some(0),
-                ..JobEnd::default()
-            };
+            return ending_with("", &signatures);
         }
         let rank = rank_of(trial);
         let line = format!("[rank{rank}]: RuntimeError: CUDA error: unspecified launch failure\n");
-        JobEnd {
-            exit_status: Some(1),
-            logs: vec![fleet_logs::read("output", line.as_bytes(), &signatures)],
-            ..JobEnd::default()
-        }
+        ending_with(&line, &signatures)
     })
 }
 
@@ -302,4 +295,52 @@ fn a_rank_in_the_output_guides_the_next_trial_and_proves_nothing() {
         let named = &failed[(own + offset) % 4];
         assert!(trials.next().unwrap().devices.contains(named), "{named}");
     }
+}
+
+/// The end of a job that fails with this output, or with none passes.
+fn ending_with(output: &str, signatures: &Signatures) -> JobEnd {
+    JobEnd {
+        exit_status: Some((!output.is_empty()).into()),
+        logs: vec![fleet_logs::read("output", output.as_bytes(), signatures)],
+        ..JobEnd::default()
+    }
+}
+
+#[test]
+fn a_job_that_refuses_fewer_nodes_with_an_exception_clears_none() {
+    let signatures = Signatures::new(Vec::new()).unwrap();
+    let report = run_trials(&wide_spec(4, 1), Fleet::alike(4, 1), |trial| {
+        let why = if trial.shares.len() < 4 {
+            "it needs four nodes"
+        } else {
+            "a shard is empty"
+        };
+        let output = format!(
+            "Traceback (most recent call last):\n  File \"job.py\", line 1\nAssertionError: {why}\n"
+        );
+        ending_with(&output, &signatures)
+    });
+    assert_eq!(told(&report), "no-control");
+}
+
+#[test]
+fn a_job_that_always_fails_from_some_width_on_is_at_fault() {
+    let chance = |trial: &Placement<'_>| f64::from(trial.shares.len() >= 4);
+    check(
+        &wide_spec(8, 2),
+        Fleet::alike(10, 2),
+        chance,
+        "failures-follow-job job+gpus",
+    );
+}
+
+#[test]
+fn the_only_node_of_its_model_is_not_blamed() {
+    let chance = |trial: &Placement<'_>| mostly_if(on(trial, "n2"));
+    check(
+        &wide_spec(2, 2),
+        Fleet::new(3, 2),
+        chance,
+        "factors-confounded node n2",
+    );
 }

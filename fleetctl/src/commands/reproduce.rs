@@ -53,7 +53,7 @@ pub struct Arguments {
     /// The failure that you are after is a hang: a trial that reaches --timeout has failed
     #[arg(long, requires = "timeout")]
     hang: bool,
-    /// Fail a trial that takes this much longer than its like. With no number, 20%
+    /// Fail a trial that takes this much longer than like trials on other hardware. With no number, 20%
     #[arg(long, num_args = 0..=1, value_parser = percent, value_name = "PERCENT")]
     slow: Option<Option<u32>>,
     /// Judge speed by the figure in this pattern's brackets, such as 'step time: ([0-9.]+)', and not
@@ -262,7 +262,7 @@ fn show_plan(spec: &ReproduceSpec, preview: &RunPreview) {
             (false, true) => "the metric, taken as a rate. --metric-is time changes that",
         };
         say(&format!(
-            "A trial fails if it takes {}% longer than its like, by {measure}.",
+            "A trial fails if it takes {}% longer than the baseline, by {measure}.",
             slow.percent
         ));
     }

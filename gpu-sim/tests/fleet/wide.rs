@@ -12,11 +12,12 @@ const ONE_CARD: [&str; 1] = ["TITAN Xp"];
 /// It notes its pid and that of a daemon in files named for its node, and then waits.
 const WAITING_JOB: &str = "node=${FLEETCTL_DEVICE%%/*}
     setsid sleep 600 & echo $! > $node.new; mv $node.new $node.daemon
+    echo $node is waiting
     echo $$ > $node.new; mv $node.new $node.pid
-    echo $node is waiting; wait";
+    wait";
 
 fn one_card_nodes(names: &str) -> Cluster {
-    cluster_with_timings(SHORT_LEASE, &[&nodes(names, &ONE_CARD)])
+    cluster(&[&nodes(names, &ONE_CARD)])
 }
 
 fn wait_for_jobs(cluster: &Cluster, nodes: &[&str]) {
@@ -27,7 +28,7 @@ fn wait_for_jobs(cluster: &Cluster, nodes: &[&str]) {
 fn has_processes(cluster: &Cluster, node: &str) -> bool {
     let folder = cluster.world.folder();
     let files = ["pid", "daemon"].map(|kind| folder.join(format!("{node}.{kind}")));
-    files.iter().any(|file| is_alive(file))
+    files.iter().any(|file| file.exists() && is_alive(file))
 }
 
 #[test]
@@ -64,7 +65,7 @@ fn when_one_node_fails_or_the_time_is_up_all_are_stopped_and_their_output_is_kep
     let cluster = one_card_nodes("n[1-3]");
     let job = format!(
         "if test $NODE_RANK = 1; then
-            until test -e n1.pid -a -e n3.pid; do sleep 0.1; done; sleep 0.5
+            until test -e n1.pid -a -e n3.pid; do sleep 0.1; done
             echo 'CUDA error: an illegal memory access was encountered'; exit 3
         fi; {WAITING_JOB}"
     );
@@ -74,8 +75,10 @@ fn when_one_node_fails_or_the_time_is_up_all_are_stopped_and_their_output_is_kep
     assert_eq!(trial["exit_status"], 3);
     let output = trial["output"].as_str().unwrap();
     assert!(output.starts_with("==> n2 <==\nCUDA error"), "{output}");
+    assert!(output.contains("n3 is waiting"), "{output}");
     assert!(!has_processes(&cluster, "n1") && !has_processes(&cluster, "n3"));
 
+    let cluster = one_card_nodes("n[1-3]");
     let options = "--trial-nodes 3 --max-trials 1 --timeout 3s --hang";
     let outcome = reproduce_script(&cluster, options, WAITING_JOB);
     assert_eq!(outcome.json["trials"][0]["reason"], "hang");
@@ -125,7 +128,7 @@ fn a_job_that_cannot_start_says_where_and_why() {
 #[ignore = "slow"]
 fn a_node_that_dies_or_is_cut_off_is_named_and_no_job_is_left() {
     for harm in [Signal::KILL, Signal::STOP] {
-        let cluster = one_card_nodes("n[1-2]");
+        let cluster = cluster_with_timings(SHORT_LEASE, &[&nodes("n[1-2]", &ONE_CARD)]);
         let client = start_script(&cluster, "--trial-nodes 2", WAITING_JOB);
         wait_for_jobs(&cluster, &["n1", "n2"]);
         let agent = cluster.agent_pid("n2").unwrap();
@@ -178,11 +181,17 @@ fn a_bad_node_is_found_and_only_the_same_wide_job_clears_it() {
 
 #[test]
 #[ignore = "slow"]
-fn a_slow_node_is_found_by_the_rate_that_its_job_prints() {
+fn a_slow_node_is_found_by_the_rate_that_its_job_prints_and_cannot_clear_itself() {
+    const OPTIONS: &str = "--trial-nodes 2 --metric ([0-9,]+)tokens/s";
     let cluster = one_card_nodes("n[1-4]");
     let job = "test $FLEETCTL_DEVICE = n2/gpu0 && echo 700tokens/s || echo 1,000tokens/s";
-    reproduce_script(&cluster, "--trial-nodes 2 --metric ([0-9,]+)tokens/s", job)
+    reproduce_script(&cluster, OPTIONS, job)
         .concludes(HARDWARE, "failures-follow-node node n2")
         .says("taken as a rate")
         .says("1.43 times as long");
+
+    let with_no_baseline =
+        format!("{OPTIONS} --nodes n[1-2] --min-trial-nodes 2 --suspect n2 --max-trials 11");
+    reproduce_script(&cluster, &with_no_baseline, job).says("for want of a trial without them");
+    run(&cluster, "report --fleet").says("failures-follow-node");
 }

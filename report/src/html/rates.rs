@@ -121,13 +121,13 @@ fn conditions(trial: &Trial) -> String {
     conditions.join(", ")
 }
 
-/// Such as "81.3 s, metric 0.42, 1.31 times its like".
+/// Such as "81.3 s, metric 0.42, 1.31 times the baseline".
 fn time(trial: &Trial) -> String {
     let seconds = trial.seconds.map(|seconds| format!("{seconds:.1} s"));
     let metric = trial.metric.map(|figure| format!("metric {figure}"));
     let slowdown = trial
         .slowdown
-        .map(|ratio| format!("{ratio:.2} times its like"));
+        .map(|ratio| format!("{ratio:.2} times the baseline"));
     let parts: Vec<_> = [seconds, metric, slowdown].into_iter().flatten().collect();
     parts.join(", ")
 }

@@ -7,7 +7,7 @@ use fleet_proto::{hostlist, text};
 
 use super::OneNode;
 use crate::attribution::{self, Explanation, Kind, factor};
-use crate::experiment::trials::{self, Reason};
+use crate::experiment::trials;
 use crate::experiment::write_up::{self, Conclusions};
 use crate::{Cause, Code, Confidence, Finding, commands};
 
@@ -48,24 +48,9 @@ impl OneNode<'_> {
             .filter(|(run, _)| explanation.rule.holds(&self.table, *run))
             .map(|(_, trial)| trial);
         let mut finding = attribution::finding(&self.table, explanation);
-        let names_cards = !finding.devices.is_empty();
-        let is_clear_cut = explanation.elsewhere.failed == 0 && finding.confounded_with.is_empty();
-        // A card that is slow and right is unwell, and has not failed.
-        let is_only_slow = own_failures
-            .clone()
-            .all(|trial| trial.reason == Reason::Slow);
-        let shows_no_fault = trials::with_result(&self.trials, RunResult::Fail)
-            .all(|trial| trial.reason.is_unknown_failure());
+        write_up::grade(&mut finding, own_failures.clone(), explanation.elsewhere);
         let cards = self.failed_on(explanation.failure, Kind::Device).len();
         match finding.cause {
-            Cause::Hardware if names_cards && is_clear_cut && !is_only_slow => {
-                finding.confidence = Confidence::Confirmed;
-            }
-            Cause::Hardware if !names_cards && shows_no_fault => {
-                finding.confidence = Confidence::Possible;
-                finding.summary +=
-                    " Its output shows no fault of a GPU, so the node's set-up is as likely.";
-            }
             Cause::Code if cards > 1 => {
                 finding.summary +=
                     &format!(" It failed on {cards} different cards, which clears them.");

@@ -1,6 +1,7 @@
 //! Decides what the next trials are for: to see a failure, to learn the most, to set a leader
 //! against controls, to find a node's card, or to see whether the width matters.
 
+use fleet_proto::Ending;
 use fleet_proto::outcome::Result as RunResult;
 
 use super::Wide;
@@ -25,6 +26,11 @@ const MOST_NARROW_PASSES: u32 = 40;
 /// A node that the output names is followed up until it has been in this many failures.
 const FAILURES_OF_A_HINT: usize = 3;
 
+/// With `--slow`, each node and label is left out of this many trials before nothing is called slow.
+const TRIALS_WITHOUT_EACH: usize = 3;
+/// On fewer nodes, this many trials come before those, so that each node is in a few.
+const NARROW_TRIALS_TIMED: u32 = 8;
+
 /// What trials are for.
 #[derive(Clone, Copy)]
 pub(super) enum Aim {
@@ -38,6 +44,8 @@ pub(super) enum Aim {
     Learn,
     /// To see the job fail without the few nodes that were in all its failures.
     Spread,
+    /// To time a group that lacks this factor.
+    Avoid(FactorId),
     /// To set trials with a culprit against controls without it.
     Test(Culprit),
     /// To tell the cards of this proven node apart.
@@ -45,18 +53,23 @@ pub(super) enum Aim {
 }
 
 impl<'a> Wide<'a> {
-    /// Up to `most` trials that share no node, on nodes that are `online`.
-    pub(in crate::experiment) fn next(
-        &self,
-        most: usize,
-        online: &dyn Fn(&str) -> bool,
-    ) -> Vec<Placement<'a>> {
-        let mut open = self.remaining_nodes();
-        open.retain(|&node| online(self.pool.nodes[node].name()));
-        let wave = match self.aim(&open) {
+    /// Up to `most` trials that share no node.
+    ///
+    /// A node that is offline is planned like any other. Its trial then waits for it, or ends before
+    /// any job has started, and either way the evidence shows what became of the node.
+    pub(in crate::experiment) fn next(&self, most: usize) -> Vec<Placement<'a>> {
+        if self.is_fruitless() {
+            return Vec::new();
+        }
+        let open = self.remaining_nodes();
+        let wave_for = |aim: Option<(Aim, Shape)>| match aim {
             Some((aim, shape)) => Groups::new(self, shape, open.clone()).wave(aim, most),
             None => Vec::new(),
         };
+        let mut wave = wave_for(self.aim(&open));
+        if wave.is_empty() {
+            wave = wave_for(self.seek_faster_group(&open));
+        }
         match self.sanitizer_trial(wave.is_empty(), open) {
             Some(sanitized) => vec![sanitized],
             None => wave,
@@ -91,9 +104,6 @@ impl<'a> Wide<'a> {
     }
 
     fn aim(&self, open: &[FactorId]) -> Option<(Aim, Shape)> {
-        if self.is_fruitless() {
-            return None;
-        }
         if self.failure.is_none() {
             return Some((Aim::Sweep, self.full));
         }
@@ -117,12 +127,45 @@ impl<'a> Wide<'a> {
         Some((aim, self.on_nodes(width)))
     }
 
+    /// With `--slow`, trials that all hold the slow node look alike. So before nothing is called slow,
+    /// each node and label is left out of a few, on fewer nodes if none is spare.
+    fn seek_faster_group(&self, open: &[FactorId]) -> Option<(Aim, Shape)> {
+        if self.spec.slow.is_none() || self.failure.is_some() || self.samples.is_empty() {
+            return None;
+        }
+        let mut shape = self.full;
+        if open.len() == shape.nodes {
+            shape.nodes = self.narrower_than(shape.nodes)?;
+            if self.does_not_run_at(shape) {
+                return None;
+            }
+            if self.count_at(shape).runs < NARROW_TRIALS_TIMED {
+                return Some((Aim::Sample, shape));
+            }
+        }
+        let is_due = |&factor: &FactorId| {
+            let timed = self.samples.iter().filter(|sample| sample.shape == shape);
+            timed.filter(|sample| !sample.has(factor)).count() < TRIALS_WITHOUT_EACH
+                && self.pool.can_avoid(factor, open, shape.nodes)
+        };
+        let factor = open
+            .iter()
+            .copied()
+            .chain(self.pool.labels())
+            .find(is_due)?;
+        Some((Aim::Avoid(factor), shape))
+    }
+
     fn is_fruitless(&self) -> bool {
         let last_sample = self.samples.last().map_or(0, |sample| sample.position + 1);
         let since = &self.trials[last_sample..];
         let latest_shape = since.last().map(|trial| trial.placement.shape());
         let is_fruitless = |trial: &&EndedTrial<'_>| {
-            trial.reason != Reason::WarmUp && Some(trial.placement.shape()) == latest_shape
+            // Neither of these can go on for ever.
+            let ending = trial.attempt.ending.as_ref();
+            let is_transient =
+                trial.reason == Reason::WarmUp || ending.is_some_and(Ending::is_of_lost_node);
+            !is_transient && Some(trial.placement.shape()) == latest_shape
         };
         since.iter().filter(is_fruitless).count() >= FRUITLESS_TRIALS
     }
@@ -138,7 +181,10 @@ impl<'a> Wide<'a> {
                 return Some((Aim::Sample, self.on_nodes(self.last_width_to_try(width)?)));
             }
             if self.is_spared_at(width) || never_fails {
-                return None;
+                // That it fails in any group is still to be shown at the last width where it does.
+                let failing = self.narrowest_failed();
+                let can_spread = failing > width && open.len() > failing && !self.is_widespread();
+                return can_spread.then_some((Aim::Spread, self.on_nodes(failing)));
             }
             if count.runs == 0 {
                 return Some((Aim::Sample, shape));
@@ -212,6 +258,11 @@ impl<'a> Wide<'a> {
         // With few nodes to spare, a few nodes lie in every group that can be built.
         let needed = (spare_nodes + 1).clamp(2, NODES_ANYWHERE);
         self.beliefs.all.failed >= FAILURES_ANYWHERE && self.beliefs.cover.len() >= needed
+    }
+
+    /// Whether so few nodes were spare that a few bad ones would have been in every group.
+    pub(super) fn could_be_few_bad_nodes(&self) -> bool {
+        self.beliefs.cover.len() < NODES_ANYWHERE
     }
 
     /// Those of these nodes that can make a group with no proven culprit.

@@ -77,8 +77,8 @@ impl Wide<'_> {
             return None;
         }
         let summary = format!(
-            "{} dropped out in the middle of a trial, and was not used again. The job was stopped \
-             on the other nodes, and that trial counts for nothing.",
+            "{} dropped out, and was not used again. The job was stopped on the other nodes of \
+             that trial, which counts for nothing.",
             short_hostlist(&nodes)
         );
         let next_step = format!(

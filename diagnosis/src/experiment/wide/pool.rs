@@ -18,24 +18,27 @@ const LEAST_TRIALS_A_NODE: usize = 2;
 /// With fewer nodes, a label cannot be told to be another name for them.
 const FEWEST_NODES_FOR_AN_ALIAS: usize = 3;
 
+/// The attributes that a card has of its own. All others are its node's.
+pub(super) const SORTS_OF_CARD: [&str; 3] = [factor::ARCH, factor::MEMORY_MIB, factor::MODEL];
+
 /// A factor's place in [`Pool::factors`]. That of a node is also its place in [`Pool::nodes`].
 pub(super) type FactorId = usize;
 
 /// A label, a driver or a sort of card, with one of its values.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Property<'a> {
+pub(super) struct Attribute<'a> {
     pub(super) name: &'a str,
     pub(super) value: Cow<'a, str>,
 }
 
-impl<'a> Property<'a> {
+impl<'a> Attribute<'a> {
     fn new(name: &'a str, value: impl Into<Cow<'a, str>>) -> Self {
         let value = value.into();
         Self { name, value }
     }
 
     pub(super) fn is_sort_of_card(&self) -> bool {
-        [factor::ARCH, factor::MEMORY_MIB, factor::MODEL].contains(&self.name)
+        SORTS_OF_CARD.contains(&self.name)
     }
 }
 
@@ -45,8 +48,8 @@ pub(super) enum Factor<'a> {
     Card {
         node: FactorId,
     },
-    /// Any of the trial's cards has these properties, which all belong to the same cards.
-    Shared(Vec<Property<'a>>),
+    /// Any of the trial's cards has these attributes, which all belong to the same cards.
+    Shared(Vec<Attribute<'a>>),
     /// The trial's nodes differ in these labels, which all divide the nodes alike.
     Mixture {
         names: Vec<&'a str>,
@@ -54,7 +57,7 @@ pub(super) enum Factor<'a> {
         parts: Vec<usize>,
     },
     /// A varied variable has this value.
-    Setting(Property<'a>),
+    Setting(Attribute<'a>),
     Heated,
 }
 
@@ -64,14 +67,14 @@ pub(super) struct PoolCard<'a> {
     /// Its factors of the kind [`Factor::Shared`].
     pub(super) shared: Vec<FactorId>,
     /// What no other card has, and so cannot be told apart from it.
-    pub(super) unique: Vec<Property<'a>>,
+    pub(super) unique: Vec<Attribute<'a>>,
 }
 
 pub(super) struct PoolNode<'a> {
     pub(super) inventory: &'a Inventory,
     pub(super) cards: Vec<PoolCard<'a>>,
     /// What no other node has.
-    pub(super) unique: Vec<Property<'a>>,
+    pub(super) unique: Vec<Attribute<'a>>,
 }
 
 impl<'a> PoolNode<'a> {
@@ -122,8 +125,8 @@ impl<'a> Pool<'a> {
         pool.first_other = pool.factors.len();
 
         let nodes = pool.nodes.iter();
-        let properties: Vec<_> = nodes.map(|node| of_node(spec, node.inventory)).collect();
-        pool.add_properties(&properties);
+        let attributes: Vec<_> = nodes.map(|node| of_node(spec, node.inventory)).collect();
+        pool.add_attributes(&attributes);
         pool.add_settings(spec);
         pool
     }
@@ -157,43 +160,46 @@ impl<'a> Pool<'a> {
     }
 
     /// Adds the factors that come from labels, drivers and sorts of card. `of_nodes` is by node.
-    fn add_properties(&mut self, of_nodes: &[Vec<Property<'a>>]) {
+    fn add_attributes(&mut self, of_nodes: &[Vec<Attribute<'a>>]) {
         let mut values_by_name = BTreeMap::<&str, BTreeSet<&str>>::new();
-        for property in of_nodes.iter().flatten() {
-            let values = values_by_name.entry(property.name).or_default();
-            values.insert(&property.value);
+        for attribute in of_nodes.iter().flatten() {
+            let values = values_by_name.entry(attribute.name).or_default();
+            values.insert(&attribute.value);
         }
         // A label such as a host name only names the nodes over again.
         let most_values = self.nodes.len().max(FEWEST_NODES_FOR_AN_ALIAS) - 1;
         values_by_name
             .retain(|&name, values| name == factor::DRIVER || values.len() <= most_values);
 
-        let mut cards_by_property = BTreeMap::<Property<'a>, Vec<CardPlace>>::new();
+        let mut cards_by_attribute = BTreeMap::<Attribute<'a>, Vec<CardPlace>>::new();
         for (node, own) in of_nodes.iter().enumerate() {
             let own = own
                 .iter()
-                .filter(|property| values_by_name.contains_key(property.name));
+                .filter(|attribute| values_by_name.contains_key(attribute.name));
             for (place, card) in self.nodes[node].cards.iter().enumerate() {
-                for property in own.clone().cloned().chain(of_card(card.gpu)) {
-                    cards_by_property
-                        .entry(property)
+                for attribute in own.clone().cloned().chain(of_card(card.gpu)) {
+                    cards_by_attribute
+                        .entry(attribute)
                         .or_default()
                         .push((node, place));
                 }
             }
         }
-        let mut properties_by_cards = BTreeMap::<_, Vec<_>>::new();
-        for (property, cards) in cards_by_property {
-            properties_by_cards.entry(cards).or_default().push(property);
+        let mut attributes_by_cards = BTreeMap::<_, Vec<_>>::new();
+        for (attribute, cards) in cards_by_attribute {
+            attributes_by_cards
+                .entry(cards)
+                .or_default()
+                .push(attribute);
         }
-        for (cards, properties) in properties_by_cards {
-            self.add_shared(&cards, properties);
+        for (cards, attributes) in attributes_by_cards {
+            self.add_shared(&cards, attributes);
         }
         self.add_mixtures(of_nodes, values_by_name.into_keys());
     }
 
-    /// Files properties that these cards have, and no others.
-    fn add_shared(&mut self, cards: &[CardPlace], properties: Vec<Property<'a>>) {
+    /// Files attributes that these cards have, and no others.
+    fn add_shared(&mut self, cards: &[CardPlace], attributes: Vec<Attribute<'a>>) {
         let card_count = self.first_other - self.nodes.len();
         if cards.len() == card_count {
             return;
@@ -202,22 +208,22 @@ impl<'a> Pool<'a> {
         let node = &mut self.nodes[first_node];
         let is_on_one_node = cards.iter().all(|&(other, _)| other == first_node);
         if is_on_one_node && cards.len() == node.cards.len() {
-            node.unique = properties;
+            node.unique = attributes;
         } else if cards.len() == 1 {
-            node.cards[first_place].unique = properties;
+            node.cards[first_place].unique = attributes;
         } else {
             for &(node, place) in cards {
                 self.nodes[node].cards[place]
                     .shared
                     .push(self.factors.len());
             }
-            self.factors.push(Factor::Shared(properties));
+            self.factors.push(Factor::Shared(attributes));
         }
     }
 
     fn add_mixtures(
         &mut self,
-        of_nodes: &[Vec<Property<'a>>],
+        of_nodes: &[Vec<Attribute<'a>>],
         names: impl Iterator<Item = &'a str>,
     ) {
         let mut names_by_parts = BTreeMap::<Vec<usize>, Vec<&str>>::new();
@@ -225,8 +231,8 @@ impl<'a> Pool<'a> {
             let mut part_by_value = HashMap::default();
             let mut parts = Vec::new();
             for own in of_nodes {
-                let property = own.iter().find(|property| property.name == name);
-                let value = property.map(|property| &property.value);
+                let attribute = own.iter().find(|attribute| attribute.name == name);
+                let value = attribute.map(|attribute| &attribute.value);
                 let next_part = part_by_value.len();
                 parts.push(*part_by_value.entry(value).or_insert(next_part));
             }
@@ -246,7 +252,7 @@ impl<'a> Pool<'a> {
         for variable in &spec.vary {
             let values: BTreeSet<_> = variable.values.iter().collect();
             for value in values {
-                let setting = Property::new(&variable.name, value.as_str());
+                let setting = Attribute::new(&variable.name, value.as_str());
                 self.factors.push(Factor::Setting(setting));
             }
         }
@@ -261,6 +267,15 @@ impl<'a> Pool<'a> {
 
     pub(super) fn is_node(&self, factor: FactorId) -> bool {
         factor < self.nodes.len()
+    }
+
+    /// The factors that come from the nodes' labels and drivers.
+    pub(super) fn labels(&self) -> impl Iterator<Item = FactorId> {
+        (self.first_other..self.factors.len()).filter(|&id| match &self.factors[id] {
+            Factor::Shared(attributes) => !attributes.iter().any(Attribute::is_sort_of_card),
+            Factor::Mixture { .. } => true,
+            _ => false,
+        })
     }
 
     /// The factors that a trial has, in rising order.
@@ -284,7 +299,7 @@ impl<'a> Pool<'a> {
                 Factor::Mixture { parts, .. } => nodes
                     .windows(2)
                     .any(|pair| parts[pair[0]] != parts[pair[1]]),
-                Factor::Setting(Property { name, value }) => {
+                Factor::Setting(Attribute { name, value }) => {
                     placement.varied.get(*name).is_some_and(|own| own == value)
                 }
                 Factor::Heated => placement.heat_first,
@@ -320,25 +335,25 @@ impl<'a> Pool<'a> {
 }
 
 /// A node's labels and its driver, and its leaf switch if only the topology gives that.
-fn of_node<'a>(spec: &'a ReproduceSpec, node: &'a Inventory) -> Vec<Property<'a>> {
-    let mut properties = vec![Property::new(factor::DRIVER, node.driver_version())];
+fn of_node<'a>(spec: &'a ReproduceSpec, node: &'a Inventory) -> Vec<Attribute<'a>> {
+    let mut attributes = vec![Attribute::new(factor::DRIVER, node.driver_version())];
     for (name, value) in &node.labels {
         // A label may not pose as one of the factors that have a meaning of their own.
         if ![factor::JOB, factor::NODE, factor::DEVICE, factor::DRIVER].contains(&name.as_str()) {
-            properties.push(Property::new(name, value.as_str()));
+            attributes.push(Attribute::new(name, value.as_str()));
         }
     }
     let has_leaf_label = LEAF_LABELS.iter().any(|&key| node.labels.contains_key(key));
     if let Some(leaf) = spec.leaves.get(&node.node).filter(|_| !has_leaf_label) {
-        properties.push(Property::new(LEAF_LABELS[0], leaf.as_str()));
+        attributes.push(Attribute::new(LEAF_LABELS[0], leaf.as_str()));
     }
-    properties
+    attributes
 }
 
-fn of_card(gpu: &Gpu) -> [Property<'_>; 3] {
+fn of_card(gpu: &Gpu) -> [Attribute<'_>; 3] {
     [
-        Property::new(factor::ARCH, gpu.arch.as_str()),
-        Property::new(factor::MEMORY_MIB, gpu.memory_mib.to_string()),
-        Property::new(factor::MODEL, gpu.model.as_str()),
+        Attribute::new(factor::ARCH, gpu.arch.as_str()),
+        Attribute::new(factor::MEMORY_MIB, gpu.memory_mib.to_string()),
+        Attribute::new(factor::MODEL, gpu.model.as_str()),
     ]
 }

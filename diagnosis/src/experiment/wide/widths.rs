@@ -66,7 +66,10 @@ fn own_error<'a>(trial: &EndedTrial<'a>) -> Option<&'a str> {
     let Reason::Failed(code) = trial.reason else {
         return None;
     };
-    let finding = trial.finding()?;
+    // A program refuses a size with an exception of its own, and all of those have one code.
+    let finding = trial
+        .finding()
+        .filter(|_| trial.result == RunResult::Fail)?;
     let is_vague = finding.has(Property::OnlyWaited) || finding.has(Property::GivesNoReason);
     (!is_vague && !trial.reason.is_unknown_failure()).then_some(code)
 }

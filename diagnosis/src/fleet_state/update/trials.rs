@@ -9,11 +9,14 @@ use super::run_findings::RunFindings;
 use crate::fleet_state::criteria::ClearCriteria;
 use crate::fleet_state::fault::Fault;
 use crate::fleet_state::rows;
-use crate::{Cause, Confidence, Evidence, Finding, Report, TrialOutcome, Verdict, commands};
+use crate::{Cause, Confidence, Evidence, Finding, Report, Trial, TrialOutcome, Verdict, commands};
 
 /// This many passes and no failure clear a finding. A job that fails in half of its trials would
 /// get through once in 1,000 times.
 const CLEAN_TRIALS: usize = 10;
+
+/// A trial is known to be fast only if this many passed without its card or node.
+const BASELINE_TRIALS: usize = 2;
 
 /// How the trials on one card or node went.
 #[derive(Default)]
@@ -36,9 +39,13 @@ pub(super) fn updates(
         ..ClearCriteria::default()
     };
     let records = records(spec, report);
+    let trials = report.trials.iter();
+    let all_passes = trials.filter(|trial| is_clean(spec, trial)).count();
     let verdict = |name: &str| {
         let record = records.get(name)?;
-        (record.passes >= CLEAN_TRIALS && !record.has_failed).then_some(Verdict::Pass)
+        let has_baseline = spec.slow.is_none() || all_passes - record.passes >= BASELINE_TRIALS;
+        (record.passes >= CLEAN_TRIALS && has_baseline && !record.has_failed)
+            .then_some(Verdict::Pass)
     };
     let blamed_nodes: HashSet<&str> = report.findings.iter().flat_map(Finding::places).collect();
 
@@ -79,15 +86,16 @@ fn records<'a>(spec: &ReproduceSpec, report: &'a Report) -> HashMap<&'a str, Rec
         names.extend(nodes);
         for name in names {
             let record = records.entry(name).or_default();
-            match trial.outcome {
-                // With --heat, a pass on a cool card says nothing of a fault that needs heat.
-                TrialOutcome::Pass if trial.heated || !spec.heat => record.passes += 1,
-                TrialOutcome::Fail => record.has_failed = true,
-                TrialOutcome::Pass | TrialOutcome::NoEvidence => {}
-            }
+            record.passes += usize::from(is_clean(spec, trial));
+            record.has_failed |= trial.outcome == TrialOutcome::Fail;
         }
     }
     records
+}
+
+/// With --heat, a pass on a cool card says nothing of a fault that needs heat.
+fn is_clean(spec: &ReproduceSpec, trial: &Trial) -> bool {
+    trial.outcome == TrialOutcome::Pass && (trial.heated || !spec.heat)
 }
 
 /// Only a finding against the hardware stays open. The others are about the job.

@@ -6,9 +6,8 @@ use fleet_proto::hostlist;
 use fleet_proto::outcome::Result as RunResult;
 
 use crate::attribution::{Count, Looks, contrast, counted, factor, next_steps};
-use crate::experiment::trials::{EndedTrial, Reason};
 use crate::experiment::wide::accounts::Culprit;
-use crate::experiment::wide::pool::{Factor, FactorId, Property};
+use crate::experiment::wide::pool::{Attribute, Factor, FactorId, SORTS_OF_CARD};
 use crate::experiment::wide::samples::{self, Sample};
 use crate::experiment::wide::{Proven, Wide};
 use crate::experiment::write_up;
@@ -73,7 +72,7 @@ impl<'a> Wide<'a> {
         let outside = samples::count(outside);
 
         let mut finding = self.counted_finding(blame, inside, outside);
-        grade(&mut finding, &failures, outside);
+        write_up::grade(&mut finding, failures.iter().copied(), outside);
         write_up::with_failures(finding, failures.into_iter())
     }
 
@@ -123,7 +122,7 @@ impl<'a> Wide<'a> {
         let burn_in = commands::standard_burn_in(name);
         let odds = self.card_odds(id);
         let mut blame;
-        let unique;
+        let mut unique = Vec::new();
         if let Some(place) = odds.proven_card() {
             let card = &node.cards[place];
             let device = node.inventory.gpu_id(card.gpu.index);
@@ -137,7 +136,7 @@ impl<'a> Wide<'a> {
             );
             blame.follows.push(factor::DEVICE);
             blame.devices.push(device);
-            unique = &card.unique;
+            unique.extend_from_slice(&card.unique);
         } else {
             let next_step = format!(
                 "{} If that passes, test its ports with `{}`.",
@@ -154,9 +153,10 @@ impl<'a> Wide<'a> {
             blame.nodes.push(name);
             if !odds.follow_no_card() {
                 blame.confounded_with.push(factor::DEVICE);
-                blame.remarks += " The trials could not tell the node from one of its cards.";
+                blame.remarks += " The trials could not tell the node from a card in it.";
+                unique.extend(node.cards.iter().flat_map(|card| card.unique.clone()));
             }
-            unique = &node.unique;
+            unique.extend_from_slice(&node.unique);
         }
 
         if self.needs_heat(blame.culprit) {
@@ -171,10 +171,10 @@ impl<'a> Wide<'a> {
             blame.code = Code::FactorsConfounded;
             blame
                 .confounded_with
-                .extend(unique.iter().map(|property| property.name));
+                .extend(unique.iter().map(|attribute| attribute.name));
             blame.remarks += &format!(
                 " That cannot be told apart from {}, which nothing else here has.",
-                listed(unique)
+                listed(&unique)
             );
             blame.next_step = format!(
                 "Do not return a card on this. Add a node that has that too, or run `{burn_in}`."
@@ -217,10 +217,10 @@ impl<'a> Wide<'a> {
         let mut is_of_job = false;
         let mut next_step = String::new();
         let description = match &self.pool.factors[id] {
-            Factor::Shared(properties) => {
-                is_of_job = properties.iter().all(Property::is_sort_of_card);
+            Factor::Shared(attributes) => {
+                is_of_job = attributes.iter().all(Attribute::is_sort_of_card);
                 next_step = self.next_step_for_shared(id, &names);
-                listed(properties)
+                listed(attributes)
             }
             Factor::Mixture { .. } => {
                 next_step = format!(
@@ -255,8 +255,7 @@ impl<'a> Wide<'a> {
             blame.next_step = write_up::next_step_for_job(self.spec, &self.trials);
         }
         // If a label and a sort of card go together, the finding is about the label.
-        let is_label =
-            |name: &&&str| ![factor::ARCH, factor::MEMORY_MIB, factor::MODEL].contains(*name);
+        let is_label = |name: &&&str| !SORTS_OF_CARD.contains(*name);
         blame
             .follows
             .extend(names.iter().find(is_label).or(names.first()));
@@ -288,31 +287,9 @@ impl<'a> Wide<'a> {
     }
 }
 
-/// Sets a finding's confidence by how clear its trials are.
-fn grade(finding: &mut Finding, failures: &[&EndedTrial<'_>], elsewhere: Count) {
-    // A card that is slow and right is unwell, and has not failed.
-    let is_only_slow = failures.iter().all(|trial| trial.reason == Reason::Slow);
-    let shows_no_fault = failures
-        .iter()
-        .all(|trial| trial.reason.is_unknown_failure());
-    let names_card = !finding.devices.is_empty();
-    match finding.cause {
-        Cause::Undetermined => finding.confidence = Confidence::Possible,
-        Cause::Hardware if names_card && elsewhere.failed == 0 && !is_only_slow => {
-            finding.confidence = Confidence::Confirmed;
-        }
-        Cause::Hardware if !names_card && shows_no_fault => {
-            finding.confidence = Confidence::Possible;
-            finding.summary +=
-                " Its output shows no fault of a GPU, so the node's set-up is as likely.";
-        }
-        _ => {}
-    }
-}
-
 /// Such as "rack r2 and leaf s2".
-fn listed(properties: &[Property<'_>]) -> String {
-    let described = |property: &Property<'_>| format!("{} {}", property.name, property.value);
-    let parts: Vec<_> = properties.iter().map(described).collect();
+fn listed(attributes: &[Attribute<'_>]) -> String {
+    let described = |attribute: &Attribute<'_>| format!("{} {}", attribute.name, attribute.value);
+    let parts: Vec<_> = attributes.iter().map(described).collect();
     parts.join(" and ")
 }

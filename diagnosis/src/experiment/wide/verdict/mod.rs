@@ -86,7 +86,9 @@ impl<'a> Wide<'a> {
         match &self.pool.factors[id] {
             Factor::Node => vec![factor::NODE],
             Factor::Card { .. } => vec![factor::DEVICE],
-            Factor::Shared(properties) => properties.iter().map(|property| property.name).collect(),
+            Factor::Shared(attributes) => {
+                attributes.iter().map(|attribute| attribute.name).collect()
+            }
             Factor::Mixture { names, .. } => names.clone(),
             Factor::Setting(setting) => vec![setting.name],
             Factor::Heated => vec![factor::TEMP_C],

@@ -55,7 +55,7 @@ impl Wide<'_> {
         let remaining = self.remaining_nodes();
         let mut finding = Code::FailuresFollowJob.finding(
             Confidence::Likely,
-            format!("{spread}. No node or card stands out, which clears them."),
+            format!("{spread}. No node or card stands out."),
             write_up::next_step_for_job(self.spec, &self.trials),
         );
         let unavoidable = self.unavoidable(self.narrowest_failed(), &remaining);
@@ -63,6 +63,11 @@ impl Wide<'_> {
         let rivals: BTreeSet<_> = rivals.map(String::from).collect();
         finding.confounded_with.extend(rivals);
 
+        if self.could_be_few_bad_nodes() {
+            finding.confidence = Confidence::Possible;
+            finding.confounded_with.push(factor::NODE.into());
+            finding.summary += " With so few nodes to spare, several bad ones would look the same.";
+        }
         if is_spared_on_fewer {
             finding.summary += &self.remark_on_width();
             finding.follows.push(factor::GPUS.into());
