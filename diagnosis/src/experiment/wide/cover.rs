@@ -28,6 +28,6 @@ mod tests {
     fn groups_that_share_a_node_need_only_that_one() {
         assert_eq!(super::of(vec![vec![1, 7], vec![2, 7], vec![3, 7]]), [7]);
         assert_eq!(super::of(vec![vec![1, 7], vec![2, 7], vec![3, 4]]), [7, 3]);
-        assert_eq!(super::of(Vec::<Vec<u8>>::new()), []);
+        assert!(super::of(Vec::<Vec<u8>>::new()).is_empty());
     }
 }

@@ -16,7 +16,7 @@ use crate::{Code, Confidence, Finding, commands};
 const MOST_HINDRANCES: usize = 2;
 
 /// The members of a trial that did not do their part for a reason of their own, with that reason.
-fn hindrances<'t, 'a>(trial: &'t EndedTrial<'a>) -> impl Iterator<Item = (&'a str, &'a Ending)> {
+fn hindrances<'a>(trial: &EndedTrial<'a>) -> impl Iterator<Item = (&'a str, &'a Ending)> {
     trial.members.iter().filter_map(|member| {
         let ending = member.ending.as_ref()?;
         let is_own = !matches!(
