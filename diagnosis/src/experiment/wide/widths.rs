@@ -55,23 +55,26 @@ pub(super) fn set_aside_sizes_that_do_not_run(full: Shape, trials: &mut [EndedTr
         }
         if shape.cards < full.cards {
             trial.set_aside(Reason::TooFewCards);
-        } else if own_error(trial).is_none_or(|code| !usual_errors.contains(code)) {
+        } else if own_error(trial).is_none_or(|error| !usual_errors.contains(&error)) {
             trial.set_aside(Reason::TooFewNodes);
         }
     }
 }
 
-/// The code of a trial's error, unless that is one that missing nodes would give too.
-fn own_error<'a>(trial: &EndedTrial<'a>) -> Option<&'a str> {
-    let Reason::Failed(code) = trial.reason else {
+/// The line that shows a trial's error, unless that is one that missing nodes would give too. Its
+/// digits are left out, since ranks, times and addresses differ from trial to trial.
+///
+/// The error's code would not do, because a program refuses a size with an exception of its own.
+fn own_error(trial: &EndedTrial<'_>) -> Option<String> {
+    if !matches!(trial.reason, Reason::Failed(_)) {
         return None;
-    };
-    // A program refuses a size with an exception of its own, and all of those have one code.
-    let finding = trial
-        .finding()
-        .filter(|_| trial.result == RunResult::Fail)?;
+    }
+    let finding = trial.finding()?;
     let is_vague = finding.has(Property::OnlyWaited) || finding.has(Property::GivesNoReason);
-    (!is_vague && !trial.reason.is_unknown_failure()).then_some(code)
+    if is_vague || trial.reason.is_unknown_failure() {
+        return None;
+    }
+    Some(trial.error().replace(|c: char| c.is_ascii_digit(), ""))
 }
 
 impl Wide<'_> {
