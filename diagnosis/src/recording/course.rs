@@ -70,7 +70,7 @@ impl<'a> Course<'a> {
 fn fate_of(job: &RecordedJob) -> Fate<'_> {
     let any_in = |state| job.tasks.iter().any(|task| task.state == state);
     let first_ended_by = |stopper| {
-        let unsuccessful = job.tasks.iter().filter(|task| task.shell_status() != 0);
+        let unsuccessful = job.tasks.iter().filter(|task| is_unsuccessful(task));
         let of_stopper = unsuccessful.filter(|task| task.stopper() == stopper);
         of_stopper.min_by_key(|task| task.last_unix_ms())
     };
@@ -88,6 +88,13 @@ fn fate_of(job: &RecordedJob) -> Fate<'_> {
     } else {
         Fate::Passed
     }
+}
+
+/// A task that is stopped while it stalls may tidy up and give status 0. It has not passed.
+fn is_unsuccessful(task: &RecordedTask) -> bool {
+    let stall = task.recorded.stall.as_ref();
+    let is_stalled = stall.is_some_and(|stall| stall.woke_unix_ms.is_none());
+    task.shell_status() != 0 || (is_stalled && task.stopper() == Stopper::User)
 }
 
 /// Whether any task says that it waited for another in vain.

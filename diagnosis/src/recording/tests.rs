@@ -177,6 +177,7 @@ fn a_job_that_record_ended_has_failed_and_one_that_a_user_ended_has_not() {
     assert_eq!(result(Stopper::Record, 143), RunResult::Fail);
     assert_eq!(result(Stopper::Record, 0), RunResult::Fail);
     assert_eq!(result(Stopper::User, 143), RunResult::NoEvidence);
+    assert_eq!(result(Stopper::User, 0), RunResult::NoEvidence);
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `task-N.recording` | The task's recording |
 //! | `task-N.standing` | Whether the task runs, has stalled or has ended |
-//! | `activity` | A number that any task replaces when its job has printed |
+//! | `activity` | A number that any task replaces when its job has printed. A step has only one |
 //! | `TOPIC.claim` | Nothing at first. The task that made it writes the report, and then its word |
 //!
 //! No task leads, so any node may die. The small files are overwritten in place and opened anew for
@@ -26,6 +26,9 @@ const MOST_RECORDS_OF_A_TASK: u32 = 10_000;
 #[derive(Clone)]
 pub struct JobFolder {
     path: PathBuf,
+    /// It is in the step's first folder. Tasks that record different numbers of commands are not
+    /// all in one folder, and must still know that the step prints.
+    activity_path: PathBuf,
 }
 
 /// A task's place in a job's folder.
@@ -54,8 +57,10 @@ pub enum Standing {
 pub enum Topic {
     /// The stall with `activity` at this number.
     Stall(u64),
-    /// The job's end.
+    /// The job's end. Any task that fails takes this claim, so that none that passes reports.
     End,
+    /// The job's failure.
+    Failure,
 }
 
 /// What came of trying to be the task that reports.
@@ -82,17 +87,20 @@ type Note = (u8, u64);
 impl JobFolder {
     /// A folder that exists.
     pub fn at(path: &Path) -> Self {
-        Self { path: path.into() }
+        Self {
+            path: path.into(),
+            activity_path: path.join("activity"),
+        }
     }
 
     /// Makes a task's files in the folder that is named for `job`. A task that records several
     /// commands in turn gets the next folder for each, and so does every other task of its step.
     pub fn join(root: &Path, job: &str, task: u32) -> io::Result<Membership> {
+        let mut folder = Self::at(&root.join(format!("{FOLDER_PREFIX}{job}")));
         for turn in 1..=MOST_RECORDS_OF_A_TASK {
-            let folder = match turn {
-                1 => Self::at(&root.join(format!("{FOLDER_PREFIX}{job}"))),
-                _ => Self::at(&root.join(format!("{FOLDER_PREFIX}{job}+{turn}"))),
-            };
+            if turn > 1 {
+                folder.path = root.join(format!("{FOLDER_PREFIX}{job}+{turn}"));
+            }
             let is_first = !folder.path.exists();
             create_private_folder(&folder.path)?;
             let path = folder.recording(task);
@@ -156,12 +164,12 @@ impl JobFolder {
 
     /// Tells the other tasks that the job is not quiet.
     pub fn show_activity(&self) -> io::Result<()> {
-        write_note(&self.path.join("activity"), (0, fastrand::u64(..)))
+        write_note(&self.activity_path, (0, fastrand::u64(..)))
     }
 
     /// A number that changes whenever any task shows activity.
     pub fn activity(&self) -> Option<u64> {
-        let (_kind, number) = read_note(&self.path.join("activity"))?;
+        let (_kind, number) = read_note(&self.activity_path)?;
         Some(number)
     }
 
@@ -199,6 +207,7 @@ impl JobFolder {
         self.path.join(match topic {
             Topic::Stall(activity) => format!("stall-{activity:016x}.claim"),
             Topic::End => "end.claim".into(),
+            Topic::Failure => "failure.claim".into(),
         })
     }
 }
@@ -239,6 +248,18 @@ mod tests {
         assert_eq!(join(1).path, second_of_0.path);
         assert_ne!(first_of_0.path, second_of_0.path);
         assert!(first_of_0.recordings().unwrap().into_keys().eq([0, 1]));
+    }
+
+    #[test]
+    fn a_task_that_is_a_command_ahead_still_shows_the_others_that_it_prints() {
+        let root = tempfile::tempdir().unwrap();
+        let join = |task| JobFolder::join(root.path(), "7.0", task).unwrap().folder;
+        let behind = join(1);
+        join(0);
+        let ahead = join(0);
+        let before = behind.activity();
+        ahead.show_activity().unwrap();
+        assert_ne!(behind.activity(), before);
     }
 
     #[test]

@@ -118,7 +118,8 @@ fn read_file(path: &Path, most_bytes: u64) -> Result<(Contents, usize)> {
     for entry in entries.by_ref() {
         contents.add(entry);
     }
-    ensure!(contents.recorded.start.job.is_some(), "it has no start");
+    let has_start = contents.recorded.start.job.is_some();
+    ensure!(has_start, "it ends before its first entry");
     Ok((contents, entries.unread_bytes()))
 }
 

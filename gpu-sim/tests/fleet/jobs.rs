@@ -286,7 +286,9 @@ fn heating_first_finds_a_card_with_no_fan() {
 }
 
 fn start_record(world: &World, job: &[&str]) -> Child {
-    start_with_job(fleetctl_on(world, "n1"), "record", job)
+    let mut fleetctl = fleetctl_on(world, "n1");
+    fleetctl.env("FLEETCTL_RECORD_DIR", world.folder().join("recordings"));
+    start_with_job(fleetctl, "record", job)
 }
 
 #[test]

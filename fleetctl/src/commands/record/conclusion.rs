@@ -47,24 +47,40 @@ impl Conclusion<'_> {
     pub async fn run(self) {
         let peers = &self.recorder.peers;
         peers.show_activity().await;
+        if self.has_passed {
+            self.after_pass().await;
+        } else {
+            self.after_failure().await;
+        }
+    }
+
+    async fn after_pass(&self) {
+        let peers = &self.recorder.peers;
         peers.set_standing(Standing::Ended).await;
-        if self.has_passed && !self.is_last().await {
-            return;
+        if self.is_last().await && may_report(peers, Topic::End).await {
+            self.conclude().await;
         }
-        // Where the folder cannot settle it, a report too many is better than none.
-        if peers.claim(Topic::End).await == Some(Claim::Lost) {
-            if !self.has_passed {
-                peers.wait_for_word(Topic::End, TIME_TO_REPORT).await;
-            }
-            return;
-        }
-        if !self.has_passed {
+    }
+
+    /// A failure is reported even if a task that passed took this one for gone, and has reported.
+    async fn after_failure(&self) {
+        let peers = &self.recorder.peers;
+        // This comes first, or a task that passes in between would report too.
+        peers.claim(Topic::End).await;
+        peers.set_standing(Standing::Ended).await;
+        if may_report(peers, Topic::Failure).await {
             wait_for_ends(peers).await;
+            self.conclude().await;
+            peers.give_word(Topic::Failure, Word::Reported).await;
+        } else {
+            peers.wait_for_word(Topic::Failure, TIME_TO_REPORT).await;
         }
+    }
+
+    async fn conclude(&self) {
         if let Err(error) = self.report_and_store().await {
             say(&format!("fleetctl: {error:#}"));
         }
-        peers.give_word(Topic::End, Word::Reported).await;
     }
 
     /// Whether no other task is left to report.
@@ -89,12 +105,8 @@ impl Conclusion<'_> {
         } else {
             self.reporter.write(verdict.report).await;
         }
-        let absent = self
-            .recorder
-            .peers
-            .outstanding(Standing::Ended)
-            .await
-            .absent;
+        let peers = &self.recorder.peers;
+        let absent = peers.outstanding(Standing::Ended).await.absent;
         if absent > 0 {
             say(&format!(
                 "fleetctl: this report and its outcome leave out {} of the step, whose recordings \
@@ -109,6 +121,11 @@ impl Conclusion<'_> {
         };
         store(self.connection, outcome).await
     }
+}
+
+/// Where the folder cannot settle who reports, a report too many is better than none.
+async fn may_report(peers: &Peers, topic: Topic) -> bool {
+    peers.claim(topic).await != Some(Claim::Lost)
 }
 
 async fn wait_for_ends(peers: &Peers) {

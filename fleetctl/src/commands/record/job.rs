@@ -139,12 +139,7 @@ impl RunningJob {
         let ended_unix_ms = unix_ms();
         recorder.has_job_ended.set(true);
 
-        let ended = Instant::now();
-        while let Ok(Some(piece)) = timeout(QUIET_AFTER_END, self.printed.recv()).await
-            && ended.elapsed() < MAX_READING_AFTER_END
-        {
-            take_in(piece);
-        }
+        self.read_last_output(take_in).await;
         // The terminal's signal may have ended the job before this process had looked at it.
         if self.signals.has_pending() {
             recorder.note_stop(Stopper::User);
@@ -155,6 +150,27 @@ impl RunningJob {
             unix_ms: ended_unix_ms,
             lost_output_bytes: self.handle.tee.lost_bytes(),
         })
+    }
+
+    /// Reads what is left once the job has ended.
+    ///
+    /// Output that waits for a slow reader would be lost if this process left. So the wait for that
+    /// has no limit, just as the job's own would have had none, and only a signal ends it.
+    async fn read_last_output(&mut self, mut take_in: impl FnMut(Printed)) {
+        let mut deadline = Instant::now() + MAX_READING_AFTER_END;
+        while Instant::now() < deadline {
+            match timeout(QUIET_AFTER_END, self.printed.recv()).await {
+                Ok(Some(piece)) => take_in(piece),
+                Err(_) if self.has_output_under_way() && !self.signals.has_pending() => {
+                    deadline += QUIET_AFTER_END;
+                }
+                Ok(None) | Err(_) => return,
+            }
+        }
+    }
+
+    fn has_output_under_way(&self) -> bool {
+        self.handle.tee.is_held_up() || !self.printed.is_empty()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use super::stalls::AMPLE;
 use super::*;
 
 /// More than any pipe holds, and then a sign that the job is still there.
@@ -25,6 +26,20 @@ fn a_reader_that_goes_away_still_ends_the_job() {
     let mut running = Running::start(command.stdout(Stdio::piped()));
     drop(running.0.stdout.take());
     assert_eq!(running.exit_status(), Some(141));
+}
+
+#[test]
+fn a_reader_that_comes_after_the_jobs_end_gets_all_its_output() {
+    let machine = Machine::new();
+    // This is more than one pipe holds, and less than two do.
+    let job = "touch started; exec head -c 100000 /dev/zero";
+    let mut command = record(&machine, "job", "", job);
+    let mut running = Running::start(command.stdout(Stdio::piped()));
+    wait_for_file(&machine, "started");
+    std::thread::sleep(AMPLE);
+    let output = std::io::read_to_string(running.0.stdout.take().unwrap()).unwrap();
+    assert_eq!(output.len(), 100_000);
+    assert_eq!(running.exit_status(), Some(0));
 }
 
 #[test]

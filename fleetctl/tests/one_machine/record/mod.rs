@@ -25,6 +25,8 @@ fn record(machine: &Machine, name: &str, options: &str, script: &str) -> Command
     let mut command = machine.command(&format!("record {options} -- sh -c"));
     command.arg(format!("{PRELUDE}{script}"));
     command.env("PATH", "/usr/bin:/bin");
+    // Root can read the real one, where another test's crash would become this job's finding.
+    command.env("FLEETCTL_KERNEL_LOG", machine.write("kernel.log", ""));
     command.stdout(File::create(machine.path(&format!("{name}.out"))).unwrap());
     command.stderr(File::create(machine.path(&format!("{name}.err"))).unwrap());
     command

@@ -67,6 +67,15 @@ fn a_newer_format_and_a_mix_of_jobs_are_refused() {
 }
 
 #[test]
+fn an_empty_recording_and_one_of_garbage_are_refused() {
+    let machine = Machine::new();
+    machine.write("empty/task-0.recording", "");
+    machine.expect("triage empty", ERROR, "it ends before its first entry");
+    machine.write("garbage/task-0.recording", "step 1");
+    machine.expect("triage garbage", ERROR, "it is not a recording");
+}
+
+#[test]
 fn an_outcome_that_finds_the_store_taken_is_stored_by_the_next_command() {
     let machine = Machine::new();
     let lock = machine.write(

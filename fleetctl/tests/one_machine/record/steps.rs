@@ -105,3 +105,16 @@ fn tasks_with_no_shared_folder_say_so_and_triage_joins_their_recordings() {
     let joined = machine.expect("triage of-n0 of-n1", UNDETERMINED, "in task 1, on n1");
     assert!(!joined.contains("lacks"), "{joined}");
 }
+
+#[test]
+#[ignore = "slow"]
+fn a_task_that_fails_after_the_others_gave_up_on_it_still_reports() {
+    let machine = Machine::new();
+    machine.write("job-1", "");
+    assert_eq!(start_task(&machine, 0, "", "true").exit_status(), Some(0));
+    let fails = format!("echo '{ILLEGAL}'; exit 3");
+    assert_eq!(start_task(&machine, 1, "", &fails).exit_status(), Some(3));
+    assert!(said(&machine, "1.err").contains("gpu-fault"));
+    let (failed, _runs) = stored_runs(&machine);
+    assert_eq!(failed, 1);
+}
