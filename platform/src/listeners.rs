@@ -1,7 +1,7 @@
 //! The sockets that another process listens on, and connections to just those.
 //!
 //! An address here comes from the kernel's table of listeners, and never from the process's own
-//! word. So it is on this machine, and it is known whose it is.
+//! word. It is dialled only if it is this machine's, and a path only among the process's files.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,9 +10,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -70,15 +72,24 @@ pub fn on_tcp_port(process: u32, port: u16) -> Vec<TcpListener> {
 pub fn connect_tcp(process: u32, listener: &TcpListener) -> io::Result<TcpStream> {
     let address = listener.address;
     if !has_own_network(process) {
-        return TcpStream::connect_timeout(&address, CONNECT_DEADLINE);
+        return connect_on_this_machine(address);
     }
     let namespace = File::open(path(process, "ns/net"))?;
     // A thread stays in the namespace that it has entered, so it must be one that then ends.
     let visitor = std::thread::Builder::new().spawn(move || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-        TcpStream::connect_timeout(&address, CONNECT_DEADLINE)
+        connect_on_this_machine(address)
     })?;
     visitor.join().map_err(|_| ErrorKind::Other)?
+}
+
+/// With `IP_FREEBIND`, anyone may listen on another machine's address. So this dials from the
+/// address itself, which fails for another machine's before a packet is sent.
+fn connect_on_this_machine(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.bind(&SocketAddr::new(address.ip(), 0).into())?;
+    socket.connect_timeout(&address.into(), CONNECT_DEADLINE)?;
+    Ok(socket.into())
 }
 
 /// The paths of the Unix sockets that a process listens on, as it gave them.
@@ -101,12 +112,10 @@ impl OwnedConnection {
         let start = if socket_path.starts_with('/') {
             "root"
         } else {
-            "cwd/"
+            "cwd"
         };
-        let whole_path = path(process, &format!("{start}{socket_path}"));
         // The file is checked and dialled through one handle, so it cannot be swapped in between.
-        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(whole_path, flags, Mode::empty())?);
+        let file = handle_within(&path(process, start), socket_path)?;
         let metadata = file.metadata()?;
         if !metadata.file_type().is_socket() || metadata.uid() != user_id {
             return Err(not_the_users());
@@ -129,6 +138,22 @@ impl OwnedConnection {
         }
         Ok(stream)
     }
+}
+
+/// A handle to a file, found as if `root` were the root of all files.
+///
+/// A link among a container's folders would otherwise lead to the host's. Before Linux 5.6, and in
+/// a sandbox that refuses the call, it still does.
+fn handle_within(root: &Path, file: &str) -> io::Result<File> {
+    let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let file = file.trim_start_matches('/');
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let handle = match rustix::fs::openat2(&root, file, flags, Mode::empty(), confined) {
+        Err(Errno::NOSYS | Errno::PERM) => rustix::fs::openat(&root, file, flags, Mode::empty()),
+        outcome => outcome,
+    };
+    Ok(handle?.into())
 }
 
 fn not_the_users() -> io::Error {
@@ -210,6 +235,40 @@ mod tests {
         assert_eq!(listener.user_id, own_user());
         let stream = connect_tcp(process, listener).unwrap();
         assert_eq!(server.accept().unwrap().1, stream.local_addr().unwrap());
+    }
+
+    #[test]
+    fn a_listener_is_dialled_from_its_own_address() {
+        // Left to itself, the kernel would dial this from 127.0.0.1.
+        let server = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
+        let address = server.local_addr().unwrap();
+        let stream = connect_on_this_machine(address).unwrap();
+        assert_eq!(stream.local_addr().unwrap().ip(), address.ip());
+    }
+
+    #[test]
+    fn a_link_among_a_containers_folders_does_not_lead_out_of_it() {
+        let container = tempfile::tempdir().unwrap();
+        let host = tempfile::tempdir().unwrap();
+        let root = container.path();
+        fs::write(root.join("own"), "").unwrap();
+        fs::write(host.path().join("other"), "").unwrap();
+        std::os::unix::fs::symlink(host.path(), root.join("link")).unwrap();
+        assert!(handle_within(root, "/own").is_ok());
+
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let probe = rustix::fs::openat2(
+            rustix::fs::CWD,
+            root,
+            flags,
+            Mode::empty(),
+            ResolveFlags::empty(),
+        );
+        let kernel_can_confine = probe.is_ok();
+        if kernel_can_confine {
+            let error = handle_within(root, "/link/other").unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::NotFound);
+        }
     }
 
     #[test]

@@ -44,7 +44,10 @@ async fn first_with_records(entry: &Entry, rank: u32) -> Result<Option<Collectiv
             return Ok(None);
         };
         if let Some(answer) = post(connection, handler).await? {
-            let collectives = fleet_logs::live::read_flight_recorder(rank, &answer)?;
+            // A long answer would keep one of the agent's few threads from its other work.
+            let read = move || fleet_logs::live::read_flight_recorder(rank, &answer);
+            let reading = blocking::within(DEADLINE, read).await;
+            let collectives = reading.ok_or("its answer is too long")??;
             if !collectives.progress.is_empty() {
                 return Ok(Some(collectives));
             }

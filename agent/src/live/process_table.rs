@@ -1,11 +1,13 @@
 //! Reads what is needed of each of the node's processes to tell which are a job's ranks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
 use fleet_platform::processes::{self, Activity};
+use fleet_platform::users;
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
@@ -16,6 +18,8 @@ const LISTING_DEADLINE: Duration = Duration::from_secs(10);
 /// The deadlines for reading one process, and for reading them all.
 const PROCESS_DEADLINE: Duration = Duration::from_secs(5);
 const TABLE_DEADLINE: Duration = Duration::from_secs(15);
+/// An account's name may come from a directory server, which a node that is cut off waits for.
+const NAME_DEADLINE: Duration = Duration::from_secs(5);
 const READ_AT_ONCE: usize = 16;
 /// Ids are reused, so a chain of parents that is read one by one could be a loop.
 const MOST_ANCESTORS: usize = 256;
@@ -55,6 +59,7 @@ pub(super) struct Entry {
     pub parent: u32,
     pub start_ticks: u64,
     pub user_id: u32,
+    pub user_name: String,
     pub access: Access,
     pub program: Program,
     pub command: Vec<String>,
@@ -75,7 +80,8 @@ impl ProcessTable {
     }
 }
 
-/// Reads every process, or only those that descend from one.
+/// Reads every process, or only those that descend from one. The table is empty if the kernel does
+/// not list them in time.
 pub(super) async fn read(descendants_of: Option<u32>) -> ProcessTable {
     let listing = blocking::within(LISTING_DEADLINE, move || list(descendants_of));
     let mut table = listing.await.unwrap_or_default();
@@ -87,7 +93,19 @@ pub(super) async fn read(descendants_of: Option<u32>) -> ProcessTable {
     while let Ok(Some(reading)) = timeout_at(deadline, readings.next()).await {
         table.0.extend(reading.map(|entry| (entry.pid, entry)));
     }
+    name_users(&mut table, NAME_DEADLINE, users::name_of).await;
     table
+}
+
+/// An account whose name does not come in time goes by its id.
+async fn name_users(table: &mut ProcessTable, deadline: Duration, name_of: fn(u32) -> String) {
+    let ids: BTreeSet<_> = table.0.values().map(|entry| entry.user_id).collect();
+    let look_up = |id| async move { (id, blocking::within(deadline, move || name_of(id)).await) };
+    let names = BTreeMap::from_iter(join_all(ids.into_iter().map(look_up)).await);
+    for entry in table.0.values_mut() {
+        let name = names.get(&entry.user_id).cloned().flatten();
+        entry.user_name = name.unwrap_or_else(|| format!("uid {}", entry.user_id));
+    }
 }
 
 /// Lists the processes with those facts that cannot block.
@@ -160,5 +178,23 @@ impl Program {
             _ if name.starts_with("python") => Self::Python,
             _ => Self::Other,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_directory_server_that_never_answers_leaves_an_account_with_its_id() {
+        let mut table = ProcessTable([(7, Entry::default())].into());
+        name_users(&mut table, Duration::from_secs(600), |_| "ann".into()).await;
+        assert_eq!(table.0[&7].user_name, "ann");
+
+        let never = |_| loop {
+            std::thread::park();
+        };
+        name_users(&mut table, Duration::from_millis(10), never).await;
+        assert_eq!(table.0[&7].user_name, "uid 0");
     }
 }

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleet_platform::users;
 use fleet_proto::gap::Kind;
 use fleet_proto::{CardSnapshot, Gap, Job, JobSnapshot, Look, ProcessSnapshot};
 
@@ -254,7 +253,7 @@ impl<'a> Search<'a> {
             }
         };
         let snapshot = JobSnapshot {
-            user: users::name_of(key.user_id),
+            user: first.map_or(String::new(), |first| first.entry.user_name.clone()),
             scheduler_id: key.scheduler_id,
             launch_id: key.launch_id,
             world_size: key.world_size,
@@ -272,6 +271,10 @@ impl<'a> Search<'a> {
     }
 
     fn gaps(&self, is_one_job: bool, has_found_jobs: bool) -> Vec<Gap> {
+        // A node has at least the agent's own process.
+        if self.table.0.is_empty() && !is_one_job {
+            return vec![Gap::new(Kind::ProcessUnreadable, "none could be listed")];
+        }
         let mut gaps = Vec::new();
         let may_be_job = |entry: &Entry| {
             // Most nodes run some daemon of root's in Python, but a container's job is root's too.

@@ -14,6 +14,7 @@ fn table(processes: &[(u32, u32, &str, &str)]) -> ProcessTable {
         let entry = Entry {
             pid,
             parent,
+            user_name: "root".into(),
             access: Access::Whole,
             program: Program::named(Path::new(program)),
             variables: Variables::parse(variables),
@@ -168,6 +169,12 @@ fn a_flood_of_ranks_does_not_push_out_a_job_on_the_cards() {
     assert_eq!(found.jobs.len(), MOST_JOBS);
     assert_eq!(summary(&found)[0], "7/step-0 1=5000");
     assert_eq!(found.gaps[0].kind(), Kind::TooMuch);
+}
+
+#[test]
+fn a_node_whose_processes_could_not_be_listed_does_not_pass_for_an_idle_one() {
+    let found = find(&table(&[]), &[], &Look::default(), false);
+    assert_eq!(found.gaps[0].kind(), Kind::ProcessUnreadable);
 }
 
 #[test]
