@@ -82,9 +82,14 @@ pub(crate) fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
         let tests: Vec<_> = spec.tests.iter().map(|plan| plan.test().name()).collect();
         command += &format!(" --tests {}", tests.join(","));
     }
-    let duration = humantime::format_duration(Duration::from_millis(spec.duration_ms));
-    let duration = duration.to_string().replace(' ', "");
+    let duration = duration_argument(spec.duration_ms);
     format!("{command} --duration {duration} --seed {}", spec.seed)
+}
+
+/// A time as one word that loses nothing, such as `10m` or `1h30m`.
+fn duration_argument(ms: u64) -> String {
+    let duration = humantime::format_duration(Duration::from_millis(ms));
+    duration.to_string().replace(' ', "")
 }
 
 /// The experiment that `spec` describes. If its job is not known, the command ends in `COMMAND`.
@@ -107,7 +112,8 @@ pub(crate) fn reproduce(spec: &ReproduceSpec) -> String {
         None => "COMMAND".to_owned(),
     };
     let start = text::command_line(&words);
-    format!("{start}{} -- {job}", reproduce_options(spec))
+    let options = options_with_timeout(spec, &duration_argument(spec.timeout_ms));
+    format!("{start}{options} -- {job}")
 }
 
 /// The options without which a job's fault may not show, each after a space.
@@ -115,6 +121,11 @@ pub(crate) fn reproduce(spec: &ReproduceSpec) -> String {
 /// They are stored as part of the job's identity in `ClearCriteria::job`, so a change to their
 /// order or spelling would leave old findings open for ever.
 pub(crate) fn reproduce_options(spec: &ReproduceSpec) -> String {
+    options_with_timeout(spec, &format!("{}ms", spec.timeout_ms))
+}
+
+/// [`reproduce_options`], with the spec's timeout spelt as `timeout`.
+fn options_with_timeout(spec: &ReproduceSpec, timeout: &str) -> String {
     let mut options = Vec::new();
     if spec.heat {
         options.push("--heat".to_owned());
@@ -129,7 +140,7 @@ pub(crate) fn reproduce_options(spec: &ReproduceSpec) -> String {
         options.push(format!("--gpus={}", spec.gpus));
     }
     if spec.timeout_ms > 0 {
-        options.push(format!("--timeout={}ms", spec.timeout_ms));
+        options.push(format!("--timeout={timeout}"));
     }
     for variable in &spec.vary {
         let values = variable.values.join(",");
@@ -203,7 +214,20 @@ impl fmt::Display for NextStep {
 
 #[cfg(test)]
 mod tests {
-    use super::NextStep;
+    use super::*;
+
+    #[test]
+    fn a_timeout_is_readable_in_a_command_and_keeps_its_spelling_in_a_jobs_identity() {
+        let spec = ReproduceSpec {
+            timeout_ms: 5_400_000,
+            ..ReproduceSpec::default()
+        };
+        assert_eq!(
+            reproduce(&spec),
+            "fleetctl reproduce --timeout=1h30m -- COMMAND"
+        );
+        assert_eq!(reproduce_options(&spec), " --timeout=5400000ms");
+    }
 
     #[test]
     fn a_step_names_its_nodes_as_a_shell_needs_them() {

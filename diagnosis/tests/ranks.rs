@@ -183,6 +183,37 @@ fn the_rank_that_never_entered_is_named_with_its_node() {
 }
 
 #[test]
+fn a_suspect_on_a_known_node_leads_to_the_experiment_with_the_jobs_width() {
+    let step = |text: String| {
+        triage(&[file("job.log", text)])
+            .findings
+            .remove(0)
+            .next_step
+    };
+    let waits = for_ranks(all_but(&[6]), timeout);
+    let killed = summary("tr3", 14, -9);
+    let hang = "--suspect tr1 --hang --gpus=4 --timeout=10m --trial-nodes=4";
+    for (text, options) in [
+        (start_up() + &waits + &idle(6), hang),
+        (start_up() + &waits, hang),
+        (
+            start_up() + &waits + &killed,
+            "--suspect tr3 --gpus=4 --trial-nodes=4",
+        ),
+    ] {
+        let step = step(text);
+        let command = format!("`fleetctl reproduce {options} -- COMMAND`");
+        assert!(step.contains(&command), "{step}");
+    }
+
+    let of_unknown_width = step(waits.clone() + &killed);
+    assert!(of_unknown_width.contains("`fleetctl reproduce --suspect tr3 -- COMMAND`"));
+    assert!(of_unknown_width.contains("Add --trial-nodes"));
+    let of_unknown_node = step(waits + &idle(6));
+    assert!(!of_unknown_node.contains("reproduce"));
+}
+
+#[test]
 fn silence_singles_out_a_few_ranks_or_a_node_and_never_most_of_the_job() {
     check_log(
         for_ranks(all_but(&[6]), timeout),

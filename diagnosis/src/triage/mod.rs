@@ -29,6 +29,7 @@ mod ranking;
 mod ranks;
 mod relevance;
 mod runs;
+mod suggested_experiment;
 mod survival;
 mod versions;
 mod voice;

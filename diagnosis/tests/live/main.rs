@@ -27,7 +27,7 @@ fn the_rank_outside_the_collective_is_a_suspect_and_the_next_step_is_the_experim
     assert_eq!(report.findings[0].jobs, ["n1:29500"]);
     assert_next_step_has(
         &report,
-        "`fleetctl reproduce --suspect n2 --hang --gpus=2 --timeout=600000ms --trial-nodes=2 -- \
+        "`fleetctl reproduce --suspect n2 --hang --gpus=2 --timeout=10m --trial-nodes=2 -- \
          torchrun --nproc-per-node=2 train.py` in /runs",
     );
     assert_next_step_has(&report, "`fleetctl burn-in --nodes n2 --suite standard`");
@@ -51,6 +51,15 @@ fn a_command_that_cannot_be_quoted_is_left_to_the_reader() {
     let job = nodes[0].jobs[0].job.as_mut().unwrap();
     job.command.push("`reboot`".into());
     assert_next_step_has(&report(nodes), "-- COMMAND`");
+}
+
+#[test]
+fn a_jobs_name_cannot_put_a_command_of_its_own_into_the_next_step() {
+    let mut nodes = nodes("load | load");
+    for node in &mut nodes {
+        node.jobs[0].launch_id = "x`, and then `reboot:1".into();
+    }
+    assert_next_step_has(&report(nodes), "--live --watch 2m`");
 }
 
 #[test]
@@ -205,6 +214,35 @@ fn a_rank_that_is_not_seen_is_named_only_if_it_is_known_where_it_was() {
     nodes.truncate(1);
     let report = check(nodes, "Still job-stands-still");
     assert_next_step_has(&report, "triage --nodes all --live --job=n1:29500`");
+}
+
+#[test]
+fn an_offline_node_is_not_named_for_ranks_that_another_node_may_hide() {
+    for reason in [Kind::AgentTooOld, Kind::JobsNotAllowed, Kind::AgentBusy] {
+        let mut nodes = nodes("all_reduce | all_reduce");
+        nodes[1] = NodeSnapshot::missing("n2", reason);
+        nodes.push(NodeSnapshot::missing("n9", Kind::Offline));
+        check(nodes, "Still job-stands-still");
+    }
+}
+
+#[test]
+fn two_jobs_without_ranks_each_keep_their_suspect() {
+    let mut snapshots = nodes("all_reduce load all_reduce | all_reduce load all_reduce");
+    processes(&mut snapshots).for_each(|process| process.rank = None);
+    for node in &mut snapshots {
+        node.jobs[0].world_size = 0;
+    }
+    let evidence = LiveEvidence {
+        snapshots,
+        has_stalled: true,
+        ..LiveEvidence::default()
+    };
+    let report = triage_live(Meanings::built_in(), evidence);
+    assert_eq!(
+        outline(&report),
+        "Still Still rank-stands-apart n1 rank-stands-apart n2"
+    );
 }
 
 #[test]

@@ -102,7 +102,8 @@ fn watched_seconds(snapshots: &[NodeSnapshot]) -> f64 {
 
 fn is_repeat(new: &Finding, known: &Finding) -> bool {
     let names_someone = !new.ranks.is_empty() || !new.nodes.is_empty();
-    names_someone && new.code == known.code && new.ranks == known.ranks
+    let names_the_same = new.ranks == known.ranks && new.nodes == known.nodes;
+    names_someone && new.code == known.code && names_the_same
 }
 
 /// Adds the kernel's lines and the cards that could not be read to their nodes' histories.

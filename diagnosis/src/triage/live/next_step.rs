@@ -3,25 +3,22 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use fleet_proto::{ReproduceSpec, hostlist, ids, text};
+use fleet_proto::{hostlist, ids, text};
 
 use super::jobs::{Job, Member};
 use crate::commands::{self, nodes_argument};
 use crate::triage::ranks::is_address;
+use crate::triage::suggested_experiment::{SuggestedExperiment, Width};
 use crate::{Cause, Code, Finding};
-
-/// The limit on each trial of the experiment that is suggested. One that reaches it has hung.
-const TRIAL_TIMEOUT_MS: u64 = 10 * 60 * 1000;
-/// With more suspects than this, the experiment is left to find its own.
-const MOST_SUSPECTS: usize = 8;
 
 /// Replaces the catalogue's next step, which knows neither the job nor that it still runs.
 pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
+    if finding.cause == Cause::Code {
+        return;
+    }
     let suspects = &finding.nodes;
     let is_placed = !suspects.is_empty() && !suspects.iter().any(|node| is_address(node));
-    finding.next_step = if finding.cause == Cause::Code {
-        return;
-    } else if finding.is(Code::NoRankLate) {
+    finding.next_step = if finding.is(Code::NoRankLate) {
         test_network(job, suspects)
     } else if finding.is(Code::JobStandsStill) {
         look_further(job)
@@ -83,8 +80,7 @@ fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
         );
     }
     let command = if suspects.is_empty() {
-        let nodes = nodes_argument(job.node_names());
-        format!("fleetctl burn-in --nodes {nodes} --devices network")
+        commands::network_test_among(&Vec::from_iter(job.node_names()))
     } else {
         commands::network_test_of_nodes(suspects)
     };
@@ -93,8 +89,17 @@ fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
 
 /// `nodes` is quoted for a shell.
 fn look_again(job: &Job<'_>, nodes: &str) -> String {
+    let command = format!("fleetctl triage --nodes {nodes} --live");
+    if !is_quotable(&job.name) {
+        return command;
+    }
     let name = text::command_line(&[format!("--job={}", job.name)]);
-    format!("fleetctl triage --nodes {nodes} --live {name}")
+    format!("{command} {name}")
+}
+
+/// A backtick would end the quotation of a command, and a report prints no control character.
+fn is_quotable(word: &str) -> bool {
+    !word.contains('`') && text::printable(word) == word
 }
 
 fn look_further(job: &Job<'_>) -> String {
@@ -119,44 +124,25 @@ fn experiment(job: &Job<'_>, suspects: &[String]) -> String {
         cards.collect::<BTreeSet<_>>().len()
     });
     let nodes = (job.world_size() as usize).div_ceil(job.ranks_a_node().max(1));
-    let spec = ReproduceSpec {
-        suspects: if suspects.len() <= MOST_SUSPECTS {
-            suspects.into()
-        } else {
-            Vec::new()
-        },
-        trial_nodes: nodes.max(job.parts.len()) as u32,
-        gpus: cards_a_node.max().unwrap_or(0) as u32,
-        hang: true,
-        timeout_ms: TRIAL_TIMEOUT_MS,
-        job: launch_command(job),
-        ..ReproduceSpec::default()
+    let width = Width {
+        nodes: nodes.max(job.parts.len()),
+        cards_a_node: cards_a_node.max().unwrap_or(0),
     };
-    let command = commands::reproduce(&spec);
-    let minutes = TRIAL_TIMEOUT_MS / 60_000;
-    let how = match &spec.job {
-        Some(launch) if !launch.directory.is_empty() => format!("in {}", launch.directory),
-        Some(_) => "in the job's folder".into(),
-        None => "with the command that starts the job on one node".into(),
+    let experiment = SuggestedExperiment {
+        suspects,
+        width: Some(width),
+        launch: launch_command(job),
+        is_hang: true,
     };
-    format!(
-        "To see whether the hang follows the hardware, cut the job to under {minutes} minutes, \
-         and run `{command}` {how}."
-    )
+    experiment.advice()
 }
 
 /// What starts one node's part of the job, if that can be told from the command of a rank.
 fn launch_command(job: &Job<'_>) -> Option<fleet_proto::Job> {
     let mut launch = job.first.job.clone()?;
-    // A backtick would end the quotation of the command, and a report prints no control character.
-    let is_quotable = |word: &String| !word.contains('`') && text::printable(word) == *word;
     let program = Path::new(launch.command.first()?);
-    if !launch
-        .command
-        .iter()
-        .chain([&launch.directory])
-        .all(is_quotable)
-    {
+    let has_quotable_words = launch.command.iter().all(|word| is_quotable(word));
+    if !has_quotable_words || !is_quotable(&launch.directory) {
         return None;
     }
     if !job.first.is_under_torchrun {

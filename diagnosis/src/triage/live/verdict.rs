@@ -145,8 +145,17 @@ impl Case<'_, '_> {
         Some(finding)
     }
 
-    /// The nodes that did not answer, if they have room for just the ranks that were not seen.
+    /// The nodes that did not answer, if they have room for just the ranks that were not seen, and
+    /// those can be nowhere else.
     fn silent_nodes(&self) -> Option<Finding> {
+        let own_nodes: BTreeSet<_> = self.job.node_names().collect();
+        let mut others = self
+            .nodes
+            .iter()
+            .filter(|node| !own_nodes.contains(&*node.node));
+        if others.any(may_hide_ranks) {
+            return None;
+        }
         let is_silent = |node: &&NodeSnapshot| {
             let mut kinds = node.gaps.iter().map(|gap| gap.kind());
             kinds.any(|kind| matches!(kind, Kind::Offline | Kind::NoAnswer))
@@ -227,6 +236,22 @@ impl Case<'_, '_> {
         lines.extend(troubles.map(|trouble| trouble.text));
         finding.citing(lines)
     }
+}
+
+/// Whether a node that is not silent may have ranks that its snapshot lacks.
+fn may_hide_ranks(node: &NodeSnapshot) -> bool {
+    node.gaps.iter().any(|gap| {
+        matches!(
+            gap.kind(),
+            Kind::AgentTooOld
+                | Kind::JobsNotAllowed
+                | Kind::AgentBusy
+                | Kind::OtherAccounts
+                | Kind::HiddenProcesses
+                | Kind::ProcessUnreadable
+                | Kind::TooMuch
+        )
+    })
 }
 
 /// As in "Rank 3 (pid 4711) on n02 was".

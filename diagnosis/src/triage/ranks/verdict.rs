@@ -7,6 +7,7 @@ use fleet_proto::text;
 use super::placement::{Placement, is_address};
 use crate::attribution::factor;
 use crate::triage::meanings::Meanings;
+use crate::triage::suggested_experiment::SuggestedExperiment;
 use crate::{Cause, Code, Confidence, Exhibit, Finding};
 
 /// How many lines a verdict quotes about its suspects.
@@ -70,6 +71,8 @@ impl Verdict {
             let hint = "These logs give a node only by its address, which `getent hosts` turns \
                         into its name.";
             finding.next_step = format!("{} {hint}", finding.next_step);
+        } else if let Some(experiment) = experiment(self.code, &nodes, placement) {
+            finding.next_step = format!("{} {experiment}", finding.next_step);
         }
         if finding.cause == Cause::Code {
             finding.follows = vec![factor::JOB.into()];
@@ -79,6 +82,22 @@ impl Verdict {
         finding.evidence = self.evidence;
         Some(finding)
     }
+}
+
+/// Advice to try the job on the nodes of its suspect ranks, for the codes that trials can settle.
+fn experiment(code: Code, nodes: &BTreeSet<String>, placement: &Placement) -> Option<String> {
+    let is_hang = match code {
+        Code::RankLate | Code::RanksFellSilent => true,
+        Code::RankEndedFirst => false,
+        _ => return None,
+    };
+    let experiment = SuggestedExperiment {
+        suspects: &Vec::from_iter(nodes.iter().cloned()),
+        width: placement.width(),
+        launch: None,
+        is_hang,
+    };
+    (!nodes.is_empty()).then(|| experiment.advice())
 }
 
 /// As in "rank 3" or "ranks 8-15, 20".

@@ -5,11 +5,12 @@ mod clues;
 mod file_names;
 mod neighbours;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::{Log, RankPlace, Ranks};
 
 use self::claims::Claims;
+use crate::triage::suggested_experiment::Width;
 
 /// The card of one process.
 #[derive(Clone, PartialEq)]
@@ -229,6 +230,23 @@ impl Placement {
     pub(super) fn node_of(&self, rank: u32) -> Option<&str> {
         let node = self.node_by_rank.get(&rank);
         node.or(self.address_by_rank.get(&rank)).map(String::as_str)
+    }
+
+    /// The job's width, if the logs give its size and the name of every rank's node.
+    pub(super) fn width(&self) -> Option<Width> {
+        if !self.is_size_stated {
+            return None;
+        }
+        let mut cards_by_node = BTreeMap::<_, usize>::new();
+        for rank in 0..self.world_size {
+            let node = self.node_by_rank.get(&rank)?;
+            let has_card = self.card_by_rank.get(&rank).is_some();
+            *cards_by_node.entry(node).or_default() += usize::from(has_card);
+        }
+        Some(Width {
+            nodes: cards_by_node.len(),
+            cards_a_node: cards_by_node.into_values().max()?,
+        })
     }
 
     pub(super) fn node_of_log(&self, log: usize) -> Option<&str> {
