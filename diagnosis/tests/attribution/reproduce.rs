@@ -17,7 +17,12 @@ const EIGHT_CARDS: Fleet = Fleet::new(4, 2);
 
 /// Checks the findings with several seeds, and that the experiment ends by itself.
 #[track_caller]
-fn check(spec: &ReproduceSpec, fleet: Fleet, chance: impl Fn(&Placement<'_>) -> f64, wanted: &str) {
+pub fn check(
+    spec: &ReproduceSpec,
+    fleet: Fleet,
+    chance: impl Fn(&Placement<'_>) -> f64,
+    wanted: &str,
+) {
     for seed in 0..3 {
         let report = experiment(seed, spec, fleet, &chance);
         let trials = report.trials.len();
@@ -26,7 +31,7 @@ fn check(spec: &ReproduceSpec, fleet: Fleet, chance: impl Fn(&Placement<'_>) -> 
     }
 }
 
-fn mostly_if(condition: bool) -> f64 {
+pub fn mostly_if(condition: bool) -> f64 {
     if condition { 0.8 } else { 0.0 }
 }
 

@@ -8,28 +8,14 @@ use fleet_logs::Signatures;
 use fleet_proto::reproduce_spec::Variable;
 use fleet_proto::{JobEnd, ReproduceSpec};
 
+use crate::reproduce::{check, mostly_if};
 use crate::seeded::blamed;
-use crate::seeded::trials::{Fleet, MAX_TRIALS, experiment, on, run_trials, wide_spec};
+use crate::seeded::trials::{Fleet, experiment, on, run_trials, wide_spec};
 use crate::told;
 
 const EIGHT: Fleet = Fleet::alike(8, 2);
 const SIXTEEN: Fleet = Fleet::alike(16, 2);
 const FOUR_RACKS: Fleet = SIXTEEN.in_racks_of(4);
-
-/// Checks the findings with several seeds, and that the experiment ends by itself.
-#[track_caller]
-fn check(spec: &ReproduceSpec, fleet: Fleet, chance: impl Fn(&Placement<'_>) -> f64, wanted: &str) {
-    for seed in 0..5 {
-        let report = experiment(seed, spec, fleet, &chance);
-        let trials = report.trials.len();
-        assert_eq!(told(&report), wanted, "seed {seed}, after {trials} trials");
-        assert!(trials < MAX_TRIALS as usize, "seed {seed} used every trial");
-    }
-}
-
-fn mostly_if(condition: bool) -> f64 {
-    if condition { 0.8 } else { 0.0 }
-}
 
 fn racks<'a>(trial: &Placement<'a>) -> BTreeSet<&'a str> {
     let shares = trial.shares.iter();
