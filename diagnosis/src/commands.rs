@@ -22,6 +22,12 @@ pub(crate) fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -
     }
 }
 
+/// Whether a word can be part of a suggested command. A backtick would end its quotation, and a
+/// report prints no control character.
+pub(crate) fn is_quotable(word: &str) -> bool {
+    !word.contains('`') && text::printable(word) == word
+}
+
 /// A thorough burn-in of a hostlist, whose names may come from a user's table.
 pub fn standard_burn_in(hostlist: &str) -> String {
     let words = [

@@ -8,7 +8,7 @@ use super::nodes::RecordedNode;
 use crate::{Cause, Code, Component, Finding, commands};
 
 /// A bug and bad hardware both cause these, and trials of the job itself tell which it is.
-const SETTLED_BY_TRIALS: [Code; 15] = [
+const SETTLED_BY_TRIALS: [Code; 16] = [
     Code::CollectiveGaveWrongValues,
     Code::CollectiveTimeout,
     Code::EngineStalled,
@@ -22,6 +22,7 @@ const SETTLED_BY_TRIALS: [Code; 15] = [
     Code::RankEndedFirst,
     Code::RankLate,
     Code::RankStandsApart,
+    Code::RanksFellSilent,
     Code::RuntimeTrouble,
     Code::UnknownFailure,
 ];
@@ -89,10 +90,8 @@ fn experiment(
     }
 }
 
-/// A backtick would end the quotation, and a report prints no line end or other control character.
 fn can_be_quoted(job: &Job) -> bool {
-    let is_plain = |word: &String| !word.contains('`') && text::printable(word) == *word;
-    job.command.iter().all(is_plain)
+    job.command.iter().all(|word| commands::is_quotable(word))
 }
 
 /// A limit for a trial, in whole minutes.

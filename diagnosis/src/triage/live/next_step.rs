@@ -90,16 +90,11 @@ fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
 /// `nodes` is quoted for a shell.
 fn look_again(job: &Job<'_>, nodes: &str) -> String {
     let command = format!("fleetctl triage --nodes {nodes} --live");
-    if !is_quotable(&job.name) {
+    if !commands::is_quotable(&job.name) {
         return command;
     }
     let name = text::command_line(&[format!("--job={}", job.name)]);
     format!("{command} {name}")
-}
-
-/// A backtick would end the quotation of a command, and a report prints no control character.
-fn is_quotable(word: &str) -> bool {
-    !word.contains('`') && text::printable(word) == word
 }
 
 fn look_further(job: &Job<'_>) -> String {
@@ -141,8 +136,11 @@ fn experiment(job: &Job<'_>, suspects: &[String]) -> String {
 fn launch_command(job: &Job<'_>) -> Option<fleet_proto::Job> {
     let mut launch = job.first.job.clone()?;
     let program = Path::new(launch.command.first()?);
-    let has_quotable_words = launch.command.iter().all(|word| is_quotable(word));
-    if !has_quotable_words || !is_quotable(&launch.directory) {
+    let has_quotable_words = launch
+        .command
+        .iter()
+        .all(|word| commands::is_quotable(word));
+    if !has_quotable_words || !commands::is_quotable(&launch.directory) {
         return None;
     }
     if !job.first.is_under_torchrun {
