@@ -15,7 +15,7 @@ use crate::experiment::trials::{self, EndedTrial, Reason};
 
 /// The experiment ends when this many trials of one size in a row have given no evidence.
 const FRUITLESS_TRIALS: usize = 8;
-/// To say that a job fails anywhere, no fewer nodes than this may lie in all its failed groups.
+/// A job fails anywhere only if it would take at least this many bad nodes to explain its failures.
 const NODES_ANYWHERE: usize = 4;
 /// Once a culprit is proven, another is sought only while one has this weight.
 const LOOSE_END: f64 = 0.1;
@@ -26,7 +26,7 @@ const MOST_NARROW_PASSES: u32 = 40;
 /// A node that the output names is followed up until it has been in this many failures.
 const FAILURES_OF_A_HINT: usize = 3;
 
-/// With `--slow`, each node and label is left out of this many trials before nothing is called slow.
+/// With `--slow`, each node and label sits out this many trials before the run may find none slow.
 const TRIALS_WITHOUT_EACH: usize = 3;
 /// On fewer nodes, this many trials come before those, so that each node is in a few.
 const NARROW_TRIALS_TIMED: u32 = 8;
@@ -127,8 +127,8 @@ impl<'a> Wide<'a> {
         Some((aim, self.on_nodes(width)))
     }
 
-    /// With `--slow`, trials that all hold the slow node look alike. So before nothing is called slow,
-    /// each node and label is left out of a few, on fewer nodes if none is spare.
+    /// With `--slow`, trials that all hold the slow node look alike. So each node and label is left
+    /// out of a few before the run may find none slow. If no node is spare, those are narrower.
     fn seek_faster_group(&self, open: &[FactorId]) -> Option<(Aim, Shape)> {
         if self.spec.slow.is_none() || self.failure.is_some() || self.samples.is_empty() {
             return None;
@@ -260,7 +260,7 @@ impl<'a> Wide<'a> {
         self.beliefs.all.failed >= FAILURES_ANYWHERE && self.beliefs.cover.len() >= needed
     }
 
-    /// Whether so few nodes were spare that a few bad ones would have been in every group.
+    /// Whether a few bad nodes would explain every failure, as they can when few nodes are spare.
     pub(super) fn could_be_few_bad_nodes(&self) -> bool {
         self.beliefs.cover.len() < NODES_ANYWHERE
     }

@@ -1,4 +1,4 @@
-//! Finds a few nodes, of which every one of some groups holds at least one.
+//! Finds a small set of nodes with at least one node in each of the given groups.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

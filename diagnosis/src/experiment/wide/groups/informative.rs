@@ -35,8 +35,8 @@ impl<'w, 'a> Groups<'w, 'a> {
         best.map(|(_, placement)| placement)
     }
 
-    /// The free nodes at random, from the safest, with some of the riskiest before those, and packed
-    /// by labels.
+    /// Several orders of the free nodes: at random, the safest first, some of the riskiest and then
+    /// the safest, and packed by label.
     fn orders(&mut self) -> Vec<Vec<FactorId>> {
         let mut safest_first = self.shuffled();
         let risks: Vec<_> = (0..self.wide.pool.nodes.len())
