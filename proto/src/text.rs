@@ -2,9 +2,12 @@
 
 /// Makes text from outside safe to print: control and direction characters become spaces.
 pub fn printable(text: &str) -> String {
-    let changes_direction =
-        |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(|c: char| c.is_control() || changes_direction(c), " ")
+    text.replace(is_unprintable, " ")
+}
+
+fn is_unprintable(c: char) -> bool {
+    let changes_direction = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    c.is_control() || changes_direction
 }
 
 /// Cuts text after so many characters, and marks the cut with three dots.
@@ -27,6 +30,37 @@ fn shell_word(word: &str) -> String {
         return word.to_owned();
     }
     format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+/// A command for a report to suggest, which means the same once it is printed and pasted.
+///
+/// A report prints a line break as a space, and a backtick ends a command in it. So a word that has
+/// such a character is written with escapes, as `$'...'`, which bash and zsh read.
+pub fn suggested_command(words: &[String]) -> String {
+    let quoted: Vec<_> = words.iter().map(|word| suggested_word(word)).collect();
+    quoted.join(" ")
+}
+
+/// One word of a [`suggested_command`].
+pub fn suggested_word(word: &str) -> String {
+    let needs_escape = |c: char| c == '`' || is_unprintable(c);
+    if !word.contains(needs_escape) {
+        return shell_word(word);
+    }
+    let mut escaped = String::new();
+    for c in word.chars() {
+        if c == '\n' {
+            escaped += r"\n";
+        } else if needs_escape(c) || c == '\'' || c == '\\' {
+            // Not `\'`, which would end the quotation in a shell that does not know `$'`.
+            for byte in c.to_string().bytes() {
+                escaped += &format!(r"\{byte:03o}");
+            }
+        } else {
+            escaped.push(c);
+        }
+    }
+    format!("$'{escaped}'")
 }
 
 /// A number with its noun: "1 node", "3 nodes".

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use fleet_proto::ids::DeviceId;
-use fleet_proto::text::{command_line, count};
+use fleet_proto::text::{count, suggested_word};
 use fleet_proto::{Inventory, hostlist};
 
 use super::fault::Fault;
@@ -50,7 +50,7 @@ pub(super) fn missing_ports_finding(devices: &[Device]) -> Option<Finding> {
         format!(
             "Check each adapter with lspci and `ip address`. If a port is gone for good, run \
              `fleetctl forget {}`.",
-            command_line(&[named])
+            suggested_word(&named)
         ),
     );
     (!ids.is_empty()).then_some(Finding {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use fleet_proto::text::{command_line, shorten};
+use fleet_proto::text::{shorten, suggested_word};
 use fleet_proto::{ReproduceSpec, Run};
 
 use super::{ended_ms, open};
@@ -163,7 +163,7 @@ fn retest_of_leaves(run: &Run, report: &Report, finding: &Finding) -> String {
     if is_ambiguous || !(1..=MOST_CULPRITS_NAMED).contains(&leaves.len()) {
         return format!("fleetctl burn-in --retest {}", run.id);
     }
-    let names = command_line(&[leaves.join(",")]);
+    let names = suggested_word(&leaves.join(","));
     commands::retest(run.id, &[names])
 }
 
