@@ -229,6 +229,15 @@ impl Job {
         }
         crate::text::shorten(&name, 80)
     }
+
+    /// Whether its program is only a client, whose work is done by processes that are not its
+    /// children.
+    pub fn runs_elsewhere(&self) -> bool {
+        const CLIENTS: [&str; 6] = ["srun", "sbatch", "ssh", "docker", "podman", "kubectl"];
+        let program = self.command.first().map(std::path::Path::new);
+        let name = program.and_then(std::path::Path::file_name);
+        name.is_some_and(|name| CLIENTS.iter().any(|&client| name == client))
+    }
 }
 
 impl crate::JobEnd {

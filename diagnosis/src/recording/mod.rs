@@ -94,6 +94,7 @@ fn triaged(
         histories,
         since_ms,
         has_stalled: true,
+        is_over_ssh: false,
     };
     triage_live(meanings, evidence)
 }

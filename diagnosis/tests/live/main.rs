@@ -3,11 +3,12 @@
 
 mod fixture;
 mod seeded;
+mod without_ranks;
 
 use fleet_diagnosis::{Cause, Confidence, LiveEvidence, Meanings, Report, triage_live};
 use fleet_proto::gap::Kind;
 use fleet_proto::process_snapshot::State;
-use fleet_proto::{Ending, Gap, Gpu, NodeSnapshot, ending};
+use fleet_proto::{Ending, Gap, Gpu, NodeHistory, NodeSnapshot, ending};
 
 use self::fixture::*;
 
@@ -46,11 +47,11 @@ fn in_a_job_on_one_node_the_experiment_suspects_the_card() {
 }
 
 #[test]
-fn a_command_that_cannot_be_quoted_is_left_to_the_reader() {
+fn a_backtick_in_a_jobs_command_is_escaped() {
     let mut nodes = nodes("all_reduce | load");
     let job = nodes[0].jobs[0].job.as_mut().unwrap();
     job.command.push("`reboot`".into());
-    assert_next_step_has(&report(nodes), "-- COMMAND`");
+    assert_next_step_has(&report(nodes), r"train.py $'\140reboot\140'`");
 }
 
 #[test]
@@ -59,7 +60,10 @@ fn a_jobs_name_cannot_put_a_command_of_its_own_into_the_next_step() {
     for node in &mut nodes {
         node.jobs[0].launch_id = "x`, and then `reboot:1".into();
     }
-    assert_next_step_has(&report(nodes), "--live --watch 2m`");
+    assert_next_step_has(
+        &report(nodes),
+        r"--live $'--job=x\140, and then \140reboot:1' --watch 2m`",
+    );
 }
 
 #[test]
@@ -133,17 +137,6 @@ fn ras_names_the_rank_that_stays_behind() {
 }
 
 #[test]
-fn ras_names_one_rank_once_though_no_process_has_a_rank() {
-    let mut nodes = nodes("-* | -* | -*");
-    for node in &mut nodes {
-        node.jobs[0].world_size = 0;
-        node.jobs[0].processes[0].rank = None;
-        node.jobs[0].ras = ras([&[9, 8, 9], &[9, 8, 9]]);
-    }
-    check(nodes, "Still Still Still rank-late 1 n2");
-}
-
-#[test]
 fn a_node_that_is_cut_off_does_not_get_the_others_blamed() {
     let mut nodes = nodes("-* | -* | -*");
     nodes[0].jobs[0].ras = ras([&[9, 0, 0], &[9, 0, 0]]);
@@ -151,6 +144,71 @@ fn a_node_that_is_cut_off_does_not_get_the_others_blamed() {
     nodes[2].jobs[0].ras = ras([&[0, 9, 9], &[0, 9, 9]]);
     let report = check(nodes, "Still ranks-fell-silent 0 n1");
     assert_next_step_has(&report, "--devices network --only n1`");
+}
+
+#[test]
+fn of_two_nodes_that_each_miss_the_other_neither_is_named_for_that() {
+    let mut nodes = nodes("-* | -*");
+    nodes[0].jobs[0].ras = ras([&[9, 0], &[9, 0]]);
+    check(nodes.clone(), "Still ranks-fell-silent 1 n2");
+    nodes[1].jobs[0].ras = ras([&[0, 9], &[0, 9]]);
+    let report = check(nodes.clone(), "Still no-rank-late");
+    assert_next_step_has(&report, "burn-in --nodes 'n[1-2]' --devices network`");
+    nodes[0].ports[0].up = false;
+    check(nodes, "Still no-rank-late n1");
+}
+
+#[test]
+fn a_rank_that_outlives_the_others_may_be_finishing() {
+    for (word, confidence) in [
+        ("save", Confidence::Possible),
+        ("barrier", Confidence::Likely),
+    ] {
+        let mut nodes = nodes(&format!("{word} -"));
+        nodes[0].jobs[0].processes[1].set_state(State::Ended);
+        let report = check(nodes, "Still rank-ended-first 1 n1");
+        assert_eq!(report.findings[0].confidence, confidence);
+        assert_next_step_has(&report, "let the others finish");
+    }
+}
+
+#[test]
+fn a_node_that_has_long_been_offline_is_not_named_for_missing_ranks() {
+    for (last_seen_unix_ms, expected) in [
+        (4000, "Still job-stands-still"),
+        (6000, "Still ranks-fell-silent 1 n2"),
+    ] {
+        let mut snapshots = nodes("all_reduce | all_reduce");
+        let history = NodeHistory {
+            inventory: snapshots[1].inventory.clone(),
+            last_seen_unix_ms,
+            ..NodeHistory::default()
+        };
+        snapshots[1] = NodeSnapshot::missing("n2", Kind::Offline);
+        let evidence = LiveEvidence {
+            snapshots,
+            histories: vec![history],
+            since_ms: 5000,
+            ..LiveEvidence::default()
+        };
+        let outline = outline(&triage_live(Meanings::built_in(), evidence));
+        assert!(outline.starts_with(expected), "{outline}");
+    }
+}
+
+#[test]
+fn a_look_over_ssh_is_repeated_over_ssh() {
+    for (seen, command) in [
+        (2, "triage --ssh 'n[1-2]' --live"),
+        (1, "triage --ssh HOSTLIST --live"),
+    ] {
+        let evidence = LiveEvidence {
+            snapshots: nodes("load | load")[..seen].into(),
+            is_over_ssh: true,
+            ..LiveEvidence::default()
+        };
+        assert_next_step_has(&triage_live(Meanings::built_in(), evidence), command);
+    }
 }
 
 #[test]

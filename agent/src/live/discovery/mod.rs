@@ -142,7 +142,24 @@ impl<'a> Search<'a> {
             let members = members.into_iter();
             members.min_by_key(|member| self.unlikeliness(member.entry))
         };
+        candidates.retain(|_, members| !self.are_spawned_workers(members));
         candidates.into_values().filter_map(best).collect()
+    }
+
+    /// Whether the processes with one rank's variables are several workers, each with ranks of its
+    /// own that no variable gives. `mp.spawn` starts those, in a task that has a node to itself.
+    fn are_spawned_workers(&self, members: &[Member<'_>]) -> bool {
+        let is_worker = |member: &&Member<'_>| {
+            let mut ancestors = self.table.ancestors(member.entry);
+            self.holds_card(member.entry) && !ancestors.any(|above| self.holds_card(above))
+        };
+        let is_by_torchrun = |member: &Member<'_>| {
+            member
+                .launch
+                .as_ref()
+                .is_some_and(|launch| launch.is_by_torchrun)
+        };
+        members.iter().filter(is_worker).count() > 1 && !members.iter().any(is_by_torchrun)
     }
 
     /// Orders the processes of one rank, so that the one that does its work comes first.

@@ -98,6 +98,18 @@ fn the_holder_of_a_card_stands_for_its_rank() {
 }
 
 #[test]
+fn workers_that_a_task_has_spawned_are_one_job_and_a_ranks_helpers_are_no_such_workers() {
+    let processes = [
+        (10, 1, "python", TASK),
+        (11, 10, "python", TASK),
+        (12, 10, "python", TASK),
+    ];
+    assert_eq!(jobs(&processes, &[11, 12]), ["7/pid-10 11 12"]);
+    let with_helpers = ["7/pid-10 11 12", "7/step-0 1=10"];
+    assert_eq!(jobs(&processes, &[10, 11, 12]), with_helpers);
+}
+
+#[test]
 fn holders_with_no_rank_belong_to_the_python_that_started_them() {
     let processes = [
         (9, 1, "bash", ""),

@@ -8,22 +8,33 @@ use fleet_proto::{Log, NodeSnapshot, RankPlace, Ranks};
 
 use super::jobs::{Job, Member};
 use crate::triage::ranks;
-use crate::{Code, Finding};
+use crate::{Code, Confidence, Finding};
 
 /// Who holds the others up, by their counts of collectives. The job must not be moving.
 pub(super) fn compare(job: &Job<'_>, nodes: &[NodeSnapshot]) -> Option<Finding> {
     let mut logs: Vec<_> = job.members.iter().filter_map(flight_recorder).collect();
-    logs.extend(best_view_of_ras(job));
+    let views = best_views_of_ras(job);
+    logs.extend(
+        views
+            .first()
+            .map(|&view| dump("NCCL's RAS".into(), view.clone())),
+    );
     if logs.is_empty() {
         return None;
     }
     logs.push(dump("the job's processes".into(), places(job, nodes)));
+    let finding = ranks::compare_running(&logs)?;
+    if !finding.is(Code::RanksFellSilent) {
+        return Some(finding);
+    }
+    if disagree(&views) {
+        let summary = "The job has fallen into parts whose RAS cannot reach each other, which \
+                       points at the network.";
+        return Some(Code::NoRankLate.finding(Confidence::Possible, summary, ""));
+    }
     // A node that is cut off finds all the others missing.
-    let names_most = |finding: &Finding| {
-        let is_most = job.has_ranks() && 2 * finding.ranks.len() > job.world_size() as usize;
-        finding.is(Code::RanksFellSilent) && is_most
-    };
-    ranks::compare_running(&logs).filter(|finding| !names_most(finding))
+    let names_most = job.size() > 0 && 2 * finding.ranks.len() > job.size();
+    (!names_most).then_some(finding)
 }
 
 fn dump(name: String, ranks: Ranks) -> Log {
@@ -43,16 +54,29 @@ fn flight_recorder(member: &Member<'_>) -> Option<Log> {
     Some(dump("flight recorder".into(), ranks))
 }
 
-/// Each node's RAS speaks of the whole job, so the one that hears from most ranks is enough.
-fn best_view_of_ras(job: &Job<'_>) -> Option<Log> {
-    let views = job.parts.iter().flat_map(|part| &part.job.ras);
-    let missing = |view: &&Ranks| {
-        let outliers = view.ras_outliers.iter();
-        let missing = outliers.filter(|outlier| outlier.kind() == OutlierKind::Missing);
-        missing.count()
-    };
-    let best = views.flat_map(|view| &view.ranks).min_by_key(missing)?;
-    Some(dump("NCCL's RAS".into(), best.clone()))
+/// Each node's RAS speaks of the whole job, so those that hear from most ranks are enough.
+fn best_views_of_ras<'a>(job: &Job<'a>) -> Vec<&'a Ranks> {
+    let answers = job.parts.iter().flat_map(|part| &part.job.ras);
+    let mut views: Vec<_> = answers.flat_map(|answer| &answer.ranks).collect();
+    let fewest = views.iter().map(|view| missing(view).len()).min();
+    views.retain(|view| Some(missing(view).len()) == fewest);
+    views
+}
+
+/// The processes that a RAS does not hear from, each by its node's address and its id.
+fn missing(view: &Ranks) -> BTreeSet<(&str, Option<u32>)> {
+    let outliers = view.ras_outliers.iter();
+    let missing = outliers.filter(|outlier| outlier.kind() == OutlierKind::Missing);
+    let places = missing.flat_map(|outlier| &outlier.place);
+    places
+        .map(|place| (place.node.as_str(), place.pid))
+        .collect()
+}
+
+/// Whether views that are equally good miss different processes, as the two ends of a cut link do.
+fn disagree(views: &[&Ranks]) -> bool {
+    let accounts: BTreeSet<_> = views.iter().map(|view| missing(view)).collect();
+    accounts.len() > 1
 }
 
 /// Where each rank runs. RAS knows a node only by its address.

@@ -41,8 +41,9 @@ pub(super) struct Job<'a> {
 struct Key<'a> {
     user: &'a str,
     scheduler_id: &'a str,
-    world_size: u32,
+    size: usize,
     launch_id: &'a str,
+    has_ranks: bool,
 }
 
 pub(super) fn assemble(nodes: &[NodeSnapshot]) -> Vec<Job<'_>> {
@@ -50,7 +51,7 @@ pub(super) fn assemble(nodes: &[NodeSnapshot]) -> Vec<Job<'_>> {
     let mut parts_by_key = BTreeMap::<_, Vec<_>>::new();
     for part in parts(nodes) {
         // A part that has all ranks is a job, however many others look like it.
-        if part.members.len() >= part.job.world_size as usize {
+        if part.ranks() >= size_of(part.job) {
             jobs.extend(Job::of(vec![part]));
         } else {
             let key = Key::of(part.job);
@@ -59,7 +60,7 @@ pub(super) fn assemble(nodes: &[NodeSnapshot]) -> Vec<Job<'_>> {
     }
     join_local_meeting_points(&mut parts_by_key);
     for parts in parts_by_key.into_values() {
-        if have_distinct_ranks(&parts) {
+        if fit_one_job(&parts) {
             jobs.extend(Job::of(parts));
         } else {
             // These are several jobs, and nothing tells which parts belong together.
@@ -113,19 +114,52 @@ fn join_local_meeting_points<'a>(parts_by_key: &mut BTreeMap<Key<'a>, Vec<Part<'
     }
 }
 
-fn have_distinct_ranks(parts: &[Part<'_>]) -> bool {
+/// Whether parts that share their key have no rank twice, and no more ranks than the job has.
+fn fit_one_job(parts: &[Part<'_>]) -> bool {
+    let members = parts.iter().flat_map(|part| &part.members);
+    let mut ranks = members.filter_map(|member| member.process.rank);
     let mut seen = BTreeSet::new();
-    let mut members = parts.iter().flat_map(|part| &part.members);
-    members.all(|member| seen.insert(member.process.rank))
+    let total: usize = parts.iter().map(Part::ranks).sum();
+    ranks.all(|rank| seen.insert(rank)) && parts.iter().all(|part| total <= size_of(part.job))
+}
+
+/// The number of a job's ranks on all nodes, by its variables or else by its RAS. It is 0 if
+/// neither says.
+fn size_of(job: &JobSnapshot) -> usize {
+    if job.world_size > 0 {
+        return job.world_size as usize;
+    }
+    let view = job.ras.as_ref().and_then(|ras| ras.ranks.as_ref());
+    view.map_or(0, |view| view.world_size as usize)
+}
+
+impl Part<'_> {
+    /// The number of cards that its processes compute on.
+    pub(super) fn cards(&self) -> usize {
+        let cards = self.members.iter().flat_map(|member| &member.process.gpus);
+        cards.collect::<BTreeSet<_>>().len()
+    }
+
+    /// How many of the job's ranks it has. RAS counts one for each card, whichever process has it.
+    fn ranks(&self) -> usize {
+        if self.job.world_size > 0 {
+            self.members.len()
+        } else {
+            self.members.len().max(self.cards())
+        }
+    }
 }
 
 impl<'a> Key<'a> {
     fn of(job: &'a JobSnapshot) -> Self {
+        let has_ranks = job.world_size > 0;
         Self {
             user: &job.user,
             scheduler_id: &job.scheduler_id,
-            world_size: job.world_size,
-            launch_id: &job.launch_id,
+            size: size_of(job),
+            // Without ranks it is a process's id, which differs from node to node.
+            launch_id: if has_ranks { &job.launch_id } else { "" },
+            has_ranks,
         }
     }
 
@@ -163,7 +197,21 @@ impl<'a> Job<'a> {
         self.first.world_size.min(Ranks::MOST)
     }
 
-    /// How many of its ranks were not seen.
+    /// The number of its ranks, which RAS may know where the processes' own ranks are not known.
+    pub(super) fn size(&self) -> usize {
+        size_of(self.first).min(Ranks::MOST as usize)
+    }
+
+    /// Whether it is known to have ranks on other nodes than those of its parts.
+    pub(super) fn reaches_further(&self) -> bool {
+        self.parts.iter().map(Part::ranks).sum::<usize>() < self.size()
+    }
+
+    pub(super) fn is_on_one_node(&self) -> bool {
+        self.parts.len() == 1 && !self.reaches_further()
+    }
+
+    /// How many of its ranks were not seen. It is 0 if the processes' ranks are not known.
     pub(super) fn unseen(&self) -> usize {
         (self.world_size() as usize).saturating_sub(self.members.len())
     }
@@ -174,9 +222,9 @@ impl<'a> Job<'a> {
         all.filter(|rank| !seen.contains(rank)).collect()
     }
 
-    /// The most processes that it has on any node.
+    /// The most ranks that it has on any node.
     pub(super) fn ranks_a_node(&self) -> usize {
-        let of_part = |part: &Part<'_>| part.members.len().max(part.job.local_size as usize);
+        let of_part = |part: &Part<'_>| part.ranks().max(part.job.local_size as usize);
         self.parts.iter().map(of_part).max().unwrap_or(1)
     }
 

@@ -38,6 +38,16 @@ pub struct LiveEvidence {
     pub since_ms: u64,
     /// The job is known to have gone quiet, so it gets a finding unless it is seen to move.
     pub has_stalled: bool,
+    /// The nodes were reached with `--ssh`, as they have to be for another look.
+    pub is_over_ssh: bool,
+}
+
+/// What holds for all jobs of one look.
+struct Circumstances {
+    has_stalled: bool,
+    is_over_ssh: bool,
+    /// The nodes that were last heard of too long ago to have any of the jobs' ranks.
+    long_offline: BTreeSet<String>,
 }
 
 /// The report on the jobs that were running, and on what their logs and their nodes say.
@@ -48,7 +58,13 @@ pub fn triage_live(meanings: &Meanings, evidence: LiveEvidence) -> Report {
         mut histories,
         since_ms,
         has_stalled,
+        is_over_ssh,
     } = evidence;
+    let circumstances = Circumstances {
+        has_stalled,
+        is_over_ssh,
+        long_offline: offline_since(&histories, since_ms),
+    };
     snapshots.sort_by(|left, right| hostlist::compare(&left.node, &right.node));
     add_news(&snapshots, &mut histories);
     let has_unread_file = logs.iter().any(|log| log.problem() == Problem::Unreadable);
@@ -69,9 +85,9 @@ pub fn triage_live(meanings: &Meanings, evidence: LiveEvidence) -> Report {
     };
     let mut findings: Vec<Finding> = Vec::new();
     for job in &jobs {
-        let (description, finding) = judge(job, &snapshots, has_stalled);
+        let (description, finding) = judge(job, &snapshots, &circumstances);
         live.jobs.push(description);
-        // Processes with no rank are a job to each node, and RAS tells each of them the same.
+        // Processes with no rank may be a job to each node, and RAS tells each of them the same.
         let is_new = |new: &Finding| findings.iter().all(|known| !is_repeat(new, known));
         findings.extend(finding.filter(|new| job.has_ranks() || is_new(new)));
     }
@@ -93,6 +109,15 @@ pub fn triage_live(meanings: &Meanings, evidence: LiveEvidence) -> Report {
     }
     report.live = Some(live);
     report
+}
+
+fn offline_since(histories: &[NodeHistory], since_ms: u64) -> BTreeSet<String> {
+    let is_gone = |history: &&NodeHistory| !history.online && history.last_seen_unix_ms < since_ms;
+    let gone = histories.iter().filter(is_gone);
+    let inventories = gone.flat_map(|history| &history.inventory);
+    inventories
+        .map(|inventory| inventory.node.clone())
+        .collect()
 }
 
 fn watched_seconds(snapshots: &[NodeSnapshot]) -> f64 {
@@ -143,7 +168,11 @@ fn add_news(snapshots: &[NodeSnapshot], histories: &mut Vec<NodeHistory>) {
     }
 }
 
-fn judge(job: &Job<'_>, nodes: &[NodeSnapshot], has_stalled: bool) -> (LiveJob, Option<Finding>) {
+fn judge(
+    job: &Job<'_>,
+    nodes: &[NodeSnapshot],
+    circumstances: &Circumstances,
+) -> (LiveJob, Option<Finding>) {
     let mut motion = Motion::of(job);
     let by_collectives = motion.may_hang().then(|| collectives::compare(job, nodes));
     let by_collectives = by_collectives.flatten();
@@ -156,7 +185,7 @@ fn judge(job: &Job<'_>, nodes: &[NodeSnapshot], has_stalled: bool) -> (LiveJob, 
         nodes,
         groups: &groups,
         motion,
-        has_stalled,
+        circumstances,
     };
     let finding = case.finding(by_collectives);
     (describe(job, motion, &groups, finding.as_ref()), finding)

@@ -21,10 +21,20 @@ pub(super) enum Motion {
     SameStacks,
     /// Its processes ran, and no more is known.
     Unknown,
+    /// Only a client such as `srun` was seen, which rests whatever its job does.
+    Elsewhere,
 }
 
 impl Motion {
     pub(super) fn of(job: &Job<'_>) -> Self {
+        if job
+            .first
+            .job
+            .as_ref()
+            .is_some_and(fleet_proto::Job::runs_elsewhere)
+        {
+            return Self::Elsewhere;
+        }
         let counted: Vec<_> = counted_twice(job).collect();
         let has_moved = |counts: &&Collectives| counts.progress.first() != counts.progress.last();
         if counted.iter().any(has_moved) {
@@ -61,7 +71,7 @@ impl Motion {
         match self {
             Self::StartedCollectives | Self::StacksChanged => LiveState::Moving,
             Self::NoCollective | Self::AtRest => LiveState::Still,
-            Self::SameStacks | Self::Unknown => LiveState::Unclear,
+            Self::SameStacks | Self::Unknown | Self::Elsewhere => LiveState::Unclear,
         }
     }
 
@@ -92,6 +102,9 @@ impl Motion {
             ),
             Self::Unknown => "It may or may not be moving: its processes ran, and neither stacks \
                               nor counts of collectives show how far."
+                .into(),
+            Self::Elsewhere => "It may or may not be moving: this command has its work done by \
+                                processes that were not seen."
                 .into(),
         }
     }

@@ -5,14 +5,15 @@ use std::path::Path;
 
 use fleet_proto::{hostlist, ids, text};
 
-use super::jobs::{Job, Member};
+use super::Circumstances;
+use super::jobs::{Job, Member, Part};
 use crate::commands::{self, nodes_argument};
 use crate::triage::ranks::is_address;
 use crate::triage::suggested_experiment::{SuggestedExperiment, Width};
 use crate::{Cause, Code, Finding};
 
 /// Replaces the catalogue's next step, which knows neither the job nor that it still runs.
-pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
+pub(super) fn fit(job: &Job<'_>, circumstances: &Circumstances, finding: &mut Finding) {
     if finding.cause == Cause::Code {
         return;
     }
@@ -21,12 +22,10 @@ pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
     finding.next_step = if finding.is(Code::NoRankLate) {
         test_network(job, suspects)
     } else if finding.is(Code::JobStandsStill) {
-        look_further(job)
+        look_further(job, circumstances)
     } else if !is_placed {
-        format!(
-            "The suspect is on a node that was not seen. Run `{}` to take in all nodes.",
-            look_again(job, "all")
-        )
+        let advice = look_wider(job, circumstances);
+        format!("The suspect is on a node that was not seen. {advice}")
     } else if finding.is(Code::RanksFellSilent) {
         format!(
             "See whether {} is up. Once it is and the job has ended, run `{}`, and then `{}`.",
@@ -36,8 +35,8 @@ pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
         )
     } else if finding.is(Code::RankEndedFirst) {
         format!(
-            "Read that rank's output, and end the job, which cannot go on. If the output gives no \
-             reason, run `{}`.",
+            "Read that rank's output. If it had done its work, let the others finish. Otherwise \
+             end the job, and if the output gives no reason, run `{}`.",
             burn_in(suspects)
         )
     } else {
@@ -52,7 +51,7 @@ pub(super) fn fit(job: &Job<'_>, finding: &mut Finding) {
 
 /// The nodes that a finding names. A job on one node singles out none, so there it is the cards.
 fn suspects_to_try(job: &Job<'_>, finding: &Finding) -> Vec<String> {
-    if job.parts.len() > 1 || job.unseen() > 0 {
+    if !job.is_on_one_node() {
         return finding.nodes.clone();
     }
     let mut cards = BTreeSet::new();
@@ -72,14 +71,14 @@ fn burn_in(nodes: &[String]) -> String {
 }
 
 fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
-    if job.parts.len() == 1 {
+    if job.is_on_one_node() {
         let nodes: Vec<_> = job.node_names().map(String::from).collect();
         return format!(
             "End the job, and test the links between its GPUs with `{}`.",
             burn_in(&nodes)
         );
     }
-    let command = if suspects.is_empty() {
+    let command = if suspects.is_empty() && !job.reaches_further() {
         commands::network_test_among(&Vec::from_iter(job.node_names()))
     } else {
         commands::network_test_of_nodes(suspects)
@@ -87,41 +86,50 @@ fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
     format!("End the job, and test the network with `{command}`.")
 }
 
-/// `nodes` is quoted for a shell.
-fn look_again(job: &Job<'_>, nodes: &str) -> String {
-    let command = format!("fleetctl triage --nodes {nodes} --live");
-    if !commands::is_quotable(&job.name) {
+/// The command for another look. `nodes` is quoted for a shell.
+fn look_again(job: &Job<'_>, circumstances: &Circumstances, nodes: &str) -> String {
+    let flag = if circumstances.is_over_ssh {
+        "--ssh"
+    } else {
+        "--nodes"
+    };
+    let command = format!("fleetctl triage {flag} {nodes} --live");
+    // Without ranks, a job has another name on each node.
+    if !job.has_ranks() && !job.is_on_one_node() {
         return command;
     }
-    let name = text::command_line(&[format!("--job={}", job.name)]);
-    format!("{command} {name}")
+    let job_flag = text::suggested_word(&format!("--job={}", job.name));
+    format!("{command} {job_flag}")
 }
 
-fn look_further(job: &Job<'_>) -> String {
+/// A sentence with the look that takes in the nodes which this one lacked.
+fn look_wider(job: &Job<'_>, circumstances: &Circumstances) -> String {
+    if circumstances.is_over_ssh {
+        let command = look_again(job, circumstances, "HOSTLIST");
+        return format!("Run `{command}` with all of the job's nodes.");
+    }
+    let command = look_again(job, circumstances, "all");
+    format!("Run `{command}` to take in all nodes.")
+}
+
+fn look_further(job: &Job<'_>, circumstances: &Circumstances) -> String {
     if job.unseen() > 0 {
-        return format!(
-            "The rank that holds it up may be one that was not seen. Run `{}`.",
-            look_again(job, "all")
-        );
+        let advice = look_wider(job, circumstances);
+        return format!("The rank that holds it up may be one that was not seen. {advice}");
     }
     format!(
         "To see whether it only pauses, run `{} --watch 2m`. If it hangs, end it. {}",
-        look_again(job, &nodes_argument(job.node_names())),
+        look_again(job, circumstances, &nodes_argument(job.node_names())),
         experiment(job, &[])
     )
 }
 
 /// A sentence with the experiment that tells the hardware from the code.
 fn experiment(job: &Job<'_>, suspects: &[String]) -> String {
-    let cards_a_node = job.parts.iter().map(|part| {
-        let members = part.members.iter();
-        let cards = members.flat_map(|member| &member.process.gpus);
-        cards.collect::<BTreeSet<_>>().len()
-    });
-    let nodes = (job.world_size() as usize).div_ceil(job.ranks_a_node().max(1));
+    let nodes = job.size().div_ceil(job.ranks_a_node().max(1));
     let width = Width {
         nodes: nodes.max(job.parts.len()),
-        cards_a_node: cards_a_node.max().unwrap_or(0),
+        cards_a_node: job.parts.iter().map(Part::cards).max().unwrap_or(0),
     };
     let experiment = SuggestedExperiment {
         suspects,
@@ -136,15 +144,8 @@ fn experiment(job: &Job<'_>, suspects: &[String]) -> String {
 fn launch_command(job: &Job<'_>) -> Option<fleet_proto::Job> {
     let mut launch = job.first.job.clone()?;
     let program = Path::new(launch.command.first()?);
-    let has_quotable_words = launch
-        .command
-        .iter()
-        .all(|word| commands::is_quotable(word));
-    if !has_quotable_words || !commands::is_quotable(&launch.directory) {
-        return None;
-    }
     if !job.first.is_under_torchrun {
-        return (job.members.len() == 1 && job.world_size() <= 1).then_some(launch);
+        return (job.members.len() == 1 && job.is_on_one_node()).then_some(launch);
     }
     // torchrun starts a script as `python -u SCRIPT`, and is installed beside that Python.
     if launch.command.get(1)? != "-u" {

@@ -8,7 +8,7 @@ use fleet_proto::{NodeSnapshot, hostlist, text};
 use super::groups::{self, Group};
 use super::jobs::{Job, Member, nodes_of, ranks_of, subject};
 use super::motion::Motion;
-use super::{hardware, next_step};
+use super::{Circumstances, hardware, next_step};
 use crate::triage::ranks::list_ranks;
 use crate::{Code, Confidence, Finding, LiveState};
 
@@ -22,7 +22,7 @@ pub(super) struct Case<'c, 'a> {
     pub nodes: &'a [NodeSnapshot],
     pub groups: &'c [Group<'a>],
     pub motion: Motion,
-    pub has_stalled: bool,
+    pub circumstances: &'c Circumstances,
 }
 
 impl Case<'_, '_> {
@@ -36,17 +36,17 @@ impl Case<'_, '_> {
             other => (other, None),
         };
         // Processes that only share a parent, such as notebooks, need not be doing the same.
-        let is_comparable = self.job.world_size() > 1 || self.has_stalled;
+        let is_comparable = self.job.size() > 1 || self.circumstances.has_stalled;
         let by_comparison = || self.compare(nobody_late).filter(|_| is_comparable);
         let mut finding = naming.or_else(by_comparison)?;
         finding.jobs = vec![self.job.name.clone()];
         let mut finding = self.with_evidence(finding);
-        next_step::fit(self.job, &mut finding);
+        next_step::fit(self.job, self.circumstances, &mut finding);
         Some(finding)
     }
 
     fn stands_still(&self) -> bool {
-        self.motion.state() == LiveState::Still || self.has_stalled
+        self.motion.state() == LiveState::Still || self.circumstances.has_stalled
     }
 
     /// The surest sign comes first.
@@ -133,12 +133,17 @@ impl Case<'_, '_> {
             return None;
         }
         let ranks = self.job.unseen_ranks();
+        let (confidence, others) = if self.groups.iter().any(Group::waits) {
+            (Confidence::Likely, "go on waiting")
+        } else {
+            (Confidence::Possible, "may be waiting, or finishing")
+        };
         let summary = format!(
-            "No process is left for {} on {}, and the job's other ranks go on waiting.",
+            "No process is left for {} on {}, and the job's other ranks {others}.",
             list_ranks(&ranks),
             hostlist::fold(&nodes)
         );
-        let mut finding = of_code(Code::RankEndedFirst, Confidence::Likely, "");
+        let mut finding = of_code(Code::RankEndedFirst, confidence, "");
         finding.summary = summary;
         finding.ranks = ranks.into_iter().collect();
         finding.nodes = nodes;
@@ -159,6 +164,7 @@ impl Case<'_, '_> {
         let is_silent = |node: &&NodeSnapshot| {
             let mut kinds = node.gaps.iter().map(|gap| gap.kind());
             kinds.any(|kind| matches!(kind, Kind::Offline | Kind::NoAnswer))
+                && !self.circumstances.long_offline.contains(&node.node)
         };
         let silent = self.nodes.iter().filter(is_silent);
         let silent: Vec<_> = silent.map(|node| node.node.clone()).collect();
@@ -217,6 +223,12 @@ impl Case<'_, '_> {
         of_code(Code::JobStandsStill, Confidence::Possible, &detail)
     }
 
+    /// Whether it may be RAS's counts alone that show the job to stand still.
+    fn rests_on_ras(&self) -> bool {
+        let has_ras = self.job.parts.iter().any(|part| part.job.ras.is_some());
+        has_ras && self.motion == Motion::NoCollective
+    }
+
     /// Adds where the suspects and the others were, and what their cards and ports showed.
     fn with_evidence(&self, finding: Finding) -> Finding {
         let ranks: BTreeSet<_> = finding.ranks.iter().copied().collect();
@@ -234,6 +246,9 @@ impl Case<'_, '_> {
         lines.extend(suspects.take(MOST_QUOTED).flat_map(hardware::card_lines));
         let troubles = hardware::port_troubles(self.job).into_iter();
         lines.extend(troubles.map(|trouble| trouble.text));
+        if finding.ranks.is_empty() && self.rests_on_ras() {
+            lines.push("RAS does not count collectives that a CUDA graph replays".into());
+        }
         finding.citing(lines)
     }
 }

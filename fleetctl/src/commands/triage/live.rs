@@ -34,7 +34,7 @@ pub struct Options {
         conflicts_with = "srun",
         value_name = "HOSTLIST"
     )]
-    ssh: Option<String>,
+    pub ssh: Option<String>,
     /// Start temporary agents with srun on the nodes of this Slurm allocation. In an allocation
     /// this is the default, unless a coordinator is configured
     #[arg(long, requires = "live")]

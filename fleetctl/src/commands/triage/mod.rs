@@ -78,6 +78,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             histories,
             since_ms,
             has_stalled: false,
+            is_over_ssh: arguments.live.ssh.is_some(),
         };
         fleet_diagnosis::triage_live(&rules.meanings, evidence)
     } else {

@@ -1,0 +1,66 @@
+//! Jobs whose size only RAS gives: those of `mp.spawn`, and all that the packaged agent sees.
+
+use super::*;
+
+/// A job with one process and one card on each node, whose RAS gives that node's counts.
+fn nodes_with_counts(counts: &[&[u64]]) -> Vec<NodeSnapshot> {
+    let mut nodes = nodes(&vec!["-*"; counts.len()].join("|"));
+    add_cards(&mut nodes, &vec![100; counts.len()]);
+    for (node, &counts) in nodes.iter_mut().zip(counts) {
+        let job = &mut node.jobs[0];
+        job.world_size = 0;
+        job.local_size = 0;
+        job.is_under_torchrun = false;
+        job.processes[0].rank = None;
+        job.launch_id = format!("pid-{}", job.processes[0].pid);
+        job.ras = ras([counts, counts]);
+    }
+    nodes
+}
+
+#[test]
+fn the_experiment_suspects_the_node_that_ras_names_and_keeps_the_width() {
+    let counts: &[u64] = &[9, 8, 9];
+    let nodes = nodes_with_counts(&[counts; 3]);
+    let report = check(nodes.clone(), "Still rank-late 1 n2");
+    assert_next_step_has(
+        &report,
+        "--suspect n2 --hang --timeout=10m --trial-nodes=3 ",
+    );
+
+    // Only n1 has asked RAS.
+    let mut spared = nodes;
+    spared[1].jobs[0].ras = None;
+    spared[2].jobs[0].ras = None;
+    let report = check(spared, "Still Unclear Unclear rank-late 1 n2");
+    assert_next_step_has(
+        &report,
+        "--suspect n2 --hang --timeout=10m --trial-nodes=3 ",
+    );
+}
+
+#[test]
+fn a_node_that_is_cut_off_does_not_get_the_others_blamed() {
+    let nodes = nodes_with_counts(&[&[9, 0, 0], &[0, 9, 9], &[0, 9, 9]]);
+    check(nodes[..1].into(), "Still job-stands-still");
+    check(nodes, "Still ranks-fell-silent 0 n1");
+}
+
+#[test]
+fn a_hang_in_which_no_rank_is_late_is_a_finding() {
+    let counts: &[u64] = &[9, 9, 9];
+    let mut nodes = nodes_with_counts(&[counts; 3]);
+    let report = check(nodes.clone(), "Still job-stands-still");
+    assert_next_step_has(&report, "triage --nodes 'n[1-3]' --live --watch 2m`");
+    nodes[2].ports[0].up = false;
+    check(nodes, "Still no-rank-late n3");
+}
+
+#[test]
+fn parts_with_more_ranks_than_one_job_has_are_kept_apart() {
+    let counts: &[u64] = &[9, 8];
+    check(
+        nodes_with_counts(&[counts; 3]),
+        "Still Still Still rank-late 1 n2",
+    );
+}
