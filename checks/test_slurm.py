@@ -332,6 +332,13 @@ def test_the_tasks_of_a_step_make_one_report_and_one_outcome(slurm):
     assert "gpu-fault" in slurm.call(FLEETCTL, "triage", slurm.home / "recordings", status=14)
 
 
+def test_a_step_that_is_started_from_an_interactive_shell_is_still_one(slurm):
+    # The shell of `srun --pty` has this variable, and passes it on.
+    said = record(slurm, ["-n2", "--export=ALL,SLURM_PTY_PORT=1"], ["--name=train"], "exit 3", status=3)
+    assert said.count(TITLE) == 1, said
+    assert recorded_rates(slurm)["train"] == (1, 1)
+
+
 def test_a_step_that_stalls_is_reported_once_and_ended_on_every_node(slurm):
     options = ["--name=train", "--stall=2s", "--end-on-stall"]
     said = record(slurm, ["-n2"], options, "exec sleep 600", status=143)

@@ -22,18 +22,12 @@ pub(crate) fn nodes_argument(nodes: impl IntoIterator<Item = impl AsRef<str>>) -
     }
 }
 
-/// Whether a word can be part of a suggested command. A backtick would end its quotation, and a
-/// report prints no control character.
-pub(crate) fn is_quotable(word: &str) -> bool {
-    !word.contains('`') && text::printable(word) == word
-}
-
 /// A thorough burn-in of a hostlist, whose names may come from a user's table.
 pub fn standard_burn_in(hostlist: &str) -> String {
     let words = [
         "fleetctl", "burn-in", "--nodes", hostlist, "--suite", "standard",
     ];
-    text::command_line(&words.map(String::from))
+    text::suggested_command(&words.map(String::from))
 }
 
 /// A burn-in of only these devices or nodes, with the default suite.
@@ -44,17 +38,15 @@ pub(crate) fn burn_in_of_devices(ids: &[String]) -> String {
 /// A test of the whole fleet's network.
 pub(crate) const NETWORK_TEST: &str = "fleetctl burn-in --nodes all --devices network";
 /// With more suspects than this, their names would make a command too long to read.
-const MOST_SUSPECTS_NAMED: usize = 8;
+pub(crate) const MOST_SUSPECTS_NAMED: usize = 8;
 
 /// A test of these ports or nodes, for which the coordinator finds partners.
 pub(crate) fn network_test_of(ids: &[String]) -> String {
     if ids.is_empty() || ids.len() > MOST_SUSPECTS_NAMED {
         return NETWORK_TEST.into();
     }
-    format!(
-        "{NETWORK_TEST} --only {}",
-        text::command_line(&[ids.join(",")])
-    )
+    let only = text::suggested_word(&ids.join(","));
+    format!("{NETWORK_TEST} --only {only}")
 }
 
 /// The same for nodes, each of which may be given more than once.
@@ -110,16 +102,23 @@ pub(crate) fn reproduce(spec: &ReproduceSpec) -> String {
     if spec.sanitize {
         words.push("--sanitize".to_owned());
     }
+    if spec.share_node {
+        words.push("--share-node".to_owned());
+    }
+    if !spec.topology_file.is_empty() {
+        words.push(format!("--topology={}", spec.topology_file));
+    }
     if spec.min_trial_nodes > 1 {
         words.push(format!("--min-trial-nodes={}", spec.min_trial_nodes));
     }
-    let job = match &spec.job {
-        Some(job) => text::command_line(&job.command),
-        None => "COMMAND".to_owned(),
-    };
-    let start = text::command_line(&words);
-    let options = options_with_timeout(spec, &duration_argument(spec.timeout_ms));
-    format!("{start}{options} -- {job}")
+    let timeout = duration_argument(spec.timeout_ms);
+    words.extend(options_with_timeout(spec, &timeout));
+    words.push("--".to_owned());
+    match &spec.job {
+        Some(job) => words.extend_from_slice(&job.command),
+        None => words.push("COMMAND".to_owned()),
+    }
+    text::suggested_command(&words)
 }
 
 /// The options without which a job's fault may not show, each after a space.
@@ -127,11 +126,15 @@ pub(crate) fn reproduce(spec: &ReproduceSpec) -> String {
 /// They are stored as part of the job's identity in `ClearCriteria::job`, so a change to their
 /// order or spelling would leave old findings open for ever.
 pub(crate) fn reproduce_options(spec: &ReproduceSpec) -> String {
-    options_with_timeout(spec, &format!("{}ms", spec.timeout_ms))
+    let options = options_with_timeout(spec, &format!("{}ms", spec.timeout_ms));
+    if options.is_empty() {
+        return String::new();
+    }
+    format!(" {}", text::command_line(&options))
 }
 
-/// [`reproduce_options`], with the spec's timeout spelt as `timeout`.
-fn options_with_timeout(spec: &ReproduceSpec, timeout: &str) -> String {
+/// The words of [`reproduce_options`], with the spec's timeout spelt as `timeout`.
+fn options_with_timeout(spec: &ReproduceSpec, timeout: &str) -> Vec<String> {
     let mut options = Vec::new();
     if spec.heat {
         options.push("--heat".to_owned());
@@ -167,11 +170,7 @@ fn options_with_timeout(spec: &ReproduceSpec, timeout: &str) -> String {
             options.push(format!("--metric-is={kind}"));
         }
     }
-    if options.is_empty() {
-        String::new()
-    } else {
-        format!(" {}", text::command_line(&options))
-    }
+    options
 }
 
 /// Advice that is written before it is known which nodes it is for.
@@ -233,6 +232,36 @@ mod tests {
             "fleetctl reproduce --timeout=1h30m -- COMMAND"
         );
         assert_eq!(reproduce_options(&spec), " --timeout=5400000ms");
+    }
+
+    #[test]
+    fn a_command_keeps_the_flags_that_are_no_part_of_a_jobs_identity() {
+        let spec = ReproduceSpec {
+            share_node: true,
+            topology_file: "/etc/topology.conf".into(),
+            ..ReproduceSpec::default()
+        };
+        assert_eq!(
+            reproduce(&spec),
+            "fleetctl reproduce --share-node --topology=/etc/topology.conf -- COMMAND"
+        );
+        assert_eq!(reproduce_options(&spec), "");
+    }
+
+    #[test]
+    fn a_script_of_several_lines_keeps_them_in_a_command() {
+        let script = "cd `dirname $0`\n./train";
+        let spec = ReproduceSpec {
+            job: Some(fleet_proto::Job {
+                command: ["sh", "-c", script].map(String::from).into(),
+                ..fleet_proto::Job::default()
+            }),
+            ..ReproduceSpec::default()
+        };
+        assert_eq!(
+            reproduce(&spec),
+            r"fleetctl reproduce -- sh -c $'cd \140dirname $0\140\n./train'"
+        );
     }
 
     #[test]

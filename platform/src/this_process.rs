@@ -14,6 +14,11 @@ pub fn read_executable() -> io::Result<Vec<u8>> {
     std::fs::read("/proc/self/exe")
 }
 
+/// Whether this process belongs to a terminal, wherever its streams lead.
+pub fn has_terminal() -> bool {
+    std::fs::File::open("/dev/tty").is_ok()
+}
+
 /// Detaches this process from its terminal, so that it outlives the shell that started it.
 pub fn leave_terminal() -> io::Result<()> {
     rustix::process::setsid()?;

@@ -7,8 +7,8 @@ use super::job::{RecordedJob, RecordedTask, TaskState};
 use crate::{Code, Property};
 
 /// A hung job prints as it dies of a time-out. Output this shortly before such a death does not show
-/// that it had got over its stall.
-const DYING_MS: u64 = 60_000;
+/// that it had got over its stall. PyTorch waits a minute or more for its dumps before it aborts.
+const DYING_MS: u64 = 10 * 60_000;
 
 /// What became of a job. Where its tasks differ, the first of these that fits one of them counts.
 #[derive(Clone, Copy)]
@@ -53,6 +53,7 @@ impl<'a> Course<'a> {
         });
 
         let is_lost = |task: &&RecordedTask| match task.state {
+            _ if job.has_disk_failed => false,
             TaskState::Ended => false,
             // A scheduler kills the other tasks once one has failed.
             TaskState::CutOff => task.last_unix_ms() <= unix_ms,

@@ -61,6 +61,8 @@ pub struct RecordedJob {
     pub folder: Option<String>,
     /// A sentence for each file that could not be read to its end.
     pub problems: Vec<String>,
+    /// The folder could not be written, so a recording that stops says nothing of its node.
+    pub has_disk_failed: bool,
 }
 
 impl RecordedTask {

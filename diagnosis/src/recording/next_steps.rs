@@ -5,6 +5,7 @@ use fleet_proto::{Job, ReproduceSpec, Stall, text};
 use super::course::Course;
 use super::job::RecordedJob;
 use super::nodes::RecordedNode;
+use crate::triage::SuggestedExperiment;
 use crate::{Cause, Code, Component, Finding, commands};
 
 /// A bug and bad hardware both cause these, and trials of the job itself tell which it is.
@@ -42,7 +43,9 @@ pub(super) fn make_exact(
         let Some(code) = finding.known_code() else {
             continue;
         };
-        if SETTLED_BY_TRIALS.contains(&code) {
+        if SETTLED_BY_TRIALS.contains(&code) && runs_elsewhere(job) {
+            finding.next_step = step_for_client(course, finding);
+        } else if SETTLED_BY_TRIALS.contains(&code) {
             let spec = experiment(job, course, nodes, finding);
             finding.next_step = trials_step(job, code, &spec);
         } else if course.stall.is_none()
@@ -54,13 +57,29 @@ pub(super) fn make_exact(
     }
 }
 
+/// Whether `record` ran only a client such as `srun`, and so knows nothing of where the job was.
+fn runs_elsewhere(job: &RecordedJob) -> bool {
+    let command = job.start().and_then(|start| start.job.as_ref());
+    command.is_some_and(Job::runs_elsewhere)
+}
+
+fn step_for_client(course: &Course<'_>, finding: &Finding) -> String {
+    let experiment = SuggestedExperiment {
+        suspects: &[&finding.devices[..], &finding.nodes[..]].concat(),
+        width: None,
+        launch: None,
+        is_hang: course.stall.is_some(),
+    };
+    experiment.advice()
+}
+
 /// Whether a finding asks for a test of some nodes, and the logs did not say which.
 fn is_about_the_jobs_nodes(job: &RecordedJob, finding: &Finding) -> bool {
     let is_placed = finding.places().next().is_some() || !finding.ranks.is_empty();
     // A lone task that uses the network has started others, on nodes that are not known.
     let has_unknown_nodes = finding.component == Some(Component::Network) && job.task_count() == 1;
     let may_be_hardware = matches!(finding.cause, Cause::Hardware | Cause::Undetermined);
-    may_be_hardware && !is_placed && !has_unknown_nodes
+    may_be_hardware && !is_placed && !has_unknown_nodes && !runs_elsewhere(job)
 }
 
 fn experiment(
@@ -78,9 +97,8 @@ fn experiment(
         }
     }
     let cards = nodes.iter().map(|node| node.used_card_ids().len());
-    let command = job.start().and_then(|start| start.job.clone());
     ReproduceSpec {
-        job: command.filter(can_be_quoted),
+        job: job.start().and_then(|start| start.job.clone()),
         suspects,
         trial_nodes: trial_nodes as u32,
         gpus: cards.max().unwrap_or(0) as u32,
@@ -88,10 +106,6 @@ fn experiment(
         timeout_ms: course.stall.map_or(0, |stall| timeout_ms(job, stall)),
         ..ReproduceSpec::default()
     }
-}
-
-fn can_be_quoted(job: &Job) -> bool {
-    job.command.iter().all(|word| commands::is_quotable(word))
 }
 
 /// A limit for a trial, in whole minutes.

@@ -19,6 +19,11 @@ pub(super) fn of(
     notes.extend(unfinished_tasks(job, course));
     notes.extend(missing_tasks(job));
     notes.extend(lost_output(job));
+    if job.has_disk_failed && job.task_count() > 1 {
+        let note = "The recordings' folder could not be written, so the other tasks' recordings \
+                    may stop early.";
+        notes.push(note.into());
+    }
     if nodes.iter().any(RecordedNode::has_unplaced_work) {
         let note = "It is not known which cards it used, so its outcome counts for the node alone.";
         notes.push(note.into());
@@ -28,7 +33,7 @@ pub(super) fn of(
         && !report.findings.is_empty()
     {
         let words = ["fleetctl", "triage", folder].map(String::from);
-        let command = text::command_line(&words);
+        let command = text::suggested_command(&words);
         notes.push(format!("`{command}` judges the recording again."));
     }
     notes

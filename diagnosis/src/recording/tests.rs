@@ -135,6 +135,33 @@ fn a_node_that_stops_writing_is_named_unless_it_was_killed_for_anothers_failure(
 }
 
 #[test]
+fn a_full_disk_names_no_node() {
+    let job = RecordedJob {
+        tasks: vec![task(0, "").exited(60, 0), task(1, "").cut_off(20)],
+        has_disk_failed: true,
+        ..RecordedJob::default()
+    };
+    let report = judge_recording(Meanings::built_in(), &job, Vec::new()).report;
+    assert_eq!(report.cause, Cause::None);
+    assert!(report.notes[1].contains("could not be written"));
+}
+
+#[test]
+fn the_node_that_only_ran_srun_is_no_suspect() {
+    let mut client = task(0, "").stalled(None);
+    let start = &mut client.recorded.start;
+    start.tasks = 1;
+    start.nodes = "n0".into();
+    start.job.as_mut().unwrap().command[0] = "/usr/bin/srun".into();
+    let report = check([client], "job-went-quiet").report;
+    let step = &report.findings[0].next_step;
+    assert!(
+        step.contains("`fleetctl reproduce --hang --timeout=10m -- COMMAND`"),
+        "{step}"
+    );
+}
+
+#[test]
 fn a_stall_counts_until_the_job_gets_over_it() {
     let stalled = |number, woke| task(number, "").stalled(woke);
     let hung = check([stalled(0, None), stalled(1, None)], "job-went-quiet");
@@ -156,6 +183,7 @@ fn a_stall_explains_the_time_out_that_ends_it() {
     let timed_out = |second| task(0, PEER_GONE).stalled(Some(700)).exited(second, 1);
     let other = || task(1, "").stalled(Some(700));
     assert!(check([timed_out(705), other()], PEER_NAMED).stands_still);
+    assert!(check([timed_out(790), other()], PEER_NAMED).stands_still);
     assert!(!check([timed_out(5000), other()], PEER_NAMED).stands_still);
 }
 

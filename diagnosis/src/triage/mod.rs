@@ -49,6 +49,7 @@ pub use self::meanings::{Meaning, MeaningError, Meanings, Weight};
 use self::notes::Notes;
 pub(crate) use self::outcome::logs_of;
 pub use self::outcome::{Failure, classify_failure};
+pub(crate) use self::suggested_experiment::SuggestedExperiment;
 use self::write_up::WriteUp;
 use crate::device::known;
 use crate::{Cause, Code, Confidence, Finding, Property, Report, Verb};

@@ -1,24 +1,22 @@
 //! Words the run of `reproduce` that tells whether a job's trouble follows its suspect's hardware.
 
-use fleet_proto::{Job, ReproduceSpec};
+use fleet_proto::{Job, ReproduceSpec, text};
 
 use crate::commands;
 
 /// The limit on each trial of a job that hangs. One that reaches it has hung.
 const TRIAL_TIMEOUT_MINUTES: u64 = 10;
-/// With more suspects than this, the experiment is left to find its own.
-const MOST_SUSPECTS: usize = 8;
 
 /// How much of the fleet a job takes.
 #[derive(Clone, Copy)]
-pub(super) struct Width {
+pub(crate) struct Width {
     pub nodes: usize,
     /// 0 if it uses none, or if that is not known.
     pub cards_a_node: usize,
 }
 
 /// What triage knows of the experiment that should come next.
-pub(super) struct SuggestedExperiment<'a> {
+pub(crate) struct SuggestedExperiment<'a> {
     /// Nodes or cards.
     pub suspects: &'a [String],
     pub width: Option<Width>,
@@ -30,10 +28,12 @@ pub(super) struct SuggestedExperiment<'a> {
 
 impl SuggestedExperiment<'_> {
     /// Advice with the command, and with what the reader has to fill in.
-    pub(super) fn advice(&self) -> String {
+    pub(crate) fn advice(&self) -> String {
         let command = commands::reproduce(&self.spec());
         let how = match &self.launch {
-            Some(launch) if !launch.directory.is_empty() => format!("in {}", launch.directory),
+            Some(launch) if !launch.directory.is_empty() => {
+                format!("in {}", text::suggested_word(&launch.directory))
+            }
             Some(_) => "in the job's folder".into(),
             None => "with the command that starts the job on one node".into(),
         };
@@ -56,7 +56,8 @@ impl SuggestedExperiment<'_> {
             job: self.launch.clone(),
             ..ReproduceSpec::default()
         };
-        if self.suspects.len() <= MOST_SUSPECTS {
+        // With more, the experiment is left to find its own.
+        if self.suspects.len() <= commands::MOST_SUSPECTS_NAMED {
             spec.suspects = self.suspects.into();
         }
         if let Some(width) = self.width {

@@ -170,7 +170,15 @@ fn experiment(arguments: &Arguments) -> Result<ReproduceSpec> {
         min_trial_nodes: arguments.min_trial_nodes,
         slow: slowness(arguments),
         leaves: leaves(arguments)?,
+        topology_file: topology_file(arguments)?,
     })
+}
+
+fn topology_file(arguments: &Arguments) -> Result<String> {
+    let Some(path) = &arguments.topology else {
+        return Ok(String::new());
+    };
+    Ok(std::path::absolute(path)?.display().to_string())
 }
 
 fn leaves(arguments: &Arguments) -> Result<topology::Leaves> {

@@ -3,7 +3,7 @@
 use fleet_diagnosis::{Recorded, RecordedTask, TaskState, condense_observations};
 use fleet_logs::Signatures;
 use fleet_proto::recording_entry::News;
-use fleet_proto::{Observation, RecordingEntry, UsedCards};
+use fleet_proto::{Log, Observation, RecordingEntry, UsedCards};
 use prost::Message;
 
 use super::kept_output::KeptOutput;
@@ -73,6 +73,11 @@ impl Contents {
         })
     }
 
+    /// The clues in what is kept of its output.
+    pub fn scan_output(&self, signatures: &Signatures) -> Vec<Log> {
+        self.output.scan(signatures)
+    }
+
     /// The task, ready to be judged. `is_running` counts only if it has no end.
     pub fn into_task(self, is_running: bool, signatures: &Signatures) -> RecordedTask {
         let end = self.recorded.end.as_ref();
@@ -86,10 +91,10 @@ impl Contents {
         let open_stall = stall.filter(|stall| stall.woke_unix_ms.is_none());
         let logs = match (open_stall, job_end) {
             // The errors that a hung job gives as it is stopped do not say why it hung.
-            (Some(stall), _) => self.output.scan(stall.printed_bytes, signatures),
+            (Some(stall), _) => stall.logs.clone(),
             // These come from the whole output, and not only from what is kept.
             (None, Some(job_end)) => job_end.logs.clone(),
-            (None, None) => self.output.scan(u64::MAX, signatures),
+            (None, None) => self.scan_output(signatures),
         };
         RecordedTask {
             recorded: self.recorded,

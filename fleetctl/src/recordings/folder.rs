@@ -61,6 +61,15 @@ pub enum Topic {
     End,
     /// The job's failure.
     Failure,
+    /// A fault of the hardware on one node, which [`Topic::fault_on`] gives.
+    Fault(u32),
+}
+
+impl Topic {
+    /// The topic of this node's faults. A node's name need not be safe in a file's, and its CRC is.
+    pub fn fault_on(node: &str) -> Self {
+        Self::Fault(crc32fast::hash(node.as_bytes()))
+    }
 }
 
 /// What came of trying to be the task that reports.
@@ -208,6 +217,7 @@ impl JobFolder {
             Topic::Stall(activity) => format!("stall-{activity:016x}.claim"),
             Topic::End => "end.claim".into(),
             Topic::Failure => "failure.claim".into(),
+            Topic::Fault(node) => format!("fault-{node:08x}.claim"),
         })
     }
 }

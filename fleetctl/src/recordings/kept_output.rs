@@ -43,11 +43,11 @@ impl KeptOutput {
         self.head.iter().chain(&self.tail)
     }
 
-    /// Scans what is kept of the first `bytes` of the output. It gives a log with no name.
-    pub fn scan(&self, bytes: u64, signatures: &Signatures) -> Vec<Log> {
+    /// Scans what is kept of the output. It gives a log with no name.
+    pub fn scan(&self, signatures: &Signatures) -> Vec<Log> {
         let mut transcript = Transcript::new(signatures);
         let mut expected_offset = 0;
-        for piece in self.pieces().take_while(|piece| piece.offset < bytes) {
+        for piece in self.pieces() {
             // The lines on either side of a gap must not be taken for one.
             if piece.offset != expected_offset {
                 transcript.feed(Stream::Out, b"\n");

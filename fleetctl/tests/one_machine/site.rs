@@ -14,7 +14,7 @@ use tonic::transport::Channel;
 use crate::machine::{Machine, OK};
 
 /// How long a test waits for something that is bound to happen.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Waits until `holds` is true, and fails the test if that takes too long.

@@ -1,11 +1,14 @@
 //! After the job's end, one of its tasks writes the report and stores the outcome.
 //!
 //! That is the first task to fail, or else the last one to pass. No task waits for long, since the
-//! others may hang, or be on a node that is gone.
+//! others may hang, or be on a node that is gone. A task that ends later still reports a fault of
+//! its node's hardware that the first report lacked.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use fleet_diagnosis::{Cause, Finding, Report};
 use fleet_proto::recording_end::Stopper;
 use fleet_proto::{Outcome, text};
 use tokio::time::timeout;
@@ -59,6 +62,8 @@ impl Conclusion<'_> {
         peers.set_standing(Standing::Ended).await;
         if self.is_last().await && may_report(peers, Topic::End).await {
             self.conclude().await;
+        } else {
+            self.report_later_fault().await;
         }
     }
 
@@ -74,7 +79,36 @@ impl Conclusion<'_> {
             peers.give_word(Topic::Failure, Word::Reported).await;
         } else {
             peers.wait_for_word(Topic::Failure, TIME_TO_REPORT).await;
+            self.report_later_fault().await;
         }
+    }
+
+    /// Reports again if the step's failure has been reported, and this task has since seen a fault.
+    /// The step keeps its one outcome.
+    async fn report_later_fault(&self) {
+        let peers = &self.recorder.peers;
+        if peers.word(Topic::Failure).await.is_none() {
+            return;
+        }
+        let Ok(own) = self.recorder.judge_own_part().await else {
+            return;
+        };
+        if self.claim_faults(&own.report).await {
+            let verdict = self.recorder.judge().await.unwrap_or(own);
+            self.reporter.write(verdict.report).await;
+        }
+    }
+
+    /// Claims the nodes whose hardware a report blames, and says whether any of them is new.
+    async fn claim_faults(&self, report: &Report) -> bool {
+        let findings = report.findings.iter();
+        let faults = findings.filter(|finding| finding.cause == Cause::Hardware);
+        let nodes: BTreeSet<_> = faults.flat_map(Finding::places).collect();
+        let mut is_any_new = false;
+        for node in nodes {
+            is_any_new |= may_report(&self.recorder.peers, Topic::fault_on(node)).await;
+        }
+        is_any_new
     }
 
     async fn conclude(&self) {
@@ -100,6 +134,7 @@ impl Conclusion<'_> {
 
     async fn report_and_store(&self) -> Result<()> {
         let verdict = self.recorder.judge().await?;
+        self.claim_faults(&verdict.report).await;
         if self.recorder.stopper() == Stopper::Record {
             self.reporter.write_to_files(verdict.report).await;
         } else {

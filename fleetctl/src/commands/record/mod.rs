@@ -73,6 +73,10 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     if end.lost_output_bytes > 0 {
         say("fleetctl: some of the job's output could not be written. Is the disk full?");
     }
+    if status == 0 {
+        // A task that succeeds in silence has got over its stall too.
+        recorder.note_life();
+    }
     let last_observations = watch.last().await;
     recorder.observe(last_observations, &watch);
     drop(watch);

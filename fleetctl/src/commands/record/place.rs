@@ -21,7 +21,8 @@ pub struct Place {
 impl Place {
     /// The place of this process, which runs on `node`.
     pub fn of_this_process(node: &str) -> Self {
-        let in_step = Self::in_step(|name| std::env::var(name).ok());
+        let has_terminal = fleet_platform::this_process::has_terminal();
+        let in_step = Self::in_step(|name| std::env::var(name).ok(), has_terminal);
         in_step.unwrap_or_else(|| {
             let time = timestamp(fleet_platform::unix_ms()).replace(['-', ':'], "");
             Self {
@@ -33,10 +34,11 @@ impl Place {
         })
     }
 
-    fn in_step(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
+    fn in_step(variable: impl Fn(&str) -> Option<String>, has_terminal: bool) -> Option<Self> {
         let number = |name: &str| variable(name)?.parse::<u32>().ok();
-        // `srun --pty` starts a shell in each task, but a command is typed into only one.
-        if variable("SLURM_PTY_PORT").is_some() {
+        // `srun --pty` starts a shell in each task, but a command is typed into only one. The tasks
+        // of a step that is started from that shell inherit the variable, and have no terminal.
+        if has_terminal && variable("SLURM_PTY_PORT").is_some() {
             return None;
         }
         let tasks = number("SLURM_STEP_NUM_TASKS").filter(|&tasks| tasks <= MOST_TASKS)?;
@@ -65,10 +67,13 @@ mod tests {
                         SLURM_SRUN_COMM_PORT=4000 SLURM_STEP_NODELIST=n[1-2]";
 
     /// `settings` are `NAME=VALUE`, with spaces between. The last of a name counts.
-    fn place(settings: &str) -> Option<Place> {
+    fn place(settings: &str, has_terminal: bool) -> Option<Place> {
         let pairs = settings.split(' ').filter_map(|pair| pair.split_once('='));
         let variables: HashMap<_, _> = pairs.collect();
-        Place::in_step(|name| variables.get(name).map(ToString::to_string))
+        Place::in_step(
+            |name| variables.get(name).map(ToString::to_string),
+            has_terminal,
+        )
     }
 
     #[test]
@@ -79,19 +84,24 @@ mod tests {
             tasks: 4,
             nodes: "n[1-2]".into(),
         };
-        assert_eq!(place(STEP), Some(expected));
+        assert_eq!(place(STEP, false), Some(expected));
+        let from_a_shell = format!("{STEP} SLURM_PTY_PORT=1");
+        assert_eq!(place(&from_a_shell, false), place(STEP, false));
     }
 
     #[test]
     fn a_batch_script_a_terminal_and_nonsense_are_no_step() {
-        assert_eq!(place("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4"), None);
+        assert_eq!(
+            place("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4", false),
+            None
+        );
         for change in [
             "SLURM_PTY_PORT=1",
             "SLURM_PROCID=4",
             "SLURM_JOB_ID=../x",
             "SLURM_STEP_NUM_TASKS=4000000000",
         ] {
-            assert_eq!(place(&format!("{STEP} {change}")), None, "{change}");
+            assert_eq!(place(&format!("{STEP} {change}"), true), None, "{change}");
         }
     }
 }

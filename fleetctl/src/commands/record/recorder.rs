@@ -44,6 +44,7 @@ pub struct Recorder {
     folder: Option<JobFolder>,
     stopper: Cell<Stopper>,
     has_warned_of_disk: Cell<bool>,
+    has_last_save_failed: Cell<bool>,
 }
 
 impl Recorder {
@@ -82,6 +83,7 @@ impl Recorder {
             folder,
             stopper: Cell::new(Stopper::Nobody),
             has_warned_of_disk: Cell::new(false),
+            has_last_save_failed: Cell::new(false),
         })
     }
 
@@ -154,7 +156,7 @@ impl Recorder {
                 Ok(()) => pace.save_interval(),
                 Err(_) => pace.heartbeat(),
             };
-            self.warn_once(saved);
+            self.note_save(saved);
             sleep(pause).await;
         }
     }
@@ -169,10 +171,12 @@ impl Recorder {
             }
         };
         let saved = timeout(DISK_TIMEOUT, saving).await;
-        self.warn_once(saved.map_err(io::Error::from).flatten());
+        self.note_save(saved.map_err(io::Error::from).flatten());
     }
 
-    fn warn_once(&self, saved: io::Result<()>) {
+    /// Keeps how a save went, and warns of the first that fails.
+    fn note_save(&self, saved: io::Result<()>) {
+        self.has_last_save_failed.set(saved.is_err());
         if let (Err(error), Some(folder)) = (saved, &self.folder)
             && !self.has_warned_of_disk.replace(true)
         {
@@ -186,13 +190,23 @@ impl Recorder {
 
     /// Judges the job by this task's recording and by those that the others have written.
     pub async fn judge(&self) -> Result<RecordingVerdict> {
+        self.judge_with(self.folder.clone()).await
+    }
+
+    /// Judges the job by this task's recording alone, which reads nothing from disk.
+    pub async fn judge_own_part(&self) -> Result<RecordingVerdict> {
+        self.judge_with(None).await
+    }
+
+    async fn judge_with(&self, folder: Option<JobFolder>) -> Result<RecordingVerdict> {
         let contents = self.journal.contents().clone();
-        let folder = self.folder.clone();
+        let has_disk_failed = self.has_last_save_failed.get();
         let signatures = self.signatures.clone();
         let judging = spawn_blocking(move || {
             let is_running = true;
             let own = contents.into_task(is_running, &signatures);
-            let job = recordings::read_others(own, folder.as_ref(), &signatures);
+            let mut job = recordings::read_others(own, folder.as_ref(), &signatures);
+            job.has_disk_failed = has_disk_failed;
             judge_recording(Meanings::built_in(), &job, Vec::new())
         });
         let judged = timeout(READING_TIMEOUT, judging).await;

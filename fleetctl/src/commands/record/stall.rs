@@ -129,11 +129,14 @@ impl StallWatch<'_> {
 
     /// Looks at the job's processes here, and saves what it sees.
     async fn gather(&self, number: u32, speaks_for_job: bool, quiet: Duration) {
+        let signatures = &self.recorder.signatures;
+        // What the job prints as it is stopped may push these lines out of the recording.
+        let logs = self.recorder.journal.contents().scan_output(signatures);
         let mut stall = Stall {
             number,
             unix_ms: unix_ms(),
             quiet_ms: milliseconds(quiet),
-            printed_bytes: self.recorder.journal.printed_bytes(),
+            logs,
             is_unconfirmed: !speaks_for_job,
             ..Stall::default()
         };

@@ -8,12 +8,12 @@ mod steps;
 use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::machine::Machine;
+use crate::site::eventually;
 
 /// `await FILE` waits for a file. A job whose test has failed ends when the machine's folder goes.
 const PRELUDE: &str = r#"await() { until [ -e "$1" ]; do [ -d bus ] || exit; sleep 0.1; done; }; "#;
@@ -59,15 +59,6 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.kill();
-    }
-}
-
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(180);
-    while !holds() {
-        assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        std::thread::sleep(Duration::from_millis(50));
     }
 }
 

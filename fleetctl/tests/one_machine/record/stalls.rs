@@ -1,6 +1,7 @@
 //! `--stall`, for a job of one task.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use fleet_platform::processes::{self, Activity};
 
@@ -90,6 +91,19 @@ fn what_a_stalled_job_says_as_it_is_ended_is_not_the_cause() {
     assert_eq!(Running::start(&mut command).exit_status(), Some(0));
     assert_eq!(json_in(&machine, "report.json")["cause"], "undetermined");
     assert_eq!(stored_runs(&machine), (1, 1));
+}
+
+#[test]
+fn an_error_before_a_stall_outlasts_all_that_the_job_prints_as_it_is_ended() {
+    let (machine, _pipe) = machine_with_pipe();
+    let noise = "seq 100000";
+    let job = format!("trap '{noise}; exit 1' TERM; {noise}; echo '{ILLEGAL}'; {HANG}");
+    let options = "--stall 2s --end-on-stall -o report.json";
+    let mut command = record(&machine, "job", options, &job);
+    assert_eq!(Running::start(&mut command).exit_status(), Some(1));
+    let findings = json_in(&machine, "report.json")["findings"].take();
+    let mut findings = findings.as_array().unwrap().iter();
+    assert!(findings.any(|finding| finding["code"] == "gpu-fault"));
 }
 
 #[test]

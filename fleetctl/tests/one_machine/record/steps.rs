@@ -89,6 +89,44 @@ fn a_node_that_dies_is_named_and_nobody_waits_for_it() {
 
 #[test]
 #[ignore = "slow"]
+fn a_fault_that_comes_after_the_steps_first_failure_is_reported_too() {
+    let machine = Machine::new();
+    let fault = "RuntimeError: CUDA error: uncorrectable ECC error encountered";
+    let mut first = start_task(&machine, 0, "", "exit 1");
+    let mut later = start_task(
+        &machine,
+        1,
+        "",
+        &format!("await go; echo '{fault}'; exit 1"),
+    );
+    assert_eq!(first.exit_status(), Some(1));
+    assert_eq!(json_in(&machine, "report.json")["cause"], "undetermined");
+
+    machine.write("go", "");
+    assert_eq!(later.exit_status(), Some(1));
+    assert_eq!(json_in(&machine, "report.json")["cause"], "hardware");
+    assert_eq!(stored_runs(&machine), (1, 1));
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_task_that_succeeds_in_silence_has_got_over_its_stall() {
+    let machine = Machine::new();
+    let options = "--stall 1s";
+    let mut silent = start_task(&machine, 1, options, "await go");
+    let mut failing = start_task(&machine, 0, options, "await fail; echo on; exit 3");
+    eventually("the stall is reported", || {
+        said_by_both(&machine).contains("the job has printed nothing")
+    });
+    machine.write("go", "");
+    assert_eq!(silent.exit_status(), Some(0));
+    machine.write("fail", "");
+    assert_eq!(failing.exit_status(), Some(3));
+    assert!(!machine.read("report.json").contains("--hang"));
+}
+
+#[test]
+#[ignore = "slow"]
 fn tasks_with_no_shared_folder_say_so_and_triage_joins_their_recordings() {
     let machine = Machine::new();
     let fails = format!("echo '{ILLEGAL}'; exit 3");
