@@ -4,6 +4,7 @@
 //! node has few enough placements to list them all, which `one_node` does. A job on several has
 //! far too many, so `wide` builds each group to order. `write_up` has what their reports share.
 
+mod controls;
 mod nodes;
 mod odds;
 mod one_node;
@@ -23,8 +24,6 @@ use self::trials::{EndedTrial, Reason};
 use self::wide::Wide;
 use crate::{Evidence, Report};
 
-/// Hardware is blamed only if this many controls passed between its first and last failure.
-const CONTROLS_BETWEEN_FAILURES: u32 = 4;
 /// The passes that show a failure on a suspect to be rare: under 1 in 9.
 const CLEAN_ON_A_SUSPECT: u32 = 30;
 /// The same for each card when there is no suspect: under 1 in 3. Beside a suspect it is halved.

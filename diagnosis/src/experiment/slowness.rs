@@ -241,9 +241,30 @@ pub(super) fn note(spec: &ReproduceSpec, trials: &[EndedTrial<'_>]) -> Option<St
     ))
 }
 
+/// The trials that have a time, and are not of a size at which the job does not run.
+fn timed<'t, 'a>(trials: &'t [EndedTrial<'a>]) -> impl Iterator<Item = &'t EndedTrial<'a>> {
+    trials.iter().filter(|trial| {
+        trial.pace.is_some() && !matches!(trial.reason, Reason::TooFewCards | Reason::TooFewNodes)
+    })
+}
+
+/// Whether wall times were to be compared, and `--timeout` has made them all the same.
+pub(super) fn ran_until_timeout(spec: &ReproduceSpec, trials: &[EndedTrial<'_>]) -> bool {
+    let is_by_wall_time = spec
+        .slow
+        .as_ref()
+        .is_some_and(|slow| slow.metric.is_empty());
+    let mut ends = timed(trials).filter_map(EndedTrial::job_end).peekable();
+    is_by_wall_time && ends.peek().is_some() && ends.all(|end| end.timed_out)
+}
+
 /// With `--slow`: lines on the nodes whose speed could not be compared with any other's.
-pub(super) fn not_compared(trials: &[EndedTrial<'_>]) -> Vec<String> {
-    let timed: Vec<_> = trials.iter().filter(|trial| trial.pace.is_some()).collect();
+pub(super) fn not_compared(spec: &ReproduceSpec, trials: &[EndedTrial<'_>]) -> Vec<String> {
+    if ran_until_timeout(spec, trials) {
+        let line = "speed, since every trial ran until --timeout: give --metric, or a shorter job";
+        return vec![line.into()];
+    }
+    let timed: Vec<_> = timed(trials).collect();
     let mut nodes_by_model = BTreeMap::<&str, BTreeSet<&str>>::new();
     let mut trials_by_node = BTreeMap::<&str, usize>::new();
     for share in timed.iter().flat_map(|trial| &trial.placement.shares) {

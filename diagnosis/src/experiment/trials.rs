@@ -9,7 +9,10 @@ use fleet_proto::{Ending, Inventory, JobEnd, Outcome, ReproduceSpec};
 use super::slowness::{self, Pace};
 use super::{Placement, Share, outputs};
 use crate::attribution::FAILURES;
-use crate::{Attempt, Code, Evidence, Finding, FinishedJob, JointJob, Trial, TrialOutcome};
+use crate::{
+    Attempt, Code, Component, Evidence, Finding, FinishedJob, JointJob, Property, Trial,
+    TrialOutcome,
+};
 
 /// Why a trial counts as it does.
 #[derive(Clone, Copy, PartialEq)]
@@ -232,6 +235,26 @@ impl<'a> EndedTrial<'a> {
     /// What its output shows.
     pub(super) fn finding(&self) -> Option<&'a Finding> {
         self.job?.failure.finding.as_ref()
+    }
+
+    /// Whether its failure can confirm that a card is broken.
+    ///
+    /// A card that is slow and right is only unwell. And between nodes, NCCL uses the port that is
+    /// nearest to each card, so a bad port's hangs and errors follow a sound card.
+    pub(super) fn may_be_fault_of_card(&self) -> bool {
+        let may_be_of_network = |finding: &Finding| {
+            finding.component == Some(Component::Network)
+                || finding.has(Property::OnlyWaited)
+                || finding.has(Property::GivesNoReason)
+        };
+        match self.reason {
+            Reason::Slow => false,
+            _ if self.members.len() == 1 => true,
+            Reason::Hung => false,
+            Reason::Failed(_) if self.reason.is_unknown_failure() => false,
+            Reason::Failed(_) => !self.finding().is_some_and(may_be_of_network),
+            _ => true,
+        }
     }
 
     /// The finding of a bad access, if it ran under the sanitizer and that traced one.

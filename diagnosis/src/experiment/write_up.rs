@@ -104,14 +104,16 @@ pub(super) fn grade<'t, 'a: 't>(
     mut failures: impl Iterator<Item = &'t EndedTrial<'a>> + Clone,
     elsewhere: Count,
 ) {
-    // A card that is slow and right is unwell, and has not failed.
-    let is_only_slow = failures.clone().all(|trial| trial.reason == Reason::Slow);
+    let faults_of_card = failures
+        .clone()
+        .filter(|trial| trial.may_be_fault_of_card());
+    let is_mostly_faults = 2 * faults_of_card.count() > failures.clone().count();
     let shows_no_fault = failures.all(|trial| trial.reason.is_unknown_failure());
     let is_clear_cut = elsewhere.failed == 0 && finding.confounded_with.is_empty();
     let names_cards = !finding.devices.is_empty();
     match finding.cause {
         Cause::Undetermined => finding.confidence = Confidence::Possible,
-        Cause::Hardware if names_cards && is_clear_cut && !is_only_slow => {
+        Cause::Hardware if names_cards && is_clear_cut && is_mostly_faults => {
             finding.confidence = Confidence::Confirmed;
         }
         Cause::Hardware if !names_cards && shows_no_fault => {
@@ -210,7 +212,7 @@ pub(super) fn nothing_failed(
         return no_evidence(trials);
     }
     let job = spec.job.clone().unwrap_or_default();
-    let verb = if spec.slow.is_some() {
+    let verb = if spec.slow.is_some() && !slowness::ran_until_timeout(spec, trials) {
         "failed or was slow"
     } else {
         "failed"
@@ -224,7 +226,7 @@ pub(super) fn nothing_failed(
         format!(
             "Try --heat, --vary, or the whole job with no --timeout. `fleetctl record -- {}` \
              catches the next real crash.",
-            text::command_line(&job.command)
+            text::suggested_command(&job.command)
         ),
     );
     if on_suspects.runs == 0 {
@@ -286,7 +288,7 @@ fn not_tested(spec: &ReproduceSpec, evidence: &Evidence, trials: &[EndedTrial<'_
         lines.push(format!("{cards}, on which no trial gave evidence"));
     }
     if spec.slow.is_some() {
-        lines.extend(slowness::not_compared(trials));
+        lines.extend(slowness::not_compared(spec, trials));
     }
     lines.push("the cards themselves: a few trials that pass clear none, and a burn-in can".into());
     lines

@@ -188,3 +188,53 @@ fn a_slow_node_or_rack_is_found_even_if_nearly_every_group_has_it() {
     });
     assert_eq!(told(&report), "failures-follow-setup rack");
 }
+
+#[test]
+fn a_slow_node_is_found_among_more_cards_than_there_are_trials() {
+    for suspect in [None, Some("n3")] {
+        let report = timed_experiment(&slow(spec(suspect)), Fleet::alike(32, 8), |trial, _| {
+            slower_on(trial, "n3")
+        });
+        assert_eq!(told(&report), "failures-follow-node node n3", "{suspect:?}");
+    }
+}
+
+#[test]
+fn one_crash_does_not_make_a_slow_card_a_broken_one() {
+    let mut trials_on_it = 0;
+    let report = run_trials(&slow(spec(Some(SUSPECT))), EIGHT_CARDS, |trial| {
+        trials_on_it += u32::from(on(trial, SUSPECT));
+        let crashes = on(trial, SUSPECT) && trials_on_it == 3;
+        JobEnd {
+            exit_status: Some(crashes.into()),
+            ms: (1000.0 * slower_on(trial, SUSPECT)) as u64,
+            ..JobEnd::default()
+        }
+    });
+    assert_eq!(told(&report), SLOW_CARD);
+    assert_eq!(report.findings[0].confidence, Confidence::Likely);
+}
+
+#[test]
+fn times_that_the_timeout_has_set_compare_nothing() {
+    let spec = ReproduceSpec {
+        timeout_ms: 90_000,
+        ..slow(wide_spec(4, 1))
+    };
+    for (hangs_below, untested) in [(5, "speed, since every trial"), (4, "the speed of n[1-4]")] {
+        let report = run_trials(&spec, Fleet::alike(4, 1), |trial| {
+            let timed_out = trial.shares.len() < hangs_below;
+            JobEnd {
+                exit_status: (!timed_out).then_some(0),
+                timed_out,
+                ms: if timed_out { 90_000 } else { 60_000 },
+                ..JobEnd::default()
+            }
+        });
+        let lines = &report.not_tested;
+        assert!(
+            lines.iter().any(|line| line.starts_with(untested)),
+            "{lines:?}"
+        );
+    }
+}

@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
-use fleet_diagnosis::{Placement, Report};
+use fleet_diagnosis::{Confidence, Placement, Report};
 use fleet_logs::Signatures;
 use fleet_proto::reproduce_spec::Variable;
 use fleet_proto::{JobEnd, ReproduceSpec};
 
 use crate::reproduce::{check, mostly_if};
 use crate::seeded::blamed;
-use crate::seeded::trials::{Fleet, experiment, on, run_trials, wide_spec};
+use crate::seeded::trials::{Fleet, experiment, on, run_trials, run_trials_by_node, wide_spec};
 use crate::told;
 
 const EIGHT: Fleet = Fleet::alike(8, 2);
@@ -329,4 +329,49 @@ fn the_only_node_of_its_model_is_not_blamed() {
         chance,
         "factors-confounded node n2",
     );
+}
+
+#[test]
+fn a_card_is_not_confirmed_by_errors_that_the_port_beside_it_would_give() {
+    let signatures = Signatures::new(Vec::new()).unwrap();
+    for (error, confidence) in [
+        (
+            "CUDA error: unspecified launch failure",
+            Confidence::Confirmed,
+        ),
+        (
+            "ncclRemoteError: A call failed possibly due to a network error",
+            Confidence::Likely,
+        ),
+    ] {
+        let line = format!("RuntimeError: {error}\n");
+        let report = run_trials(&wide_spec(4, 1), EIGHT, |trial| {
+            ending_with(if on(trial, "n3/gpu1") { &line } else { "" }, &signatures)
+        });
+        assert_eq!(told(&report), "failures-follow-card device n3/gpu1");
+        let finding = &report.findings[0];
+        assert_eq!(finding.confidence, confidence, "{error}");
+        assert!(finding.next_step.contains("--devices network --only n3`"));
+    }
+}
+
+#[test]
+fn the_nodes_that_can_start_the_job_are_tried_however_many_cannot() {
+    let cannot_start = |node: &str| node[1..].parse::<u32>().unwrap() % 2 == 0;
+    let report = run_trials_by_node(&wide_spec(4, 1), Fleet::alike(64, 1), |trial| {
+        let end_on = |node| {
+            if cannot_start(node) {
+                return JobEnd {
+                    not_started: "its directory is missing".into(),
+                    ..JobEnd::default()
+                };
+            }
+            JobEnd {
+                exit_status: Some(on(trial, "n3").into()),
+                ..JobEnd::default()
+            }
+        };
+        trial.nodes().map(end_on).collect()
+    });
+    assert_eq!(blamed(&report), ["n3"], "{}", told(&report));
 }

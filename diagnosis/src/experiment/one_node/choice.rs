@@ -108,6 +108,16 @@ impl<'a> OneNode<'a> {
         own.count() as u32
     }
 
+    /// Orders placements so that they take turns. With `--slow`, one that has had only its warm-up
+    /// comes before a fresh one, or a large selection would spend every trial on warm-ups.
+    fn turn(&self, placement: u32) -> u32 {
+        match self.tries(placement) {
+            0 if self.spec.slow.is_some() => 1,
+            1 if self.spec.slow.is_some() => 0,
+            tries => tries,
+        }
+    }
+
     fn count_at(&self, placement: u32, failure: RunResult) -> Count {
         self.count(failure, |run| self.same_placement(run, placement))
     }
@@ -220,7 +230,7 @@ impl<'a> OneNode<'a> {
                 .information_gain(&self.table, run)
                 .max(f64::MIN_POSITIVE);
             let coarse_gain = (GAIN_STEPS_PER_LOG * gain.ln()) as i64;
-            (Reverse(coarse_gain), self.tries(run))
+            (Reverse(coarse_gain), self.turn(run))
         });
         ranked
     }
@@ -234,7 +244,7 @@ impl<'a> OneNode<'a> {
             let on_node = self.count(failure, |other| {
                 std::ptr::eq(self.placement(other).first_node(), node)
             });
-            (self.tries(run) + on_node.failed, !self.is_on_a_suspect(run))
+            (self.turn(run) + on_node.failed, !self.is_on_a_suspect(run))
         });
         ranked
     }
@@ -262,7 +272,7 @@ impl<'a> OneNode<'a> {
             } else {
                 unfitness_as_control(run)
             };
-            (must_wait, unfitness, self.tries(run))
+            (must_wait, unfitness, self.turn(run))
         });
         ranked
     }
@@ -322,7 +332,7 @@ impl<'a> OneNode<'a> {
         ranked.sort_by_cached_key(|&run| {
             let group = holds(run);
             let in_group = self.count(failure, |other| holds(other) == group);
-            (in_group.runs, self.tries(run))
+            (in_group.runs, self.turn(run))
         });
         Some(ranked)
     }

@@ -15,12 +15,11 @@ use std::ops::Range;
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{ReproduceSpec, ids};
 
+use super::Placement;
+use super::controls::{self, Observation};
 use super::trials::{EndedTrial, Reason};
-use super::{CONTROLS_BETWEEN_FAILURES, Placement};
 use crate::Evidence;
-use crate::attribution::{
-    self, Count, Explanation, Kind, LEAST_RATIO, Looks, Mark, OutcomeTable, Rule, Table,
-};
+use crate::attribution::{self, Count, Explanation, Kind, Looks, Mark, OutcomeTable, Rule, Table};
 
 /// The trials so far, and what explains their failures.
 pub(super) struct OneNode<'a> {
@@ -188,26 +187,13 @@ fn is_named_as_suspect(label: &str, spec: &ReproduceSpec, evidence: &Evidence) -
         .any(|name| name == label || has_uuid(name))
 }
 
-/// Whether enough trials elsewhere passed between the first and the last of a rule's failures.
-///
-/// A job that spoils its own checkpoint fails everywhere from then on, and so on whatever is tried
-/// last. Without this, that card would be blamed.
 fn has_controls_between(explanation: &Explanation, table: &Table) -> bool {
-    let Explanation {
-        rule,
-        failure,
-        inside,
-        ..
-    } = explanation;
-    let mut failures = table
-        .runs()
-        .filter(|&run| table.result(run) == *failure && rule.holds(table, run));
-    let (Some(first), Some(last)) = (failures.next(), failures.next_back()) else {
-        return false;
+    let failure = explanation.failure;
+    let observe = |run| Observation {
+        has_culprit: explanation.rule.holds(table, run),
+        failed: table.result(run) == failure,
     };
-    let controls: Count = (first..last)
-        .filter(|&run| !rule.holds(table, run) && table.bears_on(run, *failure))
-        .map(|run| Count::of_one(table.result(run) == *failure))
-        .sum();
-    controls.passed() >= CONTROLS_BETWEEN_FAILURES && LEAST_RATIO * controls.rate() <= inside.rate()
+    let runs = table.runs().filter(|&run| table.bears_on(run, failure));
+    let trials: Vec<_> = runs.map(observe).collect();
+    controls::pass_between_failures(&trials, explanation.inside)
 }

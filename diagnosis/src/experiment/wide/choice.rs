@@ -1,13 +1,12 @@
 //! Decides what the next trials are for: to see a failure, to learn the most, to set a leader
 //! against controls, to find a node's card, or to see whether the width matters.
 
-use fleet_proto::Ending;
 use fleet_proto::outcome::Result as RunResult;
 
-use super::Wide;
 use super::accounts::Culprit;
 use super::groups::Groups;
 use super::pool::{Factor, FactorId};
+use super::{Wide, dropouts};
 use crate::experiment::Placement;
 use crate::experiment::odds::{FAILURES_ANYWHERE, SURE};
 use crate::experiment::placement::Shape;
@@ -162,9 +161,7 @@ impl<'a> Wide<'a> {
         let latest_shape = since.last().map(|trial| trial.placement.shape());
         let is_fruitless = |trial: &&EndedTrial<'_>| {
             // Neither of these can go on for ever.
-            let ending = trial.attempt.ending.as_ref();
-            let is_transient =
-                trial.reason == Reason::WarmUp || ending.is_some_and(Ending::is_of_lost_node);
+            let is_transient = trial.reason == Reason::WarmUp || dropouts::was_kept_back(trial);
             !is_transient && Some(trial.placement.shape()) == latest_shape
         };
         since.iter().filter(is_fruitless).count() >= FRUITLESS_TRIALS

@@ -42,6 +42,13 @@ fn not_started_on<'a>(trial: &EndedTrial<'a>) -> Vec<&'a str> {
     }
 }
 
+/// Whether some of a trial's nodes kept it from running, and will be left out for that. A command
+/// that starts on none of them is wrong itself.
+pub(super) fn was_kept_back(trial: &EndedTrial<'_>) -> bool {
+    let not_started = not_started_on(trial).len();
+    (1..trial.members.len()).contains(&not_started) || hindrances(trial).next().is_some()
+}
+
 impl Wide<'_> {
     /// The nodes that have not dropped out. The job may be what took a lost node away, so that one
     /// is not used again even if it returns.

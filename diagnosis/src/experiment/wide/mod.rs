@@ -26,11 +26,10 @@ use self::accounts::Culprit;
 use self::beliefs::Beliefs;
 use self::pool::{FactorId, Pool};
 use self::samples::{Sample, Strata};
-use super::CONTROLS_BETWEEN_FAILURES;
+use super::controls::{self, Observation};
 use super::placement::Shape;
 use super::trials::{self, EndedTrial};
 use crate::Evidence;
-use crate::attribution::LEAST_RATIO;
 
 /// A culprit that the failures have been shown to follow.
 struct Proven {
@@ -126,20 +125,15 @@ fn explain(pool: &Pool<'_>, samples: &[Sample]) -> (Vec<Proven>, Beliefs) {
     }
 }
 
-/// Whether enough trials without the culprit passed between the first and the last of its failures.
-///
-/// A job that spoils its own checkpoint fails everywhere from then on, and so on whatever is tried
-/// last. Without this, that would be blamed.
 fn has_controls_between(culprit: Culprit, samples: &[&Sample]) -> bool {
-    let is_inside = |sample: &&Sample| culprit.is_in(&sample.factors);
-    let is_own_failure = |sample: &&Sample| sample.failed && is_inside(sample);
-    let first = samples.iter().position(is_own_failure);
-    let last = samples.iter().rposition(is_own_failure);
-    let Some((first, last)) = first.zip(last) else {
-        return false;
+    let observe = |sample: &&Sample| Observation {
+        has_culprit: culprit.is_in(&sample.factors),
+        failed: sample.failed,
     };
-    let between = samples[first..last].iter().copied();
-    let controls = samples::count(between.filter(|sample| !is_inside(sample)));
-    let own = samples::count(samples.iter().copied().filter(is_inside));
-    controls.passed() >= CONTROLS_BETWEEN_FAILURES && LEAST_RATIO * controls.rate() <= own.rate()
+    let trials: Vec<_> = samples.iter().map(observe).collect();
+    let own = samples
+        .iter()
+        .copied()
+        .filter(|sample| culprit.is_in(&sample.factors));
+    controls::pass_between_failures(&trials, samples::count(own))
 }

@@ -1,6 +1,6 @@
 //! What the trials of `reproduce` say of each card and node.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use fleet_proto::{ReproduceSpec, ids};
 
@@ -15,14 +15,25 @@ use crate::{Cause, Confidence, Evidence, Finding, Report, Trial, TrialOutcome, V
 /// get through once in 1,000 times.
 const CLEAN_TRIALS: usize = 10;
 
-/// A trial is known to be fast only if this many passed without its card or node.
+/// A trial is known to be fast only if this many of its like passed without its card or node.
 const BASELINE_TRIALS: usize = 2;
+
+/// What trials share if their times are compared: the number of their cards, and the models.
+type Likeness<'a> = (usize, BTreeSet<&'a str>);
 
 /// How the trials on one card or node went.
 #[derive(Default)]
-struct Record {
-    passes: usize,
+struct Record<'a> {
+    passes: HashMap<Likeness<'a>, usize>,
     has_failed: bool,
+}
+
+/// How all trials went.
+#[derive(Default)]
+struct Records<'a> {
+    /// The record of each card by its id, and of each node by its name.
+    by_name: HashMap<&'a str, Record<'a>>,
+    all_passes: HashMap<Likeness<'a>, usize>,
 }
 
 pub(super) fn updates(
@@ -38,21 +49,15 @@ pub(super) fn updates(
             .map(|job| job.name.clone() + &commands::reproduce_options(spec)),
         ..ClearCriteria::default()
     };
-    let records = records(spec, report);
-    let trials = report.trials.iter();
-    let all_passes = trials.filter(|trial| is_clean(spec, trial)).count();
-    let verdict = |name: &str| {
-        let record = records.get(name)?;
-        let has_baseline = spec.slow.is_none() || all_passes - record.passes >= BASELINE_TRIALS;
-        (record.passes >= CLEAN_TRIALS && has_baseline && !record.has_failed)
-            .then_some(Verdict::Pass)
-    };
+    let models = models_by_id(evidence);
+    let records = Records::of(spec, &report.trials, &models);
+    let verdict = |name: &str| records.clear(spec, name).then_some(Verdict::Pass);
     let blamed_nodes: HashSet<&str> = report.findings.iter().flat_map(Finding::places).collect();
 
     let mut updates = Vec::new();
     for node in evidence.nodes.values() {
         let name = node.name();
-        if !records.contains_key(name) && !blamed_nodes.contains(name) {
+        if !records.by_name.contains_key(name) && !blamed_nodes.contains(name) {
             continue;
         }
         let faults = hardware_faults(findings.blaming_node(name), &criteria);
@@ -76,21 +81,51 @@ pub(super) fn updates(
     updates
 }
 
-/// The record of each card by its id, and of each node by its name.
-fn records<'a>(spec: &ReproduceSpec, report: &'a Report) -> HashMap<&'a str, Record> {
-    let mut records = HashMap::<_, Record>::new();
-    for trial in &report.trials {
-        let mut names: Vec<&str> = trial.devices.iter().map(String::as_str).collect();
-        // A trial counts once for each node, however many of its cards it used.
-        let nodes: HashSet<&str> = trial.devices.iter().map(|id| ids::node_of(id)).collect();
-        names.extend(nodes);
-        for name in names {
-            let record = records.entry(name).or_default();
-            record.passes += usize::from(is_clean(spec, trial));
-            record.has_failed |= trial.outcome == TrialOutcome::Fail;
+fn models_by_id(evidence: &Evidence) -> HashMap<String, &str> {
+    let mut models = HashMap::new();
+    for node in evidence.nodes.values() {
+        for gpu in &node.inventory.gpus {
+            models.insert(node.inventory.gpu_id(gpu.index), gpu.model.as_str());
         }
     }
-    records
+    models
+}
+
+impl<'a> Records<'a> {
+    fn of(spec: &ReproduceSpec, trials: &'a [Trial], models: &HashMap<String, &'a str>) -> Self {
+        let mut records = Self::default();
+        for trial in trials {
+            let own_models = trial.devices.iter().filter_map(|id| models.get(id));
+            let likeness = (trial.devices.len(), own_models.copied().collect());
+            let passes = usize::from(is_clean(spec, trial));
+            let mut names: Vec<&str> = trial.devices.iter().map(String::as_str).collect();
+            // A trial counts once for each node, however many of its cards it used.
+            let nodes: HashSet<&str> = trial.devices.iter().map(|id| ids::node_of(id)).collect();
+            names.extend(nodes);
+            for name in names {
+                let record = records.by_name.entry(name).or_default();
+                *record.passes.entry(Likeness::clone(&likeness)).or_default() += passes;
+                record.has_failed |= trial.outcome == TrialOutcome::Fail;
+            }
+            *records.all_passes.entry(likeness).or_default() += passes;
+        }
+        records
+    }
+
+    /// Whether the trials clear this card or node.
+    fn clear(&self, spec: &ReproduceSpec, name: &str) -> bool {
+        let Some(record) = self.by_name.get(name) else {
+            return false;
+        };
+        let mut passes = 0;
+        for (likeness, own) in &record.passes {
+            let elsewhere = self.all_passes[likeness] - own;
+            if spec.slow.is_none() || elsewhere >= BASELINE_TRIALS {
+                passes += own;
+            }
+        }
+        passes >= CLEAN_TRIALS && !record.has_failed
+    }
 }
 
 /// With --heat, a pass on a cool card says nothing of a fault that needs heat.
@@ -111,4 +146,39 @@ fn hardware_faults(mut findings: Vec<Finding>, needs: &ClearCriteria) -> Vec<Fau
         logged: None,
     };
     findings.into_iter().map(fault).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use fleet_proto::Slowness;
+    use serde_json::json;
+
+    use super::*;
+
+    fn pass_on(device: &str) -> Trial {
+        let trial = json!({
+            "number": 1, "devices": [device], "varied": {}, "heated": false, "sanitized": false,
+            "outcome": "pass", "output": "",
+        });
+        serde_json::from_value(trial).unwrap()
+    }
+
+    #[test]
+    fn only_a_comparison_with_its_own_model_clears_a_slow_node() {
+        let spec = ReproduceSpec {
+            slow: Some(Slowness::by_wall_time()),
+            ..ReproduceSpec::default()
+        };
+        let mut trials = vec![pass_on("n1/gpu0"); CLEAN_TRIALS];
+        trials.extend(vec![pass_on("n2/gpu0"); BASELINE_TRIALS]);
+        for (other_model, is_cleared) in [("A100", true), ("V100", false)] {
+            let models = [("n1/gpu0".into(), "A100"), ("n2/gpu0".into(), other_model)].into();
+            let records = Records::of(&spec, &trials, &models);
+            assert_eq!(
+                records.clear(&spec, "n1"),
+                is_cleared,
+                "beside {other_model}"
+            );
+        }
+    }
 }

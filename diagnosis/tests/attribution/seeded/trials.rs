@@ -139,6 +139,15 @@ pub fn run_trials(
     fleet: Fleet,
     mut job: impl FnMut(&Placement<'_>) -> JobEnd,
 ) -> Report {
+    run_trials_by_node(spec, fleet, |trial| vec![job(trial); trial.shares.len()])
+}
+
+/// The same, where `job` gives an end for each of the trial's nodes.
+pub fn run_trials_by_node(
+    spec: &ReproduceSpec,
+    fleet: Fleet,
+    mut job: impl FnMut(&Placement<'_>) -> Vec<JobEnd>,
+) -> Report {
     let mut evidence = Evidence::new((1..=fleet.nodes).map(|number| fleet.inventory(number)));
     for node in evidence.nodes.values_mut() {
         node.surveyed = true;
@@ -154,15 +163,15 @@ pub fn run_trials(
         if wave.is_empty() {
             break;
         }
-        for (number, tasks, end) in wave {
-            run_step(&mut evidence, number, tasks, &end);
+        for (number, tasks, ends) in wave {
+            run_step(&mut evidence, number, tasks, ends);
         }
     }
     Experiment::new(spec, &evidence).report(&Run::default())
 }
 
 /// Gives the evidence what a coordinator and its agents would, for one trial.
-fn run_step(evidence: &mut Evidence, number: u32, mut tasks: Vec<Task>, end: &JobEnd) {
+fn run_step(evidence: &mut Evidence, number: u32, mut tasks: Vec<Task>, ends: Vec<JobEnd>) {
     let count = tasks.len() as u32;
     for (index, task) in (0..).zip(&mut tasks) {
         task.id = format!("{number}-{index}");
@@ -175,10 +184,10 @@ fn run_step(evidence: &mut Evidence, number: u32, mut tasks: Vec<Task>, end: &Jo
         task.member = (count > 1).then(|| Box::new(member));
         evidence.add_task(task.clone());
     }
-    for task in tasks {
+    for (task, end) in tasks.into_iter().zip(ends) {
         let ready = Fact::Ready(Ready::default());
         let completed = Fact::Ending(Ending::new(ending::Kind::Completed, ""));
-        for fact in [ready, Fact::JobEnd(end.clone()), completed] {
+        for fact in [ready, Fact::JobEnd(end), completed] {
             let observation = Observation {
                 task: task.id.clone(),
                 fact: Some(fact),

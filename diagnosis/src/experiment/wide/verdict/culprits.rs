@@ -127,7 +127,11 @@ impl<'a> Wide<'a> {
             let card = &node.cards[place];
             let device = node.inventory.gpu_id(card.gpu.index);
             let culprit = Culprit::Factor(card.factor);
-            let next_step = next_steps::for_card(&burn_in);
+            let next_step = format!(
+                "{} The port nearest to the card can look the same, so test that with `{}`.",
+                next_steps::for_card(&burn_in),
+                commands::network_test_of_nodes(&[name])
+            );
             blame = Blame::new(
                 culprit,
                 format!("device {device}"),
@@ -214,46 +218,33 @@ impl<'a> Wide<'a> {
     /// Names a label, a sort of card, a variable or the heat.
     fn blame_other(&self, id: FactorId) -> Blame<'a> {
         let names = self.factor_names(id);
-        let mut is_of_job = false;
-        let mut next_step = String::new();
-        let description = match &self.pool.factors[id] {
+        let of_job = |description| {
+            let next_step = write_up::next_step_for_job(self.spec, &self.trials);
+            let code = Code::FailuresFollowJob;
+            let mut blame = Blame::new(Culprit::Factor(id), description, code, next_step);
+            blame.follows.push(factor::JOB);
+            blame
+        };
+        let of_setup = |description, next_step| {
+            let code = Code::FailuresFollowSetup;
+            Blame::new(Culprit::Factor(id), description, code, next_step)
+        };
+        let mut blame = match &self.pool.factors[id] {
+            Factor::Setting(setting) => of_job(listed(std::slice::from_ref(setting))),
+            Factor::Shared(attributes) if attributes.iter().all(Attribute::is_sort_of_card) => {
+                of_job(listed(attributes))
+            }
             Factor::Shared(attributes) => {
-                is_of_job = attributes.iter().all(Attribute::is_sort_of_card);
-                next_step = self.next_step_for_shared(id, &names);
-                listed(attributes)
+                of_setup(listed(attributes), self.next_step_for_shared(id, &names))
             }
-            Factor::Mixture { .. } => {
-                next_step = format!(
-                    "Return no card. Keep jobs within one {}, and test the network across them with `{}`.",
-                    names[0],
-                    commands::network_test_among(&self.names(&self.remaining_nodes()))
-                );
-                format!("nodes of more than one {}", names[0])
-            }
-            Factor::Setting(setting) => {
-                is_of_job = true;
-                listed(std::slice::from_ref(setting))
-            }
+            Factor::Mixture { .. } => of_setup(
+                format!("nodes of more than one {}", names[0]),
+                self.next_step_for_mixture(names[0]),
+            ),
             Factor::Heated | Factor::Node | Factor::Card { .. } => {
-                let nodes = hostlist::fold(self.names(&self.remaining_nodes()));
-                let burn_in = commands::standard_burn_in(&nodes);
-                next_step +=
-                    &format!("Return no card. Check the room's cooling, and run `{burn_in}`.");
-                "heating first".into()
+                of_setup("heating first".into(), self.next_step_for_heat())
             }
         };
-
-        let mut blame = Blame::new(
-            Culprit::Factor(id),
-            description,
-            Code::FailuresFollowSetup,
-            next_step,
-        );
-        if is_of_job {
-            blame.code = Code::FailuresFollowJob;
-            blame.follows.push(factor::JOB);
-            blame.next_step = write_up::next_step_for_job(self.spec, &self.trials);
-        }
         // If a label and a sort of card go together, the finding is about the label.
         let is_label = |name: &&&str| !SORTS_OF_CARD.contains(*name);
         blame
@@ -261,6 +252,20 @@ impl<'a> Wide<'a> {
             .extend(names.iter().find(is_label).or(names.first()));
         blame.confounded_with = names;
         blame
+    }
+
+    fn next_step_for_mixture(&self, label: &str) -> String {
+        let network_test = commands::network_test_among(&self.names(&self.remaining_nodes()));
+        format!(
+            "Return no card. Keep jobs within one {label}, and test the network across them with \
+             `{network_test}`."
+        )
+    }
+
+    fn next_step_for_heat(&self) -> String {
+        let nodes = hostlist::fold(self.names(&self.remaining_nodes()));
+        let burn_in = commands::standard_burn_in(&nodes);
+        format!("Return no card. Check the room's cooling, and run `{burn_in}`.")
     }
 
     fn next_step_for_shared(&self, id: FactorId, names: &[&str]) -> String {
