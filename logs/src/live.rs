@@ -38,8 +38,8 @@ pub fn read_ras(answers: &[u8]) -> Result<Collectives, AnswerError> {
     let ranks = reader.take().filter(|ranks| ranks.ras_answers > 0);
     Ok(Collectives {
         ranks: Some(ranks.ok_or(AnswerError::UnknownForm)?),
-        // The text gives counts only where they differ.
-        progress: Vec::new(),
+        // The text lists processes and their counts only where they differ.
+        ..Collectives::default()
     })
 }
 
@@ -49,6 +49,7 @@ pub fn read_flight_recorder(rank: u32, answer: &[u8]) -> Result<Collectives, Ans
     Ok(Collectives {
         progress: dump.progress().into_iter().collect(),
         ranks: Some(dump.into_facts(rank)),
+        ..Collectives::default()
     })
 }
 

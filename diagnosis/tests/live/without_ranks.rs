@@ -57,10 +57,35 @@ fn a_hang_in_which_no_rank_is_late_is_a_finding() {
 }
 
 #[test]
-fn parts_with_more_ranks_than_one_job_has_are_kept_apart() {
+fn one_users_jobs_of_one_size_are_kept_apart() {
     let counts: &[u64] = &[9, 8];
-    check(
-        nodes_with_counts(&[counts; 3]),
-        "Still Still Still rank-late 1 n2",
-    );
+    let mut nodes = nodes_with_counts(&[counts; 2]);
+    let mut moving = ras([&[1, 1], &[2, 2]]).unwrap();
+    moving.job_id = "pid 7 on 192.0.2.9".into();
+    nodes[0].jobs[0].ras = Some(moving);
+    check(nodes, "Still Moving rank-late 1 n2");
+}
+
+#[test]
+fn the_network_is_not_blamed_while_some_ranks_are_unseen() {
+    let counts: &[u64] = &[9, 9, 9];
+    let mut nodes = nodes_with_counts(&[counts; 3]);
+    for process in processes(&mut nodes) {
+        process.stacks = vec![stack("all_reduce", 2)];
+    }
+    check(nodes[..2].into(), "Still job-stands-still");
+    check(nodes, "Still no-rank-late");
+}
+
+#[test]
+fn the_tasks_that_share_a_node_are_one_part() {
+    let counts: &[u64] = &[9, 9, 9, 9];
+    let mut nodes = nodes_with_counts(&[counts; 4]);
+    for (node, moved) in nodes.split_off(2).into_iter().enumerate() {
+        let mut task = moved.jobs[0].clone();
+        task.processes[0].gpus = vec![1];
+        nodes[node].jobs.push(task);
+    }
+    let report = check(nodes, "Still job-stands-still");
+    assert_next_step_has(&report, "--gpus=2 --timeout=10m --trial-nodes=2 ");
 }

@@ -47,6 +47,7 @@ struct Status {
 pub(crate) fn read(json: &[u8]) -> Result<Collectives, DumpError> {
     let mut ranks = Ranks::default();
     let mut progress = Vec::new();
+    let mut job_id = String::new();
     for answer in serde_json::Deserializer::from_slice(json).into_iter::<Answer>() {
         let communicators = answer?.communicators;
         let launched = communicators.iter().map(Communicator::most_launched);
@@ -62,6 +63,9 @@ pub(crate) fn read(json: &[u8]) -> Result<Collectives, DumpError> {
             .map(|process| (&process.host, process.pid, process.nvml_dev))
             .collect();
         ranks.world_size = cards.len().min(Ranks::MOST as usize) as u32;
+        if let Some((host, Some(pid), _)) = cards.first() {
+            job_id = quotation(&format!("pid {pid} on {host}"));
+        }
         // Only in the largest communicator may a rank's number be its global one.
         let largest = communicators
             .iter()
@@ -74,6 +78,7 @@ pub(crate) fn read(json: &[u8]) -> Result<Collectives, DumpError> {
     Ok(Collectives {
         ranks: Some(ranks),
         progress,
+        job_id,
     })
 }
 

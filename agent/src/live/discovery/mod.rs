@@ -29,7 +29,7 @@ pub(super) struct Found {
 }
 
 /// What the processes of one job share.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct JobKey {
     user_id: u32,
     scheduler_id: String,
@@ -142,12 +142,19 @@ impl<'a> Search<'a> {
             let members = members.into_iter();
             members.min_by_key(|member| self.unlikeliness(member.entry))
         };
-        candidates.retain(|_, members| !self.are_spawned_workers(members));
+        let mut ranks_by_job = BTreeMap::<_, usize>::new();
+        for (job, _) in candidates.keys() {
+            *ranks_by_job.entry(job.clone()).or_default() += 1;
+        }
+        // `mp.spawn` is for a task that has a node to itself.
+        candidates.retain(|(job, _), members| {
+            ranks_by_job[job] > 1 || !self.are_spawned_workers(members)
+        });
         candidates.into_values().filter_map(best).collect()
     }
 
     /// Whether the processes with one rank's variables are several workers, each with ranks of its
-    /// own that no variable gives. `mp.spawn` starts those, in a task that has a node to itself.
+    /// own that no variable gives, as those of `mp.spawn` are.
     fn are_spawned_workers(&self, members: &[Member<'_>]) -> bool {
         let is_worker = |member: &&Member<'_>| {
             let mut ancestors = self.table.ancestors(member.entry);

@@ -110,6 +110,19 @@ fn workers_that_a_task_has_spawned_are_one_job_and_a_ranks_helpers_are_no_such_w
 }
 
 #[test]
+fn one_of_a_nodes_tasks_keeps_its_rank_though_it_has_a_sidecar_on_a_card() {
+    let other = format!("{TASK} SLURM_PROCID=0");
+    let processes = [
+        (10, 1, "sh", TASK),
+        (11, 10, "python", TASK),
+        (12, 10, "monitor", TASK),
+        (20, 1, "python", &other),
+    ];
+    let found = jobs(&processes, &[11, 12, 20]);
+    assert_eq!(found, ["7/pid-12 12", "7/step-0 0=20 1=11"]);
+}
+
+#[test]
 fn holders_with_no_rank_belong_to_the_python_that_started_them() {
     let processes = [
         (9, 1, "bash", ""),

@@ -43,25 +43,22 @@ struct Key<'a> {
     scheduler_id: &'a str,
     size: usize,
     launch_id: &'a str,
-    has_ranks: bool,
 }
 
 pub(super) fn assemble(nodes: &[NodeSnapshot]) -> Vec<Job<'_>> {
     let mut jobs = Vec::new();
     let mut parts_by_key = BTreeMap::<_, Vec<_>>::new();
     for part in parts(nodes) {
-        // A part that has all ranks is a job, however many others look like it.
-        if part.ranks() >= size_of(part.job) {
-            jobs.extend(Job::of(vec![part]));
-        } else {
-            let key = Key::of(part.job);
-            parts_by_key.entry(key).or_default().push(part);
+        match Key::of(part.job) {
+            // A part that has all ranks is a job, however many others look like it.
+            Some(key) if part.ranks() < key.size => parts_by_key.entry(key).or_default().push(part),
+            _ => jobs.extend(Job::of(vec![part])),
         }
     }
     join_local_meeting_points(&mut parts_by_key);
     for parts in parts_by_key.into_values() {
-        if fit_one_job(&parts) {
-            jobs.extend(Job::of(parts));
+        if have_distinct_ranks(&parts) {
+            jobs.extend(Job::of(one_for_each_node(parts)));
         } else {
             // These are several jobs, and nothing tells which parts belong together.
             jobs.extend(parts.into_iter().filter_map(|part| Job::of(vec![part])));
@@ -114,13 +111,23 @@ fn join_local_meeting_points<'a>(parts_by_key: &mut BTreeMap<Key<'a>, Vec<Part<'
     }
 }
 
-/// Whether parts that share their key have no rank twice, and no more ranks than the job has.
-fn fit_one_job(parts: &[Part<'_>]) -> bool {
+fn have_distinct_ranks(parts: &[Part<'_>]) -> bool {
     let members = parts.iter().flat_map(|part| &part.members);
     let mut ranks = members.filter_map(|member| member.process.rank);
     let mut seen = BTreeSet::new();
-    let total: usize = parts.iter().map(Part::ranks).sum();
-    ranks.all(|rank| seen.insert(rank)) && parts.iter().all(|part| total <= size_of(part.job))
+    ranks.all(|rank| seen.insert(rank))
+}
+
+/// Joins the parts that share a node. An agent makes a part of each task whose rank it cannot read.
+fn one_for_each_node(parts: Vec<Part<'_>>) -> Vec<Part<'_>> {
+    let mut joined: Vec<Part<'_>> = Vec::new();
+    for part in parts {
+        match joined.last_mut() {
+            Some(last) if std::ptr::eq(last.node, part.node) => last.members.extend(part.members),
+            _ => joined.push(part),
+        }
+    }
+    joined
 }
 
 /// The number of a job's ranks on all nodes, by its variables or else by its RAS. It is 0 if
@@ -151,16 +158,20 @@ impl Part<'_> {
 }
 
 impl<'a> Key<'a> {
-    fn of(job: &'a JobSnapshot) -> Self {
-        let has_ranks = job.world_size > 0;
-        Self {
+    /// It is `None` if nothing ties the part to those on other nodes.
+    fn of(job: &'a JobSnapshot) -> Option<Self> {
+        let launch_id = if job.world_size > 0 {
+            &job.launch_id
+        } else {
+            let of_ras = job.ras.as_ref().map(|ras| &ras.job_id);
+            of_ras.filter(|id| !id.is_empty())?
+        };
+        Some(Self {
             user: &job.user,
             scheduler_id: &job.scheduler_id,
             size: size_of(job),
-            // Without ranks it is a process's id, which differs from node to node.
-            launch_id: if has_ranks { &job.launch_id } else { "" },
-            has_ranks,
-        }
+            launch_id,
+        })
     }
 
     fn meets_locally(&self) -> bool {
@@ -202,20 +213,17 @@ impl<'a> Job<'a> {
         size_of(self.first).min(Ranks::MOST as usize)
     }
 
-    /// Whether it is known to have ranks on other nodes than those of its parts.
-    pub(super) fn reaches_further(&self) -> bool {
-        self.parts.iter().map(Part::ranks).sum::<usize>() < self.size()
-    }
-
     pub(super) fn is_on_one_node(&self) -> bool {
-        self.parts.len() == 1 && !self.reaches_further()
+        self.parts.len() == 1 && self.unseen() == 0
     }
 
-    /// How many of its ranks were not seen. It is 0 if the processes' ranks are not known.
+    /// How many of its ranks are in none of its parts.
     pub(super) fn unseen(&self) -> usize {
-        (self.world_size() as usize).saturating_sub(self.members.len())
+        let seen = self.parts.iter().map(Part::ranks).sum();
+        self.size().saturating_sub(seen)
     }
 
+    /// Which ranks those are. It is empty if the processes' ranks are not known.
     pub(super) fn unseen_ranks(&self) -> BTreeSet<u32> {
         let seen = ranks_of(&self.members);
         let all = 0..self.world_size();

@@ -78,7 +78,7 @@ fn test_network(job: &Job<'_>, suspects: &[String]) -> String {
             burn_in(&nodes)
         );
     }
-    let command = if suspects.is_empty() && !job.reaches_further() {
+    let command = if suspects.is_empty() && job.unseen() == 0 {
         commands::network_test_among(&Vec::from_iter(job.node_names()))
     } else {
         commands::network_test_of_nodes(suspects)
@@ -113,7 +113,8 @@ fn look_wider(job: &Job<'_>, circumstances: &Circumstances) -> String {
 }
 
 fn look_further(job: &Job<'_>, circumstances: &Circumstances) -> String {
-    if job.unseen() > 0 {
+    // Without ranks, a wider look would join no more parts: most nodes do not ask RAS.
+    if job.has_ranks() && job.unseen() > 0 {
         let advice = look_wider(job, circumstances);
         return format!("The rank that holds it up may be one that was not seen. {advice}");
     }

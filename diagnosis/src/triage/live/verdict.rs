@@ -158,7 +158,7 @@ impl Case<'_, '_> {
             .nodes
             .iter()
             .filter(|node| !own_nodes.contains(&*node.node));
-        if others.any(may_hide_ranks) {
+        if !self.job.has_ranks() || others.any(may_hide_ranks) {
             return None;
         }
         let is_silent = |node: &&NodeSnapshot| {
@@ -217,7 +217,7 @@ impl Case<'_, '_> {
             0 => String::new(),
             unseen => format!(
                 "Of its {}, {unseen} could not be seen.",
-                text::count(self.job.world_size(), "rank")
+                text::count(self.job.size(), "rank")
             ),
         };
         of_code(Code::JobStandsStill, Confidence::Possible, &detail)
