@@ -7,8 +7,10 @@ use super::job::{RecordedJob, RecordedTask, TaskState};
 use crate::{Code, Property};
 
 /// A hung job prints as it dies of a time-out. Output this shortly before such a death does not show
-/// that it had got over its stall. PyTorch waits a minute or more for its dumps before it aborts.
-const DYING_MS: u64 = 10 * 60_000;
+/// that it had got over its stall.
+const DYING_MS: u64 = 60_000;
+/// The same for a task that says it has timed out. PyTorch waits for its dumps before it aborts.
+const DYING_WITH_DUMPS_MS: u64 = 10 * 60_000;
 
 /// What became of a job. Where its tasks differ, the first of these that fits one of them counts.
 #[derive(Clone, Copy)]
@@ -46,8 +48,10 @@ impl<'a> Course<'a> {
         let stall = latest_stall(job).filter(|stall| match (fate, stall.woke_unix_ms) {
             (Fate::Passed, _) => false,
             (Fate::EndedByRecord, _) | (_, None) => true,
-            (Fate::Failed(_), Some(woke_ms)) => {
-                unix_ms.saturating_sub(woke_ms) <= DYING_MS && gave_up_waiting(job)
+            (Fate::Failed(task), Some(woke_ms)) => {
+                let awake_ms = unix_ms.saturating_sub(woke_ms);
+                (awake_ms <= DYING_MS && gave_up_waiting(job))
+                    || (awake_ms <= DYING_WITH_DUMPS_MS && has_timed_out(task))
             }
             (_, Some(_)) => false,
         });
@@ -100,10 +104,17 @@ fn is_unsuccessful(task: &RecordedTask) -> bool {
 
 /// Whether any task says that it waited for another in vain.
 fn gave_up_waiting(job: &RecordedJob) -> bool {
-    let logs = job.tasks.iter().flat_map(|task| &task.logs);
-    let clues = logs.flat_map(|log| &log.clues);
-    let mut codes = clues.filter_map(|clue| Code::from_id(&clue.code));
+    let mut codes = job.tasks.iter().flat_map(codes_of);
     codes.any(|code| code.has(Property::OnlyWaited) || code == Code::EngineStalled)
+}
+
+fn has_timed_out(task: &RecordedTask) -> bool {
+    codes_of(task).any(|code| code == Code::CollectiveTimeout)
+}
+
+fn codes_of(task: &RecordedTask) -> impl Iterator<Item = Code> {
+    let clues = task.logs.iter().flat_map(|log| &log.clues);
+    clues.filter_map(|clue| Code::from_id(&clue.code))
 }
 
 /// The latest time that the whole job stalled.

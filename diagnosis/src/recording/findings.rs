@@ -8,7 +8,9 @@ use super::course::{Course, Fate};
 use super::job::{RecordedJob, RecordedTask};
 use super::notes::how_it_ended;
 use crate::commands::{nodes_argument, standard_burn_in};
-use crate::{Cause, Code, Confidence, Finding, LiveState, Meanings, Property, Report, timestamp};
+use crate::{
+    Cause, Code, Confidence, Finding, LiveJob, LiveState, Meanings, Property, Report, timestamp,
+};
 
 /// Corrects the findings, and says whether the job stands still.
 pub(super) fn correct(
@@ -48,10 +50,13 @@ pub(super) fn correct(
     stall.is_some()
 }
 
-/// Whether the look at the job's processes showed all of them to be getting on.
+/// Whether the look at the job's processes showed them to be getting on.
 fn is_at_work(report: &Report) -> bool {
     let jobs = report.live.as_ref().map_or(&[][..], |live| &live.jobs);
-    !jobs.is_empty() && jobs.iter().all(|job| job.state == LiveState::Moving)
+    let is_moving = |job: &LiveJob| job.state == LiveState::Moving;
+    // Without ranks, the part on a node that did not ask RAS is listed as a job of its own.
+    let may_be_part = |job: &LiveJob| job.state == LiveState::Unclear && job.world_size.is_none();
+    jobs.iter().any(is_moving) && jobs.iter().all(|job| is_moving(job) || may_be_part(job))
 }
 
 /// Whether a node that was lost would explain this finding too.

@@ -31,6 +31,7 @@ pub(super) fn of(
     notes.extend(job.problems.iter().cloned());
     if let Some(folder) = &job.folder
         && !report.findings.is_empty()
+        && !job.has_disk_failed
     {
         let words = ["fleetctl", "triage", folder].map(String::from);
         let command = text::suggested_command(&words);

@@ -183,8 +183,16 @@ fn a_stall_explains_the_time_out_that_ends_it() {
     let timed_out = |second| task(0, PEER_GONE).stalled(Some(700)).exited(second, 1);
     let other = || task(1, "").stalled(Some(700));
     assert!(check([timed_out(705), other()], PEER_NAMED).stands_still);
-    assert!(check([timed_out(790), other()], PEER_NAMED).stands_still);
-    assert!(!check([timed_out(5000), other()], PEER_NAMED).stands_still);
+    assert!(!check([timed_out(790), other()], PEER_NAMED).stands_still);
+}
+
+#[test]
+fn a_task_that_has_timed_out_may_take_minutes_to_die() {
+    let line = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n";
+    let timed_out = |second| task(0, line).stalled(Some(700)).exited(second, 1);
+    let other = || task(1, "").stalled(Some(700));
+    assert!(check([timed_out(900), other()], "collective-timeout").stands_still);
+    assert!(!check([timed_out(5000), other()], "collective-timeout").stands_still);
 }
 
 #[test]

@@ -93,9 +93,16 @@ impl Conclusion<'_> {
         let Ok(own) = self.recorder.judge_own_part().await else {
             return;
         };
-        if self.claim_faults(&own.report).await {
-            let verdict = self.recorder.judge().await.unwrap_or(own);
-            self.reporter.write(verdict.report).await;
+        if !self.claim_faults(&own.report).await {
+            return;
+        }
+        match self.recorder.judge().await {
+            Ok(verdict) => self.reporter.write(verdict.report).await,
+            // A report of this task alone must not replace the step's files.
+            Err(error) => say(&format!(
+                "fleetctl: a fault of the hardware showed after the report was written: \
+                 {error:#}. Give the job's folder to `fleetctl triage`."
+            )),
         }
     }
 

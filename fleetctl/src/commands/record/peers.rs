@@ -61,6 +61,11 @@ impl Peers {
         self.tasks > 1
     }
 
+    /// Whether this is the job's first task or its last.
+    pub fn is_outermost(&self) -> bool {
+        self.task == 0 || self.task + 1 == self.tasks
+    }
+
     /// Waits for as long as must pass between two looks.
     pub async fn pause(&self) {
         sleep(Pace::of(self.tasks).look_interval().max(SHORTEST_PAUSE)).await;

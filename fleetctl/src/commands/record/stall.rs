@@ -144,7 +144,8 @@ impl StallWatch<'_> {
         self.recorder.journal.add(News::Stall(stall.clone()));
         let look = Look {
             watch_ms: milliseconds(self.limit.min(LONGEST_WATCH)),
-            spares_ras: self.recorder.peers.exist(),
+            // One RAS answers for the whole job.
+            spares_ras: !self.recorder.peers.is_outermost(),
             ..Look::default()
         };
         let snapshot = take_snapshot(self.config, &look, Some(std::process::id())).await;

@@ -1,6 +1,6 @@
 //! `triage --live` on real processes and sockets, and who may ask for it.
 
-mod stand_in;
+pub mod stand_in;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -19,7 +19,7 @@ use self::stand_in::*;
 use crate::machine::*;
 use crate::site::*;
 
-const RAS_ADDRESS: &str = "NCCL_RAS_ADDR";
+pub const RAS_ADDRESS: &str = "NCCL_RAS_ADDR";
 const WORKER_SOCKET: &str = "TORCH_WORKER_SERVER_SOCKET";
 
 #[track_caller]
@@ -51,7 +51,7 @@ fn job_with_ras(machine: &Machine, statuses: [String; 2]) -> StandIn<'_> {
     job
 }
 
-fn ras_json(counts: [u64; 3]) -> String {
+pub fn ras_json(counts: [u64; 3]) -> String {
     let rank = |(rank, count)| json!({ "rank": rank, "collective_counts": { "AllReduce": count } });
     let ranks: Vec<_> = (0..).zip(counts).map(rank).collect();
     json!({ "communicators": [{ "size": 3, "ranks": ranks }] }).to_string()

@@ -1,11 +1,19 @@
 //! Two tasks of one step, started with the variables that `srun` sets. `checks` has the real one.
 
+use std::os::fd::OwnedFd;
+
 use super::stalls::{AMPLE, HANG, machine_with_pipe, wake};
 use super::*;
+use crate::live::stand_in::serve_ras;
+use crate::live::{RAS_ADDRESS, ras_json};
 use crate::machine::UNDETERMINED;
 
 /// Starts task 0 on n0 or task 1 on n1. Its job writes its id to `job-N`, and waits for the other's.
 fn start_task(machine: &Machine, task: u32, options: &str, script: &str) -> Running {
+    Running::start(&mut task_command(machine, task, options, script))
+}
+
+fn task_command(machine: &Machine, task: u32, options: &str, script: &str) -> Command {
     let meet = format!("echo $$ > new-{task}; mv new-{task} job-{task}; await job-0; await job-1");
     let options = format!("{options} -o report.json --data-dir .local/state/fleetctl/local/box");
     let mut command = record(
@@ -22,7 +30,7 @@ fn start_task(machine: &Machine, task: u32, options: &str, script: &str) -> Runn
         ("SLURM_PROCID", &task.to_string()),
         ("FLEETCTL_NODE", &format!("n{task}")),
     ]);
-    Running::start(&mut command)
+    command
 }
 
 fn said_by_both(machine: &Machine) -> String {
@@ -110,11 +118,32 @@ fn a_fault_that_comes_after_the_steps_first_failure_is_reported_too() {
 
 #[test]
 #[ignore = "slow"]
+fn ras_spares_a_quiet_step_whose_processes_have_no_ranks() {
+    let machine = Machine::new();
+    let options = "--stall 2s --end-on-stall";
+    let works = format!("exec env -u SLURM_PROCID sh -c '{PRELUDE} await go'");
+    let (address, listener) = serve_ras([[9; 3], [20; 3]].map(ras_json));
+    let mut first = task_command(&machine, 0, options, &works);
+    first.env(RAS_ADDRESS, address);
+    first.stdin(OwnedFd::from(listener));
+    let _tasks = [
+        Running::start(&mut first),
+        start_task(&machine, 1, options, &works),
+    ];
+    eventually("the silence is judged", || {
+        said_by_both(&machine).contains("the job has printed nothing")
+    });
+    let said = said_by_both(&machine);
+    assert!(said.contains("its processes are getting on"), "{said}");
+}
+
+#[test]
+#[ignore = "slow"]
 fn a_task_that_succeeds_in_silence_has_got_over_its_stall() {
     let machine = Machine::new();
-    let options = "--stall 1s";
-    let mut silent = start_task(&machine, 1, options, "await go");
-    let mut failing = start_task(&machine, 0, options, "await fail; echo on; exit 3");
+    // The silent task notes its stall last, so that is the one which counts.
+    let mut silent = start_task(&machine, 1, "--stall 4s", "await go");
+    let mut failing = start_task(&machine, 0, "--stall 3s", "await fail; echo on; exit 3");
     eventually("the stall is reported", || {
         said_by_both(&machine).contains("the job has printed nothing")
     });
