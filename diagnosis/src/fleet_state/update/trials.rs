@@ -128,9 +128,16 @@ impl<'a> Records<'a> {
     }
 }
 
-/// With --heat, a pass on a cool card says nothing of a fault that needs heat.
+/// Whether a trial passed where it could have failed.
 fn is_clean(spec: &ReproduceSpec, trial: &Trial) -> bool {
-    trial.outcome == TrialOutcome::Pass && (trial.heated || !spec.heat)
+    let is_too_cool = spec.heat && !trial.heated;
+    let is_by_wall_time = spec
+        .slow
+        .as_ref()
+        .is_some_and(|slow| slow.metric.is_empty());
+    // The time of a trial that --timeout has stopped says nothing of its speed.
+    let is_untimed = is_by_wall_time && trial.exit_status != Some(0);
+    trial.outcome == TrialOutcome::Pass && !is_too_cool && !is_untimed
 }
 
 /// Only a finding against the hardware stays open. The others are about the job.
@@ -158,9 +165,21 @@ mod tests {
     fn pass_on(device: &str) -> Trial {
         let trial = json!({
             "number": 1, "devices": [device], "varied": {}, "heated": false, "sanitized": false,
-            "outcome": "pass", "output": "",
+            "outcome": "pass", "exit_status": 0, "output": "",
         });
         serde_json::from_value(trial).unwrap()
+    }
+
+    #[test]
+    fn a_trial_that_its_timeout_stopped_clears_a_crash_and_no_slowness() {
+        let stopped = Trial {
+            exit_status: None,
+            ..pass_on("n1/gpu0")
+        };
+        let mut spec = ReproduceSpec::default();
+        assert!(is_clean(&spec, &stopped));
+        spec.slow = Some(Slowness::by_wall_time());
+        assert!(!is_clean(&spec, &stopped));
     }
 
     #[test]
