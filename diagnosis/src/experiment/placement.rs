@@ -1,6 +1,6 @@
 //! Where and how one trial runs, and the tasks that make it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use fleet_proto::outcome::Card;
@@ -36,6 +36,15 @@ pub struct Placement<'a> {
     pub heat_first: bool,
     /// Whether the job runs under compute-sanitizer.
     pub sanitize: bool,
+}
+
+/// What trials must share for their times to be compared.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Likeness<'a> {
+    shape: Shape,
+    models: BTreeSet<&'a str>,
+    varied: &'a BTreeMap<String, String>,
+    heat_first: bool,
 }
 
 /// The size of a trial.
@@ -80,6 +89,15 @@ impl<'a> Placement<'a> {
         Shape {
             nodes: self.shares.len(),
             cards: self.shares[0].gpus.len(),
+        }
+    }
+
+    pub(super) fn likeness(&self) -> Likeness<'_> {
+        Likeness {
+            shape: self.shape(),
+            models: self.gpus().map(|gpu| gpu.model.as_str()).collect(),
+            varied: &self.varied,
+            heat_first: self.heat_first,
         }
     }
 

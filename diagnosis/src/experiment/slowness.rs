@@ -90,14 +90,7 @@ fn paces(spec: &ReproduceSpec, slow: &Slowness, trials: &[EndedTrial<'_>]) -> Ve
         let Some(time) = time_of(slow, trial) else {
             continue;
         };
-        let models: BTreeSet<_> = placement.gpus().map(|gpu| &gpu.model).collect();
-        let likeness = (
-            placement.shape(),
-            models,
-            &placement.varied,
-            placement.heat_first,
-        );
-        alike.entry(likeness).or_default().push(Timed {
+        alike.entry(placement.likeness()).or_default().push(Timed {
             position,
             time,
             cards,

@@ -238,3 +238,29 @@ fn times_that_the_timeout_has_set_compare_nothing() {
         );
     }
 }
+
+#[test]
+fn trials_on_fewer_cards_are_no_controls_for_a_job_that_drifts() {
+    for seed in [44, 129, 193, 256, 261] {
+        let spec = ReproduceSpec {
+            suspects: (seed % 2 == 1).then(|| "n1".into()).into_iter().collect(),
+            ..slow(wide_spec(1, 2))
+        };
+        let mut random = fastrand::Rng::with_seed(seed);
+        let report = timed_experiment(&spec, Fleet::alike(6, 2), |_, number| {
+            60.0 * (1.0 + 0.01 * f64::from(number) + 0.3 * random.f64())
+        });
+        assert!(blamed(&report).is_empty(), "{seed}: {}", told(&report));
+    }
+}
+
+#[test]
+fn a_slow_card_or_node_is_found_in_noisy_trials_that_take_whole_nodes() {
+    for culprit in ["n1", SUSPECT] {
+        let mut random = fastrand::Rng::with_seed(1);
+        let report = timed_experiment(&slow(wide_spec(1, 2)), Fleet::alike(6, 2), |trial, _| {
+            slower_on(trial, culprit) * (1.0 + 0.1 * random.f64())
+        });
+        assert_eq!(blamed(&report), [culprit]);
+    }
+}

@@ -8,8 +8,8 @@ use std::cmp::Reverse;
 
 use fleet_proto::outcome::Result as RunResult;
 
-use super::OneNode;
 use super::beliefs::Beliefs;
+use super::{FairControls, OneNode};
 use crate::attribution::{Count, Rule};
 use crate::experiment::trials::{self, Reason};
 use crate::experiment::{CLEAN_ON_A_SUSPECT, CLEAN_ON_EACH, Placement, SUSPECTS_HEAD_START};
@@ -256,6 +256,7 @@ impl<'a> OneNode<'a> {
         let last_was_culprit = rule.holds(table, last_trial);
         let culprit = table.runs().find(|&run| rule.holds(table, run));
         let culprits_marks = culprit.map_or(&[][..], |run| table.marks_of(run));
+        let fair_controls = FairControls::of(rule, table, &self.trials);
         let unfitness_as_control = |run: u32| {
             let marks = table.marks_of(run).iter();
             let differences = marks.filter(|mark| !culprits_marks.contains(mark)).count();
@@ -272,7 +273,8 @@ impl<'a> OneNode<'a> {
             } else {
                 unfitness_as_control(run)
             };
-            (must_wait, unfitness, self.turn(run))
+            let is_unfair = !is_culprit && !fair_controls.include(self.placement(run));
+            (must_wait, is_unfair, unfitness, self.turn(run))
         });
         ranked
     }

@@ -6,6 +6,7 @@
 
 mod beliefs;
 mod choice;
+mod fair_controls;
 mod placements;
 mod verdict;
 
@@ -15,6 +16,7 @@ use std::ops::Range;
 use fleet_proto::outcome::Result as RunResult;
 use fleet_proto::{ReproduceSpec, ids};
 
+use self::fair_controls::FairControls;
 use super::Placement;
 use super::controls::{self, Observation};
 use super::trials::{EndedTrial, Reason};
@@ -75,7 +77,8 @@ impl<'a> OneNode<'a> {
             &attribution::IndependentRuns,
         );
         explanations.retain(|explanation| {
-            !explanation.rule.blames_hardware(&table) || has_controls_between(explanation, &table)
+            !explanation.rule.blames_hardware(&table)
+                || has_controls_between(explanation, &table, &trials)
         });
         Self {
             spec,
@@ -187,13 +190,24 @@ fn is_named_as_suspect(label: &str, spec: &ReproduceSpec, evidence: &Evidence) -
         .any(|name| name == label || has_uuid(name))
 }
 
-fn has_controls_between(explanation: &Explanation, table: &Table) -> bool {
+fn has_controls_between(
+    explanation: &Explanation,
+    table: &Table,
+    trials: &[EndedTrial<'_>],
+) -> bool {
     let failure = explanation.failure;
-    let observe = |run| Observation {
-        has_culprit: explanation.rule.holds(table, run),
-        failed: table.result(run) == failure,
-    };
-    let runs = table.runs().filter(|&run| table.bears_on(run, failure));
-    let trials: Vec<_> = runs.map(observe).collect();
-    controls::pass_between_failures(&trials, explanation.inside)
+    let fair_controls = FairControls::of(&explanation.rule, table, trials);
+    let mut observations = Vec::new();
+    for (run, trial) in (0..).zip(trials) {
+        let has_culprit = explanation.rule.holds(table, run);
+        if table.bears_on(run, failure) && (has_culprit || fair_controls.include(&trial.placement))
+        {
+            let failed = table.result(run) == failure;
+            observations.push(Observation {
+                has_culprit,
+                failed,
+            });
+        }
+    }
+    controls::pass_between_failures(&observations, explanation.inside)
 }
