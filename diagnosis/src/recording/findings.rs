@@ -53,10 +53,13 @@ pub(super) fn correct(
 /// Whether the look at the job's processes showed them to be getting on.
 fn is_at_work(report: &Report) -> bool {
     let jobs = report.live.as_ref().map_or(&[][..], |live| &live.jobs);
-    let is_moving = |job: &LiveJob| job.state == LiveState::Moving;
-    // Without ranks, the part on a node that did not ask RAS is listed as a job of its own.
-    let may_be_part = |job: &LiveJob| job.state == LiveState::Unclear && job.world_size.is_none();
-    jobs.iter().any(is_moving) && jobs.iter().all(|job| is_moving(job) || may_be_part(job))
+    let has_started_collectives = jobs.iter().any(|job| job.has_started_collectives);
+    let gets_on = |job: &LiveJob| {
+        // Processes with no rank are listed apart, and are that job's other parts or its sidecars.
+        let is_vouched_for = has_started_collectives && job.world_size.is_none();
+        job.state == LiveState::Moving || is_vouched_for
+    };
+    !jobs.is_empty() && jobs.iter().all(gets_on)
 }
 
 /// Whether a node that was lost would explain this finding too.

@@ -4,8 +4,8 @@ use fleet_logs::Signatures;
 use fleet_proto::observation::Fact;
 use fleet_proto::recording_end::Stopper;
 use fleet_proto::{
-    Clue, Gpu, Inventory, Job, JobEnd, Observation, RecordingEnd, RecordingStart, Spread, Stall,
-    TelemetryWindow,
+    Clue, Collectives, Gpu, Inventory, Job, JobEnd, JobSnapshot, NodeSnapshot, Observation,
+    ProcessSnapshot, RecordingEnd, RecordingStart, Spread, Stack, Stall, TelemetryWindow,
 };
 use prost::Message;
 
@@ -176,6 +176,49 @@ fn a_stall_counts_until_the_job_gets_over_it() {
     assert_eq!(check(passed, "").outcome.result(), RunResult::Pass);
     let failed = [stalled(0, woke).exited(120, 3), stalled(1, woke)];
     assert!(!check(failed, "unknown-failure").stands_still);
+}
+
+#[test]
+fn only_collectives_on_one_node_show_that_rankless_processes_elsewhere_get_on() {
+    for (progress, stands_still) in [(vec![1, 2], false), (Vec::new(), true)] {
+        let mut tasks = vec![task(0, "").stalled(None), task(1, "").stalled(None)];
+        let mut jobs = [JobSnapshot::default(), JobSnapshot::default()];
+        jobs[0].ras = Some(Collectives {
+            progress,
+            ..Collectives::default()
+        });
+        // The first is seen in two places, and the second in one.
+        for ((task, mut job), stacks) in tasks.iter_mut().zip(jobs).zip([2, 1]) {
+            job.processes.push(ProcessSnapshot {
+                stacks: vec![
+                    Stack {
+                        samples: 2,
+                        ..Stack::default()
+                    };
+                    stacks
+                ],
+                ..ProcessSnapshot::default()
+            });
+            let snapshot = NodeSnapshot {
+                node: task.node().into(),
+                jobs: vec![job],
+                ..NodeSnapshot::default()
+            };
+            task.recorded.stall.as_mut().unwrap().snapshot = Some(snapshot);
+        }
+        let job = RecordedJob {
+            tasks,
+            ..RecordedJob::default()
+        };
+        let verdict = judge_recording(Meanings::built_in(), &job, Vec::new());
+        let listed = verdict.report.live.unwrap().jobs;
+        assert!(
+            listed
+                .iter()
+                .any(|job| job.state == crate::LiveState::Moving)
+        );
+        assert_eq!(verdict.stands_still, stands_still);
+    }
 }
 
 #[test]

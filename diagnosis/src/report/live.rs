@@ -50,6 +50,9 @@ pub struct LiveJob {
     pub processes: usize,
     /// Whether it got on.
     pub state: LiveState,
+    /// It was seen to start collectives, which shows that its ranks on other nodes move too.
+    #[serde(skip)]
+    pub has_started_collectives: bool,
     /// How that is known, and the state of its cards and ports, for a person.
     pub summary: String,
     /// Its processes, by where they were. The suspects come first, and then the largest groups.

@@ -257,10 +257,13 @@ fn trials_on_fewer_cards_are_no_controls_for_a_job_that_drifts() {
 #[test]
 fn a_slow_card_or_node_is_found_in_noisy_trials_that_take_whole_nodes() {
     for culprit in ["n1", SUSPECT] {
-        let mut random = fastrand::Rng::with_seed(1);
-        let report = timed_experiment(&slow(wide_spec(1, 2)), Fleet::alike(6, 2), |trial, _| {
-            slower_on(trial, culprit) * (1.0 + 0.1 * random.f64())
-        });
-        assert_eq!(blamed(&report), [culprit]);
+        for cards in [2, 8] {
+            let mut random = fastrand::Rng::with_seed(1);
+            let spec = slow(wide_spec(1, cards));
+            let report = timed_experiment(&spec, Fleet::alike(4, cards), |trial, _| {
+                slower_on(trial, culprit) * (1.0 + 0.15 * random.f64())
+            });
+            assert_eq!(blamed(&report), [culprit], "with {cards} cards");
+        }
     }
 }

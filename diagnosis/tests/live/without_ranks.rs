@@ -53,6 +53,7 @@ fn a_hang_in_which_no_rank_is_late_is_a_finding() {
     let report = check(nodes.clone(), "Still job-stands-still");
     assert_next_step_has(&report, "triage --nodes 'n[1-3]' --live --watch 2m`");
     nodes[2].ports[0].up = false;
+    check(nodes[1..].into(), "Still job-stands-still");
     check(nodes, "Still no-rank-late n3");
 }
 

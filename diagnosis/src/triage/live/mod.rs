@@ -214,6 +214,7 @@ fn describe(
         world_size: job.has_ranks().then_some(job.first.world_size),
         processes: job.members.len(),
         state: motion.state(),
+        has_started_collectives: motion == Motion::StartedCollectives,
         summary: summary.join(" "),
         groups,
     }

@@ -190,7 +190,9 @@ impl Case<'_, '_> {
         troubles.retain(|trouble| trouble.is_down);
         let nodes: BTreeSet<_> = troubles.iter().map(|trouble| trouble.node).collect();
         let first = troubles.first()?;
-        if 2 * nodes.len() > self.job.parts.len() {
+        // Without ranks, only the few nodes that asked RAS are joined, and they are no majority.
+        let is_sample = !self.job.has_ranks() && self.job.unseen() > 0;
+        if is_sample || 2 * nodes.len() > self.job.parts.len() {
             return None;
         }
         let mut finding = of_code(Code::NoRankLate, Confidence::Possible, "");
