@@ -262,6 +262,13 @@ impl crate::ReproduceSpec {
         self.trial_nodes > 1
     }
 
+    /// Whether `--slow` judges its trials by how long they take, and not by a `--metric`.
+    pub fn compares_wall_times(&self) -> bool {
+        self.slow
+            .as_ref()
+            .is_some_and(|slow| slow.metric.is_empty())
+    }
+
     /// Whether only an agent with `Capability::WideTrials` can run its trials.
     pub fn needs_wide_trials(&self) -> bool {
         let has_metric = |slow: &crate::Slowness| !slow.metric.is_empty();

@@ -243,12 +243,8 @@ fn timed<'t, 'a>(trials: &'t [EndedTrial<'a>]) -> impl Iterator<Item = &'t Ended
 
 /// Whether wall times were to be compared, and `--timeout` has made them all the same.
 pub(super) fn ran_until_timeout(spec: &ReproduceSpec, trials: &[EndedTrial<'_>]) -> bool {
-    let is_by_wall_time = spec
-        .slow
-        .as_ref()
-        .is_some_and(|slow| slow.metric.is_empty());
     let mut ends = timed(trials).filter_map(EndedTrial::job_end).peekable();
-    is_by_wall_time && ends.peek().is_some() && ends.all(|end| end.timed_out)
+    spec.compares_wall_times() && ends.peek().is_some() && ends.all(|end| end.timed_out)
 }
 
 /// With `--slow`: lines on the nodes whose speed could not be compared with any other's.

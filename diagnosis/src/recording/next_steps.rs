@@ -43,11 +43,13 @@ pub(super) fn make_exact(
         let Some(code) = finding.known_code() else {
             continue;
         };
-        if SETTLED_BY_TRIALS.contains(&code) && runs_elsewhere(job) {
-            finding.next_step = step_for_client(course, finding);
-        } else if SETTLED_BY_TRIALS.contains(&code) {
-            let spec = experiment(job, course, nodes, finding);
-            finding.next_step = trials_step(job, code, &spec);
+        if SETTLED_BY_TRIALS.contains(&code) {
+            finding.next_step = if runs_elsewhere(job) {
+                step_for_client(course, finding)
+            } else {
+                let spec = experiment(job, course, nodes, finding);
+                trials_step(job, code, &spec)
+            };
         } else if course.stall.is_none()
             && is_about_the_jobs_nodes(job, finding)
             && let Some(meaning) = code.in_logs()

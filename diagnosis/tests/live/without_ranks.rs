@@ -40,6 +40,16 @@ fn the_experiment_suspects_the_node_that_ras_names_and_keeps_the_width() {
 }
 
 #[test]
+fn an_older_ras_that_joins_no_parts_names_its_rank_once() {
+    let counts: &[u64] = &[9, 8, 9];
+    let mut nodes = nodes_with_counts(&[counts; 3]);
+    for node in &mut nodes {
+        node.jobs[0].ras.as_mut().unwrap().job_id.clear();
+    }
+    check(nodes, "Still Still Still rank-late 1 n2");
+}
+
+#[test]
 fn a_node_that_is_cut_off_does_not_get_the_others_blamed() {
     let nodes = nodes_with_counts(&[&[9, 0, 0], &[0, 9, 9], &[0, 9, 9]]);
     check(nodes[..1].into(), "Still job-stands-still");

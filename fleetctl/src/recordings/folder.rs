@@ -66,7 +66,7 @@ pub enum Topic {
 }
 
 impl Topic {
-    /// The topic of this node's faults. A node's name need not be safe in a file's, and its CRC is.
+    /// The topic of this node's faults. The name is hashed, since it becomes part of a file's name.
     pub fn fault_on(node: &str) -> Self {
         Self::Fault(crc32fast::hash(node.as_bytes()))
     }

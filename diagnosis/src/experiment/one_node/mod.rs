@@ -18,7 +18,7 @@ use fleet_proto::{ReproduceSpec, ids};
 
 use self::fair_controls::FairControls;
 use super::Placement;
-use super::controls::{self, Observation};
+use super::controls::{self, Exposure};
 use super::trials::{EndedTrial, Reason};
 use crate::Evidence;
 use crate::attribution::{self, Count, Explanation, Kind, Looks, Mark, OutcomeTable, Rule, Table};
@@ -197,17 +197,17 @@ fn has_controls_between(
 ) -> bool {
     let failure = explanation.failure;
     let fair_controls = FairControls::of(&explanation.rule, table, trials);
-    let mut observations = Vec::new();
+    let mut exposures = Vec::new();
     for (run, trial) in (0..).zip(trials) {
         let has_culprit = explanation.rule.holds(table, run);
         if table.bears_on(run, failure) && (has_culprit || fair_controls.include(&trial.placement))
         {
             let failed = table.result(run) == failure;
-            observations.push(Observation {
+            exposures.push(Exposure {
                 has_culprit,
                 failed,
             });
         }
     }
-    controls::pass_between_failures(&observations, explanation.inside)
+    controls::pass_between_failures(&exposures, explanation.inside)
 }

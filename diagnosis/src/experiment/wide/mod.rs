@@ -26,7 +26,7 @@ use self::accounts::Culprit;
 use self::beliefs::Beliefs;
 use self::pool::{FactorId, Pool};
 use self::samples::{Sample, Strata};
-use super::controls::{self, Observation};
+use super::controls::{self, Exposure};
 use super::placement::Shape;
 use super::trials::{self, EndedTrial};
 use crate::Evidence;
@@ -126,11 +126,11 @@ fn explain(pool: &Pool<'_>, samples: &[Sample]) -> (Vec<Proven>, Beliefs) {
 }
 
 fn has_controls_between(culprit: Culprit, samples: &[&Sample]) -> bool {
-    let observe = |sample: &&Sample| Observation {
+    let exposure = |sample: &&Sample| Exposure {
         has_culprit: culprit.is_in(&sample.factors),
         failed: sample.failed,
     };
-    let trials: Vec<_> = samples.iter().map(observe).collect();
+    let trials: Vec<_> = samples.iter().map(exposure).collect();
     let own = samples
         .iter()
         .copied()

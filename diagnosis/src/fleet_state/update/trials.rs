@@ -19,12 +19,12 @@ const CLEAN_TRIALS: usize = 10;
 const BASELINE_TRIALS: usize = 2;
 
 /// What trials share if their times are compared: the number of their cards, and the models.
-type Likeness<'a> = (usize, BTreeSet<&'a str>);
+type SizeAndModels<'a> = (usize, BTreeSet<&'a str>);
 
 /// How the trials on one card or node went.
 #[derive(Default)]
 struct Record<'a> {
-    passes: HashMap<Likeness<'a>, usize>,
+    passes: HashMap<SizeAndModels<'a>, usize>,
     has_failed: bool,
 }
 
@@ -33,7 +33,7 @@ struct Record<'a> {
 struct Records<'a> {
     /// The record of each card by its id, and of each node by its name.
     by_name: HashMap<&'a str, Record<'a>>,
-    all_passes: HashMap<Likeness<'a>, usize>,
+    all_passes: HashMap<SizeAndModels<'a>, usize>,
 }
 
 pub(super) fn updates(
@@ -51,7 +51,7 @@ pub(super) fn updates(
     };
     let models = models_by_id(evidence);
     let records = Records::of(spec, &report.trials, &models);
-    let verdict = |name: &str| records.clear(spec, name).then_some(Verdict::Pass);
+    let verdict = |name: &str| records.clears(spec, name).then_some(Verdict::Pass);
     let blamed_nodes: HashSet<&str> = report.findings.iter().flat_map(Finding::places).collect();
 
     let mut updates = Vec::new();
@@ -104,7 +104,10 @@ impl<'a> Records<'a> {
             names.extend(nodes);
             for name in names {
                 let record = records.by_name.entry(name).or_default();
-                *record.passes.entry(Likeness::clone(&likeness)).or_default() += passes;
+                *record
+                    .passes
+                    .entry(SizeAndModels::clone(&likeness))
+                    .or_default() += passes;
                 record.has_failed |= trial.outcome == TrialOutcome::Fail;
             }
             *records.all_passes.entry(likeness).or_default() += passes;
@@ -113,7 +116,7 @@ impl<'a> Records<'a> {
     }
 
     /// Whether the trials clear this card or node.
-    fn clear(&self, spec: &ReproduceSpec, name: &str) -> bool {
+    fn clears(&self, spec: &ReproduceSpec, name: &str) -> bool {
         let Some(record) = self.by_name.get(name) else {
             return false;
         };
@@ -131,12 +134,8 @@ impl<'a> Records<'a> {
 /// Whether a trial passed where it could have failed.
 fn is_clean(spec: &ReproduceSpec, trial: &Trial) -> bool {
     let is_too_cool = spec.heat && !trial.heated;
-    let is_by_wall_time = spec
-        .slow
-        .as_ref()
-        .is_some_and(|slow| slow.metric.is_empty());
     // The time of a trial that --timeout has stopped says nothing of its speed.
-    let is_untimed = is_by_wall_time && trial.exit_status != Some(0);
+    let is_untimed = spec.compares_wall_times() && trial.exit_status != Some(0);
     trial.outcome == TrialOutcome::Pass && !is_too_cool && !is_untimed
 }
 
@@ -194,7 +193,7 @@ mod tests {
             let models = [("n1/gpu0".into(), "A100"), ("n2/gpu0".into(), other_model)].into();
             let records = Records::of(&spec, &trials, &models);
             assert_eq!(
-                records.clear(&spec, "n1"),
+                records.clears(&spec, "n1"),
                 is_cleared,
                 "beside {other_model}"
             );

@@ -14,11 +14,9 @@ use crate::{Code, Confidence, Finding};
 pub(super) fn compare(job: &Job<'_>, nodes: &[NodeSnapshot]) -> Option<Finding> {
     let mut logs: Vec<_> = job.members.iter().filter_map(flight_recorder).collect();
     let views = best_views_of_ras(job);
-    logs.extend(
-        views
-            .first()
-            .map(|&view| dump("NCCL's RAS".into(), view.clone())),
-    );
+    if let Some(&view) = views.first() {
+        logs.push(dump("NCCL's RAS".into(), view.clone()));
+    }
     if logs.is_empty() {
         return None;
     }

@@ -132,7 +132,7 @@ fn one_for_each_node(parts: Vec<Part<'_>>) -> Vec<Part<'_>> {
 
 /// The number of a job's ranks on all nodes, by its variables or else by its RAS. It is 0 if
 /// neither says.
-fn size_of(job: &JobSnapshot) -> usize {
+fn ranks_in_all(job: &JobSnapshot) -> usize {
     if job.world_size > 0 {
         return job.world_size as usize;
     }
@@ -169,7 +169,7 @@ impl<'a> Key<'a> {
         Some(Self {
             user: &job.user,
             scheduler_id: &job.scheduler_id,
-            size: size_of(job),
+            size: ranks_in_all(job),
             launch_id,
         })
     }
@@ -210,7 +210,7 @@ impl<'a> Job<'a> {
 
     /// The number of its ranks, which RAS may know where the processes' own ranks are not known.
     pub(super) fn size(&self) -> usize {
-        size_of(self.first).min(Ranks::MOST as usize)
+        ranks_in_all(self.first).min(Ranks::MOST as usize)
     }
 
     pub(super) fn is_on_one_node(&self) -> bool {

@@ -27,12 +27,8 @@ pub(super) enum Motion {
 
 impl Motion {
     pub(super) fn of(job: &Job<'_>) -> Self {
-        if job
-            .first
-            .job
-            .as_ref()
-            .is_some_and(fleet_proto::Job::runs_elsewhere)
-        {
+        let command = job.first.job.as_ref();
+        if command.is_some_and(fleet_proto::Job::runs_elsewhere) {
             return Self::Elsewhere;
         }
         let counted: Vec<_> = counted_twice(job).collect();

@@ -141,6 +141,7 @@ impl Conclusion<'_> {
 
     async fn report_and_store(&self) -> Result<()> {
         let verdict = self.recorder.judge().await?;
+        // This keeps a task that ends later from reporting the same faults again.
         self.claim_faults(&verdict.report).await;
         if self.recorder.stopper() == Stopper::Record {
             self.reporter.write_to_files(verdict.report).await;
