@@ -119,9 +119,10 @@ fn a_fault_that_comes_after_the_steps_first_failure_is_reported_too() {
 #[test]
 #[ignore = "slow"]
 fn ras_spares_a_quiet_step_whose_processes_have_no_ranks() {
-    let machine = Machine::new();
+    let (machine, _pipe) = machine_with_pipe();
     let options = "--stall 2s --end-on-stall";
-    let works = format!("exec env -u SLURM_PROCID sh -c '{PRELUDE} await go'");
+    // With no rank and no card, a passing child such as `sleep` would be taken for the job.
+    let works = format!("exec env -u SLURM_PROCID sh -c '{HANG}'");
     let (address, listener) = serve_ras([[9; 3], [20; 3]].map(ras_json));
     let mut first = task_command(&machine, 0, options, &works);
     first.env(RAS_ADDRESS, address);
