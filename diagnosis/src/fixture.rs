@@ -227,12 +227,14 @@ impl Script {
             "everywhere" => self.ending = Kind::WrongEverywhere,
 
             // Wrong values. Each takes an offset, `flip` a bit that is its offset too, `sm` a unit.
+            // `copied` takes the bit that is wrong in a copy with the host.
             "bit" => {
                 self.wrong_word(number, ONE_BIT);
             }
             "flip" => {
                 self.wrong_word(number, 1 << number);
             }
+            "copied" => self.wrong_word(4096, 1 << number).set_site(Site::Link),
             "garbage" => {
                 self.wrong_word(number, GARBAGE);
             }

@@ -24,6 +24,7 @@ mod wiring;
 mod cards_in_traffic;
 mod case;
 mod clusters;
+mod host_copies;
 mod judgement;
 mod shortfall;
 mod stats;

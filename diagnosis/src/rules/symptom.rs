@@ -6,6 +6,7 @@ use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{Miscompare, Test, text};
 
+use super::host_copies;
 use super::stats::majority;
 use crate::{Attempt, Code, Component, Target};
 
@@ -81,8 +82,7 @@ pub(super) fn recurs_in_place(target: &Target<'_>) -> bool {
 
 /// The pattern in all of a device's wrong values.
 pub(super) fn of(target: &Target<'_>) -> Symptom {
-    let samples = samples_of(target);
-    if samples.iter().any(|sample| sample.site() == Site::Link) {
+    if host_copies::link_is_at_fault(target) {
         let summary =
             "Copies between the host and the card arrive damaged, while its own memory is sound";
         return Symptom {
@@ -92,8 +92,10 @@ pub(super) fn of(target: &Target<'_>) -> Symptom {
             is_localised: true,
         };
     }
+    // Any wrong words in copies are the memory's, and its own records place the fault better.
+    let samples = samples_of(target);
     let memory = those(&samples, |sample| sample.site() == Site::Memory);
-    let compute = those(&samples, |sample| sample.site() != Site::Memory);
+    let compute = those(&samples, |sample| sample.site() == Site::Compute);
 
     // An SM that gets integers wrong also gets the addresses and data of every other test wrong.
     let integers = those(&compute, |sample| sample.part() == Test::Int);

@@ -11,7 +11,7 @@ use fleet_proto::{Ending, Miscompare, miscompare};
 use super::{Descriptor, OnGpu, Turn};
 use crate::gpu::{Bench, CardMemory, GpuTest, Needs, Span, too_little_memory};
 use crate::pattern::{Pattern, derive};
-use crate::round::{Round, RoundId};
+use crate::round::{MAX_SAMPLES, Round, RoundId};
 use crate::sweep::{ALIGNMENT_WORDS, WORD_BYTES};
 
 pub(super) const DESCRIPTOR: Descriptor = Descriptor {
@@ -71,10 +71,9 @@ pub(crate) fn copy_for(bench: &mut Bench<'_>, time: Duration, seed: u64) -> Resu
     let mut round = check(returned, seed, planted, span.first_word);
     round.tally.bytes_moved = 2 * WORD_BYTES * (words * trips) as u64;
     round.tally.busy_ns = memory.card.take_time()?.as_nanos() as u64;
-    if round.tally.wrong > 0
-        && let Some(bad_cells) = bad_cells(memory, span, seed)
-    {
-        round.samples = bad_cells;
+    if round.tally.wrong > 0 {
+        let marches = [1, 2].map(|attempt| bad_cells(memory, span, derive(seed, attempt)));
+        round.samples = choose_samples(round.samples, marches);
     }
     Ok(round)
 }
@@ -109,23 +108,61 @@ fn check(buffer: &[u64], seed: u64, planted: usize, first_word: u64) -> Round {
     round
 }
 
-/// The errors that the card itself finds in the memory that the copies used, if two marches both
-/// find some. Otherwise the link is to blame.
+/// The errors that the card itself finds in the memory that the copies used.
 ///
 /// A march's counts and its planted error cross the same link, so only its records are believed.
-fn bad_cells(memory: &mut CardMemory<'_>, span: Span, seed: u64) -> Option<Vec<Miscompare>> {
-    let marches = [1, 2].map(|attempt| {
-        memory
-            .march(span.range(), derive(seed, attempt))
-            .unwrap_or_default()
-    });
-    if marches.iter().any(|march| march.samples.is_empty()) {
-        return None;
+fn bad_cells(memory: &mut CardMemory<'_>, span: Span, seed: u64) -> Vec<Miscompare> {
+    let march = memory.march(span.range(), seed).unwrap_or_default();
+    march.samples
+}
+
+/// The samples that describe a copy's wrong words, given what two marches found in its memory.
+///
+/// If both found errors, the memory is to blame. The records of only one may be a bad link's work,
+/// or show a cell that comes and goes. They are kept beside the copy's, for the diagnosis to weigh.
+fn choose_samples(mut of_copy: Vec<Miscompare>, marches: [Vec<Miscompare>; 2]) -> Vec<Miscompare> {
+    let both_found_errors = marches.iter().all(|records| !records.is_empty());
+    let mut of_marches = marches.concat();
+    if both_found_errors {
+        return of_marches;
     }
-    Some(
-        marches
-            .into_iter()
-            .flat_map(|march| march.samples)
-            .collect(),
-    )
+    of_marches.truncate(MAX_SAMPLES / 2);
+    of_copy.truncate(MAX_SAMPLES - of_marches.len());
+    [of_copy, of_marches].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use miscompare::Site;
+
+    use super::*;
+
+    fn samples(site: Site, count: usize) -> Vec<Miscompare> {
+        let sample = Miscompare {
+            site: site.into(),
+            ..Miscompare::default()
+        };
+        vec![sample; count]
+    }
+
+    /// How many samples of the link and of the memory are kept, out of so many wrong words.
+    fn kept(in_copy: usize, in_marches: [usize; 2]) -> [usize; 2] {
+        let marches = in_marches.map(|count| samples(Site::Memory, count));
+        let chosen = choose_samples(samples(Site::Link, in_copy), marches);
+        let count = |site| chosen.iter().filter(|sample| sample.site() == site).count();
+        [count(Site::Link), count(Site::Memory)]
+    }
+
+    #[test]
+    fn the_link_is_cleared_only_if_both_marches_find_errors() {
+        assert_eq!(kept(1, [3, 2]), [0, 5]);
+        assert_eq!(kept(32, [0, 0]), [32, 0]);
+    }
+
+    #[test]
+    fn what_one_march_found_is_kept_and_neither_kind_crowds_out_the_other() {
+        assert_eq!(kept(1, [3, 0]), [1, 3]);
+        assert_eq!(kept(32, [0, 1]), [31, 1]);
+        assert_eq!(kept(32, [32, 0]), [16, 16]);
+    }
 }

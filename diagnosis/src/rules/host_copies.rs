@@ -1,0 +1,117 @@
+//! Decides whether wrong words in copies with the host are the fault of the link or of the memory.
+//!
+//! A copy passes through both. The worker puts a wrong word down to the link when it cannot find
+//! the memory bad at that moment, but a cell may fail only when hot, or only now and then. So the
+//! words are judged again here, beside what all of the card's tests found.
+
+use std::collections::BTreeSet;
+
+use fleet_proto::miscompare::Site;
+use fleet_proto::{Miscompare, Miscompares};
+
+use crate::Target;
+
+/// A link that damages only this many words in all copies is too sound to garble several records
+/// of one round of a memory test, which cross it too.
+const FEW_DAMAGED_WORDS: u64 = 8;
+
+/// Whether copies arrived damaged, and bad memory on the card does not explain it.
+pub(super) fn link_is_at_fault(target: &Target<'_>) -> bool {
+    let all_rounds = target.attempts().flat_map(|attempt| &attempt.errors);
+    let rounds: Vec<&Miscompares> = all_rounds.collect();
+
+    // With no damaged word at all, this holds too.
+    if every_damaged_word_matches_a_bad_cell(&rounds) {
+        return false;
+    }
+    let has_bad_memory = rounds.iter().any(|round| bad_cells(round).count() > 1);
+    let is_damage_rare = count_damaged_words(&rounds) <= FEW_DAMAGED_WORDS;
+    !(has_bad_memory && is_damage_rare)
+}
+
+/// The wrong words of a copy, which the worker put down to the link.
+fn damaged_words(round: &Miscompares) -> impl Iterator<Item = &Miscompare> {
+    let samples = round.samples.iter();
+    samples.filter(|sample| sample.site() == Site::Link)
+}
+
+/// The wrong words that the card found by itself in its memory.
+fn bad_cells(round: &Miscompares) -> impl Iterator<Item = &Miscompare> {
+    let samples = round.samples.iter();
+    samples.filter(|sample| sample.site() == Site::Memory && !sample.is_garbled)
+}
+
+/// This includes the words that were only counted, and not described.
+fn count_damaged_words(rounds: &[&Miscompares]) -> u64 {
+    let mut count: u64 = 0;
+    for round in rounds {
+        if damaged_words(round).next().is_some() {
+            count = count.saturating_add(round.total);
+        }
+    }
+    count
+}
+
+/// Addresses are not compared, because the data of a copy moves on with each trip. So one cell
+/// spoils several of its words, all in the same bits.
+fn every_damaged_word_matches_a_bad_cell(rounds: &[&Miscompares]) -> bool {
+    let cells = rounds.iter().flat_map(|round| bad_cells(round));
+    let bad_bits: BTreeSet<u64> = cells.map(flipped_bits).collect();
+    let mut damaged = rounds.iter().flat_map(|round| damaged_words(round));
+    damaged.all(|word| bad_bits.contains(&flipped_bits(word)))
+}
+
+fn flipped_bits(sample: &Miscompare) -> u64 {
+    sample.expected ^ sample.got
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fixture::check;
+
+    /// Checks what a card is blamed for, after these errors in its first test and in its retest.
+    #[track_caller]
+    fn blames(first: &str, retest: &str, code: &str) {
+        let control = "a/gpu1 ok; a/gpu1 control:a/gpu0";
+        let log = format!("a/gpu0 {first}; a/gpu0 retest {retest}; {control}");
+        check(&log, &format!("{code} a/gpu0"), "fail pass");
+    }
+
+    /// That many wrong words in a copy, each in another bit.
+    fn scattered_damage(words: u32) -> String {
+        (0..words).map(|bit| format!("copied:{bit} ")).collect()
+    }
+
+    #[test]
+    fn a_cell_that_comes_and_goes_is_not_taken_for_a_bad_link() {
+        // The card cools while its retest starts, so the copy meets the cell and the march does not.
+        blames("flip:9 flip:9 flip:9", "copied:9", "memory-stuck-bit");
+        blames("copied:9", "flip:9", "memory-stuck-bit");
+        blames("copied:9 flip:9", "copied:9", "memory-stuck-bit");
+    }
+
+    #[test]
+    fn one_cell_explains_any_number_of_words_that_are_wrong_in_its_bit() {
+        blames("flip:9", &"copied:9 ".repeat(32), "memory-stuck-bit");
+    }
+
+    #[test]
+    fn memory_that_fails_anywhere_explains_a_few_wrong_words_in_copies() {
+        blames("flip:40 flip:50", &scattered_damage(8), "memory-errors");
+    }
+
+    #[test]
+    fn a_link_is_blamed_if_the_memory_is_sound() {
+        blames("copied:3", "copied:40", "pcie-damages-copies");
+        blames("sm:3", "copied:40", "pcie-damages-copies");
+    }
+
+    #[test]
+    fn records_that_a_bad_link_may_have_garbled_do_not_condemn_the_memory() {
+        blames("flip:40", "copied:3", "pcie-damages-copies");
+        blames("flip:3", "copied:3 copied:4", "pcie-damages-copies");
+        blames("garbled:8 garbled:16", "copied:17", "pcie-damages-copies");
+        let many = scattered_damage(9);
+        blames("flip:40 flip:50", &many, "pcie-damages-copies");
+    }
+}
