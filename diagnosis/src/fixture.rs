@@ -247,15 +247,16 @@ impl Script {
                 ..Miscompare::default()
             }),
 
-            // A link's test. `link` takes the other card's index, and `own` the end that was wrong.
+            // A link's test. `link` takes the other card's index, and `own` the end that was wrong
+            // at offset 64. `damaged` takes an offset.
             "link" => {
                 self.stress.peer = Some(Box::new(Gpu {
                     index: number as u32,
                     ..Gpu::default()
                 }));
             }
-            "damaged" => self.wrong_word(0, ONE_BIT).set_site(Site::Link),
-            "own" => self.wrong_word(0, ONE_BIT).link_end = Some(number as u32),
+            "damaged" => self.wrong_word(number, ONE_BIT).set_site(Site::Link),
+            "own" => self.wrong_word(64, ONE_BIT).link_end = Some(number as u32),
 
             // The work that it did. `speed` is in GB/s, and `covered` in percent.
             "blind" => self.tally.planted_caught = 0,

@@ -3,7 +3,9 @@
 //! Nothing says which end of one bad link is at fault, so both are named. A card is named alone if
 //! the wrong values were its own, or if all the bad links of its node meet in it.
 
-use fleet_proto::text;
+use std::collections::BTreeSet;
+
+use fleet_proto::{Miscompare, text};
 
 use super::case::ids_of;
 use super::wording::{soak_first, whereabouts};
@@ -38,13 +40,29 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
 
 /// In how many of its tests a value went wrong between the two cards.
 fn damaged_tests(link: &Link<'_, '_>) -> usize {
+    let bad_cells = traced_to_a_card(link);
+    // A cell that comes and goes may be right again by the time that the worker looks at it.
+    let is_of_link = |sample: &Miscompare| !bad_cells.contains(&word_and_bits(sample));
     let is_damaged = |attempt: &Attempt| {
         // Wrong values that nobody described cannot be put down to a card.
         let is_undescribed = attempt.total().wrong > 0 && attempt.samples().next().is_none();
-        is_undescribed || attempt.samples().any(|sample| sample.link_end.is_none())
+        is_undescribed || attempt.samples().any(is_of_link)
     };
     let attempts = link.attempts.iter();
     attempts.filter(|attempt| is_damaged(attempt)).count()
+}
+
+/// The wrong values that were traced to one of the two cards, in any test of the link.
+fn traced_to_a_card(link: &Link<'_, '_>) -> BTreeSet<(u64, u64)> {
+    let samples = link.attempts.iter().flat_map(|attempt| attempt.samples());
+    let traced = samples.filter(|sample| sample.link_end.is_some());
+    traced.map(word_and_bits).collect()
+}
+
+/// A wrong value's offset and its flipped bits. A link damages words at random, so it does not
+/// repeat those of a bad cell.
+fn word_and_bits(sample: &Miscompare) -> (u64, u64) {
+    (sample.offset, sample.expected ^ sample.got)
 }
 
 fn is_blocked(link: &Link<'_, '_>) -> bool {
@@ -205,6 +223,21 @@ mod tests {
             "memory-wrong-in-link-test a/gpu1",
             "pass suspect",
         );
+    }
+
+    #[test]
+    fn a_cell_that_comes_and_goes_leaves_the_other_card_alone() {
+        for (first, retest) in [
+            ("own:1 damaged:64", ""),
+            ("own:1", "damaged:64"),
+            ("damaged:64", "own:1 damaged:64"),
+        ] {
+            check(
+                &format!("{TWO}; a/gpu0 link:1 {first}; a/gpu0 link:1 retest {retest}"),
+                "memory-wrong-in-link-test a/gpu1",
+                "pass suspect",
+            );
+        }
     }
 
     #[test]

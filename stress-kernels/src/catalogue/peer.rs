@@ -216,26 +216,31 @@ impl<'a> End<'a> {
         Ok(())
     }
 
-    /// Marches over the buffer that copies arrive in. It takes the blame for the errors of the
-    /// march, and for those of the copies that they explain.
-    fn check_its_buffer(&mut self, payload: &Payload, arrived: &mut Round) -> Result<(), Ending> {
+    /// Marches over the buffer that the copies left or arrived in. It takes the blame for the errors
+    /// of the march, and for those of the copies that they explain.
+    fn check_its_buffer(
+        &mut self,
+        buffer: Span,
+        payload: &Payload,
+        arrived: &mut Round,
+    ) -> Result<(), Ending> {
         if !arrived.samples.iter().any(is_of_link) {
             return Ok(());
         }
         self.memory.card.make_current()?;
-        let march = self.memory.march(self.incoming.range(), payload.seed)?;
+        let march = self.memory.march(buffer.range(), payload.seed)?;
         // With more errors than records, the march may have found any of the copies' words bad.
         let has_unrecorded_errors = march.tally.wrong > march.samples.len() as u64;
         let mut bad_cells = march.samples;
         // A march chooses its own spans.
         self.memory.sweep_whole_chunks();
 
-        let buffer_offset = self.incoming.first_word * WORD_BYTES;
+        let buffer_offset = buffer.first_word * WORD_BYTES;
         let mixes_up_addresses = bad_cells.iter().any(|cell| cell.data_of_offset.is_some());
         let pattern = Pattern::hashed(payload.seed);
         for sample in &mut arrived.samples {
             let is_its_cell = |cell: &Miscompare| cell.offset == buffer_offset + sample.offset;
-            let origin = pattern.origin(sample.got, self.incoming.words);
+            let origin = pattern.origin(sample.got, buffer.words);
             let has_other_words_data =
                 origin.is_some_and(|word| word * WORD_BYTES != sample.offset);
             let is_explained = has_unrecorded_errors
@@ -286,7 +291,9 @@ fn rule_out_cards(
     arrived: &mut Round,
 ) -> Result<(), Ending> {
     sender.check_what_it_sent(payload, arrived)?;
-    receiver.check_its_buffer(payload, arrived)
+    receiver.check_its_buffer(receiver.incoming, payload, arrived)?;
+    // One reading misses a cell that comes and goes. This overwrites what was sent, so it is last.
+    sender.check_its_buffer(sender.outgoing, payload, arrived)
 }
 
 /// Lets the link's samples and each card's take turns, so that a cut to the first few drops no
