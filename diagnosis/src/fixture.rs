@@ -248,7 +248,7 @@ impl Script {
             }),
 
             // A link's test. `link` takes the other card's index, and `own` the end that was wrong
-            // at offset 64. `damaged` takes an offset.
+            // at offset 64. `damaged` takes an offset, and `damaged-otherwise` flips other bits there.
             "link" => {
                 self.stress.peer = Some(Box::new(Gpu {
                     index: number as u32,
@@ -256,11 +256,18 @@ impl Script {
                 }));
             }
             "damaged" => self.wrong_word(number, ONE_BIT).set_site(Site::Link),
+            "damaged-otherwise" => self.wrong_word(number, GARBAGE).set_site(Site::Link),
             "own" => self.wrong_word(64, ONE_BIT).link_end = Some(number as u32),
 
             // The work that it did. `speed` is in GB/s, and `covered` in percent.
             "blind" => self.tally.planted_caught = 0,
             "idle" => self.tally.checked = 0,
+            "checked" => self.tally.checked = number,
+            "copy-errors" => self.other_facts.push(Fact::Tally(Tally {
+                test: Test::Copy.into(),
+                wrong: number,
+                ..self.tally
+            })),
             "covered" => self.coverage.tested_bytes = number,
             "speed" => {
                 self.tally.bytes_moved = number;

@@ -113,8 +113,8 @@ area! {
     EccRising = entry("ecc-rising", Cause::Hardware, Action::Diagnose)
         .component(Component::Memory);
 
-    /// Copies between the host and the card arrive damaged, in a new process too, while the card's
-    /// own test of that memory is clean.
+    /// Copies between the host and the card arrive damaged, in a new process too. The card's own
+    /// tests of its memory found no fault that explains it.
     PcieDamagesCopies = entry("pcie-damages-copies", Cause::Hardware, Action::Reseat)
         .component(Component::Pcie);
 

@@ -7,12 +7,12 @@
 use std::collections::BTreeSet;
 
 use fleet_proto::miscompare::Site;
-use fleet_proto::{Miscompare, Miscompares};
+use fleet_proto::{Miscompare, Miscompares, Test};
 
-use crate::Target;
+use crate::{Attempt, Target};
 
-/// A link that damages only this many words in all copies is too sound to garble several records
-/// of one round of a memory test, which cross it too.
+/// The records of a memory test cross the link too, so a very bad link can make up memory errors.
+/// One that damages no more than this many words in all copies cannot make up two in one round.
 const FEW_DAMAGED_WORDS: u64 = 8;
 
 /// Whether copies arrived damaged, and bad memory on the card does not explain it.
@@ -25,8 +25,14 @@ pub(super) fn link_is_at_fault(target: &Target<'_>) -> bool {
         return false;
     }
     let has_bad_memory = rounds.iter().any(|round| bad_cells(round).count() > 1);
-    let is_damage_rare = count_damaged_words(&rounds) <= FEW_DAMAGED_WORDS;
+    let counts = target.attempts().map(count_damaged_words);
+    let is_damage_rare = counts.fold(0, u64::saturating_add) <= FEW_DAMAGED_WORDS;
     !(has_bad_memory && is_damage_rare)
+}
+
+/// Whether the worker found damaged copies while it set the card up, and so ran no test.
+pub(super) fn ended_the_set_up(attempt: &Attempt) -> bool {
+    attempt.total().checked == 0 && count_damaged_words(attempt) > 0
 }
 
 /// The wrong words of a copy, which the worker put down to the link.
@@ -41,15 +47,20 @@ fn bad_cells(round: &Miscompares) -> impl Iterator<Item = &Miscompare> {
     samples.filter(|sample| sample.site() == Site::Memory && !sample.is_garbled)
 }
 
-/// This includes the words that were only counted, and not described.
-fn count_damaged_words(rounds: &[&Miscompares]) -> u64 {
-    let mut count: u64 = 0;
-    for round in rounds {
+/// How many wrong words its copies had, if any of them was put down to the link.
+fn count_damaged_words(attempt: &Attempt) -> u64 {
+    let mut described: u64 = 0;
+    for round in &attempt.errors {
         if damaged_words(round).next().is_some() {
-            count = count.saturating_add(round.total);
+            described = described.saturating_add(round.total);
         }
     }
-    count
+    if described == 0 {
+        return 0;
+    }
+    // Only a test's first failed rounds are described. Its tally counts the later ones too.
+    let counted = attempt.tally(Test::Copy).map_or(0, |tally| tally.wrong);
+    described.max(counted)
 }
 
 /// Addresses are not compared, because the data of a copy moves on with each trip. So one cell
@@ -98,6 +109,20 @@ mod tests {
     #[test]
     fn memory_that_fails_anywhere_explains_a_few_wrong_words_in_copies() {
         blames("flip:40 flip:50", &scattered_damage(8), "memory-errors");
+    }
+
+    #[test]
+    fn a_lone_card_fails_for_its_memory_though_a_copy_ended_its_retest() {
+        let first = "flip:8 flip:16 flip:24 flip:32 flip:40 checked:1000000";
+        let log = format!("a/gpu0 {first}; a/gpu0 retest copied:8 idle");
+        check(&log, "memory-errors a/gpu0", "fail");
+    }
+
+    #[test]
+    fn damage_in_rounds_that_were_only_counted_is_not_rare() {
+        let memory = "flip:40 flip:50";
+        blames("copied:3 copy-errors:8", memory, "memory-errors");
+        blames("copied:3 copy-errors:300", memory, "pcie-damages-copies");
     }
 
     #[test]

@@ -242,11 +242,14 @@ mod tests {
 
     #[test]
     fn a_cards_own_error_does_not_hide_a_bad_link() {
-        check(
-            &format!("{TWO}; a/gpu0 link:1 own:1 damaged; a/gpu0 link:1 retest damaged"),
-            "link-damages-copies a/gpu0 a/gpu1; memory-wrong-in-link-test a/gpu1",
-            "suspect suspect",
-        );
+        // Another word, and other bits of the same word.
+        for damage in ["damaged:8", "damaged-otherwise:64"] {
+            check(
+                &format!("{TWO}; a/gpu0 link:1 own:1 {damage}; a/gpu0 link:1 retest {damage}"),
+                "link-damages-copies a/gpu0 a/gpu1; memory-wrong-in-link-test a/gpu1",
+                "suspect suspect",
+            );
+        }
     }
 
     #[test]

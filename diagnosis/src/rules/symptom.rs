@@ -83,8 +83,8 @@ pub(super) fn recurs_in_place(target: &Target<'_>) -> bool {
 /// The pattern in all of a device's wrong values.
 pub(super) fn of(target: &Target<'_>) -> Symptom {
     if host_copies::link_is_at_fault(target) {
-        let summary =
-            "Copies between the host and the card arrive damaged, while its own memory is sound";
+        let summary = "Copies between the host and the card arrive damaged, and no fault of its \
+                       memory explains that";
         return Symptom {
             code: Code::PcieDamagesCopies,
             component: Component::Pcie,
@@ -122,7 +122,10 @@ fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
     let samples = if intact.is_empty() { samples } else { &intact };
     let (code, summary) = memory_pattern(target, samples);
 
-    let are_rare = target.attempts().all(|attempt| {
+    let mut tested = target
+        .attempts()
+        .filter(|attempt| !host_copies::ended_the_set_up(attempt));
+    let are_rare = tested.all(|attempt| {
         let total = attempt.total();
         total.wrong <= total.checked / RIGHT_WORDS_PER_WRONG_ONE
     });

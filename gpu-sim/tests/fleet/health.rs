@@ -12,6 +12,7 @@ scenarios!(
     a_bad_riser_is_blamed_on_the_pcie_link,
     a_bad_link_between_cards_names_both_ends,
     bad_cells_at_either_end_of_a_link_leave_the_other_card_alone,
+    the_buffer_that_a_damaged_word_came_from_gets_a_march,
     a_card_that_misreads_what_arrives_leaves_the_other_card_alone,
     a_cards_own_errors_do_not_hide_a_bad_link,
     counters_and_flags_are_read_against_their_limits,
@@ -63,6 +64,23 @@ fn bad_cells_at_either_end_of_a_link_leave_the_other_card_alone(scenario: Scenar
     for link in outcome.list("links") {
         assert_ne!(link["wrong"], 0, "{link}");
     }
+}
+
+fn the_buffer_that_a_damaged_word_came_from_gets_a_march(scenario: Scenario) {
+    // Both cells lie in the buffer that the card sends from. The victim is filled after the other,
+    // so no copy is spoilt by them, and only a march finds them.
+    let cells = "at = 0.06, victim = 0.12, bit = 5";
+    let bridge = "rate = 0.0005, peer = 'n1/gpu0'";
+    let fleet: [&str; _] = [
+        PAIR,
+        &fault("n1/gpu0", "coupled-bits", cells),
+        &fault("n1/gpu1", "copy-corruption", bridge),
+    ];
+    let outcome = scenario.burn_in_with("int,peer", &fleet);
+    outcome.expect(HARDWARE, &["suspect link-damages-copies"; 2]);
+    let is_of_memory = |finding: &&Value| finding["code"] == "memory-wrong-in-link-test";
+    let of_memory = outcome.findings().iter().find(is_of_memory);
+    assert_eq!(of_memory.unwrap()["devices"], json!(["n1/gpu0"]));
 }
 
 fn a_card_that_misreads_what_arrives_leaves_the_other_card_alone(scenario: Scenario) {

@@ -216,8 +216,8 @@ impl<'a> End<'a> {
         Ok(())
     }
 
-    /// Marches over the buffer that the copies left or arrived in. It takes the blame for the errors
-    /// of the march, and for those of the copies that they explain.
+    /// Marches over one of this card's two buffers. The card takes the blame for the errors of the
+    /// march, and for those of the copies that they explain.
     fn check_its_buffer(
         &mut self,
         buffer: Span,
