@@ -1,6 +1,5 @@
 //! Turns what was observed of a device into its entry in the report.
 
-use fleet_proto::miscompare::Site;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{Fabric, Gpu, Miscompare, Miscompares, Tally, ids};
 
@@ -288,13 +287,12 @@ fn wrong_values(attempt: &Attempt) -> impl Iterator<Item = WrongValue> {
 }
 
 fn wrong_value(role: Role, errors: &Miscompares, sample: &Miscompare) -> WrongValue {
-    let has_address = sample.site() == Site::Memory && !sample.is_garbled;
     let names_part = sample.part != 0;
     WrongValue {
         test: errors.test().name().into(),
         role,
         round: errors.round,
-        offset: has_address.then_some(sample.offset),
+        offset: sample.is_bad_cell().then_some(sample.offset),
         expected: format!("{:#018x}", sample.expected),
         got: format!("{:#018x}", sample.got),
         unit: sample.unit,

@@ -256,6 +256,18 @@ fn lower_case(name: &str) -> impl Iterator<Item = u8> {
     name.bytes().map(|byte| byte.to_ascii_lowercase())
 }
 
+impl crate::Miscompare {
+    /// The bits in which the value is wrong.
+    pub fn flipped_bits(&self) -> u64 {
+        self.expected ^ self.got
+    }
+
+    /// Whether it is a wrong word of the device's memory, whose offset and values can be believed.
+    pub fn is_bad_cell(&self) -> bool {
+        self.site() == crate::miscompare::Site::Memory && !self.is_garbled
+    }
+}
+
 impl crate::ReproduceSpec {
     /// Whether its job runs on several nodes at once.
     pub fn is_wide(&self) -> bool {

@@ -20,18 +20,18 @@ pub(super) fn link_is_at_fault(target: &Target<'_>) -> bool {
     let all_rounds = target.attempts().flat_map(|attempt| &attempt.errors);
     let rounds: Vec<&Miscompares> = all_rounds.collect();
 
-    // With no damaged word at all, this holds too.
-    if every_damaged_word_matches_a_bad_cell(&rounds) {
+    if !has_damage_that_matches_no_bad_cell(&rounds) {
         return false;
     }
     let has_bad_memory = rounds.iter().any(|round| bad_cells(round).count() > 1);
     let counts = target.attempts().map(count_damaged_words);
     let is_damage_rare = counts.fold(0, u64::saturating_add) <= FEW_DAMAGED_WORDS;
-    !(has_bad_memory && is_damage_rare)
+    let memory_explains_it = has_bad_memory && is_damage_rare;
+    !memory_explains_it
 }
 
 /// Whether the worker found damaged copies while it set the card up, and so ran no test.
-pub(super) fn ended_the_set_up(attempt: &Attempt) -> bool {
+pub(super) fn was_stopped_by_a_damaged_copy(attempt: &Attempt) -> bool {
     attempt.total().checked == 0 && count_damaged_words(attempt) > 0
 }
 
@@ -44,7 +44,7 @@ fn damaged_words(round: &Miscompares) -> impl Iterator<Item = &Miscompare> {
 /// The wrong words that the card found by itself in its memory.
 fn bad_cells(round: &Miscompares) -> impl Iterator<Item = &Miscompare> {
     let samples = round.samples.iter();
-    samples.filter(|sample| sample.site() == Site::Memory && !sample.is_garbled)
+    samples.filter(|sample| sample.is_bad_cell())
 }
 
 /// How many wrong words its copies had, if any of them was put down to the link.
@@ -65,15 +65,11 @@ fn count_damaged_words(attempt: &Attempt) -> u64 {
 
 /// Addresses are not compared, because the data of a copy moves on with each trip. So one cell
 /// spoils several of its words, all in the same bits.
-fn every_damaged_word_matches_a_bad_cell(rounds: &[&Miscompares]) -> bool {
+fn has_damage_that_matches_no_bad_cell(rounds: &[&Miscompares]) -> bool {
     let cells = rounds.iter().flat_map(|round| bad_cells(round));
-    let bad_bits: BTreeSet<u64> = cells.map(flipped_bits).collect();
+    let bad_bits: BTreeSet<u64> = cells.map(Miscompare::flipped_bits).collect();
     let mut damaged = rounds.iter().flat_map(|round| damaged_words(round));
-    damaged.all(|word| bad_bits.contains(&flipped_bits(word)))
-}
-
-fn flipped_bits(sample: &Miscompare) -> u64 {
-    sample.expected ^ sample.got
+    damaged.any(|word| !bad_bits.contains(&word.flipped_bits()))
 }
 
 #[cfg(test)]

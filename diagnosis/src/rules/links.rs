@@ -62,7 +62,7 @@ fn traced_to_a_card(link: &Link<'_, '_>) -> BTreeSet<(u64, u64)> {
 /// A wrong value's offset and its flipped bits. A link damages words at random, so it does not
 /// repeat those of a bad cell.
 fn word_and_bits(sample: &Miscompare) -> (u64, u64) {
-    (sample.offset, sample.expected ^ sample.got)
+    (sample.offset, sample.flipped_bits())
 }
 
 fn is_blocked(link: &Link<'_, '_>) -> bool {

@@ -125,7 +125,7 @@ fn have_the_same_wrong_values(group: &[&Target<'_>]) -> bool {
         let key = |sample: &Miscompare| {
             let sm_matters = keeps_to_its_sms && sample.site() == Site::Compute;
             let sm = if sm_matters { sample.unit } else { None };
-            (sample.site, sample.offset, sm, sample.expected ^ sample.got)
+            (sample.site, sample.offset, sm, sample.flipped_bits())
         };
         let samples = target.attempts().flat_map(Attempt::samples);
         samples.map(key).collect()

@@ -52,12 +52,11 @@ fn count_addresses(samples: &[&Miscompare]) -> usize {
 
 /// The one bit that is flipped in every wrong word of a device's memory.
 pub(super) fn only_bit(target: &Target<'_>) -> Option<u32> {
-    let is_of_memory = |sample: &Miscompare| sample.site() == Site::Memory && !sample.is_garbled;
-    bit_of_all(&those(&samples_of(target), is_of_memory))
+    bit_of_all(&those(&samples_of(target), Miscompare::is_bad_cell))
 }
 
 fn bit_of_all(samples: &[&Miscompare]) -> Option<u32> {
-    let flips = distinct(samples, |sample| sample.expected ^ sample.got);
+    let flips = distinct(samples, Miscompare::flipped_bits);
     let flip = flips.first()?;
     (flips.len() == 1 && flip.is_power_of_two()).then(|| flip.trailing_zeros())
 }
@@ -92,7 +91,7 @@ pub(super) fn of(target: &Target<'_>) -> Symptom {
             is_localised: true,
         };
     }
-    // Any wrong words in copies are the memory's, and its own records place the fault better.
+    // Wrong words in copies are left out from here on. The memory's own records say more.
     let samples = samples_of(target);
     let memory = those(&samples, |sample| sample.site() == Site::Memory);
     let compute = those(&samples, |sample| sample.site() == Site::Compute);
@@ -124,7 +123,7 @@ fn of_memory(target: &Target<'_>, samples: &[&Miscompare]) -> Symptom {
 
     let mut tested = target
         .attempts()
-        .filter(|attempt| !host_copies::ended_the_set_up(attempt));
+        .filter(|attempt| !host_copies::was_stopped_by_a_damaged_copy(attempt));
     let are_rare = tested.all(|attempt| {
         let total = attempt.total();
         total.wrong <= total.checked / RIGHT_WORDS_PER_WRONG_ONE
