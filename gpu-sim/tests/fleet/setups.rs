@@ -116,3 +116,17 @@ fn the_void_that_cdi_leaves_does_not_excuse_an_unseen_card(scenario: Scenario) {
     assert_eq!(finding["code"], "card-unseen", "{finding:#}");
     assert_ne!(outcome.json["cause"], "hardware");
 }
+
+#[test]
+#[ignore = "slow"]
+fn the_dump_of_a_real_h100_passes_with_its_own_limits() {
+    let dump = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/h100/nvidia-smi.xml");
+    let node = format!("[[node]]\nnames = 'n1'\nrecording = '{dump}'\n");
+    let outcome = burn_in_with(&cluster(&[&node]), "march");
+    outcome.exits_with(0);
+    let card = &outcome.devices()[0];
+    assert_eq!(card["verdict"], "pass");
+    assert_eq!(card["model"], "NVIDIA H100 80GB HBM3");
+    assert_eq!(card["memory_mib"], 81_559);
+    assert_eq!(card["power_limit_w"], 700);
+}
