@@ -8,10 +8,10 @@ import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from slurm_cluster import script, slurm_cluster
 from support import (
     BRIEFLY,
     FLEETCTL,
@@ -20,38 +20,15 @@ from support import (
     ROOT,
     TWO_NODES,
     eventually,
-    free_port,
     mended,
-    munge,
     processes,
-    run,
     service,
     verdicts,
 )
 
-CONFIG = """
-ClusterName=check
-SlurmctldHost=localhost(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmUser=root
-AuthInfo=socket={folder}/munge
-CommunicationParameters=NoCtldInAddrAny
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/%n.pid
-MailProg=/bin/true
-ProctrackType=proctrack/linuxproc
-SelectType=select/cons_tres
-SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
-ReturnToService=2
+SETTINGS = """
 PrologSlurmctld={folder}/epilog
 EpilogSlurmctld={folder}/epilog
-GresTypes=gpu
-NodeName=n01 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 Gres=gpu:2
-NodeName=n02 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Gres=gpu:2
-PartitionName=all Nodes=ALL Default=YES
 """
 
 # The epilog delivers a job's outcome in the background, perhaps when the next test has begun. So the
@@ -63,63 +40,31 @@ FLEETCTL_COORDINATOR=unix:$home/socket FLEETCTL_STATE_DIR=$home/$SLURMD_NODENAME
 """
 
 
-def script(path, text):
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
+def write_scripts(folder):
+    # The scripts look for fleetctl beside themselves, and this one stands in for a config file.
+    script(folder / "fleetctl", WRAPPER.format(folder=folder, fleetctl=FLEETCTL))
+    script(folder / "on-node", f'exec {GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"')
+    for name in ("epilog", "health-check"):
+        shutil.copy(ROOT / "deploy/slurm" / name, folder)
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    """A Slurm cluster of the nodes n01 and n02, once both are idle."""
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        log = folder / "log"
-        env = {"SLURM_CONF": f"{folder}/slurm.conf", "HOME": str(folder)}
-        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=[free_port() for _ in range(3)]))
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
-        # The scripts look for fleetctl beside themselves, and this one stands in for a config file.
-        script(folder / "fleetctl", WRAPPER.format(folder=folder, fleetctl=FLEETCTL))
-        script(folder / "on-node", f'exec {GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"')
-        for name in ("epilog", "health-check"):
-            shutil.copy(ROOT / "deploy/slurm" / name, folder)
-        stack.enter_context(munge(folder, log))
-        stack.enter_context(service(log, "slurmctld", "-D", env=env))
-        for name in ("n01", "n02"):
-            stack.enter_context(service(log, "slurmd", "-D", "-N", name, env=env))
-
-        def call(*command, status=0):
-            return run(*command, status=status, env=env)
-
-        def states():
-            """The state of each node, followed by the reason for it."""
-            # After an undrain, a node has a * until its next ping.
-            return call("sinfo", "-hN", "-o", "%T %E", status=None).replace("*", "").splitlines()
-
-        try:
-            eventually("the nodes are idle", lambda: states() == ["idle none"] * 2, 40)
-            yield SimpleNamespace(folder=folder, env=env, call=call, states=states)
-        finally:
-            print(log.read_text()[-5000:])
-            call("scancel", "--user=root", status=None)
+    """A Slurm cluster of the nodes n01 and n02."""
+    with slurm_cluster(2, SETTINGS, write_scripts) as started:
+        yield started
 
 
 @pytest.fixture
 def slurm(cluster):
     """The cluster with no jobs and idle nodes, and a `home` for this test's own store, socket and agents."""
-
-    def is_clear():
-        cluster.call("scancel", "--user=root", status=None)
-        for name in ("n01", "n02"):
-            # It is refused for a node that is neither drained nor down.
-            cluster.call("scontrol", "update", f"NodeName={name}", "State=RESUME", status=None)
-        return not cluster.call("squeue", "-h") and cluster.states() == ["idle none"] * 2
-
-    eventually("the cluster is clear", is_clear)
+    cluster.clear()
     home = Path(tempfile.mkdtemp(dir=cluster.folder))
     (first_job,) = re.findall(r"NEXT_JOB_ID += (\d+)", cluster.call("scontrol", "show", "config"))
     (home / "current").write_text(f"home={home} first_job={first_job}\n")
     (home / "current").replace(cluster.folder / "current")
-    return SimpleNamespace(**vars(cluster), home=home)
+    cluster.home = home
+    return cluster
 
 
 @contextmanager
