@@ -74,6 +74,8 @@ pub struct NodeState {
     pub drained_by_other: Option<String>,
     /// The ids of Slurm's jobs on it, or the names of its pods that have GPUs.
     pub jobs: Vec<String>,
+    /// Slurm has switched it off to save power, or is about to. A mark does not prevent that.
+    pub is_powering_down: bool,
 }
 
 /// A scheduler's nodes, by name.
@@ -83,6 +85,13 @@ pub type View = BTreeMap<String, NodeState>;
 pub trait Scheduler: Send + Sync {
     /// Lists every node, with the jobs of at least those that are named.
     fn look(&self, jobs_on: &BTreeSet<String>) -> Result<View, Error>;
+
+    /// Those of the named nodes on which a job that is waiting could run, were they not held.
+    ///
+    /// It may name too many, since a test that gives way is only put off.
+    fn wanted(&self, _nodes: &BTreeSet<String>) -> Result<BTreeSet<String>, Error> {
+        Ok(BTreeSet::new())
+    }
 
     /// Replaces fleetctl's mark on nodes, or with `None` takes it off.
     ///
