@@ -1,6 +1,7 @@
 //! How a coordinator is set up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fleet_proto::{Limit, Timings};
 use fleet_scheduler::Scheduler;
@@ -29,6 +30,9 @@ pub struct Settings {
     pub site_authority: Option<String>,
     /// How long an agent's certificate is valid.
     pub certificate_lifetime_ms: u64,
+    /// How long a node has to be offline before a token for any node may give its name to a new
+    /// key. `None` is never.
+    pub rejoin_after: Option<Duration>,
     /// The limits on load that hold for all runs together.
     pub limits: Vec<Limit>,
     /// How long it keeps what agents observe outside any run.
@@ -54,6 +58,7 @@ impl Settings {
             tls: false,
             site_authority: None,
             certificate_lifetime_ms: 0,
+            rejoin_after: None,
             limits: Vec::new(),
             keep_telemetry_ms: u64::MAX,
             keep_runs_ms: None,

@@ -5,6 +5,7 @@
 
 mod connection;
 mod daemon;
+pub mod database;
 mod examples;
 mod formats;
 mod limits;

@@ -8,7 +8,7 @@ use fleet_coordinator::{Database, Mode, Quarantine, Settings, WebSettings};
 use fleet_rpc::Address;
 
 use super::invite::Invite;
-use crate::cli::{DaemonOptions, Limits, Scheduling, parse};
+use crate::cli::{DaemonOptions, Limits, Scheduling, database, parse};
 use crate::config::text_file;
 use crate::exit::WrongUsage;
 
@@ -53,6 +53,15 @@ pub struct Arguments {
         value_name = "DURATION"
     )]
     certificate_lifetime: Duration,
+    /// Let a reinstalled node rejoin with the agents' shared token, once its name has been offline
+    /// for this long. Anyone with that token can then take an offline node's place [default: never]
+    #[arg(
+        long,
+        env = "FLEETCTL_REJOIN_AFTER",
+        value_parser = parse::duration,
+        value_name = "DURATION"
+    )]
+    rejoin_after: Option<Duration>,
     /// Use no TLS and no login, so that anyone who reaches the address can load every node. Clients
     /// then give the address as http://HOST:PORT
     #[arg(long, env = "FLEETCTL_INSECURE")]
@@ -156,6 +165,12 @@ impl Arguments {
             self.invite.is_empty() || tls,
             "--invite needs a --listen with TLS"
         );
+        // After a restart every node is offline, until its agent has had the time to come back.
+        let time_to_return = self.daemon.timings.unwrap_or_default().give_up();
+        ensure!(
+            self.rejoin_after.is_none_or(|wait| wait >= time_to_return),
+            "--rejoin-after is at least {time_to_return:?}, which a node may need to reconnect"
+        );
         let scheduler = self.scheduling.scheduler()?;
         let quarantine = self.quarantine();
         ensure!(
@@ -174,6 +189,7 @@ impl Arguments {
             site_authority,
             webhook,
             certificate_lifetime_ms: parse::milliseconds(self.certificate_lifetime),
+            rejoin_after: self.rejoin_after,
             limits: self.limits.all(),
             keep_telemetry_ms: parse::milliseconds(self.keep_telemetry),
             keep_runs_ms: self.keep_runs.map(parse::milliseconds),
@@ -203,33 +219,11 @@ impl Arguments {
     }
 
     fn database(&self, data_dir: &Path) -> Result<Database> {
-        let Some(url) = &self.database else {
-            return Ok(Database::in_folder(data_dir));
-        };
-        let after_scheme = url
-            .strip_prefix("postgres://")
-            .or(url.strip_prefix("postgresql://"))
-            .context("--database takes postgres://USER@HOST/NAME. For SQLite, leave it out")?;
-        if has_password(after_scheme) && is_on_command_line(url) {
-            bail!(
-                "every user of this machine can read a password in an argument: put it in \
-                 PGPASSWORD, or the URL in FLEETCTL_DATABASE or the config file"
-            );
+        match &self.database {
+            Some(url) => database::postgres(url, "--database", "FLEETCTL_DATABASE"),
+            None => Ok(Database::in_folder(data_dir)),
         }
-        Ok(Database::Postgres(url.clone()))
     }
-}
-
-/// A password is either a parameter or part of `USER:PASSWORD@`.
-fn has_password(url_after_scheme: &str) -> bool {
-    let in_user_part = url_after_scheme
-        .rsplit_once('@')
-        .is_some_and(|(user, _)| user.contains(':'));
-    in_user_part || url_after_scheme.contains("password=")
-}
-
-fn is_on_command_line(text: &str) -> bool {
-    std::env::args_os().any(|argument| argument.to_string_lossy().contains(text))
 }
 
 /// Reads `--NAME-cert` and `--NAME-key` into one PEM text.
