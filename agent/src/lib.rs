@@ -25,7 +25,7 @@ pub mod outbox;
 mod port_watch;
 mod process;
 mod pulse_barrier;
-mod recorder;
+pub mod recorder;
 mod run_task;
 mod spool;
 pub mod status;

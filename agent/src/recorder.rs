@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fleet_proto::observation::Fact;
 use fleet_proto::{
-    HARDWARE_SLOWDOWN, IDLE, POWER_BRAKE, RawTelemetry, Reading, Spread, THERMAL_CAP,
+    HARDWARE_SLOWDOWN, Health, IDLE, POWER_BRAKE, RawTelemetry, Reading, Spread, THERMAL_CAP,
     THERMAL_SLOWDOWN, Tally, TelemetryWindow,
 };
 
@@ -17,24 +17,26 @@ const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 const LONGEST_WINDOW: Duration = Duration::from_secs(30);
 
 /// How long each window of telemetry is in a test with this time budget.
-pub(crate) fn window_length(budget: Duration) -> Duration {
+pub fn window_length(budget: Duration) -> Duration {
     (budget / WINDOWS_PER_BUDGET).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)
 }
 
 /// The readings and tallies of one device that have not been sent yet.
 #[derive(Default)]
-pub(crate) struct Recorder {
+pub struct Recorder {
     window: Vec<Reading>,
     recent: VecDeque<Reading>,
     /// The newest of each test, by the test's number.
     tallies: BTreeMap<i32, Tally>,
     /// The number of the test whose tally was sent last.
     last_test_sent: i32,
+    /// The counters that were sent last, since the load began.
+    health_sent: Option<Health>,
 }
 
 impl Recorder {
     /// Adds a reading to the open window.
-    pub(crate) fn reading(&mut self, reading: Reading) {
+    pub fn reading(&mut self, reading: Reading) {
         self.window.push(reading);
         self.recent.push_back(reading);
         if self.recent.len() > RAW_READINGS {
@@ -43,7 +45,7 @@ impl Recorder {
     }
 
     /// Takes a fact from a worker, and gives what must be sent at once.
-    pub(crate) fn fact(&mut self, fact: Fact) -> Vec<Fact> {
+    pub fn fact(&mut self, fact: Fact) -> Vec<Fact> {
         match fact {
             Fact::Tally(tally) => {
                 self.tallies.insert(tally.test, tally);
@@ -54,8 +56,14 @@ impl Recorder {
         }
     }
 
+    /// Takes the card's counters under load, and gives them unless they are those that it gave last.
+    pub fn health(&mut self, health: Health) -> Option<Fact> {
+        let is_news = self.health_sent.replace(health) != Some(health);
+        is_news.then_some(Fact::Health(health))
+    }
+
     /// The readings just before an error. Each is given only once.
-    pub(crate) fn lead_up(&mut self) -> Option<Fact> {
+    pub fn lead_up(&mut self) -> Option<Fact> {
         if self.recent.is_empty() {
             return None;
         }
@@ -65,7 +73,7 @@ impl Recorder {
 
     /// Closes a window of a task that goes on, and gives it with one test's tally. The tests take
     /// turns, because all tallies in every window would be most of a fleet's events.
-    pub(crate) fn next_window(&mut self) -> Vec<Fact> {
+    pub fn next_window(&mut self) -> Vec<Fact> {
         let mut later = self.tallies.range(self.last_test_sent.saturating_add(1)..);
         let next = later.next().or(self.tallies.first_key_value());
         self.last_test_sent = next.map_or(0, |(&test, _)| test);
@@ -76,7 +84,7 @@ impl Recorder {
     }
 
     /// Closes the window, and gives it with every tally that waits.
-    pub(crate) fn flush(&mut self) -> Vec<Fact> {
+    pub fn flush(&mut self) -> Vec<Fact> {
         let mut facts = Vec::from_iter(self.close_window());
         let tallies = std::mem::take(&mut self.tallies);
         facts.extend(tallies.into_values().map(Fact::Tally));
@@ -191,6 +199,19 @@ mod tests {
             recorder.fact(Fact::Miscompares(Default::default()))[..],
             [Fact::RawTelemetry(_), Fact::Miscompares(_)]
         ));
+    }
+
+    #[test]
+    fn counters_are_sent_only_when_they_change() {
+        let mut recorder = Recorder::default();
+        let are_sent = [7, 7, 8, 8, 7].map(|replays| {
+            let health = Health {
+                pcie_replays: Some(replays),
+                ..Health::default()
+            };
+            recorder.health(health).is_some()
+        });
+        assert_eq!(are_sent, [true, false, true, false, true]);
     }
 
     #[test]

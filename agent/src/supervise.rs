@@ -249,9 +249,8 @@ impl StressTest<'_> {
 
     fn close_window(&mut self) {
         self.context.emit_all(self.recorder.next_window());
-        if let Some(monitor) = &mut self.card {
-            self.context
-                .emit_all(monitor.health.take().map(Fact::Health));
+        if let Some(health) = self.card.as_mut().and_then(|card| card.health.take()) {
+            self.context.emit_all(self.recorder.health(health));
         }
     }
 
@@ -278,7 +277,9 @@ impl StressTest<'_> {
             return ending;
         };
         let context = self.context;
-        context.emit_all(monitor.health.take().map(Fact::Health));
+        if let Some(health) = monitor.health.take() {
+            context.emit_all(self.recorder.health(health));
+        }
 
         let readings_end = async {
             loop {
