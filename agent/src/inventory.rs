@@ -43,6 +43,7 @@ pub async fn take(config: &Config) -> Inventory {
         labels: config.labels.clone(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
         capabilities: CAPABILITIES.map(Into::into).into(),
+        later_claims: Vec::new(),
         tests: Test::all().map(Into::into).collect(),
         collapse: journal::load_at_crash(&config.state_dir, &boot_id),
         boot_id,

@@ -74,6 +74,10 @@ pub enum HistoryKind {
     Link,
     /// A job failed on it.
     JobFailed,
+    /// Its node no longer had it.
+    Removed,
+    /// An operator had its baselines learnt anew.
+    NewBaseline,
 }
 
 impl HistoryKind {
@@ -169,7 +173,7 @@ pub(super) fn count_incidents(events: &[CardEvent]) -> u32 {
                 }
                 last_fault_ms = Some(event.unix_ms);
             }
-            Kind::Seen | Kind::Xid | Kind::Link | Kind::Unspecified => {}
+            _ => {}
         }
     }
     incidents
@@ -182,7 +186,9 @@ pub(super) fn entry_of_event(event: &CardEvent) -> Option<Dated> {
         Kind::Fault => HistoryKind::Fault,
         Kind::Xid => HistoryKind::Xid,
         Kind::Link => HistoryKind::Link,
-        Kind::Unspecified => return None,
+        Kind::Removed => HistoryKind::Removed,
+        Kind::NewBaseline => HistoryKind::NewBaseline,
+        Kind::Measured | Kind::Unspecified => return None,
     };
     let entry = HistoryEvent {
         time: timestamp(event.unix_ms),
