@@ -15,6 +15,8 @@ const RAW_READINGS: usize = 30;
 const WINDOWS_PER_BUDGET: u32 = 30;
 const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 const LONGEST_WINDOW: Duration = Duration::from_secs(30);
+/// The window of the constant watch. At this length, 80,000 cards give under 300 windows a second.
+pub const WATCH_WINDOW: Duration = Duration::from_secs(300);
 
 /// How long each window of telemetry is in a test with this time budget.
 pub fn window_length(budget: Duration) -> Duration {

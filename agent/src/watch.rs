@@ -22,12 +22,10 @@ use crate::child::{WATCH_CARD, WATCH_INTERVAL};
 use crate::clue_budget::ClueBudget;
 use crate::kernel_log::{self, KernelLog};
 use crate::process::Process;
-use crate::recorder::Recorder;
+use crate::recorder::{Recorder, WATCH_WINDOW};
 use crate::{Config, port_watch};
 
 const LOG_INTERVAL: Duration = Duration::from_millis(250);
-/// At this length, 80,000 cards give under 300 windows a second.
-const WINDOW: Duration = Duration::from_secs(300);
 /// How long after a probe has failed the next one is started.
 const RETRY: Duration = Duration::from_secs(300);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -187,7 +185,7 @@ impl CardWatch {
 
     /// Passes on what a probe says, until it fails.
     async fn follow(&mut self, mut probe: Process) -> Ending {
-        let mut windows = interval(WINDOW);
+        let mut windows = interval(WATCH_WINDOW);
         let mut slowed_readings = 0;
         loop {
             let answer = tokio::select! {

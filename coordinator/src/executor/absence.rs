@@ -18,6 +18,11 @@ pub(super) fn cancelled() -> Ending {
     Ending::new(Kind::Cancelled, "the run was cancelled")
 }
 
+fn name_in(hello: &Hello) -> &str {
+    let inventory = hello.inventory.as_ref();
+    inventory.map_or("", |inventory| &inventory.node)
+}
+
 impl Executor {
     /// Takes an agent in, sends it its tasks again, and stops those that no run wants.
     pub(super) fn join(
@@ -26,22 +31,34 @@ impl Executor {
         stream: Stream,
         now: Instant,
     ) -> Result<u64, Status> {
-        let session = self.registry.join(hello, stream, now)?;
-        let name = hello
-            .inventory
-            .as_ref()
-            .map_or("", |inventory| &inventory.node);
-        tracing::info!(node = name, "joined");
-        self.catching_up.insert(name.into());
+        let session = self.admit(hello, stream, now)?;
+        self.send_tasks_again(name_in(hello), &hello.running_tasks, now);
+        Ok(session)
+    }
 
-        let mut unwanted: BTreeSet<_> = hello.running_tasks.iter().collect();
+    /// Gives an agent its session, whose number this returns.
+    pub(super) fn admit(
+        &mut self,
+        hello: &Hello,
+        stream: Stream,
+        now: Instant,
+    ) -> Result<u64, Status> {
+        let session = self.registry.join(hello, stream, now)?;
+        tracing::info!(node = name_in(hello), "joined");
+        Ok(session)
+    }
+
+    /// `running` are the ids of the tasks that the node's agent said it has.
+    pub(super) fn send_tasks_again(&mut self, name: &str, running: &[String], now: Instant) {
+        self.catching_up.insert(name.into());
+        let mut unwanted: BTreeSet<_> = running.iter().collect();
         for active in self.runs.values_mut() {
             active.needs_planning |= active.evidence.nodes.contains_key(name);
             for task in &active.open_tasks(name) {
                 if !dispatch::is_still_its_agent(active, task, &self.registry) {
                     continue;
                 }
-                let has_arrived = hello.running_tasks.contains(&task.id);
+                let has_arrived = running.contains(&task.id);
                 if active.is_cancelling() && task.trial().is_some() && !has_arrived {
                     // Sent again, the job would start with no environment, only to be stopped.
                     active.close(task, cancelled(), &mut self.uncommitted);
@@ -58,7 +75,6 @@ impl Executor {
         for id in unwanted {
             self.registry.send(name, Order::StopTask(id.clone()), now);
         }
-        Ok(session)
     }
 
     /// Closes the tasks that an earlier agent left open, once the new one has handed in its spool.
