@@ -81,7 +81,15 @@ impl Caller {
     /// Lets them through if they have that role, or one that includes it.
     pub fn with_role(self, role: Role) -> Result<Self, Status> {
         let rule = format!("that takes the role {}", role.name());
-        self.require(&rule, |grant| grant.role() >= role)
+        let allowed = self.require(&rule, |grant| grant.role() >= role);
+        allowed.map_err(|refusal| match role {
+            Role::Admin => Status::permission_denied(format!(
+                "{}. On the coordinator's machine, its own account and root are admins with \
+                 --coordinator unix:DATA_DIR/socket",
+                refusal.message()
+            )),
+            _ => refusal,
+        })
     }
 
     /// Lets them through if they may run commands on nodes.

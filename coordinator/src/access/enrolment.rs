@@ -1,11 +1,14 @@
 //! Trading a token for a certificate, and renewing one.
 
+use std::time::Instant;
+
 use fleet_platform::unix_ms;
-use fleet_proto::{Credential, EnrolRequest, Enrolment, Grant, Role, Token, ids};
+use fleet_proto::{Credential, EnrolRequest, Enrolment, Grant, Role, Token, ids, text};
 use tonic::Status;
 
 use super::authority::Applicant;
 use super::caller::{self, Caller, grant};
+use super::presence::Replacing;
 use super::registry::{Holder, Registry};
 use super::{Access, Change, DAY_MS};
 
@@ -20,8 +23,10 @@ struct Admission {
     grant: Grant,
     /// The token, with this use counted.
     token: Token,
-    /// The node's other credentials, marked as revoked: a node has one key at a time.
+    /// The node's credential so far, marked as revoked: a node has one key at a time.
     replaced: Vec<Credential>,
+    /// The token is for any node, and another key has the name.
+    name_is_taken: bool,
 }
 
 /// Decides whether a request gets a certificate for the key with that id. It changes nothing.
@@ -38,29 +43,24 @@ fn admit(registry: &Registry, request: &EnrolRequest, key_id: &str) -> Result<Ad
         ));
     }
 
-    let mut replaced = Vec::new();
+    let mut others = Vec::new();
     if let Holder::Node(_) = holder {
-        let others = registry
-            .credentials_of(&holder)
-            .filter(|other| other.key_id != key_id);
-        replaced.extend(others.cloned());
+        let of_node = registry.credentials_of(&holder);
+        others.extend(of_node.filter(|other| other.key_id != key_id));
     }
-    // A token for any node must not let a new key take over a name that is in use or revoked.
-    let holds_name = |other: &Credential| other.revoked || other.expires_unix_ms > now_ms;
-    if offered.name.is_empty() && earlier.is_none() && replaced.iter().any(holds_name) {
-        let name = &given.name;
-        return Err(Status::permission_denied(format!(
-            "another agent has joined as {name}. Give this one its own --name, or if it replaces \
-             that one, use `fleetctl token --name {name}` or `fleetctl forget {name}`"
-        )));
-    }
-    for credential in &mut replaced {
-        credential.revoked = true;
-    }
+    let holds_name = |other: &&Credential| other.revoked || other.expires_unix_ms > now_ms;
+    let name_is_taken =
+        offered.name.is_empty() && earlier.is_none() && others.iter().any(holds_name);
+    let in_force = others.into_iter().filter(|other| !other.revoked);
+    let replaced = in_force.map(|other| Credential {
+        revoked: true,
+        ..other.clone()
+    });
     Ok(Admission {
         grant: given,
         token,
-        replaced,
+        replaced: replaced.collect(),
+        name_is_taken,
     })
 }
 
@@ -124,29 +124,74 @@ impl Access {
         // A stranger is turned away before they can keep anyone waiting for the lock.
         admit(&self.registry(), request, &key_id)?;
         let _changing = self.changing.lock().await;
+        let admission = admit(&self.registry(), request, &key_id)?;
+        let replacing = self.reserve_name(&admission)?;
         let Admission {
             grant,
             token,
             replaced,
-        } = admit(&self.registry(), request, &key_id)?;
+            ..
+        } = admission;
 
         let credential = self.new_credential(&applicant, grant.clone(), token.id.clone());
         let enrolment = self.certify(&applicant, &credential)?;
-        let mut credentials = replaced;
-        credentials.push(credential);
-        let detail = format!(
+        let mut action = "enrol";
+        let mut detail = format!(
             "the {grant}, from {from}, with token {} and key {key_id:.KEY_ID_SHOWN$}",
             token.id
         );
+        for old in &replaced {
+            detail += &format!("; key {:.KEY_ID_SHOWN$} is revoked", old.key_id);
+        }
+        if let Some(replacing) = &replacing {
+            let offline = text::duration(replacing.offline.as_millis() as u64);
+            action = "rejoin";
+            detail += &format!("; the node was offline for at least {offline}");
+        }
+        let mut credentials = replaced;
+        credentials.push(credential);
         let change = Change {
             tokens: vec![token],
             credentials,
             actor: &grant.name,
-            action: "enrol",
+            action,
             detail,
         };
         self.commit(change).await?;
+
+        if replacing.is_some() {
+            tracing::info!(node = grant.name, from, "a new key has taken over its name");
+        }
+        if let Some(presence) = &self.presence
+            && grant.role() == Role::Agent
+        {
+            presence.note_enrolled(&grant.name, Instant::now());
+        }
         Ok(enrolment)
+    }
+
+    /// A token for any node takes over a name that is in use only with `--rejoin-after`, and never
+    /// one that is revoked. The result keeps the old agent out until its key is revoked.
+    fn reserve_name(&self, admission: &Admission) -> Result<Option<Replacing>, Status> {
+        if !admission.name_is_taken {
+            return Ok(None);
+        }
+        let name = &admission.grant.name;
+        // Each enrolment leaves one key in force, so a node with none was revoked by an admin.
+        if admission.replaced.is_empty() {
+            return Err(Status::permission_denied(format!(
+                "another agent has joined as {name}, and was revoked. To let the node back in, use \
+                 `fleetctl token --name {name}` or `fleetctl forget {name}`"
+            )));
+        }
+        let Some(presence) = &self.presence else {
+            return Err(Status::permission_denied(format!(
+                "another agent has joined as {name}. Give this one its own --name, or if it \
+                 replaces that one, use `fleetctl token --name {name}` or `fleetctl forget \
+                 {name}`. The coordinator's --rejoin-after allows that for every node"
+            )));
+        };
+        presence.replace(name, Instant::now()).map(Some)
     }
 
     /// Gives an agent a new certificate for the key that it has.

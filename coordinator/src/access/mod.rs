@@ -6,11 +6,13 @@
 mod authority;
 mod caller;
 mod enrolment;
+mod presence;
 mod registry;
 mod revocation;
 mod tokens;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use fleet_platform::unix_ms;
 use fleet_proto::{Credential, Token};
@@ -21,6 +23,7 @@ use tonic::transport::server::UdsConnectInfo;
 
 pub use self::authority::Authority;
 pub use self::caller::{Caller, Items};
+use self::presence::{Connected, Presence};
 use self::registry::{Holder, Registry};
 pub use self::revocation::Revocation;
 use crate::store::Store;
@@ -38,6 +41,8 @@ pub struct Access {
     /// How long an agent's certificate lasts, in whole seconds as a certificate counts.
     node_lifetime_ms: u64,
     registry: Mutex<Registry>,
+    /// `None` unless a reinstalled node may rejoin with a token for any node.
+    presence: Option<Presence>,
     /// Held from the checks of a change until it is both committed and in the registry.
     changing: tokio::sync::Mutex<()>,
 }
@@ -67,6 +72,9 @@ impl Access {
             authority,
             node_lifetime_ms: node_lifetime_ms.next_multiple_of(1000),
             registry: Mutex::new(registry),
+            presence: settings
+                .rejoin_after
+                .map(|wait| Presence::new(wait, Instant::now())),
             changing: tokio::sync::Mutex::new(()),
         })
     }
@@ -119,6 +127,12 @@ impl Access {
     pub fn knows_node(&self, name: &str) -> bool {
         let node = Holder::Node(name.into());
         self.registry().credentials_of(&node).next().is_some()
+    }
+
+    /// Keeps any new key from taking this node's name, for as long as the result is kept.
+    pub fn note_connected(&self, node: &str) -> Result<Option<Connected>, Status> {
+        let connected = self.presence.as_ref().map(|known| known.connect(node));
+        connected.transpose()
     }
 
     fn registry(&self) -> MutexGuard<'_, Registry> {

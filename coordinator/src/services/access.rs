@@ -5,7 +5,7 @@ use fleet_proto::access_entry::Entry;
 use fleet_proto::revoke_request::What;
 use fleet_proto::*;
 use fleet_rpc::access_server::Access;
-use tonic::{Request as Call, Status};
+use tonic::{Code, Request as Call, Status};
 
 use super::{Answer, Services, items, row_limit, to_the_end};
 use crate::access::{Caller, Items, Revocation};
@@ -23,8 +23,10 @@ impl Access for Services {
         let access = self.access.clone();
         to_the_end(async move {
             let outcome = access.enrol(call.get_ref(), &from).await;
-            outcome.inspect_err(|refusal| {
-                tracing::warn!(from, "refused to enrol: {}", refusal.message())
+            outcome.inspect_err(|refusal| match refusal.code() {
+                // A node that waits for its name asks every few seconds, and logs that itself.
+                Code::Unavailable => tracing::debug!(from, "not yet: {}", refusal.message()),
+                _ => tracing::warn!(from, "refused to enrol: {}", refusal.message()),
             })
         })
         .await

@@ -189,6 +189,7 @@ impl Agents for Services {
         );
         let start_id = hello.start_id.clone();
         let caller = caller.speaking_for(&node)?;
+        let connected = self.access.note_connected(&node)?;
 
         let (orders, queued_orders) = mpsc::channel(ORDERS_QUEUED);
         let (tell_joined, joined) = oneshot::channel();
@@ -202,6 +203,7 @@ impl Agents for Services {
         // On a task of its own: if this call is dropped half way, the node must still be seen to
         // leave.
         tokio::spawn(async move {
+            let _until_the_stream_ends = connected;
             let session = services.join(hello, orders).await;
             tell_joined.send(session.clone()).ok();
             let Ok(session) = session else { return };
