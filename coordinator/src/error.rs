@@ -1,10 +1,21 @@
 //! Why a coordinator cannot start, or has to stop.
 
+use std::path::PathBuf;
+
 use fleet_proto::ids::RunId;
 use fleet_rpc::Address;
+use sqlx::error::DatabaseError;
+use sqlx::sqlite::SqliteError;
 
 /// The classes of SQLSTATE for a wrong password, an unknown database, and a lack of rights.
 const LASTING_SQL_STATES: [&str; 3] = ["28", "3D", "42"];
+
+/// SQLITE_CORRUPT and SQLITE_NOTADB. They are the lowest byte of an extended code.
+const SQLITE_DAMAGE_CODES: [u32; 2] = [11, 26];
+/// PostgreSQL's data_corrupted and index_corrupted.
+const POSTGRES_DAMAGE_STATES: [&str; 2] = ["XX001", "XX002"];
+/// Our driver always sends this setting when it connects, and PgBouncer by default refuses it.
+const STARTUP_PARAMETER: &str = "extra_float_digits";
 
 const AFTER_DAMAGE: &str = "Restore it from a backup, or choose another --data-dir";
 
@@ -20,8 +31,18 @@ pub enum Error {
         reason: String,
     },
     /// The database refused a statement, or cannot be reached.
-    #[error("the store failed: {0}. Check its free space, and that it can be reached and written")]
+    #[error("the store failed: {0}. {advice}", advice = advice_on(.0))]
     Store(#[from] sqlx::Error),
+    /// The file of an SQLite store is there, and has none of our tables.
+    #[error(
+        "{} is empty, or is not fleetctl's store. Restore it from a backup. To start with no \
+         history and a new CA, delete it",
+        .0.display()
+    )]
+    NoStore(PathBuf),
+    /// A store was not copied, for this reason.
+    #[error("{0}")]
+    Transfer(String),
     /// The database gave no answer in time.
     #[error("the database does not answer")]
     StoreSilent,
@@ -68,15 +89,54 @@ impl Error {
     pub fn may_pass(&self) -> bool {
         match self {
             Self::Store(sqlx::Error::Database(error)) => {
-                let state = error.code().unwrap_or_default();
-                !LASTING_SQL_STATES
-                    .iter()
-                    .any(|class| state.starts_with(class))
+                !is_lasting(&**error) && !is_poolers_refusal(&**error)
             }
             Self::Store(sqlx::Error::Configuration(_) | sqlx::Error::Tls(_)) => false,
             other => matches!(other, Self::Store(_) | Self::StoreSilent | Self::Superseded),
         }
     }
+}
+
+/// What to do about a database's error.
+fn advice_on(error: &sqlx::Error) -> &'static str {
+    match error {
+        sqlx::Error::Database(error) if is_damage(&**error) => {
+            "It is damaged. Restore it from a backup, and keep the damaged one until that works"
+        }
+        sqlx::Error::Database(error) if is_poolers_refusal(&**error) => {
+            "In pgbouncer.ini, set `ignore_startup_parameters = extra_float_digits`, and keep \
+             `pool_mode = session`"
+        }
+        sqlx::Error::Database(error) if is_lasting(&**error) => {
+            "Check the database's name, the user, its password and its rights"
+        }
+        sqlx::Error::Configuration(_) => "Check the database's URL",
+        _ => "Check its free space, and that it can be reached and written",
+    }
+}
+
+fn is_sqlites(error: &dyn DatabaseError) -> bool {
+    error.as_error().is::<SqliteError>()
+}
+
+fn is_damage(error: &dyn DatabaseError) -> bool {
+    let code = error.code().unwrap_or_default();
+    if is_sqlites(error) {
+        let extended: u32 = code.parse().unwrap_or_default();
+        return SQLITE_DAMAGE_CODES.contains(&(extended & 0xFF));
+    }
+    POSTGRES_DAMAGE_STATES.contains(&&*code)
+}
+
+fn is_poolers_refusal(error: &dyn DatabaseError) -> bool {
+    error.message().contains(STARTUP_PARAMETER)
+}
+
+/// Whether PostgreSQL has refused the login or the statement for good.
+fn is_lasting(error: &dyn DatabaseError) -> bool {
+    let state = error.code().unwrap_or_default();
+    let is_in_class = |class: &&str| state.starts_with(class);
+    !is_sqlites(error) && LASTING_SQL_STATES.iter().any(is_in_class)
 }
 
 /// Refuses a request because of what is wrong in it.

@@ -35,7 +35,7 @@ pub use self::planner::rerun;
 pub use self::reconciler::Quarantine;
 use self::services::Services;
 pub use self::settings::{Mode, Settings};
-pub use self::store::{Database, Store};
+pub use self::store::{CopiedTable, Database, Store};
 pub use self::web::{Web, WebSettings};
 pub use self::webhook::Webhook;
 

@@ -13,6 +13,20 @@ const OWNER_ONLY: u32 = 0o700;
 /// The mode that any new file gets, before the umask is applied.
 const ORDINARY_FILE: u32 = 0o666;
 
+/// The numbers by which `statfs` names the file systems that several machines share.
+const NETWORK_FILE_SYSTEMS: [(u32, &str); 10] = [
+    (0x0000_6969, "NFS"),
+    (0x0000_517B, "SMB"),
+    (0xFF53_4D42, "SMB"),
+    (0xFE53_4D42, "SMB"),
+    (0x00C3_6400, "CephFS"),
+    (0x0BD0_0BD0, "Lustre"),
+    (0x4750_4653, "GPFS"),
+    (0x1983_0326, "BeeGFS"),
+    (0xAAD7_AAEA, "PanFS"),
+    (0x5346_414F, "AFS"),
+];
+
 /// Makes a temporary folder that only this account can enter. It is removed when it is dropped.
 pub fn private_temporary() -> io::Result<TempDir> {
     tempfile::Builder::new()
@@ -60,4 +74,13 @@ pub fn can_write_or_create(folder: &Path) -> bool {
 /// Whether this account may both read and write a file. It does not open the file.
 pub fn can_read_and_write(file: &Path) -> bool {
     access(file, Access::READ_OK | Access::WRITE_OK).is_ok()
+}
+
+/// The name of the network file system that holds `path`, if it is on one that we know.
+pub fn network_file_system(path: &Path) -> Option<&'static str> {
+    let magic = rustix::fs::statfs(path).ok()?.f_type as u32;
+    let known = NETWORK_FILE_SYSTEMS
+        .iter()
+        .find(|(number, _)| *number == magic);
+    known.map(|(_, name)| *name)
 }

@@ -10,6 +10,7 @@ mod dispatch;
 mod events;
 mod hello;
 mod holds;
+mod last_seen;
 mod looks;
 mod notices;
 mod operations;
@@ -17,6 +18,7 @@ mod progress;
 mod pruning;
 mod registry;
 mod requests;
+mod retention_clock;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -31,6 +33,7 @@ use fleet_proto::run::State;
 use self::active_run::ActiveRun;
 use self::events::Uncommitted;
 use self::holds::Holds;
+use self::last_seen::LastSeen;
 use self::looks::Looks;
 use self::pruning::Pruning;
 use self::registry::Registry;
@@ -72,6 +75,7 @@ pub struct Executor {
     unwatched: BTreeMap<NodeName, Instant>,
     looks: Looks,
     pruning: Pruning,
+    last_seen: LastSeen,
     next_tick: Instant,
     next_heartbeat: Instant,
 }
@@ -81,6 +85,7 @@ impl Executor {
     pub async fn restore(store: Store, settings: &Settings, now: Instant) -> Result<Self, Error> {
         let mut executor = Self {
             fleet: Fleet::restore(store.clone(), settings.webhook.is_some()).await?,
+            pruning: Pruning::restore(&store, now).await?,
             store,
             settings: settings.clone(),
             reports: Arc::default(),
@@ -91,7 +96,7 @@ impl Executor {
             catching_up: BTreeSet::new(),
             unwatched: BTreeMap::new(),
             looks: Looks::default(),
-            pruning: Pruning::starting(now),
+            last_seen: LastSeen::starting(now),
             next_tick: now + TICK,
             next_heartbeat: now,
         };
@@ -257,6 +262,7 @@ impl Executor {
                 active.publish(|name| self.registry.online(name), now);
             }
         }
+        self.save_last_seen(now).await?;
         self.prune(now).await
     }
 

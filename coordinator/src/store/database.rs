@@ -6,12 +6,18 @@ use std::time::Duration;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, query, query_scalar, raw_sql};
 
-use super::Result;
+use super::{Result, sqlite_file};
 use crate::Error;
 
 /// Entry N takes a store from schema N to N + 1. A released entry never changes. PostgreSQL gets
 /// BYTEA where an entry says BLOB.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+pub(super) const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+/// A store with a higher number than this is refused.
+pub(super) const NEWEST_SCHEMA: i64 = MIGRATIONS.len() as i64;
+/// Tables that earlier releases can ignore. They raise no schema's number, so that a site can go
+/// back to such a release with its store.
+const ADDED_TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS clock_spans (first_ms BIGINT PRIMARY KEY, last_ms BIGINT NOT NULL)";
 /// PostgreSQL's advisory lock that the active coordinator holds: "fleetctl" in ASCII.
 const LOCK: i64 = 0x666C_6565_7463_746C;
 /// How often a standby tries to take that lock.
@@ -56,7 +62,10 @@ impl Database {
 
     /// Writes a whole, consistent copy of an SQLite store, which may be in use.
     pub async fn back_up(&self, to: &str) -> Result<()> {
-        let mut connection = AnyConnection::connect(&self.url(Access::ReadOnly)?).await?;
+        let Self::Sqlite(path) = self else {
+            return Err(Error::Transfer("for PostgreSQL, use pg_dump".into()));
+        };
+        let mut connection = sqlite_file::open(path, Access::ReadOnly).await?;
         query("VACUUM INTO $1")
             .bind(to)
             .execute(&mut connection)
@@ -73,26 +82,25 @@ impl Database {
         let path = percent_encode(path.as_os_str().as_encoded_bytes(), ESCAPED);
         let mode = match access {
             Access::ReadOnly => "ro",
-            Access::ReadWrite => "rwc",
+            Access::ReadWrite => "rw",
         };
         Ok(format!("sqlite://{path}?mode={mode}"))
     }
 
     /// Becomes the active coordinator. Returns the connection to write through, and the new epoch.
     pub(super) async fn take_over(&self) -> Result<(AnyConnection, i64)> {
-        let url = self.url(Access::ReadWrite)?;
         match self {
             Self::Sqlite(path) => {
-                // The store holds the CA's key. SQLite gives its log files the mode of the main
-                // one.
-                fleet_platform::create_private_file(path).map_err(sqlx::Error::Io)?;
-                let mut connection = AnyConnection::connect(&url).await?;
+                sqlite_file::create_if_missing(path).await?;
+                sqlite_file::warn_if_on_network(path);
+                let mut connection = sqlite_file::open(path, Access::ReadWrite).await?;
                 let epoch = begin_epoch(&mut connection, "BLOB").await?;
                 // Only now, since these change the file, and a newer store must be left as it is.
                 raw_sql(SQLITE_SETTINGS).execute(&mut connection).await?;
                 Ok((connection, epoch))
             }
             Self::Postgres(_) => {
+                let url = self.url(Access::ReadWrite)?;
                 let mut connection = AnyConnection::connect(&url).await?;
                 raw_sql(POSTGRES_SETTINGS).execute(&mut connection).await?;
                 wait_for_lock(&mut connection).await?;
@@ -116,7 +124,8 @@ async fn wait_for_lock(connection: &mut AnyConnection) -> Result<()> {
     }
 }
 
-async fn try_lock(connection: &mut AnyConnection) -> Result<bool> {
+/// Takes the active coordinator's lock for this session, if it is free.
+pub(super) async fn try_lock(connection: &mut AnyConnection) -> Result<bool> {
     let attempt = query_scalar("SELECT pg_try_advisory_lock($1)").bind(LOCK);
     Ok(attempt.fetch_one(connection).await?)
 }
@@ -124,7 +133,8 @@ async fn try_lock(connection: &mut AnyConnection) -> Result<bool> {
 /// Brings the schema up to date and raises the epoch, in one transaction.
 async fn begin_epoch(connection: &mut AnyConnection, bytes_type: &str) -> Result<i64> {
     let mut transaction = connection.begin().await?;
-    migrate(&mut transaction, bytes_type).await?;
+    migrate_to(&mut transaction, bytes_type, MIGRATIONS.len()).await?;
+    add_tables(&mut transaction, bytes_type).await?;
     query("UPDATE leader SET epoch = epoch + 1")
         .execute(&mut *transaction)
         .await?;
@@ -135,18 +145,26 @@ async fn begin_epoch(connection: &mut AnyConnection, bytes_type: &str) -> Result
     Ok(epoch)
 }
 
-/// Applies the migrations that the store lacks. A store of a newer schema is refused.
-async fn migrate(connection: &mut AnyConnection, bytes_type: &str) -> Result<()> {
+/// How many migrations a store has had.
+pub(super) async fn schema_version(connection: &mut AnyConnection) -> Result<i64> {
+    let newest = query_scalar("SELECT COALESCE(MAX(version), 0) FROM schema_versions");
+    Ok(newest.fetch_one(connection).await?)
+}
+
+/// Applies the migrations that the store lacks of schema `wanted`. A newer store is refused.
+pub(super) async fn migrate_to(
+    connection: &mut AnyConnection,
+    bytes_type: &str,
+    wanted: usize,
+) -> Result<()> {
     query("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")
         .execute(&mut *connection)
         .await?;
-    let mut version: i64 = query_scalar("SELECT COALESCE(MAX(version), 0) FROM schema_versions")
-        .fetch_one(&mut *connection)
-        .await?;
-    let missing = MIGRATIONS
-        .get(version as usize..)
-        .ok_or(Error::NewerStore(version))?;
-    for migration in missing {
+    let mut version = schema_version(connection).await?;
+    if !(0..=NEWEST_SCHEMA).contains(&version) {
+        return Err(Error::NewerStore(version));
+    }
+    for migration in MIGRATIONS.iter().take(wanted).skip(version as usize) {
         let statements = migration.replace("BLOB", bytes_type);
         raw_sql(AssertSqlSafe(statements))
             .execute(&mut *connection)
@@ -157,5 +175,14 @@ async fn migrate(connection: &mut AnyConnection, bytes_type: &str) -> Result<()>
             .execute(&mut *connection)
             .await?;
     }
+    Ok(())
+}
+
+/// Makes those of [`ADDED_TABLES`] that the store lacks.
+pub(super) async fn add_tables(connection: &mut AnyConnection, bytes_type: &str) -> Result<()> {
+    let statements = ADDED_TABLES.replace("BLOB", bytes_type);
+    raw_sql(AssertSqlSafe(statements))
+        .execute(connection)
+        .await?;
     Ok(())
 }

@@ -5,6 +5,7 @@
 
 mod access;
 mod card_events;
+mod clock_spans;
 mod database;
 mod device_states;
 mod events;
@@ -12,8 +13,10 @@ mod nodes;
 mod outcomes;
 mod replay;
 mod runs;
+mod sqlite_file;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod webhooks;
 mod writer;
 
@@ -25,11 +28,13 @@ use sqlx::query::QueryScalar;
 use sqlx::{Any, AnyPool};
 use tokio::sync::Mutex;
 
+pub use self::clock_spans::ClockSpan;
 use self::database::Access;
 pub use self::database::Database;
 pub use self::events::Event;
 pub use self::replay::StoredRun;
 pub use self::runs::Issue;
+pub use self::transfer::CopiedTable;
 use self::writer::WriteConnection;
 pub use self::writer::Writer;
 use crate::Error;

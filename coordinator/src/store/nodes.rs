@@ -1,8 +1,9 @@
 //! The SQL of the nodes that have joined, each with its last inventory.
 
 use fleet_proto::Inventory;
+use fleet_proto::ids::NodeName;
 use prost::Message;
-use sqlx::{query_as, query_scalar};
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::writer::{encoded, text};
 use super::{Result, Store, Writer};
@@ -32,6 +33,25 @@ impl Store {
         let clause = "ON CONFLICT (name)
             DO UPDATE SET last_seen_ms = excluded.last_seen_ms, inventory = excluded.inventory";
         writer.insert("nodes", rows, clause).await?;
+        writer.commit().await
+    }
+
+    /// Notes that these nodes were connected at that time.
+    pub(crate) async fn mark_seen(&self, names: &[NodeName], seen_ms: u64) -> Result<()> {
+        // One statement for all, since each is a round trip that the executor waits for.
+        let places: Vec<_> = (0..names.len())
+            .map(|index| format!("${}", index + 2))
+            .collect();
+        let statement = format!(
+            "UPDATE nodes SET last_seen_ms = $1 WHERE name IN ({})",
+            places.join(",")
+        );
+        let mut update = query(AssertSqlSafe(statement)).bind(seen_ms as i64);
+        for name in names {
+            update = update.bind(name.to_string());
+        }
+        let mut writer = self.write().await?;
+        update.execute(writer.connection()?).await?;
         writer.commit().await
     }
 
