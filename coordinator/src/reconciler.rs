@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use fleet_proto::NodeVerdict;
 use fleet_proto::text::printable;
 use fleet_scheduler::holding::{Answer, HoldRequests, Holder};
-use fleet_scheduler::{Scheduler, quarantine};
+use fleet_scheduler::{Scheduler, View, quarantine};
 use tokio::sync::{mpsc, watch};
 
 use crate::Error;
@@ -161,8 +161,16 @@ impl Marks {
         requests: &HoldRequests,
     ) -> Pass {
         let mut pass = Pass::default();
-        if let Some(settings) = settings {
-            pass.quarantine(scheduler, settings, verdicts, requests);
+        let requested = requests.keys().cloned().collect();
+        let mut look = scheduler.look(&requested);
+        if let Some(settings) = settings
+            && let Ok(view) = &look
+        {
+            pass.quarantine(scheduler, view, settings, verdicts, requests);
+        }
+        // The view would show a hold where there is now a quarantine, which would be lifted.
+        if !pass.steps_taken.is_empty() {
+            look = scheduler.look(&requested);
         }
 
         // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
@@ -171,7 +179,9 @@ impl Marks {
             .filter(|verdict| !(verdict.condemned && pass.is_quarantine_incomplete))
             .map(|verdict| verdict.node.clone())
             .collect();
-        let holding = self.holder.update(scheduler, requests, &releasable);
+        let holding = self
+            .holder
+            .update(scheduler, look, requests, &releasable, Instant::now());
         pass.answers = holding.answers;
         if let Some(error) = holding.error {
             pass.warnings.insert(error.to_string());
@@ -189,15 +199,13 @@ impl Pass {
     fn quarantine(
         &mut self,
         scheduler: &dyn Scheduler,
+        view: &View,
         settings: Quarantine,
         verdicts: &[NodeVerdict],
         requests: &HoldRequests,
     ) {
         let is_in_use = |node: &str| requests.contains_key(node);
-        let plan = match quarantine::plan(scheduler, verdicts, settings.most_percent, is_in_use) {
-            Ok(plan) => plan,
-            Err(error) => return self.note_failure(&error),
-        };
+        let plan = quarantine::plan(view, verdicts, settings.most_percent, is_in_use);
         if let Some(why) = &plan.stopped {
             self.warnings
                 .insert(format!("quarantine has stopped: {why}"));
@@ -245,6 +253,10 @@ mod tests {
     impl Scheduler for FlakyScheduler {
         fn look(&self, _: &BTreeSet<String>) -> Result<View, Error> {
             Ok(self.view.lock().unwrap().clone())
+        }
+
+        fn wanted(&self, _: &BTreeSet<String>) -> Result<BTreeSet<String>, Error> {
+            Ok(BTreeSet::new())
         }
 
         fn set(&self, nodes: &[String], mark: Option<Mark>, _: &str) -> Result<(), Error> {

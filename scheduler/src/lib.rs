@@ -32,6 +32,14 @@ pub enum Error {
         /// What it said, or what went wrong with it.
         problem: String,
     },
+    /// The scheduler is restarting, overloaded or out of reach.
+    #[error("{program}: {problem}")]
+    Unavailable {
+        /// Slurm's command, or the Kubernetes API.
+        program: String,
+        /// What it said, or what went wrong with it.
+        problem: String,
+    },
     /// A variable that every pod has is missing.
     #[error("{0} is not set, so this does not seem to be a Kubernetes pod")]
     NotInPod(&'static str),
@@ -43,12 +51,19 @@ pub enum Error {
         /// The system's reason.
         problem: io::Error,
     },
-    /// The Kubernetes API could not be reached, or refused a request.
+    /// The Kubernetes API refused a request, or gave an answer that cannot be read.
     #[error("the Kubernetes API: {0}")]
     Api(String),
     /// Someone else changed the named Kubernetes object during every try to change it.
     #[error("the {0} keeps changing")]
     Conflict(String),
+}
+
+impl Error {
+    /// Whether the same call may well succeed later, with nobody changing a setting.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Unavailable { .. } | Self::Conflict(_))
+    }
 }
 
 /// A drain or a taint of fleetctl's own. The scheduler keeps it, so it outlasts a restart.
@@ -70,12 +85,25 @@ impl Mark {
 pub struct NodeState {
     /// The mark that fleetctl has put on it, if any.
     pub mark: Option<Mark>,
-    /// The reason of someone else's drain, which a mark would overwrite.
+    /// The reason of someone else's drain or cordon.
     pub drained_by_other: Option<String>,
+    /// That drain is a cordon of Kubernetes. A mark can stand beside one, whereas it would
+    /// overwrite a drain of Slurm's.
+    pub is_cordoned: bool,
     /// The ids of Slurm's jobs on it, or the names of its pods that have GPUs.
     pub jobs: Vec<String>,
     /// Slurm has switched it off to save power, or is about to. A mark does not prevent that.
     pub is_powering_down: bool,
+}
+
+impl NodeState {
+    /// The reason of someone else's drain, if that drain leaves no room for a mark.
+    fn drain_in_the_way(&self) -> Option<&str> {
+        if self.is_cordoned {
+            return None;
+        }
+        self.drained_by_other.as_deref()
+    }
 }
 
 /// A scheduler's nodes, by name.
@@ -95,6 +123,7 @@ pub trait Scheduler: Send + Sync {
 
     /// Replaces fleetctl's mark on nodes, or with `None` takes it off.
     ///
-    /// It is only for nodes that no one else has drained. With no nodes, it does nothing.
+    /// Under Slurm, it is only for nodes that no one else has drained. With no nodes, it does
+    /// nothing.
     fn set(&self, nodes: &[String], mark: Option<Mark>, reason: &str) -> Result<(), Error>;
 }

@@ -1,12 +1,10 @@
 //! Takes a node out for a confirmed failure of its hardware, and returns it once all of it has
 //! passed.
 
-use std::collections::BTreeSet;
-
 use fleet_proto::NodeVerdict;
 use serde::Serialize;
 
-use crate::{Error, Mark, Scheduler};
+use crate::{Error, Mark, Scheduler, View};
 
 /// A node in a [`Plan`]. Its JSON is a public contract.
 #[derive(Debug, PartialEq, Serialize)]
@@ -30,17 +28,16 @@ pub struct Plan {
     pub stopped: Option<String>,
 }
 
-/// Looks at the scheduler and makes a plan, which changes nothing yet.
+/// Makes a plan from a look at the scheduler, which changes nothing yet.
 ///
-/// No node is taken out if over `most_percent` of them would then be out. A node that is `in_use`
-/// by a run is not given back yet.
+/// No node is taken out if over `most_percent` of them, and more than one, would then be out. With
+/// 0, none ever is. A node that is `in_use` by a run is not given back yet.
 pub fn plan(
-    scheduler: &dyn Scheduler,
+    view: &View,
     verdicts: &[NodeVerdict],
     most_percent: u8,
     in_use: impl Fn(&str) -> bool,
-) -> Result<Plan, Error> {
-    let view = scheduler.look(&BTreeSet::new())?;
+) -> Plan {
     let mut plan = Plan::default();
     let mut known_nodes = 0;
     let mut staying_out = 0;
@@ -64,7 +61,7 @@ pub fn plan(
                 staying_out += 1;
             }
         } else if verdict.condemned {
-            match &node.drained_by_other {
+            match node.drain_in_the_way() {
                 Some(why) => plan
                     .left
                     .push(step(&format!("someone else has drained it: {why}"))),
@@ -74,7 +71,7 @@ pub fn plan(
     }
 
     let out = staying_out + plan.take_out.len();
-    let is_over_limit = 100 * out > usize::from(most_percent) * known_nodes;
+    let is_over_limit = out > most_nodes_out(known_nodes, most_percent);
     if is_over_limit && !plan.take_out.is_empty() {
         plan.stopped = Some(format!(
             "{out} of {known_nodes} nodes would be out, which is over {most_percent}%. Look for a \
@@ -82,7 +79,17 @@ pub fn plan(
         ));
         plan.left.append(&mut plan.take_out);
     }
-    Ok(plan)
+    plan
+}
+
+/// The limit guards against a common cause that fails many nodes. One node is no sign of that, so
+/// even a small fleet may lose one.
+fn most_nodes_out(nodes: usize, most_percent: u8) -> usize {
+    if most_percent == 0 {
+        return 0;
+    }
+    let share = nodes * usize::from(most_percent) / 100;
+    share.max(1)
 }
 
 impl Plan {
@@ -106,6 +113,8 @@ impl Step {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
     use crate::fixture::FakeScheduler;
 
@@ -119,8 +128,9 @@ mod tests {
             sound: name.ends_with("fine") || name.ends_with("mended"),
             ..NodeVerdict::default()
         };
-        let verdicts: Vec<_> = NODES.split(' ').map(verdict).collect();
-        let plan = plan(scheduler, &verdicts, most_percent, |_| false).unwrap();
+        let view = scheduler.look(&BTreeSet::new()).unwrap();
+        let verdicts: Vec<_> = view.keys().map(|name| verdict(name)).collect();
+        let plan = plan(&view, &verdicts, most_percent, |_| false);
         for (step, mark) in plan.steps() {
             step.take(scheduler, mark).unwrap();
         }
@@ -132,6 +142,27 @@ mod tests {
         let scheduler = FakeScheduler::of(NODES);
         assert!(carry_out(&scheduler, 20).stopped.is_none());
         assert_eq!(scheduler.marked(Mark::Quarantine), ["bad", "out-untested"]);
+    }
+
+    #[test]
+    fn a_small_fleet_may_lose_one_node_unless_the_limit_is_zero() {
+        for (nodes, most_percent, taken_out) in [
+            ("bad fine", 10, 1),
+            ("bad fine", 0, 0),
+            ("a-bad b-bad fine", 10, 0),
+            ("bad out-untested fine", 10, 0),
+        ] {
+            let plan = carry_out(&FakeScheduler::of(nodes), most_percent);
+            assert_eq!(plan.take_out.len(), taken_out, "{nodes}");
+            assert_eq!(plan.stopped.is_some(), taken_out == 0, "{nodes}");
+        }
+    }
+
+    #[test]
+    fn a_cordon_does_not_keep_a_failed_node_out_of_quarantine() {
+        let scheduler = FakeScheduler::of("cordoned-bad");
+        carry_out(&scheduler, 100);
+        assert_eq!(scheduler.marked(Mark::Quarantine), ["cordoned-bad"]);
     }
 
     #[test]

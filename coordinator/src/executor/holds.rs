@@ -50,6 +50,7 @@ impl Holds {
                 number: self.requests_made,
                 allocation: spec.map(|spec| spec.allocation.clone()).unwrap_or_default(),
                 on_drained: spec.is_some_and(|spec| spec.on_drained),
+                ..HoldRequest::default()
             };
             self.requests.send_modify(|requests| {
                 requests.insert(node.into(), request);

@@ -22,7 +22,8 @@ pub struct Scheduling {
     /// Your scheduler. fleetctl keeps jobs off a node with a Slurm drain or a Kubernetes taint
     #[arg(long, env = "FLEETCTL_SCHEDULER", value_enum, ignore_case = true)]
     scheduler: Option<SchedulerKind>,
-    /// Stop quarantining if more than this percentage of the nodes would be out of service
+    /// Stop quarantining if more than this percentage of the nodes would be out of service. Any
+    /// percentage but 0 allows one node
     #[arg(
         long,
         env = "FLEETCTL_MAX_QUARANTINED",

@@ -1,5 +1,6 @@
 //! `fleetctl quarantine`: does once what a coordinator's `--quarantine` does all the time.
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, bail};
@@ -53,7 +54,8 @@ async fn plan_and_apply(
     };
     let is_in_run = |node: &str| in_runs.iter().any(|name| name == node);
     let most_percent = arguments.scheduling.max_quarantined;
-    let plan = quarantine::plan(scheduler, &verdicts, most_percent, is_in_run)?;
+    let view = scheduler.look(&BTreeSet::new())?;
+    let plan = quarantine::plan(&view, &verdicts, most_percent, is_in_run);
     if !arguments.dry_run {
         for (step, mark) in plan.steps() {
             step.take(scheduler, mark)

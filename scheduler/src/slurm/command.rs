@@ -14,15 +14,32 @@ const SETTINGS_PREFIXES: [&str; 2] = ["SINFO_", "SQUEUE_"];
 const POLL: Duration = Duration::from_millis(10);
 /// How many characters of a command's complaint are passed on.
 const LONGEST_COMPLAINT: usize = 300;
+/// Slurm's commands exit with 1 whatever went wrong. Only these phrases, from its table of errors,
+/// tell a controller that is restarting, failing over or overloaded from one that refuses.
+const TRANSIENT_COMPLAINTS: [&str; 7] = [
+    "Unable to contact slurm controller",
+    "Socket timed out",
+    "Zero Bytes were transmitted",
+    "Communication connection failure",
+    "standby mode",
+    "Rate limit exceeded",
+    "Resource temporarily unavailable",
+];
 
 /// Runs a command from `PATH`, and returns what it printed.
 pub fn command(program: &str, arguments: &[&str]) -> Result<String, Error> {
-    run(program, arguments).map_err(|error| Error::Command {
-        program: program.into(),
-        problem: error.to_string(),
+    run(program, arguments).map_err(|error| {
+        let program = program.into();
+        let problem = error.to_string();
+        if error.kind() == io::ErrorKind::TimedOut {
+            Error::Unavailable { program, problem }
+        } else {
+            Error::Command { program, problem }
+        }
     })
 }
 
+/// An error of the kind `TimedOut` means that the controller gave no answer.
 fn run(program: &str, arguments: &[&str]) -> io::Result<String> {
     // Files, since a pipe that no one reads would fill up and stall the command.
     let stdout = tempfile::tempfile()?;
@@ -46,10 +63,14 @@ fn run(program: &str, arguments: &[&str]) -> io::Result<String> {
         return text_of(stdout);
     }
     let complaint = text_of(stderr)?;
-    Err(io::Error::other(shorten(
-        complaint.trim(),
-        LONGEST_COMPLAINT,
-    )))
+    let is_said = |phrase: &&str| complaint.contains(phrase);
+    let kind = if TRANSIENT_COMPLAINTS.iter().any(is_said) {
+        io::ErrorKind::TimedOut
+    } else {
+        io::ErrorKind::Other
+    };
+    let complaint = shorten(complaint.trim(), LONGEST_COMPLAINT);
+    Err(io::Error::new(kind, complaint))
 }
 
 /// It polls, since Slurm starts its scripts, and so `fleetctl epilog`, with SIGCHLD blocked.
@@ -62,7 +83,10 @@ fn wait(mut child: Child) -> io::Result<ExitStatus> {
         if began.elapsed() >= DEADLINE {
             child.kill()?;
             child.wait()?;
-            return Err(io::Error::other("it did not answer in time"));
+            return Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                "it did not answer in time",
+            ));
         }
         std::thread::sleep(POLL);
     }
@@ -73,4 +97,22 @@ fn text_of(mut file: File) -> io::Result<String> {
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controller_that_is_away_is_told_from_one_that_refuses() {
+        let is_transient = |complaint| {
+            let failure = command("sh", &["-c", "echo \"$0\" >&2; exit 1", complaint]);
+            failure.unwrap_err().is_transient()
+        };
+        assert!(is_transient(
+            "slurm_load_partitions: Unable to contact slurm controller (connect failure)"
+        ));
+        assert!(!is_transient("slurm_update error: Invalid user id"));
+        assert!(!command("/no/sinfo", &[]).unwrap_err().is_transient());
+    }
 }
