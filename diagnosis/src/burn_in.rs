@@ -148,6 +148,8 @@ fn nodes(
             roce_ports: Some(node.inventory.roce_ports().len())
                 .filter(|&count| node.surveyed && count > 0),
             roce_ports_accepted: false,
+            online: None,
+            last_seen: None,
         }
     };
     let mut nodes: Vec<_> = evidence.nodes.values().map(describe).collect();

@@ -85,7 +85,7 @@ pub(crate) fn same_burn_in(spec: &BurnInSpec, ids: &[String]) -> String {
 }
 
 /// A time as one word that loses nothing, such as `10m` or `1h30m`.
-fn duration_argument(ms: u64) -> String {
+pub(crate) fn duration_argument(ms: u64) -> String {
     let duration = humantime::format_duration(Duration::from_millis(ms));
     duration.to_string().replace(' ', "")
 }

@@ -71,6 +71,9 @@ impl Device {
             errors: Vec::new(),
             control_for: Vec::new(),
             tested: None,
+            passes: Vec::new(),
+            measured: None,
+            sign_off: None,
             port: None,
         }
     }

@@ -9,7 +9,7 @@ use crate::network::NetworkTest;
 use crate::rules::counted;
 use crate::{Attempt, Evidence, Target, collectives};
 
-const UNCOVERED_ON_GPUS: &str =
+pub(crate) const UNCOVERED_ON_GPUS: &str =
     "tensor cores in fp4, texture and ray-tracing units, and video engines";
 const OTHER_DEVICES: &str = "the other devices of these nodes (left out by --only or --retest)";
 /// The driver and our own context take less of a card than this, plus a share of its memory.

@@ -17,8 +17,6 @@ use super::{Plan, Presence, SECOND_MS, Step, Surroundings, collectives, links, r
 /// A node's devices start this far apart, which spares its supply and its driver.
 const DEVICE_STAGGER_MS: u64 = 500;
 /// The retention test's hold lies between these two, unless the suite sets it.
-const SHORTEST_HOLD_MS: u64 = SECOND_MS;
-const LONGEST_HOLD_MS: u64 = 120 * SECOND_MS;
 const LONGEST_HEATING_MS: u64 = 300 * SECOND_MS;
 
 pub fn next(
@@ -225,16 +223,12 @@ fn first_test(spec: &BurnInSpec, target: &Target<'_>) -> Stress {
         limit_ms: (spec.duration_ms / 2).min(LONGEST_HEATING_MS),
         until_c: None,
     };
-    let hold_ms = match spec.thresholds {
-        Some(thresholds) if thresholds.hold_ms > 0 => thresholds.hold_ms,
-        _ => (spec.duration_ms / 15).clamp(SHORTEST_HOLD_MS, LONGEST_HOLD_MS),
-    };
     Stress {
         gpu: target.gpu.clone(),
         tests,
         budget_ms: spec.duration_ms,
         heating: is_card.then_some(heating),
-        hold_ms,
+        hold_ms: fleet_diagnosis::retention_hold_ms(spec),
         share_node: spec.share_node,
         ..Stress::default()
     }

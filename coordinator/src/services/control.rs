@@ -80,6 +80,7 @@ impl Control for Services {
     type GetReportStream = Items<ReportPiece>;
     type ListVerdictsStream = Items<NodeVerdict>;
     type GetFleetStream = Items<ReportPiece>;
+    type SignOffStream = Items<ReportPiece>;
     type AcknowledgeStream = Items<AcknowledgedFinding>;
     type AnalyzeStream = Items<ReportPiece>;
     type ListUntimedOutcomesStream = Items<UntimedOutcome>;
@@ -260,6 +261,16 @@ impl Control for Services {
         let selection = call.into_inner().nodes;
         let state = self
             .fleet_view(&selection, |report| reports::pack(&report))
+            .await?;
+        in_pieces(&caller, state)
+    }
+
+    async fn sign_off(&self, call: Call<SignOffRequest>) -> Answer<Items<ReportPiece>> {
+        let caller = self.caller(&call)?.with_role(Role::Viewer)?;
+        let request = call.into_inner();
+        let requirement = super::views::requirement_of(&request)?;
+        let state = self
+            .sign_off_view(&request.nodes, requirement, |report| reports::pack(&report))
             .await?;
         in_pieces(&caller, state)
     }

@@ -2,14 +2,44 @@
 
 use std::collections::HashSet;
 
-use fleet_diagnosis::{CardHistories, CardHistory, Report, history_of_port, listed_port};
+use fleet_diagnosis::{
+    CardHistories, CardHistory, Report, Requirement, history_of_port, listed_port,
+};
 use fleet_platform::unix_ms;
-use fleet_proto::{CardEvent, Inventory, Outcome, Run, ids, outcome};
+use fleet_proto::{CardEvent, Inventory, Outcome, Run, RunSpec, SignOffRequest, ids, outcome};
 use tonic::Status;
 
 use super::Services;
+use crate::executor::Request;
 use crate::reports::Packed;
 use crate::scope;
+
+/// The most bytes in the name or the path of a required suite.
+const LONGEST_SUITE_ARGUMENT: usize = 4096;
+
+/// What a request for a sign-off requires, if its suite is one that could be run.
+pub(super) fn requirement_of(request: &SignOffRequest) -> Result<Requirement, Status> {
+    scope::require(
+        request.suite.is_some() || request.max_age_ms.is_some(),
+        "a sign-off needs a suite, a greatest age, or both",
+    )?;
+    scope::require(
+        request.suite_argument.len() <= LONGEST_SUITE_ARGUMENT,
+        format!("a suite's path has at most {LONGEST_SUITE_ARGUMENT} bytes"),
+    )?;
+    let mut suite_argument = request.suite_argument.clone();
+    if let Some(suite) = &request.suite {
+        scope::checked(Some(&RunSpec::from(suite.clone())))?;
+        if suite_argument.is_empty() {
+            suite_argument.clone_from(&suite.suite);
+        }
+    }
+    Ok(Requirement {
+        suite: request.suite.clone(),
+        suite_argument,
+        max_age_ms: request.max_age_ms,
+    })
+}
 
 /// The UUID of the one card that an agent has seen under that UUID, serial or id.
 fn uuid_of(name: &str, events: &[CardEvent]) -> Result<Option<String>, Status> {
@@ -59,7 +89,21 @@ impl Services {
         selection: &str,
         view: impl FnOnce(Report) -> std::io::Result<T> + Send + 'static,
     ) -> Result<T, Status> {
+        self.sign_off_view(selection, Requirement::default(), view)
+            .await
+    }
+
+    /// The same, in which a device passes only if it meets `requirement`.
+    pub async fn sign_off_view<T: Send + 'static>(
+        &self,
+        selection: &str,
+        requirement: Requirement,
+        view: impl FnOnce(Report) -> std::io::Result<T> + Send + 'static,
+    ) -> Result<T, Status> {
         let turn = self.reports.turn().await;
+        let known = self
+            .ask(|reply| Request::Nodes("all".into(), reply))
+            .await?;
         let stored = self.store.nodes().await?;
         let nodes: Vec<_> = stored.into_iter().map(|(inventory, _)| inventory).collect();
         let selected = scope::resolve(selection, "", &nodes.iter().collect::<Vec<_>>())?;
@@ -69,9 +113,12 @@ impl Services {
             .collect();
         let state = self.fleet.state().await;
         turn.work(move || {
-            let report = state.report(&nodes, |node| names.contains(&node.node), unix_ms());
+            let is_wanted = |node: &Inventory| names.contains(&node.node);
+            let mut report = state.sign_off(&nodes, is_wanted, &requirement, unix_ms());
             // A view can take seconds, and nothing can change the state while it is held.
             drop(state);
+            report.set_presence(&known);
+            drop(known);
             view(report)
         })
         .await

@@ -82,12 +82,9 @@ async fn metrics_page(services: &Services, reply: Reply) -> Result<Response, Sta
 }
 
 async fn coordinator_metrics(services: &Services) -> Result<String, Status> {
-    let nodes = services
-        .ask(|reply| Request::Nodes("all".into(), reply))
-        .await?;
     let runs = services.store.unfinished_runs().await?.len();
     let webhooks = services.store.waiting_webhooks().await?;
-    Ok(metrics::of_coordinator(&nodes, runs, webhooks))
+    Ok(metrics::of_coordinator(runs, webhooks))
 }
 
 async fn runs_page(services: &Services, reply: Reply) -> Result<Response, Status> {

@@ -42,6 +42,14 @@ area! {
     /// No burn-in has tested the device. This code appears only in the fleet's state.
     NeverTested = entry("never-tested", Cause::Undetermined, Action::Retest);
 
+    /// The device has not passed at least the suite that `report --require` names since its last
+    /// fault. The evidence says what its best pass lacked. This code appears only in a sign-off.
+    SuiteNotPassed = entry("suite-not-passed", Cause::Undetermined, Action::Retest);
+
+    /// The device's pass is older than `report --max-age` allows. A later pass of a lesser suite
+    /// does not renew it. This code appears only in a sign-off.
+    PassTooOld = entry("pass-too-old", Cause::Undetermined, Action::Retest);
+
     /// A port that was tested is no longer among its node's ports. This code appears only in the
     /// fleet's state.
     PortMissing = entry("port-missing", Cause::Undetermined, Action::Diagnose)

@@ -83,7 +83,12 @@ impl TestSet {
     }
 
     pub(super) fn contains(&self, test: Test) -> bool {
-        self.0.contains(&(test as u32))
+        self.0.binary_search(&(test as u32)).is_ok()
+    }
+
+    /// Those of its tests that this version knows, in the order in which they run.
+    pub(super) fn known(&self) -> impl Iterator<Item = Test> {
+        Test::all().filter(|&test| self.contains(test))
     }
 
     fn includes(&self, other: &Self) -> bool {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::criteria::ClearCriteria;
 use super::time::Time;
-use crate::{Finding, Property, Verdict};
+use crate::{Code, Finding, Property, Verdict};
 
 /// One culprit's share of an open finding.
 ///
@@ -28,6 +28,18 @@ impl Fault {
     /// Whether it says only that the device could not be tested, as `busy` or `cancelled` do.
     pub(super) fn is_mere_absence(&self) -> bool {
         self.finding.has(Property::MereAbsence)
+    }
+
+    /// Whether it casts doubt on earlier passes. A driver that would not load, say, does not.
+    pub(super) fn voids_passes(&self) -> bool {
+        let is_unexplained =
+            self.finding.is(Code::FailureUnexplained) || self.finding.is(Code::NodeWentSilent);
+        self.verdict <= Verdict::Suspect || is_unexplained
+    }
+
+    /// When its finding was opened.
+    pub(super) fn opened(&self) -> Option<Time> {
+        self.finding.open.as_ref()?.since.parse().ok()
     }
 }
 

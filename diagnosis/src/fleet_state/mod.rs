@@ -3,12 +3,14 @@
 //!
 //! A run that ends, or a fault that a driver logs, becomes a list of [`StateUpdate`]s.
 //! [`FleetState`] applies them, and returns the [`Changes`] that the coordinator has to store and
-//! announce. Its two views are a report with a row for each card, and a verdict for each node.
+//! announce. Its views are a report with a row for each card, which can be held to a
+//! [`Requirement`], and a verdict and a [`NodeStanding`] for each node.
 
 mod acknowledge;
 mod criteria;
 mod device_state;
 mod fault;
+mod gaps;
 mod key;
 #[cfg(test)]
 pub(crate) mod network_fixture;
@@ -17,8 +19,16 @@ mod network_report;
 mod network_tests;
 mod outages;
 mod ports;
+mod presence;
+mod records;
 mod report;
 mod rows;
+mod shortfalls;
+mod sign_off;
+#[cfg(test)]
+mod sign_off_tests;
+mod standing;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -34,6 +44,10 @@ pub(crate) use self::criteria::ENOUGH_PEERS;
 pub use self::device_state::DeviceState;
 pub use self::key::{StateKey, UnknownStateKey};
 pub use self::ports::ForgetPortError;
+pub use self::shortfalls::age_text;
+pub use self::sign_off::Requirement;
+pub use self::standing::NodeStanding;
+pub use self::terms::retention_hold_ms;
 pub(crate) use self::traffic::RunTraffic;
 pub use self::update::{StateUpdate, update_of_fault, updates_of_run};
 use crate::Finding;
@@ -86,7 +100,7 @@ impl FleetState {
             let state = match self.states.get_mut(&key) {
                 Some(state) if state.was_tested_since(&update) => continue,
                 Some(state) => state,
-                None if update.faults.is_empty() && update.tested.is_none() => continue,
+                None if update.leaves_nothing() => continue,
                 None => self.states.entry(key.clone()).or_default(),
             };
             new_faults.extend(state.apply(update));

@@ -85,6 +85,13 @@ impl PortRecord {
         has_addresses && self.pci_address.is_some() && !self.describes(port)
     }
 
+    /// The same question, for the description that a later test has given.
+    pub(super) fn is_other_adapter(&self, later: &Self) -> bool {
+        let before = &self.details.hardware_address;
+        let now = &later.details.hardware_address;
+        before.is_some() && now.is_some() && self.pci_address.is_some() && before != now
+    }
+
     fn device(&self, node: &str, name: &str) -> Device {
         Device {
             model: self.model.clone(),

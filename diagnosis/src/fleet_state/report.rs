@@ -5,13 +5,15 @@ use fleet_proto::{Inventory, hostlist};
 
 use super::FleetState;
 use super::fault::{self, Fault, is_silenced};
+use super::gaps::Gaps;
 use super::network_report::{missing_ports_finding, new_ports_finding};
 use super::rows::{Presence, Row};
+use super::shortfalls::Inspection;
+use super::sign_off::Requirement;
 use super::time::Time;
-use crate::commands::nodes_argument;
 use crate::device::known;
 use crate::{
-    Code, Confidence, Device, DeviceKind, Finding, Node, Report, Verb, Verdict, timestamp,
+    Code, Confidence, Device, DeviceKind, Finding, Node, Report, SignOff, Verb, Verdict, timestamp,
 };
 
 /// One node's part of the report.
@@ -29,8 +31,22 @@ impl FleetState {
         is_wanted: impl Fn(&Inventory) -> bool,
         now_ms: u64,
     ) -> Report {
+        self.sign_off(nodes, is_wanted, &Requirement::default(), now_ms)
+    }
+
+    /// The same report, in which a device passes only if it meets `requirement` too.
+    pub fn sign_off(
+        &self,
+        nodes: &[Inventory],
+        is_wanted: impl Fn(&Inventory) -> bool,
+        requirement: &Requirement,
+        now_ms: u64,
+    ) -> Report {
+        let now = Time::from_unix_ms(now_ms);
+        let mut inspection = Inspection::new(requirement, now);
+        let mut gaps = Gaps::default();
         let mut wanted: Vec<_> = self
-            .rows(nodes)
+            .rows_with_hosts(nodes, inspection.covers_hosts())
             .filter(|(node, _)| is_wanted(node))
             .collect();
         wanted.sort_by(|(left, _), (right, _)| hostlist::compare(&left.node, &right.node));
@@ -42,7 +58,7 @@ impl FleetState {
         let mut faults = Vec::new();
         let mut excluded = Vec::new();
         for (inventory, rows) in wanted {
-            let part = self.part_of(inventory, rows, Time::from_unix_ms(now_ms));
+            let part = self.part_of(inventory, rows, &mut inspection, &mut gaps, now);
             if part.faults.iter().any(keeps_jobs_off) {
                 excluded.push(&inventory.node);
             }
@@ -51,7 +67,7 @@ impl FleetState {
             faults.extend(part.faults);
         }
 
-        faults.extend(self.faults_of_leaves(&devices, Time::from_unix_ms(now_ms)));
+        faults.extend(self.faults_of_leaves(&devices, now));
 
         let (acknowledged, mut findings): (Vec<_>, Vec<_>) =
             fault::join(faults).into_iter().partition(is_silenced);
@@ -59,8 +75,14 @@ impl FleetState {
             findings.push(no_node_finding());
         }
         findings.extend(missing_ports_finding(&devices));
-        findings.extend(never_tested_finding(&devices));
+        findings.extend(never_tested_finding(&devices, &inspection));
         findings.extend(new_ports_finding(&devices));
+        findings.extend(inspection.findings());
+        let sign_off = requirement.is_given().then(|| SignOff {
+            suite: requirement.suite.as_ref().map(|spec| spec.suite.clone()),
+            max_age_seconds: requirement.max_age_ms.map(|ms| ms as f64 / 1000.0),
+            met: findings.is_empty(),
+        });
         let note = format!(
             "This is the state at {}. A finding stays open until a retest passes that is as \
              thorough as the test that found it.",
@@ -70,11 +92,8 @@ impl FleetState {
             simulated,
             exclude: known(&hostlist::fold(excluded)),
             acknowledged,
-            not_tested: [
-                self.network_gaps(&inventories, &devices),
-                not_tested(&devices),
-            ]
-            .concat(),
+            sign_off,
+            not_tested: [self.network_gaps(&inventories, &devices), gaps.lines()].concat(),
             notes: vec![note],
             nodes,
             devices,
@@ -82,31 +101,65 @@ impl FleetState {
         }
     }
 
-    fn part_of(&self, inventory: &Inventory, rows: Vec<Row>, now: Time) -> NodePart {
+    /// A row's device with its verdict, its passes and its latest figures.
+    fn device_of(&self, row: &Row, faults: &[Fault]) -> Device {
+        let tested = self.last_test(row).cloned();
+        let worst = faults.iter().min_by_key(|fault| fault.verdict);
+        let (verdict, reason) = match worst {
+            Some(fault) => (fault.verdict, Some(fault.finding.code.clone())),
+            None if row.presence == Presence::MissingPort => {
+                (Verdict::Untested, Some(Code::PortMissing.to_string()))
+            }
+            None if tested.is_some() => (Verdict::Pass, None),
+            None => (Verdict::Untested, Some(Code::NeverTested.to_string())),
+        };
+        let past = self.past_of(row);
+        let recorded = past.passes().map(|pass| &pass.tested);
+        let state = row.keys.first().and_then(|key| self.states.get(key));
+        Device {
+            verdict,
+            reason,
+            tested,
+            passes: recorded.chain(past.unrecorded_pass).cloned().collect(),
+            speeds: state.and_then(|state| state.speeds.clone()),
+            measured: state.and_then(|state| state.measured.clone()),
+            ..row.device.clone()
+        }
+    }
+
+    fn part_of(
+        &self,
+        inventory: &Inventory,
+        rows: Vec<Row>,
+        inspection: &mut Inspection<'_>,
+        gaps: &mut Gaps,
+        now: Time,
+    ) -> NodePart {
         let mut faults = self.faults_of_node(&inventory.node, now);
         let mut devices = Vec::new();
         for row in rows {
             let own_faults = self.faults_of_row(&row, now);
-            let tested = self.last_test(&row).cloned();
-            let worst = own_faults.iter().min_by_key(|fault| fault.verdict);
-            let (verdict, reason) = match worst {
-                Some(fault) => (fault.verdict, Some(fault.finding.code.clone())),
-                None if row.presence == Presence::MissingPort => {
-                    (Verdict::Untested, Some(Code::PortMissing.to_string()))
-                }
-                None if tested.is_some() => (Verdict::Pass, None),
-                None => (Verdict::Untested, Some(Code::NeverTested.to_string())),
+            let mut device = self.device_of(&row, &own_faults);
+            // A device that is missing or was never tested has a finding though it has no fault.
+            let has_finding = match &own_faults[..] {
+                [] => device.verdict != Verdict::Pass,
+                open => open.iter().any(|fault| !is_silenced(&fault.finding)),
             };
-            devices.push(Device {
-                verdict,
-                reason,
-                tested,
-                ..row.device
-            });
+            let past = self.past_of(&row);
+            inspection.inspect(&mut device, inventory, past, has_finding);
+            gaps.add_device(&device, inventory, past);
+            devices.push(device);
             faults.extend(own_faults);
         }
+        gaps.add_node(&inventory.node, &devices);
 
-        let of_devices = devices.iter().map(|device| device.verdict);
+        let network = self.past_of_network(&inventory.node);
+        let lacks_network = inspection.inspect_network(&inventory.node, network);
+        let of_network = lacks_network.then_some(Verdict::Untested);
+        let of_devices = devices
+            .iter()
+            .map(|device| device.verdict)
+            .chain(of_network);
         let of_faults = faults.iter().map(|fault| fault.verdict);
         let node = Node {
             name: inventory.node.clone(),
@@ -117,6 +170,8 @@ impl FleetState {
             infiniband_ports_accepted: false,
             roce_ports: None,
             roce_ports_accepted: false,
+            online: None,
+            last_seen: None,
         };
         NodePart {
             node,
@@ -153,7 +208,7 @@ fn no_node_finding() -> Finding {
     )
 }
 
-fn never_tested_finding(devices: &[Device]) -> Option<Finding> {
+fn never_tested_finding(devices: &[Device], inspection: &Inspection<'_>) -> Option<Finding> {
     let nodes = nodes_of(devices, |device| {
         device.kind != DeviceKind::Port && device.reason.as_deref() == Some(Code::NeverTested.id())
     });
@@ -163,24 +218,6 @@ fn never_tested_finding(devices: &[Device]) -> Option<Finding> {
     Some(Code::NeverTested.finding(
         Confidence::Confirmed,
         format!("No burn-in has tested {}.", counted(&nodes)),
-        format!("Run `fleetctl burn-in --nodes {}`.", nodes_argument(&nodes)),
+        inspection.next_step(&nodes),
     ))
-}
-
-fn not_tested(devices: &[Device]) -> Vec<String> {
-    let partly_tested = nodes_of(devices, |device| {
-        device
-            .tested
-            .as_ref()
-            .is_some_and(|tested| !tested.every_test)
-    });
-    let mut gaps = Vec::new();
-    if !partly_tested.is_empty() {
-        gaps.push(format!(
-            "what --tests left out, on {}",
-            counted(&partly_tested)
-        ));
-    }
-    gaps.push("whatever each run's own report lists".into());
-    gaps
 }

@@ -70,9 +70,18 @@ impl FleetState {
         &self,
         nodes: &'n [Inventory],
     ) -> impl Iterator<Item = (&'n Inventory, Vec<Row>)> {
+        self.rows_with_hosts(nodes, false)
+    }
+
+    /// The same. With `every_host`, even a host that nothing is known of has a row.
+    pub(super) fn rows_with_hosts<'n>(
+        &self,
+        nodes: &'n [Inventory],
+        every_host: bool,
+    ) -> impl Iterator<Item = (&'n Inventory, Vec<Row>)> {
         let lost_cards = self.lost_cards(nodes);
         nodes.iter().map(move |node| {
-            let mut rows = self.rows_of_inventory(node);
+            let mut rows = self.rows_of_inventory(node, every_host);
             for lost in lost_cards.get(node.node.as_str()).into_iter().flatten() {
                 add_lost_card(&mut rows, &node.node, lost);
             }
@@ -98,7 +107,7 @@ impl FleetState {
         lost
     }
 
-    fn rows_of_inventory(&self, node: &Inventory) -> Vec<Row> {
+    fn rows_of_inventory(&self, node: &Inventory, every_host: bool) -> Vec<Row> {
         let devices = devices_of(node);
         let has_cards = devices.iter().any(|device| device.kind == DeviceKind::Gpu);
         let mut rows = Vec::new();
@@ -106,7 +115,7 @@ impl FleetState {
             let key = StateKey::of_device(&device);
             let is_card = device.kind == DeviceKind::Gpu;
             // Many sites test only their cards, so a host that nothing is known of is left out.
-            if is_card || !has_cards || self.states.contains_key(&key) {
+            if is_card || every_host || !has_cards || self.states.contains_key(&key) {
                 rows.push(Row {
                     device,
                     keys: vec![key],

@@ -9,23 +9,24 @@ use crate::{
 };
 
 /// A run in which the first card has a stuck bit, and one in which both are sound.
-const BAD: &str = "n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest bit:8; n1/gpu1 control:n1/gpu0";
-const SOUND: &str = "n1/gpu0 ok; n1/gpu1 ok";
-const DAY_MS: u64 = 86_400_000;
+pub(super) const BAD: &str =
+    "n1/gpu0 bit:8; n1/gpu1 ok; n1/gpu0 retest bit:8; n1/gpu1 control:n1/gpu0";
+pub(super) const SOUND: &str = "n1/gpu0 ok; n1/gpu1 ok";
+pub(super) const DAY_MS: u64 = 86_400_000;
 
 /// A fleet on which run N takes the last quarter of day N.
-struct Site {
-    state: FleetState,
-    nodes: Vec<Inventory>,
+pub(super) struct Site {
+    pub state: FleetState,
+    pub nodes: Vec<Inventory>,
     runs: u64,
     /// The UUIDs of the first two cards of every node.
-    uuids: [&'static str; 2],
+    pub uuids: [&'static str; 2],
     /// The `--only` of the next burn-in.
     only: Vec<String>,
 }
 
 impl Site {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self {
             state: FleetState::default(),
             nodes: Vec::new(),
@@ -36,7 +37,7 @@ impl Site {
     }
 
     /// Gives the site the nodes and cards of a fixture's log, and returns that log's evidence.
-    fn install(&mut self, log: &str) -> Evidence {
+    pub fn install(&mut self, log: &str) -> Evidence {
         let mut evidence = fixture::evidence(log);
         self.nodes.clear();
         for node in evidence.nodes.values_mut() {
@@ -45,6 +46,7 @@ impl Site {
                 gpu.uuid = (*uuid).into();
                 gpu.pci_address = format!("0000:0{}:00.0", gpu.index);
             }
+            node.inventory.boot_id = "first".into();
             self.nodes.push(node.inventory.clone());
         }
         evidence
@@ -52,7 +54,6 @@ impl Site {
 
     /// Ends a burn-in that went as `log` says, and returns the codes of its new findings.
     fn burn_in(&mut self, log: &str, tests: &[Test], duration_ms: u64) -> Vec<String> {
-        self.runs += 1;
         let plan = |&test: &Test| TestPlan {
             test: test.into(),
             ..TestPlan::default()
@@ -64,6 +65,12 @@ impl Site {
             only: std::mem::take(&mut self.only),
             ..BurnInSpec::default()
         };
+        self.run(log, spec)
+    }
+
+    /// The same for any suite.
+    pub fn run(&mut self, log: &str, spec: BurnInSpec) -> Vec<String> {
+        self.runs += 1;
         let ended_ms = self.runs * DAY_MS;
         let run = Run {
             id: self.runs,
@@ -74,8 +81,12 @@ impl Site {
             ..Run::default()
         };
         let mut evidence = self.install(log);
-        let report = judge(&run, &evidence);
-        count_wrong_values(&mut evidence);
+        let mut report = judge(&run, &evidence);
+        count_wrong_values(&mut report);
+        // The coordinator has dropped these by now.
+        for node in evidence.nodes.values_mut() {
+            node.attempts.clear();
+        }
         let changes = self.state.apply(updates_of_run(&run, &evidence, &report));
         codes(&changes.findings)
     }
@@ -86,7 +97,7 @@ impl Site {
     }
 
     /// Has the driver log that the first card is lost, and returns how many findings that opened.
-    fn log_fault(&mut self, unix_ms: u64) -> usize {
+    pub fn log_fault(&mut self, unix_ms: u64) -> usize {
         let event = CardEvent {
             device: "n1/gpu0".into(),
             code: Code::CardLost.to_string(),
@@ -98,7 +109,7 @@ impl Site {
         self.state.apply(vec![update]).findings.len()
     }
 
-    fn report_on_day(&self, day: u64) -> Report {
+    pub fn report_on_day(&self, day: u64) -> Report {
         self.state.report(&self.nodes, |_| true, day * DAY_MS)
     }
 
@@ -125,17 +136,15 @@ impl Site {
 }
 
 /// A fixture gives the wrong values of an attempt, but does not count them in its tally.
-fn count_wrong_values(evidence: &mut Evidence) {
-    for node in evidence.nodes.values_mut() {
-        for attempt in &mut node.attempts {
-            if let Some(tally) = attempt.tallies.first_mut() {
-                tally.wrong = attempt.errors.len() as u64;
-            }
+fn count_wrong_values(report: &mut Report) {
+    for device in &mut report.devices {
+        if let Some(test) = device.tests.first_mut() {
+            test.wrong = device.errors.len() as u64;
         }
     }
 }
 
-fn codes(findings: &[Finding]) -> Vec<String> {
+pub(super) fn codes(findings: &[Finding]) -> Vec<String> {
     findings
         .iter()
         .map(|finding| finding.code.clone())

@@ -111,7 +111,7 @@ impl FleetState {
 }
 
 /// Only a confirmed failure of the hardware is reason enough to take a node out of service.
-fn condemns(fault: &Fault) -> bool {
+pub(super) fn condemns(fault: &Fault) -> bool {
     fault.verdict == Verdict::Fail
         && fault.finding.cause == Cause::Hardware
         && fault.finding.confidence == Confidence::Confirmed

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceKind, FabricState, PortDetails, Role, Verdict};
+use super::{DeviceKind, DeviceSignOff, FabricState, Measurements, PortDetails, Role, Verdict};
 
 /// A card, a host or a network port, with its verdict and all that was measured on it.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -44,7 +44,7 @@ pub struct Device {
     pub telemetry: Option<Telemetry>,
     /// What it reported of itself during its first test.
     pub health: Option<Health>,
-    /// How fast the card was in its first test.
+    /// How fast the card was in its first test. In the fleet's state, the latest of each speed.
     pub speeds: Option<Box<Speeds>>,
     /// Some of the wrong values that it gave.
     pub errors: Vec<WrongValue>,
@@ -53,6 +53,16 @@ pub struct Device {
     pub control_for: Vec<String>,
     /// In the fleet's state, the last burn-in that tested it.
     pub tested: Option<Tested>,
+    /// In the fleet's state, its passes since its last fault, the newest first. A pass is left out
+    /// once a later one has asked at least as much.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub passes: Vec<Tested>,
+    /// In the fleet's state, the latest of each figure that a burn-in has measured on a card.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured: Option<Box<Measurements>>,
+    /// How it stands against `--require` and `--max-age`, if they were given and cover it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sign_off: Option<Box<DeviceSignOff>>,
     /// What is particular to a port. Other devices lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<Box<PortDetails>>,
@@ -74,16 +84,22 @@ impl Device {
 
     /// The power that the card drew while it was heated, as a share of its power limit.
     pub fn heating_power_percent(&self) -> Option<u32> {
-        self.telemetry.as_ref()?.heating_power_percent
+        match &self.measured {
+            Some(latest) => latest.heating_power_percent,
+            None => self.telemetry.as_ref()?.heating_power_percent,
+        }
     }
 
     /// The highest temperature of its first test.
     pub fn peak_c(&self) -> Option<f64> {
-        Some(self.telemetry.as_ref()?.temperature_c?.max)
+        match &self.measured {
+            Some(latest) => latest.peak_temperature_c,
+            None => Some(self.telemetry.as_ref()?.temperature_c?.max),
+        }
     }
 }
 
-/// The last burn-in that tested a device.
+/// A burn-in that tested a device.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Tested {
     /// The run's number.
@@ -94,6 +110,15 @@ pub struct Tested {
     pub suite: String,
     /// Whether it had every test of the quick suite.
     pub every_test: bool,
+    /// The time that the device was given. A burn-in that an older release stored lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub budget_seconds: Option<f64>,
+    /// How many tests a card or a host was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test_count: Option<usize>,
+    /// Their names, unless `every_test` is true. For a port, the transports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tests: Vec<String>,
 }
 
 /// What a device reported of itself during its first test. What it does not report is null.

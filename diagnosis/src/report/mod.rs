@@ -7,7 +7,9 @@ mod devices;
 mod findings;
 mod jobs;
 mod live;
+mod measurements;
 mod network;
+mod sign_off;
 mod terms;
 
 use std::collections::BTreeMap;
@@ -21,7 +23,9 @@ pub use self::devices::*;
 pub use self::findings::*;
 pub use self::jobs::*;
 pub use self::live::*;
+pub use self::measurements::*;
 pub use self::network::*;
+pub use self::sign_off::*;
 pub use self::terms::*;
 use crate::device::known;
 
@@ -81,6 +85,9 @@ pub struct Report {
     /// The jobs that were looked at while they ran. Other reports lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub live: Option<Live>,
+    /// What `--require` and `--max-age` asked of the fleet's state. Other reports lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sign_off: Option<SignOff>,
     /// What was left out, so that a pass is not read as more than it is.
     pub not_tested: Vec<String>,
     /// Remarks that need no action.
@@ -110,6 +117,7 @@ impl Report {
             rates: Vec::new(),
             analysis: None,
             live: None,
+            sign_off: None,
             not_tested: Vec::new(),
             notes: Vec::new(),
         }
@@ -219,6 +227,12 @@ pub struct Node {
     /// Present and true if that number was compared with similar nodes' and not faulted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub roce_ports_accepted: bool,
+    /// In the fleet's state, whether its agent is connected. Other reports lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub online: Option<bool>,
+    /// When the agent of a node that is offline was last heard from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_seen: Option<String>,
 }
 
 #[cfg(test)]

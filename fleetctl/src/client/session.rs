@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use fleet_diagnosis::{CardHistory, Report};
 use fleet_proto::{
     AddOutcomesRequest, CardLifeRequest, ListNodesRequest, ListRunsRequest, Node, Outcome,
-    PreviewRunRequest, Run, RunPreview, RunRequest, RunSpec,
+    PreviewRunRequest, Run, RunPreview, RunRequest, RunSpec, SignOffRequest,
 };
 use fleet_rpc::Address;
 use fleet_rpc::control_client::ControlClient;
@@ -268,6 +268,16 @@ impl Session {
         replies::document(self.client.get_fleet(ListNodesRequest { nodes }).await?).await
     }
 
+    /// The same state, held to a suite and a greatest age.
+    pub async fn sign_off(&mut self, request: SignOffRequest) -> Result<Document<Report>> {
+        match self.client.sign_off(request).await {
+            Err(status) if status.code() == tonic::Code::Unimplemented => {
+                bail!("the coordinator is too old for --require and --max-age: upgrade it")
+            }
+            reply => replies::document(reply?).await,
+        }
+    }
+
     /// The report of one run.
     pub async fn report(&mut self, run: u64) -> Result<Document<Report>> {
         replies::document(self.client.get_report(RunRequest { run }).await?).await
@@ -276,7 +286,11 @@ impl Session {
     /// The history of the card with this id, serial number, UUID, or start of a UUID.
     pub async fn card_history(&mut self, card: &str) -> Result<Document<CardHistory>> {
         let card = card.into();
-        replies::document(self.client.get_card_life(CardLifeRequest { card }).await?).await
+        let request = CardLifeRequest {
+            card,
+            ..CardLifeRequest::default()
+        };
+        replies::document(self.client.get_card_life(request).await?).await
     }
 
     /// Asks what a run would load, and starts nothing.

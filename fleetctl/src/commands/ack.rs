@@ -42,6 +42,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         reason: arguments.reason.unwrap_or_default(),
         until_unix_ms: arguments.until,
         user: fleet_platform::users::current_name(),
+        new_baseline: false,
     };
     let findings = Session::with(&arguments.query.connection, Need::Store, async |session| {
         replies::collect(session.client.acknowledge(request).await?).await

@@ -8,9 +8,9 @@ mod ports;
 use std::sync::atomic::AtomicU64;
 use std::time::UNIX_EPOCH;
 
-use fleet_diagnosis::{Device, DeviceKind, Finding, Report, Verdict};
+use fleet_diagnosis::{Device, DeviceKind, Finding, Node, Report, Verdict};
+use fleet_proto::ids;
 use fleet_proto::text::{printable, shorten};
-use fleet_proto::{Node, ids};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -142,6 +142,10 @@ fn finding_series(finding: &Finding, devices: &DevicesById<'_>) -> Vec<(Labels, 
         .collect()
 }
 
+fn online_series(node: &Node) -> Option<(Labels, u64)> {
+    Some((node_labels(&node.name), node.online?.into()))
+}
+
 /// How many of these devices have each verdict.
 fn count_series<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> [(Labels, u64); 4] {
     VERDICTS.map(|verdict| {
@@ -190,6 +194,11 @@ pub fn of_report(report: &Report, now_ms: u64) -> String {
         ),
         of_ports(judged, report),
         gauge(
+            "node_online",
+            "1 while the node's agent is connected",
+            report.nodes.iter().filter_map(online_series),
+        ),
+        gauge(
             "simulated",
             "1 if any of these GPUs is simulated",
             [(NO_LABELS, report.simulated.into())],
@@ -204,17 +213,8 @@ pub fn of_report(report: &Report, now_ms: u64) -> String {
 }
 
 /// Writes the metrics that only a running coordinator has.
-pub fn of_coordinator(nodes: &[Node], active_runs: usize, waiting_webhooks: u64) -> String {
-    let online_series = |node: &Node| {
-        let name = &node.inventory.as_ref()?.node;
-        Some((node_labels(name), node.online.into()))
-    };
+pub fn of_coordinator(active_runs: usize, waiting_webhooks: u64) -> String {
     [
-        gauge(
-            "node_online",
-            "1 while the node's agent is connected",
-            nodes.iter().filter_map(online_series),
-        ),
         gauge(
             "runs_active",
             "Runs that have not ended",

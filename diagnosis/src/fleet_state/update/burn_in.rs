@@ -2,15 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fleet_proto::{BurnInSpec, Run, Test};
+use fleet_proto::{BurnInSpec, Inventory, Run, Test};
 
 use super::run_findings::RunFindings;
-use super::{StateUpdate, ended_ms};
+use super::{StateUpdate, record, tested_in};
+use crate::device::known;
 use crate::fleet_state::criteria::{ClearCriteria, ENOUGH_NODES, ENOUGH_PEERS, TestSet};
 use crate::fleet_state::fault::Fault;
 use crate::{
-    Cause, Device, DeviceKind, Evidence, Finding, Node, Property, Report, Target, Tested, Verdict,
-    timestamp,
+    Cause, Device, DeviceKind, Evidence, Finding, Node, Property, Report, TestResult, Tested,
+    Verdict,
 };
 
 /// What the updates of one burn-in have in common.
@@ -20,24 +21,25 @@ struct BurnIn<'a> {
     tested: Tested,
     /// The devices and nodes of `--only`. It is empty if the run took all.
     chosen: HashSet<&'a String>,
+    /// The cards that a test of a link took.
+    linked: HashSet<&'a String>,
     loaded_cards_by_model: HashMap<&'a Option<String>, usize>,
     loaded_nodes: usize,
 }
 
 /// The tests that one device ran, and those among them that found a wrong value.
-#[derive(Default)]
 struct TestsRun {
     all: TestSet,
     failed: TestSet,
 }
 
 impl TestsRun {
-    fn on(target: &Target<'_>) -> Self {
-        let tallies = || target.attempts().flat_map(|attempt| &attempt.tallies);
-        let with_errors = tallies().filter(|tally| tally.wrong > 0);
+    fn on(device: &Device) -> Self {
+        let test_of = |result: &TestResult| result.name.parse::<Test>().ok();
+        let with_errors = device.tests.iter().filter(|result| result.wrong > 0);
         Self {
-            all: tallies().map(|tally| tally.test()).collect(),
-            failed: with_errors.map(|tally| tally.test()).collect(),
+            all: device.tests.iter().filter_map(test_of).collect(),
+            failed: with_errors.filter_map(test_of).collect(),
         }
     }
 }
@@ -65,14 +67,13 @@ pub(super) fn updates(
         let others = with_ports.partition_point(|device| device.kind != DeviceKind::Port);
         let devices = &with_ports[..others];
         let of_node = burn_in.criteria_of_node(node, devices);
-        let targets = match evidence.nodes.get(node.name.as_str()) {
-            Some(node_evidence) => node_evidence.targets(spec),
-            None => Vec::new(),
-        };
+        let node_evidence = evidence.nodes.get(node.name.as_str());
         for device in devices {
-            let target = targets.iter().find(|target| *target.id == *device.id);
-            let tests = target.map(TestsRun::on).unwrap_or_default();
-            updates.push(burn_in.update_of_device(device, &tests, &of_node));
+            let mut update = burn_in.update_of_device(device, &of_node);
+            if let Some(node_evidence) = node_evidence {
+                burn_in.add_results(&mut update, device, &node_evidence.inventory);
+            }
+            updates.push(update);
         }
         updates.push(burn_in.update_of_node(node, with_ports, of_node));
     }
@@ -103,12 +104,8 @@ impl<'a> BurnIn<'a> {
         Self {
             spec,
             findings,
-            tested: Tested {
-                run: run.id,
-                time: timestamp(ended_ms(run)),
-                suite: spec.suite.clone(),
-                every_test: spec.is_whole_suite(),
-            },
+            tested: tested_in(run, spec),
+            linked: report.links.iter().flat_map(|link| &link.devices).collect(),
             chosen: spec.only.iter().collect(),
             loaded_cards_by_model,
             loaded_nodes: loaded_nodes.len(),
@@ -146,12 +143,28 @@ impl<'a> BurnIn<'a> {
         }
     }
 
-    fn update_of_device(
-        &self,
-        device: &Device,
-        tests: &TestsRun,
-        of_node: &ClearCriteria,
-    ) -> StateUpdate {
+    /// Adds what the device was given and what was measured on it, if the run got as far as that.
+    fn add_results(&self, update: &mut StateUpdate, device: &Device, node: &Inventory) {
+        if !record::was_given(device) {
+            return;
+        }
+        // Links are tested only between cards that passed, so a faulty card lacks nothing there.
+        let had_partner = self.linked.contains(&device.id) || device.verdict != Verdict::Pass;
+        let record = record::of_loaded(self.spec, device, node, had_partner, &self.tested);
+        if update.tested.is_some() {
+            update.tested = Some(record.tested.clone());
+        }
+        update.record = Some(Box::new(record));
+        update.boot_id = known(&node.boot_id);
+        if device.kind == DeviceKind::Gpu {
+            update.driver = known(node.driver_version());
+            update.speeds.clone_from(&device.speeds);
+            update.measured = device.measurements().map(Box::new);
+        }
+    }
+
+    fn update_of_device(&self, device: &Device, of_node: &ClearCriteria) -> StateUpdate {
+        let tests = TestsRun::on(device);
         // Its node may lack cuBLAS, or have an agent that is too old for a test.
         let was_available = |test: &Test| test.is_basic() || tests.all.contains(*test);
         let mut given = ClearCriteria {

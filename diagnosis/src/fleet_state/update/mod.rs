@@ -3,6 +3,7 @@
 
 mod burn_in;
 mod network;
+mod record;
 mod run_findings;
 mod trials;
 
@@ -10,17 +11,19 @@ use std::sync::Arc;
 
 use fleet_proto::card_event::Kind;
 use fleet_proto::digest::{hex, sha256};
-use fleet_proto::{CardEvent, Inventory, Run, Test};
+use fleet_proto::{BurnInSpec, CardEvent, Inventory, Run, Test};
 
 use self::run_findings::RunFindings;
 use super::criteria::ClearCriteria;
 use super::fault::Fault;
 use super::ports::PortRecord;
+use super::records::Record;
 use super::time::Time;
 use super::traffic::TrafficCriteria;
 use super::{StateKey, rows};
 use crate::{
-    Code, Confidence, Device, Evidence, Finding, Open, Report, Tested, Verdict, commands, timestamp,
+    Code, Confidence, Device, Evidence, Finding, Measurements, Open, Report, Speeds, Tested,
+    Verdict, commands, timestamp,
 };
 
 /// A finding's id is this much of a digest, in hexadecimal.
@@ -38,6 +41,15 @@ pub struct StateUpdate {
     pub(super) faults: Vec<Fault>,
     /// Set if a burn-in tested the device itself.
     pub(super) tested: Option<Tested>,
+    /// What a burn-in gave the device, whatever came of it.
+    pub(super) record: Option<Box<Record>>,
+    /// The version of the driver under which it did that to a card.
+    pub(super) driver: Option<String>,
+    /// The boot of the node in which it did that to a card or a host.
+    pub(super) boot_id: Option<String>,
+    /// What it measured on a card.
+    pub(super) speeds: Option<Box<Speeds>>,
+    pub(super) measured: Option<Box<Measurements>>,
     /// The description of a device that has faults.
     pub(super) card: Option<Box<Device>>,
     /// The description of a port.
@@ -63,11 +75,21 @@ impl StateUpdate {
             criteria,
             faults,
             tested: None,
+            record: None,
+            driver: None,
+            boot_id: None,
+            speeds: None,
+            measured: None,
             card: None,
             port: None,
             listing: None,
             began: Time::default(),
         }
+    }
+
+    /// Whether it would leave nothing in a state that has nothing yet.
+    pub(super) fn leaves_nothing(&self) -> bool {
+        self.faults.is_empty() && self.tested.is_none() && self.record.is_none()
     }
 
     fn of_node(
@@ -122,7 +144,22 @@ fn ended_ms(run: &Run) -> u64 {
     run.ended_unix_ms.unwrap_or(run.started_unix_ms)
 }
 
+/// A burn-in as its devices remember it, before each has added its own tests.
+fn tested_in(run: &Run, spec: &BurnInSpec) -> Tested {
+    Tested {
+        run: run.id,
+        time: timestamp(ended_ms(run)),
+        suite: spec.suite.clone(),
+        every_test: spec.is_whole_suite(),
+        budget_seconds: Some(spec.duration_ms as f64 / 1000.0),
+        test_count: None,
+        tests: Vec::new(),
+    }
+}
+
 /// What a run that has ended says of each device and node. `report` is the judgement of that run.
+///
+/// Of a burn-in's `evidence` only the inventories are read, so its attempts may have been dropped.
 pub fn updates_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<StateUpdate> {
     let findings = RunFindings::new(run, report);
     let mut updates = Vec::new();

@@ -4,19 +4,20 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use fleet_proto::ids::DeviceId;
-use fleet_proto::{BurnInSpec, Inventory, Run, run};
+use fleet_proto::{BurnInSpec, Inventory, NetworkSpec, Run, run};
 
 use super::burn_in::{kept_verdict, verdict_for};
 use super::run_findings::RunFindings;
-use super::{StateUpdate, ended_ms};
+use super::{StateUpdate, record, tested_in};
 use crate::fleet_state::StateKey;
 use crate::fleet_state::criteria::ClearCriteria;
 use crate::fleet_state::fault::Fault;
 use crate::fleet_state::ports::{PortRecord, listed};
+use crate::fleet_state::records::Record;
 use crate::fleet_state::traffic::{RunTraffic, TrafficCriteria};
 use crate::{
-    Cause, Code, Component, Device, Evidence, Finding, Node, Property, Report, Tested, Verdict,
-    timestamp,
+    Cause, Code, Component, Device, DeviceKind, Evidence, Finding, Node, Property, Report, Tested,
+    Verdict,
 };
 
 /// An all-reduce is judged beside one like node's, and its retest brings no more.
@@ -48,10 +49,14 @@ pub(super) fn updates(
         findings,
         traffic: RunTraffic::new(report),
         tested: Tested {
-            run: run.id,
-            time: timestamp(ended_ms(run)),
-            suite: spec.suite.clone(),
             every_test: true,
+            tests: spec
+                .network
+                .iter()
+                .flat_map(NetworkSpec::transports)
+                .map(Into::into)
+                .collect(),
+            ..tested_in(run, spec)
         },
         chosen: spec.only.iter().collect(),
         nodes: evidence.nodes.values().filter(|node| node.surveyed).count(),
@@ -168,6 +173,32 @@ impl NetworkRun<'_> {
         }
     }
 
+    fn record(&self, verdict: Verdict) -> Box<Record> {
+        Box::new(record::whole(
+            self.spec,
+            DeviceKind::Port,
+            verdict,
+            &self.tested,
+        ))
+    }
+
+    /// The record of a node's network as a whole, if the run took all of it.
+    fn record_of_node(&self, node: &Node) -> Option<Box<Record>> {
+        let ports = self.traffic.ports_of(&node.name);
+        let is_chosen_whole = self.chosen.is_empty() || self.chosen.contains(&node.name);
+        let were_given = !ports.is_empty() && ports.iter().all(|port| record::was_given(port));
+        if !(self.is_finished && is_chosen_whole && were_given) {
+            return None;
+        }
+        // A port that failed has a finding of its own, and its retest need not take the others.
+        let were_tested = ports.iter().all(|port| port.verdict != Verdict::Untested);
+        Some(self.record(if were_tested {
+            Verdict::Pass
+        } else {
+            Verdict::Untested
+        }))
+    }
+
     fn update_of_port(&self, port: &Device) -> StateUpdate {
         let mut faults = Vec::new();
         for finding in self.findings.about(port) {
@@ -178,6 +209,7 @@ impl NetworkRun<'_> {
         let key = StateKey::of_device(port);
         StateUpdate {
             tested: (port.verdict != Verdict::Untested).then(|| self.tested.clone()),
+            record: record::was_given(port).then(|| self.record(port.verdict)),
             port: PortRecord::of_device(port, self.traffic.is_capped()),
             ..StateUpdate::new(key, &port.id, Some(port.verdict), given, faults)
         }
@@ -209,7 +241,10 @@ impl NetworkRun<'_> {
             && ports.all(|port| port.verdict != Verdict::Untested);
         // Whatever its ports' verdicts, a fault of the node that did not show again is answered.
         let verdict = given.shows_anything().then_some(Verdict::Pass);
-        StateUpdate::of_node(&node.name, verdict, self.given(given), faults)
+        StateUpdate {
+            record: self.record_of_node(node),
+            ..StateUpdate::of_node(&node.name, verdict, self.given(given), faults)
+        }
     }
 
     fn update_of_leaf(&self, leaf: &str) -> StateUpdate {
