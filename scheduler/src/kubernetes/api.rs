@@ -1,18 +1,35 @@
 //! A small client of the Kubernetes API, for a process in a pod.
 
+use std::io::{BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use fleet_proto::text::shorten;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::Body;
-use ureq::http::{Response, StatusCode};
+use ureq::http::{Response, StatusCode, header};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::{DEADLINE, Error};
 
 const PAGE_ITEMS: usize = 500;
-const MOST_ANSWER_BYTES: u64 = 256 << 20;
+/// A list from the server's cache has no pages. It is parsed as it arrives, and little is kept.
+const MOST_ANSWER_BYTES: u64 = 4 << 30;
+/// Such a list may take as long as the server allows any request by default.
+const LIST_DEADLINE: Duration = Duration::from_secs(60);
+const MOST_COMPLAINT_BYTES: u64 = 64 << 10;
+/// How many characters of the server's complaint are passed on.
+const LONGEST_COMPLAINT: usize = 300;
+/// How many times a request is sent while the server answers with `Retry-After`.
+const TRIES: usize = 3;
+/// A `Retry-After` up to this long is slept through. During a longer one, calls fail at once.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3);
+/// A longer `Retry-After` is cut to this.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct Api {
     client: ureq::Agent,
@@ -20,24 +37,31 @@ pub(super) struct Api {
     server: String,
     /// The folder of the service account's files.
     account: PathBuf,
+    /// The server has asked for no requests before this time.
+    quiet_until: Instant,
 }
 
-/// What came of a patch.
-#[derive(PartialEq)]
-pub(super) enum Patched {
-    Applied,
-    /// Someone else has changed the object since it was read.
-    Conflict,
+/// How recent a list has to be.
+#[derive(Clone, Copy)]
+pub(super) enum Freshness {
+    /// It shows every change so far. Before Kubernetes 1.31, that means a scan of etcd.
+    Latest,
+    /// It comes from the server's cache, and shows the change with this resource version.
+    NotOlderThan(u64),
+    /// It comes from the server's cache, however far behind that is.
+    Cached,
 }
 
-/// The elements of a JSON array. A missing field has none.
-pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
+#[derive(Deserialize)]
+struct Page<T> {
+    metadata: PageMetadata,
+    items: Option<Vec<T>>,
 }
 
-/// A JSON string. A missing field is empty.
-pub(super) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+#[derive(Deserialize)]
+struct PageMetadata {
+    #[serde(default, rename = "continue")]
+    next_page: String,
 }
 
 /// Makes text safe for a URL's path or query.
@@ -60,6 +84,7 @@ impl Api {
             client: client_trusting(&read(account, "ca.crt")?),
             server,
             account: account.into(),
+            quiet_until: Instant::now(),
         })
     }
 
@@ -68,77 +93,196 @@ impl Api {
         Ok(read(&self.account, "namespace")?.trim().into())
     }
 
-    fn url(&self, path: &str) -> String {
-        format!("{}/api/v1/{path}", self.server)
+    /// Reads one object, if there is one of that name.
+    pub(super) fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<Option<T>, Error> {
+        let response = self.send(path, None, DEADLINE)?;
+        // A name that no object can have is a bad request.
+        if [StatusCode::NOT_FOUND, StatusCode::BAD_REQUEST].contains(&response.status()) {
+            return Ok(None);
+        }
+        self.body_of(response).map(Some)
     }
 
-    /// The token is read for each request, since it is replaced every hour.
-    fn authorization(&self) -> Result<String, Error> {
-        Ok(format!("Bearer {}", read(&self.account, "token")?.trim()))
-    }
-
-    pub(super) fn get(&self, path: &str) -> Result<Value, Error> {
-        let request = self
-            .client
-            .get(self.url(path))
-            .header("Authorization", self.authorization()?);
-        body_of(request.call().map_err(api_error)?)
-    }
-
-    /// Merges `patch` into an object. If it has a `resourceVersion`, only into that version.
-    pub(super) fn patch(&self, path: &str, patch: &Value) -> Result<Patched, Error> {
-        let request = self
-            .client
-            .patch(self.url(path))
-            .header("Authorization", self.authorization()?)
-            .content_type("application/merge-patch+json");
-        let response = request.send(patch.to_string()).map_err(api_error)?;
+    /// Merges `patch` into an object, and returns the result. It returns `None` if the patch names
+    /// a `resourceVersion`, and someone else has changed the object since.
+    pub(super) fn patch<T: DeserializeOwned>(
+        &mut self,
+        path: &str,
+        patch: &Value,
+    ) -> Result<Option<T>, Error> {
+        let response = self.send(path, Some(patch), DEADLINE)?;
         if response.status() == StatusCode::CONFLICT {
-            return Ok(Patched::Conflict);
+            return Ok(None);
         }
-        body_of(response)?;
-        Ok(Patched::Applied)
+        self.body_of(response).map(Some)
     }
 
-    /// Passes each object of a kind that fits a field selector to `take`, a page at a time.
-    pub(super) fn for_each(
-        &self,
-        kind: &str,
+    /// Lists the objects at `path` that fit a field selector.
+    pub(super) fn list<T: DeserializeOwned>(
+        &mut self,
+        path: &str,
         selector: &str,
-        mut take: impl FnMut(&Value),
-    ) -> Result<(), Error> {
-        let list = format!(
-            "{kind}?limit={PAGE_ITEMS}&fieldSelector={}",
-            escaped(selector)
-        );
-        let mut next_page = String::new();
-        loop {
-            let page = self.get(&format!("{list}&continue={next_page}"))?;
-            for item in items(&page["items"]) {
-                take(item);
+        freshness: Freshness,
+    ) -> Result<Vec<T>, Error> {
+        // Older servers pass by their cache for a list that has both a limit and a version.
+        let query = match freshness {
+            Freshness::Latest => format!("limit={PAGE_ITEMS}"),
+            Freshness::NotOlderThan(version) => {
+                format!("resourceVersion={version}&resourceVersionMatch=NotOlderThan")
             }
-            next_page = escaped(text(&page["metadata"]["continue"]));
-            if next_page.is_empty() {
-                return Ok(());
+            Freshness::Cached => "resourceVersion=0".into(),
+        };
+        let first_page = format!("{path}?{query}&fieldSelector={}", escaped(selector));
+        let mut page_path = first_page.clone();
+        let mut items = Vec::new();
+        loop {
+            let response = self.send(&page_path, None, LIST_DEADLINE)?;
+            let page: Page<T> = self.body_of(response)?;
+            items.extend(page.items.unwrap_or_default());
+            if page.metadata.next_page.is_empty() {
+                return Ok(items);
+            }
+            page_path = format!(
+                "{first_page}&continue={}",
+                escaped(&page.metadata.next_page)
+            );
+        }
+    }
+
+    /// Sends a GET or a PATCH, and sends it again if the server asks for that.
+    fn send(
+        &mut self,
+        path: &str,
+        patch: Option<&Value>,
+        deadline: Duration,
+    ) -> Result<Response<Body>, Error> {
+        let mut tries = 0;
+        loop {
+            let pause = self.quiet_until.saturating_duration_since(Instant::now());
+            if pause > LONGEST_SLEEP {
+                return Err(unavailable("it is overloaded, and has asked for a pause"));
+            }
+            std::thread::sleep(pause);
+
+            let response = self.send_once(path, patch, deadline)?;
+            let Some(pause) = retry_after(&response) else {
+                return Ok(response);
+            };
+            self.quiet_until = Instant::now() + pause;
+            tries += 1;
+            if tries == TRIES {
+                return Ok(response);
             }
         }
     }
-}
 
-fn api_error(error: impl ToString) -> Error {
-    Error::Api(error.to_string())
-}
-
-/// The JSON of a successful answer. Any other answer is an error, with the server's message.
-fn body_of(mut response: Response<Body>) -> Result<Value, Error> {
-    let reader = response.body_mut().with_config().limit(MOST_ANSWER_BYTES);
-    let bytes = reader.read_to_vec().map_err(api_error)?;
-    let body: Value = serde_json::from_slice(&bytes).map_err(api_error)?;
-    let status = response.status();
-    if !status.is_success() {
-        return Err(Error::Api(format!("{status}: {}", text(&body["message"]))));
+    fn send_once(
+        &self,
+        path: &str,
+        patch: Option<&Value>,
+        deadline: Duration,
+    ) -> Result<Response<Body>, Error> {
+        let url = format!("{}/{path}", self.server);
+        // The token is read for each request, since it is replaced every hour.
+        let bearer = format!("Bearer {}", read(&self.account, "token")?.trim());
+        let sent = match patch {
+            None => {
+                let request = self.client.get(url).header(header::AUTHORIZATION, bearer);
+                request
+                    .config()
+                    .timeout_global(Some(deadline))
+                    .build()
+                    .call()
+            }
+            Some(patch) => self
+                .client
+                .patch(url)
+                .header(header::AUTHORIZATION, bearer)
+                .content_type("application/merge-patch+json")
+                .send(patch.to_string()),
+        };
+        sent.map_err(connection_error)
     }
-    Ok(body)
+
+    /// The JSON of a successful answer. Any other answer is an error, with the server's message.
+    fn body_of<T: DeserializeOwned>(&self, mut response: Response<Body>) -> Result<T, Error> {
+        let status = response.status();
+        if !status.is_success() {
+            let complaint = format!("{status}: {}", complaint_in(&mut response));
+            // A server that has just started forbids everything, until it has read its roles.
+            let is_starting = status == StatusCode::FORBIDDEN && !self.is_ready();
+            if is_transient(status) || is_starting {
+                return Err(unavailable(complaint));
+            }
+            return Err(Error::Api(complaint));
+        }
+        let body = response.body_mut().with_config().limit(MOST_ANSWER_BYTES);
+        serde_json::from_reader(BufReader::new(body.reader())).map_err(|error| {
+            let was_cut_off = error.is_io() || error.is_eof();
+            if was_cut_off {
+                unavailable(error)
+            } else {
+                Error::Api(format!("its answer cannot be read: {error}"))
+            }
+        })
+    }
+
+    fn is_ready(&self) -> bool {
+        let response = self.send_once("readyz", None, DEADLINE);
+        response.is_ok_and(|response| response.status().is_success())
+    }
+}
+
+fn unavailable(problem: impl ToString) -> Error {
+    Error::Unavailable {
+        program: "the Kubernetes API".into(),
+        problem: problem.to_string(),
+    }
+}
+
+/// Of the ways to get no answer, only a wrong address or certificate does not pass by itself.
+fn connection_error(error: ureq::Error) -> Error {
+    let is_misconfigured = match &error {
+        ureq::Error::Io(error) => error.kind() == ErrorKind::InvalidData,
+        ureq::Error::Tls(_) | ureq::Error::Rustls(_) => true,
+        ureq::Error::BadUri(_) | ureq::Error::Http(_) => true,
+        _ => false,
+    };
+    if is_misconfigured {
+        return Error::Api(error.to_string());
+    }
+    unavailable(error)
+}
+
+/// `GONE` means that a list has taken so long that its next page has expired.
+fn is_transient(status: StatusCode) -> bool {
+    let client_errors = [
+        StatusCode::TOO_MANY_REQUESTS,
+        StatusCode::REQUEST_TIMEOUT,
+        StatusCode::GONE,
+    ];
+    status.is_server_error() || client_errors.contains(&status)
+}
+
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
+    if !is_transient(response.status()) {
+        return None;
+    }
+    let seconds = response.headers().get(header::RETRY_AFTER)?;
+    let seconds = seconds.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
+}
+
+/// Most complaints are JSON. Those of the server's rate limit, or of a proxy, are plain text.
+fn complaint_in(response: &mut Response<Body>) -> String {
+    let body = response
+        .body_mut()
+        .with_config()
+        .limit(MOST_COMPLAINT_BYTES);
+    let text = body.read_to_string().unwrap_or_default();
+    let json: Value = serde_json::from_str(&text).unwrap_or_default();
+    let message = json["message"].as_str().unwrap_or(&text);
+    shorten(message.trim(), LONGEST_COMPLAINT).to_string()
 }
 
 /// A client that trusts only the cluster's CAs, and sends its token through no proxy or redirect.
