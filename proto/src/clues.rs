@@ -21,6 +21,8 @@ impl Clue {
     pub const PORT_STAYED_DOWN: &str = "port-stayed-down";
     /// The code with which an agent says that a port's adapter has left the PCI bus.
     pub const PORT_VANISHED: &str = "port-vanished";
+    /// The code of a fault that `burn-in --before-job` has confirmed on a card.
+    pub const FAILED_BEFORE_JOB: &str = "failed-before-job";
 
     /// The key in `values` of the name of the port that such a clue is about.
     pub const PORT: &str = "port";
