@@ -13,6 +13,9 @@ use crate::wording::{comma_list, counted_models, or_blank};
 
 const BYTES_IN_A_MIB: u64 = 1 << 20;
 const MBITS_IN_A_GBIT: f64 = 1000.0;
+/// A node states its own version, so only so much of it is shown.
+const LONGEST_VERSION: usize = 40;
+const LONGEST_HOSTLIST: usize = 200;
 
 /// Protobuf writes an unknown text as an empty one, and our JSON as null.
 pub(crate) fn non_empty(text: &str) -> Option<&str> {
@@ -69,7 +72,7 @@ fn port_json(port: &NetworkPort, inventory: &Inventory) -> Value {
     })
 }
 
-fn node_json(node: &Node, inventory: &Inventory) -> Value {
+fn node_json(node: &Node, inventory: &Inventory, coordinator_version: &str) -> Value {
     let host = inventory.host.clone().unwrap_or_default();
     let gpus: Value = inventory
         .gpus
@@ -86,6 +89,8 @@ fn node_json(node: &Node, inventory: &Inventory) -> Value {
         "has_twin": node.has_twin,
         "labels": inventory.labels,
         "agent_version": inventory.agent_version,
+        "coordinator_version": coordinator_version,
+        "version_differs": inventory.agent_version != coordinator_version,
         "job_user": non_empty(&inventory.job_user),
         "simulated": inventory.simulated(),
         "driver": non_empty(inventory.driver_version()),
@@ -102,10 +107,10 @@ fn node_json(node: &Node, inventory: &Inventory) -> Value {
 }
 
 /// Lists the nodes with their cards and ports as JSON.
-pub fn nodes_json(nodes: &[Node]) -> Value {
+pub fn nodes_json(nodes: &[Node], coordinator_version: &str) -> Value {
     with_inventories(nodes)
         .into_iter()
-        .map(|(node, inventory)| node_json(node, inventory))
+        .map(|(node, inventory)| node_json(node, inventory, coordinator_version))
         .collect()
 }
 
@@ -117,6 +122,7 @@ struct NodeRow {
     gpus: String,
     ports: String,
     driver: String,
+    agent: String,
     labels: String,
 }
 
@@ -133,6 +139,7 @@ impl NodeRow {
             gpus: node_gpus(inventory),
             ports: node_ports(inventory),
             driver: marked(driver.into(), inventory.simulated()),
+            agent: text::shorten(&inventory.agent_version, LONGEST_VERSION),
             labels: labels.join(","),
         }
     }
@@ -184,8 +191,27 @@ fn node_ports(inventory: &Inventory) -> String {
     comma_list(counts.map(|((_, sort), ports)| format!("{ports} x {sort}")))
 }
 
+/// Gives the coordinator's version, and names the nodes whose agents have another.
+fn versions_remark(nodes: &[Node], coordinator_version: &str) -> String {
+    let mut differing = Vec::new();
+    for (_, inventory) in with_inventories(nodes) {
+        if inventory.agent_version != coordinator_version {
+            differing.push(inventory.node.as_str());
+        }
+    }
+    if differing.is_empty() {
+        return format!("The coordinator and these agents have version {coordinator_version}.");
+    }
+    format!(
+        "The coordinator has version {coordinator_version}, and the agent's differs on {}: {}. \
+         Such a node gets only the tests that both versions have.",
+        text::count(differing.len(), "node"),
+        text::shorten(&hostlist::fold(differing), LONGEST_HOSTLIST)
+    )
+}
+
 /// Lists the nodes as a table, in which nodes that are alike share a row.
-pub fn nodes_text(nodes: &[Node], style: Style) -> String {
+pub fn nodes_text(nodes: &[Node], coordinator_version: &str, style: Style) -> String {
     let mut groups = BTreeMap::<NodeRow, Vec<&str>>::new();
     for (node, inventory) in with_inventories(nodes) {
         let row = NodeRow::of(node, inventory);
@@ -197,7 +223,9 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by(|(_, left), (_, right)| hostlist::compare(left[0], right[0]));
 
-    let header = ["Nodes", "State", "GPUs", "Ports", "Driver", "Labels"];
+    let header = [
+        "Nodes", "State", "GPUs", "Ports", "Driver", "Agent", "Labels",
+    ];
     let mut table = Table::new(header).colouring("State").optional("Ports");
     for (row, names) in groups {
         let cells = [
@@ -206,11 +234,13 @@ pub fn nodes_text(nodes: &[Node], style: Style) -> String {
             row.gpus,
             row.ports,
             row.driver,
+            row.agent,
             row.labels,
         ];
         table.add_coloured_row(cells, (!row.online).then_some(Color::Red));
     }
-    table.render(style)
+    let remark = versions_remark(nodes, coordinator_version);
+    format!("{}\n{}", table.render(style), style.paragraph("", &remark))
 }
 
 /// Describes a run as JSON.
@@ -305,4 +335,40 @@ pub fn explanations_text(explanations: &[Explanation], style: Style) -> String {
         .map(|explanation| explanation_text(explanation, style))
         .collect();
     texts.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_with_another_version_get_rows_of_their_own_and_are_named() {
+        let versions = ["0.1.0", "0.1.0", "0.2.0", "9\x1b[2J"];
+        let mut nodes = Vec::new();
+        for (index, version) in versions.into_iter().enumerate() {
+            let inventory = Inventory {
+                node: format!("n{index}"),
+                agent_version: version.into(),
+                ..Inventory::default()
+            };
+            nodes.push(Node {
+                inventory: Some(inventory),
+                online: true,
+                ..Node::default()
+            });
+        }
+        let style = Style {
+            width: 200,
+            colour: false,
+        };
+        let printed = nodes_text(&nodes, "0.2.0", style);
+        assert!(!printed.contains('\x1b'));
+        let words = printed.split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(words.contains("n[0-1] online none 0.1.0 n2 online none 0.2.0"));
+        assert!(words.contains("version 0.2.0, and the agent's differs on 3 nodes: n[0-1,3]."));
+
+        let listed = nodes_json(&nodes, "0.2.0");
+        let differs = [0, 2].map(|index| &listed[index]["version_differs"]);
+        assert_eq!(differs, [true, false]);
+    }
 }

@@ -47,6 +47,7 @@ revoke --user ann
 audit --limit 10
 forget 'gpu[01-04]'
 backup fleet-backup.db
+backup --to-postgres postgres://fleetctl@db/fleet
 schema
 completions bash
 man /usr/local/share/man/man1";

@@ -6,11 +6,11 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use tonic::transport::Channel;
 
 use super::data_dir::{self, Holder};
-use super::remote;
+use super::{nearby, remote};
 use crate::cli::Connection;
 use crate::config::folders;
 
@@ -32,7 +32,8 @@ pub async fn connect(connection: &Connection) -> Result<Channel> {
 /// Connects to the coordinator daemon, and gives one on this machine up to `timeout` to start.
 pub async fn connect_within(connection: &Connection, timeout: Duration) -> Result<Channel> {
     if connection.has_coordinator() {
-        return remote::connect(&connection.remote).await;
+        let connected = remote::connect(&connection.remote).await;
+        return connected.map_err(with_way_in_on_this_machine);
     }
     let path = folders::coordinator_data_dir(connection.data_dir.as_deref())?;
     let began = Instant::now();
@@ -50,6 +51,18 @@ pub async fn connect_within(connection: &Connection, timeout: Duration) -> Resul
             );
         }
         tokio::time::sleep(RETRY_INTERVAL).await;
+    }
+}
+
+/// The configured coordinator may be the one on this machine, whose admin needs no login. It may
+/// also be another fleet's, so the command does not switch by itself.
+fn with_way_in_on_this_machine(error: anyhow::Error) -> anyhow::Error {
+    match nearby::local_daemon() {
+        Some(socket) => anyhow!(
+            "{error:#}. To be the admin of the coordinator on this machine, pass --coordinator \
+             {socket}"
+        ),
+        None => error,
     }
 }
 

@@ -6,6 +6,7 @@ pub mod data_dir;
 mod embedded;
 pub mod follow;
 pub mod invitation;
+pub mod nearby;
 pub mod remote;
 pub mod replies;
 mod session;

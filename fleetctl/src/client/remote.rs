@@ -1,6 +1,7 @@
 //! Connects to a configured coordinator, with the user's certificate where it has TLS.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use fleet_rpc::tls::Tls;
@@ -9,9 +10,20 @@ use tonic::transport::Channel;
 
 use crate::cli::Remote;
 use crate::config::folders;
+use crate::output::say;
 
 const HOW_TO_LOG_IN: &str = "Ask an admin to run `fleetctl token --role operator --name YOU`, \
                              which prints the command that logs you in";
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// No coordinator answered. It holds each address with its problem.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot reach the coordinator at {0}. Check that it is running, and that --coordinator or \
+     FLEETCTL_COORDINATOR has its address"
+)]
+pub struct Unreachable(String);
 
 /// Whether the coordinator at these addresses is reached over TLS, and so needs a certificate.
 pub fn uses_tls(addresses: &Addresses) -> bool {
@@ -44,11 +56,29 @@ pub async fn first_to_answer(addresses: &Addresses, tls: Option<&Tls>) -> Result
             Err(problem) => problems.push(format!("{address}: {problem}")),
         }
     }
-    bail!(
-        "cannot reach the coordinator at {}. Check that it is running, and that --coordinator or \
-         FLEETCTL_COORDINATOR has its address",
-        problems.join(", or at ")
-    )
+    Err(Unreachable(problems.join(", or at ")).into())
+}
+
+/// Gives a coordinator that is restarting, or a standby that is taking over, the time to answer.
+pub async fn wait_for(remote: &Remote, timeout: Duration) -> Result<()> {
+    let began = Instant::now();
+    let mut has_said_so = false;
+    loop {
+        let Err(error) = connect(remote).await else {
+            return Ok(());
+        };
+        match error.downcast_ref() {
+            Some(Unreachable(problems)) if began.elapsed() < timeout => {
+                if !std::mem::replace(&mut has_said_so, true) {
+                    say(&format!(
+                        "No answer at {problems}. Trying again for {timeout:?}."
+                    ));
+                }
+            }
+            _ => return Err(error),
+        }
+        tokio::time::sleep(RETRY_INTERVAL).await;
+    }
 }
 
 /// Connects as the user.

@@ -7,19 +7,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use fleet_diagnosis::{CardHistory, Report};
 use fleet_proto::{
-    AddOutcomesRequest, CardLifeRequest, ListNodesRequest, ListRunsRequest, Node, Outcome,
-    PreviewRunRequest, Run, RunPreview, RunRequest, RunSpec, SignOffRequest,
+    AddOutcomesRequest, CardLifeRequest, GreetRequest, ListNodesRequest, ListRunsRequest, Node,
+    Outcome, PreviewRunRequest, Run, RunPreview, RunRequest, RunSpec, SignOffRequest,
 };
 use fleet_rpc::Address;
+use fleet_rpc::access_client::AccessClient;
 use fleet_rpc::control_client::ControlClient;
 use tonic::Status;
 use tonic::transport::Channel;
 
 use super::data_dir::{DataDir, Holder, Lock, local_data_dir};
 use super::embedded::{self, Agents, Embedded};
-use super::remote;
 use super::replies::{self, Document};
 use super::unstored::Unstored;
+use super::{nearby, remote};
 use crate::cli::{Connection, Reach, Remote};
 use crate::launcher::Launcher;
 use crate::output::say;
@@ -57,6 +58,7 @@ enum Location {
 pub struct Session {
     /// The coordinator's API, for the calls that have no method here.
     pub client: ControlClient<Channel>,
+    access: AccessClient<Channel>,
     location: Location,
     /// The coordinator itself, if it runs inside this process.
     embedded: Option<Embedded>,
@@ -112,7 +114,9 @@ impl Session {
             return Self::connect(&connection.remote).await;
         }
         let path = local_data_dir(connection)?;
-        if need != Need::Store {
+        if need == Need::Store {
+            nearby::remark(connection);
+        } else {
             say(&format!(
                 "No coordinator is configured, so one runs here, for this machine alone. \
                  Its store is in {}.",
@@ -124,8 +128,10 @@ impl Session {
 
     /// Connects to a configured coordinator. Such a session does not have to be closed.
     pub async fn connect(remote: &Remote) -> Result<Self> {
+        let channel = remote::connect(remote).await?;
         Ok(Self {
-            client: ControlClient::new(remote::connect(remote).await?),
+            client: ControlClient::new(channel.clone()),
+            access: AccessClient::new(channel),
             location: Location::Configured(remote.clone()),
             embedded: None,
         })
@@ -242,6 +248,7 @@ impl Session {
     pub async fn close<T>(self, outcome: Result<T>) -> Result<T> {
         // The coordinator waits for its clients to hang up.
         drop(self.client);
+        drop(self.access);
         if let Some(embedded) = self.embedded {
             embedded.stop().await?;
         }
@@ -255,6 +262,12 @@ impl Session {
     pub async fn nodes(&mut self, selection: &str) -> Result<Vec<Node>> {
         let nodes = selection.into();
         replies::collect(self.client.list_nodes(ListNodesRequest { nodes }).await?).await
+    }
+
+    /// The version of the coordinator's fleetctl.
+    pub async fn coordinator_version(&mut self) -> Result<String> {
+        let greeting = self.access.greet(GreetRequest {}).await?;
+        Ok(greeting.into_inner().version)
     }
 
     /// The newest runs, newest first. A `limit` of 0 gives them all.

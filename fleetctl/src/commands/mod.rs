@@ -116,7 +116,7 @@ pub enum Verb {
     Audit(audit::Arguments),
     /// Remove retired nodes, so that `--nodes all` no longer expects them
     Forget(forget::Arguments),
-    /// Copy a coordinator's SQLite store. The coordinator may be running
+    /// Copy a coordinator's SQLite store to a file while it runs, or into PostgreSQL
     Backup(backup::Arguments),
     /// Print the report's JSON Schema
     Schema,

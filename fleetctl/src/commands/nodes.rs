@@ -22,11 +22,12 @@ pub struct Arguments {
 
 /// Prints the selected nodes.
 pub async fn run(Arguments { nodes, query }: Arguments) -> Result<ExitCode> {
-    let nodes = Session::with(&query.connection, Need::Agent, async |session| {
-        session.nodes(&nodes).await
+    let (nodes, version) = Session::with(&query.connection, Need::Agent, async |session| {
+        let nodes = session.nodes(&nodes).await?;
+        Ok((nodes, session.coordinator_version().await?))
     })
     .await?;
-    let text = nodes_text(&nodes, Style::of_stdout());
-    output::answer(query.format, &text, &nodes_json(&nodes))?;
+    let text = nodes_text(&nodes, &version, Style::of_stdout());
+    output::answer(query.format, &text, &nodes_json(&nodes, &version))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -10,7 +10,7 @@ use fleet_diagnosis::Report;
 
 use crate::cli::{Connection, ReportOptions, parse};
 use crate::client::replies::Document;
-use crate::client::{Need, Session, follow};
+use crate::client::{Need, Session, follow, nearby};
 use crate::output::report_writer::ReportWriter;
 
 /// This is more than the report of 80,000 cards takes.
@@ -40,6 +40,9 @@ pub struct Arguments {
 
 /// Prints the report, and exits with the status of its cause.
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
+    if arguments.fleet {
+        nearby::refuse_lone_store(&arguments.connection)?;
+    }
     let writer = ReportWriter::open(&arguments.report)?;
     if let Some(path) = &arguments.from {
         let saved = read_saved(path).with_context(|| format!("cannot use {}", path.display()))?;

@@ -12,5 +12,6 @@ mod port_watch;
 mod record;
 mod site;
 mod tables;
+mod upkeep;
 
 use self::machine::Machine;

@@ -247,6 +247,23 @@ impl Store {
         })
     }
 
+    /// Has today's binary copy the release's SQLite store into a new PostgreSQL server, if that is
+    /// installed. It checks that the file stays as it was.
+    pub fn moved_to_postgres(release: &Release, machine: &Machine) -> Option<Self> {
+        let server = Postgres::start_for("moving a release's store to PostgreSQL").unwrap()?;
+        let url = server.url("postgres");
+        let file = release.unzip("sqlite/fleet.db.gz");
+        machine.write("old/fleet.db", &file);
+        let outcome = machine.run(&format!("backup --data-dir old --to-postgres {url}"));
+        assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+        assert!(fs::read(machine.path("old/fleet.db")).unwrap() == file);
+        Some(Self {
+            folder: "sqlite",
+            url,
+            server: Some(server),
+        })
+    }
+
     /// Starts the machine's coordinator on this store, and returns once that answers.
     pub fn serve(&self, machine: &Machine) -> Daemon {
         // With the default, the store's telemetry would go a week after it was pinned.

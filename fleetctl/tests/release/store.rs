@@ -87,6 +87,17 @@ fn opens_whole_on_postgres() {
     }
 }
 
+#[test]
+fn opens_whole_after_a_move_to_postgres() {
+    for release in Release::all() {
+        let machine = Machine::new();
+        let Some(store) = Store::moved_to_postgres(&release, &machine) else {
+            return;
+        };
+        assert_opens_whole(&release, &machine, &store);
+    }
+}
+
 /// The table that `pin.sh` imported, with a column of starts added.
 fn pinned_table(first_start: u64) -> String {
     let mut table = String::from("run,job,node,gpu,start,outcome,error\n");

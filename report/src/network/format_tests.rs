@@ -238,17 +238,17 @@ fn the_list_of_nodes_has_a_column_of_ports_only_if_there_are_some() {
         port("b", true),
         port("c", false),
     ])];
-    let out = lists::nodes_text(&nodes, columns(200));
+    let out = lists::nodes_text(&nodes, "1", columns(200));
     assert_has(
         &out,
         &["PORTS", "2 x 400G infiniband, 1 x infiniband (down)"],
     );
-    let listed = &lists::nodes_json(&nodes)[0]["ports"][2];
+    let listed = &lists::nodes_json(&nodes, "1")[0]["ports"][2];
     assert_eq!(
         [&listed["id"], &listed["up"]],
         [&json!("n1/c"), &json!(false)]
     );
-    assert!(!lists::nodes_text(&[node(Vec::new())], columns(200)).contains("PORTS"));
+    assert!(!lists::nodes_text(&[node(Vec::new())], "1", columns(200)).contains("PORTS"));
 }
 
 #[test]
