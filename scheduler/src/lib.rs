@@ -8,6 +8,7 @@
 mod fixture;
 pub mod holding;
 mod kubernetes;
+pub mod occupancy;
 pub mod quarantine;
 pub mod slurm;
 

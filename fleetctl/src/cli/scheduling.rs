@@ -47,7 +47,7 @@ impl Scheduling {
     pub fn scheduler(&self) -> Result<Option<Arc<dyn Scheduler>>> {
         match self.scheduler {
             None => Ok(None),
-            Some(SchedulerKind::Slurm) => Ok(Some(Arc::new(Slurm))),
+            Some(SchedulerKind::Slurm) => Ok(Some(Arc::new(Slurm::default()))),
             Some(SchedulerKind::Kubernetes) => {
                 let kubernetes = Kubernetes::new(&self.kubernetes_account)?;
                 Ok(Some(Arc::new(kubernetes)))

@@ -4,86 +4,40 @@
 //! reason starts with fleetctl's prefix.
 
 mod command;
+mod demand;
+mod nodes;
 
 use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use fleet_proto::{hostlist, text};
 
 pub use self::command::command;
-use crate::{Error, Mark, NodeState, Scheduler, View};
+use self::demand::{Demand, PendingJob};
+use self::nodes::{NodeLine, reason_prefix};
+use crate::{Error, Mark, Scheduler, View};
 
 /// An argument holds 128 KiB, which this many of the longest names fit in.
 const NODES_PER_COMMAND: usize = 400;
-/// The starts of the states, other than a drain's, in which a node takes no jobs.
-const CLOSED_STATES: [&str; 4] = ["down", "fail", "future", "inval"];
-/// The starts of the states in which a node has a job.
-const BUSY_STATES: [&str; 4] = ["alloc", "mix", "comp", "draining"];
-/// What `sinfo` prints for a node with no reason.
-const NO_REASON: [&str; 3] = ["none", "(null)", ""];
 /// The states in which a job has its nodes: running, configuring, completing, suspended, stopped,
 /// resizing, signalling and staging out.
 const JOBS_WITH_NODES: &str = "--states=R,CF,CG,S,ST,RS,SI,SO";
+/// The reason that a node is left with if it went down while held, and Slurm gave none.
+const WENT_DOWN: &str = "Went down while fleetctl was testing it";
 
 /// The Slurm cluster that `sinfo`, `squeue` and `scontrol` reach from this machine.
-pub struct Slurm;
-
-fn reason_prefix(mark: Mark) -> &'static str {
-    match mark {
-        Mark::Hold => "fleetctl hold: ",
-        Mark::Quarantine => "fleetctl quarantine: ",
-    }
-}
-
-/// One line of `sinfo`.
-struct NodeLine<'a> {
-    name: &'a str,
-    state: &'a str,
-    reason: &'a str,
-}
-
-impl<'a> NodeLine<'a> {
-    const FORMAT: &'static str = "--format=%N|%T|%E";
-
-    fn parse(line: &'a str) -> Option<Self> {
-        let (name, rest) = line.split_once('|')?;
-        let (state, reason) = rest.split_once('|')?;
-        Some(Self {
-            name,
-            state,
-            reason,
-        })
-    }
-
-    /// A state may have a suffix, such as the `*` of a node that does not respond.
-    fn is_in(&self, states: &[&str]) -> bool {
-        states.iter().any(|state| self.state.starts_with(state))
-    }
-
-    fn node_state(&self) -> NodeState {
-        let is_drained = self.is_in(&["drain"]);
-        let is_its_reason = |mark: &Mark| self.reason.starts_with(reason_prefix(*mark));
-        let mut node = NodeState::default();
-        if is_drained && let Some(mark) = Mark::ALL.into_iter().find(is_its_reason) {
-            node.mark = Some(mark);
-        } else if !NO_REASON.contains(&self.reason) {
-            node.drained_by_other = Some(self.reason.into());
-        } else if is_drained || self.is_in(&CLOSED_STATES) {
-            node.drained_by_other = Some(self.state.into());
-        }
-        node
-    }
+#[derive(Default)]
+pub struct Slurm {
+    demand: Mutex<Demand>,
 }
 
 impl Scheduler for Slurm {
     fn look(&self, jobs_on: &BTreeSet<String>) -> Result<View, Error> {
-        let listing = command(
-            "sinfo",
-            &["--all", "--noheader", "--Node", NodeLine::FORMAT],
-        )?;
-        let lines: Vec<_> = listing.lines().filter_map(NodeLine::parse).collect();
+        let lines = NodeLine::all()?;
         let mut view: View = lines
             .iter()
-            .map(|line| (line.name.into(), line.node_state()))
+            .map(|line| (line.name.clone(), line.node_state()))
             .collect();
         if jobs_on.is_empty() {
             return Ok(view);
@@ -92,8 +46,8 @@ impl Scheduler for Slurm {
         add_jobs(&mut view)?;
         // With PrivateData, an account may see that a node is in use, and not by which job.
         for line in lines {
-            if line.is_in(&BUSY_STATES)
-                && let Some(node) = view.get_mut(line.name)
+            if line.has_job()
+                && let Some(node) = view.get_mut(&line.name)
                 && node.jobs.is_empty()
             {
                 node.jobs.push("(hidden)".into());
@@ -102,18 +56,60 @@ impl Scheduler for Slurm {
         Ok(view)
     }
 
+    fn wanted(&self, nodes: &BTreeSet<String>) -> Result<BTreeSet<String>, Error> {
+        let jobs = PendingJob::all()?;
+        // The list of nodes costs a call, and says nothing while no job waits.
+        let lines = if jobs.is_empty() {
+            Vec::new()
+        } else {
+            NodeLine::all()?
+        };
+        let mut demand = self.demand.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut wanted = demand.update(&lines, &jobs, Instant::now());
+        wanted.retain(|name| nodes.contains(name));
+        Ok(wanted)
+    }
+
     fn set(&self, nodes: &[String], mark: Option<Mark>, reason: &str) -> Result<(), Error> {
-        let reason = text::printable(reason);
-        let reason = mark.map(|mark| format!("Reason={}{reason}", reason_prefix(mark)));
-        for some_nodes in nodes.chunks(NODES_PER_COMMAND) {
-            let names = format!("NodeName={}", hostlist::fold(some_nodes));
-            match &reason {
-                Some(reason) => command("scontrol", &["update", &names, "State=DRAIN", reason])?,
-                // RESUME would also bring back a node that has gone down meanwhile.
-                None => command("scontrol", &["update", &names, "State=UNDRAIN"])?,
-            };
+        let Some(mark) = mark else {
+            return release(nodes);
+        };
+        let reason = format!("Reason={}{}", reason_prefix(mark), text::printable(reason));
+        update(nodes, &["State=DRAIN", &reason])
+    }
+}
+
+fn update(nodes: &[String], settings: &[&str]) -> Result<(), Error> {
+    for some_nodes in nodes.chunks(NODES_PER_COMMAND) {
+        let names = format!("NodeName={}", hostlist::fold(some_nodes));
+        command("scontrol", &[&["update", &names], settings].concat())?;
+    }
+    Ok(())
+}
+
+/// Takes our drain off the nodes. That alone does not bring back a node that is down as well.
+fn release(nodes: &[String]) -> Result<(), Error> {
+    if nodes.is_empty() {
+        return Ok(());
+    }
+    let mut up: BTreeSet<_> = nodes.iter().cloned().collect();
+    let mut down = NodeLine::down()?;
+    down.retain(|line| up.remove(&line.name));
+    update(&Vec::from_iter(up), &["State=UNDRAIN"])?;
+    down.iter().try_for_each(release_down_node)
+}
+
+fn release_down_node(line: &NodeLine) -> Result<(), Error> {
+    let node = std::slice::from_ref(&line.name);
+    match line.mark() {
+        // It was switched off to be repaired, and has passed since.
+        Some(Mark::Quarantine) => update(node, &["State=RESUME"]),
+        // With Slurm's own reason, the site's ReturnToService decides, as for any node that fails.
+        Some(Mark::Hold) => {
+            let reason = format!("Reason={}", line.added_reason().unwrap_or(WENT_DOWN));
+            update(node, &["State=UNDRAIN", &reason])
         }
-        Ok(())
+        None => Ok(()),
     }
 }
 
@@ -134,41 +130,4 @@ fn add_jobs(view: &mut View) -> Result<(), Error> {
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn node(line: &str) -> NodeState {
-        NodeLine::parse(line).unwrap().node_state()
-    }
-
-    #[test]
-    fn only_a_drain_with_its_own_prefix_is_its_own() {
-        for line in ["n1|idle|none", "n1|mixed~|none"] {
-            assert_eq!(node(line), NodeState::default(), "{line}");
-        }
-
-        let own = node("n1|drained*|fleetctl quarantine: gpu0");
-        assert_eq!(own.mark, Some(Mark::Quarantine));
-        assert_eq!(own.drained_by_other, None);
-
-        for line in [
-            "n1|drained|ask fleetctl hold: ",
-            "n1|down*|fleetctl hold: x",
-            "n1|down|none",
-            "n1|reboot|Reboot ASAP",
-        ] {
-            assert_eq!(node(line).mark, None, "{line}");
-            assert!(node(line).drained_by_other.is_some(), "{line}");
-        }
-    }
-
-    #[test]
-    fn a_reason_does_not_make_a_node_busy() {
-        let is_busy = |line| NodeLine::parse(line).unwrap().is_in(&BUSY_STATES);
-        assert!(is_busy("n1|completing|none"));
-        assert!(!is_busy("n1|drained|compute errors"));
-    }
 }
