@@ -1,6 +1,6 @@
 //! Generates the messages' types with protox, so that building needs no protoc.
 
-const FILES: [&str; 8] = [
+const FILES: [&str; 9] = [
     "access",
     "facts",
     "live",
@@ -8,6 +8,7 @@ const FILES: [&str; 8] = [
     "pipe",
     "ranks",
     "recording",
+    "rolling",
     "services",
 ];
 
@@ -26,6 +27,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".fleetctl.v1.AgentMessage.message.look_answer")
         // Few clues have one, and a clue is the largest kind of observation.
         .boxed(".fleetctl.v1.Clue.traceback")
+        // Only the event of a burn-in has one.
+        .boxed(".fleetctl.v1.CardEvent.measurement")
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -6,9 +6,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fleet_diagnosis::{Acknowledgement, Finding, FleetState, ForgetPortError, StateUpdate};
+use fleet_diagnosis::{
+    Acknowledgement, Finding, FleetState, ForgetPortError, NodeStanding, StateUpdate,
+};
 use fleet_platform::unix_ms;
-use fleet_proto::{AcknowledgeRequest, NodeVerdict, Run, text};
+use fleet_proto::{AcknowledgeRequest, BurnInSpec, NodeVerdict, Run, text};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tonic::Status;
 
@@ -87,6 +89,15 @@ impl Fleet {
         let nodes = self.store.inventories().await?;
         let state = self.state().await;
         tokio::task::spawn_blocking(move || state.verdicts(&nodes, unix_ms()))
+            .await
+            .map_err(|_| Error::Reconciler)
+    }
+
+    /// How every node in the store stands against a suite.
+    pub async fn standings(&self, suite: BurnInSpec) -> Result<Vec<NodeStanding>, Error> {
+        let nodes = self.store.inventories().await?;
+        let state = self.state().await;
+        tokio::task::spawn_blocking(move || state.standings(&nodes, &suite, unix_ms()))
             .await
             .map_err(|_| Error::Reconciler)
     }

@@ -8,9 +8,11 @@ mod fleet;
 mod job_scope;
 mod listener;
 mod network_scope;
+mod occupancy_poll;
 mod planner;
 mod reconciler;
 mod reports;
+mod rolling;
 mod scope;
 mod services;
 mod settings;
@@ -33,6 +35,8 @@ use self::executor::Executor;
 pub use self::listener::Listener;
 pub use self::planner::rerun;
 pub use self::reconciler::Quarantine;
+pub use self::rolling::Policy;
+use self::rolling::watch_list;
 use self::services::Services;
 pub use self::settings::{Mode, Settings};
 pub use self::store::{CopiedTable, Database, Store};
@@ -151,6 +155,7 @@ impl Coordinator {
                 access: self.access.clone(),
                 reports: self.executor.reports.clone(),
                 fleet: self.executor.fleet.clone(),
+                rolling: self.settings.rolling.clone().map(Arc::new),
                 room: room.clone(),
                 silence: self.settings.timings.silence,
                 address: listener.address.clone(),
@@ -168,10 +173,17 @@ impl Coordinator {
                 store: self.store.clone(),
                 executor: queues.operators.clone(),
                 hold_requests: self.executor.holds.requests.subscribe(),
+                interest: self.executor.idleness.interest.subscribe(),
+                rolling: self.settings.rolling.clone(),
                 scheduler: self.settings.scheduler,
                 quarantine: self.settings.quarantine,
             };
             servers.spawn(until_stopped(stop.clone(), reconciler.run()));
+        }
+        if let Some(policy) = &self.settings.rolling {
+            tracing::info!("rolling tests: {policy}");
+            let lookout = watch_list::keep_fresh(self.store.clone(), queues.operators.clone());
+            servers.spawn(until_stopped(stop.clone(), lookout));
         }
         if let Some(webhook) = self.settings.webhook {
             let delivery = webhook.deliver(self.store.clone());

@@ -1,22 +1,24 @@
 //! Acts on the fleet's state: it tells each agent its node's verdict, and has the scheduler hold
-//! and quarantine nodes.
+//! and quarantine nodes. It also finds out for the executor which nodes are due, and which idle.
 //!
 //! It runs beside the executor, which therefore never waits for a slow scheduler.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fleet_proto::NodeVerdict;
 use fleet_proto::text::printable;
 use fleet_scheduler::holding::{Answer, HoldRequests, Holder};
+use fleet_scheduler::occupancy::{self, Occupancy};
 use fleet_scheduler::{Scheduler, View, quarantine};
 use tokio::sync::{mpsc, watch};
 
-use crate::Error;
-use crate::executor::Request;
+use crate::executor::{Interest, Request};
 use crate::fleet::Fleet;
+use crate::occupancy_poll::{OccupancyPoll, POLL_WHILE_WAITING};
 use crate::store::Store;
+use crate::{Error, Policy};
 
 /// How often it checks for changes.
 const TICK: Duration = Duration::from_millis(500);
@@ -49,6 +51,10 @@ pub struct Reconciler {
     pub executor: mpsc::Sender<Request>,
     /// The nodes that the runs want held.
     pub hold_requests: watch::Receiver<HoldRequests>,
+    /// The nodes of which the executor wants to know whether they are idle.
+    pub interest: watch::Receiver<Interest>,
+    /// With one, the executor is also told how the nodes stand against its suite.
+    pub rolling: Option<Policy>,
     /// With no scheduler, it only hands out verdicts.
     pub scheduler: Option<Arc<dyn Scheduler>>,
     /// With none, failed nodes stay in service.
@@ -59,6 +65,7 @@ impl Reconciler {
     /// Runs until the store fails.
     pub async fn run(mut self) -> Result<(), Error> {
         let mut marks = Marks::default();
+        let mut poll = OccupancyPoll::default();
         let mut verdicts = Arc::<[NodeVerdict]>::default();
         let mut verdicts_expire_at = Instant::now();
         let mut hardware_counts_from = Instant::now();
@@ -68,6 +75,8 @@ impl Reconciler {
             // requests first therefore never releases a node on an out-of-date verdict.
             let requests_changed = self.hold_requests.has_changed().unwrap_or(false);
             let requests = self.hold_requests.borrow_and_update().clone();
+            let interest_changed = self.interest.has_changed().unwrap_or(false);
+            let interest = self.interest.borrow_and_update().clone();
 
             let now = Instant::now();
             let state_changed = self.fleet.take_state_change();
@@ -75,6 +84,7 @@ impl Reconciler {
             let verdicts_are_stale = state_changed || hardware_changed || now >= verdicts_expire_at;
             if verdicts_are_stale {
                 verdicts = self.fleet.verdicts().await?.into();
+                self.send_standings().await?;
                 verdicts_expire_at = now + VERDICTS_LIFETIME;
                 hardware_counts_from = now + HARDWARE_BACKOFF * now.elapsed();
                 self.executor
@@ -83,22 +93,35 @@ impl Reconciler {
                     .ok();
             }
 
-            let is_due = requests_changed || verdicts_are_stale || now >= next_poll_at;
+            let has_news = requests_changed || interest_changed || verdicts_are_stale;
+            let is_due = has_news || now >= next_poll_at;
             if is_due && let Some(scheduler) = self.scheduler.clone() {
-                let pause = if requests.is_empty() {
-                    POLL_AT_REST
-                } else {
+                let pause = if !requests.is_empty() {
                     POLL_WHILE_HOLDING
+                } else if !interest.waiting.is_empty() {
+                    POLL_WHILE_WAITING
+                } else {
+                    POLL_AT_REST
                 };
+                let watched = poll.names(&interest, now);
                 marks = self
-                    .update_scheduler(scheduler, marks, verdicts.clone(), requests)
+                    .update_scheduler(scheduler, marks, verdicts.clone(), requests, watched)
                     .await?;
+                poll.note_pass(now, Instant::now());
                 next_poll_at = Instant::now() + pause;
                 // A slow scheduler is asked less often.
                 tokio::time::sleep(now.elapsed()).await;
             }
             tokio::time::sleep(TICK).await;
         }
+    }
+
+    async fn send_standings(&self) -> Result<(), Error> {
+        if let Some(policy) = &self.rolling {
+            let standings = self.fleet.standings(policy.burn_in.clone()).await?;
+            self.executor.send(Request::Standings(standings)).await.ok();
+        }
+        Ok(())
     }
 
     /// The scheduler's calls block, so `marks` goes to another thread, and is returned afterwards.
@@ -108,14 +131,20 @@ impl Reconciler {
         mut marks: Marks,
         verdicts: Arc<[NodeVerdict]>,
         requests: HoldRequests,
+        watched: BTreeSet<String>,
     ) -> Result<Marks, Error> {
         let settings = self.quarantine;
         let task = tokio::task::spawn_blocking(move || {
-            let pass = marks.update(&*scheduler, settings, &verdicts, &requests);
+            let pass = marks.update(&*scheduler, settings, &verdicts, &requests, &watched);
             (marks, pass)
         });
         let (marks, pass) = task.await.map_err(|_| Error::Reconciler)?;
 
+        // These go first, so that a run which is refused a node knows why.
+        if !pass.occupancies.is_empty() {
+            let occupancies = Request::Occupancies(pass.occupancies);
+            self.executor.send(occupancies).await.ok();
+        }
         self.executor.send(Request::Holds(pass.answers)).await.ok();
         for StepTaken { action, detail } in pass.steps_taken {
             tracing::info!("{action} {detail}");
@@ -139,6 +168,7 @@ struct Marks {
 #[derive(Default)]
 struct Pass {
     answers: Vec<Answer>,
+    occupancies: BTreeMap<String, Occupancy>,
     steps_taken: Vec<StepTaken>,
     /// The scheduler failed a call, so some failed nodes may not be in quarantine yet.
     is_quarantine_incomplete: bool,
@@ -159,9 +189,10 @@ impl Marks {
         settings: Option<Quarantine>,
         verdicts: &[NodeVerdict],
         requests: &HoldRequests,
+        watched: &BTreeSet<String>,
     ) -> Pass {
         let mut pass = Pass::default();
-        let requested = requests.keys().cloned().collect();
+        let requested = requests.keys().chain(watched).cloned().collect();
         let mut look = scheduler.look(&requested);
         if let Some(settings) = settings
             && let Ok(view) = &look
@@ -171,6 +202,10 @@ impl Marks {
         // The view would show a hold where there is now a quarantine, which would be lifted.
         if !pass.steps_taken.is_empty() {
             look = scheduler.look(&requested);
+        }
+
+        if let Ok(view) = &look {
+            pass.find_idle_nodes(scheduler, view, watched);
         }
 
         // Until it is known to be in quarantine, or to be left out of it, a failed node stays held.
@@ -225,6 +260,20 @@ impl Pass {
             match step.take(scheduler, mark) {
                 Ok(()) => self.steps_taken.push(StepTaken { action, detail }),
                 Err(error) => self.note_failure(&error),
+            }
+        }
+    }
+
+    fn find_idle_nodes(
+        &mut self,
+        scheduler: &dyn Scheduler,
+        view: &View,
+        names: &BTreeSet<String>,
+    ) {
+        match occupancy::of_nodes(scheduler, view, names) {
+            Ok(occupancies) => self.occupancies = occupancies,
+            Err(error) => {
+                self.warnings.insert(error.to_string());
             }
         }
     }
@@ -293,7 +342,13 @@ mod tests {
 
         let mut marks = Marks::default();
         for expected in [Mark::Hold, Mark::Quarantine] {
-            marks.update(&scheduler, Some(settings), &verdicts, &HoldRequests::new());
+            marks.update(
+                &scheduler,
+                Some(settings),
+                &verdicts,
+                &HoldRequests::new(),
+                &BTreeSet::new(),
+            );
             let view = scheduler.look(&BTreeSet::new()).unwrap();
             assert_eq!(view["bad"].mark, Some(expected));
             assert_eq!(view["good"].mark, None);

@@ -87,6 +87,36 @@ pub fn checked(spec: Option<&RunSpec>) -> Result<&BurnInSpec, Status> {
     Ok(spec)
 }
 
+/// Whether the run waits for idle nodes. It is refused if it is one that cannot.
+pub fn check_when_idle(spec: &RunSpec) -> Result<bool, Status> {
+    let Some(patience) = &spec.when_idle else {
+        return Ok(false);
+    };
+    let Some(burn_in) = spec.burn_in() else {
+        return Err(Status::invalid_argument(
+            "only a burn-in can wait for idle nodes",
+        ));
+    };
+    require(
+        burn_in.network.is_none(),
+        "--when-idle takes each node by itself, and so cannot test the network. Give --devices \
+         gpu,host",
+    )?;
+    require(
+        !burn_in.share_node,
+        "--when-idle waits for a whole node, so leave out --share-node",
+    )?;
+    require(
+        spec.allocation.is_empty(),
+        "the nodes of your allocation are yours already, so leave out --when-idle",
+    )?;
+    require(
+        (1..=MAX_DURATION_MS).contains(&patience.max_wait_ms),
+        "--max-wait is more than 0, and at most 30 days",
+    )?;
+    Ok(true)
+}
+
 /// The known nodes that are selected, and a bare entry for each expected node that is absent.
 pub fn resolve(
     nodes: &str,
@@ -285,6 +315,7 @@ pub fn preview(
     };
     Ok(RunPreview {
         trial_nodes: 0,
+        waits_for_idle_nodes: false,
         gpus: cards.clone().count() as u32,
         gpus_of_unknown_power: cards.filter(|gpu| gpu.power_limit_w.is_none()).count() as u32,
         peak_gpu_watts,

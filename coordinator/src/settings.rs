@@ -6,7 +6,7 @@ use std::time::Duration;
 use fleet_proto::{Limit, Timings};
 use fleet_scheduler::Scheduler;
 
-use crate::{Database, Quarantine, Webhook};
+use crate::{Database, Policy, Quarantine, Webhook};
 
 /// How long a coordinator lives.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,6 +45,8 @@ pub struct Settings {
     pub scheduler: Option<Arc<dyn Scheduler>>,
     /// With this, nodes that have failed are taken out of the scheduler's service.
     pub quarantine: Option<Quarantine>,
+    /// With one, it tests idle nodes by itself.
+    pub rolling: Option<Policy>,
     /// How long it waits for its agents.
     pub timings: Timings,
 }
@@ -65,6 +67,7 @@ impl Settings {
             webhook: None,
             scheduler: None,
             quarantine: None,
+            rolling: None,
             timings: Timings::default(),
         }
     }

@@ -12,6 +12,7 @@ mod network;
 pub mod outcome_table;
 mod ranks;
 pub mod ratings;
+mod rolling;
 mod selection;
 pub mod tables;
 mod test_kinds;

@@ -180,6 +180,15 @@ impl ActiveRun {
         Some(self.open.get(task.id.as_str())?.delivery)
     }
 
+    /// The time that a task has waited for its hold does not count against its deadline.
+    pub fn restart_deadline_if_unsent(&mut self, task: &Task, now: Instant) {
+        if let Some(open) = self.open.get_mut(task.id.as_str())
+            && open.delivery != Delivery::Sent
+        {
+            open.since = now;
+        }
+    }
+
     /// Copies of the tasks of a node that have not ended, so that the run can change meanwhile.
     pub fn open_tasks(&self, node: &str) -> Vec<Task> {
         self.evidence

@@ -1,11 +1,12 @@
 //! The loop that every run is: ask the planner, store its steps, send them, and at the end have the
 //! run judged.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use fleet_diagnosis::{Evidence, Experiment, StateUpdate};
 use fleet_platform::unix_ms;
-use fleet_proto::ids::TaskId;
+use fleet_proto::ids::{NodeName, TaskId};
 use fleet_proto::run::State;
 use fleet_proto::{BurnInSpec, CardEvent, Outcome, Run};
 
@@ -95,8 +96,10 @@ impl Executor {
             let Some(mut active) = self.runs.remove(&id) else {
                 continue;
             };
-            let is_due =
-                active.judging.is_none() && active.needs_planning && now >= active.next_planning;
+            let is_due = active.judging.is_none()
+                && active.needs_planning
+                && now >= active.next_planning
+                && !self.awaits_handover(&active);
             let judged = match active.judging.take_if(|judging| judging.is_finished()) {
                 Some(judging) => Some(judging.await.map_err(|_| Error::Judging(id))?),
                 None if is_due => self.advance(&mut active, now).await?,
@@ -118,6 +121,9 @@ impl Executor {
         now: Instant,
     ) -> Result<Option<Judged>, Error> {
         let began = Instant::now();
+        if active.is_patient() {
+            self.leave_wanted_nodes(active, now);
+        }
         let plan = if active.is_cancelling() {
             Plan::default()
         } else {
@@ -148,7 +154,7 @@ impl Executor {
         };
         // A node that was away before this coordinator took the run up is not waited for.
         let patience = self.settings.timings.give_up().min(now - active.since);
-        let presence = |name: &str| {
+        let connection = |name: &str| {
             if active.offline_at_start.contains(name) {
                 return Presence::Gone;
             }
@@ -160,6 +166,26 @@ impl Executor {
                 Some(away) if away <= patience => Presence::Expected,
                 Some(_) => Presence::Gone,
             }
+        };
+        let mut occupied = BTreeSet::new();
+        if active.is_patient() {
+            let is_free = |name: &&NodeName| self.is_free_for(active, name, now);
+            occupied.extend(
+                active
+                    .unsettled
+                    .iter()
+                    .filter(|name| !is_free(name))
+                    .cloned(),
+            );
+        }
+        // `--when-idle` also waits for a node that has been switched off since the run began.
+        let waits_for_absent = active.is_patient() && active.run.rolling().is_none();
+        let presence = |name: &str| match connection(name) {
+            Presence::Online if occupied.contains(name) => Presence::Occupied,
+            Presence::Gone if waits_for_absent && !active.offline_at_start.contains(name) => {
+                Presence::Occupied
+            }
+            as_it_is => as_it_is,
         };
         let around = Surroundings {
             presence: &presence,
@@ -268,6 +294,7 @@ impl Executor {
         self.fleet
             .take_in(judged.updates, Some(&run), run.simulated)
             .await?;
+        self.rolling.note_end(&run);
         // At once, so that the next run asks for these nodes on its own terms.
         self.give_up_spare_holds();
         tracing::info!(run = run.id, cause = run.cause, "{}", run.state().name());

@@ -7,7 +7,7 @@ use std::time::Instant;
 use fleet_diagnosis::{Attempt, NodeEvidence};
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ids::NodeName;
-use fleet_proto::{Ending, Run, Task};
+use fleet_proto::{Ending, Run, RunSpec, Task};
 use fleet_scheduler::holding::{Answer, HoldRequest, HoldRequests};
 use tokio::sync::watch;
 
@@ -43,14 +43,17 @@ impl Holds {
         if self.allow(node) {
             return true;
         }
-        if !self.requests.borrow().contains_key(node) {
+        let spec = run.spec.as_ref();
+        let waits_for_jobs = spec.is_some_and(RunSpec::insists);
+        // A run that takes a node over from a rolling test does not take over its patience.
+        let is_alike = |request: &HoldRequest| request.waits_for_jobs == waits_for_jobs;
+        if !self.requests.borrow().get(node).is_some_and(is_alike) {
             self.requests_made += 1;
-            let spec = run.spec.as_ref();
             let request = HoldRequest {
                 number: self.requests_made,
                 allocation: spec.map(|spec| spec.allocation.clone()).unwrap_or_default(),
                 on_drained: spec.is_some_and(|spec| spec.on_drained),
-                ..HoldRequest::default()
+                waits_for_jobs,
             };
             self.requests.send_modify(|requests| {
                 requests.insert(node.into(), request);
@@ -63,7 +66,12 @@ impl Holds {
     /// would take their drains for left-overs, and lift them.
     pub fn resume(&mut self, active: &ActiveRun) {
         for node in active.evidence.nodes.values() {
-            if node.is_working() || has_flaw(node) || active.keeps_as_partner(node) {
+            let is_needed = if active.is_patient() {
+                active.occupies(node.name())
+            } else {
+                node.is_working() || has_flaw(node) || active.keeps_as_partner(node)
+            };
+            if is_needed {
                 self.secure(node.name(), &active.run);
             }
         }
@@ -95,6 +103,9 @@ impl ActiveRun {
     /// A node that has passed goes back at once. One with any flaw is kept for its retest, and for
     /// its verdict. In a test of the network, any node may yet be needed as a partner.
     fn needs(&self, name: &str) -> bool {
+        if self.is_patient() {
+            return self.occupies(name);
+        }
         let Some(node) = self.evidence.nodes.get(name) else {
             return false;
         };
@@ -157,6 +168,7 @@ impl Executor {
             }
             for task in &waiting {
                 if !active.is_cancelling() {
+                    active.restart_deadline_if_unsent(task, now);
                     dispatch::send_task(active, task, &mut self.holds, &mut self.registry, now);
                 } else if active.delivery(task) == Some(Delivery::NotSent) {
                     // It will never be sent, so no agent will report on it.

@@ -10,6 +10,7 @@ mod dispatch;
 mod events;
 mod hello;
 mod holds;
+mod idleness;
 mod last_seen;
 mod looks;
 mod notices;
@@ -19,6 +20,7 @@ mod pruning;
 mod registry;
 mod requests;
 mod retention_clock;
+mod rolling;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -33,6 +35,8 @@ use fleet_proto::run::State;
 use self::active_run::ActiveRun;
 use self::events::Uncommitted;
 use self::holds::Holds;
+use self::idleness::Idleness;
+pub(crate) use self::idleness::Interest;
 use self::last_seen::LastSeen;
 use self::looks::Looks;
 use self::pruning::Pruning;
@@ -41,6 +45,8 @@ pub use self::registry::Stream;
 use self::requests::{AGENTS_QUEUE, Inbox, answer};
 pub use self::requests::{Incoming, Reply, Request};
 pub(crate) use self::requests::{Queues, queues};
+pub use self::rolling::DueQuestion;
+use self::rolling::Rolling;
 use crate::fleet::Fleet;
 use crate::reports::Reports;
 use crate::store::Store;
@@ -65,6 +71,8 @@ pub struct Executor {
     pub(crate) reports: Arc<Reports>,
     pub(crate) fleet: Fleet,
     pub(crate) holds: Holds,
+    pub(crate) idleness: Idleness,
+    rolling: Rolling,
     registry: Registry,
     runs: BTreeMap<RunId, ActiveRun>,
     uncommitted: Uncommitted,
@@ -86,10 +94,12 @@ impl Executor {
         let mut executor = Self {
             fleet: Fleet::restore(store.clone(), settings.webhook.is_some()).await?,
             pruning: Pruning::restore(&store, now).await?,
+            rolling: Rolling::restore(&store, settings.rolling.clone()).await?,
             store,
             settings: settings.clone(),
             reports: Arc::default(),
             holds: Holds::new(settings.scheduler.is_some()),
+            idleness: Idleness::new(settings.scheduler.is_some()),
             registry: Registry::default(),
             runs: BTreeMap::new(),
             uncommitted: Uncommitted::default(),
@@ -217,6 +227,10 @@ impl Executor {
                     self.registry.tell_verdict(verdict, now);
                 }
             }
+            Request::Occupancies(occupancies) => self.idleness.update(occupancies),
+            Request::Standings(standings) => self.rolling.take_standings(standings),
+            Request::WatchList(list) => self.rolling.take_watch_list(list),
+            Request::Due(question, reply) => answer(reply, self.due_nodes(&question, now)),
             Request::Nodes(selection, reply) => answer(reply, self.nodes(&selection, now)),
             Request::Preview(spec, reply) => answer(reply, self.preview(spec.map(|spec| *spec))),
             Request::Start(request, reply) => answer(reply, self.start(*request, now).await?),
@@ -255,7 +269,10 @@ impl Executor {
         self.close_overdue(now);
         self.looks
             .close_overdue(|node| self.registry.online(node), now);
+        self.give_way(now);
         self.give_up_spare_holds();
+        self.start_rolling_tests(now).await?;
+        self.publish_interest();
         for active in self.runs.values_mut() {
             let is_watched = active.progress.receiver_count() > 0;
             if is_watched && active.judging.is_none() {

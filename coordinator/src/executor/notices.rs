@@ -60,14 +60,27 @@ impl Notices {
         self.add(&hostlist::fold(&joint.nodes), &joint.job.news(number));
     }
 
+    /// Announces that a node's tasks are being stopped. That is said once, however long it takes.
+    pub fn note_giving_way(&mut self, node: &str, why: &str) {
+        let news = format!("giving way, because {why}");
+        let text = line(node, &news);
+        if self.0.back().is_none_or(|last| last.text != text) {
+            self.add(node, &news);
+        }
+    }
+
     fn add(&mut self, subject: &str, news: &str) {
         let number = self.0.back().map_or(1, |last| last.number + 1);
-        let text = text::shorten(&format!("{subject}: {news}"), MAX_NOTICE_CHARS);
+        let text = line(subject, news);
         self.0.push_back(Notice { number, text });
         if self.0.len() > NOTICES_KEPT {
             self.0.pop_front();
         }
     }
+}
+
+fn line(subject: &str, news: &str) -> String {
+    text::shorten(&format!("{subject}: {news}"), MAX_NOTICE_CHARS)
 }
 
 fn news(attempt: &Attempt, fact: &Fact) -> Option<String> {

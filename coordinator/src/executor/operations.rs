@@ -74,16 +74,13 @@ impl Executor {
     }
 
     /// A node belongs to one run from that run's start to its end, because any of its cards may be
-    /// wanted as a control.
+    /// wanted as a control. Only a run that waits for idle nodes lets another take them.
     fn check_free<'a>(
         &self,
         names: impl Iterator<Item = &'a String> + Clone,
     ) -> Result<(), Status> {
         for (id, active) in &self.runs {
-            let is_in_run = |name: &&String| {
-                let node = active.evidence.nodes.get(name.as_str());
-                node.is_some_and(|node| !node.never_joined())
-            };
+            let is_in_run = |name: &&String| active.owns(name);
             if let Some(taken) = listed(names.clone().filter(is_in_run)) {
                 return Err(Status::failed_precondition(format!(
                     "run {id} has {taken}: wait for it with `fleetctl watch {id}`, cancel it, \
@@ -108,6 +105,7 @@ impl Executor {
         environment: &[Vec<u8>],
     ) -> Result<Checked, Status> {
         let is_online = |name: &str| self.registry.online(name);
+        let waits_for_idle_nodes = spec.map(scope::check_when_idle).transpose()? == Some(true);
         if let Some(spec) = spec.and_then(RunSpec::reproduce) {
             job_scope::check(spec, environment)?;
             let nodes = self.selected_nodes(&spec.nodes, "")?;
@@ -119,7 +117,8 @@ impl Executor {
         let mut nodes = self.selected_nodes(&spec.nodes, &spec.expect_nodes)?;
         network_scope::keep_partners(spec, &mut nodes, is_online);
         self.check_free(nodes.iter().map(|node| &node.node))?;
-        let preview = scope::preview(spec, &self.settings.limits, &nodes, is_online)?;
+        let mut preview = scope::preview(spec, &self.settings.limits, &nodes, is_online)?;
+        preview.waits_for_idle_nodes = waits_for_idle_nodes;
         Ok(Checked { preview, nodes })
     }
 
@@ -263,7 +262,10 @@ fn audit_detail(run: &Run) -> String {
     let nodes = text::shorten(&run.nodes, HOSTLIST_CHARS_IN_THE_AUDIT_LOG);
     let work = match run.reproduce().and_then(|spec| spec.job.as_ref()) {
         Some(job) => format!("the job {:?}", job.command),
-        None => "a burn-in".into(),
+        None => match run.rolling() {
+            Some(test) => format!("a rolling test ({})", test.reason().name()),
+            None => "a burn-in".into(),
+        },
     };
     format!("run {} on {nodes}: {work}", run.id)
 }

@@ -42,11 +42,13 @@ impl DeviceCounts {
         self.changed.insert(node.into());
     }
 
-    fn total(&mut self, spec: &BurnInSpec, evidence: &Evidence) -> Count {
+    fn total(&mut self, spec: &BurnInSpec, evidence: &Evidence, is_patient: bool) -> Count {
         for name in self.changed.drain() {
             let node = evidence.nodes.get(&*name);
             let targets = node.map(|node| node.targets(spec)).unwrap_or_default();
-            let done = targets.iter().filter(|target| is_done(target)).count();
+            let is_to_start_again = is_patient && node.is_some_and(NodeEvidence::was_interrupted);
+            let is_through = |target: &&Target<'_>| is_done(target) && !is_to_start_again;
+            let done = targets.iter().filter(is_through).count();
             let ports = node.map(count_ports).unwrap_or_default();
             self.by_node.insert(
                 name,
@@ -136,10 +138,16 @@ impl ActiveRun {
             ..Progress::default()
         };
         if let Some(spec) = self.run.burn_in() {
-            let count = self.counts.total(spec, &self.evidence);
+            let is_patient = self.is_patient();
+            let count = self.counts.total(spec, &self.evidence, is_patient);
             progress.devices = count.devices;
             progress.devices_done = count.done;
             progress.remaining_ms = self.remaining_ms(spec, is_online, now);
+        }
+
+        if self.is_patient() {
+            let is_waiting = |name: &&NodeName| !self.occupies(name);
+            progress.nodes_waiting = self.unsettled.iter().filter(is_waiting).count() as u32;
         }
 
         let mut running = Vec::new();

@@ -1,19 +1,22 @@
 //! What the services ask of the executor, and the queues in which that waits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use fleet_diagnosis::NodeStanding;
 use fleet_proto::ids::{NodeName, RunId};
 use fleet_proto::{
-    Hello, LookAnswer, LookRequest, Node, NodeVerdict, Observation, Progress, Run, RunPreview,
-    RunSpec, StartRunRequest,
+    DueNode, Hello, LookAnswer, LookRequest, Node, NodeVerdict, Observation, Progress, Run,
+    RunPreview, RunSpec, StartRunRequest,
 };
 use fleet_scheduler::holding::Answer;
+use fleet_scheduler::occupancy::Occupancy;
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::looks::Snapshots;
-use super::{Stream, hello};
+use super::{DueQuestion, Stream, hello};
+use crate::rolling::watch_list::WatchList;
 use crate::store::Event;
 
 /// When this many requests of agents wait, their senders do too.
@@ -42,6 +45,14 @@ pub enum Request {
     Holds(Vec<Answer>),
     /// The fleet's state of these nodes, for their agents.
     Verdicts(Vec<NodeVerdict>),
+    /// What the scheduler is doing with nodes that runs are testing or waiting for.
+    Occupancies(BTreeMap<String, Occupancy>),
+    /// How every node stands against the suite of the rolling policy.
+    Standings(Vec<NodeStanding>),
+    /// The nodes whose jobs have been failing.
+    WatchList(WatchList),
+    /// Lists the queue of a rolling policy.
+    Due(Box<DueQuestion>, Reply<Vec<DueNode>>),
     /// Lists the nodes that a selection takes.
     Nodes(String, Reply<Vec<Node>>),
     /// Says what a run would load.

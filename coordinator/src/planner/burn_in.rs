@@ -46,7 +46,7 @@ pub fn next(
     for node in evidence.nodes.values().filter(|node| takes_part(node)) {
         match (around.presence)(node.name()) {
             Presence::Online if has_trouble => targets.extend(node.targets(spec)),
-            Presence::Expected => {
+            Presence::Expected | Presence::Occupied => {
                 return Plan {
                     steps: Vec::new(),
                     waiting: true,
@@ -87,7 +87,7 @@ fn traffic<'a>(
     collectives::next(spec, evidence, &is_available, &has_sound_ports, gate)
 }
 
-fn takes_part(node: &NodeEvidence) -> bool {
+pub(super) fn takes_part(node: &NodeEvidence) -> bool {
     !node.never_joined() && !node.went_away()
 }
 
@@ -119,7 +119,7 @@ fn first_pass<'a>(
                     return false;
                 }
             }
-            Presence::Expected => plan.waiting = true,
+            Presence::Expected | Presence::Occupied => plan.waiting = true,
             Presence::Gone => {}
         }
         true
@@ -142,7 +142,7 @@ fn first_pass<'a>(
 }
 
 /// After a node's survey, the tests of its devices. After those, the tests of its links.
-fn steps_of_node(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Step> {
+pub(super) fn steps_of_node(spec: &BurnInSpec, node: &NodeEvidence) -> Vec<Step> {
     if !node.surveyed || !node.open_attempts().all(Attempt::is_of_link) {
         return Vec::new();
     }

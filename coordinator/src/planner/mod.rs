@@ -13,6 +13,7 @@ mod retest;
 mod step;
 mod tasks;
 mod trials;
+mod when_idle;
 
 use std::collections::BTreeSet;
 
@@ -32,6 +33,8 @@ pub enum Presence {
     Online,
     /// It has just lost its stream, and is worth waiting for.
     Expected,
+    /// Someone else is using it, and the run is one that waits for that to end.
+    Occupied,
     /// The run goes on without it.
     Gone,
 }
@@ -77,10 +80,13 @@ pub fn next(
     unsettled: &mut BTreeSet<NodeName>,
     around: &Surroundings<'_>,
 ) -> Plan {
-    match &spec.kind {
-        Some(Kind::BurnIn(spec)) => burn_in::next(spec, evidence, unsettled, around),
-        Some(Kind::Reproduce(spec)) => trials::next(spec, evidence, around),
-        None => Plan::default(),
+    match (&spec.kind, &spec.when_idle) {
+        (Some(Kind::BurnIn(spec)), None) => burn_in::next(spec, evidence, unsettled, around),
+        (Some(Kind::BurnIn(spec)), Some(patience)) => {
+            when_idle::next(spec, patience, evidence, unsettled, around)
+        }
+        (Some(Kind::Reproduce(spec)), _) => trials::next(spec, evidence, around),
+        (None, _) => Plan::default(),
     }
 }
 

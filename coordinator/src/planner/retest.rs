@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use fleet_diagnosis::{Attempt, Target};
+use fleet_diagnosis::{Attempt, NodeEvidence, Target};
 use fleet_proto::stress::Purpose;
 use fleet_proto::{BurnInSpec, Heating, Miscompares, Stress, Task, Test, TestPlan};
 
@@ -90,6 +90,24 @@ pub fn next<'a>(spec: &BurnInSpec, targets: &[Target<'a>], gate: &mut Gate<'a>) 
         }
     }
     planned
+}
+
+/// The same for one node that is at rest, whatever other nodes are doing. Its controls are its own.
+pub fn on_one_node<'a>(
+    spec: &BurnInSpec,
+    node: &'a NodeEvidence,
+    gate: &mut Gate<'a>,
+) -> Vec<Task> {
+    let targets = node.targets(spec);
+    let planned = next(spec, &targets, gate);
+    if !planned.is_empty() || gate.is_holding_back() {
+        return planned;
+    }
+    let mut loads = all_cards_together(spec, &targets);
+    if !loads.is_empty() && !gate.admit(&[node]) {
+        loads.clear();
+    }
+    loads
 }
 
 /// A card that was found busy when it was a control has an owner by now, and is not tried again.

@@ -87,6 +87,13 @@ impl Control for Services {
     type GetCardLifeStream = Items<ReportPiece>;
     type GetHistoryStream = Items<NodeHistory>;
     type LookAtJobsStream = Items<NodeSnapshot>;
+    type ListDueStream = Items<DueNode>;
+
+    async fn list_due(&self, call: Call<ListDueRequest>) -> Answer<Items<DueNode>> {
+        let caller = self.caller(&call)?.with_role(Role::Viewer)?;
+        let due = self.due_nodes(call.into_inner().policy).await?;
+        Ok(items(&caller, due))
+    }
 
     async fn look_at_jobs(&self, call: Call<LookRequest>) -> Answer<Items<NodeSnapshot>> {
         let caller = self.caller(&call)?.with_role(Role::Operator)?;
@@ -150,6 +157,9 @@ impl Control for Services {
             .is_some_and(|spec| spec.burn_in().is_none());
         let caller = if is_job { caller.with_jobs()? } else { caller };
         request.user = caller.name(&request.user);
+        if let Some(spec) = &mut request.spec {
+            spec.rolling = None;
+        }
         let run = self
             .ask(|reply| Request::Start(Box::new(request), reply))
             .await?;

@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod control;
+mod due;
 mod views;
 
 use std::sync::Arc;
@@ -45,6 +46,8 @@ pub struct Services {
     pub access: Arc<Access>,
     pub reports: Arc<Reports>,
     pub fleet: Fleet,
+    /// The policy for rolling tests, if there is one.
+    pub rolling: Option<Arc<crate::Policy>>,
     /// Room for events between their arrival and their commit, in bytes.
     pub room: Arc<Semaphore>,
     /// An agent's stream is given up after this long without a message.

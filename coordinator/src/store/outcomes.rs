@@ -12,6 +12,12 @@ use super::writer::{encoded, text};
 use super::{Result, Store};
 
 impl Store {
+    /// The number of the newest outcome, which rises whenever one is stored. 0 if there is none.
+    pub async fn last_outcome_number(&self) -> Result<i64> {
+        let newest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM outcomes");
+        Ok(newest.fetch_one(&self.pool).await?)
+    }
+
     /// Stores the outcomes whose ids are new, and returns how many those were. With an `actor`,
     /// that goes into the audit log.
     pub async fn add_outcomes(&self, outcomes: &[Outcome], actor: Option<&str>) -> Result<u64> {

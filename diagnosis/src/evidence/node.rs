@@ -63,8 +63,19 @@ fn is_plain_link(attempt: &Attempt, inventory: &Inventory) -> bool {
             .all(|counter| attempt.rise(counter).unwrap_or(0) == 0)
 }
 
+fn shows_a_fault(attempt: &Attempt) -> bool {
+    let has_lost_data = attempt.rise(|health| health.ecc_uncorrected).unwrap_or(0) > 0;
+    attempt.trouble().is_some()
+        || has_lost_data
+        || attempt.ended(Kind::TooHot).is_some()
+        || attempt.clues.iter().any(|clue| clue.xid().is_some())
+}
+
 impl NodeEvidence {
     pub(super) fn add_attempt(&mut self, task: Task) {
+        if task.is_survey() && self.was_interrupted() {
+            self.start_again();
+        }
         self.shrink_plain_links();
         let attempt = Attempt {
             task,
@@ -81,6 +92,13 @@ impl NodeEvidence {
         if self.attempts.len() < FEW_ATTEMPTS {
             self.attempts.shrink_to_fit();
         }
+    }
+
+    /// Forgets a test that had to give way, and had found nothing.
+    fn start_again(&mut self) {
+        self.attempts.clear();
+        self.plain_links.clear();
+        self.surveyed = false;
     }
 
     /// Gives back the memory that its finished tests of links no longer need.
@@ -164,6 +182,20 @@ impl NodeEvidence {
             .iter()
             .filter_map(|attempt| attempt.ending.as_ref());
         endings.any(Ending::is_of_lost_node)
+    }
+
+    /// Whether the run has seen a sign of a fault on it, which no job should meet.
+    pub fn is_in_doubt(&self) -> bool {
+        self.attempts.iter().any(shows_a_fault) || self.has_lost_a_card() || self.went_away()
+    }
+
+    /// Whether other work kept its test from starting or from finishing, with nothing found so far.
+    pub fn was_interrupted(&self) -> bool {
+        let was_stopped = |attempt: &Attempt| {
+            attempt.ended(Kind::Busy).is_some() || attempt.ended(Kind::Cancelled).is_some()
+        };
+        let was_found_busy = self.surveyed && self.inventory.busy_card().is_some();
+        (was_found_busy || self.attempts.iter().any(was_stopped)) && !self.is_in_doubt()
     }
 
     /// Why the node is not to be loaded, if the survey found a job on one of its cards.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use fleet_proto::ending::Kind;
 use fleet_proto::stress::Purpose;
-use fleet_proto::{Ending, Inventory, PciCard, Test, run, text};
+use fleet_proto::{Ending, Inventory, PciCard, Selection, Test, run, text};
 
 use super::case::{ids_of, nodes_of};
 use super::wording::{sentence, short_hostlist};
@@ -49,10 +49,14 @@ struct Group<'a> {
 pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     let judged = outcome.judged_devices();
     let mut groups = BTreeMap::<_, Group<'_>>::new();
+    let offline_at_start = Selection::parse_names(&case.run.offline_nodes).unwrap_or_default();
     for target in case.targets {
         if !judged.contains(&target.id)
-            && let Some(reason) = why_untested(case, target)
+            && let Some(mut reason) = why_untested(case, target)
         {
+            if case.run.when_idle().is_some() && !offline_at_start.contains(target.node.name()) {
+                reason = why_never_idle(case, target.node, reason);
+            }
             let group = groups.entry((reason.code, reason.remedy)).or_default();
             group.devices.push(target);
             group.details.push(reason.detail);
@@ -85,6 +89,24 @@ fn why_untested(case: &Case<'_>, target: &Target<'_>) -> Option<Reason> {
         Some(ending) => of_ending(ending, target.node),
         None => Reason::still_running(),
     })
+}
+
+/// In a run that waits for idle nodes, a test stops without being cancelled, and a node that is
+/// online may never start.
+fn why_never_idle(case: &Case<'_>, node: &NodeEvidence, reason: Reason) -> Reason {
+    let gave_way = reason.code == Code::Cancelled;
+    let never_started = reason.code == Code::NodeUnreachable && !node.went_away();
+    match case.run.state() {
+        run::State::Running if gave_way => Reason::still_running(),
+        run::State::Finished if gave_way || never_started => Reason::new(
+            Code::Busy,
+            "the node was in use or offline until --max-wait ran out",
+        ),
+        _ if gave_way && !case.run.ending_note.is_empty() => {
+            Reason::new(Code::Cancelled, &case.run.ending_note)
+        }
+        _ => reason,
+    }
 }
 
 /// The reason that an ending gives, or else why no test started on the node.

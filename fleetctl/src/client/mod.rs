@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod agent_status;
 pub mod data_dir;
+pub mod due;
 mod embedded;
 pub mod follow;
 pub mod invitation;

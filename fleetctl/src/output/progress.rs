@@ -129,7 +129,7 @@ fn share_done(progress: &Progress) -> Option<Share> {
             total: spec.max_trials.into(),
         });
     }
-    if is_past_planned_time(progress) {
+    if is_past_planned_time(progress) || progress.nodes_waiting > 0 {
         return None;
     }
     Some(Share {
@@ -156,6 +156,9 @@ fn status_line(progress: &Progress) -> String {
     let is_cancelling = progress.run.as_ref().map(Run::state) == Some(run::State::Cancelling);
     let state = if is_cancelling {
         format!("stopping; {running} running")
+    } else if progress.nodes_waiting > 0 {
+        let nodes = count(progress.nodes_waiting, "node");
+        format!("waiting for {nodes}; {running} running")
     } else if !is_past_planned_time(progress) {
         let remaining = duration(progress.remaining_ms);
         format!("about {remaining} left; {running} running")

@@ -21,6 +21,7 @@ mod nccl;
 mod on_the_node;
 mod operations;
 mod recovery;
+mod rolling;
 mod setups;
 mod state;
 mod suites;

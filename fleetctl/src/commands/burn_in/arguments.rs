@@ -61,6 +61,18 @@ pub struct Arguments {
     /// Test a node's idle GPUs even if another of its GPUs is in use
     #[arg(long)]
     pub share_node: bool,
+    /// Wait for each node to be idle, and give way to jobs. A busy node is tested later
+    #[arg(long, conflicts_with = "share_node")]
+    pub when_idle: bool,
+    /// With --when-idle, how long to wait for busy nodes. Those still busy are then untested
+    #[arg(
+        long,
+        requires = "when_idle",
+        default_value = "24h",
+        value_parser = parse::duration,
+        value_name = "DURATION"
+    )]
+    pub max_wait: Duration,
     /// Print the run's number and return at once. `fleetctl watch` follows the run
     #[arg(long, conflicts_with = "output")]
     pub detach: bool,

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use fleet_proto::run_spec::Kind;
-use fleet_proto::{BurnInSpec, RunPreview, RunSpec, TestPlan, ids};
+use fleet_proto::{BurnInSpec, RunPreview, RunSpec, TestPlan, WhenIdle, ids};
 use tonic::{Code, Status};
 
 pub use self::arguments::Arguments;
@@ -80,6 +80,10 @@ async fn start(
         burn_in.network.is_none() || preview.network.is_some(),
         "the coordinator is too old to test the network. Upgrade it, or leave the network out \
          with --devices"
+    );
+    ensure!(
+        !arguments.when_idle || preview.waits_for_idle_nodes,
+        "the coordinator is too old for --when-idle. Upgrade it"
     );
     let format = arguments.report.answer_format();
     if arguments.dry_run {
@@ -209,6 +213,8 @@ async fn preview(
 ) -> Result<Planned> {
     let kind = Kind::BurnIn(burn_in);
     let mut spec = launcher::run_spec(kind, &arguments.reach, &arguments.connection)?;
+    let max_wait_ms = parse::milliseconds(arguments.max_wait);
+    spec.when_idle = arguments.when_idle.then_some(WhenIdle { max_wait_ms });
     spec.sort();
     let preview = session.preview(&spec).await?;
     Ok(Planned { spec, preview })

@@ -195,6 +195,13 @@ fn pace(spec: &BurnInSpec, preview: &RunPreview) -> String {
 
 /// The coordinator adds up the devices' time budgets. A run never cuts a test short to keep to one.
 fn planned_time(preview: &RunPreview) -> String {
+    if preview.waits_for_idle_nodes {
+        return format!(
+            "Planned time: {}, if every node is idle. A busy node is waited for, and a test gives \
+             way to jobs.",
+            duration(preview.duration_ms)
+        );
+    }
     let end_unix_ms = fleet_platform::unix_ms().saturating_add(preview.duration_ms);
     format!(
         "Planned time: {}, until {}. It takes longer if a test needs more time to finish, a card \

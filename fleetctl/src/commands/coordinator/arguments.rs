@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use fleet_coordinator::{Database, Mode, Quarantine, Settings, WebSettings};
+use fleet_coordinator::{Database, Mode, Policy, Quarantine, Settings, WebSettings};
 use fleet_rpc::Address;
 
 use super::invite::Invite;
+use super::rolling::RollingFlags;
 use crate::cli::{DaemonOptions, Limits, Scheduling, database, parse};
 use crate::config::text_file;
 use crate::exit::WrongUsage;
@@ -125,6 +126,12 @@ pub struct Arguments {
         value_name = "MODE"
     )]
     quarantine: QuarantineMode,
+    /// Show which nodes the --rolling flags would make due, and start nothing. It asks the
+    /// coordinator that is running on this machine
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub rolling: RollingFlags,
     #[command(flatten)]
     pub scheduling: Scheduling,
     #[command(flatten)]
@@ -182,7 +189,9 @@ impl Arguments {
             None | Some("") => None,
             Some(url) => Some(url.parse().map_err(WrongUsage::new)?),
         };
+        let rolling = self.rolling.policy()?.map(Policy::try_from);
         Ok(Settings {
+            rolling: rolling.transpose().map_err(WrongUsage)?,
             scheduler,
             quarantine,
             tls,

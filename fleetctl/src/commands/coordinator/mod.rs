@@ -2,21 +2,25 @@
 
 mod arguments;
 mod invite;
+mod rolling;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use fleet_coordinator::{Coordinator, Database, Listener, Settings, Web, WebSettings};
+use fleet_coordinator::{Coordinator, Database, Listener, Policy, Settings, Web, WebSettings};
 use fleet_proto::Invitation;
 use fleet_rpc::Address;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 pub use self::arguments::Arguments;
+use crate::cli::{Connection, Format, Remote};
 use crate::client::data_dir::{DataDir, Holder, Lock};
+use crate::client::due;
 use crate::config::folders;
+use crate::exit::WrongUsage;
 use crate::output;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,6 +43,9 @@ struct Daemon {
 
 /// Serves the fleet until the daemon is stopped.
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
+    if arguments.dry_run {
+        return show_what_is_due(arguments).await;
+    }
     output::log::start(&arguments.daemon);
     let daemon = Daemon::new(arguments)?;
     let Lock::Acquired(data_dir) = DataDir::try_lock(&daemon.data_dir)? else {
@@ -53,6 +60,26 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     fleet_platform::this_process::raise_open_file_limit();
     daemon.serve().await?;
     tracing::info!("stopped");
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn show_what_is_due(arguments: Arguments) -> Result<ExitCode> {
+    let Some(policy) = arguments.rolling.policy()? else {
+        bail!(WrongUsage(
+            "--dry-run shows what rolling tests are due, so it needs --rolling SUITE".into()
+        ))
+    };
+    let checked = Policy::try_from(policy.clone()).map_err(WrongUsage)?;
+    let on_this_machine = Connection {
+        remote: Remote {
+            coordinator: None,
+            credentials: None,
+        },
+        data_dir: arguments.data_dir,
+    };
+    let nodes = due::list(&on_this_machine, Some(policy)).await?;
+    output::say(&format!("The policy is {checked}. Nothing is started."));
+    due::print(&nodes, Format::Text)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,5 +1,7 @@
 //! The lists of nodes, of runs and of explanations. Their JSON is a public contract.
 
+pub mod due;
+
 use std::collections::BTreeMap;
 
 use comfy_table::Color;
@@ -250,6 +252,7 @@ pub fn run_json(run: &Run) -> Value {
     value["suite"] = json!(run.burn_in().map(|spec| &spec.suite));
     value["cause"] = json!(non_empty(&run.cause));
     value["simulated"] = json!(run.simulated);
+    value["rolling"] = json!(run.rolling().map(|test| test.reason().name()));
     value
 }
 
@@ -258,7 +261,8 @@ pub(crate) fn run_kind(run: &Run) -> String {
     let kind = if let Some(job) = run.reproduce().and_then(|spec| spec.job.as_ref()) {
         format!("reproduce {}", job.name())
     } else if let Some(spec) = run.burn_in() {
-        format!("burn-in {}", spec.suite)
+        let verb = run.rolling().map_or("burn-in", |_| "rolling");
+        format!("{verb} {}", spec.suite)
     } else {
         String::new()
     };
