@@ -72,6 +72,7 @@ impl Device {
             control_for: Vec::new(),
             tested: None,
             passes: Vec::new(),
+            not_tested: Vec::new(),
             measured: None,
             sign_off: None,
             port: None,

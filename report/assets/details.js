@@ -10,10 +10,14 @@ const MOST_PEERS = 2000;
 const SIGNS = { fail: "X", suspect: "!", untested: "?", pass: "" };
 
 /**
- * Names for the fields of a device's `health`. A field that is not here is shown under its own name.
+ * Names for the fields of a device's `health` and `measured`. Any other field is shown under its own name.
  * @type {Record<string, string>}
  */
 const HEALTH_NAMES = {
+  peak_temperature_c: "Highest temperature, C",
+  heating_power_w: "Power while heated, W",
+  heating_power_percent: "Power while heated, % of its limit",
+  wrong_values: "Wrong values",
   ecc_corrected: "New corrected ECC errors",
   ecc_uncorrected: "New uncorrected ECC errors",
   pcie_replays: "New PCIe replays",
@@ -115,6 +119,10 @@ const findingText = (card) => {
 };
 
 /** @type {(card: Card) => Element | null} */
+const givenList = (card) =>
+  card.given ? element("ul", {}, ...card.given.map((line) => element("li", {}, line))) : null;
+
+/** @type {(card: Card) => Element | null} */
 const speedTable = (card) => {
   const rows = SPEEDS.flatMap(({ field, name, unit }) => {
     const speed = card.speeds?.[field];
@@ -125,8 +133,9 @@ const speedTable = (card) => {
 
 /** @type {(card: Card) => Element} */
 const counters = (card) => {
+  const figures = card.health ?? card.measured ?? {};
   /** @type {[name: string, value: unknown][]} */
-  const health = Object.entries(card.health ?? {}).map(([field, value]) => [HEALTH_NAMES[field] ?? field, value]);
+  const health = Object.entries(figures).map(([field, value]) => [HEALTH_NAMES[field] ?? field, value]);
   return factList([
     ["Load that heated it", card.telemetry?.heater],
     ["Power while heated, % of its limit", card.telemetry?.heating_power_percent],
@@ -199,6 +208,7 @@ const deviceDetails = (card, data) => [
   heading(card, data, card.id),
   findingText(card),
   identity(card, data),
+  givenList(card),
   ...charts(card, peerSeries(card, data)),
   servedLinks(card),
   speedTable(card),

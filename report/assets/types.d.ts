@@ -80,6 +80,8 @@ type Card = Record<TextField, string | null> & {
   speeds: Record<string, Speed | null> | null;
   health: Record<string, number | string | boolean | null> | null;
   tested: { run: number; time: string } | null;
+  given?: string[];
+  measured?: Record<string, number>;
   tests: TestResult[];
   errors: WrongValue[];
   port?: PortDetails;

@@ -2,12 +2,13 @@
 //!
 //! Each line has `event`, `time`, `run` and `simulated`, and a body under the event's own name.
 
-use fleet_diagnosis::{Report, timestamp};
+use fleet_diagnosis::{Report, Verb, timestamp};
 use fleet_proto::{Notice, Progress, Run};
 use serde_json::{Value, json};
 
 use crate::blame::all_findings;
 use crate::lists::run_json;
+use crate::state;
 
 /// What every line says besides its event.
 struct Envelope {
@@ -87,7 +88,7 @@ pub fn report_lines(report: &Report, now_ms: u64) -> String {
     if let Some(network) = &report.network {
         out += &envelope.line("network", json!(network));
     }
-    let result = json!({
+    let mut result = json!({
         "kind": report.kind,
         "cause": report.cause,
         "exit_status": report.cause.exit_status(),
@@ -95,5 +96,9 @@ pub fn report_lines(report: &Report, now_ms: u64) -> String {
         "not_tested": report.not_tested,
         "notes": report.notes,
     });
+    if report.kind == Verb::Fleet {
+        result["offline"] = json!(state::offline_nodes(report));
+        result["sign_off"] = json!(report.sign_off);
+    }
     out + &envelope.line("result", result)
 }

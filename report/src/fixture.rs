@@ -55,6 +55,56 @@ pub fn one_failure() -> Report {
     burn_in(devices, vec![finding("n1/gpu0")])
 }
 
+/// The fleet's state under `--require standard --max-age 30d`. Both nodes have since had a copy
+/// test, but only n1 had passed that suite. n2 is offline.
+pub fn fleet() -> Report {
+    let standard = json!({
+        "run": 1, "time": "2026-01-01T00:00:00Z", "suite": "standard", "every_test": true,
+        "budget_seconds": 900, "test_count": 27,
+    });
+    let mut devices = Vec::new();
+    for (node, run, index) in [("n1", 2, 0), ("n1", 2, 1), ("n2", 3, 0), ("n2", 3, 1)] {
+        let mut device = card(node, index);
+        device["tested"] = json!({
+            "run": run, "time": "2026-02-01T00:00:00Z", "suite": "quick", "every_test": false,
+            "budget_seconds": 3, "test_count": 1, "tests": ["copy"],
+        });
+        device["not_tested"] = json!(["pulse"]);
+        device["speeds"] = json!({
+            "memory_gb_per_s": {"measured": 4300, "rated": 4800},
+            "fp32_gflop_per_s": {"measured": 48120.1},
+        });
+        device["measured"] = json!({
+            "peak_temperature_c": 81, "heating_power_w": 650, "ecc_corrected": 2, "wrong_values": 0,
+        });
+        if node == "n1" {
+            device["passes"] = json!([device["tested"], standard]);
+            device["sign_off"] = json!({"pass": standard});
+        } else {
+            device["passes"] = json!([device["tested"]]);
+            device["sign_off"] = json!({"shortfall": "it lacked 26 tests"});
+            device["verdict"] = json!("untested");
+            device["reason"] = json!("suite-not-passed");
+        }
+        devices.push(device);
+    }
+    let mut short = finding("");
+    short["code"] = json!("suite-not-passed");
+    short["cause"] = json!("undetermined");
+    short["devices"] = json!([]);
+    let report = json!({
+        "schema": 1, "kind": "fleet", "simulated": false, "cause": "undetermined",
+        "devices": devices, "findings": [short], "notes": [],
+        "nodes": [
+            {"name": "n1", "verdict": "pass", "labels": {}, "online": true, "driver": "570.86"},
+            {"name": "n2", "verdict": "untested", "labels": {}, "online": false},
+        ],
+        "sign_off": {"suite": "standard", "max_age_seconds": 2_592_000, "met": false},
+        "not_tested": ["the host memory and cores of n[1-2]"],
+    });
+    serde_json::from_value(report).unwrap()
+}
+
 /// A terminal of that width, with no colour.
 pub fn columns(width: u16) -> Style {
     Style {

@@ -5,14 +5,14 @@
 use std::io;
 use std::time::Duration;
 
-use fleet_diagnosis::{Analysis, Cause, Device, Finding, Report, Verdict};
+use fleet_diagnosis::{Analysis, Cause, Device, Finding, Report, Verb, Verdict};
 use fleet_proto::text::printable;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use crate::analysis::{self, impact};
 use crate::blame::{Blame, acknowledgement, brief, name_on_node};
 use crate::network::{self, collectives};
-use crate::wording;
+use crate::{state, wording};
 
 /// Shortens text, and takes out the characters that XML 1.0 has no way to write.
 fn xml_text(text: &str) -> String {
@@ -52,7 +52,9 @@ fn device_case(device: &Device, finding: Option<&Finding>) -> TestCase {
     let status = |kind| {
         let place = network::whereabouts(device);
         let first_line = format!("{}: {}. {place}", device.id, device.verdict);
-        non_success(kind, finding, vec![first_line])
+        let mut lines = vec![first_line];
+        lines.extend(state::shortfall(device).map(|why| format!("Not signed off: {why}")));
+        non_success(kind, finding, lines)
     };
     let status = match device.verdict {
         Verdict::Pass => TestCaseStatus::success(),
@@ -62,9 +64,12 @@ fn device_case(device: &Device, finding: Option<&Finding>) -> TestCase {
     let seconds = device.tests.iter().map(|test| test.seconds).sum();
     let mut case = TestCase::new(xml_text(name_on_node(device)), status);
     case.time = Duration::try_from_secs_f64(seconds).ok();
-    let measurements = network::measurements(device);
-    if !measurements.is_empty() {
-        case.set_system_out(measurements);
+    let mut output = state::lines_of(device);
+    output.insert(0, network::measurements(device));
+    output.retain(|line| !line.is_empty());
+    if !output.is_empty() {
+        let lines: Vec<_> = output.iter().map(|line| xml_text(line)).collect();
+        case.set_system_out(lines.join("\n"));
     }
     case
 }
@@ -106,6 +111,23 @@ fn collectives_output(report: &Report) -> Option<String> {
         lines.push(xml_text(&format!("All-reduce. {}", facts.join("; "))));
     }
     (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+/// What the fleet's state says of itself as a whole.
+fn state_output(report: &Report) -> Option<String> {
+    if report.kind != Verb::Fleet {
+        return None;
+    }
+    let mut lines = vec![wording::outcome(report)];
+    lines.extend(state::offline(report).map(|offline| format!("Offline: {offline}")));
+    lines.extend(
+        report
+            .not_tested
+            .iter()
+            .map(|gap| format!("Not tested: {gap}")),
+    );
+    let lines: Vec<_> = lines.iter().map(|line| xml_text(line)).collect();
+    Some(lines.join("\n"))
 }
 
 /// Adds a suite of these cases. Each case, each suite and the whole get a `time`.
@@ -154,6 +176,7 @@ pub fn junit(report: &Report) -> io::Result<Vec<u8>> {
         add_suite(&mut xml, &format!("findings{mark}"), cases);
     }
     let output = report.analysis.as_ref().and_then(analysis_output);
+    let output = output.or_else(|| state_output(report));
     if let Some(output) = output.or_else(|| collectives_output(report))
         && let Some(suite) = xml.test_suites.last_mut()
     {

@@ -23,7 +23,9 @@ mod live;
 mod markdown;
 pub mod metrics;
 mod network;
+mod ocp;
 mod speeds;
+mod state;
 mod terminal;
 mod wording;
 
@@ -33,6 +35,7 @@ pub use self::history::history_text;
 pub use self::junit::junit;
 pub use self::layout::Style;
 pub use self::markdown::markdown;
+pub use self::ocp::ocp;
 pub use self::terminal::text;
 pub use self::wording::{SIMULATED, title};
 

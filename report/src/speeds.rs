@@ -15,6 +15,11 @@ const GFLOPS_IN_A_TFLOP: f32 = 1000.0;
 /// Figures below this get one decimal place.
 const LEAST_WHOLE_FIGURE: f32 = 100.0;
 
+/// A figure of a [`Speed`], which has one decimal place, without the error of its `f32`.
+pub(crate) fn exactly(figure: f32) -> f64 {
+    (10.0 * f64::from(figure)).round() / 10.0
+}
+
 /// One of the speeds that the table shows.
 struct Column {
     select: fn(&Speeds) -> Option<Speed>,
@@ -52,6 +57,15 @@ impl Column {
 
     fn of_cards(&self, cards: &[&Device]) -> impl Iterator<Item = Speed> {
         cards.iter().filter_map(|card| self.of_card(card))
+    }
+
+    /// In the fleet's state the cards come from different runs, so their `peers` will not do.
+    fn median(&self, cards: &[&Device]) -> Option<f32> {
+        let mut speeds: Vec<_> = self.of_cards(cards).map(|speed| speed.measured).collect();
+        speeds.sort_by(f32::total_cmp);
+        let below = speeds.get(speeds.len().checked_sub(1)? / 2)?;
+        let above = speeds.get(speeds.len() / 2)?;
+        Some(f32::midpoint(*below, *above))
     }
 
     fn cell(&self, figure: Option<f32>) -> String {
@@ -103,8 +117,7 @@ impl<'a> Row<'a> {
     }
 
     fn of_median(cards: &[&Device]) -> Self {
-        // Every card of a model carries the same median.
-        let median = |column: &Column| column.of_cards(cards).find_map(|speed| speed.peers);
+        let median = |column: &Column| column.median(cards);
         let powers = sorted_powers(cards);
         let power = powers.get(powers.len() / 2).copied();
         Self::new(format!("median of {} cards", cards.len()), median, power)
@@ -131,10 +144,11 @@ fn sorted_powers(cards: &[&Device]) -> Vec<u32> {
 
 /// Explains the table's columns and units.
 pub(crate) fn caption(report: &Report) -> String {
-    let title = if report.simulated {
-        "Simulated speeds"
-    } else {
-        "Speeds"
+    let title = match (report.kind, report.simulated) {
+        (Verb::Fleet, true) => "Latest simulated speeds",
+        (Verb::Fleet, false) => "Latest speeds",
+        (_, true) => "Simulated speeds",
+        (_, false) => "Speeds",
     };
     format!(
         "{title}: memory, PCIe and peer (card to card) are in GB/s, FP32 and tensor in TFLOP/s. \
@@ -169,10 +183,10 @@ fn model_rows<'a>(model: &str, cards: &[&'a Device], most_faulty: Option<usize>)
     rows
 }
 
-/// The table's rows, of which only a burn-in has any. If it measured more than `most_cards`, the
+/// The table's rows, of which only a report with verdicts has any. With more than `most_cards`, the
 /// cards that passed are left out, and each model gets a row with its lowest figures instead.
 pub(crate) fn rows(report: &Report, most_cards: usize) -> Vec<Row<'_>> {
-    if report.kind != Verb::BurnIn {
+    if !report.has_verdicts() {
         return Vec::new();
     }
     let mut by_model = BTreeMap::<&str, Vec<&Device>>::new();

@@ -7,7 +7,7 @@ use fleet_proto::hostlist;
 use fleet_proto::text::{command_line, count, duration};
 
 use crate::network::{self, collectives};
-use crate::{analysis, live};
+use crate::{analysis, live, state};
 
 /// The warning that every view of simulated GPUs carries.
 pub const SIMULATED: &str = "SIMULATED: these results come from gpu-sim, not from real hardware.";
@@ -251,6 +251,27 @@ fn all_passed(report: &Report) -> String {
 
 /// The report's result, in a sentence or two.
 pub(crate) fn outcome(report: &Report) -> String {
+    let Some(sign_off) = &report.sign_off else {
+        return outcome_of_findings(report);
+    };
+    let required = state::required(sign_off);
+    if !sign_off.met {
+        return format!(
+            "Not signed off for {required}. {}",
+            outcome_of_findings(report)
+        );
+    }
+    let covered = report
+        .devices
+        .iter()
+        .filter(|device| device.sign_off.is_some());
+    format!(
+        "Signed off: {} passed {required}.",
+        count(covered.count(), "device")
+    )
+}
+
+fn outcome_of_findings(report: &Report) -> String {
     let analysis = report.analysis.as_ref();
     if let Some(besides) = analysis.and_then(analysis::besides_findings) {
         return match report.cause {
@@ -269,7 +290,10 @@ pub(crate) fn outcome(report: &Report) -> String {
         Cause::None if !report.acknowledged.is_empty() => {
             format!("Every open finding is silenced. {}", verdict_counts(report))
         }
-        Cause::None => format!("No fault found: {}.", all_passed(report)),
+        Cause::None => match state::weak_passes(report) {
+            Some(warning) => format!("No fault found: {}. {warning}", all_passed(report)),
+            None => format!("No fault found: {}.", all_passed(report)),
+        },
         cause if report.has_verdicts() && !report.devices.is_empty() => {
             format!("Cause: {cause}. {}", verdict_counts(report))
         }

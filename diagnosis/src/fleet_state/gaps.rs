@@ -26,7 +26,11 @@ pub(super) struct Gaps {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Gap {
     Everything,
-    AllBut(Vec<&'static str>),
+    /// So many are missing that its line names those that it had.
+    Most {
+        had: Vec<&'static str>,
+        missing: Vec<&'static str>,
+    },
     Tests(Vec<&'static str>),
     /// Its node could not run them.
     Skipped(Vec<&'static str>),
@@ -36,9 +40,19 @@ enum Gap {
     },
 }
 
+impl Gap {
+    /// The tests that are known to be missing from a device that has had some.
+    fn tests(&self) -> &[&'static str] {
+        match self {
+            Self::Most { missing, .. } | Self::Tests(missing) | Self::Skipped(missing) => missing,
+            Self::Everything | Self::Unrecorded { .. } => &[],
+        }
+    }
+}
+
 impl Gaps {
-    /// Takes in one device of the report.
-    pub(super) fn add_device(&mut self, device: &Device, node: &Inventory, past: Past<'_>) {
+    /// Takes in one device of the report, and gives it its own `not_tested`.
+    pub(super) fn add_device(&mut self, device: &mut Device, node: &Inventory, past: Past<'_>) {
         let noun = match device.kind {
             DeviceKind::Gpu => "card",
             DeviceKind::Host if device.tested.is_some() => "host",
@@ -50,6 +64,9 @@ impl Gaps {
         };
         self.has_cards |= device.kind == DeviceKind::Gpu;
         for gap in gaps_of(device, node, past) {
+            device
+                .not_tested
+                .extend(gap.tests().iter().map(|&name| name.into()));
             let nodes = self.by_gap.entry((gap, noun)).or_default();
             nodes.push(node.node.clone());
         }
@@ -72,7 +89,7 @@ impl Gaps {
             let devices = format!("{} of {}", count(nodes.len(), noun), hostlist::fold(&nodes));
             lines.push(match gap {
                 Gap::Everything => devices,
-                Gap::AllBut(had) => format!("every test but {} on {devices}", had.join(", ")),
+                Gap::Most { had, .. } => format!("every test but {} on {devices}", had.join(", ")),
                 Gap::Tests(missing) => format!("{} on {devices}", missing.join(", ")),
                 Gap::Skipped(tests) => format!(
                     "{} on {devices} (the driver or a library could not run that)",
@@ -135,7 +152,7 @@ fn gaps_of(device: &Device, node: &Inventory, past: Past<'_>) -> Vec<Gap> {
 
     let mut gaps = Vec::new();
     if missing.len() > MOST_MISSING_NAMED && !had.is_empty() {
-        gaps.push(Gap::AllBut(had));
+        gaps.push(Gap::Most { had, missing });
     } else if !missing.is_empty() {
         gaps.push(Gap::Tests(missing));
     }

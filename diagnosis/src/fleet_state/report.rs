@@ -147,7 +147,7 @@ impl FleetState {
             };
             let past = self.past_of(&row);
             inspection.inspect(&mut device, inventory, past, has_finding);
-            gaps.add_device(&device, inventory, past);
+            gaps.add_device(&mut device, inventory, past);
             devices.push(device);
             faults.extend(own_faults);
         }

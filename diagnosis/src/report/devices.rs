@@ -57,6 +57,9 @@ pub struct Device {
     /// once a later one has asked at least as much.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub passes: Vec<Tested>,
+    /// In the fleet's state, the tests that apply to a tested card or host and that it has not had.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub not_tested: Vec<String>,
     /// In the fleet's state, the latest of each figure that a burn-in has measured on a card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub measured: Option<Box<Measurements>>,

@@ -27,12 +27,13 @@ pub enum ReportFormat {
     Hostlist,
     #[value(alias = "prom")]
     Prometheus,
+    Ocp,
 }
 
 impl ReportFormat {
     /// Whether it is JSON or JSON lines.
     pub fn is_json(self) -> bool {
-        matches!(self, Self::Json | Self::Jsonl)
+        matches!(self, Self::Json | Self::Jsonl | Self::Ocp)
     }
 }
 

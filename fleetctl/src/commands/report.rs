@@ -4,13 +4,16 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fleet_diagnosis::Report;
+use fleet_proto::SignOffRequest;
 
 use crate::cli::{Connection, ReportOptions, parse};
 use crate::client::replies::Document;
 use crate::client::{Need, Session, follow, nearby};
+use crate::config::suite::Suite;
 use crate::output::report_writer::ReportWriter;
 
 /// This is more than the report of 80,000 cards takes.
@@ -29,6 +32,13 @@ pub struct Arguments {
     /// With --fleet, show only these nodes: a hostlist or labels
     #[arg(long, requires = "fleet", value_parser = parse::selection, value_name = "SELECTION")]
     nodes: Option<String>,
+    /// With --fleet, exit with 14 unless every device has passed at least this suite since its last
+    /// fault: a built-in suite or a file
+    #[arg(long, requires = "fleet", value_name = "SUITE")]
+    require: Option<String>,
+    /// With --fleet, exit with 14 unless every device has passed this recently, such as 30d
+    #[arg(long, requires = "fleet", value_parser = parse::duration, value_name = "AGE")]
+    max_age: Option<Duration>,
     /// Show a report that was saved as JSON
     #[arg(long, conflicts_with_all = ["run", "fleet"], value_name = "FILE")]
     from: Option<PathBuf>,
@@ -48,15 +58,36 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         let saved = read_saved(path).with_context(|| format!("cannot use {}", path.display()))?;
         return writer.write(&saved.parsed, &saved.json);
     }
+    let sign_off = sign_off_request(&arguments)?;
     Session::with(&arguments.connection, Need::Store, async |session| {
         if !arguments.fleet {
             return follow::write_report(session, arguments.run, writer).await;
         }
-        let selection = arguments.nodes.as_deref().unwrap_or("all");
-        let state = session.fleet_state(selection).await?;
+        let state = match sign_off {
+            Some(request) => session.sign_off(request).await?,
+            None => session.fleet_state(selection(&arguments)).await?,
+        };
         writer.write(&state.parsed, &state.json)
     })
     .await
+}
+
+fn selection(arguments: &Arguments) -> &str {
+    arguments.nodes.as_deref().unwrap_or("all")
+}
+
+/// What `--require` and `--max-age` ask for, if either is given.
+fn sign_off_request(arguments: &Arguments) -> Result<Option<SignOffRequest>> {
+    if arguments.require.is_none() && arguments.max_age.is_none() {
+        return Ok(None);
+    }
+    let suite = arguments.require.as_deref().map(Suite::find).transpose()?;
+    Ok(Some(SignOffRequest {
+        nodes: selection(arguments).into(),
+        suite: suite.map(|suite| suite.spec),
+        suite_argument: arguments.require.clone().unwrap_or_default(),
+        max_age_ms: arguments.max_age.map(parse::milliseconds),
+    }))
 }
 
 /// Reads a report that was saved as JSON, compressed or not.

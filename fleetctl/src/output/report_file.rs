@@ -30,10 +30,8 @@ impl ReportFile {
         {
             return Self::new(format, Path::new(path));
         }
-        let by_extension = argument
-            .extension()
-            .and_then(|extension| format_named(extension.to_str()?));
-        Self::new(by_extension.unwrap_or(default_format), argument)
+        let format = format_by_extension(argument).unwrap_or(default_format);
+        Self::new(format, argument)
     }
 
     fn new(format: ReportFormat, path: &Path) -> Self {
@@ -94,6 +92,17 @@ impl ReportFile {
             Ok(existing) => existing.is_file(),
             Err(_) => true,
         }
+    }
+}
+
+/// The Open Compute output is JSON lines too, and `run.ocp.jsonl` is meant as that.
+fn format_by_extension(path: &Path) -> Option<ReportFormat> {
+    let of_last = |path: &Path| format_named(path.extension()?.to_str()?);
+    let format = of_last(path)?;
+    let before_it = of_last(Path::new(path.file_stem()?));
+    match before_it {
+        Some(ReportFormat::Ocp) if format.is_json() => before_it,
+        _ => Some(format),
     }
 }
 

@@ -176,6 +176,7 @@ fn render(
         ReportFormat::Csv => fleet_report::csv(report)?,
         ReportFormat::Markdown => fleet_report::markdown(report).into(),
         ReportFormat::Junit => fleet_report::junit(report)?,
+        ReportFormat::Ocp => fleet_report::ocp(report, unix_ms()).into(),
         ReportFormat::Hostlist => excluded_nodes(report)?.into(),
         ReportFormat::Prometheus => fleet_report::metrics::of_report(report, unix_ms()).into(),
     })

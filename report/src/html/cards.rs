@@ -11,7 +11,7 @@ use maud::{Markup, html};
 use serde::Serialize;
 
 use crate::blame::{Blame, brief};
-use crate::network;
+use crate::{network, state};
 
 /// The gzip level, which trades the page's size against the time to make it.
 const GZIP_LEVEL: u32 = 4;
@@ -23,6 +23,9 @@ struct Card<'a> {
     device: &'a Device,
     summary: Option<String>,
     next_step: Option<String>,
+    /// In the fleet's state, what it was given and when.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    given: Vec<String>,
 }
 
 /// All that the script reads. It is `Data` in `assets/types.d.ts`.
@@ -45,6 +48,7 @@ impl<'a> Data<'a> {
                 device,
                 summary: finding.map(|finding| brief(&finding.summary)),
                 next_step: finding.map(|finding| brief(&finding.next_step)),
+                given: state::lines_of(device),
             }
         };
         let nodes = report.nodes.iter();

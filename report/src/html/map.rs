@@ -46,6 +46,7 @@ fn node_row(node: &Node, devices: &[Device]) -> Markup {
             span.blamed[has_problem] title=(name) { (name) }
             @for device in devices.iter().filter(is_shown) { (device_cell(device)) }
             @if is_own_problem { small { "node: " (node.verdict) } }
+            @if node.online == Some(false) { small { "offline" } }
         }
     }
 }

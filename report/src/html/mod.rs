@@ -12,12 +12,13 @@ mod network;
 mod rates;
 pub mod served;
 mod speeds;
+mod state;
 mod timeline;
 
 use std::io;
 
 use base64::prelude::*;
-use fleet_diagnosis::{Analysis, Device, Report, Verdict};
+use fleet_diagnosis::{Analysis, Device, Report, Verb, Verdict};
 use fleet_proto::text::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -164,7 +165,10 @@ fn scope(report: &Report) -> Markup {
                 }
                 @for problem in wording::source_problems(report) { li { (sentence(&problem)) } }
                 @for note in &report.notes { li { (sentence(note)) } }
-                li { b { "Not tested: " } (sentence(&wording::not_tested(report))) }
+                // The fleet's state says this beside what was tested.
+                @if report.kind != Verb::Fleet {
+                    li { b { "Not tested: " } (sentence(&wording::not_tested(report))) }
+                }
             }
         }
     }
@@ -177,6 +181,7 @@ fn report_page(report: &Report, frame: Frame) -> io::Result<String> {
     let body = html! {
         p.outcome { (wording::outcome(report)) }
         (verdict_counts(report))
+        (state::offline(report))
         (findings::section(report))
         (findings::silenced_section(report))
         @if let Some(live) = &report.live { (live::sections(live)) }
@@ -185,6 +190,7 @@ fn report_page(report: &Report, frame: Frame) -> io::Result<String> {
         (timeline::section(report))
         (analysis::reliability(analysis))
         (network::section(report))
+        (state::section(report))
         (map::section(report))
         (cards::section(report))
         (speeds::section(report))

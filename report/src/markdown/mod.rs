@@ -5,18 +5,20 @@ mod live;
 mod network;
 
 use fleet_diagnosis::{Analysis, Device, Finding, Report, Verdict};
-use fleet_proto::text::printable;
+use fleet_proto::text::{printable, shorten};
 
 use crate::analysis::impact;
 use crate::analysis::standing::Standings;
 use crate::blame::{DevicesById, all_findings, devices_by_id};
 use crate::network::whereabouts;
+use crate::state;
 use crate::wording::{self, SIMULATED, Span, or_blank};
 
 /// These limits keep the text within the 64 KB or so that a ticket holds.
 const MOST_FINDINGS: usize = 30;
 const MOST_ROWS: usize = 100;
 const MOST_DEVICES_LOCATED: usize = 4;
+const MOST_CELL_CHARACTERS: usize = 150;
 
 /// The characters that can start markup in the middle of a line.
 const MARKUP_CHARACTERS: &str = "\\`*_[]<>|&~!$#";
@@ -158,6 +160,23 @@ fn devices_not_passed(report: &Report) -> String {
     out + &left_out(devices.len(), MOST_ROWS)
 }
 
+fn given(report: &Report) -> String {
+    let rows = state::given_rows(report);
+    if rows.is_empty() {
+        return String::new();
+    }
+    let rows_left_out = left_out(rows.len(), MOST_ROWS);
+    let short = |row: [String; 5]| row.map(|cell| shorten(&cell, MOST_CELL_CHARACTERS));
+    let table = table(
+        state::GIVEN_HEADER,
+        rows.into_iter().take(MOST_ROWS).map(short),
+    );
+    format!(
+        "\n### What was tested\n\n{}\n{table}{rows_left_out}",
+        state::GIVEN_CAPTION
+    )
+}
+
 fn rates(report: &Report) -> String {
     if report.rates.is_empty() {
         return String::new();
@@ -186,6 +205,9 @@ pub fn markdown(report: &Report) -> String {
     if let Some(nodes) = &report.exclude {
         out += &format!("\nKeep jobs off {}.\n", code(nodes));
     }
+    if let Some(offline) = state::offline(report) {
+        out += &format!("\nOffline: {}\n", plain(&offline));
+    }
     let no_analysis = Analysis::default();
     let analysis = report.analysis.as_ref().unwrap_or(&no_analysis);
     out += &findings(report);
@@ -195,6 +217,7 @@ pub fn markdown(report: &Report) -> String {
     out += &analysis::watch_list(analysis);
     out += &analysis::past_faults(analysis);
     out += &devices_not_passed(report);
+    out += &given(report);
     out += &network::section(report);
     out += &analysis::reliability(analysis);
     out += &rates(report);

@@ -3,6 +3,8 @@
 //! Their names and labels are a public contract. A card's labels are those of dcgm-exporter, so
 //! that a query can join the two on `UUID`.
 
+mod cards;
+mod passes;
 mod ports;
 
 use std::sync::atomic::AtomicU64;
@@ -16,6 +18,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use self::cards::of_cards;
+use self::passes::of_passes;
 use self::ports::{of_ports, port_labels};
 use crate::blame::{DevicesById, acknowledgement, all_findings, devices_by_id};
 use crate::network::is_port;
@@ -106,9 +110,12 @@ fn tested_series(device: &Device, report: &Report) -> Option<(Labels, u64)> {
         None if device.verdict == Verdict::Untested => return None,
         None => report.run.as_ref()?.ended.as_ref()?,
     };
-    let time = humantime::parse_rfc3339(time).ok()?;
-    let unix_seconds = time.duration_since(UNIX_EPOCH).ok()?.as_secs();
-    Some((device_labels(device), unix_seconds))
+    Some((device_labels(device), unix_seconds(time)?))
+}
+
+fn unix_seconds(rfc3339: &str) -> Option<u64> {
+    let time = humantime::parse_rfc3339(rfc3339).ok()?;
+    Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs())
 }
 
 /// One series for each device, node and switch that a finding blames, or one if it blames none.
@@ -157,7 +164,7 @@ fn count_series<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> [(Labe
     })
 }
 
-/// Writes the metrics of a report: verdicts, findings and times.
+/// Writes the metrics of a report: verdicts, findings, measurements and times.
 pub fn of_report(report: &Report, now_ms: u64) -> String {
     let judged: &[Device] = if report.has_verdicts() {
         &report.devices
@@ -192,6 +199,8 @@ pub fn of_report(report: &Report, now_ms: u64) -> String {
             "Cards and hosts, by verdict",
             count_series(judged.iter().filter(|device| !is_port(device))),
         ),
+        of_cards(judged),
+        of_passes(report),
         of_ports(judged, report),
         gauge(
             "node_online",

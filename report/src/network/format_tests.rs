@@ -164,7 +164,7 @@ fn the_page_and_markdown_mark_the_bad_port_and_the_leaf_and_no_partner() {
 fn csv_adds_its_columns_at_the_end_and_only_for_the_network() {
     let without = utf8(csv(&one_failure()));
     let old_header = without.lines().next().unwrap();
-    assert!(old_header.ends_with(",last_seen"));
+    assert!(old_header.ends_with(",wrong_values"));
 
     let out = utf8(csv(&two_faults()));
     assert!(out.starts_with(&format!("{old_header},link,rail,leaf,")));

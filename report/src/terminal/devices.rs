@@ -10,10 +10,8 @@ use fleet_proto::{Test, hostlist};
 use crate::blame::name_on_node;
 use crate::layout::{Style, Table};
 use crate::network::{hardware_address, is_port};
+use crate::state::date_of;
 use crate::wording::{comma_list, counted_models, or_blank, short_model};
-
-/// The length of the date at the start of an RFC 3339 time.
-const DATE_LENGTH: usize = "2026-01-31".len();
 
 /// The colour in which a verdict is shown.
 pub(super) fn colour(verdict: Verdict) -> Color {
@@ -34,7 +32,7 @@ pub(super) fn fleet_table(devices: &[Device], style: Style) -> String {
         "Last tested",
         "Reason",
     ];
-    let mut table = Table::new(header).colouring("Verdict");
+    let mut table = Table::new(header).colouring("Verdict").optional("Reason");
     for device in devices {
         let identity = device.serial.as_ref().or(device.uuid.as_ref());
         let cells = [
@@ -54,7 +52,7 @@ fn last_tested(device: &Device) -> String {
     let Some(tested) = &device.tested else {
         return "never".into();
     };
-    let date = tested.time.get(..DATE_LENGTH).unwrap_or_default();
+    let date = date_of(&tested.time);
     format!("{date}, run {}", tested.run)
 }
 

@@ -12,10 +12,10 @@ use fleet_diagnosis::{Analysis, Finding, LinkResult, Report, Verb};
 use fleet_proto::text::{count, printable};
 
 use crate::layout::{Style, Table};
-use crate::speeds;
 use crate::wording::{self, SIMULATED};
+use crate::{speeds, state};
 
-/// Past this, the table of speeds gives a row only to failed and suspect cards.
+/// Past this, a run's table of speeds gives a row only to failed and suspect cards.
 const MOST_CARDS_WITH_SPEEDS: usize = 16;
 
 /// Writes the report as text, in sections with an empty line between them.
@@ -25,6 +25,7 @@ pub fn text(report: &Report, style: Style) -> String {
     let mut sections = vec![
         introduction(report, style) + &analysis::readings(analysis, style),
         main_table(report, style),
+        given_table(report, style),
         analysis::reliability(analysis, style),
         speed_table(report, style),
     ];
@@ -81,8 +82,25 @@ fn main_table(report: &Report, style: Style) -> String {
     }
 }
 
+fn given_table(report: &Report, style: Style) -> String {
+    let rows = state::given_rows(report);
+    if rows.is_empty() {
+        return String::new();
+    }
+    let mut table = Table::new(state::GIVEN_HEADER);
+    for row in rows {
+        table.add_row(row);
+    }
+    style.paragraph("", state::GIVEN_CAPTION) + &table.render(style)
+}
+
 fn speed_table(report: &Report, style: Style) -> String {
-    let rows = speeds::rows(report, MOST_CARDS_WITH_SPEEDS);
+    // The fleet's state lists every card, so that a delivery can be checked off.
+    let most_cards = match report.kind {
+        Verb::Fleet => usize::MAX,
+        _ => MOST_CARDS_WITH_SPEEDS,
+    };
+    let rows = speeds::rows(report, most_cards);
     if rows.is_empty() {
         return String::new();
     }
@@ -99,6 +117,9 @@ fn remarks(report: &Report, style: Style) -> String {
     let mut out = String::new();
     for remark in link_summary(&report.links).iter().chain(&report.notes) {
         out += &style.paragraph("", remark);
+    }
+    if let Some(offline) = state::offline(report) {
+        out += &style.paragraph("Offline: ", &offline);
     }
     out + &style.paragraph("Not tested: ", &wording::not_tested(report))
 }

@@ -2,12 +2,15 @@
 //!
 //! The columns are a public contract, and a new one goes at the end.
 
+mod given;
+
 use std::io;
 
 use fleet_diagnosis::{Device, Finding, Report, Speeds};
 use fleet_proto::hostlist;
 use fleet_proto::text::printable;
 
+use self::given::Given;
 use crate::blame::{Blame, acknowledgement, all_findings, brief};
 use crate::network;
 use crate::wording::or_blank;
@@ -193,6 +196,7 @@ fn row(
     device: Option<&Device>,
     finding: Option<&Finding>,
     has_network: bool,
+    given: Option<&Given<'_>>,
 ) -> impl Iterator<Item = String> {
     let texts = text_cells(report, device, finding).map(|text| escape_formulas(&text));
     let impact = impact_cells(finding).map(|text| escape_formulas(&text));
@@ -201,10 +205,12 @@ fn row(
         .into_iter()
         .flatten()
         .map(|text| escape_formulas(&text));
+    let given = given.map(|given| given.cells(device)).into_iter().flatten();
     texts
         .into_iter()
         .chain(figure_cells(device))
         .chain(impact)
+        .chain(given.map(|text| escape_formulas(&text)))
         .chain(network)
 }
 
@@ -213,6 +219,8 @@ pub fn csv(report: &Report) -> io::Result<Vec<u8>> {
     let blame = Blame::of(report);
     let has_network = has_network(report);
     let network_header = has_network.then_some(NETWORK_HEADER);
+    let given = report.has_verdicts().then(|| Given::of(report));
+    let given_header = given.is_some().then_some(given::HEADER);
     let mut out = ::csv::Writer::from_writer(Vec::new());
     out.write_record(
         TEXT_HEADER
@@ -220,13 +228,26 @@ pub fn csv(report: &Report) -> io::Result<Vec<u8>> {
             .into_iter()
             .chain(figure_header())
             .chain(IMPACT_HEADER.map(String::from))
+            .chain(given_header.into_iter().flatten().map(String::from))
             .chain(network_header.into_iter().flatten().map(String::from)),
     )?;
     for device in &report.devices {
-        out.write_record(row(report, Some(device), blame.behind(device), has_network))?;
+        out.write_record(row(
+            report,
+            Some(device),
+            blame.behind(device),
+            has_network,
+            given.as_ref(),
+        ))?;
     }
     for finding in blame.without_a_device() {
-        out.write_record(row(report, None, Some(finding), has_network))?;
+        out.write_record(row(
+            report,
+            None,
+            Some(finding),
+            has_network,
+            given.as_ref(),
+        ))?;
     }
     out.into_inner().map_err(|error| error.into_error())
 }
