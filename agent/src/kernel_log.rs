@@ -130,6 +130,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_record_is_quoted_without_its_prefix_whatever_fields_that_has() {
+        let signatures = Signatures::new(Vec::new()).unwrap();
+        let message = "NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus.";
+        for fields in ["-", "c", "+", "-,caller=T4711", "c,caller=C3,future=1"] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let record = format!("4,358,224254307,{fields};{message}\n SUBSYSTEM=pci\n");
+            std::fs::write(&file, record).unwrap();
+            let mut log = KernelLog::open(file.path(), &signatures).unwrap();
+            let clues = log.new_clues().unwrap();
+            assert_eq!(clues[0].text, message);
+            assert_eq!(clues[0].at.unwrap().uptime_ms, Some(224_254));
+        }
+    }
+
+    #[test]
     fn old_lines_keep_their_time_and_a_rotated_file_is_followed() {
         let folder = tempfile::tempdir().unwrap();
         let signatures = Signatures::new(Vec::new()).unwrap();

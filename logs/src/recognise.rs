@@ -103,7 +103,10 @@ fn cuda_clue(name: Option<&str>, basis: Basis) -> Option<Clue> {
 
 /// A line as a clue quotes it: short, printable, and with single spaces.
 pub(crate) fn quotation(line: &str) -> String {
-    let words: Vec<_> = line.split_whitespace().collect();
+    // A record of /dev/kmsg starts with a level, a number, a time, a flag and any newer fields.
+    let record_prefix = crate::fixed_regex!(r"(?-u)^\d+,\d+,\d+,[-c+](?:,[!-:<-~]*)?;");
+    let message = record_prefix.replace(line, "");
+    let words: Vec<_> = message.split_whitespace().collect();
     quotable(&words.join(" "))
 }
 

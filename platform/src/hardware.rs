@@ -12,6 +12,8 @@ use fleet_proto::{Health, PciCard, Port};
 const NVIDIA_VENDOR_ID: &str = "0x10de";
 /// The PCI classes of VGA controllers and of 3D controllers.
 const GPU_CLASSES: [&str; 2] = ["0x0300", "0x0302"];
+/// The kernel gives 0 or 255 for a port that does not state its lanes, as a virtual one may not.
+const LINK_WIDTHS: std::ops::RangeInclusive<u32> = 1..=32;
 /// The counters whose sum is a port's errors.
 const PORT_ERROR_COUNTERS: [&str; 4] = [
     "symbol_error",
@@ -39,7 +41,8 @@ pub fn pci_cards(sysfs: &Path) -> io::Result<Vec<PciCard>> {
             cards.push(describe_card(&device, &slots));
         }
     }
-    cards.sort_by(|left, right| left.address.cmp(&right.address));
+    // A domain has four hexadecimal digits or more.
+    cards.sort_by_key(|card| (card.address.len(), card.address.clone()));
     Ok(cards)
 }
 
@@ -61,10 +64,20 @@ fn describe_card(device: &Path, slots: &HashMap<String, String>) -> PciCard {
     PciCard {
         slot: slot.cloned().unwrap_or_default(),
         driver: file_name(&driver),
-        port_width: read_number(device.join("../max_link_width")),
+        port_width: read_number(device.join("../max_link_width"))
+            .filter(|lanes| LINK_WIDTHS.contains(lanes)),
         failure: String::new(),
         address,
     }
+}
+
+/// The N of a card's `/dev/nvidiaN`, as NVIDIA's driver gives it in `/proc`.
+pub fn device_minor(card: &PciCard) -> Option<u32> {
+    let address = &card.address;
+    let information = read_trimmed(format!("/proc/driver/nvidia/gpus/{address}/information"));
+    let mut lines = information.lines();
+    let minor = lines.find_map(|line| line.strip_prefix("Device Minor:"))?;
+    minor.trim().parse().ok()
 }
 
 /// The InfiniBand ports of every adapter.
@@ -88,11 +101,16 @@ fn describe_port(adapter: &Path, port: &Path) -> Port {
     let error_counts = PORT_ERROR_COUNTERS.into_iter().filter_map(counter);
     Port {
         name: format!("{}/{}", file_name(adapter), file_name(port)),
-        active: read_trimmed(port.join("state")).ends_with("ACTIVE"),
+        active: is_active(&read_trimmed(port.join("state"))),
         gbit_per_s: whole_gbit.parse().unwrap_or(0),
         errors: error_counts.fold(0, u64::saturating_add),
         link_downs: counter("link_downed"),
     }
+}
+
+/// `state` is such as `4: ACTIVE`. `5: ACTIVE_DEFER` is an active port that is getting over an error.
+pub(crate) fn is_active(state: &str) -> bool {
+    state.contains("ACTIVE")
 }
 
 /// The ECC errors of the host's memory as EDAC counts them, over all memory controllers.
@@ -133,4 +151,55 @@ pub(crate) fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
     paths.sort();
     paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(folder: &Path, files: &[(&str, &str)]) {
+        fs::create_dir_all(folder).unwrap();
+        for (name, line) in files {
+            fs::write(folder.join(name), format!("{line}\n")).unwrap();
+        }
+    }
+
+    #[test]
+    fn long_domains_come_last_and_an_unknown_width_is_no_width() {
+        let sysfs = tempfile::tempdir().unwrap();
+        write(&sysfs.path().join("bus/pci/devices"), &[]);
+        for (address, lanes) in [
+            ("10000:01:00.0", "255"),
+            ("c000:01:00.0", "0"),
+            ("0000:01:00.0", "8"),
+        ] {
+            let port = sysfs.path().join(format!("port-{lanes}"));
+            write(&port, &[("max_link_width", lanes)]);
+            write(
+                &port.join(address),
+                &[("vendor", "0x10de"), ("class", "0x030200")],
+            );
+            let on_the_bus = sysfs.path().join("bus/pci/devices").join(address);
+            std::os::unix::fs::symlink(port.join(address), on_the_bus).unwrap();
+        }
+        let cards = pci_cards(sysfs.path()).unwrap();
+        let found: Vec<_> = cards
+            .iter()
+            .map(|card| (&card.address[..2], card.port_width))
+            .collect();
+        assert_eq!(found, [("00", Some(8)), ("c0", None), ("10", None)]);
+    }
+
+    #[test]
+    fn a_port_that_is_recovering_is_active_and_a_counter_may_be_missing() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let port = sysfs.path().join("class/infiniband/mlx5_0/ports/1");
+        write(
+            &port,
+            &[("link_layer", "InfiniBand"), ("state", "5: ACTIVE_DEFER")],
+        );
+        write(&port.join("counters"), &[("link_downed", "N/A (no PMA)")]);
+        let found = &ports(sysfs.path())[0];
+        assert!(found.active && found.link_downs.is_none());
+    }
 }

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::hardware::{read_trimmed, sorted_entries};
+
 /// The files of one cgroup version: its limits, its usage, and the line for cache that is easy to
 /// drop.
 struct Dialect {
@@ -25,6 +27,8 @@ const V2: Dialect = Dialect {
 /// The files that limit this process's memory: the host's, and those of its cgroups.
 pub struct MemoryLimits {
     meminfo: PathBuf,
+    /// The `meminfo` of each NUMA node that may be a GPU's memory.
+    of_gpus: Vec<PathBuf>,
     /// This process's cgroup and all above it: any of them may be the tightest.
     cgroups: Vec<Cgroup>,
 }
@@ -46,6 +50,24 @@ fn field_in(path: &Path, name: &str) -> Option<u64> {
         }
     }
     None
+}
+
+/// The same for a NUMA node's file, whose lines are such as `Node 1 MemFree: 9 kB`.
+fn node_field_in(path: &Path, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(path).ok()?;
+    let mut from_name = text.split_whitespace().skip_while(|word| *word != name);
+    from_name.nth(1)?.parse().ok()
+}
+
+/// On Grace, NVIDIA's driver adds each GPU's memory to the host's, as a NUMA node with no CPU. A test
+/// of the host that took it would starve the cards' tests, and blame the host for their faults.
+fn gpu_numa_nodes(root: &Path) -> Vec<PathBuf> {
+    if !root.join("proc/driver/nvidia").exists() {
+        return Vec::new();
+    }
+    let mut nodes = sorted_entries(&root.join("sys/devices/system/node"));
+    nodes.retain(|node| read_trimmed(node.join("cpulist")).is_empty());
+    nodes.iter().map(|node| node.join("meminfo")).collect()
 }
 
 /// The folder of one cgroup.
@@ -100,18 +122,28 @@ impl MemoryLimits {
         }
         Self {
             meminfo: root.join("proc/meminfo"),
+            of_gpus: gpu_numa_nodes(root),
             cgroups,
         }
     }
 
+    /// A figure of `/proc/meminfo` in bytes, less the figure `of_gpus` of the GPUs' NUMA nodes.
+    fn host_bytes(&self, name: &str, of_gpus: &str) -> Option<u64> {
+        let mut kib = field_in(&self.meminfo, name)?;
+        for meminfo in &self.of_gpus {
+            kib = kib.saturating_sub(node_field_in(meminfo, of_gpus).unwrap_or(0));
+        }
+        Some(kib.saturating_mul(1024))
+    }
+
     /// The host's memory in bytes, if `/proc/meminfo` can be read.
     pub fn total(&self) -> Option<u64> {
-        field_in(&self.meminfo, "MemTotal:").map(|kib| kib.saturating_mul(1024))
+        self.host_bytes("MemTotal:", "MemTotal:")
     }
 
     /// The bytes that this process can take now, by the tightest of its limits.
     pub fn available(&self) -> Option<u64> {
-        let on_host = field_in(&self.meminfo, "MemAvailable:")?.saturating_mul(1024);
+        let on_host = self.host_bytes("MemAvailable:", "MemFree:")?;
         let in_cgroups = self.cgroups.iter().filter_map(Cgroup::available);
         Some(in_cgroups.fold(on_host, u64::min))
     }
@@ -158,6 +190,26 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
         ];
         assert_eq!(available(&files), Some(5000));
+    }
+
+    #[test]
+    fn the_memory_of_gpus_is_not_the_hosts() {
+        let files = [
+            ("proc/driver/nvidia/version", ""),
+            ("sys/devices/system/node/online", "0-1\n"),
+            ("sys/devices/system/node/node0/cpulist", "0-71\n"),
+            (
+                "sys/devices/system/node/node0/meminfo",
+                "Node 0 MemFree: 900 kB\n",
+            ),
+            ("sys/devices/system/node/node1/cpulist", "\n"),
+            (
+                "sys/devices/system/node/node1/meminfo",
+                "Node 1 MemFree:   3000 kB\n",
+            ),
+        ];
+        assert_eq!(available(&files), Some(5000 * 1024));
+        assert_eq!(available(&files[1..]), Some(8000 * 1024));
     }
 
     #[test]

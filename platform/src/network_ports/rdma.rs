@@ -95,7 +95,7 @@ fn describe(sysfs: &Path, port: &Port, interfaces: &[Interface]) -> Option<Netwo
         "Ethernet" => Link::Roce,
         _ => return None,
     };
-    let up = read_trimmed(folder.join("state")).ends_with("ACTIVE");
+    let up = crate::hardware::is_active(&read_trimmed(folder.join("state")));
     let mut described = NetworkPort {
         name: port.name(),
         link: link.into(),
