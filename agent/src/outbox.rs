@@ -202,6 +202,18 @@ fn records(spool: &[u8]) -> impl Iterator<Item = Event> {
     })
 }
 
+/// How many bytes at the end of a spool cannot be read, because it was cut or damaged there.
+pub(crate) fn unreadable_bytes(spool: &[u8]) -> usize {
+    if !spool.starts_with(SPOOL_HEADER) {
+        return spool.len();
+    }
+    let length_and_checksum = 2 * size_of::<u32>();
+    let record_bytes = records(spool).map(|event| length_and_checksum + event.encoded_len());
+    spool
+        .len()
+        .saturating_sub(SPOOL_HEADER.len() + record_bytes.sum::<usize>())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -239,11 +251,13 @@ mod tests {
                 .collect::<Vec<_>>(),
             [1, 2, 3, 4, 5]
         );
+        assert_eq!(unreadable_bytes(&spool), 0);
         for at in 0..spool.len() {
             let mut flipped = spool.clone();
             let mut zeroed = spool.clone();
             flipped[at] ^= 4;
             zeroed[at..].fill(0);
+            assert!(unreadable_bytes(&flipped) > 0, "at byte {at}");
             for damaged in [&spool[..at], &flipped, &zeroed] {
                 let kept: Vec<_> = records(damaged).collect();
                 assert!(kept.len() < 5 && whole.starts_with(&kept), "at byte {at}");

@@ -11,7 +11,7 @@ use std::time::Duration;
 use fleet_platform::{create_private_folder, write_private};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::outbox::{Outbox, SpoolWrite};
+use crate::outbox::{self, Outbox, SpoolWrite};
 
 const SPOOL_FILE: &str = "spool";
 const LOCK_FILE: &str = "lock";
@@ -58,6 +58,7 @@ impl Spool {
         } else {
             Vec::new()
         };
+        warn_of_damage(&path, &left_over);
 
         let (writes, queue) = mpsc::channel(1);
         let (end_sender, thread_ended) = oneshot::channel();
@@ -94,6 +95,18 @@ impl Spool {
         self.catch_up(outbox);
         drop(self.writes);
         self.thread_ended.await.ok();
+    }
+}
+
+fn warn_of_damage(path: &Path, spool: &[u8]) {
+    let lost = outbox::unreadable_bytes(spool);
+    if lost > 0 {
+        tracing::warn!(
+            "the last {lost} of the {} bytes of {} are damaged, so any results in them that the \
+             coordinator had not stored are lost. Unless the node crashed, check its disk",
+            spool.len(),
+            path.display()
+        );
     }
 }
 
