@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from postgres import postgres
-from support import BRIEFLY, FLEETCTL, FOUND, GPU_SIM, TWO_NODES, eventually, free_port, run, service, verdicts
+from support import BRIEFLY, FLEETCTL, FOUND, GPU_SIM, ROOT, TWO_NODES, eventually, free_port, run, service, verdicts
+from test_kubernetes import CHART, cluster  # noqa: F401
 
+RELEASE_COMMIT = "273544e"
 OLD = Path(os.environ.get("FLEET_RELEASE", "")).resolve()
 NEW = FLEETCTL
 NODES = ["n01", "n02"]
@@ -64,17 +66,16 @@ class Site:
         self.restart(node, GPU_SIM, "exec", TWO_NODES, node, "--", *command, env=env)
         self.says(node, "joined the coordinator")
 
+    def token(self, head, *options):
+        printed = run(OLD, "token", "--data-dir", self.folder / head, "--format=json", *options)
+        made, _ = json.JSONDecoder().raw_decode(printed)
+        return {"FLEETCTL_TOKEN": made["token"], "FLEETCTL_CA_PIN": made["ca_pin"]}
+
     def enrol_everyone(self, head):
-        """These are the only tokens that anyone is ever given."""
-
-        def token(*options):
-            printed = run(OLD, "token", "--data-dir", self.folder / head, "--format=json", *options)
-            made, _ = json.JSONDecoder().raw_decode(printed)
-            return {"FLEETCTL_TOKEN": made["token"], "FLEETCTL_CA_PIN": made["ca_pin"]}
-
-        run(OLD, "login", *self.as_operator, env=token("--role=operator", "--name=ann"))
+        """Only this start has a token, so every later one shows that the certificate still works."""
+        run(OLD, "login", *self.as_operator, env=self.token(head, "--role=operator", "--name=ann"))
         for node in NODES:
-            self.agent(node, OLD, env=token())
+            self.agent(node, OLD, env=self.token(head))
 
     def ask(self, client, *words, status=0):
         printed = run(client, *words, *self.as_operator, "--format=json", status=status)
@@ -204,3 +205,39 @@ def test_a_standby_pair_on_postgresql(site):
         site.still_knows_the_bad_card(OLD, runs=1)
         site.burn_in_finds_the_bad_card(OLD)
         site.stop("head-a")
+
+
+def test_a_node_that_is_reimaged_with_the_release_rejoins_with_its_findings(site):
+    site.coordinator("head-a", NEW, "--timings=heartbeat=5s,lease=10s", "--rejoin-after=20s")
+    site.enrol_everyone("head-a")
+    site.burn_in_finds_the_bad_card(NEW)
+    site.stop("n02")
+    shutil.rmtree(site.folder / "n02")
+    site.agent("n02", OLD, env=site.token("head-a"))
+    assert "once it has been offline for" in site.log("n02")
+    site.still_knows_the_bad_card(NEW, runs=1)
+
+
+def test_the_chart_is_upgraded_with_a_sites_values_and_rolled_back(cluster, tmp_path):  # noqa: F811
+    archive = tmp_path / "chart.tar"
+    run("git", "-C", ROOT, "archive", f"--output={archive}", f"{RELEASE_COMMIT}:deploy/helm/fleetctl")
+    shutil.unpack_archive(archive, tmp_path / "chart")
+
+    def helm(*words):
+        return run("helm", *words, "--namespace=fleetctl", env=cluster.env)
+
+    def deployed():
+        """The images that the pods would run, and the ids of what holds the store and the token."""
+        pods = cluster.kubectl("get", "deployment,daemonset,cronjob", "-o", "jsonpath={..image}")
+        kept = ["pvc/fleetctl-coordinator", "secret/fleetctl-agent"]
+        return set(pods.split()), cluster.kubectl("get", *kept, "-o", "jsonpath={..uid} {..token}")
+
+    values = ["image.tag=old", "coordinator.quarantine=on", "coordinator.web=true", "burnIn.schedule=0 3 * * 0"]
+    helm("install", "fleetctl", tmp_path / "chart", "--create-namespace", *(f"--set={value}" for value in values))
+    cluster.kubectl("patch", "secret/fleetctl-agent", "--patch", '{"stringData": {"token": "from the coordinator"}}')
+    _, kept = deployed()
+    helm("upgrade", "fleetctl", CHART, "--reset-then-reuse-values", "--set=image.tag=new")
+    assert deployed() == ({"fleetctl:new"}, kept)
+    assert "--quarantine=on" in cluster.kubectl("get", "deployment", "-o", "yaml")
+    helm("rollback", "fleetctl")
+    assert deployed() == ({"fleetctl:old"}, kept)

@@ -29,6 +29,14 @@ fn a_reinstalled_node_takes_its_name_once_the_old_agent_has_gone() {
     let token = site.token("");
     let mut old = site.agent("n1", "old", &token);
     old.says("joined the");
+    let operator = site.user("op", "--role operator");
+    site.json(&format!(
+        "burn-in --nodes n1 --tests vote --duration 1s {operator}"
+    ));
+    let last_test =
+        || site.json(&format!("report --latest {operator}"))["devices"][0]["tested"].clone();
+    let tested = last_test();
+    assert_eq!(tested["run"], 1);
 
     let mut reinstalled = site.agent("n1", "reinstalled", &token);
     reinstalled.says("another agent is connected as n1");
@@ -39,6 +47,7 @@ fn a_reinstalled_node_takes_its_name_once_the_old_agent_has_gone() {
     assert_eq!(rejoins.len(), 1);
     assert_eq!(rejoins[0]["actor"], "n1");
     assert!(rejoins[0].to_string().contains("is revoked"));
+    assert_eq!(last_test(), tested);
 
     // The old key stays out, even while the name is free of any agent.
     reinstalled.stop();
