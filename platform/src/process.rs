@@ -24,6 +24,11 @@ pub fn start_in_own_group(command: &mut Command) {
     command.process_group(0);
 }
 
+/// Turns this process into the command. It returns only if that fails.
+pub fn replace_with(command: &mut Command) -> io::Error {
+    command.exec()
+}
+
 /// Kills every process of a group that [`start_in_own_group`] made, if any is left.
 pub fn kill_group(leader: u32) {
     if let Some(group) = pid(leader) {

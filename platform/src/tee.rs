@@ -2,6 +2,7 @@
 //!
 //! A child dies of writing to a pipe that nobody reads. So each stream has a standby: a process
 //! that holds the pipe too, and takes over the copying when this one has ended or was killed.
+//! It also copies while this one is stopped, or the child would block on a full pipe.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, PipeWriter, Read, Write};
@@ -10,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Child, ExitCode, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -18,6 +20,7 @@ use rustix::termios::{
 };
 
 use crate::process::{start_in_own_group, this_program};
+use crate::processes::{self, Activity};
 use crate::signal_relay;
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -25,6 +28,8 @@ const BUFFER_BYTES: usize = 64 << 10;
 const STANDBY_ROLE: &str = "output-standby";
 /// How long to wait before a destination that does not block is tried again.
 const PAUSE_WHEN_FULL: Duration = Duration::from_millis(10);
+/// How often a standby looks whether this process is stopped.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The threads that copy one child's output.
 #[derive(Clone)]
@@ -159,6 +164,16 @@ impl Route {
         }
     }
 
+    /// Passes on what is waiting now, and says whether there was any.
+    fn copy_waiting(&mut self) -> bool {
+        let waiting = rustix::io::ioctl_fionread(&self.from_child).unwrap_or(0);
+        let mut buffer = vec![0; BUFFER_BYTES.min(waiting as usize)];
+        match self.from_child.read(&mut buffer) {
+            Ok(length @ 1..) => self.pass_on(&buffer[..length]).is_ok(),
+            Ok(0) | Err(_) => false,
+        }
+    }
+
     /// It fails only if the reader has gone. What is refused for any other reason is dropped.
     fn pass_on(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
@@ -216,15 +231,34 @@ fn stand_by() -> io::Result<()> {
     // A scheduler signals every process of a job, and the job may well go on after that.
     signal_relay::outlive_relayed_signals()?;
     signal_relay::outlive_file_size_limit()?;
-    let route = Route {
+    let mut route = Route {
         from_child: duplicate(io::stdin())?,
         destination: duplicate(io::stdout())?,
         counts: Arc::default(),
     };
     let mut lifeline = duplicate(io::stderr())?;
-    io::copy(&mut lifeline, &mut io::sink())?;
+    let (closed_sender, closed) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || {
+        io::copy(&mut lifeline, &mut io::sink()).ok();
+        closed_sender.send(()).ok();
+    })?;
+    let mut pause = LOOK_INTERVAL;
+    while closed.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+        pause = if !is_parent_stopped() {
+            LOOK_INTERVAL
+        } else if route.copy_waiting() {
+            Duration::ZERO
+        } else {
+            PAUSE_WHEN_FULL
+        };
+    }
     route.copy(|_bytes| {});
     Ok(())
+}
+
+fn is_parent_stopped() -> bool {
+    let status = processes::status(std::os::unix::process::parent_id());
+    status.is_some_and(|status| status.activity == Activity::Stopped)
 }
 
 fn duplicate(stream: impl AsFd) -> io::Result<File> {

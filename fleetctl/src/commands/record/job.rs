@@ -1,14 +1,15 @@
 //! The user's job: starts it, passes its signals on, and reads its output until it has ended.
 
 use std::io::{self, ErrorKind};
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use fleet_agent::{Stream, Transcript};
 use fleet_platform::family::Family;
-use fleet_platform::process::signal_of;
+use fleet_platform::process::{replace_with, signal_of};
 use fleet_platform::processes::{self, Activity};
 use fleet_platform::signal_relay::SignalRelay;
-use fleet_platform::tee::Tee;
+use fleet_platform::tee::{ChildStreams, Tee};
 use fleet_platform::unix_ms;
 use fleet_proto::recording_end::Stopper;
 use fleet_proto::{Job, JobEnd, RecordingEnd};
@@ -18,6 +19,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::recorder::Recorder;
+use crate::output::say;
 
 // A process that the job left behind may hold its output open for ever. So once the job has ended,
 // reading stops when the output has been quiet for a while, or has gone on for too long.
@@ -80,16 +82,42 @@ impl JobHandle {
     }
 }
 
-impl RunningJob {
-    /// Starts the job, with this process's input and environment.
-    pub fn start(job: &Job) -> io::Result<Self> {
-        let (program, arguments) = job.command.split_first().ok_or(ErrorKind::NotFound)?;
+/// What stands between a job and its signals and output. It has to be there before the job is.
+pub struct Wiring {
+    signals: SignalRelay,
+    printed: mpsc::Receiver<Printed>,
+    tee: Tee,
+    streams: ChildStreams,
+}
+
+impl Wiring {
+    /// It fails if the process may have no more threads or open files.
+    pub fn set_up() -> io::Result<Self> {
         let signals = SignalRelay::start()?;
         let (copies, printed) = mpsc::channel(MAX_UNREAD_PIECES);
         let (tee, streams) = Tee::start(
             copy_to(copies.clone(), Stream::Out),
             copy_to(copies, Stream::Err),
         )?;
+        Ok(Self {
+            signals,
+            printed,
+            tee,
+            streams,
+        })
+    }
+}
+
+impl RunningJob {
+    /// Starts the job, with this process's input and environment.
+    pub fn start(job: &Job, wiring: Wiring) -> io::Result<Self> {
+        let (program, arguments) = job.command.split_first().ok_or(ErrorKind::NotFound)?;
+        let Wiring {
+            signals,
+            printed,
+            tee,
+            streams,
+        } = wiring;
         let child = Command::new(program)
             .args(arguments)
             .stdout(streams.stdout)
@@ -174,14 +202,29 @@ impl RunningJob {
     }
 }
 
-/// The end of a job that could not be started.
-pub fn not_started(error: &io::Error) -> RecordingEnd {
-    let status = match error.kind() {
+/// Turns this process into the job, for when it cannot be recorded. It returns only if the job
+/// cannot be started either.
+pub fn run_unrecorded(command: &[String], why: &anyhow::Error) -> ExitCode {
+    say(&format!("fleetctl: the job runs unrecorded: {why:#}"));
+    let Some((program, arguments)) = command.split_first() else {
+        return ExitCode::from(NOT_FOUND as u8);
+    };
+    let error = replace_with(std::process::Command::new(program).args(arguments));
+    say(&format!("fleetctl: cannot start {program}: {error}"));
+    ExitCode::from(shell_status_of(&error) as u8)
+}
+
+fn shell_status_of(error: &io::Error) -> i32 {
+    match error.kind() {
         ErrorKind::NotFound => NOT_FOUND,
         _ => CANNOT_EXECUTE,
-    };
+    }
+}
+
+/// The end of a job that could not be started.
+pub fn not_started(error: &io::Error) -> RecordingEnd {
     let end = JobEnd {
-        exit_status: Some(status),
+        exit_status: Some(shell_status_of(error)),
         ..JobEnd::default()
     };
     RecordingEnd {

@@ -26,11 +26,11 @@ use fleet_agent::{Config, Recording};
 use fleet_platform::signal_relay;
 use fleet_proto::recording_end::Stopper;
 use fleet_proto::recording_entry::News;
-use fleet_proto::{JobEnd, RecordingEnd};
+use fleet_proto::{Job, JobEnd, RecordingEnd};
 
 pub use self::arguments::Arguments;
 use self::conclusion::Conclusion;
-use self::job::RunningJob;
+use self::job::{RunningJob, Wiring};
 use self::recorder::Recorder;
 use self::reporting::Reporter;
 use self::stall::StallWatch;
@@ -40,11 +40,11 @@ use crate::output::say;
 /// Runs the job, and returns the job's own exit status.
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let began = Instant::now();
-    signal_relay::outlive_file_size_limit()?;
-    let job = crate::config::job::in_current_dir(&arguments.command)?;
-    let reporter = Reporter::open(&arguments.report)?;
-    let config = this_node::agent_config_from_environment(None)?;
-    let recorder = Recorder::open(&arguments, &job, &config.node).await?;
+    let (job, config, recorder) = match prepare(&arguments).await {
+        Ok(prepared) => prepared,
+        Err(error) => return Ok(job::run_unrecorded(&arguments.command, &error)),
+    };
+    let reporter = Reporter::open(&arguments.report);
     let mut watch = Recording::start(&config, &recorder.signatures).await;
     recorder
         .journal
@@ -52,7 +52,10 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     recorder.observe(Vec::new(), &watch);
     recorder.save().await;
 
-    let started = RunningJob::start(&job);
+    let started = match Wiring::set_up() {
+        Ok(wiring) => RunningJob::start(&job, wiring),
+        Err(error) => return Ok(job::run_unrecorded(&job.command, &error.into())),
+    };
     let has_started = started.is_ok();
     let end = match started {
         Ok(running) => {
@@ -95,6 +98,14 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         conclusion.run().await;
     }
     Ok(ExitCode::from(status as u8))
+}
+
+async fn prepare(arguments: &Arguments) -> Result<(Job, Config, Recorder)> {
+    signal_relay::outlive_file_size_limit()?;
+    let job = crate::config::job::in_current_dir(&arguments.command)?;
+    let config = this_node::agent_config_from_environment(None)?;
+    let recorder = Recorder::open(arguments, &job, &config.node).await?;
+    Ok((job, config, recorder))
 }
 
 /// Follows the job to its end, and watches for stalls meanwhile if asked to.

@@ -19,13 +19,16 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    /// Fails now, and not after hours, if a file cannot be written.
-    pub fn open(options: &ReportOptions) -> Result<Self> {
-        ReportWriter::open(options)?;
-        Ok(Self {
+    /// Warns now, and not after hours, if a file cannot be written. The job may have waited days
+    /// for its nodes, so it runs all the same.
+    pub fn open(options: &ReportOptions) -> Self {
+        if let Err(error) = ReportWriter::open(options) {
+            say(&format!("fleetctl: {error:#}. The job runs all the same."));
+        }
+        Self {
             options: options.clone(),
             turn: Arc::default(),
-        })
+        }
     }
 
     /// Writes a report, on another thread, so that the job's signals are passed on meanwhile.

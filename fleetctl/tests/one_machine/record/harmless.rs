@@ -99,3 +99,57 @@ fn a_recording_that_outgrows_its_disk_does_not_end_the_job() {
     let said = String::from_utf8(output.stderr).unwrap();
     assert!(said.contains("cannot write the recording"), "{said}");
 }
+
+#[test]
+fn the_job_goes_on_printing_while_record_is_stopped() {
+    let machine = Machine::new();
+    let job = format!("touch started; await go; {FLOOD}");
+    let mut running = Running::start(&mut record(&machine, "job", "", &job));
+    wait_for_file(&machine, "started");
+    kill_process(Pid::from_child(&running.0), Signal::STOP).unwrap();
+    machine.write("go", "");
+    wait_for_file(&machine, "lived");
+    kill_process(Pid::from_child(&running.0), Signal::CONT).unwrap();
+    assert_eq!(running.exit_status(), Some(0));
+    assert_eq!(machine.read("job.out").len(), 400_000);
+}
+
+#[test]
+fn a_warning_that_the_job_catches_does_not_end_record() {
+    let machine = Machine::new();
+    let job = "trap 'touch xcpu' XCPU; trap 'touch alarm' ALRM; touch started; await go";
+    let mut running = Running::start(&mut record(&machine, "job", "", job));
+    wait_for_file(&machine, "started");
+    for (signal, file) in [(Signal::XCPU, "xcpu"), (Signal::ALARM, "alarm")] {
+        kill_process(Pid::from_child(&running.0), signal).unwrap();
+        wait_for_file(&machine, file);
+    }
+    machine.write("go", "");
+    assert_eq!(running.exit_status(), Some(0));
+}
+
+#[test]
+fn a_fault_in_the_set_up_of_record_does_not_keep_the_job_from_running() {
+    let machine = Machine::new();
+    let broken_config = machine.write("config.toml", "[client");
+    let cases = [
+        ("-o nowhere/report.html", "UNUSED", "", "runs all the same"),
+        ("", "FLEETCTL_NODE", "no name", "runs unrecorded"),
+        ("", "FLEETCTL_TIMINGS", "soon", "runs unrecorded"),
+        (
+            "",
+            "FLEETCTL_CONFIG",
+            broken_config.to_str().unwrap(),
+            "is left out",
+        ),
+    ];
+    for (options, variable, value, warning) in cases {
+        let mut command = record(&machine, "job", options, "exit 7");
+        assert_eq!(
+            Running::start(command.env(variable, value)).exit_status(),
+            Some(7)
+        );
+        let said = said(&machine, "job.err");
+        assert!(said.contains(warning), "{said}");
+    }
+}
