@@ -16,6 +16,7 @@ use wait_timeout::ChildExt;
 
 /// A signal is passed on within this long.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
 #[derive(Parser)]
 #[command(version, about = "A fleet of sound and broken GPUs, on any machine")]
@@ -62,7 +63,12 @@ fn run(verb: Verb) -> Result<ExitCode> {
         } => {
             let world = World::create(Fleet::read(&fleet)?)?;
             let (program, arguments) = command.split_first().context("no command")?;
-            pass_on(world.command_on(&node, program)?.args(arguments), signals)
+            let mut command = world.command_on(&node, program)?;
+            // A scheduler's choice of cards holds, as it would on a real node.
+            if let Some(list) = std::env::var_os(VISIBLE_DEVICES) {
+                command.env(VISIBLE_DEVICES, list);
+            }
+            pass_on(command.args(arguments), signals)
         }
     }
 }

@@ -16,6 +16,11 @@ area! {
     /// broken or just hidden from the agent.
     CardUnseen = entry("card-unseen", Cause::Undetermined, Action::Retest);
 
+    /// Slurm gave the job more GPUs on a node than the agent there could see, so some were not
+    /// tested.
+    AllocatedCardUnseen = entry("allocated-card-unseen", Cause::Undetermined, Action::Retest)
+        .properties(&[MereAbsence]);
+
     /// Someone else is using the card or its node, or needed the host's memory.
     Busy = entry("busy", Cause::Undetermined, Action::Retest)
         .properties(&[MereAbsence]);

@@ -77,7 +77,15 @@ impl<'a> Experiment<'a> {
             Method::OneNode(method) => method.conclusions(),
             Method::Wide(method) => method.conclusions(),
         };
-        write_up::report(self.spec, self.evidence, run, self.trials(), conclusions)
+        let mut report =
+            write_up::report(self.spec, self.evidence, run, self.trials(), conclusions);
+        let nodes = self.evidence.nodes.values();
+        let unseen = nodes.filter_map(|node| crate::allocation::unseen_cards(run, node));
+        report.findings.extend(unseen);
+        if let Some(first) = report.findings.first() {
+            report.cause = first.cause;
+        }
+        report
     }
 
     /// The trials that are evidence, to be stored beside other jobs' outcomes. A slow one is left

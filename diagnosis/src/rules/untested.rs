@@ -10,7 +10,7 @@ use fleet_proto::{Ending, Inventory, PciCard, Selection, Test, run, text};
 use super::case::{ids_of, nodes_of};
 use super::wording::{sentence, short_hostlist};
 use super::{Case, Judgement, Outcome};
-use crate::{Attempt, Code, Confidence, Finding, Link, NodeEvidence, Target, Verdict};
+use crate::{Attempt, Code, Confidence, Finding, Link, NodeEvidence, Target, Verdict, allocation};
 
 /// A test has to take this share of a card's free memory.
 const COVERED_PERCENT: u128 = 99;
@@ -67,6 +67,7 @@ pub(super) fn apply(case: &Case<'_>, outcome: &mut Outcome) {
     }
     for node in case.evidence.nodes.values() {
         outcome.judgements.extend(of_unknown_cards(case, node));
+        outcome.judgements.extend(of_allocated_cards(case, node));
     }
     let has_traffic = case.evidence.attempts().any(Attempt::has_sent_traffic);
     let is_explained = case.spec.network.is_some() && !outcome.judgements.is_empty();
@@ -335,6 +336,17 @@ fn of_unknown_cards(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
         return of_unlisted_cards(node);
     }
     None
+}
+
+/// A run of a whole node has to see every card that its Slurm job has there.
+fn of_allocated_cards(case: &Case<'_>, node: &NodeEvidence) -> Option<Judgement> {
+    let only = &case.spec.only;
+    let is_whole_node = only.is_empty() || only.iter().any(|name| name == node.name());
+    if !(case.spec.gpus && is_whole_node && node.surveyed) {
+        return None;
+    }
+    let finding = allocation::unseen_cards(case.run, node)?;
+    Some(untested_node(node, finding))
 }
 
 fn untested_node(node: &NodeEvidence, mut finding: Finding) -> Judgement {

@@ -1,11 +1,12 @@
 //! The Slurm allocation that this process runs in, as Slurm's variables describe it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use fleet_proto::Selection;
 use fleet_scheduler::slurm;
 
+use super::job_record::JobRecord;
 use crate::config::topology;
 
 /// The nodes that Slurm has given to one job.
@@ -23,6 +24,31 @@ impl Allocation {
     /// Returns `None` outside an allocation.
     pub fn of_this_process() -> Result<Option<Self>> {
         Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    /// Asks Slurm how many GPUs the job has on each node. A node with none is left out.
+    ///
+    /// The job's variables do not tell: they repeat what was asked for, and describe one node at most.
+    pub fn cards_by_node(&self) -> Result<BTreeMap<String, u32>> {
+        let failure = || format!("cannot learn which GPUs Slurm gave to job {}", self.id);
+        let arguments = ["--details", "show", "job", &self.id];
+        let listing = slurm::command("scontrol", &arguments).with_context(failure)?;
+        let record = JobRecord::find(&listing, &self.id).with_context(failure)?;
+        let mut counts = BTreeMap::new();
+        for card in record.cards() {
+            *counts.entry(card.node).or_default() += 1;
+        }
+        Ok(counts)
+    }
+
+    /// The same, or else what the variables say of this node. A job's container may lack scontrol.
+    pub fn known_cards_by_node(&self) -> BTreeMap<String, u32> {
+        let of_this_node = || {
+            let count = std::env::var("SLURM_GPUS_ON_NODE").ok()?.parse().ok()?;
+            Some((std::env::var("SLURMD_NODENAME").ok()?, count))
+        };
+        self.cards_by_node()
+            .unwrap_or_else(|_| of_this_node().into_iter().collect())
     }
 
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {

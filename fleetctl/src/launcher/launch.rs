@@ -59,9 +59,14 @@ impl Launcher {
         }
     }
 
+    /// Whether the agents run in this process's Slurm job.
+    pub fn uses_srun(&self) -> bool {
+        self.program == Program::Srun
+    }
+
     /// Whether the agents come over the network, and so need certificates.
     pub fn needs_tls(&self) -> bool {
-        self.program == Program::Srun
+        self.uses_srun()
     }
 
     /// Starts the agents, and adds the listeners that they will connect to. Any sockets go in
@@ -85,7 +90,8 @@ impl Launcher {
                 say(&format!(
                     "Starting temporary agents on {names}, through srun."
                 ));
-                slurm::launch(&self.nodes, binary, coordinator, listeners).await
+                let allocation = Allocation::of_this_process()?.context("there is no Slurm job")?;
+                slurm::launch(&allocation, binary, coordinator, listeners).await
             }
         }
     }

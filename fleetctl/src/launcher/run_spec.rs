@@ -1,5 +1,7 @@
 //! Fits a run's selection of nodes to the way in which they are reached.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use fleet_proto::run_spec::Kind;
 use fleet_proto::{RunSpec, Selection, hostlist};
@@ -15,6 +17,14 @@ pub fn run_spec(mut kind: Kind, reach: &Reach, connection: &Connection) -> Resul
         on_drained: reach.on_drained,
         ..RunSpec::default()
     };
+    if let Some(allocation) = Allocation::of_this_process()? {
+        spec.allocated_cards = match &launcher {
+            Some(launcher) if launcher.uses_srun() => allocation.cards_by_node()?,
+            // Agents that ssh starts are outside the job.
+            Some(_) => BTreeMap::new(),
+            None => allocation.known_cards_by_node(),
+        };
+    }
     let selection = match &mut kind {
         Kind::BurnIn(burn_in) => &mut burn_in.nodes,
         Kind::Reproduce(experiment) => &mut experiment.nodes,

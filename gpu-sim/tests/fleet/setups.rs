@@ -118,6 +118,19 @@ fn the_void_that_cdi_leaves_does_not_excuse_an_unseen_card(scenario: Scenario) {
 }
 
 #[test]
+fn a_card_keeps_its_nodes_number_where_another_is_hidden() {
+    let cards = nodes("n1", &["TITAN Xp"; 3]);
+    let withheld = fault("n1/gpu0", "withheld", "");
+    let mut world = world(&[&cards, &withheld, &stuck_bit("n1/gpu2")]);
+    world.set_variable("NVIDIA_VISIBLE_DEVICES", "1,2");
+    let burn_in = "burn-in --format json --only n1/gpu2 --tests march --duration 1s";
+    let outcome = run_on(&world, "n1", burn_in);
+    outcome.expect(HARDWARE, &["fail memory-stuck-bit"]);
+    assert_eq!(outcome.devices()[0]["id"], "n1/gpu2");
+    assert_eq!(world.card("n1/gpu1").unwrap().contexts_made, 0);
+}
+
+#[test]
 #[ignore = "slow"]
 fn the_dump_of_a_real_h100_passes_with_its_own_limits() {
     let dump = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/h100/nvidia-smi.xml");

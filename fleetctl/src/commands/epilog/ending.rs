@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::record::JobRecord;
+use crate::launcher::JobRecord;
 
 /// The pause between two looks at a job doubles from the first of these to the second. That is two
 /// minutes in all.

@@ -5,7 +5,6 @@
 //! which it classifies as `analyze` does the rows of a table.
 
 mod ending;
-mod record;
 
 use std::collections::HashSet;
 use std::fs;
@@ -20,9 +19,9 @@ use fleet_outcomes::OutcomeReader;
 use fleet_proto::{Outcome, hostlist};
 
 use self::ending::{Attempt, Ending, Slurm};
-use self::record::{Card, JobRecord};
 use crate::cli::Connection;
 use crate::client::{Need, Session};
+use crate::launcher::{Card, JobRecord};
 use crate::output::say;
 
 /// Slurm forgets a job five minutes after its end.

@@ -5,15 +5,16 @@ use fleet_proto::hostlist;
 const FIRST_KEY: &str = "JobId=";
 
 /// One GPU of a job.
-pub(super) struct Card {
-    pub(super) node: String,
+pub struct Card {
+    /// The node that it is in.
+    pub node: String,
     /// The GPU's number on its node, as Slurm counts.
-    pub(super) index: String,
+    pub index: String,
 }
 
 /// The lines about one job. The default says nothing.
 #[derive(Default)]
-pub(super) struct JobRecord {
+pub struct JobRecord {
     /// All but the first, which ends in a name that the job's user chose.
     lines: Vec<String>,
 }
@@ -21,7 +22,7 @@ pub(super) struct JobRecord {
 impl JobRecord {
     /// Picks a job out of a listing. An array's last task has the id of the whole array, so asking
     /// for it lists its siblings too.
-    pub(super) fn find(listing: &str, id: &str) -> Option<Self> {
+    pub fn find(listing: &str, id: &str) -> Option<Self> {
         let first_words = format!("{FIRST_KEY}{id} ");
         let mut lines = listing.lines();
         lines.find(|line| line.starts_with(&first_words))?;
@@ -32,19 +33,19 @@ impl JobRecord {
     }
 
     /// The value of a field such as `JobState`. It is empty if there is none.
-    pub(super) fn field(&self, key: &str) -> &str {
+    pub fn field(&self, key: &str) -> &str {
         let mut words = self.lines.iter().flat_map(|line| line.split_whitespace());
         let value = words.find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
         value.unwrap_or("")
     }
 
     /// The value of a field that holds a count or a Unix time.
-    pub(super) fn number(&self, key: &str) -> Option<u64> {
+    pub fn number(&self, key: &str) -> Option<u64> {
         self.field(key).parse().ok()
     }
 
     /// The job's GPUs. Slurm lists them only until the job ends.
-    pub(super) fn cards(&self) -> Vec<Card> {
+    pub fn cards(&self) -> Vec<Card> {
         let of_lines = self.lines.iter().filter_map(|line| cards_on_line(line));
         of_lines.flatten().collect()
     }
