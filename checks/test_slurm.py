@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sqlite3
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -29,6 +30,7 @@ from support import (
 SETTINGS = """
 PrologSlurmctld={folder}/epilog
 EpilogSlurmctld={folder}/epilog
+SrunPortRange=61000-61999
 """
 
 # The epilog delivers a job's outcome in the background, perhaps when the next test has begun. So the
@@ -43,7 +45,8 @@ FLEETCTL_COORDINATOR=unix:$home/socket FLEETCTL_STATE_DIR=$home/$SLURMD_NODENAME
 def write_scripts(folder):
     # The scripts look for fleetctl beside themselves, and this one stands in for a config file.
     script(folder / "fleetctl", WRAPPER.format(folder=folder, fleetctl=FLEETCTL))
-    script(folder / "on-node", f'exec {GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"')
+    on_node = f'{GPU_SIM} exec {TWO_NODES} "$SLURMD_NODENAME" -- {FLEETCTL} "$@"'
+    script(folder / "on-node", f'echo "$@" > {folder}/last-arguments; exec {on_node}')
     for name in ("epilog", "health-check"):
         shutil.copy(ROOT / "deploy/slurm" / name, folder)
 
@@ -119,6 +122,102 @@ def test_in_an_allocation_all_is_its_nodes_with_no_standing_service(slurm):
     slurm.call("salloc", "--nodelist=n01", "--gres=gpu:2", *burn_in)
     assert list(verdicts(report)) == ["n01/gpu0", "n01/gpu1"]
     assert "was given no GPU" in " ".join(slurm.call("salloc", "--nodelist=n01", *burn_in, status=13).split())
+    assert re.search(r"--port 61\d{3} ", (slurm.folder / "last-arguments").read_text())
+
+
+def reproduce_in_allocation(slurm, request, *options, status=14):
+    """Runs `reproduce` in an allocation of both nodes, with a job that never fails, and returns its report."""
+    report = slurm.home / "report.json"
+    reproduce = [FLEETCTL, "reproduce", "--nodes=all", "--max-trials=4", *options, "-o", report, "--", "true"]
+    slurm.call("salloc", "--nodes=2", *request.split(), *reproduce, status=status)
+    return json.loads(report.read_text())
+
+
+def burn_in_in_allocation(slurm, request, *options, status=0):
+    """Runs a burn-in in an allocation of both nodes, and returns all that was printed."""
+    burn_in = [FLEETCTL, "burn-in", "--nodes=all", *BRIEFLY, "--remote-binary", slurm.folder / "on-node", *options]
+    return slurm.call("salloc", "--nodes=2", *request.split(), *burn_in, status=status)
+
+
+def test_a_job_that_asks_for_a_card_a_task_has_all_its_cards_tested(slurm):
+    report = slurm.home / "report.json"
+    burn_in_in_allocation(slurm, "--ntasks-per-node=2 --gpus-per-task=1", "-o", report, status=10)
+    assert verdicts(report) == FOUND
+
+
+@pytest.mark.parametrize(
+    ("asked", "cards"),
+    [
+        ("--gpus=4", 4),
+        ("--gpus=4 --ntasks-per-gpu=1", 4),
+        ("--gpus=4 --cpus-per-gpu=1", 4),
+        ("--gpus-per-node=2", 4),
+        ("--exclusive", 4),
+        ("--gpus=3", 3),
+        ("--ntasks=3 --gpus-per-task=1", 3),
+    ],
+)
+def test_the_agents_see_every_card_however_the_job_asked_for_it(slurm, asked, cards):
+    assert f"Burn-in of 2 nodes (n[01-02]): {cards} GPUs." in burn_in_in_allocation(slurm, asked, "--dry-run")
+
+
+def test_reproduce_gets_every_card_too(slurm):
+    report = reproduce_in_allocation(slurm, "--gpus=4 --ntasks-per-gpu=1", "--remote-binary", slurm.folder / "on-node")
+    assert {device["id"] for device in report["devices"]} == set(FOUND)
+
+
+def test_a_run_that_sees_fewer_cards_than_were_allocated_does_not_pass(slurm):
+    # As a site's task prolog might, this hides a card. It is the bad one, since CUDA counts backwards here.
+    narrowed = slurm.home / "narrowed"
+    script(narrowed, f'CUDA_VISIBLE_DEVICES=0 exec {slurm.folder}/on-node "$@"')
+    report = slurm.home / "report.json"
+    burn_in = [FLEETCTL, "burn-in", "--nodes=all", *BRIEFLY, "-o", report, "--remote-binary", narrowed]
+
+    def unseen(findings):
+        return [finding["nodes"] for finding in findings if finding["code"] == "allocated-card-unseen"]
+
+    slurm.call("salloc", "--nodes=2", "--gres=gpu:2", *burn_in, status=14)
+    assert verdicts(report) == {"n01/gpu1": "pass", "n02/gpu1": "pass"}
+    assert unseen(json.loads(report.read_text())["findings"]) == [["n01"], ["n02"]]
+    assert len(unseen(reproduce_in_allocation(slurm, "--gres=gpu:2", "--remote-binary", narrowed)["findings"])) == 2
+    # A job of one node needs no temporary agent.
+    slurm.call("srun", "-wn02", "--gres=gpu:2", narrowed, *burn_in[1:-2], status=14)
+    assert unseen(json.loads(report.read_text())["findings"]) == [["n02"]]
+
+
+def test_the_prolog_stops_only_the_job_that_was_given_the_bad_card(tmp_path):
+    # Slurm hands out the lowest free card, so the second job on n01 gets the bad one.
+    description = tmp_path / "fleet.toml"
+    description.write_text(TWO_NODES.read_text().replace("n02/gpu0", "n01/gpu1"))
+    said = tmp_path / "said"
+
+    def write_prolog(folder):
+        shutil.copy(ROOT / "deploy/slurm/prolog", folder)
+        check = f'{FLEETCTL} "$@" --tests march --duration 5m'
+        script(folder / "fleetctl", f'exec {GPU_SIM} exec {description} "$SLURMD_NODENAME" -- {check}')
+        script(folder / "logger", f"cat >> {said}")
+
+    with slurm_cluster(1, "Prolog={folder}/prolog\nBatchStartTimeout=300", write_prolog) as slurm:
+
+        def submit(name):
+            job = f"--wrap=touch {tmp_path}/{name}; sleep 300"
+            return slurm.call("sbatch", "--parsable", "-o/dev/null", "--mem=1", "--gres=gpu:1", job).strip()
+
+        def state_of(job):
+            return slurm.call("squeue", "-h", "-o%T", "-j", job).strip()
+
+        first = submit("first")
+        eventually("the job on the sound card runs", (tmp_path / "first").exists)
+        second = submit("second")
+        reason = f"fleetctl check: gpu1 memory-stuck-bit, before job {second}"
+        eventually("the node is drained", lambda: slurm.states() == [f"draining {reason}"])
+        eventually("the job is requeued", lambda: "Restarts=1" in slurm.call("scontrol", "show", "job", second))
+        eventually("the job waits", lambda: state_of(second) == "PENDING")
+        assert slurm.states() == [f"draining {reason}"]
+        assert state_of(first) == "RUNNING"
+        assert not (tmp_path / "second").exists()
+        tested = re.findall(r"^job (\d+): (n01/gpu\d) (\w+)", said.read_text(), re.MULTILINE)
+        assert tested == [(first, "n01/gpu0", "passed"), (second, "n01/gpu1", "failed")]
 
 
 def test_load_runs_only_on_a_node_that_it_holds(slurm, tmp_path):
@@ -160,7 +259,7 @@ def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(
     with fleet(slurm, TWO_NODES) as fleetctl:
         fleetctl("burn-in", "--nodes", "all", *BRIEFLY, status=10)
         eventually("the holds are over", lambda: slurm.states() == ["idle none"] * 2)
-        assert "1 of 2 nodes would be out" in fleetctl(*quarantine, status=14)
+        assert "1 of 2 nodes would be out" in fleetctl(*quarantine, "--max-quarantined=0", status=14)
         assert "Would take out n02: gpu0 memory-stuck-bit" in fleetctl(*quarantine, "--max-quarantined=50", "--dry-run")
         assert slurm.states() == ["idle none"] * 2
 
@@ -196,6 +295,21 @@ def test_quarantine_takes_out_a_confirmed_failure_and_returns_it_after_a_retest(
         eventually("it is back", lambda: slurm.states() == ["idle none"] * 2)
         # The node is given back first, and that is audited afterwards.
         eventually("it is audited", lambda: "end-quarantine" in fleetctl("audit"))
+
+
+def test_the_health_check_returns_a_node_that_was_switched_off_for_its_repair(slurm, tmp_path):
+    with fleet(slurm, mended(tmp_path)) as fleetctl:
+        # A drained node that stops answering gets this state, once SlurmdTimeout has passed.
+        for state in ("DOWN", "DRAIN"):
+            slurm.call("scontrol", "update", "NodeName=n02", f"State={state}", "Reason=fleetctl quarantine: gpu0")
+
+        def state_after_check():
+            slurm.call("env", "SLURMD_NODENAME=n02", slurm.folder / "health-check")
+            return re.findall(r"State=(\S+)", slurm.call("scontrol", "show", "node", "n02"))[0]
+
+        assert state_after_check() == "DOWN+DRAIN"
+        fleetctl("burn-in", "--nodes", "n02", *BRIEFLY)
+        eventually("it is back", lambda: state_after_check() == "IDLE")
 
 
 def test_the_epilog_stores_what_analyze_weighs(slurm, tmp_path):
@@ -292,3 +406,25 @@ def test_a_step_that_stalls_is_reported_once_and_ended_on_every_node(slurm):
     assert report["cause"] == "undetermined"
     assert "--hang" in report["findings"][0]["next_step"]
     assert recorded_rates(slurm)["train"] == (1, 1)
+
+
+def test_a_signal_from_slurm_reaches_a_recorded_job_once(slurm):
+    # A wakeup file gets a byte for every signal that is delivered.
+    job = slurm.home / "job.py"
+    job.write_text(
+        "import os, signal, time\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: None)\n"
+        "signal.set_wakeup_fd(os.open('signals', os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK))\n"
+        "open('started', 'w').write(os.environ['SLURM_JOB_ID'] + '.' + os.environ['SLURM_STEP_ID'])\n"
+        "time.sleep(300)\n"
+    )
+    started, signals = slurm.home / "started", slurm.home / "signals"
+    places = [f"--record-dir={slurm.home}/recordings", f"--data-dir={slurm.home}/store"]
+    srun = ["srun", f"--chdir={slurm.home}", FLEETCTL, "record", *places, "--", sys.executable, job]
+    with service(slurm.home / "srun.log", *srun, env=slurm.env):
+        eventually("the job runs", lambda: started.exists() and started.read_text())
+        for sent in range(1, 6):
+            slurm.call("scancel", "--signal=USR1", started.read_text())
+            eventually("it has the signal", lambda sent=sent: signals.stat().st_size >= sent)
+        time.sleep(0.5)
+        assert signals.stat().st_size == 5

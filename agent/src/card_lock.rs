@@ -2,7 +2,7 @@
 //! inside jobs' environments.
 
 use std::fs::{File, TryLockError};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use fleet_platform::shared_lock;
@@ -27,10 +27,7 @@ pub(crate) struct CardLocks {
 pub(crate) async fn take(folder: &Path, task: &Task) -> Result<CardLocks, Ending> {
     let mut locks = CardLocks::default();
     for gpu in cards_held_by(task) {
-        let name = gpu
-            .uuid
-            .replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let Ok(file) = shared_lock::open(&folder.join(name)) else {
+        let Ok(file) = shared_lock::open(&path_of(folder, gpu)) else {
             continue;
         };
         if is_locked_by_another(&file).await {
@@ -42,6 +39,21 @@ pub(crate) async fn take(folder: &Path, task: &Task) -> Result<CardLocks, Ending
         locks.files.push(file);
     }
     Ok(locks)
+}
+
+/// The file that is locked for a card.
+pub(crate) fn path_of(folder: &Path, gpu: &Gpu) -> PathBuf {
+    let is_unsafe_in_a_name = |letter: char| !letter.is_ascii_alphanumeric();
+    folder.join(gpu.uuid.replace(is_unsafe_in_a_name, "-"))
+}
+
+/// Waits until each of these cards has been seen unlocked, which may take for ever.
+pub(crate) async fn wait_until_free(folder: &Path, gpus: &[Gpu]) {
+    for gpu in gpus {
+        if let Ok(file) = shared_lock::open(&path_of(folder, gpu)) {
+            while is_locked_by_another(&file).await {}
+        }
+    }
 }
 
 fn cards_held_by(task: &Task) -> Vec<&Gpu> {

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::child::{PROBE, SETTLING, VISIBLE_CARDS};
 use crate::process::Process;
-use crate::{Config, journal, kernel_log};
+use crate::{Config, card_numbers, journal, kernel_log};
 
 const CAPABILITIES: [Capability; 4] = [
     Capability::Steps,
@@ -22,22 +22,34 @@ const CAPABILITIES: [Capability; 4] = [
     Capability::WideTrials,
     Capability::Live,
 ];
-const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// The variable that chooses a process's cards.
+pub(crate) const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// The variables in which Slurm lists the cards that it has given to a job.
 const SLURM_CARD_LISTS: [&str; 2] = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
 const WRONG_ANSWER: &str = "the NVML probe gave a wrong answer";
 
 /// Takes the node's inventory. What cannot be found out is stated in it, so this never fails.
 pub async fn take(config: &Config) -> Inventory {
+    let mut inventory = take_of_all_cards(config).await;
+    let restricted_by = keep_own_cards(&mut inventory.gpus, config.timings.nvml).await;
+    inventory.restricted_by = restricted_by.unwrap_or_default().into();
+    inventory
+}
+
+/// The inventory with every card that NVML shows, whatever CUDA's or Slurm's variables say.
+pub(crate) async fn take_of_all_cards(config: &Config) -> Inventory {
     let deadline = config.timings.nvml;
     let DriverProbe { driver, cards } = probe_driver(deadline).await;
     let mut gpus = describe_cards(cards.min(ids::MAX_CARDS as u32), deadline).await;
-    let restricted_by = keep_own_cards(&mut gpus, deadline).await;
     let boot_id = host::boot_id();
     let (pci_cards, pci_problem) = match hardware::pci_cards(&config.sysfs) {
         Ok(cards) => (cards, String::new()),
         Err(error) => (Vec::new(), error.to_string()),
     };
+    if may_be_confined() {
+        card_numbers::renumber(&mut gpus, &pci_cards);
+    }
     Inventory {
         node: config.node.clone(),
         labels: config.labels.clone(),
@@ -52,7 +64,7 @@ pub async fn take(config: &Config) -> Inventory {
         network_ports: network_ports::list(&config.sysfs),
         driver,
         gpus,
-        restricted_by: restricted_by.unwrap_or_default().into(),
+        restricted_by: String::new(),
         pci_cards,
         pci_problem,
         job_user: config.jobs.user_name(),
@@ -67,9 +79,17 @@ pub async fn try_cuda(gpus: &[Gpu], timings: &Timings) -> Result<(), Ending> {
     Ok(())
 }
 
-/// Describes a card, and gives the probe that goes on to send its readings.
-pub(crate) async fn probe_card(index: u32, deadline: Duration) -> Result<(Gpu, Process), Ending> {
-    match first_answer(&[PROBE, &index.to_string()], "", deadline).await? {
+/// Whether a job's cgroup or a container may be hiding cards from NVML.
+fn may_be_confined() -> bool {
+    let container_list = std::env::var(NVIDIA_VISIBLE_DEVICES);
+    std::env::var_os("SLURM_JOB_ID").is_some() || container_list.is_ok_and(|list| list != "all")
+}
+
+/// Describes a card, and gives the probe that goes on to send its readings. Of `wanted`, only the
+/// index and any PCI address count.
+pub(crate) async fn probe_card(wanted: &Gpu, deadline: Duration) -> Result<(Gpu, Process), Ending> {
+    let arguments = [PROBE, &wanted.index.to_string(), &wanted.pci_address];
+    match first_answer(&arguments, "", deadline).await? {
         (Answer::Gpu(gpu), probe) => Ok((gpu, probe)),
         _ => Err(Ending::new(Kind::ToolFailed, WRONG_ANSWER)),
     }
@@ -98,7 +118,11 @@ async fn describe_cards(count: u32, deadline: Duration) -> Vec<Gpu> {
     let mut probes = JoinSet::new();
     for index in 0..count {
         probes.spawn(async move {
-            match probe_card(index, deadline).await {
+            let wanted = Gpu {
+                index,
+                ..Gpu::default()
+            };
+            match probe_card(&wanted, deadline).await {
                 Ok((gpu, _probe)) => gpu,
                 Err(obstacle) => undescribed(index, obstacle),
             }
@@ -160,7 +184,7 @@ async fn keep_own_cards(gpus: &mut Vec<Gpu>, deadline: Duration) -> Option<&'sta
         Ok("void") => gpus.is_empty(),
         Ok(_) => true,
     };
-    let variables = ["NVIDIA_VISIBLE_DEVICES"].into_iter();
+    let variables = [NVIDIA_VISIBLE_DEVICES].into_iter();
     variables.chain(SLURM_CARD_LISTS).find(restricts)
 }
 

@@ -26,7 +26,8 @@ pub(crate) fn load_at_crash(state_dir: &Path, boot_id: &str) -> Option<Load> {
 
 /// The writer of the file, which all tasks of the node share.
 pub(crate) struct Journal {
-    folder: PathBuf,
+    /// Absent if nothing is to be written.
+    folder: Option<PathBuf>,
     state: Mutex<State>,
 }
 
@@ -44,12 +45,21 @@ impl Journal {
         if load_at_crash(folder, boot_id).is_none() {
             fs::remove_file(folder.join(FILE)).ok();
         }
+        Self::in_folder(Some(folder.into()), boot_id)
+    }
+
+    /// A journal that touches no file, for a load beside a daemon whose journal must be left alone.
+    pub(crate) fn unwritten() -> Self {
+        Self::in_folder(None, "")
+    }
+
+    fn in_folder(folder: Option<PathBuf>, boot_id: &str) -> Self {
         let on_disk = Load {
             boot_id: boot_id.into(),
             ..Load::default()
         };
         Self {
-            folder: folder.into(),
+            folder,
             state: Mutex::new(State {
                 on_disk,
                 watts_by_card: BTreeMap::new(),
@@ -59,6 +69,9 @@ impl Journal {
 
     /// Notes a card's draw, or with `None` the end of its load. It returns once that is on disk.
     pub(crate) async fn note(&self, run: u64, device: &str, watts: Option<u32>) {
+        let Some(folder) = &self.folder else {
+            return;
+        };
         // The lock is held during the write, so that writes reach the disk in order.
         let mut state = self.state.lock().await;
         match watts {
@@ -73,7 +86,7 @@ impl Journal {
         let bytes = load.encode_to_vec();
         state.on_disk = load;
 
-        let path = self.folder.join(FILE);
+        let path = folder.join(FILE);
         let written = tokio::task::spawn_blocking(move || write_private(&path, &bytes)).await;
         if let Ok(Err(error)) = written
             && is_first_write
@@ -81,7 +94,7 @@ impl Journal {
             tracing::warn!(
                 "cannot write in {}: {error}. \
                  If the node goes down, it will not be known under what load",
-                self.folder.display()
+                folder.display()
             );
         }
     }

@@ -7,7 +7,9 @@
 //! [`outbox`]; `tasks`, the table of what runs; `run_task`, one task from start to end; and then
 //! `supervise`, `trial`, `traffic` or `far_end` for each kind of work. `guard` says when a load must stop.
 
+pub mod before_job;
 mod card_lock;
+mod card_numbers;
 pub mod child;
 mod clue_budget;
 mod far_end;

@@ -198,7 +198,7 @@ impl CardUse {
         if !held.is_empty() {
             return held;
         }
-        let named = cards_where(&is_named_by_the_environment);
+        let named = cards_where(&|gpu| is_named_by_the_environment(gpu, inventory));
         if !named.is_empty() {
             return named;
         }
@@ -213,12 +213,17 @@ impl CardUse {
 }
 
 /// Whether `CUDA_VISIBLE_DEVICES` names this card beyond doubt.
-fn is_named_by_the_environment(gpu: &Gpu) -> bool {
+fn is_named_by_the_environment(gpu: &Gpu, inventory: &Inventory) -> bool {
+    let is_filtered = inventory.restricted_by == inventory::CUDA_VISIBLE_DEVICES;
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
     // Without this setting, CUDA counts the cards in an order of its own.
     let counts_as_nvml = std::env::var("CUDA_DEVICE_ORDER").as_deref() == Ok("PCI_BUS_ID");
     visible.split(',').any(|name| {
         let is_start_of_uuid = name.len() > "GPU-".len() && gpu.uuid.starts_with(name);
-        is_start_of_uuid || (counts_as_nvml && name == gpu.index.to_string())
+        // Where cards are hidden CUDA's numbers are not ours, but it has chosen the inventory's cards.
+        let is_its_number = name
+            .parse()
+            .is_ok_and(|number: u32| is_filtered || number == gpu.index);
+        is_start_of_uuid || (counts_as_nvml && is_its_number)
     })
 }

@@ -188,6 +188,7 @@ impl Agent {
         self.watch.watch_cards(&self.inventory);
         self.status_file = Some(StatusFile::start(&self.config, self.status()));
         let lock_dir = &self.config.lock_dir;
+        self.watch.follow_checks(lock_dir, &self.inventory);
         if let Err(error) = shared_lock::prepare_folder(lock_dir)
             && !self.inventory.gpus.is_empty()
         {

@@ -27,7 +27,7 @@ pub(crate) struct Monitor {
 impl Monitor {
     /// Starts a probe for a card. The error says why the card must not be loaded.
     pub(crate) async fn start(wanted: &Gpu, timings: &Timings) -> Result<Self, Ending> {
-        let (gpu, probe) = inventory::probe_card(wanted.index, timings.nvml).await?;
+        let (gpu, probe) = inventory::probe_card(wanted, timings.nvml).await?;
         if gpu.uuid != wanted.uuid {
             return Err(Ending::new(
                 Kind::ToolFailed,

@@ -46,10 +46,23 @@ impl Tasks {
         boot_id: &str,
         updates: mpsc::UnboundedSender<Update>,
     ) -> Self {
+        Self::with_journal(config, Journal::new(&config.state_dir, boot_id), updates)
+    }
+
+    /// The same, for tasks that write nothing in the state folder.
+    pub(crate) fn without_journal(config: &Config, updates: mpsc::UnboundedSender<Update>) -> Self {
+        Self::with_journal(config, Journal::unwritten(), updates)
+    }
+
+    fn with_journal(
+        config: &Config,
+        journal: Journal,
+        updates: mpsc::UnboundedSender<Update>,
+    ) -> Self {
         Self {
             steps: Steps::default(),
             config: config.clone(),
-            journal: Arc::new(Journal::new(&config.state_dir, boot_id)),
+            journal: Arc::new(journal),
             pulse_barrier: PulseBarrier::default(),
             running: HashMap::new(),
             seen: VecDeque::new(),

@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};
 
+use crate::before_job::notes;
 use crate::child::{WATCH_CARD, WATCH_INTERVAL};
 use crate::clue_budget::ClueBudget;
 use crate::kernel_log::{self, KernelLog};
@@ -96,6 +97,16 @@ impl NodeWatch {
         port_watch::start(config, self.observations.clone(), listings);
     }
 
+    /// Passes on the faults that checks before jobs find on the cards of the inventory.
+    pub(crate) fn follow_checks(&self, lock_dir: &Path, inventory: &Inventory) {
+        let gpus = inventory.gpus.clone();
+        tokio::spawn(notes::follow(
+            lock_dir.into(),
+            gpus,
+            self.observations.clone(),
+        ));
+    }
+
     /// Ends the probes, because a card cannot be reset while any process has it open. The kernel's
     /// log is still followed.
     pub(crate) fn let_go(&mut self) {
@@ -153,6 +164,11 @@ fn send_clues(
     Ok(())
 }
 
+/// Starts the probe that reads a card seldom, and reports its holders and its Xids.
+pub(crate) fn start_probe(gpu: &Gpu) -> Result<Process, Ending> {
+    Process::start(&[WATCH_CARD, &gpu.index.to_string(), &gpu.pci_address], "")
+}
+
 /// The watch over one card.
 struct CardWatch {
     gpu: Gpu,
@@ -170,7 +186,7 @@ struct CardWatch {
 impl CardWatch {
     async fn run(mut self) {
         loop {
-            let ending = match Process::start(&[WATCH_CARD, &self.gpu.index.to_string()], "") {
+            let ending = match start_probe(&self.gpu) {
                 Ok(probe) => self.follow(probe).await,
                 Err(ending) => ending,
             };

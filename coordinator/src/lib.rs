@@ -33,7 +33,7 @@ use self::access::Access;
 pub use self::error::Error;
 use self::executor::Executor;
 pub use self::listener::Listener;
-pub use self::planner::rerun;
+pub use self::planner::{before_job, rerun};
 pub use self::reconciler::Quarantine;
 pub use self::rolling::Policy;
 use self::rolling::watch_list;

@@ -4,9 +4,11 @@
 //! report of a run from its [`Evidence`], [`triage()`] that of logs, and [`Code`] lists every
 //! finding that they can give.
 
+mod allocation;
 mod analysis;
 mod attempt;
 mod attribution;
+mod before_job;
 mod burn_in;
 mod codes;
 pub mod collectives;

@@ -58,7 +58,7 @@ fn main() -> ExitCode {
     }
     let verb = match parse(&arguments) {
         Ok(verb) => verb,
-        Err(error) => return refuse(words.first().map(String::as_str), &error),
+        Err(error) => return refuse(&words, &error),
     };
     run(verb).unwrap_or_else(|error| {
         output::error(&error);
@@ -68,13 +68,20 @@ fn main() -> ExitCode {
 
 /// Parses the command line, with the config file's values as its defaults.
 fn parse(arguments: &[OsString]) -> Result<Verb> {
-    let command_line = config::file::apply(commands::command_line(), arguments)?;
+    let command_line = match config::file::apply(commands::command_line(), arguments) {
+        // A mistake in the site's file must not keep every user's job from starting.
+        Err(error) if arguments.get(1).is_some_and(|verb| verb == "record") => {
+            output::error(&error.context("the config file is left out"));
+            commands::command_line()
+        }
+        applied => applied?,
+    };
     let matches = command_line.try_get_matches_from(arguments)?;
     Ok(Verb::from_arg_matches(&matches)?)
 }
 
 /// Says why the command line did not parse. clap gives `--help` and `--version` as errors too.
-fn refuse(verb_name: Option<&str>, error: &anyhow::Error) -> ExitCode {
+fn refuse(words: &[String], error: &anyhow::Error) -> ExitCode {
     match error.downcast_ref::<clap::Error>() {
         Some(clap_error) => {
             clap_error.print().ok();
@@ -84,7 +91,7 @@ fn refuse(verb_name: Option<&str>, error: &anyhow::Error) -> ExitCode {
         }
         None => output::error(error),
     }
-    commands::wrong_usage_status(verb_name)
+    commands::wrong_usage_status(words)
 }
 
 fn run(verb: Verb) -> Result<ExitCode> {

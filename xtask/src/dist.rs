@@ -20,7 +20,7 @@ const WHEELS: [&str; 2] = ["ziglang==0.15.2", "cargo-zigbuild==0.24.1"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The files that are packed as they are: the path in the repository, and then where it is
 /// installed.
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 10] = [
     ("deploy/systemd/config.toml", "etc/fleetctl/config.toml"),
     (
         "deploy/systemd/fleetctl-agent.service",
@@ -34,6 +34,7 @@ const FILES: [(&str, &str); 9] = [
         "deploy/systemd/tmpfiles.conf",
         "usr/lib/tmpfiles.d/fleetctl.conf",
     ),
+    ("deploy/slurm/prolog", "usr/lib/fleetctl/slurm-prolog"),
     ("deploy/slurm/epilog", "usr/lib/fleetctl/slurm-epilog"),
     (
         "deploy/slurm/health-check",

@@ -18,11 +18,12 @@ use prost::Message;
 
 /// Loads one device. The device's id follows, only so that `ps` shows it.
 pub(crate) const WORKER: &str = "worker";
-/// Describes the driver. With a card's index, it describes that card and reads it for a task.
+/// Describes the driver. With a card's index and PCI address, it describes that card and reads it
+/// for a task.
 pub(crate) const PROBE: &str = "probe";
 /// Lists the cards that CUDA shows.
 pub(crate) const VISIBLE_CARDS: &str = "visible-cards";
-/// Reads the card with the index that follows, for the constant watch.
+/// Reads the card whose index and PCI address follow, for the constant watch.
 pub(crate) const WATCH_CARD: &str = "watch-card";
 /// Runs a user's job for one trial.
 pub(crate) const JOB_RUNNER: &str = "job-runner";
@@ -38,8 +39,8 @@ pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
         [JOB_RUNNER] => Pipe::open().and_then(job_runner::run),
         [VISIBLE_CARDS] => Pipe::open().and_then(probe::list_visible_cards),
         [PROBE] => Pipe::open().and_then(probe::describe_driver),
-        [PROBE, index] => probe_card(index, probe::Purpose::Task),
-        [WATCH_CARD, index] => probe_card(index, probe::Purpose::Watch),
+        [PROBE, index, address] => probe_card(index, address, probe::Purpose::Task),
+        [WATCH_CARD, index, address] => probe_card(index, address, probe::Purpose::Watch),
         _ => return None,
     };
     let Err(error) = outcome else {
@@ -51,10 +52,10 @@ pub fn run_if_asked(arguments: &[String]) -> Option<ExitCode> {
     Some(ExitCode::FAILURE)
 }
 
-fn probe_card(index: &str, purpose: probe::Purpose) -> io::Result<()> {
+fn probe_card(index: &str, pci_address: &str, purpose: probe::Purpose) -> io::Result<()> {
     let pipe = Pipe::open()?;
     let index = index.parse().map_err(io::Error::other)?;
-    probe::read_card(pipe, index, purpose)
+    probe::read_card(pipe, probe::Wanted { index, pci_address }, purpose)
 }
 
 /// A message as it goes through a pipe: its length as four big-endian bytes, and then its body.

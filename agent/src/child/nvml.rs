@@ -81,6 +81,11 @@ fn pci_address(pci: PciInfo) -> String {
     format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)
 }
 
+/// A card's PCI address, which is empty if NVML does not give it.
+pub(super) fn address_of(device: &Device<'_>) -> String {
+    device.pci_info().map(pci_address).unwrap_or_default()
+}
+
 fn watts(milliwatts: u32) -> u32 {
     milliwatts / 1000
 }
@@ -111,7 +116,7 @@ pub fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
     Ok(Gpu {
         index: 0,
         uuid: device.uuid()?,
-        pci_address: device.pci_info().map(pci_address).unwrap_or_default(),
+        pci_address: address_of(device),
         serial: device.serial().unwrap_or_default(),
         model: device.name().unwrap_or_default(),
         arch: device

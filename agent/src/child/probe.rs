@@ -38,6 +38,37 @@ pub(super) enum Purpose {
     Watch,
 }
 
+/// The card that a probe is to read.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    /// Its number on the node, which is NVML's index unless some cards are hidden.
+    pub index: u32,
+    /// It is empty if it is not known yet.
+    pub pci_address: &'a str,
+}
+
+impl Wanted<'_> {
+    /// It goes by indexes, because a look-up by UUID fails when any card is lost.
+    fn find(self, library: &Nvml) -> Result<Device<'_>, NvmlError> {
+        let at_its_index = library.device_by_index(self.index);
+        if self.pci_address.is_empty() {
+            return at_its_index;
+        }
+        let is_wanted = |device: &Device<'_>| nvml::address_of(device) == self.pci_address;
+        if at_its_index.as_ref().is_ok_and(is_wanted) {
+            return at_its_index;
+        }
+        // Hidden cards only ever lower an index.
+        let mut earlier = (0..self.index).filter_map(|index| library.device_by_index(index).ok());
+        match (earlier.find(is_wanted), at_its_index) {
+            (Some(device), _) => Ok(device),
+            // A card that is lost may have a handle, and no address.
+            (None, Ok(device)) => device.pci_info().and(Err(NvmlError::NotFound)),
+            (None, Err(error)) => Err(error),
+        }
+    }
+}
+
 impl Pipe {
     fn answer(&mut self, answer: Answer) -> io::Result<()> {
         self.send(&ProbeAnswer {
@@ -92,14 +123,13 @@ pub(super) fn list_visible_cards(mut pipe: Pipe) -> io::Result<()> {
 }
 
 /// Reads a card for as long as the agent listens, and at last says why it no longer can.
-/// The card is found by its index, because a look-up by UUID fails when any card is lost.
-pub(super) fn read_card(mut pipe: Pipe, index: u32, purpose: Purpose) -> io::Result<()> {
+pub(super) fn read_card(mut pipe: Pipe, card: Wanted<'_>, purpose: Purpose) -> io::Result<()> {
     pipe.die_when_closed()?;
     let ending = match Nvml::init() {
         Ok(library) => {
             let Err(error) = match purpose {
-                Purpose::Task => read_for_task(&mut pipe, &library, index),
-                Purpose::Watch => read_for_watch(&mut pipe, &library, index),
+                Purpose::Task => read_for_task(&mut pipe, &library, card),
+                Purpose::Watch => read_for_watch(&mut pipe, &library, card),
             };
             nvml::ending(&error)
         }
@@ -111,10 +141,14 @@ pub(super) fn read_card(mut pipe: Pipe, index: u32, purpose: Purpose) -> io::Res
     pipe.answer(Answer::Ending(ending))
 }
 
-fn read_for_task(pipe: &mut Pipe, library: &Nvml, index: u32) -> Result<Infallible, NvmlError> {
-    let device = library.device_by_index(index)?;
+fn read_for_task(
+    pipe: &mut Pipe,
+    library: &Nvml,
+    card: Wanted<'_>,
+) -> Result<Infallible, NvmlError> {
+    let device = card.find(library)?;
     let mut gpu = nvml::describe(&device)?;
-    gpu.index = index;
+    gpu.index = card.index;
     if let Some(busy) = busy_once_settled(&gpu, &device) {
         gpu.obstacle = Some(busy);
     }
@@ -150,8 +184,12 @@ fn busy_once_settled(gpu: &Gpu, device: &Device<'_>) -> Option<Ending> {
 }
 
 /// Sends slow readings, the card's holders whenever they change, and its Xids.
-fn read_for_watch(pipe: &mut Pipe, library: &Nvml, index: u32) -> Result<Infallible, NvmlError> {
-    let device = library.device_by_index(index)?;
+fn read_for_watch(
+    pipe: &mut Pipe,
+    library: &Nvml,
+    card: Wanted<'_>,
+) -> Result<Infallible, NvmlError> {
+    let device = card.find(library)?;
     let xid_events = subscribe_to_xids(library, &device);
     let mut last_holders = None;
     let mut failures = 0;

@@ -15,9 +15,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Cards, blocking};
-use crate::child::WATCH_CARD;
 use crate::kernel_log::KernelLog;
-use crate::process::Process;
 use crate::{Config, inventory};
 
 /// NVML gets less time than before a test, since a card that is in use needs no starting.
@@ -73,7 +71,7 @@ async fn read_card(gpu: &Gpu, deadline: Duration) -> CardSnapshot {
         card.failure = Some(obstacle.clone());
         return card;
     }
-    let reading = timeout(deadline, read_until_holders(&mut card)).await;
+    let reading = timeout(deadline, read_until_holders(gpu, &mut card)).await;
     let outcome = reading.unwrap_or_else(|_| {
         let detail = format!("NVML did not answer within {} s", deadline.as_secs());
         Err(Ending::new(ending::Kind::NoTelemetry, detail))
@@ -83,8 +81,8 @@ async fn read_card(gpu: &Gpu, deadline: Duration) -> CardSnapshot {
 }
 
 /// The watch's probe starts with a reading, and then lists the card's holders.
-async fn read_until_holders(card: &mut CardSnapshot) -> Result<(), Ending> {
-    let mut probe = Process::start(&[WATCH_CARD, &card.index.to_string()], "")?;
+async fn read_until_holders(gpu: &Gpu, card: &mut CardSnapshot) -> Result<(), Ending> {
+    let mut probe = crate::watch::start_probe(gpu)?;
     while card.holders.is_none() {
         match probe.probe_answer().await {
             Some(Answer::Reading(reading)) => card.reading = Some(reading),

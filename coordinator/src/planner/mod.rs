@@ -3,6 +3,7 @@
 //! Every kind of run goes through [`next`], which gives steps: tasks that must run together.
 //! [`rerun`] plans a whole new run from an earlier one.
 
+pub mod before_job;
 mod burn_in;
 mod collectives;
 pub mod flows;

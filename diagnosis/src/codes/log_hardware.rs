@@ -188,6 +188,15 @@ area! {
         .component(Component::Memory)
         .in_logs(Weight::Remark, "Watch whether the count rises.");
 
+    /// The check before a job found a fault on the card, and saw it confirmed.
+    FailedBeforeJob = entry("failed-before-job", Cause::Hardware, Action::Retest)
+        .component(Component::Device)
+        .in_logs(
+            Weight::Cause,
+            "Keep the node drained, and run `fleetctl burn-in --nodes NODE --on-drained` for the \
+             full evidence.",
+        );
+
     /// The host corrected an error, which harmed nothing.
     OtherCorrected = entry("other-corrected", Cause::Hardware, Action::Retest)
         .in_logs(Weight::Remark, "Watch whether they become frequent.");

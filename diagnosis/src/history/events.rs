@@ -73,11 +73,11 @@ pub fn sightings(inventory: &Inventory, unix_ms: u64) -> impl Iterator<Item = Ca
 }
 
 /// The event for an Xid in a node's kernel log, which is a fault if that Xid blames the hardware.
-/// The watch's word on a port gives an event too.
+/// A failed check before a job gives an event too, and so does the watch's word on a port.
 ///
 /// `unix_ms` is used if the line has no time of its own. Any other clue gives `None`.
 pub fn event_of_clue(inventory: &Inventory, clue: &Clue, unix_ms: u64) -> Option<CardEvent> {
-    if clue.code != Clue::XID {
+    if ![Clue::XID, Clue::FAILED_BEFORE_JOB].contains(&clue.code.as_str()) {
         return ports::event_of_clue(inventory, clue, unix_ms);
     }
     let mut cards = inventory.gpus.iter();

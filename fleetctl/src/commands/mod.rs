@@ -183,12 +183,17 @@ pub fn command_line() -> Command {
 }
 
 /// The exit status for a command line or a config file that did not parse.
-pub fn wrong_usage_status(verb_name: Option<&str>) -> ExitCode {
-    match verb_name {
+pub fn wrong_usage_status(words: &[String]) -> ExitCode {
+    match words.first().map(String::as_str) {
         // To Nagios the usual status, 2, would mean a dead GPU.
         Some("health") => health::NAGIOS_UNKNOWN.into(),
         // To Slurm any failure of an epilog means a sick node.
         Some("epilog") => ExitCode::SUCCESS,
+        // Nothing but a bad card may keep a job from starting.
+        Some("burn-in") if words.iter().any(|word| word == "--before-job") => {
+            crate::output::say("No GPU was tested, because of that mistake.");
+            ExitCode::SUCCESS
+        }
         _ => exit::WRONG_USAGE.into(),
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fleet_proto::Test;
 
+use super::before_job::GpuOrder;
 use super::network::NetworkFlags;
 use crate::cli::{Connection, Limits, Reach, ReportOptions, parse};
 use crate::config::suite_network::Devices;
@@ -76,6 +77,24 @@ pub struct Arguments {
     /// Print the run's number and return at once. `fleetctl watch` follows the run
     #[arg(long, conflicts_with = "output")]
     pub detach: bool,
+    /// Check only this job's GPUs, for a Slurm prolog or an init container. It takes less than 20 s,
+    /// or than --duration. It exits with 10 on a confirmed fault, and otherwise with 0
+    #[arg(
+        long,
+        conflicts_with_all = [
+            "nodes", "only", "retest", "expect_nodes", "devices", "suite", "dry_run", "detach",
+            "when_idle", "ssh", "srun",
+        ]
+    )]
+    pub before_job: bool,
+    /// For --before-job in a prolog: how Slurm numbers a node's GPUs, where the two orders differ
+    #[arg(
+        long,
+        env = "FLEETCTL_SLURM_GPU_ORDER",
+        value_enum,
+        value_name = "ORDER"
+    )]
+    pub slurm_gpu_order: Option<GpuOrder>,
     /// Do not ask before loading several nodes
     #[arg(long, short)]
     pub yes: bool,

@@ -1,6 +1,7 @@
 //! `fleetctl burn-in`: turns its flags and a suite into a run, shows the plan, and starts it.
 
 mod arguments;
+mod before_job;
 mod network;
 mod plan;
 mod retest;
@@ -31,6 +32,9 @@ struct Planned {
 
 /// Runs the burn-in, and exits with the status of its cause unless it is detached.
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
+    if arguments.before_job {
+        return Ok(before_job::run(arguments).await);
+    }
     require_choice_of_nodes(&arguments)?;
     let suite = Suite::find(&arguments.suite).map_err(|error| WrongUsage(format!("{error:#}")))?;
     let writer = ReportWriter::open(&arguments.report)?;
