@@ -12,7 +12,7 @@ import pytest
 
 from support import FLEETCTL, GPU_SIM, ROOT, eventually, free_port, run, service
 
-EXTENSIONS = ["json", "jsonl", "html", "csv", "md", "xml", "prom"]
+EXTENSIONS = ["json", "jsonl", "html", "csv", "md", "xml", "prom", "ocp"]
 # Text that would break out of a formula, an attribute, a script, XML, Markdown or a terminal.
 HOSTILE = "=1+1\" '><img src=//x.invalid/a onerror=alert(1)></script>]]>\\\n\r# x | `y` [a](b) @all\x1b[2J\x00\uffff"
 # The keys whose values come from a fixed list, so that no one can choose their text.

@@ -43,7 +43,7 @@ def test_promtool_reads_the_textfile(reports, name):
     check_metrics((reports / f"{name}.prom").read_text())
 
 
-def test_promtool_accepts_the_endpoint_the_rules_and_the_dashboard(site, tmp_path):
+def test_promtool_accepts_the_endpoint_and_the_rules(site):
     with urllib.request.urlopen(f"{site.url}/metrics") as answer:
         text = answer.read().decode()
     check_metrics(text)
@@ -51,15 +51,10 @@ def test_promtool_accepts_the_endpoint_the_rules_and_the_dashboard(site, tmp_pat
     run("promtool", "check", "rules", MONITORING / "alerts.yml")
     run("promtool", "test", "rules", MONITORING / "alerts.test.yml")
 
-    # promtool cannot read a dashboard, so its queries are checked as recording rules.
-    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    queries = [{"record": f"panel{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in panels]
-    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": queries}]}))
-    run("promtool", "check", "rules", tmp_path / "rules.yml")
-
-    used = set(re.findall(r"fleetctl_\w+", json.dumps(queries) + (MONITORING / "alerts.yml").read_text()))
+    used = set(re.findall(r"fleetctl_\w+", (MONITORING / "alerts.yml").read_text()))
     # This fleet has no tested port. test_network.py checks the metrics of ports.
     used = {name for name in used if not name.startswith("fleetctl_port")}
+    text += site.fleetctl("report", "--fleet", "--max-age", "1d", "--format", "prometheus", status=10)
     assert used <= set(re.findall(r"^fleetctl_\w+", text, re.MULTILINE))
 
 

@@ -67,3 +67,39 @@ tests:
           - exp_labels: { severity: info }
             exp_annotations:
               summary: "1 ports have had no burn-in for 90 days"
+  - interval: 1m
+    input_series:
+      # gpu0 has a fresh pass. gpu1 has an old one and a fresh copy test. gpu2 has only the copy test.
+      - series: fleetctl_gpu_verdict{Hostname="n01", gpu="0", verdict="pass"}
+        values: 1x100
+      - series: fleetctl_gpu_verdict{Hostname="n01", gpu="1", verdict="pass"}
+        values: 1x100
+      - series: fleetctl_gpu_verdict{Hostname="n01", gpu="2", verdict="pass"}
+        values: 1x100
+      - series: fleetctl_gpu_passed_timestamp_seconds{Hostname="n01", gpu="0", every_test="true"}
+        values: 0x100
+      - series: fleetctl_gpu_passed_timestamp_seconds{Hostname="n01", gpu="1", every_test="true"}
+        values: -3000000x100
+      - series: fleetctl_gpu_passed_timestamp_seconds{Hostname="n01", gpu="1", every_test="false"}
+        values: 0x100
+      - series: fleetctl_gpu_passed_timestamp_seconds{Hostname="n01", gpu="2", every_test="false"}
+        values: 0x100
+      - series: fleetctl_signed_off{suite="standard"}
+        values: 0x100
+      - series: fleetctl_finding{code="pass-too-old", cause="undetermined", action="retest", acknowledged="false"}
+        values: 1x100
+    alert_rule_test:
+      - eval_time: 90m
+        alertname: FleetctlPassesAreOld
+        exp_alerts:
+          - exp_labels: { severity: info }
+            exp_annotations:
+              summary: "2 cards have not passed every test of the quick suite in 30 days"
+      - eval_time: 90m
+        alertname: FleetctlNotSignedOff
+        exp_alerts:
+          - exp_labels: { severity: warning, suite: standard }
+            exp_annotations:
+              summary: "The fleet is not signed off for the suite standard"
+      - eval_time: 90m
+        alertname: FleetctlCannotTest

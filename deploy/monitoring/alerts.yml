@@ -23,7 +23,7 @@ groups:
           summary: "{{ with $labels.switch }}Switch {{ . }}{{ else }}The network{{ end }}: {{ $labels.code }}"
           description: "No node is at fault. `fleetctl report --latest` has the evidence."
       - alert: FleetctlCannotTest
-        expr: count by (code) (fleetctl_finding{cause!="hardware", code!~"uplink-faulty|fabric-faulty|fabric-slow", acknowledged="false"})
+        expr: count by (code) (fleetctl_finding{cause!="hardware", code!~"uplink-faulty|fabric-faulty|fabric-slow|suite-not-passed|pass-too-old", acknowledged="false"})
         for: 1h
         labels:
           severity: warning
@@ -35,6 +35,23 @@ groups:
           severity: info
         annotations:
           summary: "{{ $value }} cards have had no burn-in for 90 days"
+      # A few tests renew the time above, but not this one. To ask for more, match `suite` or `budget_seconds` too.
+      - alert: FleetctlPassesAreOld
+        expr: >-
+          count(fleetctl_gpu_verdict{verdict="pass"} unless on (Hostname, gpu)
+          (time() - fleetctl_gpu_passed_timestamp_seconds{every_test="true"} <= 30 * 86400))
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $value }} cards have not passed every test of the quick suite in 30 days"
+      - alert: FleetctlNotSignedOff
+        expr: fleetctl_signed_off == 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "The fleet is not signed off{{ with $labels.suite }} for the suite {{ . }}{{ end }}"
       - alert: FleetctlPortTestsAreOld
         expr: count(time() - fleetctl_port_tested_timestamp_seconds > 90 * 86400)
         labels:

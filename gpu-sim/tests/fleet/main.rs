@@ -23,6 +23,7 @@ mod operations;
 mod recovery;
 mod rolling;
 mod setups;
+mod sign_off;
 mod state;
 mod suites;
 mod triage;
