@@ -45,6 +45,7 @@ class Cluster:
         self.log = folder / "log"
         self.names = [f"n{number:02}" for number in range(1, nodes + 1)]
         self.env = {"SLURM_CONF": f"{folder}/slurm.conf", "HOME": str(folder)}
+        self._slurmctld = ExitStack()
         self._slurmds = {name: ExitStack() for name in self.names}
 
     def call(self, *command: Argument, status: int | None = 0) -> str:
@@ -59,6 +60,14 @@ class Cluster:
     def is_idle(self) -> bool:
         """Whether every node is idle, and none is drained."""
         return self.states() == ["idle none"] * len(self.names)
+
+    def start_slurmctld(self) -> None:
+        """Starts the controller."""
+        self._slurmctld.enter_context(service(self.log, "slurmctld", "-D", env=self.env))
+
+    def stop_slurmctld(self) -> None:
+        """Stops the controller, which saves its state."""
+        self._slurmctld.close()
 
     def start_slurmd(self, name: str) -> None:
         """Switches a node on."""
@@ -98,7 +107,8 @@ def slurm_cluster(nodes: int, settings: str = "", prepare: Callable[[Path], None
         if prepare:
             prepare(folder)
         stack.enter_context(munge(folder, cluster.log))
-        stack.enter_context(service(cluster.log, "slurmctld", "-D", env=cluster.env))
+        stack.callback(cluster.stop_slurmctld)
+        cluster.start_slurmctld()
         for name in cluster.names:
             stack.callback(cluster.stop_slurmd, name)
             cluster.start_slurmd(name)

@@ -13,7 +13,7 @@ from threading import Event
 import pytest
 
 from slurm_cluster import script, slurm_cluster
-from support import BRIEFLY, FLEETCTL, GPU_SIM, TWO_NODES, eventually, processes, service, verdicts
+from support import BRIEFLY, FLEETCTL, GPU_SIM, TWO_NODES, eventually, service, verdicts
 
 # The scheduler runs at its default pace. Only a node that is switched off is noticed sooner than by default.
 SETTINGS = "SchedulerParameters=bf_interval=30\nSlurmdTimeout=10"
@@ -23,13 +23,14 @@ SOUND = FAULTY.split("[[fault]]")[0]
 QUARANTINED = "drained fleetctl quarantine: gpu0 memory-stuck-bit"
 HELD = "drained fleetctl hold: under test"
 
-# A job notes when it starts, and for as long as it runs it looks for our workers on each of its nodes.
+# Prints the environments of this cluster's workers on some nodes, which are given as n01|n02.
+WORKERS = """for pid in $(pgrep --full "worker ($1)/gpu"); do grep -ls {cluster} /proc/$pid/environ; done; true"""
+
+# A job notes when it starts, and for as long as it runs it looks for workers on each of its nodes.
 JOB = """date +%s.%N > {folder}/started-$SLURM_JOB_ID
 nodes=$(scontrol show hostnames | paste -sd'|')
 for _ in $(seq $(($1 * 5))); do
-    for pid in $(pgrep --full "worker ($nodes)/gpu"); do
-        grep -qs {folder} /proc/$pid/environ && echo "job $SLURM_JOB_ID" >> {folder}/clashes
-    done
+    [ -z "$({folder}/workers "$nodes")" ] || echo "job $SLURM_JOB_ID" >> {folder}/clashes
     sleep 0.2
 done
 touch {folder}/ended-$SLURM_JOB_ID"""
@@ -49,6 +50,7 @@ class Site:
         self.daemons = {name: stack.enter_context(ExitStack()) for name in [*cluster.names, "coordinator"]}
         self.delays = []
         (self.home / "march.toml").write_text('duration = "2s"\ntests = ["march"]\ndevices = ["gpu"]\n')
+        script(self.home / "workers", WORKERS.format(cluster=cluster.folder))
         script(self.home / "job", JOB.format(folder=self.home))
 
     def coordinator(self, *options):
@@ -86,7 +88,7 @@ class Site:
         return {node["name"]: node["verdict"] for node in self.json("report", "--fleet")["nodes"]}
 
     def wait_for_load(self, name):
-        eventually(f"{name} is loaded", lambda: processes(f"worker {name}/gpu", self.home))
+        eventually(f"{name} is loaded", lambda: self.cluster.call(self.home / "workers", name))
 
     def submit(self, seconds, *options):
         submit = ["sbatch", "--parsable", "-o/dev/null", "--gres=gpu:2", *options]
@@ -105,16 +107,11 @@ class Site:
         assert max(self.delays) < LONGEST_DELAY_S
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with slurm_cluster(3, SETTINGS) as running:
-        yield running
-
-
 @pytest.fixture
-def site(cluster):
-    cluster.clear()
-    with ExitStack() as stack:
+def site(request):
+    """The site on a cluster of its own. A parameter gives more lines for slurm.conf."""
+    settings = SETTINGS + getattr(request, "param", "")
+    with slurm_cluster(3, settings) as cluster, ExitStack() as stack:
         site = Site(cluster, stack)
         stack.callback(lambda: print(site.log.read_text()[-5000:]))
         yield site
@@ -215,9 +212,29 @@ def test_a_node_that_goes_down_under_a_hold_is_left_down_for_slurms_own_reason(s
     site.fleetctl("burn-in", "--nodes=n03", "--devices=gpu", "--tests=march", "--duration=1h", "--detach")
     site.wait_for_load("n03")
     site.cluster.stop_slurmd("n03")
-    try:
-        eventually("Slurm has it down", lambda: "n03" in site.cluster.call("sinfo", "-hN", "--states=down"))
-        site.fleetctl("cancel", "latest", status=None)
-        eventually("the hold is over", lambda: site.cluster.states()[2] == "down Not responding")
-    finally:
-        site.cluster.start_slurmd("n03")
+    eventually("Slurm has it down", lambda: "n03" in site.cluster.call("sinfo", "-hN", "--states=down"))
+    site.fleetctl("cancel", "latest", status=None)
+    eventually("the hold is over", lambda: site.cluster.states()[2] == "down Not responding")
+
+
+POWER_SAVING = """
+SuspendProgram=/bin/true
+ResumeProgram=/bin/true
+SuspendTime=20
+SlurmctldParameters=idle_on_node_suspend"""
+
+
+@pytest.mark.parametrize("site", [POWER_SAVING], ids=["power-saving"], indirect=True)
+def test_a_held_node_that_power_saving_takes_is_blamed_on_no_one(site):
+    site.start(SOUND)
+    said = site.fleetctl("burn-in", "--nodes=n01", "--devices=gpu", "--tests=march", "--duration=1h", status=14)
+    assert "SuspendExcStates=drain" in said
+
+
+def test_a_run_waits_for_a_controller_that_is_restarting(site):
+    site.start(SOUND)
+    site.cluster.stop_slurmctld()
+    site.fleetctl("burn-in", "--nodes=n01", *BRIEFLY, "--detach")
+    eventually("Slurm was missed", lambda: "WARN" in site.log.read_text().partition(" started ")[2])
+    site.cluster.start_slurmctld()
+    site.fleetctl("watch")

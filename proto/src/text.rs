@@ -93,12 +93,15 @@ pub fn bit_rate(gbit_per_s: f64) -> String {
     format!("{} {unit}", (value * scale).round() / scale)
 }
 
-/// A time to the nearest second or minute: "45s", "2m05s", "4h00m".
+/// A time to the nearest second, minute or hour: "45s", "2m05s", "4h00m", "7d00h".
 pub fn duration(ms: u64) -> String {
+    const DAY: u64 = 24 * 3600;
+    const TWO_DAYS: u64 = 2 * DAY;
     match ms.saturating_add(500) / 1000 {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
-        seconds => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+        seconds @ ..TWO_DAYS => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d{:02}h", seconds / DAY, seconds % DAY / 3600),
     }
 }
 
@@ -112,6 +115,7 @@ mod tests {
             [duration(400), duration(59_600), duration(14_400_000)],
             ["0s", "1m00s", "4h00m"]
         );
+        assert_eq!(duration(170 * 3_600_000), "7d02h");
         assert_eq!([bytes(512), bytes(11 << 30)], ["0.5 KiB", "11.0 GiB"]);
         assert_eq!([count(1, "node"), count(0, "node")], ["1 node", "0 nodes"]);
         assert_eq!(
