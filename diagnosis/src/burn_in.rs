@@ -71,6 +71,7 @@ fn burn_in(run: &Run, evidence: &Evidence) -> Report {
         }),
         not_tested: not_tested::of(spec, evidence, &targets, &network),
         notes: [notes::of(spec, evidence, &targets), outcome.notes].concat(),
+        trends: outcome.trends,
         nodes,
         devices,
         ..Report::new(Verb::BurnIn, findings.collect())

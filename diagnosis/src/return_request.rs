@@ -153,6 +153,7 @@ fn cut_down(mut report: Report, card: &Device) -> Report {
         .nodes
         .retain(|node| devices.iter().any(|device| device.node == node.name));
     report.links.retain(|link| link.devices.contains(&card.id));
+    report.trends.retain(|trend| trend.device == card.id);
     for trial in &mut report.trials {
         trial.output.clear();
     }

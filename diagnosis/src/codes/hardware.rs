@@ -200,6 +200,18 @@ area! {
         .component(Component::Cooling)
         .properties(&[ComparesCards, DependsOnSuite]);
 
+    /// In three like tests in a row, the card was slower than it used to be, by more than its peers
+    /// and its own scatter explain. Its results are right. Do not return a card on this alone.
+    SlowerThanBefore = entry("slower-than-before", Cause::Hardware, Action::Diagnose)
+        .component(Component::Device)
+        .properties(&[NeedsBaseline]);
+
+    /// In three like tests in a row, the card ran hotter than it used to, by more than its peers, its
+    /// room and its own scatter explain. It is still within its limits.
+    HotterThanBefore = entry("hotter-than-before", Cause::Hardware, Action::FixCooling)
+        .component(Component::Cooling)
+        .properties(&[NeedsBaseline]);
+
     /// A speed, or the number of PCIe lanes or NVLinks, is below the figure that the suite states.
     BelowSpec = entry("below-spec", Cause::Hardware, Action::Diagnose)
         .component(Component::Device)

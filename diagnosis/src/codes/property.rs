@@ -16,6 +16,9 @@ pub enum Property {
     NeedsTwoCards,
     /// It names one card for the tests of its links, so the node's other cards have to be tested too.
     NeedsLinkPartners,
+    /// It comes from a comparison with the card's own past, so only a run under the same
+    /// conditions can clear it. That has the node's other cards loaded too.
+    NeedsBaseline,
     /// It comes from traffic between nodes, so only a test of the network can clear it.
     NeedsTraffic,
     /// It is about the speed of a flow, so a test whose rate is capped lower cannot clear it.

@@ -6,12 +6,12 @@ mod node;
 mod step;
 mod target;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use fleet_proto::ending::Kind;
-use fleet_proto::ids::{NodeName, TaskId};
+use fleet_proto::ids::{DeviceId, NodeName, TaskId};
 use fleet_proto::observation::Fact;
-use fleet_proto::{BurnInSpec, Ending, Inventory, Observation, Task};
+use fleet_proto::{Baseline, BurnInSpec, Ending, Inventory, Observation, Task};
 
 pub use self::job::{FinishedJob, JointJob};
 pub use self::node::{Link, NodeEvidence};
@@ -24,6 +24,8 @@ use crate::Attempt;
 pub struct Evidence {
     /// The nodes in the run's scope, by name.
     pub nodes: BTreeMap<NodeName, NodeEvidence>,
+    /// What is usual for each card. The store adds these just before a burn-in is judged.
+    pub baselines: HashMap<DeviceId, Baseline>,
     /// The steps of several tasks that have not all ended, by the id of each one's first task.
     steps: BTreeMap<TaskId, OpenStep>,
     /// The jobs of the trials on several nodes that have ended, by the trial's number.

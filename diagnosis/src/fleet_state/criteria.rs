@@ -31,6 +31,9 @@ pub(super) struct ClearCriteria {
     pub nodes: usize,
     /// A job, with the options of its trials. A burn-in does not clear what only a job has shown.
     pub job: Option<String>,
+    /// The id of the baseline that the card is compared with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<String>,
     /// The traffic between nodes. A test of cards does not clear what traffic has shown, and nor
     /// the other way round.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,6 +58,7 @@ impl ClearCriteria {
             && self.tests.includes(&needed.tests)
             && self.budget_seconds >= needed.budget_seconds
             && (needed.suite.is_none() || self.suite == needed.suite)
+            && (needed.baseline.is_none() || self.baseline == needed.baseline)
             && self.peers >= needed.peers
             && (self.whole_node || self.neighbours >= needed.neighbours)
             && (self.whole_node || !needed.whole_node)

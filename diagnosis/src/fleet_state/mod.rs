@@ -17,6 +17,7 @@ pub(crate) mod network_fixture;
 mod network_report;
 #[cfg(test)]
 mod network_tests;
+mod new_baseline;
 mod outages;
 mod ports;
 mod presence;

@@ -5,6 +5,7 @@ use fleet_proto::outcome::{Card, Result as JobResult};
 use fleet_proto::{CardEvent, Gpu, Outcome};
 use serde::{Deserialize, Serialize};
 
+use super::MeasuredRun;
 use crate::device::known;
 use crate::{PortLink, timestamp};
 
@@ -39,6 +40,9 @@ pub struct CardHistory {
     pub failed_jobs: u32,
     /// What happened to it, oldest first.
     pub events: Vec<HistoryEvent>,
+    /// A card's figures in its last burn-ins, oldest first.
+    #[serde(default)]
+    pub measurements: Vec<MeasuredRun>,
 }
 
 /// One entry in a card's history.
@@ -157,6 +161,7 @@ pub fn history_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardHist
         jobs,
         failed_jobs,
         events: entries.into_iter().map(|dated| dated.entry).collect(),
+        measurements: events.iter().filter_map(MeasuredRun::of).collect(),
     })
 }
 
@@ -194,7 +199,7 @@ pub(super) fn entry_of_event(event: &CardEvent) -> Option<Dated> {
         time: timestamp(event.unix_ms),
         kind: kind.name().into(),
         device: event.device.clone(),
-        run: (event.run > 0).then_some(event.run),
+        run: (event.run > 0 && kind != HistoryKind::NewBaseline).then_some(event.run),
         code: known(&event.code),
         text: event.text.clone(),
     };

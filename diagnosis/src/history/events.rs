@@ -5,7 +5,7 @@ use fleet_proto::{CardEvent, Clue, Gpu, Inventory, Run, ids};
 
 use super::ports;
 use crate::device::known;
-use crate::{Cause, Evidence, Meanings, Report, Verdict, Weight};
+use crate::{Cause, Device, Evidence, Meanings, Report, Verdict, Weight};
 
 /// The passes and the faults that a run gave to cards and ports, once it has ended.
 pub fn events_of_run(run: &Run, evidence: &Evidence, report: &Report) -> Vec<CardEvent> {
@@ -68,6 +68,25 @@ pub fn sightings(inventory: &Inventory, unix_ms: u64) -> impl Iterator<Item = Ca
             obstacle: None,
             ..gpu.clone()
         }),
+        ..CardEvent::default()
+    })
+}
+
+/// The event after which a card's baselines are learnt anew. `newest_run` is the last run that
+/// does not count towards them, and `text` says who asked for that and why.
+pub fn new_baseline_event(
+    card: &Device,
+    newest_run: u64,
+    text: &str,
+    unix_ms: u64,
+) -> Option<CardEvent> {
+    Some(CardEvent {
+        kind: Kind::NewBaseline.into(),
+        uuid: card.uuid.clone()?,
+        device: card.id.clone(),
+        unix_ms,
+        run: newest_run,
+        text: text.into(),
         ..CardEvent::default()
     })
 }

@@ -145,5 +145,6 @@ pub fn history_of_port(
         jobs: 0,
         failed_jobs: 0,
         events: entries.into_iter().map(|dated| dated.entry).collect(),
+        measurements: Vec::new(),
     })
 }

@@ -11,6 +11,7 @@ mod measurements;
 mod network;
 mod sign_off;
 mod terms;
+mod trend;
 
 use std::collections::BTreeMap;
 
@@ -27,6 +28,7 @@ pub use self::measurements::*;
 pub use self::network::*;
 pub use self::sign_off::*;
 pub use self::terms::*;
+pub use self::trend::*;
 use crate::device::known;
 
 /// The version of the report's format.
@@ -68,6 +70,10 @@ pub struct Report {
     /// The tests of copies between two cards.
     #[serde(default)]
     pub links: Vec<LinkResult>,
+    /// In a burn-in, how each card compares with its own past. A card with some other finding has
+    /// no entry, and other reports lack this.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trends: Vec<Trend>,
     /// The traffic between nodes. Reports of runs that did not test it lack this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
@@ -111,6 +117,7 @@ impl Report {
             nodes: Vec::new(),
             devices: Vec::new(),
             links: Vec::new(),
+            trends: Vec::new(),
             network: None,
             job: None,
             trials: Vec::new(),

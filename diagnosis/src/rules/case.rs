@@ -66,6 +66,7 @@ impl<'a> Case<'a> {
         // Only the stored run knows which cards were sound, and what a user's own suite held.
         let needs_company = finding.needs_peers()
             || finding.has(Property::NeedsLinkPartners)
+            || finding.has(Property::NeedsBaseline)
             || finding.has(Property::NeedsTraffic);
         if needs_company || self.spec.own_suite {
             commands::retest(self.run.id, &culprits)

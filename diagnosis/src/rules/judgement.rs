@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use fleet_proto::ids::DeviceId;
 
-use crate::{Finding, NodeEvidence, Target, Verdict};
+use crate::{Finding, NodeEvidence, Target, Trend, Verdict};
 
 /// A finding, and the verdict that it gives.
 pub(crate) struct Judgement {
@@ -47,6 +47,8 @@ pub(crate) struct Outcome {
     pub(crate) judgements: Vec<Judgement>,
     /// Remarks that need no action.
     pub(crate) notes: Vec<String>,
+    /// How the cards compare with their own pasts.
+    pub(crate) trends: Vec<Trend>,
     /// The nodes whose number of InfiniBand ports was compared with others' and not faulted, in
     /// this run or in the one that it retests.
     pub(crate) nodes_with_accepted_ports: BTreeSet<String>,

@@ -5,6 +5,7 @@
 // The rules.
 mod collectives;
 mod cooling;
+mod drift;
 mod expectations;
 mod health;
 pub(crate) mod idle_ports;
@@ -36,6 +37,7 @@ pub(crate) use self::case::Case;
 pub use self::expectations::expectation_names;
 pub(crate) use self::judgement::{Judgement, Outcome};
 pub(crate) use self::stats::{majority, median};
+pub(crate) use self::throttling::holds_its_target;
 pub(crate) use self::wording::{counted, short_hostlist};
 use crate::{Cause, Property};
 
@@ -60,6 +62,8 @@ const RULES: &[Rule] = &[
     cards_in_traffic::apply,
     // This comes late: it asks for proof of every device that no other rule has judged.
     untested::apply,
+    // This weighs only the cards that would otherwise pass.
+    drift::apply,
     collectives::apply_to_unfinished_run,
 ];
 

@@ -28,7 +28,7 @@ pub(super) fn lasts(flagged: u32, readings: u32) -> bool {
 
 /// Whether a card held its temperature target for over a tenth of the readings. It is then as hot
 /// and as slow as it was set to be, and cannot be compared with others.
-pub(super) fn holds_its_target(telemetry: &TelemetryWindow) -> bool {
+pub(crate) fn holds_its_target(telemetry: &TelemetryWindow) -> bool {
     telemetry.thermal_cap_readings > telemetry.readings / 10
 }
 

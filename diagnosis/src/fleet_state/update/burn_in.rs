@@ -11,7 +11,7 @@ use crate::fleet_state::criteria::{ClearCriteria, ENOUGH_NODES, ENOUGH_PEERS, Te
 use crate::fleet_state::fault::Fault;
 use crate::{
     Cause, Device, DeviceKind, Evidence, Finding, Node, Property, Report, TestResult, Tested,
-    Verdict,
+    Trend, Verdict,
 };
 
 /// What the updates of one burn-in have in common.
@@ -23,6 +23,7 @@ struct BurnIn<'a> {
     chosen: HashSet<&'a String>,
     /// The cards that a test of a link took.
     linked: HashSet<&'a String>,
+    trends: HashMap<&'a String, &'a Trend>,
     loaded_cards_by_model: HashMap<&'a Option<String>, usize>,
     loaded_nodes: usize,
 }
@@ -106,6 +107,11 @@ impl<'a> BurnIn<'a> {
             findings,
             tested: tested_in(run, spec),
             linked: report.links.iter().flat_map(|link| &link.devices).collect(),
+            trends: report
+                .trends
+                .iter()
+                .map(|trend| (&trend.device, trend))
+                .collect(),
             chosen: spec.only.iter().collect(),
             loaded_cards_by_model,
             loaded_nodes: loaded_nodes.len(),
@@ -139,6 +145,7 @@ impl<'a> BurnIn<'a> {
             whole_node: self.spec.gpus && is_chosen_whole,
             nodes: self.loaded_nodes,
             job: None,
+            baseline: None,
             traffic: None,
         }
     }
@@ -167,8 +174,10 @@ impl<'a> BurnIn<'a> {
         let tests = TestsRun::on(device);
         // Its node may lack cuBLAS, or have an agent that is too old for a test.
         let was_available = |test: &Test| test.is_basic() || tests.all.contains(*test);
+        let trend = self.trends.get(&device.id);
         let mut given = ClearCriteria {
             tests: self.planned_tests().filter(was_available).collect(),
+            baseline: trend.map(|trend| trend.baseline.clone()),
             ..of_node.clone()
         };
         let mut faults = Vec::new();
@@ -179,6 +188,9 @@ impl<'a> BurnIn<'a> {
         }
         // To clear an earlier finding, only the cards of its own model count as its peers.
         given.peers = self.peers_of(device);
+        given
+            .baseline
+            .take_if(|_| trend.is_some_and(|trend| trend.lacks_a_drifted_figure()));
 
         // A card that its node's fault kept from passing has had no test of its own.
         let has_own_verdict =
@@ -253,6 +265,9 @@ fn needed_to_clear(finding: &Finding, given: &ClearCriteria, failed: &TestSet) -
     let mut needs = ClearCriteria::default();
     if finding.has(Property::DependsOnSuite) {
         needs.suite = given.suite.clone();
+    }
+    if finding.has(Property::NeedsBaseline) {
+        needs.baseline = given.baseline.clone();
     }
     // A hang needs a control to be confirmed, but none to be cleared.
     if finding.has(Property::ComparesCards) {
