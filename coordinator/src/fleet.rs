@@ -132,6 +132,9 @@ impl Fleet {
         actor: &str,
         request: &AcknowledgeRequest,
     ) -> Result<Vec<Finding>, Status> {
+        if request.new_baseline {
+            return self.start_new_baselines(actor, request).await;
+        }
         let acknowledgement = acknowledgement_of(actor, request)?;
         let code = (!request.code.is_empty()).then_some(request.code.as_str());
         let nodes = self.store.inventories().await?;
@@ -159,6 +162,38 @@ impl Fleet {
         } else {
             writer.audit(actor, "unacknowledge", &named).await?;
         }
+        writer.commit().await?;
+        Ok(changes.findings)
+    }
+
+    /// Has the cards that a request names learn their baselines anew, and returns the findings of
+    /// drift that this closes.
+    async fn start_new_baselines(
+        &self,
+        actor: &str,
+        request: &AcknowledgeRequest,
+    ) -> Result<Vec<Finding>, Status> {
+        let reason = reason_of(request)?;
+        let nodes = self.store.inventories().await?;
+        let newest_run = self.store.runs(1).await?.pop().map_or(0, |run| run.id);
+        let mut state = self.state_to_change().await;
+        let (cards, changes) = state.close_drifts(&nodes, &request.name);
+        let named = text::shorten(&request.name, LONGEST_NAME);
+        if cards.is_empty() {
+            return Err(Status::not_found(format!(
+                "no card fits {named}. Give a card's id or UUID, a node, or the id of a finding of drift"
+            )));
+        }
+
+        let text = format!("{actor} had its baselines learnt anew: {reason}");
+        let event = |card| fleet_diagnosis::new_baseline_event(card, newest_run, &text, unix_ms());
+        let events: Vec<_> = cards.iter().filter_map(event).collect();
+        let mut writer = self.store.write().await?;
+        writer.save_changes(&changes).await?;
+        writer.add_card_events(&events).await?;
+        writer
+            .audit(actor, "new-baseline", &format!("{named}: {reason}"))
+            .await?;
         writer.commit().await?;
         Ok(changes.findings)
     }
@@ -196,6 +231,16 @@ impl Fleet {
     }
 }
 
+fn reason_of(request: &AcknowledgeRequest) -> Result<&str, Status> {
+    let reason = request.reason.trim();
+    if reason.is_empty() || reason.chars().count() > LONGEST_REASON {
+        return Err(Status::invalid_argument(format!(
+            "--reason needs from 1 to {LONGEST_REASON} characters"
+        )));
+    }
+    Ok(reason)
+}
+
 /// Checks a request. One with no end date is to end a silence, and gives `None`.
 fn acknowledgement_of(
     actor: &str,
@@ -210,15 +255,9 @@ fn acknowledgement_of(
             "--until must lie in the future, by at most a year",
         ));
     }
-    let reason = request.reason.trim();
-    if reason.is_empty() || reason.chars().count() > LONGEST_REASON {
-        return Err(Status::invalid_argument(format!(
-            "--reason needs from 1 to {LONGEST_REASON} characters"
-        )));
-    }
     Ok(Some(Acknowledgement {
         by: actor.into(),
-        reason: reason.into(),
+        reason: reason_of(request)?.into(),
         until: fleet_diagnosis::timestamp(until_ms),
     }))
 }

@@ -31,10 +31,41 @@ const FINAL_STATUSES: [StatusCode; 4] = [
     StatusCode::UNPROCESSABLE_ENTITY,
 ];
 
+/// The hosts of Teams' Workflows hooks end in one of these.
+const TEAMS_DOMAINS: [&str; 2] = [".logic.azure.com", ".api.powerplatform.com"];
+/// Any other URL that ends in this gets Teams' body too. A fragment is never sent.
+const TEAMS_FRAGMENT: &str = "#teams";
+
 /// The URL that new findings are posted to.
 #[derive(Clone)]
 pub struct Webhook {
     url: Uri,
+    receiver: Receiver,
+}
+
+/// Who is behind the URL, as far as that decides the body.
+#[derive(Clone, Copy)]
+enum Receiver {
+    /// It refuses any field that it does not know, so it is sent the text alone.
+    GoogleChat,
+    /// It shows an Adaptive Card.
+    Teams,
+    Other,
+}
+
+impl Receiver {
+    fn of(url: &str, host: &str) -> Self {
+        let host = host.to_ascii_lowercase();
+        if url.ends_with(TEAMS_FRAGMENT)
+            || TEAMS_DOMAINS.iter().any(|domain| host.ends_with(domain))
+        {
+            Self::Teams
+        } else if host == "chat.googleapis.com" {
+            Self::GoogleChat
+        } else {
+            Self::Other
+        }
+    }
 }
 
 /// The value of `--webhook` is no HTTP URL. The message does not repeat it, as it may be a secret.
@@ -54,10 +85,9 @@ impl FromStr for Webhook {
     fn from_str(text: &str) -> Result<Self, InvalidUrl> {
         let url: Uri = text.trim().parse().map_err(|_| InvalidUrl)?;
         let is_http = matches!(url.scheme_str(), Some("http" | "https"));
-        if !is_http || url.host().is_none() {
-            return Err(InvalidUrl);
-        }
-        Ok(Self { url })
+        let host = url.host().filter(|_| is_http).ok_or(InvalidUrl)?;
+        let receiver = Receiver::of(text.trim(), host);
+        Ok(Self { url, receiver })
     }
 }
 
@@ -110,11 +140,15 @@ impl Webhook {
     }
 
     fn post(&self, message: &Value) -> Result<(), Failure> {
+        let body = self.body(message).map_err(|error| Failure {
+            why: format!("it cannot be read: {error}"),
+            retry_after: None,
+        })?;
         let sent = client()
             .post(&self.url)
             .content_type("application/json; charset=UTF-8")
             .header("Idempotency-Key", id_of(message))
-            .send(self.body(message));
+            .send(body);
         let response = sent.map_err(|error| Failure {
             why: error.to_string().replace(&self.url.to_string(), "the URL"),
             retry_after: Some(PACE),
@@ -133,13 +167,12 @@ impl Webhook {
         })
     }
 
-    /// Google Chat refuses any field that it does not know, so it is sent the text alone.
-    fn body(&self, message: &Value) -> String {
-        if self.url.host() == Some("chat.googleapis.com") {
-            json!({"text": message["text"]}).to_string()
-        } else {
-            message.to_string()
-        }
+    fn body(&self, message: &Value) -> serde_json::Result<String> {
+        Ok(match self.receiver {
+            Receiver::GoogleChat => json!({"text": message["text"]}).to_string(),
+            Receiver::Teams => fleet_report::chat::for_teams(message)?.to_string(),
+            Receiver::Other => message.to_string(),
+        })
     }
 }
 
@@ -175,9 +208,34 @@ mod tests {
     #[test]
     fn google_chat_is_sent_the_text_alone() {
         let message = json!({"id": "1", "text": "t"});
-        let body = |url: &str| url.parse::<Webhook>().unwrap().body(&message);
+        let body = |url: &str| url.parse::<Webhook>().unwrap().body(&message).unwrap();
         assert_eq!(body("https://chat.googleapis.com/v1"), r#"{"text":"t"}"#);
         assert_eq!(body("http://localhost/x"), r#"{"id":"1","text":"t"}"#);
+    }
+
+    #[test]
+    fn teams_is_known_by_its_host_or_by_a_fragment_that_is_not_sent() {
+        let message = fleet_report::chat::message(&[], false);
+        for (url, is_teams) in [
+            (
+                "https://prod-1.westus.logic.azure.com:443/workflows/a?sig=b",
+                true,
+            ),
+            (
+                "https://a.b.environment.api.powerplatform.com/powerautomate/c",
+                true,
+            ),
+            ("https://relay.example.org/hook?a=b#teams", true),
+            ("https://example.org/.logic.azure.com", false),
+        ] {
+            let webhook: Webhook = url.parse().unwrap();
+            assert_eq!(
+                webhook.body(&message).unwrap().contains("AdaptiveCard"),
+                is_teams,
+                "{url}"
+            );
+            assert!(!webhook.url.to_string().contains('#'));
+        }
     }
 
     #[test]

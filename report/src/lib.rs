@@ -31,7 +31,7 @@ mod wording;
 
 pub use self::csv::csv;
 pub use self::diff::diff_text;
-pub use self::history::history_text;
+pub use self::history::{any_history_text, history_text};
 pub use self::junit::junit;
 pub use self::layout::Style;
 pub use self::markdown::markdown;

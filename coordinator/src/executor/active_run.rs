@@ -17,6 +17,7 @@ use super::advance::Judged;
 use super::events::Uncommitted;
 use super::notices::Notices;
 use super::progress::DeviceCounts;
+use crate::Error;
 use crate::store::StoredRun;
 
 /// Whether a task has gone to its agent.
@@ -89,7 +90,7 @@ pub struct ActiveRun {
     /// When the stagger lets the next node start.
     pub next_start: Instant,
     /// The thread that is judging the finished run. It owns the evidence, which is empty here.
-    pub judging: Option<JoinHandle<Judged>>,
+    pub judging: Option<JoinHandle<Result<Judged, Error>>>,
     pub progress: watch::Sender<Progress>,
     pub(super) counts: DeviceCounts,
     pub(super) notices: Notices,

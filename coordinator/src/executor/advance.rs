@@ -4,17 +4,17 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use fleet_diagnosis::{Evidence, Experiment, StateUpdate};
+use fleet_diagnosis::{Evidence, Experiment, MeasuredCard, StateUpdate};
 use fleet_platform::unix_ms;
-use fleet_proto::ids::{NodeName, TaskId};
+use fleet_proto::ids::{DeviceId, NodeName, RunId, TaskId};
 use fleet_proto::run::State;
 use fleet_proto::{BurnInSpec, CardEvent, Outcome, Run};
 
-use super::{ActiveRun, Executor, TICK, dispatch};
+use super::{ActiveRun, Executor, TICK, card_claims, dispatch};
 use crate::Error;
 use crate::planner::{self, LoadedNode, Plan, Presence, Step, Surroundings, gate};
 use crate::reports::{self, Packed};
-use crate::store::Issue;
+use crate::store::{Issue, Store};
 
 /// After planning, a run rests this many times as long as that took, which leaves the loop free
 /// for events.
@@ -26,12 +26,27 @@ const NODES_JUDGED_IN_PLACE: usize = 64;
 pub struct Judged {
     run: Run,
     card_events: Vec<CardEvent>,
+    measured: Vec<MeasuredCard>,
     trials: Vec<Outcome>,
     updates: Vec<StateUpdate>,
     report: Option<Packed>,
 }
 
-fn judge(mut run: Run, mut evidence: Evidence) -> Judged {
+/// Judges a large run, away from the executor's loop.
+async fn judge_apart(
+    store: Store,
+    run: Run,
+    mut evidence: Evidence,
+    impostors: BTreeSet<DeviceId>,
+) -> Result<Judged, Error> {
+    let id = RunId(run.id);
+    store.add_baselines(&run, &mut evidence).await?;
+    let judging = tokio::task::spawn_blocking(move || judge(run, evidence, &impostors));
+    judging.await.map_err(|_| Error::Judging(id))
+}
+
+/// `impostors` are the cards that gave the UUID of another node's card.
+fn judge(mut run: Run, mut evidence: Evidence, impostors: &BTreeSet<DeviceId>) -> Judged {
     let was_cancelled = run.state() == State::Cancelling;
     run.set_state(if was_cancelled {
         State::Cancelled
@@ -39,7 +54,7 @@ fn judge(mut run: Run, mut evidence: Evidence) -> Judged {
         State::Finished
     });
     run.ended_unix_ms = Some(unix_ms().max(run.started_unix_ms));
-    let report = fleet_diagnosis::judge(&run, &evidence);
+    let mut report = fleet_diagnosis::judge(&run, &evidence);
     run.cause = report.cause.to_string();
 
     let mut trials = match run.reproduce() {
@@ -55,14 +70,18 @@ fn judge(mut run: Run, mut evidence: Evidence) -> Judged {
         node.attempts = Vec::new();
         node.plain_links = Vec::new();
     }
+    evidence.baselines = Default::default();
+    let packed = reports::pack(&report).ok();
+    card_claims::drop_uuids(impostors, &mut evidence, &mut report, &mut trials);
     let card_events = fleet_diagnosis::events_of_run(&run, &evidence, &report);
     let updates = fleet_diagnosis::updates_of_run(&run, &evidence, &report);
     drop(evidence);
     Judged {
         updates,
         card_events,
+        measured: fleet_diagnosis::measurements_of_run(&run, &report),
         trials,
-        report: reports::pack(&report).ok(),
+        report: packed,
         run,
     }
 }
@@ -101,7 +120,7 @@ impl Executor {
                 && now >= active.next_planning
                 && !self.awaits_handover(&active);
             let judged = match active.judging.take_if(|judging| judging.is_finished()) {
-                Some(judging) => Some(judging.await.map_err(|_| Error::Judging(id))?),
+                Some(judging) => Some(judging.await.map_err(|_| Error::Judging(id))??),
                 None if is_due => self.advance(&mut active, now).await?,
                 None => None,
             };
@@ -139,11 +158,14 @@ impl Executor {
         }
 
         let run = active.run.clone();
-        let evidence = std::mem::take(&mut active.evidence);
+        let mut evidence = std::mem::take(&mut active.evidence);
+        let impostors = self.registry.impostors(&evidence);
         if evidence.nodes.len() <= NODES_JUDGED_IN_PLACE {
-            return Ok(Some(judge(run, evidence)));
+            self.store.add_baselines(&run, &mut evidence).await?;
+            return Ok(Some(judge(run, evidence, &impostors)));
         }
-        active.judging = Some(tokio::task::spawn_blocking(|| judge(run, evidence)));
+        let judging = judge_apart(self.store.clone(), run, evidence, impostors);
+        active.judging = Some(tokio::spawn(judging));
         Ok(None)
     }
 
@@ -289,7 +311,9 @@ impl Executor {
 
     async fn finish(&mut self, active: ActiveRun, judged: Judged) -> Result<(), Error> {
         let run = judged.run;
-        self.store.add_card_events(&judged.card_events).await?;
+        self.store
+            .add_results_of_run(&run, &judged.card_events, &judged.measured)
+            .await?;
         self.store.add_outcomes(&judged.trials, None).await?;
         self.fleet
             .take_in(judged.updates, Some(&run), run.simulated)

@@ -6,6 +6,8 @@
 mod absence;
 mod active_run;
 mod advance;
+mod card_changes;
+mod card_claims;
 mod dispatch;
 mod events;
 mod hello;
@@ -285,6 +287,7 @@ impl Executor {
 
     /// Stores what has changed of the nodes and their cards.
     async fn save_registry(&mut self) -> Result<(), Error> {
+        self.save_card_changes().await?;
         let changed = self.registry.take_changed(unix_ms());
         if !changed.is_empty() {
             self.store.save_nodes(&changed).await?;
@@ -292,8 +295,7 @@ impl Executor {
         if std::mem::take(&mut self.registry.has_new_hardware) {
             self.fleet.note_new_hardware();
         }
-        let sightings = std::mem::take(&mut self.registry.sightings);
-        self.store.add_card_events(&sightings).await
+        Ok(())
     }
 }
 

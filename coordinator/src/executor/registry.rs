@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use fleet_diagnosis::{CardChange, Evidence};
 use fleet_platform::unix_ms;
 use fleet_proto::coordinator_message::Message as Order;
-use fleet_proto::ids::NodeName;
+use fleet_proto::ids::{DeviceId, NodeName};
 use fleet_proto::{CardEvent, Clue, Gpu, Hello, Inventory, NetworkPort, NodeVerdict};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
 use tonic::Status;
 
+use super::card_claims::CardClaims;
 use super::hello::{self, MAX_HELLO_BYTES};
 
 /// The queue of orders to one agent. They are boxed, because a queue sets room aside for each.
@@ -144,7 +146,14 @@ pub struct Registry {
     changed: BTreeSet<NodeName>,
     /// Cards that were seen in a new place, which is still to be stored.
     pub sightings: Vec<CardEvent>,
-    /// A node or a card has appeared or gone since this was last cleared.
+    /// The nodes whose cards are not those of their last inventories, and those that had none.
+    pub with_other_cards: BTreeSet<NodeName>,
+    pub newcomers: BTreeSet<NodeName>,
+    /// The disputes over UUIDs that have begun, and are still to be told.
+    pub disputes: Vec<CardChange>,
+    claims: CardClaims,
+    /// A node or a card has appeared or gone, or a node has a new boot or driver, since this was
+    /// last cleared.
     pub has_new_hardware: bool,
     /// What each node's agent was last told of its state.
     verdicts: BTreeMap<NodeName, NodeVerdict>,
@@ -153,6 +162,7 @@ pub struct Registry {
 impl Registry {
     /// Adds a node from the store, as offline.
     pub fn remember(&mut self, inventory: Inventory, last_seen_ms: u64, now: Instant) {
+        self.claims.note(None, &inventory);
         let name = inventory.node.as_str().into();
         self.nodes
             .insert(name, Node::offline(inventory, last_seen_ms, now));
@@ -164,7 +174,7 @@ impl Registry {
 
     /// Returns the session's number. An agent may replace its own stream, but not another agent's.
     pub fn join(&mut self, hello: &Hello, stream: Stream, now: Instant) -> Result<u64, Status> {
-        let inventory = hello::check(hello)?.clone();
+        let mut inventory = hello::check(hello)?.clone();
         let name = NodeName::from(inventory.node.as_str());
         if let Some(known) = self.nodes.get_mut(&name)
             && known.start_id != hello.start_id
@@ -178,7 +188,8 @@ impl Registry {
             )));
         }
 
-        self.note_moved_cards(&inventory);
+        let has_card_back = self.settle_claims(&mut inventory);
+        self.note_moved_cards(&inventory, has_card_back);
         self.sessions += 1;
         let mut node = Node::offline(inventory, 0, now);
         node.start_id = hello.start_id.clone();
@@ -201,26 +212,59 @@ impl Registry {
         Ok(self.sessions)
     }
 
+    /// Takes from an inventory the UUIDs that are another node's, and from other nodes those that
+    /// are its own. It returns whether the node has a card back that was last seen elsewhere.
+    fn settle_claims(&mut self, fresh: &mut Inventory) -> bool {
+        let settled = self.claims.settle(&mut self.nodes, fresh);
+        self.has_new_hardware |= !settled.demoted.is_empty();
+        self.changed.extend(settled.demoted);
+        self.disputes.extend(settled.disputes);
+        settled.has_card_back
+    }
+
+    /// The cards of a run whose UUIDs belong to other nodes.
+    pub fn impostors(&self, evidence: &Evidence) -> BTreeSet<DeviceId> {
+        self.claims.impostors(&self.nodes, evidence)
+    }
+
     /// Notes the cards that were not where they are now.
-    fn note_moved_cards(&mut self, fresh: &Inventory) {
-        let node = self.nodes.get(fresh.node.as_str());
-        let before: &[Gpu] = match node {
-            Some(node) if !node.start_id.is_empty() => &node.inventory.gpus,
-            _ => &[],
-        };
+    fn note_moved_cards(&mut self, fresh: &Inventory, has_card_back: bool) {
+        let name = NodeName::from(fresh.node.as_str());
+        let node = self.nodes.get(&name);
+        let before = node.map(|node| &node.inventory);
+        self.claims.note(before, fresh);
+
         let was_there = |gpu: &Gpu| {
-            before.iter().any(|old| {
+            let mut cards_before = before.iter().flat_map(|before| &before.gpus);
+            cards_before.any(|old| {
                 old.index == gpu.index && old.uuid == gpu.uuid && old.pci_address == gpu.pci_address
             })
         };
-        let has_same_cards = before.len() == fresh.gpus.len() && fresh.gpus.iter().all(was_there);
-        self.has_new_hardware |= node.is_none() || !has_same_cards;
-        self.has_new_hardware |= node.is_some_and(|node| !has_same_ports(&node.inventory, fresh));
-
+        // While a node was down, its card may have been to another and back. The store drops repeats.
+        let has_rebooted = before.is_some_and(|before| before.boot_id != fresh.boot_id);
         for sighting in fleet_diagnosis::sightings(fresh, unix_ms()) {
-            if !sighting.gpu.as_ref().is_some_and(was_there) {
+            if has_card_back || has_rebooted || !sighting.gpu.as_ref().is_some_and(was_there) {
                 self.sightings.push(sighting);
             }
+        }
+
+        let Some(before) = before else {
+            self.has_new_hardware = true;
+            self.newcomers.insert(name);
+            return;
+        };
+        let has_same_cards = before.gpus.len() == fresh.gpus.len()
+            && before.pci_cards.len() == fresh.pci_cards.len()
+            && fresh.gpus.iter().all(was_there);
+        // A rolling test follows a new driver, and the restart of a failed node.
+        let has_same_software = !has_rebooted && before.driver_version() == fresh.driver_version();
+        let is_first_join = node.is_some_and(|node| node.start_id.is_empty());
+        self.has_new_hardware |= is_first_join
+            || !has_same_cards
+            || !has_same_software
+            || !has_same_ports(before, fresh);
+        if !has_same_cards {
+            self.with_other_cards.insert(name);
         }
     }
 
@@ -256,18 +300,23 @@ impl Registry {
         if node.start_id != start_id || surveyed.host.is_none() {
             return;
         }
-        let fresh = Inventory {
+        let mut fresh = Inventory {
             node: name.into(),
             labels: node.inventory.labels.clone(),
             ..surveyed.clone()
         };
-        if fresh == node.inventory
-            || fresh.has_too_many_cards()
-            || fresh.encoded_len() > MAX_HELLO_BYTES
+        if fresh.has_too_many_cards() || fresh.encoded_len() > MAX_HELLO_BYTES {
+            return;
+        }
+        let has_card_back = self.settle_claims(&mut fresh);
+        if self
+            .nodes
+            .get(name)
+            .is_some_and(|node| node.inventory == fresh)
         {
             return;
         }
-        self.note_moved_cards(&fresh);
+        self.note_moved_cards(&fresh, has_card_back);
         if let Some(node) = self.nodes.get_mut(name) {
             node.inventory = fresh;
         }

@@ -263,7 +263,9 @@ impl Control for Services {
 
     async fn get_card_life(&self, call: Call<CardLifeRequest>) -> Answer<Items<ReportPiece>> {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
-        in_pieces(&caller, self.card_life(call.into_inner().card).await?)
+        let turn = self.reports.turn().await;
+        let history = self.history(call.get_ref()).await?;
+        in_pieces(&caller, turn.make(move || history).await?)
     }
 
     async fn get_fleet(&self, call: Call<ListNodesRequest>) -> Answer<Items<ReportPiece>> {

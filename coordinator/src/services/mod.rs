@@ -4,6 +4,7 @@ mod access;
 mod agents;
 mod control;
 mod due;
+mod histories;
 mod views;
 
 use std::sync::Arc;

@@ -2,11 +2,9 @@
 
 use std::collections::HashSet;
 
-use fleet_diagnosis::{
-    CardHistories, CardHistory, Report, Requirement, history_of_port, listed_port,
-};
+use fleet_diagnosis::{Report, Requirement};
 use fleet_platform::unix_ms;
-use fleet_proto::{CardEvent, Inventory, Outcome, Run, RunSpec, SignOffRequest, ids, outcome};
+use fleet_proto::{Inventory, Run, RunSpec, SignOffRequest};
 use tonic::Status;
 
 use super::Services;
@@ -41,18 +39,6 @@ pub(super) fn requirement_of(request: &SignOffRequest) -> Result<Requirement, St
     })
 }
 
-/// The UUID of the one card that an agent has seen under that UUID, serial or id.
-fn uuid_of(name: &str, events: &[CardEvent]) -> Result<Option<String>, Status> {
-    match CardHistories::new(events).find(name)[..] {
-        [] => Ok(None),
-        [only] => Ok(Some(only.to_owned())),
-        ref several => Err(Status::invalid_argument(format!(
-            "{name} fits {} cards: give more of it",
-            several.len()
-        ))),
-    }
-}
-
 impl Services {
     /// The run with that id. 0 is the newest.
     pub async fn find(&self, id: u64) -> Result<Run, Status> {
@@ -78,7 +64,10 @@ impl Services {
             return Ok(kept);
         }
         let turn = self.reports.turn().await;
-        let stored = self.store.load(run).await?;
+        let mut stored = self.store.load(run).await?;
+        self.store
+            .add_baselines(&stored.run, &mut stored.evidence)
+            .await?;
         turn.make(move || fleet_diagnosis::judge(&stored.run, &stored.evidence))
             .await
     }
@@ -120,52 +109,6 @@ impl Services {
             report.set_presence(&known);
             drop(known);
             view(report)
-        })
-        .await
-    }
-
-    /// The history of the card with that UUID, serial or id, or of the port with that id.
-    pub async fn card_life(&self, name: String) -> Result<Packed, Status> {
-        let turn = self.reports.turn().await;
-        let mut events = self.store.card_events().await?;
-        let node = self.store.node(ids::node_of(&name)).await?;
-        let port = node.as_ref().and_then(|node| listed_port(node, &name));
-        if let Some(mut history) = history_of_port(&name, port, &events) {
-            history.simulated = node.as_ref().is_some_and(Inventory::simulated);
-            return turn.make(move || history).await;
-        }
-        let uuid = uuid_of(&name, &events)?;
-        events.retain(|event| Some(&event.uuid) == uuid.as_ref());
-
-        // A card that no agent has seen may still be in imported outcomes.
-        let is_meant = |card: &outcome::Card| match &uuid {
-            Some(uuid) => card.uuid == *uuid,
-            None => !name.is_empty() && (card.device == name || card.uuid == name),
-        };
-        let mut outcomes = Vec::new();
-        let keep_if_meant = |outcome: Outcome| {
-            if outcome.cards.iter().any(is_meant) {
-                outcomes.push(outcome);
-            }
-        };
-        self.store.each_outcome(keep_if_meant).await?;
-        let in_outcomes = outcomes
-            .iter()
-            .flat_map(|outcome| &outcome.cards)
-            .rfind(|card| is_meant(card));
-
-        let history = fleet_diagnosis::history_of(&events, &outcomes)
-            .or_else(|| fleet_diagnosis::history_in_outcomes(in_outcomes?, &outcomes));
-        let Some(history) = history else {
-            return Err(Status::not_found(format!(
-                "no agent has seen a card {name}. Give a UUID, a serial, or an id such as n01/gpu0"
-            )));
-        };
-        let node = self.store.node(ids::node_of(&history.device)).await?;
-        let simulated = node.as_ref().is_some_and(Inventory::simulated);
-        turn.make(move || CardHistory {
-            simulated,
-            ..history
         })
         .await
     }

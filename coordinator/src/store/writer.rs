@@ -28,7 +28,12 @@ pub(super) enum Value {
 /// Text for a column to search by. It is cut and cleaned, so that no text from a node can make the
 /// database refuse a batch.
 pub(super) fn text(text: &str) -> Value {
-    Value::Text(Some(shorten(text, LONGEST_COLUMN).replace('\0', " ")))
+    Value::Text(Some(searchable(text)))
+}
+
+/// Text as such a column holds it.
+pub(super) fn searchable(text: &str) -> String {
+    shorten(text, LONGEST_COLUMN).replace('\0', " ")
 }
 
 /// A protobuf message, for the column that holds the fact itself.

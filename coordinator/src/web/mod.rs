@@ -1,8 +1,11 @@
 //! The server of the read-only pages and of `/metrics`.
 //!
 //! On loopback they are open to anyone. Anywhere else they have TLS, and need a viewer's token or
-//! certificate. This file accepts connections and limits them, and `routes` answers each request.
+//! certificate. This file accepts connections, `connections` limits them, and `routes` answers each
+//! request.
 
+mod connections;
+mod reply;
 mod routes;
 mod tls;
 mod visitor;
@@ -16,17 +19,15 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
+use self::connections::{Connections, Place};
 use self::visitor::Visitor;
 use crate::services::Services;
 use crate::{Coordinator, Error};
 
-/// More wait in the socket's queue. A connection carries one request, so none is held for long.
-const MOST_CONNECTIONS: usize = 64;
 const MOST_HEADER_BYTES: usize = 32 << 10;
 /// How long a client has for the TLS handshake, and again for sending its request's headers.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -93,26 +94,34 @@ impl Web {
         services: Services,
         stop: CancellationToken,
     ) -> Result<(), Error> {
-        let mut connections = JoinSet::new();
+        let mut connections = Connections::default();
         loop {
-            let has_room = connections.len() < MOST_CONNECTIONS;
-            let accepted = tokio::select! {
-                () = stop.cancelled() => return Ok(()),
-                Some(_) = connections.join_next() => continue,
-                accepted = self.listener.accept(), if has_room => accepted,
+            let accepting = async {
+                connections.make_room().await;
+                self.listener.accept().await
+            };
+            let Some(accepted) = stop.run_until_cancelled(accepting).await else {
+                return Ok(());
             };
             let Ok((stream, _peer)) = accepted else {
                 tokio::time::sleep(ACCEPT_RETRY_PAUSE).await;
                 continue;
             };
-            connections.spawn(serve_connection(stream, self.tls.clone(), services.clone()));
+            let tls = self.tls.clone();
+            let services = services.clone();
+            connections.spawn(|place| serve_connection(stream, tls, services, place));
         }
     }
 }
 
-async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, services: Services) {
+async fn serve_connection(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    services: Services,
+    place: Place,
+) {
     let Some(tls) = tls else {
-        return serve_http(stream, &services, &Visitor::OnLoopback).await;
+        return serve_http(stream, &services, &Visitor::OnLoopback, &place).await;
     };
     let Ok(Ok(stream)) = timeout(REQUEST_TIMEOUT, tls.accept(stream)).await else {
         return;
@@ -120,7 +129,7 @@ async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, services:
     let (_socket, session) = stream.get_ref();
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let visitor = Visitor::Remote(certificate.cloned());
-    serve_http(stream, &services, &visitor).await;
+    serve_http(stream, &services, &visitor, &place).await;
 }
 
 /// Answers the one request of a connection.
@@ -128,10 +137,11 @@ async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     services: &Services,
     visitor: &Visitor,
+    place: &Place,
 ) {
     let service = service_fn(|request: hyper::Request<Incoming>| async move {
         let (request, _body) = request.into_parts();
-        Ok::<_, Infallible>(routes::answer(services, visitor, &request).await)
+        Ok::<_, Infallible>(routes::answer(services, visitor, place, &request).await)
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())

@@ -1,31 +1,28 @@
 //! Turns a request into a response. The routes, statuses and headers are a public contract.
+//!
+//! Each page has its JSON at the same path under `/api`.
 
-use std::io::{self, Write};
 use std::time::Duration;
 
-use flate2::Compression;
-use flate2::write::GzEncoder;
+use fleet_diagnosis::Report;
 use fleet_platform::unix_ms;
 use fleet_proto::ids::RunId;
 use fleet_proto::{Progress, Run};
 use fleet_report::html::{self, served};
-use fleet_report::metrics;
-use http_body_util::Full;
-use hyper::body::Bytes;
-use hyper::header::{self, HeaderName, HeaderValue};
+use fleet_report::{lists, metrics};
+use hyper::header;
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
-use tonic::{Code, Status};
+use tonic::Status;
 
+use super::connections::{Lane, Place};
+use super::reply::{Reply, Response, set_header};
 use super::visitor::{Visitor, header_text};
 use crate::executor::Request;
 use crate::reports::unpack;
 use crate::services::Services;
 
-type Response = hyper::Response<Full<Bytes>>;
-
-const HTML: &str = "text/html; charset=utf-8";
 const RUNS_LISTED: u32 = 200;
 /// The id that stands for the newest run.
 const LATEST_RUN: u64 = 0;
@@ -33,10 +30,37 @@ const LATEST_RUN: u64 = 0;
 const PROGRESS_WAIT: Duration = Duration::from_secs(2);
 
 /// Answers a request. The visitor is checked first, so a stranger learns nothing of the routes.
-pub(super) async fn answer(services: &Services, visitor: &Visitor, request: &Parts) -> Response {
-    let mut response = route(services, visitor, request)
+pub(super) async fn answer(
+    services: &Services,
+    visitor: &Visitor,
+    place: &Place,
+    request: &Parts,
+) -> Response {
+    let path = percent_decode_str(request.uri.path().trim_matches('/')).decode_utf8_lossy();
+    let (json, path) = match first_part(&path) {
+        ("api", rest) => (true, rest),
+        _ => (false, &*path),
+    };
+    let reply = Reply {
+        gzip: header_text(&request.headers, header::ACCEPT_ENCODING).contains("gzip"),
+        json,
+    };
+    let answering = async {
+        visitor.admit(&services.access, &request.headers)?;
+        if ![Method::GET, Method::HEAD].contains(&request.method) {
+            return Err(Status::unimplemented("these pages can only be read"));
+        }
+        let lane = if path == "metrics" {
+            Lane::Metrics
+        } else {
+            Lane::Pages
+        };
+        place.wait_for_turn(lane).await;
+        route(services, path, &selection_in(request), reply).await
+    };
+    let mut response = answering
         .await
-        .unwrap_or_else(problem);
+        .unwrap_or_else(|error| reply.problem(&error));
     set_header(&mut response, header::CACHE_CONTROL, "no-store");
     set_header(&mut response, header::X_CONTENT_TYPE_OPTIONS, "nosniff");
     let policy = format!("{}; frame-ancestors 'none'", html::content_policy());
@@ -44,39 +68,63 @@ pub(super) async fn answer(services: &Services, visitor: &Visitor, request: &Par
     response
 }
 
+/// Splits a path at its first slash.
+fn first_part(path: &str) -> (&str, &str) {
+    path.split_once('/').unwrap_or((path, ""))
+}
+
+/// The nodes that `?nodes=` selects, as `--nodes` does.
+fn selection_in(request: &Parts) -> String {
+    let mut parameters = request.uri.query().unwrap_or_default().split('&');
+    let nodes = parameters.find_map(|parameter| parameter.strip_prefix("nodes="));
+    percent_decode_str(nodes.unwrap_or("all"))
+        .decode_utf8_lossy()
+        .into()
+}
+
 async fn route(
     services: &Services,
-    visitor: &Visitor,
-    request: &Parts,
+    path: &str,
+    selection: &str,
+    reply: Reply,
 ) -> Result<Response, Status> {
-    visitor.admit(&services.access, &request.headers)?;
-    if ![Method::GET, Method::HEAD].contains(&request.method) {
-        return Err(Status::unimplemented("these pages can only be read"));
-    }
-    let reply = Reply {
-        gzip: header_text(&request.headers, header::ACCEPT_ENCODING).contains("gzip"),
-    };
-    let path = percent_decode_str(request.uri.path().trim_matches('/')).decode_utf8_lossy();
-    match path.split_once('/').unwrap_or((&path, "")) {
-        ("", "") => fleet_page(services, reply).await,
-        ("metrics", "") => metrics_page(services, reply).await,
+    match first_part(path) {
+        ("" | "fleet", "") => fleet_page(services, selection, reply).await,
+        ("metrics", "") if !reply.json => metrics_page(services, reply).await,
         ("runs", "") => runs_page(services, reply).await,
         ("runs", id) => run_page(services, id, reply).await,
-        ("cards", name) => card_page(services, name, reply).await,
+        ("nodes", "") => nodes_page(services, selection, reply).await,
+        ("nodes", name) => {
+            let history = services.node_history(name).await?;
+            Ok(reply.either(&history, |history| Ok(served::node_history(history)))?)
+        }
+        ("slots", name) => {
+            let history = services.slot_history(name).await?;
+            Ok(reply.either(&history, |history| Ok(served::node_history(history)))?)
+        }
+        ("cards", name) => {
+            let _turn = services.reports.turn().await;
+            let history = services.card_history(name).await?;
+            Ok(reply.either(&history, |history| Ok(served::card_history(history)))?)
+        }
         _ => Err(Status::not_found("there is no such page")),
     }
 }
 
-async fn fleet_page(services: &Services, reply: Reply) -> Result<Response, Status> {
-    let render = move |report| reply.ok(HTML, served::report(&report)?);
-    services.fleet_view("all", render).await
+async fn fleet_page(
+    services: &Services,
+    selection: &str,
+    reply: Reply,
+) -> Result<Response, Status> {
+    let render = move |report| reply.either(&report, served::report);
+    services.fleet_view(selection, render).await
 }
 
 async fn metrics_page(services: &Services, reply: Reply) -> Result<Response, Status> {
     let of_coordinator = coordinator_metrics(services).await?;
     let render = move |report| {
         let text = metrics::of_report(&report, unix_ms()) + &of_coordinator;
-        reply.ok(metrics::CONTENT_TYPE, text)
+        reply.text(metrics::CONTENT_TYPE, &text)
     };
     services.fleet_view("all", render).await
 }
@@ -87,9 +135,32 @@ async fn coordinator_metrics(services: &Services) -> Result<String, Status> {
     Ok(metrics::of_coordinator(runs, webhooks))
 }
 
+async fn nodes_page(
+    services: &Services,
+    selection: &str,
+    reply: Reply,
+) -> Result<Response, Status> {
+    let turn = services.reports.turn().await;
+    let nodes = services
+        .ask(|reply| Request::Nodes(selection.into(), reply))
+        .await?;
+    let render = move || {
+        if reply.json {
+            reply.json(&lists::nodes_json(&nodes, env!("CARGO_PKG_VERSION")))
+        } else {
+            reply.html(&served::nodes(&nodes))
+        }
+    };
+    turn.work(render).await
+}
+
 async fn runs_page(services: &Services, reply: Reply) -> Result<Response, Status> {
     let runs = services.store.runs(RUNS_LISTED).await?;
-    Ok(reply.ok(HTML, served::runs(&runs))?)
+    if reply.json {
+        let runs: Vec<_> = runs.iter().map(lists::run_json).collect();
+        return Ok(reply.json(&runs)?);
+    }
+    Ok(reply.html(&served::runs(&runs))?)
 }
 
 /// A run's progress while it goes on, and then its report.
@@ -101,12 +172,18 @@ async fn run_page(services: &Services, id: &str, reply: Reply) -> Result<Respons
     };
     let run = services.find(id).await?;
     if let Some(progress) = progress(services, &run).await? {
-        return Ok(reply.ok(HTML, served::live(&run, &progress))?);
+        if !reply.json {
+            return Ok(reply.html(&served::live(&run, &progress))?);
+        }
+        // The status tells a program that this is not yet the report.
+        let mut response = reply.json(&served::live_json(&run, &progress))?;
+        *response.status_mut() = StatusCode::ACCEPTED;
+        return Ok(response);
     }
     // It may have ended only just now, so it is read again.
     let ended_run = services.find(run.id).await?;
     let report = services.run_report(ended_run).await?;
-    let render = move || reply.ok(HTML, served::report(&unpack(&report)?)?);
+    let render = move || reply.either(&unpack::<Report>(&report)?, served::report);
     services.reports.turn().await.work(render).await
 }
 
@@ -123,66 +200,4 @@ async fn progress(services: &Services, run: &Run) -> Result<Option<Progress>, St
         .await
         .ok();
     Ok(Some(watched.borrow().clone()))
-}
-
-async fn card_page(services: &Services, name: &str, reply: Reply) -> Result<Response, Status> {
-    let history = unpack(&services.card_life(name.into()).await?)?;
-    Ok(reply.ok(HTML, served::card_history(&history))?)
-}
-
-/// How the client wants its answer.
-#[derive(Clone, Copy)]
-struct Reply {
-    gzip: bool,
-}
-
-impl Reply {
-    /// A large fleet's page is tens of MiB. It is compressed here, on the thread that made it and
-    /// before the next one is begun, so that a slow client holds only the compressed bytes.
-    fn ok(self, content_type: &str, text: String) -> io::Result<Response> {
-        if !self.gzip {
-            return Ok(response(content_type, text));
-        }
-        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-        encoder.write_all(text.as_bytes())?;
-        let mut response = response(content_type, encoder.finish()?);
-        set_header(&mut response, header::CONTENT_ENCODING, "gzip");
-        Ok(response)
-    }
-}
-
-/// The page that says why a request was refused or failed.
-fn problem(error: Status) -> Response {
-    let status = match error.code() {
-        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        Code::PermissionDenied => StatusCode::FORBIDDEN,
-        Code::NotFound | Code::InvalidArgument => StatusCode::NOT_FOUND,
-        Code::Unimplemented => StatusCode::METHOD_NOT_ALLOWED,
-        _ => StatusCode::SERVICE_UNAVAILABLE,
-    };
-    let mut response = response(HTML, served::problem(&status.to_string(), error.message()));
-    *response.status_mut() = status;
-    if status == StatusCode::UNAUTHORIZED {
-        set_header(
-            &mut response,
-            header::WWW_AUTHENTICATE,
-            "Basic realm=\"fleetctl\"",
-        );
-    } else if status == StatusCode::METHOD_NOT_ALLOWED {
-        set_header(&mut response, header::ALLOW, "GET, HEAD");
-    }
-    response
-}
-
-fn response(content_type: &str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
-    set_header(&mut response, header::CONTENT_TYPE, content_type);
-    response
-}
-
-/// Every value is our own and is plain ASCII, so none is refused.
-fn set_header(response: &mut Response, name: HeaderName, value: &str) {
-    if let Ok(value) = HeaderValue::from_str(value) {
-        response.headers_mut().insert(name, value);
-    }
 }

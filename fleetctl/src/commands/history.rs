@@ -1,31 +1,46 @@
-//! `fleetctl history`: shows what is on record of one card or port.
+//! `fleetctl history`: shows what is on record of one card, port, slot or node.
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use fleet_diagnosis::History;
+use fleet_proto::CardLifeRequest;
 use fleet_report::Style;
 
 use crate::cli::Query;
-use crate::client::{Need, Session};
+use crate::client::{Need, Session, replies};
 use crate::output;
 
 /// What `fleetctl history` takes on the command line.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A GPU or a port: an id such as n01/gpu0 or n01/eth1, a serial number, a UUID or its start
+    /// A node, a GPU or a port: a name or an id such as n01, n01/gpu0 or n01/eth1, a serial number,
+    /// a UUID or its start
     #[arg(value_name = "DEVICE")]
     card: String,
+    /// Show every GPU that has been in this slot, which is given as n01/gpu0 or n01/0000:3b:00.0
+    #[arg(long)]
+    slot: bool,
     #[command(flatten)]
     query: Query,
 }
 
-/// Prints the card's history, oldest event first.
-pub async fn run(Arguments { card, query }: Arguments) -> Result<ExitCode> {
+/// Prints the history, oldest first.
+pub async fn run(Arguments { card, slot, query }: Arguments) -> Result<ExitCode> {
+    let request = CardLifeRequest {
+        card,
+        slot,
+        or_node: true,
+    };
     let history = Session::with(&query.connection, Need::Store, async |session| {
-        session.card_history(&card).await
+        replies::document::<History>(session.client.get_card_life(request).await?).await
     })
     .await?;
-    let text = fleet_report::history_text(&history.parsed, Style::of_stdout());
+    ensure!(
+        !slot || matches!(history.parsed, History::Node(_)),
+        "this coordinator keeps no history of slots: upgrade it, or leave out --slot"
+    );
+    let text = fleet_report::any_history_text(&history.parsed, Style::of_stdout());
     output::answer(query.format, &text, &history.json)?;
     Ok(ExitCode::SUCCESS)
 }

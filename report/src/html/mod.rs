@@ -77,6 +77,7 @@ fn page(title: &str, frame: Frame, body: Markup) -> String {
                     nav {
                         b { "fleetctl" }
                         a href="/" { "Fleet" }
+                        a href="/nodes" { "Nodes" }
                         a href="/runs" { "Runs" }
                         a href="/metrics" { "Metrics" }
                     }

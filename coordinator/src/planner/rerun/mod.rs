@@ -140,17 +140,17 @@ fn company(report: &Report, findings: &[&Finding], chosen: &BTreeSet<String>) ->
     let mut company = candidates.peers(retested.iter().copied().filter(needs_peers), &passed);
     company.extend(candidates.sound_nodes(&retested, nodes_needed.unwrap_or(0)));
     company.extend(collectives::controls(report, findings, chosen));
-    company.extend(link_partners(report, findings, &retested));
+    company.extend(neighbours(report, findings, &retested));
     company
 }
 
 /// Every card that was tested, on each node where a retested card was named for the tests of its
-/// links.
-fn link_partners(report: &Report, findings: &[&Finding], retested: &[&Device]) -> Vec<String> {
-    let of_links = findings
-        .iter()
-        .filter(|finding| finding.has(Property::NeedsLinkPartners));
-    let named: BTreeSet<_> = of_links.flat_map(|finding| &finding.devices).collect();
+/// links, or for drifting from a baseline that it learnt beside them.
+fn neighbours(report: &Report, findings: &[&Finding], retested: &[&Device]) -> Vec<String> {
+    let in_need = findings.iter().filter(|finding| {
+        finding.has(Property::NeedsLinkPartners) || finding.has(Property::NeedsBaseline)
+    });
+    let named: BTreeSet<_> = in_need.flat_map(|finding| &finding.devices).collect();
     let culprits = retested.iter().filter(|device| named.contains(&device.id));
     let nodes: BTreeSet<_> = culprits.map(|device| &device.node).collect();
     let on_those_nodes = report

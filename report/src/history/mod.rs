@@ -1,7 +1,10 @@
-//! The history of a card or a port, as `fleetctl history` shows it in a terminal.
+//! The history of a card, a port or a node, as `fleetctl history` shows it in a terminal.
+
+pub(crate) mod figures;
+pub(crate) mod slots;
 
 use comfy_table::Color;
-use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind};
+use fleet_diagnosis::{CardHistory, History, HistoryEvent, HistoryKind, MeasuredRun, Verdict};
 use fleet_proto::text::count;
 
 use crate::layout::{Style, Table};
@@ -9,6 +12,8 @@ use crate::wording::{SIMULATED, or_blank, short_model};
 
 /// The titles of the columns in a table of events.
 pub(crate) const HEADER: [&str; 5] = ["Time", "Device", "Event", "Run", "Detail"];
+/// The terminal lists this many of the last runs. The JSON and the pages have more.
+const RUNS_SHOWN: usize = 20;
 
 /// Says how often the card or port has been faulty, and how the jobs on a card have fared.
 pub(crate) fn summary(history: &CardHistory) -> String {
@@ -69,7 +74,33 @@ fn event_row(event: &HistoryEvent) -> [String; 5] {
     ]
 }
 
-/// Lists a card's events, oldest first, and ends with a summary.
+/// A table of the last `most` of these runs, under a heading.
+fn figures_text(heading: &str, runs: &[&MeasuredRun], most: usize, style: Style) -> String {
+    let shown = &runs[runs.len().saturating_sub(most)..];
+    let mut table = Table::new(figures::HEADER)
+        .colouring("Verdict")
+        .optional("Errors");
+    for run in shown {
+        let is_a_pass = run.verdict == Verdict::Pass.to_string();
+        table.add_coloured_row(figures::cells(run), (!is_a_pass).then_some(Color::Red));
+    }
+    let heading = if shown.len() < runs.len() {
+        format!("{heading}: the last {} runs", shown.len())
+    } else {
+        heading.into()
+    };
+    format!("{}{}\n", style.heading("", &heading), table.render(style))
+}
+
+/// Shows the history of a card, a port, a slot or a node.
+pub fn any_history_text(history: &History, style: Style) -> String {
+    match history {
+        History::Card(card) => history_text(card, style),
+        History::Node(node) => slots::text(node, style),
+    }
+}
+
+/// Lists a card's events and then its figures, oldest first, and ends with a summary.
 pub fn history_text(history: &CardHistory, style: Style) -> String {
     let mut out = style.heading("", &title(history));
     if history.simulated {
@@ -81,6 +112,14 @@ pub fn history_text(history: &CardHistory, style: Style) -> String {
         table.add_coloured_row(event_row(event), is_fault.then_some(Color::Red));
     }
     out += &format!("\n{}\n", table.render(style));
+    if !history.measurements.is_empty() {
+        let runs: Vec<_> = history.measurements.iter().collect();
+        out += &figures_text("Figures", &runs, RUNS_SHOWN, style);
+        out += &(style.paragraph("", figures::UNITS) + "\n");
+    }
+    if let Some(standing) = figures::standing(&history.measurements) {
+        out += &style.paragraph("", &standing);
+    }
     out + &style.paragraph("", &summary(history))
 }
 

@@ -1,16 +1,20 @@
 //! The pages that a coordinator serves. Unlike a saved report, they link to each other.
 
+mod charts;
+mod history;
+
 use std::io;
 
-use fleet_diagnosis::{CardHistory, HistoryEvent, HistoryKind, Report, timestamp};
+use fleet_diagnosis::{Report, timestamp};
 use fleet_proto::text::{count, duration, printable, shorten};
-use fleet_proto::{DeviceProgress, Progress, Run};
+use fleet_proto::{DeviceProgress, Inventory, Node, Progress, Run};
 use maud::{Markup, html};
+use serde_json::{Value, json};
 
-use super::{Frame, device_fragment, page, sentence, table, url_encoded};
-use crate::history;
-use crate::lists::run_kind;
-use crate::wording::{comma_list, or_blank};
+pub use self::history::{card_history, node_history};
+use super::{Frame, page, sentence, table, url_encoded};
+use crate::lists::{run_json, run_kind};
+use crate::wording::counted_models;
 
 const MOST_HOSTLIST_CHARACTERS: usize = 200;
 
@@ -140,54 +144,64 @@ pub fn live(run: &Run, progress: &Progress) -> String {
     page(&title, frame, body)
 }
 
-fn event_row(event: &HistoryEvent) -> Markup {
-    html! {
+fn node_row(node: &Node) -> Option<Markup> {
+    let inventory = node.inventory.as_ref()?;
+    let models = inventory.gpus.iter().map(|gpu| gpu.model.as_str());
+    Some(html! {
         tr {
-            td { (event.time) }
-            td { (printable(&event.device)) }
-            td { @if event.is(HistoryKind::Fault) { b { (event.kind) } } @else { (event.kind) } }
-            td {
-                @if let Some(run) = event.run {
-                    a href={ "/runs/" (run) (device_fragment(&event.device)) } { "Run " (run) }
-                }
-            }
-            td {
-                @if let Some(code) = &event.code { b { (printable(code)) } ": " }
-                (sentence(&event.text))
-            }
+            td { a href={ "/nodes/" (url_encoded(&inventory.node)) } { (printable(&inventory.node)) } }
+            td { @if node.online { "online" } @else { b { "offline" } } }
+            td { (printable(&counted_models(models))) }
+            td { (printable(inventory.driver_version())) }
+            td { (printable(&inventory.agent_version)) }
         }
-    }
+    })
 }
 
-/// Writes the page of the history of a card or a port, newest first.
-pub fn card_history(card: &CardHistory) -> String {
-    let is_port = card.port.is_some();
-    let identity = comma_list([
-        or_blank(card.model.as_ref()),
-        or_blank((!is_port).then_some(&card.uuid)),
-        or_blank(
-            card.serial
-                .as_ref()
-                .map(|serial| format!("serial {serial}")),
-        ),
-    ]);
-    let body = html! {
-        p { (printable(&identity)) }
-        p.outcome { (history::summary(card)) }
-        (table(history::HEADER, card.events.iter().rev().map(event_row)))
+/// Writes the list of nodes, each with a link to the history of its slots.
+pub fn nodes(nodes: &[Node]) -> String {
+    let header = ["Node", "State", "GPUs", "Driver", "Agent"];
+    let mut inventories = nodes.iter().filter_map(|node| node.inventory.as_ref());
+    let frame = Frame {
+        simulated: inventories.any(Inventory::simulated),
+        ..SERVED
     };
-    let title = if is_port {
-        format!("History of the port {}", card.device)
-    } else {
-        format!("History of the card last seen as {}", card.device)
-    };
-    let simulated = card.simulated;
     page(
-        &title,
-        Frame {
-            simulated,
-            ..SERVED
-        },
-        body,
+        "Nodes",
+        frame,
+        table(header, nodes.iter().filter_map(node_row)),
     )
+}
+
+/// Describes a run that is going on as JSON, with what [`live`] shows of it.
+pub fn live_json(run: &Run, progress: &Progress) -> Value {
+    let device = |device: &DeviceProgress| {
+        json!({
+            "device": device.device,
+            "activity": device.activity,
+            "temperature_c": device.temperature_c,
+            "power_w": device.power_w,
+            "rounds": device.rounds,
+            "wrong": device.wrong,
+        })
+    };
+    let running: Value = progress.running.iter().map(device).collect();
+    let notices: Value = progress
+        .notices
+        .iter()
+        .map(|notice| &*notice.text)
+        .collect();
+    json!({
+        "run": run_json(run),
+        "progress": {
+            "elapsed_seconds": progress.elapsed_ms as f64 / 1000.0,
+            "remaining_seconds": progress.remaining_ms as f64 / 1000.0,
+            "devices": progress.devices,
+            "devices_running": progress.devices_running,
+            "devices_done": progress.devices_done,
+            "trials_done": progress.trials_done,
+            "running": running,
+            "notices": notices,
+        },
+    })
 }
