@@ -128,7 +128,7 @@ def test_in_an_allocation_all_is_its_nodes_with_no_standing_service(slurm):
 def reproduce_in_allocation(slurm, request, *options, status=14):
     """Runs `reproduce` in an allocation of both nodes, with a job that never fails, and returns its report."""
     report = slurm.home / "report.json"
-    reproduce = [FLEETCTL, "reproduce", "--nodes=all", "--max-trials=4", *options, "-o", report, "--", "true"]
+    reproduce = [FLEETCTL, "reproduce", "--nodes=all", "--max-trials=8", *options, "-o", report, "--", "true"]
     slurm.call("salloc", "--nodes=2", *request.split(), *reproduce, status=status)
     return json.loads(report.read_text())
 
@@ -163,7 +163,7 @@ def test_the_agents_see_every_card_however_the_job_asked_for_it(slurm, asked, ca
 
 def test_reproduce_gets_every_card_too(slurm):
     report = reproduce_in_allocation(slurm, "--gpus=4 --ntasks-per-gpu=1", "--remote-binary", slurm.folder / "on-node")
-    assert {device["id"] for device in report["devices"]} == set(FOUND)
+    assert {device for trial in report["trials"] for device in trial["devices"]} == set(FOUND)
 
 
 def test_a_run_that_sees_fewer_cards_than_were_allocated_does_not_pass(slurm):
@@ -197,11 +197,13 @@ def test_the_prolog_stops_only_the_job_that_was_given_the_bad_card(tmp_path):
         script(folder / "fleetctl", f'exec {GPU_SIM} exec {description} "$SLURMD_NODENAME" -- {check}')
         script(folder / "logger", f"cat >> {said}")
 
-    with slurm_cluster(1, "Prolog={folder}/prolog\nBatchStartTimeout=300", write_prolog) as slurm:
+    # Where Slurm hands out memory too, one job would take all that this node has.
+    settings = "Prolog={folder}/prolog\nPrologFlags=Alloc\nBatchStartTimeout=300\nSelectTypeParameters=CR_Core"
+    with slurm_cluster(1, settings, write_prolog) as slurm:
 
         def submit(name):
             job = f"--wrap=touch {tmp_path}/{name}; sleep 300"
-            return slurm.call("sbatch", "--parsable", "-o/dev/null", "--mem=1", "--gres=gpu:1", job).strip()
+            return slurm.call("sbatch", "--parsable", "-o/dev/null", "--gres=gpu:1", job).strip()
 
         def state_of(job):
             return slurm.call("squeue", "-h", "-o%T", "-j", job).strip()

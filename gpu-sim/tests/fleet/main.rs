@@ -10,6 +10,7 @@ mod harness;
 mod scenario;
 mod stored;
 
+mod before_job;
 mod courtesy;
 mod faults;
 mod gpu_check;

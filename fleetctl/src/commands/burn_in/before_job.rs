@@ -115,7 +115,9 @@ async fn check_and_tell(
     timetable: Timetable,
     status: Arc<AtomicU8>,
 ) -> Result<()> {
-    let config = this_node::agent_config_from_environment(None)?;
+    let mut config = this_node::agent_config_from_environment(None)?;
+    // This also shortens the wait for another job's card that does not answer.
+    config.timings.nvml = config.timings.nvml.min(timetable.limit);
     let order = arguments.slurm_gpu_order.map(|order| match order {
         GpuOrder::Pci => SlurmOrder::Pci,
         GpuOrder::Minor => SlurmOrder::Minor,
