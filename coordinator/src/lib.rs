@@ -105,7 +105,11 @@ impl Coordinator {
             leadership.spawn(check_leadership(store.clone()));
         }
         let access = Arc::new(Access::restore(store.clone(), settings).await?);
-        let executor = Executor::restore(store.clone(), settings, Instant::now()).await?;
+        let now = Instant::now();
+        let executor = match settings.mode {
+            Mode::Daemon => Executor::without_runs(store.clone(), settings, now).await?,
+            Mode::Embedded => Executor::restore(store.clone(), settings, now).await?,
+        };
         if settings.mode == Mode::Daemon {
             audit_activation(&store, settings).await?;
         }
@@ -178,7 +182,11 @@ impl Coordinator {
                 scheduler: self.settings.scheduler,
                 quarantine: self.settings.quarantine,
             };
-            servers.spawn(until_stopped(stop.clone(), reconciler.run()));
+            let runs_taken_up = self.executor.runs_taken_up();
+            servers.spawn(until_stopped(stop.clone(), async move {
+                runs_taken_up.cancelled().await;
+                reconciler.run().await
+            }));
         }
         if let Some(policy) = &self.settings.rolling {
             tracing::info!("rolling tests: {policy}");

@@ -1,46 +1,39 @@
-//! Events are committed in batches. Only then do the runs see them, and are their agents told.
+//! Takes events in: the runs see them, the store commits them, and only then is anyone told.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use fleet_platform::unix_ms;
-use fleet_proto::ids::{NodeName, TaskId};
+use fleet_proto::ids::{RunId, TaskId};
 use fleet_proto::observation::Fact;
 use fleet_proto::{Ending, Observation};
 use prost::Message;
-use tokio::sync::OwnedSemaphorePermit;
 
-use super::active_run::OpenTask;
+use super::active_run::{ActiveRun, OpenTask};
+use super::intake::Position;
 use super::{Executor, Incoming};
 use crate::Error;
 use crate::store::Event;
 
-/// One start of one node's agent.
-#[derive(PartialEq, Eq, Hash)]
-struct Sender {
-    node: NodeName,
-    start_id: String,
-}
-
-/// The batch that the next commit stores.
+/// The events that the next commit takes in.
 #[derive(Default)]
 pub struct Uncommitted {
-    events: Vec<Event>,
-    /// The highest sequence number that each agent may forget afterwards.
-    acknowledgements: HashMap<Sender, u64>,
-    credit: Vec<OwnedSemaphorePermit>,
+    from_agents: Vec<Box<Incoming>>,
+    own_endings: Vec<Event>,
+}
+
+/// What follows from the events of one commit.
+#[derive(Default)]
+struct Consequences {
+    /// The steps of which a member has become ready or has ended.
+    changed_steps: BTreeSet<(RunId, TaskId)>,
+    /// The events that are lines of kernels' logs.
+    clues: Vec<Event>,
 }
 
 impl Uncommitted {
-    pub fn add(&mut self, incoming: Incoming) {
-        let sender = Sender {
-            node: incoming.event.node.as_str().into(),
-            start_id: incoming.start_id,
-        };
-        let highest = self.acknowledgements.entry(sender).or_default();
-        *highest = incoming.sequence.max(*highest);
-        self.credit.extend(incoming.credit);
-        self.events.push(incoming.event);
+    pub fn add(&mut self, incoming: Box<Incoming>) {
+        self.from_agents.push(incoming);
     }
 
     /// Ends a task in the coordinator's own name, because its agent will not report on it.
@@ -51,7 +44,7 @@ impl Uncommitted {
             unix_ms: unix_ms(),
             fact: Some(Fact::Ending(ending)),
         };
-        self.events.push(Event {
+        self.own_endings.push(Event {
             node: task.node.to_string(),
             // No agent's start id has a slash, and a task that is closed twice is stored once.
             source: format!("coordinator/{id}"),
@@ -63,39 +56,86 @@ impl Uncommitted {
 }
 
 impl Executor {
+    /// The runs see events before their commit. That is safe because no order goes out in between,
+    /// and a commit that fails ends the executor.
     pub(super) async fn commit(&mut self, now: Instant) -> Result<(), Error> {
         let batch = std::mem::take(&mut self.uncommitted);
-        if batch.events.is_empty() {
-            return Ok(());
+        let mut consequences = Consequences::default();
+        // Until this is dropped, the agents' streams are read only a little further.
+        let mut credit = Vec::new();
+        for incoming in batch.from_agents {
+            let sent = Position {
+                start_id: incoming.start_id,
+                sequence: incoming.sequence,
+            };
+            credit.extend(incoming.credit);
+            if self.is_new(&incoming.event, &sent).await? {
+                self.take_in(incoming.event, &mut consequences, now);
+            } else {
+                self.intake.make_due(&incoming.event.node);
+            }
         }
-        // Clues go first, because the events' commit lets their agent forget them.
-        self.note_clues(&batch.events).await?;
-        let are_new = self.store.append(&batch.events).await?;
+        for ending in batch.own_endings {
+            self.show_to_runs(&ending, &mut consequences);
+            self.intake.add_alone(ending);
+        }
 
-        let mut changed_steps = BTreeSet::new();
-        for (event, is_new) in batch.events.iter().zip(are_new) {
-            if !is_new {
-                continue;
-            }
-            if let Some(Fact::Inventory(inventory)) = &event.observation.fact {
-                self.registry.refresh(&event.node, &event.source, inventory);
-            }
-            for (&run, active) in &mut self.runs {
-                if let Some(step) = active.observe(&event.node, &event.observation) {
-                    changed_steps.insert((run, step));
-                }
-            }
+        // Clues go first, because the events' commit lets their agent forget them.
+        self.note_clues(&consequences.clues).await?;
+        let due = self.intake.take_due(now);
+        if !due.rows.is_empty() {
+            self.store.append(due.rows).await?;
         }
-        for (run, step) in changed_steps {
+        for (run, step) in consequences.changed_steps {
             self.direct_step(run, &step, now);
         }
-        for (sender, sequence) in batch.acknowledgements {
+        for (node, sent) in due.acknowledgements {
             self.registry
-                .acknowledge(&sender.node, &sender.start_id, sequence, now);
+                .acknowledge(&node, &sent.start_id, sent.sequence, now);
         }
-        // This lets the agents' streams be read again.
-        drop(batch.credit);
         Ok(())
+    }
+
+    /// Notes that an agent has sent an event, and says whether this is its first copy.
+    async fn is_new(&mut self, event: &Event, sent: &Position) -> Result<bool, Error> {
+        let last_taken = match self.intake.last_taken(event) {
+            Some(sequence) => sequence,
+            None => self.store.last_sequence(&event.node, &event.source).await?,
+        };
+        self.intake
+            .note_arrival(event, last_taken.max(event.sequence), sent);
+        Ok(event.sequence > last_taken)
+    }
+
+    fn take_in(&mut self, event: Event, consequences: &mut Consequences, now: Instant) {
+        match &event.observation.fact {
+            Some(Fact::Inventory(inventory)) => {
+                self.registry.refresh(&event.node, &event.source, inventory);
+            }
+            Some(Fact::Clue(_)) => consequences.clues.push(event.clone()),
+            _ => {}
+        }
+        let run = self.show_to_runs(&event, consequences);
+        match run.and_then(|run| self.runs.get(&run)) {
+            Some(active) if self.is_large(active) => {
+                self.intake.add_to_bundle(event, active.id(), now);
+            }
+            _ => self.intake.add_alone(event),
+        }
+    }
+
+    /// Gives the run that has taken the event as one of its tasks', if any has.
+    fn show_to_runs(&mut self, event: &Event, consequences: &mut Consequences) -> Option<RunId> {
+        let observation = &event.observation;
+        let has_the_task = |active: &&mut ActiveRun| {
+            let task = active.open.get(observation.task.as_str());
+            task.is_some_and(|task| event.node == task.node)
+        };
+        let active = self.runs.values_mut().find(has_the_task)?;
+        if let Some(step) = active.observe(&event.node, observation) {
+            consequences.changed_steps.insert((active.id(), step));
+        }
+        Some(active.id())
     }
 
     /// Adds what the kernels' logs say of cards to the cards' histories and to the fleet's state.

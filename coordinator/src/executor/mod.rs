@@ -13,6 +13,7 @@ mod events;
 mod hello;
 mod holds;
 mod idleness;
+mod intake;
 mod last_seen;
 mod looks;
 mod notices;
@@ -21,6 +22,7 @@ mod progress;
 mod pruning;
 mod registry;
 mod requests;
+mod restart;
 mod retention_clock;
 mod rolling;
 
@@ -29,16 +31,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fleet_platform::unix_ms;
-use fleet_proto::Ending;
-use fleet_proto::ending::Kind;
 use fleet_proto::ids::{NodeName, RunId};
-use fleet_proto::run::State;
+use tokio_util::sync::CancellationToken;
 
 use self::active_run::ActiveRun;
 use self::events::Uncommitted;
 use self::holds::Holds;
 use self::idleness::Idleness;
 pub(crate) use self::idleness::Interest;
+use self::intake::Intake;
 use self::last_seen::LastSeen;
 use self::looks::Looks;
 use self::pruning::Pruning;
@@ -59,6 +60,12 @@ const TICK: Duration = Duration::from_millis(500);
 /// While there is a run, the loop turns at least this often.
 const TURN_DURING_A_RUN: Duration = Duration::from_millis(50);
 
+/// A run of more nodes than this is large. Its observations are stored in bundles.
+const LARGE_RUN_NODES: usize = 500;
+/// While there is a large run, requests are left to gather for this long between two turns. A
+/// commit of a hundred events costs little more than a commit of one.
+const TIME_TO_GATHER: Duration = Duration::from_millis(40);
+
 /// So many joins within `FLOOD_WINDOW` are a flood. Events can wait on their agents' disks, but a
 /// node that is not back within its lease loses its test, so in a flood events yield to joins.
 const JOINS_OF_A_FLOOD: usize = 20;
@@ -77,7 +84,11 @@ pub struct Executor {
     rolling: Rolling,
     registry: Registry,
     runs: BTreeMap<RunId, ActiveRun>,
+    /// A run of more nodes than this is large. Tests lower it, to have bundles in a small fleet.
+    pub large_run_nodes: usize,
+    runs_taken_up: CancellationToken,
     uncommitted: Uncommitted,
+    intake: Intake,
     /// Nodes that are still handing in what their earlier agents left.
     catching_up: BTreeSet<NodeName>,
     /// Nodes that a cancel did not reach, and since when. They may draw power until their leases
@@ -93,6 +104,17 @@ pub struct Executor {
 impl Executor {
     /// Rebuilds the state from the store, and takes unfinished runs up again.
     pub async fn restore(store: Store, settings: &Settings, now: Instant) -> Result<Self, Error> {
+        let mut executor = Self::without_runs(store, settings, now).await?;
+        executor.take_up_runs(now).await?;
+        Ok(executor)
+    }
+
+    /// Rebuilds all but the unfinished runs, which [`Self::run`] then takes up.
+    pub(crate) async fn without_runs(
+        store: Store,
+        settings: &Settings,
+        now: Instant,
+    ) -> Result<Self, Error> {
         let mut executor = Self {
             fleet: Fleet::restore(store.clone(), settings.webhook.is_some()).await?,
             pruning: Pruning::restore(&store, now).await?,
@@ -104,7 +126,10 @@ impl Executor {
             idleness: Idleness::new(settings.scheduler.is_some()),
             registry: Registry::default(),
             runs: BTreeMap::new(),
+            large_run_nodes: LARGE_RUN_NODES,
+            runs_taken_up: CancellationToken::new(),
             uncommitted: Uncommitted::default(),
+            intake: Intake::default(),
             catching_up: BTreeSet::new(),
             unwatched: BTreeMap::new(),
             looks: Looks::default(),
@@ -117,36 +142,19 @@ impl Executor {
                 executor.registry.remember(inventory, last_seen_ms, now);
             }
         }
-        for run in executor.store.unfinished_runs().await? {
-            let stored = executor.store.load(run).await?;
-            executor.resume(ActiveRun::new(stored, now));
-        }
-        executor.turn(Vec::new(), now).await?;
         Ok(executor)
     }
 
-    fn resume(&mut self, mut active: ActiveRun) {
-        if active.run.reproduce().is_some() {
-            active.run.set_state(State::Cancelling);
-            active.run.ending_note = "The coordinator restarted, and a job's environment is never \
-                                      stored, so the trials ended there."
-                .into();
-        }
-        if self.settings.mode == Mode::Embedded {
-            active.run.set_state(State::Cancelling);
-            let detail = "the command that ran the test was killed, or its machine went down";
-            for (id, task) in &active.open {
-                self.uncommitted
-                    .close(id, task, Ending::new(Kind::Cancelled, detail));
-            }
-        }
-        self.holds.resume(&active);
-        self.runs.insert(active.id(), active);
+    fn is_large(&self, active: &ActiveRun) -> bool {
+        active.evidence.nodes.len() > self.large_run_nodes
     }
 
     /// Serves the queues. It ends only when the store fails: nothing may be acknowledged after
     /// that.
     pub(crate) async fn run(mut self, mut inbox: Inbox) -> Result<(), Error> {
+        if !self.runs_taken_up.is_cancelled() {
+            self.take_up_runs_while_agents_join(&mut inbox).await?;
+        }
         let mut recent_joins = VecDeque::new();
         let mut events_resume_at = Instant::now();
         loop {
@@ -167,6 +175,10 @@ impl Executor {
             if has_events && recent_joins.len() >= JOINS_OF_A_FLOOD {
                 let pause = EVENTS_YIELD_FACTOR * now.elapsed();
                 events_resume_at = now + pause.min(self.settings.timings.heartbeat);
+            }
+            let has_large_run = self.runs.values().any(|active| self.is_large(active));
+            if has_large_run && inbox.agents.len() < AGENTS_QUEUE / 2 {
+                tokio::time::sleep_until((now + TIME_TO_GATHER).into()).await;
             }
         }
     }
@@ -210,7 +222,7 @@ impl Executor {
 
     async fn handle(&mut self, request: Request, now: Instant) -> Result<(), Error> {
         match request {
-            Request::Event(incoming) => self.uncommitted.add(*incoming),
+            Request::Event(incoming) => self.uncommitted.add(incoming),
             Request::Join(hello, stream, reply) => {
                 let session = self.join(&hello, stream, now);
                 if let (Ok(_), Some(inventory)) = (&session, &hello.inventory) {

@@ -1,8 +1,11 @@
 //! A step on two nodes, led through its rendezvous by the real executor on the real store.
 
 use fleet_diagnosis::Evidence;
+use fleet_proto::Ending;
 use fleet_proto::coordinator_message::Message as Order;
+use fleet_proto::ending::Kind;
 use fleet_proto::observation::Fact;
+use fleet_proto::run::State;
 use fleet_proto::task::Work;
 use fleet_proto::{BurnInSpec, Hello, Host, Inventory, Observation, Ready, Run, Stress, Task};
 use fleet_scheduler::holding::Answer;

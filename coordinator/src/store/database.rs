@@ -12,8 +12,11 @@ use crate::Error;
 /// Entry N takes a store from schema N to N + 1. A released entry never changes. PostgreSQL gets
 /// BYTEA where an entry says BLOB.
 pub(super) const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+/// This schema has the same tables as the first, and may have bundles in `events`. A store takes
+/// its number only with its first bundle, so that until then the first release can open it.
+pub(super) const SCHEMA_WITH_BUNDLES: i64 = 2;
 /// A store with a higher number than this is refused.
-pub(super) const NEWEST_SCHEMA: i64 = MIGRATIONS.len() as i64;
+pub(super) const NEWEST_SCHEMA: i64 = SCHEMA_WITH_BUNDLES;
 /// Tables that earlier releases can ignore. They raise no schema's number, so that a site can go
 /// back to such a release with its store.
 const ADDED_TABLES: &str = "

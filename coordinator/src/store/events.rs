@@ -2,13 +2,13 @@
 //!
 //! An event with no task comes of an agent's constant watch over its node.
 
-use std::collections::HashSet;
-
 use fleet_proto::Observation;
 use fleet_proto::observation::Fact;
 use prost::Message;
 use sqlx::query_scalar;
 
+use super::bundle::{self, Bundle, Packer};
+use super::database::SCHEMA_WITH_BUNDLES;
 use super::writer::{Value, text};
 use super::{Result, Store};
 
@@ -29,6 +29,7 @@ const HISTORY: &str = "
     ORDER BY id DESC LIMIT $3";
 
 /// An observation, with what tells it from a second copy of itself.
+#[derive(Clone)]
 pub struct Event {
     /// The node that it is from.
     pub node: String,
@@ -42,8 +43,31 @@ pub struct Event {
     pub observation: Observation,
 }
 
+/// What one row of `events` holds.
+pub enum Row {
+    /// One observation, which every release can read.
+    Single(Box<Event>),
+    /// Many observations. A store that has had such a row is of a later schema.
+    Bundle(Bundle),
+}
+
+impl Bundle {
+    fn columns(&self, id: i64, received_ms: u64, packer: &mut Packer) -> Result<[Value; 8]> {
+        Ok([
+            id.into(),
+            text(&self.source),
+            self.sequence.into(),
+            text(&self.node),
+            text(&self.task),
+            text(bundle::KIND),
+            received_ms.into(),
+            Value::Bytes(packer.pack(self)?),
+        ])
+    }
+}
+
 impl Event {
-    fn row(&self, id: i64, received_ms: u64) -> [Value; 8] {
+    fn columns(self, id: i64, received_ms: u64) -> [Value; 8] {
         let task = match self.observation.task.as_str() {
             "" => Value::Text(None),
             task => text(task),
@@ -56,7 +80,7 @@ impl Event {
             task,
             text(self.kind()),
             received_ms.into(),
-            Value::Bytes(self.bytes.clone()),
+            Value::Bytes(self.bytes),
         ]
     }
 
@@ -72,23 +96,36 @@ impl Event {
 }
 
 impl Store {
-    /// Commits a batch of events as one, and says of each whether it is new.
-    pub async fn append(&self, events: &[Event]) -> Result<Vec<bool>> {
+    /// Commits a batch of rows as one. A row that is there already is left as it is.
+    pub async fn append(&self, rows: Vec<Row>) -> Result<()> {
         let mut writer = self.write().await?;
+        if rows.iter().any(|row| matches!(row, Row::Bundle(_))) {
+            let statement = "INSERT INTO schema_versions VALUES ($1) ON CONFLICT DO NOTHING";
+            writer
+                .execute(statement, [SCHEMA_WITH_BUNDLES.into()])
+                .await?;
+        }
         let now_ms = fleet_platform::unix_ms();
         let first_id = writer.next_number("events", "id").await?;
-        let ids = first_id..first_id + events.len() as i64;
-        let rows = ids
-            .clone()
-            .zip(events)
-            .map(|(id, event)| event.row(id, now_ms))
-            .collect();
-        let clause = "ON CONFLICT (node, source, sequence) DO NOTHING RETURNING id";
-        let new_ids = writer.insert("events", rows, clause).await?;
-        writer.commit().await?;
+        let mut packer = Packer::default();
+        let mut values = Vec::with_capacity(rows.len());
+        for (id, row) in (first_id..).zip(rows) {
+            values.push(match row {
+                Row::Single(event) => event.columns(id, now_ms),
+                Row::Bundle(bundle) => bundle.columns(id, now_ms, &mut packer)?,
+            });
+        }
+        let clause = "ON CONFLICT (node, source, sequence) DO NOTHING";
+        writer.insert("events", values, clause).await?;
+        writer.commit().await
+    }
 
-        let new_ids: HashSet<i64> = new_ids.into_iter().collect();
-        Ok(ids.map(|id| new_ids.contains(&id)).collect())
+    /// The highest sequence number that is stored of one source of a node, or 0.
+    pub async fn last_sequence(&self, node: &str, source: &str) -> Result<u64> {
+        let highest =
+            "SELECT COALESCE(MAX(sequence), 0) FROM events WHERE node = $1 AND source = $2";
+        let highest = query_scalar::<_, i64>(highest).bind(node).bind(source);
+        Ok(highest.fetch_one(&self.pool).await?.max(0) as u64)
     }
 
     /// What a node's watch has seen since a time, oldest first, after the last boot and the last

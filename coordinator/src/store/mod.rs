@@ -4,6 +4,7 @@
 //! through a pool. Writes go through one connection, as the transactions of a [`Writer`].
 
 mod access;
+mod bundle;
 mod card_events;
 mod clock_spans;
 mod database;
@@ -28,10 +29,11 @@ use sqlx::query::QueryScalar;
 use sqlx::{Any, AnyPool};
 use tokio::sync::Mutex;
 
+pub use self::bundle::Bundle;
 pub use self::clock_spans::ClockSpan;
 use self::database::Access;
 pub use self::database::Database;
-pub use self::events::Event;
+pub use self::events::{Event, Row};
 pub use self::replay::StoredRun;
 pub use self::runs::Issue;
 pub use self::transfer::CopiedTable;

@@ -1,6 +1,6 @@
 //! Rebuilds all that is known of a run from its stored tasks and events.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use fleet_diagnosis::Evidence;
 use fleet_proto::observation::Fact;
@@ -9,17 +9,18 @@ use prost::Message;
 use sqlx::{AnyConnection, query_as, query_scalar};
 use tokio_stream::StreamExt;
 
+use super::bundle::{self, Unpacker};
 use super::{Issue, Result, Store};
 
 const TASKS_OF_NODE: &str = "
-    SELECT number, task, agent_start_id, issued_ms FROM tasks
+    SELECT task, agent_start_id, issued_ms FROM tasks
     WHERE run_id = $1 AND node = $2 ORDER BY number";
 
 /// The `||` keeps the database from going through all the node's events, by its index of nodes.
 const EVENTS_OF_NODE: &str = "
-    SELECT tasks.number, events.observation FROM tasks JOIN events ON events.task_id = tasks.id
+    SELECT events.kind, events.observation FROM tasks JOIN events ON events.task_id = tasks.id
     WHERE tasks.run_id = $1 AND tasks.node = $2 AND events.node || '' = $2
-    ORDER BY tasks.number, events.id";
+    ORDER BY events.id";
 
 /// A run as the store has it.
 #[derive(Default)]
@@ -34,11 +35,23 @@ pub struct StoredRun {
     pub task_count: usize,
 }
 
-/// A row of `tasks`, not yet decoded.
-struct TaskRow {
-    number: i64,
-    bytes: Vec<u8>,
-    issue: Issue,
+/// Those tasks of a node that the evidence does not have yet.
+#[derive(Default)]
+struct LaterTasks {
+    in_order: VecDeque<(Task, Issue)>,
+    ids: HashSet<String>,
+}
+
+impl LaterTasks {
+    /// Takes out the next task, unless the task with this id is out already.
+    fn next_up_to(&mut self, id: &str) -> Option<(Task, Issue)> {
+        if !self.ids.contains(id) {
+            return None;
+        }
+        let (task, issue) = self.in_order.pop_front()?;
+        self.ids.remove(&task.id);
+        Some((task, issue))
+    }
 }
 
 impl Store {
@@ -53,44 +66,57 @@ impl Store {
         };
         let names: Vec<_> = stored.evidence.nodes.keys().cloned().collect();
         let mut connection = self.pool.acquire().await?;
+        let mut unpacker = Unpacker::default();
         for name in names {
-            stored.replay_node(&name, &mut connection).await?;
+            stored
+                .replay_node(&name, &mut connection, &mut unpacker)
+                .await?;
         }
         Ok(stored)
     }
 }
 
 impl StoredRun {
-    /// Adds each task just before its events. The evidence shrinks finished tests of links as new
-    /// tasks come, so to add all tasks first would take far more memory.
-    async fn replay_node(&mut self, node: &str, connection: &mut AnyConnection) -> Result<()> {
+    /// Adds each task just before its first event. The evidence shrinks finished tests of links as
+    /// new tasks come, so to add all tasks first would take far more memory.
+    async fn replay_node(
+        &mut self,
+        node: &str,
+        connection: &mut AnyConnection,
+        unpacker: &mut Unpacker,
+    ) -> Result<()> {
         let run_id = self.run.id as i64;
-        let mut tasks = tasks_of_node(run_id, node, connection)
-            .await?
-            .into_iter()
-            .peekable();
-        let events = query_as::<_, (i64, Vec<u8>)>(EVENTS_OF_NODE)
+        let mut later_tasks = tasks_of_node(run_id, node, connection).await?;
+        let mut take = |observation: Observation| {
+            while let Some((task, issue)) = later_tasks.next_up_to(&observation.task) {
+                self.add_task(task, issue);
+            }
+            self.observe(node, &observation);
+        };
+        let rows = query_as::<_, (String, Vec<u8>)>(EVENTS_OF_NODE)
             .bind(run_id)
             .bind(node);
-        let mut events = events.fetch(connection);
-        while let Some((task_number, bytes)) = events.try_next().await? {
-            while let Some(task) = tasks.next_if(|task| task.number <= task_number) {
-                self.add_task(task)?;
+        let mut rows = rows.fetch(connection);
+        while let Some((kind, bytes)) = rows.try_next().await? {
+            if kind == bundle::KIND {
+                unpacker.unpack(&bytes, &mut take)?;
+            } else {
+                take(Observation::decode(bytes.as_slice())?);
             }
-            self.observe(node, &Observation::decode(bytes.as_slice())?);
         }
-        for task_without_events in tasks {
-            self.add_task(task_without_events)?;
+        for (task_without_events, issue) in later_tasks.in_order {
+            self.add_task(task_without_events, issue);
+        }
+        if let Some(node) = self.evidence.nodes.get_mut(node) {
+            node.compact();
         }
         Ok(())
     }
 
-    fn add_task(&mut self, row: TaskRow) -> Result<()> {
-        let task = Task::decode(row.bytes.as_slice())?;
-        self.issues.insert(task.id.clone(), row.issue);
+    fn add_task(&mut self, task: Task, issue: Issue) {
+        self.issues.insert(task.id.clone(), issue);
         self.evidence.add_task(task);
         self.task_count += 1;
-        Ok(())
     }
 
     fn observe(&mut self, node: &str, observation: &Observation) {
@@ -106,21 +132,19 @@ async fn tasks_of_node(
     run_id: i64,
     node: &str,
     connection: &mut AnyConnection,
-) -> Result<Vec<TaskRow>> {
-    let query = query_as::<_, (i64, Vec<u8>, String, i64)>(TASKS_OF_NODE)
+) -> Result<LaterTasks> {
+    let query = query_as::<_, (Vec<u8>, String, i64)>(TASKS_OF_NODE)
         .bind(run_id)
         .bind(node);
-    let mut tasks = Vec::new();
-    for (number, bytes, agent_start_id, issued_ms) in query.fetch_all(connection).await? {
+    let mut tasks = LaterTasks::default();
+    for (bytes, agent_start_id, issued_ms) in query.fetch_all(connection).await? {
+        let task = Task::decode(bytes.as_slice())?;
         let issue = Issue {
             agent_start_id,
             unix_ms: issued_ms as u64,
         };
-        tasks.push(TaskRow {
-            number,
-            bytes,
-            issue,
-        });
+        tasks.ids.insert(task.id.clone());
+        tasks.in_order.push_back((task, issue));
     }
     Ok(tasks)
 }

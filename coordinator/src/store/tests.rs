@@ -15,7 +15,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Connection, query, query_scalar, raw_sq
 use test_postgres::Postgres;
 
 use super::database::{Access, STANDBY_POLL};
-use super::{Database, Event, Issue, Store};
+use super::{Database, Event, Issue, Row, Store};
 use crate::Error;
 
 /// A task's id that would break a statement if it were not bound as a value.
@@ -78,6 +78,14 @@ async fn add_first_task(store: &Store, run: &Run, node: &str, id: &str) {
     store.add_tasks(0, &[(task, issue)]).await.unwrap();
 }
 
+fn row(event: Event) -> Row {
+    Row::Single(Box::new(event))
+}
+
+async fn append<const N: usize>(store: &Store, events: [Event; N]) {
+    store.append(events.map(row).into()).await.unwrap();
+}
+
 async fn count(store: &Store, table: &str) -> i64 {
     let count = query_scalar(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}")));
     count.fetch_one(&store.pool).await.unwrap()
@@ -86,18 +94,17 @@ async fn count(store: &Store, table: &str) -> i64 {
 async fn a_resend_is_stored_once(store: &Store) {
     let run = create_run(store, None).await;
     add_first_task(store, &run, "n1", TASK).await;
-    let first = [tally("n1", 1, 1), tally("n1", 2, 2)];
-    assert_eq!(store.append(&first).await.unwrap(), [true, true]);
+    append(store, [tally("n1", 1, 1), tally("n1", 2, 2)]).await;
     let again = [
         tally("n1", 1, 1),
         tally("n2", 1, 9),
         tally("n2", 1, 9),
         tally("n1", 2, 2),
     ];
-    assert_eq!(
-        store.append(&again).await.unwrap(),
-        [false, true, false, false]
-    );
+    append(store, again).await;
+    assert_eq!(count(store, "events").await, 3);
+    assert_eq!(store.last_sequence("n1", "start").await.unwrap(), 2);
+    assert_eq!(store.last_sequence("n1", "other").await.unwrap(), 0);
 }
 
 async fn that_run_is_rebuilt_after_reopening(store: &Store) {
@@ -113,7 +120,7 @@ async fn that_run_is_rebuilt_after_reopening(store: &Store) {
     assert_eq!(kept, tally("n1", 1, 1).bytes);
 
     let ending = event("n1", 4, TASK, Fact::Ending(Ending::default()));
-    store.append(&[ending]).await.unwrap();
+    append(store, [ending]).await;
     assert!(store.load(run).await.unwrap().issues.is_empty());
 }
 
@@ -122,7 +129,7 @@ async fn no_text_from_a_node_spoils_a_batch(store: &Store) {
     let mut awkward = String::from('\0');
     awkward.extend(std::iter::repeat_with(fastrand::alphanumeric).take(100_000));
     let odd = event("odd", u64::MAX, &awkward, Fact::Tally(Tally::default()));
-    assert_eq!(store.append(&[odd]).await.unwrap(), [true]);
+    append(store, [odd]).await;
     let card = CardEvent {
         uuid: awkward,
         unix_ms: u64::MAX,
@@ -137,7 +144,7 @@ async fn pruning_the_watch_spares_boots_and_clues(store: &Store) {
         event("n1", 11, "", Fact::Telemetry(Default::default())),
         event("n1", 12, "", Fact::Clue(Default::default())),
     ];
-    store.append(&watched).await.unwrap();
+    append(store, watched).await;
     let later = unix_ms() + 1000;
     let events_since = async |since_ms| store.history("n1", since_ms).await.unwrap().len();
 
@@ -156,7 +163,7 @@ async fn pruning_runs_spares_the_unfinished_and_the_newest(store: &Store) {
     let old = create_run(store, Some(5)).await;
     add_first_task(store, &old, "n2", "old").await;
     let of_old = event("n2", 20, "old", Fact::Tally(Tally::default()));
-    store.append(&[of_old]).await.unwrap();
+    append(store, [of_old]).await;
     create_run(store, Some(6)).await;
 
     while store.prune_run(unix_ms()).await.unwrap() {}
@@ -281,7 +288,11 @@ async fn a_restored_backup_has_everything(store: &Store, backup: &Database) {
         );
     }
     let old_and_new = [tally("n1", 1, 1), tally("n1", 3, 3)];
-    assert_eq!(restored.append(&old_and_new).await.unwrap(), [false, true]);
+    append(&restored, old_and_new).await;
+    assert_eq!(
+        count(&restored, "events").await,
+        count(store, "events").await + 1
+    );
 }
 
 async fn a_newer_store_is_refused_untouched(store: Store, database: &Database) {
@@ -365,7 +376,7 @@ async fn only_one_coordinator_writes(database: &Database) {
         .execute(&active.pool)
         .await
         .unwrap();
-    let refused = active.append(&[tally("n1", 1, 1)]).await;
+    let refused = active.append(vec![row(tally("n1", 1, 1))]).await;
     assert!(matches!(refused, Err(Error::Superseded)));
     active.close().await;
     assert_eq!(Store::open(database).await.unwrap().epoch, 3);
@@ -374,9 +385,11 @@ async fn only_one_coordinator_writes(database: &Database) {
 #[tokio::test]
 async fn a_full_disk_is_a_clear_error_and_spoils_nothing() {
     const BATCH_SIZE: u64 = 100;
-    let batch = |number: u64| -> Vec<Event> {
+    let batch = |number: u64| -> Vec<Row> {
         let sequences = BATCH_SIZE * number..BATCH_SIZE * (number + 1);
-        sequences.map(|sequence| tally("n1", sequence, 1)).collect()
+        sequences
+            .map(|sequence| row(tally("n1", sequence, 1)))
+            .collect()
     };
     let folder = tempfile::tempdir().unwrap();
     let database = Database::in_folder(folder.path());
@@ -390,8 +403,8 @@ async fn a_full_disk_is_a_clear_error_and_spoils_nothing() {
 
     let mut stored_batches = 0;
     let error = loop {
-        match store.append(&batch(stored_batches)).await {
-            Ok(_) => stored_batches += 1,
+        match store.append(batch(stored_batches)).await {
+            Ok(()) => stored_batches += 1,
             Err(error) => break error.to_string(),
         }
     };
@@ -409,8 +422,11 @@ async fn a_full_disk_is_a_clear_error_and_spoils_nothing() {
         count(&store, "events").await as u64,
         BATCH_SIZE * stored_batches
     );
-    let are_new = store.append(&batch(stored_batches)).await.unwrap();
-    assert_eq!(are_new, [true; BATCH_SIZE as usize]);
+    store.append(batch(stored_batches)).await.unwrap();
+    assert_eq!(
+        count(&store, "events").await as u64,
+        BATCH_SIZE * (stored_batches + 1)
+    );
 }
 
 #[tokio::test]

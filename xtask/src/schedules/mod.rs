@@ -60,6 +60,8 @@ struct World {
     excused: BTreeSet<u64>,
     started: BTreeSet<String>,
     stagger_ms: u64,
+    /// Whether its runs count as large, and so are stored in bundles.
+    has_bundles: bool,
     tests: Vec<Test>,
     _folder: tempfile::TempDir,
 }
@@ -101,6 +103,7 @@ impl World {
             excused: BTreeSet::new(),
             started: BTreeSet::new(),
             stagger_ms: 0,
+            has_bundles: false,
             tests: vec![Test::March],
             _folder: folder,
         };
@@ -151,6 +154,9 @@ impl World {
     }
 
     async fn step(&mut self, requests: Vec<Request>) {
+        if self.has_bundles {
+            self.executor.large_run_nodes = 0;
+        }
         self.executor.turn(requests, self.now).await.unwrap();
     }
 
@@ -368,15 +374,23 @@ impl World {
         let mut connection = sqlx::SqliteConnection::connect(path.to_str().unwrap())
             .await
             .unwrap();
-        let rows = sqlx::query_scalar::<_, Vec<u8>>(
-            "SELECT observation FROM events WHERE source NOT LIKE 'coordinator/%'",
+        let rows = sqlx::query_as::<_, (String, Vec<u8>)>(
+            "SELECT kind, observation FROM events WHERE source NOT LIKE 'coordinator/%'",
         );
-        rows.fetch_all(&mut connection)
-            .await
-            .unwrap()
-            .iter()
-            .map(|bytes| Observation::decode(&**bytes).unwrap().unix_ms)
-            .collect()
+        let mut marks = Vec::new();
+        for (kind, bytes) in rows.fetch_all(&mut connection).await.unwrap() {
+            if kind != "bundle" {
+                marks.push(Observation::decode(&*bytes).unwrap().unix_ms);
+                continue;
+            }
+            let records = zstd::decode_all(&*bytes).unwrap();
+            let mut rest = records.as_slice();
+            while !rest.is_empty() {
+                let observation = Observation::decode_length_delimited(&mut rest);
+                marks.push(observation.unwrap().unix_ms);
+            }
+        }
+        marks
     }
 }
 
@@ -389,6 +403,7 @@ async fn schedule(seed: u64) -> Verdict {
     } else {
         World::with_a_run(2).await
     };
+    world.has_bundles = seed % 4 >= 2;
     if has_links {
         // Otherwise few schedules would get as far as the links.
         world.serve_until_a_step(1).await;
