@@ -1,5 +1,5 @@
-//! What the agent of a node would say, with no cards behind it. It is the load on the coordinator
-//! in its benchmark and its simulation.
+//! What the agent of a node would say, with no cards behind it. It says little, so that a
+//! simulated schedule of crashes gets through a whole run.
 
 use std::collections::{HashMap, HashSet};
 
@@ -63,8 +63,6 @@ pub struct FakeAgent {
 pub struct Response {
     /// All that will be observed, in order.
     pub observations: Vec<Observation>,
-    /// The budget of the load that it starts, if it starts one.
-    pub budget_ms: Option<u64>,
 }
 
 impl FakeAgent {
@@ -116,7 +114,6 @@ fn observation(task: &Task, fact: Fact) -> Observation {
 fn at_once(task: &Task, fact: Fact) -> Response {
     Response {
         observations: vec![observation(task, fact)],
-        budget_ms: None,
     }
 }
 
@@ -131,7 +128,6 @@ fn work(task: &Task, node: &Inventory, bad_card: &str) -> Response {
             .into_iter()
             .map(|fact| observation(task, fact))
             .collect(),
-        budget_ms: task.stress().map(|stress| stress.budget_ms),
     }
 }
 

@@ -10,6 +10,7 @@ mod bench_triage;
 mod cuda_tools;
 mod directives;
 mod dist;
+#[cfg(test)]
 mod fake_node;
 mod findings_page;
 mod machine_code;
@@ -92,7 +93,7 @@ enum Bench {
         fresh: bool,
     },
     /// The coordinator under 1,000 and 10,000 nodes
-    Fleet,
+    Fleet(bench_fleet::Arguments),
     /// The host's memory test, beside stressapptest, which must be installed
     Host,
     /// The test of the network: checked TCP beside iperf3, which must be installed, and the planner
@@ -114,7 +115,7 @@ fn main() -> Result<()> {
         Chore::Bench(Bench::Attribution { part }) => bench_attribution::run(part),
         Chore::Bench(Bench::Detection { fresh }) => bench_detection::run(fresh),
         Chore::Baseline { uuid } => bench_detection::baseline::run(uuid.as_deref()),
-        Chore::Bench(Bench::Fleet) => bench_fleet::run(),
+        Chore::Bench(Bench::Fleet(arguments)) => bench_fleet::run(&arguments),
         Chore::Generator {
             first,
             count,

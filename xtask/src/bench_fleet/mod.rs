@@ -1,192 +1,246 @@
-//! The release coordinator, with TLS and its store, under 1,000 and under 10,000 nodes.
+//! The release coordinator, with TLS and its store, through a `quick` run of 1,000 and of 10,000
+//! nodes. It is killed and restarted in the middle of each.
 
 pub mod generator;
+mod model;
+mod processes;
 
 use std::fs::{self, File};
-use std::io::{BufReader, Write};
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fleet_diagnosis::{Report, Verdict};
-use wait4::Wait4;
+use fleet_platform::unix_ms;
+use fleet_proto::{Timings, ids};
+use wait_timeout::ChildExt;
+
+use self::generator::NodeRecord;
+use self::processes::{Coordinator, Cost, Generators, fleetctl, wait_for};
 
 const CARDS: u32 = 8;
-const NODES_A_GENERATOR: usize = 2500;
-/// Each card's budget. The nodes also start over this time, so that both sizes of fleet get an
-/// equally long run.
-const BUDGET: Duration = Duration::from_secs(60);
+const SIZES: [usize; 2] = [1000, 10_000];
+/// The nodes start over this time, which is each card's budget. So at the restart, the whole fleet
+/// is under load.
+const STARTS_OVER: Duration = Duration::from_secs(60);
 const MOST_MIB: f64 = 2048.0;
+/// From the end of the last test until the client has written the report.
+const LONGEST_REPORT_DELAY: Duration = Duration::from_secs(60);
+/// For ten times the nodes.
 const MOST_GROWTH: f64 = 15.0;
-const POLL: Duration = Duration::from_secs(10);
+/// An operator lists the nodes this often during the run.
+const LISTING_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Measure only a fleet of this size
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    nodes: Option<u16>,
+    /// The time between the starts of two nodes [default: all start within a minute]
+    #[arg(long, value_name = "MILLISECONDS")]
+    stagger_ms: Option<u64>,
+}
 
 /// The node's card with a stuck bit. One node in 500 has one.
 fn bad_card(node: usize) -> Option<String> {
-    (node % 500 == 7).then(|| crate::fake_node::inventory(node, 0).gpu_id(3))
+    (node % 500 == 7).then(|| ids::gpu(&model::hardware::node_name(node), 3))
 }
 
-fn wait_for(what: &str, mut holds: impl FnMut() -> bool) -> Result<Duration> {
-    let began = Instant::now();
-    while !holds() {
-        ensure!(
-            began.elapsed() < Duration::from_secs(600),
-            "it never came to be that {what}"
-        );
-        std::thread::sleep(Duration::from_millis(200));
+/// What was measured on one fleet.
+struct Figures {
+    coordinator: Cost,
+    generators: Cost,
+    store_mib: u64,
+    /// From the kill until the last node heard from the new coordinator.
+    all_back_after: Duration,
+    report_delay: Duration,
+    slowest_listing: Duration,
+    whole_run: Duration,
+    records: Vec<NodeRecord>,
+}
+
+impl Figures {
+    fn longest_silence(&self) -> Duration {
+        let silences = self.records.iter().map(|node| node.longest_silence_ms);
+        Duration::from_millis(silences.max().unwrap_or(0))
     }
-    Ok(began.elapsed())
+
+    fn print(&self) {
+        let nodes = self.records.len() as u64;
+        let mean = |of: fn(&NodeRecord) -> u64| self.records.iter().map(of).sum::<u64>() / nodes;
+        println!(
+            "{nodes} nodes, each of which sent {} observations in {} KiB
+  Peak memory               {:.0} MiB
+  Report after last test    {:.1?}
+  All back after a restart  {:.1?}
+  Longest silence           {:.1?}
+  Coordinator's CPU         {:.0} s
+  Generators' CPU           {:.0} s
+  Store                     {} MiB
+  Slowest `fleetctl nodes`  {:.1?}
+  The run                   {:.0?}",
+            mean(|node| node.observations),
+            mean(|node| node.observed_bytes) >> 10,
+            self.coordinator.peak_mib,
+            self.report_delay,
+            self.all_back_after,
+            self.longest_silence(),
+            self.coordinator.cpu_seconds,
+            self.generators.cpu_seconds,
+            self.store_mib,
+            self.slowest_listing,
+            self.whole_run,
+        );
+    }
+
+    fn check_bounds(&self) -> Result<()> {
+        let lease = Timings::default().lease;
+        ensure!(
+            self.coordinator.peak_mib < MOST_MIB,
+            "the coordinator took {MOST_MIB} MiB or more"
+        );
+        ensure!(
+            self.report_delay <= LONGEST_REPORT_DELAY,
+            "the report came more than {LONGEST_REPORT_DELAY:?} after the last test"
+        );
+        ensure!(
+            self.all_back_after <= lease / 2,
+            "the nodes were not all back within half a lease"
+        );
+        ensure!(
+            self.longest_silence() <= lease,
+            "a lease ran out, so a real agent would have stopped its tests"
+        );
+        Ok(())
+    }
 }
 
-/// What the coordinator took.
-struct Cost {
-    cpu_seconds: f64,
-    peak_mib: f64,
-}
-
-/// The bad cards must have failed, and all others passed. It gives how many are bad.
-fn check_verdicts(report: &Report, nodes: usize) -> Result<usize> {
-    let not_passed = report
-        .devices
-        .iter()
-        .filter(|device| device.verdict != Verdict::Pass);
-    let unwell: Vec<_> = not_passed
+/// The bad cards must have failed, every other device passed, and every link of those been tested.
+fn check_verdicts(report: &Path, nodes: usize) -> Result<()> {
+    let report: Report = serde_json::from_slice(&fs::read(report)?).context("no report")?;
+    let devices = report.devices.iter();
+    let not_passed: Vec<_> = devices
+        .filter(|device| device.verdict != Verdict::Pass)
         .map(|device| (device.id.clone(), device.verdict))
         .collect();
-    let planted: Vec<_> = (0..nodes)
-        .filter_map(bad_card)
-        .map(|id| (id, Verdict::Fail))
-        .collect();
+    let bad_cards = (0..nodes).filter_map(bad_card);
+    let planted: Vec<_> = bad_cards.map(|id| (id, Verdict::Fail)).collect();
     ensure!(
-        report.devices.len() == nodes * CARDS as usize && unwell == planted,
-        "{} cards did not pass, of which {} are bad",
-        unwell.len(),
+        not_passed == planted,
+        "{} devices did not pass, where {} cards are bad",
+        not_passed.len(),
         planted.len()
     );
-    Ok(planted.len())
+
+    let cards = CARDS as usize;
+    let devices = nodes * (cards + 1);
+    let links = nodes * cards * (cards - 1) / 2 - planted.len() * (cards - 1);
+    ensure!(
+        report.devices.len() == devices && report.links.len() == links,
+        "the report has {} of {devices} devices, and {} of {links} links",
+        report.devices.len(),
+        report.links.len()
+    );
+    println!(
+        "  Of {devices} devices with {links} links, the {} bad cards alone failed.",
+        planted.len()
+    );
+    Ok(())
 }
 
-fn measure(nodes: usize) -> Result<Cost> {
-    let folder = crate::target_dir().join("bench-fleet");
-    fs::remove_dir_all(&folder).ok();
-    fs::create_dir_all(&folder)?;
-    let fleetctl = |arguments: &str| {
-        let mut command = Command::new(crate::target_dir().join("release/fleetctl"));
-        command
-            .current_dir(&folder)
-            .args(arguments.split(' '))
-            .env("FLEETCTL_COORDINATOR", "unix:socket")
-            .stdin(Stdio::piped());
-        command
-    };
-    let mut coordinator =
-        fleetctl("coordinator --listen 127.0.0.1:0 --data-dir . --until-stdin-closes");
-    let mut coordinator = coordinator
-        .stderr(File::create(folder.join("log"))?)
-        .stdout(Stdio::null())
-        .spawn()?;
-    let logged = |words: &str| {
-        fs::read_to_string(folder.join("log")).map_or(0, |log| log.matches(words).count())
-    };
-    wait_for("the coordinator listens", || logged("listening on") > 0)?;
-    let generate = |first: usize| {
-        let numbers =
-            [first, NODES_A_GENERATOR.min(nodes - first)].map(|number| number.to_string());
-        Command::new(std::env::current_exe()?)
-            .arg("generator")
-            .args(numbers)
-            .arg(&folder)
-            .stdin(Stdio::piped())
-            .spawn()
-    };
-    let mut generators: Vec<Child> = (0..nodes)
-        .step_by(NODES_A_GENERATOR)
-        .map(generate)
-        .collect::<Result<_, _>>()?;
-    let joining = wait_for("all have joined", || logged(" joined ") >= nodes)?;
+/// Lists the nodes now and then until `is_over`, and gives the longest that a listing took.
+fn keep_listing_nodes(
+    folder: &Path,
+    mut is_over_within: impl FnMut(Duration) -> Result<bool>,
+) -> Result<Duration> {
+    let mut slowest = Duration::ZERO;
+    while !is_over_within(LISTING_INTERVAL)? {
+        let asked = Instant::now();
+        let status = fleetctl(folder, "nodes").stdout(Stdio::null()).status()?;
+        ensure!(status.success(), "`fleetctl nodes` failed");
+        slowest = slowest.max(asked.elapsed());
+    }
+    Ok(slowest)
+}
 
-    let budget = BUDGET.as_secs();
-    let stagger = BUDGET.as_millis() as usize / nodes;
-    let mut burn_in = fleetctl(&format!(
-        "burn-in --nodes all --devices gpu --duration {budget}s --stagger {stagger}ms --format json"
-    ));
-    let began = Instant::now();
-    let mut burn_in = burn_in
+fn start_burn_in(folder: &Path, stagger_ms: u64) -> Result<Child> {
+    let arguments = format!("burn-in --nodes all --stagger {stagger_ms}ms --format json");
+    Ok(fleetctl(folder, &arguments)
         .stdout(File::create(folder.join("report"))?)
         .stderr(File::create(folder.join("progress"))?)
-        .spawn()?;
-    let mut slowest = Duration::ZERO;
-    let mut rejoining = None;
-    while burn_in.try_wait()?.is_none() {
-        if rejoining.is_none() && began.elapsed() > BUDGET {
-            let before = logged(" joined ");
-            for stdin in generators
-                .iter_mut()
-                .flat_map(|generator| &mut generator.stdin)
-            {
-                writeln!(stdin)?;
-            }
-            rejoining = Some(wait_for("all are back", || {
-                logged(" joined ") >= before + nodes
-            })?);
-        }
-        let asked = Instant::now();
-        ensure!(
-            fleetctl("nodes").stdout(Stdio::null()).status()?.success(),
-            "`fleetctl nodes` failed"
-        );
-        slowest = slowest.max(asked.elapsed());
-        wait_timeout::ChildExt::wait_timeout(&mut burn_in, POLL)?;
-    }
-    let took = began.elapsed();
-    drop(coordinator.stdin.take());
-    let used = coordinator.wait4()?.rusage;
-    for generator in &mut generators {
-        generator.wait()?;
-    }
+        .spawn()?)
+}
 
-    let report: Report =
-        serde_json::from_reader(BufReader::new(File::open(folder.join("report"))?))
-            .context("no report")?;
-    let bad_cards = check_verdicts(&report, nodes)?;
-    let cpu = (used.utime + used.stime).as_secs_f64();
-    let mib = used.maxrss as f64 / f64::from(1 << 20);
-    println!(
-        "{nodes} nodes: {cpu:.1} s of CPU, {mib:.0} MiB at most, and a store of {} MiB. \
-         They joined in {joining:.0?} and came back in {:.0?}. \
-         The burn-in took {took:.0?}, with {} links, and failed the {} bad cards alone. \
-         `fleetctl nodes` took up to {slowest:.1?}.",
-        fs::metadata(folder.join("fleet.db"))?.len() >> 20,
-        rejoining.context("the run ended before the reconnect")?,
-        report.links.len(),
-        bad_cards,
-    );
-    fs::remove_dir_all(&folder)?;
-    Ok(Cost {
-        cpu_seconds: cpu,
-        peak_mib: mib,
+fn measure(folder: &Path, nodes: usize, stagger_ms: u64) -> Result<Figures> {
+    let mut coordinator = Coordinator::start(folder)?;
+    let switched_on_ms = unix_ms();
+    let mut generators = Generators::start(folder, nodes)?;
+    generators.wait_for_answers(switched_on_ms)?;
+
+    let began = Instant::now();
+    let mut burn_in = start_burn_in(folder, stagger_ms)?;
+    wait_for("every node has started", || {
+        ensure!(burn_in.try_wait()?.is_none(), "the burn-in ended early");
+        let records = generators.records()?;
+        Ok(records.iter().all(|node| node.started_ms > 0).then_some(()))
+    })?;
+    let killed_ms = unix_ms();
+    coordinator.restart()?;
+    let all_back_after = generators.wait_for_answers(killed_ms)?;
+
+    let slowest_listing = keep_listing_nodes(folder, |time| {
+        Ok(ChildExt::wait_timeout(&mut burn_in, time)?.is_some())
+    })?;
+    let whole_run = began.elapsed();
+    let written = fs::metadata(folder.join("report"))?.modified()?;
+    let records = generators.records()?;
+    let last_end_ms = records.iter().map(|node| node.ended_ms).max();
+    let last_end = std::time::UNIX_EPOCH + Duration::from_millis(last_end_ms.unwrap_or(0));
+    Ok(Figures {
+        coordinator: coordinator.stop()?,
+        generators: generators.stop()?,
+        store_mib: fs::metadata(folder.join("fleet.db"))?.len() >> 20,
+        all_back_after,
+        report_delay: written.duration_since(last_end).context("no report")?,
+        slowest_listing,
+        whole_run,
+        records,
     })
 }
 
-pub fn run() -> Result<()> {
+/// Measures one fleet, and checks its report and the bounds. A failure leaves the files in place.
+fn bench(nodes: usize, stagger_ms: Option<u64>) -> Result<Cost> {
+    let folder = crate::target_dir().join("bench-fleet");
+    fs::remove_dir_all(&folder).ok();
+    fs::create_dir_all(&folder)?;
+    let stagger_ms = stagger_ms.unwrap_or(STARTS_OVER.as_millis() as u64 / nodes as u64);
+    let figures = measure(&folder, nodes, stagger_ms)?;
+    figures.print();
+    check_verdicts(&folder.join("report"), nodes)?;
+    figures.check_bounds()?;
+    fs::remove_dir_all(&folder)?;
+    Ok(figures.coordinator)
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
     if cfg!(debug_assertions) {
         return crate::again_in_release();
     }
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit {
-            current: files.maximum,
-            ..files
-        },
-    )?;
-    let large = measure(10_000)?;
-    let small = measure(1000)?;
+    fleet_platform::this_process::raise_open_file_limit();
+    if let Some(nodes) = arguments.nodes {
+        return bench(nodes.into(), arguments.stagger_ms).map(drop);
+    }
+    // The small fleet goes first. Linux counts a parent's peak memory towards its child's, and to
+    // read the large report takes more than a small coordinator does.
+    let small = bench(SIZES[0], arguments.stagger_ms)?;
+    let large = bench(SIZES[1], arguments.stagger_ms)?;
     let cpu = large.cpu_seconds / small.cpu_seconds;
     let memory = large.peak_mib / small.peak_mib;
     println!("Ten times the nodes take {cpu:.1} times the CPU and {memory:.1} times the memory.");
     ensure!(
-        large.peak_mib < MOST_MIB && cpu.max(memory) <= MOST_GROWTH,
-        "that is past {MOST_MIB} MiB or {MOST_GROWTH} times"
+        cpu.max(memory) <= MOST_GROWTH,
+        "that is past {MOST_GROWTH} times"
     );
     Ok(())
 }
