@@ -5,8 +5,8 @@ use fleet_proto::ids::{DeviceId, Subject};
 use fleet_proto::observation::Fact;
 use fleet_proto::stress::Purpose;
 use fleet_proto::{
-    AllReduceResult, Clue, Coverage, Ending, FarEnd, FlowResult, Health, Heated, Miscompare,
-    Miscompares, Port, Skipped, Spread, Tally, Task, TelemetryWindow, Test,
+    AllReduceResult, Clue, Coverage, Ending, FarEnd, FlowResult, Health, Heated, Inventory,
+    Miscompare, Miscompares, Port, Skipped, Spread, Tally, Task, TelemetryWindow, Test,
 };
 
 use crate::FinishedJob;
@@ -62,8 +62,10 @@ pub struct Attempt {
     pub errors: Vec<Miscompares>,
     /// All telemetry windows, merged into one.
     pub telemetry: TelemetryWindow,
-    /// The newest window alone.
-    pub latest: TelemetryWindow,
+    /// The highest temperature of the newest window.
+    pub latest_temperature_c: Option<i32>,
+    /// The mean power of that window.
+    pub latest_power_w: Option<u32>,
     /// The course of the readings, for a chart.
     pub trace: Trace,
     /// The first value of each of the device's counters.
@@ -72,7 +74,7 @@ pub struct Attempt {
     pub health: Health,
     /// What a link's second card counted, if it counted errors.
     pub far_end: Option<Box<FarEnd>>,
-    /// The node's InfiniBand ports after the task.
+    /// The node's InfiniBand ports after the task. They may be left out if they are as surveyed.
     pub ports: Vec<Port>,
     /// Its RoCE ports then.
     pub roce_ports: Vec<Port>,
@@ -107,7 +109,8 @@ impl Attempt {
             }
             Fact::Telemetry(window) => {
                 self.telemetry = merged(&self.telemetry, window);
-                self.latest = *window;
+                self.latest_temperature_c = window.temperature_c.map(|heat| heat.max as i32);
+                self.latest_power_w = window.power_w.map(|power| power.mean as u32);
             }
             Fact::Health(health) => self.take_health(*health),
             Fact::FarEnd(rises) => self.far_end = Some(Box::new(*rises)),
@@ -128,6 +131,17 @@ impl Attempt {
                 self.job = Some(Box::new(FinishedJob::new(end.clone())));
             }
             _ => {}
+        }
+    }
+
+    /// Drops its readings of ports that are as the survey found them. The rules ask only how far
+    /// their counters have risen since.
+    pub(crate) fn drop_unchanged_ports(&mut self, surveyed: &Inventory) {
+        if self.ports == surveyed.ports {
+            self.ports = Vec::new();
+        }
+        if !self.roce_ports.is_empty() && self.roce_ports == surveyed.roce_ports() {
+            self.roce_ports = Vec::new();
         }
     }
 

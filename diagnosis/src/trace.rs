@@ -11,6 +11,7 @@ use crate::Series;
 
 /// This has to be even, so that steps merge in pairs.
 const MOST_STEPS: usize = 40;
+const FEW_STEPS: usize = 4;
 const MOST_ERRORS: usize = 64;
 
 /// The readings of one stretch of time.
@@ -81,7 +82,17 @@ impl Trace {
             let merge = |&[first, second]: &[Step; 2]| first.merged_with(second);
             self.steps = pairs.iter().map(merge).collect();
         }
+        // A vector that doubles would pass through many sizes, and end with room for 64.
+        self.steps.reserve_exact(self.room_to_add());
         self.steps.push(step);
+    }
+
+    /// The test of a link has only a few windows, and any other has dozens.
+    fn room_to_add(&self) -> usize {
+        match self.steps.len() {
+            few @ 0..FEW_STEPS => FEW_STEPS - few,
+            many => MOST_STEPS - many,
+        }
     }
 
     fn step_of(&self, window: &TelemetryWindow) -> Step {

@@ -10,7 +10,7 @@ use fleet_proto::observation::Fact;
 use fleet_proto::*;
 
 /// The telemetry windows of one card's test.
-const WINDOWS: usize = 3;
+pub const WINDOWS: usize = 3;
 const MEMORY_BYTES: u64 = 80 << 30;
 
 /// A node of H100s, eight to a rack.

@@ -210,7 +210,7 @@ fn device_progress(attempt: &Attempt) -> DeviceProgress {
         activity: activity.into(),
         rounds: total.rounds,
         wrong: total.wrong,
-        temperature_c: attempt.latest.temperature_c.map(|spread| spread.max as i32),
-        power_w: attempt.latest.power_w.map(|spread| spread.mean as u32),
+        temperature_c: attempt.latest_temperature_c,
+        power_w: attempt.latest_power_w,
     }
 }

@@ -4,7 +4,7 @@
 //! and their leases are renewed. Their events, and operators' requests, wait until it has been read.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fleet_proto::Ending;
 use fleet_proto::ending::Kind;
@@ -15,6 +15,10 @@ use super::requests::{Inbox, answer};
 use super::{ActiveRun, Executor, Request};
 use crate::store::{Store, StoredRun};
 use crate::{Error, Mode};
+
+/// The reading rests until no agent has joined for this long, which leaves the processors to their
+/// handshakes. It does so only for the first half of a lease.
+const LULL: Duration = Duration::from_millis(50);
 
 async fn read_unfinished_runs(store: Store) -> Result<Vec<StoredRun>, Error> {
     let mut runs = Vec::new();
@@ -49,12 +53,16 @@ impl Executor {
         let mut reading = std::pin::pin!(read_unfinished_runs(self.store.clone()));
         let mut heartbeats = tokio::time::interval(self.settings.timings.heartbeat);
         let mut running_tasks = HashMap::new();
+        let rests_until = Instant::now() + self.settings.timings.lease / 2;
+        let mut is_resting = false;
         let runs = loop {
             tokio::select! {
-                runs = &mut reading => break runs?,
+                runs = &mut reading, if !is_resting => break runs?,
+                () = tokio::time::sleep(LULL), if is_resting => is_resting = false,
                 _ = heartbeats.tick() => self.registry.heartbeat(Instant::now()),
                 Some(Request::Join(hello, stream, reply)) = inbox.joins.recv() => {
                     let now = Instant::now();
+                    is_resting = now < rests_until;
                     let session = self.admit(&hello, stream, now);
                     if let (Ok(_), Some(inventory)) = (&session, hello.inventory) {
                         // This acknowledges nothing, and renews the agent's leases at once.

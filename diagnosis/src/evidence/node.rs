@@ -88,10 +88,10 @@ impl NodeEvidence {
         {
             self.supersede_first_try(&attempt);
         }
-        self.attempts.push(attempt);
         if self.attempts.len() < FEW_ATTEMPTS {
-            self.attempts.shrink_to_fit();
+            self.attempts.reserve_exact(1);
         }
+        self.attempts.push(attempt);
     }
 
     /// Forgets a test that had to give way, and had found nothing.
@@ -101,9 +101,12 @@ impl NodeEvidence {
         self.surveyed = false;
     }
 
-    /// Gives back the memory that its finished tests of links no longer need.
+    /// Gives back the memory that its finished tests no longer need.
     pub fn compact(&mut self) {
         self.shrink_plain_links();
+        for attempt in &mut self.attempts {
+            attempt.drop_unchanged_ports(&self.inventory);
+        }
         self.attempts.shrink_to_fit();
         self.plain_links.shrink_to_fit();
     }

@@ -1,5 +1,6 @@
 //! The release coordinator, with TLS and its store, through a `quick` run of 1,000 and of 10,000
-//! nodes. It is killed and restarted in the middle of each.
+//! nodes. It is killed and restarted as the last node starts, when it has much to read again and
+//! many nodes are under load.
 
 pub mod generator;
 mod model;
@@ -21,9 +22,6 @@ use self::processes::{Coordinator, Cost, Generators, fleetctl, wait_for};
 
 const CARDS: u32 = 8;
 const SIZES: [usize; 2] = [1000, 10_000];
-/// The nodes start over this time, which is each card's budget. So at the restart, the whole fleet
-/// is under load.
-const STARTS_OVER: Duration = Duration::from_secs(60);
 const MOST_MIB: f64 = 2048.0;
 /// From the end of the last test until the client has written the report.
 const LONGEST_REPORT_DELAY: Duration = Duration::from_secs(60);
@@ -37,7 +35,7 @@ pub struct Arguments {
     /// Measure only a fleet of this size
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     nodes: Option<u16>,
-    /// The time between the starts of two nodes [default: all start within a minute]
+    /// The time between the starts of two nodes [default: that of `burn-in`]
     #[arg(long, value_name = "MILLISECONDS")]
     stagger_ms: Option<u64>,
 }
@@ -149,7 +147,7 @@ fn check_verdicts(report: &Path, nodes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Lists the nodes now and then until `is_over`, and gives the longest that a listing took.
+/// Lists the nodes now and then until `is_over_within` says so, and gives the longest that a listing took.
 fn keep_listing_nodes(
     folder: &Path,
     mut is_over_within: impl FnMut(Duration) -> Result<bool>,
@@ -164,15 +162,15 @@ fn keep_listing_nodes(
     Ok(slowest)
 }
 
-fn start_burn_in(folder: &Path, stagger_ms: u64) -> Result<Child> {
-    let arguments = format!("burn-in --nodes all --stagger {stagger_ms}ms --format json");
-    Ok(fleetctl(folder, &arguments)
+fn start_burn_in(folder: &Path, stagger_ms: Option<u64>) -> Result<Child> {
+    Ok(fleetctl(folder, "burn-in --nodes all --format json")
+        .args(stagger_ms.map(|ms| format!("--stagger={ms}ms")))
         .stdout(File::create(folder.join("report"))?)
         .stderr(File::create(folder.join("progress"))?)
         .spawn()?)
 }
 
-fn measure(folder: &Path, nodes: usize, stagger_ms: u64) -> Result<Figures> {
+fn measure(folder: &Path, nodes: usize, stagger_ms: Option<u64>) -> Result<Figures> {
     let mut coordinator = Coordinator::start(folder)?;
     let switched_on_ms = unix_ms();
     let mut generators = Generators::start(folder, nodes)?;
@@ -180,16 +178,20 @@ fn measure(folder: &Path, nodes: usize, stagger_ms: u64) -> Result<Figures> {
 
     let began = Instant::now();
     let mut burn_in = start_burn_in(folder, stagger_ms)?;
-    wait_for("every node has started", || {
+    let slowest_before = keep_listing_nodes(folder, |time| {
         ensure!(burn_in.try_wait()?.is_none(), "the burn-in ended early");
-        let records = generators.records()?;
-        Ok(records.iter().all(|node| node.started_ms > 0).then_some(()))
+        let began = Instant::now();
+        wait_for("it is time to list the nodes", || {
+            let records = generators.records()?;
+            let have_started = records.iter().all(|node| node.started_ms > 0);
+            Ok((have_started || began.elapsed() >= time).then_some(have_started))
+        })
     })?;
     let killed_ms = unix_ms();
     coordinator.restart()?;
     let all_back_after = generators.wait_for_answers(killed_ms)?;
 
-    let slowest_listing = keep_listing_nodes(folder, |time| {
+    let slowest_after = keep_listing_nodes(folder, |time| {
         Ok(ChildExt::wait_timeout(&mut burn_in, time)?.is_some())
     })?;
     let whole_run = began.elapsed();
@@ -203,7 +205,7 @@ fn measure(folder: &Path, nodes: usize, stagger_ms: u64) -> Result<Figures> {
         store_mib: fs::metadata(folder.join("fleet.db"))?.len() >> 20,
         all_back_after,
         report_delay: written.duration_since(last_end).context("no report")?,
-        slowest_listing,
+        slowest_listing: slowest_before.max(slowest_after),
         whole_run,
         records,
     })
@@ -214,7 +216,6 @@ fn bench(nodes: usize, stagger_ms: Option<u64>) -> Result<Cost> {
     let folder = crate::target_dir().join("bench-fleet");
     fs::remove_dir_all(&folder).ok();
     fs::create_dir_all(&folder)?;
-    let stagger_ms = stagger_ms.unwrap_or(STARTS_OVER.as_millis() as u64 / nodes as u64);
     let figures = measure(&folder, nodes, stagger_ms)?;
     figures.print();
     check_verdicts(&folder.join("report"), nodes)?;

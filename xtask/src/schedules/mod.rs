@@ -367,13 +367,22 @@ impl World {
         panic!("the run never ended");
     }
 
-    async fn stored_marks(&self) -> Vec<u64> {
+    async fn own_connection(&self) -> sqlx::SqliteConnection {
         let Database::Sqlite(path) = &self.settings.database else {
             panic!("it is SQLite")
         };
-        let mut connection = sqlx::SqliteConnection::connect(path.to_str().unwrap())
-            .await
-            .unwrap();
+        let connection = sqlx::SqliteConnection::connect(path.to_str().unwrap());
+        connection.await.unwrap()
+    }
+
+    async fn schema(&self) -> i64 {
+        let mut connection = self.own_connection().await;
+        let newest = sqlx::query_scalar("SELECT MAX(version) FROM schema_versions");
+        newest.fetch_one(&mut connection).await.unwrap()
+    }
+
+    async fn stored_marks(&self) -> Vec<u64> {
+        let mut connection = self.own_connection().await;
         let rows = sqlx::query_as::<_, (String, Vec<u8>)>(
             "SELECT kind, observation FROM events WHERE source NOT LIKE 'coordinator/%'",
         );

@@ -177,3 +177,31 @@ async fn a_surveyed_node_keeps_its_room_from_an_older_run() {
         [0, 2]
     );
 }
+
+#[tokio::test]
+async fn a_large_runs_readings_wait_with_their_agent_until_their_bundle_is_stored() {
+    let mut world = under_load(1).await;
+    world.has_bundles = true;
+    let stored_before = world.stored_marks().await.len();
+    assert_eq!(world.schema().await, 1, "the first release can open it");
+
+    world.work(0, 3);
+    world.deliver(0, usize::MAX, false).await;
+    world.wait(1000).await;
+    world.hear(0, usize::MAX);
+    assert!(!world.nodes[0].outbox.is_empty());
+    assert_eq!(world.stored_marks().await.len(), stored_before);
+
+    world.wait(5000).await;
+    world.hear(0, usize::MAX);
+    assert!(world.nodes[0].outbox.is_empty());
+    assert_eq!(world.stored_marks().await.len(), stored_before + 3);
+    assert_eq!(world.schema().await, 2, "the first release refuses it");
+
+    world.store.close().await;
+    world.store = Store::open(&world.settings.database).await.unwrap();
+    world.crash_coordinator().await;
+    let report = world.calm(0..1).await;
+    let readings = report.devices[0].telemetry.as_ref().unwrap();
+    assert_eq!(readings.series.seconds.len(), fake_node::WINDOWS);
+}
