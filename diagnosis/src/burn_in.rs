@@ -20,14 +20,61 @@ const YEAR_9999_MS: u64 = 253_402_300_799_000;
 
 /// The report of a burn-in or an experiment, from what has been observed of it so far.
 pub fn judge(run: &Run, evidence: &Evidence) -> Report {
+    let mut report = without_results(run, evidence);
+    if let Some(spec) = run.burn_in() {
+        for devices in by_node(&mut report.devices) {
+            if let Some(node) = evidence.nodes.get(devices[0].node.as_str()) {
+                add_results(devices, node, spec);
+            }
+        }
+        report.links = evidence.nodes.values().flat_map(links).collect();
+    }
+    report
+}
+
+/// The same report as [`judge`] gives. In a burn-in, each node's attempts are dropped from the
+/// evidence as their results go into the report, so that a large fleet's are never held twice.
+pub fn judge_and_drop_attempts(run: &Run, evidence: &mut Evidence) -> Report {
+    let mut report = without_results(run, evidence);
+    if let Some(spec) = run.burn_in() {
+        for devices in by_node(&mut report.devices) {
+            if let Some(node) = evidence.nodes.get_mut(devices[0].node.as_str()) {
+                add_results(devices, node, spec);
+                node.attempts.retain(Attempt::is_of_link);
+                node.attempts.shrink_to_fit();
+            }
+        }
+        for node in evidence.nodes.values_mut() {
+            report.links.extend(links(node));
+            node.attempts = Vec::new();
+            node.plain_links = Vec::new();
+        }
+    }
+    report
+}
+
+fn by_node(devices: &mut [Device]) -> impl Iterator<Item = &mut [Device]> {
+    devices.chunk_by_mut(|left, right| left.node == right.node)
+}
+
+/// `devices` are entries of this node.
+fn add_results(devices: &mut [Device], node: &NodeEvidence, spec: &BurnInSpec) {
+    let targets = node.targets(spec);
+    for device in devices {
+        let is_its_own = |target: &&Target<'_>| device.id == target.id;
+        if device.kind != DeviceKind::Port
+            && let Some(target) = targets.iter().find(is_its_own)
+        {
+            device::add_results(device, target);
+        }
+    }
+}
+
+/// An experiment's whole report, or a burn-in's without its links and its devices' results.
+fn without_results(run: &Run, evidence: &Evidence) -> Report {
     let mut report = match run.reproduce() {
         Some(spec) => Experiment::new(spec, evidence).report(run),
-        None => {
-            let mut report = burn_in(run, evidence);
-            // This comes afterwards, so that a large fleet's links can reuse the memory of judging.
-            report.links = evidence.nodes.values().flat_map(links).collect();
-            report
-        }
+        None => burn_in(run, evidence),
     };
     report.run = Some(run.into());
     let mut nodes = evidence.nodes.values();

@@ -80,12 +80,12 @@ impl Device {
     }
 }
 
-/// A device's entry, without its speeds, which need the other cards of the run.
+/// A device's entry, without its speeds, which need the other cards of the run, and without what
+/// [`add_results`] gives it.
 pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<String>) -> Device {
     let gpu = target.gpu.as_ref();
     let gpu_text = |field: fn(&Gpu) -> &String| known(field(gpu?));
     let first = target.attempt(Purpose::First);
-    let first_with_readings = first.filter(|first| first.telemetry.readings > 0);
     let errors = target
         .attempts()
         .flat_map(|attempt| wrong_values(attempt).take(ERRORS_SHOWN_PER_ATTEMPT));
@@ -108,13 +108,19 @@ pub(crate) fn describe(target: &Target<'_>, verdict: Verdict, reason: Option<Str
         vbios: gpu_text(|gpu| &gpu.vbios),
         power_limit_w: gpu.and_then(|gpu| gpu.power_limit_w),
         coverage: first.and_then(coverage),
-        tests: test_results(target),
-        telemetry: first_with_readings.map(telemetry),
         health: first.map(health),
         errors: errors.collect(),
         control_for: control_for.collect(),
         ..Device::bare(&target.id, kind, verdict)
     }
+}
+
+/// Adds the results of a device's tests and its readings, which are most of its entry.
+pub(crate) fn add_results(device: &mut Device, target: &Target<'_>) {
+    let first = target.attempt(Purpose::First);
+    let first_with_readings = first.filter(|first| first.telemetry.readings > 0);
+    device.tests = test_results(target);
+    device.telemetry = first_with_readings.map(telemetry);
 }
 
 fn memory_mib(target: &Target<'_>) -> Option<u64> {

@@ -39,7 +39,7 @@ mod triage;
 pub use analysis::*;
 pub use attempt::*;
 pub use attribution::OutcomeTable;
-pub use burn_in::{judge, timestamp};
+pub use burn_in::{judge, judge_and_drop_attempts, timestamp};
 pub use codes::{Code, LogMeaning, Property};
 pub use commands::{NextStep, standard_burn_in};
 pub use diff::*;

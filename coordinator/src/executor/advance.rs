@@ -54,7 +54,7 @@ fn judge(mut run: Run, mut evidence: Evidence, impostors: &BTreeSet<DeviceId>) -
         State::Finished
     });
     run.ended_unix_ms = Some(unix_ms().max(run.started_unix_ms));
-    let mut report = fleet_diagnosis::judge(&run, &evidence);
+    let mut report = fleet_diagnosis::judge_and_drop_attempts(&run, &mut evidence);
     run.cause = report.cause.to_string();
 
     let mut trials = match run.reproduce() {

@@ -354,13 +354,16 @@ impl World {
                     .iter()
                     .all(|node| node.outbox.is_empty() && node.unsaid.is_empty())
             {
-                let stored = self.store.load(run).await.unwrap();
+                let mut stored = self.store.load(run).await.unwrap();
                 let report = fleet_diagnosis::judge(&stored.run, &stored.evidence);
                 assert_eq!(
                     report.cause.to_string(),
                     stored.run.cause,
                     "the store tells another story than the executor's memory"
                 );
+                let thrifty =
+                    fleet_diagnosis::judge_and_drop_attempts(&stored.run, &mut stored.evidence);
+                assert_eq!(format!("{thrifty:?}"), format!("{report:?}"));
                 return report;
             }
         }
