@@ -18,7 +18,7 @@ use crate::store::Event;
 /// The events that the next commit takes in.
 #[derive(Default)]
 pub struct Uncommitted {
-    from_agents: Vec<Box<Incoming>>,
+    from_agents: Vec<Incoming>,
     own_endings: Vec<Event>,
 }
 
@@ -32,7 +32,7 @@ struct Consequences {
 }
 
 impl Uncommitted {
-    pub fn add(&mut self, incoming: Box<Incoming>) {
+    pub fn add(&mut self, incoming: Incoming) {
         self.from_agents.push(incoming);
     }
 

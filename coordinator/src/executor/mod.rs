@@ -222,7 +222,7 @@ impl Executor {
 
     async fn handle(&mut self, request: Request, now: Instant) -> Result<(), Error> {
         match request {
-            Request::Event(incoming) => self.uncommitted.add(incoming),
+            Request::Event(incoming) => self.uncommitted.add(*incoming),
             Request::Join(hello, stream, reply) => {
                 let session = self.join(&hello, stream, now);
                 if let (Ok(_), Some(inventory)) = (&session, &hello.inventory) {
