@@ -62,10 +62,13 @@ impl Nodes {
     }
 
     fn list(&mut self, api: &mut Api) -> Result<(), Error> {
-        // If the server's cache cannot give this version, the next try does without the cache.
-        let version = self.newest_version.take();
-        let version = self.listed_at.take().and(version);
-        let freshness = version.map_or(Freshness::Latest, Freshness::NotOlderThan);
+        let freshness = match (self.listed_at, self.newest_version) {
+            (Some(_), Some(version)) => Freshness::NotOlderThan(version),
+            _ => Freshness::Latest,
+        };
+        // If the server's cache cannot give that version, the next try does without the cache.
+        self.listed_at = None;
+        self.newest_version = None;
         let nodes = api.list(PATH, "", freshness)?;
         self.by_name.clear();
         for node in nodes {

@@ -29,3 +29,16 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- define "fleetctl.confined" -}}
 securityContext: { allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: { drop: [ALL] } }
 {{- end }}
+
+{{/*
+`helm upgrade --reuse-values` leaves out every value that is newer than the install. So each template
+has to do without those, and gives their defaults itself.
+*/}}
+
+{{- define "fleetctl.gpuAccess" -}}
+{{- $access := .Values.agent.gpuAccess | default "runtime" }}
+{{- if not (has $access (list "runtime" "nri" "dra")) }}
+{{- fail (printf "agent.gpuAccess is %v: give runtime, nri or dra" $access) }}
+{{- end }}
+{{- $access }}
+{{- end }}

@@ -38,6 +38,8 @@ rules:
   # To taint a node, and to see whether a job has its cards.
   - { apiGroups: [""], resources: [nodes], verbs: [get, list, patch] }
   - { apiGroups: [""], resources: [pods], verbs: [list] }
+  # To tell a pod's claim on a GPU from one for monitoring, or for another device.
+  - { apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

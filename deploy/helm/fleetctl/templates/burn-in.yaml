@@ -1,6 +1,15 @@
 {{- $name := include "fleetctl.name" . }}
 {{- $own := list . "burn-in" }}
 {{- if .Values.burnIn.schedule }}
+{{- $args := .Values.burnIn.args | default list }}
+{{- /* The flag cannot be given twice, nor to a run that shares nodes or tests the network. */}}
+{{- $rulesItOut := regexMatch `(?i)--when-idle|--share-node|--devices[= ]\S*(network|all)` (join " " $args) }}
+{{- if and (dig "whenIdle" true .Values.burnIn) (not $rulesItOut) }}
+{{- $args = append $args "--when-idle" }}
+{{- with .Values.burnIn.maxWait }}
+{{- $args = append $args (printf "--max-wait=%v" .) }}
+{{- end }}
+{{- end }}
 apiVersion: batch/v1
 kind: CronJob
 metadata: {{- include "fleetctl.metadata" $own | nindent 2 }}
@@ -23,7 +32,7 @@ spec:
               {{- include "fleetctl.image" . | nindent 14 }}
               {{- include "fleetctl.confined" . | nindent 14 }}
               command: [sh, -c, 'fleetctl login && exec fleetctl burn-in --yes "$@"', sh]
-              args: {{ toJson .Values.burnIn.args }}
+              args: {{ toJson $args }}
               env:
                 - { name: FLEETCTL_COORDINATOR, value: {{ $name }}-coordinator }
                 - { name: FLEETCTL_INVITATION, value: /var/lib/fleetctl-invitation }

@@ -41,9 +41,15 @@ spec:
   template:
     metadata:
       labels: {{- include "fleetctl.labels" $own | nindent 8 }}
+      {{- with .podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       {{- include "fleetctl.pod" $ | nindent 6 }}
       serviceAccountName: {{ $name }}-coordinator
+      {{- with .priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       nodeSelector: {{ toJson .nodeSelector }}
       # It alone removes these, so it must be able to start where they are.
       tolerations:
@@ -70,6 +76,19 @@ spec:
             {{- if .web }}
             - --web=0.0.0.0:7412
             {{- end }}
+            {{- with .rejoinAfter }}
+            - {{ printf "--rejoin-after=%v" . | quote }}
+            {{- end }}
+            {{- $rolling := $.Values.rolling | default dict }}
+            {{- if $rolling.suite }}
+            - {{ printf "--rolling=%v" $rolling.suite | quote }}
+            {{- range $setting := list "every" "parallel" "hours" "nodes" "duration" "devices" "insist" }}
+            {{- with get $rolling $setting }}
+            {{- /* A list will do for a value that has commas, which --set cannot take bare. */}}
+            - {{ printf "--rolling-%s=%s" $setting (join "," .) | quote }}
+            {{- end }}
+            {{- end }}
+            {{- end }}
             {{- range .args }}
             - {{ quote . }}
             {{- end }}
@@ -95,11 +114,17 @@ spec:
           volumeMounts:
             - { name: store, mountPath: /var/lib/fleetctl }
             - { name: tmp, mountPath: /tmp }
+            {{- range .volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - { name: tmp, emptyDir: {} }
         {{- if .databaseSecret }}
         - { name: store, emptyDir: {} }
         {{- else }}
         - { name: store, persistentVolumeClaim: { claimName: {{ $name }}-coordinator } }
+        {{- end }}
+        {{- range .volumes }}
+        - {{ toJson . }}
         {{- end }}
 {{- end }}

@@ -13,6 +13,9 @@ pub(super) use self::placement::WaitingPod;
 use super::node::Node;
 use crate::{Mark, View};
 
+/// A new pod may be about to get another node. It counts once its scheduler says that it found none,
+/// or after this long, since not every scheduler says so.
+const TIME_TO_SCHEDULE: Duration = Duration::from_secs(3);
 /// How long a pod has to wait beside an idle node. kube-scheduler tries each pod again after five
 /// minutes at the latest.
 const PATIENCE: Duration = Duration::from_secs(6 * 60);
@@ -84,6 +87,9 @@ impl Waiting {
             let uid = &pod.metadata.uid;
             let seen = self.first_seen.get(uid).copied().unwrap_or(now);
             first_seen.insert(uid.clone(), seen);
+            if !pod.is_unschedulable() && now - seen < TIME_TO_SCHEDULE {
+                continue;
+            }
             let newest = newest_of_kind.entry(demand).or_insert(seen);
             *newest = seen.max(*newest);
         }
@@ -204,6 +210,20 @@ mod tests {
         assert!(bench.is_wanted_after(5, &idle));
         bench.now += PATIENCE;
         assert!(bench.is_wanted_after(5, &idle));
+    }
+
+    #[test]
+    fn a_new_pod_counts_at_once_only_if_the_scheduler_has_found_it_no_node() {
+        let mut bench = Bench::with_pod_of(DEFAULT);
+        assert!(!bench.is_wanted_after(1, &held()));
+        assert!(bench.is_wanted_after(1, &held()));
+
+        let refused = json!({
+            "spec": {"resourceClaims": [{"name": "gpu"}]},
+            "status": {"conditions": [{"type": "PodScheduled", "status": "False"}]},
+        });
+        bench.pods = vec![WaitingPod::deserialize(refused).unwrap()];
+        assert!(bench.is_wanted_after(1, &held()));
     }
 
     #[test]

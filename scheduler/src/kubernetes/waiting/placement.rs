@@ -18,6 +18,21 @@ const CORDON: &str = "node.kubernetes.io/unschedulable";
 pub(in crate::kubernetes) struct WaitingPod {
     pub(super) metadata: pod::Metadata,
     spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Condition>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    #[serde(rename = "type")]
+    kind: String,
+    status: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -88,6 +103,12 @@ pub(super) struct Demand<'a> {
 }
 
 impl WaitingPod {
+    /// Whether the scheduler has tried it, and found no node.
+    pub(super) fn is_unschedulable(&self) -> bool {
+        let mut conditions = self.status.conditions.iter();
+        conditions.any(|condition| condition.kind == "PodScheduled" && condition.status == "False")
+    }
+
     /// Returns `None` if it asks for no GPU, or is not ready to be scheduled.
     pub(super) fn demand(&self) -> Option<Demand<'_>> {
         let spec = &self.spec;
