@@ -118,9 +118,7 @@ pub trait Scheduler: Send + Sync {
     /// Those of the named nodes on which a job that is waiting could run, were they not held.
     ///
     /// It may name too many, since a test that gives way is only put off.
-    fn wanted(&self, _nodes: &BTreeSet<String>) -> Result<BTreeSet<String>, Error> {
-        Ok(BTreeSet::new())
-    }
+    fn wanted(&self, nodes: &BTreeSet<String>) -> Result<BTreeSet<String>, Error>;
 
     /// Replaces fleetctl's mark on nodes, or with `None` takes it off.
     ///

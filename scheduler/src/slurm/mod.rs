@@ -106,7 +106,7 @@ fn release_down_node(line: &NodeLine) -> Result<(), Error> {
         Some(Mark::Quarantine) => update(node, &["State=RESUME"]),
         // With Slurm's own reason, the site's ReturnToService decides, as for any node that fails.
         Some(Mark::Hold) => {
-            let reason = format!("Reason={}", line.added_reason().unwrap_or(WENT_DOWN));
+            let reason = format!("Reason={}", line.slurms_own_reason().unwrap_or(WENT_DOWN));
             update(node, &["State=UNDRAIN", &reason])
         }
         None => Ok(()),

@@ -14,8 +14,10 @@ const IDLE_STATES: [&str; 2] = ["idle", "plan"];
 const POWER_SAVING_SUFFIXES: [char; 3] = ['!', '%', '~'];
 /// What `sinfo` prints for a node with no reason.
 const NO_REASON: [&str; 3] = ["none", "(null)", ""];
-/// When a node that has a reason goes down, Slurm adds its own after this.
+/// When a node that has a reason goes down, newer versions of Slurm add their own after this.
 const BEFORE_ADDED_REASON: &str = " : ";
+/// `ReturnToService=1` brings a node back only if its reason is exactly this.
+const NOT_RESPONDING: &str = "Not responding";
 
 /// What the reason of a drain of fleetctl's starts with.
 pub(super) fn reason_prefix(mark: Mark) -> &'static str {
@@ -88,10 +90,12 @@ impl NodeLine {
         Mark::ALL.into_iter().find(is_its_reason)
     }
 
-    /// What Slurm added to our reason when the node went down, such as `Not responding`.
-    pub fn added_reason(&self) -> Option<&str> {
-        let (_, added) = self.reason.split_once(BEFORE_ADDED_REASON)?;
-        Some(added)
+    /// The reason that a node which went down under our drain would have had without it.
+    pub fn slurms_own_reason(&self) -> Option<&str> {
+        match self.reason.split_once(BEFORE_ADDED_REASON) {
+            Some((_, added)) => Some(added),
+            None => self.state.ends_with('*').then_some(NOT_RESPONDING),
+        }
     }
 
     pub fn node_state(&self) -> NodeState {
@@ -144,6 +148,16 @@ mod tests {
             assert_eq!(theirs.mark, None, "{text}");
             assert!(theirs.drained_by_other.is_some(), "{text}");
         }
+    }
+
+    #[test]
+    fn slurms_own_reason_is_read_or_else_told_by_the_state() {
+        let added = line("drained|fleetctl hold: under test : Low RealMemory");
+        assert_eq!(added.slurms_own_reason(), Some("Low RealMemory"));
+        let silent = line("drained*|fleetctl hold: under test");
+        assert_eq!(silent.slurms_own_reason(), Some(NOT_RESPONDING));
+        let rebooted = line("drained|fleetctl hold: under test");
+        assert_eq!(rebooted.slurms_own_reason(), None);
     }
 
     #[test]
