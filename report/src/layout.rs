@@ -134,6 +134,8 @@ pub(crate) struct Table<const N: usize> {
     coloured_column: Option<&'static str>,
     /// The title of a column that is left out if all its cells are empty.
     optional_column: Option<&'static str>,
+    /// The title of a column that is left out if the table does not fit with it.
+    expendable_column: Option<&'static str>,
     rows: Vec<Row<N>>,
 }
 
@@ -149,6 +151,7 @@ impl<const N: usize> Table<N> {
             header,
             coloured_column: None,
             optional_column: None,
+            expendable_column: None,
             rows: Vec::new(),
         }
     }
@@ -165,17 +168,26 @@ impl<const N: usize> Table<N> {
         self
     }
 
+    /// Chooses, by its title, a column to leave out rather than make the table a list.
+    pub fn expendable(mut self, title: &'static str) -> Self {
+        self.expendable_column = Some(title);
+        self
+    }
+
+    fn index_of(&self, title: &str) -> Option<usize> {
+        self.header.iter().position(|&known| known == title)
+    }
+
     /// Keeps those of a row's cells whose columns are shown.
-    fn shown<T>(cells: impl IntoIterator<Item = T>, hidden: Option<usize>) -> Vec<T> {
+    fn shown<T>(cells: impl IntoIterator<Item = T>, hidden: &[usize]) -> Vec<T> {
         let cells = cells.into_iter().enumerate();
-        let shown = cells.filter(|(column, _)| Some(*column) != hidden);
+        let shown = cells.filter(|(column, _)| !hidden.contains(column));
         shown.map(|(_, cell)| cell).collect()
     }
 
     /// The index of the optional column, if it is empty.
     fn hidden_column(&self) -> Option<usize> {
-        let optional = self.optional_column?;
-        let column = self.header.iter().position(|&title| title == optional)?;
+        let column = self.index_of(self.optional_column?)?;
         let is_empty = self.rows.iter().all(|row| row.cells[column].is_empty());
         is_empty.then_some(column)
     }
@@ -191,18 +203,31 @@ impl<const N: usize> Table<N> {
     }
 
     /// Lays the table out for that output. If it is too wide, each word of its titles gets a line
-    /// of its own, and if that is not enough it becomes a list.
+    /// of its own. If that is not enough it loses its expendable column, and then becomes a list.
     pub fn render(&self, style: Style) -> String {
         let titles = self.header.map(str::to_uppercase);
         let stacked_titles = titles.each_ref().map(|title| title.replace(' ', "\n"));
-        self.render_as_grid(titles, style)
-            .or_else(|| self.render_as_grid(stacked_titles, style))
+        let without = |hidden: &[usize]| {
+            self.render_as_grid(&titles, hidden, style)
+                .or_else(|| self.render_as_grid(&stacked_titles, hidden, style))
+        };
+        let mut hidden = Vec::from_iter(self.hidden_column());
+        without(&hidden)
+            .or_else(|| {
+                hidden.push(self.index_of(self.expendable_column?)?);
+                without(&hidden)
+            })
             .unwrap_or_else(|| self.render_as_list(style))
     }
 
     /// Gives nothing if the columns do not fit the window.
-    fn render_as_grid(&self, titles: [String; N], style: Style) -> Option<String> {
-        let mut grid = self.grid(titles, style);
+    fn render_as_grid(
+        &self,
+        titles: &[String; N],
+        hidden: &[usize],
+        style: Style,
+    ) -> Option<String> {
+        let mut grid = self.grid(titles, hidden, style);
         let widths = grid.column_max_content_widths();
         let least_width: u16 = widths.iter().copied().map(least_column_width).sum();
         if least_width > style.width {
@@ -217,7 +242,7 @@ impl<const N: usize> Table<N> {
         Some(grid.trim_fmt() + "\n")
     }
 
-    fn grid(&self, titles: [String; N], style: Style) -> comfy_table::Table {
+    fn grid(&self, titles: &[String; N], hidden: &[usize], style: Style) -> comfy_table::Table {
         let mut grid = comfy_table::Table::new();
         grid.load_style(presets::NOTHING)
             .set_content_arrangement(ContentArrangement::Dynamic)
@@ -226,8 +251,9 @@ impl<const N: usize> Table<N> {
         if style.colour {
             grid.enforce_styling().style_text_only();
         }
-        let hidden = self.hidden_column();
-        let titles = titles.map(|title| Cell::new(title).add_attribute(Attribute::Bold));
+        let titles = titles
+            .iter()
+            .map(|title| Cell::new(title).add_attribute(Attribute::Bold));
         grid.set_header(Self::shown(titles, hidden));
         for row in &self.rows {
             let cells = self.header.iter().zip(&row.cells).map(|(&title, text)| {

@@ -8,13 +8,12 @@ use fleet_proto::hostlist;
 use fleet_proto::text::{count, duration};
 
 use crate::blame::name_on_node;
-use crate::wording::comma_list;
 
 /// The titles of the columns that [`given_rows`] fills.
-pub(crate) const GIVEN_HEADER: [&str; 5] = ["Nodes", "Devices", "Were given", "When", "Stands"];
+pub(crate) const GIVEN_HEADER: [&str; 5] = ["Nodes", "Devices", "Were given", "When", "Counts"];
 /// Explains the table's last column.
-pub(crate) const GIVEN_CAPTION: &str = "What each device was given. A pass stands until the device \
-                                        has a fault, or passes at least as much again.";
+pub(crate) const GIVEN_CAPTION: &str =
+    "What each device was given. Only a pass counts, and only until the device has a fault.";
 
 /// A longer list of tests is given as a count.
 const MOST_TESTS_NAMED: usize = 3;
@@ -130,7 +129,7 @@ pub(crate) fn given_rows(report: &Report) -> Vec<[String; 5]> {
             names,
             occasion.given,
             format!("{}, {runs}", occasion.date.0),
-            if occasion.stands { "pass" } else { "no" }.into(),
+            if occasion.stands { "yes" } else { "no" }.into(),
         ]
     };
     rows.into_iter().map(cells).collect()
@@ -188,7 +187,7 @@ pub(crate) fn nodes_with_tested_host(report: &Report) -> BTreeSet<&str> {
     tested.map(|host| host.node.as_str()).collect()
 }
 
-/// What a sign-off required, as in "at least the suite standard, in the last 30 days".
+/// What a sign-off required, as in "at least the suite standard in the last 30 days".
 pub(crate) fn required(sign_off: &SignOff) -> String {
     let suite = match &sign_off.suite {
         Some(name) => format!("at least the suite {name}"),
@@ -197,8 +196,8 @@ pub(crate) fn required(sign_off: &SignOff) -> String {
     let max_age = sign_off
         .max_age_seconds
         .map(|seconds| (1000.0 * seconds) as u64);
-    let age = max_age.map(|ms| format!("in the last {}", age_text(ms)));
-    comma_list([suite, age.unwrap_or_default()])
+    let age = max_age.map(|ms| format!(" in the last {}", age_text(ms)));
+    suite + &age.unwrap_or_default()
 }
 
 /// A warning for a report with no finding, if some devices passed nothing but a few chosen tests.
@@ -207,7 +206,7 @@ pub(crate) fn weak_passes(report: &Report) -> Option<String> {
         device.tested.is_some() && !burn_ins(device).any(|(pass, stands)| stands && pass.every_test)
     };
     let weak = report.devices.iter().filter(is_weak).count();
-    (weak > 0).then(|| format!("{weak} of them had less than the tests of the suite quick."))
+    (weak > 0).then(|| format!("{weak} of them had only some of the quick suite's tests."))
 }
 
 #[cfg(test)]
@@ -222,8 +221,8 @@ mod tests {
         assert_eq!(
             rows,
             [
-                "n[1-2]|gpu[0-1]|quick (copy), 3s|2026-02-01, 2 runs|pass",
-                "n1|gpu[0-1]|standard (27 tests), 15m00s|2026-01-01, run 1|pass",
+                "n[1-2]|gpu[0-1]|quick (copy), 3s|2026-02-01, 2 runs|yes",
+                "n1|gpu[0-1]|standard (27 tests), 15m00s|2026-01-01, run 1|yes",
             ]
         );
     }
@@ -282,6 +281,18 @@ mod tests {
     }
 
     #[test]
+    fn at_80_columns_the_devices_stay_a_table_without_their_models() {
+        let mut report = fixture::fleet();
+        for device in &mut report.devices {
+            device.model = Some("NVIDIA A100-PCIE-40GB".into());
+            device.serial = Some("1323691422709".into());
+        }
+        let row = "n2/gpu1  1323691422709   untested  2026-02-01, run 3  suite-not-passed\n";
+        let text = crate::text(&report, columns(80));
+        assert!(text.contains(row), "{text}");
+    }
+
+    #[test]
     fn the_outcome_says_what_was_signed_off_or_that_a_pass_was_of_a_few_tests() {
         let mut report = fixture::fleet();
         report.findings.clear();
@@ -289,12 +300,12 @@ mod tests {
         report.sign_off.as_mut().unwrap().met = true;
         assert_eq!(
             crate::wording::outcome(&report),
-            "Signed off: 4 devices passed at least the suite standard, in the last 30 days."
+            "Signed off: 4 devices passed at least the suite standard in the last 30 days."
         );
         report.sign_off = None;
         assert_eq!(
             crate::wording::outcome(&report),
-            "No fault found: 4 devices passed. 2 of them had less than the tests of the suite quick."
+            "No fault found: 4 devices passed. 2 of them had only some of the quick suite's tests."
         );
         assert!(crate::text(&report, columns(200)).contains("n2/gpu1            4300"));
     }

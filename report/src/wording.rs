@@ -257,7 +257,7 @@ pub(crate) fn outcome(report: &Report) -> String {
     let required = state::required(sign_off);
     if !sign_off.met {
         return format!(
-            "Not signed off for {required}. {}",
+            "Not signed off: every device must have passed {required}. {}",
             outcome_of_findings(report)
         );
     }

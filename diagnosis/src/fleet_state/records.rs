@@ -23,7 +23,8 @@ pub(super) struct Record {
     pub began: Time,
     pub verdict: Verdict,
     pub terms: Terms,
-    /// The tests that it should have had: its agent was too old, or its link had no other card.
+    /// The tests that it should have had: its agent was too old, its link had no other card, or
+    /// its trouble ended the burn-in.
     #[serde(default, skip_serializing_if = "TestSet::is_empty")]
     pub left_out: TestSet,
     /// The tests that its node's driver or libraries cannot run. A pass is whole without them.

@@ -145,7 +145,7 @@ impl<'a> Inspection<'a> {
             None => "a burn-in".into(),
         };
         let max_age = age_text(self.requirement.max_age_ms.unwrap_or(0));
-        let not_passed = format!("No pass of {required} stands for");
+        let not_passed = format!("A pass of {required} is missing for");
         let too_old = format!("The last pass of {required} is older than {max_age} for");
         let findings = [
             self.finding(

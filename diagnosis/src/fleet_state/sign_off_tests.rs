@@ -186,6 +186,16 @@ fn only_the_tests_that_apply_are_required_and_an_old_agent_lacks_the_new_ones() 
 }
 
 #[test]
+fn a_card_that_failed_has_had_only_the_tests_that_it_got_to() {
+    let mut site = Site::new();
+    site.run(BAD, long());
+    let card = site.report_on_day(2).devices.remove(0);
+    assert_eq!(card.tested.unwrap().tests, ["march"]);
+    assert!(card.not_tested.contains(&"copy".into()));
+    assert_eq!(site.standing(&long()).given_unix_ms, Some(DAY_MS));
+}
+
+#[test]
 fn a_card_that_was_tested_alone_has_had_no_test_of_its_links() {
     let with_links = suite("own", &[Test::March, Test::Peer], 60);
     let mut site = Site::new();

@@ -166,11 +166,22 @@ fn count_series<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> [(Labe
 
 /// Writes the metrics of a report: verdicts, findings, measurements and times.
 pub fn of_report(report: &Report, now_ms: u64) -> String {
-    let judged: &[Device] = if report.has_verdicts() {
+    // The measurements are by far the largest part, so the rest is added to them.
+    of_cards(judged_devices(report)) + &without_measurements(report, now_ms)
+}
+
+/// The devices whose verdicts come from tests.
+fn judged_devices(report: &Report) -> &[Device] {
+    if report.has_verdicts() {
         &report.devices
     } else {
         &[]
-    };
+    }
+}
+
+/// The same without the cards' measurements, for a fleet that has too many of those.
+pub fn without_measurements(report: &Report, now_ms: u64) -> String {
+    let judged = judged_devices(report);
     let of_kind = |kind| judged.iter().filter(move |device| device.kind == kind);
     let devices = devices_by_id(report);
     [
@@ -199,7 +210,6 @@ pub fn of_report(report: &Report, now_ms: u64) -> String {
             "Cards and hosts, by verdict",
             count_series(judged.iter().filter(|device| !is_port(device))),
         ),
-        of_cards(judged),
         of_passes(report),
         of_ports(judged, report),
         gauge(

@@ -32,7 +32,10 @@ pub(super) fn fleet_table(devices: &[Device], style: Style) -> String {
         "Last tested",
         "Reason",
     ];
-    let mut table = Table::new(header).colouring("Verdict").optional("Reason");
+    let mut table = Table::new(header)
+        .colouring("Verdict")
+        .optional("Reason")
+        .expendable("Model");
     for device in devices {
         let identity = device.serial.as_ref().or(device.uuid.as_ref());
         let cells = [

@@ -32,6 +32,14 @@ pub(super) fn whole(
     }
 }
 
+/// The test of a link has no entry among a card's own, but gives it a speed.
+fn has_result(device: &Device, test: Test) -> bool {
+    match (test, &device.speeds) {
+        (Test::Peer, Some(speeds)) => speeds.peer_gb_per_s.is_some(),
+        _ => device.tests.iter().any(|result| result.name == test.name()),
+    }
+}
+
 /// The record of a card or a host. `had_partner` says that a card's links could be tested.
 pub(super) fn of_loaded(
     spec: &BurnInSpec,
@@ -42,14 +50,18 @@ pub(super) fn of_loaded(
 ) -> Record {
     let mut record = whole(spec, device.kind, device.verdict, tested);
     let applies = applying_to(device, node);
-    let has_result = |test: Test| device.tests.iter().any(|result| result.name == test.name());
     let mut ran = Vec::new();
     let mut left_out = Vec::new();
     let mut skipped = Vec::new();
     for test in record.terms.tests.known().filter(|&test| applies(test)) {
         if !node.can_run(test) || (test.needs_two_cards() && !had_partner) {
             left_out.push(test);
-        } else if test.is_basic() || has_result(test) || device.verdict != Verdict::Pass {
+        } else if has_result(device, test) {
+            ran.push(test);
+        } else if device.verdict != Verdict::Pass {
+            // Its trouble may have ended the burn-in early.
+            left_out.push(test);
+        } else if test.is_basic() {
             ran.push(test);
         } else {
             skipped.push(test);
