@@ -16,6 +16,11 @@ impl Run {
         self.spec.as_ref()?.when_idle.as_ref()
     }
 
+    /// Whether it is a rolling test that does not give way to jobs.
+    pub fn insists(&self) -> bool {
+        self.spec.as_ref().is_some_and(RunSpec::insists)
+    }
+
     /// Why the coordinator's policy started it, if it did.
     pub fn rolling(&self) -> Option<&RollingTest> {
         self.spec.as_ref()?.rolling.as_ref()

@@ -21,6 +21,8 @@ pub enum Occupancy {
     Wanted,
     /// Someone else has drained it, for this reason.
     Drained(String),
+    /// The same, and it still has a job.
+    Draining(String),
     /// It is switched off to save power, or about to be.
     PoweringDown,
     /// The scheduler has no node of that name.
@@ -33,7 +35,9 @@ impl fmt::Display for Occupancy {
             Self::Idle => write!(out, "it is idle"),
             Self::Busy(job) => write!(out, "job {job} is on it"),
             Self::Wanted => write!(out, "a pending job wants it"),
-            Self::Drained(reason) => write!(out, "someone else has drained it: {reason}"),
+            Self::Drained(reason) | Self::Draining(reason) => {
+                write!(out, "someone else has drained it: {reason}")
+            }
             Self::PoweringDown => write!(out, "it is switched off to save power"),
             Self::Unknown => write!(out, "the scheduler does not know it"),
         }
@@ -70,11 +74,34 @@ fn without_the_queue(node: &NodeState) -> Occupancy {
     if node.is_powering_down {
         return Occupancy::PoweringDown;
     }
-    if let Some(job) = node.jobs.first() {
-        return Occupancy::Busy(shorten(job, LONGEST_QUOTE));
+    match (&node.drained_by_other, node.jobs.first()) {
+        (Some(reason), Some(_)) => Occupancy::Draining(shorten(reason, LONGEST_QUOTE)),
+        (Some(reason), None) => Occupancy::Drained(shorten(reason, LONGEST_QUOTE)),
+        (None, Some(job)) => Occupancy::Busy(shorten(job, LONGEST_QUOTE)),
+        (None, None) => Occupancy::Idle,
     }
-    match &node.drained_by_other {
-        Some(reason) => Occupancy::Drained(shorten(reason, LONGEST_QUOTE)),
-        None => Occupancy::Idle,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture::{FakeScheduler, JOB};
+
+    #[test]
+    fn a_job_does_not_hide_someone_elses_drain() {
+        let scheduler = FakeScheduler::of("busy idle theirs theirs-busy");
+        scheduler.start_job("theirs-busy", JOB);
+        let mut names = scheduler.names();
+        names.insert("unknown".into());
+        let view = scheduler.look(&names).unwrap();
+        let occupancies = of_nodes(&scheduler, &view, &names).unwrap();
+        let expected = [
+            Occupancy::Busy(JOB.into()),
+            Occupancy::Idle,
+            Occupancy::Drained("new fans".into()),
+            Occupancy::Draining("new fans".into()),
+            Occupancy::Unknown,
+        ];
+        assert_eq!(Vec::from_iter(occupancies.into_values()), expected);
     }
 }

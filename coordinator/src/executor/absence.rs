@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ending::Kind;
-use fleet_proto::{Ending, Hello, Inventory, RunSpec, Task};
+use fleet_proto::{Ending, Hello, Inventory, Task};
 use tonic::Status;
 
 use super::registry::Registry;
@@ -127,9 +127,7 @@ impl Executor {
                     // The task was never sent, because its node is not held.
                     None if active.is_cancelling() && !self.holds.allow(&task.node) => cancelled(),
                     // Its node is being emptied, which takes as long as the jobs there do.
-                    None if active.run.spec.as_ref().is_some_and(RunSpec::insists)
-                        && !self.holds.allow(&task.node) =>
-                    {
+                    None if active.run.insists() && !self.holds.allow(&task.node) => {
                         continue;
                     }
                     Some(away) if away > give_up => {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use fleet_diagnosis::{Attempt, NodeEvidence};
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::ids::NodeName;
-use fleet_proto::{Ending, Run, RunSpec, Task};
+use fleet_proto::{Ending, Run, Task};
 use fleet_scheduler::holding::{Answer, HoldRequest, HoldRequests};
 use tokio::sync::watch;
 
@@ -44,7 +44,7 @@ impl Holds {
             return true;
         }
         let spec = run.spec.as_ref();
-        let waits_for_jobs = spec.is_some_and(RunSpec::insists);
+        let waits_for_jobs = run.insists();
         // A run that takes a node over from a rolling test does not take over its patience.
         let is_alike = |request: &HoldRequest| request.waits_for_jobs == waits_for_jobs;
         if !self.requests.borrow().get(node).is_some_and(is_alike) {

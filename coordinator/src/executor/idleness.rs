@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use fleet_diagnosis::NodeEvidence;
 use fleet_proto::coordinator_message::Message as Order;
 use fleet_proto::run::State;
 use fleet_proto::{RunSpec, Task};
@@ -31,6 +32,8 @@ pub struct Interest {
 struct Pause {
     until: Instant,
     length: Duration,
+    /// The test was one that does not give way to jobs, so a job cannot have been the cause.
+    outlasts_jobs: bool,
 }
 
 /// What is known of who is using the nodes.
@@ -54,7 +57,8 @@ impl Idleness {
     pub fn update(&mut self, occupancies: BTreeMap<String, Occupancy>) {
         for (node, occupancy) in occupancies {
             // The scheduler knows what the node is used for, and will say when that is over.
-            if matches!(occupancy, Occupancy::Busy(_) | Occupancy::Wanted) {
+            let is_explained = |pause: &Pause| is_for_jobs(&occupancy) && !pause.outlasts_jobs;
+            if self.pauses.get(&node).is_some_and(is_explained) {
                 self.pauses.remove(&node);
             }
             self.occupancies.insert(node, occupancy);
@@ -75,11 +79,8 @@ impl Idleness {
     }
 
     /// Leaves alone a node whose test has just been interrupted, unless the scheduler knows why.
-    pub fn pause(&mut self, node: &str, now: Instant) {
-        let is_explained = matches!(
-            self.occupancy(node),
-            Some(Occupancy::Busy(_) | Occupancy::Wanted)
-        );
+    pub fn pause(&mut self, node: &str, insists: bool, now: Instant) {
+        let is_explained = !insists && self.occupancy(node).is_some_and(is_for_jobs);
         if is_explained || self.is_paused(node, now) {
             return;
         }
@@ -87,8 +88,12 @@ impl Idleness {
             Some(last) if now < last.until + LONGEST_PAUSE => LONGEST_PAUSE.min(2 * last.length),
             _ => FIRST_PAUSE,
         };
-        let until = now + length;
-        self.pauses.insert(node.into(), Pause { until, length });
+        let pause = Pause {
+            until: now + length,
+            length,
+            outlasts_jobs: insists,
+        };
+        self.pauses.insert(node.into(), pause);
     }
 
     /// Whether a run with this spec may load the node now, as far as jobs are concerned.
@@ -110,12 +115,16 @@ impl Idleness {
     }
 }
 
+fn is_for_jobs(occupancy: &Occupancy) -> bool {
+    matches!(occupancy, Occupancy::Busy(_) | Occupancy::Wanted)
+}
+
 fn stands_in_the_way(occupancy: &Occupancy, spec: &RunSpec) -> bool {
     match occupancy {
         Occupancy::Idle => false,
         Occupancy::Busy(_) | Occupancy::Wanted => !spec.insists(),
         Occupancy::Drained(_) => !spec.on_drained,
-        Occupancy::PoweringDown => true,
+        Occupancy::Draining(_) | Occupancy::PoweringDown => true,
         // An operator's run goes on to be refused its hold, so that its report says what is wrong.
         Occupancy::Unknown => spec.rolling.is_some(),
     }
@@ -143,10 +152,13 @@ impl ActiveRun {
 
     /// Whether it is loading the node, or has something to follow up there.
     pub fn occupies(&self, name: &str) -> bool {
-        let Some(node) = self.evidence.nodes.get(name) else {
-            return false;
-        };
-        node.is_working() || node.is_in_doubt() || self.between_tasks.contains(name)
+        let node = self.evidence.nodes.get(name);
+        self.is_at_work_on(name) || node.is_some_and(NodeEvidence::is_in_doubt)
+    }
+
+    fn is_at_work_on(&self, name: &str) -> bool {
+        let node = self.evidence.nodes.get(name);
+        node.is_some_and(NodeEvidence::is_working) || self.between_tasks.contains(name)
     }
 
     fn nodes_under_test(&self) -> BTreeSet<String> {
@@ -190,7 +202,7 @@ impl Executor {
         }
         let is_in_the_way = |other: &ActiveRun| {
             let mut names = other.evidence.nodes.keys();
-            names.any(|name| other.occupies(name) && active.owns(name))
+            names.any(|name| other.is_at_work_on(name) && active.owns(name))
         };
         self.runs.values().any(is_in_the_way)
     }
@@ -215,8 +227,12 @@ impl Executor {
             return Some("its hours ended while the node was still busy".into());
         }
         // The other cards need not finish a test that will be run again.
-        node.was_interrupted()
-            .then(|| "the node turned out to be busy".into())
+        let what_happened = if node.went_away() {
+            "its agent was out of touch"
+        } else {
+            "the node turned out to be busy"
+        };
+        node.was_interrupted().then(|| what_happened.into())
     }
 
     /// Stops the patient runs' tasks on the nodes that someone else wants.
@@ -248,7 +264,7 @@ impl Executor {
             let Some(why) = self.reason_to_leave(active, &name) else {
                 continue;
             };
-            self.idleness.pause(&name, now);
+            self.idleness.pause(&name, active.run.insists(), now);
             let tasks = active.open_tasks(&name);
             for task in &tasks {
                 self.stop(active, task, now);
@@ -286,5 +302,54 @@ impl Executor {
             interest.waiting.extend(unsettled.map(ToString::to_string));
         }
         self.idleness.publish(interest);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fleet_proto::RollingTest;
+
+    use super::*;
+
+    fn rolling(insists: bool) -> RunSpec {
+        RunSpec {
+            rolling: Some(RollingTest { insists, reason: 0 }),
+            ..RunSpec::default()
+        }
+    }
+
+    fn tell(idleness: &mut Idleness, occupancy: Occupancy) {
+        idleness.update([("a".into(), occupancy)].into());
+    }
+
+    #[test]
+    fn a_pause_doubles_until_a_job_explains_why_the_node_is_busy() {
+        let mut idleness = Idleness::new(true);
+        let mut now = Instant::now();
+        assert!(!idleness.allows(&rolling(false), "a", now));
+        tell(&mut idleness, Occupancy::Idle);
+        for length in [FIRST_PAUSE, 2 * FIRST_PAUSE] {
+            idleness.pause("a", false, now);
+            assert!(!idleness.allows(&rolling(false), "a", now + length * 3 / 4));
+            now += length;
+            assert!(idleness.allows(&rolling(false), "a", now));
+        }
+        idleness.pause("a", false, now);
+        tell(&mut idleness, Occupancy::Busy("7".into()));
+        tell(&mut idleness, Occupancy::Idle);
+        assert!(idleness.allows(&rolling(false), "a", now));
+    }
+
+    #[test]
+    fn a_test_that_insists_is_not_started_again_and_again() {
+        let mut idleness = Idleness::new(true);
+        let now = Instant::now();
+        tell(&mut idleness, Occupancy::Draining("new fans".into()));
+        assert!(!idleness.allows(&rolling(true), "a", now));
+        tell(&mut idleness, Occupancy::Wanted);
+        assert!(idleness.allows(&rolling(true), "a", now));
+        idleness.pause("a", true, now);
+        tell(&mut idleness, Occupancy::Wanted);
+        assert!(!idleness.allows(&rolling(true), "a", now));
     }
 }

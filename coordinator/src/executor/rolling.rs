@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use fleet_diagnosis::NodeStanding;
 use fleet_platform::unix_ms;
+use fleet_proto::run_spec::Kind;
 use fleet_proto::text::printable;
 use fleet_proto::{BurnInSpec, DueNode, RollingTest, Run, RunSpec, StartRunRequest, WhenIdle};
 use fleet_scheduler::occupancy::Occupancy;
@@ -22,6 +23,8 @@ use crate::store::Store;
 const STARTED_BY: &str = "rolling policy";
 /// Time alone makes nodes due, so the queue is worked out again after this long.
 const QUEUE_LIFETIME: Duration = Duration::from_secs(5);
+/// To start a run takes a look at every node, and the loop has heartbeats to send meanwhile.
+const STARTS_IN_A_TICK: usize = 4;
 /// After a restart, this many of the newest runs show what has been tried.
 const RUNS_RECALLED: u32 = 10_000;
 
@@ -109,18 +112,13 @@ impl Rolling {
         self.due = due;
     }
 
-    fn spec(&self, policy: &Policy, turn: &Turn, now_ms: u64) -> RunSpec {
+    /// The spec of a turn's run, without its burn-in.
+    fn terms(&self, policy: &Policy, turn: &Turn, now_ms: u64) -> RunSpec {
         let since_ms = self.due_since_ms.get(&turn.node).copied();
         let overdue_ms = now_ms.saturating_sub(since_ms.unwrap_or(now_ms));
         let test = RollingTest {
             reason: turn.reason.into(),
             insists: policy.insist_after_ms.is_some_and(|ms| overdue_ms >= ms),
-        };
-        let burn_in = BurnInSpec {
-            nodes: turn.node.clone(),
-            // 32 bits, so that every JSON reader keeps it exact.
-            seed: fastrand::u32(..).into(),
-            ..policy.burn_in.clone()
         };
         RunSpec {
             // It never waits for a job, since it ends as soon as it has to give way.
@@ -128,8 +126,17 @@ impl Rolling {
                 max_wait_ms: MAX_DURATION_MS,
             }),
             rolling: Some(test),
-            ..burn_in.into()
+            ..RunSpec::default()
         }
+    }
+}
+
+fn burn_in_of(policy: &Policy, node: &str) -> BurnInSpec {
+    BurnInSpec {
+        nodes: node.into(),
+        // 32 bits, so that every JSON reader keeps it exact.
+        seed: fastrand::u32(..).into(),
+        ..policy.burn_in.clone()
     }
 }
 
@@ -195,17 +202,22 @@ impl Executor {
 
     /// The first nodes of the queue that can be tested now, each with its run's spec.
     fn next_tests(&self, policy: &Policy, room: usize, now: Instant) -> Vec<(Turn, RunSpec)> {
-        let is_at_hand = |turn: &&Turn| {
-            let is_known = self.idleness.occupancy(&turn.node).is_some();
-            is_known && self.registry.online(&turn.node) && self.run_with(&turn.node).is_none()
-        };
-        let if_idle = |turn: &Turn| {
-            let spec = self.rolling.spec(policy, turn, unix_ms());
-            let is_allowed = self.idleness.allows(&spec, &turn.node, now);
-            is_allowed.then(|| (turn.clone(), spec))
-        };
-        let at_hand = self.rolling.due.iter().filter(is_at_hand);
-        at_hand.filter_map(if_idle).take(room).collect()
+        let now_ms = unix_ms();
+        let mut tests = Vec::new();
+        for turn in &self.rolling.due {
+            if tests.len() >= room.min(STARTS_IN_A_TICK) {
+                break;
+            }
+            let mut spec = self.rolling.terms(policy, turn, now_ms);
+            let is_at_hand = self.idleness.allows(&spec, &turn.node, now)
+                && self.registry.online(&turn.node)
+                && self.run_with(&turn.node).is_none();
+            if is_at_hand {
+                spec.kind = Some(Kind::BurnIn(burn_in_of(policy, &turn.node)));
+                tests.push((turn.clone(), spec));
+            }
+        }
+        tests
     }
 
     /// The whole queue of a policy, with what each node is waiting for.

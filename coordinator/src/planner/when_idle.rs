@@ -25,7 +25,8 @@ pub fn next(
     let mut ready_to_start = Vec::new();
     unsettled.retain(|name| {
         let node = evidence.nodes.get(&**name);
-        let Some(node) = node.filter(|node| burn_in::takes_part(node)) else {
+        let takes_part = |node: &&NodeEvidence| burn_in::takes_part(node) || node.was_interrupted();
+        let Some(node) = node.filter(takes_part) else {
             return false;
         };
         let is_to_start = node.attempts.is_empty() || node.was_interrupted();

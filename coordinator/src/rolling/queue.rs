@@ -9,8 +9,8 @@ use fleet_proto::rolling_test::Reason;
 use super::Policy;
 use super::watch_list::WatchList;
 
-/// A node whose test came to nothing, as in MIG mode, is tried again after this long. Nor does the
-/// watch list bring a node up more often.
+/// A node whose test came to nothing is tried again after this long. Nor do the watch list and
+/// restarts bring a node up more often.
 const RETRY_MS: u64 = 6 * 3600 * 1000;
 
 /// A node's last rolling test that did not give way.
@@ -104,8 +104,13 @@ impl Queue<'_> {
         {
             // The fleet's state has its times in whole seconds.
             let came_to_nothing = tested_ms.is_none_or(|ms| ms / 1000 < last.started_ms / 1000);
-            let is_watched_again = reason == Reason::WatchList && last.reason == reason;
-            if came_to_nothing || is_watched_again {
+            let is_recurring = match reason {
+                Reason::WatchList => last.reason == reason,
+                // A node that goes down under the load restarts too, with no repair.
+                Reason::Restarted => last.reason == reason || !standing.is_condemned,
+                _ => false,
+            };
+            if came_to_nothing || is_recurring {
                 let retry_ms = last.started_ms + RETRY_MS.min(self.policy.every_ms);
                 due_ms = due_ms.map(|due_ms| due_ms.max(retry_ms));
             }
@@ -255,19 +260,33 @@ mod tests {
     #[test]
     fn a_node_that_cannot_be_tested_does_not_take_every_turn() {
         let standings = [
-            with(passed("mig", 30), |it| it.has_new_card = true),
+            with(passed("lost", 30), |it| it.has_new_card = true),
             passed("watched", 0),
             passed("old", 8),
         ];
         let watch_list = [("watched".into(), NOW_MS + 1)].into();
         let order_after_tries_at = |started_ms| {
             let mut tries = Tries::default();
-            tries.note_at("mig", started_ms, Reason::NewCard);
+            tries.note_at("lost", started_ms, Reason::NewCard);
             tries.note_at("watched", started_ms, Reason::WatchList);
             order(&standings, &watch_list, &tries)
         };
-        assert_eq!(order_after_tries_at(NOW_MS - 1), "old (mig) (watched)");
-        assert_eq!(order_after_tries_at(NOW_MS - RETRY_MS), "watched mig old");
+        assert_eq!(order_after_tries_at(NOW_MS - 1), "old (lost) (watched)");
+        assert_eq!(order_after_tries_at(NOW_MS - RETRY_MS), "watched lost old");
+    }
+
+    #[test]
+    fn a_node_that_its_test_takes_down_is_not_taken_down_again_at_once() {
+        let crashed = with(failed("a", 0), |it| it.is_condemned = false);
+        let order_after = |standing: &NodeStanding, reason| {
+            let mut tries = Tries::default();
+            tries.note_at("a", NOW_MS - 60_000, reason);
+            let restarted = with(standing.clone(), |it| it.has_rebooted = true);
+            order(&[restarted], &WatchList::new(), &tries)
+        };
+        assert_eq!(order_after(&crashed, Reason::Interval), "(a)");
+        assert_eq!(order_after(&failed("a", 0), Reason::Interval), "a");
+        assert_eq!(order_after(&failed("a", 0), Reason::Restarted), "(a)");
     }
 
     #[test]

@@ -65,9 +65,10 @@ fn is_plain_link(attempt: &Attempt, inventory: &Inventory) -> bool {
 
 fn shows_a_fault(attempt: &Attempt) -> bool {
     let has_lost_data = attempt.rise(|health| health.ecc_uncorrected).unwrap_or(0) > 0;
+    let kind = attempt.ending.as_ref().map(Ending::kind);
     attempt.trouble().is_some()
         || has_lost_data
-        || attempt.ended(Kind::TooHot).is_some()
+        || matches!(kind, Some(Kind::TooHot | Kind::WentDown | Kind::Silent))
         || attempt.clues.iter().any(|clue| clue.xid().is_some())
 }
 
@@ -189,13 +190,16 @@ impl NodeEvidence {
 
     /// Whether the run has seen a sign of a fault on it, which no job should meet.
     pub fn is_in_doubt(&self) -> bool {
-        self.attempts.iter().any(shows_a_fault) || self.has_lost_a_card() || self.went_away()
+        // An inventory from before the run says nothing of what the run has seen.
+        let has_lost_a_card = self.surveyed && self.has_lost_a_card();
+        has_lost_a_card || self.attempts.iter().any(shows_a_fault)
     }
 
-    /// Whether other work kept its test from starting or from finishing, with nothing found so far.
+    /// Whether other work or a lost connection cut its test short, with nothing found so far.
     pub fn was_interrupted(&self) -> bool {
         let was_stopped = |attempt: &Attempt| {
-            attempt.ended(Kind::Busy).is_some() || attempt.ended(Kind::Cancelled).is_some()
+            let kind = attempt.ending.as_ref().map(Ending::kind);
+            matches!(kind, Some(Kind::Busy | Kind::Cancelled | Kind::Unreachable))
         };
         let was_found_busy = self.surveyed && self.inventory.busy_card().is_some();
         (was_found_busy || self.attempts.iter().any(was_stopped)) && !self.is_in_doubt()

@@ -108,6 +108,18 @@ fn a_busy_node_is_never_loaded_and_holds_up_no_other_nodes_retest() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_node_whose_agent_restarts_in_its_test_starts_again() {
+    let mut cluster = cluster(&[PAIR]);
+    let options = "--nodes all --duration 5s --tests march --when-idle";
+    let waiting = start_burn_in(&cluster, options);
+    wait_for_load(&cluster.world, "n1/gpu0", 0);
+    cluster.kill_agent("n1").unwrap();
+    cluster.start_agent("n1").unwrap();
+    Outcome::of(waiting).expect(OK, &["pass"; 2]);
+}
+
+#[test]
 fn what_cannot_wait_for_idle_nodes_is_refused() {
     let cluster = cluster(&[PAIR]);
     run(&cluster, "burn-in --nodes all --when-idle --devices all")
