@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from kubernetes_cluster import CHART, Cluster
 from postgres import postgres
 from support import BRIEFLY, FLEETCTL, FOUND, GPU_SIM, ROOT, TWO_NODES, eventually, free_port, run, service, verdicts
-from test_kubernetes import CHART, cluster  # noqa: F401
 
 RELEASE_COMMIT = "273544e"
 OLD = Path(os.environ.get("FLEET_RELEASE", "")).resolve()
@@ -120,6 +120,12 @@ def site(tmp_path):
         site.stop(name)
 
 
+@pytest.fixture
+def cluster(tmp_path):
+    with ExitStack() as stack:
+        yield Cluster(tmp_path, stack)
+
+
 def test_the_two_versions_can_be_told_apart():
     assert version(OLD) != version(NEW)
 
@@ -218,7 +224,7 @@ def test_a_node_that_is_reimaged_with_the_release_rejoins_with_its_findings(site
     site.still_knows_the_bad_card(NEW, runs=1)
 
 
-def test_the_chart_is_upgraded_with_a_sites_values_and_rolled_back(cluster, tmp_path):  # noqa: F811
+def test_the_chart_is_upgraded_with_a_sites_values_and_rolled_back(cluster, tmp_path):
     archive = tmp_path / "chart.tar"
     run("git", "-C", ROOT, "archive", f"--output={archive}", f"{RELEASE_COMMIT}:deploy/helm/fleetctl")
     shutil.unpack_archive(archive, tmp_path / "chart")
