@@ -8,6 +8,7 @@ use fleet_proto::ending::Kind;
 use fleet_proto::{Ending, Hello, Inventory, Task};
 use tonic::Status;
 
+use super::active_run::Delivery;
 use super::registry::Registry;
 use super::{Executor, Stream, dispatch};
 
@@ -124,8 +125,13 @@ impl Executor {
                         let detail = "the node was out of touch when the run was cancelled";
                         Ending::new(Kind::Unreachable, detail)
                     }
-                    // The task was never sent, because its node is not held.
-                    None if active.is_cancelling() && !self.holds.allow(&task.node) => cancelled(),
+                    // It waits for a hold, and has loaded nothing.
+                    None if active.is_cancelling()
+                        && !self.holds.allow(&task.node)
+                        && (task.delivery == Delivery::NotSent || task.device.is_none()) =>
+                    {
+                        cancelled()
+                    }
                     // Its node is being emptied, which takes as long as the jobs there do.
                     None if active.run.insists() && !self.holds.allow(&task.node) => {
                         continue;

@@ -97,6 +97,8 @@ pub struct Executor {
     looks: Looks,
     pruning: Pruning,
     last_seen: LastSeen,
+    /// When it was rebuilt. A node that has yet to join counts as away since then.
+    started_at: Instant,
     next_tick: Instant,
     next_heartbeat: Instant,
 }
@@ -134,6 +136,7 @@ impl Executor {
             unwatched: BTreeMap::new(),
             looks: Looks::default(),
             last_seen: LastSeen::starting(now),
+            started_at: now,
             next_tick: now + TICK,
             next_heartbeat: now,
         };

@@ -87,6 +87,8 @@ impl Executor {
     }
 
     fn resume(&mut self, mut active: ActiveRun) {
+        // The run waits only for nodes that left after this, as all did that have yet to rejoin.
+        active.since = self.started_at;
         if active.run.reproduce().is_some() {
             active.run.set_state(State::Cancelling);
             active.run.ending_note = "The coordinator restarted, and a job's environment is never \

@@ -103,7 +103,7 @@ impl Cluster {
         for active in self.executor.runs.values() {
             self.executor.holds.resume(active);
         }
-        // No tick comes in between, which would close the tasks of a cancelled run.
+        // A tick would close the tasks of a cancelled run while their nodes are away.
         self.executor.next_tick += Duration::from_secs(3600);
     }
 

@@ -391,6 +391,33 @@ fn a_standing_tells_of_new_cards_new_drivers_and_failed_tests() {
 }
 
 #[test]
+fn a_restart_from_before_a_failure_is_no_repair() {
+    let mut site = Site::new();
+    site.run(SOUND, short());
+    site.boot_id = "second";
+    let only_gpu0 = BurnInSpec {
+        only: vec!["n1/gpu0".into()],
+        ..short()
+    };
+    site.run(BAD, only_gpu0);
+    let standing = site.standing(&short());
+    assert!(standing.is_condemned && !standing.has_rebooted);
+}
+
+#[test]
+fn a_card_is_no_news_to_a_suite_that_tests_only_hosts() {
+    let mut site = Site::new();
+    site.install(SOUND);
+    let hosts = BurnInSpec {
+        gpus: false,
+        host: true,
+        ..short()
+    };
+    let standing = site.standing(&hosts);
+    assert!(standing.is_covered && !standing.has_new_card);
+}
+
+#[test]
 fn the_latest_of_each_figure_outlasts_a_run_that_did_not_measure_it() {
     let mut site = Site::new();
     site.run("n1/gpu0 speed:900 corrected:3", short());

@@ -21,6 +21,8 @@ pub(super) struct Site {
     runs: u64,
     /// The UUIDs of the first two cards of every node.
     pub uuids: [&'static str; 2],
+    /// The boot that every node is in.
+    pub boot_id: &'static str,
     /// The `--only` of the next burn-in.
     only: Vec<String>,
 }
@@ -32,6 +34,7 @@ impl Site {
             nodes: Vec::new(),
             runs: 0,
             uuids: ["GPU-a", "GPU-b"],
+            boot_id: "first",
             only: Vec::new(),
         }
     }
@@ -46,7 +49,7 @@ impl Site {
                 gpu.uuid = (*uuid).into();
                 gpu.pci_address = format!("0000:0{}:00.0", gpu.index);
             }
-            node.inventory.boot_id = "first".into();
+            node.inventory.boot_id = self.boot_id.into();
             self.nodes.push(node.inventory.clone());
         }
         evidence

@@ -56,6 +56,24 @@ fn a_run_goes_on_from_the_store_after_the_coordinator_is_killed() {
 
 #[test]
 #[ignore = "slow"]
+fn after_a_restart_a_run_waits_for_a_node_that_is_late_to_rejoin() {
+    let mut cluster = cluster_with_timings("lease=2m,stall=3m", &[TWO_NODES]);
+    let options = "--nodes all --duration 2s --tests march --max-parallel 1";
+    let client = start_burn_in(&cluster, options);
+    wait_for_load(&cluster.world, "n1/gpu0", 0);
+    cluster.kill_coordinator().unwrap();
+    cluster.kill_agent("n2").unwrap();
+    cluster.start_coordinator().unwrap();
+    eventually("n1 has passed", || {
+        let report = run(&cluster, "report --format json").json;
+        report["devices"][0]["verdict"] == "pass"
+    });
+    cluster.start_agent("n2").unwrap();
+    Outcome::of(client).expect(OK, &["pass"; 2]);
+}
+
+#[test]
+#[ignore = "slow"]
 fn without_a_coordinator_the_lease_runs_out_and_the_load_stops() {
     let mut cluster = cluster_with_timings(SHORT_LEASE, &[&nodes("n1", &["TITAN Xp"])]);
     burn_in(&cluster, "--nodes all --duration 1h --detach").exits_with(OK);
