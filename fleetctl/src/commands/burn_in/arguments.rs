@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use fleet_proto::Test;
 
-use super::before_job::GpuOrder;
 use super::network::NetworkFlags;
 use crate::cli::{Connection, Limits, Reach, ReportOptions, parse};
 use crate::config::suite_network::Devices;
@@ -108,6 +107,15 @@ pub struct Arguments {
     pub connection: Connection,
     #[command(flatten)]
     pub report: ReportOptions,
+}
+
+/// The value of `--slurm-gpu-order`.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum GpuOrder {
+    /// By PCI address, as with AutoDetect=nvml in gres.conf
+    Pci,
+    /// By the N of /dev/nvidiaN, as with File=/dev/nvidia[0-7]
+    Minor,
 }
 
 impl Arguments {

@@ -17,7 +17,7 @@ use fleet_proto::observation::Fact;
 use fleet_proto::{Ending, Inventory, Observation, Test, text};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::Arguments;
+use super::arguments::{Arguments, GpuOrder};
 use crate::cli::{ReportFormat, ReportOptions};
 use crate::config::this_node;
 use crate::output::report_writer::ReportWriter;
@@ -26,15 +26,6 @@ use crate::output::{self, say};
 const USUAL_LIMIT: Duration = Duration::from_secs(20);
 /// How long the watchdog's last line may take to write.
 const LAST_LINE: Duration = Duration::from_millis(50);
-
-/// The value of `--slurm-gpu-order`.
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum GpuOrder {
-    /// By PCI address, as with AutoDetect=nvml in gres.conf
-    Pci,
-    /// By the N of /dev/nvidiaN, as with File=/dev/nvidia[0-7]
-    Minor,
-}
 
 /// The moments at which the check moves on, as shares of its time limit.
 #[derive(Clone, Copy)]
