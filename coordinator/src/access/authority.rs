@@ -119,6 +119,8 @@ impl Authority {
         let key = new_key()?;
         let mut params = params_for(SERVER_NAME);
         params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
+        // From 3.13 on, Python refuses a certificate without it.
+        params.use_authority_key_identifier_extension = true;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let unix_epoch = rcgen::date_time_ymd(1970, 1, 1);
         let now = unix_epoch + Duration::from_millis(fleet_platform::unix_ms());

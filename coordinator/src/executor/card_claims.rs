@@ -215,7 +215,10 @@ mod tests {
             } else if let Some(name) = step.strip_prefix('-') {
                 registry.leave(name, sessions[name], false, now);
             } else {
-                for node in std::mem::take(&mut registry).nodes.into_values() {
+                let before = std::mem::take(&mut registry);
+                registry.sightings = before.sightings;
+                registry.disputes = before.disputes;
+                for node in before.nodes.into_values() {
                     registry.remember(node.inventory, 0, now);
                 }
             }
@@ -249,7 +252,7 @@ mod tests {
         for (steps, uuids, last_seen, disputes) in [
             ("a:x b:x", ["x", ""], "a/gpu0", 1),
             ("a:x b:x b:x -a b:x", ["x", ""], "a/gpu0", 1),
-            ("a:x b:x restart b:x a:x", ["x", ""], "a/gpu0", 0),
+            ("a:x b:x restart b:x a:x", ["x", ""], "a/gpu0", 1),
             ("a:x -a b:x", ["x", "x"], "b/gpu0", 0),
             ("a:x -a b:x a:y", ["y", "x"], "b/gpu0", 0),
             ("a:x -a b:x a:x", ["x", ""], "a/gpu0", 1),

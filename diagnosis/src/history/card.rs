@@ -5,7 +5,7 @@ use fleet_proto::outcome::{Card, Result as JobResult};
 use fleet_proto::{CardEvent, Gpu, Outcome};
 use serde::{Deserialize, Serialize};
 
-use super::MeasuredRun;
+use super::measurements::{MeasuredRun, add_to_runs};
 use crate::device::known;
 use crate::{PortLink, timestamp};
 
@@ -148,6 +148,10 @@ pub fn history_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardHist
     // By the second, as they are shown. Within one, the card's own events come before its jobs'.
     entries.sort_by_key(|dated| dated.unix_ms / 1000);
 
+    let mut measurements = Vec::new();
+    for event in events {
+        add_to_runs(&mut measurements, event);
+    }
     let incidents = count_incidents(events);
     Some(CardHistory {
         uuid: gpu.uuid.clone(),
@@ -161,7 +165,7 @@ pub fn history_of(events: &[CardEvent], outcomes: &[Outcome]) -> Option<CardHist
         jobs,
         failed_jobs,
         events: entries.into_iter().map(|dated| dated.entry).collect(),
-        measurements: events.iter().filter_map(MeasuredRun::of).collect(),
+        measurements,
     })
 }
 

@@ -72,8 +72,8 @@ pub fn sightings(inventory: &Inventory, unix_ms: u64) -> impl Iterator<Item = Ca
     })
 }
 
-/// The event after which a card's baselines are learnt anew. `newest_run` is the last run that
-/// does not count towards them, and `text` says who asked for that and why.
+/// The event after which a card's baselines are learnt anew. `newest_run` tells it from an
+/// earlier such event, and `text` says who asked for that and why.
 pub fn new_baseline_event(
     card: &Device,
     newest_run: u64,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use fleet_proto::card_event::Kind;
 use fleet_proto::{CardEvent, Measurement, Run, Usual};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,11 @@ pub fn measurements_of_run(run: &Run, report: &Report) -> Vec<MeasuredCard> {
     let Some(spec) = run.burn_in() else {
         return Vec::new();
     };
+    let suite = if spec.own_suite || spec.is_whole_suite() {
+        spec.suite.clone()
+    } else {
+        format!("part of {}", spec.suite)
+    };
     let nodes = report.nodes.iter();
     let drivers: HashMap<_, _> = nodes.map(|node| (&node.name, &node.driver)).collect();
     let trends = report.trends.iter();
@@ -36,7 +42,7 @@ pub fn measurements_of_run(run: &Run, report: &Report) -> Vec<MeasuredCard> {
             uuid: card.uuid.clone()?,
             device: card.id.clone(),
             measurement: Measurement {
-                suite: spec.suite.clone(),
+                suite: suite.clone(),
                 budget_ms: spec.duration_ms,
                 driver: driver.unwrap_or_default(),
                 baseline: baselines.get(&card.id).map(|&next| next.clone()),
@@ -93,7 +99,7 @@ pub struct MeasuredRun {
     pub run: u64,
     /// The id that the card had then.
     pub device: String,
-    /// The name of the suite.
+    /// The name of the suite, or "part of" it if only some of its tests were chosen.
     pub suite: String,
     /// The time that the card was given.
     pub budget_seconds: f64,
@@ -133,6 +139,8 @@ pub struct MeasuredRun {
     pub baseline: Option<String>,
     /// What was usual under those conditions, once this run had been taken in.
     pub usual: Vec<UsualFigure>,
+    /// Whether an operator has had the card's baselines learnt anew since.
+    pub baseline_dropped: bool,
 }
 
 /// One figure of a baseline.
@@ -159,9 +167,19 @@ impl UsualFigure {
     }
 }
 
+/// Takes a card's next event into the list of its runs. Most kinds change nothing.
+pub(super) fn add_to_runs(runs: &mut Vec<MeasuredRun>, event: &CardEvent) {
+    runs.extend(MeasuredRun::of(event));
+    if event.kind() == Kind::NewBaseline {
+        for run in runs {
+            run.baseline_dropped = true;
+        }
+    }
+}
+
 impl MeasuredRun {
     /// `None` for an event of another kind.
-    pub(super) fn of(event: &CardEvent) -> Option<Self> {
+    fn of(event: &CardEvent) -> Option<Self> {
         let measured = event.measurement.as_ref()?;
         let baseline = measured.baseline.as_ref();
         let usuals = baseline.iter().flat_map(|baseline| &baseline.figures);
@@ -190,6 +208,7 @@ impl MeasuredRun {
             retired_pages: measured.retired_pages,
             baseline: baseline.map(|baseline| baseline_id(baseline.conditions)),
             usual: usuals.filter_map(UsualFigure::of).collect(),
+            baseline_dropped: false,
         })
     }
 }

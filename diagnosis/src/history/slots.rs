@@ -8,7 +8,8 @@ use fleet_proto::card_event::Kind;
 use fleet_proto::{CardEvent, Gpu, ids};
 use serde::{Deserialize, Serialize};
 
-use super::{CardHistory, MeasuredRun};
+use super::CardHistory;
+use super::measurements::{MeasuredRun, add_to_runs};
 use crate::device::known;
 use crate::timestamp;
 
@@ -165,7 +166,7 @@ impl<'a> Timeline<'a> {
         match event.kind() {
             Kind::Removed => stay.end(event),
             Kind::Fault => stay.faults.extend([event.code.clone()]),
-            _ => stay.measurements.extend(MeasuredRun::of(event)),
+            _ => add_to_runs(&mut stay.measurements, event),
         }
     }
 

@@ -68,7 +68,7 @@ pub enum Verb {
     /// Find what the failures of many past jobs have in common
     #[command(after_help = EXIT_STATUSES)]
     Analyze(analyze::Arguments),
-    /// Show one GPU's history: its slots, burn-ins, Xids and failed jobs
+    /// Show the history of a GPU, a slot or a node: its figures, faults and swaps
     History(history::Arguments),
     /// Say what an Xid, an SXid, a CUDA error or a finding code means
     Explain(explain::Arguments),
@@ -82,7 +82,7 @@ pub enum Verb {
     Report(report::Arguments),
     /// Compare two burn-ins: which devices broke, were fixed or became slower
     Diff(diff::Arguments),
-    /// Silence an open finding, with a reason and an end date
+    /// Silence an open finding, with a reason and an end date, or accept a GPU's drift
     Ack(ack::Arguments),
     /// Pack the evidence against one GPU into an archive, for a return request (RMA)
     Bundle(bundle::Arguments),

@@ -1,6 +1,7 @@
 //! The coordinator's pages: who may read them, and the statuses and headers that they come with.
 
-use std::io::Read;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use base64::prelude::*;
 use ureq::http::Response;
@@ -47,6 +48,9 @@ fn on_loopback_they_are_open_read_only_and_for_no_other_site() {
         ("/runs/x", 404),
         ("/cards/%00%ff", 404),
         ("/../fleet.db", 404),
+        ("/nodes", 200),
+        ("/nodes/%00", 404),
+        ("/slots/n1", 404),
     ] {
         let answer = client.get(format!("{url}{path}")).call().unwrap();
         assert_eq!(answer.status(), status, "{path}");
@@ -91,6 +95,50 @@ fn every_answer_has_its_type_and_the_protective_headers_and_a_page_is_compressed
     let mut decoder = flate2::read::GzDecoder::new(answer.into_body().into_reader());
     decoder.read_to_string(&mut text).unwrap();
     assert!(text.contains("\nfleetctl_runs_active 0\n"), "{text}");
+}
+
+#[test]
+fn under_api_every_answer_is_json_and_so_is_every_refusal() {
+    let (_site, url) = on_loopback();
+    let client = client(TlsConfig::default());
+    for (path, status) in [
+        ("/api", 200),
+        ("/api/fleet", 200),
+        ("/api/nodes", 200),
+        ("/api/runs", 200),
+        ("/api/nodes?nodes=n%5B1-", 400),
+        ("/api/runs/7", 404),
+        ("/api/nodes/n1", 404),
+        ("/api/slots/n1/gpu0", 404),
+        ("/api/cards/%00%ff%22", 404),
+        ("/api/metrics", 404),
+    ] {
+        let answer = client.get(format!("{url}{path}")).call().unwrap();
+        assert_eq!(answer.status(), status, "{path}");
+        assert_eq!(answer.headers()["content-type"], "application/json");
+        let body: serde_json::Value =
+            serde_json::from_reader(answer.into_body().into_reader()).unwrap();
+        assert_eq!(body["error"].is_string(), status != 200, "{path}");
+    }
+}
+
+#[test]
+fn idle_connections_give_way_to_a_scrape() {
+    let (site, url) = on_loopback();
+    let address = format!("127.0.0.1:{}", port(&site));
+    let connect = |_| TcpStream::connect(&address).unwrap();
+    let idle: Vec<_> = (0..300).map(connect).collect();
+    let scrape = client(TlsConfig::default()).get(format!("{url}/metrics"));
+    assert_eq!(scrape.call().unwrap().status(), 200);
+
+    // Had the scrape waited for idle connections to time out, this one would be closed by now.
+    let mut early = &idle[60];
+    early
+        .write_all(b"GET /runs HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        .unwrap();
+    let mut answer = String::new();
+    early.read_to_string(&mut answer).unwrap();
+    assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
 }
 
 fn read(site: &Site, name: &str) -> Vec<u8> {

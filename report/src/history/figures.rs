@@ -179,7 +179,7 @@ pub(crate) fn standing(runs: &[MeasuredRun]) -> Option<String> {
         let figures = run.usual.iter().filter(|usual| usual.state == state);
         let described = |usual: &UsualFigure| {
             format!(
-                "{} {}",
+                "{} of {}",
                 usual.name.noun(),
                 usual.name.with_unit(usual.value)
             )
@@ -187,6 +187,11 @@ pub(crate) fn standing(runs: &[MeasuredRun]) -> Option<String> {
         Some(comma_list(figures.map(described))).filter(|list| !list.is_empty())
     };
     let number = run.run;
+    if run.baseline_dropped {
+        return Some(format!(
+            "Its baselines are being learnt anew, from the runs after {number}."
+        ));
+    }
     if let Some(usual) = usual_values(FigureState::Drifted) {
         return Some(format!(
             "DRIFTED: in run {number} it was again far from its usual {usual}."

@@ -90,7 +90,8 @@ pub(crate) fn summary(history: &NodeSlots) -> Vec<String> {
 
 fn has_changed(runs: &[MeasuredRun]) -> bool {
     let last = runs.iter().rfind(|run| !run.usual.is_empty());
-    let mut figures = last.into_iter().flat_map(|run| &run.usual);
+    let in_force = last.filter(|run| !run.baseline_dropped);
+    let mut figures = in_force.into_iter().flat_map(|run| &run.usual);
     figures.any(|usual| matches!(usual.state, FigureState::Watched | FigureState::Drifted))
 }
 

@@ -21,28 +21,40 @@ const BASELINES_AT_A_TIME: usize = 64;
 /// So many cards are enough to show that a name fits more than one.
 const MOST_CARDS_NAMED: usize = 100;
 
-/// For each row of `wanted`, the last measurement under its conditions from before the run `$1`,
-/// unless a new baseline was asked for in between. Rows are never changed and runs' numbers only
-/// rise, so the answer for a run stays the same for ever.
+/// For each row of `wanted`, the last measurement under its conditions that another run than `$1`
+/// stored before row number `bound`, unless a new baseline was asked for in between.
+///
+/// Runs need not end in the order of their numbers, so this goes by the order of the rows. Those are
+/// never changed, so the answer for a run stays the same for ever.
 const BASELINES_OF_WANTED: &str = "
     SELECT place, (
         SELECT event FROM card_events
-        WHERE uuid = wanted.uuid AND kind = 6 AND said = wanted.said AND run_id < $1
-        AND run_id > (
-            SELECT COALESCE(MAX(run_id), 0) FROM card_events
-            WHERE uuid = wanted.uuid AND kind = 8 AND run_id < $1)
+        WHERE uuid = bounded.uuid AND kind = 6 AND said = bounded.said AND run_id <> $1
+        AND number < bounded.bound AND number > (
+            SELECT COALESCE(MAX(number), 0) FROM card_events
+            WHERE uuid = bounded.uuid AND kind = 8 AND number < bounded.bound)
         ORDER BY number DESC LIMIT 1)
-    FROM wanted";
+    FROM bounded";
+/// A run that has ended is bound by the card's own row. Without one, it had no baseline.
+const BOUND_OF_ENDED_RUN: &str = "(
+    SELECT number FROM card_events WHERE uuid = wanted.uuid AND kind = 6 AND run_id = $1
+    ORDER BY number DESC LIMIT 1)";
 
-/// The list of wanted baselines, with their UUIDs and ids as `$2`, `$3` and so on.
-fn wanted_table(rows: usize) -> String {
+/// The statement for so many baselines. It takes their UUIDs and ids as `$2`, `$3` and so on.
+fn baselines_statement(rows: usize, run: &Run) -> String {
     let row = |position: usize| {
         let uuid = 2 * position + 2;
         format!("(CAST({position} AS BIGINT), ${uuid}, ${})", uuid + 1)
     };
     let rows: Vec<_> = (0..rows).map(row).collect();
+    let bound = match run.ended_unix_ms {
+        Some(_) => BOUND_OF_ENDED_RUN.into(),
+        None => i64::MAX.to_string(),
+    };
     format!(
-        "WITH wanted (place, uuid, said) AS (VALUES {})",
+        "WITH wanted (place, uuid, said) AS (VALUES {}),
+        bounded AS MATERIALIZED (SELECT place, uuid, said, {bound} AS bound FROM wanted)
+        {BASELINES_OF_WANTED}",
         rows.join(",")
     )
 }
@@ -144,21 +156,21 @@ impl Store {
     pub async fn add_baselines(&self, run: &Run, evidence: &mut Evidence) -> Result<()> {
         if let Some(spec) = run.burn_in() {
             let wanted = baselines_wanted(spec, evidence);
-            evidence.baselines = self.baselines(run.id, &wanted).await?;
+            evidence.baselines = self.baselines(run, &wanted).await?;
         }
         Ok(())
     }
 
     pub(super) async fn baselines(
         &self,
-        run: u64,
+        run: &Run,
         wanted: &[WantedBaseline],
     ) -> Result<HashMap<DeviceId, Baseline>> {
         let mut baselines = HashMap::new();
         for cards in wanted.chunks(BASELINES_AT_A_TIME) {
-            let statement = wanted_table(cards.len()) + BASELINES_OF_WANTED;
+            let statement = baselines_statement(cards.len(), run);
             let mut query =
-                query_as::<_, (i64, Option<Vec<u8>>)>(AssertSqlSafe(statement)).bind(run as i64);
+                query_as::<_, (i64, Option<Vec<u8>>)>(AssertSqlSafe(statement)).bind(run.id as i64);
             for card in cards {
                 query = query
                     .bind(searchable(&card.uuid))

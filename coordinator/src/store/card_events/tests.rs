@@ -38,14 +38,19 @@ async fn measure(store: &Store, id: u64, conditions: u64) {
 }
 
 /// The run that left the baseline of the first card and of the last, for a run under conditions 1.
-async fn baselines_for(store: &Store, run: u64) -> [Option<u32>; 2] {
+async fn baselines_for(store: &Store, id: u64, has_ended: bool) -> [Option<u32>; 2] {
+    let run = Run {
+        id,
+        ended_unix_ms: has_ended.then_some(id),
+        ..Run::default()
+    };
     let wanted = |card| WantedBaseline {
         device: format!("n{card}/gpu0").into(),
         uuid: uuid(card),
         conditions: 1,
     };
     let wanted: Vec<_> = (0..CARDS).map(wanted).collect();
-    let found = store.baselines(run, &wanted).await.unwrap();
+    let found = store.baselines(&run, &wanted).await.unwrap();
     [0, CARDS - 1].map(|card| Some(found.get(&wanted[card].device)?.software))
 }
 
@@ -62,14 +67,31 @@ async fn a_run_keeps_its_baselines_whatever_comes_later(store: &Store) {
     store.add_card_events(&[new_baseline]).await.unwrap();
     measure(store, 5, 1).await;
 
-    assert_eq!(baselines_for(store, 1).await, [None, None]);
-    assert_eq!(baselines_for(store, 4).await, [Some(2), Some(2)]);
-    assert_eq!(baselines_for(store, 5).await, [None, Some(4)]);
-    assert_eq!(baselines_for(store, 6).await, [Some(5), Some(5)]);
+    // Run 6 waits for its node, and ends after run 7.
+    measure(store, 7, 1).await;
+    assert_eq!(baselines_for(store, 6, false).await, [Some(7), Some(7)]);
+    measure(store, 6, 1).await;
 
-    let events = store.events_of_card(&uuid(1), 4).await.unwrap();
+    for (run, left_by) in [
+        (1, [None, None]),
+        (4, [Some(2), Some(2)]),
+        (5, [None, Some(4)]),
+        (7, [Some(5), Some(5)]),
+        (6, [Some(7), Some(7)]),
+        // An older release ran this one, and stored no figures.
+        (8, [None, None]),
+    ] {
+        assert_eq!(baselines_for(store, run, true).await, left_by, "run {run}");
+    }
+    assert_eq!(baselines_for(store, 9, false).await, [Some(6), Some(6)]);
+
+    let events = store.events_of_card(&uuid(1), 6).await.unwrap();
     let runs: Vec<_> = events.iter().map(|event| event.run).collect();
-    assert_eq!(runs, [2, 3, 4, 5], "the run that ended twice is there once");
+    assert_eq!(
+        runs,
+        [2, 3, 4, 5, 6, 7],
+        "the run that ended twice is there once"
+    );
     assert_eq!(store.card_events().await.unwrap().len(), 1);
 }
 
