@@ -410,7 +410,7 @@ def test_a_step_that_stalls_is_reported_once_and_ended_on_every_node(slurm):
     assert recorded_rates(slurm)["train"] == (1, 1)
 
 
-def test_a_signal_from_slurm_reaches_a_recorded_job_once(slurm):
+def test_a_signal_that_slurm_sends_to_every_process_reaches_a_recorded_job_once(slurm):
     # A wakeup file gets a byte for every signal that is delivered.
     job = slurm.home / "job.py"
     job.write_text(
@@ -422,7 +422,9 @@ def test_a_signal_from_slurm_reaches_a_recorded_job_once(slurm):
     )
     started, signals = slurm.home / "started", slurm.home / "signals"
     places = [f"--record-dir={slurm.home}/recordings", f"--data-dir={slurm.home}/store"]
-    srun = ["srun", f"--chdir={slurm.home}", FLEETCTL, "record", *places, "--", sys.executable, job]
+    # The shell is the task, so `record` can tell that the signal went to more than the tasks.
+    shell = ["sh", "-c", 'trap : USR1; "$@"; exit', "sh"]
+    srun = ["srun", f"--chdir={slurm.home}", *shell, FLEETCTL, "record", *places, "--", sys.executable, job]
     with service(slurm.home / "srun.log", *srun, env=slurm.env):
         eventually("the job runs", lambda: started.exists() and started.read_text())
         for sent in range(1, 6):

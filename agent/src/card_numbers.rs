@@ -11,20 +11,55 @@ pub(crate) fn held_by_the_driver(pci_cards: &[PciCard]) -> Vec<&PciCard> {
     held.collect()
 }
 
-/// Numbers the cards by their place on the PCI bus. If any cannot be found there, none is changed,
-/// since two cards might end up with one number.
+/// Numbers the cards by their place on the PCI bus. If the bus does not show one, none is changed.
+///
+/// A card that is lost gives no address. If its neighbours leave it one place, it has that. Otherwise
+/// it gets a number past the last card's, since any other could blame a sound card.
 pub(crate) fn renumber(gpus: &mut [Gpu], pci_cards: &[PciCard]) {
     let on_the_bus = held_by_the_driver(pci_cards);
-    let place_of = |gpu: &Gpu| {
-        let mut cards = on_the_bus.iter();
-        cards.position(|card| card.address == gpu.pci_address)
-    };
-    let Some(places) = gpus.iter().map(place_of).collect::<Option<Vec<_>>>() else {
+    if gpus.len() >= on_the_bus.len() {
         return;
-    };
-    for (gpu, place) in gpus.iter_mut().zip(places) {
-        gpu.index = place as u32;
     }
+    let mut places = Vec::new();
+    for gpu in gpus.iter() {
+        let mut cards = on_the_bus.iter();
+        let place = cards.position(|card| card.address == gpu.pci_address);
+        if place.is_none() && !gpu.pci_address.is_empty() {
+            return;
+        }
+        places.push(place);
+    }
+    let mut next_unused = on_the_bus.len();
+    for (position, gpu) in gpus.iter_mut().enumerate() {
+        match only_place(&places, position, on_the_bus.len()) {
+            Some(place) => {
+                gpu.index = place as u32;
+                gpu.pci_address = on_the_bus[place].address.clone();
+            }
+            None => {
+                gpu.index = next_unused as u32;
+                next_unused += 1;
+            }
+        }
+    }
+}
+
+/// The place of the card at this position in NVML's list, if the known places leave just one. NVML
+/// lists cards in the order of the bus.
+fn only_place(places: &[Option<usize>], position: usize, cards_on_bus: usize) -> Option<usize> {
+    if places[position].is_some() {
+        return places[position];
+    }
+    let mut lowest = position;
+    let mut highest = cards_on_bus - (places.len() - position);
+    for (other, place) in places.iter().enumerate() {
+        match place {
+            Some(place) if other < position => lowest = lowest.max(place + (position - other)),
+            Some(place) => highest = highest.min(place.checked_sub(other - position)?),
+            None => {}
+        }
+    }
+    (lowest == highest).then_some(lowest)
 }
 
 #[cfg(test)]
@@ -58,6 +93,15 @@ mod tests {
     fn cards_are_numbered_as_the_hosts_nvidia_smi_does() {
         assert_eq!(numbers(&["a", "c", "d"]), [0, 1, 2]);
         assert_eq!(numbers(&["c", "d"]), [1, 2]);
-        assert_eq!(numbers(&["d", ""]), [0, 1]);
+        assert_eq!(numbers(&["d", "elsewhere"]), [0, 1]);
+    }
+
+    #[test]
+    fn a_lost_card_has_its_own_number_or_one_that_no_card_has() {
+        assert_eq!(numbers(&["c", ""]), [1, 2]);
+        assert_eq!(numbers(&["", "c"]), [0, 1]);
+        assert_eq!(numbers(&["a", "", "d"]), [0, 1, 2]);
+        assert_eq!(numbers(&["", "d"]), [3, 2]);
+        assert_eq!(numbers(&["", ""]), [3, 4]);
     }
 }

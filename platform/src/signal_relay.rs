@@ -96,7 +96,7 @@ fn relayed() -> impl Iterator<Item = i32> {
     ASKING_TO_STOP.into_iter().chain(OTHERS)
 }
 
-/// A terminal signals the whole process group, and Slurm every process of a step.
+/// A terminal signals the whole process group, and Slurm may signal every process of a step.
 fn went_to_whole_job(origin: &Origin) -> bool {
     if origin.cause == Cause::Kernel {
         return true;
@@ -109,11 +109,12 @@ fn went_to_whole_job(origin: &Origin) -> bool {
     is_slurms_broadcast(&title.join(" "), is_parent)
 }
 
-/// `title` is the sender's, such as `slurmstepd: [12.0]`. `scancel --batch` signals only the batch
-/// script, which this process is if the script has exec'd it.
+/// `title` is the sender's, such as `slurmstepd: [12.0]`. By default Slurm signals only a step's
+/// tasks, which are its children. If it has signalled any other process, it has signalled them all.
+///
+/// A task cannot tell which it was, and a signal that comes twice does less harm than none.
 fn is_slurms_broadcast(title: &str, is_parent: bool) -> bool {
-    let may_be_for_script_alone = is_parent && title.contains(".batch");
-    title.starts_with("slurmstepd: [") && !may_be_for_script_alone
+    title.starts_with("slurmstepd: [") && !is_parent
 }
 
 /// Makes a write past `ulimit -f` fail, where it would otherwise end this process.
@@ -152,10 +153,10 @@ mod tests {
     use super::is_slurms_broadcast;
 
     #[test]
-    fn only_a_signal_for_the_batch_script_alone_is_passed_on_from_slurm() {
-        assert!(is_slurms_broadcast("slurmstepd: [12.0]", true));
+    fn a_task_passes_slurms_signals_on_and_a_process_below_it_does_not() {
+        assert!(!is_slurms_broadcast("slurmstepd: [12.0]", true));
         assert!(is_slurms_broadcast("slurmstepd: [12.batch]", false));
         assert!(!is_slurms_broadcast("slurmstepd: [12.batch]", true));
-        assert!(!is_slurms_broadcast("bash", true));
+        assert!(!is_slurms_broadcast("bash", false));
     }
 }

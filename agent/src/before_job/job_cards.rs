@@ -33,18 +33,32 @@ pub enum NoCards {
          AutoDetect=nvml, or to minor if it lists the files in order"
     )]
     OrderUnknown,
+    /// The job has part of a card.
+    #[error("the job has a MIG instance, and fleetctl tests only whole cards")]
+    MigInstance,
+    /// Slurm does not have just the driver's cards, of which there are this many.
+    #[error(
+        "`scontrol show node` does not list the driver's {0} GPUs as whole cards, so Slurm's numbers \
+         may not be the driver's. If gres.conf leaves some out, set FLEETCTL_SLURM_GPU_ORDER to the N \
+         of each /dev/nvidiaN that it lists, such as 1,2,3,4"
+    )]
+    CountDiffers(usize),
     /// Slurm counts each MIG instance as a GPU, which shifts its numbers.
     #[error("Slurm's numbers may not be the driver's, because on gpu{0} {1}")]
     NumbersShifted(u32, String),
 }
 
 /// This node's inventory, with nothing in it to judge but the job's cards.
+///
+/// `slurms_count` gives the number of whole cards that Slurm has on the node. It is awaited only if
+/// Slurm's numbers cannot be trusted without it.
 pub async fn inventory_of_job(
     config: &Config,
-    order: Option<SlurmOrder>,
+    order: Option<&SlurmOrder>,
+    slurms_count: impl Future<Output = Option<usize>>,
 ) -> Result<Inventory, NoCards> {
     let mut inventory = if goes_by_slurms_numbers() {
-        by_slurms_numbers(config, order).await?
+        by_slurms_numbers(config, order, slurms_count).await?
     } else {
         by_what_cuda_shows(config).await?
     };
@@ -99,7 +113,8 @@ async fn by_what_cuda_shows(config: &Config) -> Result<Inventory, NoCards> {
 
 async fn by_slurms_numbers(
     config: &Config,
-    order: Option<SlurmOrder>,
+    order: Option<&SlurmOrder>,
+    slurms_count: impl Future<Output = Option<usize>>,
 ) -> Result<Inventory, NoCards> {
     let numbers = variable(SLURM_JOB_GPUS).unwrap_or_default();
     if numbers.is_empty() {
@@ -109,10 +124,21 @@ async fn by_slurms_numbers(
     require_driver(&inventory)?;
     // A site can have Slurm give UUIDs here, which leave no doubt.
     let visible = variable(CUDA_VISIBLE_DEVICES).unwrap_or_default();
+    if visible.split(',').any(|name| name.starts_with("MIG-")) {
+        return Err(NoCards::MigInstance);
+    }
     let indexes = if visible.split(',').all(|name| name.starts_with("GPU-")) {
         indexes_of_uuids(&visible, &inventory.gpus)?
     } else {
         require_whole_cards(&inventory.gpus)?;
+        // A number is a place in gres.conf, which may leave a card out or list its MIG instances.
+        // A MIG card that is in use shows only as busy.
+        let cards = inventory.gpus.len();
+        let has_every_card = numbers.split(',').count() == cards;
+        let is_listed = matches!(order, Some(SlurmOrder::Listed(_)));
+        if !has_every_card && !is_listed && slurms_count.await != Some(cards) {
+            return Err(NoCards::CountDiffers(cards));
+        }
         let on_the_bus = card_numbers::held_by_the_driver(&inventory.pci_cards);
         let minors = on_the_bus.iter().map(|card| hardware::device_minor(card));
         let minors: Option<Vec<u32>> = minors.collect();

@@ -16,7 +16,22 @@ fn in_prolog(world: &World, cards: &str) -> Command {
     command.env("SLURM_JOB_ID", "7");
     command.env("SLURM_JOB_GPUS", cards);
     command.env("CUDA_VISIBLE_DEVICES", cards);
+    command.env("PATH", world.folder());
     command
+}
+
+/// A fleet whose `scontrol` says that the node has these resources.
+fn world_with_gres(gres: &str, parts: &[&str]) -> World {
+    let world = world(parts);
+    write_scontrol(&world, gres);
+    world
+}
+
+fn write_scontrol(world: &World, gres: &str) {
+    write_script(
+        &world.folder().join("scontrol"),
+        &format!("echo '   Gres={gres}'"),
+    );
 }
 
 fn check(world: &World, cards: &str) -> Outcome {
@@ -29,7 +44,10 @@ fn contexts_made(world: &World, card: &str) -> u32 {
 
 #[test]
 fn two_prologs_at_once_each_test_only_their_own_card() {
-    let world = world(&[&nodes("n1", &["TITAN Xp"; 3]), &stuck_bit("n1/gpu0")]);
+    let world = world_with_gres(
+        "gpu:3",
+        &[&nodes("n1", &["TITAN Xp"; 3]), &stuck_bit("n1/gpu0")],
+    );
     let of_bad_card = spawn(in_prolog(&world, "0"), CHECK);
     check(&world, "1").exits_with(OK).says("n1/gpu1 passed");
     Outcome::of(of_bad_card)
@@ -83,7 +101,7 @@ fn what_is_no_confirmed_fault_lets_the_job_run_and_says_what_went_untested() {
     ];
     for (kind, keys, cards, words) in cases {
         let pair = nodes("n1", &["A100-PCIE-40GB"; 2]);
-        let world = world(&[&pair, &fault("n1/gpu0", kind, keys)]);
+        let world = world_with_gres("gpu:2", &[&pair, &fault("n1/gpu0", kind, keys)]);
         check(&world, cards).exits_with(OK).says(words);
         assert_eq!(contexts_made(&world, "n1/gpu0"), 0, "{kind}");
         assert_eq!(contexts_made(&world, "n1/gpu1"), 0, "{kind}");
@@ -100,7 +118,7 @@ fn what_is_no_confirmed_fault_lets_the_job_run_and_says_what_went_untested() {
 #[test]
 fn a_card_or_a_driver_that_hangs_is_given_up() {
     for kind in ["hang", "nvml-hang"] {
-        let world = world(&[PAIR, &fault("n1/gpu0", kind, "")]);
+        let world = world_with_gres("gpu:2", &[PAIR, &fault("n1/gpu0", kind, "")]);
         let arguments = "burn-in --before-job --tests march --duration 3s";
         let outcome = Outcome::of(spawn(in_prolog(&world, "0"), arguments));
         outcome.exits_with(OK).says("tested");
@@ -112,6 +130,7 @@ fn a_card_or_a_driver_that_hangs_is_given_up() {
 fn a_daemon_reports_the_fault_and_a_later_pass_clears_nothing() {
     let cluster = cluster(&[PAIR, &stuck_bit("n1/gpu0")]);
     let world = &cluster.world;
+    write_scontrol(world, "gpu:2");
     check(world, "0").exits_with(HARDWARE);
     let state = || run(&cluster, "report --latest --format json");
     eventually("the coordinator knows", || state().status == HARDWARE);
@@ -126,6 +145,7 @@ fn a_daemon_reports_the_fault_and_a_later_pass_clears_nothing() {
 fn it_waits_for_a_test_that_is_giving_the_card_up() {
     let cluster = cluster(&[PAIR]);
     let world = &cluster.world;
+    write_scontrol(world, "gpu:2");
     let long = "burn-in --only n1/gpu0 --tests march --duration 10m --detach";
     run(&cluster, long).exits_with(OK);
     wait_for_load(world, "n1/gpu0", 0);
@@ -134,4 +154,31 @@ fn it_waits_for_a_test_that_is_giving_the_card_up() {
     std::thread::sleep(std::time::Duration::from_secs(5));
     run(&cluster, "cancel latest");
     Outcome::of(checking).exits_with(OK).says("n1/gpu0 passed");
+}
+
+#[test]
+fn no_card_is_loaded_where_slurms_numbers_may_be_shifted() {
+    let cards = nodes("n1", &["A100-PCIE-40GB"; 3]);
+    let mig_in_use = fault("n1/gpu0", "mig", "") + &fault("n1/gpu0", "busy", "share = 0.5");
+    let cases = [
+        ("gpu:2", "", "1", "does not list the driver's 3 GPUs"),
+        (
+            "gpu:1g.5gb:2,gpu:a100:2",
+            &mig_in_use,
+            "2",
+            "does not list the driver's 3 GPUs",
+        ),
+        ("gpu:3", &mig_in_use, "MIG-0a1b", "has a MIG instance"),
+    ];
+    for (gres, faults, visible, words) in cases {
+        let world = world_with_gres(gres, &[&cards, faults]);
+        let mut command = in_prolog(&world, "1");
+        command.env("CUDA_VISIBLE_DEVICES", visible);
+        Outcome::of(spawn(command, CHECK))
+            .exits_with(OK)
+            .says(words);
+        for card in ["n1/gpu0", "n1/gpu1", "n1/gpu2"] {
+            assert_eq!(contexts_made(&world, card), 0, "{gres}");
+        }
+    }
 }

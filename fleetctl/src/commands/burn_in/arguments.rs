@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fleet_agent::before_job::SlurmOrder;
 use fleet_proto::Test;
 
 use super::network::NetworkFlags;
@@ -86,14 +87,10 @@ pub struct Arguments {
         ]
     )]
     pub before_job: bool,
-    /// For --before-job in a prolog: how Slurm numbers a node's GPUs, where the two orders differ
-    #[arg(
-        long,
-        env = "FLEETCTL_SLURM_GPU_ORDER",
-        value_enum,
-        value_name = "ORDER"
-    )]
-    pub slurm_gpu_order: Option<GpuOrder>,
+    /// For --before-job in a prolog: how Slurm numbers a node's GPUs. It is `pci`, `minor`, or the N
+    /// of each /dev/nvidiaN in gres.conf, such as 1,2,3,4
+    #[arg(long, env = "FLEETCTL_SLURM_GPU_ORDER", value_name = "ORDER")]
+    pub slurm_gpu_order: Option<SlurmOrder>,
     /// Do not ask before loading several nodes
     #[arg(long, short)]
     pub yes: bool,
@@ -107,15 +104,6 @@ pub struct Arguments {
     pub connection: Connection,
     #[command(flatten)]
     pub report: ReportOptions,
-}
-
-/// The value of `--slurm-gpu-order`.
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum GpuOrder {
-    /// By PCI address, as with AutoDetect=nvml in gres.conf
-    Pci,
-    /// By the N of /dev/nvidiaN, as with File=/dev/nvidia[0-7]
-    Minor,
 }
 
 impl Arguments {

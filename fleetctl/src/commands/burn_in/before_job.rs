@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fleet_agent::Config;
-use fleet_agent::before_job::{self, LocalTasks, SlurmOrder};
+use fleet_agent::before_job::{self, LocalTasks};
 use fleet_coordinator::before_job::Check;
 use fleet_diagnosis::{Cause, Device, Report, Verdict};
 use fleet_platform::unix_ms;
@@ -17,9 +17,10 @@ use fleet_proto::observation::Fact;
 use fleet_proto::{Ending, Inventory, Observation, Test, text};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::arguments::{Arguments, GpuOrder};
+use super::arguments::Arguments;
 use crate::cli::{ReportFormat, ReportOptions};
 use crate::config::this_node;
+use crate::launcher;
 use crate::output::report_writer::ReportWriter;
 use crate::output::{self, say};
 
@@ -109,11 +110,9 @@ async fn check_and_tell(
     let mut config = this_node::agent_config_from_environment(None)?;
     // This also shortens the wait for another job's card that does not answer.
     config.timings.nvml = config.timings.nvml.min(timetable.limit);
-    let order = arguments.slurm_gpu_order.map(|order| match order {
-        GpuOrder::Pci => SlurmOrder::Pci,
-        GpuOrder::Minor => SlurmOrder::Minor,
-    });
-    let finding_cards = before_job::inventory_of_job(&config, order);
+    let order = arguments.slurm_gpu_order.as_ref();
+    let slurms_count = ask_slurm_for_count(config.node.clone(), timetable);
+    let finding_cards = before_job::inventory_of_job(&config, order, slurms_count);
     let inventory = timeout_at(timetable.stop_load(), finding_cards)
         .await
         .ok()
@@ -132,6 +131,15 @@ async fn check_and_tell(
         output::error(&error);
     }
     Ok(())
+}
+
+async fn ask_slurm_for_count(node: String, timetable: Timetable) -> Option<usize> {
+    let name = std::env::var("SLURMD_NODENAME").unwrap_or(node);
+    let asking = tokio::task::spawn_blocking(move || launcher::whole_cards_of_node(&name));
+    timeout_at(timetable.make_way_for_retest(), asking)
+        .await
+        .ok()?
+        .ok()?
 }
 
 async fn test(
