@@ -227,7 +227,7 @@ def test_the_served_pages_lead_from_the_fleet_to_a_cards_history_and_its_run(pag
     expect(page.locator("tbody tr").first).to_contain_text("memory-stuck-bit")
     expect(page.locator("#simulated")).to_be_visible()
     picture(page, "served-history")
-    page.click("text=Run 2")
+    page.click("#events >> text=Run 2")
     expect(page.locator("dialog")).to_contain_text("Temperature, C")
 
 

@@ -33,7 +33,7 @@ const FINAL_STATUSES: [StatusCode; 4] = [
 
 /// The hosts of Teams' Workflows hooks end in one of these.
 const TEAMS_DOMAINS: [&str; 2] = [".logic.azure.com", ".api.powerplatform.com"];
-/// Any other URL that ends in this gets Teams' body too. A fragment is never sent.
+/// A URL that ends in this gets Teams' card alone. A fragment is never sent.
 const TEAMS_FRAGMENT: &str = "#teams";
 
 /// The URL that new findings are posted to.
@@ -50,16 +50,18 @@ enum Receiver {
     GoogleChat,
     /// It shows an Adaptive Card.
     Teams,
+    /// It may be Teams, or a site's own flow on the same hosts. It is sent the card and the fields.
+    Workflow,
     Other,
 }
 
 impl Receiver {
     fn of(url: &str, host: &str) -> Self {
         let host = host.to_ascii_lowercase();
-        if url.ends_with(TEAMS_FRAGMENT)
-            || TEAMS_DOMAINS.iter().any(|domain| host.ends_with(domain))
-        {
+        if url.ends_with(TEAMS_FRAGMENT) {
             Self::Teams
+        } else if TEAMS_DOMAINS.iter().any(|domain| host.ends_with(domain)) {
+            Self::Workflow
         } else if host == "chat.googleapis.com" {
             Self::GoogleChat
         } else {
@@ -171,6 +173,11 @@ impl Webhook {
         Ok(match self.receiver {
             Receiver::GoogleChat => json!({"text": message["text"]}).to_string(),
             Receiver::Teams => fleet_report::chat::for_teams(message)?.to_string(),
+            Receiver::Workflow => {
+                let card = fleet_report::chat::for_teams(message)?;
+                let parts = [message, &card].into_iter().filter_map(Value::as_object);
+                Value::Object(parts.flat_map(Clone::clone).collect()).to_string()
+            }
             Receiver::Other => message.to_string(),
         })
     }
@@ -234,6 +241,8 @@ mod tests {
                 is_teams,
                 "{url}"
             );
+            let has_fields = webhook.body(&message).unwrap().contains(r#""findings":"#);
+            assert_eq!(has_fields, !url.ends_with("#teams"), "{url}");
             assert!(!webhook.url.to_string().contains('#'));
         }
     }

@@ -10,7 +10,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use fleet_diagnosis::{CardChange, Evidence, Report};
 use fleet_platform::unix_ms;
-use fleet_proto::ids::{DeviceId, NodeName};
+use fleet_proto::ids::{DeviceId, MAX_CARDS, NodeName};
 use fleet_proto::{Inventory, LaterClaim, Outcome};
 
 use super::registry::Node;
@@ -23,6 +23,8 @@ pub struct CardClaims {
     hasher: RandomState,
     /// The hash of each UUID, with a node that lists it or did. Its inventory says which.
     listings: BTreeSet<(u64, NodeName)>,
+    /// The UUIDs in each node's last survey that were another node's at that time.
+    false_in_survey: BTreeMap<NodeName, Vec<String>>,
 }
 
 /// What settling one inventory's claims has led to.
@@ -151,14 +153,41 @@ impl CardClaims {
         }
     }
 
-    /// The cards of a run whose UUIDs belong to other nodes. A run has them as their agents gave them.
+    /// Notes which claims of a survey are false, once the node's own inventory has been settled.
+    ///
+    /// This cannot wait for the run's end, by which time a card may really have moved.
+    pub fn note_survey(&mut self, nodes: &Nodes, name: &str, surveyed: &Inventory) {
+        let settled = nodes.get(name).map(|node| &node.inventory);
+        let is_false = |uuid: &String| {
+            let is_its_own = settled.is_some_and(|settled| lists(settled, uuid));
+            !is_its_own && self.rivals(nodes, name, uuid).next().is_some()
+        };
+        let uuids = surveyed
+            .gpus
+            .iter()
+            .take(MAX_CARDS)
+            .map(|gpu| gpu.uuid.clone());
+        let false_uuids: Vec<_> = uuids.filter(is_false).collect();
+        if false_uuids.is_empty() {
+            self.false_in_survey.remove(name);
+        } else {
+            self.false_in_survey.insert(name.into(), false_uuids);
+        }
+    }
+
+    /// The cards of a run that gave another node's UUID. A run has them as their agents gave them.
     pub fn impostors(&self, nodes: &Nodes, evidence: &Evidence) -> BTreeSet<DeviceId> {
         let mut impostors = BTreeSet::new();
         for (name, in_run) in &evidence.nodes {
-            let settled = nodes.get(name).map(|node| &node.inventory);
+            let false_uuids = self.false_in_survey.get(name);
             for gpu in &in_run.inventory.gpus {
-                let is_its_own = settled.is_some_and(|settled| lists(settled, &gpu.uuid));
-                if !is_its_own && self.rivals(nodes, name, &gpu.uuid).next().is_some() {
+                // Of the two, only a dispute outlasts a restart of the coordinator.
+                let claim = nodes
+                    .get(name)
+                    .and_then(|node| later_claim(&node.inventory, &gpu.uuid));
+                if claim.is_some_and(|claim| claim.disputed)
+                    || false_uuids.is_some_and(|uuids| uuids.contains(&gpu.uuid))
+                {
                     impostors.insert(DeviceId::gpu(name, gpu.index));
                 }
             }
@@ -270,12 +299,40 @@ mod tests {
         }
     }
 
+    /// The impostors of a run with these surveys, if these agents join before it ends.
+    fn impostors(
+        surveys: &[(&str, &str)],
+        start_id: &str,
+        joins: &[(&str, &str)],
+    ) -> Vec<DeviceId> {
+        let mut registry = play("a:x b:y");
+        let inventory = |&(name, card): &(&str, &str)| hello(name, card).inventory.unwrap();
+        let surveys: Vec<_> = surveys.iter().map(inventory).collect();
+        for survey in &surveys {
+            registry.refresh(&survey.node, start_id, survey);
+        }
+        for (name, card) in joins {
+            let joined = registry.join(&hello(name, card), mpsc::channel(1).0, Instant::now());
+            joined.unwrap();
+        }
+        Vec::from_iter(registry.impostors(&Evidence::new(surveys)))
+    }
+
     #[test]
-    fn a_claim_that_is_made_only_in_a_run_is_found_too() {
-        let registry = play("a:x b:y c:z");
-        let surveys = [("a", "x"), ("b", "x"), ("c", "new")];
-        let surveys = surveys.map(|(name, card)| hello(name, card).inventory.unwrap());
-        let impostors = registry.impostors(&Evidence::new(surveys));
-        assert_eq!(Vec::from_iter(impostors), [DeviceId::gpu("b", 0)]);
+    fn a_false_claim_in_a_survey_counts_even_if_it_is_withdrawn_or_never_reaches_the_registry() {
+        let surveys = [("a", "x"), ("b", "x")];
+        let claimant = [DeviceId::gpu("b", 0)];
+        assert_eq!(impostors(&surveys, "start", &[]), claimant);
+        assert_eq!(impostors(&surveys, "start", &[("b", "y")]), claimant);
+        assert_eq!(impostors(&surveys, "earlier", &[]), claimant);
+    }
+
+    #[test]
+    fn a_card_that_is_moved_before_its_run_ends_keeps_its_results() {
+        let swap = [("a", "new"), ("b", "x")];
+        assert_eq!(
+            impostors(&[("a", "x")], "start", &swap),
+            [] as [DeviceId; 0]
+        );
     }
 }

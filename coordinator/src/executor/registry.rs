@@ -294,6 +294,11 @@ impl Registry {
     /// A survey renews what the hello said of the hardware. The name and labels stay as they were
     /// checked.
     pub fn refresh(&mut self, name: &str, start_id: &str, surveyed: &Inventory) {
+        self.renew_inventory(name, start_id, surveyed);
+        self.claims.note_survey(&self.nodes, name, surveyed);
+    }
+
+    fn renew_inventory(&mut self, name: &str, start_id: &str, surveyed: &Inventory) {
         let Some(node) = self.nodes.get(name) else {
             return;
         };

@@ -13,6 +13,8 @@ struct Group<'a> {
     node: Option<&'a str>,
     setup: u64,
     software: u32,
+    /// That of the baseline. Peers that have already had the new driver cannot show what it does.
+    earlier_software: u32,
     figure: Figure,
 }
 
@@ -36,6 +38,9 @@ fn groups_of<'a>(sample: &Sample<'a>, figure: Figure) -> [Group<'a>; 2] {
         node,
         setup: sample.setup,
         software: sample.software,
+        earlier_software: sample
+            .baseline
+            .map_or(sample.software, |baseline| baseline.software),
         figure,
     })
 }

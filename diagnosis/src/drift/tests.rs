@@ -120,6 +120,17 @@ fn a_new_driver_moves_the_baseline_by_what_it_did_to_the_peers() {
 }
 
 #[test]
+fn a_card_that_misses_the_first_run_under_a_slower_driver_learns_anew() {
+    let mut node = after_five_runs(&speeds(&[100.0; 8]));
+    let before_the_upgrade = node.baselines[0].clone();
+    node.software += 1;
+    node.test(speeds(&[90.0; 8]));
+    node.baselines[0] = before_the_upgrade;
+    assert_eq!(node.repeat(5, &speeds(&[90.0; 8])), None);
+    assert_eq!(node.repeat(3, &speeds(&[90.0; 8])), Some(Steady));
+}
+
+#[test]
 fn a_lone_card_learns_anew_under_a_new_driver_unless_it_had_drifted() {
     let mut node = after_five_runs(&speeds(&[100.0]));
     node.software += 1;

@@ -75,7 +75,8 @@ fn evidence(figure: &ComparedFigure) -> String {
 
 fn how_to_accept(card: &Target<'_>) -> String {
     format!(
-        "If the change is intended, accept it with `fleetctl ack {} --new-baseline --reason TEXT`.",
+        "Only a like test clears this. If the change is intended, or once the card has another slot \
+         or other settings, run `fleetctl ack {} --new-baseline --reason TEXT`.",
         card.id
     )
 }

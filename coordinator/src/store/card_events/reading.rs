@@ -1,8 +1,8 @@
 //! The SQL that reads cards' histories.
 //!
 //! The table grows with every run and is kept for ever, so what is asked of one card or one node
-//! goes through an index. In the statements, kind 1 is a sighting, 6 a measurement, 7 a removal and
-//! 8 a new baseline.
+//! goes through an index. In the statements, kind 1 is a sighting, 2 a pass, 3 a fault, 6 a
+//! measurement, 7 a removal and 8 a new baseline.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -60,10 +60,18 @@ fn baselines_statement(rows: usize, run: &Run) -> String {
 }
 
 impl Store {
-    /// The events of all cards, oldest first, without their measurements.
+    /// The events that `analyze` weighs, of all cards and oldest first.
+    ///
+    /// Each run adds a measurement and a pass for every card. So this has no measurements, and only
+    /// the last pass of a card that has never had a fault.
     pub async fn card_events(&self) -> Result<Vec<CardEvent>> {
-        let all = "SELECT event FROM card_events WHERE kind <> 6 ORDER BY at_ms, number";
-        self.messages(query_scalar(all)).await
+        let weighed = "SELECT event FROM card_events WHERE number IN (
+                SELECT number FROM card_events WHERE kind NOT IN (2, 6)
+                UNION ALL SELECT MAX(number) FROM card_events WHERE kind = 2 GROUP BY uuid
+                UNION ALL SELECT number FROM card_events
+                    WHERE kind = 2 AND uuid IN (SELECT uuid FROM card_events WHERE kind = 3))
+            ORDER BY at_ms, number";
+        self.messages(query_scalar(weighed)).await
     }
 
     /// The events of one card or port, oldest first, with its last `measurements` measurements.

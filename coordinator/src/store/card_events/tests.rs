@@ -138,10 +138,31 @@ async fn a_card_is_found_by_any_of_its_names(store: &Store) {
     }
 }
 
+async fn analyze_gets_old_passes_only_of_cards_that_have_had_a_fault(store: &Store) {
+    let verdict = |(run, card, kind): (u64, usize, Kind)| CardEvent {
+        kind: kind.into(),
+        uuid: uuid(card),
+        run,
+        ..CardEvent::default()
+    };
+    let verdicts = [
+        (21, 1, Kind::Passed),
+        (22, 1, Kind::Passed),
+        (23, 2, Kind::Passed),
+        (24, 2, Kind::Fault),
+        (25, 2, Kind::Passed),
+    ];
+    store.add_card_events(&verdicts.map(verdict)).await.unwrap();
+    let events = store.card_events().await.unwrap();
+    let runs = events.iter().map(|event| event.run).filter(|&run| run > 20);
+    assert_eq!(Vec::from_iter(runs), [22, 23, 24, 25]);
+}
+
 async fn suite(database: Database) {
     let store = Store::open(&database).await.unwrap();
     a_run_keeps_its_baselines_whatever_comes_later(&store).await;
     a_card_is_found_by_any_of_its_names(&store).await;
+    analyze_gets_old_passes_only_of_cards_that_have_had_a_fault(&store).await;
 }
 
 #[tokio::test]
