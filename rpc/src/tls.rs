@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{fmt, str::FromStr};
 
@@ -15,7 +15,7 @@ use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{DigitallySignedStruct, NamedGroup, RootCertStore, SignatureScheme};
 use tonic::transport::{ClientTlsConfig, Endpoint, Identity};
 
 /// The name in every coordinator's certificate. The CA tells fleets apart, so any address may lead
@@ -66,6 +66,21 @@ impl fmt::Display for Pin {
 /// The cryptography of every TLS connection that fleetctl makes or takes.
 pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+/// Has this process's clients offer X25519 for the key exchange, which is as strong as the
+/// certificates' keys. The provider's first choice is P-384, whose arithmetic is most of a
+/// handshake's time, and after a restart a coordinator has to shake hands with its whole fleet.
+fn prefer_x25519() {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        let mut provider = provider();
+        provider
+            .kx_groups
+            .sort_by_key(|group| group.name() != NamedGroup::X25519);
+        // tonic takes a provider only as the default of the whole process.
+        provider.install_default().ok();
+    });
 }
 
 fn algorithms() -> WebPkiSupportedAlgorithms {
@@ -164,6 +179,7 @@ impl Tls {
         endpoint: Endpoint,
         handshake: Duration,
     ) -> Result<Endpoint, tonic::transport::Error> {
+        prefer_x25519();
         let mut config = ClientTlsConfig::new()
             .domain_name(SERVER_NAME)
             .timeout(handshake);
@@ -221,5 +237,33 @@ impl Key {
         let tls = Tls::of(pem.clone())
             .ok_or_else(|| io::Error::other("the coordinator gave no certificate"))?;
         write_private(path, pem.as_bytes()).map(|()| tls)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_client_opens_its_handshake_with_an_x25519_key() {
+        // An entry of TLS's key_share: the group's number, and then the length of its key.
+        const X25519_SHARE: [u8; 4] = [0x00, 0x1d, 0x00, 0x20];
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = crate::Address::Tls(listener.local_addr().unwrap().to_string());
+        let tls = Tls {
+            pin: Pin::of(b""),
+            identity: None,
+        };
+        tokio::spawn(async move { address.connect(Some(&tls)).await });
+
+        let (mut stream, _) = listener.accept().await.unwrap();
+        let mut record_header = [0; 5];
+        stream.read_exact(&mut record_header).await.unwrap();
+        let length = u16::from_be_bytes([record_header[3], record_header[4]]);
+        let mut hello = vec![0; length.into()];
+        stream.read_exact(&mut hello).await.unwrap();
+        assert!(hello.windows(4).any(|bytes| bytes == X25519_SHARE));
     }
 }
