@@ -1,6 +1,6 @@
 //! Nodes that come back, and tasks whose agents never will.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use fleet_proto::coordinator_message::Message as Order;
@@ -110,11 +110,17 @@ impl Executor {
         // Working it out takes a look at every node. All that are given up in one tick fell silent
         // together, so they share it.
         let mut silence = None;
+        // A node has many tasks, and to find it among thousands is most of this loop's work.
+        let mut found = HashMap::new();
 
         for active in self.runs.values() {
             for (id, task) in &active.open {
-                let node = self.registry.nodes.get(&task.node);
-                let away = node.map_or(Some(Duration::MAX), |node| node.away(now));
+                let absence = found.entry(&task.node).or_insert_with(|| {
+                    let node = self.registry.nodes.get(&task.node);
+                    let away = node.map_or(Some(Duration::MAX), |node| node.away(now));
+                    (away, node.and_then(|node| node.fell_silent()))
+                });
+                let (away, fell_silent) = *absence;
                 let ending = match away {
                     // A cancel does not wait for a node that is away: its lease stops the load
                     // there.
@@ -136,17 +142,12 @@ impl Executor {
                     None if active.run.insists() && !self.holds.allow(&task.node) => {
                         continue;
                     }
-                    Some(away) if away > give_up => {
-                        match node.and_then(|node| node.fell_silent()) {
-                            Some(since) if task.device.is_some() => silence
-                                .get_or_insert_with(|| ending_of_silence(&self.registry, since))
-                                .clone(),
-                            _ => Ending::new(
-                                Kind::Unreachable,
-                                "the agent went away during the test",
-                            ),
-                        }
-                    }
+                    Some(away) if away > give_up => match fell_silent {
+                        Some(since) if task.device.is_some() => silence
+                            .get_or_insert_with(|| ending_of_silence(&self.registry, since))
+                            .clone(),
+                        _ => Ending::new(Kind::Unreachable, "the agent went away during the test"),
+                    },
                     _ if now > task.since + task.deadline + 2 * give_up => {
                         self.registry
                             .send(&task.node, Order::StopTask(id.to_string()), now);
