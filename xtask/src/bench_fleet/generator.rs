@@ -21,13 +21,15 @@ use tokio::time::{Instant, sleep};
 use super::model::{ModelAgent, hardware};
 
 /// Nodes are switched on one after the other, this far apart.
-const BOOT_INTERVAL: Duration = Duration::from_millis(8);
+const BOOT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What one node has been through. Its times are Unix milliseconds, and 0 for never.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct NodeRecord {
     /// When the coordinator first spoke on the node's newest stream, which renews its leases.
     pub answered_ms: u64,
+    /// When it was first acknowledged events that had waited for that stream, if any had.
+    pub events_taken_ms: u64,
     /// When it was sent its first task.
     pub started_ms: u64,
     /// When its last task ended.
@@ -49,6 +51,8 @@ struct Node {
     outbox: Outbox,
     stream: Option<mpsc::Sender<AgentMessage>>,
     is_stream_answered: bool,
+    /// Events were waiting when the stream opened, and none has been acknowledged yet.
+    has_backlog: bool,
     last_heard_ms: Option<u64>,
     record: SharedRecord,
 }
@@ -62,6 +66,7 @@ impl Node {
             outbox: Outbox::new(format!("{:032x}", fastrand::u128(..)), &[]),
             stream: None,
             is_stream_answered: false,
+            has_backlog: false,
             last_heard_ms: None,
             record,
         }
@@ -75,6 +80,7 @@ impl Node {
                 stream.try_send(hello).ok();
                 self.stream = Some(stream);
                 self.is_stream_answered = false;
+                self.has_backlog = !self.outbox.is_empty();
             }
             LinkEvent::Received(received) => {
                 let now_ms = unix_ms();
@@ -92,6 +98,10 @@ impl Node {
         let mut record = lock(&self.record);
         if !std::mem::replace(&mut self.is_stream_answered, true) {
             record.answered_ms = now_ms;
+        }
+        if self.has_backlog && matches!(order, Some(Order::Acknowledged(1..))) {
+            self.has_backlog = false;
+            record.events_taken_ms = now_ms;
         }
         if record.started_ms == 0 && matches!(order, Some(Order::Start(_))) {
             record.started_ms = now_ms;

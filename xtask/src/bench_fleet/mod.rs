@@ -52,6 +52,8 @@ struct Figures {
     store_mib: u64,
     /// From the kill until the last node heard from the new coordinator.
     all_back_after: Duration,
+    /// From the kill until the last node that had events waiting was acknowledged some.
+    events_taken_after: Duration,
     report_delay: Duration,
     slowest_listing: Duration,
     whole_run: Duration,
@@ -72,6 +74,7 @@ impl Figures {
   Peak memory               {:.0} MiB
   Report after last test    {:.1?}
   All back after a restart  {:.1?}
+  All storing events again  {:.1?}
   Longest silence           {:.1?}
   Coordinator's CPU         {:.0} s
   Generators' CPU           {:.0} s
@@ -83,6 +86,7 @@ impl Figures {
             self.coordinator.peak_mib,
             self.report_delay,
             self.all_back_after,
+            self.events_taken_after,
             self.longest_silence(),
             self.coordinator.cpu_seconds,
             self.generators.cpu_seconds,
@@ -199,11 +203,14 @@ fn measure(folder: &Path, nodes: usize, stagger_ms: Option<u64>) -> Result<Figur
     let records = generators.records()?;
     let last_end_ms = records.iter().map(|node| node.ended_ms).max();
     let last_end = std::time::UNIX_EPOCH + Duration::from_millis(last_end_ms.unwrap_or(0));
+    let last_taken_ms = records.iter().map(|node| node.events_taken_ms).max();
+    let taken_after_ms = last_taken_ms.unwrap_or(0).saturating_sub(killed_ms);
     Ok(Figures {
         coordinator: coordinator.stop()?,
         generators: generators.stop()?,
         store_mib: fs::metadata(folder.join("fleet.db"))?.len() >> 20,
         all_back_after,
+        events_taken_after: Duration::from_millis(taken_after_ms),
         report_delay: written.duration_since(last_end).context("no report")?,
         slowest_listing: slowest_before.max(slowest_after),
         whole_run,
