@@ -48,6 +48,9 @@ def test_promtool_accepts_the_endpoint_and_the_rules(site):
         text = answer.read().decode()
     check_metrics(text)
     assert re.search(r'gpu_verdict{Hostname="n02",.*gpu="0",UUID="GPU-.*pci_bus_id="00000000:1A.*"fail"} 1', text)
+    with urllib.request.urlopen(f"{site.url}/metrics?measurements=false") as answer:
+        short = answer.read().decode()
+    assert "gpu_speed" in text and "gpu_speed" not in short and "gpu_verdict" in short
     run("promtool", "check", "rules", MONITORING / "alerts.yml")
     run("promtool", "test", "rules", MONITORING / "alerts.test.yml")
 

@@ -56,7 +56,7 @@ pub(super) async fn answer(
             Lane::Pages
         };
         place.wait_for_turn(lane).await;
-        route(services, path, &selection_in(request), reply).await
+        route(services, path, request, reply).await
     };
     let mut response = answering
         .await
@@ -85,12 +85,13 @@ fn selection_in(request: &Parts) -> String {
 async fn route(
     services: &Services,
     path: &str,
-    selection: &str,
+    request: &Parts,
     reply: Reply,
 ) -> Result<Response, Status> {
+    let selection = &selection_in(request);
     match first_part(path) {
         ("" | "fleet", "") => fleet_page(services, selection, reply).await,
-        ("metrics", "") if !reply.json => metrics_page(services, reply).await,
+        ("metrics", "") if !reply.json => metrics_page(services, request, reply).await,
         ("runs", "") => runs_page(services, reply).await,
         ("runs", id) => run_page(services, id, reply).await,
         ("nodes", "") => nodes_page(services, selection, reply).await,
@@ -120,10 +121,21 @@ async fn fleet_page(
     services.fleet_view(selection, render).await
 }
 
-async fn metrics_page(services: &Services, reply: Reply) -> Result<Response, Status> {
+/// With `?measurements=false` it leaves out the cards' figures, which are most of its size.
+async fn metrics_page(
+    services: &Services,
+    request: &Parts,
+    reply: Reply,
+) -> Result<Response, Status> {
+    let mut parameters = request.uri.query().unwrap_or_default().split('&');
+    let write = if parameters.any(|parameter| parameter == "measurements=false") {
+        metrics::without_measurements
+    } else {
+        metrics::of_report
+    };
     let of_coordinator = coordinator_metrics(services).await?;
     let render = move |report| {
-        let text = metrics::of_report(&report, unix_ms()) + &of_coordinator;
+        let text = write(&report, unix_ms()) + &of_coordinator;
         reply.text(metrics::CONTENT_TYPE, &text)
     };
     services.fleet_view("all", render).await

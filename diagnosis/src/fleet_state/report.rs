@@ -67,7 +67,9 @@ impl FleetState {
             faults.extend(part.faults);
         }
 
-        faults.extend(self.faults_of_leaves(&devices, now));
+        let faults_of_leaves = self.faults_of_leaves(&devices, now);
+        inspection.inspect_leaves(&faults_of_leaves, &devices);
+        faults.extend(faults_of_leaves);
 
         let (acknowledged, mut findings): (Vec<_>, Vec<_>) =
             fault::join(faults).into_iter().partition(is_silenced);
@@ -136,6 +138,7 @@ impl FleetState {
         now: Time,
     ) -> NodePart {
         let mut faults = self.faults_of_node(&inventory.node, now);
+        let falls_short = inspection.inspect_node(inventory, &faults);
         let mut devices = Vec::new();
         for row in rows {
             let own_faults = self.faults_of_row(&row, now);
@@ -155,11 +158,8 @@ impl FleetState {
 
         let network = self.past_of_network(&inventory.node);
         let lacks_network = inspection.inspect_network(&inventory.node, network);
-        let of_network = lacks_network.then_some(Verdict::Untested);
-        let of_devices = devices
-            .iter()
-            .map(|device| device.verdict)
-            .chain(of_network);
+        let of_whole = (falls_short || lacks_network).then_some(Verdict::Untested);
+        let of_devices = devices.iter().map(|device| device.verdict).chain(of_whole);
         let of_faults = faults.iter().map(|fault| fault.verdict);
         let node = Node {
             name: inventory.node.clone(),

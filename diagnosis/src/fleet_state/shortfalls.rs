@@ -1,11 +1,12 @@
 //! Holds the devices of the fleet's report to a [`Requirement`], and writes the findings for those
 //! that fall short.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleet_proto::text::{count, suggested_word};
 use fleet_proto::{Inventory, hostlist};
 
+use super::fault::{Fault, is_silenced};
 use super::sign_off::{Past, RequiredSuite, Requirement, applying_to};
 use super::time::Time;
 use crate::commands::nodes_argument;
@@ -27,6 +28,8 @@ pub(super) struct Inspection<'a> {
     too_old: NodesByReason,
     /// The nodes whose network has not been tested as a whole, by the reason.
     networks: NodesByReason,
+    /// The nodes that fall short in a way that no device's row shows, by the reason.
+    nodes: NodesByReason,
 }
 
 /// An age in whole days if it is that, and otherwise as `--max-age` takes it.
@@ -47,6 +50,12 @@ fn reason_of(code: &str) -> String {
     }
 }
 
+/// With no driver at all, the cards on the bus have rows of their own.
+fn has_unlisted_card(node: &Inventory) -> bool {
+    let is_meant_to_see_all = node.restricted_by.is_empty() && node.driver_problem().is_none();
+    is_meant_to_see_all && node.pci_cards.len() > node.gpus.len()
+}
+
 impl<'a> Inspection<'a> {
     pub(super) fn new(requirement: &'a Requirement, now: Time) -> Self {
         Self {
@@ -56,6 +65,7 @@ impl<'a> Inspection<'a> {
             not_passed: NodesByReason::new(),
             too_old: NodesByReason::new(),
             networks: NodesByReason::new(),
+            nodes: NodesByReason::new(),
         }
     }
 
@@ -121,6 +131,46 @@ impl<'a> Inspection<'a> {
         true
     }
 
+    /// Returns whether a node falls short for a card that has no row, or for a silenced fault of
+    /// its own. `faults` are those that name the node itself.
+    pub(super) fn inspect_node(&mut self, node: &Inventory, faults: &[Fault]) -> bool {
+        let is_spoken_of = faults.iter().any(|fault| !is_silenced(&fault.finding));
+        if !self.requirement.is_given() || is_spoken_of {
+            return false;
+        }
+        let suite = self.requirement.suite.as_ref();
+        let covers_cards = suite.is_none_or(|suite| suite.gpus);
+        let why = match faults.first() {
+            Some(silenced) => reason_of(&silenced.finding.code),
+            None if covers_cards && has_unlisted_card(node) => {
+                "its PCI bus has a card that the driver does not list".into()
+            }
+            None => return false,
+        };
+        self.nodes.entry(why).or_default().push(node.node.clone());
+        true
+    }
+
+    /// Notes the silenced faults of leaf switches, if the suite tests the network.
+    pub(super) fn inspect_leaves(&mut self, faults: &[Fault], devices: &[Device]) {
+        let suite = self.suite.as_ref();
+        if suite.and_then(RequiredSuite::of_network).is_none() {
+            return;
+        }
+        for fault in faults.iter().filter(|fault| is_silenced(&fault.finding)) {
+            let leaves = &fault.finding.switches;
+            let is_behind_it = |device: &&Device| {
+                let leaf = device.port.as_ref().and_then(|port| port.leaf.as_ref());
+                let is_named = leaf.is_some_and(|leaf| leaves.contains(leaf));
+                device.port.is_some() && (leaves.is_empty() || is_named)
+            };
+            let behind = devices.iter().filter(is_behind_it);
+            let nodes: BTreeSet<_> = behind.map(|device| device.node.clone()).collect();
+            let why = format!("its switch has the finding {}", fault.finding.code);
+            self.networks.entry(why).or_default().extend(nodes);
+        }
+    }
+
     fn too_old(&self, ended: &str) -> Option<String> {
         let max_age_ms = self.requirement.max_age_ms?;
         let age_ms = self.now.ms_after(ended.parse().unwrap_or_default());
@@ -155,6 +205,7 @@ impl<'a> Inspection<'a> {
                 "device",
             ),
             self.finding(Code::SuiteNotPassed, &not_passed, &self.networks, "network"),
+            self.finding(Code::SuiteNotPassed, &not_passed, &self.nodes, "node"),
             self.finding(Code::PassTooOld, &too_old, &self.too_old, "device"),
         ];
         findings.into_iter().flatten().collect()

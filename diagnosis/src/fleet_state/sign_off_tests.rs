@@ -2,11 +2,11 @@
 
 use fleet_proto::{BurnInSpec, Expectations, NetworkSpec, Test, TestPlan, Thresholds};
 
-use super::network_fixture::Fleet;
+use super::network_fixture::{Draft, Fleet};
 use super::records::MOST_RECORDS;
 use super::tests::{BAD, DAY_MS, SOUND, Site, codes};
 use super::{FleetState, NodeStanding, Requirement, StateKey};
-use crate::{Acknowledgement, Cause, Report, Verdict, timestamp};
+use crate::{Acknowledgement, Cause, Code, CollectiveOutcome, Report, Verdict, timestamp};
 
 fn suite(name: &str, tests: &[Test], seconds: u64) -> BurnInSpec {
     let plan = |&test: &Test| TestPlan {
@@ -343,6 +343,49 @@ fn a_suite_with_the_network_needs_a_whole_and_uncapped_test_of_it() {
         "3 networks of n[2-4]: its best pass falls short: its rate was capped"
     );
     assert_eq!(reasons_after(&mut fleet, network, &[]), "");
+}
+
+#[test]
+fn a_card_that_the_driver_does_not_list_is_not_signed_off() {
+    let mut site = Site::new();
+    site.run(SOUND, long());
+    site.nodes[0].pci_cards.resize(3, Default::default());
+    assert_eq!(site.report_on_day(2).cause, Cause::None);
+    let report = site.sign_off(Some(long()), None, 2);
+    assert_eq!(codes(&report.findings), ["suite-not-passed"]);
+    assert_eq!(report.nodes[0].verdict, Verdict::Untested);
+}
+
+/// Whether a fleet is signed off for the network, after a test of it that `change` has spoilt and
+/// whose findings are silenced.
+fn is_network_signed_off(change: impl Fn(Draft) -> Draft) -> bool {
+    let mut fleet = Fleet::new();
+    let draft = change(fleet.draft("tcp rdma nccl across"));
+    fleet.end(&draft);
+    let silence = Acknowledgement {
+        by: "ann".into(),
+        reason: "known".into(),
+        until: timestamp(9 * DAY_MS),
+    };
+    let nodes = fleet.nodes();
+    fleet.state.acknowledge(&nodes, "n1", None, Some(&silence));
+    let required = requirement(Some(draft.spec), None);
+    let report = fleet.state.sign_off(&nodes, |_| true, &required, 0);
+    assert!(report.findings.iter().all(|it| it.is(Code::SuiteNotPassed)));
+    report.findings.is_empty()
+}
+
+#[test]
+fn neither_an_all_reduce_that_was_cut_short_nor_a_silenced_fault_is_signed_off() {
+    assert!(is_network_signed_off(|draft| draft));
+    assert!(!is_network_signed_off(|mut draft| {
+        let network = draft.report.network.as_mut().unwrap();
+        network.collectives[0].outcome = CollectiveOutcome::NotRun;
+        draft
+    }));
+    assert!(!is_network_signed_off(|draft| {
+        draft.blaming("n1", Code::AllReduceWrongSums, Verdict::Fail)
+    }));
 }
 
 #[test]

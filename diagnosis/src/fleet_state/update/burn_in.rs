@@ -14,6 +14,16 @@ use crate::{
     Trend, Verdict,
 };
 
+/// A run that waits for idle nodes may end weeks after a device's test, so its passes are dated
+/// from its start. A rolling test waits for nothing.
+fn dated(run: &Run, spec: &BurnInSpec) -> Tested {
+    let mut tested = tested_in(run, spec);
+    if run.when_idle().is_some() && run.rolling().is_none() {
+        tested.time = crate::timestamp(run.started_unix_ms);
+    }
+    tested
+}
+
 /// What the updates of one burn-in have in common.
 struct BurnIn<'a> {
     spec: &'a BurnInSpec,
@@ -105,7 +115,7 @@ impl<'a> BurnIn<'a> {
         Self {
             spec,
             findings,
-            tested: tested_in(run, spec),
+            tested: dated(run, spec),
             linked: report.links.iter().flat_map(|link| &link.devices).collect(),
             trends: report
                 .trends

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use fleet_proto::ids::DeviceId;
-use fleet_proto::{BurnInSpec, Inventory, NetworkSpec, Run, run};
+use fleet_proto::{BurnInSpec, Inventory, NetworkSpec, Run, hostlist, run};
 
 use super::burn_in::{kept_verdict, verdict_for};
 use super::run_findings::RunFindings;
@@ -16,8 +16,8 @@ use crate::fleet_state::ports::{PortRecord, listed};
 use crate::fleet_state::records::Record;
 use crate::fleet_state::traffic::{RunTraffic, TrafficCriteria};
 use crate::{
-    Cause, Code, Component, Device, DeviceKind, Evidence, Finding, Node, Property, Report, Tested,
-    Verdict,
+    Cause, Code, CollectiveOutcome, Component, Device, DeviceKind, Evidence, Finding, Node,
+    Property, Report, Tested, Verdict,
 };
 
 /// An all-reduce is judged beside one like node's, and its retest brings no more.
@@ -31,6 +31,8 @@ struct NetworkRun<'a> {
     tested: Tested,
     /// The devices and nodes of `--only`. It is empty if the run took all.
     chosen: HashSet<&'a String>,
+    /// The nodes of the all-reduces that did not run to their end.
+    cut_short: HashSet<String>,
     /// How many nodes the run reached.
     nodes: usize,
     /// It was not cancelled, so each leaf has had all of its flows.
@@ -59,6 +61,7 @@ pub(super) fn updates(
             ..tested_in(run, spec)
         },
         chosen: spec.only.iter().collect(),
+        cut_short: nodes_cut_short(report),
         nodes: evidence.nodes.values().filter(|node| node.surveyed).count(),
         is_finished: run.state() == run::State::Finished,
     };
@@ -85,6 +88,14 @@ pub(super) fn updates(
     let leaves: BTreeSet<_> = test.traffic.leaves().chain(findings.leaves()).collect();
     updates.extend(leaves.into_iter().map(|leaf| test.update_of_leaf(leaf)));
     updates
+}
+
+fn nodes_cut_short(report: &Report) -> HashSet<String> {
+    let all_reduces = report.network.iter().flat_map(|it| &it.collectives);
+    all_reduces
+        .filter(|all_reduce| all_reduce.outcome == CollectiveOutcome::NotRun)
+        .flat_map(|all_reduce| hostlist::expand(&all_reduce.nodes).unwrap_or_default())
+        .collect()
 }
 
 /// A node's inventory, with nothing but its ports.
@@ -187,7 +198,8 @@ impl NetworkRun<'_> {
         let ports = self.traffic.ports_of(&node.name);
         let is_chosen_whole = self.chosen.is_empty() || self.chosen.contains(&node.name);
         let were_given = !ports.is_empty() && ports.iter().all(|port| record::was_given(port));
-        if !(self.is_finished && is_chosen_whole && were_given) {
+        let is_finished = self.is_finished && !self.cut_short.contains(&node.name);
+        if !(is_finished && is_chosen_whole && were_given) {
             return None;
         }
         // A port that failed has a finding of its own, and its retest need not take the others.
