@@ -125,9 +125,21 @@ fn first_pass<'a>(
         true
     });
 
-    // A survey comes just before its node's turn, so that it shows who is using the node then.
+    start_nodes(not_begun, around, gate, &mut plan);
+    plan
+}
+
+/// Surveys as many of the nodes as the stagger and the limits let start.
+///
+/// A survey comes just before its node's turn, so that it shows who is using the node then.
+pub(super) fn start_nodes<'a>(
+    nodes: Vec<&'a NodeEvidence>,
+    around: &Surroundings<'_>,
+    gate: &mut Gate<'a>,
+    plan: &mut Plan,
+) {
     let mut starts_left = around.starts;
-    for node in not_begun {
+    for node in nodes {
         if starts_left == 0 {
             plan.waiting = true;
             break;
@@ -138,7 +150,6 @@ fn first_pass<'a>(
         }
     }
     plan.waiting |= gate.is_holding_back();
-    plan
 }
 
 /// After a node's survey, the tests of its devices. After those, the tests of its links.

@@ -10,7 +10,7 @@ use fleet_proto::ids::NodeName;
 use fleet_proto::{BurnInSpec, WhenIdle};
 
 use super::gate::Gate;
-use super::{Plan, Presence, Step, Surroundings, burn_in, retest, tasks};
+use super::{Plan, Presence, Step, Surroundings, burn_in, retest};
 
 pub fn next(
     spec: &BurnInSpec,
@@ -50,18 +50,7 @@ pub fn next(
         }
     });
 
-    let mut starts_left = around.starts;
-    for node in ready_to_start {
-        if starts_left == 0 {
-            plan.waiting = true;
-            break;
-        }
-        if gate.admit(&[node]) {
-            plan.steps.push(Step::single(tasks::survey(node)));
-            starts_left -= 1;
-        }
-    }
-    plan.waiting |= gate.is_holding_back();
+    burn_in::start_nodes(ready_to_start, around, &mut gate, &mut plan);
     plan
 }
 

@@ -360,6 +360,7 @@ fn a_card_that_the_driver_does_not_list_is_not_signed_off() {
 /// whose findings are silenced.
 fn is_network_signed_off(change: impl Fn(Draft) -> Draft) -> bool {
     let mut fleet = Fleet::new();
+    fleet.pass("gpu");
     let draft = change(fleet.draft("tcp rdma nccl across"));
     fleet.end(&draft);
     let silence = Acknowledgement {

@@ -123,7 +123,7 @@ fn a_node_whose_agent_restarts_in_its_test_starts_again() {
 fn what_cannot_wait_for_idle_nodes_is_refused() {
     let cluster = cluster(&[PAIR]);
     run(&cluster, "burn-in --nodes all --when-idle --devices all")
-        .is_refused_with(ERROR)
+        .is_refused_with(USAGE)
         .says("cannot test the network");
     run(&cluster, "burn-in --nodes all --max-wait 1h").is_refused_with(USAGE);
     for (flags, why) in [
