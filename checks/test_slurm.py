@@ -422,9 +422,7 @@ def test_a_signal_that_slurm_sends_to_every_process_reaches_a_recorded_job_once(
     )
     started, signals = slurm.home / "started", slurm.home / "signals"
     places = [f"--record-dir={slurm.home}/recordings", f"--data-dir={slurm.home}/store"]
-    # The shell is the task, so `record` can tell that the signal went to more than the tasks.
-    shell = ["sh", "-c", 'trap : USR1; "$@"; exit', "sh"]
-    srun = ["srun", f"--chdir={slurm.home}", *shell, FLEETCTL, "record", *places, "--", sys.executable, job]
+    srun = ["srun", f"--chdir={slurm.home}", FLEETCTL, "record", *places, "--", sys.executable, job]
     with service(slurm.home / "srun.log", *srun, env=slurm.env):
         eventually("the job runs", lambda: started.exists() and started.read_text())
         for sent in range(1, 6):

@@ -13,8 +13,8 @@ pub(crate) fn held_by_the_driver(pci_cards: &[PciCard]) -> Vec<&PciCard> {
 
 /// Numbers the cards by their place on the PCI bus. If the bus does not show one, none is changed.
 ///
-/// A card that is lost gives no address. If its neighbours leave it one place, it has that. Otherwise
-/// it gets a number past the last card's, since any other could blame a sound card.
+/// A card that is lost gives no address, and may have left the bus. It gets a number past the last
+/// card's, since any other could blame a sound card.
 pub(crate) fn renumber(gpus: &mut [Gpu], pci_cards: &[PciCard]) {
     let on_the_bus = held_by_the_driver(pci_cards);
     if gpus.len() >= on_the_bus.len() {
@@ -29,37 +29,13 @@ pub(crate) fn renumber(gpus: &mut [Gpu], pci_cards: &[PciCard]) {
         }
         places.push(place);
     }
-    let mut next_unused = on_the_bus.len();
-    for (position, gpu) in gpus.iter_mut().enumerate() {
-        match only_place(&places, position, on_the_bus.len()) {
-            Some(place) => {
-                gpu.index = place as u32;
-                gpu.pci_address = on_the_bus[place].address.clone();
-            }
-            None => {
-                gpu.index = next_unused as u32;
-                next_unused += 1;
-            }
+    let mut next_unused = pci_cards.len();
+    for (gpu, place) in gpus.iter_mut().zip(places) {
+        gpu.index = place.unwrap_or(next_unused) as u32;
+        if place.is_none() {
+            next_unused += 1;
         }
     }
-}
-
-/// The place of the card at this position in NVML's list, if the known places leave just one. NVML
-/// lists cards in the order of the bus.
-fn only_place(places: &[Option<usize>], position: usize, cards_on_bus: usize) -> Option<usize> {
-    if places[position].is_some() {
-        return places[position];
-    }
-    let mut lowest = position;
-    let mut highest = cards_on_bus - (places.len() - position);
-    for (other, place) in places.iter().enumerate() {
-        match place {
-            Some(place) if other < position => lowest = lowest.max(place + (position - other)),
-            Some(place) => highest = highest.min(place.checked_sub(other - position)?),
-            None => {}
-        }
-    }
-    (lowest == highest).then_some(lowest)
 }
 
 #[cfg(test)]
@@ -97,11 +73,11 @@ mod tests {
     }
 
     #[test]
-    fn a_lost_card_has_its_own_number_or_one_that_no_card_has() {
-        assert_eq!(numbers(&["c", ""]), [1, 2]);
-        assert_eq!(numbers(&["", "c"]), [0, 1]);
+    fn a_lost_card_has_a_number_that_no_card_has() {
+        assert_eq!(numbers(&["c", ""]), [1, 4]);
+        assert_eq!(numbers(&["", "c"]), [4, 1]);
         assert_eq!(numbers(&["a", "", "d"]), [0, 1, 2]);
-        assert_eq!(numbers(&["", "d"]), [3, 2]);
-        assert_eq!(numbers(&["", ""]), [3, 4]);
+        assert_eq!(numbers(&["", "d"]), [4, 2]);
+        assert_eq!(numbers(&["", ""]), [4, 5]);
     }
 }

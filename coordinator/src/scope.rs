@@ -117,27 +117,36 @@ pub fn check_when_idle(spec: &RunSpec) -> Result<bool, Status> {
     Ok(true)
 }
 
-/// The known nodes that are selected, and a bare entry for each expected node that is absent.
+/// The known nodes that are selected. It may also name those that are `expected`.
+pub fn select<'a>(
+    nodes: &str,
+    expected: &BTreeSet<String>,
+    known: &[&'a Inventory],
+) -> Result<Vec<&'a Inventory>, Status> {
+    let selection: Selection = nodes
+        .parse()
+        .map_err(|why| Status::invalid_argument(format!("--nodes: {why}")))?;
+    check_names(&selection, &names_of(known), expected)?;
+    check_labels(&selection, known)?;
+    let is_selected = |node: &&Inventory| selection.admits(&node.node, &node.labels);
+    Ok(known.iter().copied().filter(is_selected).collect())
+}
+
+fn names_of<'a>(nodes: &[&'a Inventory]) -> BTreeSet<&'a str> {
+    nodes.iter().map(|node| &*node.node).collect()
+}
+
+/// Copies of the selected nodes, and a bare entry for each expected node that is absent.
 pub fn resolve(
     nodes: &str,
     expect_nodes: &str,
     known: &[&Inventory],
 ) -> Result<Vec<Inventory>, Status> {
-    let selection: Selection = nodes
-        .parse()
-        .map_err(|why| Status::invalid_argument(format!("--nodes: {why}")))?;
     let expected = Selection::parse_names(expect_nodes)
         .map_err(|why| Status::invalid_argument(format!("--expect-nodes: {why}")))?;
-    let known_names: BTreeSet<&str> = known.iter().map(|node| &*node.node).collect();
-    check_names(&selection, &known_names, &expected)?;
-    check_labels(&selection, known)?;
-
-    let mut resolved = Vec::new();
-    for &node in known {
-        if selection.admits(&node.node, &node.labels) {
-            resolved.push(node.clone());
-        }
-    }
+    let selected = select(nodes, &expected, known)?;
+    let mut resolved: Vec<_> = selected.into_iter().cloned().collect();
+    let known_names = names_of(known);
     for node in expected {
         if !known_names.contains(node.as_str()) {
             resolved.push(Inventory {

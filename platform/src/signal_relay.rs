@@ -106,15 +106,20 @@ fn went_to_whole_job(origin: &Origin) -> bool {
     };
     let title = processes::command(sender.pid as u32).unwrap_or_default();
     let is_parent = getppid().is_some_and(|parent| parent.as_raw_pid() == sender.pid);
-    is_slurms_broadcast(&title.join(" "), is_parent)
+    let is_tracked_by_cgroup = cgroups("self") != cgroups(&sender.pid.to_string());
+    is_slurms_broadcast(&title.join(" "), is_parent && is_tracked_by_cgroup)
 }
 
-/// `title` is the sender's, such as `slurmstepd: [12.0]`. By default Slurm signals only a step's
-/// tasks, which are its children. If it has signalled any other process, it has signalled them all.
+fn cgroups(process: &str) -> Option<String> {
+    std::fs::read_to_string(format!("/proc/{process}/cgroup")).ok()
+}
+
+/// `title` is the sender's, such as `slurmstepd: [12.0]`.
 ///
-/// A task cannot tell which it was, and a signal that comes twice does less harm than none.
-fn is_slurms_broadcast(title: &str, is_parent: bool) -> bool {
-    title.starts_with("slurmstepd: [") && !is_parent
+/// Where Slurm tracks a step by a cgroup, as it does by default, it signals only the tasks, which
+/// are its children. Its other trackers signal every process, and leave a task in Slurm's own cgroup.
+fn is_slurms_broadcast(title: &str, is_task_in_a_cgroup: bool) -> bool {
+    title.starts_with("slurmstepd: [") && !is_task_in_a_cgroup
 }
 
 /// Makes a write past `ulimit -f` fail, where it would otherwise end this process.
@@ -153,7 +158,7 @@ mod tests {
     use super::is_slurms_broadcast;
 
     #[test]
-    fn a_task_passes_slurms_signals_on_and_a_process_below_it_does_not() {
+    fn only_a_task_in_a_cgroup_of_its_own_passes_slurms_signals_on() {
         assert!(!is_slurms_broadcast("slurmstepd: [12.0]", true));
         assert!(is_slurms_broadcast("slurmstepd: [12.batch]", false));
         assert!(!is_slurms_broadcast("slurmstepd: [12.batch]", true));

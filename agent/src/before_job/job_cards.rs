@@ -43,6 +43,13 @@ pub enum NoCards {
          of each /dev/nvidiaN that it lists, such as 1,2,3,4"
     )]
     CountDiffers(usize),
+    /// Slurm did not say how many GPUs the node has.
+    #[error(
+        "`scontrol show node` gave no count of this node's GPUs, so Slurm's numbers for them are \
+         in doubt. Set PATH in /etc/fleetctl/slurm.env, or list the cards in \
+         FLEETCTL_SLURM_GPU_ORDER"
+    )]
+    CountUnknown,
     /// Slurm counts each MIG instance as a GPU, which shifts its numbers.
     #[error("Slurm's numbers may not be the driver's, because on gpu{0} {1}")]
     NumbersShifted(u32, String),
@@ -134,10 +141,15 @@ async fn by_slurms_numbers(
         // A number is a place in gres.conf, which may leave a card out or list its MIG instances.
         // A MIG card that is in use shows only as busy.
         let cards = inventory.gpus.len();
-        let has_every_card = numbers.split(',').count() == cards;
+        let is_any_busy = inventory.busy_card().is_some();
+        let has_every_card = numbers.split(',').count() == cards && !is_any_busy;
         let is_listed = matches!(order, Some(SlurmOrder::Listed(_)));
-        if !has_every_card && !is_listed && slurms_count.await != Some(cards) {
-            return Err(NoCards::CountDiffers(cards));
+        if !has_every_card && !is_listed {
+            match slurms_count.await {
+                Some(count) if count == cards => {}
+                Some(_) => return Err(NoCards::CountDiffers(cards)),
+                None => return Err(NoCards::CountUnknown),
+            }
         }
         let on_the_bus = card_numbers::held_by_the_driver(&inventory.pci_cards);
         let minors = on_the_bus.iter().map(|card| hardware::device_minor(card));

@@ -167,11 +167,15 @@ impl ActiveRun {
         all.map(|name| name.to_string()).collect()
     }
 
-    /// Ends a rolling test early. Its node keeps its place in the queue.
-    fn give_way(&mut self, why: &str) {
+    /// Ends a rolling test early. The note lets its node keep its place in the queue.
+    fn give_way(&mut self, name: &str, why: &str) {
         self.run.set_state(State::Cancelling);
-        self.run.ending_note = format!("This rolling test gave way, because {why}.");
         self.needs_planning = true;
+        // The load may be what took the agent away, so that counts as a try.
+        let node = self.evidence.nodes.get(name);
+        if !node.is_some_and(NodeEvidence::went_away) {
+            self.run.ending_note = format!("This rolling test gave way, because {why}.");
+        }
     }
 }
 
@@ -270,7 +274,7 @@ impl Executor {
                 self.stop(active, task, now);
             }
             if is_rolling && !active.is_cancelling() {
-                active.give_way(&why);
+                active.give_way(&name, &why);
             }
             if !tasks.is_empty() {
                 active.notices.note_giving_way(&name, &why);

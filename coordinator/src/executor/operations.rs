@@ -12,7 +12,7 @@ use fleet_proto::run::State;
 use fleet_proto::{Inventory, Node, Run, RunPreview, RunSpec, StartRunRequest, hostlist, text};
 use tonic::Status;
 
-use super::{ActiveRun, Executor};
+use super::{ActiveRun, Executor, NodeList};
 use crate::store::StoredRun;
 use crate::{Error, job_scope, network_scope, scope};
 
@@ -32,19 +32,14 @@ struct Checked {
 }
 
 impl Executor {
-    fn resolve(&self, selection: &str, expect_nodes: &str) -> Result<Vec<Inventory>, Status> {
-        let known: Vec<_> = self
-            .registry
-            .nodes
-            .values()
-            .map(|node| &node.inventory)
-            .collect();
-        scope::resolve(selection, expect_nodes, &known)
+    fn inventories(&self) -> Vec<&Inventory> {
+        let nodes = self.registry.nodes.values();
+        nodes.map(|node| &node.inventory).collect()
     }
 
-    pub(super) fn nodes(&self, selection: &str, now: Instant) -> Result<Vec<Node>, Status> {
-        let mut listed = Vec::new();
-        for inventory in self.resolve(selection, "")? {
+    pub(super) fn nodes(&self, selection: &str, now: Instant) -> Result<NodeList, Status> {
+        let mut listed = NodeList::default();
+        for inventory in scope::select(selection, &BTreeSet::new(), &self.inventories())? {
             let name = inventory.node.as_str();
             let Some(node) = self.registry.nodes.get(name) else {
                 continue;
@@ -62,12 +57,12 @@ impl Executor {
                 .filter(works_on_it)
                 .map(|active| active.run.id)
                 .collect();
-            listed.push(Node {
+            listed.push(&Node {
                 online: node.online(),
                 last_seen_unix_ms: node.last_seen_ms(unix_ms()),
                 runs,
                 has_twin: node.has_twin(now),
-                inventory: Some(inventory),
+                inventory: Some(inventory.clone()),
             });
         }
         Ok(listed)
@@ -128,7 +123,7 @@ impl Executor {
         selection: &str,
         expect_nodes: &str,
     ) -> Result<Vec<Inventory>, Status> {
-        let nodes = self.resolve(selection, expect_nodes)?;
+        let nodes = scope::resolve(selection, expect_nodes, &self.inventories())?;
         if nodes.is_empty() && self.registry.nodes.is_empty() {
             return Err(Status::not_found(
                 "no agent has joined: start `fleetctl agent` on each node",

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use fleet_diagnosis::NodeStanding;
 use fleet_proto::ids::{NodeName, RunId};
 use fleet_proto::{
-    DueNode, Hello, LookAnswer, LookRequest, Node, NodeVerdict, Observation, Progress, Run,
-    RunPreview, RunSpec, StartRunRequest,
+    DueNode, Hello, LookAnswer, LookRequest, NodeVerdict, Observation, Progress, Run, RunPreview,
+    RunSpec, StartRunRequest,
 };
 use fleet_scheduler::holding::Answer;
 use fleet_scheduler::occupancy::Occupancy;
@@ -15,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::looks::Snapshots;
-use super::{DueQuestion, Stream, hello};
+use super::{DueQuestion, NodeList, Stream, hello};
 use crate::rolling::watch_list::WatchList;
 use crate::store::Event;
 
@@ -54,7 +54,7 @@ pub enum Request {
     /// Lists the queue of a rolling policy.
     Due(Box<DueQuestion>, Reply<Vec<DueNode>>),
     /// Lists the nodes that a selection takes.
-    Nodes(String, Reply<Vec<Node>>),
+    Nodes(String, Reply<NodeList>),
     /// Says what a run would load.
     Preview(Option<Box<RunSpec>>, Reply<RunPreview>),
     /// Starts a run.

@@ -109,6 +109,7 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let HistoryRequest { nodes, period_ms } = call.into_inner();
         let nodes = self.ask(|reply| Request::Nodes(nodes, reply)).await?;
+        let nodes = nodes.into_nodes().collect();
         let since_ms = unix_ms().saturating_sub(period_ms);
         let (reader, stream) = mpsc::channel(4);
         tokio::spawn(send_histories(self.store.clone(), nodes, since_ms, reader));
@@ -119,7 +120,8 @@ impl Control for Services {
         let caller = self.caller(&call)?.with_role(Role::Viewer)?;
         let selection = call.into_inner().nodes;
         let nodes = self.ask(|reply| Request::Nodes(selection, reply)).await?;
-        Ok(items(&caller, nodes))
+        let nodes = tokio_stream::iter(nodes.into_nodes()).map(Ok);
+        Ok(Response::new(caller.guard(nodes)))
     }
 
     async fn preview_run(&self, call: Call<PreviewRunRequest>) -> Answer<RunPreview> {

@@ -93,6 +93,7 @@ impl Services {
         let known = self
             .ask(|reply| Request::Nodes("all".into(), reply))
             .await?;
+        let known: Vec<_> = known.into_nodes().collect();
         let stored = self.store.nodes().await?;
         let nodes: Vec<_> = stored.into_iter().map(|(inventory, _)| inventory).collect();
         let selected = scope::resolve(selection, "", &nodes.iter().collect::<Vec<_>>())?;

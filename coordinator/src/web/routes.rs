@@ -157,6 +157,7 @@ async fn nodes_page(
         .ask(|reply| Request::Nodes(selection.into(), reply))
         .await?;
     let render = move || {
+        let nodes: Vec<_> = nodes.into_nodes().collect();
         if reply.json {
             reply.json(&lists::nodes_json(&nodes, env!("CARGO_PKG_VERSION")))
         } else {

@@ -53,7 +53,7 @@ impl FleetState {
         let simulated = wanted.iter().any(|(node, _)| node.simulated());
         let inventories: Vec<_> = wanted.iter().map(|(node, _)| *node).collect();
 
-        let mut nodes = Vec::new();
+        let mut nodes: Vec<Node> = Vec::new();
         let mut devices = Vec::new();
         let mut faults = Vec::new();
         let mut excluded = Vec::new();
@@ -68,7 +68,12 @@ impl FleetState {
         }
 
         let faults_of_leaves = self.faults_of_leaves(&devices, now);
-        inspection.inspect_leaves(&faults_of_leaves, &devices);
+        let behind_bad_leaves = inspection.inspect_leaves(&faults_of_leaves, &devices);
+        for node in &mut nodes {
+            if behind_bad_leaves.contains(&node.name) {
+                node.verdict = node.verdict.min(Verdict::Untested);
+            }
+        }
         faults.extend(faults_of_leaves);
 
         let (acknowledged, mut findings): (Vec<_>, Vec<_>) =

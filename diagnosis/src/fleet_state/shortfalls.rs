@@ -151,11 +151,16 @@ impl<'a> Inspection<'a> {
         true
     }
 
-    /// Notes the silenced faults of leaf switches, if the suite tests the network.
-    pub(super) fn inspect_leaves(&mut self, faults: &[Fault], devices: &[Device]) {
+    /// Returns the nodes that fall short for a silenced fault of their leaf switch.
+    pub(super) fn inspect_leaves(
+        &mut self,
+        faults: &[Fault],
+        devices: &[Device],
+    ) -> BTreeSet<String> {
+        let mut all_nodes = BTreeSet::new();
         let suite = self.suite.as_ref();
         if suite.and_then(RequiredSuite::of_network).is_none() {
-            return;
+            return all_nodes;
         }
         for fault in faults.iter().filter(|fault| is_silenced(&fault.finding)) {
             let leaves = &fault.finding.switches;
@@ -167,8 +172,10 @@ impl<'a> Inspection<'a> {
             let behind = devices.iter().filter(is_behind_it);
             let nodes: BTreeSet<_> = behind.map(|device| device.node.clone()).collect();
             let why = format!("its switch has the finding {}", fault.finding.code);
+            all_nodes.extend(nodes.iter().cloned());
             self.networks.entry(why).or_default().extend(nodes);
         }
+        all_nodes
     }
 
     fn too_old(&self, ended: &str) -> Option<String> {

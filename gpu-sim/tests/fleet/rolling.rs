@@ -120,6 +120,21 @@ fn a_node_whose_agent_restarts_in_its_test_starts_again() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_rolling_test_that_loses_its_agent_is_not_repeated_at_once() {
+    let mut cluster = cluster(&[PAIR]);
+    turn_rolling_on(&mut cluster, &[("FLEETCTL_ROLLING_DURATION", "1h")]);
+    wait_for_load(&cluster.world, "n1/gpu0", 0);
+    cluster.kill_agent("n1").unwrap();
+    cluster.start_agent("n1").unwrap();
+    eventually("the run has ended", || {
+        run(&cluster, "runs --format json").json[0]["state"] == "cancelled"
+    });
+    let queue = run(&cluster, "nodes --due --format json").json;
+    assert_eq!(queue[0]["is_due"], false, "{queue}");
+}
+
+#[test]
 fn what_cannot_wait_for_idle_nodes_is_refused() {
     let cluster = cluster(&[PAIR]);
     run(&cluster, "burn-in --nodes all --when-idle --devices all")
