@@ -43,11 +43,11 @@ pub enum NoCards {
          of each /dev/nvidiaN that it lists, such as 1,2,3,4"
     )]
     CountDiffers(usize),
-    /// Slurm did not say how many GPUs the node has.
+    /// Slurm did not say how many GPUs the node has, or some of them are MIG instances.
     #[error(
-        "`scontrol show node` gave no count of this node's GPUs, so Slurm's numbers for them are \
-         in doubt. Set PATH in /etc/fleetctl/slurm.env, or list the cards in \
-         FLEETCTL_SLURM_GPU_ORDER"
+        "`scontrol show node` gave no count of whole GPUs, so Slurm's numbers for them are in \
+         doubt. Unless the node uses MIG, set PATH in /etc/fleetctl/slurm.env, or list the cards \
+         in FLEETCTL_SLURM_GPU_ORDER"
     )]
     CountUnknown,
     /// Slurm counts each MIG instance as a GPU, which shifts its numbers.

@@ -166,7 +166,7 @@ fn no_card_is_loaded_where_slurms_numbers_may_be_shifted() {
             "gpu:1g.5gb:2,gpu:a100:2",
             &mig_in_use,
             "2",
-            "does not list the driver's 3 GPUs",
+            "no count of whole GPUs",
         ),
         ("gpu:3", &mig_in_use, "MIG-0a1b", "has a MIG instance"),
     ];
