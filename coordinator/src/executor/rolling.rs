@@ -34,8 +34,8 @@ pub struct DueQuestion {
     pub policy: Policy,
     /// The standing of every node against that policy's suite.
     pub standings: Vec<NodeStanding>,
-    /// The nodes whose jobs have been failing.
-    pub watch_list: WatchList,
+    /// The nodes whose jobs have been failing. `None` is the list that the coordinator keeps.
+    pub watch_list: Option<WatchList>,
 }
 
 /// The state of the coordinator's own policy.
@@ -230,8 +230,10 @@ impl Executor {
         // This explains a name or a label that no node has.
         self.selected_nodes(&policy.burn_in.nodes, "")?;
         let now_ms = unix_ms();
+        let watch_list = question.watch_list.as_ref();
+        let watch_list = watch_list.unwrap_or(&self.rolling.watch_list);
         let mut listed = Vec::new();
-        for turn in self.turns(policy, &question.standings, &question.watch_list) {
+        for turn in self.turns(policy, &question.standings, watch_list) {
             let own_run = self.rolling_tests().find(|run| run.nodes == turn.node);
             let is_waiting = turn.is_due(now_ms) && own_run.is_none();
             let obstacle = is_waiting.then(|| self.obstacle(policy, &turn.node, now));

@@ -22,9 +22,13 @@ impl Services {
             }
         };
         let turn = self.reports.turn().await;
+        let watch_list = match self.rolling {
+            Some(_) => None,
+            None => Some(watch_list::of_store(&self.store, unix_ms()).await?),
+        };
         let question = DueQuestion {
             standings: self.fleet.standings(policy.burn_in.clone()).await?,
-            watch_list: watch_list::of_store(&self.store, unix_ms()).await?,
+            watch_list,
             policy,
         };
         drop(turn);
